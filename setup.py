@@ -1,0 +1,44 @@
+"""Builds the C++ extensions. Each is optional: without a compiler Lockstep takes slower paths."""
+
+import platform
+import sys
+from glob import glob
+
+from setuptools import Extension, setup
+
+# Contraction stays off: a fused multiply-add in one copy of a loop and not in another would make
+# a row's bits depend on the batch.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+AVX2 = ["-mavx2", "-mfma"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"]
+VARIANTS: dict[str, list[str]] = {"portable": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    VARIANTS |= {"avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]}
+
+
+def extension(name: str, source: str, flags: list[str], depends: list[str]) -> Extension:
+    return Extension(
+        name,
+        [source],
+        depends=depends,
+        define_macros=[
+            ("Py_LIMITED_API", "0x030B0000"),
+            ("INIT_FUNCTION", f"PyInit_{name.rpartition('.')[2]}"),
+        ],
+        extra_compile_args=[*FLAGS, *flags, "-pthread"],
+        extra_link_args=["-pthread"],
+        language="c++",
+        py_limited_api=True,
+        optional=True,
+    )
+
+
+headers = sorted(glob("model/kernels/csrc/*.h"))
+extensions = [
+    extension(f"model.kernels._cpu_{name}", "model/kernels/csrc/module.cpp", flags, headers)
+    for name, flags in VARIANTS.items()
+]
+if sys.platform == "linux":
+    extensions.append(extension("collectives._shm", "collectives/_shm.cpp", [], []))
+
+setup(ext_modules=extensions, options={"bdist_wheel": {"py_limited_api": "cp311"}})
