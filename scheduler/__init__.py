@@ -1,0 +1,1 @@
+"""Decides what each step runs. Touches no tensor."""

@@ -1,0 +1,56 @@
+"""The record that goes out to the ranks for each step, and the one that comes back."""
+
+import msgspec
+
+from scheduler.request import Failure
+
+
+class Write(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """`count` consecutive rows go to `block`, from its slot `offset` on."""
+
+    block: int
+    offset: int
+    count: int
+
+
+class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One sequence's part in a step. Its rows are `tokens`, then `drafts`, from `start` on."""
+
+    request: str
+    admission: int  # It was the Nth request admitted, counting from 1.
+    slot: int
+    fresh: bool  # Nothing that a rank holds in `slot` belongs to this sequence.
+    decoding: bool
+    start: int
+    tokens: list[int]
+    drafts: list[int]
+    following: int | None  # The known token after the rows; None when the step picks it.
+    blocks: list[int]
+    writes: list[Write]
+    armed: bool
+    propose: int
+
+    @property
+    def rows(self) -> int:
+        return len(self.tokens) + len(self.drafts)
+
+    @property
+    def scored(self) -> int:
+        """How many of the last rows go through the output head."""
+        return 1 + len(self.drafts) if self.following is None else 0
+
+
+class StepPlan(msgspec.Struct, frozen=True):
+    """A plan without entries only shows that rank 0 is alive, or with `last`, that it is done."""
+
+    step: int
+    entries: list[Entry] = []
+    last: bool = False
+
+
+class Outcome(msgspec.Struct, frozen=True, gc=False):
+    """What the ranks agreed on for one entry. Stop rules have not been applied."""
+
+    tokens: list[int] = []
+    drafts: list[int] = []
+    failure: Failure | None = None

@@ -1,0 +1,64 @@
+"""How a run of tokens is cut into chunks, and where each chunk's keys and values go."""
+
+from dataclasses import dataclass, field
+
+from scheduler.plan import Write
+
+
+class WriteRefused(ValueError):
+    pass
+
+
+@dataclass(slots=True)
+class BlockTable:
+    block_size: int
+    blocks: list[int] = field(default_factory=list)
+    length: int = 0
+
+    @property
+    def capacity(self) -> int:
+        return len(self.blocks) * self.block_size
+
+
+def chunk_length(remaining: int, capacity: int) -> int:
+    """A full chunk while that much remains, then descending powers of two: few distinct shapes."""
+    return capacity if remaining >= capacity else 1 << (remaining.bit_length() - 1)
+
+
+def write_plan(
+    table: BlockTable, offset: int, tokens: list[int], vocab_size: int, chunk_capacity: int
+) -> list[Write]:
+    """One write for each block that `tokens` touch, after the `offset` tokens already cached."""
+    end = offset + len(tokens)
+    if not tokens:
+        raise WriteRefused("a chunk needs at least one token")
+    if len(tokens) > chunk_capacity:
+        raise WriteRefused(f"{len(tokens)} tokens exceed the chunk capacity of {chunk_capacity}")
+    if min(tokens) < 0 or max(tokens) >= vocab_size:
+        raise WriteRefused(f"a token is outside the vocabulary of {vocab_size}")
+    if end != table.length:
+        raise WriteRefused(f"the chunk ends at {end}, but the table's length is {table.length}")
+    if end > table.capacity:
+        raise WriteRefused(f"the chunk ends at {end}, past the table's capacity {table.capacity}")
+    writes = []
+    while offset < end:
+        index, slot = divmod(offset, table.block_size)
+        count = min(table.block_size - slot, end - offset)
+        writes.append(Write(table.blocks[index], slot, count))
+        offset += count
+    return writes
+
+
+def extend(
+    table: BlockTable, tokens: list[int], vocab_size: int, chunk_capacity: int
+) -> list[Write]:
+    """Append `tokens` to the table chunk by chunk, and return all the chunks' writes."""
+    writes = []
+    done = 0
+    while done < len(tokens):
+        chunk = tokens[done : done + chunk_length(len(tokens) - done, chunk_capacity)]
+        offset = table.length
+        table.length += len(chunk)
+        writes += write_plan(table, offset, chunk, vocab_size, chunk_capacity)
+        done += len(chunk)
+    return writes
