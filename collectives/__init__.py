@@ -1,0 +1,1 @@
+"""Moves bytes between ranks in one checked order."""

@@ -1,0 +1,76 @@
+"""The transports that torch.distributed provides."""
+
+from datetime import timedelta
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from collectives.order import LABEL, CollectiveError, Tag, check_order
+from collectives.transport import HostTransport, TensorTransport
+
+# Gloo aborts the process when ranks bring different sizes. So every collective opens with a frame
+# of one fixed size, which holds the tag and is all that a small message needs.
+FRAME = 16384
+INLINE = FRAME - LABEL.size
+
+
+class Gloo(HostTransport):
+    name = "gloo"
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._world = dist.get_world_size()
+
+    def exchange(self, tag: Tag, message: bytes) -> list[bytes]:
+        frames = self._all_gather(tag, LABEL.pack(*tag, len(message)) + message[:INLINE], FRAME)
+        labels = [LABEL.unpack_from(frame) for frame in frames]
+        check_order([Tag(*label[:-1]) for label in labels])
+        lengths = [label[-1] for label in labels]
+        messages = [frame[LABEL.size :] for frame in frames]
+        if max(lengths) > INLINE:
+            rests = self._all_gather(tag, message[INLINE:], max(lengths) - INLINE)
+            messages = [head + rest for head, rest in zip(messages, rests, strict=True)]
+        return [padded[:length] for padded, length in zip(messages, lengths, strict=True)]
+
+    def sum(self, tag: Tag, tensor: torch.Tensor) -> None:
+        if tag.size <= INLINE:
+            torch.sum(self.gather(tag, tensor), 0, out=tensor)
+        else:
+            self.exchange(tag, b"")
+            self._wait(tag, dist.all_reduce(tensor, async_op=True))
+
+    def _all_gather(self, tag: Tag, data: bytes, size: int) -> list[bytes]:
+        mine = np.frombuffer(bytearray(data.ljust(size, b"\0")), np.uint8)
+        parts = [torch.empty(size, dtype=torch.uint8) for _ in range(self._world)]
+        self._wait(tag, dist.all_gather(parts, torch.from_numpy(mine), async_op=True))
+        return [part.numpy().tobytes() for part in parts]
+
+    def _wait(self, tag: Tag, work: dist.Work) -> None:
+        try:
+            work.wait(timedelta(seconds=self.timeout))
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise CollectiveError(
+                f"a rank has gone, or did not reach {tag} within {self.timeout:g} s ({reason})"
+            ) from None
+
+
+class Nccl(TensorTransport):
+    """Enqueues on the current CUDA stream. It carries no tag; the step's digest covers it."""
+
+    name = "nccl"
+
+    def __init__(self, device: torch.device, timeout: float) -> None:
+        self._world = dist.get_world_size()
+        self._group = dist.new_group(
+            backend="nccl", timeout=timedelta(seconds=timeout), device_id=device
+        )
+
+    def sum(self, tag: Tag, tensor: torch.Tensor) -> None:
+        dist.all_reduce(tensor, group=self._group)
+
+    def gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
+        stacked = tensor.new_empty(self._world, *tensor.shape)
+        dist.all_gather(list(stacked.unbind()), tensor, group=self._group)
+        return stacked

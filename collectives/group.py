@@ -1,0 +1,63 @@
+"""The one door to the other ranks. It tags and records every collective that goes through it."""
+
+import hashlib
+import itertools
+from array import array
+from collections.abc import Callable
+
+import torch
+
+from collectives.order import Kind, Phase, Tag
+from collectives.transport import HostTransport, TensorTransport
+
+
+class Group:
+    """Messages go over `host`, tensors over `tensors`. One rank alone has neither."""
+
+    def __init__(self, rank: int = 0, world: int = 1, host: HostTransport | None = None) -> None:
+        self.rank = rank
+        self.world = world
+        self.host = host
+        self.tensors: TensorTransport | None = host
+        self.trace: list[Tag] = []  # The current step's collectives.
+        self.on_progress: Callable[[], None] = lambda: None
+        self._step = 0
+        self._phase = Phase.START
+
+    def begin(self, step: int) -> None:
+        self._step = step
+        self._phase = Phase.ANNOUNCE
+        self.trace = []
+
+    def enter(self, phase: Phase) -> None:
+        self._phase = phase
+
+    def digest(self) -> bytes:
+        """Equal on all ranks that have run the same collectives in this step."""
+        fields = array("q", itertools.chain.from_iterable(self.trace))
+        return hashlib.blake2b(fields, digest_size=8).digest()
+
+    def broadcast(self, message: bytes) -> bytes:
+        """Rank 0's message. The other ranks pass an empty one."""
+        tag = self.record(Kind.BROADCAST, 0)
+        return self.host.exchange(tag, message)[0] if self.host else message
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        tag = self.record(Kind.EXCHANGE, 0)
+        return self.host.exchange(tag, message) if self.host else [message]
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        tag = self.record(Kind.SUM, tensor.nbytes)
+        if self.tensors:
+            self.tensors.sum(tag, tensor)
+        return tensor
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        tag = self.record(Kind.GATHER, tensor.nbytes)
+        return self.tensors.gather(tag, tensor) if self.tensors else tensor[None]
+
+    def record(self, kind: int, size: int) -> Tag:
+        tag = Tag(self._step, self._phase, kind, size)
+        self.trace.append(tag)
+        self.on_progress()
+        return tag

@@ -1,0 +1,35 @@
+"""What a way of reaching the other ranks must provide."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+
+from collectives.order import Tag
+
+
+class TensorTransport(ABC):
+    name: str
+
+    @abstractmethod
+    def sum(self, tag: Tag, tensor: torch.Tensor) -> None:
+        """Replace a contiguous float64 tensor by its sum over the ranks, the same on each."""
+
+    @abstractmethod
+    def gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's contiguous tensor, stacked in rank order."""
+
+
+class HostTransport(TensorTransport):
+    """Carries host memory, and each collective's tag with it. No wait outlasts `timeout`."""
+
+    timeout: float
+
+    @abstractmethod
+    def exchange(self, tag: Tag, message: bytes) -> list[bytes]:
+        """Every rank's message, in rank order. Their lengths may differ."""
+
+    def gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
+        mine = tensor.numpy()
+        everyone = np.frombuffer(bytearray().join(self.exchange(tag, mine.tobytes())), mine.dtype)
+        return torch.from_numpy(everyone.reshape(-1, *mine.shape))
