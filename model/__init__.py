@@ -1,0 +1,1 @@
+"""Computes: families, layers, kernels, checkpoints and drafters."""

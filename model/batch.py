@@ -1,0 +1,52 @@
+"""A step's rows and sequences, as int32 tensors on the device."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+SPAN_ROWS = 16
+
+
+class Run(NamedTuple):
+    """One sequence's rows, and its block table's place in `Rows.blocks`. Known on the host."""
+
+    rows: range
+    table: range
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A row at position -1 is masked: it attends to nothing, caches nothing and uses no expert."""
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    slots: Tensor  # [rows] block * block_size + offset
+    tables: Tensor  # [rows] where the row's block table starts in `blocks`
+    spans: Tensor  # [spans, 2] first row and count: at most SPAN_ROWS rows of one sequence
+    blocks: Tensor  # The block tables, end to end.
+    runs: list[Run]
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: Rows
+    owners: Tensor  # [rows] the row's sequence
+    scored: Tensor  # [picks] the rows that go through the output head
+    # Each of these is [sequences].
+    last_known: Tensor  # The last row that is not a draft.
+    first_pick: Tensor  # That row's place in `scored`, or -1 while the prompt goes on...
+    following: Tensor  # ...in which case this is its next token.
+    drafts: Tensor
+    propose: Tensor
+    capacity: Tensor  # Positions that its block table has room for.
+    most_drafts: int
+    most_proposed: int
+
+
+class Verdicts(NamedTuple):
+    """Each is [sequences], and stays on the device until the step's exchange."""
+
+    accepted: Tensor
+    next_token: Tensor
+    position: Tensor

@@ -1,0 +1,68 @@
+"""GLM-4.5 and its kin: leading dense layers, sigmoid routing, a shared expert, an MTP head."""
+
+from collections.abc import Callable
+from functools import partial
+
+from model.decoder import Decoder
+from model.drafters.mtp import MTP
+from model.kernels.types import Routing
+from model.layers import Layer, MoE, Stack
+from model.loader import Loader
+
+
+def build(load: Loader) -> Decoder:
+    layers = [_layer(load, number) for number in load.layer_numbers()]
+    return Decoder(load.embedding(), Stack(load.ops, layers, load.norm("model.norm")), load.head())
+
+
+def find_mtp(load: Loader) -> Callable[[Decoder], MTP] | None:
+    """The head is stored as one more layer. Configs announce heads that are not there."""
+    number = load.config.num_hidden_layers
+    present = f"model.layers.{number}.eh_proj.weight" in load.checkpoint
+    return partial(_mtp, load, number) if present else None
+
+
+def _mtp(load: Loader, number: int, decoder: Decoder) -> MTP:
+    prefix = f"model.layers.{number}"
+    return MTP(
+        load.ops,
+        decoder.embedding,
+        embedding_norm=load.norm(f"{prefix}.enorm"),
+        hidden_norm=load.norm(f"{prefix}.hnorm"),
+        projection=load.matrix(f"{prefix}.eh_proj", load.width, 2 * load.width),
+        stack=Stack(load.ops, [_layer(load, number)], load.norm(f"{prefix}.shared_head.norm")),
+        head=decoder.head,
+    )
+
+
+def _layer(load: Loader, number: int) -> Layer:
+    config, prefix = load.config, f"model.layers.{number}"
+    attention = load.attention(
+        f"{prefix}.self_attn",
+        load.heads(),
+        qkv_bias=config.attention_bias,
+        out_bias=False,
+        qk_norm=config.use_qk_norm,
+    )
+    if number < config.first_k_dense_replace:
+        return load.layer(prefix, attention, load.mlp(f"{prefix}.mlp", config.intermediate_size))
+    return load.layer(prefix, attention, _moe(load, f"{prefix}.mlp"))
+
+
+def _moe(load: Loader, prefix: str) -> MoE:
+    config = load.config
+    count, inner = config.n_routed_experts, config.moe_intermediate_size
+    routing = Routing(
+        top_k=config.num_experts_per_tok,
+        bias=load.vector(f"{prefix}.gate.e_score_correction_bias", count),
+        groups=config.n_group,
+        kept_groups=config.topk_group,
+        normalize=config.norm_topk_prob,
+        scale=config.routed_scaling_factor,
+    )
+    router = load.matrix(f"{prefix}.gate", count, load.width)
+    experts = load.separate_experts(f"{prefix}.experts", count, inner)
+    shared = None
+    if config.n_shared_experts:
+        shared = load.mlp(f"{prefix}.shared_experts", inner * config.n_shared_experts)
+    return MoE(load.ops, load.group, router, routing, experts, shared)

@@ -1,0 +1,40 @@
+"""From a hub id or a folder to files on disk."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+from model.errors import ModelError
+
+DESCRIPTION = ["*.json", "*.txt", "*.jinja", "*.model"]
+WEIGHTS = ["model*.safetensors"]
+
+
+def fetch_description(model: str) -> Path:
+    """The folder with everything but the weights, so that a refusal costs no long download."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    try:
+        validate_repo_id(model)
+    except HFValidationError:
+        raise ModelError(f"The model folder {model} does not exist.") from None
+    return _download(model, DESCRIPTION, None)
+
+
+def fetch_weights(model: str, folder: Path) -> None:
+    if not Path(model).expanduser().is_dir():
+        _download(model, WEIGHTS, revision=folder.name)  # A snapshot is named for its commit.
+
+
+def _download(model: str, patterns: list[str], revision: str | None) -> Path:
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns, revision=revision))
+    except Exception as error:  # The hub's errors have no common base across its HTTP clients.
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"{model} is not a folder here, and fetching it from the Hugging Face hub failed: "
+            f"{reason}"
+        ) from None

@@ -1,0 +1,1 @@
+"""The operations that model code is written against, and their back ends."""

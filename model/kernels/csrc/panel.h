@@ -1,0 +1,114 @@
+// The product of some rows with one panel of packed weights.
+//
+// A panel holds 64 output columns. Each of its 256-byte lines has, for every column, one float32
+// input or a pair of bf16 inputs. Every output is one chain of multiply-adds in input order, so
+// its bits do not depend on how many rows or columns are computed beside it.
+#pragma once
+
+#include <algorithm>
+
+#include "simd.h"
+
+constexpr int PANEL = 64;
+constexpr int LINE = 256;
+constexpr int TILE_ROWS = 6;
+constexpr i64 AHEAD_LINES = 16;
+
+#if defined(__AVX512BF16__)
+template <class T>
+using Operand = T;
+#else
+// Without a bf16 dot product, rows are widened once rather than once for every panel.
+template <class T>
+using Operand = float;
+#endif
+
+template <class T>
+INLINE i64 lines_of(i64 inputs) {
+    return inputs * sizeof(T) / 4;
+}
+
+template <class T, int R, int V>
+INLINE void add_line(Floats (&sums)[R][V], const Operand<T>* const* rows, i64 line, const char* at) {
+    if constexpr (std::is_same_v<T, float>) {
+        Floats weights[V];
+        UNROLL for (int v = 0; v < V; ++v) weights[v] = load<Floats>(at + v * sizeof(Floats));
+        UNROLL for (int r = 0; r < R; ++r) {
+            Floats input = splat(rows[r][line]);
+            UNROLL for (int v = 0; v < V; ++v) sums[r][v] = madd(weights[v], input, sums[r][v]);
+        }
+    } else {
+#if defined(__AVX512BF16__)
+        __m512i weights[V];
+        UNROLL for (int v = 0; v < V; ++v) weights[v] = load<__m512i>(at + v * sizeof(Floats));
+        UNROLL for (int r = 0; r < R; ++r) {
+            __m512i pair = _mm512_set1_epi32(load<int32_t>(rows[r] + 2 * line));
+            UNROLL for (int v = 0; v < V; ++v)
+                sums[r][v] = _mm512_dpbf16_ps(sums[r][v], (__m512bh)weights[v], (__m512bh)pair);
+        }
+#else
+        UNROLL for (int half = 0; half < 2; ++half) {
+            Floats weights[V];
+            UNROLL for (int v = 0; v < V; ++v) {
+                Words pairs = load<Words>(at + v * sizeof(Floats));
+                weights[v] = (Floats)(half ? pairs & 0xffff0000u : pairs << 16);
+            }
+            UNROLL for (int r = 0; r < R; ++r) {
+                Floats input = splat(rows[r][2 * line + half]);
+                UNROLL for (int v = 0; v < V; ++v) sums[r][v] = madd(weights[v], input, sums[r][v]);
+            }
+        }
+#endif
+    }
+}
+
+// The first pass over a panel streams it from memory and prefetches just ahead of itself, running
+// on into `next`. Later passes find the panel in cache, and each fetches a quarter of `next`.
+template <class T, int R, int V>
+void pass(const Operand<T>* const* inputs, const char* panel, i64 lines, int column,
+          const char* next, i64 number, float (*out)[PANEL]) {
+    Floats sums[R][V] = {};
+    const Operand<T>* rows[R];
+    UNROLL for (int r = 0; r < R; ++r) rows[r] = inputs[r];
+    const char* at = panel + column * 4;
+    if (number == 0) {
+        const i64 turn = std::max<i64>(lines - AHEAD_LINES, 0);
+        const char* ahead = panel + AHEAD_LINES * LINE;
+        for (i64 line = 0; line < lines; ++line, at += LINE, ahead += LINE) {
+            if (line == turn) ahead = next;
+            UNROLL for (int part = 0; part < LINE; part += 64) __builtin_prefetch(ahead + part);
+            add_line<T, R, V>(sums, rows, line, at);
+        }
+    } else {
+        const char* ahead = next + (std::min<i64>(number, 4) - 1) * lines * 64;
+        const int stride = number <= 4 ? 64 : 0;
+        for (i64 line = 0; line < lines; ++line, at += LINE, ahead += stride) {
+            __builtin_prefetch(ahead, 0, 2);
+            add_line<T, R, V>(sums, rows, line, at);
+        }
+    }
+    UNROLL for (int r = 0; r < R; ++r)
+        UNROLL for (int v = 0; v < V; ++v) store(out[r] + column + v * LANES, sums[r][v]);
+}
+
+// Calls finish(row, sums) with the panel's 64 sums for each of `count` rows, read from input(row).
+template <class T, class Input, class Finish>
+void multiply_panel(i64 count, const Input& input, const char* panel, i64 lines, const char* next,
+                    const Finish& finish) {
+    alignas(64) float sums[TILE_ROWS][PANEL];
+    i64 passes = 0;
+    for (i64 first = 0, tiles = ceil_div(count, TILE_ROWS); tiles > 0; --tiles) {
+        // Tiles of even height: a last tile of one row would wait on its own additions.
+        const int height = ceil_div(count - first, tiles);
+        const Operand<T>* rows[TILE_ROWS];
+        for (int r = 0; r < height; ++r) rows[r] = input(first + r);
+        with_count<TILE_ROWS>(height, [&](auto constant) {
+            constexpr int R = decltype(constant)::value;
+            constexpr int V = LANES == 16 ? 4 : R == 1 ? 8 : R == 2 ? 4 : 2;
+            for (int column = 0; column < PANEL; column += V * LANES)
+                pass<T, R, V>(rows, panel, lines, column, next, passes++, sums);
+        });
+        for (int r = 0; r < height; ++r) finish(first + r, sums[r]);
+        first += height;
+    }
+}

@@ -1,0 +1,151 @@
+"""The tuned CPU back end. It owns shapes and buffers; csrc/ does the arithmetic.
+
+Every tensor that reaches it is contiguous, and has the dtype that the reference gives it.
+"""
+
+import importlib.util
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from collectives.experts import GRID
+from model.batch import Rows
+from model.errors import ModelError
+from model.kernels.memory import HugePages, Scratch
+from model.kernels.reference import Kernels
+from model.kernels.types import Experts, Heads, KVCache, Matrix, Norm, Routing
+
+PANEL = 64
+
+
+def variants() -> tuple[str, ...]:
+    """The instruction sets that were built and that this processor runs, best first."""
+    try:
+        supported: tuple[str, ...] = _module("portable").supported()
+    except ImportError:
+        return ()
+    return tuple(name for name in supported if importlib.util.find_spec(_module_name(name)))
+
+
+def _module_name(variant: str) -> str:
+    return f"model.kernels._cpu_{variant}"
+
+
+def _module(variant: str) -> ModuleType:
+    return importlib.import_module(_module_name(variant))
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+class NativeKernels(Kernels):
+    def __init__(self, dtype: torch.dtype, variant: str, threads: int, max_rows: int) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self.variant = f"native-{variant}"
+        self._weights = HugePages()
+        self._scratch = Scratch(max_rows)
+        self._c = _module(variant)
+        self._c.set_threads(threads)
+        suffix = str(dtype).replace("torch.", "_")
+        self._typed = {
+            name.removesuffix(suffix): function
+            for name, function in vars(self._c).items()
+            if name.endswith(suffix)
+        }
+
+    def _allocate(self, count: int, outputs: int, inputs: int, gated: bool) -> Tensor:
+        if inputs * self.dtype.itemsize % 4:
+            raise ModelError(
+                f"The native kernels take bf16 inputs in pairs, but a matrix has {inputs}. "
+                "Use --dtype float32."
+            )
+        panels = -(-outputs * (1 + gated) // PANEL)
+        size = panels * PANEL * inputs * self.dtype.itemsize
+        return self._weights.take(count * size).view(count, size)
+
+    def _lay_out(self, data: Tensor, *weights: Tensor) -> None:
+        first, *up = (weight.to(self.dtype).contiguous() for weight in weights)
+        self._typed["pack"](
+            data.data_ptr(), first.data_ptr(), up[0].data_ptr() if up else 0, *first.shape
+        )
+
+    def add_norm(self, stream: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
+        count, width = stream.shape
+        out = self._scratch["add_norm", count, width, self.dtype]
+        wide = delta is not None and delta.dtype is torch.float64
+        deltas = (0, _address(delta)) if wide else (_address(delta), 0)
+        self._typed["add_norm"](
+            out.data_ptr(), stream.data_ptr(), *deltas, norm.weight.data_ptr(),
+            count, width, scale, norm.eps,
+        )  # fmt: skip
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        count = x.shape[0]
+        out = self._scratch["linear", count, matrix.outputs, torch.float32]
+        self._typed["linear"](
+            out.data_ptr(), x.data_ptr(), matrix.data.data_ptr(), _address(matrix.bias),
+            count, matrix.inputs, matrix.outputs,
+        )  # fmt: skip
+        return out
+
+    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
+        count = x.shape[0]
+        out = self._scratch["gated", count, matrix.outputs, self.dtype]
+        self._typed["gated"](
+            out.data_ptr(), x.data_ptr(), matrix.data.data_ptr(),
+            count, matrix.inputs, matrix.outputs,
+        )  # fmt: skip
+        return out
+
+    def attention(
+        self, qkv: Tensor, rows: Rows, heads: Heads, norms: tuple[Norm, Norm] | None, cache: KVCache
+    ) -> Tensor:
+        count = qkv.shape[0]
+        out = self._scratch["attention", count, heads.queries * heads.dim, self.dtype]
+        tensors = (qkv.data_ptr(), cache.keys.data_ptr(), cache.values.data_ptr())
+        sizes = (heads.queries, heads.kv, heads.dim, cache.block_size)
+        positions = rows.positions.data_ptr()
+        norm_weights = [norm.weight.data_ptr() for norm in norms] if norms else (0, 0)
+        self._typed["rotate_and_store"](
+            *tensors, cache.rotary.data_ptr(), *norm_weights, positions, rows.slots.data_ptr(),
+            count, *sizes, heads.rotary_dim, norms[0].eps if norms else 0.0,
+        )  # fmt: skip
+        self._typed["attend"](
+            out.data_ptr(), *tensors, positions, rows.tables.data_ptr(), rows.blocks.data_ptr(),
+            rows.spans.data_ptr(), rows.spans.shape[0], *sizes, heads.scale,
+        )  # fmt: skip
+        return out
+
+    def route(self, logits: Tensor, rows: Rows, routing: Routing) -> tuple[Tensor, Tensor]:
+        count, experts = logits.shape
+        ids = self._scratch["route", count, routing.top_k, torch.int32]
+        shares = self._scratch["route", count, routing.top_k, torch.float32]
+        self._c.route(
+            ids.data_ptr(), shares.data_ptr(), logits.data_ptr(), _address(routing.bias),
+            rows.positions.data_ptr(), count, experts, routing.top_k, routing.groups,
+            routing.kept_groups, routing.normalize, routing.scale,
+        )  # fmt: skip
+        return ids, shares
+
+    def experts(self, x: Tensor, ids: Tensor, shares: Tensor, experts: Experts) -> Tensor:
+        count, top_k = ids.shape
+        out = self._scratch["experts", count, experts.width, torch.float64]
+        self._typed["experts"](
+            out.data_ptr(), x.data_ptr(), ids.data_ptr(), shares.data_ptr(),
+            experts.gate_up.data_ptr(), experts.down.data_ptr(), count, top_k,
+            experts.held.start, len(experts.held), experts.width, experts.inner, GRID,
+        )  # fmt: skip
+        return out
+
+    def best(self, logits: Tensor, first_id: int) -> Tensor:
+        out = torch.empty(logits.shape[0], dtype=torch.int64)
+        self._c.best(out.data_ptr(), logits.data_ptr(), *logits.shape, first_id)
+        return out
+
+    def fingerprint(self, stream: Tensor) -> Tensor:
+        out = torch.empty(stream.shape[0], dtype=torch.int64)
+        self._c.fingerprint(out.data_ptr(), stream.data_ptr(), *stream.shape)
+        return out

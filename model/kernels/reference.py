@@ -1,0 +1,197 @@
+"""Every operation in plain torch: the definition that the tuned back ends override.
+
+The residual stream and the sums are float32. Only the inputs of matrix products and the KV cache
+have the model's dtype. On an accelerator nothing here reads a value back to the host.
+
+A back end may reuse buffers, so a result lasts only until that operation next runs at that width.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from collectives.experts import GRID
+from model.batch import Batch, Rows, Verdicts
+from model.kernels.types import Experts, Heads, KVCache, Matrix, Norm, Routing
+
+INT31 = 0x7FFFFFFF
+INFINITY_BITS = 0x7F800000
+FINGERPRINT_FACTOR = 0x9E3779B1
+
+
+class Kernels:
+    variant = "torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """`weight` is [outputs, inputs], on the host; `bias` is float32, on the device."""
+        outputs, inputs = weight.shape
+        data = self._allocate(1, outputs, inputs, gated=False)[0]
+        self._lay_out(data, weight)
+        return Matrix(data, outputs, inputs, bias)
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+        outputs, inputs = gate.shape
+        data = self._allocate(1, outputs, inputs, gated=True)[0]
+        self._lay_out(data, gate, up)
+        return Matrix(data, outputs, inputs)
+
+    def pack_experts(
+        self, held: range, width: int, inner: int, read: Callable[[int], list[Tensor]]
+    ) -> Experts:
+        """`read` gives one expert's gate, up and down, so that only one is unpacked at a time."""
+        gate_ups = self._allocate(len(held), inner, width, gated=True)
+        downs = self._allocate(len(held), width, inner, gated=False)
+        for index, expert in enumerate(held):
+            gate, up, down = read(expert)
+            self._lay_out(gate_ups[index], gate, up)
+            self._lay_out(downs[index], down)
+        return Experts(gate_ups, downs, held, width, inner)
+
+    def _allocate(self, count: int, outputs: int, inputs: int, gated: bool) -> Tensor:
+        shape = (count, outputs * (1 + gated), inputs)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def _lay_out(self, data: Tensor, *weights: Tensor) -> None:
+        for part, weight in zip(data.chunk(len(weights)), weights, strict=True):
+            part.copy_(weight)
+
+    def add_norm(self, stream: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
+        """Add `scale * delta` to the stream in place, and return the stream normalised."""
+        if delta is not None:
+            stream += scale * delta.float()
+        return _rms_norm(stream, norm).to(self.dtype)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        y = F.linear(x, matrix.data).float()
+        return y if matrix.bias is None else y + matrix.bias
+
+    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return _swiglu(x, matrix.data)
+
+    def attention(
+        self, qkv: Tensor, rows: Rows, heads: Heads, norms: tuple[Norm, Norm] | None, cache: KVCache
+    ) -> Tensor:
+        """Normalise and rotate queries and keys, cache keys and values, and attend causally."""
+        q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.queries, heads.kv, heads.kv], 1)
+        if norms:
+            q, k = _rms_norm(q, norms[0]), _rms_norm(k, norms[1])
+        angles = cache.rotary[rows.positions.clamp(min=0)]
+        q, k = _rotate(q, angles), _rotate(k, angles)
+        padding = (len(cache.keys) - 1) * cache.block_size
+        slots = torch.where(rows.positions < 0, padding, rows.slots)
+        block, offset = slots // cache.block_size, slots % cache.block_size
+        cache.keys[block, :, offset] = k.to(self.dtype)
+        cache.values[block, :, offset] = v.to(self.dtype)
+
+        out = torch.zeros_like(q)
+        for run in rows.runs:
+            mine = slice(run.rows.start, run.rows.stop)
+            table = rows.blocks[run.table.start : run.table.stop]
+            length = len(run.table) * cache.block_size
+            seen = torch.arange(length, device=self.device) <= rows.positions[mine, None]
+            # Slots that were never written may hold anything, and 0 * NaN is NaN.
+            keys, values = (
+                pages[table].transpose(0, 1).flatten(1, 2).float().where(seen.any(0)[:, None], 0)
+                for pages in (cache.keys, cache.values)
+            )
+            queries = q[mine].unflatten(1, (heads.kv, -1))
+            scores = torch.einsum("rhgd,htd->hgrt", queries, keys) * heads.scale
+            weights = scores.where(seen, -torch.inf).softmax(-1).where(seen, 0)
+            out[mine] = torch.einsum("hgrt,htd->rhgd", weights, values).flatten(1, 2)
+        return out.flatten(1).to(self.dtype)
+
+    def route(self, logits: Tensor, rows: Rows, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each row's experts and their weights. Ties go to the lowest expert."""
+        if routing.bias is None:
+            ids = _largest(logits, routing.top_k)
+            shares = logits.gather(1, ids).softmax(1)
+        else:
+            scores = logits.sigmoid()
+            choice = (scores + routing.bias).unflatten(1, (routing.groups, -1))
+            if routing.kept_groups < routing.groups:
+                strength = choice.topk(2).values.sum(2)
+                kept = torch.zeros_like(strength, dtype=torch.bool)
+                kept.scatter_(1, _largest(strength, routing.kept_groups), True)
+                choice = choice.where(kept[:, :, None], -torch.inf)
+            ids = _largest(choice.flatten(1), routing.top_k)
+            shares = scores.gather(1, ids)
+            if routing.normalize:
+                shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+        live = rows.positions[:, None] >= 0
+        return ids.where(live, -1).int(), (shares * routing.scale).where(live, 0)
+
+    def experts(self, x: Tensor, ids: Tensor, shares: Tensor, experts: Experts) -> Tensor:
+        """This rank's part of each row's expert sum, in float64 multiples of GRID."""
+        total = torch.zeros_like(x, dtype=torch.float64)
+        for index, expert in enumerate(experts.held):
+            chosen = ids == expert
+            # Finding the rows that chose it is a read, which is free only on the host.
+            rows = chosen.any(1).nonzero()[:, 0] if x.is_cpu else slice(None)
+            y = F.linear(_swiglu(x[rows], experts.gate_up[index]), experts.down[index]).float()
+            y *= shares.where(chosen, 0).sum(1, keepdim=True)[rows]
+            y = y.where(chosen.any(1, keepdim=True)[rows], 0)
+            total[rows] += (y.double() / GRID).round() * GRID
+        return total
+
+    def best(self, logits: Tensor, first_id: int) -> Tensor:
+        """Each row's best logit and its token id, as one int64 key that `token_of` reads.
+
+        The largest key is the largest logit with the lowest id, also across shares of the head.
+        A logit that is not finite counts as +inf.
+        """
+        bits = (logits + 0.0).view(torch.int32).where(logits.isfinite(), INFINITY_BITS).long()
+        order = bits ^ ((bits >> 31) & INT31)
+        ids = torch.arange(logits.shape[1], device=self.device) + first_id
+        return (order * 2**32 + (INT31 - ids)).amax(1)
+
+    def token_of(self, keys: Tensor) -> Tensor:
+        """The argmax of each row from all ranks' keys, or -1 where a logit was not finite."""
+        top = keys.amax(0)
+        return (INT31 - (top & INT31)).where(top < INFINITY_BITS << 32, -1).int()
+
+    def fingerprint(self, stream: Tensor) -> Tensor:
+        """A hash of each row's bits that any one changed value changes, or -1 if not finite."""
+        odd = 2 * torch.arange(stream.shape[1], device=self.device) + 1
+        words = stream.view(torch.int32).long() & 0xFFFFFFFF
+        hashes = (words * (odd * FINGERPRINT_FACTOR & INT31)).sum(1) & (2**63 - 1)
+        return hashes.where(stream.isfinite().all(1), -1)
+
+    def judge(self, picks: Tensor, batch: Batch) -> Verdicts:
+        """Accept each sequence's drafts for as long as each is the pick of the row before it."""
+        tokens = batch.rows.tokens
+        ahead = torch.arange(batch.most_drafts + 1, device=self.device)
+        picked = picks[(batch.first_pick[:, None] + ahead).clamp(0, len(picks) - 1)]
+        drafted = tokens[(batch.last_known[:, None] + 1 + ahead).clamp(max=len(tokens) - 1)]
+        accepted = ((picked == drafted) & (ahead < batch.drafts[:, None])).cumprod(1).sum(1)
+        next_token = picked.gather(1, accepted[:, None])[:, 0]
+        return Verdicts(
+            accepted.int(),
+            next_token.where(batch.first_pick >= 0, batch.following),
+            batch.rows.positions[batch.last_known] + 1 + accepted.int(),
+        )
+
+
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def _swiglu(x: Tensor, gate_up: Tensor) -> Tensor:
+    gate, up = F.linear(x, gate_up).float().chunk(2, 1)
+    return (F.silu(gate) * up).to(x.dtype)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, 2)
+    half = cos.shape[2]
+    a, b, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], 2)
+
+
+def _largest(values: Tensor, count: int) -> Tensor:
+    return values.sort(dim=1, descending=True, stable=True).indices[:, :count]
