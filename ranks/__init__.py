@@ -1,0 +1,1 @@
+"""Runs a rank: start-up, the step that all ranks share, and the loop around it."""

@@ -1,0 +1,46 @@
+"""What rank 0 and the front end say to each other."""
+
+import msgspec
+
+from scheduler.request import Failure, Output, Request
+from scheduler.scheduler import Counts
+
+
+class Hello(msgspec.Struct, tag=True):
+    """The front end has started, or cannot."""
+
+    problem: str = ""
+
+
+class Abort(msgspec.Struct, tag=True):
+    request: str
+    answered: bool  # It met a stop string, rather than losing its client.
+
+
+class Goodbye(msgspec.Struct, tag=True):
+    """The front end's job is done."""
+
+
+class Ready(msgspec.Struct, tag=True):
+    vocab_size: int
+    max_seq_len: int
+
+
+class Pulse(msgspec.Struct, tag=True):
+    """A long step is making progress."""
+
+
+class Update(msgspec.Struct, tag=True):
+    outputs: list[Output]
+    counts: Counts
+    draining: bool
+
+
+class Closing(msgspec.Struct, tag=True):
+    """Nothing follows. Requests that are still open end with `failure`."""
+
+    failure: Failure
+
+
+ToRank = Hello | Request | Abort | Goodbye
+ToFrontEnd = Ready | Pulse | Update | Closing

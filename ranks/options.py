@@ -1,0 +1,41 @@
+"""How a server is set up. Each field is the command-line option of the same name."""
+
+from typing import Literal
+
+import msgspec
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+class Drill(msgspec.Struct, frozen=True):
+    kind: Literal["token", "accept", "state"]
+    rank: int
+    admission: int
+
+
+class Options(msgspec.Struct, frozen=True):
+    """None means that the value is chosen at start-up."""
+
+    model: str = DEFAULT_MODEL
+    device: str = "auto"
+    kernels: str = "auto"
+    threads: int | None = None
+    dtype: str = "auto"
+    speculative: str = "auto"
+    num_drafts: int | None = None
+    max_seq_len: int | None = None
+    max_batch_size: int = 32
+    max_queue_size: int = 1024
+    max_prefill_tokens: int | None = None
+    block_size: int = 16
+    kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool = True
+    shared_memory: bool = True
+    step_timeout: float = 60.0
+    drill: tuple[Drill, ...] = ()
+
+    def shared(self) -> dict[str, object]:
+        """What all ranks must have in common, by flag. Paths and core counts vary with the host."""
+        values = msgspec.to_builtins(self)
+        del values["model"], values["threads"]
+        return {"--" + name.replace("_", "-"): value for name, value in values.items()}

@@ -1,0 +1,74 @@
+"""What each rank concludes about a sequence in a step, and what follows when they compare."""
+
+import enum
+from collections.abc import Sequence
+
+import msgspec
+
+from scheduler.request import Code, Failure
+
+
+class K2Verdict(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    accepted: int  # How many drafts; with one draft, whether.
+    next_token: int
+    num_drafts: int  # Proposed for the next step.
+    position: int  # The sequence's cached length after the commit.
+
+
+class Fault(enum.IntEnum):
+    NONE = 0
+    DRAFT = 1
+    COMMIT = 2
+    NOT_FINITE = 3
+    HOST_READING = 4  # The host, applying `decide` to the same picks, got another verdict.
+
+
+class Claim(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    verdict: K2Verdict
+    fingerprint: str
+    fault: Fault = Fault.NONE
+
+
+class Report(msgspec.Struct, frozen=True, array_like=True):
+    digest: bytes
+    claims: list[Claim]
+
+
+def decide(drafts: Sequence[int], picks: Sequence[int]) -> tuple[int, int]:
+    """`accepted` and `next_token`, from the pick of the last token's row and of each draft's."""
+    accepted = 0
+    while accepted < len(drafts) and drafts[accepted] == picks[accepted]:
+        accepted += 1
+    return accepted, picks[accepted]
+
+
+def dissenters(claims: list[Claim]) -> list[int]:
+    """The ranks that disagree with rank 0, which may be its own host."""
+    dropped = any(claim.fault is Fault.DRAFT for claim in claims)
+
+    def essence(claim: Claim) -> tuple[object, ...]:
+        verdict = claim.verdict
+        proposed = None if dropped else verdict.num_drafts
+        return verdict.accepted, verdict.next_token, proposed, verdict.position, claim.fingerprint
+
+    return [
+        rank
+        for rank, claim in enumerate(claims)
+        if claim.fault is Fault.HOST_READING or essence(claim) != essence(claims[0])
+    ]
+
+
+def failure(step: int, claims: list[Claim], dissent: list[int]) -> Failure | None:
+    if dissent:
+        return Failure(
+            Code.VERDICT_MISMATCH,
+            f"Rank {dissent[0]} disagreed with rank 0's verdict in step {step}, so none of that "
+            "step's tokens was sent. The request can be retried.",
+        )
+    faults = [claim.fault for claim in claims]
+    if Fault.NOT_FINITE in faults:
+        return Failure(Code.NOT_FINITE, f"The model computed NaN or infinity in step {step}.")
+    if Fault.COMMIT in faults:
+        rank = faults.index(Fault.COMMIT)
+        return Failure(Code.COMMIT_FAILED, f"Rank {rank} could not commit step {step}.")
+    return None
