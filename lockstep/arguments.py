@@ -1,0 +1,135 @@
+"""The command line's grammar."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from lockstep import __version__
+from ranks.options import DEFAULT_MODEL, Drill, Options
+
+UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+MODEL_HELP = f"a hub id or a folder (default: {DEFAULT_MODEL})"
+
+
+def whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"-?\d{1,19}", text) or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def number(least: float, most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            raise argparse.ArgumentTypeError(f"expected a number from {least:g} to {most:g}")
+        return value
+
+    return parse
+
+
+def byte_count(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([kmg]i?|)b?", text.lower())
+    if not match or (count := int(float(match[1]) * UNITS[match[2]])) < 1:
+        raise argparse.ArgumentTypeError("expected a size such as 500000000, 500MB or 4GiB")
+    return count
+
+
+def drill(text: str) -> Drill:
+    match = re.fullmatch(r"(token|accept|state):(\d{1,9}):([1-9]\d{0,8})", text)
+    if not match:
+        raise argparse.ArgumentTypeError(
+            "expected KIND:RANK:N, where KIND is token, accept or state, and N counts from 1"
+        )
+    fields = {"kind": match[1], "rank": int(match[2]), "admission": int(match[3])}
+    return msgspec.convert(fields, Drill)
+
+
+def _engine_options() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    add = parser.add_argument_group("engine").add_argument
+    flag, usual = argparse.BooleanOptionalAction, Options()
+    # fmt: off
+    add("--ranks", type=whole(1, 1024), metavar="N", default=None,
+        help="start this many ranks under torchrun (default: 1)")
+    add("--device", choices=["auto", "cpu", "cuda"])
+    add("--kernels", choices=["auto", "torch", "native"])
+    add("--threads", type=whole(1, 256), metavar="N",
+        help="for each rank (default: the cores, divided between the ranks)")
+    add("--dtype", choices=["auto", "bfloat16", "float32"])
+    add("--speculative", choices=["auto", "off", "lookup", "mtp"],
+        help="auto is MTP where the checkpoint has a head, else lookup")
+    add("--num-drafts", type=whole(1, 16), metavar="N",
+        help="at most this many in a step; with a named method, draft whenever possible")
+    add("--max-seq-len", "--max-model-len", type=whole(2), metavar="N",
+        help="prompt and answer together (default: the model's, or what fits)")
+    add("--max-batch-size", "--max-num-seqs", type=whole(1, 4096), metavar="N",
+        help=f"sequences running at once (default: {usual.max_batch_size})")
+    add("--max-queue-size", type=whole(0), metavar="N",
+        help=f"requests waiting; more get a 429 (default: {usual.max_queue_size})")
+    add("--max-prefill-tokens", "--max-num-batched-tokens", type=whole(1, 2**17), metavar="N",
+        help="rows in one step (default: 1024 on CPU, 8192 on CUDA)")
+    add("--block-size", type=whole(1, 1024), metavar="N",
+        help=f"tokens in a KV block (default: {usual.block_size})")
+    add("--kv-cache-memory-bytes", type=byte_count, metavar="SIZE",
+        help="for each rank (default: 2GiB on CPU, what is left of 90%% of a card)")
+    add("--enable-prefix-caching", action=flag, help="reuse shared prefixes (default: on)")
+    add("--shared-memory", action=flag, help="between ranks on one host (default: on)")
+    add("--step-timeout", type=number(1, 86400), metavar="SECONDS",
+        help=f"longest time without a layer's progress (default: {usual.step_timeout:g})")
+    add("--drill", type=drill, action="append", metavar="KIND:RANK:N",
+        help="make a real fault on RANK while the Nth request decodes; may be repeated")
+    add("--log-level", choices=["debug", "info", "warning", "error"], default="info")
+    add("--log-format", choices=["text", "json"], default="text")
+    # fmt: on
+    return parser
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "lockstep", description="Serve mixture-of-experts models on ranks that check each other."
+    )
+    parser.add_argument("--version", action="version", version=f"lockstep {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, text: str, engine: bool) -> Callable[..., object]:
+        parents = [_engine_options()] if engine else []
+        return commands.add_parser(
+            name, parents=parents, help=text, description=text, allow_abbrev=False
+        ).add_argument
+
+    add = command("serve", "Serve a model over OpenAI's HTTP API.", engine=True)
+    add("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=MODEL_HELP)
+    add("--host", default="127.0.0.1", help="(default: %(default)s)")
+    add("--port", type=whole(0, 65535), default=8000, help="0 takes a free one (default: 8000)")
+
+    add = command("generate", "Answer one prompt on standard output.", engine=True)
+    add("prompt", metavar="PROMPT")
+    add("--model", default=DEFAULT_MODEL, help=MODEL_HELP)
+    add("--raw", action="store_true", help="continue the text instead of answering it as a chat")
+    add("--max-tokens", type=whole(1), metavar="N", help="(default: until the model stops)")
+    add("--temperature", type=number(0, 2), default=0.0, help="(default: 0)")
+    add("--seed", type=whole(-(2**63), 2**63 - 1))
+
+    add = command("bench", "Measure speed and memory through HTTP, beside llama.cpp.", engine=False)
+    add("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=MODEL_HELP)
+    add("--url", help="measure this running server instead of starting any")
+    add("--llama-bin", type=Path, metavar="DIR", help="holds llama-bench and llama-batched-bench")
+    add("--gguf", type=Path, metavar="FILE", help="the same weights, for llama.cpp")
+    add("--threads", type=whole(1, 256), metavar="N", help="in all (default: the cores)")
+    add("--runs", type=whole(1, 100), default=5, metavar="N", help="(default: 5)")
+    return parser
+
+
+def options_from(arguments: argparse.Namespace) -> Options:
+    given = {k: v for k, v in vars(arguments).items() if k in Options.__struct_fields__}
+    return Options(**given | {"drill": tuple(given.get("drill", ()))})

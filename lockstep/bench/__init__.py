@@ -1,0 +1,1 @@
+"""`lockstep bench`: speed and memory, measured from outside."""

@@ -1,0 +1,124 @@
+"""Workloads, timed at the client's end of the HTTP connection."""
+
+import itertools
+import json
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+PREFILL_TOKENS = 512
+SINGLE_TOKENS = 64
+STREAMS = 16
+STREAM_PROMPT_TOKENS = 128
+STREAM_TOKENS = 32
+PATIENCE_SECONDS = 1800
+
+# The model continues each of these to make the prompts. Random ids, or one text many times, would
+# use the experts far less evenly than real traffic does.
+OPENINGS = (
+    "The harbour froze early that winter, and the fishermen",
+    "To make a good risotto, begin by warming the stock",
+    "A hash table resolves collisions in one of two ways:",
+    "The committee met on Tuesday to review the budget for",
+    "Photosynthesis begins when a molecule of chlorophyll",
+    "In the second half the visitors changed their formation and",
+    "The tenant shall give written notice no later than",
+    "Die Stadt liegt am Ufer eines breiten Flusses, und",
+    "After the fall of Constantinople, many scholars",
+    "Let f be a continuous function on a closed interval. Then",
+    "The patient arrived with a fever and a persistent cough, so",
+    "Dear neighbours, the street will be closed next weekend because",
+    "La cosecha de este año fue mejor de lo esperado, aunque",
+    "Bond yields rose sharply after the central bank",
+    "The symphony opens with a slow theme in the cellos, which",
+    "Before you set out on the ridge walk, check the weather and",
+)
+
+
+class BenchError(Exception):
+    pass
+
+
+@dataclass
+class Stream:
+    sent: float
+    tokens: list[int]
+    arrivals: list[float]  # One for each token.
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self._turns = itertools.count()
+
+    def write_prompts(self) -> list[list[int]]:
+        with ThreadPoolExecutor(STREAMS) as pool:
+            streams = pool.map(lambda text: self._stream(text, STREAM_PROMPT_TOKENS, 0.8), OPENINGS)
+            return [stream.tokens for stream in streams]
+
+    def prefill(self, prompts: list[list[int]]) -> float:
+        prompt = list(itertools.chain(*self._fresh(prompts)))[:PREFILL_TOKENS]
+        stream = self._stream(prompt, 1)
+        return len(prompt) / (stream.arrivals[0] - stream.sent)
+
+    def decode_one(self, prompts: list[list[int]]) -> float:
+        return _rate([self._stream(self._fresh(prompts)[0][:16], SINGLE_TOKENS + 1)])
+
+    def decode_many(self, prompts: list[list[int]]) -> float:
+        with ThreadPoolExecutor(STREAMS) as pool:
+            streams = pool.map(lambda p: self._stream(p, STREAM_TOKENS + 4), self._fresh(prompts))
+            return _rate(list(streams))
+
+    def _fresh(self, prompts: list[list[int]]) -> list[list[int]]:
+        """The prompts in another order and rotation, so that no prefix has been seen before."""
+        turn = next(self._turns)
+        shift, first = turn % STREAM_PROMPT_TOKENS, turn % len(prompts)
+        return [p[shift:] + p[:shift] for p in prompts[first:] + prompts[:first]]
+
+    def _stream(self, prompt: str | list[int], count: int, temperature: float = 0) -> Stream:
+        body = {
+            "prompt": prompt,
+            "max_tokens": count,
+            "temperature": temperature,
+            "seed": 0,
+            "ignore_eos": True,
+            "return_token_ids": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        headers = {"content-type": "application/json"}
+        request = urllib.request.Request(self._url, json.dumps(body).encode(), headers)
+        stream = Stream(time.perf_counter(), [], [])
+        with self._opener.open(request, timeout=PATIENCE_SECONDS) as response:
+            for line in response:
+                if not line.startswith(b"data: {"):
+                    continue
+                now, chunk = time.perf_counter(), json.loads(line.removeprefix(b"data: "))
+                if "error" in chunk:
+                    raise BenchError(chunk["error"]["message"])
+                for choice in chunk["choices"]:
+                    stream.tokens += choice["token_ids"]
+                    stream.arrivals += [now] * len(choice["token_ids"])
+                details = (chunk.get("usage") or {}).get("prompt_tokens_details") or {}
+                if count == 1 and details.get("cached_tokens"):
+                    raise BenchError("the prompt was cached: use --no-enable-prefix-caching")
+        return stream
+
+
+def _rate(streams: list[Stream]) -> float:
+    """Tokens a second while all the streams are decoding.
+
+    Each stream is timed between two of its own tokens, so the window's edges count no token twice
+    or for free.
+    """
+    begin = max(stream.arrivals[0] for stream in streams)
+    end = min(stream.arrivals[-1] for stream in streams)
+    rate = 0.0
+    for stream in streams:
+        inside = [arrival for arrival in stream.arrivals if begin <= arrival <= end]
+        if len(set(inside)) < 2:
+            raise BenchError(f"the {len(streams)} streams never decoded at the same time")
+        rate += sum(arrival > inside[0] for arrival in inside) / (inside[-1] - inside[0])
+    return rate

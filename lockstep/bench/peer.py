@@ -1,0 +1,48 @@
+"""The same workloads on llama.cpp, timed by its own benchmark programs."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from lockstep.bench import client
+from lockstep.bench.client import BenchError
+
+
+@dataclass
+class LlamaCpp:
+    folder: Path
+    gguf: Path
+    threads: int
+
+    def check(self) -> None:
+        for path in (self.folder / "llama-bench", self.folder / "llama-batched-bench", self.gguf):
+            if not path.is_file():
+                raise BenchError(f"{path} does not exist")
+
+    def prefill(self) -> float:
+        return self._run("llama-bench", f"-p {client.PREFILL_TOKENS} -n 0 -r 1 -o jsonl", "avg_ts")
+
+    def decode_one(self) -> float:
+        return self._run("llama-bench", f"-p 0 -n {client.SINGLE_TOKENS} -r 1 -o jsonl", "avg_ts")
+
+    def decode_many(self) -> float:
+        arguments = (
+            f"-c 8192 -npp {client.STREAM_PROMPT_TOKENS} -ntg {client.STREAM_TOKENS} "
+            f"-npl {client.STREAMS} --output-format jsonl"
+        )
+        return self._run("llama-batched-bench", arguments, "speed_tg")
+
+    def _run(self, program: str, arguments: str, key: str) -> float:
+        command = [self.folder / program, "-m", self.gguf, "-t", str(self.threads)]
+        done = subprocess.run(
+            [*map(str, command), *arguments.split()],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=client.PATIENCE_SECONDS,
+        )
+        records = [line for line in done.stdout.splitlines() if line.startswith("{")]
+        if done.returncode or not records:
+            raise BenchError(f"{program} failed: {done.stderr[-500:]}")
+        return float(json.loads(records[-1])[key])

@@ -1,0 +1,112 @@
+"""The front end's view of the ranks: it submits requests, and knows whether they can be served."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+import msgspec
+import structlog
+import zmq
+import zmq.asyncio
+
+from lockstep.frontend.errors import ApiError
+from ranks.messages import Abort, Closing, Ready, ToFrontEnd, ToRank, Update
+from scheduler.request import Code, Failure, Output, Request, refusal
+from scheduler.scheduler import Counts
+
+log = structlog.get_logger()
+
+TICK_SECONDS = 0.5
+# Rank 0 can say which rank is late, so it gets the first chance to.
+GRACE_SECONDS = 1.0
+
+
+class Engine:
+    def __init__(self, address: str, step_timeout: float) -> None:
+        self.counts = Counts()
+        self.ready = asyncio.Event()
+        self.closed = asyncio.Event()
+        self.unavailable: Failure | None = Failure(Code.UNAVAILABLE, "The model is still loading.")
+        self.limits = Ready(0, 0)
+        self.rank0_frozen = False
+        self._patience = step_timeout + GRACE_SECONDS
+        self._open: dict[str, asyncio.Queue[Output]] = {}
+        self._socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
+        self._socket.hwm = 0
+        self._socket.connect(address)
+        self._heard = False
+
+    def send(self, message: ToRank) -> None:
+        self._socket.send(msgspec.msgpack.encode(message))
+
+    def check_available(self) -> None:
+        if self.unavailable:
+            raise ApiError.of(self.unavailable)
+
+    async def run(self, request: Request) -> AsyncGenerator[Output, None]:
+        """The request's outputs. Closing this early aborts the request."""
+        if failure := self.unavailable or refusal(
+            request, self.limits.vocab_size, self.limits.max_seq_len
+        ):
+            raise ApiError.of(failure)
+        queue = self._open[request.id] = asyncio.Queue()
+        self.send(request)
+        try:
+            while True:
+                output = await queue.get()
+                if output.failure:
+                    raise ApiError.of(output.failure)
+                yield output
+                if output.finish:
+                    return
+        finally:
+            self.abort(request.id, answered=False)
+
+    def abort(self, request: str, answered: bool) -> None:
+        if self._open.pop(request, None):
+            self.send(Abort(request, answered))
+
+    def close(self, failure: Failure) -> None:
+        if self.closed.is_set():
+            return
+        self.unavailable = failure
+        for request in list(self._open):
+            self._deliver(Output(request, failure=failure))
+        self.closed.set()
+
+    async def listen(self) -> None:
+        decoder = msgspec.msgpack.Decoder(ToFrontEnd)
+        while not self.closed.is_set():
+            message = decoder.decode(await self._socket.recv())
+            self._heard = True
+            match message:
+                case Update():
+                    self.counts = message.counts
+                    for output in message.outputs:
+                        self._deliver(output)
+                    if message.draining:
+                        self.unavailable = Failure(Code.UNAVAILABLE, "The server is draining.")
+                case Ready():
+                    self.limits, self.unavailable = message, None
+                    self.ready.set()
+                case Closing():
+                    self.close(message.failure)
+            await asyncio.sleep(0)  # A backlog must not keep the clients waiting.
+
+    async def watch(self) -> None:
+        """Counts ticks, not the clock: a pause of this process is no evidence against rank 0."""
+        await self.ready.wait()
+        silence = 0.0
+        while silence < self._patience:
+            await asyncio.sleep(TICK_SECONDS)
+            silence = 0.0 if self._heard else silence + TICK_SECONDS
+            self._heard = False
+        problem = f"rank 0 has made no progress for {silence:g} s"
+        log.critical(f"stopping: {problem}")
+        self.rank0_frozen = True
+        self.close(Failure(Code.UNAVAILABLE, f"The server has stopped: {problem}."))
+
+    def _deliver(self, output: Output) -> None:
+        if queue := self._open.get(output.request):
+            queue.put_nowait(output)
+            if output.finish or output.failure:
+                del self._open[output.request]

@@ -1,0 +1,63 @@
+"""Prometheus metrics, under vLLM's names where vLLM has the same thing."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from lockstep.frontend.engine import Engine
+
+
+class Metrics(Collector):
+    def __init__(self, engine: Engine, model: str) -> None:
+        self._engine = engine
+        self._model = model
+        self._prompt_tokens = 0
+        self._generation_tokens = 0
+        self._finished = Counter({"stop": 0, "length": 0})
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def count(self, prompt_tokens: int, generation_tokens: int, finish: str | None) -> None:
+        self._prompt_tokens += prompt_tokens
+        self._generation_tokens += generation_tokens
+        if finish:
+            self._finished[finish] += 1
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        counts, gauge, total = self._engine.counts, GaugeMetricFamily, CounterMetricFamily
+        for kind, name, text, value in (
+            (gauge, "num_requests_running", "Requests in the batch.", counts.running),
+            (gauge, "num_requests_waiting", "Requests in the queue.", counts.waiting),
+            (gauge, "kv_cache_usage_perc", "Share of KV blocks held, to 1.", counts.kv_usage),
+            (total, "prompt_tokens", "Prompt tokens.", self._prompt_tokens),
+            (total, "generation_tokens", "Tokens generated.", self._generation_tokens),
+            (total, "num_preemptions", "Sequences put back in the queue.", counts.preemptions),
+            (total, "prefix_cache_queries", "Prompt tokens looked up.", counts.prefix_queries),
+            (total, "prefix_cache_hits", "Prompt tokens found cached.", counts.prefix_hits),
+            (total, "spec_decode_num_drafts", "Runs of drafts verified.", counts.draft_runs),
+            (total, "spec_decode_num_draft_tokens", "Drafts verified.", counts.draft_tokens),
+            (total, "spec_decode_num_accepted_tokens", "Drafts accepted.", counts.accepted_tokens),
+        ):
+            family = kind(f"lockstep:{name}", text, labels=["model_name"])
+            family.add_metric([self._model], value)
+            yield family
+
+        labels = ["model_name", "finished_reason"]
+        finished = total("lockstep:request_success", "Requests answered.", labels=labels)
+        for reason, count in self._finished.items():
+            finished.add_metric([self._model, reason], count)
+        yield finished
+
+        verdicts = total("lockstep:verdicts", "Verdicts, by where the pick was.", labels=["path"])
+        verdicts.add_metric(["device"], counts.device_verdicts)
+        verdicts.add_metric(["host"], counts.host_verdicts)
+        yield verdicts
+        yield total(
+            "lockstep:verdict_mismatches", "Sequences ranks disagreed on.", counts.mismatches
+        )
