@@ -44,7 +44,7 @@ class SharedMemory(HostTransport):
 
     def exchange(self, tag: Tag, message: bytes) -> list[bytes]:
         label = LABEL.pack(*tag, len(message))
-        address = ctypes.cast(message, ctypes.c_void_p).value or 0
+        address = ctypes.cast(ctypes.c_char_p(message), ctypes.c_void_p).value or 0
         parts: list[list[bytes]] = [[] for _ in self._pids]
         done, longest = 0, 1
         while done < longest:

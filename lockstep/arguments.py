@@ -132,4 +132,4 @@ def build_parser() -> argparse.ArgumentParser:
 
 def options_from(arguments: argparse.Namespace) -> Options:
     given = {k: v for k, v in vars(arguments).items() if k in Options.__struct_fields__}
-    return Options(**given | {"drill": tuple(given.get("drill", ()))})
+    return msgspec.convert(given, Options)

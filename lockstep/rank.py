@@ -4,7 +4,7 @@ import signal
 
 import structlog
 
-from collectives.join import Placement
+from collectives.join import Placement, join
 from collectives.order import CollectiveError
 from lockstep.child import FrontEnd
 from lockstep.jobs import Job
@@ -25,9 +25,9 @@ def run_rank(options: Options, job: Job, logs: LogSettings) -> int:
     front: FrontEnd | None = None
     farewell, status = SHUTTING_DOWN, 1
     try:
-        startup = Startup(options, Placement.from_environment())
-        leads = startup.group.rank == 0
-
+        placement = Placement.from_environment()
+        startup = Startup(options, placement, join(placement))
+        leads = placement.rank == 0
         front = startup.together(lambda: FrontEnd(job, options, logs) if leads else None)
         _serve(startup, front)
         status = 0

@@ -9,7 +9,8 @@ from typing import TypeVar
 import msgspec
 import structlog
 
-from collectives.join import Placement, join, upgrade
+from collectives.group import Group
+from collectives.join import Placement, upgrade
 from model import hub
 from model.checkpoint import Checkpoint
 from model.config import choose_dtype, read_config
@@ -40,10 +41,10 @@ class StartupError(Exception):
 class Startup:
     """Call `describe`, then `load`; then, on rank 0, `scheduler`."""
 
-    def __init__(self, options: Options, placement: Placement) -> None:
+    def __init__(self, options: Options, placement: Placement, group: Group) -> None:
         self.options = options
         self.placement = placement
-        self.group = join(placement)
+        self.group = group
 
     def together(self, action: Callable[[], T]) -> T:
         """Run an action that has no collectives. If it fails on any rank, it fails on all."""

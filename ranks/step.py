@@ -93,7 +93,8 @@ class Executor:
 
     def _pick_on_host(self, plan: StepPlan, verified: Verified) -> None:
         """Replace the argmaxes of unarmed rows by rank 0's picks."""
-        unarmed, places, first = [], [], 0
+        places: list[int] = []
+        unarmed, first = [], 0
         for entry in plan.entries:
             if entry.scored and not entry.armed:
                 unarmed.append(entry)
