@@ -56,5 +56,5 @@ def upgrade(group: Group, device: torch.device, shared_memory: bool, timeout: fl
             if group.rank == 0:
                 log.warning("not using shared memory between ranks", reason=str(reason))
     group.tensors = Nccl(device, timeout) if device.type == "cuda" else group.host
-    if isinstance(group.tensors, shm.SharedMemory):
+    if shared_memory and isinstance(group.tensors, shm.SharedMemory):
         dist.destroy_process_group()  # Gloo's threads wake a hundred times a second, idle or not.

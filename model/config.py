@@ -38,8 +38,11 @@ def read_config(folder: Path, ranks: int) -> Any:
         raise ModelError(
             f"There are {ranks} ranks but only {experts} experts. Use at most {experts} ranks."
         )
-    if not 1 <= config.num_experts_per_tok <= experts:
-        raise ModelError(f"{path} routes to {config.num_experts_per_tok} of {experts} experts.")
+    groups, kept = getattr(config, "n_group", 1), getattr(config, "topk_group", 1)
+    if not 1 <= kept <= groups or experts % groups or (kept < groups and experts < 2 * groups):
+        raise ModelError(f"{path} keeps {kept} of {groups} groups of {experts} experts in all.")
+    if not 1 <= config.num_experts_per_tok <= (eligible := experts // groups * kept):
+        raise ModelError(f"{path} routes to {config.num_experts_per_tok} of {eligible} experts.")
     if config.num_attention_heads % config.num_key_value_heads:
         raise ModelError(f"{path} has a number of query heads that its KV heads do not divide.")
     return config

@@ -1,0 +1,61 @@
+"""Run under torchrun by test_transports.py."""
+
+import sys
+import time
+
+import torch
+
+from collectives.group import Group
+from collectives.join import Placement, join, upgrade
+from collectives.order import CollectiveError, Phase
+from ranks.crosscheck import CrossCheck
+from scheduler.plan import StepPlan
+from tests.support.processes import report
+
+placement = Placement.from_environment()
+rank, world = placement.rank, placement.world
+group = join(placement)
+upgrade(group, torch.device("cpu"), sys.argv[1] == "shm", 30)
+group.host.timeout = 30
+assert group.host.name == sys.argv[1]
+
+for size in (0, 5, 20_000, 700_000):
+    messages = [bytes([r + 1, 7, r]) * (size * r // 3) for r in range(world)]
+    assert group.exchange(messages[rank]) == messages
+    assert group.broadcast(messages[-1] if rank == 0 else b"") == messages[-1]
+for count in (1, 1000, 100_000):
+    parts = torch.arange(world * count, dtype=torch.float64).view(world, count, 1)
+    assert group.sum(parts[rank].clone()).equal(parts.sum(0))
+    assert group.gather(parts[rank].float()).equal(parts.float())
+
+
+def error_of(action):
+    try:
+        action()
+    except CollectiveError as error:
+        return str(error)
+
+
+odd = rank == world - 1
+group.begin(7)
+group.enter(Phase.PROPOSE if odd else Phase.VERIFY)
+errors = {"phase": error_of(lambda: group.sum(torch.zeros(4, dtype=torch.float64)))}
+group.enter(Phase.VERIFY)
+errors["size"] = error_of(lambda: group.sum(torch.zeros(90_000 if odd else 4, dtype=torch.float64)))
+errors["kind"] = error_of(lambda: group.exchange(b"") if odd else group.broadcast(b""))
+
+# Tensors that travel without a tag, as over NCCL, leave only the digest to notice.
+untagged = Group(rank, world, group.host)
+untagged.tensors = None
+untagged.begin(8)
+untagged.enter(Phase.VERIFY)
+untagged.sum(torch.zeros(2 if odd else 1, dtype=torch.float64))
+untagged.enter(Phase.VERDICT)
+errors["digest"] = error_of(lambda: CrossCheck(untagged).exchange(StepPlan(8), [], []))
+
+group.host.timeout = 1
+if odd:
+    time.sleep(3)
+else:
+    errors["late"] = error_of(lambda: group.exchange(b""))
+report(rank=rank, errors=errors)

@@ -1,0 +1,79 @@
+import itertools
+
+import openai
+import pytest
+
+from tests.support.processes import Server, wait_for
+from tests.support.rig import plain_tokens, prompt
+
+CASES = list(itertools.product(["token", "accept", "state"], [1, 0], [False, True]))
+MTP = "--speculative mtp --num-drafts 1"
+MATE_TOKENS = 4000
+
+
+def refused_tokens(server, victim, stream):
+    """The tokens that came before the mismatch."""
+    tokens = []
+    with pytest.raises(openai.APIError) as caught:
+        for chunk in server.complete(victim, 30, stream=stream):
+            tokens += chunk.choices[0].token_ids
+    assert caught.value.code == "verdict_mismatch"
+    assert stream or caught.value.status_code == 500
+    return tokens
+
+
+def test_each_drill_fails_one_request_and_nothing_else(glm, subtests):
+    # Each case admits a batch-mate, the victim, and the request after it.
+    drills = [f"--drill {kind}:{rank}:{3 * n + 2}" for n, (kind, rank, _) in enumerate(CASES)]
+    mates = []
+    with Server(glm, " ".join([MTP, *drills])) as server:
+        for number, (kind, rank, stream) in enumerate(CASES):
+            with subtests.test(kind=kind, rank=rank, stream=stream):
+                victim = prompt(37, seed=number)
+                wanted = plain_tokens(glm, victim, 30)
+                before = server.metric("generation_tokens_total")
+                with server.complete(prompt(5), MATE_TOKENS, stream=True) as mate:
+                    # The fault is in the first step after the prefill's token.
+                    assert refused_tokens(server, victim, stream) == wanted[: int(stream)]
+                    assert server.metric("num_requests_running") == 1
+                    beyond = int(server.metric("generation_tokens_total") - before) + 10
+                    tokens = (token for chunk in mate for token in chunk.choices[0].token_ids)
+                    mates.append(list(itertools.islice(tokens, beyond)))
+
+                again = server.complete(victim, 30)
+                assert again.choices[0].token_ids == wanted
+                assert again.usage.prompt_tokens_details.cached_tokens == 0
+                assert server.metric("verdict_mismatches_total") == number + 1
+
+                fired = server.events("drill fired")[number]
+                assert (fired["kind"], fired["rank"]) == (kind, rank)
+                alarms = [
+                    e for e in server.events("verdict mismatch") if e["step"] == fired["step"]
+                ]
+                assert sorted(alarm["rank"] for alarm in alarms) == [0, 1]
+                alarm = alarms[0]
+                assert (alarm["request"], alarm["dissenting_rank"]) == (fired["request"], 1)
+                differing = {
+                    k for k, value in alarm["rank0"].items() if alarm["dissenter"][k] != value
+                }
+                assert {"token": "next_token", "accept": "accepted"}.get(
+                    kind, "fingerprint"
+                ) in differing
+                assert kind != "token" or differing == {"next_token"}
+                assert "fault" not in alarm["rank0"] | alarm["dissenter"]
+    undisturbed = plain_tokens(glm, prompt(5), max(map(len, mates)))
+    assert all(tokens == undisturbed[: len(tokens)] for tokens in mates)
+
+
+def test_five_disagreements_in_a_row_take_the_server_down(granite):
+    drills = [f"--drill token:2:{n}" for n in (1, 2, 3, 4, 6, 7, 8, 9, 10)]
+    with Server(granite, " ".join(drills), ranks=3) as server:
+        for number in range(1, 11):
+            assert server.http.get("/health").status_code == 200
+            if number == 5:
+                assert len(server.tokens([3], 4)) == 4
+                continue
+            with pytest.raises(openai.InternalServerError, match="Rank 2 disagreed"):
+                server.tokens([3], 4, temperature=number % 2)
+        assert server.finish(30) == 1
+        assert wait_for(lambda: "rank 2 disagreed on 5 requests in a row" in server.log)

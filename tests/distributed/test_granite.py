@@ -1,0 +1,73 @@
+"""The default model's real weights, fetched from the hub."""
+
+import gc
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from model import hub
+from model.errors import ModelError
+from ranks.options import DEFAULT_MODEL
+from scheduler.request import Request
+from tests.support.checkpoints import oracle, oracle_logits
+from tests.support.processes import Server
+from tests.support.rig import Rig
+
+pytestmark = pytest.mark.timeout(600)
+
+QUESTION = [{"role": "user", "content": "What is the capital of France, and its river?"}]
+
+
+@pytest.fixture(scope="module")
+def folder():
+    try:
+        folder = hub.fetch_description(DEFAULT_MODEL)
+        hub.fetch_weights(DEFAULT_MODEL, folder)
+    except ModelError as error:
+        pytest.skip(str(error))
+    return folder
+
+
+def answer(folder, dtype, request):
+    result = Rig(folder, dtype=dtype, max_seq_len=256).run([request])["r"]
+    gc.collect()  # Gigabytes of weights, held by a cycle.
+    return result
+
+
+def test_real_granite_agrees_with_transformers_and_answers_on_two_ranks(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
+    with Server(DEFAULT_MODEL) as server:
+        stream = server.client.chat.completions.create(
+            model=DEFAULT_MODEL,
+            messages=QUESTION,
+            temperature=0,
+            max_tokens=24,
+            stream=True,
+            extra_body={"return_token_ids": True},
+        )
+        choices = [chunk.choices[0] for chunk in stream]
+        assert server.events("rank ready")[0]["kernels"].startswith("native")
+        server.interrupt()
+    text = "".join(choice.delta.content for choice in choices)
+    assert "Paris" in text
+    assert "Seine" in text
+    served = [token for choice in choices for token in choice.token_ids]
+
+    request = Request("r", prompt, len(served))
+    half, full = (answer(folder, dtype, request) for dtype in ("bfloat16", "float32"))
+    assert half.tokens == served
+    model = oracle(folder)
+    wanted = oracle_logits(model, prompt, full.tokens)
+    torch.testing.assert_close(torch.stack(full.logits), wanted, atol=2e-3, rtol=0)
+    assert full.tokens == wanted.argmax(1).tolist()
+
+    # In bf16 a near tie may go the other way, but no pick may be clearly worse.
+    wanted = oracle_logits(model, prompt, served)
+    assert (wanted.amax(1) - wanted[range(len(served)), served]).max() < 0.25
+    del model
+    theirs = oracle_logits(oracle(folder, torch.bfloat16), prompt, served)
+    errors = [(logits - wanted).abs().mean() for logits in (torch.stack(half.logits), theirs)]
+    print("mean bf16 error: ours, transformers'", errors)
+    assert errors[0] < 1.5 * errors[1]

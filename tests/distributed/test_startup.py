@@ -1,0 +1,82 @@
+import json
+import os
+import shutil
+import socket
+import sys
+
+import pytest
+
+from tests.support import checkpoints
+from tests.support.processes import LOCKSTEP, Command, torchrun
+
+
+def refusal(command):
+    """The one message with which start-up ended."""
+    with Command([*command, "--log-format", "json"]) as run:
+        assert run.finish() == 1
+        (error,) = [event for event in run.events() if event["level"] != "info"]
+        assert command[: len(LOCKSTEP)] != LOCKSTEP or "Traceback" not in run.log
+        return error["event"]
+
+
+def serve(model, *options, ranks=2):
+    return [*LOCKSTEP, "serve", model, "--ranks", ranks, "--device", "cpu", "--port", 0, *options]
+
+
+def on_two_ranks(first, second):
+    """Under torchrun, with different arguments on each rank."""
+    script = (
+        f'if [ "$RANK" = 0 ]; then mine="{first}"; else mine="{second}"; fi; '
+        f'exec {sys.executable} -m lockstep serve $mine --device cpu --port 0 "$@"'
+    )
+    return [*torchrun(2), "--no-python", "--", "sh", "-c", script, "sh"]
+
+
+@pytest.fixture
+def copy(glm, tmp_path):
+    return shutil.copytree(glm, tmp_path / "copy")
+
+
+def test_a_missing_folder(tmp_path):
+    assert f"{tmp_path}/nothing does not exist" in refusal(serve(tmp_path / "nothing"))
+
+
+def test_a_checkpoint_truncated_on_one_rank(glm, copy):
+    os.truncate(copy / "model.safetensors", 100_000)
+    assert f"{copy}/model.safetensors is missing, truncated" in refusal(on_two_ranks(glm, copy))
+
+
+def test_an_unsupported_family(copy):
+    (copy / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    assert "'llama' is not supported. Supported: glm4_moe" in refusal(serve(copy))
+
+
+def test_more_ranks_than_experts(granite, tmp_path):
+    config = json.loads((granite / "config.json").read_text()) | {"num_local_experts": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "3 ranks but only 2 experts" in refusal(serve(tmp_path, ranks=3))
+
+
+def test_a_busy_port(glm):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}: Address already in use" in refusal(serve(glm, "--port", port))
+
+
+def test_ranks_with_different_options(glm):
+    message = refusal(on_two_ranks(glm, f"{glm} --block-size 8"))
+    assert "--block-size: rank 0 has 16, but rank 1 has 8" in message
+
+
+def test_ranks_with_different_weights(glm, tmp_path):
+    other = checkpoints.build("glm4_moe", tmp_path, seed=1)
+    assert "differ in checkpoint" in refusal(on_two_ranks(glm, other))
+
+
+def test_a_damaged_tokenizer(copy):
+    (copy / "tokenizer.json").write_text("{}")
+    assert "Cannot load the tokenizer" in refusal(serve(copy, ranks=1))
+
+
+def test_a_drill_on_one_rank_alone(glm):
+    assert "at least two ranks" in refusal(serve(glm, "--drill", "token:0:1", ranks=1))

@@ -1,0 +1,51 @@
+import pytest
+from transformers import AutoTokenizer
+
+from lockstep.arguments import build_parser, options_from
+from ranks.options import Drill
+from tests.support.processes import LOCKSTEP, Command
+from tests.support.rig import plain_tokens
+
+
+def options(line):
+    return options_from(build_parser().parse_args(["serve", *line.split()]))
+
+
+def test_vllms_names_mean_the_same():
+    theirs = options("m --max-model-len 9 --max-num-seqs 3 --max-num-batched-tokens 5")
+    assert theirs == options("m --max-seq-len 9 --max-batch-size 3 --max-prefill-tokens 5")
+    assert (theirs.max_seq_len, theirs.max_batch_size, theirs.max_prefill_tokens) == (9, 3, 5)
+
+
+def test_sizes_and_drills_are_parsed():
+    assert options("--kv-cache-memory-bytes 1.5GiB").kv_cache_memory_bytes == 3 << 29
+    assert options("--drill state:1:2").drill == (Drill("state", 1, 2),)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["--ranks 0", "--drill token:1:0", "--drill x:1:1", "--step-timeout nan", "--port 70000"],
+)
+def test_a_bad_value_is_named(line, capsys):
+    with pytest.raises(SystemExit):
+        options(line)
+    assert f"argument {line.split()[0]}: expected" in capsys.readouterr().err
+
+
+def test_generate_works_beside_a_users_own_model_py(granite, tmp_path):
+    for name in ("model.py", "scheduler.py", "ranks.py", "collectives.py"):
+        (tmp_path / name).write_text("raise SystemExit('the wrong module')")
+    options = f"--model {granite} --raw --max-tokens 12 --ranks 2 --device cpu"
+    with Command([*LOCKSTEP, "generate", "Once upon", *options.split()], cwd=tmp_path) as run:
+        assert run.finish() == 0
+        tokenizer = AutoTokenizer.from_pretrained(granite)
+        tokens = plain_tokens(granite, tokenizer.encode("Once upon"), 12)
+        assert run.output == tokenizer.decode(tokens, skip_special_tokens=True) + "\n"
+        assert "Loading weights" in run.log
+
+
+def test_generate_fails_when_there_is_no_answer(granite):
+    options = f"--model {granite} --max-seq-len 8 --device cpu"
+    with Command([*LOCKSTEP, "generate", "Far too long", *options.split()]) as run:
+        assert run.finish() == 1
+        assert "maximum context length of 8" in run.log

@@ -1,0 +1,83 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from collectives.group import Group
+from model.checkpoint import Checkpoint
+from model.config import read_config
+from model.families import FAMILIES
+from model.kernels.reference import Kernels
+from model.loader import Loader
+from ranks.startup import StartupError
+from tests.support.checkpoints import edit
+from tests.support.rig import Rig
+
+NORM = "model.norm.weight"
+
+
+def test_a_rank_reads_only_its_own_experts(tiny):
+    checkpoint, config, experts = Checkpoint(tiny), read_config(tiny, 3), set()
+    read = checkpoint.read
+
+    def spy(name, shape, *part):
+        if ".experts." in name:
+            experts.add(int(name.split(".")[5]))
+        elif "put_linear" in name:
+            experts.add(*part)
+        return read(name, shape, *part)
+
+    checkpoint.read = spy
+    ops = Kernels(torch.device("cpu"), torch.float32)
+    FAMILIES[config.model_type].build(Loader(checkpoint, config, ops, Group(rank=1, world=3)))
+    assert experts == ({2, 3} if config.model_type == "granitemoe" else {2, 3, 4})
+
+
+def configured(**changes):
+    def change(folder):
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda f: edit(f, lambda t: t.pop(NORM)), f"no tensor {NORM}"),
+        (lambda f: edit(f, lambda t: t.update({NORM: torch.ones(3)})), rf"{NORM} has shape \[3\]"),
+        (lambda f: edit(f, lambda t: t.update({NORM: t[NORM].char()})), "quantised"),
+        (lambda f: edit(f, lambda t: t[NORM].fill_(torch.nan)), "warm-up step failed"),
+        (lambda f: (f / "model.safetensors").unlink(), "neither model.safetensors"),
+        (lambda f: (f / "config.json").write_text("{"), "Cannot read .*config.json"),
+        (lambda f: (f / "config.json").unlink(), "Cannot read .*config.json"),
+        (configured(hidden_act="gelu"), "hidden_act 'gelu'"),
+        (configured(quantization_config={"quant_method": "awq"}), "quantization_config"),
+        (configured(rope_parameters={"rope_type": "linear", "factor": 2.0}), "rope_type 'linear'"),
+        (configured(num_experts_per_tok=9), "9 of 4 experts"),
+        (configured(n_group=3), "3 groups"),
+        (configured(topk_group=1), "3 of 2 experts"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_by_name(glm, tmp_path, damage, cause):
+    damage(folder := shutil.copytree(glm, tmp_path / "copy"))
+    with pytest.raises(StartupError, match=cause):
+        Rig(folder)
+
+
+def test_a_missing_shard_is_named(granite, tmp_path):
+    folder = shutil.copytree(granite, tmp_path / "copy")
+    shard = sorted(folder.glob("model-*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(StartupError, match=shard.name):
+        Rig(folder)
+
+
+def test_auto_finds_a_head_by_its_tensors(glm, tmp_path):
+    assert Rig(glm, speculative="auto").executor.decoder.drafter
+    folder = shutil.copytree(glm, tmp_path / "copy")
+    edit(folder, lambda tensors: [tensors.pop(n) for n in list(tensors) if "layers.3." in n])
+    assert Rig(folder, speculative="auto").executor.decoder.drafter is None
+    with pytest.raises(StartupError, match="needs an MTP head"):
+        Rig(folder, speculative="mtp")

@@ -1,0 +1,31 @@
+import pytest
+
+from scheduler.request import Request
+from tests.support.rig import VARIATIONS, Rig, alone, prompt, varied, workload
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("variation", VARIATIONS)
+def test_a_request_gives_the_same_bits_however_it_is_run(tiny, dtype, variation):
+    rig = varied(tiny, dtype, variation)
+    assert rig.bits(workload()) == alone(str(tiny), dtype)
+    counts, options = rig.scheduler.counts(), VARIATIONS[variation]
+    assert bool(counts.preemptions) == ("room" in options)
+    assert bool(counts.prefix_hits) == ("enable_prefix_caching" in options)
+    assert bool(counts.draft_tokens) == ("drafts" in options)
+    if "drafts" in options and rig.executor.decoder.drafter:
+        assert 20 < counts.accepted_tokens < counts.draft_tokens - 20
+
+
+def test_a_cache_hit_changes_no_draft(glm):
+    """The head caches something of the next token, which differs here just past a block's end."""
+    first, second = Request("a", [*prompt(16), 3, 4], 1), Request("b", [*prompt(16), 5, 6], 1)
+    states = []
+    for requests in ([second], [first, second]):
+        rig = Rig(glm, speculative="mtp", num_drafts=1, block_size=4)
+        rig.run(requests[:-1])
+        rig.scheduler.add(second)
+        (entry,) = rig.executor.step(rig.scheduler.schedule())[0].entries
+        states.append(rig.executor.decoder.stateful[-1].cache.values[entry.blocks[:4]])
+    assert entry.start == 12
+    assert states[0].equal(states[1])

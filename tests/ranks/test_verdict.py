@@ -1,0 +1,48 @@
+import pytest
+from msgspec.structs import replace
+
+from ranks.verdict import Claim, Fault, K2Verdict, decide, dissenters, failure
+from scheduler.request import Code
+
+VERDICT = K2Verdict(accepted=1, next_token=9, num_drafts=1, position=20)
+GOOD = Claim(VERDICT, "aa")
+
+
+@pytest.mark.parametrize(
+    ("drafts", "picks", "expected"),
+    [
+        ([7], [7, 9], (True, 9)),
+        ([9], [7, 9], (False, 7)),
+        ([], [7], (0, 7)),
+        ([7, 9, 2], [7, 9, 3, 4], (2, 3)),
+        ([1, 9], [7, 9, 3], (0, 7)),
+    ],
+)
+def test_decide(drafts, picks, expected):
+    assert decide(drafts, picks) == expected
+
+
+def but(fault=Fault.NONE, **changes):
+    return Claim(replace(VERDICT, **changes), "aa", fault)
+
+
+@pytest.mark.parametrize(
+    ("claims", "dissent", "code"),
+    [
+        ([GOOD, GOOD, GOOD], [], None),
+        ([GOOD, GOOD, but(next_token=8)], [2], Code.VERDICT_MISMATCH),
+        ([GOOD, but(accepted=0)], [1], Code.VERDICT_MISMATCH),
+        ([GOOD, but(position=19)], [1], Code.VERDICT_MISMATCH),
+        ([GOOD, but(num_drafts=0)], [1], Code.VERDICT_MISMATCH),
+        ([Claim(VERDICT, "ab"), GOOD, GOOD], [1, 2], Code.VERDICT_MISMATCH),
+        ([but(Fault.HOST_READING)], [0], Code.VERDICT_MISMATCH),
+        ([GOOD, but(Fault.DRAFT, num_drafts=0)], [], None),
+        ([GOOD, but(Fault.DRAFT, num_drafts=0, next_token=8)], [1], Code.VERDICT_MISMATCH),
+        ([GOOD, but(Fault.COMMIT)], [], Code.COMMIT_FAILED),
+        ([but(Fault.NOT_FINITE)] * 2, [], Code.NOT_FINITE),
+    ],
+)
+def test_what_follows_from_the_claims(claims, dissent, code):
+    assert dissenters(claims) == dissent
+    failed = failure(3, claims, dissent)
+    assert (failed and failed.code) == code

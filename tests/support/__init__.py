@@ -1,0 +1,5 @@
+import pytest
+
+pytest.register_assert_rewrite(
+    "tests.support.kernel_contract", "tests.support.processes", "tests.support.rig"
+)

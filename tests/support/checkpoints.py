@@ -1,0 +1,127 @@
+"""Tiny random checkpoints, built by transformers, and transformers as their oracle."""
+
+import re
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.modeling_layers import MtpLayer
+
+VOCAB = 515  # No rank count from 2 to 4 divides it.
+LAYERS = 3
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+# Large enough that the last token decides about half of the picks, so that a head can guess them.
+MTP_EMBEDDING_STD = 16.0
+
+COMMON = {
+    "vocab_size": VOCAB, "hidden_size": 64, "num_hidden_layers": LAYERS, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "num_experts_per_tok": 3, "max_position_embeddings": 4096,
+    "bos_token_id": 0, "eos_token_id": 0,
+}  # fmt: skip
+FAMILIES = {
+    "granitemoe": {
+        "intermediate_size": 40, "num_local_experts": 7, "tie_word_embeddings": True,
+        "embedding_multiplier": 2.0, "residual_multiplier": 0.7, "attention_multiplier": 0.2,
+        "logits_scaling": 1.5,
+    },
+    "glm4_moe": {
+        "intermediate_size": 96, "moe_intermediate_size": 32, "n_routed_experts": 8, "n_group": 4,
+        "topk_group": 2, "n_shared_experts": 1, "first_k_dense_replace": 1, "head_dim": 32,
+        "routed_scaling_factor": 2.5, "attention_bias": True, "use_qk_norm": True,
+        "num_mtp_layers": 1,
+    },
+}  # fmt: skip
+NEXT = f"model.layers.{LAYERS}"
+MTP_NAMES = {
+    "mtp_block": NEXT,
+    "enorm": f"{NEXT}.enorm",
+    "hnorm": f"{NEXT}.hnorm",
+    "eh_proj": f"{NEXT}.eh_proj",
+    "post_norm": f"{NEXT}.shared_head.norm",
+}
+
+
+@torch.no_grad()
+def build(family, folder, seed=0):
+    """Granite is saved in shards; GLM in one file, with an MTP head."""
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **COMMON | FAMILIES[family])
+    model = AutoModelForCausalLM.from_config(config, **EAGER)
+    _randomize(model)
+    if family == "glm4_moe":
+        model.get_input_embeddings().weight.normal_(0.0, MTP_EMBEDDING_STD)
+        model.save_pretrained(folder)
+        edit(folder, lambda tensors: tensors.update(_mtp_tensors(model)))
+    else:
+        model.save_pretrained(folder, max_shard_size="300KB")
+    save_tokenizer(folder)
+    return folder
+
+
+def edit(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    path.unlink()
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def oracle(folder, dtype=torch.float32):
+    model = AutoModelForCausalLM.from_pretrained(folder, **EAGER | {"dtype": dtype}).eval()
+    # transformers knows the MTP layer's number only for the published models.
+    model._keys_to_ignore_on_load_unexpected = [re.escape(NEXT + ".")]
+    return model
+
+
+@torch.no_grad()
+def oracle_logits(model, prompt, tokens):
+    """The logits from which each of `tokens` would be picked."""
+    return model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+
+
+def save_tokenizer(folder):
+    """Token 0 ends a turn, 1 starts one, then come the bytes; the last ids are unused."""
+    pieces = ["<|end|>", "<|turn|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pieces += [f"w{index}" for index in range(len(pieces), VOCAB - 8)]
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(pieces[:2])
+    template = (
+        "{% if messages[0].role == 'assistant' %}{{ raise_exception('the user speaks first') }}"
+        "{% endif %}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+    )
+    PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=pieces[0], chat_template=template
+    ).save_pretrained(folder)
+
+
+def _randomize(module):
+    """Leave no tensor at a neutral default, where ignoring it would go unnoticed."""
+    for tensor in module.state_dict().values():
+        if tensor.ndim == 1:
+            tensor.add_(0.1 * torch.randn_like(tensor))
+        else:
+            tensor.normal_(0.0, 0.2)
+
+
+def _mtp_tensors(model):
+    """A head whose drafts are often accepted and often rejected, under the hub's names."""
+    decoder, width = model.model, model.config.hidden_size
+    head = MtpLayer(model.config.get_mtp_config(), type(decoder.layers[-1]), type(decoder.norm), 0)
+    _randomize(head)
+    head.eh_proj.weight[:, :width] += MTP_EMBEDDING_STD * torch.eye(width)
+    head.post_norm.weight.copy_(decoder.norm.weight)
+    tensors = {}
+    for name, tensor in head.state_dict().items():
+        part, rest = name.split(".", 1)
+        if not rest.startswith("mlp.experts."):
+            tensors[f"{MTP_NAMES[part]}.{rest}"] = tensor.clone()
+            continue
+        projections = ["gate_proj", "up_proj"] if rest.endswith("gate_up_proj") else ["down_proj"]
+        for expert, fused in enumerate(tensor):
+            for projection, weight in zip(projections, fused.chunk(len(projections)), strict=True):
+                tensors[f"{NEXT}.mlp.experts.{expert}.{projection}.weight"] = weight.clone()
+    return tensors

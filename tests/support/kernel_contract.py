@@ -1,0 +1,109 @@
+"""What every tuned back end owes: the reference's values, and bits that ignore the batch."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from collectives.experts import share
+from model.kernels.reference import Kernels
+from tests.support import operands
+from tests.support.operands import HEADS, batch_of, entry, normal
+
+ROWWISE = {
+    "linear": operands.linear,
+    "long linear": partial(operands.linear, outputs=70, inputs=600),
+    "gated": operands.gated,
+    "add_norm": operands.add_norm,
+    "add_norm of a sum": partial(operands.add_norm, wide=True),
+    "experts": operands.experts,
+    "a share of experts": partial(operands.experts, held=range(2, 5)),
+}
+
+
+def assert_close(ops, got, wanted):
+    error = (got.cpu().double() - wanted.double()).abs().max() / wanted.abs().max()
+    assert error < (2e-2 if ops.dtype is torch.bfloat16 else 1e-5)
+
+
+class KernelContract:
+    """A subclass provides the `ops` fixture."""
+
+    @pytest.fixture
+    def reference(self, ops):
+        return Kernels(torch.device("cpu"), ops.dtype)
+
+    @pytest.mark.parametrize("name", ROWWISE)
+    def test_values_agree_and_bits_ignore_the_other_rows(self, ops, reference, name):
+        whole = ROWWISE[name](ops, slice(0, 203)).clone()
+        assert_close(ops, whole, ROWWISE[name](reference, slice(0, 203)))
+        for first, count in [(0, 1), (5, 1), (9, 2), (30, 3), (40, 5), (7, 7), (100, 70)]:
+            rows = slice(first, first + count)
+            assert torch.equal(ROWWISE[name](ops, rows), whole[rows]), rows
+
+    @pytest.mark.parametrize("world", [2, 3, 7])
+    def test_the_expert_sum_ignores_placement(self, ops, world):
+        whole = operands.experts(ops, slice(0, 20)).clone()
+        shares = [share(7, rank, world) for rank in reversed(range(world))]
+        assert torch.equal(sum(operands.experts(ops, slice(0, 20), held) for held in shares), whole)
+
+    @pytest.mark.parametrize(("heads", "block_size"), list(zip(HEADS, [1, 20, 16], strict=True)))
+    def test_attention_agrees_and_ignores_chunks(self, ops, reference, heads, block_size):
+        whole = operands.attention(ops, heads, block_size, chunk=70)
+        assert_close(ops, whole, operands.attention(reference, heads, block_size, chunk=70))
+        for chunk in (1, 23):
+            assert torch.equal(operands.attention(ops, heads, block_size, chunk), whole)
+        assert torch.equal(operands.attention(ops, heads, 5, chunk=33), whole)
+
+    @pytest.mark.parametrize(
+        "settings",
+        [
+            {},
+            {"experts": 130},
+            {"sigmoid": True, "normalize": False},
+            {"sigmoid": True, "groups": 4, "kept_groups": 2, "scale": 2.5},
+        ],
+    )
+    def test_routing_agrees(self, ops, reference, settings):
+        ids, shares = operands.route(ops, 21, **settings)
+        wanted_ids, wanted_shares = operands.route(reference, 21, **settings)
+        assert ids.tolist() == wanted_ids.tolist()
+        torch.testing.assert_close(shares.cpu(), wanted_shares)
+
+    def test_ties_go_to_the_lowest_token_across_shares(self, ops, reference):
+        logits = -normal(7, 9001).abs() - 1
+        logits[0, [8000, 4500, 6000]] = 3.0
+        logits[1, [8999, 17]] = -0.5
+        logits[2, 3], logits[2, 5000] = -0.0, 0.0
+        logits[3, 9000] = 1e30
+        logits[4, 77], logits[5, 8000], logits[6, 0] = torch.nan, torch.inf, -torch.inf
+        for back_end in (ops, reference):
+            parts = [(logits[:, :4600], 0), (logits[:, 4600:], 4600)]
+            keys = [back_end.best(x.contiguous().to(back_end.device), first) for x, first in parts]
+            assert back_end.token_of(torch.stack(keys)).tolist() == [4500, 17, 3, 9000, -1, -1, -1]
+
+    def test_the_fingerprint_sees_one_bit(self, ops, reference):
+        stream = normal(1, 75).repeat(77, 1)
+        stream.view(torch.int32)[:75].diagonal().bitwise_xor_(1)
+        stream[76, 40] = torch.inf
+        prints = ops.fingerprint(stream.to(ops.device)).tolist()
+        assert prints == reference.fingerprint(stream).tolist()
+        assert len(set(prints)) == 77
+        assert prints.index(-1) == 76
+
+    def test_verdicts(self, ops):
+        cases = [  # drafts, picks, then accepted and the next token
+            ([7], [7, 9], 1, 9),
+            ([9], [7, 9], 0, 7),
+            ([], [4], 0, 4),
+            ([1, 2, 3], [1, 2, 3, 8], 3, 8),
+            ([1, 2, 3], [1, 5, 3, 8], 1, 5),
+        ]
+        entries = [entry(0, [3, 3], [0], 16, following=6)]
+        entries += [entry(10, [1, 2], [0], 16, drafts) for drafts, *_ in cases]
+        picks = torch.tensor([pick for case in cases for pick in case[1]], dtype=torch.int32)
+        verdicts = ops.judge(picks.to(ops.device), batch_of(ops, entries))
+        assert torch.stack(verdicts, 1).tolist() == [
+            [0, 6, 2],
+            *([accepted, token, 12 + accepted] for *_, accepted, token in cases),
+        ]

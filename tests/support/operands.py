@@ -1,0 +1,112 @@
+"""Random inputs for every kernel, at sizes that fit no tile."""
+
+import random
+
+import torch
+
+from model.kernels.types import Heads, Norm, Routing
+from model.layers import Attention
+from ranks.staging import stage
+from scheduler.plan import Entry, StepPlan
+from scheduler.prefill import BlockTable, extend
+
+
+def normal(*shape, seed=0, scale=1.0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale
+
+
+def entry(start, tokens, blocks, block_size, drafts=(), **changes):
+    table = BlockTable(block_size, list(blocks), start)
+    fields = {
+        "request": "r", "admission": 1, "slot": 0, "fresh": True, "decoding": False,
+        "start": start, "tokens": list(tokens), "drafts": list(drafts), "following": None,
+        "blocks": list(blocks), "writes": extend(table, [*tokens, *drafts], 10**6, 256),
+        "armed": True, "propose": 0,
+    }  # fmt: skip
+    return Entry(**fields | changes)
+
+
+def batch_of(ops, entries, block_size=16):
+    return stage(StepPlan(1, entries), block_size, ops.device)
+
+
+def rows_of(ops, count, masked=()):
+    rows = batch_of(ops, [entry(0, [0] * count, range(64), 16)]).rows
+    rows.positions[list(masked)] = -1
+    return rows
+
+
+def linear(ops, rows, outputs=150, inputs=74):
+    bias = normal(outputs, seed=2).to(ops.device)
+    matrix = ops.pack(normal(outputs, inputs, seed=1, scale=inputs**-0.5), bias)
+    return ops.linear(normal(250, inputs)[rows].to(ops.device, ops.dtype), matrix)
+
+
+def gated(ops, rows, outputs=45, inputs=74):
+    gate, up = normal(2, outputs, inputs, seed=1, scale=inputs**-0.5)
+    x = normal(250, inputs)[rows].to(ops.device, ops.dtype)
+    return ops.gated(x, ops.pack_gated(gate, up))
+
+
+def add_norm(ops, rows, wide=False, width=74):
+    stream = normal(250, width)[rows].to(ops.device)
+    delta = normal(250, width, seed=1)[rows].to(
+        ops.device, torch.float64 if wide else torch.float32
+    )
+    out = ops.add_norm(stream, delta, 0.3, Norm(normal(width, seed=2).to(ops.device), 1e-5))
+    return torch.cat([out.float(), stream], 1)
+
+
+def experts(ops, rows, held=range(7), width=70, inner=38):
+    def read(expert):
+        gate, up = normal(2, inner, width, seed=expert, scale=width**-0.5)
+        return [gate, up, normal(width, inner, seed=100 + expert, scale=inner**-0.5)]
+
+    ids = normal(250, 7, seed=1).topk(3).indices.int()
+    ids[5] = -1
+    shares = normal(250, 3, seed=2).abs()
+    x = normal(250, width)[rows].to(ops.device, ops.dtype)
+    packed = ops.pack_experts(held, width, inner, read)
+    return ops.experts(x, ids[rows].to(ops.device), shares[rows].to(ops.device), packed)
+
+
+def route(ops, count, experts=12, sigmoid=False, **settings):
+    bias = normal(experts, seed=1, scale=0.2).to(ops.device) if sigmoid else None
+    logits = normal(count, experts)
+    logits[1] = 0.5
+    rows = rows_of(ops, count, masked=[2])
+    return ops.route(logits.to(ops.device), rows, Routing(3, bias, **settings))
+
+
+HEADS = [
+    Heads(queries=6, kv=2, dim=24, rotary_dim=12, rope_theta=1e4, scale=0.3),
+    Heads(queries=2, kv=2, dim=80, rotary_dim=80, rope_theta=1e6, scale=0.1),
+    Heads(queries=12, kv=1, dim=128, rotary_dim=64, rope_theta=1e6, scale=0.1),
+]
+
+
+def attention(ops, heads, block_size, chunk, lengths=(70, 1, 19)):
+    """Each sequence's output rows, prefilled `chunk` rows a step into shuffled, poisoned blocks."""
+    blocks = random.Random(0).sample(range(300), 300)
+    norms = None
+    if heads.rotary_dim < heads.dim:
+        norms = tuple(Norm(normal(heads.dim, seed=n).to(ops.device), 1e-5) for n in (1, 2))
+    layer = Attention(ops, heads, None, None, norms)
+    layer.allocate(len(blocks), block_size, positions=max(lengths))
+    layer.cache.keys.fill_(torch.nan)
+    layer.cache.values.fill_(torch.nan)
+    width = (heads.queries + 2 * heads.kv) * heads.dim
+    inputs = [normal(length, width, seed=length) for length in lengths]
+    outputs = [[] for _ in lengths]
+    for start in range(0, max(lengths), chunk):
+        parts = {i: x[start : start + chunk] for i, x in enumerate(inputs) if len(x) > start}
+        entries = [
+            entry(start, [0] * len(x), blocks[i::3][: -(-lengths[i] // block_size)], block_size)
+            for i, x in parts.items()
+        ]
+        rows = batch_of(ops, entries, block_size).rows
+        qkv = torch.cat(list(parts.values())).to(ops.device)
+        out = ops.attention(qkv, rows, heads, norms, layer.cache).clone()
+        for i, part in zip(parts, out.split([len(x) for x in parts.values()]), strict=True):
+            outputs[i].append(part)
+    return torch.cat([part for parts in outputs for part in parts])

@@ -1,0 +1,154 @@
+"""Real servers and real torchrun groups, on loopback."""
+
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[2]
+LOCKSTEP = [sys.executable, "-m", "lockstep"]
+PATIENCE = 200
+
+
+def torchrun(ranks):
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return [sys.executable, "-m", "torch.distributed.run", *options]
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Command:
+    """A process with its output in files, and a temporary folder of its own to check afterwards."""
+
+    def __init__(self, command, cwd=ROOT, env=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self.temp = Path(self._folder.name, "tmp")
+        self.temp.mkdir()
+        self._out, self._err = self.temp.with_name("out"), self.temp.with_name("err")
+        env = os.environ | {"TMPDIR": str(self.temp)} | (env or {})
+        with self._out.open("a") as out, self._err.open("a") as err:
+            self.process = psutil.Popen(
+                list(map(str, command)), stdout=out, stderr=err, cwd=cwd, env=env
+            )
+        self.family = {self.process}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.note_family()
+        for process in filter(alive, self.family):
+            process.kill()
+        self.process.wait(30)
+        if error[0]:
+            print(self.log[-6000:])
+        self._folder.cleanup()
+
+    @property
+    def output(self):
+        return self._out.read_text()
+
+    @property
+    def log(self):
+        return self._err.read_text(errors="replace")
+
+    def events(self, name=None):
+        lines = self.log.split("\n")[:-1]
+        records = [json.loads(line[line.index("{") :]) for line in lines if '"event": ' in line]
+        return [record for record in records if name in (None, record["event"])]
+
+    def note_family(self):
+        with suppress(psutil.NoSuchProcess):
+            self.family |= set(self.process.children(recursive=True))
+
+    def finish(self, seconds=PATIENCE):
+        """The exit status, once nothing that it started is left."""
+        wait_for(lambda: self.note_family() or not alive(self.process), seconds)
+        wait_for(lambda: not any(map(alive, self.family)), 10)
+        assert not list(self.temp.glob("lockstep*"))
+        return self.process.wait(5)
+
+
+class Server(Command):
+    def __init__(self, model, options="", ranks=2, under_torchrun=False, device="cpu", **kwargs):
+        start = [*torchrun(ranks), "-m", "lockstep"] if under_torchrun else LOCKSTEP
+        options = f"--ranks {ranks} --device {device} --port 0 --log-format json {options}"
+        super().__init__([*start, "serve", model, *options.split()], **kwargs)
+        self.model = str(model)
+
+    def __enter__(self):
+        try:
+            wait_for(lambda: self.events("serving") or not alive(self.process), PATIENCE)
+            self.url = self.events("serving")[0]["url"]
+        except BaseException:
+            self.__exit__(*sys.exc_info())
+            raise
+        self.note_family()
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="-", max_retries=0, timeout=90
+        )
+        return self
+
+    def rank(self, number):
+        return next(p for p in self.process.children() if p.environ().get("RANK") == str(number))
+
+    def interrupt(self):
+        self.process.send_signal(signal.SIGINT)
+        return self.finish(30)
+
+    def complete(self, prompt, max_tokens, temperature=0, ignore_eos=True, **more):
+        return self.client.completions.create(
+            model=self.model,
+            prompt=prompt,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            extra_body={"return_token_ids": True, "ignore_eos": ignore_eos},
+            **more,
+        )
+
+    def tokens(self, prompt, max_tokens, **more):
+        return self.complete(prompt, max_tokens, **more).choices[0].token_ids
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        (value,) = [
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == f"lockstep:{name}" and labels.items() <= sample.labels.items()
+        ]
+        return value
+
+
+def run_on_ranks(ranks, module, *arguments, env=None):
+    """Run a module of these tests under torchrun, and return the JSON that it prints."""
+    with Command([*torchrun(ranks), "-m", module, *arguments], env=env) as command:
+        assert command.finish() == 0
+        return [json.loads(line) for line in command.output.splitlines() if line.startswith("{")]
+
+
+def report(**fields):
+    """In one write, so that the ranks' lines stay whole."""
+    os.write(1, json.dumps(fields).encode() + b"\n")

@@ -1,0 +1,148 @@
+"""The real start-up, scheduler and step without HTTP, recording the logits behind every token."""
+
+import hashlib
+import random
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+
+from collectives.group import Group
+from collectives.join import Placement
+from ranks.options import Options
+from ranks.startup import Startup
+from scheduler.plan import StepPlan
+from scheduler.request import Request, Sampling
+from tests.support.checkpoints import VOCAB
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    logits: list = field(default_factory=list)
+    failure: object = None
+
+    def bits(self):
+        assert self.failure is None, self.failure
+        digest = hashlib.sha256(torch.stack(self.logits).numpy().tobytes()).hexdigest()
+        return [self.tokens, digest]
+
+
+class Rig:
+    def __init__(self, folder, placement=None, group=None, **options):
+        options = Options(**{"model": str(folder), "device": "cpu", "speculative": "off"} | options)
+        startup = Startup(options, placement or Placement(), group or Group())
+        startup.describe()
+        self.executor = startup.load()
+        self.scheduler = startup.scheduler()
+        self.leads = startup.group.rank == 0
+        if self.leads:
+            self.executor.sampling_of = self.scheduler.sampling
+        self.poison(slice(None))
+        pick_on_host = self.executor._pick_on_host
+
+        def record_logits(plan, verified):
+            if any(entry.scored for entry in plan.entries):
+                self._logits = self.executor.decoder.head.logits(verified.scores).cpu()
+            pick_on_host(plan, verified)
+
+        self.executor._pick_on_host = record_logits
+
+    @torch.inference_mode()
+    def poison(self, blocks):
+        for layer in self.executor.decoder.stateful:
+            layer.cache.keys[blocks] = torch.nan
+            layer.cache.values[blocks] = torch.nan
+
+    def run(self, requests, together=True):
+        """Answers by request id. A worker follows, and returns none."""
+        answers = defaultdict(Answer)
+        if not self.leads:
+            while not self.executor.step(None)[0].last:
+                pass
+            return answers
+        for batch in [requests] if together else [[request] for request in requests]:
+            for request in batch:
+                assert self.scheduler.add(request) is None
+            while not self.scheduler.idle:
+                self.step(answers)
+        self.executor.step(StepPlan(0, last=True))
+        return answers
+
+    def step(self, answers):
+        empty = set(self.scheduler.pool._empty)
+        plan, outcomes = self.executor.step(self.scheduler.schedule())
+        firsts, first = {}, 0
+        for entry in plan.entries:
+            firsts[entry.request], first = first, first + entry.scored
+        for output in self.scheduler.update(plan, outcomes):
+            answer, first = answers[output.request], firsts[output.request]
+            answer.tokens += output.tokens
+            answer.failure = output.failure
+            if output.tokens:
+                answer.logits += self._logits[first : first + len(output.tokens)]
+        self.poison(list(set(self.scheduler.pool._empty) - empty))
+        return plan, outcomes
+
+    def bits(self, requests, together=True):
+        return {name: answer.bits() for name, answer in self.run(requests, together).items()}
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(2, VOCAB), k=length)
+
+
+def workload(count=24):
+    """Greedy and sampled; short and long; with a shared prefix, and with repeats to look up."""
+    shared = prompt(37, seed=1)
+    every_pair = [token for pair in zip(prompt(30), [7] * 30, strict=True) for token in pair]
+    return [
+        Request("one-token", [5], count),
+        Request("long", prompt(83), count),
+        Request("shared-a", shared + prompt(3, seed=2), count),
+        Request("shared-b", shared + prompt(9, seed=3), count, sampling=Sampling(0.7, 0.9, 11)),
+        Request("repeats", [*every_pair, *every_pair[:6]], count),
+        Request("sampled", prompt(16, seed=4) * 2, count, sampling=Sampling(0.3, 1.0, 5)),
+    ]
+
+
+# Ways to run the workload that must not change a bit of it. Room is in tokens of KV cache.
+VARIATIONS = {
+    "batched": {},
+    "chunks of 1": {"max_prefill_tokens": 1},
+    "chunks of 7": {"max_prefill_tokens": 7},
+    "chunks of 32": {"max_prefill_tokens": 32},
+    "blocks of 3": {"block_size": 3},
+    "blocks of 40": {"block_size": 40},
+    "three threads": {"threads": 3},
+    "cache hits": {"enable_prefix_caching": True, "max_batch_size": 3, "block_size": 4},
+    "preemption": {"room": 140, "block_size": 4},
+    "one draft": {"drafts": 1},
+    "four drafts": {"drafts": 4, "block_size": 2},
+    "everything": {
+        "drafts": 2, "room": 140, "block_size": 4, "max_prefill_tokens": 19,
+        "enable_prefix_caching": True,
+    },
+}  # fmt: skip
+
+
+def varied(folder, dtype, variation, **more):
+    options = {"enable_prefix_caching": False, "max_seq_len": 128} | VARIATIONS[variation] | more
+    has_head = "glm" in str(folder).rpartition("/")[2]
+    if drafts := options.pop("drafts", 0):
+        options |= {"speculative": "mtp" if has_head else "lookup", "num_drafts": drafts}
+    if room := options.pop("room", 0):
+        values = 2 * 2 * (32 * (3 + bool(drafts)) if has_head else 16 * 3)
+        options["kv_cache_memory_bytes"] = room * values * getattr(torch, dtype).itemsize
+    return Rig(folder, dtype=dtype, **options)
+
+
+@cache
+def alone(folder, dtype, **options):
+    """The workload's bits on one rank, one request at a time."""
+    return varied(folder, dtype, "batched", threads=1, **options).bits(workload(), together=False)
+
+
+def plain_tokens(folder, prompt, count, **options):
+    return Rig(folder, **options).run([Request("r", prompt, count)])["r"].tokens
