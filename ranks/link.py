@@ -28,7 +28,7 @@ class Link:
         self.address = f"ipc://{self._folder}/rank0"
         self.peer_alive: Callable[[], bool] = lambda: True
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
-        self._socket.hwm = 0
+        self._socket.set_hwm(0)
         self._socket.bind(self.address)
         self._decoder = msgspec.msgpack.Decoder(ToRank)
         self._sent = 0.0

@@ -31,7 +31,7 @@ class Engine:
         self._patience = step_timeout + GRACE_SECONDS
         self._open: dict[str, asyncio.Queue[Output]] = {}
         self._socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
-        self._socket.hwm = 0
+        self._socket.set_hwm(0)
         self._socket.connect(address)
         self._heard = False
 

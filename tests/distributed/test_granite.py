@@ -16,7 +16,11 @@ from tests.support.rig import Rig
 
 pytestmark = pytest.mark.timeout(600)
 
-QUESTION = [{"role": "user", "content": "What is the capital of France, and its river?"}]
+# Without a system message the template would put today's date in the prompt.
+QUESTION = [
+    {"role": "system", "content": "Answer in one sentence."},
+    {"role": "user", "content": "What is the capital of France, and its river?"},
+]
 
 
 @pytest.fixture(scope="module")
@@ -63,11 +67,8 @@ def test_real_granite_agrees_with_transformers_and_answers_on_two_ranks(folder):
     torch.testing.assert_close(torch.stack(full.logits), wanted, atol=2e-3, rtol=0)
     assert full.tokens == wanted.argmax(1).tolist()
 
-    # In bf16 a near tie may go the other way, but no pick may be clearly worse.
-    wanted = oracle_logits(model, prompt, served)
-    assert (wanted.amax(1) - wanted[range(len(served)), served]).max() < 0.25
-    del model
-    theirs = oracle_logits(oracle(folder, torch.bfloat16), prompt, served)
-    errors = [(logits - wanted).abs().mean() for logits in (torch.stack(half.logits), theirs)]
-    print("mean bf16 error: ours, transformers'", errors)
-    assert errors[0] < 1.5 * errors[1]
+    # Rounding flips experts, so bf16 is held to the distribution. Transformers' own bf16 is
+    # 0.001 to 0.011 nats from its float32 on prompts like this one.
+    wanted = oracle_logits(model, prompt, served).log_softmax(1)
+    divergence = wanted.exp() * (wanted - torch.stack(half.logits).log_softmax(1))
+    assert divergence.sum(1).mean() < 0.02

@@ -67,8 +67,8 @@ def edit(folder, change):
     save_file(tensors, path, metadata={"format": "pt"})
 
 
-def oracle(folder, dtype=torch.float32):
-    model = AutoModelForCausalLM.from_pretrained(folder, **EAGER | {"dtype": dtype}).eval()
+def oracle(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, **EAGER).eval()
     # transformers knows the MTP layer's number only for the published models.
     model._keys_to_ignore_on_load_unexpected = [re.escape(NEXT + ".")]
     return model
