@@ -3,14 +3,17 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 NATIVE := $(wildcard model/kernels/csrc/* collectives/*.cpp)
+# PyPI's torch is a CUDA build. On a GPU machine `===` also passes over any local +cpu build.
+TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),torch===2.13.0,torch==2.13.0)
+REPORT ?= build/gpu-report.md
 
-.PHONY: setup serve lint test bench
+.PHONY: setup serve lint test test-gpu bench
 
 setup: $(READY)
 
 $(READY): pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
@@ -24,6 +27,9 @@ lint: $(READY)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/python -m tests.gpu.report $(REPORT)
 
 bench: $(READY)
 	$(BIN)/lockstep bench $(ARGS)

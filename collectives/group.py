@@ -2,12 +2,13 @@
 
 import hashlib
 import itertools
+import math
 from array import array
 from collections.abc import Callable
 
 import torch
 
-from collectives.order import Kind, Phase, Tag
+from collectives.order import CollectiveError, Kind, Phase, Tag
 from collectives.transport import HostTransport, TensorTransport
 
 
@@ -21,8 +22,24 @@ class Group:
         self.tensors: TensorTransport | None = host
         self.trace: list[Tag] = []  # The current step's collectives.
         self.on_progress: Callable[[], None] = lambda: None
+        self._timeout = math.inf
         self._step = 0
         self._phase = Phase.START
+
+    def set_timeout(self, seconds: float) -> None:
+        self._timeout = seconds
+        for transport in (self.host, self.tensors):
+            if transport:
+                transport.set_timeout(seconds)
+
+    def check_patience(self, waited: float) -> None:
+        """Raise if a device that has been busy for `waited` seconds should be given up on."""
+        if gone := self.host.gone() if self.host else []:
+            raise CollectiveError(f"rank {gone[0]} exited during step {self._step}")
+        if waited > self._timeout:
+            raise CollectiveError(
+                f"the device did not finish step {self._step} within {self._timeout:g} s"
+            )
 
     def begin(self, step: int) -> None:
         self._step = step

@@ -45,7 +45,7 @@ def join(placement: Placement) -> Group:
     return Group(placement.rank, placement.world, Gloo(START_TIMEOUT))
 
 
-def upgrade(group: Group, device: torch.device, shared_memory: bool, timeout: float) -> None:
+def upgrade(group: Group, device: torch.device, shared_memory: bool) -> None:
     """Move to the best transports. Plans stay on the host, so no idle rank waits inside NCCL."""
     if group.host is None:
         return
@@ -55,6 +55,6 @@ def upgrade(group: Group, device: torch.device, shared_memory: bool, timeout: fl
         except shm.Unavailable as reason:
             if group.rank == 0:
                 log.warning("not using shared memory between ranks", reason=str(reason))
-    group.tensors = Nccl(device, timeout) if device.type == "cuda" else group.host
+    group.tensors = Nccl(device, START_TIMEOUT) if device.type == "cuda" else group.host
     if shared_memory and isinstance(group.tensors, shm.SharedMemory):
         dist.destroy_process_group()  # Gloo's threads wake a hundred times a second, idle or not.

@@ -63,6 +63,9 @@ class SharedMemory(HostTransport):
         for done in range(0, tag.size, CAPACITY):
             self._meet(tag, label, address + done, min(tag.size - done, CAPACITY), add=True)
 
+    def gone(self) -> list[int]:
+        return [rank for rank, pid in enumerate(self._pids) if not _alive(pid)]
+
     def _mailbox(self, rank: int) -> int:
         return rank * AREA + HEADER_BYTES + self._round % 2 * (LABEL_BYTES + CAPACITY)
 

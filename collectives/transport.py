@@ -12,6 +12,9 @@ class TensorTransport(ABC):
     name: str
 
     @abstractmethod
+    def set_timeout(self, seconds: float) -> None: ...
+
+    @abstractmethod
     def sum(self, tag: Tag, tensor: torch.Tensor) -> None:
         """Replace a contiguous float64 tensor by its sum over the ranks, the same on each."""
 
@@ -24,6 +27,13 @@ class HostTransport(TensorTransport):
     """Carries host memory, and each collective's tag with it. No wait outlasts `timeout`."""
 
     timeout: float
+
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = seconds
+
+    def gone(self) -> list[int]:
+        """Ranks that are known to have exited."""
+        return []
 
     @abstractmethod
     def exchange(self, tag: Tag, message: bytes) -> list[bytes]:

@@ -62,7 +62,7 @@ def _engine_options() -> argparse.ArgumentParser:
     add("--ranks", type=whole(1, 1024), metavar="N", default=None,
         help="start this many ranks under torchrun (default: 1)")
     add("--device", choices=["auto", "cpu", "cuda"])
-    add("--kernels", choices=["auto", "torch", "native"])
+    add("--kernels", choices=["auto", "torch", "native", "triton"])
     add("--threads", type=whole(1, 256), metavar="N",
         help="for each rank (default: the cores, divided between the ranks)")
     add("--dtype", choices=["auto", "bfloat16", "float32"])
@@ -84,6 +84,7 @@ def _engine_options() -> argparse.ArgumentParser:
         help="for each rank (default: 2GiB on CPU, what is left of 90%% of a card)")
     add("--enable-prefix-caching", action=flag, help="reuse shared prefixes (default: on)")
     add("--shared-memory", action=flag, help="between ranks on one host (default: on)")
+    add("--enforce-eager", action="store_true", help="do not capture CUDA graphs")
     add("--step-timeout", type=number(1, 86400), metavar="SECONDS",
         help=f"longest time without a layer's progress (default: {usual.step_timeout:g})")
     add("--drill", type=drill, action="append", metavar="KIND:RANK:N",

@@ -1,4 +1,4 @@
-"""Brings a step's results to the host, in one read, and commits this rank's own verdicts."""
+"""A step's results as one tensor, and the verdicts that this rank commits and claims from it."""
 
 import hashlib
 from array import array

@@ -22,8 +22,10 @@ class CrossCheck:
         self._decoder = msgspec.msgpack.Decoder(Report)
         self._strikes: Counter[int] = Counter()
 
-    def exchange(self, plan: StepPlan, mine: list[Claim], drafts: list[list[int]]) -> list[Outcome]:
-        own = Report(self._group.digest(), mine)
+    def exchange(
+        self, plan: StepPlan, digest: bytes, mine: list[Claim], drafts: list[list[int]]
+    ) -> list[Outcome]:
+        own = Report(digest, mine)
         encoded = msgspec.msgpack.encode(own)
         messages = self._group.exchange(encoded)
         reports = [

@@ -31,6 +31,7 @@ class Options(msgspec.Struct, frozen=True):
     kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool = True
     shared_memory: bool = True
+    enforce_eager: bool = False
     step_timeout: float = 60.0
     drill: tuple[Drill, ...] = ()
 

@@ -23,6 +23,8 @@ def pick(logits: Logits, sampling: Sampling, position: int) -> int:
     top = logits.max()
     if not (np.isfinite(top) and np.isfinite(logits.min())):
         return -1
+    if sampling.temperature == 0:
+        return int(logits.argmax())
     with np.errstate(over="ignore", under="ignore"):
         weights = np.exp((logits - top) / np.float32(max(sampling.temperature, 1e-30)))
     if sampling.top_p < 1:

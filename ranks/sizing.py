@@ -3,14 +3,18 @@
 import contextlib
 import math
 import os
+import shutil
 from pathlib import Path
 
 import psutil
+import structlog
 import torch
 
 from collectives.join import Placement
 from model.errors import ModelError
 from ranks.options import Options
+
+log = structlog.get_logger()
 
 CPU_KV_BYTES = 2 << 30
 GPU_MEMORY_SHARE = 0.9
@@ -22,13 +26,18 @@ DEFAULT_DRAFTS = {"off": 0, "mtp": 1, "lookup": 4}
 def choose_device(name: str, placement: Placement) -> torch.device:
     cards = 0 if name == "cpu" else torch.cuda.device_count()
     if name != "cuda" and not cards:
+        if name == "auto" and not torch.version.cuda and shutil.which("nvidia-smi"):
+            log.warning("using the CPU: this host has an NVIDIA driver, but torch is a CPU build")
         return torch.device("cpu")
     if placement.local_world > cards:
         raise ModelError(
             f"This host has {placement.local_world} rank(s) but torch sees {cards} CUDA card(s). "
             "Start one rank for each card, or use --device cpu."
         )
-    torch.cuda.set_device(placement.local_rank)
+    try:
+        torch.cuda.set_device(placement.local_rank)
+    except RuntimeError as error:
+        raise ModelError(f"CUDA card {placement.local_rank} cannot be used: {error}") from None
     return torch.device("cuda", placement.local_rank)
 
 

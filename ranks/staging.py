@@ -1,21 +1,59 @@
 """Turns a plan into the tensors that the model takes, with one copy to the device."""
 
 from array import array
-from collections import defaultdict
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from model.batch import SPAN_ROWS, Batch, Rows, Run
 from scheduler.plan import StepPlan
 
+# What padding holds: masked rows, empty spans, and sequences that want nothing.
+PADDING = {
+    "tokens": 0, "positions": -1, "slots": 0, "tables": 0, "spans": 0, "owners": 0, "scored": 0,
+    "last_known": 0, "first_pick": -1, "following": 0, "drafts": 0, "propose": 0, "capacity": 0,
+}  # fmt: skip
+# Block tables come last, so that their length moves nothing else.
+FIELDS = (*PADDING, "blocks")
 ROW_FIELDS = ("tokens", "positions", "slots", "tables", "spans", "blocks")
-BATCH_FIELDS = (
-    "owners", "scored", "last_known", "first_pick", "following", "drafts", "propose", "capacity",
-)  # fmt: skip
+# Triton compiles a kernel again for a tensor that does not start on 16 bytes.
+ALIGNMENT = 4
 
 
-def stage(plan: StepPlan, block_size: int, device: torch.device) -> Batch:
-    lists: dict[str, list[int]] = defaultdict(list)
+@dataclass
+class Staged:
+    """A batch's fields, still on the host."""
+
+    lists: dict[str, list[int]]
+    runs: list[Run]
+
+    def pad(self, size: int) -> None:
+        """To `size` rows, spans, picks and sequences."""
+        for name, filler in PADDING.items():
+            length = 2 * size if name == "spans" else size
+            self.lists[name] += [filler] * (length - len(self.lists[name]))
+
+    def flat(self) -> Tensor:
+        values = array("i")
+        for name in FIELDS:
+            values.fromlist(self.lists[name] + [0] * (-len(self.lists[name]) % ALIGNMENT))
+        return torch.frombuffer(values, dtype=torch.int32)
+
+    def view(self, flat: Tensor, most_drafts: int, most_proposed: int) -> Batch:
+        """The batch within a copy of `flat()`. Block tables may run on to that copy's end."""
+        tensors, at = {}, 0
+        for name in PADDING:
+            length = len(self.lists[name])
+            tensors[name] = flat.narrow(0, at, length)
+            at += length + -length % ALIGNMENT
+        tensors |= {"spans": tensors["spans"].view(-1, 2), "blocks": flat[at:]}
+        rows = Rows(**{name: tensors.pop(name) for name in ROW_FIELDS}, runs=self.runs)
+        return Batch(rows, **tensors, most_drafts=most_drafts, most_proposed=most_proposed)
+
+
+def lay_out(plan: StepPlan, block_size: int) -> Staged:
+    lists: dict[str, list[int]] = {name: [] for name in FIELDS}
     runs = []
     for index, entry in enumerate(plan.entries):
         first, count, table = len(lists["tokens"]), entry.rows, len(lists["blocks"])
@@ -38,19 +76,10 @@ def stage(plan: StepPlan, block_size: int, device: torch.device) -> Batch:
         lists["drafts"].append(len(entry.drafts))
         lists["propose"].append(entry.propose)
         lists["capacity"].append(len(entry.blocks) * block_size)
+    return Staged(lists, runs)
 
-    names = ROW_FIELDS + BATCH_FIELDS
-    flat = array("i")
-    for name in names:
-        flat.fromlist(lists[name])
-    parts = (
-        torch.frombuffer(flat, dtype=torch.int32).to(device).split([len(lists[n]) for n in names])
-    )
-    tensors = dict(zip(names, parts, strict=True))
-    tensors["spans"] = tensors["spans"].view(-1, 2)
-    return Batch(
-        rows=Rows(**{name: tensors[name] for name in ROW_FIELDS}, runs=runs),
-        **{name: tensors[name] for name in BATCH_FIELDS},
-        most_drafts=max(lists["drafts"]),
-        most_proposed=max(lists["propose"]),
-    )
+
+def stage(plan: StepPlan, block_size: int, device: torch.device) -> Batch:
+    staged = lay_out(plan, block_size)
+    most = (max(staged.lists[name]) for name in ("drafts", "propose"))
+    return staged.view(staged.flat().to(device, non_blocking=True), *most)

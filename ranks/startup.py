@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import msgspec
 import structlog
+import torch
 
 from collectives.group import Group
 from collectives.join import Placement, upgrade
@@ -21,6 +22,8 @@ from model.families import FAMILIES
 from model.kernels.choose import choose_kernels
 from model.loader import Loader
 from ranks import drills, sizing
+from ranks.device import DeviceStep
+from ranks.graphs import GraphedStep
 from ranks.options import Options
 from ranks.step import Executor
 from scheduler.plan import Entry, StepPlan, Write
@@ -51,7 +54,7 @@ class Startup:
         problem = ""
         try:
             result = action()
-        except (ModelError, OSError, MemoryError) as error:
+        except (ModelError, OSError, MemoryError, torch.OutOfMemoryError) as error:
             problem = str(error) or type(error).__name__
         problems = [message.decode() for message in self.group.exchange(problem.encode())]
         if not any(problems):
@@ -69,20 +72,26 @@ class Startup:
         self._folder = self.together(self._describe)
         return self._folder
 
-    def load(self) -> Executor:
+    def load(self, open_checkpoint: Callable[[Path], Checkpoint] = Checkpoint) -> Executor:
         options, group = self.options, self.group
         self.together(self._fetch_weights)
-        loader = self.together(self._open)
+        loader = self.together(lambda: self._loader(open_checkpoint(self._folder)))
         device = loader.ops.device
         self._compare({"checkpoint": loader.checkpoint.identity(), "kernels": loader.ops.variant})
         decoder = self.together(partial(self._build, loader))
         budget = min(map(int, group.exchange(b"%d" % sizing.kv_bytes(options, device))))
         self.limits = self.together(partial(self._allocate, decoder, budget))
 
-        upgrade(group, device, options.shared_memory, options.step_timeout)
+        upgrade(group, device, options.shared_memory)
+        graphs = loader.ops.capturable and not options.enforce_eager
+        on_device = (
+            GraphedStep(group, decoder, self.limits, self._num_drafts)
+            if graphs
+            else DeviceStep(group, decoder, options.block_size)
+        )
         mine = [drill for drill in options.drill if drill.rank == group.rank]
         faults = drills.Drills(mine, decoder, options.block_size)
-        executor = Executor(group, decoder, options.block_size, faults)
+        executor = Executor(on_device, faults)
         self._warm_up(executor)
         log.info(
             "rank ready",
@@ -91,6 +100,7 @@ class Startup:
             dtype=str(loader.ops.dtype).removeprefix("torch."),
             threads=self._threads,
             transport=group.tensors.name if group.tensors else None,
+            graphs=graphs,
             speculative=self._method,
             max_seq_len=self.limits.max_seq_len,
             kv_blocks=self.limits.num_blocks,
@@ -103,8 +113,7 @@ class Startup:
 
     def finish(self) -> None:
         """From here on, no rank waits for another longer than the step timeout."""
-        if self.group.host:
-            self.group.host.timeout = self.options.step_timeout
+        self.group.set_timeout(self.options.step_timeout)
 
     def _compare(self, facts: dict[str, object]) -> None:
         everyone = [msgspec.json.decode(m) for m in self.group.exchange(msgspec.json.encode(facts))]
@@ -136,9 +145,8 @@ class Startup:
         if self.placement.local_rank == 0:
             hub.fetch_weights(self.options.model, self._folder)
 
-    def _open(self) -> Loader:
+    def _loader(self, checkpoint: Checkpoint) -> Loader:
         options, device = self.options, self._device
-        checkpoint = Checkpoint(self._folder)
         self._threads = options.threads or max(
             sizing.usable_cores() // self.placement.local_world, 1
         )

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain, islice
 
 import msgspec
 
@@ -51,7 +52,7 @@ class Counts(msgspec.Struct):
 
 
 class Scheduler:
-    """Call `schedule`, run the plan, then `update`. Add and abort only between steps."""
+    """Call `schedule`, run the plan, then `update`. Abort only between steps."""
 
     def __init__(self, limits: Limits, new_guesser: Callable[[], Guesser] | None = None) -> None:
         self.limits = limits
@@ -102,6 +103,14 @@ class Scheduler:
             self._waiting.remove(sequence)
         else:
             self._evict(sequence)
+
+    def prepare(self) -> None:
+        """Do now, while a step runs, the hashing that `update` and the next plan will need."""
+        if not self.limits.prefix_caching:
+            return
+        for sequence in chain(self._running, islice(self._waiting, len(self._free_slots) + 1)):
+            if full := (len(sequence.tokens) - 1) // self.limits.block_size:
+                sequence.key(full - 1, self.limits.lookahead)
 
     def schedule(self) -> StepPlan:
         entries: list[Entry] = []

@@ -1,4 +1,10 @@
+import os
+
 import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Before transformers imports Triton.
 
 from tests.support import checkpoints
 

@@ -1,5 +1,8 @@
 """Which back end a rank uses."""
 
+import importlib.util
+import os
+
 import structlog
 import torch
 
@@ -9,28 +12,45 @@ from model.kernels.reference import Kernels
 
 log = structlog.get_logger()
 
-NOT_BUILT = "the C++ kernels were not built; install a C++17 compiler and reinstall Lockstep"
+OLDEST_CARD = (8, 0)
 
 
 def choose_kernels(
     name: str, device: torch.device, dtype: torch.dtype, threads: int, max_rows: int
 ) -> Kernels:
     """`name` is a value of --kernels."""
-    reason = "--kernels torch"
+    tuned = "triton" if device.type == "cuda" else "native"
+    wanted = tuned if name == "auto" else name
+    obstacle = _obstacle(wanted, device)
+    if obstacle and name != "auto":
+        raise ModelError(f"--kernels {name} is not available: {obstacle}.")
+    if obstacle or wanted == "torch":
+        log.warning(
+            "on the slow path: plain torch kernels, whose bits can depend on the batch",
+            reason=obstacle or "--kernels torch",
+        )
+        torch.set_num_threads(threads)
+        return Kernels(device, dtype)
+
+    torch.set_num_threads(1)  # Torch's own threads would spin on cores that others need.
+    if wanted == "native":
+        return native.NativeKernels(dtype, native.variants()[0], threads, max_rows)
+    if device.type == "cpu":
+        log.warning("running Triton's interpreter, which is for checking kernels, not for speed")
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
+    from model.kernels.gpu.backend import TritonKernels
+
+    return TritonKernels(device, dtype)
+
+
+def _obstacle(name: str, device: torch.device) -> str | None:
     if name == "native" and device.type != "cpu":
-        raise ModelError(f"--kernels native runs on the CPU, but the device is {device}.")
-    if name != "torch" and device.type == "cpu":
-        if variants := native.variants():
-            # Torch's own threads would spin on the cores that the kernels' threads need.
-            torch.set_num_threads(1)
-            return native.NativeKernels(dtype, variants[0], threads, max_rows)
-        if name == "native":
-            raise ModelError(f"--kernels native is not available: {NOT_BUILT}.")
-        reason = NOT_BUILT
-    elif name != "torch":
-        reason = f"there are no tuned kernels for {device.type}"
-    log.warning(
-        "on the slow path: plain torch kernels, whose bits can depend on the batch", reason=reason
-    )
-    torch.set_num_threads(threads)
-    return Kernels(device, dtype)
+        return f"they run on the CPU, but the device is {device}"
+    if name == "native" and not native.variants():
+        return "the C++ kernels were not built; install a C++17 compiler and reinstall Lockstep"
+    if name == "triton" and not importlib.util.find_spec("triton"):
+        return "Triton is not installed"
+    on_card = name == "triton" and device.type == "cuda"
+    if on_card and torch.cuda.get_device_capability(device) < OLDEST_CARD:
+        return "the Triton kernels need a card of compute capability 8.0 or later"
+    return None

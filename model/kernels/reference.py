@@ -23,6 +23,7 @@ FINGERPRINT_FACTOR = 0x9E3779B1
 
 class Kernels:
     variant = "torch"
+    capturable = False  # Whether its launches can be recorded once and replayed for other rows.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

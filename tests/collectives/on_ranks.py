@@ -15,8 +15,8 @@ from tests.support.processes import report
 placement = Placement.from_environment()
 rank, world = placement.rank, placement.world
 group = join(placement)
-upgrade(group, torch.device("cpu"), sys.argv[1] == "shm", 30)
-group.host.timeout = 30
+upgrade(group, torch.device("cpu"), sys.argv[1] == "shm")
+group.set_timeout(30)
 assert group.host.name == sys.argv[1]
 
 for size in (0, 5, 20_000, 700_000):
@@ -51,9 +51,11 @@ untagged.begin(8)
 untagged.enter(Phase.VERIFY)
 untagged.sum(torch.zeros(2 if odd else 1, dtype=torch.float64))
 untagged.enter(Phase.VERDICT)
-errors["digest"] = error_of(lambda: CrossCheck(untagged).exchange(StepPlan(8), [], []))
+errors["digest"] = error_of(
+    lambda: CrossCheck(untagged).exchange(StepPlan(8), untagged.digest(), [], [])
+)
 
-group.host.timeout = 1
+group.set_timeout(1)
 if odd:
     time.sleep(3)
 else:

@@ -1,5 +1,6 @@
-"""Run under torchrun by test_same_bits.py: TRANSPORT, then FOLDER:DTYPE:VARIATION for each run."""
+"""Run under torchrun. Arguments: a transport, then FOLDER:DTYPE:VARIATION for each run."""
 
+import os
 import sys
 
 import torch
@@ -9,12 +10,17 @@ from collectives.join import Placement, join, upgrade
 from tests.support.processes import report
 from tests.support.rig import varied, workload
 
+transport, *runs = sys.argv[1:]
+device = "cuda" if transport == "nccl" else "cpu"
 placement = Placement.from_environment()
 joined = join(placement)
-upgrade(joined, torch.device("cpu"), sys.argv[1] == "shm", 60)
-for run in sys.argv[2:]:
+upgrade(joined, torch.device("cpu"), shared_memory=transport == "shm")
+rigs = []  # A communicator must outlive the graphs that use it.
+for run in runs:
     group = Group(placement.rank, placement.world, joined.host)
-    rig = varied(*run.split(":"), placement=placement, group=group, shared_memory=False)
+    options = {"placement": placement, "group": group, "shared_memory": False, "device": device}
+    rigs.append(rig := varied(*run.split(":"), **options))
     bits = rig.bits(workload())
     if rig.leads:
         report(run=run, bits=bits, transport=group.tensors.name)
+os._exit(0)

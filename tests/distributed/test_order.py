@@ -2,7 +2,7 @@ import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.processes import Server
+from tests.support.processes import Server, torchrun
 from tests.support.rig import plain_tokens, prompt
 
 CONTEXT = 64
@@ -10,7 +10,7 @@ CONTEXT = 64
 
 def test_every_rank_runs_verify_propose_verdict_in_every_step(glm):
     options = f"--speculative mtp --num-drafts 2 --max-seq-len {CONTEXT} --max-prefill-tokens 16"
-    server = Server(glm, f"{options} --log-level debug", ranks=3, under_torchrun=True)
+    server = Server(glm, f"{options} --log-level debug", ranks=3, python=torchrun(3))
     with server, ThreadPoolExecutor(4) as pool:
         to_the_limit = [pool.submit(server.tokens, prompt(n), CONTEXT - n) for n in (5, 40, 63)]
         short = [pool.submit(server.tokens, prompt(9), count) for count in range(1, 7)]

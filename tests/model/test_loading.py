@@ -75,9 +75,9 @@ def test_a_missing_shard_is_named(granite, tmp_path):
 
 
 def test_auto_finds_a_head_by_its_tensors(glm, tmp_path):
-    assert Rig(glm, speculative="auto").executor.decoder.drafter
+    assert Rig(glm, speculative="auto").executor.device.decoder.drafter
     folder = shutil.copytree(glm, tmp_path / "copy")
     edit(folder, lambda tensors: [tensors.pop(n) for n in list(tensors) if "layers.3." in n])
-    assert Rig(folder, speculative="auto").executor.decoder.drafter is None
+    assert Rig(folder, speculative="auto").executor.device.decoder.drafter is None
     with pytest.raises(StartupError, match="needs an MTP head"):
         Rig(folder, speculative="mtp")

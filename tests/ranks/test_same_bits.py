@@ -13,7 +13,7 @@ def test_a_request_gives_the_same_bits_however_it_is_run(tiny, dtype, variation)
     assert bool(counts.preemptions) == ("room" in options)
     assert bool(counts.prefix_hits) == ("enable_prefix_caching" in options)
     assert bool(counts.draft_tokens) == ("drafts" in options)
-    if "drafts" in options and rig.executor.decoder.drafter:
+    if "drafts" in options and rig.executor.device.decoder.drafter:
         assert 20 < counts.accepted_tokens < counts.draft_tokens - 20
 
 
@@ -26,6 +26,6 @@ def test_a_cache_hit_changes_no_draft(glm):
         rig.run(requests[:-1])
         rig.scheduler.add(second)
         (entry,) = rig.executor.step(rig.scheduler.schedule())[0].entries
-        states.append(rig.executor.decoder.stateful[-1].cache.values[entry.blocks[:4]])
+        states.append(rig.executor.device.decoder.stateful[-1].cache.values[entry.blocks[:4]])
     assert entry.start == 12
     assert states[0].equal(states[1])

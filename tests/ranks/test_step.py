@@ -6,13 +6,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 from structlog.testing import capture_logs
-from torch._subclasses.fake_tensor import FakeTensorMode
 
-from ranks.staging import stage
 from ranks.startup import StartupError
-from scheduler.plan import StepPlan
 from scheduler.request import Code, Request, Sampling
-from tests.support.operands import entry
 from tests.support.rig import Answer, Rig, prompt
 
 GOOD = Request("good", prompt(9), 8)
@@ -22,7 +18,7 @@ GOOD = Request("good", prompt(9), 8)
 def test_a_row_that_is_not_finite_fails_only_its_own_sequence(glm, sampling):
     rig = Rig(glm, speculative="mtp", num_drafts=2, max_prefill_tokens=16)
     wanted = rig.bits([GOOD])["good"]
-    rig.executor.decoder.embedding.table[1] = torch.nan
+    rig.executor.device.decoder.embedding.table[1] = torch.nan
     answers = rig.run([Request("bad", [4, 1, 5], 8, sampling=sampling), GOOD])
     assert (answers["bad"].tokens, answers["bad"].failure.code) == ([], Code.NOT_FINITE)
     assert answers["good"].bits() == wanted
@@ -30,7 +26,7 @@ def test_a_row_that_is_not_finite_fails_only_its_own_sequence(glm, sampling):
 
 def test_a_failed_draft_is_dropped_and_decoding_goes_on(glm):
     rig = Rig(glm, speculative="mtp", num_drafts=1)
-    rig.executor.decoder.drafter.hidden_norm.weight.fill_(torch.nan)
+    rig.executor.device.decoder.drafter.hidden_norm.weight.fill_(torch.nan)
     with capture_logs() as logs:
         assert rig.bits([GOOD]) == Rig(glm).bits([GOOD])
     assert rig.scheduler.counts().draft_tokens == 0
@@ -49,23 +45,10 @@ def test_a_plan_that_departs_from_the_ranks_own_verdict_fails_to_commit(granite)
 
 def test_the_host_checks_the_device_verdict(granite, monkeypatch):
     rig = Rig(granite)
-    ops = rig.executor.decoder.stack.ops
+    ops = rig.executor.device.decoder.stack.ops
     judge = ops.judge
     monkeypatch.setattr(ops, "judge", lambda picks, batch: judge(picks ^ 1, batch))
     assert rig.run([GOOD])["good"].failure.code is Code.VERDICT_MISMATCH
-
-
-def test_an_armed_step_reads_nothing_back_before_the_exchange(glm, monkeypatch):
-    """Fake tensors have shapes but no values, so any read raises."""
-    executor = Rig(glm, kernels="torch", speculative="mtp", num_drafts=3).executor
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    entries = [entry(4, [1], [0], 16, [2, 3], propose=3), entry(0, [1] * 9, [1], 16, following=2)]
-    batch = stage(StepPlan(1, entries), 16, torch.device("cpu"))
-    with torch.inference_mode(), FakeTensorMode(allow_non_fake_inputs=True):
-        results = executor.propose(batch, executor.verify(batch))
-        assert results.shape == (12 + 3 + 2 * 6,)
-        with pytest.raises(Exception, match=r"_local_scalar_dense|data.dependent"):
-            bool(results[0])
 
 
 def test_the_context_shrinks_to_the_cache_unless_it_was_asked_for(granite):

@@ -40,6 +40,8 @@ class Ranks:
         assert sum(entry.rows for entry in plan.entries) <= self.scheduler.limits.token_budget
         assert len({entry.slot for entry in plan.entries}) == len(plan.entries)
         self.check_blocks(plan)
+        if self.rng.random() < 0.5:
+            self.scheduler.prepare()
         outcomes = [self.run(entry, entry.request in failing) for entry in plan.entries]
         for output in self.scheduler.update(plan, outcomes):
             self.texts[output.request] += output.tokens

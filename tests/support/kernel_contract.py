@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from collectives.experts import share
+from collectives.experts import GRID, share
 from model.kernels.reference import Kernels
 from tests.support import operands
 from tests.support.operands import HEADS, batch_of, entry, normal
@@ -29,6 +29,8 @@ def assert_close(ops, got, wanted):
 class KernelContract:
     """A subclass provides the `ops` fixture."""
 
+    long = 1260
+
     @pytest.fixture
     def reference(self, ops):
         return Kernels(torch.device("cpu"), ops.dtype)
@@ -44,6 +46,7 @@ class KernelContract:
     @pytest.mark.parametrize("world", [2, 3, 7])
     def test_the_expert_sum_ignores_placement(self, ops, world):
         whole = operands.experts(ops, slice(0, 20)).clone()
+        assert not (whole / GRID).frac().any()
         shares = [share(7, rank, world) for rank in reversed(range(world))]
         assert torch.equal(sum(operands.experts(ops, slice(0, 20), held) for held in shares), whole)
 
@@ -54,6 +57,12 @@ class KernelContract:
         for chunk in (1, 23):
             assert torch.equal(operands.attention(ops, heads, block_size, chunk), whole)
         assert torch.equal(operands.attention(ops, heads, 5, chunk=33), whole)
+
+    def test_a_long_context_gives_a_few_rows_the_bits_of_many(self, ops, reference):
+        run = partial(operands.attention, heads=HEADS[0], block_size=16, lengths=[self.long])
+        whole = run(ops, chunk=130)
+        assert_close(ops, whole, run(reference, chunk=130))
+        assert torch.equal(run(ops, chunk=250), whole)  # Its last step has ten rows.
 
     @pytest.mark.parametrize(
         "settings",

@@ -85,7 +85,7 @@ HEADS = [
 ]
 
 
-def attention(ops, heads, block_size, chunk, lengths=(70, 1, 19)):
+def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19)):
     """Each sequence's output rows, prefilled `chunk` rows a step into shuffled, poisoned blocks."""
     blocks = random.Random(0).sample(range(300), 300)
     norms = None

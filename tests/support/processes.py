@@ -47,6 +47,7 @@ class Command:
         self.temp.mkdir()
         self._out, self._err = self.temp.with_name("out"), self.temp.with_name("err")
         env = os.environ | {"TMPDIR": str(self.temp)} | (env or {})
+        env.pop("TRITON_INTERPRET", None)
         with self._out.open("a") as out, self._err.open("a") as err:
             self.process = psutil.Popen(
                 list(map(str, command)), stdout=out, stderr=err, cwd=cwd, env=env
@@ -91,10 +92,10 @@ class Command:
 
 
 class Server(Command):
-    def __init__(self, model, options="", ranks=2, under_torchrun=False, device="cpu", **kwargs):
-        start = [*torchrun(ranks), "-m", "lockstep"] if under_torchrun else LOCKSTEP
+    def __init__(self, model, options="", ranks=2, python=LOCKSTEP[:1], device="cpu", **kwargs):
         options = f"--ranks {ranks} --device {device} --port 0 --log-format json {options}"
-        super().__init__([*start, "serve", model, *options.split()], **kwargs)
+        options += " --kv-cache-memory-bytes 100MB" * (device == "cuda")  # Ranks may share a card.
+        super().__init__([*python, "-m", "lockstep", "serve", model, *options.split()], **kwargs)
         self.model = str(model)
 
     def __enter__(self):

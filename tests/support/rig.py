@@ -31,6 +31,8 @@ class Answer:
 
 class Rig:
     def __init__(self, folder, placement=None, group=None, **options):
+        if options.get("device") == "cuda":
+            options.setdefault("kv_cache_memory_bytes", 10**8)
         options = Options(**{"model": str(folder), "device": "cpu", "speculative": "off"} | options)
         startup = Startup(options, placement or Placement(), group or Group())
         startup.describe()
@@ -44,14 +46,14 @@ class Rig:
 
         def record_logits(plan, verified):
             if any(entry.scored for entry in plan.entries):
-                self._logits = self.executor.decoder.head.logits(verified.scores).cpu()
+                self._logits = self.executor.device.decoder.head.logits(verified.scores).cpu()
             pick_on_host(plan, verified)
 
         self.executor._pick_on_host = record_logits
 
     @torch.inference_mode()
     def poison(self, blocks):
-        for layer in self.executor.decoder.stateful:
+        for layer in self.executor.device.decoder.stateful:
             layer.cache.keys[blocks] = torch.nan
             layer.cache.values[blocks] = torch.nan
 

@@ -1,0 +1,217 @@
+"""The scheduler and the step on every card, against the limit that memory bandwidth sets.
+
+Run by `make test-gpu`, under torchrun. It leaves out HTTP, so that it can count the experts read.
+"""
+
+import json
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from msgspec.structs import replace
+
+from collectives.join import Placement, join
+from lockstep import logs
+from lockstep.bench.weights import RandomCheckpoint
+from model.layers import MoE
+from ranks.device import DeviceStep
+from ranks.options import Options
+from ranks.startup import Startup
+from scheduler.plan import StepPlan
+from scheduler.request import Request, Sampling
+
+# The shapes of Qwen3-30B-A3B.
+CONFIG = {
+    "model_type": "glm4_moe", "hidden_size": 2048, "num_hidden_layers": 48, "head_dim": 128,
+    "num_attention_heads": 32, "num_key_value_heads": 4, "use_qk_norm": True,
+    "partial_rotary_factor": 1.0, "n_routed_experts": 128, "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768, "n_shared_experts": 0, "first_k_dense_replace": 0,
+    "vocab_size": 151936, "max_position_embeddings": 40960,
+}  # fmt: skip
+LAYER_BYTES = 1.25e9
+OTHER_BYTES = 12e9  # The embedding, the head, the KV cache and activations.
+KV_BYTES = 4 << 30
+STEPS = 64
+COUNTED_STEPS = 4
+
+
+@dataclass
+class Timings:
+    """Seconds: of each whole step, and of each from its results' arrival to its outcomes."""
+
+    steps: list[float] = field(default_factory=list)
+    checks: list[float] = field(default_factory=list)
+
+    @property
+    def step(self) -> float:
+        return statistics.median(self.steps)
+
+
+class Bench:
+    """Every rank calls the same methods. Each plans for itself, and rank 0's plans are run."""
+
+    def __init__(self, folder: Path, placement: Placement) -> None:
+        options = Options(
+            str(folder), "cuda", speculative="off", max_batch_size=64,
+            enable_prefix_caching=False, kv_cache_memory_bytes=KV_BYTES,
+        )  # fmt: skip
+        startup = Startup(options, placement, join(placement))
+        startup.describe()
+        self.executor = startup.load(lambda path: RandomCheckpoint(path, torch.device("cuda")))
+        startup.finish()
+        self.scheduler = startup.scheduler()
+        if placement.rank == 0:
+            self.executor.sampling_of = self.scheduler.sampling
+        self.device = self.executor.device
+        self.streams: list[str] = []
+
+    def start(self, streams: int, context: int, sampling: Sampling) -> float:
+        """Replace the running sequences by new ones. Returns the seconds that prefill took."""
+        for name in self.streams:
+            self.scheduler.abort(name)
+        self.streams = [str(number) for number in range(streams)]
+        rng, vocabulary = random.Random(0), range(self.scheduler.limits.vocab_size)
+        for name in self.streams:
+            self.scheduler.add(Request(name, rng.choices(vocabulary, k=context), sampling=sampling))
+        began = time.perf_counter()
+        while sum(entry.scored for entry in self.step().entries) < streams:
+            pass
+        return time.perf_counter() - began
+
+    def step(self, host_picks: bool = False) -> StepPlan:
+        plan = self.scheduler.schedule()
+        if host_picks:
+            plan = replace(plan, entries=[replace(entry, armed=False) for entry in plan.entries])
+        plan, outcomes = self.executor.step(plan if self.executor.sampling_of else None)
+        self.checked = time.perf_counter()
+        if failures := [outcome.failure for outcome in outcomes if outcome.failure]:
+            raise RuntimeError(failures[0].message)
+        self.scheduler.update(plan, outcomes)
+        return plan
+
+    def time(self, steps: int, host_picks: bool = False) -> Timings:
+        timings, read, arrivals = Timings(), self.device.read, []
+
+        def timed_read(tensor: torch.Tensor) -> torch.Tensor:
+            on_host = read(tensor)
+            arrivals.append(time.perf_counter())
+            return on_host
+
+        with patch.object(self.device, "read", timed_read):
+            for _ in range(steps):
+                began = time.perf_counter()
+                self.step(host_picks)
+                timings.steps.append(time.perf_counter() - began)
+                timings.checks.append(self.checked - arrivals[-1])
+        return timings
+
+    def eagerly(self) -> Any:
+        eager = DeviceStep(self.device.group, self.device.decoder, self.device.block_size)
+        return patch.object(self.executor, "device", eager)
+
+    def bytes_read(self) -> float:
+        """The weights and KV that this rank must read in a step, counting each expert once."""
+        decoder, experts, total = self.device.decoder, self.device.ops.experts, 0
+
+        def counted(x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, held: Any) -> Any:
+            nonlocal total
+            used = len(set(ids.flatten().tolist()) & set(held.held))
+            total += used * (held.gate_up[0].nbytes + held.down[0].nbytes)
+            return experts(x, ids, shares, held)
+
+        with self.eagerly(), patch.object(self.device.ops, "experts", counted):
+            for _ in range(COUNTED_STEPS):
+                tokens = sum(entry.start for entry in self.step().entries)
+                total += decoder.head.matrix.data.nbytes
+                for layer in decoder.stack.layers:
+                    assert isinstance(layer.mlp, MoE)
+                    matrices = (layer.mixer.qkv, layer.mixer.out, layer.mlp.router)
+                    total += sum(m.data.nbytes for m in matrices) + tokens * layer.mixer.token_bytes
+        return total / COUNTED_STEPS
+
+
+def device_seconds(work: Callable[[], object], repeats: int = 20) -> float:
+    """Timed as a graph, so that launches are not counted."""
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        for _ in range(repeats):
+            work()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / repeats
+
+
+def bandwidth() -> float:
+    """Bytes a second: the better of a plain read and a copy."""
+    source = torch.randn(1 << 28, device="cuda")
+    target = torch.empty_like(source)
+    seconds = min(device_seconds(source.sum), device_seconds(lambda: target.copy_(source)) / 2)
+    return source.nbytes / seconds
+
+
+def measure(bench: Bench, rate: float) -> list[str]:
+    lines = [
+        "| Streams | Prompt | Prefill, tokens/s | Step, ms (least to most) | Tokens/s | GB read "
+        "| Share of limit | Cross-check | Host argmax, ms | Sampled, ms | Eager, ms |",
+        "|---" * 11 + "|",
+    ]
+    for streams, context in ((1, 128), (64, 128), (1, 16384)):
+        bench.start(streams, context, Sampling(temperature=1.0))
+        sampled = bench.time(STEPS // 4)
+        prefill = bench.start(streams, context, Sampling())
+        armed = bench.time(STEPS // 2)
+        read = bench.bytes_read()
+        armed.steps += bench.time(STEPS // 2).steps
+        host = bench.time(STEPS // 2, host_picks=True)
+        with bench.eagerly(), patch.object(bench, "device", bench.executor.device):
+            eager = bench.time(STEPS // 4)
+        stream = torch.randn(streams, bench.device.decoder.embedding.table.shape[1], device="cuda")
+        prints = device_seconds(partial(bench.device.ops.fingerprint, stream))
+        check = (statistics.median(armed.checks) + prints) / armed.step
+        lines.append(
+            f"| {streams} | {context} | {streams * context / prefill:.0f} | {armed.step * 1e3:.2f} "
+            f"({min(armed.steps) * 1e3:.2f} to {max(armed.steps) * 1e3:.2f}) "
+            f"| {streams / armed.step:.0f} | {read / 1e9:.1f} | {read / rate / armed.step:.0%} "
+            f"| {check:.1%} | {host.step * 1e3:.2f} | {sampled.step * 1e3:.2f} "
+            f"| {eager.step * 1e3:.2f} |"
+        )
+    return lines
+
+
+def main() -> None:
+    placement = Placement.from_environment()
+    logs.configure(logs.LogSettings("warning"), rank=placement.rank)
+    torch.cuda.set_device(placement.local_rank)
+    rate = bandwidth()
+    room = torch.cuda.mem_get_info()[1] - OTHER_BYTES
+    layers = max(min(int(room * placement.world / LAYER_BYTES), 48), 1)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))
+        table = measure(Bench(Path(folder), placement), rate)
+    if placement.rank == 0:
+        print(
+            f"{placement.world} x {torch.cuda.get_device_name()}, {rate / 1e12:.2f} TB/s measured. "
+            f"{layers} of Qwen3-30B-A3B's 48 layers, with random bf16 weights.\n",
+            *table,
+            sep="\n",
+            flush=True,
+        )
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+"""Shapes, grids and buffers for the Triton kernels. No launch depends on a tensor's values."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from collectives.experts import GRID
+from model.batch import SPAN_ROWS, Batch, Rows, Verdicts
+from model.kernels.gpu import attention, products, rowwise
+from model.kernels.reference import Kernels
+from model.kernels.types import Experts, Heads, KVCache, Matrix, Norm, Routing
+
+# Up to this many rows, attention shares a sequence's keys out between programs. Bits are the same.
+SPLIT_ROWS = 16
+SPLIT_PROGRAMS = 512
+# Without fusion, an expression rounds the same way in whichever kernel it stands.
+OPTIONS = {"enable_fp_fusion": False}
+
+
+def _blocks(count: int, size: Any) -> int:
+    return -(-count // int(size))
+
+
+def _lanes(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+class TritonKernels(Kernels):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._interpreted = device.type == "cpu"
+        target = "interpreter"
+        if device.type == "cuda":
+            target = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        self.variant = f"triton-{triton.__version__}-{target}"
+        self.capturable = device.type == "cuda"
+        # Three stages of these tiles fit the 99 KB of shared memory of the smallest Ampere cards.
+        self._depth = 128 if dtype is torch.bfloat16 else 32
+        self._keys = 64 if dtype is torch.bfloat16 else 16
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        kernel[grid](*arguments, **options, **OPTIONS)
+
+    def _new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def add_norm(self, stream: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
+        count, width = stream.shape
+        out = self._new(count, width)
+        arguments = (out, stream, delta, norm.weight, float(scale), norm.eps, width, _lanes(width))
+        self.launch(rowwise.add_norm, (count,), *arguments)
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._product(x, matrix, gated=False)
+
+    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._product(x, matrix, gated=True)
+
+    def _tiling(self, outputs: int, inputs: int, gated: bool) -> tuple[int, tuple[int, ...]]:
+        """The number of column tiles, and the arguments that every product ends with."""
+        tiles = _blocks(outputs * (1 + gated), products.TILE_COLUMNS)
+        return tiles, (outputs, inputs, gated, self._depth, self._interpreted)
+
+    def _product(self, x: Tensor, matrix: Matrix, gated: bool) -> Tensor:
+        count = x.shape[0]
+        out = self._new(count, matrix.outputs, dtype=None if gated else torch.float32)
+        tiles, sizes = self._tiling(matrix.outputs, matrix.inputs, gated)
+        grid = (_blocks(count, products.TILE_ROWS), tiles)
+        self.launch(products.product, grid, out, x, matrix.data, matrix.bias, count, *sizes)
+        return out
+
+    def experts(self, x: Tensor, ids: Tensor, shares: Tensor, experts: Experts) -> Tensor:
+        (count, top_k), first, held = ids.shape, experts.held.start, len(experts.held)
+        lists, sizes = self._new(held, count, dtype=torch.int32), self._new(held, dtype=torch.int32)
+        self.launch(products.dispatch, (held,), lists, sizes, ids, count, first, top_k)
+        hidden = self._new(count * top_k, experts.inner)
+        y = self._new(count * top_k, experts.width, dtype=torch.float32)
+        for out, source, weights, gated in (
+            (hidden, x, experts.gate_up, True),
+            (y, hidden, experts.down, False),
+        ):
+            tiles, shape = self._tiling(out.shape[1], source.shape[1], gated)
+            self.launch(
+                products.expert_product, (tiles, min(held, count * top_k)), out, source, weights,
+                lists, sizes, count, held, _lanes(held), top_k if gated else 1, *shape,
+            )  # fmt: skip
+        total = self._new(count, experts.width, dtype=torch.float64)
+        self.launch(
+            products.combine, (count, _blocks(experts.width, products.COMBINE_COLUMNS)),
+            total, y, ids, shares, first, held, experts.width, top_k, _lanes(top_k), GRID,
+        )  # fmt: skip
+        return total
+
+    def attention(
+        self, qkv: Tensor, rows: Rows, heads: Heads, norms: tuple[Norm, Norm] | None, cache: KVCache
+    ) -> Tensor:
+        count, lanes = qkv.shape[0], max(_lanes(heads.dim), 16)
+        q, out = (self._new(count, heads.queries * heads.dim) for _ in range(2))
+        sizes = (heads.queries, heads.kv, heads.dim, lanes, cache.block_size)
+        self.launch(
+            attention.rotate_and_store,
+            (count, _blocks(heads.queries + 2 * heads.kv, attention.HEAD_LANES)),
+            q, cache.keys, cache.values, qkv, cache.rotary,
+            *([norm.weight for norm in norms] if norms else (None, None)),
+            rows.positions, rows.slots, norms[0].eps if norms else 0.0, *sizes, heads.rotary_dim,
+        )  # fmt: skip
+        spans, segments = rows.spans.shape[0], _blocks(len(cache.rotary), attention.SEGMENT)
+        splits = 1
+        if count <= SPLIT_ROWS:
+            splits = min(segments, _blocks(SPLIT_PROGRAMS, spans * heads.kv))
+        parts = self._new(
+            count if splits > 1 else 1, heads.queries, segments, lanes + 4, dtype=torch.float32
+        )
+        tiles = _blocks(min(count, SPAN_ROWS) * heads.queries // heads.kv, attention.QUERIES)
+        self.launch(
+            attention.attend, (spans, heads.kv, tiles * splits), out, parts, q, cache.keys,
+            cache.values, rows.positions, rows.tables, rows.blocks, rows.spans,
+            heads.scale * math.log2(math.e), splits, segments, *sizes, self._keys,
+            self._interpreted, num_stages=2,
+        )  # fmt: skip
+        if splits > 1:
+            self.launch(
+                attention.merge_segments, (count, heads.queries), out, parts, rows.positions,
+                segments, heads.queries, heads.dim, lanes, num_warps=1,
+            )  # fmt: skip
+        return out
+
+    def route(self, logits: Tensor, rows: Rows, routing: Routing) -> tuple[Tensor, Tensor]:
+        count, top_k, groups = logits.shape[0], routing.top_k, routing.groups
+        size = logits.shape[1] // groups
+        ids = self._new(count, top_k, dtype=torch.int32)
+        shares = self._new(count, top_k, dtype=torch.float32)
+        self.launch(
+            rowwise.route, (count,), ids, shares, logits, routing.bias, rows.positions,
+            float(routing.scale), groups, size, routing.kept_groups, top_k, routing.normalize,
+            _lanes(groups), _lanes(size), _lanes(top_k), num_warps=1,
+        )  # fmt: skip
+        return ids, shares
+
+    def best(self, logits: Tensor, first_id: int) -> Tensor:
+        count, width = logits.shape
+        keys = self._new(count, _blocks(width, rowwise.LOGIT_LANES), dtype=torch.int64)
+        self.launch(rowwise.best, tuple(keys.shape), keys, logits, first_id, width)
+        return keys.amax(1)
+
+    def fingerprint(self, stream: Tensor) -> Tensor:
+        count, width = stream.shape
+        out = self._new(count, dtype=torch.int64)
+        self.launch(rowwise.fingerprint, (count,), out, stream, width, _lanes(width))
+        return out
+
+    def judge(self, picks: Tensor, batch: Batch) -> Verdicts:
+        count = batch.drafts.shape[0]
+        verdicts = Verdicts(*(self._new(count, dtype=torch.int32) for _ in Verdicts._fields))
+        self.launch(
+            rowwise.judge, (count,), *verdicts, picks, batch.rows.tokens, batch.rows.positions,
+            batch.last_known, batch.first_pick, batch.following, batch.drafts, num_warps=1,
+        )  # fmt: skip
+        return verdicts

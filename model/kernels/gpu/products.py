@@ -1,0 +1,129 @@
+"""Matrix products: plain, gated, and grouped by expert."""
+
+import triton
+import triton.language as tl
+
+TILE_ROWS = tl.constexpr(64)
+TILE_COLUMNS = tl.constexpr(64)
+SCAN = tl.constexpr(1024)
+COMBINE_COLUMNS = tl.constexpr(256)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
+    """WIDEN is for Triton's interpreter. Its bf16 product is wrong, and its float32 product
+    rounds a row by its place in the tile, which a card's does not."""
+    if WIDEN:
+        a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
+        total += tl.dot(a, b, out_dtype=tl.float64).to(tl.float32)
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _tile(
+    x: tl.tensor, rows: tl.tensor, live: tl.tensor, weight: tl.tensor, tile: tl.tensor,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """One tile of outputs, and their columns. A gated tile alternates gate and up, and halves."""
+    lanes = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
+    if GATED:
+        wanted, sources = lanes // 2 < OUTPUTS, lanes // 2 + lanes % 2 * OUTPUTS
+    else:
+        wanted, sources = lanes < OUTPUTS, lanes
+    depth = tl.arange(0, DEPTH)
+    left = x + rows.to(tl.int64)[:, None] * INPUTS + depth[None, :]
+    right = weight + sources.to(tl.int64)[None, :] * INPUTS + depth[:, None]
+    total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        inside = first + depth < INPUTS
+        a = tl.load(left + first, live[:, None] & inside[None, :], 0.0)
+        b = tl.load(right + first, wanted[None, :] & inside[:, None], 0.0)
+        total = dot(a, b, total, WIDEN)
+    if GATED:
+        gate, up = tl.split(tl.reshape(total, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
+        result = gate * tl.sigmoid(gate) * up
+        columns = tile * (TILE_COLUMNS // 2) + tl.arange(0, TILE_COLUMNS // 2)
+    else:
+        result, columns = total, lanes
+    return result, columns
+
+
+@triton.jit(do_not_specialize=["count"])
+def product(
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, count: int,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Grid: (row tiles, column tiles)."""
+    rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    live = rows < count
+    y, columns = _tile(
+        x, rows, live, weight, tl.program_id(1), OUTPUTS, INPUTS, GATED, DEPTH, WIDEN
+    )
+    if bias is not None:
+        y += tl.load(bias + columns, columns < OUTPUTS, 0.0)[None, :]
+    places = out + rows.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
+    tl.store(places, y, live[:, None] & (columns < OUTPUTS)[None, :])
+
+
+@triton.jit(do_not_specialize=["count", "first"])
+def dispatch(
+    lists: tl.tensor, sizes: tl.tensor, ids: tl.tensor, count: int, first: int, TOP_K: tl.constexpr
+) -> None:
+    """Grid: (held experts,). Lists each expert's choices, which number row * TOP_K + slot."""
+    expert = tl.program_id(0)
+    size = tl.zeros((), tl.int32)
+    for start in range(0, count * TOP_K, SCAN):
+        choices = start + tl.arange(0, SCAN)
+        mine = tl.load(ids + choices, choices < count * TOP_K, -1) == first + expert
+        places = size + tl.cumsum(mine.to(tl.int32), 0) - 1
+        tl.store(lists + expert * count + places, choices, mine)
+        size += tl.sum(mine.to(tl.int32), 0)
+    tl.store(sizes + expert, size)
+
+
+@triton.jit(do_not_specialize=["count", "held"])
+def expert_product(
+    out: tl.tensor, x: tl.tensor, weights: tl.tensor, lists: tl.tensor, sizes: tl.tensor,
+    count: int, held: int, HELD_LANES: tl.constexpr, CHOICES_PER_ROW: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Grid: (column tiles, the most experts that can be in use). Writes one row for each choice."""
+    experts = tl.arange(0, HELD_LANES)
+    all_sizes = tl.load(sizes + experts, experts < held, 0)
+    this = (all_sizes > 0) & (tl.cumsum((all_sizes > 0).to(tl.int32), 0) == tl.program_id(1) + 1)
+    expert, size = tl.sum(tl.where(this, experts, 0), 0), tl.sum(tl.where(this, all_sizes, 0), 0)
+    weight = weights + expert.to(tl.int64) * (OUTPUTS * INPUTS * (2 if GATED else 1))
+    for start in range(0, size, TILE_ROWS):
+        places = start + tl.arange(0, TILE_ROWS)
+        live = places < size
+        choices = tl.load(lists + expert * count + places, live, 0)
+        y, columns = _tile(
+            x, choices // CHOICES_PER_ROW, live, weight, tl.program_id(0),
+            OUTPUTS, INPUTS, GATED, DEPTH, WIDEN,
+        )  # fmt: skip
+        to = out + choices.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
+        tl.store(to, y, live[:, None] & (columns < OUTPUTS)[None, :])
+
+
+@triton.jit(do_not_specialize=["first", "held"])
+def combine(
+    out: tl.tensor, y: tl.tensor, ids: tl.tensor, shares: tl.tensor, first: int, held: int,
+    WIDTH: tl.constexpr, TOP_K: tl.constexpr, SLOT_LANES: tl.constexpr, GRID: tl.constexpr,
+) -> None:  # fmt: skip
+    """Grid: (rows, column blocks). The sum is exact, so its order does not matter."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COMBINE_COLUMNS + tl.arange(0, COMBINE_COLUMNS)
+    slots = tl.arange(0, SLOT_LANES)
+    choices = row * TOP_K + slots
+    expert = tl.load(ids + choices, slots < TOP_K, -1)
+    mine = (expert >= first) & (expert < first + held)
+    there = mine[:, None] & (columns < WIDTH)[None, :]
+    parts = tl.load(y + choices[:, None] * WIDTH + columns[None, :], there, 0.0)
+    weighted = (parts * tl.load(shares + choices, mine, 0.0)[:, None]).to(tl.float64)
+    total = tl.sum(tl.floor(weighted * (1 / GRID) + 0.5), 0) * GRID
+    tl.store(out + row * WIDTH + columns, total, columns < WIDTH)

@@ -1,0 +1,70 @@
+"""The part of a step that runs on the device. Only `wait` and `read` synchronise with it."""
+
+import time
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from collectives.group import Group
+from model.batch import Batch
+from model.decoder import Decoder
+from ranks.claims import pack_results
+from ranks.staging import stage
+from scheduler.plan import StepPlan
+
+CHECK_SECONDS = 0.25
+
+
+class Verified(NamedTuple):
+    hidden: Tensor
+    prints: Tensor  # Each row's fingerprint.
+    scores: Tensor  # This rank's share of the scored rows' logits.
+    picks: Tensor
+
+
+class DeviceStep:
+    def __init__(self, group: Group, decoder: Decoder, block_size: int) -> None:
+        self.group = group
+        self.decoder = decoder
+        self.block_size = block_size
+        self.ops = decoder.stack.ops
+
+    def stage(self, plan: StepPlan) -> Batch:
+        return stage(plan, self.block_size, self.ops.device)
+
+    def verify(self, batch: Batch) -> Verified:
+        stream, hidden = self.decoder(batch.rows)
+        prints = self.ops.fingerprint(stream)
+        if not len(batch.scored):
+            return Verified(hidden, prints, stream[:0], batch.scored.new_zeros(1))
+        scores = self.decoder.head(hidden.index_select(0, batch.scored))
+        return Verified(hidden, prints, scores, self.decoder.head.argmax(scores))
+
+    def propose(self, batch: Batch, verified: Verified) -> Tensor:
+        """Take this rank's own verdicts and draft from them."""
+        verdicts = self.ops.judge(verified.picks, batch)
+        drafter = self.decoder.drafter
+        drafts = drafter(verified.hidden, batch, verdicts) if drafter else []
+        return pack_results(verified.prints, verified.picks, verdicts, drafts)
+
+    def wait(self) -> None:
+        """For the device to catch up, but not for ever.
+
+        A NCCL kernel whose peer has gone never ends, and torch's watchdog does not see those that
+        a graph launches. So this polls where a read would block.
+        """
+        if self.ops.device.type != "cuda":
+            return
+        done = torch.cuda.Event()
+        done.record()
+        began = checked = time.monotonic()
+        while not done.query():
+            if (now := time.monotonic()) - checked > CHECK_SECONDS:
+                self.group.check_patience(now - began)
+                checked = now
+
+    def read(self, tensor: Tensor) -> Tensor:
+        on_host = tensor.to("cpu", non_blocking=True)  # Into pinned memory, so it does not block.
+        self.wait()
+        return on_host

@@ -1,0 +1,21 @@
+import pytest
+
+from tests.support.checkpoints import oracle, oracle_logits
+from tests.support.processes import Server
+from tests.support.rig import prompt
+
+pytest.importorskip("triton")
+
+
+def test_interpreted_triton_kernels_on_two_gloo_ranks_give_transformers_tokens(glm):
+    with Server(
+        glm, "--kernels triton --no-shared-memory --speculative mtp --num-drafts 1"
+    ) as server:
+        tokens = server.tokens(prompt(9), 7)
+        assert server.metric("spec_decode_num_draft_tokens_total") > 0
+        for ready in server.events("rank ready"):
+            assert (ready["kernels"].split("-")[::2], ready["transport"]) == (
+                ["triton", "interpreter"],
+                "gloo",
+            )
+    assert tokens == oracle_logits(oracle(glm), prompt(9), tokens).argmax(1).tolist()

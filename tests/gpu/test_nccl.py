@@ -1,0 +1,57 @@
+import json
+import time
+
+import openai
+import pytest
+
+from tests.gpu.cards import RANKS, python_on_cards
+from tests.support.processes import Command, Server, alive, wait_for
+from tests.support.rig import alone, plain_tokens, prompt
+
+MTP = "--speculative mtp --num-drafts 1"
+
+
+def serve(folder, options):
+    return Server(folder, options, RANKS, python=python_on_cards(), device="cuda")
+
+
+def test_several_ranks_give_one_ranks_bits(glm):
+    runs = [f"{glm}:bfloat16:everything", f"{glm}:float32:batched"]
+    with Command([*python_on_cards(), "-m", "tests.distributed.on_ranks", "nccl", *runs]) as run:
+        assert run.finish() == 0
+        reports = [json.loads(line) for line in run.output.splitlines() if line.startswith("{")]
+    assert [report["transport"] for report in reports] == ["nccl"] * 2
+    for report in reports:
+        wanted = alone(*report["run"].split(":")[:2], device="cuda", enforce_eager=True)
+        assert report["bits"] == wanted
+
+
+def test_drills_are_caught_and_idleness_is_no_fault(glm):
+    cases = [(kind, rank) for kind in ("token", "accept", "state") for rank in (RANKS - 1, 0)]
+    drills = [f"--drill {kind}:{rank}:{2 * n + 1}" for n, (kind, rank) in enumerate(cases)]
+    wanted = plain_tokens(glm, prompt(37), 20, device="cuda")
+    with serve(glm, " ".join([MTP, "--step-timeout 3", *drills])) as server:
+        ready = server.events("rank ready")[0]
+        assert (ready["transport"], ready["graphs"]) == ("nccl", True)
+        for _ in cases:
+            with pytest.raises(openai.InternalServerError, match="verdict_mismatch"):
+                server.tokens(prompt(37), 20)
+            assert server.tokens(prompt(37), 20) == wanted
+        assert server.metric("verdict_mismatches_total") == len(cases)
+        time.sleep(15)  # Past the step timeout, and NCCL's own.
+        assert server.tokens(prompt(37), 20) == wanted
+        server.interrupt()
+
+
+@pytest.mark.parametrize("fault", ["kill", "suspend"])
+def test_a_lost_rank_does_not_leave_the_others_waiting_in_a_graph(glm, fault):
+    with serve(glm, f"{MTP} --step-timeout 3") as server:
+        leader, victim = server.rank(0), server.rank(1)
+        stream = server.complete([3], 4000, stream=True)
+        getattr(victim, fault)()
+        with pytest.raises(openai.APIError, match=r"rank 1|did not finish"):
+            list(stream)
+        wait_for(lambda: not alive(leader), 15)
+        if alive(victim):
+            victim.kill()
+        assert server.finish(40) != 0

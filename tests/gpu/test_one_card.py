@@ -1,0 +1,57 @@
+from collections import defaultdict
+
+import pytest
+import torch
+
+from model.kernels.choose import choose_kernels
+from ranks.graphs import GraphedStep
+from scheduler.request import Request
+from tests.support.checkpoints import oracle, oracle_logits
+from tests.support.kernel_contract import KernelContract
+from tests.support.rig import Answer, Rig, alone, prompt, varied, workload
+
+
+class TestKernels(KernelContract):
+    @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
+    def ops(self, request):
+        return choose_kernels("triton", torch.device("cuda", 0), request.param, 1, 256)
+
+
+@pytest.mark.parametrize("kernels", ["triton", "torch"])
+def test_logits_and_tokens_agree_with_transformers(tiny, kernels):
+    requests = [Request(str(length), prompt(length, seed=length), 20) for length in (1, 18, 520)]
+    answers = Rig(tiny, device="cuda", kernels=kernels, max_prefill_tokens=200).run(requests)
+    model = oracle(tiny)
+    for request in requests:
+        answer = answers[request.id]
+        wanted = oracle_logits(model, request.prompt, answer.tokens)
+        torch.testing.assert_close(torch.stack(answer.logits), wanted, atol=5e-4, rtol=0)
+        assert answer.tokens == wanted.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("variation", ["batched", "chunks of 7", "cache hits", "everything"])
+def test_graphs_give_the_bits_of_eager_steps_alone(tiny, dtype, variation):
+    rig = varied(tiny, dtype, variation, device="cuda")
+    assert isinstance(rig.executor.device, GraphedStep)
+    assert rig.bits(workload()) == alone(str(tiny), dtype, device="cuda", enforce_eager=True)
+    if variation == "everything" and rig.executor.device.decoder.drafter:
+        assert rig.scheduler.counts().accepted_tokens > 20
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_an_armed_step_synchronises_only_for_the_exchange(glm, eager):
+    rig = Rig(glm, device="cuda", speculative="mtp", num_drafts=2, enforce_eager=eager)
+    rig.scheduler.add(Request("r", prompt(9), 20))
+    rig.step(defaultdict(Answer))
+    device, plan = rig.executor.device, rig.scheduler.schedule()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.inference_mode():
+            batch = device.stage(plan)
+            results = device.propose(batch, device.verify(batch))
+            with pytest.raises(RuntimeError, match="synchronizing"):
+                results.tolist()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert plan.entries[0].drafts

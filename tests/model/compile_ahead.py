@@ -1,0 +1,43 @@
+"""Run by test_triton_compiles.py: compiles, without a card, every launch that a step makes."""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from model.kernels.gpu.backend import OPTIONS
+from tests.support.meta import META, Recorder, run_armed_step
+from tests.support.processes import report
+
+TYPES = {
+    torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32",
+    torch.int64: "*i64", int: "i32", float: "fp32",
+}  # fmt: skip
+
+ops = Recorder(META, getattr(torch, sys.argv[1]))
+for family in ("glm4_moe", "granitemoe"):
+    run_armed_step(ops, family)
+seen = set()
+for kernel, arguments, options in ops.launches:
+    signature, constants, aligned = {}, {}, {}
+    for parameter, argument in zip(kernel.params, arguments, strict=True):
+        if parameter.is_constexpr or argument is None:
+            signature[parameter.name], constants[parameter.name] = "constexpr", argument
+        elif torch.is_tensor(argument):
+            signature[parameter.name] = TYPES[argument.dtype]
+            aligned[parameter.num,] = [["tt.divisibility", 16]]
+        else:
+            # Triton would otherwise compile again, perhaps to other bits, for 1 or 16 rows.
+            assert type(argument) is float or parameter.do_not_specialize, parameter.name
+            signature[parameter.name] = TYPES[type(argument)]
+    # Widths change only a loop's length, so the first, which is the larger model's, stands for all.
+    variant = (kernel.__name__, *signature.values(), constants.get("GATED"))
+    if variant in seen:
+        continue
+    seen.add(variant)
+    for capability in (80, 90):
+        source = ASTSource(kernel, signature, constants, aligned)
+        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | OPTIONS)
+        report(kernel=kernel.__name__, capability=capability, shared=compiled.metadata.shared)

@@ -1,0 +1,21 @@
+"""The real Triton kernels, through Triton's interpreter."""
+
+import pytest
+import torch
+
+from model.kernels.choose import choose_kernels
+from tests.support.kernel_contract import KernelContract
+
+pytest.importorskip("triton")
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them on the card"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]
+
+
+class TestInterpreted(KernelContract):
+    long = 260  # Just into a second segment: the interpreter is slow.
+
+    @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
+    def ops(self, request):
+        return choose_kernels("triton", torch.device("cpu"), request.param, 1, 256)

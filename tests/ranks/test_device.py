@@ -1,0 +1,76 @@
+"""What can be known of the step on a GPU without one."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from collectives.join import Placement
+from collectives.order import Kind
+from model.errors import ModelError
+from model.kernels.reference import Kernels
+from ranks import sizing
+from ranks.graphs import GraphedStep
+from tests.support.rig import alone, varied, workload
+
+pytest.importorskip("triton")
+from tests.support.meta import META, Recorder, run_armed_step
+
+
+@pytest.mark.parametrize("back_end", [Kernels, Recorder])
+def test_an_armed_step_needs_no_value_on_the_host(back_end):
+    """A read, a shape that depends on data, or a tensor left on the host would each raise."""
+    results, group = run_armed_step(back_end(META, torch.bfloat16), "glm4_moe")
+    assert results.is_meta
+    assert results.shape == (12 + 3 + 2 * 5,)
+    assert [tag.kind for tag in group.trace] == [Kind.SUM, Kind.GATHER] * 3
+
+
+class Replayed(GraphedStep):
+    """Keeps a graph's terms on the CPU: fixed inputs, fixed outputs, and no Python bookkeeping."""
+
+    replays = 0
+
+    def _capture(self, work):
+        result = tree_map(torch.clone, work())
+
+        def replay():
+            trace = list(self.group.trace)
+            for kept, fresh in zip(tree_leaves(result), tree_leaves(work()), strict=True):
+                kept.copy_(fresh)
+            self.group.trace = trace
+            self.replays += 1
+
+        return replay, result
+
+
+@pytest.mark.parametrize("variation", ["batched", "four drafts", "everything"])
+def test_padding_to_a_graphs_size_changes_no_bit(tiny, variation):
+    rig = varied(tiny, "bfloat16", variation, max_batch_size=6)
+    eager = rig.executor.device
+    graphs = Replayed(eager.group, eager.decoder, rig.scheduler.limits, num_drafts=4)
+    rig.executor.device, graphs.replays = graphs, 0
+    assert rig.bits(workload()) == alone(str(tiny), "bfloat16")
+    assert graphs.replays > 20
+    unpadded = varied(tiny, "bfloat16", variation, max_batch_size=6)
+    unpadded.run(workload())
+    assert rig.scheduler.counts() == unpadded.scheduler.counts()
+
+
+@pytest.mark.parametrize(
+    ("name", "cards", "expected"),
+    [("auto", 0, "cpu"), ("auto", 4, "cuda:1"), ("cuda", 2, "cuda:1"), ("cpu", 4, "cpu")],
+)
+def test_a_rank_takes_the_card_of_its_local_rank(monkeypatch, name, cards, expected):
+    bound = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    monkeypatch.setattr(torch.cuda, "set_device", bound.append)
+    placement = Placement(rank=3, world=4, local_rank=1, local_world=2)
+    assert str(sizing.choose_device(name, placement)) == expected
+    assert bound == ([] if expected == "cpu" else [1])
+
+
+@pytest.mark.parametrize(("name", "cards"), [("auto", 1), ("cuda", 0)])
+def test_more_ranks_than_cards_are_refused(monkeypatch, name, cards):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    with pytest.raises(ModelError, match=rf"2 rank\(s\) but torch sees {cards} CUDA"):
+        sizing.choose_device(name, Placement(0, 2, 0, 2))

@@ -1,0 +1,63 @@
+"""Steps on the meta device, whose tensors have shapes but no values, at a real model's widths."""
+
+from types import SimpleNamespace
+
+import torch
+from transformers import AutoConfig
+
+from collectives.group import Group
+from lockstep.bench.weights import RandomCheckpoint
+from model.families import FAMILIES
+from model.kernels.gpu.backend import TritonKernels
+from model.loader import Loader
+from ranks.device import DeviceStep
+from scheduler.plan import StepPlan
+from tests.support.operands import entry
+
+META = torch.device("meta")
+CONFIGS = {
+    "glm4_moe": {
+        "hidden_size": 4096, "num_hidden_layers": 1, "num_attention_heads": 96, "head_dim": 128,
+        "num_key_value_heads": 8, "use_qk_norm": True, "attention_bias": True,
+        "n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1408, "first_k_dense_replace": 0,
+    },
+    "granitemoe": {
+        "hidden_size": 1024, "num_hidden_layers": 1, "num_attention_heads": 16,
+        "num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 8,
+        "intermediate_size": 512, "vocab_size": 49155,
+    },
+}  # fmt: skip
+
+
+class Recorder(TritonKernels):
+    """Notes each launch instead of making it."""
+
+    def __init__(self, device, dtype):
+        super().__init__(device, dtype)
+        self.launches = []
+
+    def launch(self, kernel, grid, *arguments, **options):
+        assert all(type(size) is int for size in grid)
+        for argument in arguments:
+            assert not torch.is_tensor(argument) or (argument.is_meta and argument.is_contiguous())
+        self.launches.append((kernel, arguments, options))
+
+
+def run_armed_step(ops, family):
+    """As rank 1 of 2. Returns the results, and the group with its trace."""
+    group = Group(rank=1, world=2)
+    group.tensors = SimpleNamespace(
+        sum=lambda tag, x: None, gather=lambda tag, x: torch.stack([x, x])
+    )
+    config = AutoConfig.for_model(family, **CONFIGS[family])
+    load = Loader(RandomCheckpoint(None, META), config, ops, group)
+    decoder = FAMILIES[family].build(load)
+    if find := FAMILIES[family].find_mtp:
+        decoder.drafter = find(load)(decoder)
+    for layer in decoder.stateful:
+        layer.allocate(blocks=64, block_size=16, positions=1024)
+    step = DeviceStep(group, decoder, 16)
+    entries = [entry(4, [1], [0], 16, [2, 3], propose=2), entry(0, [1] * 9, [1], 16, following=2)]
+    batch = step.stage(StepPlan(1, entries))
+    return step.propose(batch, step.verify(batch)), group
