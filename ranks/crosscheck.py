@@ -1,15 +1,18 @@
 """The verdict exchange. Rank 0's broadcast and the gathering of outcomes are one collective:
 every rank sees every claim, and so reaches the same outcome without a second round."""
 
+from array import array
 from collections import Counter
 
 import msgspec
 import structlog
+from torch import Tensor
 
 from collectives.group import Group
 from collectives.order import CollectiveError, OrderError
+from ranks.results import INVALID, Layout, Ledger
 from ranks.verdict import Claim, Fault, Report, dissenters, failure
-from scheduler.plan import Entry, Outcome, StepPlan
+from scheduler.plan import Entry, Outcome
 
 log = structlog.get_logger()
 
@@ -19,28 +22,28 @@ STRIKES = 5
 class CrossCheck:
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._decoder = msgspec.msgpack.Decoder(Report)
+        self._ledger = Ledger()
+        self._encoder = msgspec.msgpack.Encoder()
         self._strikes: Counter[int] = Counter()
 
-    def exchange(
-        self, plan: StepPlan, digest: bytes, mine: list[Claim], drafts: list[list[int]]
-    ) -> list[Outcome]:
-        own = Report(digest, mine)
-        encoded = msgspec.msgpack.encode(own)
-        messages = self._group.exchange(encoded)
-        reports = [
-            own if message == encoded else self._decoder.decode(message) for message in messages
-        ]
-        if any(report.digest != own.digest for report in reports):
+    def exchange(self, layout: Layout, digest: bytes, results: Tensor) -> list[Outcome]:
+        """Commit this rank's own verdicts, and compare them with every other rank's."""
+        raw = results.numpy().tobytes()
+        values = array("q", raw).tolist()
+        outcomes, faults = self._ledger.commit(layout, values)
+        mine = self._encoder.encode(Report(digest, raw, faults))
+        messages = self._group.exchange(mine)
+        if messages.count(mine) == len(messages) and not faults and INVALID not in values:
+            return outcomes
+
+        plan = layout.plan
+        reports = [msgspec.msgpack.decode(message, type=Report) for message in messages]
+        if any(report.digest != digest for report in reports):
             self._explain_order(plan.step)
-        unanimous = all(report is own for report in reports)
-        outcomes = []
+        everyone = [(array("q", report.results), report.faults) for report in reports]
         for index, entry in enumerate(plan.entries):
-            if unanimous and mine[index].fault is Fault.NONE:
-                outcomes.append(_agreed(entry, mine[index], drafts[index]))
-            else:
-                claims = [report.claims[index] for report in reports]
-                outcomes.append(self._settle(plan.step, entry, claims, drafts[index]))
+            claims = [layout.claim(index, v, found.get(index, Fault.NONE)) for v, found in everyone]
+            outcomes[index] = self._settle(plan.step, entry, claims, outcomes[index])
         return outcomes
 
     def request_finished(self) -> None:
@@ -51,7 +54,7 @@ class CrossCheck:
             if strikes >= STRIKES:
                 raise CollectiveError(f"rank {rank} disagreed on {strikes} requests in a row")
 
-    def _settle(self, step: int, entry: Entry, claims: list[Claim], drafts: list[int]) -> Outcome:
+    def _settle(self, step: int, entry: Entry, claims: list[Claim], mine: Outcome) -> Outcome:
         dissent = dissenters(claims)
         for rank in dissent:
             log.error(
@@ -68,8 +71,8 @@ class CrossCheck:
             return Outcome(failure=failed)
         if faulty := [rank for rank, claim in enumerate(claims) if claim.fault is Fault.DRAFT]:
             log.warning("draft dropped", request=entry.request, failed_on=faulty)
-            drafts = []
-        return _agreed(entry, claims[0], drafts)
+            return Outcome(mine.tokens)
+        return mine
 
     def _explain_order(self, step: int) -> None:
         """All ranks have seen the digests differ, so all come to this one extra collective."""
@@ -80,12 +83,6 @@ class CrossCheck:
                 if expected != found:
                     raise OrderError(f"rank 0 ran {expected} where rank {rank} ran {found}")
         raise OrderError(f"the ranks ran different collectives in step {step}")
-
-
-def _agreed(entry: Entry, claim: Claim, drafts: list[int]) -> Outcome:
-    if not entry.scored:
-        return Outcome()
-    return Outcome([*entry.drafts[: claim.verdict.accepted], claim.verdict.next_token], drafts)
 
 
 def _described(claim: Claim) -> dict[str, object]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from collectives.group import Group
 from model.batch import Batch
 from model.decoder import Decoder
-from ranks.claims import pack_results
+from ranks.results import pack_results
 from ranks.staging import stage
 from scheduler.plan import StepPlan
 

@@ -4,6 +4,7 @@ NCCL requires that all ranks capture and replay alike, so the plan alone picks t
 Verify and propose are separate graphs, which leaves room between them for rank 0's picks.
 """
 
+import gc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,9 +28,9 @@ MOST_ROWS = 512
 T = TypeVar("T")
 
 
-def graph_sizes(limits: Limits, num_drafts: int) -> list[int]:
-    """Powers of two, up to a full batch of decoding sequences. Masked rows cost very little."""
-    rows = min(limits.max_batch_size * (1 + num_drafts), limits.token_budget, MOST_ROWS)
+def graph_sizes(limits: Limits) -> list[int]:
+    """Powers of two: masked rows cost very little. Short prompts fit too."""
+    rows = min(limits.token_budget, MOST_ROWS)
     return [min(1 << power, rows) for power in range((rows - 1).bit_length() + 1)]
 
 
@@ -54,7 +55,7 @@ class GraphedStep(DeviceStep):
         self._pool: Any = None
         self._captured: dict[int, Captured] = {}
         self._current: Captured | None = None
-        self._sizes = graph_sizes(limits, num_drafts)
+        self._sizes = graph_sizes(limits)
         tables = limits.max_batch_size * math.ceil(limits.max_seq_len / limits.block_size)
         # The largest first, so that the others fit in the memory that it leaves in the pool.
         for size in reversed(self._sizes):
@@ -99,9 +100,13 @@ class GraphedStep(DeviceStep):
 
     def _capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
         graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread makes CUDA calls of its own meanwhile.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            result = work()
+        gc.disable()  # A CUDA object that is collected meanwhile can spoil the capture.
+        try:
+            # NCCL's watchdog thread goes on making CUDA calls of its own.
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                result = work()
+        finally:
+            gc.enable()
         self._pool = graph.pool()
         return graph.replay, result
 

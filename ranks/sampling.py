@@ -11,6 +11,8 @@ from scheduler.request import Sampling
 
 Logits = NDArray[np.float32]
 
+STRETCH = 256
+
 
 def draw(seed: int, position: int) -> float:
     """Uniform in [0, 1). Keyed by position, so batches, drafts and preemption cannot shift it."""
@@ -26,11 +28,16 @@ def pick(logits: Logits, sampling: Sampling, position: int) -> int:
     if sampling.temperature == 0:
         return int(logits.argmax())
     with np.errstate(over="ignore", under="ignore"):
-        weights = np.exp((logits - top) / np.float32(max(sampling.temperature, 1e-30)))
+        weights = logits - top
+        weights *= np.float32(1 / max(sampling.temperature, 1e-30))
+        np.exp(weights, out=weights)
     if sampling.top_p < 1:
         _keep_nucleus(weights, sampling.top_p)
-    totals = weights.cumsum(dtype=np.float64)
-    return int(totals.searchsorted(draw(sampling.seed, position) * totals[-1], side="right"))
+    # First a stretch of the vocabulary, then a token in it: a running sum over all of it is slow.
+    stretches = np.add.reduceat(weights, np.arange(0, len(weights), STRETCH))
+    stretch, within = _locate(stretches, draw(sampling.seed, position))
+    first = stretch * STRETCH
+    return first + _locate(weights[first : first + STRETCH], within)[0]
 
 
 def picks_for(entry: Entry, rows: Logits, sampling: Sampling) -> list[int]:
@@ -42,6 +49,15 @@ def picks_for(entry: Entry, rows: Logits, sampling: Sampling) -> list[int]:
             break
         picks.append(pick(row, sampling, position + len(picks)))
     return picks + picks[-1:] * (len(rows) - len(picks))
+
+
+def _locate(weights: Logits, fraction: float) -> tuple[int, float]:
+    """The weight in which `fraction` of their sum falls, and how far into it."""
+    totals = weights.cumsum(dtype=np.float64)
+    target = min(fraction, 1 - 2**-52) * totals[-1]
+    index = int(totals.searchsorted(target, side="right"))
+    before = totals[index - 1] if index else 0.0
+    return index, float((target - before) / (totals[index] - before))
 
 
 def _keep_nucleus(weights: Logits, top_p: float) -> None:

@@ -1,5 +1,6 @@
 """The step. Every rank runs this same code, and the plan alone decides which collectives run."""
 
+import logging
 from collections.abc import Callable
 
 import msgspec
@@ -7,10 +8,10 @@ import structlog
 import torch
 
 from collectives.order import Phase
-from ranks.claims import Ledger, read_claims
 from ranks.crosscheck import CrossCheck
 from ranks.device import DeviceStep, Verified
 from ranks.drills import Drills
+from ranks.results import Layout
 from ranks.sampling import picks_for
 from scheduler.plan import Outcome, StepPlan
 from scheduler.request import Sampling
@@ -27,7 +28,7 @@ class Executor:
         self.sampling_of: Callable[[str], Sampling] | None = None
         self.while_device_works: Callable[[], None] = lambda: None
         self._drills = drills
-        self._ledger = Ledger()
+        self._tracing = log.is_enabled_for(logging.DEBUG)
         self._plans = msgspec.msgpack.Decoder(StepPlan)
         self._next_step = 0
 
@@ -50,12 +51,14 @@ class Executor:
         results = self.device.propose(batch, verified)
 
         self.group.enter(Phase.VERDICT)
-        digest = self.group.digest()
+        layout, digest = Layout(plan, batch), self.group.digest()
         self.while_device_works()
-        claims, drafts = read_claims(plan, batch, self.device.read(results), self._ledger)
-        outcomes = self.cross_check.exchange(plan, digest, claims, drafts)
+        results = self.device.read(results)
+        outcomes = self.cross_check.exchange(layout, digest, results)
 
-        log.debug("step", collectives=self.group.trace, verdicts=[c.verdict for c in claims])
+        if self._tracing:
+            verdicts = [layout.claim(i, results.tolist()).verdict for i in range(len(outcomes))]
+            log.debug("step", collectives=self.group.trace, verdicts=verdicts)
         return plan, outcomes
 
     def _announce(self, plan: StepPlan | None) -> StepPlan:

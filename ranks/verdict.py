@@ -8,7 +8,7 @@ import msgspec
 from scheduler.request import Code, Failure
 
 
-class K2Verdict(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class K2Verdict(msgspec.Struct, frozen=True):
     accepted: int  # How many drafts; with one draft, whether.
     next_token: int
     num_drafts: int  # Proposed for the next step.
@@ -16,6 +16,8 @@ class K2Verdict(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Fault(enum.IntEnum):
+    """A claim carries the greatest that applies."""
+
     NONE = 0
     DRAFT = 1
     COMMIT = 2
@@ -23,7 +25,7 @@ class Fault(enum.IntEnum):
     HOST_READING = 4  # The host, applying `decide` to the same picks, got another verdict.
 
 
-class Claim(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Claim(msgspec.Struct, frozen=True):
     verdict: K2Verdict
     fingerprint: str
     fault: Fault = Fault.NONE
@@ -31,7 +33,8 @@ class Claim(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 class Report(msgspec.Struct, frozen=True, array_like=True):
     digest: bytes
-    claims: list[Claim]
+    results: bytes
+    faults: dict[int, Fault]  # Those that the host found, by entry.
 
 
 def decide(drafts: Sequence[int], picks: Sequence[int]) -> tuple[int, int]:

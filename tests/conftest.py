@@ -1,12 +1,15 @@
 import os
 
 import pytest
+import structlog
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before transformers imports Triton.
 
 from tests.support import checkpoints
+
+structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("info"))
 
 
 @pytest.fixture(scope="session")

@@ -152,7 +152,7 @@ def device_seconds(work: Callable[[], object], repeats: int = 20) -> float:
     graph.replay()
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) / 1000 / repeats
+    return float(start.elapsed_time(end)) / 1000 / repeats
 
 
 def bandwidth() -> float:

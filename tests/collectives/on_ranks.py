@@ -2,6 +2,7 @@
 
 import sys
 import time
+from types import SimpleNamespace
 
 import torch
 
@@ -51,8 +52,9 @@ untagged.begin(8)
 untagged.enter(Phase.VERIFY)
 untagged.sum(torch.zeros(2 if odd else 1, dtype=torch.float64))
 untagged.enter(Phase.VERDICT)
+nothing = SimpleNamespace(plan=StepPlan(8), places=[])
 errors["digest"] = error_of(
-    lambda: CrossCheck(untagged).exchange(StepPlan(8), untagged.digest(), [], [])
+    lambda: CrossCheck(untagged).exchange(nothing, untagged.digest(), torch.empty(0))
 )
 
 group.set_timeout(1)

@@ -7,9 +7,11 @@ import torch
 
 from collectives.group import Group
 from collectives.join import Placement, join, upgrade
+from lockstep import logs
 from tests.support.processes import report
 from tests.support.rig import varied, workload
 
+logs.configure(logs.LogSettings("warning"))
 transport, *runs = sys.argv[1:]
 device = "cuda" if transport == "nccl" else "cpu"
 placement = Placement.from_environment()

@@ -34,7 +34,7 @@ def test_drills_are_caught_and_idleness_is_no_fault(glm):
         ready = server.events("rank ready")[0]
         assert (ready["transport"], ready["graphs"]) == ("nccl", True)
         for _ in cases:
-            with pytest.raises(openai.InternalServerError, match="verdict_mismatch"):
+            with pytest.raises(openai.InternalServerError, match="disagreed with rank 0"):
                 server.tokens(prompt(37), 20)
             assert server.tokens(prompt(37), 20) == wanted
         assert server.metric("verdict_mismatches_total") == len(cases)

@@ -5,7 +5,9 @@ from ranks.sampling import pick
 from scheduler.request import Sampling
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.25, 0.1, 0.1])
-LOGITS = np.log(CHANCES).astype(np.float32)
+TOKENS = [0, 255, 256, 300, 800, 999]
+LOGITS = np.full(1000, -1e4, np.float32)
+LOGITS[TOKENS] = np.log(CHANCES)
 
 
 @pytest.mark.parametrize(
@@ -21,6 +23,7 @@ LOGITS = np.log(CHANCES).astype(np.float32)
 )
 def test_frequencies_follow_the_distribution(temperature, top_p, weights):
     picks = [pick(LOGITS, Sampling(temperature, top_p, seed=1), place) for place in range(4000)]
+    picks = [TOKENS.index(token) for token in picks]
     found, wanted = np.bincount(picks, minlength=6) / len(picks), np.divide(weights, sum(weights))
     assert np.abs(found - wanted).max() < 0.025
     assert not found[wanted == 0].any()

@@ -68,7 +68,7 @@ def edit(folder, change):
 
 
 def oracle(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder, **EAGER).eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, **EAGER, use_kernels=False).eval()
     # transformers knows the MTP layer's number only for the published models.
     model._keys_to_ignore_on_load_unexpected = [re.escape(NEXT + ".")]
     return model

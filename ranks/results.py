@@ -1,0 +1,81 @@
+"""A step's results as one tensor: each row's fingerprint, the picks, then for each sequence its
+verdict and drafts. Ranks compare it whole, and take it apart into claims only if it differs."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from model.batch import Batch, Verdicts
+from ranks.verdict import Claim, Fault, K2Verdict, decide
+from scheduler.plan import Outcome, StepPlan
+
+FIELDS = len(Verdicts._fields)
+# A fingerprint, pick or draft that comes from values which are not finite.
+INVALID = -1
+
+
+def pack_results(prints: Tensor, picks: Tensor, verdicts: Verdicts, drafts: list[Tensor]) -> Tensor:
+    return torch.cat([prints, picks, torch.stack([*verdicts, *drafts], 1).flatten()])
+
+
+class Layout:
+    """Where each entry's fingerprints, picks and verdict are in the results."""
+
+    def __init__(self, plan: StepPlan, batch: Batch) -> None:
+        self.plan = plan
+        self.places: list[tuple[slice, slice, slice]] = []
+        row, pick = 0, len(batch.rows.tokens)
+        at = pick + max(len(batch.scored), 1)
+        for entry in plan.entries:
+            rows, picks = slice(row, row + entry.rows), slice(pick, pick + entry.scored)
+            self.places.append((rows, picks, slice(at, at + FIELDS + entry.propose)))
+            row, pick, at = rows.stop, picks.stop, at + FIELDS + batch.most_proposed
+
+    def claim(self, index: int, values: Sequence[int], host_fault: Fault = Fault.NONE) -> Claim:
+        prints, picks, verdict = (values[place] for place in self.places[index])
+        accepted, next_token, position, *drafts = verdict
+        faults = [host_fault]
+        if INVALID in drafts:
+            faults, drafts = [host_fault, Fault.DRAFT], []
+        if INVALID in prints or INVALID in picks:
+            faults.append(Fault.NOT_FINITE)
+        return Claim(
+            K2Verdict(accepted, next_token, len(drafts), position),
+            hashlib.blake2b(array("q", prints), digest_size=8).hexdigest(),
+            max(faults),
+        )
+
+
+class Ledger:
+    """Where this rank's own verdicts have left each slot's sequence.
+
+    A plan that goes on from anywhere else would read keys that this rank does not hold.
+    """
+
+    def __init__(self) -> None:
+        self._slots: dict[int, tuple[str, int, int]] = {}
+
+    def commit(self, layout: Layout, values: list[int]) -> tuple[list[Outcome], dict[int, Fault]]:
+        """Each entry's outcome should the ranks agree, and the faults that the host has found."""
+        outcomes: list[Outcome] = []
+        slots, faults = self._slots, {}
+        for entry, (_, place, verdict) in zip(layout.plan.entries, layout.places, strict=True):
+            accepted, next_token, position, *drafts = values[verdict]
+            if not entry.fresh and slots.get(entry.slot) != (
+                entry.request,
+                entry.start,
+                entry.tokens[0],
+            ):
+                faults[len(outcomes)] = Fault.COMMIT
+            slots[entry.slot] = (entry.request, position, next_token)
+            picks = values[place]
+            reading = decide(entry.drafts, picks) if picks else (0, entry.following)
+            if reading != (accepted, next_token) or position - accepted != entry.start + len(
+                entry.tokens
+            ):
+                faults[len(outcomes)] = Fault.HOST_READING
+            outcomes.append(Outcome(picks[: accepted + 1], drafts))
+        return outcomes, faults
