@@ -3,8 +3,11 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 NATIVE := $(wildcard model/kernels/csrc/* collectives/*.cpp)
+CARDS := $(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU)
 # PyPI's torch is a CUDA build. On a GPU machine `===` also passes over any local +cpu build.
-TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),torch===2.13.0,torch==2.13.0)
+TORCH ?= $(if $(filter 0,$(CARDS)),torch==2.13.0,torch===2.13.0)
+# Two ranks, unless there is just one card to put them on.
+RANKS ?= $(if $(filter 1,$(CARDS)),1,2)
 REPORT ?= build/gpu-report.md
 
 .PHONY: setup serve lint test test-gpu bench
@@ -18,7 +21,7 @@ $(READY): pyproject.toml setup.py $(NATIVE)
 	touch $@
 
 serve: $(READY)
-	exec $(BIN)/lockstep serve --ranks 2 $(ARGS)
+	exec $(BIN)/lockstep serve --ranks $(RANKS) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -44,6 +44,21 @@ def byte_count(text: str) -> int:
     return count
 
 
+def template(text: str) -> str:
+    if "{{" in text or "{%" in text:
+        return text
+    try:
+        return Path(text).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise argparse.ArgumentTypeError(f"expected a UTF-8 file or a template: {error}") from None
+
+
+def api_key(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("expected a key, but it is empty")
+    return text.strip()
+
+
 def drill(text: str) -> Drill:
     match = re.fullmatch(r"(token|accept|state):(\d{1,9}):([1-9]\d{0,8})", text)
     if not match:
@@ -59,8 +74,11 @@ def _engine_options() -> argparse.ArgumentParser:
     add = parser.add_argument_group("engine").add_argument
     flag, usual = argparse.BooleanOptionalAction, Options()
     # fmt: off
-    add("--ranks", type=whole(1, 1024), metavar="N", default=None,
+    add("--ranks", "--tensor-parallel-size", "-tp", type=whole(1, 1024), metavar="N", default=None,
         help="start this many ranks under torchrun (default: 1)")
+    add("--enable-expert-parallel", action="store_true", help="always on; accepted as in vLLM")
+    add("--revision", help="the hub's branch, tag or commit")
+    add("--download-dir", metavar="DIR", help="where hub files are kept (default: the hub's cache)")
     add("--device", choices=["auto", "cpu", "cuda"])
     add("--kernels", choices=["auto", "torch", "native", "triton"])
     add("--threads", type=whole(1, 256), metavar="N",
@@ -81,7 +99,9 @@ def _engine_options() -> argparse.ArgumentParser:
     add("--block-size", type=whole(1, 1024), metavar="N",
         help=f"tokens in a KV block (default: {usual.block_size})")
     add("--kv-cache-memory-bytes", type=byte_count, metavar="SIZE",
-        help="for each rank (default: 2GiB on CPU, what is left of 90%% of a card)")
+        help="for each rank (default: 2GiB on CPU, what is left of a card's share)")
+    add("--gpu-memory-utilization", type=number(0.01, 1), metavar="SHARE",
+        help=f"of a card, for weights and KV cache (default: {usual.gpu_memory_utilization})")
     add("--enable-prefix-caching", action=flag, help="reuse shared prefixes (default: on)")
     add("--shared-memory", action=flag, help="between ranks on one host (default: on)")
     add("--enforce-eager", action="store_true", help="do not capture CUDA graphs")
@@ -91,6 +111,15 @@ def _engine_options() -> argparse.ArgumentParser:
         help="make a real fault on RANK while the Nth request decodes; may be repeated")
     add("--log-level", choices=["debug", "info", "warning", "error"], default="info")
     add("--log-format", choices=["text", "json"], default="text")
+
+    add = parser.add_argument_group("requests").add_argument
+    add("--served-model-name", nargs="+", metavar="NAME", help="for clients (default: MODEL)")
+    add("--chat-template", type=template, metavar="FILE", help="a Jinja file, or the text itself")
+    add("--tool-call-parser", choices=["granite", "glm45"], help="(default: the family's)")
+    add("--enable-auto-tool-choice", action="store_true", help="always on; accepted as in vLLM")
+    add("--reasoning-parser", choices=["glm45", "deepseek_r1", "qwen3", "none"],
+        help="each means <think> tokens (default: on where the tokenizer has them)")
+    add("--force-greedy", action="store_true", help="treat every request as temperature 0")
     # fmt: on
     return parser
 
@@ -109,16 +138,26 @@ def build_parser() -> argparse.ArgumentParser:
         ).add_argument
 
     add = command("serve", "Serve a model over OpenAI's HTTP API.", engine=True)
-    add("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=MODEL_HELP)
+    add("positional_model", nargs="?", metavar="MODEL", help=MODEL_HELP)
+    add("--model", default=DEFAULT_MODEL, help="the same as MODEL")
+    add(
+        "--api-key",
+        type=api_key,
+        nargs="+",
+        metavar="KEY",
+        help="also from LOCKSTEP_API_KEY or VLLM_API_KEY",
+    )
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=whole(0, 65535), default=8000, help="0 takes a free one (default: 8000)")
 
-    add = command("generate", "Answer one prompt on standard output.", engine=True)
-    add("prompt", metavar="PROMPT")
+    add = command("generate", "Answer one prompt, or a file of requests.", engine=True)
+    add("prompt", nargs="?", metavar="PROMPT")
+    add("--input", "-i", metavar="FILE", help="requests in OpenAI's batch format")
+    add("--output", "-o", metavar="FILE", help="their results; an unfinished one is resumed")
     add("--model", default=DEFAULT_MODEL, help=MODEL_HELP)
     add("--raw", action="store_true", help="continue the text instead of answering it as a chat")
     add("--max-tokens", type=whole(1), metavar="N", help="(default: until the model stops)")
-    add("--temperature", type=number(0, 2), default=0.0, help="(default: 0)")
+    add("--temperature", type=number(0, 2), help="(default: 0)")
     add("--seed", type=whole(-(2**63), 2**63 - 1))
 
     add = command("bench", "Measure speed and memory through HTTP, beside llama.cpp.", engine=False)
@@ -127,10 +166,11 @@ def build_parser() -> argparse.ArgumentParser:
     add("--llama-bin", type=Path, metavar="DIR", help="holds llama-bench and llama-batched-bench")
     add("--gguf", type=Path, metavar="FILE", help="the same weights, for llama.cpp")
     add("--threads", type=whole(1, 256), metavar="N", help="in all (default: the cores)")
+    add("--suite", choices=["all", "speed", "sampling"], default="all")
     add("--runs", type=whole(1, 100), default=5, metavar="N", help="(default: 5)")
     return parser
 
 
 def options_from(arguments: argparse.Namespace) -> Options:
-    given = {k: v for k, v in vars(arguments).items() if k in Options.__struct_fields__}
-    return msgspec.convert(given, Options)
+    model = getattr(arguments, "positional_model", None) or arguments.model
+    return msgspec.convert(vars(arguments) | {"model": model}, Options)

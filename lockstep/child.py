@@ -9,7 +9,6 @@ from pathlib import Path
 import msgspec
 
 from lockstep.jobs import Briefing, Job, Serve
-from lockstep.logs import LogSettings
 from model.errors import ModelError
 from ranks.link import FrontEndGone, Link
 from ranks.messages import Closing, Hello
@@ -22,10 +21,10 @@ EXIT_SECONDS = 5
 
 
 class FrontEnd:
-    def __init__(self, job: Job, options: Options, logs: LogSettings) -> None:
+    def __init__(self, job: Job, options: Options) -> None:
         """Takes the port at once, so that a busy one is refused before anything is loaded."""
-        self._job, self._options, self._logs = job, options, logs
-        self._listener = _listen(job) if isinstance(job, Serve) else None
+        self._job, self._options = job, options
+        self._listener = _listen(job.task) if isinstance(job.task, Serve) else None
         self._process: subprocess.Popen[bytes] | None = None
         self._connected = False
         self.link = Link()
@@ -46,19 +45,17 @@ class FrontEnd:
         self.link.peer_alive = lambda: process.poll() is None
         briefing = Briefing(
             job=self._job,
-            model=self._options.model,
             folder=str(folder),
             address=self.link.address,
             listener=descriptors[0] if descriptors else None,
             step_timeout=self._options.step_timeout,
-            logs=self._logs,
         )
         assert process.stdin
         process.stdin.write(msgspec.json.encode(briefing) + b"\n")
         if self._listener:
             self._listener.close()
 
-    def await_hello(self) -> None:
+    def await_hello(self) -> Hello:
         deadline = time.monotonic() + HELLO_SECONDS
         while time.monotonic() < deadline:
             try:
@@ -70,7 +67,7 @@ class FrontEnd:
                 self.link.unlink()
                 if hello.problem:
                     raise ModelError(hello.problem)
-                return
+                return hello
         raise ModelError("The front end did not start.")
 
     def close(self, failure: Failure) -> int:

@@ -1,14 +1,19 @@
 """The `lockstep` command. Torch is imported only once the arguments are known to be good."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
+
+import msgspec
 
 from lockstep import logs
 from lockstep.arguments import build_parser, options_from
-from lockstep.jobs import Answer, Job, Serve
+from lockstep.jobs import Answer, BatchJob, Habits, Job, Serve
 
 
 def main() -> NoReturn:
@@ -35,26 +40,58 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     options = options_from(arguments)
     if options.num_drafts and options.speculative == "off":
         parser.error("--num-drafts cannot go with --speculative off")
+    job = Job(
+        _serving(arguments) if arguments.command == "serve" else _generating(parser, arguments),
+        msgspec.convert({"served_model_name": [options.model]} | vars(arguments), Habits),
+        logs.LogSettings(arguments.log_level, arguments.log_format),
+    )
     if "LOCAL_WORLD_SIZE" in os.environ:
         world = int(os.environ["WORLD_SIZE"])
         if arguments.ranks not in (None, world):
             parser.error(f"--ranks is {arguments.ranks}, but torchrun has started {world}")
     elif (arguments.ranks or 1) > 1:
-        from lockstep.launch import launch
+        with _permanent():
+            from lockstep.launch import launch
 
-        return launch(arguments.ranks, sys.argv[1:])
+        status = launch(arguments.ranks, sys.argv[1:])
+        # SIGTERM is how a server is meant to end, but it leaves a job unfinished.
+        return 0 if arguments.command == "serve" and status == 128 + signal.SIGTERM else status
 
-    settings = logs.LogSettings(arguments.log_level, arguments.log_format)
-    logs.configure(settings, rank=int(os.environ.get("RANK", 0)))
-    from lockstep.rank import run_rank
+    logs.configure(job.logs, rank=int(os.environ.get("RANK", 0)))
+    with _permanent():
+        from lockstep.rank import run_rank
 
-    return run_rank(options, _job(arguments), settings)
+    return run_rank(options, job)
 
 
-def _job(arguments: argparse.Namespace) -> Job:
-    if arguments.command == "serve":
-        return Serve(arguments.host, arguments.port)
-    prompt = os.fsencode(arguments.prompt).decode(errors="replace")
-    return Answer(
-        prompt, arguments.raw, arguments.max_tokens, arguments.temperature, arguments.seed
+@contextmanager
+def _permanent() -> Iterator[None]:
+    """Keeps the collector off torch's modules. Walking them slows start-up, and stalls steps."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
+def _serving(arguments: argparse.Namespace) -> Serve:
+    given = [os.environ.get(name, "").strip() for name in ("LOCKSTEP_API_KEY", "VLLM_API_KEY")]
+    return Serve(
+        arguments.host, arguments.port, arguments.api_key or [key for key in given if key][:1]
     )
+
+
+def _generating(
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace
+) -> Answer | BatchJob:
+    files = (arguments.input, arguments.output)
+    if arguments.prompt is not None and not any(files):
+        prompt = os.fsencode(arguments.prompt).decode(errors="replace")
+        temperature = arguments.temperature or 0.0
+        return Answer(prompt, arguments.raw, arguments.max_tokens, temperature, arguments.seed)
+    if arguments.prompt is not None or not all(files):
+        parser.error("generate takes either a PROMPT, or both --input and --output")
+    if arguments.raw or {arguments.max_tokens, arguments.temperature, arguments.seed} != {None}:
+        parser.error("with --input, sampling parameters go in each request's body")
+    if os.environ.get("RANK", "0") == "0" and not os.path.isfile(arguments.input):
+        parser.error(f"--input {arguments.input} is not a file")
+    return BatchJob(*files)

@@ -8,6 +8,7 @@ from lockstep.logs import LogSettings
 class Serve(msgspec.Struct, frozen=True, tag=True):
     host: str
     port: int
+    api_keys: list[str]
 
 
 class Answer(msgspec.Struct, frozen=True, tag=True):
@@ -18,14 +19,30 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     seed: int | None
 
 
-Job = Serve | Answer
+class BatchJob(msgspec.Struct, frozen=True, tag=True):
+    input: str
+    output: str
+
+
+class Habits(msgspec.Struct, frozen=True):
+    """How requests are read and answered. Each field is the option of the same name."""
+
+    served_model_name: list[str]
+    chat_template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    force_greedy: bool = False
+
+
+class Job(msgspec.Struct, frozen=True):
+    task: Serve | Answer | BatchJob
+    habits: Habits
+    logs: LogSettings
 
 
 class Briefing(msgspec.Struct, frozen=True):
     job: Job
-    model: str
     folder: str
     address: str
     listener: int | None  # The descriptor of a socket that is listening already.
     step_timeout: float
-    logs: LogSettings

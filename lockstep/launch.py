@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import sys
 
 from torch.distributed import run
@@ -17,7 +16,7 @@ def launch(ranks: int, arguments: list[str]) -> int:
     try:
         run.run(run.parse_args([*group, "-m", "--", "lockstep", *arguments]))
     except SignalException as signalled:
-        return 0 if signalled.sigval == signal.SIGTERM else 128 + signalled.sigval
+        return 128 + signalled.sigval
     except ChildFailedError as failed:
         rank, failure = failed.get_first_failure()
         if failure.exitcode < 0:

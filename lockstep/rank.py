@@ -8,7 +8,7 @@ from collectives.join import Placement, join
 from collectives.order import CollectiveError
 from lockstep.child import FrontEnd
 from lockstep.jobs import Job
-from lockstep.logs import LogSettings
+from ranks.grammars import Compiler
 from ranks.link import FrontEndGone
 from ranks.loop import SHUTTING_DOWN, Leader, follow
 from ranks.messages import Ready
@@ -19,7 +19,7 @@ from scheduler.request import Code, Failure
 log = structlog.get_logger()
 
 
-def run_rank(options: Options, job: Job, logs: LogSettings) -> int:
+def run_rank(options: Options, job: Job) -> int:
     # Until the loop takes over, SIGTERM unwinds like Ctrl-C, so that the front end is closed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     front: FrontEnd | None = None
@@ -28,7 +28,7 @@ def run_rank(options: Options, job: Job, logs: LogSettings) -> int:
         placement = Placement.from_environment()
         startup = Startup(options, placement, join(placement))
         leads = placement.rank == 0
-        front = startup.together(lambda: FrontEnd(job, options, logs) if leads else None)
+        front = startup.together(lambda: FrontEnd(job, options) if leads else None)
         _serve(startup, front)
         status = 0
     except StartupError:
@@ -49,11 +49,20 @@ def _serve(startup: Startup, front: FrontEnd | None) -> None:
     folder = startup.describe()
     startup.together(lambda: front.start(folder) if front else None)
     executor = startup.load()
-    startup.together(lambda: front.await_hello() if front else None)
+    limits = startup.limits
+
+    def greet(front: FrontEnd) -> Compiler:
+        hello = front.await_hello()
+        return Compiler(hello.tokenizer_json, hello.eos_tokens, limits.vocab_size)
+
+    compiler = startup.together(lambda: greet(front) if front else None)
     startup.finish()
-    if front is None:
+    if front is None or compiler is None:
         follow(executor)
         return
-    leader = Leader(executor, startup.scheduler(), front.link, startup.options.step_timeout)
-    front.link.send(Ready(startup.limits.vocab_size, startup.limits.max_seq_len))
+    timeout = startup.options.step_timeout
+    leader = Leader(executor, startup.scheduler(), compiler, front.link, timeout)
+    front.link.send(
+        Ready(limits.vocab_size, limits.max_seq_len, limits.max_batch_size, limits.max_queue_size)
+    )
     leader.run()

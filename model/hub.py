@@ -12,26 +12,30 @@ DESCRIPTION = ["*.json", "*.txt", "*.jinja", "*.model"]
 WEIGHTS = ["model*.safetensors"]
 
 
-def fetch_description(model: str) -> Path:
+def fetch_description(model: str, revision: str | None = None, cache: str | None = None) -> Path:
     """The folder with everything but the weights, so that a refusal costs no long download."""
     path = Path(model).expanduser()
     if path.is_dir():
+        if revision:
+            raise ModelError(f"--revision is for a hub id, but {model} is a folder.")
         return path.resolve()
     try:
         validate_repo_id(model)
     except HFValidationError:
         raise ModelError(f"The model folder {model} does not exist.") from None
-    return _download(model, DESCRIPTION, None)
+    return _download(model, DESCRIPTION, revision, cache)
 
 
-def fetch_weights(model: str, folder: Path) -> None:
+def fetch_weights(model: str, folder: Path, cache: str | None = None) -> None:
     if not Path(model).expanduser().is_dir():
-        _download(model, WEIGHTS, revision=folder.name)  # A snapshot is named for its commit.
+        _download(model, WEIGHTS, folder.name, cache)  # A snapshot is named for its commit.
 
 
-def _download(model: str, patterns: list[str], revision: str | None) -> Path:
+def _download(model: str, patterns: list[str], revision: str | None, cache: str | None) -> Path:
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, revision=revision))
+        return Path(
+            snapshot_download(model, allow_patterns=patterns, revision=revision, cache_dir=cache)
+        )
     except Exception as error:  # The hub's errors have no common base across its HTTP clients.
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(

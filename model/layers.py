@@ -136,6 +136,8 @@ class Head:
 
     def logits(self, scores: Tensor) -> Tensor:
         """Whole rows of logits, from each rank's scores."""
+        if self.group.world == 1:
+            return scores * self.scale
         widest = -(-self.vocab_size // self.group.world)
         parts = self.group.gather(torch.nn.functional.pad(scores, (0, widest - scores.shape[1])))
         whole = [part[:, : len(self._share(rank))] for rank, part in enumerate(parts)]

@@ -6,15 +6,19 @@ from types import FrameType
 
 import structlog
 
+from ranks.grammars import Compiler
+from ranks.intake import Intake
 from ranks.link import Link
-from ranks.messages import Abort, Goodbye, Update
+from ranks.messages import Abort, Goodbye, Submit, Update
+from ranks.sampling import Sampler
 from ranks.step import Executor
 from scheduler.plan import StepPlan
-from scheduler.request import Code, Failure, Output, Request
+from scheduler.request import Code, Failure
 from scheduler.scheduler import Scheduler
 
 log = structlog.get_logger()
 
+COMPILE_POLL_SECONDS = 0.003
 SHUTTING_DOWN = Failure(Code.UNAVAILABLE, "The server is shutting down.")
 
 
@@ -28,19 +32,24 @@ def follow(executor: Executor) -> None:
 
 class Leader:
     def __init__(
-        self, executor: Executor, scheduler: Scheduler, link: Link, step_timeout: float
+        self,
+        executor: Executor,
+        scheduler: Scheduler,
+        compiler: Compiler,
+        link: Link,
+        step_timeout: float,
     ) -> None:
         self._executor = executor
         self._scheduler = scheduler
+        self._sampler = executor.sampler = Sampler(scheduler)
+        self._intake = Intake(self._sampler, compiler)
         self._link = link
         # When idle, empty plans keep every wait bounded and show that all ranks are still there.
         self._heartbeat = min(1.0, step_timeout / 4)
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._aborts: list[str] = []  # They wait for the step in flight.
-        self._refusals: list[Output] = []
         self._draining = False
         self._stopping = False
-        executor.sampling_of = scheduler.sampling
         executor.while_device_works = self._prepare
         executor.group.on_progress = link.pulse
         signal.signal(signal.SIGTERM, self._on_signal)
@@ -48,14 +57,19 @@ class Leader:
 
     def run(self) -> None:
         """Until SIGINT, the front end's goodbye, or SIGTERM and then the last open request."""
-        scheduler, check = self._scheduler, self._executor.cross_check
-        while not (self._stopping or (self._draining and scheduler.idle)):
-            self._take_in(self._heartbeat if scheduler.idle else 0)
+        scheduler, intake, check = self._scheduler, self._intake, self._executor.cross_check
+        while not (self._stopping or (self._draining and scheduler.idle and not intake.compiling)):
+            pause = COMPILE_POLL_SECONDS if intake.compiling else self._heartbeat
+            self._take_in(pause if scheduler.idle else 0)
             while self._aborts:
+                intake.abort(self._aborts[-1])
                 scheduler.abort(self._aborts.pop())
-            outputs = scheduler.update(*self._executor.step(scheduler.schedule()))
-            self._link.send(Update(outputs + self._refusals, scheduler.counts(), self._draining))
-            self._refusals.clear()
+            intake.admit_compiled()
+            plan, outcomes = self._executor.step(scheduler.schedule())
+            outputs = self._sampler.annotate(scheduler.update(plan, outcomes))
+            # Refusals go first, so that one refused choice stops its siblings' tokens too.
+            outputs = intake.take_refusals() + outputs
+            self._link.send(Update(outputs, scheduler.counts(), self._draining))
             if any(output.finish for output in outputs):
                 check.request_finished()
             check.raise_for_strikes()
@@ -72,9 +86,12 @@ class Leader:
     def _take_in(self, wait: float) -> None:
         for message in self._link.receive(wait):
             match message:
-                case Request():
-                    if refusal := SHUTTING_DOWN if self._draining else self._scheduler.add(message):
-                        self._refusals.append(Output(message.id, failure=refusal))
+                case Submit():
+                    for request in message.requests:
+                        if self._draining:
+                            self._intake.refuse(request, SHUTTING_DOWN)
+                        else:
+                            self._intake.add(request)
                 case Abort():
                     self._aborts.append(message.request)
                     if message.answered:

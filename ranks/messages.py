@@ -10,6 +10,12 @@ class Hello(msgspec.Struct, tag=True):
     """The front end has started, or cannot."""
 
     problem: str = ""
+    tokenizer_json: str = ""
+    eos_tokens: list[int] = []
+
+
+class Submit(msgspec.Struct, tag=True):
+    requests: list[Request]
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -22,8 +28,10 @@ class Goodbye(msgspec.Struct, tag=True):
 
 
 class Ready(msgspec.Struct, tag=True):
-    vocab_size: int
-    max_seq_len: int
+    vocab_size: int = 0
+    max_seq_len: int = 0
+    max_batch_size: int = 0
+    max_queue_size: int = 0
 
 
 class Pulse(msgspec.Struct, tag=True):
@@ -42,5 +50,5 @@ class Closing(msgspec.Struct, tag=True):
     failure: Failure
 
 
-ToRank = Hello | Request | Abort | Goodbye
+ToRank = Hello | Submit | Abort | Goodbye
 ToFrontEnd = Ready | Pulse | Update | Closing

@@ -17,6 +17,8 @@ class Options(msgspec.Struct, frozen=True):
     """None means that the value is chosen at start-up."""
 
     model: str = DEFAULT_MODEL
+    revision: str | None = None
+    download_dir: str | None = None
     device: str = "auto"
     kernels: str = "auto"
     threads: int | None = None
@@ -29,6 +31,7 @@ class Options(msgspec.Struct, frozen=True):
     max_prefill_tokens: int | None = None
     block_size: int = 16
     kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9
     enable_prefix_caching: bool = True
     shared_memory: bool = True
     enforce_eager: bool = False
@@ -38,5 +41,5 @@ class Options(msgspec.Struct, frozen=True):
     def shared(self) -> dict[str, object]:
         """What all ranks must have in common, by flag. Paths and core counts vary with the host."""
         values = msgspec.to_builtins(self)
-        del values["model"], values["threads"]
+        del values["model"], values["download_dir"], values["threads"]
         return {"--" + name.replace("_", "-"): value for name, value in values.items()}

@@ -1,70 +1,93 @@
-"""Rank 0's picks, on the host, for the sequences that are not armed."""
+"""Rank 0's picks and log-probabilities, on the host, for the sequences that are not armed."""
 
-import hashlib
-import struct
+from collections import defaultdict
+from weakref import WeakKeyDictionary
 
+import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
+from ranks.draws import Logits, largest
+from ranks.grammars import Grammar, GrammarError
+from ranks.picker import Picker
+from ranks.results import INVALID
 from scheduler.plan import Entry
-from scheduler.request import Sampling
-
-Logits = NDArray[np.float32]
-
-STRETCH = 256
+from scheduler.request import Code, Failure, Output, Request, Score
+from scheduler.scheduler import Scheduler
+from scheduler.sequence import Sequence
 
 
-def draw(seed: int, position: int) -> float:
-    """Uniform in [0, 1). Keyed by position, so batches, drafts and preemption cannot shift it."""
-    digest = hashlib.blake2b(struct.pack("<qq", seed, position), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / 2**53
+def score(logits: Logits, token: int, top: int) -> Score:
+    """Of the model's own distribution, before any penalty, mask or temperature."""
+    shifted = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    best = largest(shifted, top)
+    rank = int(np.count_nonzero(shifted > shifted[token])) + 1
+    alternatives = list(zip(best.tolist(), shifted[best].tolist(), strict=True))
+    return Score(float(shifted[token]), rank, alternatives)
 
 
-def pick(logits: Logits, sampling: Sampling, position: int) -> int:
-    """The token for `position`, or -1 if a logit is not finite."""
-    top = logits.max()
-    if not (np.isfinite(top) and np.isfinite(logits.min())):
-        return -1
-    if sampling.temperature == 0:
-        return int(logits.argmax())
-    with np.errstate(over="ignore", under="ignore"):
-        weights = logits - top
-        weights *= np.float32(1 / max(sampling.temperature, 1e-30))
-        np.exp(weights, out=weights)
-    if sampling.top_p < 1:
-        _keep_nucleus(weights, sampling.top_p)
-    # First a stretch of the vocabulary, then a token in it: a running sum over all of it is slow.
-    stretches = np.add.reduceat(weights, np.arange(0, len(weights), STRETCH))
-    stretch, within = _locate(stretches, draw(sampling.seed, position))
-    first = stretch * STRETCH
-    return first + _locate(weights[first : first + STRETCH], within)[0]
+class Sampler:
+    """Picks are made before the cross-check. That is safe, since a sequence that fails it ends."""
 
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._pickers: WeakKeyDictionary[Sequence, Picker] = WeakKeyDictionary()
+        self._prompt_scores: WeakKeyDictionary[Sequence, list[Score]] = WeakKeyDictionary()
+        self._notes: dict[str, dict[str, object]] = defaultdict(dict)  # For this step's outputs.
 
-def picks_for(entry: Entry, rows: Logits, sampling: Sampling) -> list[int]:
-    """A pick for each scored row. Rows behind a rejected draft only repeat the last one."""
-    position = entry.start + len(entry.tokens)
-    picks = [pick(rows[0], sampling, position)]
-    for draft, row in zip(entry.drafts, rows[1:], strict=True):
-        if draft != picks[-1]:
-            break
-        picks.append(pick(row, sampling, position + len(picks)))
-    return picks + picks[-1:] * (len(rows) - len(picks))
+    def add(self, request: Request, grammar: Grammar | None = None) -> Failure | None:
+        """Queue the request with the scheduler, or say why not."""
+        failure = self._scheduler.add(request)
+        if not failure:
+            self._pickers[self._scheduler.sequence(request.id)] = Picker(request, grammar)
+        return failure
 
+    def picks(self, entry: Entry, rows: Logits) -> list[int]:
+        """A pick for each scored row. Rows behind a rejected draft only repeat the last one."""
+        if not (np.isfinite(rows.max()) and np.isfinite(rows.min())):
+            return [INVALID] * len(rows)
+        sequence = self._scheduler.sequence(entry.request)
+        picker, top = self._pickers[sequence], sequence.request.sampling.logprobs
+        for token in sequence.tokens[picker.length :]:  # Those from steps in which it was armed.
+            picker.push(token)
+        if sequence.scores_prompt:  # The same list, which this step's last rows have yet to join.
+            prompt_scores = self._prompt_scores.setdefault(sequence, [])
+            self._notes[entry.request]["prompt_scores"] = prompt_scores
+        picks, scores = [], []
+        for row, draft in zip(rows, [*entry.drafts, None], strict=True):
+            try:
+                token = picker.pick(row if top is None else row.copy())
+            except GrammarError as error:
+                failure = Failure(Code.INVALID_GRAMMAR, f"The grammar cannot go on: {error}")
+                self._notes[entry.request] = {"failure": failure, "tokens": [], "finish": None}
+                return [0] * len(rows)  # The step goes on with any token, and `annotate` ends it.
+            picker.push(token)
+            picks.append(token)
+            if top is not None:
+                scores.append(score(row, token, top))
+            if token != draft:
+                break
+        if scores:
+            self._notes[entry.request]["scores"] = scores
+        return picks + picks[-1:] * (len(rows) - len(picks))
 
-def _locate(weights: Logits, fraction: float) -> tuple[int, float]:
-    """The weight in which `fraction` of their sum falls, and how far into it."""
-    totals = weights.cumsum(dtype=np.float64)
-    target = min(fraction, 1 - 2**-52) * totals[-1]
-    index = int(totals.searchsorted(target, side="right"))
-    before = totals[index - 1] if index else 0.0
-    return index, float((target - before) / (totals[index] - before))
+    def score_prompt(self, entry: Entry, first: int, rows: Logits) -> None:
+        """`rows` are the logits from position `first` on. A preempted prompt comes by again."""
+        sequence = self._scheduler.sequence(entry.request)
+        prompt, top = sequence.request.prompt, sequence.request.sampling.prompt_logprobs or 0
+        scores = self._prompt_scores.setdefault(sequence, [])
+        tokens = prompt[first + 1 : first + 1 + len(rows)]
+        scores[first:] = [score(row, token, top) for row, token in zip(rows, tokens, strict=True)]
 
-
-def _keep_nucleus(weights: Logits, top_p: float) -> None:
-    """Zero all but the fewest heaviest that reach `top_p`; among equals the lowest ids stay."""
-    ordered = np.sort(weights)[::-1]
-    totals = ordered.cumsum(dtype=np.float64)
-    count = int(totals.searchsorted(top_p * totals[-1])) + 1
-    least = ordered[count - 1]
-    weights[weights < least] = 0
-    weights[np.flatnonzero(weights == least)[count - np.count_nonzero(weights > least) :]] = 0
+    def annotate(self, outputs: list[Output]) -> list[Output]:
+        """The scheduler's outputs for this step, with what only the host knows of them."""
+        notes, self._notes = self._notes, defaultdict(dict)
+        for request, note in notes.items():
+            if "failure" in note:
+                self._scheduler.abort(request)
+        return [
+            msgspec.structs.replace(output, **notes[output.request])
+            if output.request in notes
+            else output
+            for output in outputs
+        ]

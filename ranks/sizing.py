@@ -17,7 +17,6 @@ from ranks.options import Options
 log = structlog.get_logger()
 
 CPU_KV_BYTES = 2 << 30
-GPU_MEMORY_SHARE = 0.9
 # A step is never interrupted, so on a CPU a long one would stall every stream.
 TOKEN_BUDGETS = {"cpu": 1024, "cuda": 8192}
 DEFAULT_DRAFTS = {"off": 0, "mtp": 1, "lookup": 4}
@@ -59,7 +58,7 @@ def kv_bytes(options: Options, device: torch.device) -> int:
         return CPU_KV_BYTES
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return max(int(free - (1 - GPU_MEMORY_SHARE) * total), 0)
+    return max(int(free - (1 - options.gpu_memory_utilization) * total), 0)
 
 
 def fit_context(

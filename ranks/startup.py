@@ -134,7 +134,7 @@ class Startup:
         if objection := drills.objection(options, self.group.world):
             raise ModelError(objection)
         self._device = sizing.choose_device(options.device, self.placement)
-        folder = hub.fetch_description(options.model)
+        folder = hub.fetch_description(options.model, options.revision, options.download_dir)
         self._config = read_config(folder, self.group.world)
         limit = self._config.max_position_embeddings
         if (options.max_seq_len or 0) > limit:
@@ -143,7 +143,7 @@ class Startup:
 
     def _fetch_weights(self) -> None:
         if self.placement.local_rank == 0:
-            hub.fetch_weights(self.options.model, self._folder)
+            hub.fetch_weights(self.options.model, self._folder, self.options.download_dir)
 
     def _loader(self, checkpoint: Checkpoint) -> Loader:
         options, device = self.options, self._device

@@ -9,12 +9,12 @@ import torch
 
 from collectives.order import Phase
 from ranks.crosscheck import CrossCheck
-from ranks.device import DeviceStep, Verified
+from ranks.device import DeviceStep
 from ranks.drills import Drills
+from ranks.hostpicks import pick_on_host, score_prompts
 from ranks.results import Layout
-from ranks.sampling import picks_for
+from ranks.sampling import Sampler
 from scheduler.plan import Outcome, StepPlan
-from scheduler.request import Sampling
 
 log = structlog.get_logger()
 
@@ -25,7 +25,7 @@ class Executor:
         self.group = device.group
         self.cross_check = CrossCheck(self.group)
         # Only rank 0 sets these two.
-        self.sampling_of: Callable[[str], Sampling] | None = None
+        self.sampler: Sampler | None = None
         self.while_device_works: Callable[[], None] = lambda: None
         self._drills = drills
         self._tracing = log.is_enabled_for(logging.DEBUG)
@@ -44,7 +44,8 @@ class Executor:
         self.group.enter(Phase.VERIFY)
         self._drills.disturb_state(plan)
         verified = self.device.verify(batch)
-        self._pick_on_host(plan, verified)
+        pick_on_host(plan, verified, self.device, self.sampler)
+        score_prompts(plan, verified, self.device, self.sampler)
         self._drills.disturb_picks(plan, verified.picks)
 
         self.group.enter(Phase.PROPOSE)
@@ -68,26 +69,3 @@ class Executor:
             self._next_step = plan.step + 1
             structlog.contextvars.bind_contextvars(step=plan.step)
         return plan
-
-    def _pick_on_host(self, plan: StepPlan, verified: Verified) -> None:
-        """Replace the argmaxes of unarmed rows by rank 0's picks."""
-        places: list[int] = []
-        unarmed, first = [], 0
-        for entry in plan.entries:
-            if entry.scored and not entry.armed:
-                unarmed.append(entry)
-                places += range(first, first + entry.scored)
-            first += entry.scored
-        if not unarmed:
-            return
-        index = torch.tensor(places).to(verified.picks.device, non_blocking=True)
-        logits = self.device.decoder.head.logits(verified.scores.index_select(0, index))
-        picks: list[int] = []
-        if self.sampling_of:
-            rows = self.device.read(logits).numpy()
-            for entry in unarmed:
-                mine = rows[len(picks) : len(picks) + entry.scored]
-                picks += picks_for(entry, mine, self.sampling_of(entry.request))
-        picks = msgspec.msgpack.decode(self.group.broadcast(msgspec.msgpack.encode(picks)))
-        on_host = torch.tensor(picks, dtype=torch.int32)
-        verified.picks.index_copy_(0, index, on_host.to(index.device, non_blocking=True))

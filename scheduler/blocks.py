@@ -5,6 +5,11 @@ from array import array
 from collections import OrderedDict
 
 
+def root_key(salt: str) -> bytes:
+    """Another hash than a block's, so that no salt can pose as a prefix."""
+    return hashlib.blake2s(salt.encode()).digest()
+
+
 def block_key(parent: bytes, tokens: list[int]) -> bytes:
     """Names a block by all that precedes it. A collision would hand one user another's text."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()

@@ -29,6 +29,7 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
     writes: list[Write]
     armed: bool
     propose: int
+    prompt_rows: int = 0  # The leading rows whose logits rank 0 wants, to score the prompt.
 
     @property
     def rows(self) -> int:

@@ -4,19 +4,34 @@ import enum
 
 import msgspec
 
+from scheduler.thinking import Thinking
+
 
 class Sampling(msgspec.Struct, frozen=True):
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    # How many alternatives to report beside each token; None reports nothing.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    grammar: str | None = None
+    thinking: Thinking | None = None
 
 
-class Request(msgspec.Struct, frozen=True, tag=True):
+class Request(msgspec.Struct, frozen=True):
     id: str
     prompt: list[int]
     max_tokens: int | None = None  # None runs to the end of the context.
     stop_tokens: frozenset[int] = frozenset()
-    sampling: Sampling = Sampling()
+    sampling: Sampling = msgspec.field(default_factory=Sampling)
+    cache_salt: str = ""
 
 
 class Code(enum.StrEnum):
@@ -24,6 +39,8 @@ class Code(enum.StrEnum):
 
     INVALID_PROMPT = "invalid_prompt"
     CONTEXT_LENGTH = "context_length_exceeded"
+    INVALID_GRAMMAR = "invalid_grammar"
+    CLIENT_TOO_SLOW = "client_too_slow"
     QUEUE_FULL = "queue_full"
     UNAVAILABLE = "unavailable"
     VERDICT_MISMATCH = "verdict_mismatch"
@@ -36,6 +53,12 @@ class Failure(msgspec.Struct, frozen=True):
     message: str
 
 
+class Score(msgspec.Struct, frozen=True, array_like=True):
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+
+
 class Output(msgspec.Struct, frozen=True, array_like=True):
     """A request's news from one step. One with `finish` or `failure` is its last."""
 
@@ -44,6 +67,10 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     cached_tokens: int = 0
     finish: str | None = None
     failure: Failure | None = None
+    scores: list[Score] = []  # One for each token; there may be more, from past a stop.
+    prompt_scores: list[
+        Score
+    ] = []  # With the first token: one for each of the prompt's but its first.
 
 
 def refusal(request: Request, vocab_size: int, max_seq_len: int) -> Failure | None:
@@ -58,7 +85,8 @@ def refusal(request: Request, vocab_size: int, max_seq_len: int) -> Failure | No
             f"The prompt's {length} tokens and {wanted} more for the answer exceed the maximum "
             f"context length of {max_seq_len}. Shorten the prompt or lower max_tokens.",
         )
-    for token in (min(request.prompt), max(request.prompt)):
+    named = (*request.sampling.logit_bias, *request.stop_tokens)
+    for token in (min(request.prompt), max(request.prompt), *named):
         if not 0 <= token < vocab_size:
             return Failure(
                 Code.INVALID_PROMPT,

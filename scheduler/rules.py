@@ -1,6 +1,7 @@
 """Decisions about one sequence: whether it is armed, when it stops, whether drafts pay."""
 
 from scheduler.request import Sampling
+from scheduler.thinking import Stage
 
 # On a sparse model a second row costs about half a step, so a draft must be right more often.
 PAYING_ACCEPTANCE = 0.6
@@ -8,9 +9,29 @@ INITIAL_ACCEPTANCE = 0.5
 ACCEPTANCE_MEMORY = 0.75
 
 
-def is_armed(sampling: Sampling) -> bool:
-    """True only when the host's pick must be the argmax, so each rank can take it by itself."""
-    return sampling.temperature == 0
+def is_armed(sampling: Sampling, generated: int, stage: Stage) -> bool:
+    """True only when the host's pick must be the argmax, so each rank can take it by itself.
+
+    A tool call that is required is held to by a grammar. A spent thinking budget is still thinking.
+    """
+    return (
+        sampling.temperature == 0
+        and sampling.grammar is None
+        and sampling.logprobs is None
+        and not (sampling.prompt_logprobs is not None and generated == 0)
+        and sampling.presence_penalty == sampling.frequency_penalty == 0
+        and sampling.repetition_penalty == 1
+        and not any(sampling.logit_bias.values())
+        and generated >= sampling.min_tokens
+        and stage not in (Stage.THINKING, Stage.JUST_OUT)
+    )
+
+
+def armed_drafts(drafts: list[int], sampling: Sampling, stage: Stage) -> list[int]:
+    """Arming must hold for every row, and the row of a draft that opens thinking is not armed."""
+    if sampling.thinking and stage is Stage.BEFORE and sampling.thinking.opener in drafts:
+        return drafts[: drafts.index(sampling.thinking.opener)]
+    return drafts
 
 
 def apply_stops(

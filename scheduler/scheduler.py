@@ -10,9 +10,10 @@ import msgspec
 from scheduler.blocks import BlockPool
 from scheduler.plan import Entry, Outcome, StepPlan
 from scheduler.prefill import BlockTable, extend
-from scheduler.request import Code, Failure, Output, Request, Sampling, refusal
-from scheduler.rules import PAYING_ACCEPTANCE, apply_stops, is_armed, next_acceptance
+from scheduler.request import Code, Failure, Output, Request, refusal
+from scheduler.rules import PAYING_ACCEPTANCE, apply_stops, armed_drafts, is_armed, next_acceptance
 from scheduler.sequence import Guesser, Sequence
+from scheduler.thinking import first_thought
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ class Scheduler:
             kv_usage=1 - self.pool.available / self.pool.size,
         )
 
-    def sampling(self, request: str) -> Sampling:
-        return self._sequences[request].request.sampling
+    def sequence(self, request: str) -> Sequence:
+        return self._sequences[request]
 
     def add(self, request: Request) -> Failure | None:
         limits = self.limits
@@ -91,7 +92,8 @@ class Scheduler:
         tokens = list(request.prompt)
         end = len(tokens) + request.max_tokens if request.max_tokens else limits.max_seq_len
         guesser = self._new_guesser() if self._new_guesser else None
-        sequence = Sequence(request, tokens, end, BlockTable(limits.block_size), guesser)
+        thought = first_thought(request.sampling.thinking)
+        sequence = Sequence(request, tokens, end, BlockTable(limits.block_size), guesser, thought)
         self._sequences[request.id] = sequence
         self._waiting.append(sequence)
         return None
@@ -156,8 +158,9 @@ class Scheduler:
         sequence = self._waiting[0]
         size = self.limits.block_size
         hits: list[int] = []
+        cacheable = self.limits.prefix_caching and not sequence.scores_prompt
         # The last token is always computed: its row gives the next one.
-        while self.limits.prefix_caching and (len(hits) + 1) * size < len(sequence.tokens):
+        while cacheable and (len(hits) + 1) * size < len(sequence.tokens):
             block = self.pool.find(sequence.key(len(hits), self.limits.lookahead))
             if block is None:
                 break
@@ -173,7 +176,7 @@ class Scheduler:
             self._admissions += 1
             sequence.admission = self._admissions
             sequence.cached_tokens = sequence.table.length
-            self._counts.prefix_queries += len(sequence.tokens) * self.limits.prefix_caching
+            self._counts.prefix_queries += len(sequence.tokens) * cacheable
             self._counts.prefix_hits += sequence.cached_tokens
         self._running.append(self._waiting.popleft())
         return True
@@ -184,11 +187,14 @@ class Scheduler:
         start = table.length
         end = start + min(sequence.pending, allowance)
         following = sequence.tokens[end] if end < len(sequence.tokens) else None
+        sampling, stage = sequence.request.sampling, sequence.thought.stage
+        armed = is_armed(sampling, sequence.generated, stage)
         drafts, propose = [], 0
         if following is None:
             propose = limits.propose
             if not limits.drafts_must_pay or sequence.acceptance >= PAYING_ACCEPTANCE:
                 drafts = sequence.drafts[: min(allowance - (end - start), sequence.room - 1)]
+                drafts = armed_drafts(drafts, sampling, stage) if armed else drafts
         # As if every draft were accepted; each proposed draft but the last takes a position too.
         if not self._reserve(table, end + len(drafts) + max(propose - 1, 0)):
             drafts, propose = [], min(propose, 1)
@@ -208,8 +214,9 @@ class Scheduler:
             following=following,
             blocks=table.blocks.copy(),
             writes=extend(table, tokens + drafts, limits.vocab_size, limits.token_budget),
-            armed=is_armed(sequence.request.sampling),
+            armed=armed,
             propose=propose,
+            prompt_rows=len(tokens) - (following is None) if sequence.scores_prompt else 0,
         )
 
     def _reserve(self, table: BlockTable, length: int) -> bool:
@@ -225,7 +232,7 @@ class Scheduler:
             right = sequence.drafts[0] == outcome.tokens[0]
             sequence.acceptance = next_acceptance(sequence.acceptance, right)
         kept, finish = apply_stops(outcome.tokens, sequence.request.stop_tokens, sequence.room)
-        sequence.tokens += kept
+        sequence.append(kept)
         sequence.table.length = len(sequence.tokens) - 1
         self._remember(sequence)
         if finish:

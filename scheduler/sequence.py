@@ -2,23 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import reduce
 
-from scheduler.blocks import block_key
+from scheduler.blocks import block_key, root_key
 from scheduler.prefill import BlockTable
 from scheduler.request import Request
 from scheduler.rules import INITIAL_ACCEPTANCE
+from scheduler.thinking import Thought
 
 # Given a sequence's tokens so far, returns drafts without running a model.
 Guesser = Callable[[list[int]], list[int]]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     request: Request
     tokens: list[int]
     end: int  # The length at which it stops.
     table: BlockTable
     guesser: Guesser | None
+    thought: Thought
     admission: int = 0
     slot: int = -1
     fresh: bool = True
@@ -38,13 +41,27 @@ class Sequence:
         return len(self.tokens) - self.table.length
 
     @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
     def decoding(self) -> bool:
-        return self.pending == 1 and len(self.tokens) > len(self.request.prompt)
+        return self.pending == 1 and self.generated > 0
+
+    @property
+    def scores_prompt(self) -> bool:
+        """If so, every row of the prompt has to be computed, cached or not."""
+        return self.request.sampling.prompt_logprobs is not None and not self.generated
+
+    def append(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        if thinking := self.request.sampling.thinking:
+            self.thought = reduce(thinking.after, tokens, self.thought)
 
     def key(self, index: int, lookahead: int) -> bytes:
         """The prefix cache's name for block `index`, which also depends on `lookahead` tokens."""
         size = self.table.block_size
         for first in range(len(self.keys) * size, (index + 1) * size, size):
-            parent = self.keys[-1] if self.keys else b""
+            parent = self.keys[-1] if self.keys else root_key(self.request.cache_salt)
             self.keys.append(block_key(parent, self.tokens[first : first + size + lookahead]))
         return self.keys[index]

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import structlog
@@ -7,6 +8,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before transformers imports Triton.
 
+from lockstep.frontend.profile import THINKING_MARKERS
+from lockstep.frontend.tools.glm import Glm
 from tests.support import checkpoints
 
 structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("info"))
@@ -25,3 +28,12 @@ def glm(tmp_path_factory):
 @pytest.fixture(params=["granite", "glm"])
 def tiny(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def thinker(glm, tmp_path_factory):
+    """The tiny GLM, with its family's tokens for thinking (258 and 259) and for calls."""
+    folder = shutil.copytree(glm, tmp_path_factory.mktemp("thinker") / "glm")
+    checkpoints.save_tokenizer(folder, [*THINKING_MARKERS, *Glm.markup])
+    (folder / "generation_config.json").write_text('{"eos_token_id": [0, 1], "top_k": 1}')
+    return folder

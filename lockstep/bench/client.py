@@ -14,6 +14,22 @@ STREAM_PROMPT_TOKENS = 128
 STREAM_TOKENS = 32
 PATIENCE_SECONDS = 1800
 
+_PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string"},
+        "age": {"type": "integer"},
+        "bio": {"type": "string"},
+    },
+    "required": ["name", "age", "bio"],
+    "additionalProperties": False,
+}
+GREEDY: dict[str, object] = {"temperature": 0}
+SAMPLED: dict[str, object] = {"temperature": 0.8, "top_p": 0.95}
+SCHEMA = GREEDY | {
+    "structured_outputs": {"json": {"type": "array", "items": _PERSON, "minItems": 9}}
+}
+
 # The model continues each of these to make the prompts. Random ids, or one text many times, would
 # use the experts far less evenly than real traffic does.
 OPENINGS = (
@@ -55,7 +71,9 @@ class Client:
 
     def write_prompts(self) -> list[list[int]]:
         with ThreadPoolExecutor(STREAMS) as pool:
-            streams = pool.map(lambda text: self._stream(text, STREAM_PROMPT_TOKENS, 0.8), OPENINGS)
+            streams = pool.map(
+                lambda text: self._stream(text, STREAM_PROMPT_TOKENS, SAMPLED), OPENINGS
+            )
             return [stream.tokens for stream in streams]
 
     def prefill(self, prompts: list[list[int]]) -> float:
@@ -71,17 +89,27 @@ class Client:
             streams = pool.map(lambda p: self._stream(p, STREAM_TOKENS + 4), self._fresh(prompts))
             return _rate(list(streams))
 
+    def decode_as(self, picking: dict[str, object], count: int, prompts: list[list[int]]) -> float:
+        """Short prompts, so that the runs to be compared follow each other closely."""
+        with ThreadPoolExecutor(count) as pool:
+            streams = pool.map(
+                lambda p: self._stream(p[:16], STREAM_TOKENS, picking), prompts[:count]
+            )
+            return _rate(list(streams))
+
     def _fresh(self, prompts: list[list[int]]) -> list[list[int]]:
         """The prompts in another order and rotation, so that no prefix has been seen before."""
         turn = next(self._turns)
         shift, first = turn % STREAM_PROMPT_TOKENS, turn % len(prompts)
         return [p[shift:] + p[:shift] for p in prompts[first:] + prompts[:first]]
 
-    def _stream(self, prompt: str | list[int], count: int, temperature: float = 0) -> Stream:
+    def _stream(
+        self, prompt: str | list[int], count: int, picking: dict[str, object] = GREEDY
+    ) -> Stream:
         body = {
             "prompt": prompt,
             "max_tokens": count,
-            "temperature": temperature,
+            **picking,
             "seed": 0,
             "ignore_eos": True,
             "return_token_ids": True,

@@ -25,6 +25,7 @@ from lockstep.bench.weights import RandomCheckpoint
 from model.layers import MoE
 from ranks.device import DeviceStep
 from ranks.options import Options
+from ranks.sampling import Sampler
 from ranks.startup import Startup
 from scheduler.plan import StepPlan
 from scheduler.request import Request, Sampling
@@ -61,7 +62,7 @@ class Bench:
 
     def __init__(self, folder: Path, placement: Placement) -> None:
         options = Options(
-            str(folder), "cuda", speculative="off", max_batch_size=64,
+            model=str(folder), device="cuda", speculative="off", max_batch_size=64,
             enable_prefix_caching=False, kv_cache_memory_bytes=KV_BYTES,
         )  # fmt: skip
         startup = Startup(options, placement, join(placement))
@@ -69,8 +70,9 @@ class Bench:
         self.executor = startup.load(lambda path: RandomCheckpoint(path, torch.device("cuda")))
         startup.finish()
         self.scheduler = startup.scheduler()
+        self.sampler = Sampler(self.scheduler)
         if placement.rank == 0:
-            self.executor.sampling_of = self.scheduler.sampling
+            self.executor.sampler = self.sampler
         self.device = self.executor.device
         self.streams: list[str] = []
 
@@ -81,7 +83,7 @@ class Bench:
         self.streams = [str(number) for number in range(streams)]
         rng, vocabulary = random.Random(0), range(self.scheduler.limits.vocab_size)
         for name in self.streams:
-            self.scheduler.add(Request(name, rng.choices(vocabulary, k=context), sampling=sampling))
+            self.sampler.add(Request(name, rng.choices(vocabulary, k=context), sampling=sampling))
         began = time.perf_counter()
         while sum(entry.scored for entry in self.step().entries) < streams:
             pass
@@ -91,7 +93,7 @@ class Bench:
         plan = self.scheduler.schedule()
         if host_picks:
             plan = replace(plan, entries=[replace(entry, armed=False) for entry in plan.entries])
-        plan, outcomes = self.executor.step(plan if self.executor.sampling_of else None)
+        plan, outcomes = self.executor.step(plan if self.executor.sampler else None)
         self.checked = time.perf_counter()
         if failures := [outcome.failure for outcome in outcomes if outcome.failure]:
             raise RuntimeError(failures[0].message)

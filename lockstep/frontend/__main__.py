@@ -18,5 +18,5 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 from lockstep.frontend.process import main  # noqa: E402
 
 briefing = msgspec.json.decode(sys.stdin.buffer.readline(), type=Briefing)
-logs.configure(briefing.logs, process="front end")
+logs.configure(briefing.job.logs, process="front end")
 os._exit(uvloop.run(main(briefing)))

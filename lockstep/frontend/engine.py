@@ -1,7 +1,6 @@
 """The front end's view of the ranks: it submits requests, and knows whether they can be served."""
 
 import asyncio
-from collections.abc import AsyncGenerator
 
 import msgspec
 import structlog
@@ -9,12 +8,13 @@ import zmq
 import zmq.asyncio
 
 from lockstep.frontend.errors import ApiError
-from ranks.messages import Abort, Closing, Ready, ToFrontEnd, ToRank, Update
-from scheduler.request import Code, Failure, Output, Request, refusal
+from ranks.messages import Abort, Closing, Ready, Submit, ToFrontEnd, ToRank, Update
+from scheduler.request import Code, Failure, Output, Request
 from scheduler.scheduler import Counts
 
 log = structlog.get_logger()
 
+BACKLOG_STEPS = 1024
 TICK_SECONDS = 0.5
 # Rank 0 can say which rank is late, so it gets the first chance to.
 GRACE_SECONDS = 1.0
@@ -26,10 +26,10 @@ class Engine:
         self.ready = asyncio.Event()
         self.closed = asyncio.Event()
         self.unavailable: Failure | None = Failure(Code.UNAVAILABLE, "The model is still loading.")
-        self.limits = Ready(0, 0)
+        self.limits = Ready()
         self.rank0_frozen = False
         self._patience = step_timeout + GRACE_SECONDS
-        self._open: dict[str, asyncio.Queue[Output]] = {}
+        self._open: dict[str, tuple[asyncio.Queue[Output], int]] = {}
         self._socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
         self._socket.set_hwm(0)
         self._socket.connect(address)
@@ -42,26 +42,19 @@ class Engine:
         if self.unavailable:
             raise ApiError.of(self.unavailable)
 
-    async def run(self, request: Request) -> AsyncGenerator[Output, None]:
-        """The request's outputs. Closing this early aborts the request."""
-        if failure := self.unavailable or refusal(
-            request, self.limits.vocab_size, self.limits.max_seq_len
-        ):
-            raise ApiError.of(failure)
-        queue = self._open[request.id] = asyncio.Queue()
-        self.send(request)
-        try:
-            while True:
-                output = await queue.get()
-                if output.failure:
-                    raise ApiError.of(output.failure)
-                yield output
-                if output.finish:
-                    return
-        finally:
-            self.abort(request.id, answered=False)
+    def submit(self, requests: list[Request]) -> asyncio.Queue[Output]:
+        """One queue gets all their outputs. The caller aborts those that it does not see out."""
+        self.check_available()
+        limits = self.limits
+        if len(requests) > (most := limits.max_batch_size + limits.max_queue_size):
+            raise ApiError(f"{len(requests)} choices are more than the server holds ({most}).")
+        queue: asyncio.Queue[Output] = asyncio.Queue()
+        for request in requests:
+            self._open[request.id] = queue, BACKLOG_STEPS * len(requests)
+        self.send(Submit(requests))
+        return queue
 
-    def abort(self, request: str, answered: bool) -> None:
+    def abort(self, request: str, answered: bool = False) -> None:
         if self._open.pop(request, None):
             self.send(Abort(request, answered))
 
@@ -72,6 +65,12 @@ class Engine:
         for request in list(self._open):
             self._deliver(Output(request, failure=failure))
         self.closed.set()
+
+    async def started(self) -> bool:
+        """Waits for start-up to end, and says whether it went well."""
+        waits = [asyncio.create_task(event.wait()) for event in (self.ready, self.closed)]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        return self.ready.is_set()
 
     async def listen(self) -> None:
         decoder = msgspec.msgpack.Decoder(ToFrontEnd)
@@ -106,7 +105,13 @@ class Engine:
         self.close(Failure(Code.UNAVAILABLE, f"The server has stopped: {problem}."))
 
     def _deliver(self, output: Output) -> None:
-        if queue := self._open.get(output.request):
-            queue.put_nowait(output)
-            if output.finish or output.failure:
-                del self._open[output.request]
+        if output.request not in self._open:
+            return
+        queue, most = self._open[output.request]
+        if queue.qsize() >= most:
+            self.abort(output.request)
+            message = f"The client fell more than {BACKLOG_STEPS} steps behind its stream."
+            output = Output(output.request, failure=Failure(Code.CLIENT_TOO_SLOW, message))
+        elif output.finish or output.failure:
+            del self._open[output.request]
+        queue.put_nowait(output)

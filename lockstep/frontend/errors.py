@@ -5,6 +5,8 @@ from scheduler.request import Code, Failure
 STATUSES = {
     Code.INVALID_PROMPT: 400,
     Code.CONTEXT_LENGTH: 400,
+    Code.INVALID_GRAMMAR: 400,
+    Code.CLIENT_TOO_SLOW: 408,
     Code.QUEUE_FULL: 429,
     Code.UNAVAILABLE: 503,
 }

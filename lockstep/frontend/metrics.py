@@ -24,7 +24,7 @@ class Metrics(Collector):
         self._prompt_tokens += prompt_tokens
         self._generation_tokens += generation_tokens
         if finish:
-            self._finished[finish] += 1
+            self._finished["stop" if finish == "tool_calls" else finish] += 1
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

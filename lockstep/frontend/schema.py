@@ -1,78 +1,122 @@
 """Request bodies. A parameter is honoured or refused, never ignored."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
-from lockstep.frontend.errors import ApiError
-
+MOST_CHOICES = 128
 MOST_STOPS = 16
 LONGEST_STOP = 256
-
-# Not honoured yet, but accepted at the value that asks for nothing: many clients always send it.
-NEUTRAL: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "presence_penalty": (0, 0.0),
-    "frequency_penalty": (0, 0.0),
-    "repetition_penalty": (1, 1.0),
-    "logit_bias": ({},),
-    "top_k": (-1, 0),
-    "min_p": (0, 0.0),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "suffix": ("",),
-    "tools": ([],),
-    "tool_choice": ("none",),
-    "response_format": ({"type": "text"},),
-    "store": (False,),
-}
+MOST_LISTED_TOKENS = 1024
+MOST_TOOLS = 128
 
 Stop = Annotated[str, Meta(min_length=1, max_length=LONGEST_STOP)]
-Count = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Positive = Annotated[int, Meta(ge=1)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+TokenKey = Annotated[str, Meta(pattern=r"^[0-9]{1,9}\Z")]
+Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}\Z")]
+Json = dict[str, Any]
 
 
-class StreamOptions(Struct, forbid_unknown_fields=True):
+class Strict(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class StreamOptions(Strict):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class NamedSchema(Strict):
+    schema: Json
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # The schema is always enforced.
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Strict):
+    json: Json | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None
 
 
 class Parameters(Struct, kw_only=True):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    max_tokens: Count | None = None
+    n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] = 1
+    max_tokens: Positive | None = None
+    min_tokens: Count = 0
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    logit_bias: Annotated[dict[TokenKey, Bias], Meta(max_length=MOST_LISTED_TOKENS)] = {}
     stop: Stop | Annotated[list[Stop], Meta(max_length=MOST_STOPS)] = []
+    stop_token_ids: Annotated[list[Count], Meta(max_length=MOST_LISTED_TOKENS)] = []
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
-    user: str | None = None  # A label for the caller's own records; it asks for nothing.
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    guided_grammar: str | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    # Labels for the caller's own records. They ask for nothing.
+    user: str | None = None
+    metadata: Json | None = None
 
     @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
 
-class CompletionRequest(Parameters):
+class CompletionRequest(Parameters, kw_only=True):
     prompt: str | list[Any]
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    logprobs: Alternatives | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
 
-    def single_prompt(self) -> str | list[int]:
-        prompt = self.prompt
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        if isinstance(prompt, list) and any(type(token) is not int for token in prompt):
-            raise ApiError(
-                "`prompt` must be one text or one list of token ids; batches are not supported.",
-                param="prompt",
-            )
-        if not prompt:
-            raise ApiError("The prompt is empty.", code="invalid_prompt", param="prompt")
-        return prompt
+
+class Function(Strict):
+    name: Name
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class Called(Struct):
+    name: str
+    arguments: str = "{}"
+
+
+class ToolCall(Struct):
+    function: Called
+    id: str = ""
+    type: Literal["function"] = "function"
 
 
 class TextPart(Struct):
@@ -80,48 +124,49 @@ class TextPart(Struct):
     text: str
 
 
-class Message(Struct, forbid_unknown_fields=True):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+class Message(Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
     name: str | None = None
-    # Clients send a reply back as they parsed it, with these left empty.
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    # Clients send a reply back as they parsed it.
+    parsed: Any = None
     refusal: None = None
     audio: None = None
     function_call: None = None
     annotations: tuple[()] | None = None
-    tool_calls: tuple[()] | None = None
-
-    def plain(self) -> dict[str, str]:
-        content = self.content
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text} | ({"name": self.name} if self.name else {})
 
 
 class ChatRequest(Parameters):
     messages: Annotated[list[Message], Meta(min_length=1)]
-    max_completion_tokens: Count | None = None
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    tools: Annotated[list[Tool], Meta(max_length=MOST_TOOLS)] = []
+    tool_choice: Literal["auto", "none", "required"] | ToolCall = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    thinking_token_budget: Count | None = None
+    min_thinking_tokens: Count = 0
 
 
-Body = TypeVar("Body", bound=Parameters)
+class TokenizeRequest(Struct):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    tools: Annotated[list[Tool], Meta(max_length=MOST_TOOLS)] = []
+    chat_template_kwargs: Json = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    return_token_strs: bool = False
 
 
-def parse(data: bytes, kind: type[Body]) -> Body:
-    try:
-        fields = msgspec.json.decode(data, type=dict[str, Any])
-    except RecursionError:
-        raise ApiError("The JSON is nested too deeply.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(f"The body is not a valid JSON object: {error}") from None
-    fields = {name: value for name, value in fields.items() if value is not None}
-    for name, value in fields.items():
-        # Types count: `logprobs: 0` asks for something, although 0 == False.
-        neutral = any(type(value) is type(n) and value == n for n in NEUTRAL.get(name, ()))
-        if not neutral and name not in kind.__struct_fields__:
-            message = f"The parameter `{name}` is not supported."
-            raise ApiError(message, code="unsupported_parameter", param=name)
-    try:
-        return msgspec.convert(fields, kind)
-    except msgspec.ValidationError as error:
-        param = str(error).partition(" - at `$.")[2].removesuffix("`")
-        raise ApiError(f"Invalid request: {error}", param=param or None) from None
+class DetokenizeRequest(Struct):
+    tokens: list[Count]
+    model: str | None = None

@@ -33,13 +33,15 @@ class StopStrings:
         self._stops = stops
         self.held = ""
         self.stopped = False
+        self.rest = ""  # Once stopped: the stop string, and what had followed it.
 
     def push(self, text: str) -> str:
         text = self.held + text
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.held, self.stopped = "", True
-            return text[: min(found)[1]]
+            cut = min(found)[1]
+            self.held, self.stopped, self.rest = "", True, text[cut:]
+            return text[:cut]
         cut = min((_first_overlap(text, stop) for stop in self._stops), default=len(text))
         self.held = text[cut:]
         return text[:cut]

@@ -1,6 +1,7 @@
 """The default model's real weights, fetched from the hub."""
 
 import gc
+import json
 
 import pytest
 import torch
@@ -21,6 +22,10 @@ QUESTION = [
     {"role": "system", "content": "Answer in one sentence."},
     {"role": "user", "content": "What is the capital of France, and its river?"},
 ]
+TOOL_INSTRUCTION = (
+    "You are a helpful AI assistant with access to the following tools. When a tool is required, "
+    "respond with <|tool_call|> followed by a JSON list of tools used."
+)
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +44,24 @@ def answer(folder, dtype, request):
     return result
 
 
+def check_a_call_and_the_turn_after_it(client):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "The weather now.", "parameters": city}
+    asked = {"model": DEFAULT_MODEL, "temperature": 0, "max_tokens": 60}
+    asked["tools"] = [{"type": "function", "function": function}]
+    messages = [
+        {"role": "system", "content": TOOL_INSTRUCTION},
+        {"role": "user", "content": "What is the weather in Oslo?"},
+    ]
+    (choice,) = client.chat.completions.create(**asked, messages=messages).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+    assert json.loads(call.function.arguments) == {"city": "Oslo"}
+    result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": -17, "sky": "snow"}'}
+    after = client.chat.completions.create(**asked, messages=[*messages, choice.message, result])
+    assert "17" in after.choices[0].message.content
+
+
 def test_real_granite_agrees_with_transformers_and_answers_on_two_ranks(folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
@@ -53,6 +76,7 @@ def test_real_granite_agrees_with_transformers_and_answers_on_two_ranks(folder):
         )
         choices = [chunk.choices[0] for chunk in stream]
         assert server.events("rank ready")[0]["kernels"].startswith("native")
+        check_a_call_and_the_turn_after_it(server.client)
         server.interrupt()
     text = "".join(choice.delta.content for choice in choices)
     assert "Paris" in text

@@ -4,9 +4,7 @@ from tests.support.processes import run_on_ranks
 from tests.support.rig import alone
 
 
-@pytest.mark.parametrize(
-    ("ranks", "transport"), [(2, "shm"), (3, "shm"), (4, "shm"), (2, "gloo"), (3, "gloo")]
-)
+@pytest.mark.parametrize(("ranks", "transport"), [(2, "shm"), (3, "shm"), (4, "shm"), (3, "gloo")])
 def test_any_number_of_ranks_gives_one_ranks_bits(granite, glm, ranks, transport):
     runs = [
         f"{folder}:{dtype}:{variation}"

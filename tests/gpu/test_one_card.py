@@ -5,7 +5,7 @@ import torch
 
 from model.kernels.choose import choose_kernels
 from ranks.graphs import GraphedStep
-from scheduler.request import Request
+from scheduler.request import Request, Sampling
 from tests.support.checkpoints import oracle, oracle_logits
 from tests.support.kernel_contract import KernelContract
 from tests.support.rig import Answer, Rig, alone, prompt, varied, workload
@@ -39,17 +39,29 @@ def test_graphs_give_the_bits_of_eager_steps_alone(tiny, dtype, variation):
         assert rig.scheduler.counts().accepted_tokens > 20
 
 
+def test_prompt_scores_ignore_graphs_and_chunks(tiny):
+    request = Request("r", prompt(150), 3, sampling=Sampling(logprobs=2, prompt_logprobs=2))
+    settings = ({"enforce_eager": True}, {}, {"max_prefill_tokens": 7})
+    answers = [Rig(tiny, device="cuda", **options).run([request])["r"] for options in settings]
+    assert len(answers[0].prompt_scores) == 149
+    for answer in answers[1:]:
+        assert (answer.prompt_scores, answer.scores) == (
+            answers[0].prompt_scores,
+            answers[0].scores,
+        )
+
+
 @pytest.mark.parametrize("eager", [False, True])
 def test_an_armed_step_synchronises_only_for_the_exchange(glm, eager):
     rig = Rig(glm, device="cuda", speculative="mtp", num_drafts=2, enforce_eager=eager)
-    rig.scheduler.add(Request("r", prompt(9), 20))
+    rig.add(Request("r", prompt(9), 20))
     rig.step(defaultdict(Answer))
     device, plan = rig.executor.device, rig.scheduler.schedule()
     torch.cuda.set_sync_debug_mode("error")
     try:
         with torch.inference_mode():
             batch = device.stage(plan)
-            results = device.propose(batch, device.verify(batch))
+            results = device.propose(batch, type(device).verify(device, batch))
             with pytest.raises(RuntimeError, match="synchronizing"):
                 results.tolist()
     finally:

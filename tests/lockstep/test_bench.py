@@ -25,3 +25,4 @@ def test_bench_reports_every_workload(granite):
         assert len(rows) == 6
         assert all(float(row[2].split()[0]) > 0 and row[3] == "not run" for row in rows)
         assert "GB resident" in run.output
+        assert run.output.count("| Sampled |") == run.output.count("| JSON schema |") == 2

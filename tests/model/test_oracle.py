@@ -39,7 +39,7 @@ def test_mtp_draft_logits_agree_with_their_oracle(glm, kernels, monkeypatch):
     head = MtpModel.from_pretrained(model)
 
     answers, accepted = {"r": Answer()}, set()
-    rig.scheduler.add(Request("r", prompt(21), 60))
+    rig.add(Request("r", prompt(21), 60))
     while not rig.scheduler.idle:
         _, (outcome,) = rig.step(answers)
         if not outcome.tokens:

@@ -48,7 +48,8 @@ def test_padding_to_a_graphs_size_changes_no_bit(tiny, variation):
     rig = varied(tiny, "bfloat16", variation, max_batch_size=6)
     eager = rig.executor.device
     graphs = Replayed(eager.group, eager.decoder, rig.scheduler.limits, num_drafts=4)
-    rig.executor.device, graphs.replays = graphs, 0
+    rig.use(graphs)
+    graphs.replays = 0
     assert rig.bits(workload()) == alone(str(tiny), "bfloat16")
     assert graphs.replays > 20
     unpadded = varied(tiny, "bfloat16", variation, max_batch_size=6)

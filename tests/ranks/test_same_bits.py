@@ -24,7 +24,7 @@ def test_a_cache_hit_changes_no_draft(glm):
     for requests in ([second], [first, second]):
         rig = Rig(glm, speculative="mtp", num_drafts=1, block_size=4)
         rig.run(requests[:-1])
-        rig.scheduler.add(second)
+        rig.add(second)
         (entry,) = rig.executor.step(rig.scheduler.schedule())[0].entries
         states.append(rig.executor.device.decoder.stateful[-1].cache.values[entry.blocks[:4]])
     assert entry.start == 12

@@ -35,7 +35,7 @@ def test_a_failed_draft_is_dropped_and_decoding_goes_on(glm):
 
 def test_a_plan_that_departs_from_the_ranks_own_verdict_fails_to_commit(granite):
     rig = Rig(granite)
-    rig.scheduler.add(GOOD)
+    rig.add(GOOD)
     rig.step(defaultdict(Answer))
     plan = rig.scheduler.schedule()
     wrong = replace(plan.entries[0], tokens=[plan.entries[0].tokens[0] ^ 1])

@@ -1,20 +1,38 @@
 import pytest
 
 from scheduler.request import Code, Request, Sampling, refusal
-from scheduler.rules import apply_stops, is_armed
+from scheduler.rules import apply_stops, armed_drafts, is_armed
+from scheduler.thinking import Stage, Thinking
 
 
 @pytest.mark.parametrize(
-    ("sampling", "armed"),
+    ("settings", "generated", "stage", "armed"),
     [
-        (Sampling(), True),
-        (Sampling(temperature=0, top_p=0.5, seed=3), True),
-        (Sampling(temperature=1e-9), False),
-        (Sampling(temperature=1), False),
+        ({}, 0, Stage.ANSWERING, True),
+        ({"top_p": 0.5, "top_k": 3, "min_p": 0.2, "seed": 3}, 0, Stage.BEFORE, True),
+        ({"logit_bias": {4: 0.0}}, 0, Stage.ANSWERING, True),
+        ({"temperature": 1e-9}, 0, Stage.ANSWERING, False),
+        ({"grammar": "start: /a/"}, 0, Stage.ANSWERING, False),
+        ({"logprobs": 0}, 9, Stage.ANSWERING, False),
+        ({"prompt_logprobs": 0}, 0, Stage.ANSWERING, False),
+        ({"prompt_logprobs": 0}, 1, Stage.ANSWERING, True),
+        ({"presence_penalty": -0.1}, 0, Stage.ANSWERING, False),
+        ({"frequency_penalty": 0.1}, 0, Stage.ANSWERING, False),
+        ({"repetition_penalty": 1.1}, 0, Stage.ANSWERING, False),
+        ({"logit_bias": {4: 1.0}}, 0, Stage.ANSWERING, False),
+        ({"min_tokens": 3}, 2, Stage.ANSWERING, False),
+        ({"min_tokens": 3}, 3, Stage.ANSWERING, True),
+        ({}, 5, Stage.THINKING, False),
+        ({}, 5, Stage.JUST_OUT, False),
     ],
 )
-def test_only_a_greedy_sequence_is_armed(sampling, armed):
-    assert is_armed(sampling) is armed
+def test_each_condition_alone_disarms(settings, generated, stage, armed):
+    assert is_armed(Sampling(**settings), generated, stage) is armed
+
+
+@pytest.mark.parametrize(("stage", "kept"), [(Stage.BEFORE, [5]), (Stage.ANSWERING, [5, 8, 6])])
+def test_an_armed_sequence_takes_no_draft_that_opens_thinking(stage, kept):
+    assert armed_drafts([5, 8, 6], Sampling(thinking=Thinking(8, 9)), stage) == kept
 
 
 @pytest.mark.parametrize(

@@ -80,14 +80,16 @@ def oracle_logits(model, prompt, tokens):
     return model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
 
 
-def save_tokenizer(folder):
+def save_tokenizer(folder, markers=()):
     """Token 0 ends a turn, 1 starts one, then come the bytes; the last ids are unused."""
     pieces = ["<|end|>", "<|turn|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pieces += markers
     pieces += [f"w{index}" for index in range(len(pieces), VOCAB - 8)]
     core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(pieces[:2])
+    core.add_tokens(list(markers))
     template = (
         "{% if messages[0].role == 'assistant' %}{{ raise_exception('the user speaks first') }}"
         "{% endif %}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"

@@ -119,13 +119,13 @@ class Server(Command):
         self.process.send_signal(signal.SIGINT)
         return self.finish(30)
 
-    def complete(self, prompt, max_tokens, temperature=0, ignore_eos=True, **more):
+    def complete(self, prompt, max_tokens, temperature=0, ignore_eos=True, extra=None, **more):
         return self.client.completions.create(
             model=self.model,
             prompt=prompt,
             max_tokens=max_tokens,
             temperature=temperature,
-            extra_body={"return_token_ids": True, "ignore_eos": ignore_eos},
+            extra_body={"return_token_ids": True, "ignore_eos": ignore_eos} | (extra or {}),
             **more,
         )
 

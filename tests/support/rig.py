@@ -5,12 +5,15 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 
 import torch
 
 from collectives.group import Group
 from collectives.join import Placement
+from ranks.grammars import Compiler
 from ranks.options import Options
+from ranks.sampling import Sampler
 from ranks.startup import Startup
 from scheduler.plan import StepPlan
 from scheduler.request import Request, Sampling
@@ -21,12 +24,19 @@ from tests.support.checkpoints import VOCAB
 class Answer:
     tokens: list = field(default_factory=list)
     logits: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    prompt_scores: list = field(default_factory=list)
     failure: object = None
 
     def bits(self):
         assert self.failure is None, self.failure
         digest = hashlib.sha256(torch.stack(self.logits).numpy().tobytes()).hexdigest()
         return [self.tokens, digest]
+
+
+@cache
+def compiler(folder):
+    return Compiler(Path(folder, "tokenizer.json").read_text(), [0], VOCAB)
 
 
 class Rig:
@@ -39,17 +49,28 @@ class Rig:
         self.executor = startup.load()
         self.scheduler = startup.scheduler()
         self.leads = startup.group.rank == 0
+        self.sampler = Sampler(self.scheduler)
         if self.leads:
-            self.executor.sampling_of = self.scheduler.sampling
+            self.executor.sampler = self.sampler
+        self.folder = folder
         self.poison(slice(None))
-        pick_on_host = self.executor._pick_on_host
+        self.use(self.executor.device)
 
-        def record_logits(plan, verified):
-            if any(entry.scored for entry in plan.entries):
-                self._logits = self.executor.device.decoder.head.logits(verified.scores).cpu()
-            pick_on_host(plan, verified)
+    def use(self, device):
+        verify = device.verify
 
-        self.executor._pick_on_host = record_logits
+        def recorded(batch):
+            verified = verify(batch)
+            if len(batch.scored):
+                self._logits = device.decoder.head.logits(verified.scores).cpu()
+            return verified
+
+        device.verify, self.executor.device = recorded, device
+
+    def add(self, request):
+        source = request.sampling.grammar
+        grammar = source and compiler(self.folder).compile(source).result(30)
+        assert self.sampler.add(request, grammar) is None
 
     @torch.inference_mode()
     def poison(self, blocks):
@@ -66,7 +87,7 @@ class Rig:
             return answers
         for batch in [requests] if together else [[request] for request in requests]:
             for request in batch:
-                assert self.scheduler.add(request) is None
+                self.add(request)
             while not self.scheduler.idle:
                 self.step(answers)
         self.executor.step(StepPlan(0, last=True))
@@ -78,10 +99,12 @@ class Rig:
         firsts, first = {}, 0
         for entry in plan.entries:
             firsts[entry.request], first = first, first + entry.scored
-        for output in self.scheduler.update(plan, outcomes):
+        for output in self.sampler.annotate(self.scheduler.update(plan, outcomes)):
             answer, first = answers[output.request], firsts[output.request]
             answer.tokens += output.tokens
             answer.failure = output.failure
+            answer.scores += output.scores[: len(output.tokens)]
+            answer.prompt_scores += output.prompt_scores
             if output.tokens:
                 answer.logits += self._logits[first : first + len(output.tokens)]
         self.poison(list(set(self.scheduler.pool._empty) - empty))

@@ -1,0 +1,57 @@
+"""From the bytes of a body to one of the schema's types, within the stated limits."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from lockstep.frontend.errors import ApiError
+
+MOST_BODY_BYTES = 4 << 20
+MOST_DEPTH = 64
+
+# Not honoured, but accepted at the value that asks for nothing: some clients always send it.
+NEUTRAL: dict[str, object] = {
+    "best_of": 1,
+    "echo": False,
+    "suffix": "",
+    "store": False,
+    "use_beam_search": False,
+    "include_stop_str_in_output": False,
+}
+
+Body = TypeVar("Body", bound=msgspec.Struct)
+
+
+def check_size(size: int) -> None:
+    if size > MOST_BODY_BYTES:
+        raise ApiError(f"The body is over the limit of {MOST_BODY_BYTES} bytes.", 413)
+
+
+def read_object(data: bytes | str, what: str = "The body") -> dict[str, Any]:
+    too_deep = ApiError(f"{what} is nested too deeply: the limit is {MOST_DEPTH} levels.")
+    try:
+        fields = msgspec.json.decode(data, type=dict[str, Any])
+    except RecursionError:
+        raise too_deep from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ApiError(f"{what} is not a valid JSON object: {error}") from None
+    level: list[Any] = [fields]
+    for _ in range(MOST_DEPTH):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for items in children for child in items if type(child) in (dict, list)]
+    if level:
+        raise too_deep
+    return fields
+
+
+def parse(fields: dict[str, Any], kind: type[Body], defaults: dict[str, Any]) -> Body:
+    fields = {name: value for name, value in fields.items() if value is not None}
+    for name in fields.keys() - set(kind.__struct_fields__):
+        if fields[name] != NEUTRAL.get(name):
+            message = f"The parameter `{name}` is not supported."
+            raise ApiError(message, code="unsupported_parameter", param=name)
+    try:
+        return msgspec.convert(defaults | fields, kind)
+    except msgspec.ValidationError as error:
+        param = str(error).rpartition("`$.")[2].removesuffix("`") if "`$." in str(error) else None
+        raise ApiError(f"Invalid request: {error}", param=param) from None

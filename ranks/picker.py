@@ -1,0 +1,75 @@
+"""The one pipeline that takes a row of logits to a token, for plain and speculative rows alike."""
+
+from collections import Counter
+
+import numpy as np
+
+from ranks.draws import Logits, sample
+from ranks.grammars import Grammar
+from scheduler.request import Request
+from scheduler.thinking import Stage, first_thought
+
+
+class Picker:
+    """For one sequence. It sees each token once, in order, whichever path picked it."""
+
+    def __init__(self, request: Request, grammar: Grammar | None = None) -> None:
+        self.length = len(request.prompt)
+        self._request = request
+        self._sampling = sampling = request.sampling
+        self._grammar = grammar
+        self._thought = first_thought(sampling.thinking)
+        self._counts: Counter[int] = Counter()
+        self._seen = set(request.prompt) if sampling.repetition_penalty != 1 else set()
+
+    def push(self, token: int) -> None:
+        before = self._thought.stage
+        if thinking := self._sampling.thinking:
+            self._thought = thinking.after(self._thought, token)
+        if self._grammar and Stage.THINKING not in (before, self._thought.stage):
+            self._grammar.push(token)
+        self._counts[token] += 1
+        self._seen.add(token)
+        self.length += 1
+
+    def pick(self, logits: Logits) -> int:
+        """The next token, from finite logits, which are overwritten."""
+        thinking, thought = self._sampling.thinking, self._thought
+        ceiling = thinking.ceiling if thinking and thought.stage is Stage.THINKING else None
+        if thinking and ceiling is not None and thought.length >= ceiling:
+            return thinking.closer
+        self._adjust(logits)
+        if self._grammar and thought.stage is not Stage.THINKING:
+            allowed = self._grammar.allowed()
+            if thinking and thought.stage is Stage.BEFORE:
+                allowed[thinking.opener] = True
+            logits = np.where(allowed, logits, np.float32(-np.inf))
+        if held := self._held():
+            released = logits[held]
+            logits[held] = -np.inf
+            if logits.max() == -np.inf:  # A grammar that has ended outranks min_tokens.
+                logits[held] = released
+        return sample(logits, self._sampling, self.length)
+
+    def _adjust(self, logits: Logits) -> None:
+        sampling = self._sampling
+        if bias := sampling.logit_bias:
+            logits[list(bias)] += np.fromiter(bias.values(), np.float32)
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = np.fromiter(self._seen, np.intp)
+            values = logits[seen]
+            logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            costs = sampling.presence_penalty + sampling.frequency_penalty * counts
+            logits[np.fromiter(self._counts, np.intp)] -= costs
+
+    def _held(self) -> list[int]:
+        """Tokens that may not come yet."""
+        thinking, thought = self._sampling.thinking, self._thought
+        stops = list(self._request.stop_tokens)
+        if thinking and thought.stage is Stage.THINKING and thought.length < thinking.floor:
+            return [*stops, thinking.closer]
+        answer_is_owed = thought.stage is (Stage.THINKING if self._grammar else Stage.JUST_OUT)
+        too_short = self.length - len(self._request.prompt) < self._sampling.min_tokens
+        return stops if answer_is_owed or too_short else []

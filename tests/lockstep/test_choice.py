@@ -1,0 +1,91 @@
+"""Tokens to reasoning, text and calls, at every split into steps."""
+
+import asyncio
+import json
+import random
+
+import pytest
+
+from lockstep.frontend.intake import prepare_chat
+from lockstep.frontend.parsing import parse
+from lockstep.frontend.profile import Profile
+from lockstep.frontend.schema import ChatRequest
+from lockstep.frontend.tools import FORMATS
+from lockstep.frontend.tools.format import Call
+from lockstep.jobs import Habits
+from ranks.messages import Ready
+from scheduler.request import Output
+from tests.support.checkpoints import VOCAB
+
+ARGUMENTS = {"city": {"type": "string"}, "days": {"type": "integer"}, "tags": {"type": "array"}}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": {"properties": ARGUMENTS}}},
+    {"type": "function", "function": {"name": "now"}},
+]
+CALLS = [Call("weather", {"city": "12", "days": 3, "tags": ["é", '"<b>"']}), Call("now", {})]
+
+
+@pytest.fixture(scope="module", params=FORMATS)
+def profile(request, thinker):
+    return Profile(thinker, Habits(["m"], tool_call_parser=request.param))
+
+
+def read(profile, text, finish="stop", **fields):
+    """The choice that `text` makes, which must be the same however its tokens come."""
+    tokens = profile.tokenizer._encode(text, special=False) + [0] * (finish == "stop")
+    body = parse({"messages": [{"role": "user", "content": "?"}]} | fields, ChatRequest, {})
+    results = []
+    for seed in range(12):
+        rng, at, whole = random.Random(seed), 0, None
+        (choice,) = asyncio.run(prepare_chat(body, profile, Ready(VOCAB, 4096))).choices
+        while not choice.finish:
+            end = at + rng.randint(1, 1 + seed**2)
+            delta = choice.read(
+                Output("", tokens[at:end], finish=finish if end >= len(tokens) else None)
+            )
+            whole.extend(delta) if whole else (whole := delta)
+            at = end
+        results.append(whole)
+    assert results == [results[0]] * len(results)
+    return results[0]
+
+
+def calls_of(choice):
+    return [Call(name, json.loads(arguments)) for name, arguments in choice.calls]
+
+
+def test_reasoning_text_and_calls_are_kept_apart(profile):
+    text = "\n<think>世界 STOP <tool_call></think>\n🙂 <tool x" + profile.tool_format.write(CALLS)
+    choice = read(profile, text, tools=TOOLS, stop="STOP")
+    assert (choice.reasoning, choice.text) == ("世界 STOP <tool_call>", "🙂 <tool x")
+    assert (calls_of(choice), choice.finish) == (CALLS, "tool_calls")
+    assert calls_of(read(profile, text, tools=TOOLS, parallel_tool_calls=False)) == CALLS[:1]
+
+
+def test_what_is_no_valid_call_stays_text(profile):
+    written = profile.tool_format.write
+    for text, finish, fields in [
+        (written(CALLS)[:-12], "length", {}),
+        (written([Call("other", {})]), "stop", {}),
+        (written(CALLS), "stop", {"tool_choice": "none"}),
+        ("<tool_call>" + "[" * 3000, "stop", {}),
+        ("an end like <tool_c", "stop", {}),
+    ]:
+        choice = read(profile, text, finish, tools=TOOLS, **fields)
+        assert (choice.text, choice.calls, choice.finish) == (text, [], finish)
+
+
+def test_a_stop_string_waits_for_min_tokens(profile):
+    choice = read(profile, "a.b.c.d", stop=".", min_tokens=3)
+    assert (choice.text, len(choice.tokens)) == ("a.b", 4)
+
+
+def test_a_token_that_is_part_of_a_character_has_its_own_bytes(profile):
+    tokens = profile.tokenizer._encode("é \n<think>", special=False)
+    assert list(map(profile.tokenizer.token_bytes, tokens)) == [
+        b"\xc3",
+        b"\xa9",
+        b" ",
+        b"\n",
+        b"<think>",
+    ]

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from ranks.picker import Picker
+from scheduler.request import Request, Sampling
+from scheduler.thinking import Stage, Thinking
+from tests.support.checkpoints import VOCAB
+from tests.support.rig import compiler
+
+END, OPEN, CLOSE = 0, 258, 259
+A, B = 66, 67  # The tiny tokenizer's "a" and "b".
+
+
+def picks(liking, count, grammar=None, prompt=(9,), **settings):
+    """Greedy picks from a model whose logits are always `liking`, and -9 elsewhere."""
+    picker, tokens = (
+        Picker(Request("r", list(prompt), 99, frozenset({END}), Sampling(**settings)), grammar),
+        [],
+    )
+    for _ in range(count):
+        logits = np.full(VOCAB, -9, np.float32)
+        logits[list(liking)] = list(liking.values())
+        tokens.append(picker.pick(logits))
+        picker.push(tokens[-1])
+    return tokens
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [A, A, A, A]),
+        ({"presence_penalty": 1.5}, [A, B, A, A]),
+        ({"frequency_penalty": 0.6}, [A, A, B, A]),
+        ({"presence_penalty": 1.5, "prompt": [A]}, [A, B, A, A]),
+        ({"repetition_penalty": 2, "prompt": [A]}, [B, A, A, A]),
+        ({"logit_bias": {B: 1.5}}, [B, B, B, B]),
+    ],
+)
+def test_penalties_and_bias(settings, expected):
+    assert picks({A: 3, B: 2}, 4, **settings) == expected
+
+
+def test_a_repeated_negative_logit_falls_further():
+    assert picks({A: -2, B: -3}, 2, repetition_penalty=2) == [A, B]
+
+
+def test_min_tokens_holds_the_end():
+    assert picks({END: 5, A: 1}, 3, min_tokens=2) == [A, A, END]
+
+
+def test_the_floor_holds_the_marker_and_the_ceiling_forces_it():
+    thinking = Thinking(OPEN, CLOSE, Stage.THINKING, floor=2)
+    assert picks({END: 4, CLOSE: 5, A: 1}, 3, thinking=thinking) == [A, A, CLOSE]
+    thinking = Thinking(OPEN, CLOSE, Stage.THINKING, ceiling=0)
+    assert picks({END: 5, A: 1}, 3, thinking=thinking) == [CLOSE, A, END]
+
+
+@pytest.fixture
+def only_b(thinker):
+    return compiler(thinker).compile('start: "b"').result(30)
+
+
+def test_a_grammar_starts_after_thinking(only_b):
+    thinking = Thinking(OPEN, CLOSE, ceiling=2, only_at_once=True)
+    assert picks({END: 9, OPEN: 5}, 6, only_b, thinking=thinking) == [OPEN] * 3 + [CLOSE, B, END]
+
+
+def test_a_grammar_that_has_ended_outranks_min_tokens(only_b):
+    assert picks({A: 5}, 2, only_b, min_tokens=9) == [B, END]
