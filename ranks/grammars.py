@@ -51,9 +51,9 @@ class Compiler:
 
     def compile(self, source: str) -> Future[Grammar]:
         """llguidance releases the interpreter's lock while it works."""
-        return self._threads.submit(self._compile, source)
+        return self._threads.submit(self.compile_now, source)
 
-    def _compile(self, source: str) -> Grammar:
+    def compile_now(self, source: str) -> Grammar:
         if self._tokenizer is None:
             raise GrammarError(self._problem)
         return Grammar(self._tokenizer, source, self._vocab_size)

@@ -1,4 +1,4 @@
-"""A request's structured output, as the source of an llguidance grammar. Rank 0 compiles it."""
+"""A request's structured output, as the text of a grammar in Lark or GBNF."""
 
 import json
 from typing import Any
@@ -58,10 +58,5 @@ def _source(kind: str, value: Any) -> str:
     if kind == "choice":
         return "start: " + " | ".join(map(literal, value))
     if kind == "regex":
-        return llguidance.LLMatcher.grammar_from_regex(checked(value))
-    try:
-        return llguidance.grammar_from("grammar", checked(value))  # Lark, or GBNF made into Lark.
-    except ApiError:
-        raise
-    except Exception as error:  # The GBNF reader raises the bare Exception.
-        raise ApiError(f"The grammar cannot be read: {error}", code="invalid_grammar") from None
+        return f"start: /{llguidance.regex_to_lark(value)}/"
+    return str(value)

@@ -14,6 +14,7 @@ from lockstep.frontend.profile import Profile
 from lockstep.frontend.replies import Reply
 from lockstep.frontend.schema import MOST_CHOICES, ChatRequest, CompletionRequest, Parameters
 from lockstep.frontend.tools.reader import CallReader
+from lockstep.frontend.vetting import Vetting
 from ranks.messages import Ready
 from scheduler.request import Request, Sampling, refusal
 
@@ -22,7 +23,9 @@ COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
 MOST_LOGPROBS = 1_000_000
 
 
-async def prepare_chat(body: ChatRequest, profile: Profile, limits: Ready) -> Reply:
+async def prepare_chat(
+    body: ChatRequest, profile: Profile, limits: Ready, vetting: Vetting
+) -> Reply:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
     reader, call_grammar = chat.tool_use(body, profile)
@@ -33,7 +36,7 @@ async def prepare_chat(body: ChatRequest, profile: Profile, limits: Ready) -> Re
         )
     if grammar:
         reader = None  # The answer is held to the grammar, so nothing in it is a call.
-    grammar = grammar or call_grammar
+    grammar = await vetting.approve(grammar or call_grammar, limits.vocab_size)
     prompt = await chat.chat_prompt(body, profile)
     sampling = _sampling(
         body,
@@ -50,7 +53,9 @@ async def prepare_chat(body: ChatRequest, profile: Profile, limits: Ready) -> Re
     return reply
 
 
-async def prepare_completion(body: CompletionRequest, profile: Profile, limits: Ready) -> Reply:
+async def prepare_completion(
+    body: CompletionRequest, profile: Profile, limits: Ready, vetting: Vetting
+) -> Reply:
     if body.max_tokens == 0 and not body.echo:
         raise ApiError("`max_tokens` can be 0 only with `echo`.", param="max_tokens")
     given, tokenizer = _prompts(body), profile.tokenizer
@@ -60,7 +65,7 @@ async def prepare_completion(body: CompletionRequest, profile: Profile, limits: 
         profile,
         logprobs=body.logprobs,
         prompt_logprobs=echoed if body.prompt_logprobs is None else body.prompt_logprobs,
-        grammar=requested_grammar(body),
+        grammar=await vetting.approve(requested_grammar(body), limits.vocab_size),
     )
     prompts = [
         await tokenizer.encode(prompt, body.add_special_tokens)

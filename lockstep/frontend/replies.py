@@ -36,6 +36,14 @@ class Reply:
             reply["prompt_logprobs"] = choices[0]["prompt_logprobs"]
         return reply
 
+    def first_chunks(self) -> list[Json]:
+        """A chat's choices are opened in order: OpenAI's client cannot meet them in any other."""
+        opened = range(len(self.choices) if self._chat else 0)
+        chunks = [self.chunk(Delta(index, first=False)) for index in opened]
+        for chunk in chunks:
+            chunk["choices"][0]["delta"]["role"] = "assistant"
+        return chunks
+
     def chunk(self, delta: Delta) -> Json:
         chunk = self._envelope("chat.completion.chunk", [self._choice(delta, streamed=True)])
         if self._stream_options.include_usage:
@@ -98,7 +106,7 @@ class Reply:
 
 
 def _message(delta: Delta, streamed: bool) -> Json:
-    message: Json = {"role": "assistant"} if delta.first else {}
+    message: Json = {} if streamed else {"role": "assistant"}
     message["content"] = None if delta.calls and not delta.text else delta.text
     if delta.reasoning:  # vLLM has used both names.
         message["reasoning"] = message["reasoning_content"] = delta.reasoning

@@ -70,6 +70,7 @@ class Generated(Response):
                                 "headers": STREAM_HEADERS,
                             }
                         )
+                        await write(_events(*reply.first_chunks()))
                     if delta.prompt_scores:  # Spelling them out can take long.
                         await write(_events(await asyncio.to_thread(reply.chunk, delta)))
                     else:

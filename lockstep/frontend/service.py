@@ -16,6 +16,7 @@ from lockstep.frontend.parsing import Body, parse
 from lockstep.frontend.profile import Profile
 from lockstep.frontend.replies import Reply
 from lockstep.frontend.schema import ChatRequest, CompletionRequest
+from lockstep.frontend.vetting import Vetting
 
 log = structlog.get_logger()
 
@@ -28,6 +29,7 @@ class Service:
         self.engine = engine
         self.profile = profile
         self.metrics = Metrics(engine, profile.names[0])
+        self._vetting = Vetting(profile)
         self._log = log.info if log_requests else log.debug
 
     def check_model(self, name: str | None) -> None:
@@ -42,10 +44,10 @@ class Service:
         return body
 
     async def prepare(self, route: str, fields: dict[str, Any]) -> Reply:
-        profile, limits = self.profile, self.engine.limits
+        context = self.profile, self.engine.limits, self._vetting
         if route == CHAT:
-            return await prepare_chat(self.parse(fields, ChatRequest), profile, limits)
-        return await prepare_completion(self.parse(fields, CompletionRequest), profile, limits)
+            return await prepare_chat(self.parse(fields, ChatRequest), *context)
+        return await prepare_completion(self.parse(fields, CompletionRequest), *context)
 
     async def deltas(self, reply: Reply) -> AsyncGenerator[Delta, None]:
         """Closing this early aborts the choices that are still running."""

@@ -76,6 +76,7 @@ class Tokenizer:
 
     async def _run(self, work: Callable[[], list[int]], size: int) -> list[int]:
         if size <= INLINE_BYTES:
+            await asyncio.sleep(0)  # A request may have many such prompts.
             return work()
         if self._queued >= MOST_QUEUED:
             message = f"{MOST_QUEUED} long prompts are waiting to be read. Try again shortly."

@@ -2,12 +2,16 @@
 
 import contextlib
 import mmap
+import sys
 
 import torch
 from torch import Tensor
 
 HUGE_PAGE = 2 << 20
 SLAB = 256 << 20
+PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+# Linux's MAP_NORESERVE. Logits for the largest step would be gigabytes that are never touched.
+UNRESERVED = 0x4000 if sys.platform == "linux" else 0
 
 
 class HugePages:
@@ -19,8 +23,7 @@ class HugePages:
     def take(self, size: int) -> Tensor:
         """`size` is a multiple of a cache line."""
         if size > len(self._rest):
-            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-            memory = mmap.mmap(-1, max(size, SLAB) + HUGE_PAGE, flags=flags)
+            memory = mmap.mmap(-1, max(size, SLAB) + HUGE_PAGE, flags=PRIVATE)
             with contextlib.suppress(AttributeError, OSError):  # Not every kernel has them.
                 memory.madvise(mmap.MADV_HUGEPAGE)
             slab = torch.frombuffer(memory, dtype=torch.uint8)
@@ -44,6 +47,10 @@ class Scratch(dict[tuple[str, int, int, torch.dtype], Tensor]):
     def __missing__(self, key: tuple[str, int, int, torch.dtype]) -> Tensor:
         operation, rows, width, dtype = key
         if (operation, width, dtype) not in self._buffers:
-            self._buffers[operation, width, dtype] = torch.empty(self._max_rows, width, dtype=dtype)
+            size = self._max_rows * width * dtype.itemsize
+            memory = mmap.mmap(-1, size, flags=PRIVATE | UNRESERVED)
+            self._buffers[operation, width, dtype] = torch.frombuffer(memory, dtype=dtype).view(
+                -1, width
+            )
         self[key] = self._buffers[operation, width, dtype].narrow(0, 0, rows)
         return self[key]

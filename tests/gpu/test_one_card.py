@@ -6,7 +6,7 @@ import torch
 from model.kernels.choose import choose_kernels
 from ranks.graphs import GraphedStep
 from scheduler.request import Request, Sampling
-from tests.support.checkpoints import oracle, oracle_logits
+from tests.support.checkpoints import assert_agrees
 from tests.support.kernel_contract import KernelContract
 from tests.support.rig import Answer, Rig, alone, prompt, varied, workload
 
@@ -21,12 +21,7 @@ class TestKernels(KernelContract):
 def test_logits_and_tokens_agree_with_transformers(tiny, kernels):
     requests = [Request(str(length), prompt(length, seed=length), 20) for length in (1, 18, 520)]
     answers = Rig(tiny, device="cuda", kernels=kernels, max_prefill_tokens=200).run(requests)
-    model = oracle(tiny)
-    for request in requests:
-        answer = answers[request.id]
-        wanted = oracle_logits(model, request.prompt, answer.tokens)
-        torch.testing.assert_close(torch.stack(answer.logits), wanted, atol=5e-4, rtol=0)
-        assert answer.tokens == wanted.argmax(1).tolist()
+    assert_agrees(tiny, requests, answers, tolerance=5e-4)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

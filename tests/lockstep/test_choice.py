@@ -12,6 +12,7 @@ from lockstep.frontend.profile import Profile
 from lockstep.frontend.schema import ChatRequest
 from lockstep.frontend.tools import FORMATS
 from lockstep.frontend.tools.format import Call
+from lockstep.frontend.vetting import Vetting
 from lockstep.jobs import Habits
 from ranks.messages import Ready
 from scheduler.request import Output
@@ -37,7 +38,9 @@ def read(profile, text, finish="stop", **fields):
     results = []
     for seed in range(12):
         rng, at, whole = random.Random(seed), 0, None
-        (choice,) = asyncio.run(prepare_chat(body, profile, Ready(VOCAB, 4096))).choices
+        (choice,) = asyncio.run(
+            prepare_chat(body, profile, Ready(VOCAB, 4096), Vetting(profile))
+        ).choices
         while not choice.finish:
             end = at + rng.randint(1, 1 + seed**2)
             delta = choice.read(

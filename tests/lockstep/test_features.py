@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -161,15 +162,23 @@ def test_a_schema_holds_wherever_thinking_ends(server, budget):
     assert bool(getattr(message, "reasoning", "")) == bool(budget)
 
 
-def test_a_slow_grammar_stalls_no_stream(server):
-    slow = {"guided_regex": "(a|b)*a(a|b){2000}" + "|x(\\w{1,99}y){1,99}" * 3000}
-    with ThreadPoolExecutor(1) as pool, server.complete([3], 4000, stream=True) as stream:
-        compiling = pool.submit(server.http.post, "/v1/completions", json={"prompt": "a"} | slow)
-        steps = 0
+CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(3000)} | {"3000": {"type": "null"}}
+
+
+@pytest.mark.parametrize(
+    "fatal",
+    [{"guided_regex": "a?b*" * 30000}, {"guided_json": {"$ref": "#/$defs/0", "$defs": CHAIN}}],
+)
+def test_a_grammar_that_would_hang_or_crash_its_compiler_harms_nobody(server, fatal):
+    with ThreadPoolExecutor(1) as pool:
+        compiling = pool.submit(server.http.post, "/v1/completions", json={"prompt": "a"} | fatal)
+        answered = 0
         while not compiling.done():
-            steps += bool(next(stream))
-        assert compiling.result().status_code in (200, 400)
-    assert steps > 1
+            answered += len(server.tokens([3], 2))
+    assert "too deep, or takes over 3 s" in compiling.result().json()["error"]["message"]
+    assert answered > (10 if "guided_regex" in fatal else 0)
+    fresh = uuid.uuid4().hex
+    assert chat(server, {"guided_choice": [fresh]}).choices[0].message.content == fresh
 
 
 def test_required_and_named_calls(server):

@@ -4,7 +4,7 @@ from transformers.modeling_layers import MtpModel
 
 from model.layers import Head
 from scheduler.request import Request
-from tests.support.checkpoints import oracle, oracle_logits
+from tests.support.checkpoints import assert_agrees, oracle, oracle_logits
 from tests.support.rig import Answer, Rig, prompt
 
 
@@ -12,12 +12,7 @@ from tests.support.rig import Answer, Rig, prompt
 def test_logits_and_greedy_tokens_agree_with_transformers(tiny, kernels):
     requests = [Request(str(length), prompt(length, seed=length), 20) for length in (1, 18, 150)]
     answers = Rig(tiny, kernels=kernels, max_prefill_tokens=64).run(requests)
-    model = oracle(tiny)
-    for request in requests:
-        answer = answers[request.id]
-        wanted = oracle_logits(model, request.prompt, answer.tokens)
-        torch.testing.assert_close(torch.stack(answer.logits), wanted, atol=2e-4, rtol=0)
-        assert answer.tokens == wanted.argmax(1).tolist()
+    assert_agrees(tiny, requests, answers, tolerance=2e-4)
 
 
 @pytest.mark.parametrize("kernels", ["native", "torch"])

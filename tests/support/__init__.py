@@ -1,5 +1,8 @@
 import pytest
 
 pytest.register_assert_rewrite(
-    "tests.support.kernel_contract", "tests.support.processes", "tests.support.rig"
+    "tests.support.checkpoints",
+    "tests.support.kernel_contract",
+    "tests.support.processes",
+    "tests.support.rig",
 )

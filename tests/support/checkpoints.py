@@ -80,6 +80,15 @@ def oracle_logits(model, prompt, tokens):
     return model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
 
 
+def assert_agrees(folder, requests, answers, tolerance):
+    model = oracle(folder)
+    for request in requests:
+        answer = answers[request.id]
+        wanted = oracle_logits(model, request.prompt, answer.tokens)
+        torch.testing.assert_close(torch.stack(answer.logits), wanted, atol=tolerance, rtol=0)
+        assert answer.tokens == wanted.argmax(1).tolist()
+
+
 def save_tokenizer(folder, markers=()):
     """Token 0 ends a turn, 1 starts one, then come the bytes; the last ids are unused."""
     pieces = ["<|end|>", "<|turn|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
