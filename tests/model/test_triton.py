@@ -14,7 +14,7 @@ pytestmark = [
 
 
 class TestInterpreted(KernelContract):
-    long = 260  # Just into a second segment: the interpreter is slow.
+    long = 300  # Just into a second segment: the interpreter is slow.
 
     @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
     def ops(self, request):

@@ -29,7 +29,7 @@ def assert_close(ops, got, wanted):
 class KernelContract:
     """A subclass provides the `ops` fixture."""
 
-    long = 1260
+    long = 1170
 
     @pytest.fixture
     def reference(self, ops):
@@ -62,7 +62,7 @@ class KernelContract:
         run = partial(operands.attention, heads=HEADS[0], block_size=16, lengths=[self.long])
         whole = run(ops, chunk=130)
         assert_close(ops, whole, run(reference, chunk=130))
-        assert torch.equal(run(ops, chunk=250), whole)  # Its last step has ten rows.
+        assert torch.equal(run(ops, chunk=145), whole)  # Its last step has ten rows.
 
     @pytest.mark.parametrize(
         "settings",
