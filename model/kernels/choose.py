@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from importlib.metadata import version
 
 import structlog
 import torch
@@ -50,6 +51,8 @@ def _obstacle(name: str, device: torch.device) -> str | None:
         return "the C++ kernels were not built; install a C++17 compiler and reinstall Lockstep"
     if name == "triton" and not importlib.util.find_spec("triton"):
         return "Triton is not installed"
+    if name == "triton" and device.type == "cpu" and version("triton").startswith("3.6."):
+        return "on a CPU they need Triton 3.7 or later, whose interpreter runs on current NumPy"
     on_card = name == "triton" and device.type == "cuda"
     if on_card and torch.cuda.get_device_capability(device) < OLDEST_CARD:
         return "the Triton kernels need a card of compute capability 8.0 or later"

@@ -4,7 +4,7 @@ from tests.support.checkpoints import oracle, oracle_logits
 from tests.support.processes import Server
 from tests.support.rig import prompt
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.7")
 
 
 def test_interpreted_triton_kernels_on_two_gloo_ranks_give_transformers_tokens(glm):

@@ -6,7 +6,7 @@ import torch
 from model.kernels.choose import choose_kernels
 from tests.support.kernel_contract import KernelContract
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.7")
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them on the card"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
