@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -29,7 +31,7 @@ def test_sizes_and_drills_are_parsed():
 def test_a_bad_value_is_named(line, capsys):
     with pytest.raises(SystemExit):
         options(line)
-    assert f"argument {line.split()[0]}: expected" in capsys.readouterr().err
+    assert re.search(rf"argument {line.split()[0]}\S*: expected", capsys.readouterr().err)
 
 
 def test_generate_works_beside_a_users_own_model_py(granite, tmp_path):
