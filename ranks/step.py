@@ -58,7 +58,8 @@ class Executor:
         outcomes = self.cross_check.exchange(layout, digest, results)
 
         if self._tracing:
-            verdicts = [layout.claim(i, results.tolist()).verdict for i in range(len(outcomes))]
+            values = results.tolist()
+            verdicts = [layout.claim(i, values).verdict for i in range(len(outcomes))]
             log.debug("step", collectives=self.group.trace, verdicts=verdicts)
         return plan, outcomes
 

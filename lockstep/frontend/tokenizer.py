@@ -11,6 +11,7 @@ from tokenizers.decoders import ByteLevel
 from transformers import AutoTokenizer
 
 from lockstep.frontend.errors import ApiError
+from scheduler.request import Code, Failure
 
 # Longer inputs queue for one thread, where they hold up neither streams nor short prompts.
 INLINE_BYTES = 8192
@@ -80,7 +81,7 @@ class Tokenizer:
             return work()
         if self._queued >= MOST_QUEUED:
             message = f"{MOST_QUEUED} long prompts are waiting to be read. Try again shortly."
-            raise ApiError(message, 429, "queue_full")
+            raise ApiError.of(Failure(Code.QUEUE_FULL, message))
         self._queued += 1
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)

@@ -8,7 +8,7 @@ from asyncio.subprocess import PIPE, Process
 from lockstep.frontend import trial
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.profile import Profile
-from scheduler.request import Code
+from scheduler.request import Code, Failure
 
 MOST_WAITING = 256
 REMEMBERED = 128
@@ -30,13 +30,13 @@ class Vetting:
         verdict = self._verdicts.get(text) or await self._queue(text, vocab_size)
         if "problem" in verdict:
             message = f"The grammar or schema cannot be used: {verdict['problem']}"
-            raise ApiError(message, code=Code.INVALID_GRAMMAR.value)
+            raise ApiError.of(Failure(Code.INVALID_GRAMMAR, message))
         return verdict["source"]
 
     async def _queue(self, text: str, vocab_size: int) -> dict[str, str]:
         if self._waiting >= MOST_WAITING:
             message = f"{MOST_WAITING} grammars are waiting to be compiled. Try again shortly."
-            raise ApiError(message, 429, Code.QUEUE_FULL.value)
+            raise ApiError.of(Failure(Code.QUEUE_FULL, message))
         self._waiting += 1
         try:
             # Shielded: a caller that left mid-trial would leave its verdict for the next to read.
