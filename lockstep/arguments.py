@@ -24,6 +24,13 @@ def whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     return parse
 
 
+def batch_size(text: str) -> int | str:
+    try:
+        return text if text == "auto" else whole(1, 4096)(text)
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentTypeError(f"{error}, or auto") from None
+
+
 def number(least: float, most: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
@@ -90,18 +97,18 @@ def _engine_options() -> argparse.ArgumentParser:
         help="at most this many in a step; with a named method, draft whenever possible")
     add("--max-seq-len", "--max-model-len", type=whole(2), metavar="N",
         help="prompt and answer together (default: the model's, or what fits)")
-    add("--max-batch-size", "--max-num-seqs", type=whole(1, 4096), metavar="N",
+    add("--max-batch-size", "--max-num-seqs", type=batch_size, metavar="N|auto",
         help=f"sequences running at once (default: {usual.max_batch_size})")
     add("--max-queue-size", type=whole(0), metavar="N",
         help=f"requests waiting; more get a 429 (default: {usual.max_queue_size})")
     add("--max-prefill-tokens", "--max-num-batched-tokens", type=whole(1, 2**17), metavar="N",
-        help="rows in one step (default: 1024 on CPU, 8192 on CUDA)")
+        help="prompt rows in one step (default: 1024 on CPU, 8192 on CUDA)")
     add("--block-size", type=whole(1, 1024), metavar="N",
         help=f"tokens in a KV block (default: {usual.block_size})")
     add("--kv-cache-memory-bytes", type=byte_count, metavar="SIZE",
         help="for each rank (default: 2GiB on CPU, what is left of a card's share)")
     add("--gpu-memory-utilization", type=number(0.01, 1), metavar="SHARE",
-        help=f"of a card, for weights and KV cache (default: {usual.gpu_memory_utilization})")
+        help=f"of a card or a host, for all of the plan (default: {usual.gpu_memory_utilization})")
     add("--enable-prefix-caching", action=flag, help="reuse shared prefixes (default: on)")
     add("--shared-memory", action=flag, help="between ranks on one host (default: on)")
     add("--enforce-eager", action="store_true", help="do not capture CUDA graphs")
@@ -112,10 +119,23 @@ def _engine_options() -> argparse.ArgumentParser:
     add("--log-level", choices=["debug", "info", "warning", "error"], default="info")
     add("--log-format", choices=["text", "json"], default="text")
 
+    add = parser.add_argument_group("recurrent layers").add_argument
+    add("--ssm-rollback-mode", choices=["snapshot", "replay"],
+        help="undo rejected drafts from a state for each, or by running the rest again")
+    add("--ssm-h-dtype", choices=["f32", "f16-pool"],
+        help="f16-pool halves the stored state, and is lossy")
+    add("--ssm-cache-slots", type=whole(0, 65536), metavar="N",
+        help=f"states kept for prefix-cache hits (default: {usual.ssm_cache_slots})")
+    add("--ssm-decode-ring-slots", type=whole(0, 1024), metavar="N",
+        help="pin the states kept for the watchdog, for each sequence (default: 8, or what fits)")
+
     add = parser.add_argument_group("requests").add_argument
+    add("--content-loop-watchdog", action=flag,
+        help="rewind or end an answer that repeats itself (default: off)")
     add("--served-model-name", nargs="+", metavar="NAME", help="for clients (default: MODEL)")
     add("--chat-template", type=template, metavar="FILE", help="a Jinja file, or the text itself")
-    add("--tool-call-parser", choices=["granite", "glm45"], help="(default: the family's)")
+    add("--tool-call-parser", choices=["granite", "glm45", "hermes", "qwen3_coder"],
+        help="(default: the family's)")
     add("--enable-auto-tool-choice", action="store_true", help="always on; accepted as in vLLM")
     add("--reasoning-parser", choices=["glm45", "deepseek_r1", "qwen3", "none"],
         help="each means <think> tokens (default: on where the tokenizer has them)")
@@ -150,6 +170,14 @@ def build_parser() -> argparse.ArgumentParser:
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=whole(0, 65535), default=8000, help="0 takes a free one (default: 8000)")
 
+    add = command("plan", "Show whether a model fits, and where its memory goes.", engine=True)
+    add("positional_model", nargs="?", metavar="MODEL", help=MODEL_HELP)
+    add("--model", default=DEFAULT_MODEL, help="the same as MODEL")
+    add("--device-memory", type=byte_count, metavar="SIZE", help="plan for empty cards this large")
+    add("--json", action="store_true", help="print the plan as JSON")
+    for name in ("--host", "--port", "--api-key"):  # So that a line for `serve` works unchanged.
+        add(name, nargs="+" if name == "--api-key" else None, help=argparse.SUPPRESS)
+
     add = command("generate", "Answer one prompt, or a file of requests.", engine=True)
     add("prompt", nargs="?", metavar="PROMPT")
     add("--input", "-i", metavar="FILE", help="requests in OpenAI's batch format")
@@ -166,7 +194,17 @@ def build_parser() -> argparse.ArgumentParser:
     add("--llama-bin", type=Path, metavar="DIR", help="holds llama-bench and llama-batched-bench")
     add("--gguf", type=Path, metavar="FILE", help="the same weights, for llama.cpp")
     add("--threads", type=whole(1, 256), metavar="N", help="in all (default: the cores)")
-    add("--suite", choices=["all", "speed", "sampling"], default="all")
+    add(
+        "--suite",
+        choices=["usual", "speed", "sampling", "limit", "memory"],
+        default="usual",
+        help="usual is speed and sampling; limit and memory are for a CPU",
+    )
+    add(
+        "--random",
+        choices=["qwen3_next", "granitemoehybrid"],
+        help="in place of MODEL, a hybrid of real widths with random weights",
+    )
     add("--runs", type=whole(1, 100), default=5, metavar="N", help="(default: 5)")
     return parser
 

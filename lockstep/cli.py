@@ -14,6 +14,7 @@ import msgspec
 from lockstep import logs
 from lockstep.arguments import build_parser, options_from
 from lockstep.jobs import Answer, BatchJob, Habits, Job, Serve
+from ranks.options import Options
 
 
 def main() -> NoReturn:
@@ -33,6 +34,8 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if arguments.command == "bench":
         if bool(arguments.llama_bin) != bool(arguments.gguf):
             parser.error("--llama-bin and --gguf go together")
+        if arguments.url and (arguments.random or arguments.suite in ("limit", "memory")):
+            parser.error("--random and the suites limit and memory start their own servers")
         from lockstep.bench.run import bench
 
         return bench(arguments)
@@ -40,6 +43,8 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     options = options_from(arguments)
     if options.num_drafts and options.speculative == "off":
         parser.error("--num-drafts cannot go with --speculative off")
+    if arguments.command == "plan":
+        return _plan(parser, arguments, options)
     job = Job(
         _serving(arguments) if arguments.command == "serve" else _generating(parser, arguments),
         msgspec.convert({"served_model_name": [options.model]} | vars(arguments), Habits),
@@ -62,6 +67,16 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         from lockstep.rank import run_rank
 
     return run_rank(options, job)
+
+
+def _plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace, options: Options) -> int:
+    if arguments.device_memory and (options.device == "cpu" or options.kernels == "native"):
+        parser.error("--device-memory plans for cards, so not for --device cpu or --kernels native")
+    logs.configure(logs.LogSettings(arguments.log_level, arguments.log_format))
+    with _permanent():
+        from lockstep.plan import show_plan
+
+    return show_plan(options, arguments.ranks or 1, arguments.device_memory, arguments.json)
 
 
 @contextmanager

@@ -32,6 +32,7 @@ class Habits(msgspec.Struct, frozen=True):
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     force_greedy: bool = False
+    content_loop_watchdog: bool = False
 
 
 class Job(msgspec.Struct, frozen=True):

@@ -15,6 +15,7 @@ from ranks.messages import Ready
 from ranks.options import Options
 from ranks.startup import Startup, StartupError
 from scheduler.request import Code, Failure
+from scheduler.scheduler import Scheduler
 
 log = structlog.get_logger()
 
@@ -51,18 +52,17 @@ def _serve(startup: Startup, front: FrontEnd | None) -> None:
     executor = startup.load()
     limits = startup.limits
 
-    def greet(front: FrontEnd) -> Compiler:
+    def greet(front: FrontEnd) -> tuple[Compiler, Scheduler]:
         hello = front.await_hello()
-        return Compiler(hello.tokenizer_json, hello.eos_tokens, limits.vocab_size)
+        compiler = Compiler(hello.tokenizer_json, hello.eos_tokens, limits.vocab_size)
+        return compiler, startup.scheduler(hello.enders)
 
-    compiler = startup.together(lambda: greet(front) if front else None)
+    greeted = startup.together(lambda: greet(front) if front else None)
     startup.finish()
-    if front is None or compiler is None:
+    if front is None or greeted is None:
         follow(executor)
         return
-    timeout = startup.options.step_timeout
-    leader = Leader(executor, startup.scheduler(), compiler, front.link, timeout)
-    front.link.send(
-        Ready(limits.vocab_size, limits.max_seq_len, limits.max_batch_size, limits.max_queue_size)
-    )
+    compiler, scheduler = greeted
+    leader = Leader(executor, scheduler, compiler, front.link, startup.options.step_timeout)
+    front.link.send(Ready(*(getattr(limits, name) for name in Ready.__struct_fields__)))
     leader.run()

@@ -16,6 +16,22 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Scan:
+    """How recurrent layers walk each sequence's rows, from stop to stop.
+
+    A state is a place in the layers' pools. Where those hold float16, a stage is one of two
+    float32 places that carry a prompt's state between its chunks. -1 means none.
+    """
+
+    walks: Tensor  # [sequences, 3] first row, the stage to start from, first stop
+    sources: Tensor  # [sequences] the state to start from
+    counts: Tensor  # [sequences] how many stops; with none, the sequence is left alone
+    # [stops, 4] the row that it comes before, the state and the stage to write, and whether the
+    # walk goes on from the state as it is stored.
+    stops: Tensor
+
+
+@dataclass(frozen=True)
 class Rows:
     """A row at position -1 is masked: it attends to nothing, caches nothing and uses no expert."""
 
@@ -26,6 +42,8 @@ class Rows:
     spans: Tensor  # [spans, 2] first row and count: at most SPAN_ROWS rows of one sequence
     blocks: Tensor  # The block tables, end to end.
     runs: list[Run]
+    scan: Scan | None = None  # For a model with recurrent layers.
+    replayed: Tensor | None = None  # The drafts' rows, if those layers replay accepted drafts.
 
 
 @dataclass(frozen=True)
@@ -42,6 +60,8 @@ class Batch:
     capacity: Tensor  # Positions that its block table has room for.
     most_drafts: int
     most_proposed: int
+    block_size: int
+    undo: Scan | None = None  # What the verdicts complete into a commit: see `Decoder.commit`.
 
 
 class Verdicts(NamedTuple):

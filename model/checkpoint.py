@@ -9,6 +9,8 @@ from torch import Tensor
 
 from model.errors import ModelError
 
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 SAMPLES = 64
 SAMPLE_BYTES = 4096
 
@@ -31,12 +33,8 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def read(self, name: str, shape: tuple[int, ...], part: int | slice = slice(None)) -> Tensor:
-        """`part` of the first dimension; no other part of the file is read.
-
-        The file is mapped only while the result lives. One mapping kept for the whole load would
-        leave every page that was read resident, beside its packed copy.
-        """
+    def locate(self, name: str, shape: tuple[int, ...]) -> Path:
+        """The file that holds the tensor, if it is there and has that shape."""
         if name not in self._tensors:
             raise ModelError(f"The checkpoint in {self.folder} has no tensor {name}.")
         path, found = self._tensors[name]
@@ -44,7 +42,15 @@ class Checkpoint:
             raise ModelError(
                 f"{name} has shape {list(found)}, but config.json implies {list(shape)}."
             )
-        with safe_open(path, "pt") as file:
+        return path
+
+    def read(self, name: str, shape: tuple[int, ...], part: int | slice = slice(None)) -> Tensor:
+        """`part` of the first dimension; no other part of the file is read.
+
+        The file is mapped only while the result lives. One mapping kept for the whole load would
+        leave every page that was read resident, beside its packed copy.
+        """
+        with safe_open(self.locate(name, shape), "pt") as file:
             tensor: Tensor = file.get_slice(name)[part]
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise ModelError(f"{name} is {tensor.dtype}: quantised weights are not supported.")
@@ -62,14 +68,28 @@ class Checkpoint:
         return digest.hexdigest()[:16]
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
+def read_index(folder: Path) -> dict[str, Path]:
+    """Each tensor's file, if the checkpoint is in shards."""
+    index = folder / INDEX
     if not index.exists():
-        raise ModelError(f"{folder} has neither {single.name} nor {index.name}.")
+        return {}
     try:
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-        return [folder / name for name in sorted(names)]
+        files = json.loads(index.read_bytes())["weight_map"]
+        return {name: folder / file for name, file in files.items()}
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ModelError(f"{index} is not a valid index ({error!r}).") from None
+
+
+def has_weights(folder: Path) -> bool:
+    if (folder / SINGLE).exists():
+        return True
+    shards = set(read_index(folder).values())
+    return bool(shards) and all(shard.exists() for shard in shards)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    if not (shards := read_index(folder)):
+        raise ModelError(f"{folder} has neither {SINGLE} nor {INDEX}.")
+    return sorted(set(shards.values()))

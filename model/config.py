@@ -1,6 +1,7 @@
 """Reads config.json, and refuses what the layers would otherwise compute wrongly."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,18 @@ from transformers import AutoConfig
 from model.errors import ModelError
 from model.families import FAMILIES
 
+MOST_TAPS = 16  # Mirrored in csrc/recurrent.h.
+LAYER_TYPES = {"full_attention", "linear_attention"}
+# The keys that give a recurrent layer's key heads, value heads and convolution width.
+RECURRENT_KEYS = (
+    ("linear_num_key_heads", "linear_num_value_heads", "linear_conv_kernel_dim"),
+    ("mamba_n_groups", "mamba_n_heads", "mamba_d_conv"),
+)
+MTP_KEYS = ("num_mtp_layers", "num_nextn_predict_layers", "mtp_num_hidden_layers")
+
 
 def read_config(folder: Path, ranks: int) -> Any:
+    """The language model's part of it."""
     path = folder / "config.json"
     try:
         family = json.loads(path.read_bytes())["model_type"]
@@ -19,21 +30,28 @@ def read_config(folder: Path, ranks: int) -> Any:
             raise ModelError(
                 f"The model family {family!r} is not supported. Supported: {', '.join(FAMILIES)}."
             )
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except ModelError:
         raise
     except Exception as error:  # Transformers validates fields with errors of many types.
         raise ModelError(f"Cannot read {path}: {type(error).__name__}: {error}") from None
 
+    config = whole.get_text_config()
+    config.dtype = config.dtype or whole.dtype
+    config.tie_word_embeddings = whole.tie_word_embeddings
+    config.quantization_config = getattr(whole, "quantization_config", None)
+    unlimited = (0.0, math.inf)
     supported = {
         "hidden_act": (config.hidden_act, "silu"),
         "rope_type": (config.rope_parameters["rope_type"], "default"),
-        "quantization_config": (getattr(config, "quantization_config", None), None),
+        "time_step_limit": (getattr(config, "time_step_limit", None) or unlimited, unlimited),
     }
     for key, (found, wanted) in supported.items():
         if found != wanted:
             raise ModelError(f"{path} has {key} {found!r}, which is not supported.")
     experts = getattr(config, FAMILIES[family].experts_key)
+    if not experts:
+        raise ModelError(f"{path} has no experts. Lockstep serves mixture-of-experts models only.")
     if ranks > experts:
         raise ModelError(
             f"There are {ranks} ranks but only {experts} experts. Use at most {experts} ranks."
@@ -45,7 +63,23 @@ def read_config(folder: Path, ranks: int) -> Any:
         raise ModelError(f"{path} routes to {config.num_experts_per_tok} of {eligible} experts.")
     if config.num_attention_heads % config.num_key_value_heads:
         raise ModelError(f"{path} has a number of query heads that its KV heads do not divide.")
+    _check_recurrent(config, path)
     return config
+
+
+def _check_recurrent(config: Any, path: Path) -> None:
+    if unknown := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
+        raise ModelError(f"{path} has layers of type {min(unknown)!r}, which is not supported.")
+    for keys in RECURRENT_KEYS:
+        key_heads, heads, taps = (getattr(config, key, 1) or 0 for key in keys)
+        if min(key_heads, heads) < 1 or heads % key_heads:
+            raise ModelError(f"{path} has {keys[0]} {key_heads}, which must divide {keys[1]}.")
+        if not 1 <= taps <= MOST_TAPS:
+            raise ModelError(f"{path} has {keys[2]} {taps}, but 1 to {MOST_TAPS} are supported.")
+
+
+def announces_mtp(config: Any) -> bool:
+    return any(getattr(config, key, 0) for key in MTP_KEYS)
 
 
 def choose_dtype(name: str, config: Any) -> torch.dtype:

@@ -1,12 +1,14 @@
 """A loaded model, as the step sees it: the same for every family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from model.batch import Rows
+from model.batch import Batch, Rows
 from model.drafters.mtp import MTP
-from model.layers import Attention, Embedding, Head, Stack
+from model.footprint import Footprint
+from model.layers import Embedding, Head, Stack
+from model.mixers import Mixer, Pools
 
 
 @dataclass
@@ -22,7 +24,36 @@ class Decoder:
         return stream, self.stack(stream, rows)
 
     @property
-    def stateful(self) -> list[Attention]:
-        """The layers that keep something for each sequence, the drafter's included."""
+    def mixers(self) -> list[Mixer]:
+        """The drafter's are included."""
         layers = self.stack.layers + (self.drafter.stack.layers if self.drafter else [])
         return [layer.mixer for layer in layers]
+
+    def footprint(self) -> Footprint:
+        return self.stack.footprint() + (self.drafter.footprint() if self.drafter else Footprint())
+
+    def allocate(self, pools: Pools) -> None:
+        for mixer in self.mixers:
+            mixer.allocate(pools)
+
+    def commit(self, batch: Batch, accepted: Tensor) -> None:
+        """Take the rejected drafts out of recurrent state, without reading `accepted` on the host.
+
+        To replay, the slot was left before the drafts, and now walks the accepted ones. Otherwise
+        it was left after them all, and on a reject takes the state kept before that draft.
+        """
+        if (scan := batch.undo) is None:
+            return
+        if batch.rows.replayed is not None:
+            scan = replace(scan, counts=accepted)
+        else:
+            rejected = (accepted < batch.drafts).int()
+            scan = replace(scan, sources=scan.sources + accepted, counts=rejected)
+        for mixer in self.mixers:
+            mixer.commit(scan)
+
+    def disturb(self, block: int, state: int) -> None:
+        """For a drill: recurrent state if there is any, and otherwise a block of KV cache."""
+        recurrent = [mixer for mixer in self.mixers if mixer.footprint().recurrent_layers]
+        for mixer in recurrent or self.mixers:
+            mixer.disturb(block, state)

@@ -9,10 +9,16 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from model.errors import ModelError
 
 DESCRIPTION = ["*.json", "*.txt", "*.jinja", "*.model"]
+SHAPES = ["config.json", "*.index.json"]
 WEIGHTS = ["model*.safetensors"]
 
 
-def fetch_description(model: str, revision: str | None = None, cache: str | None = None) -> Path:
+def fetch_description(
+    model: str,
+    revision: str | None = None,
+    cache: str | None = None,
+    files: list[str] = DESCRIPTION,
+) -> Path:
     """The folder with everything but the weights, so that a refusal costs no long download."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -23,7 +29,7 @@ def fetch_description(model: str, revision: str | None = None, cache: str | None
         validate_repo_id(model)
     except HFValidationError:
         raise ModelError(f"The model folder {model} does not exist.") from None
-    return _download(model, DESCRIPTION, revision, cache)
+    return _download(model, files, revision, cache)
 
 
 def fetch_weights(model: str, folder: Path, cache: str | None = None) -> None:

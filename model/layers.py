@@ -1,7 +1,6 @@
 """The layers that families are put together from."""
 
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,52 +8,10 @@ from torch import Tensor
 from collectives.experts import share
 from collectives.group import Group
 from model.batch import Rows
+from model.footprint import Footprint, buffer, product
 from model.kernels.reference import Kernels
-from model.kernels.types import Experts, Heads, KVCache, Matrix, Norm, Routing
-
-# Vector loads may run this many values past the last block.
-CACHE_SLACK = 64
-
-
-@lru_cache(maxsize=1)
-def rotary_table(dim: int, theta: float, length: int, device: torch.device) -> Tensor:
-    # The angles round to float32, as they did in training.
-    frequencies = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
-    angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies).double()
-    return torch.cat([angles.cos(), angles.sin()], 1).float().to(device)
-
-
-@dataclass(slots=True)
-class Attention:
-    ops: Kernels
-    heads: Heads
-    qkv: Matrix
-    out: Matrix
-    norms: tuple[Norm, Norm] | None
-    cache: KVCache = field(init=False)
-
-    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
-        qkv = self.ops.linear(x, self.qkv)
-        mixed = self.ops.attention(qkv, rows, self.heads, self.norms, self.cache)
-        return self.ops.linear(mixed, self.out)
-
-    @property
-    def token_bytes(self) -> int:
-        return 2 * self.heads.kv * self.heads.dim * self.ops.dtype.itemsize
-
-    def allocate(self, blocks: int, block_size: int, positions: int) -> None:
-        """Nothing is written, so on the host a block costs memory only once it is used."""
-        heads, ops = self.heads, self.ops
-        shape = torch.Size((2, blocks + 1, heads.kv, block_size, heads.dim))
-        storage = torch.empty(shape.numel() + CACHE_SLACK, dtype=ops.dtype, device=ops.device)
-        keys, values = storage[: shape.numel()].view(shape)
-        rotary = rotary_table(heads.rotary_dim, heads.rope_theta, positions, ops.device)
-        self.cache = KVCache(keys, values, rotary, block_size)
-
-    def disturb(self, block: int) -> None:
-        """Corrupt what is cached in one block, for a drill."""
-        self.cache.keys[block].neg_()
-        self.cache.values[block].neg_()
+from model.kernels.types import Experts, Matrix, Norm, Routing
+from model.mixers import Mixer
 
 
 @dataclass(slots=True)
@@ -62,9 +19,17 @@ class MLP:
     ops: Kernels
     gate_up: Matrix
     down: Matrix
+    gate: Matrix | None = None  # To one value, whose sigmoid scales the whole output.
 
     def __call__(self, x: Tensor, rows: Rows) -> Tensor:
-        return self.ops.linear(self.ops.gated(x, self.gate_up), self.down)
+        inner = self.ops.gated(x, self.gate_up)
+        if self.gate:
+            inner = self.ops.gate(inner, self.ops.linear(x, self.gate))
+        return self.ops.linear(inner, self.down)
+
+    def footprint(self) -> Footprint:
+        inner = buffer("gated", self.gate_up.outputs, self.ops.dtype)
+        return inner + product(self.gate) + product(self.down)
 
 
 @dataclass(slots=True)
@@ -81,11 +46,18 @@ class MoE:
         total = self.group.sum(self.ops.experts(x, ids, shares, self.experts))
         return total.add_(self.shared(x, rows)) if self.shared else total
 
+    def footprint(self) -> Footprint:
+        top_k = self.routing.top_k
+        own = Footprint(choices=top_k, inner=self.experts.inner) + product(self.router)
+        own += buffer("route", top_k, torch.int32) + buffer("route", top_k, torch.float32)
+        own += buffer("experts", self.experts.width, torch.float64)
+        return own + self.shared.footprint() if self.shared else own
+
 
 @dataclass(slots=True)
 class Layer:
     mixer_norm: Norm
-    mixer: Attention
+    mixer: Mixer
     mlp_norm: Norm
     mlp: MLP | MoE
 
@@ -106,6 +78,11 @@ class Stack:
             delta = layer.mixer(add_norm(stream, delta, scale, layer.mixer_norm), rows)
             delta = layer.mlp(add_norm(stream, delta, scale, layer.mlp_norm), rows)
         return add_norm(stream, delta, scale, self.norm)
+
+    def footprint(self) -> Footprint:
+        normed = buffer("add_norm", len(self.norm.weight), self.ops.dtype)
+        parts = (part for layer in self.layers for part in (layer.mixer, layer.mlp))
+        return sum((part.footprint() for part in parts), normed)
 
 
 @dataclass(slots=True)

@@ -11,6 +11,7 @@ from model.batch import Batch
 from model.decoder import Decoder
 from ranks.results import pack_results
 from ranks.staging import stage
+from scheduler.limits import Limits
 from scheduler.plan import StepPlan
 
 CHECK_SECONDS = 0.25
@@ -24,14 +25,14 @@ class Verified(NamedTuple):
 
 
 class DeviceStep:
-    def __init__(self, group: Group, decoder: Decoder, block_size: int) -> None:
+    def __init__(self, group: Group, decoder: Decoder, limits: Limits) -> None:
         self.group = group
         self.decoder = decoder
-        self.block_size = block_size
+        self.limits = limits
         self.ops = decoder.stack.ops
 
     def stage(self, plan: StepPlan) -> Batch:
-        return stage(plan, self.block_size, self.ops.device)
+        return stage(plan, self.limits.block_size, self.ops.device, self.limits.states)
 
     def verify(self, batch: Batch) -> Verified:
         stream, hidden = self.decoder(batch.rows)
@@ -42,8 +43,9 @@ class DeviceStep:
         return Verified(hidden, prints, scores, self.decoder.head.argmax(scores))
 
     def propose(self, batch: Batch, verified: Verified) -> Tensor:
-        """Take this rank's own verdicts and draft from them."""
+        """Take this rank's own verdicts, commit them, and draft from them."""
         verdicts = self.ops.judge(verified.picks, batch)
+        self.decoder.commit(batch, verdicts.accepted)
         drafter = self.decoder.drafter
         drafts = drafter(verified.hidden, batch, verdicts) if drafter else []
         return pack_results(verified.prints, verified.picks, verdicts, drafts)

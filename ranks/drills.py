@@ -39,9 +39,8 @@ class Drills:
     def disturb_state(self, plan: StepPlan) -> None:
         for drill, entry, _ in self._candidates(plan):
             # A block that is partly filled is in no other table, and not in the prefix cache.
-            if drill.kind == "state" and entry.start % self._block_size:
-                for layer in self._decoder.stateful:
-                    layer.disturb(entry.blocks[entry.start // self._block_size])
+            if drill.kind == "state" and entry.start % self._block_size and not entry.fresh:
+                self._decoder.disturb(entry.blocks[entry.start // self._block_size], entry.slot)
                 self._fired(drill, entry)
 
     def disturb_picks(self, plan: StepPlan, picks: Tensor) -> None:

@@ -23,6 +23,9 @@ class Grammar:
         self._vocab_size = vocab_size
         self.allowed()  # The first mask does much of the work.
 
+    def restart(self) -> None:
+        self._matcher.reset()
+
     def push(self, token: int) -> None:
         if token not in self._ends:  # With ignore_eos, ends repeat.
             self._matcher.consume_token(token)

@@ -20,17 +20,17 @@ from model.batch import Batch
 from model.decoder import Decoder
 from ranks.device import DeviceStep, Verified
 from ranks.staging import ALIGNMENT, lay_out
+from scheduler.limits import Limits
 from scheduler.plan import StepPlan
-from scheduler.scheduler import Limits
 
 MOST_ROWS = 512
 
 T = TypeVar("T")
 
 
-def graph_sizes(limits: Limits) -> list[int]:
+def graph_sizes(token_budget: int) -> list[int]:
     """Powers of two: masked rows cost very little. Short prompts fit too."""
-    rows = min(limits.token_budget, MOST_ROWS)
+    rows = min(token_budget, MOST_ROWS)
     return [min(1 << power, rows) for power in range((rows - 1).bit_length() + 1)]
 
 
@@ -51,16 +51,17 @@ class Captured:
 class GraphedStep(DeviceStep):
     @torch.inference_mode()
     def __init__(self, group: Group, decoder: Decoder, limits: Limits, num_drafts: int) -> None:
-        super().__init__(group, decoder, limits.block_size)
+        super().__init__(group, decoder, limits)
         self._pool: Any = None
         self._captured: dict[int, Captured] = {}
         self._current: Captured | None = None
-        self._sizes = graph_sizes(limits)
+        self._sizes = graph_sizes(limits.token_budget)
+        self._num_drafts = num_drafts
         tables = limits.max_batch_size * math.ceil(limits.max_seq_len / limits.block_size)
         # The largest first, so that the others fit in the memory that it leaves in the pool.
         for size in reversed(self._sizes):
-            staged = lay_out(StepPlan(0), self.block_size)
-            staged.pad(size)
+            staged = lay_out(StepPlan(0), limits.block_size, limits.states)
+            staged.pad(size, self.limits.max_batch_size, self._num_drafts)
             flat = staged.flat()
             if not self._captured:
                 self._inputs = flat.new_zeros(len(flat) + tables + ALIGNMENT).to(self.ops.device)
@@ -76,8 +77,8 @@ class GraphedStep(DeviceStep):
         self._current = self._captured.get(size)
         if self._current is None:
             return super().stage(plan)
-        staged = lay_out(plan, self.block_size)
-        staged.pad(size)
+        staged = lay_out(plan, self.limits.block_size, self.limits.states)
+        staged.pad(size, self.limits.max_batch_size, self._num_drafts)
         flat = staged.flat()
         self._inputs[: len(flat)].copy_(flat, non_blocking=True)
         return self._current.batch

@@ -5,36 +5,48 @@ import torch
 
 from ranks.device import DeviceStep, Verified
 from ranks.sampling import Sampler
-from scheduler.plan import StepPlan
+from scheduler.plan import Entry, StepPlan
 
-# A prompt's logits exist only this many rows at a time.
-PROMPT_ROWS = 64
+# Whole rows of logits exist only this many at a time. One entry's scored rows are fewer.
+LOGIT_ROWS = 32
 
 
 def pick_on_host(
     plan: StepPlan, verified: Verified, device: DeviceStep, sampler: Sampler | None
 ) -> None:
     """Replace the argmaxes of unarmed rows by rank 0's picks."""
-    places: list[int] = []
-    unarmed, first = [], 0
+    pieces = _unarmed(plan)
+    if not pieces:
+        return
+    picks: list[int] = []
+    indexes = []
+    for entries, places in pieces:
+        indexes.append(torch.tensor(places).to(verified.picks.device, non_blocking=True))
+        adjacent = places[-1] - places[0] < len(places)
+        scores = verified.scores[slice(places[0], places[-1] + 1) if adjacent else indexes[-1]]
+        logits = device.decoder.head.logits(scores)
+        if sampler:
+            rows = device.read(logits).numpy()
+            for entry in entries:
+                picks += sampler.picks(entry, rows[: entry.scored])
+                rows = rows[entry.scored :]
+    picks = msgspec.msgpack.decode(device.group.broadcast(msgspec.msgpack.encode(picks)))
+    on_device = torch.tensor(picks, dtype=torch.int32).to(verified.picks.device, non_blocking=True)
+    verified.picks.index_copy_(0, torch.cat(indexes), on_device)
+
+
+def _unarmed(plan: StepPlan) -> list[tuple[list[Entry], list[int]]]:
+    """The entries that need picks, with their places among the scored rows, in pieces."""
+    pieces: list[tuple[list[Entry], list[int]]] = []
+    first = 0
     for entry in plan.entries:
         if entry.scored and not entry.armed:
-            unarmed.append(entry)
-            places += range(first, first + entry.scored)
+            if not pieces or len(pieces[-1][1]) + entry.scored > LOGIT_ROWS:
+                pieces.append(([], []))
+            pieces[-1][0].append(entry)
+            pieces[-1][1].extend(range(first, first + entry.scored))
         first += entry.scored
-    if not unarmed:
-        return
-    index = torch.tensor(places).to(verified.picks.device, non_blocking=True)
-    scores = verified.scores[:first] if len(places) == first else verified.scores[index]
-    logits = device.decoder.head.logits(scores)
-    picks: list[int] = []
-    if sampler:
-        rows = device.read(logits).numpy()
-        for entry in unarmed:
-            picks += sampler.picks(entry, rows[len(picks) : len(picks) + entry.scored])
-    picks = msgspec.msgpack.decode(device.group.broadcast(msgspec.msgpack.encode(picks)))
-    on_host = torch.tensor(picks, dtype=torch.int32)
-    verified.picks.index_copy_(0, index, on_host.to(index.device, non_blocking=True))
+    return pieces
 
 
 def score_prompts(
@@ -43,8 +55,8 @@ def score_prompts(
     """After the picks, since the head may reuse the buffer that holds `verified.scores`."""
     head, row = device.decoder.head, 0
     for entry in plan.entries:
-        for done in range(0, entry.prompt_rows, PROMPT_ROWS):
-            hidden = verified.hidden[row + done : row + min(done + PROMPT_ROWS, entry.prompt_rows)]
+        for done in range(0, entry.prompt_rows, LOGIT_ROWS):
+            hidden = verified.hidden[row + done : row + min(done + LOGIT_ROWS, entry.prompt_rows)]
             logits = head.logits(head(hidden))
             if sampler:
                 sampler.score_prompt(entry, entry.start + done, device.read(logits).numpy())

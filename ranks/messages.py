@@ -2,8 +2,8 @@
 
 import msgspec
 
+from scheduler.limits import Counts
 from scheduler.request import Failure, Output, Request
-from scheduler.scheduler import Counts
 
 
 class Hello(msgspec.Struct, tag=True):
@@ -12,6 +12,7 @@ class Hello(msgspec.Struct, tag=True):
     problem: str = ""
     tokenizer_json: str = ""
     eos_tokens: list[int] = []
+    enders: frozenset[int] | None = None  # For the watchdog: those that end a line or a sentence.
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -32,6 +33,7 @@ class Ready(msgspec.Struct, tag=True):
     max_seq_len: int = 0
     max_batch_size: int = 0
     max_queue_size: int = 0
+    max_queue_tokens: int | None = None
 
 
 class Pulse(msgspec.Struct, tag=True):

@@ -1,6 +1,7 @@
 """The one pipeline that takes a row of logits to a token, for plain and speculative rows alike."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,10 +15,20 @@ class Picker:
     """For one sequence. It sees each token once, in order, whichever path picked it."""
 
     def __init__(self, request: Request, grammar: Grammar | None = None) -> None:
-        self.length = len(request.prompt)
         self._request = request
-        self._sampling = sampling = request.sampling
+        self._sampling = request.sampling
         self._grammar = grammar
+        self._begin()
+
+    def restart(self) -> None:
+        """After a rewind. The tokens that stand are to be pushed again."""
+        if self._grammar:
+            self._grammar.restart()
+        self._begin()
+
+    def _begin(self) -> None:
+        request, sampling = self._request, self._sampling
+        self.length = len(request.prompt)
         self._thought = first_thought(sampling.thinking)
         self._counts: Counter[int] = Counter()
         self._seen = set(request.prompt) if sampling.repetition_penalty != 1 else set()
@@ -32,7 +43,7 @@ class Picker:
         self._seen.add(token)
         self.length += 1
 
-    def pick(self, logits: Logits) -> int:
+    def pick(self, logits: Logits, barred: Sequence[int] = ()) -> int:
         """The next token, from finite logits, which are overwritten."""
         thinking, thought = self._sampling.thinking, self._thought
         ceiling = thinking.ceiling if thinking and thought.stage is Stage.THINKING else None
@@ -44,10 +55,10 @@ class Picker:
             if thinking and thought.stage is Stage.BEFORE:
                 allowed[thinking.opener] = True
             logits = np.where(allowed, logits, np.float32(-np.inf))
-        if held := self._held():
+        if held := [*self._held(), *barred]:
             released = logits[held]
             logits[held] = -np.inf
-            if logits.max() == -np.inf:  # A grammar that has ended outranks min_tokens.
+            if logits.max() == -np.inf:  # A grammar that has ended outranks them.
                 logits[held] = released
         return sample(logits, self._sampling, self.length)
 

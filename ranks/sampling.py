@@ -22,8 +22,8 @@ def score(logits: Logits, token: int, top: int) -> Score:
     shifted -= np.log(np.exp(shifted).sum())
     best = largest(shifted, top)
     rank = int(np.count_nonzero(shifted > shifted[token])) + 1
-    alternatives = list(zip(best.tolist(), shifted[best].tolist(), strict=True))
-    return Score(float(shifted[token]), rank, alternatives)
+    ids, logprobs = best.astype(np.int32).tobytes(), shifted[best].tobytes()
+    return Score(float(shifted[token]), rank, ids, logprobs)
 
 
 class Sampler:
@@ -54,9 +54,10 @@ class Sampler:
             prompt_scores = self._prompt_scores.setdefault(sequence, [])
             self._notes[entry.request]["prompt_scores"] = prompt_scores
         picks, scores = [], []
+        bars = sequence.watchdog.barred if sequence.watchdog else {}
         for row, draft in zip(rows, [*entry.drafts, None], strict=True):
             try:
-                token = picker.pick(row if top is None else row.copy())
+                token = picker.pick(row if top is None else row.copy(), bars.get(picker.length, []))
             except GrammarError as error:
                 failure = Failure(Code.INVALID_GRAMMAR, f"The grammar cannot go on: {error}")
                 self._notes[entry.request] = {"failure": failure, "tokens": [], "finish": None}
@@ -82,6 +83,9 @@ class Sampler:
     def annotate(self, outputs: list[Output]) -> list[Output]:
         """The scheduler's outputs for this step, with what only the host knows of them."""
         notes, self._notes = self._notes, defaultdict(dict)
+        for output in outputs:
+            if output.rewound_to:
+                self._pickers[self._scheduler.sequence(output.request)].restart()
         for request, note in notes.items():
             if "failure" in note:
                 self._scheduler.abort(request)

@@ -1,25 +1,22 @@
-"""The values that options leave open: device, threads, drafts, and the size of the KV cache."""
+"""What options leave open or must agree with: the device, the threads and the model's config."""
 
 import contextlib
 import math
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import psutil
 import structlog
 import torch
 
 from collectives.join import Placement
+from model.config import read_config
 from model.errors import ModelError
 from ranks.options import Options
 
 log = structlog.get_logger()
-
-CPU_KV_BYTES = 2 << 30
-# A step is never interrupted, so on a CPU a long one would stall every stream.
-TOKEN_BUDGETS = {"cpu": 1024, "cuda": 8192}
-DEFAULT_DRAFTS = {"off": 0, "mtp": 1, "lookup": 4}
 
 
 def choose_device(name: str, placement: Placement) -> torch.device:
@@ -50,30 +47,13 @@ def usable_cores() -> int:
     return cores
 
 
-def kv_bytes(options: Options, device: torch.device) -> int:
-    """What this rank can give to the KV cache, with the weights loaded."""
-    if options.kv_cache_memory_bytes:
-        return options.kv_cache_memory_bytes
-    if device.type == "cpu":
-        return CPU_KV_BYTES
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    return max(int(free - (1 - options.gpu_memory_utilization) * total), 0)
+def threads(options: Options, ranks_on_host: int) -> int:
+    return options.threads or max(usable_cores() // ranks_on_host, 1)
 
 
-def fit_context(
-    options: Options, model_limit: int, budget: int, token_bytes: int
-) -> tuple[int, int]:
-    """The longest sequence, and the number of blocks, that `budget` bytes of KV cache allow."""
-    size = options.block_size
-    blocks = budget // (token_bytes * size)
-    length = options.max_seq_len or model_limit
-    if blocks * size < length:
-        if options.max_seq_len or blocks * size < 2:
-            needed = math.ceil(length / size) * size * token_bytes
-            raise ModelError(
-                f"One sequence of {length} tokens needs {needed} bytes of KV cache, but there are "
-                f"{budget}. Raise --kv-cache-memory-bytes or lower --max-seq-len."
-            )
-        length = blocks * size
-    return length, min(blocks, options.max_batch_size * math.ceil(length / size))
+def checked_config(folder: Path, options: Options, ranks: int) -> Any:
+    config = read_config(folder, ranks)
+    limit = config.max_position_embeddings
+    if (options.max_seq_len or 0) > limit:
+        raise ModelError(f"--max-seq-len {options.max_seq_len} is over the model's {limit}.")
+    return config

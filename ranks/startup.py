@@ -1,6 +1,5 @@
 """From options to a rank that can step. Start-up ends the same way on every rank."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,26 +12,33 @@ import torch
 from collectives.group import Group
 from collectives.join import Placement, upgrade
 from model import hub
-from model.checkpoint import Checkpoint
-from model.config import choose_dtype, read_config
+from model.checkpoint import Checkpoint, has_weights
+from model.config import choose_dtype
 from model.decoder import Decoder
 from model.drafters.lookup import Lookup
 from model.errors import ModelError
 from model.families import FAMILIES
-from model.kernels.choose import choose_kernels
+from model.kernels.choose import back_end, choose_kernels
 from model.loader import Loader
+from model.survey import refuse_quantised, survey
 from ranks import drills, sizing
 from ranks.device import DeviceStep
 from ranks.graphs import GraphedStep
 from ranks.options import Options
+from ranks.preflight import report
+from ranks.preflight.audit import audit
+from ranks.preflight.case import Case
+from ranks.preflight.plan import Plan, make_plan
+from ranks.preflight.room import FRONT_END_BYTES, Room, held, measure_room
+from ranks.preflight.runtime import runtime_parts
 from ranks.step import Executor
 from scheduler.plan import Entry, StepPlan, Write
-from scheduler.scheduler import Limits, Scheduler
+from scheduler.scheduler import Scheduler
 
 log = structlog.get_logger()
 
 # Raise it with any change to the step's collectives or to what they carry.
-PROTOCOL = 1
+PROTOCOL = 2
 
 T = TypeVar("T")
 
@@ -70,24 +76,33 @@ class Startup:
         self._compare({"protocol version": PROTOCOL})
         self._compare(self.options.shared())
         self._folder = self.together(self._describe)
+        # Now, when every rank has its imports and the front end has not started.
+        room = self.together(partial(self._measure, FRONT_END_BYTES))
+        everyone = self.group.exchange(msgspec.msgpack.encode(room))
+        self._rooms = tuple(msgspec.msgpack.decode(each, type=Room) for each in everyone)
+        self.together(lambda: has_weights(self._folder) or self._preflight(None))
         return self._folder
 
     def load(self, open_checkpoint: Callable[[Path], Checkpoint] = Checkpoint) -> Executor:
-        options, group = self.options, self.group
+        options, group, device = self.options, self.group, self._device
         self.together(self._fetch_weights)
         loader = self.together(lambda: self._loader(open_checkpoint(self._folder)))
-        device = loader.ops.device
         self._compare({"checkpoint": loader.checkpoint.identity(), "kernels": loader.ops.variant})
-        decoder = self.together(partial(self._build, loader))
-        budget = min(map(int, group.exchange(b"%d" % sizing.kv_bytes(options, device))))
-        self.limits = self.together(partial(self._allocate, decoder, budget))
+        self.plan = self.together(partial(self._preflight, loader.checkpoint))
+        self._log_plan()
+        case, self.limits = self.plan.sizes.case, self.plan.sizes.limits()
+
+        before, family = held(device), FAMILIES[self._config.model_type]
+        decoder = self.together(partial(family.load, loader, case.method == "mtp"))
+        self.together(lambda: audit(self.plan, group.rank, held(device) - before, self._measure()))
+        self.together(partial(self._allocate, decoder))
 
         upgrade(group, device, options.shared_memory)
         graphs = loader.ops.capturable and not options.enforce_eager
         on_device = (
-            GraphedStep(group, decoder, self.limits, self._num_drafts)
+            GraphedStep(group, decoder, self.limits, case.drafts)
             if graphs
-            else DeviceStep(group, decoder, options.block_size)
+            else DeviceStep(group, decoder, self.limits)
         )
         mine = [drill for drill in options.drill if drill.rank == group.rank]
         faults = drills.Drills(mine, decoder, options.block_size)
@@ -101,15 +116,17 @@ class Startup:
             threads=self._threads,
             transport=group.tensors.name if group.tensors else None,
             graphs=graphs,
-            speculative=self._method,
+            speculative=case.method,
+            max_batch_size=self.limits.max_batch_size,
             max_seq_len=self.limits.max_seq_len,
             kv_blocks=self.limits.num_blocks,
         )
         return executor
 
-    def scheduler(self) -> Scheduler:
-        lookup = partial(Lookup, self._num_drafts) if self._method == "lookup" else None
-        return Scheduler(self.limits, lookup)
+    def scheduler(self, enders: frozenset[int] | None = None) -> Scheduler:
+        case = self.plan.sizes.case
+        lookup = partial(Lookup, case.drafts) if case.method == "lookup" else None
+        return Scheduler(self.limits, lookup, enders)
 
     def finish(self) -> None:
         """From here on, no rank waits for another longer than the step timeout."""
@@ -135,69 +152,64 @@ class Startup:
             raise ModelError(objection)
         self._device = sizing.choose_device(options.device, self.placement)
         folder = hub.fetch_description(options.model, options.revision, options.download_dir)
-        self._config = read_config(folder, self.group.world)
-        limit = self._config.max_position_embeddings
-        if (options.max_seq_len or 0) > limit:
-            raise ModelError(f"--max-seq-len {options.max_seq_len} is over the model's {limit}.")
+        self._config = sizing.checked_config(folder, options, self.group.world)
+        if self._config.quantization_config:
+            refuse_quantised(folder)
+        self._dtype = choose_dtype(options.dtype, self._config)
+        self._threads = sizing.threads(options, self.placement.local_world)
         return folder
+
+    def _measure(self, front_end: int = 0) -> Room:
+        placement = self.placement
+        kept = front_end if placement.rank == placement.local_rank else 0  # On rank 0's host.
+        return measure_room(self._device, placement.local_world, self._threads, kept)
+
+    def _preflight(self, headers: Checkpoint | None) -> Plan:
+        options = self.options
+        kernels, _ = back_end(options.kernels, self._device)
+        model = survey(
+            self._folder, self._config, headers, kernels, self._dtype, options.speculative
+        )
+        plan = make_plan(Case(model, options, self._rooms))
+        if not plan.fits:
+            raise ModelError(report.refusal(plan))
+        return plan
+
+    def _log_plan(self) -> None:
+        plan, rank = self.plan, self.group.rank
+        terms = plan.terms(rank)
+        log.info(
+            "memory plan",
+            **terms._asdict(),
+            total=terms.total,
+            budget=plan.sizes.case.budget(rank),
+            runtime_parts=runtime_parts(plan.sizes, rank),
+        )
+        if rank == 0:
+            for note in report.notes(plan):
+                log.info(note)
+            for warning in report.warnings(plan):
+                log.warning(warning)
 
     def _fetch_weights(self) -> None:
         if self.placement.local_rank == 0:
             hub.fetch_weights(self.options.model, self._folder, self.options.download_dir)
 
     def _loader(self, checkpoint: Checkpoint) -> Loader:
-        options, device = self.options, self._device
-        self._threads = options.threads or max(
-            sizing.usable_cores() // self.placement.local_world, 1
-        )
-        self._budget = options.max_prefill_tokens or sizing.TOKEN_BUDGETS[device.type]
-        dtype = choose_dtype(options.dtype, self._config)
-        ops = choose_kernels(options.kernels, device, dtype, self._threads, self._budget)
+        ops = choose_kernels(self.options.kernels, self._device, self._dtype, self._threads)
         return Loader(checkpoint, self._config, ops, self.group, self.placement.local_rank == 0)
 
-    def _build(self, loader: Loader) -> Decoder:
-        family, method = FAMILIES[self._config.model_type], self.options.speculative
-        head = family.find_mtp(loader) if family.find_mtp and method in ("auto", "mtp") else None
-        if method == "mtp" and not head:
-            raise ModelError("--speculative mtp needs an MTP head, and this checkpoint has none.")
-        self._method = "mtp" if head else "lookup" if method == "auto" else method
-        self._num_drafts = self.options.num_drafts or sizing.DEFAULT_DRAFTS[self._method]
-        decoder = family.build(loader)
-        decoder.drafter = head(decoder) if head else None
-        return decoder
-
-    def _allocate(self, decoder: Decoder, budget: int) -> Limits:
-        options, size = self.options, self.options.block_size
-        token_bytes = sum(layer.token_bytes for layer in decoder.stateful)
-        model_limit = self._config.max_position_embeddings
-        length, blocks = sizing.fit_context(options, model_limit, budget, token_bytes)
-        if length < model_limit and not options.max_seq_len and self.group.rank == 0:
-            log.warning(
-                "the context is shorter than the model's; --kv-cache-memory-bytes raises it",
-                max_seq_len=length,
-                model_limit=model_limit,
-            )
-        for layer in decoder.stateful:
-            layer.allocate(blocks, size, positions=math.ceil(length / size) * size)
-        return Limits(
-            vocab_size=self._config.vocab_size,
-            max_seq_len=length,
-            max_batch_size=options.max_batch_size,
-            max_queue_size=options.max_queue_size,
-            token_budget=self._budget,
-            block_size=size,
-            num_blocks=blocks,
-            prefix_caching=options.enable_prefix_caching,
-            propose=self._num_drafts if decoder.drafter else 0,
-            drafts_must_pay=options.speculative == "auto" or not options.num_drafts,
-        )
+    def _allocate(self, decoder: Decoder) -> None:
+        sizes = self.plan.sizes
+        decoder.stack.ops.reserve(sizes.arena(self.group.rank) | sizes.scan_scratch())
+        decoder.allocate(sizes.pools())
 
     def _warm_up(self, executor: Executor) -> None:
-        """Step 0: one token, which sizes the buffers and shows that the ranks agree."""
+        """Step 0: one token, which shows that the ranks agree."""
         entry = Entry(
             request="warm-up", admission=0, slot=0, fresh=True, decoding=False, start=0,
             tokens=[0], drafts=[], following=None, blocks=[0], writes=[Write(0, 0, 1)],
-            armed=True, propose=self.limits.propose,
+            armed=True, propose=self.limits.propose, source=self.plan.sizes.states.blank,
         )  # fmt: skip
         _, (outcome,) = executor.step(StepPlan(0, [entry]) if self.group.rank == 0 else None)
 

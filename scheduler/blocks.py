@@ -16,7 +16,7 @@ def block_key(parent: bytes, tokens: list[int]) -> bytes:
 
 
 class BlockPool:
-    """Every block is held, or idle but cached, or empty."""
+    """Every block is held, or idle but cached, or empty. Snapshots are pooled the same way."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -33,6 +33,9 @@ class BlockPool:
 
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
+
+    def is_shared(self, block: int) -> bool:
+        return self._holders[block] > 1
 
     def take(self, count: int, shared: list[int] | None = None) -> list[int] | None:
         """Hold the cached blocks `shared` and `count` new ones: all of them, or none."""

@@ -13,13 +13,20 @@ class Write(msgspec.Struct, frozen=True, array_like=True, gc=False):
     count: int
 
 
+class Save(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Keep in `state` the recurrent state that the first `length` tokens leave."""
+
+    length: int
+    state: int
+
+
 class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One sequence's part in a step. Its rows are `tokens`, then `drafts`, from `start` on."""
 
     request: str
     admission: int  # It was the Nth request admitted, counting from 1.
     slot: int
-    fresh: bool  # Nothing that a rank holds in `slot` belongs to this sequence.
+    fresh: bool  # It does not go on from what a rank holds in `slot`: it is new, or rewound.
     decoding: bool
     start: int
     tokens: list[int]
@@ -30,6 +37,8 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
     armed: bool
     propose: int
     prompt_rows: int = 0  # The leading rows whose logits rank 0 wants, to score the prompt.
+    source: int = 0  # If fresh, the recurrent state to start from.
+    saves: list[Save] = []
 
     @property
     def rows(self) -> int:

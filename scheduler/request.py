@@ -1,6 +1,7 @@
 """What is asked of the scheduler, and what it gives back."""
 
 import enum
+from array import array
 
 import msgspec
 
@@ -32,6 +33,7 @@ class Request(msgspec.Struct, frozen=True):
     stop_tokens: frozenset[int] = frozenset()
     sampling: Sampling = msgspec.field(default_factory=Sampling)
     cache_salt: str = ""
+    streamed: bool = False  # If so, a token that has been given out cannot be taken back.
 
 
 class Code(enum.StrEnum):
@@ -56,7 +58,13 @@ class Failure(msgspec.Struct, frozen=True):
 class Score(msgspec.Struct, frozen=True, array_like=True):
     logprob: float
     rank: int
-    top: list[tuple[int, float]]
+    # The likeliest tokens, as int32 and float32: a long prompt's lists would take far more room.
+    ids: bytes
+    logprobs: bytes
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        return list(zip(array("i", self.ids), array("f", self.logprobs), strict=True))
 
 
 class Output(msgspec.Struct, frozen=True, array_like=True):
@@ -68,9 +76,9 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     finish: str | None = None
     failure: Failure | None = None
     scores: list[Score] = []  # One for each token; there may be more, from past a stop.
-    prompt_scores: list[
-        Score
-    ] = []  # With the first token: one for each of the prompt's but its first.
+    # With the first token: one for each of the prompt's but its first.
+    prompt_scores: list[Score] = []
+    rewound_to: int | None = None  # Of all the answer so far, only this many tokens stand.
 
 
 def refusal(request: Request, vocab_size: int, max_seq_len: int) -> Failure | None:

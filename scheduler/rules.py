@@ -9,7 +9,7 @@ INITIAL_ACCEPTANCE = 0.5
 ACCEPTANCE_MEMORY = 0.75
 
 
-def is_armed(sampling: Sampling, generated: int, stage: Stage) -> bool:
+def is_armed(sampling: Sampling, generated: int, stage: Stage, barred: bool = False) -> bool:
     """True only when the host's pick must be the argmax, so each rank can take it by itself.
 
     A tool call that is required is held to by a grammar. A spent thinking budget is still thinking.
@@ -24,6 +24,7 @@ def is_armed(sampling: Sampling, generated: int, stage: Stage) -> bool:
         and not any(sampling.logit_bias.values())
         and generated >= sampling.min_tokens
         and stage not in (Stage.THINKING, Stage.JUST_OUT)
+        and not barred
     )
 
 

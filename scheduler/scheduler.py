@@ -2,70 +2,48 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import chain, islice
 
 import msgspec
+import structlog
 
 from scheduler.blocks import BlockPool
+from scheduler.limits import Counts, Limits
 from scheduler.plan import Entry, Outcome, StepPlan
 from scheduler.prefill import BlockTable, extend
+from scheduler.prefix import PrefixCache
 from scheduler.request import Code, Failure, Output, Request, refusal
 from scheduler.rules import PAYING_ACCEPTANCE, apply_stops, armed_drafts, is_armed, next_acceptance
 from scheduler.sequence import Guesser, Sequence
 from scheduler.thinking import first_thought
+from scheduler.watchdog import Boundary, Ending, Watchdog
 
-
-@dataclass(frozen=True)
-class Limits:
-    vocab_size: int
-    max_seq_len: int
-    max_batch_size: int
-    max_queue_size: int
-    token_budget: int
-    block_size: int
-    num_blocks: int  # At least one full-length sequence's, so the oldest can always finish.
-    prefix_caching: bool = True
-    propose: int = 0  # Drafts that the model's own drafter makes for a sequence in a step.
-    drafts_must_pay: bool = False
-
-    @property
-    def lookahead(self) -> int:
-        """A model's drafter caches, at each position, something of the token after it."""
-        return min(self.propose, 1)
-
-
-class Counts(msgspec.Struct):
-    """The first three are levels; the rest are totals since start-up."""
-
-    running: int = 0
-    waiting: int = 0
-    kv_usage: float = 0.0
-    preemptions: int = 0
-    prefix_queries: int = 0
-    prefix_hits: int = 0
-    draft_runs: int = 0
-    draft_tokens: int = 0
-    accepted_tokens: int = 0
-    device_verdicts: int = 0
-    host_verdicts: int = 0
-    mismatches: int = 0
+log = structlog.get_logger()
 
 
 class Scheduler:
     """Call `schedule`, run the plan, then `update`. Abort only between steps."""
 
-    def __init__(self, limits: Limits, new_guesser: Callable[[], Guesser] | None = None) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        new_guesser: Callable[[], Guesser] | None = None,
+        enders: frozenset[int] | None = None,
+    ) -> None:
+        """`enders`, the tokens that end a line or a sentence, turn the watchdog on."""
         self.limits = limits
         self.pool = BlockPool(limits.num_blocks)
+        self.prefixes = PrefixCache(limits, self.pool)
         self._new_guesser = new_guesser
+        self._enders = enders
+        self._queued_tokens = 0  # In the prompts that have never been admitted.
         self._sequences: dict[str, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # Oldest first.
         self._free_slots = list(reversed(range(limits.max_batch_size)))
         self._step = 0
         self._admissions = 0
-        self._counts = Counts()
+        self._counts = Counts(loops=dict.fromkeys(Ending, 0))
 
     @property
     def idle(self) -> bool:
@@ -89,11 +67,19 @@ class Scheduler:
         if len(self._waiting) >= limits.max_queue_size + len(self._free_slots):
             message = f"The queue is full ({limits.max_queue_size} requests). Try again shortly."
             return Failure(Code.QUEUE_FULL, message)
+        most = limits.max_queue_tokens
+        if most and self._queued_tokens + len(request.prompt) > most:
+            message = f"The queue is full ({most} prompt tokens). Try again shortly."
+            return Failure(Code.QUEUE_FULL, message)
+        self._queued_tokens += len(request.prompt)
         tokens = list(request.prompt)
         end = len(tokens) + request.max_tokens if request.max_tokens else limits.max_seq_len
         guesser = self._new_guesser() if self._new_guesser else None
         thought = first_thought(request.sampling.thinking)
         sequence = Sequence(request, tokens, end, BlockTable(limits.block_size), guesser, thought)
+        if self._enders is not None:
+            depth = limits.states.ring if limits.states else None
+            sequence.watchdog = Watchdog(self._enders, depth, request.streamed)
         self._sequences[request.id] = sequence
         self._waiting.append(sequence)
         return None
@@ -103,6 +89,7 @@ class Scheduler:
             return
         if sequence.slot < 0:
             self._waiting.remove(sequence)
+            self._queued_tokens -= 0 if sequence.admission else len(sequence.tokens)
         else:
             self._evict(sequence)
 
@@ -115,23 +102,26 @@ class Scheduler:
                 sequence.key(full - 1, self.limits.lookahead)
 
     def schedule(self) -> StepPlan:
+        """Only the last entry can be a prompt that goes on, and it will be in the next plan too."""
         entries: list[Entry] = []
-        budget = self.limits.token_budget
+        budget, prefill = self.limits.token_budget, self.limits.prefill_budget
         preemptions = self._counts.preemptions
         while budget > 0:
             index = len(entries)
             # Admitting right after a preemption would only cause the next one.
             if index == len(self._running) and not (
-                self._counts.preemptions == preemptions and self._admit()
+                prefill > 0 and self._counts.preemptions == preemptions and self._admit()
             ):
                 break
             # Leave a row for each sequence that is running behind this one.
-            allowance = max(budget - (len(self._running) - index - 1), 1)
-            if entry := self._plan(self._running[index], allowance):
+            allowance = budget - (len(self._running) - index - 1)
+            if entry := self._plan(index, allowance, prefill):
                 entries.append(entry)
                 budget -= entry.rows
+                prefill -= 0 if entry.decoding else len(entry.tokens)
             else:
-                self._preempt(self._running[-1])
+                self._counts.preemptions += 1
+                self._requeue(self._running[-1])
         self._step += bool(entries)
         return StepPlan(self._step, entries)
 
@@ -141,65 +131,59 @@ class Scheduler:
             sequence = self._sequences[entry.request]
             if outcome.failure:
                 self._counts.mismatches += outcome.failure.code is Code.VERDICT_MISMATCH
-                self.pool.forget(sequence.table.blocks)
+                self.prefixes.forget(sequence)
                 self.abort(entry.request)
                 outputs.append(Output(entry.request, failure=outcome.failure))
             elif entry.scored:
                 self._count(entry, outcome)
                 outputs.append(self._advance(sequence, outcome))
             else:
-                self._remember(sequence)
+                self.prefixes.remember(sequence)
+        self.prefixes.end_step()
         return outputs
 
     def _admit(self) -> bool:
         """Start the first in line if there is a slot, and blocks for all its known tokens."""
-        if not (self._waiting and self._free_slots):
+        if not (self._waiting and self._free_slots and self.prefixes.start(self._waiting[0])):
             return False
         sequence = self._waiting[0]
-        size = self.limits.block_size
-        hits: list[int] = []
-        cacheable = self.limits.prefix_caching and not sequence.scores_prompt
-        # The last token is always computed: its row gives the next one.
-        while cacheable and (len(hits) + 1) * size < len(sequence.tokens):
-            block = self.pool.find(sequence.key(len(hits), self.limits.lookahead))
-            if block is None:
-                break
-            hits.append(block)
-        blocks = self.pool.take(-(-len(sequence.tokens) // size) - len(hits), hits)
-        if blocks is None:
-            return False
-        sequence.table = BlockTable(size, blocks, len(hits) * size)
-        sequence.remembered = len(hits)
         sequence.slot = self._free_slots.pop()
         sequence.fresh = True
         if not sequence.admission:
             self._admissions += 1
             sequence.admission = self._admissions
             sequence.cached_tokens = sequence.table.length
-            self._counts.prefix_queries += len(sequence.tokens) * cacheable
+            self._queued_tokens -= len(sequence.tokens)
+            self._counts.prefix_queries += len(sequence.tokens) * self.prefixes.serves(sequence)
             self._counts.prefix_hits += sequence.cached_tokens
         self._running.append(self._waiting.popleft())
         return True
 
-    def _plan(self, sequence: Sequence, allowance: int) -> Entry | None:
-        """The sequence's rows for this step, or None if there is no block for them."""
-        limits, table = self.limits, sequence.table
+    def _plan(self, index: int, allowance: int, prefill: int) -> Entry | None:
+        """That running sequence's rows for this step, or None if there is no block for them."""
+        limits, sequence = self.limits, self._running[index]
+        table, watchdog = sequence.table, sequence.watchdog
         start = table.length
-        end = start + min(sequence.pending, allowance)
+        end = start + (1 if sequence.decoding else min(sequence.pending, allowance, prefill))
         following = sequence.tokens[end] if end < len(sequence.tokens) else None
         sampling, stage = sequence.request.sampling, sequence.thought.stage
-        armed = is_armed(sampling, sequence.generated, stage)
+        barred = bool(watchdog and watchdog.bars_from(len(sequence.tokens)))
+        armed = is_armed(sampling, sequence.generated, stage, barred)
         drafts, propose = [], 0
         if following is None:
             propose = limits.propose
             if not limits.drafts_must_pay or sequence.acceptance >= PAYING_ACCEPTANCE:
                 drafts = sequence.drafts[: min(allowance - (end - start), sequence.room - 1)]
                 drafts = armed_drafts(drafts, sampling, stage) if armed else drafts
+                drafts = watchdog.allowed_drafts(drafts) if watchdog else drafts
         # As if every draft were accepted; each proposed draft but the last takes a position too.
         if not self._reserve(table, end + len(drafts) + max(propose - 1, 0)):
             drafts, propose = [], min(propose, 1)
             if not self._reserve(table, end):
                 return None
+        saves = self.prefixes.saves(sequence, start, end + len(drafts), index)
+        if watchdog and limits.states:
+            saves += watchdog.saves(start, end, limits.states.first_in_ring(sequence.slot))
         decoding, tokens = sequence.decoding, sequence.tokens[start:end]
         fresh, sequence.fresh = sequence.fresh, False
         return Entry(
@@ -217,6 +201,8 @@ class Scheduler:
             armed=armed,
             propose=propose,
             prompt_rows=len(tokens) - (following is None) if sequence.scores_prompt else 0,
+            source=sequence.source,
+            saves=saves,
         )
 
     def _reserve(self, table: BlockTable, length: int) -> bool:
@@ -232,15 +218,52 @@ class Scheduler:
             right = sequence.drafts[0] == outcome.tokens[0]
             sequence.acceptance = next_acceptance(sequence.acceptance, right)
         kept, finish = apply_stops(outcome.tokens, sequence.request.stop_tokens, sequence.room)
-        sequence.append(kept)
+        loop = None
+        for count, token in enumerate(kept, 1):
+            if (began := sequence.append(token)) is not None and (count < len(kept) or not finish):
+                kept, finish, loop = kept[:count], None, began
+                break
         sequence.table.length = len(sequence.tokens) - 1
-        self._remember(sequence)
+        self.prefixes.remember(sequence)
+        sequence.drafts, rewound_to = outcome.drafts, None
+        if loop is not None:
+            rewound_to = self._roll_back(sequence, loop)
+            finish = None if rewound_to else "length"
         if finish:
             self.abort(sequence.request.id)
-        else:
-            guess = sequence.guesser
-            sequence.drafts = guess(sequence.tokens) if guess else outcome.drafts
-        return Output(sequence.request.id, kept, sequence.cached_tokens, finish)
+        elif sequence.guesser:
+            sequence.drafts = sequence.guesser(sequence.tokens)
+        name = sequence.request.id
+        return Output(name, kept, sequence.cached_tokens, finish, rewound_to=rewound_to)
+
+    def _roll_back(self, sequence: Sequence, loop: int) -> int | None:
+        """How many tokens of the answer stand, or None if the watchdog declines."""
+        assert sequence.watchdog
+        found = sequence.watchdog.roll_back(sequence.tokens, loop)
+        ending = found if isinstance(found, Ending) else Ending.REWOUND
+        self._counts.loops[ending] += 1
+        log.warning("content loop", request=sequence.request.id, outcome=ending.value, at=loop)
+        if isinstance(found, Ending):
+            return None
+        self._rewind(sequence, found)
+        return sequence.generated
+
+    def _rewind(self, sequence: Sequence, boundary: Boundary) -> None:
+        """The next plan starts at the boundary's row, and so all ranks go back together."""
+        table, states = sequence.table, self.limits.states
+        sequence.cut(boundary.position + 1)
+        sequence.drafts = []
+        sequence.guesser = self._new_guesser() if self._new_guesser else None
+        index = boundary.position // table.block_size
+        if self.pool.is_shared(table.blocks[index]) or (states and not boundary.saved):
+            self._requeue(sequence)  # To compute again what it cannot overwrite, or has lost.
+            return
+        self.pool.forget([table.blocks[index]])
+        self.pool.release(table.blocks[index + 1 :])
+        del table.blocks[index + 1 :]
+        table.length, sequence.remembered = boundary.position, index
+        sequence.fresh = True
+        sequence.source = states.first_in_ring(sequence.slot) + boundary.cell if states else 0
 
     def _count(self, entry: Entry, outcome: Outcome) -> None:
         counts = self._counts
@@ -250,18 +273,11 @@ class Scheduler:
         counts.draft_tokens += len(entry.drafts)
         counts.accepted_tokens += len(outcome.tokens) - 1
 
-    def _remember(self, sequence: Sequence) -> None:
-        """Offer the prefix cache the blocks that are full, now that the ranks agree on them."""
-        table = sequence.table
-        while self.limits.prefix_caching and sequence.remembered < table.length // table.block_size:
-            key = sequence.key(sequence.remembered, self.limits.lookahead)
-            self.pool.remember(table.blocks[sequence.remembered], key)
-            sequence.remembered += 1
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self._counts.preemptions += 1
+    def _requeue(self, sequence: Sequence) -> None:
         self._evict(sequence)
         self._waiting.appendleft(sequence)
+        if sequence.watchdog:
+            sequence.watchdog.lose_ring()
 
     def _evict(self, sequence: Sequence) -> None:
         self._running.remove(sequence)

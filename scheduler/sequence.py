@@ -8,7 +8,8 @@ from scheduler.blocks import block_key, root_key
 from scheduler.prefill import BlockTable
 from scheduler.request import Request
 from scheduler.rules import INITIAL_ACCEPTANCE
-from scheduler.thinking import Thought
+from scheduler.thinking import Stage, Thought, first_thought
+from scheduler.watchdog import Watchdog
 
 # Given a sequence's tokens so far, returns drafts without running a model.
 Guesser = Callable[[list[int]], list[int]]
@@ -22,9 +23,13 @@ class Sequence:
     table: BlockTable
     guesser: Guesser | None
     thought: Thought
+    watchdog: Watchdog | None = None
     admission: int = 0
     slot: int = -1
     fresh: bool = True
+    source: int = 0  # While fresh, the recurrent state to start from.
+    marks: list[int] = field(default_factory=list)  # Lengths at which to take prefix snapshots.
+    latest: bytes = b""  # The key of the last one taken in its answer.
     cached_tokens: int = 0
     remembered: int = 0  # This many leading blocks have been offered to the prefix cache.
     keys: list[bytes] = field(default_factory=list)
@@ -53,10 +58,22 @@ class Sequence:
         """If so, every row of the prompt has to be computed, cached or not."""
         return self.request.sampling.prompt_logprobs is not None and not self.generated
 
-    def append(self, tokens: list[int]) -> None:
-        self.tokens += tokens
+    def append(self, token: int) -> int | None:
+        """Returns where a loop began, if this token completes one."""
+        self.tokens.append(token)
+        before = self.thought.stage
         if thinking := self.request.sampling.thinking:
-            self.thought = reduce(thinking.after, tokens, self.thought)
+            self.thought = thinking.after(self.thought, token)
+        inside = Stage.THINKING in (before, self.thought.stage)
+        return self.watchdog.read(self.tokens, inside) if self.watchdog else None
+
+    def cut(self, length: int) -> None:
+        """Forget all but the first `length` tokens. The table is left to the caller."""
+        del self.tokens[length:]
+        del self.keys[(length - 1) // self.table.block_size :]
+        if thinking := self.request.sampling.thinking:
+            answer = self.tokens[len(self.request.prompt) :]
+            self.thought = reduce(thinking.after, answer, first_thought(thinking))
 
     def key(self, index: int, lookahead: int) -> bytes:
         """The prefix cache's name for block `index`, which also depends on `lookahead` tokens."""

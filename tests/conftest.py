@@ -25,8 +25,28 @@ def glm(tmp_path_factory):
     return checkpoints.build("glm4_moe", tmp_path_factory.mktemp("glm"))
 
 
-@pytest.fixture(params=["granite", "glm"])
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    return checkpoints.build("qwen3_next", tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="session")
+def qwen35(tmp_path_factory):
+    return checkpoints.build("qwen3_5_moe_text", tmp_path_factory.mktemp("qwen35-"))
+
+
+@pytest.fixture(scope="session")
+def mamba(tmp_path_factory):
+    return checkpoints.build("granitemoehybrid", tmp_path_factory.mktemp("mamba"))
+
+
+@pytest.fixture(params=["granite", "glm", "qwen", "mamba"])
 def tiny(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["qwen", "mamba"])
+def hybrid(request):
     return request.getfixturevalue(request.param)
 
 

@@ -56,6 +56,10 @@ class BenchError(Exception):
     pass
 
 
+class NoOverlap(BenchError):
+    pass
+
+
 @dataclass
 class Stream:
     sent: float
@@ -85,17 +89,23 @@ class Client:
         return _rate([self._stream(self._fresh(prompts)[0][:16], SINGLE_TOKENS + 1)])
 
     def decode_many(self, prompts: list[list[int]]) -> float:
-        with ThreadPoolExecutor(STREAMS) as pool:
-            streams = pool.map(lambda p: self._stream(p, STREAM_TOKENS + 4), self._fresh(prompts))
-            return _rate(list(streams))
+        return self._together(self._fresh(prompts), STREAM_TOKENS + 4, GREEDY)
 
     def decode_as(self, picking: dict[str, object], count: int, prompts: list[list[int]]) -> float:
         """Short prompts, so that the runs to be compared follow each other closely."""
-        with ThreadPoolExecutor(count) as pool:
-            streams = pool.map(
-                lambda p: self._stream(p[:16], STREAM_TOKENS, picking), prompts[:count]
-            )
-            return _rate(list(streams))
+        return self._together([prompt[:16] for prompt in prompts[:count]], STREAM_TOKENS, picking)
+
+    def _together(self, prompts: list[list[int]], count: int, picking: dict[str, object]) -> float:
+        """A very small model can end one stream before another begins, and gets longer ones."""
+
+        def rate(tokens: int) -> float:
+            with ThreadPoolExecutor(len(prompts)) as pool:
+                return _rate(list(pool.map(lambda p: self._stream(p, tokens, picking), prompts)))
+
+        try:
+            return rate(count)
+        except NoOverlap:
+            return rate(16 * count)
 
     def _fresh(self, prompts: list[list[int]]) -> list[list[int]]:
         """The prompts in another order and rotation, so that no prefix has been seen before."""
@@ -147,6 +157,6 @@ def _rate(streams: list[Stream]) -> float:
     for stream in streams:
         inside = [arrival for arrival in stream.arrivals if begin <= arrival <= end]
         if len(set(inside)) < 2:
-            raise BenchError(f"the {len(streams)} streams never decoded at the same time")
+            raise NoOverlap(f"the {len(streams)} streams never decoded at the same time")
         rate += sum(arrival > inside[0] for arrival in inside) / (inside[-1] - inside[0])
     return rate

@@ -23,6 +23,7 @@ from collectives.join import Placement, join
 from lockstep import logs
 from lockstep.bench.weights import RandomCheckpoint
 from model.layers import MoE
+from model.mixers import Attention
 from ranks.device import DeviceStep
 from ranks.options import Options
 from ranks.sampling import Sampler
@@ -117,7 +118,7 @@ class Bench:
         return timings
 
     def eagerly(self) -> Any:
-        eager = DeviceStep(self.device.group, self.device.decoder, self.device.block_size)
+        eager = DeviceStep(self.device.group, self.device.decoder, self.device.limits)
         return patch.object(self.executor, "device", eager)
 
     def bytes_read(self) -> float:
@@ -133,11 +134,11 @@ class Bench:
         with self.eagerly(), patch.object(self.device.ops, "experts", counted):
             for _ in range(COUNTED_STEPS):
                 tokens = sum(entry.start for entry in self.step().entries)
-                total += decoder.head.matrix.data.nbytes
+                total += decoder.head.matrix.data.nbytes + tokens * decoder.footprint().token_bytes
                 for layer in decoder.stack.layers:
-                    assert isinstance(layer.mlp, MoE)
+                    assert isinstance(layer.mlp, MoE) and isinstance(layer.mixer, Attention)
                     matrices = (layer.mixer.qkv, layer.mixer.out, layer.mlp.router)
-                    total += sum(m.data.nbytes for m in matrices) + tokens * layer.mixer.token_bytes
+                    total += sum(m.data.nbytes for m in matrices)
         return total / COUNTED_STEPS
 
 

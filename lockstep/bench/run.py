@@ -3,12 +3,10 @@
 import argparse
 import statistics
 import sys
-from collections import defaultdict
-from collections.abc import Callable
+import tempfile
 from contextlib import ExitStack
 from functools import partial
-
-from tqdm import tqdm
+from pathlib import Path
 
 from lockstep.bench.client import (
     GREEDY,
@@ -19,8 +17,13 @@ from lockstep.bench.client import (
     BenchError,
     Client,
 )
+from lockstep.bench.hybrids import write_random
+from lockstep.bench.limit import against_limit
+from lockstep.bench.memory import peaks
 from lockstep.bench.peer import LlamaCpp
-from lockstep.bench.server import Server, started
+from lockstep.bench.server import CPU, PLAIN, Server, started
+from lockstep.bench.trials import Rates, Trials, cell, interleaved, ratios
+from model.errors import ModelError
 from ranks.sizing import usable_cores
 
 WORKLOADS = {
@@ -30,15 +33,12 @@ WORKLOADS = {
 }
 PEER = "llama.cpp"
 
-Trials = dict[tuple[str, str], Callable[[], float]]
-Rates = dict[tuple[str, str], list[float]]
-
 
 def bench(arguments: argparse.Namespace) -> int:
     try:
         with ExitStack() as servers:
             print(*_measure(arguments, servers), sep="\n")
-    except (BenchError, OSError, ValueError) as error:
+    except (BenchError, ModelError, OSError, ValueError) as error:
         print(f"lockstep bench: {error}", file=sys.stderr)
         return 1
     return 0
@@ -49,13 +49,22 @@ def _measure(arguments: argparse.Namespace, servers: ExitStack) -> list[str]:
     peer = LlamaCpp(arguments.llama_bin, arguments.gguf, threads) if arguments.gguf else None
     if peer:
         peer.check()
-    speed, sampling = (arguments.suite in ("all", suite) for suite in ("speed", "sampling"))
+    model = arguments.model
+    if arguments.random:
+        model = servers.enter_context(tempfile.TemporaryDirectory())
+        write_random(arguments.random, Path(model))
+    if arguments.suite == "memory":
+        return peaks(model, threads)
+    if arguments.suite == "limit":
+        client = Client(servers.enter_context(started(model, 1, threads, f"{PLAIN} {CPU}")).url)
+        return against_limit(model, client, client.write_prompts(), threads, arguments.runs)
+    speed, sampling = (arguments.suite in ("usual", suite) for suite in ("speed", "sampling"))
     clients, lines = {}, []
     if arguments.url:
         clients[arguments.url] = Client(arguments.url)
     for ranks in () if arguments.url else (1, 2) if speed else (1,):
         each = max(threads // ranks, 1)
-        server = servers.enter_context(started(arguments.model, ranks, each))
+        server = servers.enter_context(started(model, ranks, each))
         client = clients[f"{ranks} x {each}"] = Client(server.url)
         if ranks == 2:
             lines += _footprint(server, client)
@@ -71,20 +80,13 @@ def _measure(arguments: argparse.Namespace, servers: ExitStack) -> list[str]:
 
 def _footprint(server: Server, client: Client) -> list[str]:
     client.decode_one([list(range(16))])
-    resident, peak = server.worker_memory()
+    resident, peak = server.memory(1)
     return [
         f"A worker of two ranks, after a short request: {resident / 1e9:.2f} GB resident, "
         f"{peak / 1e9:.2f} GB at its peak.",
         f"The idle two-rank server: {server.idle_load():.1%} of a core.",
         "",
     ]
-
-
-def _interleaved(trials: Trials, runs: int) -> Rates:
-    rates = defaultdict(list)
-    for key in tqdm(list(trials) * runs, desc="Measuring", unit="trial", disable=None):
-        rates[key].append(trials[key]())
-    return rates
 
 
 def _speeds(
@@ -97,7 +99,7 @@ def _speeds(
             trials[workload, name]()  # The first use of a page of memory is a fault.
         if peer:
             trials[workload, PEER] = getattr(peer, workload)
-    return _interleaved(trials, runs)
+    return interleaved(trials, runs)
 
 
 def _picking(client: Client, prompts: list[list[int]], runs: int) -> list[str]:
@@ -107,21 +109,15 @@ def _picking(client: Client, prompts: list[list[int]], runs: int) -> list[str]:
         for streams in (1, STREAMS)
         for way, picking in ways.items()
     }
-    rates = _interleaved(trials, runs)
+    rates = interleaved(trials, runs)
     lines = [
         "| Picking | Streams | Tokens a second | Against greedy, run by run |",
         "|---" * 4 + "|",
     ]
     for (streams, way), ours in rates.items():
-        ratios = [a / b for a, b in zip(ours, rates[streams, "Greedy"], strict=True)]
-        lines.append(f"| {way} | {streams} | {_cell(ours)} | {_cell(ratios, 2)} |")
+        against = ratios(ours, rates[streams, "Greedy"])
+        lines.append(f"| {way} | {streams} | {cell(ours)} | {cell(against, 2)} |")
     return lines
-
-
-def _cell(runs: list[float], digits: int = 1) -> str:
-    return "{1:.{0}f} ({2:.{0}f} to {3:.{0}f})".format(
-        digits, statistics.median(runs), min(runs), max(runs)
-    )
 
 
 def _table(rates: Rates, heading: str) -> list[str]:
@@ -136,6 +132,6 @@ def _table(rates: Rates, heading: str) -> list[str]:
             continue
         against = "not run | "
         if theirs := rates.get((workload, PEER)):
-            against = f"{_cell(theirs)} | {statistics.median(ours) / statistics.median(theirs):.2f}"
-        lines.append(f"| {WORKLOADS[workload]} | {name} | {_cell(ours)} | {against} |")
+            against = f"{cell(theirs)} | {statistics.median(ours) / statistics.median(theirs):.2f}"
+        lines.append(f"| {WORKLOADS[workload]} | {name} | {cell(ours)} | {against} |")
     return [*lines, ""]

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from model.checkpoint import Checkpoint
-from model.loader import EMBEDDING
 
 
 class RandomCheckpoint(Checkpoint):
@@ -20,12 +19,15 @@ class RandomCheckpoint(Checkpoint):
     def __contains__(self, name: str) -> bool:
         return True
 
+    def locate(self, name: str, shape: tuple[int, ...]) -> Path:
+        return self.folder
+
     def read(self, name: str, shape: tuple[int, ...], part: int | slice = slice(None)) -> Tensor:
         if len(shape) == 1:
             return torch.full(shape, float("norm" in name), device=self._device)[part]
         torch.manual_seed(zlib.crc32(name.encode()))
         # Small outputs keep rows distinct through the layers, so that they spread over the experts.
-        scale = 1.0 if name == EMBEDDING else 0.3 * shape[-1] ** -0.5
+        scale = 1.0 if "embed_tokens" in name else 0.3 * shape[-1] ** -0.5
         return torch.empty(shape, dtype=torch.bfloat16, device=self._device).normal_(0, scale)[part]
 
     def identity(self) -> str:

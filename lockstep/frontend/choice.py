@@ -1,5 +1,6 @@
 """One choice, from tokens to reasoning, text and calls. It reads one token at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -24,6 +25,7 @@ class Delta:
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
     finish: str | None = None
+    rewound_to: int | None = None  # If so, see `Choice.reread`. It never is on a stream.
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
@@ -41,25 +43,30 @@ class Choice:
         request: Request,
         body: Parameters,
         profile: Profile,
-        calls: CallReader | None,
+        new_reader: Callable[[], CallReader] | None,
     ) -> None:
         self.index = index
         self.request = request
-        self.generated = 0
         self.cached_tokens = 0
-        self.thought = first_thought(request.sampling.thinking)
         self.finish: str | None = None
+        self._body = body
         self._silent = body.max_tokens == 0  # Only its prompt is wanted.
-        self._calls = calls
+        self._new_reader = new_reader
         tokenizer = profile.tokenizer
-        markup = profile.tool_format.markup if calls else ()
+        markup = profile.tool_format.markup if new_reader else ()
         self._markup = {tokenizer.added_token(text): text for text in markup}
         self._decode = partial(tokenizer.decode, special=not body.skip_special_tokens)
+        self._begin()
+
+    def _begin(self) -> None:
+        sampling = self.request.sampling
+        self.generated = 0
+        self.thought = first_thought(sampling.thinking)
+        self._calls = self._new_reader() if self._new_reader else None
         self._detokenizer = Detokenizer(self._decode)
-        self._stops = StopStrings(body.stops)
+        self._stops = StopStrings(self._body.stops)
         # White space that sets off thinking or a call is not part of the answer.
-        sampling = request.sampling
-        self._trimming = bool(calls or (sampling.thinking and sampling.grammar is None))
+        self._trimming = bool(self._calls or (sampling.thinking and sampling.grammar is None))
 
     def read(self, output: Output) -> Delta:
         delta = Delta(self.index, not self.generated, prompt_scores=output.prompt_scores)
@@ -82,7 +89,20 @@ class Choice:
             if delta.calls and delta.finish == "stop":
                 delta.finish = "tool_calls"
         self.finish = delta.finish
+        delta.rewound_to = None if delta.finish else output.rewound_to
         return delta
+
+    def reread(self, whole: Delta, count: int) -> Delta:
+        """All of the choice so far, once the watchdog has left only `count` tokens of it."""
+        self._begin()
+        output = Output(
+            self.request.id,
+            whole.tokens[:count],
+            self.cached_tokens,
+            scores=whole.scores,
+            prompt_scores=whole.prompt_scores,
+        )
+        return self.read(output)
 
     def _take(self, token: int, delta: Delta) -> None:
         self.generated += 1

@@ -9,8 +9,8 @@ import zmq.asyncio
 
 from lockstep.frontend.errors import ApiError
 from ranks.messages import Abort, Closing, Ready, Submit, ToFrontEnd, ToRank, Update
+from scheduler.limits import Counts
 from scheduler.request import Code, Failure, Output, Request
-from scheduler.scheduler import Counts
 
 log = structlog.get_logger()
 
@@ -48,6 +48,12 @@ class Engine:
         limits = self.limits
         if len(requests) > (most := limits.max_batch_size + limits.max_queue_size):
             raise ApiError(f"{len(requests)} choices are more than the server holds ({most}).")
+        tokens = sum(len(request.prompt) for request in requests)
+        if tokens > (most := limits.max_queue_tokens or tokens):
+            raise ApiError(
+                f"These choices have {tokens} prompt tokens in all, and the queue holds {most}. "
+                "Send fewer prompts at once, or lower `n`."
+            )
         queue: asyncio.Queue[Output] = asyncio.Queue()
         for request in requests:
             self._open[request.id] = queue, BACKLOG_STEPS * len(requests)

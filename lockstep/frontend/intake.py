@@ -131,7 +131,7 @@ def _add_choices(
     reported = 0
     for prompt in prompts:
         most = wanted or max(min(usual, limits.max_seq_len - len(prompt)), 1)
-        request = Request("", prompt, most, stops, sampling, body.cache_salt)
+        request = Request("", prompt, most, stops, sampling, body.cache_salt, body.stream)
         if failure := refusal(request, limits.vocab_size, limits.max_seq_len):
             raise ApiError.of(failure)
         if body.min_tokens > most:
@@ -143,7 +143,7 @@ def _add_choices(
             index = len(reply.choices)
             seed = (sampling.seed + number + 2**63) % 2**64 - 2**63
             mine = replace(request, id=f"{reply.id}-{index}", sampling=replace(sampling, seed=seed))
-            reply.choices.append(Choice(index, mine, body, profile, reader() if reader else None))
+            reply.choices.append(Choice(index, mine, body, profile, reader))
     if reported > MOST_LOGPROBS:
         raise ApiError(
             f"This asks for up to {reported} log-probabilities, and the limit is {MOST_LOGPROBS}. "

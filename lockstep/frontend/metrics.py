@@ -58,6 +58,10 @@ class Metrics(Collector):
         verdicts.add_metric(["device"], counts.device_verdicts)
         verdicts.add_metric(["host"], counts.host_verdicts)
         yield verdicts
+        loops = total("lockstep:content_loops", "Loops the watchdog found.", labels=["outcome"])
+        for outcome, count in counts.loops.items():
+            loops.add_metric([outcome], count)
+        yield loops
         yield total(
             "lockstep:verdict_mismatches", "Sequences ranks disagreed on.", counts.mismatches
         )

@@ -54,7 +54,12 @@ async def serve(service: Service, task: Serve, listener: socket.socket) -> int:
 
 
 async def answer(service: Service, task: Answer) -> int:
-    fields = {"max_tokens": task.max_tokens, "temperature": task.temperature, "seed": task.seed}
+    fields = {
+        "max_tokens": task.max_tokens,
+        "temperature": task.temperature,
+        "seed": task.seed,
+        "stream": True,
+    }
     try:
         if task.raw:
             tokens = await service.profile.tokenizer.encode(task.prompt)
@@ -113,7 +118,7 @@ async def main(briefing: Briefing) -> int:
         engine.send(Hello(f"Cannot {doing}: {error}"))
         await engine.closed.wait()
         return 1
-    engine.send(Hello("", profile.tokenizer.to_json(), sorted(profile.eos_tokens)))
+    engine.send(Hello("", profile.tokenizer.to_json(), sorted(profile.eos_tokens), profile.enders))
     status = await task
     for helper in helpers:
         helper.cancel()

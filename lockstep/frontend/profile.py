@@ -21,8 +21,10 @@ class Profile:
         self.names = habits.served_model_name
         self.force_greedy = habits.force_greedy
         self.tokenizer = Tokenizer(folder, habits.chat_template)
+        self.enders = self.tokenizer.sentence_enders() if habits.content_loop_watchdog else None
 
-        declared = generation.get("eos_token_id", config.get("eos_token_id"))
+        usual = config.get("text_config", {}).get("eos_token_id") or config.get("eos_token_id")
+        declared = generation.get("eos_token_id", usual)
         ends = [self.tokenizer.eos_token, *(declared if isinstance(declared, list) else [declared])]
         self.eos_tokens = frozenset(token for token in ends if token is not None)
 

@@ -88,6 +88,9 @@ class Service:
                     joined[delta.index] = delta
                 else:
                     joined[delta.index].extend(delta)
+                if delta.rewound_to:
+                    choice = reply.choices[delta.index]
+                    joined[delta.index] = choice.reread(joined[delta.index], delta.rewound_to)
         choices = [joined[index] for index in sorted(joined)]
         if any(choice.scores or choice.prompt_scores for choice in choices):
             return await asyncio.to_thread(reply.whole, choices)  # Spelling them out can take long.

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,7 @@ from scheduler.request import Code, Failure
 # Longer inputs queue for one thread, where they hold up neither streams nor short prompts.
 INLINE_BYTES = 8192
 MOST_QUEUED = 64
+ENDING = re.compile(r"""[\n.!?\u3002\uff01\uff1f]["')\]*\u201d\u2019]*\s*\Z""")
 
 # Byte-level vocabularies spell the printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -47,6 +49,11 @@ class Tokenizer:
 
     def decode(self, tokens: list[int], special: bool = False) -> str:
         return str(self._core.decode(tokens, skip_special_tokens=not special))
+
+    def sentence_enders(self) -> frozenset[int]:
+        """The tokens that end a line or a sentence."""
+        texts = self._core.decode_batch([[token] for token in range(self._core.get_vocab_size())])
+        return frozenset(token for token, text in enumerate(texts) if ENDING.search(text))
 
     def spellings(self, tokens: list[int]) -> list[str]:
         return [self._core.id_to_token(token) for token in tokens]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from model.batch import Batch, Rows, Run, Verdicts
+from model.footprint import Footprint, product
 from model.kernels.reference import Kernels
 from model.kernels.types import Matrix, Norm
 from model.layers import Embedding, Head, Stack
@@ -41,6 +42,9 @@ class MTP:
             drafts.append(self.head.argmax(self.head(hidden)))
         return drafts
 
+    def footprint(self) -> Footprint:
+        return self.stack.footprint() + product(self.projection)
+
     def _forward(self, hidden: Tensor, rows: Rows) -> Tensor:
         norm = self.ops.add_norm
         previous = norm(hidden.float(), None, 0.0, self.hidden_norm).clone()
@@ -61,7 +65,7 @@ class MTP:
 
     def _next_rows(self, batch: Batch, tokens: Tensor, positions: Tensor, depth: int) -> Rows:
         """One row for each sequence, masked if it wants no more drafts or has no room."""
-        rows, size = batch.rows, self.stack.layers[0].mixer.cache.block_size
+        rows, size = batch.rows, batch.block_size
         positions = positions.where((depth < batch.propose) & (positions < batch.capacity), -1)
         tables, safe = rows.tables[batch.last_known], positions.clamp(min=0)
         each = torch.arange(len(tokens), dtype=torch.int32, device=tokens.device)

@@ -1,14 +1,21 @@
 """IBM Granite MoE: grouped-query attention, a softmax over the top experts, four multipliers."""
 
+from collections.abc import Callable
+
 from model.decoder import Decoder
 from model.kernels.types import Routing
-from model.layers import Layer, MoE, Stack
+from model.layers import MLP, Layer, MoE, Stack
 from model.loader import Loader
+from model.mixers import Attention
 
 
 def build(load: Loader) -> Decoder:
+    return assemble(load, _layer)
+
+
+def assemble(load: Loader, layer: Callable[[Loader, int], Layer]) -> Decoder:
     config = load.config
-    layers = [_layer(load, f"model.layers.{number}") for number in load.layer_numbers()]
+    layers = [layer(load, number) for number in load.layer_numbers()]
     return Decoder(
         load.embedding(config.embedding_multiplier),
         Stack(load.ops, layers, load.norm("model.norm"), config.residual_multiplier),
@@ -16,19 +23,26 @@ def build(load: Loader) -> Decoder:
     )
 
 
-def _layer(load: Loader, prefix: str) -> Layer:
-    config, moe = load.config, f"{prefix}.block_sparse_moe"
-    attention = load.attention(
+def attention(load: Loader, prefix: str, rotary: bool = True) -> Attention:
+    return load.attention(
         f"{prefix}.self_attn",
-        load.heads(config.attention_multiplier),
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
+        load.heads(load.config.attention_multiplier, rotary),
+        qkv_bias=load.config.attention_bias,
+        out_bias=load.config.attention_bias,
         qk_norm=False,
     )
-    count = config.num_local_experts
-    router = load.matrix(f"{moe}.router.layer", count, load.width)
+
+
+def moe(load: Loader, prefix: str, shared: MLP | None = None) -> MoE:
+    config, name = load.config, f"{prefix}.block_sparse_moe"
+    count, inner = config.num_local_experts, config.intermediate_size
+    router = load.matrix(f"{name}.router.layer", count, load.width)
     experts = load.fused_experts(
-        f"{moe}.input_linear.weight", f"{moe}.output_linear.weight", count, config.intermediate_size
+        f"{name}.input_linear.weight", f"{name}.output_linear.weight", count, inner
     )
-    routing = Routing(config.num_experts_per_tok)
-    return load.layer(prefix, attention, MoE(load.ops, load.group, router, routing, experts))
+    return MoE(load.ops, load.group, router, Routing(config.num_experts_per_tok), experts, shared)
+
+
+def _layer(load: Loader, number: int) -> Layer:
+    prefix = f"model.layers.{number}"
+    return load.layer(prefix, attention(load, prefix), moe(load, prefix))

@@ -16,16 +16,19 @@ log = structlog.get_logger()
 OLDEST_CARD = (8, 0)
 
 
-def choose_kernels(
-    name: str, device: torch.device, dtype: torch.dtype, threads: int, max_rows: int
-) -> Kernels:
-    """`name` is a value of --kernels."""
+def back_end(name: str, device: torch.device) -> tuple[str, str | None]:
+    """What a value of --kernels comes to, and what keeps it from the tuned ones, if anything."""
     tuned = "triton" if device.type == "cuda" else "native"
     wanted = tuned if name == "auto" else name
     obstacle = _obstacle(wanted, device)
     if obstacle and name != "auto":
         raise ModelError(f"--kernels {name} is not available: {obstacle}.")
-    if obstacle or wanted == "torch":
+    return "torch" if obstacle else wanted, obstacle
+
+
+def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
+    wanted, obstacle = back_end(name, device)
+    if wanted == "torch":
         log.warning(
             "on the slow path: plain torch kernels, whose bits can depend on the batch",
             reason=obstacle or "--kernels torch",
@@ -35,7 +38,7 @@ def choose_kernels(
 
     torch.set_num_threads(1)  # Torch's own threads would spin on cores that others need.
     if wanted == "native":
-        return native.NativeKernels(dtype, native.variants()[0], threads, max_rows)
+        return native.NativeKernels(dtype, native.variants()[0], threads)
     if device.type == "cpu":
         log.warning("running Triton's interpreter, which is for checking kernels, not for speed")
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.

@@ -4,17 +4,27 @@ Every tensor that reaches it is contiguous, and has the dtype that the reference
 """
 
 import importlib.util
+import math
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from collectives.experts import GRID
-from model.batch import Rows
-from model.errors import ModelError
+from model.batch import Rows, Scan
 from model.kernels.memory import HugePages, Scratch
 from model.kernels.reference import Kernels
-from model.kernels.types import Experts, Heads, KVCache, Matrix, Norm, Routing
+from model.kernels.types import (
+    Buffer,
+    Experts,
+    Heads,
+    KVCache,
+    Matrix,
+    Norm,
+    Recurrence,
+    Routing,
+    States,
+)
 
 PANEL = 64
 
@@ -41,11 +51,13 @@ def _address(tensor: Tensor | None) -> int:
 
 
 class NativeKernels(Kernels):
-    def __init__(self, dtype: torch.dtype, variant: str, threads: int, max_rows: int) -> None:
+    panel = PANEL
+
+    def __init__(self, dtype: torch.dtype, variant: str, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.variant = f"native-{variant}"
-        self._weights = HugePages()
-        self._scratch = Scratch(max_rows)
+        self._pages = HugePages()
+        self._scratch = Scratch({})
         self._c = _module(variant)
         self._c.set_threads(threads)
         suffix = str(dtype).replace("torch.", "_")
@@ -55,20 +67,20 @@ class NativeKernels(Kernels):
             if name.endswith(suffix)
         }
 
-    def _allocate(self, count: int, outputs: int, inputs: int, gated: bool) -> Tensor:
-        if inputs * self.dtype.itemsize % 4:
-            raise ModelError(
-                f"The native kernels take bf16 inputs in pairs, but a matrix has {inputs}. "
-                "Use --dtype float32."
-            )
-        panels = -(-outputs * (1 + gated) // PANEL)
-        size = panels * PANEL * inputs * self.dtype.itemsize
-        return self._weights.take(count * size).view(count, size)
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        return self._pages.take(size).view(dtype).view(shape)
 
-    def _lay_out(self, data: Tensor, *weights: Tensor) -> None:
-        first, *up = (weight.to(self.dtype).contiguous() for weight in weights)
+    def _lay_out(self, data: Tensor, *weights: list[Tensor]) -> None:
+        whole = (torch.cat(parts) if len(parts) > 1 else parts[0] for parts in weights)
+        first, *up = (weight.to(self.dtype).contiguous() for weight in whole)
         self._typed["pack"](
             data.data_ptr(), first.data_ptr(), up[0].data_ptr() if up else 0, *first.shape
+        )
+
+    def reserve(self, buffers: dict[Buffer, int]) -> None:
+        self._scratch = Scratch(
+            {b: self.empty(rows, b.width, dtype=b.dtype).zero_() for b, rows in buffers.items()}
         )
 
     def add_norm(self, stream: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
@@ -97,6 +109,37 @@ class NativeKernels(Kernels):
         self._typed["gated"](
             out.data_ptr(), x.data_ptr(), matrix.data.data_ptr(),
             count, matrix.inputs, matrix.outputs,
+        )  # fmt: skip
+        return out
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        self._typed["gate"](x.data_ptr(), gates.data_ptr(), *x.shape, gates.shape[1])
+        return x
+
+    def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
+        (count, width), stride = x.shape, row.shape[1]
+        out = self._scratch["gated_norm", count, width, self.dtype]
+        self._typed["gated_norm"](
+            out.data_ptr(), x.data_ptr(), row.data_ptr() + 4 * (stride - width),
+            norm.weight.data_ptr(), count, width, stride, size, gate_first, norm.eps,
+        )  # fmt: skip
+        return out
+
+    def recur(self, x: Tensor, scan: Scan, layer: Recurrence, states: States) -> Tensor:
+        count, stride = x.shape
+        mixed = self._scratch["convolve", count, layer.mixed, torch.float32]
+        out = self._scratch["recur", count, layer.values, torch.float32]
+        walks = [t.data_ptr() for t in (scan.walks, scan.sources, scan.counts, scan.stops)]
+        walks.append(scan.counts.shape[0])
+        self._c.convolve(
+            mixed.data_ptr(), x.data_ptr(), states.windows.data_ptr(), layer.taps.data_ptr(),
+            _address(layer.bias), layer.log_decay.data_ptr(), layer.step_bias.data_ptr(), *walks,
+            stride, layer.taps.shape[0], *layer.sizes, layer.skip is None,
+        )  # fmt: skip
+        walk = self._c.scan_float16 if states.h.dtype is torch.float16 else self._c.scan_float32
+        walk(
+            out.data_ptr(), mixed.data_ptr(), states.h.data_ptr(), _address(states.stages),
+            _address(layer.skip), *walks, *layer.sizes,
         )  # fmt: skip
         return out
 

@@ -1,66 +1,41 @@
 """Every operation in plain torch: the definition that the tuned back ends override.
 
 The residual stream and the sums are float32. Only the inputs of matrix products and the KV cache
-have the model's dtype. On an accelerator nothing here reads a value back to the host.
+have the model's dtype. Only `recur` reads values back from an accelerator to the host.
 
 A back end may reuse buffers, so a result lasts only until that operation next runs at that width.
 """
-
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from collectives.experts import GRID
-from model.batch import Batch, Rows, Verdicts
-from model.kernels.types import Experts, Heads, KVCache, Matrix, Norm, Routing
+from model.batch import Batch, Rows, Scan, Verdicts
+from model.kernels.packing import Packer
+from model.kernels.types import (
+    Buffer,
+    Experts,
+    Heads,
+    KVCache,
+    Matrix,
+    Norm,
+    Recurrence,
+    Routing,
+    States,
+)
 
 INT31 = 0x7FFFFFFF
 INFINITY_BITS = 0x7F800000
 FINGERPRINT_FACTOR = 0x9E3779B1
 
 
-class Kernels:
+class Kernels(Packer):
     variant = "torch"
     capturable = False  # Whether its launches can be recorded once and replayed for other rows.
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.dtype = dtype
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """`weight` is [outputs, inputs], on the host; `bias` is float32, on the device."""
-        outputs, inputs = weight.shape
-        data = self._allocate(1, outputs, inputs, gated=False)[0]
-        self._lay_out(data, weight)
-        return Matrix(data, outputs, inputs, bias)
-
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        outputs, inputs = gate.shape
-        data = self._allocate(1, outputs, inputs, gated=True)[0]
-        self._lay_out(data, gate, up)
-        return Matrix(data, outputs, inputs)
-
-    def pack_experts(
-        self, held: range, width: int, inner: int, read: Callable[[int], list[Tensor]]
-    ) -> Experts:
-        """`read` gives one expert's gate, up and down, so that only one is unpacked at a time."""
-        gate_ups = self._allocate(len(held), inner, width, gated=True)
-        downs = self._allocate(len(held), width, inner, gated=False)
-        for index, expert in enumerate(held):
-            gate, up, down = read(expert)
-            self._lay_out(gate_ups[index], gate, up)
-            self._lay_out(downs[index], down)
-        return Experts(gate_ups, downs, held, width, inner)
-
-    def _allocate(self, count: int, outputs: int, inputs: int, gated: bool) -> Tensor:
-        shape = (count, outputs * (1 + gated), inputs)
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
-
-    def _lay_out(self, data: Tensor, *weights: Tensor) -> None:
-        for part, weight in zip(data.chunk(len(weights)), weights, strict=True):
-            part.copy_(weight)
+    def reserve(self, buffers: dict[Buffer, int]) -> None:
+        """Make room for that many rows in each, if this back end reuses buffers."""
 
     def add_norm(self, stream: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
         """Add `scale * delta` to the stream in place, and return the stream normalised."""
@@ -74,6 +49,40 @@ class Kernels:
 
     def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
         return _swiglu(x, matrix.data)
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """Scale `x` in place by sigmoids: one for each value, or one for each row."""
+        return x.copy_(x.float() * gates.sigmoid())
+
+    def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
+        """`x` times the SiLU of `row`'s last values, normalised in groups of `size`.
+
+        Each group's scale is measured after the gate if `gate_first`, and else before it.
+        """
+        gated = (x * F.silu(row[:, -x.shape[1] :])).unflatten(1, (-1, size))
+        squares = (gated if gate_first else x.view_as(gated)).square().mean(2, keepdim=True)
+        normed: Tensor = gated * torch.rsqrt(squares + norm.eps)
+        return (normed.flatten(1) * norm.weight).to(self.dtype)
+
+    def recur(self, x: Tensor, scan: Scan, layer: Recurrence, states: States) -> Tensor:
+        """Take each sequence's state through its rows, keeping it at each of the scan's stops."""
+        out, stops = x.new_zeros(len(x), layer.values), scan.stops.tolist()
+        columns = (scan.walks.tolist(), scan.sources.tolist(), scan.counts.tolist())
+        for (first, staged, stop), source, count in zip(*columns, strict=True):
+            window = states.windows[source].clone()
+            h = states.h[source] if states.stages is None or staged < 0 else states.stages[staged]
+            h = h.to(torch.float32, copy=True)
+            for end, state, stage, rounds in stops[stop : stop + count]:
+                for row in range(first, end):
+                    window = torch.cat([window[1:], x[row, None, : window.shape[1]]])
+                    h, out[row] = _recur_once(h, window, x[row, window.shape[1] :], layer)
+                first = end
+                if state >= 0:
+                    states.windows[state], states.h[state] = window, h
+                if states.stages is not None and stage >= 0:
+                    states.stages[stage] = h
+                h = h.to(states.h.dtype).float() if rounds else h
+        return out
 
     def attention(
         self, qkv: Tensor, rows: Rows, heads: Heads, norms: tuple[Norm, Norm] | None, cache: KVCache
@@ -112,6 +121,8 @@ class Kernels:
         if routing.bias is None:
             ids = _largest(logits, routing.top_k)
             shares = logits.gather(1, ids).softmax(1)
+            if not routing.normalize:
+                shares = logits.softmax(1).gather(1, ids)
         else:
             scores = logits.sigmoid()
             choice = (scores + routing.bias).unflatten(1, (routing.groups, -1))
@@ -185,6 +196,24 @@ def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
 def _swiglu(x: Tensor, gate_up: Tensor) -> Tensor:
     gate, up = F.linear(x, gate_up).float().chunk(2, 1)
     return (F.silu(gate) * up).to(x.dtype)
+
+
+def _recur_once(
+    h: Tensor, window: Tensor, gates: Tensor, layer: Recurrence
+) -> tuple[Tensor, Tensor]:
+    """The state after one row, and that row's output."""
+    mixed = F.silu((window * layer.taps).sum(0) + (0 if layer.bias is None else layer.bias))
+    qk, v = mixed[: -layer.values], mixed[-layer.values :].view(layer.heads, 1, -1)
+    qk = qk.view(2, -1, layer.key_dim, 1).repeat_interleave(layer.heads // layer.key_heads, 1)
+    step = F.softplus(gates[: layer.heads] + layer.step_bias)[:, None, None]
+    h = h * (step * layer.log_decay[:, None, None]).exp()
+    if layer.skip is not None:
+        h = h + qk[1] * step * v
+        return h, ((qk[0] * h).sum(1) + layer.skip[:, None] * v[:, 0]).flatten()
+    q, k = qk * torch.rsqrt(qk.square().sum(2, keepdim=True) + 1e-6)
+    rate = gates[layer.heads : 2 * layer.heads, None, None].sigmoid()
+    h = h + k * rate * (v - (k * h).sum(1, keepdim=True))
+    return h, (q * h).sum(1).flatten() * layer.key_dim**-0.5
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

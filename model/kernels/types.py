@@ -1,8 +1,22 @@
 """Weights, caches and settings, in the form that the kernels take."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+
+class Buffer(NamedTuple):
+    """Where an operation's results of one width go."""
+
+    operation: str
+    width: int
+    dtype: torch.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +44,8 @@ class Norm:
 
 @dataclass(frozen=True, slots=True)
 class Routing:
-    """Without `bias`: a softmax over the top logits. With it: sigmoid scores, chosen by score +
-    bias from the `kept_groups` groups whose two best experts are strongest."""
+    """Without `bias`: the top of a softmax. With it: sigmoid scores, chosen by score + bias from
+    the `kept_groups` groups whose two best experts are strongest."""
 
     top_k: int
     bias: Tensor | None = None
@@ -59,3 +73,44 @@ class KVCache:
     values: Tensor
     rotary: Tensor  # [positions, rotary_dim]: cosines, then sines.
     block_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    """With `skip` it is Mamba-2, and without it the gated delta rule.
+
+    An input row is queries, keys, values, each head's step, and for the delta rule each head's
+    rate. Whatever follows is ignored.
+    """
+
+    key_heads: int
+    key_dim: int
+    heads: int
+    value_dim: int
+    taps: Tensor  # [width, channels] of the convolution, oldest input first
+    bias: Tensor | None
+    log_decay: Tensor  # [heads], for a step of 1
+    step_bias: Tensor
+    skip: Tensor | None
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        return self.key_heads, self.key_dim, self.heads, self.value_dim
+
+    @property
+    def values(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def mixed(self) -> int:
+        """The width of a row between the convolution and the scan."""
+        return self.taps.shape[1] + 2 * self.heads
+
+
+@dataclass(frozen=True, slots=True)
+class States:
+    """Order within a head is the back end's."""
+
+    windows: Tensor  # [states, width, channels]: the convolution's last inputs
+    h: Tensor  # [states, heads, key_dim, value_dim], in float32 or float16
+    stages: Tensor | None  # [2, heads, key_dim, value_dim], for float16

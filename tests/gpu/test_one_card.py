@@ -14,7 +14,7 @@ from tests.support.rig import Answer, Rig, alone, prompt, varied, workload
 class TestKernels(KernelContract):
     @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
     def ops(self, request):
-        return choose_kernels("triton", torch.device("cuda", 0), request.param, 1, 256)
+        return choose_kernels("triton", torch.device("cuda", 0), request.param, 1)
 
 
 @pytest.mark.parametrize("kernels", ["triton", "torch"])
@@ -32,6 +32,13 @@ def test_graphs_give_the_bits_of_eager_steps_alone(tiny, dtype, variation):
     assert rig.bits(workload()) == alone(str(tiny), dtype, device="cuda", enforce_eager=True)
     if variation == "everything" and rig.executor.device.decoder.drafter:
         assert rig.scheduler.counts().accepted_tokens > 20
+
+
+@pytest.mark.parametrize("h_dtype", ["f32", "f16-pool"])
+def test_replayed_drafts_give_the_bits_of_eager_steps_alone(hybrid, h_dtype):
+    options = {"device": "cuda", "ssm_h_dtype": h_dtype}
+    rig = varied(hybrid, "bfloat16", "four drafts, replayed", **options)
+    assert rig.bits(workload()) == alone(str(hybrid), "bfloat16", enforce_eager=True, **options)
 
 
 def test_prompt_scores_ignore_graphs_and_chunks(tiny):

@@ -13,12 +13,14 @@ from tests.support.processes import report
 
 TYPES = {
     torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32",
-    torch.int64: "*i64", int: "i32", float: "fp32",
+    torch.int64: "*i64", torch.float16: "*fp16", int: "i32", float: "fp32",
 }  # fmt: skip
 
 ops = Recorder(META, getattr(torch, sys.argv[1]))
 for family in ("glm4_moe", "granitemoe"):
     run_armed_step(ops, family)
+run_armed_step(ops, "qwen3_next", halved=True)
+run_armed_step(ops, "granitemoehybrid")
 seen = set()
 for kernel, arguments, options in ops.launches:
     signature, constants, aligned = {}, {}, {}
@@ -34,6 +36,8 @@ for kernel, arguments, options in ops.launches:
             signature[parameter.name] = TYPES[type(argument)]
     # Widths change only a loop's length, so the first, which is the larger model's, stands for all.
     variant = (kernel.__name__, *signature.values(), constants.get("GATED"))
+    if kernel.__name__ in ("rotate_and_store", "attend"):  # Heads may be wide, or not rotated.
+        variant += (constants["LANES"] > 128, constants.get("ROTARY") == 0)
     if variant in seen:
         continue
     seen.add(variant)

@@ -24,14 +24,14 @@ def test_a_rank_reads_only_its_own_experts(tiny):
     def spy(name, shape, *part):
         if ".experts." in name:
             experts.add(int(name.split(".")[5]))
-        elif "put_linear" in name:
+        elif "moe.input_linear" in name or "moe.output_linear" in name:
             experts.add(*part)
         return read(name, shape, *part)
 
     checkpoint.read = spy
     ops = Kernels(torch.device("cpu"), torch.float32)
     FAMILIES[config.model_type].build(Loader(checkpoint, config, ops, Group(rank=1, world=3)))
-    assert experts == ({2, 3} if config.model_type == "granitemoe" else {2, 3, 4})
+    assert experts == ({2, 3} if config.model_type.startswith("granite") else {2, 3, 4})
 
 
 def configured(**changes):

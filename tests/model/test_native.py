@@ -10,6 +10,13 @@ from tests.support.kernel_contract import KernelContract
 CPU = torch.device("cpu")
 
 
+class AnyBuffer(dict):
+    """In place of the buffers that a memory plan would reserve."""
+
+    def __missing__(self, buffer):
+        return self.setdefault(buffer, torch.empty(256, buffer.width, dtype=buffer.dtype))
+
+
 class TestNative(KernelContract):
     @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
     def dtype(self, request):
@@ -19,18 +26,20 @@ class TestNative(KernelContract):
     def ops(self, request, dtype):
         if request.param not in native.variants():
             pytest.skip(f"this processor does not run {request.param}")
-        return native.NativeKernels(dtype, request.param, threads=2, max_rows=256)
+        ops = native.NativeKernels(dtype, request.param, threads=2)
+        ops._scratch.buffers = AnyBuffer()
+        return ops
 
 
 def test_the_tuned_path_is_the_default():
-    assert choose_kernels("auto", CPU, torch.bfloat16, 1, 8).variant.startswith("native-")
+    assert choose_kernels("auto", CPU, torch.bfloat16, 1).variant.startswith("native-")
 
 
 def test_without_the_extension_the_slow_path_says_why(monkeypatch):
     monkeypatch.setattr(native, "_module_name", lambda variant: "model.kernels._never_built")
     with capture_logs() as logs:
-        assert choose_kernels("auto", CPU, torch.bfloat16, 1, 8).variant == "torch"
+        assert choose_kernels("auto", CPU, torch.bfloat16, 1).variant == "torch"
     assert "slow path" in logs[0]["event"]
     assert "compiler" in logs[0]["reason"]
     with pytest.raises(ModelError, match="compiler"):
-        choose_kernels("native", CPU, torch.bfloat16, 1, 8)
+        choose_kernels("native", CPU, torch.bfloat16, 1)

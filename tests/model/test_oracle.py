@@ -4,15 +4,35 @@ from transformers.modeling_layers import MtpModel
 
 from model.layers import Head
 from scheduler.request import Request
-from tests.support.checkpoints import assert_agrees, oracle, oracle_logits
+from tests.support.checkpoints import assert_agrees, build, oracle, oracle_logits
 from tests.support.rig import Answer, Rig, prompt
+
+REQUESTS = [Request(str(length), prompt(length, seed=length), 20) for length in (1, 18, 150)]
 
 
 @pytest.mark.parametrize("kernels", ["native", "torch"])
-def test_logits_and_greedy_tokens_agree_with_transformers(tiny, kernels):
-    requests = [Request(str(length), prompt(length, seed=length), 20) for length in (1, 18, 150)]
-    answers = Rig(tiny, kernels=kernels, max_prefill_tokens=64).run(requests)
-    assert_agrees(tiny, requests, answers, tolerance=2e-4)
+@pytest.mark.parametrize("name", ["granite", "glm", "qwen", "qwen35", "mamba"])
+def test_logits_and_greedy_tokens_agree_with_transformers(request, name, kernels):
+    folder = request.getfixturevalue(name)
+    answers = Rig(folder, kernels=kernels, max_prefill_tokens=64).run(REQUESTS)
+    assert_agrees(folder, REQUESTS, answers, tolerance=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        (
+            "granitemoehybrid",
+            {"position_embedding_type": "rope", "mamba_conv_bias": False, "mamba_d_conv": 2},
+        ),
+        ("granitemoehybrid", {"layer_types": ["linear_attention"] * 3, "mamba_n_groups": 1}),
+        ("qwen3_next", {"linear_num_key_heads": 4, "norm_topk_prob": True}),
+    ],
+)
+def test_other_settings_of_a_hybrid_agree_too(tmp_path, family, changes):
+    folder = build(family, tmp_path, **changes)
+    answers = Rig(folder, speculative="auto", num_drafts=2).run(REQUESTS)
+    assert_agrees(folder, REQUESTS, answers, tolerance=2e-4)
 
 
 @pytest.mark.parametrize("kernels", ["native", "torch"])
@@ -23,14 +43,23 @@ def test_bfloat16_stays_near_float32(tiny, kernels):
     assert errors.median() < 0.05  # Rounding flips an expert in a few rows.
 
 
-@pytest.mark.parametrize("kernels", ["native", "torch"])
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("glm", "native"),
+        ("glm", "torch"),
+        ("qwen", "native"),
+        ("qwen", "torch"),
+        ("qwen35", "native"),
+    ],
+)
 @torch.no_grad()
-def test_mtp_draft_logits_agree_with_their_oracle(glm, kernels, monkeypatch):
-    depth = 3
-    rig = Rig(glm, kernels=kernels, speculative="mtp", num_drafts=depth, max_prefill_tokens=8)
+def test_mtp_draft_logits_agree_with_their_oracle(request, name, kernels, monkeypatch):
+    depth, folder = 3, request.getfixturevalue(name)
+    rig = Rig(folder, kernels=kernels, speculative="mtp", num_drafts=depth, max_prefill_tokens=8)
     seen, argmax = [], Head.argmax
     monkeypatch.setattr(Head, "argmax", lambda head, x: seen.append(x.clone()) or argmax(head, x))
-    model = oracle(glm)
+    model = oracle(folder)
     head = MtpModel.from_pretrained(model)
 
     answers, accepted = {"r": Answer()}, set()

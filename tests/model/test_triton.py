@@ -15,7 +15,8 @@ pytestmark = [
 
 class TestInterpreted(KernelContract):
     long = 300  # Just into a second segment: the interpreter is slow.
+    recurrence = (1, 12, 2, 17)
 
     @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
     def ops(self, request):
-        return choose_kernels("triton", torch.device("cpu"), request.param, 1, 256)
+        return choose_kernels("triton", torch.device("cpu"), request.param, 1)

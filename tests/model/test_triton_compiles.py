@@ -11,7 +11,8 @@ pytest.importorskip("triton")
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {
     "product", "dispatch", "expert_product", "combine", "rotate_and_store", "attend",
-    "merge_segments", "add_norm", "route", "best", "fingerprint", "judge",
+    "merge_segments", "add_norm", "route", "best", "fingerprint", "judge", "gate", "gated_norm",
+    "convolve", "scan",
 }  # fmt: skip
 
 

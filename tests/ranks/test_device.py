@@ -25,6 +25,13 @@ def test_an_armed_step_needs_no_value_on_the_host(back_end):
     assert [tag.kind for tag in group.trace] == [Kind.SUM, Kind.GATHER] * 3
 
 
+@pytest.mark.parametrize("undo", [0, 2])
+def test_undoing_drafts_needs_no_value_on_the_host(undo):
+    ops = Recorder(META, torch.bfloat16)
+    assert run_armed_step(ops, "qwen3_next", undo)[0].is_meta
+    assert [kernel.__name__ for kernel, *_ in ops.launches].count("scan") == 2
+
+
 class Replayed(GraphedStep):
     """Keeps a graph's terms on the CPU: fixed inputs, fixed outputs, and no Python bookkeeping."""
 
@@ -43,11 +50,11 @@ class Replayed(GraphedStep):
         return replay, result
 
 
-@pytest.mark.parametrize("variation", ["batched", "four drafts", "everything"])
+@pytest.mark.parametrize("variation", ["batched", "four drafts", "everything, replayed"])
 def test_padding_to_a_graphs_size_changes_no_bit(tiny, variation):
     rig = varied(tiny, "bfloat16", variation, max_batch_size=6)
     eager = rig.executor.device
-    graphs = Replayed(eager.group, eager.decoder, rig.scheduler.limits, num_drafts=4)
+    graphs = Replayed(eager.group, eager.decoder, rig.scheduler.limits, rig.plan.sizes.case.drafts)
     rig.use(graphs)
     graphs.replays = 0
     assert rig.bits(workload()) == alone(str(tiny), "bfloat16")

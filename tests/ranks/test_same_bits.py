@@ -26,6 +26,6 @@ def test_a_cache_hit_changes_no_draft(glm):
         rig.run(requests[:-1])
         rig.add(second)
         (entry,) = rig.executor.step(rig.scheduler.schedule())[0].entries
-        states.append(rig.executor.device.decoder.stateful[-1].cache.values[entry.blocks[:4]])
+        states.append(rig.executor.device.decoder.mixers[-1].cache.values[entry.blocks[:4]])
     assert entry.start == 12
     assert states[0].equal(states[1])

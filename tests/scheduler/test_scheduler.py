@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 
 import pytest
 
+from scheduler.limits import Limits
 from scheduler.plan import Outcome
 from scheduler.request import Code, Failure, Request
-from scheduler.scheduler import Limits, Scheduler
+from scheduler.scheduler import Scheduler
 
 VOCAB = 5
 MISMATCH = Failure(Code.VERDICT_MISMATCH, "")
@@ -22,7 +23,9 @@ def limits(**changes):
         "vocab_size": VOCAB, "max_seq_len": 40, "max_batch_size": 4, "max_queue_size": 100,
         "token_budget": 16, "block_size": 4, "num_blocks": 40,
     }  # fmt: skip
-    return Limits(**usual | changes)
+    values = usual | changes
+    rows = max(values["token_budget"], values["max_batch_size"])
+    return Limits(**values | {"token_budget": rows, "prefill_budget": values["token_budget"]})
 
 
 class Ranks:

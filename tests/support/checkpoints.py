@@ -19,11 +19,33 @@ COMMON = {
     "num_key_value_heads": 2, "num_experts_per_tok": 3, "max_position_embeddings": 4096,
     "bos_token_id": 0, "eos_token_id": 0,
 }  # fmt: skip
+GRANITE = {
+    "intermediate_size": 40, "num_local_experts": 7, "tie_word_embeddings": True,
+    "embedding_multiplier": 2.0, "residual_multiplier": 0.7, "attention_multiplier": 0.2,
+    "logits_scaling": 1.5,
+}  # fmt: skip
+LAYER_TYPES = ["linear_attention", "linear_attention", "full_attention"]
+DELTA_NET = {
+    "head_dim": 32, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48,
+    "num_experts": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16, "linear_value_head_dim": 24, "layer_types": LAYER_TYPES,
+}  # fmt: skip
 FAMILIES = {
-    "granitemoe": {
-        "intermediate_size": 40, "num_local_experts": 7, "tie_word_embeddings": True,
-        "embedding_multiplier": 2.0, "residual_multiplier": 0.7, "attention_multiplier": 0.2,
-        "logits_scaling": 1.5,
+    "granitemoe": GRANITE,
+    "granitemoehybrid": GRANITE | {
+        "shared_intermediate_size": 48, "layer_types": LAYER_TYPES, "mamba_n_heads": 4,
+        "mamba_n_groups": 2, "mamba_d_state": 12, "mamba_chunk_size": 16, "mamba_proj_bias": True,
+        "position_embedding_type": "nope",
+    },
+    "qwen3_next": DELTA_NET | {
+        "intermediate_size": 96, "mlp_only_layers": [1], "norm_topk_prob": False,
+    },
+    "qwen3_5_moe_text": DELTA_NET | {
+        "mtp_num_hidden_layers": 1, "attention_bias": True,
+        "rope_parameters": {
+            "rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25,
+            "mrope_section": [2, 1, 1], "mrope_interleaved": True,
+        },
     },
     "glm4_moe": {
         "intermediate_size": 96, "moe_intermediate_size": 32, "n_routed_experts": 8, "n_group": 4,
@@ -33,26 +55,34 @@ FAMILIES = {
     },
 }  # fmt: skip
 NEXT = f"model.layers.{LAYERS}"
-MTP_NAMES = {
+GLM_MTP = {
     "mtp_block": NEXT,
     "enorm": f"{NEXT}.enorm",
     "hnorm": f"{NEXT}.hnorm",
     "eh_proj": f"{NEXT}.eh_proj",
     "post_norm": f"{NEXT}.shared_head.norm",
 }
+QWEN_MTP = {
+    "mtp_block": "mtp.layers.0",
+    "enorm": "mtp.pre_fc_norm_embedding",
+    "hnorm": "mtp.pre_fc_norm_hidden",
+    "eh_proj": "mtp.fc",
+    "post_norm": "mtp.norm",
+}
+MTP_NAMES = {"glm4_moe": GLM_MTP, "qwen3_next": QWEN_MTP, "qwen3_5_moe_text": QWEN_MTP}
 
 
 @torch.no_grad()
-def build(family, folder, seed=0):
-    """Granite is saved in shards; GLM in one file, with an MTP head."""
+def build(family, folder, seed=0, **changes):
+    """Granite is saved in shards; the others in one file, with an MTP head."""
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **COMMON | FAMILIES[family])
+    config = AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
     model = AutoModelForCausalLM.from_config(config, **EAGER)
     _randomize(model)
-    if family == "glm4_moe":
+    if family in MTP_NAMES:
         model.get_input_embeddings().weight.normal_(0.0, MTP_EMBEDDING_STD)
         model.save_pretrained(folder)
-        edit(folder, lambda tensors: tensors.update(_mtp_tensors(model)))
+        edit(folder, lambda tensors: tensors.update(_mtp_tensors(_with_mtp(model))))
     else:
         model.save_pretrained(folder, max_shard_size="300KB")
     save_tokenizer(folder)
@@ -68,16 +98,24 @@ def edit(folder, change):
 
 
 def oracle(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder, **EAGER, use_kernels=False).eval()
-    # transformers knows the MTP layer's number only for the published models.
-    model._keys_to_ignore_on_load_unexpected = [re.escape(NEXT + ".")]
+    return _with_mtp(
+        AutoModelForCausalLM.from_pretrained(folder, **EAGER, use_kernels=False).eval()
+    )
+
+
+def _with_mtp(model):
+    """transformers knows where the head is only for the published GLM models."""
+    if MTP_NAMES.get(model.config.model_type) is QWEN_MTP:
+        model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
+    else:
+        model._keys_to_ignore_on_load_unexpected = [re.escape(NEXT + ".")]
     return model
 
 
 @torch.no_grad()
 def oracle_logits(model, prompt, tokens):
     """The logits from which each of `tokens` would be picked."""
-    return model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+    return model(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :]
 
 
 def assert_agrees(folder, requests, answers, tolerance):
@@ -111,8 +149,12 @@ def save_tokenizer(folder, markers=()):
 
 def _randomize(module):
     """Leave no tensor at a neutral default, where ignoring it would go unnoticed."""
-    for tensor in module.state_dict().values():
-        if tensor.ndim == 1:
+    for name, tensor in module.state_dict().items():
+        if name.endswith("A_log"):  # Slow decay, so that a wrong state is not soon forgotten.
+            tensor.uniform_(0.1, 1.0).log_()
+        elif name.endswith("dt_bias"):
+            tensor.uniform_(-3.0, -1.0)
+        elif tensor.ndim == 1:
             tensor.add_(0.1 * torch.randn_like(tensor))
         else:
             tensor.normal_(0.0, 0.2)
@@ -125,14 +167,15 @@ def _mtp_tensors(model):
     _randomize(head)
     head.eh_proj.weight[:, :width] += MTP_EMBEDDING_STD * torch.eye(width)
     head.post_norm.weight.copy_(decoder.norm.weight)
-    tensors = {}
+    tensors, names = {}, MTP_NAMES[model.config.model_type]
     for name, tensor in head.state_dict().items():
         part, rest = name.split(".", 1)
         if not rest.startswith("mlp.experts."):
-            tensors[f"{MTP_NAMES[part]}.{rest}"] = tensor.clone()
+            tensors[f"{names[part]}.{rest}"] = tensor.clone()
             continue
         projections = ["gate_proj", "up_proj"] if rest.endswith("gate_up_proj") else ["down_proj"]
         for expert, fused in enumerate(tensor):
             for projection, weight in zip(projections, fused.chunk(len(projections)), strict=True):
-                tensors[f"{NEXT}.mlp.experts.{expert}.{projection}.weight"] = weight.clone()
+                stored = f"{names[part]}.mlp.experts.{expert}.{projection}.weight"
+                tensors[stored] = weight.clone()
     return tensors

@@ -16,6 +16,10 @@ ROWWISE = {
     "gated": operands.gated,
     "add_norm": operands.add_norm,
     "add_norm of a sum": partial(operands.add_norm, wide=True),
+    "gate": operands.gate,
+    "one gate for a row": partial(operands.gate, count=1),
+    "norm, then gate": operands.gated_norm,
+    "gate, then norm": partial(operands.gated_norm, gate_first=True),
     "experts": operands.experts,
     "a share of experts": partial(operands.experts, held=range(2, 5)),
 }
@@ -30,6 +34,7 @@ class KernelContract:
     """A subclass provides the `ops` fixture."""
 
     long = 1170
+    recurrence = (2, 20, 4, 37)
 
     @pytest.fixture
     def reference(self, ops):
@@ -50,13 +55,26 @@ class KernelContract:
         shares = [share(7, rank, world) for rank in reversed(range(world))]
         assert torch.equal(sum(operands.experts(ops, slice(0, 20), held) for held in shares), whole)
 
-    @pytest.mark.parametrize(("heads", "block_size"), list(zip(HEADS, [1, 20, 16], strict=True)))
+    @pytest.mark.parametrize(
+        ("heads", "block_size"), list(zip(HEADS, [1, 20, 16, 16], strict=True))
+    )
     def test_attention_agrees_and_ignores_chunks(self, ops, reference, heads, block_size):
         whole = operands.attention(ops, heads, block_size, chunk=70)
         assert_close(ops, whole, operands.attention(reference, heads, block_size, chunk=70))
         for chunk in (1, 23):
             assert torch.equal(operands.attention(ops, heads, block_size, chunk), whole)
         assert torch.equal(operands.attention(ops, heads, 5, chunk=33), whole)
+
+    @pytest.mark.parametrize("halved", [False, True])
+    @pytest.mark.parametrize("mamba", [False, True])
+    def test_a_recurrence_agrees_and_ignores_chunks(self, ops, reference, mamba, halved):
+        if ops.dtype is not torch.float32:
+            pytest.skip("it computes in float32 whatever the model's dtype")
+        run = partial(operands.recur, mamba=mamba, halved=halved, sizes=self.recurrence)
+        whole, wanted = run(ops, chunk=19), run(reference, chunk=19)
+        assert_close(ops, whole[:-1], wanted[:-1])
+        torch.testing.assert_close(whole[-1].cpu(), wanted[-1], atol=1e-4 + 3e-3 * halved, rtol=0)
+        assert torch.equal(run(ops, chunk=3), whole)
 
     def test_a_long_context_gives_a_few_rows_the_bits_of_many(self, ops, reference):
         run = partial(operands.attention, heads=HEADS[0], block_size=16, lengths=[self.long])
@@ -69,6 +87,7 @@ class KernelContract:
         [
             {},
             {"experts": 130},
+            {"normalize": False},
             {"sigmoid": True, "normalize": False},
             {"sigmoid": True, "groups": 4, "kept_groups": 2, "scale": 2.5},
         ],

@@ -6,11 +6,13 @@ import torch
 from transformers import AutoConfig
 
 from collectives.group import Group
-from lockstep.bench.weights import RandomCheckpoint
 from model.families import FAMILIES
 from model.kernels.gpu.backend import TritonKernels
 from model.loader import Loader
+from model.mixers import Pools
+from model.survey import Outline
 from ranks.device import DeviceStep
+from scheduler.limits import StateLayout
 from scheduler.plan import StepPlan
 from tests.support.operands import entry
 
@@ -21,6 +23,12 @@ CONFIGS = {
         "num_key_value_heads": 8, "use_qk_norm": True, "attention_bias": True,
         "n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 6,
         "moe_intermediate_size": 1408, "first_k_dense_replace": 0,
+    },
+    "qwen3_next": {"num_hidden_layers": 1, "num_experts": 16},
+    "granitemoehybrid": {
+        "hidden_size": 1536, "num_hidden_layers": 2, "num_attention_heads": 12,
+        "num_key_value_heads": 4, "intermediate_size": 512, "mamba_n_heads": 48,
+        "mamba_d_state": 128, "layer_types": ["linear_attention", "full_attention"],
     },
     "granitemoe": {
         "hidden_size": 1024, "num_hidden_layers": 1, "num_attention_heads": 16,
@@ -44,20 +52,20 @@ class Recorder(TritonKernels):
         self.launches.append((kernel, arguments, options))
 
 
-def run_armed_step(ops, family):
+def run_armed_step(ops, family, undo=2, halved=False):
     """As rank 1 of 2. Returns the results, and the group with its trace."""
     group = Group(rank=1, world=2)
     group.tensors = SimpleNamespace(
         sum=lambda tag, x: None, gather=lambda tag, x: torch.stack([x, x])
     )
     config = AutoConfig.for_model(family, **CONFIGS[family])
-    load = Loader(RandomCheckpoint(None, META), config, ops, group)
-    decoder = FAMILIES[family].build(load)
-    if find := FAMILIES[family].find_mtp:
-        decoder.drafter = find(load)(decoder)
-    for layer in decoder.stateful:
-        layer.allocate(blocks=64, block_size=16, positions=1024)
-    step = DeviceStep(group, decoder, 16)
+    load = Loader(Outline(None, lambda name: True), config, ops, group)
+    decoder = FAMILIES[family].load(load, with_mtp=True)
+    states = StateLayout(slots=2, undo=undo, halved=halved)
+    h_dtype = torch.float16 if halved else torch.float32
+    decoder.allocate(Pools(64, 16, 1024, states.count, h_dtype, replay_rows=0 if undo else 4))
+    states = states if decoder.footprint().recurrent_layers else None
+    step = DeviceStep(group, decoder, SimpleNamespace(block_size=16, states=states))
     entries = [entry(4, [1], [0], 16, [2, 3], propose=2), entry(0, [1] * 9, [1], 16, following=2)]
     batch = step.stage(StepPlan(1, entries))
     return step.propose(batch, step.verify(batch)), group

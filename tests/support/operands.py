@@ -4,9 +4,10 @@ import random
 
 import torch
 
-from model.kernels.types import Heads, Norm, Routing
-from model.layers import Attention
+from model.kernels.types import Heads, Matrix, Norm, Recurrence, Routing
+from model.mixers import Attention, Pools, Recurrent
 from ranks.staging import stage
+from scheduler.limits import StateLayout
 from scheduler.plan import Entry, StepPlan
 from scheduler.prefill import BlockTable, extend
 
@@ -26,8 +27,8 @@ def entry(start, tokens, blocks, block_size, drafts=(), **changes):
     return Entry(**fields | changes)
 
 
-def batch_of(ops, entries, block_size=16):
-    return stage(StepPlan(1, entries), block_size, ops.device)
+def batch_of(ops, entries, block_size=16, states=None, step=1):
+    return stage(StepPlan(step, entries), block_size, ops.device, states)
 
 
 def rows_of(ops, count, masked=()):
@@ -38,7 +39,7 @@ def rows_of(ops, count, masked=()):
 
 def linear(ops, rows, outputs=150, inputs=74):
     bias = normal(outputs, seed=2).to(ops.device)
-    matrix = ops.pack(normal(outputs, inputs, seed=1, scale=inputs**-0.5), bias)
+    matrix = ops.pack(normal(outputs, inputs, seed=1, scale=inputs**-0.5), bias=bias)
     return ops.linear(normal(250, inputs)[rows].to(ops.device, ops.dtype), matrix)
 
 
@@ -82,6 +83,7 @@ HEADS = [
     Heads(queries=6, kv=2, dim=24, rotary_dim=12, rope_theta=1e4, scale=0.3),
     Heads(queries=2, kv=2, dim=80, rotary_dim=80, rope_theta=1e6, scale=0.1),
     Heads(queries=12, kv=1, dim=128, rotary_dim=64, rope_theta=1e6, scale=0.1),
+    Heads(queries=2, kv=1, dim=16, rotary_dim=0, rope_theta=1e4, scale=0.2),
 ]
 
 
@@ -92,7 +94,7 @@ def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19)):
     if heads.rotary_dim < heads.dim:
         norms = tuple(Norm(normal(heads.dim, seed=n).to(ops.device), 1e-5) for n in (1, 2))
     layer = Attention(ops, heads, None, None, norms)
-    layer.allocate(len(blocks), block_size, positions=max(lengths))
+    layer.allocate(Pools(len(blocks), block_size, positions=max(lengths)))
     layer.cache.keys.fill_(torch.nan)
     layer.cache.values.fill_(torch.nan)
     width = (heads.queries + 2 * heads.kv) * heads.dim
@@ -110,3 +112,49 @@ def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19)):
         for i, part in zip(parts, out.split([len(x) for x in parts.values()]), strict=True):
             outputs[i].append(part)
     return torch.cat([part for parts in outputs for part in parts])
+
+
+def gate(ops, rows, count=74):
+    x = normal(250, 74)[rows].to(ops.device, ops.dtype)
+    return ops.gate(x, normal(250, count, seed=1, scale=3)[rows].to(ops.device))
+
+
+def gated_norm(ops, rows, gate_first=False):
+    x, row = (normal(250, width, seed=width)[rows].to(ops.device) for width in (75, 101))
+    return ops.gated_norm(x, row, Norm(normal(75, seed=2).to(ops.device), 1e-5), 25, gate_first)
+
+
+def recur(ops, mamba, chunk, halved, sizes, length=19):
+    """A prompt in chunks, beside a sequence that decodes: its outputs, and one more."""
+    key_heads, key_dim, heads, value_dim = sizes
+    channels = 2 * key_heads * key_dim + heads * value_dim
+    width = channels + 2 * heads + 3
+
+    def weight(*shape, seed):
+        return ops.floats(normal(*shape, seed=seed, scale=0.5))
+
+    bias, skip = (weight(channels, seed=2), weight(heads, seed=3)) if mamba else (None, None)
+    taps, decay = weight(4, channels, seed=1), -weight(heads, seed=4).abs()
+    layer = Recurrence(*sizes, taps, bias, decay, weight(heads, seed=5), skip)
+    layout = StateLayout(slots=2, halved=halved)
+    mixer = Recurrent(ops, Matrix(None, width, 0), layer, None, 0, None)
+    dtype = torch.float16 if halved else torch.float32
+    mixer.allocate(Pools(0, 0, 0, states=layout.count, h_dtype=dtype))
+    mixer.states.h[:2] = mixer.states.windows[:2] = torch.nan
+    inputs, outputs = normal(length, width, seed=6), []
+    for step, start in enumerate(range(0, length, chunk)):
+        x, common = inputs[start : start + chunk], {"fresh": not start, "source": layout.blank}
+        following = None if start + chunk >= length else 0
+        entries = [
+            entry(step, [0], range(9), 16, decoding=True, **common),
+            entry(start, [0] * len(x), range(9), 16, slot=1, following=following, **common),
+        ]
+        scan = batch_of(ops, entries, states=layout, step=step).rows.scan
+        x = torch.cat([normal(1, width, seed=step), x]).to(ops.device)
+        outputs.append(ops.recur(x, scan, layer, mixer.states)[1:].clone())
+    # The order within a state is the back end's, so one more row reads it.
+    scan = batch_of(
+        ops, [entry(0, [0], [0], 16, slot=1, fresh=False, decoding=True)], states=layout
+    )
+    outputs.append(ops.recur(inputs[:1].to(ops.device), scan.rows.scan, layer, mixer.states))
+    return torch.cat(outputs)

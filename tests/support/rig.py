@@ -8,9 +8,11 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from collectives.group import Group
 from collectives.join import Placement
+from model.mixers import Attention
 from ranks.grammars import Compiler
 from ranks.options import Options
 from ranks.sampling import Sampler
@@ -26,7 +28,9 @@ class Answer:
     logits: list = field(default_factory=list)
     scores: list = field(default_factory=list)
     prompt_scores: list = field(default_factory=list)
+    undone: list = field(default_factory=list)
     failure: object = None
+    finish: str = None
 
     def bits(self):
         assert self.failure is None, self.failure
@@ -40,14 +44,16 @@ def compiler(folder):
 
 
 class Rig:
-    def __init__(self, folder, placement=None, group=None, **options):
+    def __init__(self, folder, placement=None, group=None, enders=None, **options):
         if options.get("device") == "cuda":
             options.setdefault("kv_cache_memory_bytes", 10**8)
         options = Options(**{"model": str(folder), "device": "cpu", "speculative": "off"} | options)
+        options = replace(options, content_loop_watchdog=enders is not None)
         startup = Startup(options, placement or Placement(), group or Group())
         startup.describe()
         self.executor = startup.load()
-        self.scheduler = startup.scheduler()
+        self.scheduler = startup.scheduler(enders)
+        self.plan = startup.plan
         self.leads = startup.group.rank == 0
         self.sampler = Sampler(self.scheduler)
         if self.leads:
@@ -74,9 +80,23 @@ class Rig:
 
     @torch.inference_mode()
     def poison(self, blocks):
-        for layer in self.executor.device.decoder.stateful:
-            layer.cache.keys[blocks] = torch.nan
-            layer.cache.values[blocks] = torch.nan
+        """Those blocks, and every recurrent state that nothing may read. Only rank 0 knows them."""
+        dead = self._dead_states() if self.scheduler.limits.states else []
+        for mixer in self.executor.device.decoder.mixers:
+            if isinstance(mixer, Attention):
+                mixer.cache.keys[blocks] = mixer.cache.values[blocks] = torch.nan
+            else:
+                mixer.states.h[dead] = mixer.states.windows[dead] = torch.nan
+                mixer.drafted.fill_(torch.nan)
+
+    def _dead_states(self):
+        layout, live = self.scheduler.limits.states, set()
+        for sequence in self.scheduler._running:
+            live.add(sequence.source if sequence.fresh else sequence.slot)
+            boundaries = sequence.watchdog._boundaries if sequence.watchdog else ()
+            live |= {layout.first_in_ring(sequence.slot) + b.cell for b in boundaries if b.saved}
+        live |= {layout.first_snapshot + index for index in self.scheduler.prefixes.snapshots._keys}
+        return list(set(range(layout.count)) - live - {layout.blank})
 
     def run(self, requests, together=True):
         """Answers by request id. A worker follows, and returns none."""
@@ -107,6 +127,10 @@ class Rig:
             answer.prompt_scores += output.prompt_scores
             if output.tokens:
                 answer.logits += self._logits[first : first + len(output.tokens)]
+            answer.finish = output.finish
+            if kept := output.rewound_to:
+                answer.undone.append(answer.tokens[kept:])
+                del answer.tokens[kept:], answer.logits[kept:], answer.scores[kept:]
         self.poison(list(set(self.scheduler.pool._empty) - empty))
         return plan, outcomes
 
@@ -150,15 +174,26 @@ VARIATIONS = {
         "enable_prefix_caching": True,
     },
 }  # fmt: skip
+REPLAYS = {
+    f"{name}, replayed": VARIATIONS[name] | {"ssm_rollback_mode": "replay"}
+    for name in ("one draft", "four drafts", "everything")
+}
+# One token's keys and values in a layer.
+CACHED = {"granite": [64] * 3, "glm": [128] * 3, "qwen": [128], "mamba": [64]}
 
 
 def varied(folder, dtype, variation, **more):
-    options = {"enable_prefix_caching": False, "max_seq_len": 128} | VARIATIONS[variation] | more
-    has_head = "glm" in str(folder).rpartition("/")[2]
+    options = (
+        {"enable_prefix_caching": False, "max_seq_len": 128}
+        | (VARIATIONS | REPLAYS)[variation]
+        | more
+    )
+    name = next(name for name in CACHED if Path(folder).name.startswith(name))
+    has_head = name in ("glm", "qwen")
     if drafts := options.pop("drafts", 0):
         options |= {"speculative": "mtp" if has_head else "lookup", "num_drafts": drafts}
     if room := options.pop("room", 0):
-        values = 2 * 2 * (32 * (3 + bool(drafts)) if has_head else 16 * 3)
+        values = sum(CACHED[name]) + 128 * bool(drafts and has_head)
         options["kv_cache_memory_bytes"] = room * values * getattr(torch, dtype).itemsize
     return Rig(folder, dtype=dtype, **options)
 

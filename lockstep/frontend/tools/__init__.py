@@ -3,6 +3,20 @@
 from lockstep.frontend.tools.format import Format
 from lockstep.frontend.tools.glm import Glm
 from lockstep.frontend.tools.granite import Granite
+from lockstep.frontend.tools.hermes import Hermes
+from lockstep.frontend.tools.qwen_coder import QwenCoder
 
-FORMATS: dict[str, Format] = {"granite": Granite(), "glm45": Glm()}
-USUAL_FORMATS = {"granitemoe": "granite", "glm4_moe": "glm45"}
+FORMATS: dict[str, Format] = {
+    "granite": Granite(),
+    "glm45": Glm(),
+    "hermes": Hermes(),
+    "qwen3_coder": QwenCoder(),
+}
+USUAL_FORMATS = {
+    "granitemoe": "granite",
+    "granitemoehybrid": "hermes",
+    "glm4_moe": "glm45",
+    "qwen3_next": "hermes",
+    "qwen3_5_moe": "qwen3_coder",
+    "qwen3_5_moe_text": "qwen3_coder",
+}

@@ -28,3 +28,11 @@ class Format(ABC):
     @abstractmethod
     def grammar(self, schemas: Schemas, several: bool, token: Callable[[str], str]) -> str:
         """Lark that allows only calls. `token` gives the expression for a piece of markup."""
+
+
+def tagged_calls(text: str) -> list[str]:
+    """What stands between each <tool_call> and its </tool_call>."""
+    *closed, rest = text.split("</tool_call>")
+    if "<tool_call>" in rest:
+        raise ValueError("the last call is not closed")
+    return [call.partition("<tool_call>")[2] for call in closed]

@@ -1,18 +1,13 @@
-"""GLM-4.5: a name, then tagged keys and values. A string is written bare, anything else as JSON."""
+"""GLM-4.5: a name, then tagged keys and values."""
 
-import json
 import re
 from collections.abc import Callable
-from typing import Any
 
-import msgspec
-
-from lockstep.frontend.constraints import json_rule, literal
-from lockstep.frontend.tools.format import Call, Format, Schemas
+from lockstep.frontend.constraints import literal
+from lockstep.frontend.tools.format import Call, Format, Schemas, tagged_calls
+from lockstep.frontend.tools.values import properties, read_value, value_rule, written
 
 ARGUMENT = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*)", re.DOTALL)
-# The keywords of a string's schema that a bare string can be held to.
-FREE_TEXT = {"type", "description", "title", "default", "examples"}
 
 
 class Glm(Format):
@@ -27,18 +22,15 @@ class Glm(Format):
     )
 
     def read(self, text: str, schemas: Schemas) -> list[Call]:
-        *written, rest = text.split("</tool_call>")
-        if "<tool_call>" in rest:
-            raise ValueError("the last call is not closed")
         calls = []
-        for call in written:
-            name, tag, body = call.partition("<tool_call>")[2].partition("<arg_key>")
+        for call in tagged_calls(text):
+            name, tag, body = call.partition("<arg_key>")
             *pairs, rest = (tag + body).split("</arg_value>")
             matches = [match for pair in pairs if (match := ARGUMENT.fullmatch(pair))]
             if rest.strip() or len(matches) < len(pairs):
                 raise ValueError("an argument is malformed")
-            known = _properties(schemas.get(name.strip(), {}))
-            arguments = {m[1]: _value(m[2], known.get(m[1], {})) for m in matches}
+            known = properties(schemas.get(name.strip(), {}))
+            arguments = {m[1]: read_value(m[2], known.get(m[1], {})) for m in matches}
             calls.append(Call(name.strip(), arguments))
         return calls
 
@@ -47,7 +39,7 @@ class Glm(Format):
         for call in calls:
             lines.append(f"<tool_call>{call.name}")
             for key, value in call.arguments.items():
-                lines += f"<arg_key>{key}</arg_key>", f"<arg_value>{_written(value)}</arg_value>"
+                lines += f"<arg_key>{key}</arg_key>", f"<arg_value>{written(value)}</arg_value>"
             lines.append("</tool_call>")
         return "\n".join(lines)
 
@@ -57,8 +49,8 @@ class Glm(Format):
         rules: list[str] = []
         for name, schema in schemas.items():
             parts, required = [begin, literal(name + "\n")], schema.get("required")
-            for key, wanted in _properties(schema).items():
-                rules.append(f"value{len(rules)}: {_value_rule(wanted, schema)}")
+            for key, wanted in properties(schema).items():
+                rules.append(f"value{len(rules)}: {value_rule(wanted, schema, 'a')}")
                 optional = "" if isinstance(required, list) and key in required else "?"
                 parts.append(
                     f'({key_begin} {literal(key)} {key_end} "\\n" '
@@ -67,40 +59,3 @@ class Glm(Format):
             calls.append(" ".join([*parts, end]))
         more = '("\\n" call)*' if several else ""
         return "\n".join([f'start: "\\n"? call {more}', "call: " + " | ".join(calls), *rules])
-
-
-def _properties(schema: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    found = schema.get("properties")
-    items = found.items() if isinstance(found, dict) else ()
-    return {key: value if isinstance(value, dict) else {} for key, value in items}
-
-
-def _written(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _value(text: str, schema: dict[str, Any]) -> object:
-    if _is_text(schema) and schema.keys() <= FREE_TEXT | {"enum"}:
-        return text
-    try:
-        value = msgspec.json.decode(text)
-    except msgspec.DecodeError:
-        return text
-    return value if isinstance(value, str) or not _is_text(schema) else text
-
-
-def _is_text(schema: dict[str, Any]) -> bool:
-    return schema.get("type") == "string"
-
-
-def _value_rule(schema: dict[str, Any], whole: dict[str, Any]) -> str:
-    """A string with other conditions is asked for as JSON, in quotes, so that they hold too."""
-    if _is_text(schema) and schema.keys() <= FREE_TEXT:
-        return r"/([^<]|<[^\/]|<\/[^a])*/"
-    if (
-        _is_text(schema)
-        and schema.keys() <= FREE_TEXT | {"enum"}
-        and isinstance(schema["enum"], list)
-    ):
-        return " | ".join(literal(_written(option)) for option in schema["enum"])
-    return json_rule({key: whole[key] for key in ("$defs", "definitions") if key in whole} | schema)

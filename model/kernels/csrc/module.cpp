@@ -10,6 +10,7 @@
 
 #include "attention.h"
 #include "products.h"
+#include "recurrent.h"
 
 namespace {
 
@@ -71,7 +72,9 @@ PyObject* supported(PyObject*, PyObject*) {
 PyMethodDef methods[] = {
     TYPED(pack),     TYPED(linear),           TYPED(gated),  TYPED(experts),
     TYPED(add_norm), TYPED(rotate_and_store), TYPED(attend), PLAIN(route),
-    PLAIN(best),     PLAIN(fingerprint),      PLAIN(set_threads),
+    PLAIN(best),     PLAIN(fingerprint),      TYPED(gate),   TYPED(gated_norm),
+    PLAIN(convolve), PLAIN(set_threads),
+    NAMED("scan_float32", scan<float>),       NAMED("scan_float16", scan<f16>),
     {"supported", supported, METH_NOARGS, nullptr},
     {},
 };

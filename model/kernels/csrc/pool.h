@@ -135,6 +135,9 @@ T* workspace(i64 count) {
     };
     thread_local std::vector<Line> lines;
     size_t needed = ceil_div(count * sizeof(T), sizeof(Line));
-    if (lines.size() < needed) lines.resize(needed);
+    if (lines.size() < needed) {
+        lines = std::vector<Line>();  // Freed first: the memory plan counts it once.
+        lines.resize(needed);
+    }
     return reinterpret_cast<T*>(lines.data());
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits>
+#include <numeric>
 
 #include "pool.h"
 
@@ -32,6 +33,41 @@ void add_norm(T* out, float* stream, const float* delta, const double* wide_delt
     });
 }
 
+// x *= sigmoid(gates), where a row has a gate for each value, or just one.
+template <class T>
+void gate(T* x, const float* gates, i64 rows, i64 width, i64 count) {
+    for_rows(rows, [=](i64 row) {
+        float* factors = workspace<float, struct Factors>(count);
+        for (i64 i = 0; i < count; i += LANES)
+            store_some(factors + i, sigmoid(load_some(gates + row * count + i, count - i)), count - i);
+        if (count == 1)
+            for (i64 i = row * width; i < (row + 1) * width; ++i)
+                x[i] = narrow<T>(to_float(x[i]) * factors[0]);
+        else
+            for (i64 i = 0; i < width; ++i)
+                x[row * width + i] = narrow<T>(to_float(x[row * width + i]) * factors[i]);
+    });
+}
+
+// See `Kernels.gated_norm`. `gates` has `stride` values to a row.
+template <class T>
+void gated_norm(T* out, const float* x, const float* gates, const float* weight, i64 rows,
+                i64 width, i64 stride, i64 size, bool gate_first, float eps) {
+    for_rows(rows, [=](i64 row) {
+        float* gated = workspace<float, struct Gated>(size);
+        for (i64 first = 0; first < width; first += size) {
+            const float *values = x + row * width + first, *z = gates + row * stride + first;
+            for (i64 i = 0; i < size; i += LANES) {
+                const Floats g = load_some(z + i, size - i);
+                store_some(gated + i, load_some(values + i, size - i) * (g * sigmoid(g)), size - i);
+            }
+            const float factor = inverse_rms(gate_first ? gated : values, size, eps);
+            for (i64 i = 0; i < size; ++i)
+                out[row * width + first + i] = narrow<T>(gated[i] * factor * weight[first + i]);
+        }
+    });
+}
+
 // Writes the places of the `wanted` largest values, lowest place first among equals.
 inline void take_largest(const float* values, i64 count, i64 wanted, int32_t* places) {
     i64 have = 0;
@@ -59,7 +95,7 @@ inline void keep_best_groups(float* choice, i64 experts, i64 groups, i64 kept) {
             std::fill_n(choice + group * size, size, -INFINITE);
 }
 
-// With `bias`: sigmoid scores, chosen by score + bias. Without: softmax over the chosen logits.
+// With `bias`: sigmoid scores, chosen by score + bias. Without: a softmax.
 inline void route(int32_t* ids, float* shares, const float* logits, const float* bias,
                   const int32_t* positions, i64 rows, i64 experts, i64 top_k, i64 groups,
                   i64 kept_groups, bool normalize, float scale) {
@@ -73,6 +109,7 @@ inline void route(int32_t* ids, float* shares, const float* logits, const float*
             std::fill_n(share, top_k, 0.0f);
             return;
         }
+        float divisor = 1;
         if (bias) {
             float* score = workspace<float, struct Score>(2 * experts);
             float* choice = score + experts;
@@ -86,10 +123,11 @@ inline void route(int32_t* ids, float* shares, const float* logits, const float*
         } else {
             take_largest(logit, experts, top_k, id);
             for (i64 k = 0; k < top_k; ++k) share[k] = exp(logit[id[k]] - logit[id[0]]);
+            for (i64 e = 0; e < experts && !normalize; ++e)
+                if (e != id[0]) divisor += exp(logit[e] - logit[id[0]]);
         }
-        float sum = 1e-20f;
-        for (i64 k = 0; k < top_k; ++k) sum += share[k];
-        for (i64 k = 0; k < top_k; ++k) share[k] = (normalize ? share[k] / sum : share[k]) * scale;
+        if (normalize) divisor = std::accumulate(share, share + top_k, 1e-20f);
+        for (i64 k = 0; k < top_k; ++k) share[k] = share[k] / divisor * scale;
     });
 }
 

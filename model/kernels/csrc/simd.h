@@ -41,6 +41,26 @@ INLINE void store(void* to, V value) {
     std::memcpy(to, &value, sizeof value);
 }
 
+// The first `count` lanes, or all of them if that is more. The other lanes are zero.
+template <class V, class T>
+INLINE V load_part(const T* from, i64 count) {
+    if (__builtin_expect(count >= LANES, 1)) return load<V>(from);
+    V value = {};
+    if (count > 0) std::memcpy(&value, from, count * sizeof(T));
+    return value;
+}
+
+template <class V, class T>
+INLINE void store_part(T* to, V value, i64 count) {
+    if (__builtin_expect(count >= LANES, 1)) return store(to, value);
+    const V copy = value;  // Taking the argument's address would keep it out of registers.
+    if (count > 0) std::memcpy(to, &copy, count * sizeof(T));
+}
+
+INLINE Floats load_some(const float* from, i64 count) { return load_part<Floats>(from, count); }
+
+INLINE void store_some(float* to, Floats values, i64 count) { store_part(to, values, count); }
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 
 INLINE Floats madd(Floats a, Floats b, Floats c) {
@@ -64,6 +84,8 @@ INLINE Floats widen(const bf16* from) {
     return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
 #endif
 }
+
+INLINE float to_float(float value) { return value; }
 
 INLINE float to_float(bf16 value) {
     uint32_t bits = uint32_t(value) << 16;
@@ -102,6 +124,8 @@ INLINE Floats exponential(Floats x) {
     Floats power = (Floats)(((Words)shifted + 127) << 23);
     return x < low ? Floats{} : series * power;
 }
+
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 

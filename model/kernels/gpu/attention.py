@@ -33,7 +33,7 @@ def rotate_and_store(
     d = tl.arange(0, LANES)[None, :]
     there = (head < HEADS + 2 * KV) & (d < DIM)
     turns = d < ROTARY
-    partner = tl.where(turns, (d + ROTARY // 2) % ROTARY, d)
+    partner = tl.where(d < ROTARY // 2, d + ROTARY // 2, tl.where(turns, d - ROTARY // 2, d))
     source = qkv + (row * (HEADS + 2 * KV) + head) * DIM
     raw = tl.load(source + d, there, 0.0)
     x, other = raw, tl.load(source + partner, there, 0.0)
@@ -45,9 +45,10 @@ def rotate_and_store(
             is_query, tl.load(q_norm + partner, d < DIM), tl.load(k_norm + partner, d < DIM)
         )
         x, other = x * factor * mine, other * factor * theirs
-    angles = rotary + position.to(tl.int64) * ROTARY + d % (ROTARY // 2)
-    cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + ROTARY // 2, turns, 0.0)
-    x = x * cos + other * tl.where(d < ROTARY // 2, -sin, sin)
+    if ROTARY:
+        angles = rotary + position.to(tl.int64) * ROTARY + d % (ROTARY // 2)
+        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + ROTARY // 2, turns, 0.0)
+        x = x * cos + other * tl.where(d < ROTARY // 2, -sin, sin)
 
     tl.store(q + (row * HEADS + head) * DIM + d, x, there & (head < HEADS))
     slot = tl.load(slots + row).to(tl.int64)

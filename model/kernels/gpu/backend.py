@@ -8,10 +8,10 @@ import triton
 from torch import Tensor
 
 from collectives.experts import GRID
-from model.batch import SPAN_ROWS, Batch, Rows, Verdicts
-from model.kernels.gpu import attention, products, rowwise
+from model.batch import SPAN_ROWS, Batch, Rows, Scan, Verdicts
+from model.kernels.gpu import attention, products, recurrent, rowwise
 from model.kernels.reference import Kernels
-from model.kernels.types import Experts, Heads, KVCache, Matrix, Norm, Routing
+from model.kernels.types import Experts, Heads, KVCache, Matrix, Norm, Recurrence, Routing, States
 
 # Up to this many rows, attention shares a sequence's keys out between programs. Bits are the same.
 SPLIT_ROWS = 16
@@ -95,6 +95,38 @@ class TritonKernels(Kernels):
         )  # fmt: skip
         return total
 
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        count, width = x.shape
+        self.launch(rowwise.gate, (count,), x, gates, width, gates.shape[1], _lanes(width))
+        return x
+
+    def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
+        count, width = x.shape
+        out = self._new(count, width)
+        self.launch(
+            rowwise.gated_norm, (count, width // size), out, x, row, norm.weight, norm.eps, width,
+            row.shape[1], size, _lanes(size), gate_first, num_warps=1 if size <= 256 else 4,
+        )  # fmt: skip
+        return out
+
+    def recur(self, x: Tensor, scan: Scan, layer: Recurrence, states: States) -> Tensor:
+        (count, stride), (width, channels) = x.shape, layer.taps.shape
+        mixed = self._new(count, layer.mixed, dtype=torch.float32)
+        # Padding is on no walk, and every rank must find the same bytes in it.
+        out = self._new(count, layer.values, dtype=torch.float32).zero_()
+        walks, sequences = (scan.walks, scan.sources, scan.counts, scan.stops), len(scan.counts)
+        sizes = (*layer.sizes, _lanes(layer.key_dim))
+        self.launch(
+            recurrent.convolve, (sequences, _blocks(channels, layer.key_dim) + 1), mixed, x,
+            states.windows, layer.taps, layer.bias, layer.log_decay, layer.step_bias, *walks,
+            stride, width, *sizes, _lanes(layer.heads), layer.skip is None,
+        )  # fmt: skip
+        self.launch(
+            recurrent.scan, (sequences, layer.heads, _blocks(layer.value_dim, recurrent.COLUMNS)),
+            out, mixed, states.h, states.stages, layer.skip, *walks, *sizes, num_warps=1,
+        )  # fmt: skip
+        return out
+
     def attention(
         self, qkv: Tensor, rows: Rows, heads: Heads, norms: tuple[Norm, Norm] | None, cache: KVCache
     ) -> Tensor:
@@ -119,8 +151,9 @@ class TritonKernels(Kernels):
         self.launch(
             attention.attend, (spans, heads.kv, tiles * splits), out, parts, q, cache.keys,
             cache.values, rows.positions, rows.tables, rows.blocks, rows.spans,
-            heads.scale * math.log2(math.e), splits, segments, *sizes, self._keys,
-            self._interpreted, num_stages=2,
+            heads.scale * math.log2(math.e), splits, segments, *sizes,
+            self._keys if lanes <= 128 else 16, self._interpreted,
+            num_stages=2 if lanes * self.dtype.itemsize <= 512 else 1,
         )  # fmt: skip
         if splits > 1:
             self.launch(

@@ -28,6 +28,34 @@ def add_norm(
 
 
 @triton.jit
+def gate(
+    x: tl.tensor, gates: tl.tensor, WIDTH: tl.constexpr, GATES: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    at, there = x + row * WIDTH + columns, columns < WIDTH
+    factors = tl.sigmoid(tl.load(gates + row * GATES + columns % GATES, there, 0.0))
+    tl.store(at, tl.load(at, there, 0.0).to(tl.float32) * factors, there)
+
+
+@triton.jit
+def gated_norm(
+    out: tl.tensor, x: tl.tensor, rows: tl.tensor, weight: tl.tensor, eps: float,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
+    GATE_FIRST: tl.constexpr,
+) -> None:  # fmt: skip
+    """Grid: (rows, groups)."""
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    columns, there = tl.program_id(1) * SIZE + lanes, lanes < SIZE
+    values = tl.load(x + row * WIDTH + columns, there, 0.0)
+    z = tl.load(rows + (row + 1) * STRIDE - WIDTH + columns, there, 0.0)
+    gated = values * (z * tl.sigmoid(z))
+    if GATE_FIRST:
+        values = gated
+    factor = tl.rsqrt(tl.sum(values * values, 0) / SIZE + eps)
+    tl.store(out + row * WIDTH + columns, gated * factor * tl.load(weight + columns, there), there)
+
+
+@triton.jit
 def _first_largest(values: tl.tensor, free: tl.tensor, names: tl.tensor) -> tl.tensor:
     """The lowest name among the free places that hold the largest value."""
     top = tl.max(tl.where(free, values, float("-inf")))
@@ -79,7 +107,10 @@ def route(
         free &= expert != winner
     if bias is None:
         share = tl.where(slots < TOP_K, share, float("-inf"))
-        share = tl.exp(share - tl.max(share, 0))
+        top = tl.max(share, 0)
+        share = tl.exp(share - top)
+        if not NORMALIZE:
+            share /= tl.sum(share, 0) + tl.sum(tl.where(free, tl.exp(score - top), 0.0))
     if NORMALIZE:
         share /= tl.sum(share, 0) + 1e-20
     live = tl.load(positions + row) >= 0

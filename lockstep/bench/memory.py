@@ -1,0 +1,78 @@
+"""Each rank's peak under the worst load that a server admits, beside its plan's total."""
+
+import http.client
+import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from urllib.parse import urlsplit
+
+from lockstep.bench.client import PATIENCE_SECONDS, SCHEMA, BenchError
+from lockstep.bench.server import CPU, Server, started
+from lockstep.frontend.schema import MOST_CHOICES
+from model import hub
+from model.config import read_config
+from ranks.options import Options
+
+# Short, so that filling every block takes minutes and not hours.
+LENGTH = 512
+ANSWER_TOKENS = 12
+BATCH = 32
+OPTIONS = f"--max-seq-len {LENGTH} --max-batch-size {BATCH} --speculative lookup --num-drafts 4"
+# The dearest picks: every token's penalty, a sort of the vocabulary, and the most alternatives.
+PICKING = {"temperature": 2, "top_p": 0.999, "repetition_penalty": 1.1, "logprobs": 20}
+SCORED_PROMPTS = 3
+
+
+def peaks(model: str, threads: int) -> list[str]:
+    vocab_size = read_config(hub.fetch_description(model), 1).vocab_size
+    lines = ["| Rank | Plan's total, MB | Peak, MB | Total over peak |", "|---" * 4 + "|"]
+    for ranks in (1, 2):
+        with started(model, ranks, max(threads // ranks, 1), f"{OPTIONS} {CPU}") as server:
+            _worst_load(server, vocab_size)
+            totals = {event["rank"]: event["total"] for event in server.events("memory plan")}
+            for rank, total in sorted(totals.items()):
+                peak = server.memory(rank)[1]
+                cells = f"{total / 1e6:.0f} | {peak / 1e6:.0f} | {total / peak:.3f}"
+                lines.append(f"| {rank} of {ranks} | {cells} |")
+    return [*lines, ""]
+
+
+def _worst_load(server: Server, vocab_size: int) -> None:
+    """A full batch at full length, with full steps of prompts and drafts, and a full queue."""
+    rng = random.Random(0)
+
+    def prompt() -> list[int]:
+        return rng.choices(range(vocab_size), k=LENGTH - ANSWER_TOKENS)
+
+    def drafting() -> list[int]:
+        """Its answer is held to a token that it ends with many of, so every draft is proposed."""
+        return [*prompt()[:-20], *[1] * 20]
+
+    bodies = [{"prompt": prompt(), "prompt_logprobs": 20} for _ in range(SCORED_PROMPTS)]
+    bodies.append({"prompt": prompt(), **SCHEMA})
+    bodies += [{"prompt": drafting(), "logit_bias": {1: 100}} for _ in range(BATCH - len(bodies))]
+    with ExitStack() as stack, ThreadPoolExecutor(BATCH) as pool:
+
+        def send(body: dict[str, object]) -> http.client.HTTPConnection:
+            address = urlsplit(server.url).netloc
+            connection = http.client.HTTPConnection(address, timeout=PATIENCE_SECONDS)
+            whole = PICKING | {"max_tokens": ANSWER_TOKENS, "ignore_eos": True} | body
+            connection.request("POST", "/v1/completions", json.dumps(whole))
+            return stack.enter_context(closing(connection))
+
+        # The grammar takes a moment to compile, and has to be ahead of the queue.
+        _answered(send({"prompt": [1], **SCHEMA}))
+        running = [send(dict(body)) for body in bodies]
+        time.sleep(1)
+        for _ in range(Options().max_queue_size // MOST_CHOICES):
+            send({"prompt": [prompt() for _ in range(MOST_CHOICES)]})
+        list(pool.map(_answered, running))
+
+
+def _answered(connection: http.client.HTTPConnection) -> None:
+    response = connection.getresponse()
+    body = response.read()
+    if response.status != http.HTTPStatus.OK:
+        raise BenchError(f"the server answered {response.status}: {body[:300]!r}")

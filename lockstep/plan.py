@@ -1,0 +1,91 @@
+"""`lockstep plan`: the preflight that `serve` would run, without starting a rank."""
+
+import sys
+
+import msgspec
+import torch
+
+from collectives.join import Placement
+from model import hub
+from model.checkpoint import Checkpoint, has_weights
+from model.config import choose_dtype
+from model.errors import ModelError
+from model.kernels.choose import back_end
+from model.survey import survey
+from ranks import sizing
+from ranks.options import Options
+from ranks.preflight import report
+from ranks.preflight.case import Case
+from ranks.preflight.plan import Plan, make_plan
+from ranks.preflight.room import FRONT_END_BYTES, Room, empty_card, measure_room
+from ranks.preflight.units import amount
+
+
+def show_plan(options: Options, ranks: int, card: int | None, as_json: bool) -> int:
+    try:
+        case, caveats = _case(options, ranks, card)
+    except (ModelError, OSError) as error:
+        print(f"lockstep plan: {error}", file=sys.stderr)
+        return 2
+    plan = make_plan(case)
+    notes = caveats + report.notes(plan)
+    if as_json:
+        record = msgspec.json.encode(report.record(plan) | {"notes": notes})
+        print(msgspec.json.format(record).decode())
+    else:
+        warnings = [f"warning: {warning}" for warning in report.warnings(plan)]
+        verdict = [_fitting(plan)]
+        if not plan.fits:
+            verdict = [f"It does not fit. {report.shortfall(plan)}", *report.cures(plan)]
+        parts = ([_heading(plan)], report.table(plan), notes + warnings, verdict)
+        print("\n\n".join("\n".join(lines) for lines in parts))
+    return 0 if plan.fits else 1
+
+
+def _case(options: Options, ranks: int, card: int | None) -> tuple[Case, list[str]]:
+    folder = hub.fetch_description(
+        options.model, options.revision, options.download_dir, hub.SHAPES
+    )
+    config = sizing.checked_config(folder, options, ranks)
+    rooms, kernels = _machine(options, ranks, card)
+    headers = Checkpoint(folder) if has_weights(folder) else None
+    dtype = choose_dtype(options.dtype, config)
+    model = survey(folder, config, headers, kernels, dtype, options.speculative)
+    caveats = []
+    if not model.weights_known:
+        caveats.append("the checkpoint is quantised, which `serve` refuses; weights are left out")
+    elif not headers:
+        caveats.append("the weights' headers are not at hand, so this trusts config.json")
+    return Case(model, options, tuple(rooms)), caveats
+
+
+def _machine(options: Options, ranks: int, card: int | None) -> tuple[list[Room], str]:
+    """Each rank's room, and the kernels."""
+    if card:
+        return [empty_card(card)] * ranks, "torch" if options.kernels == "torch" else "triton"
+    device = sizing.choose_device(options.device, Placement(0, ranks, 0, ranks))
+    kernels, threads = back_end(options.kernels, device)[0], sizing.threads(options, ranks)
+    if device.type == "cuda":
+        return [measure_room(torch.device("cuda", n), 1, threads) for n in range(ranks)], kernels
+    room = measure_room(device, ranks, threads, FRONT_END_BYTES, started=1)
+    return [room] * ranks, kernels
+
+
+def _heading(plan: Plan) -> str:
+    case = plan.sizes.case
+    room = case.rooms[plan.tightest]
+    drafts = f"{case.drafts} by {case.method}" if case.drafts else "none"
+    return (
+        f"{case.world} x {amount(room.total)} ({room.device}); batch size {plan.sizes.batch}; "
+        f"drafts: {drafts}. Rank {plan.tightest} is the tightest."
+    )
+
+
+def _fitting(plan: Plan) -> str:
+    sizes = plan.sizes
+    if not sizes.case.model.weights_known:
+        return "The reserve and the arena fit."
+    return (
+        f"It fits. The KV cache holds {sizes.blocks * sizes.case.options.block_size} tokens: "
+        f"{plan.full_sequences} sequence(s) of the full {sizes.length}."
+    )

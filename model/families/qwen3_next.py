@@ -1,0 +1,117 @@
+"""Qwen3-Next and Qwen3.5-MoE: gated delta nets between gated attention, and an MTP head."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from model.decoder import Decoder
+from model.drafters.mtp import MTP
+from model.kernels.types import Norm, Routing
+from model.layers import MLP, Layer, MoE, Stack
+from model.loader import Loader, Piece
+from model.mixers import Mixer, Recurrent
+
+# On the hub, Qwen3.5's decoder stands beside a vision tower.
+NESTED_ROOT = "model.language_model"
+
+
+def build(load: Loader) -> Decoder:
+    load = _adapted(load)
+    layers = [
+        _layer(load, f"{load.root}.layers.{number}", load.config.layer_types[number], number)
+        for number in load.layer_numbers()
+    ]
+    stack = Stack(load.ops, layers, load.norm(f"{load.root}.norm"))
+    return Decoder(load.embedding(), stack, load.head())
+
+
+def find_mtp(load: Loader) -> Callable[[Decoder], MTP] | None:
+    return partial(_mtp, _adapted(load)) if "mtp.fc.weight" in load.checkpoint else None
+
+
+def _adapted(load: Loader) -> Loader:
+    nested = f"{NESTED_ROOT}.norm.weight" in load.checkpoint
+    return replace(load, root=NESTED_ROOT if nested else "model", norm_offset=1.0)
+
+
+def _mtp(load: Loader, decoder: Decoder) -> MTP:
+    layer = _layer(load, "mtp.layers.0", "full_attention", 0)
+    return MTP(
+        load.ops,
+        decoder.embedding,
+        embedding_norm=load.norm("mtp.pre_fc_norm_embedding"),
+        hidden_norm=load.norm("mtp.pre_fc_norm_hidden"),
+        projection=load.matrix("mtp.fc", load.width, 2 * load.width),
+        stack=Stack(load.ops, [layer], load.norm("mtp.norm")),
+        head=decoder.head,
+    )
+
+
+def _layer(load: Loader, prefix: str, kind: str, number: int) -> Layer:
+    mixer: Mixer
+    if kind == "linear_attention":
+        mixer = _delta_net(load, f"{prefix}.linear_attn")
+    else:
+        bias = load.config.attention_bias
+        mixer = load.attention(
+            f"{prefix}.self_attn", load.heads(), qkv_bias=bias, out_bias=bias, qk_norm=True,
+            gated=True,
+        )  # fmt: skip
+    return load.layer(prefix, mixer, _mlp(load, f"{prefix}.mlp", number))
+
+
+def _delta_net(load: Loader, prefix: str) -> Recurrent:
+    config = load.config
+    key_heads, key_dim = config.linear_num_key_heads, config.linear_key_head_dim
+    heads, value_dim = config.linear_num_value_heads, config.linear_value_head_dim
+    sizes, values = (key_heads, key_dim, heads, value_dim), heads * value_dim
+    channels = 2 * key_heads * key_dim + values
+    if config.model_type == "qwen3_next":
+        pieces = _interleaved(load, prefix, *sizes)
+    else:
+        parts = {"qkv": channels, "a": heads, "b": heads, "z": values}
+        pieces = [load.pieces(f"{prefix}.in_proj_{p}", [size])[0] for p, size in parts.items()]
+    taps = load.values(f"{prefix}.conv1d.weight", channels, 1, config.linear_conv_kernel_dim)
+    # The heads share one weight, and this norm alone adds nothing to it.
+    weight = load.values(f"{prefix}.norm.weight", value_dim).repeat(heads)
+    return Recurrent(
+        load.ops,
+        load.joined(pieces),
+        load.recurrence(prefix, sizes, taps),
+        Norm(load.ops.floats(weight), config.rms_norm_eps),
+        norm_size=value_dim,
+        out=load.matrix(f"{prefix}.out_proj", load.width, values),
+    )
+
+
+def _interleaved(
+    load: Loader, prefix: str, key_heads: int, key_dim: int, heads: int, value_dim: int
+) -> list[Piece]:
+    """Qwen3-Next stores everything that belongs to one key head together."""
+    each = heads // key_heads
+    sizes = [key_dim, key_dim, each * value_dim, each * value_dim]
+    qkvz = load.pieces(f"{prefix}.in_proj_qkvz", sizes * key_heads)
+    ba = load.pieces(f"{prefix}.in_proj_ba", [each, each] * key_heads)
+    return qkvz[0::4] + qkvz[1::4] + qkvz[2::4] + ba[1::2] + ba[0::2] + qkvz[3::4]
+
+
+def _mlp(load: Loader, prefix: str, number: int) -> MLP | MoE:
+    config, normalize = load.config, True
+    if config.model_type == "qwen3_next":
+        if number in config.mlp_only_layers or (number + 1) % config.decoder_sparse_step:
+            return load.mlp(prefix, config.intermediate_size)
+        normalize = config.norm_topk_prob
+    count, inner, name = config.num_experts, config.moe_intermediate_size, f"{prefix}.experts"
+    if f"{name}.gate_up_proj" in load.checkpoint:
+        experts = load.fused_experts(f"{name}.gate_up_proj", f"{name}.down_proj", count, inner)
+    else:
+        experts = load.separate_experts(name, count, inner)
+    gate = load.matrix(f"{prefix}.shared_expert_gate", 1, load.width)
+    return MoE(
+        load.ops,
+        load.group,
+        load.matrix(f"{prefix}.gate", count, load.width),
+        Routing(config.num_experts_per_tok, normalize=normalize),
+        experts,
+        load.mlp(f"{prefix}.shared_expert", config.shared_expert_intermediate_size, gate),
+    )

@@ -1,0 +1,46 @@
+"""What layers need beside their weights. Each declares its own, and the memory plan sums them."""
+
+from dataclasses import dataclass, field, fields
+from operator import add, or_
+
+import torch
+
+from model.kernels.types import Buffer, Matrix
+
+_GREATEST = {"join": max}
+_UNION = {"join": or_}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    token_bytes: int = 0  # Of KV cache.
+    slack_bytes: int = 0  # Behind the KV cache's last block.
+    # One sequence's recurrent state.
+    recurrent_layers: int = 0
+    h_values: int = 0
+    window_bytes: int = 0
+    replay_bytes: int = 0  # What it takes to replay one row.
+    # Layers take turns with all that follows.
+    rotary_dim: int = field(default=0, metadata=_GREATEST)
+    attended: int = field(default=0, metadata=_GREATEST)  # Values in a row's queries.
+    inputs: int = field(default=0, metadata=_GREATEST)  # Of a matrix product.
+    choices: int = field(default=0, metadata=_GREATEST)  # Experts for a row...
+    inner: int = field(default=0, metadata=_GREATEST)  # ...and each one's inner width.
+    buffers: frozenset[Buffer] = field(default=frozenset(), metadata=_UNION)
+    scan_buffers: frozenset[Buffer] = field(default=frozenset(), metadata=_UNION)
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        joins = {each.name: each.metadata.get("join", add) for each in fields(self)}
+        return Footprint(
+            **{key: join(getattr(self, key), getattr(other, key)) for key, join in joins.items()}
+        )
+
+
+def buffer(operation: str, width: int, dtype: torch.dtype) -> Footprint:
+    return Footprint(buffers=frozenset({Buffer(operation, width, dtype)}))
+
+
+def product(matrix: Matrix | None) -> Footprint:
+    if matrix is None:
+        return Footprint()
+    return Footprint(inputs=matrix.inputs) + buffer("linear", matrix.outputs, torch.float32)

@@ -1,0 +1,1 @@
+"""The memory plan. Only `room` looks at the machine; the rest are pure functions."""

@@ -1,0 +1,94 @@
+"""The `runtime` term, by part: what a rank needs that is neither a weight nor a pool.
+
+Pools are exact. These are bounds, which `lockstep bench --suite memory` holds against real peaks.
+"""
+
+from ranks.graphs import graph_sizes
+from ranks.hostpicks import LOGIT_ROWS
+from ranks.preflight.case import Sizes
+
+MIB = 1 << 20
+# On a CPU: code that has yet to be paged in, the layers' objects, and what malloc keeps.
+GROWTH_BYTES = 48 * MIB
+CPU_PEER_BYTES = 1 * MIB
+# On rank 0's host: a token in the grammars' tables, one in a request, a prompt token's
+# log-probabilities, and a block in the prefix cache.
+VOCABULARY_BYTES = 400
+TOKEN_BYTES = 48
+SCORE_BYTES = 700
+BLOCK_BYTES = 400
+# On a card.
+NCCL_BYTES = 1024 * MIB
+GRAPH_BYTES = 256 * MIB
+ALLOCATOR_BYTES = 512 * MIB
+
+
+def runtime_parts(sizes: Sizes, rank: int) -> dict[str, int]:
+    case = sizes.case
+    footprint = case.model.footprint
+    parts = _on_cpu(sizes, rank) if case.on_cpu else _on_card(sizes, rank)
+    return parts | {
+        "rotary": 4 * footprint.rotary_dim * sizes.pools().positions,
+        "kv_padding": case.block_bytes + footprint.slack_bytes,
+    }
+
+
+def _on_cpu(sizes: Sizes, rank: int) -> dict[str, int]:
+    case = sizes.case
+    model, room = case.model, case.rooms[rank]
+    footprint = model.footprint
+    # Products widen their inputs. Each thread sums a panel of experts' outputs, and scores keys.
+    row = 4 * footprint.inputs + footprint.choices * (footprint.inner * (model.itemsize + 4) + 12)
+    thread = 8 * model.panel * sizes.rows + 32 * sizes.length
+    # A matrix is mapped, joined and converted while it is packed, before the arena exists.
+    packing = model.largest_piece * 2 * model.itemsize - sizes.rows * _buffered_row(sizes)
+    parts = {
+        "process": room.process + GROWTH_BYTES,
+        "communicator": CPU_PEER_BYTES * case.world * (case.world > 1),
+        "workspace": sizes.rows * row + room.threads * thread,
+        "temporaries": max(_temporaries(sizes, sizes.rows), packing),
+    }
+    if rank == 0:
+        queued = min(sizes.queue_tokens or 0, case.options.max_queue_size * sizes.length)
+        parts["grammar_tables"] = VOCABULARY_BYTES * model.vocab_size
+        parts["requests"] = (
+            TOKEN_BYTES * (queued + sizes.batch * sizes.length)
+            + SCORE_BYTES * (sizes.length + sizes.rows)
+            + BLOCK_BYTES * case.most_blocks(sizes.batch, sizes.length)
+        )
+    return parts
+
+
+def _on_card(sizes: Sizes, rank: int) -> dict[str, int]:
+    case = sizes.case
+    model, footprint = case.model, case.model.footprint
+    # Each expert's output stands alone before the sum, and the rotated queries are a copy.
+    row = footprint.choices * (footprint.inner * model.itemsize + 4 * model.width)
+    row += 4 * model.experts + footprint.attended * model.itemsize
+    # A small step keeps a partial result for each 256 keys of each of its 16 rows.
+    segments = footprint.attended * sizes.length // 3
+    # Graphs have a pool of their own. They share one step's memory, but each keeps its logits.
+    rows = graph_sizes(sizes.rows)[-1]
+    kept = sum(min(size, sizes.scored) for size in graph_sizes(sizes.rows))
+    pool = rows * (row + _buffered_row(sizes)) + kept * sizes.head_buffer.row_bytes + segments
+    graphed = model.back_end == "triton" and not case.options.enforce_eager
+    return {
+        "driver": case.rooms[rank].process,
+        "communicator": NCCL_BYTES * (case.world > 1),
+        "graphs": (GRAPH_BYTES + pool + _temporaries(sizes, rows)) * graphed,
+        "workspace": sizes.rows * row + segments,
+        "temporaries": _temporaries(sizes, sizes.rows) + ALLOCATOR_BYTES,
+    }
+
+
+def _buffered_row(sizes: Sizes) -> int:
+    footprint = sizes.case.model.footprint
+    return sum(buffer.row_bytes for buffer in footprint.buffers | footprint.scan_buffers)
+
+
+def _temporaries(sizes: Sizes, rows: int) -> int:
+    """The residual stream and its kin, and the copies of logits on their way to rank 0."""
+    case = sizes.case
+    streams = 6 if case.method == "mtp" else 2
+    copies = 2 if case.world == 1 else 4
+    return 4 * (streams * rows * case.model.width + copies * LOGIT_ROWS * case.model.vocab_size)

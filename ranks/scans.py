@@ -1,0 +1,70 @@
+"""Turns a plan into the walks that recurrent layers take: see `Scan`."""
+
+from torch import Tensor
+
+from model.batch import Scan
+from scheduler.limits import StateLayout
+from scheduler.plan import Entry, StepPlan
+
+NONE = -1
+# Each field's most values for a row or a sequence. A row can have two saves beside its own stop.
+FIELDS = {
+    "walks": 3, "sources": 1, "counts": 1, "stops": 12,
+    "undo_walks": 3, "undo_sources": 1, "undo_stops": 4, "replayed": 1,
+}  # fmt: skip
+
+Stop = tuple[int, int, int, int]
+
+
+def lay_out_scans(plan: StepPlan, states: StateLayout) -> dict[str, list[int]]:
+    lists: dict[str, list[int]] = {name: [] for name in FIELDS}
+    first = 0
+    for entry in plan.entries:
+        stops = _stops(entry, first, states, plan.step)
+        # A prompt that goes on is in consecutive steps, and no other one is.
+        staged = states.halved and not (entry.fresh or entry.decoding)
+        lists["walks"] += first, (plan.step - 1) % 2 if staged else NONE, len(lists["stops"]) // 4
+        lists["sources"].append(entry.source if entry.fresh else entry.slot)
+        lists["counts"].append(len(stops))
+        lists["stops"] += (value for stop in stops for value in stop)
+
+        lists["undo_walks"] += len(lists["replayed"]), NONE, len(lists["undo_stops"]) // 4
+        if states.undo:
+            lists["undo_sources"].append(states.first_undo(entry.slot))
+            lists["undo_stops"] += 0, entry.slot, NONE, False
+        else:
+            lists["undo_sources"].append(entry.slot)
+            for row in range(first + len(entry.tokens), first + entry.rows):
+                lists["replayed"].append(row)
+                lists["undo_stops"] += len(lists["replayed"]), entry.slot, NONE, True
+        first += entry.rows
+    return lists
+
+
+def _stops(entry: Entry, first: int, states: StateLayout, step: int) -> list[Stop]:
+    """From the first row that is scored, the state rounds as it would between steps of one row."""
+    stops = [(first + save.length - entry.start, save.state, NONE, 0) for save in entry.saves]
+    known, drafts = first + len(entry.tokens), len(entry.drafts)
+    if not entry.scored:
+        stops.append((known, entry.slot, step % 2 if states.halved else NONE, 0))
+    elif states.undo:
+        kept = [*(states.first_undo(entry.slot) + draft for draft in range(drafts)), entry.slot]
+        stops += [(known + row, state, NONE, 1) for row, state in enumerate(kept)]
+    else:
+        stops += [(known + row, NONE if row else entry.slot, NONE, 1) for row in range(drafts + 1)]
+    return sorted(stops)
+
+
+def view_scans(tensors: dict[str, Tensor]) -> tuple[Scan, Scan]:
+    """The step's scan, and the one that a commit completes."""
+    counts = tensors["counts"]
+    scan, undo = (
+        Scan(
+            tensors[f"{kind}walks"].view(-1, 3),
+            tensors[f"{kind}sources"],
+            counts,
+            tensors[f"{kind}stops"].view(-1, 4),
+        )
+        for kind in ("", "undo_")
+    )
+    return scan, undo
