@@ -57,3 +57,11 @@ def thinker(glm, tmp_path_factory):
     checkpoints.save_tokenizer(folder, [*THINKING_MARKERS, *Glm.markup])
     (folder / "generation_config.json").write_text('{"eos_token_id": [0, 1], "top_k": 1}')
     return folder
+
+
+@pytest.fixture(scope="session")
+def looper(qwen, tmp_path_factory):
+    """The tiny Qwen3-Next, which often loops, with a hundred more tokens that end a sentence."""
+    folder = shutil.copytree(qwen, tmp_path_factory.mktemp("looper") / "qwen")
+    checkpoints.save_tokenizer(folder, [f"s{number}." for number in range(100)])
+    return folder

@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from lockstep.bench.client import PATIENCE_SECONDS, SCHEMA, BenchError
 from lockstep.bench.server import CPU, Server, started
-from lockstep.frontend.schema import MOST_CHOICES
 from model import hub
 from model.config import read_config
 from ranks.options import Options
@@ -23,6 +24,8 @@ OPTIONS = f"--max-seq-len {LENGTH} --max-batch-size {BATCH} --speculative lookup
 # The dearest picks: every token's penalty, a sort of the vocabulary, and the most alternatives.
 PICKING = {"temperature": 2, "top_p": 0.999, "repetition_penalty": 1.1, "logprobs": 20}
 SCORED_PROMPTS = 3
+ARRIVAL_SECONDS = 300
+SEEN = ("lockstep:num_requests", "lockstep:request_success")
 
 
 def peaks(model: str, threads: int) -> list[str]:
@@ -62,13 +65,23 @@ def _worst_load(server: Server, vocab_size: int) -> None:
             connection.request("POST", "/v1/completions", json.dumps(whole))
             return stack.enter_context(closing(connection))
 
-        # The grammar takes a moment to compile, and has to be ahead of the queue.
-        _answered(send({"prompt": [1], **SCHEMA}))
-        running = [send(dict(body)) for body in bodies]
-        time.sleep(1)
-        for _ in range(Options().max_queue_size // MOST_CHOICES):
-            send({"prompt": [prompt() for _ in range(MOST_CHOICES)]})
+        running = [send(body) for body in bodies]
+        _await_arrival(server, len(bodies))
+        for _ in range(Options().max_queue_size // BATCH - 1):
+            send({"prompt": [prompt() for _ in range(BATCH)]})
         list(pool.map(_answered, running))
+
+
+def _await_arrival(server: Server, count: int) -> None:
+    deadline = time.monotonic() + ARRIVAL_SECONDS
+    while time.monotonic() < deadline:
+        with closing(http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=60)) as asking:
+            asking.request("GET", "/metrics")
+            families = text_string_to_metric_families(asking.getresponse().read().decode())
+        if sum(s.value for f in families if f.name.startswith(SEEN) for s in f.samples) >= count:
+            return
+        time.sleep(0.1)
+    raise BenchError("the server did not take in the requests")
 
 
 def _answered(connection: http.client.HTTPConnection) -> None:

@@ -48,7 +48,7 @@ def changed(case: Case, changes: Changes) -> Case:
     """More ranks are taken to have the memory of the tightest one there is."""
     fields, rooms = dict(changes), case.rooms
     if isinstance(ranks := fields.pop("ranks", None), int):
-        rooms = (rooms[min(range(case.world), key=case.budget)],) * ranks
+        rooms = (min(rooms, key=lambda room: (room.total, room.free)),) * ranks
     return Case(case.model, msgspec.structs.replace(case.options, **fields), rooms)
 
 

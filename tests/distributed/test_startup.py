@@ -57,6 +57,13 @@ def test_more_ranks_than_experts(granite, tmp_path):
     assert "3 ranks but only 2 experts" in refusal(serve(tmp_path, ranks=3))
 
 
+def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_looked_for(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_next", "num_experts": 262144}')
+    message = refusal(serve(tmp_path))
+    assert "for a context of 4096 tokens, but its budget is" in message
+    assert "No flags would make it fit" in message
+
+
 def test_a_busy_port(glm):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -6,10 +6,12 @@ import random
 
 import pytest
 
+from lockstep.frontend.chat import tool_use
 from lockstep.frontend.intake import prepare_chat
 from lockstep.frontend.parsing import parse
 from lockstep.frontend.profile import Profile
 from lockstep.frontend.schema import ChatRequest
+from lockstep.frontend.tokenizer import Tokenizer
 from lockstep.frontend.tools import FORMATS
 from lockstep.frontend.tools.format import Call
 from lockstep.frontend.vetting import Vetting
@@ -17,6 +19,7 @@ from lockstep.jobs import Habits
 from ranks.messages import Ready
 from scheduler.request import Output
 from tests.support.checkpoints import VOCAB
+from tests.support.rig import compiler
 
 ARGUMENTS = {"city": {"type": "string"}, "days": {"type": "integer"}, "tags": {"type": "array"}}
 TOOLS = [
@@ -92,3 +95,28 @@ def test_a_token_that_is_part_of_a_character_has_its_own_bytes(profile):
         b"\n",
         b"<think>",
     ]
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "now"}}])
+def test_a_formats_grammar_allows_what_it_writes(profile, thinker, choice):
+    calls = CALLS if choice == "required" else CALLS[1:]
+    fields = {"messages": [{"role": "user", "content": "?"}], "tools": TOOLS, "tool_choice": choice}
+    _, source = tool_use(parse(fields, ChatRequest, {}), profile)
+    grammar = compiler(thinker).compile_now(source)
+    for token in [*profile.tokenizer._encode(profile.tool_format.write(calls), special=False), 0]:
+        assert grammar.allowed()[token]
+        grammar.push(token)
+    assert grammar.allowed().sum() < 4
+
+
+def test_qwens_values_may_be_written_as_python_does():
+    text = "<tool_call>\n<function=f>\n<parameter=a>\nTrue\n</parameter>\n<parameter=b>\nTrue\n\n"
+    schemas = {"f": {"properties": {"a": {"type": "boolean"}, "b": {"type": "string"}}}}
+    calls = FORMATS["qwen3_coder"].read(text + "</parameter>\n</function>\n</tool_call>", schemas)
+    assert calls == [Call("f", {"a": True, "b": "True\n"})]
+
+
+def test_which_tokens_end_a_line_or_a_sentence(looper):
+    tokenizer = Tokenizer(looper)
+    texts = {tokenizer.decode([token]) for token in tokenizer.sentence_enders()}
+    assert texts == {"\n", ".", "!", "?", *(f"s{number}." for number in range(100))}

@@ -1,20 +1,25 @@
 import json
+import re
 import shutil
 
 import pytest
 import torch
 
 from collectives.group import Group
+from lockstep.frontend.profile import Profile
+from lockstep.jobs import Habits
 from model.checkpoint import Checkpoint
 from model.config import read_config
 from model.families import FAMILIES
 from model.kernels.reference import Kernels
 from model.loader import Loader
 from ranks.startup import StartupError
-from tests.support.checkpoints import edit
-from tests.support.rig import Rig
+from scheduler.request import Request
+from tests.support.checkpoints import edit, oracle
+from tests.support.rig import Rig, prompt
 
 NORM = "model.norm.weight"
+REQUEST = Request("r", prompt(20), 20)
 
 
 def test_a_rank_reads_only_its_own_experts(tiny):
@@ -81,3 +86,49 @@ def test_auto_finds_a_head_by_its_tensors(glm, tmp_path):
     assert Rig(folder, speculative="auto").executor.device.decoder.drafter is None
     with pytest.raises(StartupError, match="needs an MTP head"):
         Rig(folder, speculative="mtp")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"num_local_experts": 0}, "no experts"),
+        ({"mamba_d_conv": 17}, "mamba_d_conv 17"),
+        ({"mamba_n_groups": 3}, "mamba_n_groups 3"),
+        ({"time_step_limit": [0.0, 1.0]}, "time_step_limit"),
+        ({"layer_types": ["sliding_attention"] * 3}, "'sliding_attention'"),
+    ],
+)
+def test_a_hybrid_that_would_be_computed_wrongly_is_refused(mamba, tmp_path, changes, cause):
+    configured(**changes)(folder := shutil.copytree(mamba, tmp_path / "copy"))
+    with pytest.raises(StartupError, match=cause):
+        Rig(folder)
+
+
+def test_granites_older_names_for_layers(mamba, tmp_path):
+    folder = shutil.copytree(mamba, tmp_path / "copy")
+    configured(layer_types=["mamba", "mamba", "attention"])(folder)
+    assert Rig(folder).bits([REQUEST]) == Rig(mamba).bits([REQUEST])
+
+
+def test_qwen35_as_the_hub_has_it(qwen35, tmp_path):
+    """Beside a vision tower, with each layer's experts in two tensors."""
+    folder = shutil.copytree(qwen35, tmp_path / "copy")
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "qwen3_5_moe", "text_config": text})
+    )
+    fused = oracle(qwen35).state_dict()
+
+    def rearrange(tensors):
+        for name in [name for name in tensors if name.startswith("model.")]:
+            del tensors[name]
+        for name, tensor in fused.items():
+            tensors[re.sub(r"^model\.", "model.language_model.", name)] = tensor.clone()
+        tensors["model.visual.pos_embed.weight"] = torch.zeros(4, 4)
+
+    edit(folder, rearrange)
+    assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in Checkpoint(folder)
+    rig = Rig(folder, speculative="mtp", num_drafts=1)
+    assert rig.bits([REQUEST]) == Rig(qwen35).bits([REQUEST])
+    assert rig.scheduler.counts().accepted_tokens
+    assert 0 in Profile(folder, Habits(["m"])).eos_tokens

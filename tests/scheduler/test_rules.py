@@ -30,6 +30,10 @@ def test_each_condition_alone_disarms(settings, generated, stage, armed):
     assert is_armed(Sampling(**settings), generated, stage) is armed
 
 
+def test_a_barred_token_disarms():
+    assert not is_armed(Sampling(), 5, Stage.ANSWERING, barred=True)
+
+
 @pytest.mark.parametrize(("stage", "kept"), [(Stage.BEFORE, [5]), (Stage.ANSWERING, [5, 8, 6])])
 def test_an_armed_sequence_takes_no_draft_that_opens_thinking(stage, kept):
     assert armed_drafts([5, 8, 6], Sampling(thinking=Thinking(8, 9)), stage) == kept

@@ -1,98 +1,11 @@
-"""The scheduler against made-up ranks, whose memory holds the text behind each cached token."""
-
 import random
-from collections import Counter, defaultdict
 
 import pytest
 
-from scheduler.limits import Limits
-from scheduler.plan import Outcome
-from scheduler.request import Code, Failure, Request
+from scheduler.limits import StateLayout
+from scheduler.request import Code, Request
 from scheduler.scheduler import Scheduler
-
-VOCAB = 5
-MISMATCH = Failure(Code.VERDICT_MISMATCH, "")
-
-
-def true_next(text):
-    return hash(tuple(text)) % VOCAB
-
-
-def limits(**changes):
-    usual = {
-        "vocab_size": VOCAB, "max_seq_len": 40, "max_batch_size": 4, "max_queue_size": 100,
-        "token_budget": 16, "block_size": 4, "num_blocks": 40,
-    }  # fmt: skip
-    values = usual | changes
-    rows = max(values["token_budget"], values["max_batch_size"])
-    return Limits(**values | {"token_budget": rows, "prefill_budget": values["token_budget"]})
-
-
-class Ranks:
-    def __init__(self, scheduler, rng=None, right=0.6):
-        self.scheduler, self.rng, self.right = scheduler, rng or random.Random(0), right
-        self.memory, self.texts, self.outputs = {}, {}, defaultdict(list)
-
-    def add(self, request):
-        self.texts[request.id] = list(request.prompt)
-        assert self.scheduler.add(request) is None
-
-    def step(self, failing=()):
-        plan = self.scheduler.schedule()
-        assert plan.entries
-        assert sum(entry.rows for entry in plan.entries) <= self.scheduler.limits.token_budget
-        assert len({entry.slot for entry in plan.entries}) == len(plan.entries)
-        self.check_blocks(plan)
-        if self.rng.random() < 0.5:
-            self.scheduler.prepare()
-        outcomes = [self.run(entry, entry.request in failing) for entry in plan.entries]
-        for output in self.scheduler.update(plan, outcomes):
-            self.texts[output.request] += output.tokens
-            self.outputs[output.request].append(output)
-        return plan
-
-    def drain(self):
-        for _ in range(5000):
-            if self.scheduler.idle:
-                return
-            self.step()
-        pytest.fail("a request never ended")
-
-    def run(self, entry, fails):
-        size, ahead = self.scheduler.limits.block_size, self.scheduler.limits.lookahead
-        known = self.texts[entry.request]
-        assert entry.tokens == known[entry.start : entry.start + len(entry.tokens)]
-        slots = [(block, offset) for block in entry.blocks for offset in range(size)]
-        for position in range(entry.start):
-            assert self.memory[slots[position]] == known[: position + 1 + ahead]
-        written = [(w.block, w.offset + i) for w in entry.writes for i in range(w.count)]
-        assert written == slots[entry.start : entry.start + entry.rows]
-
-        text, tokens = known[: entry.start + len(entry.tokens)], []
-        for draft in [*entry.drafts, None] if entry.scored else []:
-            tokens.append(true_next(text + tokens))
-            if draft != tokens[-1]:
-                break
-        after = known + tokens
-        kept = len(text) + max(len(tokens) - 1, 0)
-        for position, slot in enumerate(written, entry.start):
-            self.memory[slot] = (
-                after[: position + 1 + ahead] if position < kept and not fails else None
-            )
-        if fails:
-            return Outcome(failure=MISMATCH)
-        drafts = []
-        for _ in range(entry.propose):
-            drafts.append((true_next(after + drafts) + (self.rng.random() > self.right)) % VOCAB)
-        return Outcome(tokens, drafts)
-
-    def check_blocks(self, plan):
-        pool = self.scheduler.pool
-        held = Counter(b for sequence in self.scheduler._running for b in sequence.table.blocks)
-        assert sorted([*held, *pool._idle, *pool._empty]) == list(range(pool.size))
-        assert all(pool._holders[block] == held[block] for block in range(pool.size))
-        for entry in plan.entries:
-            assert all(held[w.block] == 1 and w.block not in pool._keys for w in entry.writes)
+from tests.support.fake_ranks import VOCAB, Ranks, limits, true_next
 
 
 def expected(request, max_seq_len):
@@ -106,17 +19,20 @@ def expected(request, max_seq_len):
     return text
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(300))
 def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
     rng = random.Random(seed)
-    size = rng.choice([1, 2, 4, 7])
+    size, batch = rng.choice([1, 2, 4, 7]), rng.choice([1, 3, 8])
+    caching = rng.random() < 0.8
+    states = StateLayout(batch, snapshots=rng.choice([0, 1, 2, 16]) * caching)
     scheduler = Scheduler(
         limits(
             block_size=size,
             num_blocks=-(-40 // size) + rng.choice([0, 3, 40]),
             token_budget=rng.choice([1, 3, 16, 64]),
-            max_batch_size=rng.choice([1, 3, 8]),
-            prefix_caching=rng.random() < 0.8,
+            max_batch_size=batch,
+            prefix_caching=caching,
+            states=states if seed % 2 else None,
             propose=rng.choice([0, 1, 3]),
             drafts_must_pay=rng.random() < 0.3,
         )
@@ -140,7 +56,9 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
                 ranks.step(failing={rng.choice(requests).id} if rng.random() < 0.1 else ())
     ranks.drain()
 
-    assert scheduler.pool.available == scheduler.pool.size
+    for pool in (scheduler.pool, scheduler.prefixes.snapshots):
+        assert pool.available == pool.size
+    assert scheduler._queued_tokens == 0
     for request in requests:
         text, outputs = ranks.texts[request.id], ranks.outputs[request.id]
         assert text == expected(request, 40)[: len(text)]
@@ -156,6 +74,44 @@ def test_a_second_request_reads_the_first_ones_blocks():
         ranks.add(Request(name, [1, 2, 3, 4] * 3, 2))
         ranks.drain()
     assert [ranks.outputs[name][0].cached_tokens for name in "ab"] == [0, 8]
+
+
+def cached(ranks, prompt, count=1):
+    ranks.add(Request(name := str(len(ranks.texts)), prompt, count))
+    ranks.drain()
+    return ranks.outputs[name][0].cached_tokens
+
+
+@pytest.mark.parametrize("propose", [0, 3])
+def test_a_hybrids_next_turn_starts_from_a_snapshot(propose):
+    ranks = Ranks(Scheduler(limits(states=StateLayout(4, snapshots=4), propose=propose)))
+    first = [1, 2, 3] * 6
+    assert cached(ranks, first, 12) == 0
+    assert cached(ranks, [*ranks.texts["0"], 4, 4]) == 28  # With the answer.
+    assert cached(ranks, [*first, (ranks.texts["0"][18] + 1) % VOCAB]) == 16  # Without it.
+    assert cached(ranks, first[:-3] + [4] * 4) == 12  # Without the template's last tokens too.
+
+
+def test_a_hybrid_takes_a_snapshot_where_two_prompts_part():
+    ranks = Ranks(Scheduler(limits(states=StateLayout(4, snapshots=8))))
+    assert [cached(ranks, [1] * 9 + [other] * 20) for other in (2, 3, 4)] == [0, 0, 8]
+
+
+def test_a_failed_sequences_snapshots_are_forgotten_even_if_its_blocks_come_back():
+    ranks = Ranks(Scheduler(limits(states=StateLayout(4, snapshots=4))))
+    ranks.add(Request("bad", [1, 2, 3] * 4, 9))
+    ranks.step()
+    assert ranks.scheduler.prefixes.snapshots._keys
+    ranks.step(failing={"bad"})
+    assert not ranks.scheduler.prefixes.snapshots._keys
+
+
+def test_the_queues_tokens_are_bounded():
+    scheduler = Scheduler(limits(max_queue_tokens=50))
+    assert scheduler.add(Request("a", [1] * 30)) is None
+    assert "50 prompt tokens" in scheduler.add(Request("b", [1] * 30)).message
+    scheduler.schedule()
+    assert scheduler.add(Request("b", [1] * 30)) is None
 
 
 def test_a_failed_sequences_blocks_leave_the_prefix_cache():

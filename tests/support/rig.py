@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from collectives.group import Group
 from collectives.join import Placement
+from lockstep.frontend.tokenizer import Tokenizer
 from model.mixers import Attention
 from ranks.grammars import Compiler
 from ranks.options import Options
@@ -206,3 +207,17 @@ def alone(folder, dtype, **options):
 
 def plain_tokens(folder, prompt, count, **options):
     return Rig(folder, **options).run([Request("r", prompt, count)])["r"].tokens
+
+
+def enders_of(folder):
+    return Tokenizer(Path(folder)).sentence_enders()
+
+
+@cache
+def looping(folder):
+    """Prompts after which the model really loops and is rewound, each with its answer."""
+    requests = [Request(str(seed), prompt(9, seed), 150) for seed in range(20)]
+    answers = Rig(folder, enders=enders_of(folder)).run(requests)
+    found = [(r, answers[r.id]) for r in requests if answers[r.id].undone]
+    assert len(found) >= 2
+    return found

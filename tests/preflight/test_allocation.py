@@ -1,0 +1,94 @@
+"""The plan is the allocation."""
+
+import dataclasses
+
+import pytest
+import torch
+from msgspec.structs import replace
+from structlog.testing import capture_logs
+
+from collectives.group import Group
+from model.checkpoint import Checkpoint
+from model.config import read_config
+from model.families import FAMILIES
+from model.kernels.choose import choose_kernels
+from model.loader import Loader
+from model.mixers import Attention
+from model.survey import survey
+from ranks import startup
+from ranks.preflight.runtime import runtime_parts
+from tests.support.rig import Rig
+
+
+def tensors_in(value, found):
+    if torch.is_tensor(value):
+        found[value.data_ptr()] = value
+    elif dataclasses.is_dataclass(value):
+        tensors_in([getattr(value, f.name, None) for f in dataclasses.fields(value)], found)
+    elif isinstance(value, list | tuple):
+        for each in value:
+            tensors_in(each, found)
+    return found.values()
+
+
+@pytest.mark.parametrize(
+    ("kernels", "dtype"), [("native", torch.bfloat16), ("torch", torch.float32)]
+)
+def test_each_ranks_weights_take_what_the_config_alone_predicts(tiny, kernels, dtype):
+    config = read_config(tiny, 3)
+    family = FAMILIES[config.model_type]
+    model = survey(tiny, config, None, kernels, dtype, "mtp" if family.find_mtp else "off")
+    for rank in range(3):
+        ops = choose_kernels(kernels, torch.device("cpu"), dtype, 1)
+        decoder = family.load(Loader(Checkpoint(tiny), config, ops, Group(rank, 3)), True)
+        assert sum(t.nbytes for t in tensors_in(decoder, {})) == model.weights(rank, 3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ssm_decode_ring_slots": 3, "max_batch_size": 5, "dtype": "bfloat16"},
+        {"ssm_rollback_mode": "replay", "ssm_h_dtype": "f16-pool", "max_prefill_tokens": 8},
+        {"enable_prefix_caching": False, "kv_cache_memory_bytes": 10**6, "block_size": 7},
+    ],
+)
+def test_each_pool_takes_its_term(tiny, options):
+    rig = Rig(tiny, speculative="auto", num_drafts=2, **options)
+    terms, decoder = rig.plan.terms(0), rig.executor.device.decoder
+    parts, layout = runtime_parts(rig.plan.sizes, 0), rig.plan.sizes.states
+    caches = [mixer.cache for mixer in decoder.mixers if isinstance(mixer, Attention)]
+    recurrent = [mixer for mixer in decoder.mixers if not isinstance(mixer, Attention)]
+
+    def states(first, end):
+        return sum(
+            m.states.h[first:end].nbytes + m.states.windows[first:end].nbytes for m in recurrent
+        )
+
+    assert terms.ssm_pool == states(0, layout.first_snapshot)
+    assert terms.prefix_snapshots == states(layout.first_snapshot, layout.first_in_ring(0))
+    assert terms.decode_ring == states(layout.first_in_ring(0), None)
+    assert terms.replay_ring == sum(mixer.drafted.nbytes for mixer in recurrent)
+    assert terms.ssm_h_stage == sum(m.states.stages.nbytes for m in recurrent if layout.halved)
+    assert terms.kv == sum(cache.keys[:-1].nbytes + cache.values[:-1].nbytes for cache in caches)
+    assert parts["kv_padding"] == sum(c.keys.untyped_storage().nbytes() for c in caches) - terms.kv
+    assert parts["rotary"] == sum(t.nbytes for t in tensors_in([c.rotary for c in caches], {}))
+    buffers = decoder.stack.ops._scratch.buffers
+    scans = sum(t.nbytes for key, t in buffers.items() if key.operation in ("convolve", "recur"))
+    assert terms.gdn_scratch == scans
+    assert terms.arena == sum(tensor.nbytes for tensor in buffers.values()) - scans
+
+
+def test_the_audit_refuses_when_the_memory_has_gone_meanwhile(qwen, monkeypatch):
+    measure, shrunk = startup.measure_room, iter([{}, {"free": 10**6}])
+    monkeypatch.setattr(startup, "measure_room", lambda *a: replace(measure(*a), **next(shrunk)))
+    with capture_logs() as logs, pytest.raises(startup.StartupError, match="After loading, rank 0"):
+        Rig(qwen)
+    (audit,) = [record for record in logs if record["event"] == "memory after loading"]
+    assert audit["free_measured"] < audit["free_predicted"]
+
+
+def test_a_boot_says_why_there_are_no_snapshots(qwen):
+    with capture_logs() as logs:
+        assert Rig(qwen, enable_prefix_caching=False).plan.terms(0).prefix_snapshots == 0
+    assert any("prefix caching is off" in record["event"] for record in logs)
+    assert {record["log_level"] for record in logs} == {"info"}

@@ -1,0 +1,176 @@
+"""The plan as a pure function, at real models' sizes."""
+
+import random
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from lockstep.arguments import build_parser, options_from
+from model.survey import survey
+from ranks.options import Options
+from ranks.preflight import report
+from ranks.preflight.case import Case
+from ranks.preflight.plan import make_plan
+from ranks.preflight.room import Room, empty_card
+from ranks.preflight.runtime import runtime_parts
+
+GIB = 1 << 30
+CONFIGS = {
+    "80B": ("qwen3_next", {"max_position_embeddings": 262144}),
+    "small": ("qwen3_next", {"num_hidden_layers": 4, "num_experts": 16, "num_mtp_layers": 1}),
+    "mamba": ("granitemoehybrid", {"num_hidden_layers": 2, "intermediate_size": 256}),
+    "granite": ("granitemoe", {"num_hidden_layers": 4, "intermediate_size": 256}),
+}
+
+
+@cache
+def surveyed(name, speculative="off"):
+    config = AutoConfig.for_model(CONFIGS[name][0], **CONFIGS[name][1], quantization_config=None)
+    return survey(Path("nowhere"), config, None, "triton", torch.bfloat16, speculative)
+
+
+def planned(name="80B", gib=80, ranks=4, known=True, **options):
+    options = Options(**{"speculative": "off"} | options)
+    model = replace(surveyed(name, options.speculative), weights_known=known)
+    return make_plan(Case(model, options, (empty_card(int(gib * GIB)),) * ranks))
+
+
+def random_case(rng):
+    name = rng.choice(["small", "small", "mamba", "granite"])
+    options = Options(
+        speculative=rng.choice(["off", "lookup", "auto"]),
+        max_batch_size=rng.choice([1, 7, 32, 200]),
+        max_seq_len=rng.choice([None, 100, 2048, surveyed(name).model_limit]),
+        max_prefill_tokens=rng.choice([None, 16, 4096]),
+        block_size=rng.choice([1, 16, 100]),
+        kv_cache_memory_bytes=rng.choice([None, None, None, 10**6, GIB]),
+        gpu_memory_utilization=rng.choice([0.5, 0.9]),
+        enable_prefix_caching=rng.random() < 0.7,
+        ssm_rollback_mode=rng.choice(["snapshot", "replay"]),
+        ssm_h_dtype=rng.choice(["f32", "f16-pool"]),
+        ssm_decode_ring_slots=rng.choice([None, None, None, 0, 5]),
+        content_loop_watchdog=rng.random() < 0.8,
+    )
+    device, shares = rng.choice(["cpu", "cuda"]), [rng.uniform(0.8, 1) for _ in range(3)]
+    shares = shares[: rng.randint(1, 3)]
+
+    def with_memory(size):
+        rooms = tuple(Room(device, size, int(size * share), GIB // 4, 2) for share in shares)
+        return Case(surveyed(name, options.speculative), options, rooms)
+
+    return with_memory
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_plan_keeps_its_budget_and_more_memory_never_makes_it_worse(seed):
+    rng = random.Random(seed)
+    with_memory, before = random_case(rng), (False, 0)
+    for size in sorted(int(2 ** rng.uniform(30, 36)) for _ in range(40)):
+        plan = make_plan(case := with_memory(size))
+        sizes, options = plan.sizes, case.options
+        assert plan.fits >= before[0] and sizes.ring >= before[1]
+        before = plan.fits, sizes.ring
+        assert sizes.ring <= plan.ring.asked
+        assert any("shrinks" in w for w in report.warnings(plan)) == (sizes.ring < plan.ring.asked)
+        assert sizes.batch == options.max_batch_size
+        assert sizes.length == (options.max_seq_len or sizes.length)
+        for rank in range(case.world):
+            assert min(*plan.terms(rank), *runtime_parts(sizes, rank).values()) >= 0
+            assert not plan.fits or plan.terms(rank).total <= case.budget(rank)
+        assert not plan.fits or sizes.blocks * options.block_size >= sizes.length
+
+
+def test_the_flags_of_a_refusal_really_fit():
+    rng, kinds = random.Random(0), set()
+    for _ in range(150):
+        case = random_case(rng)(int(2 ** rng.uniform(31, 34)))
+        if (plan := make_plan(case)).fits:
+            continue
+        for line in report.refusal(plan).partition("would fit:")[2].split("\n")[1:]:
+            arguments = build_parser().parse_args(["serve", *line.split()])
+            given = {k: v for k, v in vars(arguments).items() if f"--{k}".replace("_", "-") in line}
+            vars(arguments).update(report_options(case.options) | given)
+            rooms = (min(case.rooms, key=lambda room: room.free),) * (arguments.ranks or 0)
+            assert make_plan(Case(case.model, options_from(arguments), rooms or case.rooms)).fits
+            kinds |= set(given)
+    assert len(kinds) >= 8
+
+
+def report_options(options):
+    return {name: getattr(options, name) for name in options.__struct_fields__}
+
+
+def test_a_delta_nets_state_follows_the_formula():
+    h, conv = 32 * 128 * 128 * 4, (2 * 16 * 128 + 32 * 128) * 4 * 4
+    state = 36 * (h + conv)
+    options = {"speculative": "lookup", "num_drafts": 2, "max_batch_size": 4}
+    terms = planned(**options, ssm_decode_ring_slots=3).terms(0)
+    assert (terms.ssm_pool, terms.prefix_snapshots) == ((4 * 3 + 1) * state, 16 * state)
+    assert (terms.decode_ring, terms.replay_ring, terms.ssm_h_stage) == (3 * 4 * state, 0, 0)
+    terms = planned(**options, ssm_rollback_mode="replay", ssm_h_dtype="f16-pool").terms(0)
+    assert (terms.ssm_pool, terms.ssm_h_stage) == (5 * 36 * (h // 2 + conv), 2 * 36 * h)
+    assert 0 < terms.replay_ring < state
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "asked", "warned"),
+    [
+        ("granite", {"content_loop_watchdog": True, "ssm_decode_ring_slots": 4}, 0, False),
+        ("small", {}, 0, False),
+        ("small", {"ssm_decode_ring_slots": 3}, 3, False),
+        ("small", {"content_loop_watchdog": True}, 8, False),
+        ("small", {"content_loop_watchdog": True, "speculative": "auto"}, 0, True),
+        ("small", {"speculative": "mtp"}, 0, False),
+    ],
+)
+def test_the_depth_asked_for(name, options, asked, warned):
+    plan = planned(name, **options)
+    assert (plan.sizes.ring, bool(report.warnings(plan))) == (asked, warned)
+
+
+def test_depth_yields_unless_it_is_pinned():
+    plan = planned(content_loop_watchdog=True, max_batch_size=48)
+    assert (plan.fits, plan.sizes.ring, plan.sizes.batch) == (True, 4, 48)
+    pinned = planned(ssm_decode_ring_slots=8, max_batch_size=48)
+    assert not pinned.fits
+    assert "8 slots x 48 sequences x 76.50 MiB" in report.refusal(pinned)
+
+
+def test_without_the_weights_size_the_yardstick_is_free_memory():
+    plan = planned(gib=20, known=False, content_loop_watchdog=True)
+    assert (plan.fits, plan.sizes.ring, plan.terms(0).weights) == (True, 4, 0)
+    assert "free before loading" in plan.ring.decision
+    plan = planned(gib=4, known=False, content_loop_watchdog=True)
+    assert (plan.fits, plan.sizes.ring) == (False, 8)
+    assert "before any weight" in report.refusal(plan)
+
+
+def test_the_tightest_rank_decides():
+    rooms = [empty_card(80 * GIB)] * 4
+    rooms[2] = Room("cuda", 80 * GIB, 55 * GIB, rooms[0].process)
+    plan = make_plan(Case(surveyed("80B"), Options(speculative="off"), tuple(rooms)))
+    assert (plan.fits, plan.tightest) == (True, 2)
+    assert 0 <= 55 * GIB - plan.terms(2).total < plan.sizes.case.block_bytes
+
+
+@pytest.mark.parametrize("length", [512, 16384, 100_000])
+def test_auto_runs_the_most_full_sequences_in_the_smallest_batch(length):
+    fixed = [planned(max_seq_len=length, max_batch_size=n).full_sequences for n in range(1, 129)]
+    plan = planned(max_seq_len=length, max_batch_size="auto")
+    assert plan.sizes.batch == fixed.index(max(fixed)) + 1
+    assert (plan.sizes.batch == 128) == (length == 512)
+
+
+def test_auto_refuses_if_not_even_one_fits():
+    assert not planned(gib=52, max_seq_len=262144, max_batch_size="auto").fits
+
+
+def test_the_context_is_lowered_with_a_warning():
+    plan = planned(gib=58)
+    assert plan.fits and 4096 < plan.sizes.length < 262144
+    assert f"the context is {plan.sizes.length} tokens" in report.warnings(plan)[0]
+    assert not planned(gib=58, max_seq_len=plan.sizes.length + 1).fits
