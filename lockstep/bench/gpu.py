@@ -40,7 +40,7 @@ CONFIG = {
     "vocab_size": 151936, "max_position_embeddings": 40960,
 }  # fmt: skip
 LAYER_BYTES = 1.25e9
-OTHER_BYTES = 12e9  # The embedding, the head, the KV cache and activations.
+OTHER_BYTES = 14e9  # The embedding, the head, the KV cache and the plan's reserve.
 KV_BYTES = 4 << 30
 STEPS = 64
 COUNTED_STEPS = 4
@@ -64,7 +64,7 @@ class Bench:
     def __init__(self, folder: Path, placement: Placement) -> None:
         options = Options(
             model=str(folder), device="cuda", speculative="off", max_batch_size=64,
-            enable_prefix_caching=False, kv_cache_memory_bytes=KV_BYTES,
+            enable_prefix_caching=False, kv_cache_memory_bytes=KV_BYTES, gpu_memory_utilization=1.0,
         )  # fmt: skip
         startup = Startup(options, placement, join(placement))
         startup.describe()
