@@ -9,9 +9,13 @@ from pathlib import Path
 import msgspec
 
 from lockstep import __version__
+from lockstep.bench.shapes import SHAPES
 from ranks.options import DEFAULT_MODEL, Drill, Options
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+TOOL_FORMATS = [
+    "granite", "glm45", "hermes", "qwen3_coder", "deepseek_v3", "deepseek_v31", "deepseek_v4",
+]  # fmt: skip
 MODEL_HELP = f"a hub id or a folder (default: {DEFAULT_MODEL})"
 
 
@@ -104,7 +108,7 @@ def _engine_options() -> argparse.ArgumentParser:
     add("--max-prefill-tokens", "--max-num-batched-tokens", type=whole(1, 2**17), metavar="N",
         help="prompt rows in one step (default: 1024 on CPU, 8192 on CUDA)")
     add("--block-size", type=whole(1, 1024), metavar="N",
-        help=f"tokens in a KV block (default: {usual.block_size})")
+        help="tokens in a KV block (default: 16, or 128 for DeepSeek-V4)")
     add("--kv-cache-memory-bytes", type=byte_count, metavar="SIZE",
         help="for each rank (default: 2GiB on CPU, what is left of a card's share)")
     add("--gpu-memory-utilization", type=number(0.01, 1), metavar="SHARE",
@@ -134,8 +138,7 @@ def _engine_options() -> argparse.ArgumentParser:
         help="rewind or end an answer that repeats itself (default: off)")
     add("--served-model-name", nargs="+", metavar="NAME", help="for clients (default: MODEL)")
     add("--chat-template", type=template, metavar="FILE", help="a Jinja file, or the text itself")
-    add("--tool-call-parser", choices=["granite", "glm45", "hermes", "qwen3_coder"],
-        help="(default: the family's)")
+    add("--tool-call-parser", choices=TOOL_FORMATS, help="(default: the family's)")
     add("--enable-auto-tool-choice", action="store_true", help="always on; accepted as in vLLM")
     add("--reasoning-parser", choices=["glm45", "deepseek_r1", "qwen3", "none"],
         help="each means <think> tokens (default: on where the tokenizer has them)")
@@ -196,15 +199,16 @@ def build_parser() -> argparse.ArgumentParser:
     add("--threads", type=whole(1, 256), metavar="N", help="in all (default: the cores)")
     add(
         "--suite",
-        choices=["usual", "speed", "sampling", "limit", "memory"],
+        choices=["usual", "speed", "sampling", "limit", "prefill", "memory"],
         default="usual",
-        help="usual is speed and sampling; limit and memory are for a CPU",
+        help="usual is speed and sampling; the last three are for a CPU",
     )
     add(
         "--random",
-        choices=["qwen3_next", "granitemoehybrid"],
-        help="in place of MODEL, a hybrid of real widths with random weights",
+        choices=SHAPES,
+        help="in place of MODEL, that family with real widths and random weights",
     )
+    add("--fp8", action="store_true", help="store the random weights as the hub's FP8 models do")
     add("--runs", type=whole(1, 100), default=5, metavar="N", help="(default: 5)")
     return parser
 

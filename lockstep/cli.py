@@ -34,8 +34,12 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if arguments.command == "bench":
         if bool(arguments.llama_bin) != bool(arguments.gguf):
             parser.error("--llama-bin and --gguf go together")
-        if arguments.url and (arguments.random or arguments.suite in ("limit", "memory")):
-            parser.error("--random and the suites limit and memory start their own servers")
+        if arguments.url and (
+            arguments.random or arguments.suite in ("limit", "prefill", "memory")
+        ):
+            parser.error("--random and the suites for a CPU start their own servers")
+        if arguments.fp8 and not arguments.random:
+            parser.error("--fp8 goes with --random")
         from lockstep.bench.run import bench
 
         return bench(arguments)

@@ -10,6 +10,7 @@ from model import hub
 from model.checkpoint import Checkpoint, has_weights
 from model.config import choose_dtype
 from model.errors import ModelError
+from model.families import FAMILIES
 from model.kernels.choose import back_end
 from model.survey import survey
 from ranks import sizing
@@ -48,12 +49,16 @@ def _case(options: Options, ranks: int, card: int | None) -> tuple[Case, list[st
     )
     config = sizing.checked_config(folder, options, ranks)
     rooms, kernels = _machine(options, ranks, card)
-    headers = Checkpoint(folder) if has_weights(folder) else None
+    headers = (
+        Checkpoint(folder, FAMILIES[config.model_type].aliases) if has_weights(folder) else None
+    )
     dtype = choose_dtype(options.dtype, config)
     model = survey(folder, config, headers, kernels, dtype, options.speculative)
     caveats = []
     if not model.weights_known:
-        caveats.append("the checkpoint is quantised, which `serve` refuses; weights are left out")
+        caveats.append(
+            "the weights are quantised and their headers are not at hand; they count as 0"
+        )
     elif not headers:
         caveats.append("the weights' headers are not at hand, so this trusts config.json")
     return Case(model, options, tuple(rooms)), caveats
@@ -86,6 +91,7 @@ def _fitting(plan: Plan) -> str:
     if not sizes.case.model.weights_known:
         return "The reserve and the arena fit."
     return (
-        f"It fits. The KV cache holds {sizes.blocks * sizes.case.options.block_size} tokens: "
-        f"{plan.full_sequences} sequence(s) of the full {sizes.length}."
+        f"It fits. The KV cache holds {sizes.blocks * sizes.case.block_size} tokens: "
+        f"{plan.full_sequences} sequence(s) of the full {sizes.length}, each taking "
+        f"{amount(sizes.sequence_bytes)}."
     )

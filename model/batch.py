@@ -23,7 +23,7 @@ class Scan:
     float32 places that carry a prompt's state between its chunks. -1 means none.
     """
 
-    walks: Tensor  # [sequences, 3] first row, the stage to start from, first stop
+    walks: Tensor  # [sequences, 4] first row, stage to start from, first stop, first position
     sources: Tensor  # [sequences] the state to start from
     counts: Tensor  # [sequences] how many stops; with none, the sequence is left alone
     # [stops, 4] the row that it comes before, the state and the stage to write, and whether the
@@ -39,6 +39,7 @@ class Rows:
     positions: Tensor  # [rows]
     slots: Tensor  # [rows] block * block_size + offset
     tables: Tensor  # [rows] where the row's block table starts in `blocks`
+    owners: Tensor  # [rows] the row's sequence
     spans: Tensor  # [spans, 2] first row and count: at most SPAN_ROWS rows of one sequence
     blocks: Tensor  # The block tables, end to end.
     runs: list[Run]
@@ -49,7 +50,6 @@ class Rows:
 @dataclass(frozen=True)
 class Batch:
     rows: Rows
-    owners: Tensor  # [rows] the row's sequence
     scored: Tensor  # [picks] the rows that go through the output head
     # Each of these is [sequences].
     last_known: Tensor  # The last row that is not a draft.

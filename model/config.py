@@ -1,7 +1,6 @@
 """Reads config.json, and refuses what the layers would otherwise compute wrongly."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,11 @@ from transformers import AutoConfig
 
 from model.errors import ModelError
 from model.families import FAMILIES
+from model.rotary import ROPE_TYPES
 
 MOST_TAPS = 16  # Mirrored in csrc/recurrent.h.
+MOST_STREAMS = 8  # Mirrored in csrc/streams.h.
+FP8_GROUPS = (32, 64, 128)
 LAYER_TYPES = {"full_attention", "linear_attention"}
 # The keys that give a recurrent layer's key heads, value heads and convolution width.
 RECURRENT_KEYS = (
@@ -25,11 +27,14 @@ def read_config(folder: Path, ranks: int) -> Any:
     """The language model's part of it."""
     path = folder / "config.json"
     try:
-        family = json.loads(path.read_bytes())["model_type"]
+        stored = json.loads(path.read_bytes())
+        family = stored["model_type"]
         if family not in FAMILIES:
             raise ModelError(
                 f"The model family {family!r} is not supported. Supported: {', '.join(FAMILIES)}."
             )
+        if check := FAMILIES[family].check:
+            check(stored)
         whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except ModelError:
         raise
@@ -40,15 +45,11 @@ def read_config(folder: Path, ranks: int) -> Any:
     config.dtype = config.dtype or whole.dtype
     config.tie_word_embeddings = whole.tie_word_embeddings
     config.quantization_config = getattr(whole, "quantization_config", None)
-    unlimited = (0.0, math.inf)
-    supported = {
-        "hidden_act": (config.hidden_act, "silu"),
-        "rope_type": (config.rope_parameters["rope_type"], "default"),
-        "time_step_limit": (getattr(config, "time_step_limit", None) or unlimited, unlimited),
-    }
-    for key, (found, wanted) in supported.items():
-        if found != wanted:
+    for key, wanted in ({"hidden_act": "silu"} | FAMILIES[family].fixed).items():
+        if (found := getattr(config, key, None)) not in (None, wanted):
             raise ModelError(f"{path} has {key} {found!r}, which is not supported.")
+    _check_rotary(config, path)
+    _check_quantisation(config.quantization_config, path)
     experts = getattr(config, FAMILIES[family].experts_key)
     if not experts:
         raise ModelError(f"{path} has no experts. Lockstep serves mixture-of-experts models only.")
@@ -63,12 +64,46 @@ def read_config(folder: Path, ranks: int) -> Any:
         raise ModelError(f"{path} routes to {config.num_experts_per_tok} of {eligible} experts.")
     if config.num_attention_heads % config.num_key_value_heads:
         raise ModelError(f"{path} has a number of query heads that its KV heads do not divide.")
+    if not 1 <= getattr(config, "hc_mult", 1) <= MOST_STREAMS:
+        raise ModelError(
+            f"{path} has hc_mult {config.hc_mult}; at most {MOST_STREAMS} are supported."
+        )
     _check_recurrent(config, path)
     return config
 
 
+def _check_rotary(config: Any, path: Path) -> None:
+    rope = config.rope_parameters
+    for each in [rope] if "rope_type" in rope else rope.values():
+        if each["rope_type"] not in ROPE_TYPES:
+            raise ModelError(f"{path} has rope_type {each['rope_type']!r}, which is not supported.")
+
+
+def _check_quantisation(quantisation: Any, path: Path) -> None:
+    if not quantisation:
+        return
+    given = quantisation if isinstance(quantisation, dict) else {"quant_method": quantisation}
+    usual = {"quant_method": None, "fmt": "e4m3", "activation_scheme": "dynamic"}
+    for key, value in (usual | {"quant_method": "fp8"}).items():
+        if (found := given.get(key, usual[key])) != value:
+            raise ModelError(
+                f"{path} has a quantization_config with {key} {found!r}. Only block FP8 (e4m3, "
+                "with dynamic activations) and DeepSeek-V4's FP4 experts are supported."
+            )
+    match block := given.get("weight_block_size"):
+        case None:
+            pass
+        case [int(rows), int(columns)] if rows > 0 and columns in FP8_GROUPS:
+            pass
+        case _:
+            raise ModelError(
+                f"{path} has weight_block_size {block!r}, but a block must be 32, 64 or 128 wide."
+            )
+
+
 def _check_recurrent(config: Any, path: Path) -> None:
-    if unknown := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
+    kinds = () if hasattr(config, "compress_rates") else getattr(config, "layer_types", None) or ()
+    if unknown := set(kinds) - LAYER_TYPES:
         raise ModelError(f"{path} has layers of type {min(unknown)!r}, which is not supported.")
     for keys in RECURRENT_KEYS:
         key_heads, heads, taps = (getattr(config, key, 1) or 0 for key in keys)

@@ -14,20 +14,27 @@ _UNION = {"join": or_}
 @dataclass(frozen=True)
 class Footprint:
     token_bytes: int = 0  # Of KV cache.
+    grouped: tuple[tuple[int, int], ...] = ()  # So many tokens take so many bytes of it.
     slack_bytes: int = 0  # Behind the KV cache's last block.
     # One sequence's recurrent state.
     recurrent_layers: int = 0
     h_values: int = 0
-    window_bytes: int = 0
+    window_bytes: int = 0  # All of it that is not h.
     replay_bytes: int = 0  # What it takes to replay one row.
     # Layers take turns with all that follows.
     rotary_dim: int = field(default=0, metadata=_GREATEST)
-    attended: int = field(default=0, metadata=_GREATEST)  # Values in a row's queries.
+    # A card's working memory: for each row, for each position of the context, and in any case.
+    card_bytes: int = field(default=0, metadata=_GREATEST)
+    split_bytes: int = field(default=0, metadata=_GREATEST)
+    fixed_bytes: int = field(default=0, metadata=_GREATEST)
     inputs: int = field(default=0, metadata=_GREATEST)  # Of a matrix product.
     choices: int = field(default=0, metadata=_GREATEST)  # Experts for a row...
     inner: int = field(default=0, metadata=_GREATEST)  # ...and each one's inner width.
     buffers: frozenset[Buffer] = field(default=frozenset(), metadata=_UNION)
     scan_buffers: frozenset[Buffer] = field(default=frozenset(), metadata=_UNION)
+
+    def block_bytes(self, size: int) -> int:
+        return size * self.token_bytes + sum(-(-size // n) * each for n, each in self.grouped)
 
     def __add__(self, other: "Footprint") -> "Footprint":
         joins = {each.name: each.metadata.get("join", add) for each in fields(self)}
@@ -40,7 +47,7 @@ def buffer(operation: str, width: int, dtype: torch.dtype) -> Footprint:
     return Footprint(buffers=frozenset({Buffer(operation, width, dtype)}))
 
 
-def product(matrix: Matrix | None) -> Footprint:
+def product(matrix: Matrix | None, name: str = "linear") -> Footprint:
     if matrix is None:
         return Footprint()
-    return Footprint(inputs=matrix.inputs) + buffer("linear", matrix.outputs, torch.float32)
+    return Footprint(inputs=matrix.inputs) + buffer(name, matrix.width, torch.float32)

@@ -1,6 +1,6 @@
 """The layers that families are put together from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from collectives.experts import share
 from collectives.group import Group
 from model.batch import Rows
 from model.footprint import Footprint, buffer, product
+from model.kernels.latent import Connection
 from model.kernels.reference import Kernels
 from model.kernels.types import Experts, Matrix, Norm, Routing
 from model.mixers import Mixer
@@ -62,7 +63,7 @@ class Layer:
     mlp: MLP | MoE
 
 
-@dataclass(slots=True)
+@dataclass
 class Stack:
     """Pre-norm residual layers and their final norm."""
 
@@ -80,18 +81,49 @@ class Stack:
         return add_norm(stream, delta, scale, self.norm)
 
     def footprint(self) -> Footprint:
-        normed = buffer("add_norm", len(self.norm.weight), self.ops.dtype)
         parts = (part for layer in self.layers for part in (layer.mixer, layer.mlp))
-        return sum((part.footprint() for part in parts), normed)
+        return sum((part.footprint() for part in parts), self._own_footprint())
+
+    def _own_footprint(self) -> Footprint:
+        return buffer("add_norm", len(self.norm.weight), self.ops.dtype)
+
+
+@dataclass
+class ConnectedStack(Stack):
+    """Layers that read from several residual streams, and write to them all."""
+
+    connections: list[Connection] = field(default_factory=list)  # Before each norm, in order.
+
+    def __call__(self, stream: Tensor, rows: Rows) -> Tensor:
+        ops, connections = self.ops, iter(self.connections)
+        x = ops.buffer("connect", len(stream), len(self.norm.weight), ops.dtype)
+        mix, delta = ops.buffer("mix", len(stream), self._mixed, torch.float32), None
+        for layer in self.layers:
+            ops.latent.connect(x, stream, delta, mix, next(connections), layer.mixer_norm)
+            delta = layer.mixer(x, rows)
+            ops.latent.connect(x, stream, delta, mix, next(connections), layer.mlp_norm)
+            delta = layer.mlp(x, rows)
+        ops.latent.connect(x, stream, delta, mix, next(connections), self.norm)
+        return x
+
+    @property
+    def _mixed(self) -> int:
+        return self.connections[0].streams * (self.connections[0].streams + 1)
+
+    def _own_footprint(self) -> Footprint:
+        own = buffer("connect", len(self.norm.weight), self.ops.dtype)
+        return own + buffer("mix", self._mixed, torch.float32)
 
 
 @dataclass(slots=True)
 class Embedding:
     table: Tensor
     scale: float = 1.0
+    streams: int = 1
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        return self.table.index_select(0, tokens).float().mul_(self.scale)
+        rows = self.table.index_select(0, tokens).float().mul_(self.scale)
+        return rows.repeat(1, self.streams) if self.streams > 1 else rows
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """Turns a checkpoint's named tensors into this rank's layers."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -12,16 +13,24 @@ from tqdm import tqdm
 from collectives.experts import share
 from collectives.group import Group
 from model.checkpoint import Checkpoint
+from model.errors import ModelError
+from model.kernels.latent import Turn
 from model.kernels.reference import Kernels
-from model.kernels.types import Experts, Heads, Matrix, Norm, Recurrence
+from model.kernels.types import Experts, Heads, Matrix, Norm, Recurrence, Rotary
+from model.kernels.weights import Weight
 from model.layers import MLP, Embedding, Head, Layer, MoE
 from model.mixers import Attention, Mixer
+from model.rotary import rotary_of
+
+EMBEDDING = "model.embed_tokens.weight"
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+FP8_BLOCK = (128, 128)
 
 
 class Piece(NamedTuple):
     """Some of a stored matrix's outputs, not yet read."""
 
-    weight: Tensor
+    weight: Weight
     bias: Tensor | None
 
 
@@ -32,7 +41,6 @@ class Loader:
     ops: Kernels
     group: Group
     progress: bool = False
-    root: str = "model"  # What the decoder's tensors' names begin with.
     norm_offset: float = 0.0  # A norm scales by its stored weight plus this.
 
     @property
@@ -54,31 +62,46 @@ class Loader:
         weight = self.values(f"{prefix}.weight", size or self.width) + self.norm_offset
         return Norm(self.ops.floats(weight), self.config.rms_norm_eps)
 
+    @property
+    def block(self) -> tuple[int, int]:
+        """The outputs and inputs that share a scale in FP8."""
+        quantisation = self.config.quantization_config or {}
+        rows, columns = quantisation.get("weight_block_size") or FP8_BLOCK
+        return rows, columns
+
+    def weight(self, prefix: str, outputs: int, inputs: int) -> Weight:
+        return self.checkpoint.weight(prefix, outputs, inputs, self.block)
+
+    def turn(self, head_dim: int, label: str | None = None, paired: bool = True) -> Turn:
+        frequencies, magnitude = rotary_of(self.config, head_dim, label)
+        return Turn(self.ops.floats(torch.tensor(frequencies)), magnitude, paired)
+
     def pieces(
         self, prefix: str, sizes: list[int], bias: bool = False, inputs: int | None = None
     ) -> list[Piece]:
         """A stored matrix, cut along its outputs."""
-        weight = self.checkpoint.read(f"{prefix}.weight", (sum(sizes), inputs or self.width))
+        weight = self.weight(prefix, sum(sizes), inputs or self.width)
         biases = self.values(f"{prefix}.bias", sum(sizes)).split(sizes) if bias else repeat(None)
         return list(map(Piece, weight.split(sizes), biases))
 
     def joined(self, pieces: list[Piece]) -> Matrix:
-        biases = [piece.bias for piece in pieces if piece.bias is not None]
-        weights = (piece.weight for piece in pieces)
-        return self.ops.pack(*weights, bias=torch.cat(biases) if biases else None)
+        bias = None
+        if any(piece.bias is not None for piece in pieces):
+            bias = torch.cat([torch.zeros(len(w)) if b is None else b for w, b in pieces])
+        return self.ops.pack(*(piece.weight for piece in pieces), bias=bias)
 
     def matrix(self, prefix: str, outputs: int, inputs: int, bias: bool = False) -> Matrix:
         return self.joined(self.pieces(prefix, [outputs], bias, inputs))
 
     def embedding(self, scale: float = 1.0) -> Embedding:
-        name, shape = f"{self.root}.embed_tokens.weight", (self.config.vocab_size, self.width)
-        table = self.ops.table(*shape, lambda rows: self.checkpoint.read(name, shape, rows))
+        shape = (self.config.vocab_size, self.width)
+        table = self.ops.table(*shape, lambda rows: self.checkpoint.read(EMBEDDING, shape, rows))
         return Embedding(table, scale)
 
     def head(self, scale: float = 1.0) -> Head:
         vocab_size, tied = self.config.vocab_size, self.config.tie_word_embeddings
         mine = share(vocab_size, self.group.rank, self.group.world)
-        name = f"{self.root}.embed_tokens.weight" if tied else "lm_head.weight"
+        name = EMBEDDING if tied else "lm_head.weight"
 
         def read(rows: slice) -> Tensor:
             part = slice(mine.start + rows.start, mine.start + rows.stop)
@@ -90,13 +113,11 @@ class Loader:
     def heads(self, scale: float | None = None, rotary: bool = True) -> Heads:
         config = self.config
         dim = getattr(config, "head_dim", None) or self.width // config.num_attention_heads
-        rope = config.rope_parameters
         return Heads(
             queries=config.num_attention_heads,
             kv=config.num_key_value_heads,
             dim=dim,
-            rotary_dim=int(dim * rope.get("partial_rotary_factor", 1.0)) if rotary else 0,
-            rope_theta=rope["rope_theta"],
+            rotary=rotary_of(config, dim) if rotary else Rotary(),
             scale=dim**-0.5 if scale is None else scale,
         )
 
@@ -149,31 +170,41 @@ class Loader:
         before, after = f"{prefix}.input_layernorm", f"{prefix}.post_attention_layernorm"
         return Layer(self.norm(before), mixer, self.norm(after), mlp)
 
-    def mlp(self, prefix: str, inner: int, gate: Matrix | None = None) -> MLP:
-        *gate_up, down = self._projections(prefix, inner)
-        return MLP(self.ops, self.ops.pack_gated(*gate_up), self.ops.pack(down), gate)
+    def mlp(
+        self, prefix: str, inner: int, gate: Matrix | None = None, limit: float = math.inf
+    ) -> MLP:
+        gating, up, down = self._projections(prefix, inner)
+        return MLP(self.ops, self.ops.pack_gated(gating, up, limit), self.ops.pack(down), gate)
 
-    def separate_experts(self, prefix: str, count: int, inner: int) -> Experts:
-        """Experts stored one by one."""
-        return self._experts(count, inner, lambda e: self._projections(f"{prefix}.{e}", inner))
+    def experts(self, prefix: str, count: int, inner: int, limit: float = math.inf) -> Experts:
+        """They are stored one by one, or in two tensors with the gates' rows before the ups'."""
+        read, width = self.checkpoint.read, self.width
+        formats: list[object] = []
 
-    def fused_experts(self, gate_up: str, down: str, count: int, inner: int) -> Experts:
-        """Experts stored in two tensors for the whole layer; gate rows come before up rows."""
+        def fused(expert: int) -> list[Weight]:
+            both = read(f"{prefix}.gate_up_proj", (count, 2 * inner, width), expert)
+            down = read(f"{prefix}.down_proj", (count, width, inner), expert)
+            return list(map(Weight.plain, [*both.chunk(2), down]))
 
-        def read(expert: int) -> list[Tensor]:
-            both = self.checkpoint.read(gate_up, (count, 2 * inner, self.width), expert)
-            return [*both.chunk(2), self.checkpoint.read(down, (count, self.width, inner), expert)]
+        def separate(expert: int) -> list[Weight]:
+            weights = self._projections(f"{prefix}.{expert}", inner)
+            formats.append([weight.format for weight in weights])
+            if formats[-1] != formats[0]:
+                raise ModelError(
+                    f"{prefix}.{expert} is not quantised as the experts before it are."
+                )
+            return weights
 
-        return self._experts(count, inner, read)
-
-    def _experts(self, count: int, inner: int, read: Callable[[int], list[Tensor]]) -> Experts:
         held = share(count, self.group.rank, self.group.world)
-        return self.ops.pack_experts(held, self.width, inner, read)
+        layout = fused if f"{prefix}.gate_up_proj" in self.checkpoint else separate
+        return self.ops.pack_experts(held, layout, limit)
 
-    def _projections(self, prefix: str, inner: int) -> list[Tensor]:
-        shapes = {
-            "gate": (inner, self.width),
-            "up": (inner, self.width),
-            "down": (self.width, inner),
-        }
-        return [self.checkpoint.read(f"{prefix}.{p}_proj.weight", s) for p, s in shapes.items()]
+    def _projections(self, prefix: str, inner: int) -> list[Weight]:
+        shapes = ((inner, self.width), (inner, self.width), (self.width, inner))
+        weights = [
+            self.weight(f"{prefix}.{name}", *shape)
+            for name, shape in zip(PROJECTIONS, shapes, strict=True)
+        ]
+        if weights[0].format != weights[1].format:
+            raise ModelError(f"The gate and up projections of {prefix} are not quantised alike.")
+        return weights

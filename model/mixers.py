@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -11,10 +10,10 @@ from model.batch import Rows, Scan
 from model.footprint import Footprint, buffer, product
 from model.kernels.reference import Kernels
 from model.kernels.types import Buffer, Heads, KVCache, Matrix, Norm, Recurrence, States
+from model.rotary import rotary_table
 
 # Vector loads may run this many values past the last block.
 CACHE_SLACK = 64
-ROTARY_PIECE = 4096
 STAGES = 2
 
 
@@ -49,18 +48,6 @@ class Mixer(ABC):
         """Corrupt what is kept in that block or that state, for a drill."""
 
 
-@lru_cache(maxsize=1)
-def rotary_table(dim: int, theta: float, length: int, device: torch.device) -> Tensor:
-    table = torch.empty(length, dim, device=device)
-    frequencies = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
-    for positions in torch.arange(length).split(ROTARY_PIECE):
-        # The angles round to float32, as they did in training.
-        angles = torch.outer(positions.float(), frequencies).double()
-        piece = table.narrow(0, int(positions[0]), len(positions))
-        piece.copy_(torch.cat([angles.cos(), angles.sin()], 1).float())
-    return table
-
-
 @dataclass
 class Attention(Mixer):
     ops: Kernels
@@ -84,7 +71,9 @@ class Attention(Mixer):
             token_bytes=2 * heads.kv * heads.dim * dtype.itemsize,
             slack_bytes=CACHE_SLACK * dtype.itemsize,
             rotary_dim=heads.rotary_dim,
-            attended=self.out.inputs,
+            card_bytes=self.out.inputs * dtype.itemsize,
+            # A small step keeps a partial result for each 256 keys of each of its 16 rows.
+            split_bytes=self.out.inputs // 3,
         )
         own += buffer("attention", self.out.inputs, dtype)
         return own + product(self.qkv) + product(self.gate) + product(self.out)
@@ -95,7 +84,7 @@ class Attention(Mixer):
         shape = torch.Size((2, pools.blocks + 1, heads.kv, pools.block_size, heads.dim))
         storage = torch.empty(shape.numel() + CACHE_SLACK, dtype=ops.dtype, device=ops.device)
         keys, values = storage[: shape.numel()].view(shape)
-        rotary = rotary_table(heads.rotary_dim, heads.rope_theta, pools.positions, ops.device)
+        rotary = rotary_table(heads.rotary, pools.positions, ops.device)
         self.cache = KVCache(keys, values, rotary, pools.block_size)
 
     def commit(self, scan: Scan) -> None:
@@ -136,7 +125,7 @@ class Recurrent(Mixer):
             recurrent_layers=1,
             h_values=layer.values * layer.key_dim,
             window_bytes=layer.taps.nbytes,
-            replay_bytes=4 * self.projection.outputs,
+            replay_bytes=4 * self.projection.width,
             scan_buffers=frozenset(Buffer(*each, torch.float32) for each in scanned.items()),
         )
         own += buffer("gated_norm", layer.values, self.ops.dtype)
@@ -153,7 +142,7 @@ class Recurrent(Mixer):
             zeros(pools.states, *h, dtype=pools.h_dtype),
             None if pools.h_dtype is torch.float32 else zeros(STAGES, *h),
         )
-        self.drafted = zeros(pools.replay_rows, self.projection.outputs)
+        self.drafted = zeros(pools.replay_rows, self.projection.width)
 
     def commit(self, scan: Scan) -> None:
         self.ops.recur(self.drafted, scan, self.recurrence, self.states)

@@ -3,6 +3,8 @@
 The family's own code does the building, so the sizes cannot differ from those that loading gives.
 """
 
+import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from collectives.experts import share
 from collectives.group import Group
-from model.checkpoint import Checkpoint, read_index
+from model.checkpoint import FLOATS, Checkpoint, read_index, renamed
 from model.config import announces_mtp
 from model.errors import ModelError
 from model.families import FAMILIES
@@ -21,7 +23,14 @@ from model.footprint import Footprint
 from model.kernels import native
 from model.kernels.reference import Kernels
 from model.kernels.types import Experts
+from model.kernels.weights import Format, Weight
 from model.loader import Loader
+
+ZERO = torch.zeros(())
+VISION = re.compile(r"(model\.)?visual\.")
+# A drafter's tensors, which may not be wanted, and buffers that older checkpoints hold.
+SPARE = re.compile(r"mtp\.|.*\.rotary_emb\.inv_freq")
+LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,9 @@ class Survey:
     replicated_bytes: int
     expert_bytes: int  # One expert of each layer.
     panel: int
-    largest_piece: int  # Values that are packed at once.
+    packing_bytes: int  # The most that a matrix takes on the host while it is packed.
+    streams: int
+    vision_tensors: int
 
     def head_rows(self, rank: int, world: int) -> int:
         return len(share(self.vocab_size, rank, world))
@@ -57,41 +68,66 @@ class Outline(Checkpoint):
     def __init__(self, headers: Checkpoint | None, has: Callable[[str], bool]) -> None:
         self._headers = headers
         self._has = has
+        self.asked: dict[str, tuple[int, ...]] = {}
 
     def __contains__(self, name: str) -> bool:
         return self._has(name)
 
-    def read(self, name: str, shape: tuple[int, ...], part: int | slice = slice(None)) -> Tensor:
+    def kind(self, name: str) -> str | None:
+        return self._headers.kind(name) if self._headers else None
+
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        part: int | slice = slice(None),
+        kinds: tuple[str, ...] = FLOATS,
+    ) -> Tensor:
         if self._headers:
-            self._headers.locate(name, shape)
+            self._headers.locate(name, shape, kinds)
+        self.asked[name] = shape
         # Not on the meta device, whose arithmetic takes seconds to import.
-        return torch.zeros(()).expand(shape)[part]
+        return ZERO.expand(shape)[part]
+
+    def _coded(self, codes: Tensor, scales: Tensor, rows: int, form: Format) -> Weight:
+        inputs = codes.shape[1] * 8 // form.bits
+        return Weight(ZERO.byte().expand(len(codes), form.row_bytes(inputs)), inputs, form)
 
 
 class Tally(Kernels):
-    """Counts what a back end with this panel would allocate."""
+    """Counts what a back end with this panel would allocate.
 
-    def __init__(self, dtype: torch.dtype, panel: int) -> None:
+    If `thorough`, it asks for every expert.
+    """
+
+    def __init__(self, dtype: torch.dtype, panel: int, thorough: bool) -> None:
         super().__init__(torch.device("meta"), dtype)
         self.panel = panel
-        self.total = self.in_experts = self.largest_piece = 0
+        self._thorough = thorough
+        self.total = self.in_experts = self.packing_bytes = 0
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         tensor = super().empty(*shape, dtype=dtype)
         self.total += tensor.nbytes
         return tensor
 
+    def choices(self, name: str, ids: Tensor, count: int) -> Tensor:
+        return self.empty(*ids.shape, dtype=torch.int32)
+
     def pack_experts(
-        self, held: range, width: int, inner: int, read: Callable[[int], list[Tensor]]
+        self, held: range, read: Callable[[int], list[Weight]], limit: float = math.inf
     ) -> Experts:
-        """The last expert stands for them all."""
+        """The last expert's size stands for them all."""
+        for expert in held[:-1] if self._thorough else ():
+            read(expert)
         before = self.total
-        experts = super().pack_experts(held[-1:], width, inner, read)
+        experts = super().pack_experts(held[-1:], read, limit)
         self.in_experts += self.total - before
         return experts
 
-    def _lay_out(self, data: Tensor, *weights: list[Tensor]) -> None:
-        self.largest_piece = max(self.largest_piece, data.numel())
+    def _lay_out(self, data: Tensor, *weights: list[Weight]) -> None:
+        # Mapped, and then joined or converted. Codes are joined with their scales too.
+        self.packing_bytes = max(self.packing_bytes, data.nbytes * (3 if data.itemsize == 1 else 2))
 
 
 def survey(
@@ -103,13 +139,11 @@ def survey(
     speculative: str,
 ) -> Survey:
     """Without `headers` it trusts the index's names, and without those, the config."""
-    if headers and config.quantization_config:
-        refuse_quantised(folder)
-    names = headers or read_index(folder)
+    family = FAMILIES[config.model_type]
+    names = headers or {renamed(name, family.aliases) for name in read_index(folder)}
     trusted = speculative == "mtp" or announces_mtp(config)
     outline = Outline(headers, names.__contains__ if names else lambda name: trusted)
-    ops = Tally(dtype, native.PANEL if back_end == "native" else 1)
-    family = FAMILIES[config.model_type]
+    ops = Tally(dtype, native.PANEL if back_end == "native" else 1, thorough=bool(headers))
     decoder = family.load(Loader(outline, config, ops, Group()), speculative in ("auto", "mtp"))
     if speculative == "mtp" and not decoder.drafter:
         raise ModelError("--speculative mtp needs an MTP head, and this checkpoint has none.")
@@ -122,13 +156,26 @@ def survey(
         model_limit=config.max_position_embeddings,
         experts=getattr(config, family.experts_key),
         has_drafter=decoder.drafter is not None,
-        weights_known=not config.quantization_config,
+        weights_known=bool(headers) or not config.quantization_config,
         replicated_bytes=ops.total - ops.in_experts - decoder.head.matrix.data.nbytes,
         expert_bytes=ops.in_experts,
         panel=ops.panel,
-        largest_piece=ops.largest_piece,
+        packing_bytes=ops.packing_bytes,
+        streams=decoder.embedding.streams,
+        vision_tensors=_check_rest(headers, outline, config) if headers else 0,
     )
 
 
-def refuse_quantised(folder: Path) -> None:
-    raise ModelError(f"{folder / 'config.json'} has a quantization_config, which is not supported.")
+def _check_rest(headers: Checkpoint, outline: Outline, config: Any) -> int:
+    """Refuse a tensor that nothing asked for. Returns how many are a vision tower's."""
+    rest = headers.others(set(outline.asked) | {"lm_head.weight"})
+    for name, stored in rest.items():
+        layer = LAYER.match(name)
+        # One more layer is an MTP head. Others mean that the config has too few.
+        head = layer and f"{layer[0]}eh_proj.weight" in headers
+        if not (head or VISION.match(name) or SPARE.match(name)):
+            raise ModelError(
+                f"The checkpoint has a tensor {stored} that a {config.model_type} model with its "
+                "config.json has no use for, so the model would not be the one that was trained."
+            )
+    return sum(bool(VISION.match(name)) for name in rest)

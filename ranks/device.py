@@ -18,6 +18,7 @@ CHECK_SECONDS = 0.25
 
 
 class Verified(NamedTuple):
+    stream: Tensor
     hidden: Tensor
     prints: Tensor  # Each row's fingerprint.
     scores: Tensor  # This rank's share of the scored rows' logits.
@@ -38,16 +39,16 @@ class DeviceStep:
         stream, hidden = self.decoder(batch.rows)
         prints = self.ops.fingerprint(stream)
         if not len(batch.scored):
-            return Verified(hidden, prints, stream[:0], batch.scored.new_zeros(1))
+            return Verified(stream, hidden, prints, stream[:0], batch.scored.new_zeros(1))
         scores = self.decoder.head(hidden.index_select(0, batch.scored))
-        return Verified(hidden, prints, scores, self.decoder.head.argmax(scores))
+        return Verified(stream, hidden, prints, scores, self.decoder.head.argmax(scores))
 
     def propose(self, batch: Batch, verified: Verified) -> Tensor:
         """Take this rank's own verdicts, commit them, and draft from them."""
         verdicts = self.ops.judge(verified.picks, batch)
         self.decoder.commit(batch, verdicts.accepted)
         drafter = self.decoder.drafter
-        drafts = drafter(verified.hidden, batch, verdicts) if drafter else []
+        drafts = drafter(verified.stream, verified.hidden, batch, verdicts) if drafter else []
         return pack_results(verified.prints, verified.picks, verdicts, drafts)
 
     def wait(self) -> None:

@@ -9,8 +9,8 @@ from scheduler.plan import Entry, StepPlan
 NONE = -1
 # Each field's most values for a row or a sequence. A row can have two saves beside its own stop.
 FIELDS = {
-    "walks": 3, "sources": 1, "counts": 1, "stops": 12,
-    "undo_walks": 3, "undo_sources": 1, "undo_stops": 4, "replayed": 1,
+    "walks": 4, "sources": 1, "counts": 1, "stops": 12,
+    "undo_walks": 4, "undo_sources": 1, "undo_stops": 4, "replayed": 1,
 }  # fmt: skip
 
 Stop = tuple[int, int, int, int]
@@ -23,12 +23,14 @@ def lay_out_scans(plan: StepPlan, states: StateLayout) -> dict[str, list[int]]:
         stops = _stops(entry, first, states, plan.step)
         # A prompt that goes on is in consecutive steps, and no other one is.
         staged = states.halved and not (entry.fresh or entry.decoding)
-        lists["walks"] += first, (plan.step - 1) % 2 if staged else NONE, len(lists["stops"]) // 4
+        stage = (plan.step - 1) % 2 if staged else NONE
+        lists["walks"] += first, stage, len(lists["stops"]) // 4, entry.start
         lists["sources"].append(entry.source if entry.fresh else entry.slot)
         lists["counts"].append(len(stops))
         lists["stops"] += (value for stop in stops for value in stop)
 
-        lists["undo_walks"] += len(lists["replayed"]), NONE, len(lists["undo_stops"]) // 4
+        known = entry.start + len(entry.tokens)
+        lists["undo_walks"] += len(lists["replayed"]), NONE, len(lists["undo_stops"]) // 4, known
         if states.undo:
             lists["undo_sources"].append(states.first_undo(entry.slot))
             lists["undo_stops"] += 0, entry.slot, NONE, False
@@ -60,7 +62,7 @@ def view_scans(tensors: dict[str, Tensor]) -> tuple[Scan, Scan]:
     counts = tensors["counts"]
     scan, undo = (
         Scan(
-            tensors[f"{kind}walks"].view(-1, 3),
+            tensors[f"{kind}walks"].view(-1, 4),
             tensors[f"{kind}sources"],
             counts,
             tensors[f"{kind}stops"].view(-1, 4),

@@ -17,7 +17,7 @@ PADDING = {
     "last_known": 0, "first_pick": -1, "following": 0, "drafts": 0, "propose": 0, "capacity": 0,
 }  # fmt: skip
 WIDTHS = dict.fromkeys(PADDING, 1) | {"spans": 2} | scans.FIELDS
-ROW_FIELDS = ("tokens", "positions", "slots", "tables", "spans", "blocks")
+ROW_FIELDS = ("tokens", "positions", "slots", "tables", "owners", "spans", "blocks")
 SEQUENCE_FIELDS = (
     "last_known", "first_pick", "following", "drafts", "propose", "capacity",
     "walks", "sources", "counts", "undo_walks", "undo_sources",

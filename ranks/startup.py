@@ -12,7 +12,7 @@ import torch
 from collectives.group import Group
 from collectives.join import Placement, upgrade
 from model import hub
-from model.checkpoint import Checkpoint, has_weights
+from model.checkpoint import Aliases, Checkpoint, has_weights
 from model.config import choose_dtype
 from model.decoder import Decoder
 from model.drafters.lookup import Lookup
@@ -20,7 +20,7 @@ from model.errors import ModelError
 from model.families import FAMILIES
 from model.kernels.choose import back_end, choose_kernels
 from model.loader import Loader
-from model.survey import refuse_quantised, survey
+from model.survey import survey
 from ranks import drills, sizing
 from ranks.device import DeviceStep
 from ranks.graphs import GraphedStep
@@ -83,16 +83,17 @@ class Startup:
         self.together(lambda: has_weights(self._folder) or self._preflight(None))
         return self._folder
 
-    def load(self, open_checkpoint: Callable[[Path], Checkpoint] = Checkpoint) -> Executor:
+    def load(self, open_checkpoint: Callable[[Path, Aliases], Checkpoint] = Checkpoint) -> Executor:
         options, group, device = self.options, self.group, self._device
         self.together(self._fetch_weights)
-        loader = self.together(lambda: self._loader(open_checkpoint(self._folder)))
+        family = FAMILIES[self._config.model_type]
+        loader = self.together(lambda: self._loader(open_checkpoint(self._folder, family.aliases)))
         self._compare({"checkpoint": loader.checkpoint.identity(), "kernels": loader.ops.variant})
         self.plan = self.together(partial(self._preflight, loader.checkpoint))
         self._log_plan()
         case, self.limits = self.plan.sizes.case, self.plan.sizes.limits()
 
-        before, family = held(device), FAMILIES[self._config.model_type]
+        before = held(device)
         decoder = self.together(partial(family.load, loader, case.method == "mtp"))
         self.together(lambda: audit(self.plan, group.rank, held(device) - before, self._measure()))
         self.together(partial(self._allocate, decoder))
@@ -105,7 +106,7 @@ class Startup:
             else DeviceStep(group, decoder, self.limits)
         )
         mine = [drill for drill in options.drill if drill.rank == group.rank]
-        faults = drills.Drills(mine, decoder, options.block_size)
+        faults = drills.Drills(mine, decoder, self.limits.block_size)
         executor = Executor(on_device, faults)
         self._warm_up(executor)
         log.info(
@@ -153,8 +154,6 @@ class Startup:
         self._device = sizing.choose_device(options.device, self.placement)
         folder = hub.fetch_description(options.model, options.revision, options.download_dir)
         self._config = sizing.checked_config(folder, options, self.group.world)
-        if self._config.quantization_config:
-            refuse_quantised(folder)
         self._dtype = choose_dtype(options.dtype, self._config)
         self._threads = sizing.threads(options, self.placement.local_world)
         return folder

@@ -9,9 +9,12 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before transformers imports Triton.
 
 from lockstep.frontend.profile import THINKING_MARKERS
+from lockstep.frontend.tools.deepseek import DeepSeek
+from lockstep.frontend.tools.dsml import Dsml
 from lockstep.frontend.tools.glm import Glm
 from tests.support import checkpoints
 
+torch.set_num_threads(1)
 structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("info"))
 
 
@@ -40,7 +43,22 @@ def mamba(tmp_path_factory):
     return checkpoints.build("granitemoehybrid", tmp_path_factory.mktemp("mamba"))
 
 
-@pytest.fixture(params=["granite", "glm", "qwen", "mamba"])
+@pytest.fixture(scope="session")
+def qwen3(tmp_path_factory):
+    return checkpoints.build("qwen3_moe", tmp_path_factory.mktemp("plain-qwen"))
+
+
+@pytest.fixture(scope="session")
+def v3(tmp_path_factory):
+    return checkpoints.build("deepseek_v3", tmp_path_factory.mktemp("v3-"))
+
+
+@pytest.fixture(scope="session")
+def v4(tmp_path_factory):
+    return checkpoints.build("deepseek_v4", tmp_path_factory.mktemp("v4-"))
+
+
+@pytest.fixture(params=["granite", "glm", "qwen", "mamba", "v3", "v4"])
 def tiny(request):
     return request.getfixturevalue(request.param)
 
@@ -52,9 +70,11 @@ def hybrid(request):
 
 @pytest.fixture(scope="session")
 def thinker(glm, tmp_path_factory):
-    """The tiny GLM, with its family's tokens for thinking (258 and 259) and for calls."""
+    """The tiny GLM, with tokens for thinking (258 and 259) and for calls."""
     folder = shutil.copytree(glm, tmp_path_factory.mktemp("thinker") / "glm")
-    checkpoints.save_tokenizer(folder, [*THINKING_MARKERS, *Glm.markup])
+    checkpoints.save_tokenizer(
+        folder, [*THINKING_MARKERS, *Glm.markup, *DeepSeek.markup, *Dsml.markup]
+    )
     (folder / "generation_config.json").write_text('{"eos_token_id": [0, 1], "top_k": 1}')
     return folder
 

@@ -68,7 +68,7 @@ class Bench:
         )  # fmt: skip
         startup = Startup(options, placement, join(placement))
         startup.describe()
-        self.executor = startup.load(lambda path: RandomCheckpoint(path, torch.device("cuda")))
+        self.executor = startup.load(lambda path, _: RandomCheckpoint(path, torch.device("cuda")))
         startup.finish()
         self.scheduler = startup.scheduler()
         self.sampler = Sampler(self.scheduler)
@@ -128,7 +128,7 @@ class Bench:
         def counted(x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, held: Any) -> Any:
             nonlocal total
             used = len(set(ids.flatten().tolist()) & set(held.held))
-            total += used * (held.gate_up[0].nbytes + held.down[0].nbytes)
+            total += used * (held.gate_up.data[0].nbytes + held.down.data[0].nbytes)
             return experts(x, ids, shares, held)
 
         with self.eagerly(), patch.object(self.device.ops, "experts", counted):

@@ -1,19 +1,31 @@
 """One stream against the limit that bytes read set, and prefill beside transformers'."""
 
 import itertools
+import random
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from lockstep.bench.client import PREFILL_TOKENS, SINGLE_TOKENS, Client
+from lockstep.bench.client import (
+    PREFILL_TOKENS,
+    SINGLE_TOKENS,
+    STREAM_PROMPT_TOKENS,
+    STREAMS,
+    BenchError,
+    Client,
+)
 from lockstep.bench.trials import Trials, cell, interleaved, ratios
 from model import hub
+from model.checkpoint import Checkpoint
 from model.config import choose_dtype, read_config
+from model.families import FAMILIES
 from model.kernels.choose import choose_kernels
 from model.kernels.types import Buffer
+from model.kernels.weights import Weight
 from model.survey import survey
 
 PROBE_SHAPE = (1 << 16, 1 << 12)  # A GiB of float32, far more than any cache holds.
@@ -27,55 +39,75 @@ class Bandwidth:
         torch.set_num_threads(threads)
         data, row = torch.rand(PROBE_SHAPE), torch.ones(1, PROBE_SHAPE[1])
         ops.reserve({Buffer("linear", len(data), torch.float32): 1})
+        packed = ops.pack(Weight.plain(data))
         self._bytes = data.nbytes
-        self._reads = (data.sum, partial(data.mv, row[0]), partial(ops.linear, row, ops.pack(data)))
+        self._reads = (data.sum, partial(data.mv, row[0]), partial(ops.linear, row, packed))
 
     def __call__(self) -> float:
         return self._bytes / min(_seconds(read) for read in self._reads * 3)
 
 
-def against_limit(
-    model: str, client: Client, prompts: list[list[int]], threads: int, runs: int
-) -> list[str]:
-    folder = hub.fetch_description(model)
+def bytes_read(folder: Path) -> tuple[int, int]:
+    """All the weights, and what a token must read of them and of its sequence's state."""
     config = read_config(folder, 1)
-    dtype = choose_dtype("auto", config)
-    shapes = survey(folder, config, None, "torch", dtype, "off")
+    headers = Checkpoint(folder, FAMILIES[config.model_type].aliases)
+    model = survey(folder, config, headers, "torch", choose_dtype("auto", config), "off")
+    footprint, weights = model.footprint, model.weights(0, 1)
     # Of the embedding a token reads one row, and of the experts those that it is routed to.
-    unread = shapes.vocab_size * shapes.width * shapes.itemsize
-    unread += (shapes.experts - shapes.footprint.choices) * shapes.expert_bytes
-    state = 4 * shapes.footprint.h_values + shapes.footprint.window_bytes
-    read = shapes.weights(0, 1) - unread + state + SINGLE_TOKENS // 2 * shapes.footprint.token_bytes
+    unread = model.vocab_size * model.width * model.itemsize
+    unread += (model.experts - footprint.choices) * model.expert_bytes
+    state = 4 * footprint.h_values + footprint.block_bytes(SINGLE_TOKENS // 2)
+    return weights, weights - unread + state
 
-    bandwidth = Bandwidth(threads)
-    tokens = torch.tensor([list(itertools.chain(*prompts))[:PREFILL_TOKENS]])
+
+def against_limit(model: str, client: Client, threads: int, runs: int) -> list[str]:
+    folder = hub.fetch_description(model)
+    (weights, read), bandwidth = bytes_read(folder), Bandwidth(threads)
     trials: Trials = {
-        ("decode", "ours"): partial(client.decode_one, prompts),
-        ("decode", "the limit"): lambda: bandwidth() / read,
-        ("prefill", "ours"): partial(client.prefill, prompts),
+        ("decode", "ours"): partial(client.decode_one, _prompts(folder)),
+        ("decode", "limit"): lambda: bandwidth() / read,
     }
-    # Without bf16 instructions torch is far quicker in float32, so the peer gets both.
-    for each in dict.fromkeys((dtype, torch.float32)):
-        peer = AutoModelForCausalLM.from_pretrained(folder, dtype=each)
-        name = f"transformers in {str(each).removeprefix('torch.')}"
-        trials["prefill", name] = partial(_prefill, peer, tokens)
-    interleaved(trials, 1)  # The first use of a page of memory is a fault.
-    rates = interleaved(trials, runs)
-
-    titles = {"decode": "Decode, 1 stream", "prefill": f"Prefill, {tokens.shape[1]} tokens"}
-    lines = [
-        f"Of {shapes.weights(0, 1) / 1e9:.2f} GB of weights, a token reads {read / 1e9:.2f}. "
-        f"Memory gives {cell([rate * read / 1e9 for rate in rates['decode', 'the limit']])} GB/s.",
-        "",
-        "| Tokens a second | Lockstep | Beside | | Ratio, run by run |",
+    ours, limit = interleaved(trials, runs).values()
+    cells = (
+        f"{weights / 1e9:.2f}",
+        f"{read / 1e9:.2f}",
+        cell([rate * read / 1e9 for rate in limit]),
+        cell(ours),
+        cell(ratios(ours, limit), 2),
+    )
+    return [
+        "| Weights, GB | Read for a token, GB | Memory, GB/s | Tokens/s | Share of the limit |",
         "|---" * 5 + "|",
+        f"| {' | '.join(cells)} |",
     ]
-    for (work, name), theirs in rates.items():
-        if name != "ours":
-            ours = rates[work, "ours"]
-            cells = (titles[work], cell(ours), name, cell(theirs), cell(ratios(ours, theirs), 2))
-            lines.append(f"| {' | '.join(cells)} |")
-    return [*lines, ""]
+
+
+def beside_transformers(model: str, client: Client, threads: int, runs: int) -> list[str]:
+    folder = hub.fetch_description(model)
+    prompts, config = _prompts(folder), read_config(folder, 1)
+    if config.quantization_config:
+        raise BenchError("transformers does not run quantised weights on a CPU")
+    torch.set_num_threads(threads)
+    tokens = torch.tensor([list(itertools.chain(*prompts))[:PREFILL_TOKENS]])
+    trials: Trials = {("prefill", "Lockstep"): partial(client.prefill, prompts)}
+    # Without bf16 instructions torch is far quicker in float32, so the peer gets both.
+    for dtype in dict.fromkeys((choose_dtype("auto", config), torch.float32)):
+        peer = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        name = f"transformers in {str(dtype).removeprefix('torch.')}"
+        trials["prefill", name] = partial(_prefill, peer, tokens)
+        _prefill(peer, tokens[:, :64])  # The first use of a page of memory is a fault.
+    rates = interleaved(trials, runs)
+    ours = rates["prefill", "Lockstep"]
+    return [
+        f"| Prefill, {PREFILL_TOKENS} tokens | Tokens/s | Lockstep's ratio, run by run |",
+        "|---" * 3 + "|",
+        *(f"| {n} | {cell(its)} | {cell(ratios(ours, its), 2)} |" for (_, n), its in rates.items()),
+    ]
+
+
+def _prompts(folder: Path) -> list[list[int]]:
+    rng, vocabulary = random.Random(0), range(read_config(folder, 1).vocab_size)
+    return [rng.choices(vocabulary, k=STREAM_PROMPT_TOKENS) for _ in range(STREAMS)]
 
 
 @torch.inference_mode()

@@ -17,11 +17,12 @@ from lockstep.bench.client import (
     BenchError,
     Client,
 )
-from lockstep.bench.hybrids import write_random
-from lockstep.bench.limit import against_limit
+from lockstep.bench.limit import against_limit, beside_transformers
 from lockstep.bench.memory import peaks
 from lockstep.bench.peer import LlamaCpp
 from lockstep.bench.server import CPU, PLAIN, Server, started
+from lockstep.bench.shapes import SHAPES
+from lockstep.bench.synthetic import write_random
 from lockstep.bench.trials import Rates, Trials, cell, interleaved, ratios
 from model.errors import ModelError
 from ranks.sizing import usable_cores
@@ -52,13 +53,14 @@ def _measure(arguments: argparse.Namespace, servers: ExitStack) -> list[str]:
     model = arguments.model
     if arguments.random:
         model = servers.enter_context(tempfile.TemporaryDirectory())
-        write_random(arguments.random, Path(model))
+        fields = SHAPES[arguments.random] | {"model_type": arguments.random}
+        write_random(Path(model), fields, arguments.fp8)
     if arguments.suite == "memory":
         return peaks(model, threads)
-    if arguments.suite == "limit":
+    if suite := {"limit": against_limit, "prefill": beside_transformers}.get(arguments.suite):
         client = Client(servers.enter_context(started(model, 1, threads, f"{PLAIN} {CPU}")).url)
-        return against_limit(model, client, client.write_prompts(), threads, arguments.runs)
-    speed, sampling = (arguments.suite in ("usual", suite) for suite in ("speed", "sampling"))
+        return suite(model, client, threads, arguments.runs)
+    speed, sampling = (arguments.suite in ("usual", name) for name in ("speed", "sampling"))
     clients, lines = {}, []
     if arguments.url:
         clients[arguments.url] = Client(arguments.url)

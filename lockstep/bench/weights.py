@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from model.checkpoint import Checkpoint
+from model.checkpoint import FLOATS, Checkpoint
 
 
 class RandomCheckpoint(Checkpoint):
@@ -15,14 +15,18 @@ class RandomCheckpoint(Checkpoint):
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.folder = folder
         self._device = device
+        self._tensors = {}
 
-    def __contains__(self, name: str) -> bool:
-        return True
+    def locate(self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...]) -> None:
+        pass
 
-    def locate(self, name: str, shape: tuple[int, ...]) -> Path:
-        return self.folder
-
-    def read(self, name: str, shape: tuple[int, ...], part: int | slice = slice(None)) -> Tensor:
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        part: int | slice = slice(None),
+        kinds: tuple[str, ...] = FLOATS,
+    ) -> Tensor:
         if len(shape) == 1:
             return torch.full(shape, float("norm" in name), device=self._device)[part]
         torch.manual_seed(zlib.crc32(name.encode()))

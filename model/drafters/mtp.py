@@ -4,61 +4,63 @@ The head's row at position i takes the model's hidden row i and token i + 1, and
 i + 2. It has its own KV cache, under the same block tables as the model's.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from model.batch import Batch, Rows, Run, Verdicts
-from model.footprint import Footprint, product
+from model.footprint import Footprint, buffer, product
 from model.kernels.reference import Kernels
 from model.kernels.types import Matrix, Norm
 from model.layers import Embedding, Head, Stack
 
 
 @dataclass
-class MTP:
+class MTP(ABC):
     ops: Kernels
     embedding: Embedding
     embedding_norm: Norm
     hidden_norm: Norm
-    projection: Matrix
     stack: Stack
     head: Head
 
-    def __call__(self, hidden: Tensor, batch: Batch, verdicts: Verdicts) -> list[Tensor]:
+    def __call__(
+        self, stream: Tensor, hidden: Tensor, batch: Batch, verdicts: Verdicts
+    ) -> list[Tensor]:
         """One [sequences] tensor of drafts for each depth; -1 where a draft failed.
 
         The verdicts change values only. Shapes and collectives follow from the plan, so ranks
         that disagree still get through this together.
         """
-        hidden = self._forward(hidden, self._kept_rows(batch, verdicts))
-        hidden = hidden.index_select(0, batch.last_known + verdicts.accepted)
+        last = batch.last_known + verdicts.accepted
+        ends = self._forward(stream, hidden, self._kept_rows(batch, verdicts))
+        stream, hidden = (each.index_select(0, last) for each in ends)
         drafts: list[Tensor] = []
         for depth in range(batch.most_proposed):
             if depth:
                 rows = self._next_rows(batch, drafts[-1], verdicts.position + depth - 1, depth)
-                hidden = self._forward(hidden, rows)
+                stream, hidden = self._forward(stream, hidden, rows)
             drafts.append(self.head.argmax(self.head(hidden)))
         return drafts
 
-    def footprint(self) -> Footprint:
-        return self.stack.footprint() + product(self.projection)
+    @abstractmethod
+    def footprint(self) -> Footprint: ...
 
-    def _forward(self, hidden: Tensor, rows: Rows) -> Tensor:
-        norm = self.ops.add_norm
-        previous = norm(hidden.float(), None, 0.0, self.hidden_norm).clone()
-        embedded = norm(self.embedding(rows.tokens.clamp(min=0)), None, 0.0, self.embedding_norm)
-        stream = self.ops.linear(torch.cat([embedded, previous], 1), self.projection).clone()
-        return self.stack(stream, rows)
+    @abstractmethod
+    def _join(self, embedded: Tensor, stream: Tensor, hidden: Tensor) -> Tensor:
+        """The head's own stream, from the next tokens' embeddings and the rows before them."""
+
+    def _forward(self, stream: Tensor, hidden: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        stream = self._join(self.embedding(rows.tokens.clamp(min=0)), stream, hidden)
+        return stream, self.stack(stream, rows)
 
     def _kept_rows(self, batch: Batch, verdicts: Verdicts) -> Rows:
         """Every planned row with the token after it, and the rejected ones masked."""
         rows = batch.rows
-        last = verdicts.position[batch.owners] - 1
-        tokens = rows.tokens.roll(-1).where(
-            rows.positions < last, verdicts.next_token[batch.owners]
-        )
+        last = verdicts.position[rows.owners] - 1
+        tokens = rows.tokens.roll(-1).where(rows.positions < last, verdicts.next_token[rows.owners])
         return replace(
             rows, tokens=tokens, positions=rows.positions.where(rows.positions <= last, -1)
         )
@@ -74,7 +76,46 @@ class MTP:
             positions=positions,
             slots=rows.blocks[tables + safe // size] * size + safe % size,
             tables=tables,
+            owners=each,
             spans=torch.stack([each, torch.ones_like(each)], 1),
             blocks=rows.blocks,
             runs=[Run(range(index, index + 1), run.table) for index, run in enumerate(rows.runs)],
+        )
+
+
+@dataclass
+class JoinedMTP(MTP):
+    """Projects the embedding and the hidden row, end to end."""
+
+    projection: Matrix
+
+    def footprint(self) -> Footprint:
+        return self.stack.footprint() + product(self.projection)
+
+    def _join(self, embedded: Tensor, stream: Tensor, hidden: Tensor) -> Tensor:
+        norm = self.ops.add_norm
+        previous = norm(hidden.float(), None, 0.0, self.hidden_norm).clone()
+        both = torch.cat([norm(embedded, None, 0.0, self.embedding_norm), previous], 1)
+        return self.ops.linear(both, self.projection).clone()
+
+
+@dataclass
+class SummedMTP(MTP):
+    """Adds the projected embedding to each of the residual streams, each projected."""
+
+    from_embedding: Matrix
+    from_stream: Matrix
+
+    def footprint(self) -> Footprint:
+        normed = buffer("add_norm", self.from_stream.inputs, self.ops.dtype)
+        return self.stack.footprint() + normed + product(self.from_stream)
+
+    def _join(self, embedded: Tensor, stream: Tensor, hidden: Tensor) -> Tensor:
+        def projected(x: Tensor, norm: Norm, matrix: Matrix) -> Tensor:
+            return self.ops.linear(self.ops.add_norm(x.contiguous(), None, 0.0, norm), matrix)
+
+        token = projected(embedded, self.embedding_norm, self.from_embedding).clone()
+        parts = stream.split(token.shape[1], 1)
+        return torch.cat(
+            [projected(x, self.hidden_norm, self.from_stream) + token for x in parts], 1
         )

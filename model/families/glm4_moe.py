@@ -4,49 +4,51 @@ from collections.abc import Callable
 from functools import partial
 
 from model.decoder import Decoder
-from model.drafters.mtp import MTP
+from model.drafters.mtp import MTP, JoinedMTP
 from model.kernels.types import Routing
 from model.layers import Layer, MoE, Stack
 from model.loader import Loader
+from model.mixers import Mixer
+
+Attend = Callable[[Loader, str], Mixer]
 
 
-def build(load: Loader) -> Decoder:
-    layers = [_layer(load, number) for number in load.layer_numbers()]
+def _attention(load: Loader, prefix: str) -> Mixer:
+    bias, normed = load.config.attention_bias, load.config.use_qk_norm
+    return load.attention(prefix, load.heads(), qkv_bias=bias, out_bias=False, qk_norm=normed)
+
+
+def build(load: Loader, attention: Attend = _attention) -> Decoder:
+    layers = [_layer(load, number, attention) for number in load.layer_numbers()]
     return Decoder(load.embedding(), Stack(load.ops, layers, load.norm("model.norm")), load.head())
 
 
-def find_mtp(load: Loader) -> Callable[[Decoder], MTP] | None:
+def find_mtp(load: Loader, attention: Attend = _attention) -> Callable[[Decoder], MTP] | None:
     """The head is stored as one more layer. Configs announce heads that are not there."""
     number = load.config.num_hidden_layers
     present = f"model.layers.{number}.eh_proj.weight" in load.checkpoint
-    return partial(_mtp, load, number) if present else None
+    return partial(_mtp, load, number, attention) if present else None
 
 
-def _mtp(load: Loader, number: int, decoder: Decoder) -> MTP:
-    prefix = f"model.layers.{number}"
-    return MTP(
+def _mtp(load: Loader, number: int, attention: Attend, decoder: Decoder) -> MTP:
+    prefix, layer = f"model.layers.{number}", _layer(load, number, attention)
+    return JoinedMTP(
         load.ops,
         decoder.embedding,
         embedding_norm=load.norm(f"{prefix}.enorm"),
         hidden_norm=load.norm(f"{prefix}.hnorm"),
         projection=load.matrix(f"{prefix}.eh_proj", load.width, 2 * load.width),
-        stack=Stack(load.ops, [_layer(load, number)], load.norm(f"{prefix}.shared_head.norm")),
+        stack=Stack(load.ops, [layer], load.norm(f"{prefix}.shared_head.norm")),
         head=decoder.head,
     )
 
 
-def _layer(load: Loader, number: int) -> Layer:
+def _layer(load: Loader, number: int, attention: Attend) -> Layer:
     config, prefix = load.config, f"model.layers.{number}"
-    attention = load.attention(
-        f"{prefix}.self_attn",
-        load.heads(),
-        qkv_bias=config.attention_bias,
-        out_bias=False,
-        qk_norm=config.use_qk_norm,
-    )
+    mixer = attention(load, f"{prefix}.self_attn")
     if number < config.first_k_dense_replace:
-        return load.layer(prefix, attention, load.mlp(f"{prefix}.mlp", config.intermediate_size))
-    return load.layer(prefix, attention, _moe(load, f"{prefix}.mlp"))
+        return load.layer(prefix, mixer, load.mlp(f"{prefix}.mlp", config.intermediate_size))
+    return load.layer(prefix, mixer, _moe(load, f"{prefix}.mlp"))
 
 
 def _moe(load: Loader, prefix: str) -> MoE:
@@ -61,7 +63,7 @@ def _moe(load: Loader, prefix: str) -> MoE:
         scale=config.routed_scaling_factor,
     )
     router = load.matrix(f"{prefix}.gate", count, load.width)
-    experts = load.separate_experts(f"{prefix}.experts", count, inner)
+    experts = load.experts(f"{prefix}.experts", count, inner)
     shared = None
     if config.n_shared_experts:
         shared = load.mlp(f"{prefix}.shared_experts", inner * config.n_shared_experts)

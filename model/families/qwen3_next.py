@@ -5,23 +5,21 @@ from dataclasses import replace
 from functools import partial
 
 from model.decoder import Decoder
-from model.drafters.mtp import MTP
-from model.kernels.types import Norm, Routing
+from model.drafters.mtp import MTP, JoinedMTP
+from model.families import qwen3_moe
+from model.kernels.types import Norm
 from model.layers import MLP, Layer, MoE, Stack
 from model.loader import Loader, Piece
 from model.mixers import Mixer, Recurrent
-
-# On the hub, Qwen3.5's decoder stands beside a vision tower.
-NESTED_ROOT = "model.language_model"
 
 
 def build(load: Loader) -> Decoder:
     load = _adapted(load)
     layers = [
-        _layer(load, f"{load.root}.layers.{number}", load.config.layer_types[number], number)
+        _layer(load, f"model.layers.{number}", load.config.layer_types[number], number)
         for number in load.layer_numbers()
     ]
-    stack = Stack(load.ops, layers, load.norm(f"{load.root}.norm"))
+    stack = Stack(load.ops, layers, load.norm("model.norm"))
     return Decoder(load.embedding(), stack, load.head())
 
 
@@ -30,13 +28,12 @@ def find_mtp(load: Loader) -> Callable[[Decoder], MTP] | None:
 
 
 def _adapted(load: Loader) -> Loader:
-    nested = f"{NESTED_ROOT}.norm.weight" in load.checkpoint
-    return replace(load, root=NESTED_ROOT if nested else "model", norm_offset=1.0)
+    return replace(load, norm_offset=1.0)
 
 
 def _mtp(load: Loader, decoder: Decoder) -> MTP:
     layer = _layer(load, "mtp.layers.0", "full_attention", 0)
-    return MTP(
+    return JoinedMTP(
         load.ops,
         decoder.embedding,
         embedding_norm=load.norm("mtp.pre_fc_norm_embedding"),
@@ -52,11 +49,7 @@ def _layer(load: Loader, prefix: str, kind: str, number: int) -> Layer:
     if kind == "linear_attention":
         mixer = _delta_net(load, f"{prefix}.linear_attn")
     else:
-        bias = load.config.attention_bias
-        mixer = load.attention(
-            f"{prefix}.self_attn", load.heads(), qkv_bias=bias, out_bias=bias, qk_norm=True,
-            gated=True,
-        )  # fmt: skip
+        mixer = qwen3_moe.attention(load, prefix, gated=True)
     return load.layer(prefix, mixer, _mlp(load, f"{prefix}.mlp", number))
 
 
@@ -98,20 +91,9 @@ def _interleaved(
 def _mlp(load: Loader, prefix: str, number: int) -> MLP | MoE:
     config, normalize = load.config, True
     if config.model_type == "qwen3_next":
-        if number in config.mlp_only_layers or (number + 1) % config.decoder_sparse_step:
+        if qwen3_moe.is_dense(config, number):
             return load.mlp(prefix, config.intermediate_size)
         normalize = config.norm_topk_prob
-    count, inner, name = config.num_experts, config.moe_intermediate_size, f"{prefix}.experts"
-    if f"{name}.gate_up_proj" in load.checkpoint:
-        experts = load.fused_experts(f"{name}.gate_up_proj", f"{name}.down_proj", count, inner)
-    else:
-        experts = load.separate_experts(name, count, inner)
     gate = load.matrix(f"{prefix}.shared_expert_gate", 1, load.width)
-    return MoE(
-        load.ops,
-        load.group,
-        load.matrix(f"{prefix}.gate", count, load.width),
-        Routing(config.num_experts_per_tok, normalize=normalize),
-        experts,
-        load.mlp(f"{prefix}.shared_expert", config.shared_expert_intermediate_size, gate),
-    )
+    shared = load.mlp(f"{prefix}.shared_expert", config.shared_expert_intermediate_size, gate)
+    return qwen3_moe.moe(load, prefix, normalize, shared)

@@ -15,6 +15,16 @@ LINE = 64
 MOST_VIEWS = 4096
 
 
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def deltas(delta: Tensor | None) -> tuple[int, int]:
+    """A layer's output as float32 and as float64, of which it is at most one."""
+    wide = delta is not None and delta.dtype is torch.float64
+    return (0, address(delta)) if wide else (address(delta), 0)
+
+
 class HugePages:
     """Packs tensors end to end in huge pages: reading them takes far fewer address translations."""
 

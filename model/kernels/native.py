@@ -1,6 +1,7 @@
 """The tuned CPU back end. It owns shapes and buffers; csrc/ does the arithmetic.
 
-Every tensor that reaches it is contiguous, and has the dtype that the reference gives it.
+Every tensor that reaches it is contiguous, unless the reference says otherwise, and has the
+dtype that the reference gives it.
 """
 
 import importlib.util
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from collectives.experts import GRID
 from model.batch import Rows, Scan
-from model.kernels.memory import HugePages, Scratch
+from model.kernels.memory import HugePages, Scratch, address, deltas
+from model.kernels.native_latent import NativeLatent
 from model.kernels.reference import Kernels
 from model.kernels.types import (
     Buffer,
@@ -25,6 +27,7 @@ from model.kernels.types import (
     Routing,
     States,
 )
+from model.kernels.weights import Weight
 
 PANEL = 64
 
@@ -46,8 +49,9 @@ def _module(variant: str) -> ModuleType:
     return importlib.import_module(_module_name(variant))
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def _panels(matrix: Matrix) -> tuple[int, ...]:
+    data = matrix.data
+    return data.data_ptr(), matrix.inputs, *matrix.format, data.shape[-1] * data.itemsize
 
 
 class NativeKernels(Kernels):
@@ -61,22 +65,31 @@ class NativeKernels(Kernels):
         self._c = _module(variant)
         self._c.set_threads(threads)
         suffix = str(dtype).replace("torch.", "_")
-        self._typed = {
-            name.removesuffix(suffix): function
-            for name, function in vars(self._c).items()
-            if name.endswith(suffix)
-        }
+        self._typed = {name.removesuffix(suffix): value for name, value in vars(self._c).items()}
+        self.latent = NativeLatent(dtype, self._typed)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         return self._pages.take(size).view(dtype).view(shape)
 
-    def _lay_out(self, data: Tensor, *weights: list[Tensor]) -> None:
-        whole = (torch.cat(parts) if len(parts) > 1 else parts[0] for parts in weights)
-        first, *up = (weight.to(self.dtype).contiguous() for weight in whole)
-        self._typed["pack"](
-            data.data_ptr(), first.data_ptr(), up[0].data_ptr() if up else 0, *first.shape
+    def _lay_out(self, data: Tensor, *weights: list[Weight]) -> None:
+        form, inputs = weights[0][0].format, weights[0][0].inputs
+        whole = (torch.cat([p.data for p in w]) if len(w) > 1 else w[0].data for w in weights)
+        first, *up = (rows.to(data.dtype).contiguous() for rows in whole)
+        both = (
+            data.data_ptr(),
+            first.data_ptr(),
+            up[0].data_ptr() if up else 0,
+            len(first),
+            inputs,
         )
+        if form.bits:
+            self._c.pack_coded(*both, *form, form.row_bytes(inputs), form.scales_at(inputs))
+        else:
+            self._typed["pack"](*both)
+
+    def buffer(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        return self._scratch[name, rows, width, dtype]
 
     def reserve(self, buffers: dict[Buffer, int]) -> None:
         self._scratch = Scratch(
@@ -86,31 +99,35 @@ class NativeKernels(Kernels):
     def add_norm(self, stream: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
         count, width = stream.shape
         out = self._scratch["add_norm", count, width, self.dtype]
-        wide = delta is not None and delta.dtype is torch.float64
-        deltas = (0, _address(delta)) if wide else (_address(delta), 0)
         self._typed["add_norm"](
-            out.data_ptr(), stream.data_ptr(), *deltas, norm.weight.data_ptr(),
+            out.data_ptr(), stream.data_ptr(), *deltas(delta), norm.weight.data_ptr(),
             count, width, scale, norm.eps,
         )  # fmt: skip
         return out
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        count = x.shape[0]
-        out = self._scratch["linear", count, matrix.outputs, torch.float32]
-        self._typed["linear"](
-            out.data_ptr(), x.data_ptr(), matrix.data.data_ptr(), _address(matrix.bias),
-            count, matrix.inputs, matrix.outputs,
-        )  # fmt: skip
+    def linear(self, x: Tensor, matrix: Matrix, name: str = "linear") -> Tensor:
+        count, width = x.shape[0], matrix.width
+        out = self._scratch[name, count, width, torch.float32]
+        part: Matrix | None = matrix
+        while part:
+            self._typed["linear"](
+                out.data_ptr() + 4 * (width - part.width), x.data_ptr(), address(part.bias), count,
+                part.outputs, width, *_panels(part),
+            )  # fmt: skip
+            part = part.after
         return out
 
     def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
         count = x.shape[0]
         out = self._scratch["gated", count, matrix.outputs, self.dtype]
         self._typed["gated"](
-            out.data_ptr(), x.data_ptr(), matrix.data.data_ptr(),
-            count, matrix.inputs, matrix.outputs,
-        )  # fmt: skip
+            out.data_ptr(), x.data_ptr(), count, matrix.outputs, matrix.limit, *_panels(matrix)
+        )
         return out
+
+    def diagonal(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        stride = out.stride(0) // out.shape[1]
+        self._typed["diagonal"](out.data_ptr(), x.data_ptr(), *out.shape, stride, *_panels(matrix))
 
     def gate(self, x: Tensor, gates: Tensor) -> Tensor:
         self._typed["gate"](x.data_ptr(), gates.data_ptr(), *x.shape, gates.shape[1])
@@ -133,13 +150,13 @@ class NativeKernels(Kernels):
         walks.append(scan.counts.shape[0])
         self._c.convolve(
             mixed.data_ptr(), x.data_ptr(), states.windows.data_ptr(), layer.taps.data_ptr(),
-            _address(layer.bias), layer.log_decay.data_ptr(), layer.step_bias.data_ptr(), *walks,
+            address(layer.bias), layer.log_decay.data_ptr(), layer.step_bias.data_ptr(), *walks,
             stride, layer.taps.shape[0], *layer.sizes, layer.skip is None,
         )  # fmt: skip
         walk = self._c.scan_float16 if states.h.dtype is torch.float16 else self._c.scan_float32
         walk(
-            out.data_ptr(), mixed.data_ptr(), states.h.data_ptr(), _address(states.stages),
-            _address(layer.skip), *walks, *layer.sizes,
+            out.data_ptr(), mixed.data_ptr(), states.h.data_ptr(), address(states.stages),
+            address(layer.skip), *walks, *layer.sizes,
         )  # fmt: skip
         return out
 
@@ -167,9 +184,10 @@ class NativeKernels(Kernels):
         ids = self._scratch["route", count, routing.top_k, torch.int32]
         shares = self._scratch["route", count, routing.top_k, torch.float32]
         self._c.route(
-            ids.data_ptr(), shares.data_ptr(), logits.data_ptr(), _address(routing.bias),
-            rows.positions.data_ptr(), count, experts, routing.top_k, routing.groups,
-            routing.kept_groups, routing.normalize, routing.scale,
+            ids.data_ptr(), shares.data_ptr(), logits.data_ptr(), address(routing.bias),
+            address(routing.table), rows.tokens.data_ptr(), rows.positions.data_ptr(), count,
+            experts, routing.top_k, routing.groups, routing.kept_groups, routing.rooted,
+            routing.normalize, routing.scale,
         )  # fmt: skip
         return ids, shares
 
@@ -177,9 +195,9 @@ class NativeKernels(Kernels):
         count, top_k = ids.shape
         out = self._scratch["experts", count, experts.width, torch.float64]
         self._typed["experts"](
-            out.data_ptr(), x.data_ptr(), ids.data_ptr(), shares.data_ptr(),
-            experts.gate_up.data_ptr(), experts.down.data_ptr(), count, top_k,
-            experts.held.start, len(experts.held), experts.width, experts.inner, GRID,
+            out.data_ptr(), x.data_ptr(), ids.data_ptr(), shares.data_ptr(), count, top_k,
+            experts.held.start, len(experts.held), experts.gate_up.limit, GRID,
+            *_panels(experts.gate_up), *_panels(experts.down),
         )  # fmt: skip
         return out
 

@@ -1,12 +1,16 @@
 """How a back end takes weights onto its device. Nothing else allocates them."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from model.errors import ModelError
 from model.kernels.types import Experts, Matrix
+from model.kernels.weights import PLAIN, Format, Weight
 
 # A vocabulary's rows are read this many at a time, so that few of the file's pages are resident.
 PIECE_ROWS = 2048
@@ -26,56 +30,86 @@ class Packer:
     def floats(self, values: Tensor) -> Tensor:
         return self.empty(*values.shape, dtype=torch.float32).copy_(values)
 
+    def choices(self, name: str, ids: Tensor, count: int) -> Tensor:
+        """Rows of different numbers below `count`. Kernels index by them without a check."""
+        ordered = ids.sort(1).values
+        if ordered.min() < 0 or ordered.max() >= count or (ordered.diff(dim=1) == 0).any():
+            raise ModelError(f"{name} must give each token different experts below {count}.")
+        return self.empty(*ids.shape, dtype=torch.int32).copy_(ids)
+
     def table(self, rows: int, width: int, read: Callable[[slice], Tensor]) -> Tensor:
         table = self.empty(rows, width, dtype=self.dtype)
         for piece in _pieces(rows):
             table[piece].copy_(read(piece))
         return table
 
-    def pack(self, *parts: Tensor, bias: Tensor | None = None) -> Matrix:
-        """The parts are [outputs, inputs] and on the host. Their outputs go end to end."""
-        outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
-        data = self._allocate(1, outputs, inputs)[0]
-        self._lay_out(data, list(parts))
-        return Matrix(data, outputs, inputs, None if bias is None else self.floats(bias))
+    def pack(self, *parts: Weight, bias: Tensor | None = None) -> Matrix:
+        """The parts are on the host. Their outputs go end to end."""
+        form, run = next(groupby(parts, lambda part: part.format))
+        alike = list(run)
+        outputs, inputs, rest = sum(map(len, alike)), parts[0].inputs, parts[len(alike) :]
+        data = self._allocate(1, outputs, inputs, form)[0]
+        self._lay_out(data, alike)
+        mine = None if bias is None else self.floats(bias[:outputs])
+        after = self.pack(*rest, bias=None if bias is None else bias[outputs:]) if rest else None
+        return Matrix(data, outputs, inputs, form, mine, after=after)
 
     def pack_in_pieces(self, outputs: int, inputs: int, read: Callable[[slice], Tensor]) -> Matrix:
-        data = self._allocate(1, outputs, inputs)[0]
+        data = self._allocate(1, outputs, inputs, PLAIN)[0]
         for piece in _pieces(outputs):
-            self._lay_out(data[piece], [read(piece)])
+            self._lay_out(data[piece], [Weight.plain(read(piece))])
         return Matrix(data, outputs, inputs)
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        outputs, inputs = gate.shape
-        data = self._allocate(1, 2 * outputs, inputs)[0]
-        self._lay_out(data, [gate], [up])
-        return Matrix(data, outputs, inputs)
+    def pack_gated(self, gate: Weight, up: Weight, limit: float = math.inf) -> Matrix:
+        matrix = self._room(1, gate, up)
+        self._fill(matrix, 0, gate, up)
+        return replace(matrix, data=matrix.data[0], limit=limit)
+
+    def pack_diagonal(self, blocks: list[Weight]) -> Matrix:
+        """Matrices of one shape, each for its own share of a row's inputs."""
+        matrix = self._room(len(blocks), blocks[0])
+        for index, block in enumerate(blocks):
+            self._fill(matrix, index, block)
+        return matrix
 
     def pack_experts(
-        self, held: range, width: int, inner: int, read: Callable[[int], list[Tensor]]
+        self, held: range, read: Callable[[int], list[Weight]], limit: float = math.inf
     ) -> Experts:
         """`read` gives one expert's gate, up and down, so that only one is unpacked at a time."""
-        gate_ups = self._allocate(len(held), 2 * inner, width)
-        downs = self._allocate(len(held), width, inner)
         for index, expert in enumerate(held):
             gate, up, down = read(expert)
-            self._lay_out(gate_ups[index], [gate], [up])
-            self._lay_out(downs[index], [down])
-        return Experts(gate_ups, downs, held, width, inner)
+            if not index:
+                gate_ups, downs = self._room(len(held), gate, up), self._room(len(held), down)
+            self._fill(gate_ups, index, gate, up)
+            self._fill(downs, index, down)
+        return Experts(replace(gate_ups, limit=limit), downs, held)
 
-    def _allocate(self, count: int, rows: int, inputs: int) -> Tensor:
+    def _room(self, count: int, *like: Weight) -> Matrix:
+        outputs, inputs, form = len(like[0]), like[0].inputs, like[0].format
+        return Matrix(
+            self._allocate(count, len(like) * outputs, inputs, form), outputs, inputs, form
+        )
+
+    def _fill(self, matrix: Matrix, index: int, *weights: Weight) -> None:
+        assert all(weight.format == matrix.format for weight in weights)
+        self._lay_out(matrix.data[index], *([weight] for weight in weights))
+
+    def _allocate(self, count: int, rows: int, inputs: int, form: Format) -> Tensor:
+        rows += -rows % self.panel
+        if form.bits:
+            return self.empty(count, rows, form.row_bytes(inputs), dtype=torch.uint8)
         if self.panel > 1 and inputs * self.dtype.itemsize % 4:
             raise ModelError(
                 f"The native kernels take bf16 inputs in pairs, but a matrix has {inputs}. "
                 "Use --dtype float32."
             )
-        return self.empty(count, rows + -rows % self.panel, inputs, dtype=self.dtype)
+        return self.empty(count, rows, inputs, dtype=self.dtype)
 
-    def _lay_out(self, data: Tensor, *weights: list[Tensor]) -> None:
+    def _lay_out(self, data: Tensor, *weights: list[Weight]) -> None:
         """One weight, or a gate and an up, each in parts."""
         parts = [part for weight in weights for part in weight]
         for rows, part in zip(data.split([len(part) for part in parts]), parts, strict=True):
-            rows.copy_(part)
+            rows.copy_(part.data)
 
 
 def _pieces(rows: int) -> list[slice]:

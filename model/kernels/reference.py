@@ -1,7 +1,7 @@
 """Every operation in plain torch: the definition that the tuned back ends override.
 
 The residual stream and the sums are float32. Only the inputs of matrix products and the KV cache
-have the model's dtype. Only `recur` reads values back from an accelerator to the host.
+have the model's dtype. Only `recur` and `latent` read values back from an accelerator to the host.
 
 A back end may reuse buffers, so a result lasts only until that operation next runs at that width.
 """
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from collectives.experts import GRID
 from model.batch import Batch, Rows, Scan, Verdicts
+from model.kernels.latent import Latent
 from model.kernels.packing import Packer
 from model.kernels.types import (
     Buffer,
@@ -24,6 +25,7 @@ from model.kernels.types import (
     Routing,
     States,
 )
+from model.kernels.weights import Weight
 
 INT31 = 0x7FFFFFFF
 INFINITY_BITS = 0x7F800000
@@ -34,6 +36,14 @@ class Kernels(Packer):
     variant = "torch"
     capturable = False  # Whether its launches can be recorded once and replayed for other rows.
 
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.latent = Latent(dtype)
+
+    def buffer(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """Room for a result, until the next one of that name and width."""
+        return torch.empty(rows, width, dtype=dtype, device=self.device)
+
     def reserve(self, buffers: dict[Buffer, int]) -> None:
         """Make room for that many rows in each, if this back end reuses buffers."""
 
@@ -43,12 +53,18 @@ class Kernels(Packer):
             stream += scale * delta.float()
         return _rms_norm(stream, norm).to(self.dtype)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        y = F.linear(x, matrix.data).float()
-        return y if matrix.bias is None else y + matrix.bias
+    def linear(self, x: Tensor, matrix: Matrix, name: str = "linear") -> Tensor:
+        """A result that has to outlast another of its width needs a `name` of its own."""
+        y = _product(x, matrix) if matrix.bias is None else _product(x, matrix) + matrix.bias
+        return torch.cat([y, self.linear(x, matrix.after)], 1) if matrix.after else y
 
     def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return _swiglu(x, matrix.data)
+        return _swiglu(x, matrix)
+
+    def diagonal(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        """Both are [rows, blocks, values]. `out` may be a slice of the last dimension."""
+        for block in range(x.shape[1]):
+            out[:, block] = _product(x[:, block], matrix, block)
 
     def gate(self, x: Tensor, gates: Tensor) -> Tensor:
         """Scale `x` in place by sigmoids: one for each value, or one for each row."""
@@ -68,7 +84,7 @@ class Kernels(Packer):
         """Take each sequence's state through its rows, keeping it at each of the scan's stops."""
         out, stops = x.new_zeros(len(x), layer.values), scan.stops.tolist()
         columns = (scan.walks.tolist(), scan.sources.tolist(), scan.counts.tolist())
-        for (first, staged, stop), source, count in zip(*columns, strict=True):
+        for (first, staged, stop, _), source, count in zip(*columns, strict=True):
             window = states.windows[source].clone()
             h = states.h[source] if states.stages is None or staged < 0 else states.stages[staged]
             h = h.to(torch.float32, copy=True)
@@ -118,20 +134,14 @@ class Kernels(Packer):
 
     def route(self, logits: Tensor, rows: Rows, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each row's experts and their weights. Ties go to the lowest expert."""
-        if routing.bias is None:
+        if routing.bias is None and routing.table is None:
             ids = _largest(logits, routing.top_k)
             shares = logits.gather(1, ids).softmax(1)
             if not routing.normalize:
                 shares = logits.softmax(1).gather(1, ids)
         else:
-            scores = logits.sigmoid()
-            choice = (scores + routing.bias).unflatten(1, (routing.groups, -1))
-            if routing.kept_groups < routing.groups:
-                strength = choice.topk(2).values.sum(2)
-                kept = torch.zeros_like(strength, dtype=torch.bool)
-                kept.scatter_(1, _largest(strength, routing.kept_groups), True)
-                choice = choice.where(kept[:, :, None], -torch.inf)
-            ids = _largest(choice.flatten(1), routing.top_k)
+            scores = F.softplus(logits).sqrt() if routing.rooted else logits.sigmoid()
+            ids = _chosen(scores, rows, routing)
             shares = scores.gather(1, ids)
             if routing.normalize:
                 shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
@@ -145,7 +155,7 @@ class Kernels(Packer):
             chosen = ids == expert
             # Finding the rows that chose it is a read, which is free only on the host.
             rows = chosen.any(1).nonzero()[:, 0] if x.is_cpu else slice(None)
-            y = F.linear(_swiglu(x[rows], experts.gate_up[index]), experts.down[index]).float()
+            y = _product(_swiglu(x[rows], experts.gate_up, index), experts.down, index)
             y *= shares.where(chosen, 0).sum(1, keepdim=True)[rows]
             y = y.where(chosen.any(1, keepdim=True)[rows], 0)
             total[rows] += (y.double() / GRID).round() * GRID
@@ -193,9 +203,27 @@ def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def _swiglu(x: Tensor, gate_up: Tensor) -> Tensor:
-    gate, up = F.linear(x, gate_up).float().chunk(2, 1)
-    return (F.silu(gate) * up).to(x.dtype)
+def _product(x: Tensor, matrix: Matrix, index: int | None = None) -> Tensor:
+    data = matrix.data if index is None else matrix.data[index]
+    return F.linear(x, Weight(data, matrix.inputs, matrix.format).expanded().to(x.dtype)).float()
+
+
+def _swiglu(x: Tensor, matrix: Matrix, index: int | None = None) -> Tensor:
+    gate, up = _product(x, matrix, index).clamp(max=matrix.limit).chunk(2, 1)
+    return (F.silu(gate) * up.clamp(min=-matrix.limit)).to(x.dtype)
+
+
+def _chosen(scores: Tensor, rows: Rows, routing: Routing) -> Tensor:
+    if routing.table is not None:
+        return routing.table[rows.tokens].long()
+    assert routing.bias is not None
+    choice = (scores + routing.bias).unflatten(1, (routing.groups, -1))
+    if routing.kept_groups < routing.groups:
+        strength = choice.topk(2).values.sum(2)
+        kept = torch.zeros_like(strength, dtype=torch.bool)
+        kept.scatter_(1, _largest(strength, routing.kept_groups), True)
+        choice = choice.where(kept[:, :, None], -torch.inf)
+    return _largest(choice.flatten(1), routing.top_k)
 
 
 def _recur_once(

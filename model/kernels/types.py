@@ -1,10 +1,13 @@
 """Weights, caches and settings, in the form that the kernels take."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from model.kernels.weights import PLAIN, Format
 
 
 class Buffer(NamedTuple):
@@ -21,19 +24,32 @@ class Buffer(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    data: Tensor  # In the back end's own layout.
+    data: Tensor  # [..., rows, a row], in the back end's own layout.
     outputs: int
     inputs: int
+    format: Format = PLAIN
     bias: Tensor | None = None
+    limit: float = math.inf  # For a gated one: gate and up are held within it.
+    after: "Matrix | None" = None  # More outputs, in another format.
+
+    @property
+    def width(self) -> int:
+        return self.outputs + (self.after.width if self.after else 0)
 
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    gate_up: Tensor  # [held, ...], each in the layout of a gated matrix.
-    down: Tensor
+    gate_up: Matrix  # The data of both begins with a dimension for the experts held.
+    down: Matrix
     held: range
-    width: int
-    inner: int
+
+    @property
+    def width(self) -> int:
+        return self.down.outputs
+
+    @property
+    def inner(self) -> int:
+        return self.down.inputs
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +60,12 @@ class Norm:
 
 @dataclass(frozen=True, slots=True)
 class Routing:
-    """Without `bias`: the top of a softmax. With it: sigmoid scores, chosen by score + bias from
-    the `kept_groups` groups whose two best experts are strongest."""
+    """With neither `bias` nor `table`: the top of a softmax.
+
+    Otherwise scores are sigmoids or, if `rooted`, square roots of softplus. A `table` gives each
+    token's experts. With `bias` they are chosen by score + bias, from the `kept_groups` groups
+    whose two best experts are strongest.
+    """
 
     top_k: int
     bias: Tensor | None = None
@@ -53,6 +73,13 @@ class Routing:
     kept_groups: int = 1
     normalize: bool = True
     scale: float = 1.0
+    rooted: bool = False
+    table: Tensor | None = None  # [vocabulary, top_k]
+
+
+class Rotary(NamedTuple):
+    frequencies: tuple[float, ...] = ()
+    magnitude: float = 1.0  # YaRN scales the cosines and sines.
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,9 +87,12 @@ class Heads:
     queries: int
     kv: int
     dim: int
-    rotary_dim: int
-    rope_theta: float
+    rotary: Rotary
     scale: float
+
+    @property
+    def rotary_dim(self) -> int:
+        return 2 * len(self.rotary.frequencies)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """What is to be planned for, and the sizes that follow from a choice of batch, length and ring."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from ranks.options import Options
 from ranks.preflight.room import Room
 from scheduler.limits import Limits, StateLayout
 
+BLOCK_SIZE = 16
 CPU_KV_BYTES = 2 << 30
 # A step is never interrupted, so on a CPU a long one would stall every stream.
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
@@ -59,15 +61,21 @@ class Case:
         footprint = self.model.footprint
         return footprint.h_values * (2 if self.halved else 4) + footprint.window_bytes
 
-    @property
+    @cached_property
+    def block_size(self) -> int:
+        """By default a block holds whole groups of every layer that compresses its tokens."""
+        groups = (tokens for tokens, _ in self.model.footprint.grouped)
+        return self.options.block_size or math.lcm(BLOCK_SIZE, *groups)
+
+    @cached_property
     def block_bytes(self) -> int:
-        return self.model.footprint.token_bytes * self.options.block_size
+        return self.model.footprint.block_bytes(self.block_size)
 
     def budget(self, rank: int) -> int:
         return self.rooms[rank].budget(self.options.gpu_memory_utilization)
 
     def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.options.block_size)
+        return -(-tokens // self.block_size)
 
     def most_blocks(self, batch: int, length: int) -> int:
         """What the KV cache takes if memory allows."""
@@ -121,6 +129,11 @@ class Sizes:
         return Buffer("linear", widest, torch.float32)
 
     @property
+    def sequence_bytes(self) -> int:
+        """The blocks and the state of one sequence of full length."""
+        return self.case.blocks_for(self.length) * self.case.block_bytes + self.case.state_bytes
+
+    @property
     def queue_tokens(self) -> int | None:
         return max(CPU_QUEUE_TOKENS, self.length) if self.case.on_cpu else None
 
@@ -146,7 +159,7 @@ class Sizes:
         )
 
     def pools(self) -> Pools:
-        case, size = self.case, self.case.options.block_size
+        case, size = self.case, self.case.block_size
         return Pools(
             blocks=self.blocks,
             block_size=size,
@@ -165,7 +178,7 @@ class Sizes:
             max_queue_size=options.max_queue_size,
             token_budget=self.rows,
             prefill_budget=self.prefill,
-            block_size=options.block_size,
+            block_size=case.block_size,
             num_blocks=self.blocks,
             prefix_caching=options.enable_prefix_caching,
             propose=case.drafts if case.method == "mtp" else 0,

@@ -45,7 +45,7 @@ def make_plan(case: Case) -> Plan:
 def _plan(case: Case, batch: int, length: int | None) -> Plan:
     """Without a `length`, the model's is lowered to what fits."""
     limit = case.model.model_limit
-    cached = case.most_blocks(batch, limit) * case.options.block_size
+    cached = case.most_blocks(batch, limit) * case.block_size
     sizes = Sizes(case, batch, length or max(min(limit, cached), SHORTEST))
     ring = _ring(sizes, whole=length is not None)
     sizes = replace(sizes, ring=ring.depth)

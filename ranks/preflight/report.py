@@ -12,7 +12,10 @@ BAR = 40
 def notes(plan: Plan) -> list[str]:
     case = plan.sizes.case
     uncached = case.recurrent and not case.options.enable_prefix_caching
-    return [plan.ring.decision, *["no prefix snapshots, since prefix caching is off"] * uncached]
+    found = [plan.ring.decision, *["no prefix snapshots, since prefix caching is off"] * uncached]
+    if count := case.model.vision_tensors:
+        found.append(f"skipping the vision tower's {count} tensors: only text is served")
+    return found
 
 
 def warnings(plan: Plan) -> list[str]:
@@ -86,7 +89,8 @@ def record(plan: Plan) -> dict[str, object]:
         "ring_slots": sizes.ring,
         "max_batch_size": sizes.batch,
         "max_seq_len": sizes.length,
-        "kv_tokens": sizes.blocks * case.options.block_size,
+        "kv_tokens": sizes.blocks * case.block_size,
+        "sequence_bytes": sizes.sequence_bytes,
         "runtime_parts": runtime_parts(sizes, rank),
         "rank": rank,
         "budget": case.budget(rank),

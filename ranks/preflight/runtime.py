@@ -40,8 +40,8 @@ def _on_cpu(sizes: Sizes, rank: int) -> dict[str, int]:
     # Products widen their inputs. Each thread sums a panel of experts' outputs, and scores keys.
     row = 4 * footprint.inputs + footprint.choices * (footprint.inner * (model.itemsize + 4) + 12)
     thread = 8 * model.panel * sizes.rows + 32 * sizes.length
-    # A matrix is mapped, joined and converted while it is packed, before the arena exists.
-    packing = model.largest_piece * 2 * model.itemsize - sizes.rows * _buffered_row(sizes)
+    # Matrices are packed before the arena exists.
+    packing = model.packing_bytes - sizes.rows * _buffered_row(sizes)
     parts = {
         "process": room.process + GROWTH_BYTES,
         "communicator": CPU_PEER_BYTES * case.world * (case.world > 1),
@@ -64,9 +64,8 @@ def _on_card(sizes: Sizes, rank: int) -> dict[str, int]:
     model, footprint = case.model, case.model.footprint
     # Each expert's output stands alone before the sum, and the rotated queries are a copy.
     row = footprint.choices * (footprint.inner * model.itemsize + 4 * model.width)
-    row += 4 * model.experts + footprint.attended * model.itemsize
-    # A small step keeps a partial result for each 256 keys of each of its 16 rows.
-    segments = footprint.attended * sizes.length // 3
+    row += 4 * model.experts + footprint.card_bytes
+    segments = footprint.split_bytes * sizes.length + footprint.fixed_bytes
     # Graphs have a pool of their own. They share one step's memory, but each keeps its logits.
     rows = graph_sizes(sizes.rows)[-1]
     kept = sum(min(size, sizes.scored) for size in graph_sizes(sizes.rows))
@@ -89,6 +88,7 @@ def _buffered_row(sizes: Sizes) -> int:
 def _temporaries(sizes: Sizes, rows: int) -> int:
     """The residual stream and its kin, and the copies of logits on their way to rank 0."""
     case = sizes.case
-    streams = 6 if case.method == "mtp" else 2
+    streams = case.model.streams + 1
+    streams *= 3 if case.method == "mtp" else 1
     copies = 2 if case.world == 1 else 4
     return 4 * (streams * rows * case.model.width + copies * LOGIT_ROWS * case.model.vocab_size)

@@ -48,7 +48,7 @@ def test_a_checkpoint_truncated_on_one_rank(glm, copy):
 
 def test_an_unsupported_family(copy):
     (copy / "config.json").write_text(json.dumps({"model_type": "llama"}))
-    assert "'llama' is not supported. Supported: glm4_moe" in refusal(serve(copy))
+    assert "'llama' is not supported. Supported: deepseek_v3" in refusal(serve(copy))
 
 
 def test_more_ranks_than_experts(granite, tmp_path):

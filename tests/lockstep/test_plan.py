@@ -56,9 +56,11 @@ def test_an_index_shows_a_head_that_the_config_does_not_announce(plan, tmp_path)
 
 
 def test_a_quantised_config_is_held_against_free_memory(plan):
-    status, text = plan("--device-memory 80GiB", QWEN | {"quantization_config": {"bits": 4}})
+    status, text = plan(
+        "--device-memory 80GiB", QWEN | {"quantization_config": {"quant_method": "fp8"}}
+    )
     assert status == 0
-    assert "free before loading" in text and "`serve` refuses" in text
+    assert "free before loading" in text and "they count as 0" in text
 
 
 def test_a_config_that_cannot_be_planned_is_no_refusal(plan):

@@ -13,7 +13,8 @@ from tests.support.processes import report
 
 TYPES = {
     torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32",
-    torch.int64: "*i64", torch.float16: "*fp16", int: "i32", float: "fp32",
+    torch.int64: "*i64", torch.float16: "*fp16", torch.uint8: "*u8",
+    int: "i32", float: "fp32",
 }  # fmt: skip
 
 ops = Recorder(META, getattr(torch, sys.argv[1]))
@@ -21,6 +22,8 @@ for family in ("glm4_moe", "granitemoe"):
     run_armed_step(ops, family)
 run_armed_step(ops, "qwen3_next", halved=True)
 run_armed_step(ops, "granitemoehybrid")
+run_armed_step(ops, "deepseek_v3")
+run_armed_step(ops, "deepseek_v4")
 seen = set()
 for kernel, arguments, options in ops.launches:
     signature, constants, aligned = {}, {}, {}
@@ -35,7 +38,7 @@ for kernel, arguments, options in ops.launches:
             assert type(argument) is float or parameter.do_not_specialize, parameter.name
             signature[parameter.name] = TYPES[type(argument)]
     # Widths change only a loop's length, so the first, which is the larger model's, stands for all.
-    variant = (kernel.__name__, *signature.values(), constants.get("GATED"))
+    variant = (kernel.__name__, *signature.values(), constants.get("GATED"), constants.get("BITS"))
     if kernel.__name__ in ("rotate_and_store", "attend"):  # Heads may be wide, or not rotated.
         variant += (constants["LANES"] > 128, constants.get("ROTARY") == 0)
     if variant in seen:

@@ -23,15 +23,14 @@ REQUEST = Request("r", prompt(20), 20)
 
 
 def test_a_rank_reads_only_its_own_experts(tiny):
-    checkpoint, config, experts = Checkpoint(tiny), read_config(tiny, 3), set()
+    config, experts = read_config(tiny, 3), set()
+    checkpoint = Checkpoint(tiny, FAMILIES[config.model_type].aliases)
     read = checkpoint.read
 
-    def spy(name, shape, *part):
+    def spy(name, shape, *part, **more):
         if ".experts." in name:
-            experts.add(int(name.split(".")[5]))
-        elif "moe.input_linear" in name or "moe.output_linear" in name:
-            experts.add(*part)
-        return read(name, shape, *part)
+            experts.add(part[0] if part else int(name.split(".")[5]))
+        return read(name, shape, *part, **more)
 
     checkpoint.read = spy
     ops = Kernels(torch.device("cpu"), torch.float32)
@@ -58,7 +57,7 @@ def configured(**changes):
         (lambda f: (f / "config.json").write_text("{"), "Cannot read .*config.json"),
         (lambda f: (f / "config.json").unlink(), "Cannot read .*config.json"),
         (configured(hidden_act="gelu"), "hidden_act 'gelu'"),
-        (configured(quantization_config={"quant_method": "awq"}), "quantization_config"),
+        (configured(quantization_config={"quant_method": "awq"}), "quant_method 'awq'"),
         (configured(rope_parameters={"rope_type": "linear", "factor": 2.0}), "rope_type 'linear'"),
         (configured(num_experts_per_tok=9), "9 of 4 experts"),
         (configured(n_group=3), "3 groups"),

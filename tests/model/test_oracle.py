@@ -7,11 +7,11 @@ from scheduler.request import Request
 from tests.support.checkpoints import assert_agrees, build, oracle, oracle_logits
 from tests.support.rig import Answer, Rig, prompt
 
-REQUESTS = [Request(str(length), prompt(length, seed=length), 20) for length in (1, 18, 150)]
+REQUESTS = [Request(str(length), prompt(length, seed=length), 20) for length in (1, 18, 120, 250)]
 
 
 @pytest.mark.parametrize("kernels", ["native", "torch"])
-@pytest.mark.parametrize("name", ["granite", "glm", "qwen", "qwen35", "mamba"])
+@pytest.mark.parametrize("name", ["granite", "glm", "qwen", "qwen35", "mamba", "qwen3", "v3", "v4"])
 def test_logits_and_greedy_tokens_agree_with_transformers(request, name, kernels):
     folder = request.getfixturevalue(name)
     answers = Rig(folder, kernels=kernels, max_prefill_tokens=64).run(REQUESTS)
@@ -26,12 +26,14 @@ def test_logits_and_greedy_tokens_agree_with_transformers(request, name, kernels
             {"position_embedding_type": "rope", "mamba_conv_bias": False, "mamba_d_conv": 2},
         ),
         ("granitemoehybrid", {"layer_types": ["linear_attention"] * 3, "mamba_n_groups": 1}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}),
+        ("deepseek_v4", {"hc_mult": 2, "hc_sinkhorn_iters": 1, "compress_ratios": [4, 128, 0]}),
         ("qwen3_next", {"linear_num_key_heads": 4, "norm_topk_prob": True}),
     ],
 )
-def test_other_settings_of_a_hybrid_agree_too(tmp_path, family, changes):
+def test_other_settings_agree_too(tmp_path, family, changes):
     folder = build(family, tmp_path, **changes)
-    answers = Rig(folder, speculative="auto", num_drafts=2).run(REQUESTS)
+    answers = Rig(folder, speculative="off" if family == "deepseek_v4" else "auto").run(REQUESTS)
     assert_agrees(folder, REQUESTS, answers, tolerance=2e-4)
 
 
@@ -51,6 +53,7 @@ def test_bfloat16_stays_near_float32(tiny, kernels):
         ("qwen", "native"),
         ("qwen", "torch"),
         ("qwen35", "native"),
+        ("v3", "native"),
     ],
 )
 @torch.no_grad()

@@ -14,7 +14,12 @@ pytestmark = [
 
 
 class TestInterpreted(KernelContract):
-    long = 300  # Just into a second segment: the interpreter is slow.
+    # The interpreter is slow: these only just reach a second tile of rows and a second segment.
+    rows = 67
+    slices = ((60, 7),)
+    chunks = ()
+    long = 300
+    latent = 30
     recurrence = (1, 12, 2, 17)
 
     @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)

@@ -12,7 +12,8 @@ SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {
     "product", "dispatch", "expert_product", "combine", "rotate_and_store", "attend",
     "merge_segments", "add_norm", "route", "best", "fingerprint", "judge", "gate", "gated_norm",
-    "convolve", "scan",
+    "convolve", "scan", "turn", "keep", "compress", "attend_latent", "index_scores",
+    "best_entries", "mix_and_project", "read_streams",
 }  # fmt: skip
 
 

@@ -17,7 +17,7 @@ from model.mixers import Attention
 from model.survey import survey
 from ranks import startup
 from ranks.preflight.runtime import runtime_parts
-from tests.support.rig import Rig
+from tests.support.rig import Rig, by_block, by_state, drafted
 
 
 def tensors_in(value, found):
@@ -40,7 +40,9 @@ def test_each_ranks_weights_take_what_the_config_alone_predicts(tiny, kernels, d
     model = survey(tiny, config, None, kernels, dtype, "mtp" if family.find_mtp else "off")
     for rank in range(3):
         ops = choose_kernels(kernels, torch.device("cpu"), dtype, 1)
-        decoder = family.load(Loader(Checkpoint(tiny), config, ops, Group(rank, 3)), True)
+        decoder = family.load(
+            Loader(Checkpoint(tiny, family.aliases), config, ops, Group(rank, 3)), True
+        )
         assert sum(t.nbytes for t in tensors_in(decoder, {})) == model.weights(rank, 3)
 
 
@@ -56,21 +58,22 @@ def test_each_pool_takes_its_term(tiny, options):
     rig = Rig(tiny, speculative="auto", num_drafts=2, **options)
     terms, decoder = rig.plan.terms(0), rig.executor.device.decoder
     parts, layout = runtime_parts(rig.plan.sizes, 0), rig.plan.sizes.states
-    caches = [mixer.cache for mixer in decoder.mixers if isinstance(mixer, Attention)]
-    recurrent = [mixer for mixer in decoder.mixers if not isinstance(mixer, Attention)]
+    mixers = decoder.mixers
+    paged = [tensor for mixer in mixers for tensor in by_block(mixer)]
+    caches = [mixer.cache for mixer in mixers if isinstance(mixer, Attention)]
 
     def states(first, end):
-        return sum(
-            m.states.h[first:end].nbytes + m.states.windows[first:end].nbytes for m in recurrent
-        )
+        return sum(pool[first:end].nbytes for mixer in mixers for pool in by_state(mixer))
 
     assert terms.ssm_pool == states(0, layout.first_snapshot)
     assert terms.prefix_snapshots == states(layout.first_snapshot, layout.first_in_ring(0))
     assert terms.decode_ring == states(layout.first_in_ring(0), None)
-    assert terms.replay_ring == sum(mixer.drafted.nbytes for mixer in recurrent)
-    assert terms.ssm_h_stage == sum(m.states.stages.nbytes for m in recurrent if layout.halved)
-    assert terms.kv == sum(cache.keys[:-1].nbytes + cache.values[:-1].nbytes for cache in caches)
-    assert parts["kv_padding"] == sum(c.keys.untyped_storage().nbytes() for c in caches) - terms.kv
+    assert terms.replay_ring == sum(rows.nbytes for mixer in mixers for rows in drafted(mixer))
+    stages = [mixer.states.stages for mixer in mixers if hasattr(mixer, "states")]
+    assert terms.ssm_h_stage == sum(each.nbytes for each in stages if layout.halved)
+    assert terms.kv == sum(tensor[:-1].nbytes for tensor in paged)
+    slack = sum(c.keys.untyped_storage().nbytes() - 2 * c.keys.nbytes for c in caches)
+    assert parts["kv_padding"] == sum(tensor[-1].nbytes for tensor in paged) + slack
     assert parts["rotary"] == sum(t.nbytes for t in tensors_in([c.rotary for c in caches], {}))
     buffers = decoder.stack.ops._scratch.buffers
     scans = sum(t.nbytes for key, t in buffers.items() if key.operation in ("convolve", "recur"))

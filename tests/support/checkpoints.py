@@ -1,6 +1,7 @@
 """Tiny random checkpoints, built by transformers, and transformers as their oracle."""
 
 import re
+from copy import deepcopy
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -30,7 +31,24 @@ DELTA_NET = {
     "num_experts": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
     "linear_key_head_dim": 16, "linear_value_head_dim": 24, "layer_types": LAYER_TYPES,
 }  # fmt: skip
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512}
 FAMILIES = {
+    "qwen3_moe": {
+        "head_dim": 32, "intermediate_size": 96, "moe_intermediate_size": 32, "num_experts": 8,
+        "mlp_only_layers": [1], "rope_parameters": YARN | {"rope_theta": 1e4},
+    },
+    "deepseek_v3": {
+        "intermediate_size": 96, "moe_intermediate_size": 32, "n_routed_experts": 8, "n_group": 4,
+        "topk_group": 2, "first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": 48,
+        "kv_lora_rank": 40, "qk_nope_head_dim": 32, "qk_rope_head_dim": 8, "v_head_dim": 32,
+        "rope_parameters": YARN | {"rope_theta": 1e4, "mscale": 0.7, "mscale_all_dim": 1.0},
+    },
+    "deepseek_v4": {
+        "num_key_value_heads": 1, "head_dim": 32, "qk_rope_head_dim": 8, "q_lora_rank": 48,
+        "o_groups": 2, "o_lora_rank": 16, "moe_intermediate_size": 32, "n_routed_experts": 8,
+        "swiglu_limit": 3.0, "index_n_heads": 16, "index_head_dim": 16, "index_topk": 12,
+        "compress_ratios": [0, 4, 128], "num_hash_layers": 1, "rope_parameters": YARN,
+    },
     "granitemoe": GRANITE,
     "granitemoehybrid": GRANITE | {
         "shared_intermediate_size": 48, "layer_types": LAYER_TYPES, "mamba_n_heads": 4,
@@ -69,20 +87,29 @@ QWEN_MTP = {
     "eh_proj": "mtp.fc",
     "post_norm": "mtp.norm",
 }
-MTP_NAMES = {"glm4_moe": GLM_MTP, "qwen3_next": QWEN_MTP, "qwen3_5_moe_text": QWEN_MTP}
+MTP_NAMES = {
+    "glm4_moe": GLM_MTP,
+    "deepseek_v3": GLM_MTP,
+    "qwen3_next": QWEN_MTP,
+    "qwen3_5_moe_text": QWEN_MTP,
+}
 
 
 @torch.no_grad()
 def build(family, folder, seed=0, **changes):
-    """Granite is saved in shards; the others in one file, with an MTP head."""
+    """A family with an MTP head is saved in one file with one; the others in shards."""
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
+    config = AutoConfig.for_model(family, **deepcopy(COMMON | FAMILIES[family] | changes))
     model = AutoModelForCausalLM.from_config(config, **EAGER)
     _randomize(model)
     if family in MTP_NAMES:
         model.get_input_embeddings().weight.normal_(0.0, MTP_EMBEDDING_STD)
         model.save_pretrained(folder)
         edit(folder, lambda tensors: tensors.update(_mtp_tensors(_with_mtp(model))))
+    elif family == "deepseek_v4":
+        model.get_input_embeddings().weight.normal_(0.0, MTP_EMBEDDING_STD)
+        model.save_pretrained(folder)
+        edit(folder, _add_v4_head)
     else:
         model.save_pretrained(folder, max_shard_size="300KB")
     save_tokenizer(folder)
@@ -150,7 +177,9 @@ def save_tokenizer(folder, markers=()):
 def _randomize(module):
     """Leave no tensor at a neutral default, where ignoring it would go unnoticed."""
     for name, tensor in module.state_dict().items():
-        if name.endswith("A_log"):  # Slow decay, so that a wrong state is not soon forgotten.
+        if name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), 8).topk(tensor.shape[1]).indices)
+        elif name.endswith("A_log"):  # Slow decay, so that a wrong state is not soon forgotten.
             tensor.uniform_(0.1, 1.0).log_()
         elif name.endswith("dt_bias"):
             tensor.uniform_(-3.0, -1.0)
@@ -179,3 +208,19 @@ def _mtp_tensors(model):
                 stored = f"{names[part]}.mlp.experts.{expert}.{projection}.weight"
                 tensors[stored] = weight.clone()
     return tensors
+
+
+def _add_v4_head(tensors):
+    """Under the hub's names: attention like the first layer's, and experts like the second's."""
+    width = tensors["model.norm.weight"].shape[0]
+    for name, tensor in list(tensors.items()):
+        if re.match(r"model\.layers\.(0\.(?!ffn\.)|1\.ffn\.)|model\.hc_head\.", name):
+            name = re.sub(r"^model\.(layers\.\d|hc_head)", "mtp.0", name)
+            name = name.replace(".attn.norm.", ".attn.kv_norm.")
+            name = re.sub(r"hc_(fn|base|scale)$", r"hc_head_\1", name)
+            tensors[name] = tensor + 0.05 * torch.randn_like(tensor)
+    for name in ("enorm", "hnorm"):
+        tensors[f"mtp.0.{name}.weight"] = 1 + 0.1 * torch.randn(width)
+    tensors["mtp.0.norm.weight"] = tensors["model.norm.weight"].clone()
+    tensors["mtp.0.h_proj.weight"] = 0.2 * torch.randn(width, width)
+    tensors["mtp.0.e_proj.weight"] = 0.2 * torch.randn(width, width) + 16 * torch.eye(width)

@@ -7,7 +7,8 @@ import torch
 
 from collectives.experts import GRID, share
 from model.kernels.reference import Kernels
-from tests.support import operands
+from model.kernels.weights import Format, Weight
+from tests.support import latent_operands, operands
 from tests.support.operands import HEADS, batch_of, entry, normal
 
 ROWWISE = {
@@ -16,6 +17,11 @@ ROWWISE = {
     "gated": operands.gated,
     "add_norm": operands.add_norm,
     "add_norm of a sum": partial(operands.add_norm, wide=True),
+    "linear in three formats": partial(operands.linear, outputs=70, formats=(8, 0, 4)),
+    "gated in FP8, with a limit": partial(operands.gated, bits=8, limit=0.5),
+    "diagonal": operands.diagonal,
+    "diagonal in FP8": partial(operands.diagonal, bits=8),
+    "quantised experts": partial(operands.experts, formats=(4, 4, 8), limit=0.5),
     "gate": operands.gate,
     "one gate for a row": partial(operands.gate, count=1),
     "norm, then gate": operands.gated_norm,
@@ -33,7 +39,11 @@ def assert_close(ops, got, wanted):
 class KernelContract:
     """A subclass provides the `ops` fixture."""
 
+    rows = 203
+    slices = ((0, 1), (5, 1), (9, 2), (30, 3), (40, 5), (7, 7), (100, 70))
+    chunks = (1, 23)
     long = 1170
+    latent = 302  # Its last chunk has two rows, whose keys a card shares out.
     recurrence = (2, 20, 4, 37)
 
     @pytest.fixture
@@ -42,9 +52,9 @@ class KernelContract:
 
     @pytest.mark.parametrize("name", ROWWISE)
     def test_values_agree_and_bits_ignore_the_other_rows(self, ops, reference, name):
-        whole = ROWWISE[name](ops, slice(0, 203)).clone()
-        assert_close(ops, whole, ROWWISE[name](reference, slice(0, 203)))
-        for first, count in [(0, 1), (5, 1), (9, 2), (30, 3), (40, 5), (7, 7), (100, 70)]:
+        whole = ROWWISE[name](ops, slice(0, self.rows)).clone()
+        assert_close(ops, whole, ROWWISE[name](reference, slice(0, self.rows)))
+        for first, count in self.slices:
             rows = slice(first, first + count)
             assert torch.equal(ROWWISE[name](ops, rows), whole[rows]), rows
 
@@ -61,7 +71,7 @@ class KernelContract:
     def test_attention_agrees_and_ignores_chunks(self, ops, reference, heads, block_size):
         whole = operands.attention(ops, heads, block_size, chunk=70)
         assert_close(ops, whole, operands.attention(reference, heads, block_size, chunk=70))
-        for chunk in (1, 23):
+        for chunk in self.chunks:
             assert torch.equal(operands.attention(ops, heads, block_size, chunk), whole)
         assert torch.equal(operands.attention(ops, heads, 5, chunk=33), whole)
 
@@ -76,6 +86,47 @@ class KernelContract:
         torch.testing.assert_close(whole[-1].cpu(), wanted[-1], atol=1e-4 + 3e-3 * halved, rtol=0)
         assert torch.equal(run(ops, chunk=3), whole)
 
+    @pytest.mark.parametrize(
+        "run",
+        [
+            partial(latent_operands.turn, paired=True),
+            partial(latent_operands.turn, paired=False),
+            latent_operands.connect,
+        ],
+        ids=["pairs", "halves", "connect"],
+    )
+    def test_rows_of_latent_layers_agree_and_ignore_the_others(self, ops, reference, run):
+        whole = run(ops, slice(0, 9))
+        assert_close(ops, whole, run(reference, slice(0, 9)))
+        assert torch.equal(run(ops, slice(4, 5)), whole[4:5])
+
+    @pytest.mark.parametrize(
+        "run",
+        [
+            latent_operands.paged,
+            partial(latent_operands.paged, reach=5, heads=2, values=28),
+            partial(latent_operands.compressed, ratio=4),
+            partial(latent_operands.compressed, ratio=8),
+        ],
+        ids=["latent", "within reach", "indexed", "compressed"],
+    )
+    def test_latent_attention_agrees_and_ignores_chunks(self, ops, reference, run):
+        whole = run(ops, 200, self.latent)
+        assert_close(ops, whole, run(reference, 200, self.latent))
+        assert torch.equal(run(ops, self.latent // 2 - 1, self.latent), whole)
+
+    def test_every_code_expands_to_its_value(self, ops):
+        codes = torch.arange(256, dtype=torch.uint8)
+        fp8 = Weight.coded(codes[:, None].repeat(1, 2), torch.ones(256, 1), Format(8, 32))
+        fp4 = Weight.coded(codes[:, None], torch.full((256, 1), 128), Format(4, 32))
+        x = torch.eye(2, dtype=ops.dtype, device=ops.device)
+        e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+        wanted = torch.stack([e2m1.repeat(16), e2m1.repeat_interleave(16)]) * 2
+        assert ops.linear(x, ops.pack(fp4)).cpu().equal(wanted)
+        wanted = codes.view(torch.float8_e4m3fn).float()
+        got = ops.linear(x, ops.pack(fp8))[0].cpu()
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+
     def test_a_long_context_gives_a_few_rows_the_bits_of_many(self, ops, reference):
         run = partial(operands.attention, heads=HEADS[0], block_size=16, lengths=[self.long])
         whole = run(ops, chunk=130)
@@ -88,6 +139,8 @@ class KernelContract:
             {},
             {"experts": 130},
             {"normalize": False},
+            {"sigmoid": True, "rooted": True},
+            {"hashed": True, "rooted": True, "scale": 1.5},
             {"sigmoid": True, "normalize": False},
             {"sigmoid": True, "groups": 4, "kept_groups": 2, "scale": 2.5},
         ],

@@ -24,6 +24,11 @@ CONFIGS = {
         "n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 6,
         "moe_intermediate_size": 1408, "first_k_dense_replace": 0,
     },
+    "deepseek_v3": {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 16},
+    "deepseek_v4": {
+        "num_hidden_layers": 2, "compress_ratios": [4, 128], "num_hash_layers": 1,
+        "n_routed_experts": 8,
+    },
     "qwen3_next": {"num_hidden_layers": 1, "num_experts": 16},
     "granitemoehybrid": {
         "hidden_size": 1536, "num_hidden_layers": 2, "num_attention_heads": 12,
@@ -38,6 +43,20 @@ CONFIGS = {
 }  # fmt: skip
 
 
+class Stored(Outline):
+    """DeepSeek-V4's matrices are quantised as on the hub."""
+
+    def kind(self, name):
+        if ".ffn.experts." in name:
+            return "I8"
+        return "F8_E4M3" if ".attn.w" in name or ".ffn.shared" in name else "BF16"
+
+    def read(self, name, shape, *part, **more):
+        if name.endswith("tid2eid"):
+            return torch.arange(shape[1]).expand(shape)
+        return super().read(name, shape, *part, **more)
+
+
 class Recorder(TritonKernels):
     """Notes each launch instead of making it."""
 
@@ -48,7 +67,7 @@ class Recorder(TritonKernels):
     def launch(self, kernel, grid, *arguments, **options):
         assert all(type(size) is int for size in grid)
         for argument in arguments:
-            assert not torch.is_tensor(argument) or (argument.is_meta and argument.is_contiguous())
+            assert not torch.is_tensor(argument) or (argument.is_meta and argument.stride(-1) == 1)
         self.launches.append((kernel, arguments, options))
 
 
@@ -58,8 +77,8 @@ def run_armed_step(ops, family, undo=2, halved=False):
     group.tensors = SimpleNamespace(
         sum=lambda tag, x: None, gather=lambda tag, x: torch.stack([x, x])
     )
-    config = AutoConfig.for_model(family, **CONFIGS[family])
-    load = Loader(Outline(None, lambda name: True), config, ops, group)
+    config = AutoConfig.for_model(family, **CONFIGS[family], quantization_config=None)
+    load = Loader(Stored(None, lambda name: "gate_up_proj" not in name), config, ops, group)
     decoder = FAMILIES[family].load(load, with_mtp=True)
     states = StateLayout(slots=2, undo=undo, halved=halved)
     h_dtype = torch.float16 if halved else torch.float32

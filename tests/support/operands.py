@@ -1,10 +1,12 @@
 """Random inputs for every kernel, at sizes that fit no tile."""
 
+import math
 import random
 
 import torch
 
-from model.kernels.types import Heads, Matrix, Norm, Recurrence, Routing
+from model.kernels.types import Heads, Matrix, Norm, Recurrence, Rotary, Routing
+from model.kernels.weights import Format, Weight
 from model.mixers import Attention, Pools, Recurrent
 from ranks.staging import stage
 from scheduler.limits import StateLayout
@@ -14,6 +16,19 @@ from scheduler.prefill import BlockTable, extend
 
 def normal(*shape, seed=0, scale=1.0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale
+
+
+def stored(values, bits=0, group=32):
+    """With `bits`, random codes and scales that give values of about that size."""
+    if not bits:
+        return Weight.plain(values)
+    (outputs, inputs), size = values.shape, float(values.std())
+    spread = normal(outputs, -(-inputs // group), seed=inputs).sigmoid() * 4
+    if bits == 8:
+        codes = (values / size * 3).pow(3).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return Weight.coded(codes, spread * size / 200, Format(8, group))
+    codes = values.contiguous().view(torch.uint8)[:, 1::8]
+    return Weight.coded(codes, (spread + 124 + math.log2(size)).byte(), Format(4, group))
 
 
 def entry(start, tokens, blocks, block_size, drafts=(), **changes):
@@ -37,16 +52,28 @@ def rows_of(ops, count, masked=()):
     return rows
 
 
-def linear(ops, rows, outputs=150, inputs=74):
-    bias = normal(outputs, seed=2).to(ops.device)
-    matrix = ops.pack(normal(outputs, inputs, seed=1, scale=inputs**-0.5), bias=bias)
+def linear(ops, rows, outputs=150, inputs=74, formats=(0,)):
+    """A part in each of the formats."""
+    parts = [
+        stored(normal(outputs, inputs, seed=seed, scale=inputs**-0.5), bits)
+        for seed, bits in enumerate(formats, 1)
+    ]
+    matrix = ops.pack(*parts, bias=normal(outputs * len(parts), seed=2))
     return ops.linear(normal(250, inputs)[rows].to(ops.device, ops.dtype), matrix)
 
 
-def gated(ops, rows, outputs=45, inputs=74):
-    gate, up = normal(2, outputs, inputs, seed=1, scale=inputs**-0.5)
+def gated(ops, rows, outputs=45, inputs=74, bits=0, limit=math.inf):
+    gate, up = (stored(w, bits, 64) for w in normal(2, outputs, inputs, seed=1, scale=inputs**-0.5))
     x = normal(250, inputs)[rows].to(ops.device, ops.dtype)
-    return ops.gated(x, ops.pack_gated(gate, up))
+    return ops.gated(x, ops.pack_gated(gate, up, limit))
+
+
+def diagonal(ops, rows, bits=0):
+    matrix = ops.pack_diagonal([stored(w, bits) for w in normal(3, 70, 38, seed=1, scale=0.2)])
+    x = normal(250, 3, 38)[rows].to(ops.device, ops.dtype)
+    out = x.new_zeros(len(x), 3, 75)
+    ops.diagonal(out[..., :70], x, matrix)
+    return out
 
 
 def add_norm(ops, rows, wide=False, width=74):
@@ -58,32 +85,40 @@ def add_norm(ops, rows, wide=False, width=74):
     return torch.cat([out.float(), stream], 1)
 
 
-def experts(ops, rows, held=range(7), width=70, inner=38):
+def experts(ops, rows, held=range(7), width=70, inner=38, formats=(0, 0, 0), limit=math.inf):
     def read(expert):
         gate, up = normal(2, inner, width, seed=expert, scale=width**-0.5)
-        return [gate, up, normal(width, inner, seed=100 + expert, scale=inner**-0.5)]
+        down = normal(width, inner, seed=100 + expert, scale=inner**-0.5)
+        return list(map(stored, (gate, up, down), formats))
 
     ids = normal(250, 7, seed=1).topk(3).indices.int()
     ids[5] = -1
     shares = normal(250, 3, seed=2).abs()
     x = normal(250, width)[rows].to(ops.device, ops.dtype)
-    packed = ops.pack_experts(held, width, inner, read)
+    packed = ops.pack_experts(held, read, limit)
     return ops.experts(x, ids[rows].to(ops.device), shares[rows].to(ops.device), packed)
 
 
-def route(ops, count, experts=12, sigmoid=False, **settings):
+def route(ops, count, experts=12, sigmoid=False, hashed=False, **settings):
     bias = normal(experts, seed=1, scale=0.2).to(ops.device) if sigmoid else None
     logits = normal(count, experts)
     logits[1] = 0.5
     rows = rows_of(ops, count, masked=[2])
+    if hashed:
+        rows.tokens.copy_(torch.arange(count) % 5)
+        settings["table"] = ops.choices("table", normal(5, experts).topk(3).indices, experts)
     return ops.route(logits.to(ops.device), rows, Routing(3, bias, **settings))
 
 
+def rotary(dim, theta):
+    return Rotary(tuple((theta ** -(torch.arange(0, dim, 2) / dim)).tolist()))
+
+
 HEADS = [
-    Heads(queries=6, kv=2, dim=24, rotary_dim=12, rope_theta=1e4, scale=0.3),
-    Heads(queries=2, kv=2, dim=80, rotary_dim=80, rope_theta=1e6, scale=0.1),
-    Heads(queries=12, kv=1, dim=128, rotary_dim=64, rope_theta=1e6, scale=0.1),
-    Heads(queries=2, kv=1, dim=16, rotary_dim=0, rope_theta=1e4, scale=0.2),
+    Heads(queries=6, kv=2, dim=24, rotary=rotary(12, 1e4), scale=0.3),
+    Heads(queries=2, kv=2, dim=80, rotary=rotary(80, 1e6), scale=0.1),
+    Heads(queries=12, kv=1, dim=128, rotary=rotary(64, 1e6), scale=0.1),
+    Heads(queries=2, kv=1, dim=16, rotary=Rotary(), scale=0.2),
 ]
 
 

@@ -13,7 +13,12 @@ from msgspec.structs import replace
 from collectives.group import Group
 from collectives.join import Placement
 from lockstep.frontend.tokenizer import Tokenizer
-from model.mixers import Attention
+from model.checkpoint import Checkpoint
+from model.compressed import CompressedAttention
+from model.config import read_config
+from model.families import FAMILIES
+from model.mixers import Attention, Recurrent
+from model.survey import survey
 from ranks.grammars import Compiler
 from ranks.options import Options
 from ranks.sampling import Sampler
@@ -44,10 +49,33 @@ def compiler(folder):
     return Compiler(Path(folder, "tokenizer.json").read_text(), [0], VOCAB)
 
 
+def by_block(mixer):
+    """Each tensor of a mixer's KV cache, with blocks as its first dimension."""
+    if isinstance(mixer, Attention):
+        return [mixer.cache.keys, mixer.cache.values]
+    pages = [mixer.pages] if hasattr(mixer, "pages") else []
+    if isinstance(mixer, CompressedAttention):
+        pages = [stream.pages for stream in mixer.cache.streams]
+    return [p.entries.unflatten(0, (-1, -(-p.block_size // p.ratio))) for p in pages]
+
+
+def by_state(mixer):
+    if isinstance(mixer, Recurrent):
+        return [mixer.states.h, mixer.states.windows]
+    return mixer._rings if isinstance(mixer, CompressedAttention) else []
+
+
+def drafted(mixer):
+    rows = getattr(mixer, "drafted", [])
+    return rows if isinstance(rows, list) else [rows]
+
+
 class Rig:
     def __init__(self, folder, placement=None, group=None, enders=None, **options):
         if options.get("device") == "cuda":
             options.setdefault("kv_cache_memory_bytes", 10**8)
+        if options.get("kernels") == "torch":  # Its threads would spin against the other worker's.
+            options.setdefault("threads", 1)
         options = Options(**{"model": str(folder), "device": "cpu", "speculative": "off"} | options)
         options = replace(options, content_loop_watchdog=enders is not None)
         startup = Startup(options, placement or Placement(), group or Group())
@@ -84,11 +112,12 @@ class Rig:
         """Those blocks, and every recurrent state that nothing may read. Only rank 0 knows them."""
         dead = self._dead_states() if self.scheduler.limits.states else []
         for mixer in self.executor.device.decoder.mixers:
-            if isinstance(mixer, Attention):
-                mixer.cache.keys[blocks] = mixer.cache.values[blocks] = torch.nan
-            else:
-                mixer.states.h[dead] = mixer.states.windows[dead] = torch.nan
-                mixer.drafted.fill_(torch.nan)
+            for paged in by_block(mixer):
+                paged[blocks] = torch.nan
+            for pool in by_state(mixer):
+                pool[dead] = torch.nan
+            for rows in drafted(mixer):
+                rows.fill_(torch.nan)
 
     def _dead_states(self):
         layout, live = self.scheduler.limits.states, set()
@@ -154,6 +183,7 @@ def workload(count=24):
         Request("shared-b", shared + prompt(9, seed=3), count, sampling=Sampling(0.7, 0.9, 11)),
         Request("repeats", [*every_pair, *every_pair[:6]], count),
         Request("sampled", prompt(16, seed=4) * 2, count, sampling=Sampling(0.3, 1.0, 5)),
+        Request("two words", prompt(4), count, sampling=Sampling(1.0, logit_bias={7: 99, 9: 99})),
     ]
 
 
@@ -179,8 +209,6 @@ REPLAYS = {
     f"{name}, replayed": VARIATIONS[name] | {"ssm_rollback_mode": "replay"}
     for name in ("one draft", "four drafts", "everything")
 }
-# One token's keys and values in a layer.
-CACHED = {"granite": [64] * 3, "glm": [128] * 3, "qwen": [128], "mamba": [64]}
 
 
 def varied(folder, dtype, variation, **more):
@@ -189,13 +217,17 @@ def varied(folder, dtype, variation, **more):
         | (VARIATIONS | REPLAYS)[variation]
         | more
     )
-    name = next(name for name in CACHED if Path(folder).name.startswith(name))
-    has_head = name in ("glm", "qwen")
-    if drafts := options.pop("drafts", 0):
-        options |= {"speculative": "mtp" if has_head else "lookup", "num_drafts": drafts}
+    config = read_config(Path(folder), 1)
+    headers = Checkpoint(Path(folder), FAMILIES[config.model_type].aliases)
+    drafts = options.pop("drafts", 0)
+    model = survey(
+        folder, config, headers, "torch", getattr(torch, dtype), "auto" if drafts else "off"
+    )
+    if drafts:
+        options |= {"speculative": "mtp" if model.has_drafter else "lookup", "num_drafts": drafts}
     if room := options.pop("room", 0):
-        values = sum(CACHED[name]) + 128 * bool(drafts and has_head)
-        options["kv_cache_memory_bytes"] = room * values * getattr(torch, dtype).itemsize
+        size = options["block_size"]
+        options["kv_cache_memory_bytes"] = room // size * model.footprint.block_bytes(size)
     return Rig(folder, dtype=dtype, **options)
 
 

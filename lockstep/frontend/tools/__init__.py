@@ -1,5 +1,7 @@
 """Tool calls, as each family writes them."""
 
+from lockstep.frontend.tools.deepseek import DeepSeek
+from lockstep.frontend.tools.dsml import Dsml
 from lockstep.frontend.tools.format import Format
 from lockstep.frontend.tools.glm import Glm
 from lockstep.frontend.tools.granite import Granite
@@ -11,10 +13,16 @@ FORMATS: dict[str, Format] = {
     "glm45": Glm(),
     "hermes": Hermes(),
     "qwen3_coder": QwenCoder(),
+    "deepseek_v3": DeepSeek(fenced=True),
+    "deepseek_v31": DeepSeek(fenced=False),
+    "deepseek_v4": Dsml(),
 }
 USUAL_FORMATS = {
     "granitemoe": "granite",
     "granitemoehybrid": "hermes",
+    "qwen3_moe": "hermes",
+    "deepseek_v3": "deepseek_v3",
+    "deepseek_v4": "deepseek_v4",
     "glm4_moe": "glm45",
     "qwen3_next": "hermes",
     "qwen3_5_moe": "qwen3_coder",

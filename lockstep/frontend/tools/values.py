@@ -22,13 +22,17 @@ def written(value: object) -> str:
 
 
 def read_value(text: str, schema: dict[str, Any]) -> object:
-    if _is_text(schema) and schema.keys() <= FREE_TEXT | {"enum"}:
+    if is_bare(schema):
         return text
     try:
         value = msgspec.json.decode(text)
     except msgspec.DecodeError:
         return text
     return value if isinstance(value, str) or not _is_text(schema) else text
+
+
+def is_bare(schema: dict[str, Any]) -> bool:
+    return _is_text(schema) and schema.keys() <= FREE_TEXT | {"enum"}
 
 
 def _is_text(schema: dict[str, Any]) -> bool:
@@ -42,10 +46,6 @@ def value_rule(schema: dict[str, Any], whole: dict[str, Any], closer: str) -> st
     """
     if _is_text(schema) and schema.keys() <= FREE_TEXT:
         return rf"/([^<]|<[^\/]|<\/[^{closer}])*/"
-    if (
-        _is_text(schema)
-        and schema.keys() <= FREE_TEXT | {"enum"}
-        and isinstance(schema["enum"], list)
-    ):
+    if is_bare(schema) and isinstance(schema["enum"], list):
         return " | ".join(literal(written(option)) for option in schema["enum"])
     return json_rule({key: whole[key] for key in ("$defs", "definitions") if key in whole} | schema)

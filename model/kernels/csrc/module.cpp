@@ -1,6 +1,6 @@
 // The Python face of the CPU kernels. setup.py builds it once for each instruction set.
 //
-// Tensors arrive as addresses, so nothing here depends on torch. model/kernels/native.py owns the
+// Tensors arrive as addresses, so nothing here depends on torch. The native back end owns the
 // shapes and types, and is the only caller.
 #include <Python.h>
 
@@ -9,8 +9,10 @@
 #include <utility>
 
 #include "attention.h"
+#include "latent.h"
 #include "products.h"
 #include "recurrent.h"
+#include "streams.h"
 
 namespace {
 
@@ -53,7 +55,7 @@ void set_threads(i64 threads) { pool().resize(threads); }
 // The instruction sets that this processor runs, best first.
 PyObject* supported(PyObject*, PyObject*) {
 #if defined(__x86_64__)
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // So F16C too.
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                         __builtin_cpu_supports("avx512dq");
@@ -73,7 +75,9 @@ PyMethodDef methods[] = {
     TYPED(pack),     TYPED(linear),           TYPED(gated),  TYPED(experts),
     TYPED(add_norm), TYPED(rotate_and_store), TYPED(attend), PLAIN(route),
     PLAIN(best),     PLAIN(fingerprint),      TYPED(gate),   TYPED(gated_norm),
-    PLAIN(convolve), PLAIN(set_threads),
+    PLAIN(convolve), PLAIN(pack_coded),       TYPED(turn),   TYPED(diagonal),
+    TYPED(compress), TYPED(attend_latent),    PLAIN(keep),   TYPED(choose),
+    TYPED(connect),  PLAIN(set_threads),
     NAMED("scan_float32", scan<float>),       NAMED("scan_float16", scan<f16>),
     {"supported", supported, METH_NOARGS, nullptr},
     {},

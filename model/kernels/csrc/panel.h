@@ -3,11 +3,13 @@
 // A panel holds 64 output columns. Each of its 256-byte lines has, for every column, one float32
 // input or a pair of bf16 inputs. Every output is one chain of multiply-adds in input order, so
 // its bits do not depend on how many rows or columns are computed beside it.
+//
+// A panel of codes has, for each group of inputs, the 64 columns' scales and then lines of 64 bytes.
 #pragma once
 
 #include <algorithm>
 
-#include "simd.h"
+#include "codes.h"
 
 constexpr int PANEL = 64;
 constexpr int LINE = 256;
@@ -15,8 +17,8 @@ constexpr int TILE_ROWS = 6;
 constexpr i64 AHEAD_LINES = 16;
 
 #if defined(__AVX512BF16__)
-template <class T>
-using Operand = T;
+template <class W>
+using Operand = std::conditional_t<std::is_same_v<W, bf16>, bf16, float>;
 #else
 // Without a bf16 dot product, rows are widened once rather than once for every panel.
 template <class T>
@@ -26,6 +28,22 @@ using Operand = float;
 template <class T>
 INLINE i64 lines_of(i64 inputs) {
     return inputs * sizeof(T) / 4;
+}
+
+// A matrix's panels, or those of several matrices end to end. It mirrors `Format.row_bytes`.
+struct Panels {
+    const char* data;
+    i64 inputs, bits, group, row_bytes;
+
+    const char* operator[](i64 panel) const { return data + panel * PANEL * row_bytes; }
+};
+
+// Calls body(W{}) with the type of the weights, where T is that of unquantised ones.
+template <class T, class Body>
+void with_weights(i64 bits, const Body& body) {
+    if (bits == 8) body(Fp8{});
+    else if (bits == 4) body(Fp4{});
+    else body(T{});
 }
 
 template <class T, int R, int V>
@@ -91,22 +109,65 @@ void pass(const Operand<T>* const* inputs, const char* panel, i64 lines, int col
         UNROLL for (int v = 0; v < V; ++v) store(out[r] + column + v * LANES, sums[r][v]);
 }
 
-// Calls finish(row, sums) with the panel's 64 sums for each of `count` rows, read from input(row).
-template <class T, class Input, class Finish>
-void multiply_panel(i64 count, const Input& input, const char* panel, i64 lines, const char* next,
+// The same for codes. Each weight is expanded and scaled before it is used, in every pass.
+template <class W, int R, int V>
+void coded_pass(const float* const* inputs, const char* panel, const Panels shape, int column,
+                const char* next, float (*out)[PANEL]) {
+    Floats sums[R][V] = {};
+    const float* rows[R];
+    UNROLL for (int r = 0; r < R; ++r) rows[r] = inputs[r];
+    const char *at = panel, *end = panel + PANEL * shape.row_bytes;
+    for (i64 first = 0; first < shape.inputs; first += shape.group) {
+        const char* ahead = at + AHEAD_LINES * LINE;
+        if (ahead >= end) ahead = next + (ahead - end);
+        Floats scales[V];
+        UNROLL for (int v = 0; v < V; ++v)
+            scales[v] = W::scales(at + (column + v * LANES) * W::SCALE_BYTES);
+        UNROLL for (int line = 0; line < W::SCALE_BYTES; ++line, at += PANEL, ahead += PANEL)
+            __builtin_prefetch(ahead);
+        const i64 last = std::min(first + shape.group, shape.inputs);
+        for (i64 input = first; input < last; input += W::PER_BYTE, at += PANEL, ahead += PANEL) {
+            __builtin_prefetch(ahead);
+            UNROLL for (int which = 0; which < W::PER_BYTE; ++which)
+                UNROLL for (int v = 0; v < V; v += 2) {
+                    Floats a, b;
+                    widen_halves(W::halves(spread(at + column + v * LANES), which), a, b);
+                    a *= scales[v];
+                    b *= scales[v + 1];
+                    UNROLL for (int r = 0; r < R; ++r) {
+                        const Floats x = splat(rows[r][input + which]);
+                        sums[r][v] = madd(a, x, sums[r][v]);
+                        sums[r][v + 1] = madd(b, x, sums[r][v + 1]);
+                    }
+                }
+        }
+    }
+    UNROLL for (int r = 0; r < R; ++r)
+        UNROLL for (int v = 0; v < V; ++v) store(out[r] + column + v * LANES, sums[r][v]);
+}
+
+// Calls finish(row, sums) with a panel's 64 sums for each of `count` rows, read from input(row).
+// `next` is the panel that will probably be read after it.
+template <class W, class Input, class Finish>
+void multiply_panel(i64 count, const Input& input, const Panels panels, i64 panel, i64 next,
                     const Finish& finish) {
     alignas(64) float sums[TILE_ROWS][PANEL];
     i64 passes = 0;
     for (i64 first = 0, tiles = ceil_div(count, TILE_ROWS); tiles > 0; --tiles) {
         // Tiles of even height: a last tile of one row would wait on its own additions.
         const int height = ceil_div(count - first, tiles);
-        const Operand<T>* rows[TILE_ROWS];
+        const Operand<W>* rows[TILE_ROWS];
         for (int r = 0; r < height; ++r) rows[r] = input(first + r);
         with_count<TILE_ROWS>(height, [&](auto constant) {
             constexpr int R = decltype(constant)::value;
             constexpr int V = LANES == 16 ? 4 : R == 1 ? 8 : R == 2 ? 4 : 2;
-            for (int column = 0; column < PANEL; column += V * LANES)
-                pass<T, R, V>(rows, panel, lines, column, next, passes++, sums);
+            for (int column = 0; column < PANEL; column += V * LANES) {
+                if constexpr (CODED<W>)
+                    coded_pass<W, R, V>(rows, panels[panel], panels, column, panels[next], sums);
+                else
+                    pass<W, R, V>(rows, panels[panel], lines_of<W>(panels.inputs), column,
+                                  panels[next], passes++, sums);
+            }
         });
         for (int r = 0; r < height; ++r) finish(first + r, sums[r]);
         first += height;

@@ -1,35 +1,23 @@
-// Matrix products over packed weights: plain, gated, and grouped by expert.
+// Matrix products over packed weights: plain, gated, block-diagonal, and grouped by expert.
+//
+// Each takes its weights as the five fields of `Panels`.
 #pragma once
 
 #include <vector>
 
-#include "panel.h"
-#include "pool.h"
+#include "pack.h"
 
-// A gated panel has 32 gate columns, then their 32 up columns.
-constexpr int GATED = PANEL / 2;
 constexpr i64 ROW_BLOCK = 192;
 
-// Packs `weight` [outputs, inputs] into `out`; with `up`, packs the two as gated panels.
-template <class T>
-void pack(char* out, const T* weight, const T* up, i64 outputs, i64 inputs) {
-    const i64 lines = lines_of<T>(inputs), width = up ? GATED : PANEL;
-    pool().run(ceil_div(outputs, width), [&](i64 panel) {
-        uint32_t* words = reinterpret_cast<uint32_t*>(out + panel * lines * LINE);
-        for (i64 first = 0; first < lines; first += 16)
-            for (int column = 0; column < PANEL; ++column) {
-                const i64 output = panel * width + column % width;
-                const T* row = (column < width ? weight : up) + output * inputs;
-                for (i64 line = first; line < std::min(first + 16, lines); ++line)
-                    words[line * PANEL + column] =
-                        output < outputs ? load<uint32_t>(row + line * (4 / sizeof(T))) : 0;
-            }
-    });
-}
+// Declared here, so that every instance of a template means the same workspace.
+struct Inputs;
+struct Activated;
+struct Hidden;
+struct Totals;
 
-template <class Purpose, class T>
-const Operand<T>* as_operand(const T* x, i64 rows, i64 width) {
-    if constexpr (std::is_same_v<Operand<T>, T>) {
+template <class Purpose, class W, class T>
+const Operand<W>* as_operand(const T* x, i64 rows, i64 width) {
+    if constexpr (std::is_same_v<Operand<W>, T>) {
         return x;
     } else {
         float* wide = workspace<float, Purpose>(rows * width);
@@ -40,48 +28,71 @@ const Operand<T>* as_operand(const T* x, i64 rows, i64 width) {
     }
 }
 
-// silu(gate) * up, from the sums of one gated panel.
+// silu(gate) * up, from the sums of one gated panel, with both held within `limit`.
 template <class T>
-INLINE void store_gated(T* __restrict out, float* __restrict sums, i64 count) {
+INLINE void store_gated(T* __restrict out, float* __restrict sums, i64 count, float limit) {
+    const Floats most = splat(limit);
     for (int i = 0; i < GATED; i += LANES) {
         Floats gate = load<Floats>(sums + i), up = load<Floats>(sums + GATED + i);
+        gate = gate > most ? most : gate;
+        up = up > most ? most : up < -most ? -most : up;
         store(sums + i, gate / (1.0f + exponential(-gate)) * up);
     }
     for (i64 i = 0; i < std::min<i64>(count, GATED); ++i) out[i] = narrow<T>(sums[i]);
 }
 
-// Calls finish(row, panel, sums) for every row of `x` and every panel of `weight`.
+// Calls finish(row, part, panel, sums) for every row of `x` and each of `count` panels of each of
+// `parts` matrices. A row holds the parts' inputs end to end.
 template <class T, class Finish>
-void multiply(const T* x, const char* weight, i64 rows, i64 inputs, i64 panels,
+void multiply(const T* x, const Panels weight, i64 rows, i64 parts, i64 count,
               const Finish& finish) {
-    const Operand<T>* operand = as_operand<struct Inputs>(x, rows, inputs);
-    const i64 lines = lines_of<T>(inputs), blocks = ceil_div(rows, ROW_BLOCK);
-    pool().run(blocks * panels, [&](i64 task) {
-        const i64 block = task / panels, panel = task % panels;
-        const i64 first = rows * block / blocks, end = rows * (block + 1) / blocks;
-        const char* at = weight + panel * lines * LINE;
-        multiply_panel<T>(
-            end - first, [&](i64 row) { return operand + (first + row) * inputs; }, at, lines,
-            at + lines * LINE, [&](i64 row, float* sums) { finish(first + row, panel, sums); });
+    with_weights<T>(weight.bits, [&](auto type) {
+        using W = decltype(type);
+        const i64 width = parts * weight.inputs, blocks = ceil_div(rows, ROW_BLOCK);
+        const Operand<W>* operand = as_operand<Inputs, W>(x, rows, width);
+        pool().run(blocks * parts * count, [&](i64 task) {
+            const i64 block = task / (parts * count), panel = task % (parts * count);
+            const i64 first = rows * block / blocks, end = rows * (block + 1) / blocks;
+            const Operand<W>* from = operand + first * width + panel / count * weight.inputs;
+            multiply_panel<W>(
+                end - first, [&](i64 row) { return from + row * width; }, weight, panel, panel + 1,
+                [&](i64 row, float* sums) { finish(first + row, panel / count, panel % count, sums); });
+        });
     });
 }
 
 template <class T>
-void linear(float* out, const T* x, const char* weight, const float* bias, i64 rows, i64 inputs,
-            i64 outputs) {
-    multiply(x, weight, rows, inputs, ceil_div(outputs, PANEL), [=](i64 row, i64 panel, float* sums) {
+void linear(float* out, const T* x, const float* bias, i64 rows, i64 outputs, i64 stride,
+            const char* data, i64 inputs, i64 bits, i64 group, i64 row_bytes) {
+    const Panels weight{data, inputs, bits, group, row_bytes};
+    multiply(x, weight, rows, 1, ceil_div(outputs, PANEL), [=](i64 row, i64, i64 panel, float* sums) {
         const i64 first = panel * PANEL, count = std::min<i64>(PANEL, outputs - first);
         if (bias)
             for (i64 i = 0; i < count; ++i) sums[i] += bias[first + i];
-        std::copy_n(sums, count, out + row * outputs + first);
+        std::copy_n(sums, count, out + row * stride + first);
     });
 }
 
 template <class T>
-void gated(T* out, const T* x, const char* weight, i64 rows, i64 inputs, i64 outputs) {
-    multiply(x, weight, rows, inputs, ceil_div(outputs, GATED), [=](i64 row, i64 panel, float* sums) {
-        store_gated(out + row * outputs + panel * GATED, sums, outputs - panel * GATED);
+void gated(T* out, const T* x, i64 rows, i64 outputs, float limit, const char* data, i64 inputs,
+           i64 bits, i64 group, i64 row_bytes) {
+    const Panels weight{data, inputs, bits, group, row_bytes};
+    multiply(x, weight, rows, 1, ceil_div(outputs, GATED), [=](i64 row, i64, i64 panel, float* sums) {
+        store_gated(out + row * outputs + panel * GATED, sums, outputs - panel * GATED, limit);
     });
+}
+
+// Each part's outputs begin `stride` values after those of the one before.
+template <class T>
+void diagonal(T* out, const T* x, i64 rows, i64 parts, i64 outputs, i64 stride, const char* data,
+              i64 inputs, i64 bits, i64 group, i64 row_bytes) {
+    const Panels weight{data, inputs, bits, group, row_bytes};
+    multiply(x, weight, rows, parts, ceil_div(outputs, PANEL),
+             [=](i64 row, i64 part, i64 panel, float* sums) {
+                 T* to = out + (row * parts + part) * stride + panel * PANEL;
+                 for (i64 i = 0; i < std::min<i64>(PANEL, outputs - panel * PANEL); ++i)
+                     to[i] = narrow<T>(sums[i]);
+             });
 }
 
 // The (row, expert) choices that fall to this rank, sorted by expert.
@@ -118,50 +129,42 @@ struct Dispatch {
     i64 following(size_t group) const { return groups[(group + 1) % groups.size()].expert; }
 };
 
-// out[row] = the sum, over this rank's experts, of their weighted outputs rounded to multiples of
-// `grid`. Such sums are exact in float64, so their order does not matter.
-template <class T>
-void experts(double* out, const T* x, const int32_t* ids, const float* shares, const char* gate_up,
-             const char* down, i64 rows, i64 top_k, i64 first, i64 held, i64 width, i64 inner,
-             double grid) {
-    const Dispatch dispatch(ids, shares, rows, top_k, first, held);
-    const i64 choices = dispatch.rows.size();
-    const Operand<T>* operand = as_operand<struct Inputs>(x, rows, width);
-    T* hidden = workspace<T, struct Hidden>(choices * inner);
-
-    const i64 up_panels = ceil_div(inner, GATED), up_lines = lines_of<T>(width);
-    auto up_panel = [=](i64 expert, i64 panel) {
-        return gate_up + (expert * up_panels + panel) * up_lines * LINE;
-    };
-    pool().run(dispatch.groups.size() * up_panels, [&](i64 task) {
-        const i64 index = task / up_panels, panel = task % up_panels;
+template <class W, class T>
+void experts_up(T* hidden, const T* x, const Dispatch& dispatch, const Panels weight, i64 rows,
+                i64 inner, float limit) {
+    const Operand<W>* operand = as_operand<Inputs, W>(x, rows, weight.inputs);
+    const i64 panels = ceil_div(inner, GATED);
+    pool().run(dispatch.groups.size() * panels, [&](i64 task) {
+        const i64 index = task / panels, panel = task % panels;
         const auto& group = dispatch.groups[index];
-        const char* next = panel + 1 < up_panels ? up_panel(group.expert, panel + 1)
-                                                 : up_panel(dispatch.following(index), 0);
-        multiply_panel<T>(
-            group.count, [&](i64 i) { return operand + dispatch.rows[group.first + i] * width; },
-            up_panel(group.expert, panel), up_lines, next, [&](i64 i, float* sums) {
+        const i64 mine = group.expert * panels + panel;
+        multiply_panel<W>(
+            group.count,
+            [&](i64 i) { return operand + dispatch.rows[group.first + i] * weight.inputs; }, weight,
+            mine, panel + 1 < panels ? mine + 1 : dispatch.following(index) * panels,
+            [&](i64 i, float* sums) {
                 T* to = hidden + (group.first + i) * inner + panel * GATED;
-                store_gated(to, sums, inner - panel * GATED);
+                store_gated(to, sums, inner - panel * GATED, limit);
             });
     });
+}
 
-    const Operand<T>* activated = as_operand<struct Activated>(hidden, choices, inner);
-    const i64 panels = ceil_div(width, PANEL), lines = lines_of<T>(inner);
-    auto down_panel = [=](i64 expert, i64 panel) {
-        return down + (expert * panels + panel) * lines * LINE;
-    };
+template <class W, class T>
+void experts_down(double* out, const T* hidden, const Dispatch& dispatch, const Panels weight,
+                  i64 rows, i64 width, double grid) {
+    const i64 inner = weight.inputs, panels = ceil_div(width, PANEL);
+    const Operand<W>* activated = as_operand<Activated, W>(hidden, dispatch.rows.size(), inner);
     const double rounder = 0x1.8p52 * grid;
     pool().run(panels, [&](i64 panel) {
-        double* totals = workspace<double, struct Totals>(rows * PANEL);
+        double* totals = workspace<double, Totals>(rows * PANEL);
         std::fill_n(totals, rows * PANEL, 0.0);
         for (size_t index = 0; index < dispatch.groups.size(); ++index) {
             const auto& group = dispatch.groups[index];
             const bool last = index + 1 == dispatch.groups.size();
-            multiply_panel<T>(
-                group.count, [&](i64 i) { return activated + (group.first + i) * inner; },
-                down_panel(group.expert, panel), lines,
-                down_panel(dispatch.following(index), panel + last), [&](i64 i, float* sums) {
+            multiply_panel<W>(
+                group.count, [&](i64 i) { return activated + (group.first + i) * inner; }, weight,
+                group.expert * panels + panel, dispatch.following(index) * panels + panel + last,
+                [&](i64 i, float* sums) {
                     double* total = totals + dispatch.rows[group.first + i] * PANEL;
                     const float share = dispatch.weights[group.first + i];
                     for (int c = 0; c < PANEL; ++c)
@@ -171,5 +174,24 @@ void experts(double* out, const T* x, const int32_t* ids, const float* shares, c
         const i64 count = std::min<i64>(PANEL, width - panel * PANEL);
         for (i64 row = 0; row < rows; ++row)
             std::copy_n(totals + row * PANEL, count, out + row * width + panel * PANEL);
+    });
+}
+
+// out[row] = the sum, over this rank's experts, of their weighted outputs rounded to multiples of
+// `grid`. Such sums are exact in float64, so their order does not matter.
+template <class T>
+void experts(double* out, const T* x, const int32_t* ids, const float* shares, i64 rows, i64 top_k,
+             i64 first, i64 held, float limit, double grid,
+             const char* gate_up, i64 width, i64 up_bits, i64 up_group, i64 up_bytes,
+             const char* down, i64 inner, i64 down_bits, i64 down_group, i64 down_bytes) {
+    const Dispatch dispatch(ids, shares, rows, top_k, first, held);
+    T* hidden = workspace<T, Hidden>(dispatch.rows.size() * inner);
+    with_weights<T>(up_bits, [&](auto type) {
+        const Panels weight{gate_up, width, up_bits, up_group, up_bytes};
+        experts_up<decltype(type)>(hidden, x, dispatch, weight, rows, inner, limit);
+    });
+    with_weights<T>(down_bits, [&](auto type) {
+        const Panels weight{down, inner, down_bits, down_group, down_bytes};
+        experts_down<decltype(type)>(out, hidden, dispatch, weight, rows, width, grid);
     });
 }

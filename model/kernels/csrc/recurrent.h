@@ -7,18 +7,11 @@
 
 #include "half.h"
 #include "rowwise.h"
+#include "walks.h"
 
 constexpr int VECTORS = 2;
 constexpr int COLUMNS = VECTORS * LANES;
 constexpr int MOST_TAPS = 16;
-
-// These two mirror the columns of `Scan.walks` and `Scan.stops`.
-struct Walk {
-    int32_t first_row, stage, first_stop;
-};
-struct Stop {
-    int32_t end, state, stage, rounds;
-};
 
 struct Shape {
     i64 key_heads, key_dim, heads, value_dim;
@@ -28,14 +21,6 @@ struct Shape {
     // A mixed row is queries, keys, values, then each head's decay and each head's rate.
     i64 mixed() const { return channels() + 2 * heads; }
 };
-
-// ln(1 + e^x) = max(x, 0) + 2 atanh(s), with s <= 1/3. libm's would vary between hosts.
-INLINE Floats softplus(Floats x) {
-    const Floats y = exponential(x > 0 ? -x : x), s = y / (y + 2.0f);
-    Floats series = {};
-    UNROLL for (int odd = 15; odd > 0; odd -= 2) series = madd(series, s * s, splat(2.0f / odd));
-    return madd(series, s, x > 0 ? x : Floats{});
-}
 
 inline void gates(float* out, const float* in, const float* log_decay, const float* step_bias,
                   i64 heads, bool delta) {

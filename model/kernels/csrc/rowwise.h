@@ -95,11 +95,15 @@ inline void keep_best_groups(float* choice, i64 experts, i64 groups, i64 kept) {
             std::fill_n(choice + group * size, size, -INFINITE);
 }
 
-// With `bias`: sigmoid scores, chosen by score + bias. Without: a softmax.
+// See `Routing`.
 inline void route(int32_t* ids, float* shares, const float* logits, const float* bias,
-                  const int32_t* positions, i64 rows, i64 experts, i64 top_k, i64 groups,
-                  i64 kept_groups, bool normalize, float scale) {
+                  const int32_t* table, const int32_t* tokens, const int32_t* positions, i64 rows,
+                  i64 experts, i64 top_k, i64 groups, i64 kept_groups, bool rooted, bool normalize,
+                  float scale) {
     auto exp = [](float x) { return exponential(splat(x))[0]; };
+    auto score_of = [=](float x) {
+        return rooted ? std::sqrt(softplus(splat(x))[0]) : 1.0f / (1.0f + exp(-x));
+    };
     for_rows(rows, [=](i64 row) {
         int32_t* id = ids + row * top_k;
         float* share = shares + row * top_k;
@@ -110,11 +114,14 @@ inline void route(int32_t* ids, float* shares, const float* logits, const float*
             return;
         }
         float divisor = 1;
-        if (bias) {
+        if (table) {
+            std::copy_n(table + tokens[row] * top_k, top_k, id);
+            for (i64 k = 0; k < top_k; ++k) share[k] = score_of(logit[id[k]]);
+        } else if (bias) {
             float* score = workspace<float, struct Score>(2 * experts);
             float* choice = score + experts;
             for (i64 e = 0; e < experts; ++e) {
-                score[e] = 1.0f / (1.0f + exp(-logit[e]));
+                score[e] = score_of(logit[e]);
                 choice[e] = score[e] + bias[e];
             }
             if (kept_groups < groups) keep_best_groups(choice, experts, groups, kept_groups);

@@ -127,6 +127,14 @@ INLINE Floats exponential(Floats x) {
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 
+// ln(1 + e^x) = max(x, 0) + 2 atanh(s), with s <= 1/3. libm's would vary between hosts.
+INLINE Floats softplus(Floats x) {
+    const Floats y = exponential(x > 0 ? -x : x), s = y / (y + 2.0f);
+    Floats series = {};
+    UNROLL for (int odd = 15; odd > 0; odd -= 2) series = madd(series, s * s, splat(2.0f / odd));
+    return madd(series, s, x > 0 ? x : Floats{});
+}
+
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
 // Calls body(integral_constant<int, count>) for a run-time count in 1..MOST.

@@ -60,7 +60,7 @@ def rotate_and_store(
 
 
 @triton.jit
-def _merge(
+def merge(
     top: tl.tensor, weight: tl.tensor, total: tl.tensor,
     its_top: tl.tensor, its_weight: tl.tensor, its_total: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
@@ -71,7 +71,7 @@ def _merge(
 
 
 @triton.jit
-def _normalised(weight: tl.tensor, total: tl.tensor) -> tl.tensor:
+def normalised(weight: tl.tensor, total: tl.tensor) -> tl.tensor:
     """A masked row has no weight, and gets zeros."""
     return total * (1.0 / tl.where(weight == 0, 1.0, weight))[:, None]
 
@@ -132,10 +132,10 @@ def attend(
             tl.store(part + LANES, its_top, live)
             tl.store(part + LANES + 1, its_weight, live)
         else:
-            top, weight, total = _merge(top, weight, total, its_top, its_weight, its_total)
+            top, weight, total = merge(top, weight, total, its_top, its_weight, its_total)
     if splits == 1:
         to = out + place[:, None] * DIM + d[None, :]
-        tl.store(to, _normalised(weight, total), live[:, None] & (d < DIM)[None, :])
+        tl.store(to, normalised(weight, total), live[:, None] & (d < DIM)[None, :])
 
 
 @triton.jit(do_not_specialize=["segments"])
@@ -153,5 +153,5 @@ def merge_segments(
         part = parts + (place * segments + segment) * (LANES + 4)
         its_top, its_weight = tl.load(part + LANES), tl.load(part + LANES + 1)
         its_total = tl.load(part[:, None] + d)
-        top, weight, total = _merge(top, weight, total, its_top, its_weight, its_total)
-    tl.store(out + place[:, None] * DIM + d, _normalised(weight, total), d < DIM)
+        top, weight, total = merge(top, weight, total, its_top, its_weight, its_total)
+    tl.store(out + place[:, None] * DIM + d, normalised(weight, total), d < DIM)

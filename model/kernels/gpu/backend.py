@@ -10,6 +10,8 @@ from torch import Tensor
 from collectives.experts import GRID
 from model.batch import SPAN_ROWS, Batch, Rows, Scan, Verdicts
 from model.kernels.gpu import attention, products, recurrent, rowwise
+from model.kernels.gpu.grids import blocks_of, lanes_for
+from model.kernels.gpu.latent_backend import TritonLatent
 from model.kernels.reference import Kernels
 from model.kernels.types import Experts, Heads, KVCache, Matrix, Norm, Recurrence, Routing, States
 
@@ -18,14 +20,6 @@ SPLIT_ROWS = 16
 SPLIT_PROGRAMS = 512
 # Without fusion, an expression rounds the same way in whichever kernel it stands.
 OPTIONS = {"enable_fp_fusion": False}
-
-
-def _blocks(count: int, size: Any) -> int:
-    return -(-count // int(size))
-
-
-def _lanes(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 class TritonKernels(Kernels):
@@ -40,6 +34,7 @@ class TritonKernels(Kernels):
         # Three stages of these tiles fit the 99 KB of shared memory of the smallest Ampere cards.
         self._depth = 128 if dtype is torch.bfloat16 else 32
         self._keys = 64 if dtype is torch.bfloat16 else 16
+        self.latent = TritonLatent(dtype, self.launch, self._interpreted)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         kernel[grid](*arguments, **options, **OPTIONS)
@@ -50,28 +45,51 @@ class TritonKernels(Kernels):
     def add_norm(self, stream: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
         count, width = stream.shape
         out = self._new(count, width)
-        arguments = (out, stream, delta, norm.weight, float(scale), norm.eps, width, _lanes(width))
+        arguments = (
+            out,
+            stream,
+            delta,
+            norm.weight,
+            float(scale),
+            norm.eps,
+            width,
+            lanes_for(width),
+        )
         self.launch(rowwise.add_norm, (count,), *arguments)
         return out
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._product(x, matrix, gated=False)
+    def linear(self, x: Tensor, matrix: Matrix, name: str = "linear") -> Tensor:
+        out = self._new(x.shape[0], matrix.width, dtype=torch.float32)
+        part: Matrix | None = matrix
+        while part:
+            self._product(out[:, None, matrix.width - part.width :], x, part)
+            part = part.after
+        return out
 
     def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._product(x, matrix, gated=True)
-
-    def _tiling(self, outputs: int, inputs: int, gated: bool) -> tuple[int, tuple[int, ...]]:
-        """The number of column tiles, and the arguments that every product ends with."""
-        tiles = _blocks(outputs * (1 + gated), products.TILE_COLUMNS)
-        return tiles, (outputs, inputs, gated, self._depth, self._interpreted)
-
-    def _product(self, x: Tensor, matrix: Matrix, gated: bool) -> Tensor:
-        count = x.shape[0]
-        out = self._new(count, matrix.outputs, dtype=None if gated else torch.float32)
-        tiles, sizes = self._tiling(matrix.outputs, matrix.inputs, gated)
-        grid = (_blocks(count, products.TILE_ROWS), tiles)
-        self.launch(products.product, grid, out, x, matrix.data, matrix.bias, count, *sizes)
+        out = self._new(x.shape[0], matrix.outputs)
+        self._product(out[:, None], x, matrix, gated=True)
         return out
+
+    def diagonal(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        self._product(out, x, matrix)
+
+    def _tiling(self, matrix: Matrix, gated: bool) -> tuple[int, tuple[object, ...]]:
+        """The number of column tiles, and the arguments that every product ends with."""
+        form, limit = matrix.format, None if math.isinf(matrix.limit) else matrix.limit
+        return blocks_of(matrix.outputs * (1 + gated), products.TILE_COLUMNS), (
+            matrix.outputs, matrix.inputs, gated, limit, *form, matrix.data.shape[-1],
+            form.scales_at(matrix.inputs), min(self._depth, form.group or self._depth),
+            self._interpreted,
+        )  # fmt: skip
+
+    def _product(self, out: Tensor, x: Tensor, matrix: Matrix, gated: bool = False) -> None:
+        count, blocks, _ = out.shape
+        tiles, sizes = self._tiling(matrix, gated)
+        self.launch(
+            products.product, (blocks_of(count, products.TILE_ROWS), tiles, blocks), out, x,
+            matrix.data, matrix.bias, count, blocks, out.stride(0) // blocks, *sizes,
+        )  # fmt: skip
 
     def experts(self, x: Tensor, ids: Tensor, shares: Tensor, experts: Experts) -> Tensor:
         (count, top_k), first, held = ids.shape, experts.held.start, len(experts.held)
@@ -83,21 +101,22 @@ class TritonKernels(Kernels):
             (hidden, x, experts.gate_up, True),
             (y, hidden, experts.down, False),
         ):
-            tiles, shape = self._tiling(out.shape[1], source.shape[1], gated)
+            tiles, shape = self._tiling(weights, gated)
             self.launch(
-                products.expert_product, (tiles, min(held, count * top_k)), out, source, weights,
-                lists, sizes, count, held, _lanes(held), top_k if gated else 1, *shape,
+                products.expert_product, (tiles, min(held, count * top_k)), out, source,
+                weights.data, lists, sizes, count, held, lanes_for(held),
+                top_k if gated else 1, *shape,
             )  # fmt: skip
         total = self._new(count, experts.width, dtype=torch.float64)
         self.launch(
-            products.combine, (count, _blocks(experts.width, products.COMBINE_COLUMNS)),
-            total, y, ids, shares, first, held, experts.width, top_k, _lanes(top_k), GRID,
+            products.combine, (count, blocks_of(experts.width, products.COMBINE_COLUMNS)),
+            total, y, ids, shares, first, held, experts.width, top_k, lanes_for(top_k), GRID,
         )  # fmt: skip
         return total
 
     def gate(self, x: Tensor, gates: Tensor) -> Tensor:
         count, width = x.shape
-        self.launch(rowwise.gate, (count,), x, gates, width, gates.shape[1], _lanes(width))
+        self.launch(rowwise.gate, (count,), x, gates, width, gates.shape[1], lanes_for(width))
         return x
 
     def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
@@ -105,7 +124,7 @@ class TritonKernels(Kernels):
         out = self._new(count, width)
         self.launch(
             rowwise.gated_norm, (count, width // size), out, x, row, norm.weight, norm.eps, width,
-            row.shape[1], size, _lanes(size), gate_first, num_warps=1 if size <= 256 else 4,
+            row.shape[1], size, lanes_for(size), gate_first, num_warps=1 if size <= 256 else 4,
         )  # fmt: skip
         return out
 
@@ -115,14 +134,14 @@ class TritonKernels(Kernels):
         # Padding is on no walk, and every rank must find the same bytes in it.
         out = self._new(count, layer.values, dtype=torch.float32).zero_()
         walks, sequences = (scan.walks, scan.sources, scan.counts, scan.stops), len(scan.counts)
-        sizes = (*layer.sizes, _lanes(layer.key_dim))
+        sizes = (*layer.sizes, lanes_for(layer.key_dim))
         self.launch(
-            recurrent.convolve, (sequences, _blocks(channels, layer.key_dim) + 1), mixed, x,
+            recurrent.convolve, (sequences, blocks_of(channels, layer.key_dim) + 1), mixed, x,
             states.windows, layer.taps, layer.bias, layer.log_decay, layer.step_bias, *walks,
-            stride, width, *sizes, _lanes(layer.heads), layer.skip is None,
+            stride, width, *sizes, lanes_for(layer.heads), layer.skip is None,
         )  # fmt: skip
         self.launch(
-            recurrent.scan, (sequences, layer.heads, _blocks(layer.value_dim, recurrent.COLUMNS)),
+            recurrent.scan, (sequences, layer.heads, blocks_of(layer.value_dim, recurrent.COLUMNS)),
             out, mixed, states.h, states.stages, layer.skip, *walks, *sizes, num_warps=1,
         )  # fmt: skip
         return out
@@ -130,24 +149,24 @@ class TritonKernels(Kernels):
     def attention(
         self, qkv: Tensor, rows: Rows, heads: Heads, norms: tuple[Norm, Norm] | None, cache: KVCache
     ) -> Tensor:
-        count, lanes = qkv.shape[0], max(_lanes(heads.dim), 16)
+        count, lanes = qkv.shape[0], max(lanes_for(heads.dim), 16)
         q, out = (self._new(count, heads.queries * heads.dim) for _ in range(2))
         sizes = (heads.queries, heads.kv, heads.dim, lanes, cache.block_size)
         self.launch(
             attention.rotate_and_store,
-            (count, _blocks(heads.queries + 2 * heads.kv, attention.HEAD_LANES)),
+            (count, blocks_of(heads.queries + 2 * heads.kv, attention.HEAD_LANES)),
             q, cache.keys, cache.values, qkv, cache.rotary,
             *([norm.weight for norm in norms] if norms else (None, None)),
             rows.positions, rows.slots, norms[0].eps if norms else 0.0, *sizes, heads.rotary_dim,
         )  # fmt: skip
-        spans, segments = rows.spans.shape[0], _blocks(len(cache.rotary), attention.SEGMENT)
+        spans, segments = rows.spans.shape[0], blocks_of(len(cache.rotary), attention.SEGMENT)
         splits = 1
         if count <= SPLIT_ROWS:
-            splits = min(segments, _blocks(SPLIT_PROGRAMS, spans * heads.kv))
+            splits = min(segments, blocks_of(SPLIT_PROGRAMS, spans * heads.kv))
         parts = self._new(
             count if splits > 1 else 1, heads.queries, segments, lanes + 4, dtype=torch.float32
         )
-        tiles = _blocks(min(count, SPAN_ROWS) * heads.queries // heads.kv, attention.QUERIES)
+        tiles = blocks_of(min(count, SPAN_ROWS) * heads.queries // heads.kv, attention.QUERIES)
         self.launch(
             attention.attend, (spans, heads.kv, tiles * splits), out, parts, q, cache.keys,
             cache.values, rows.positions, rows.tables, rows.blocks, rows.spans,
@@ -168,22 +187,23 @@ class TritonKernels(Kernels):
         ids = self._new(count, top_k, dtype=torch.int32)
         shares = self._new(count, top_k, dtype=torch.float32)
         self.launch(
-            rowwise.route, (count,), ids, shares, logits, routing.bias, rows.positions,
-            float(routing.scale), groups, size, routing.kept_groups, top_k, routing.normalize,
-            _lanes(groups), _lanes(size), _lanes(top_k), num_warps=1,
+            rowwise.route, (count,), ids, shares, logits, routing.bias, routing.table, rows.tokens,
+            rows.positions, float(routing.scale), groups, size, routing.kept_groups,
+            routing.rooted, top_k, routing.normalize,
+            lanes_for(groups), lanes_for(size), lanes_for(top_k), num_warps=1,
         )  # fmt: skip
         return ids, shares
 
     def best(self, logits: Tensor, first_id: int) -> Tensor:
         count, width = logits.shape
-        keys = self._new(count, _blocks(width, rowwise.LOGIT_LANES), dtype=torch.int64)
+        keys = self._new(count, blocks_of(width, rowwise.LOGIT_LANES), dtype=torch.int64)
         self.launch(rowwise.best, tuple(keys.shape), keys, logits, first_id, width)
         return keys.amax(1)
 
     def fingerprint(self, stream: Tensor) -> Tensor:
         count, width = stream.shape
         out = self._new(count, dtype=torch.int64)
-        self.launch(rowwise.fingerprint, (count,), out, stream, width, _lanes(width))
+        self.launch(rowwise.fingerprint, (count,), out, stream, width, lanes_for(width))
         return out
 
     def judge(self, picks: Tensor, batch: Batch) -> Verdicts:

@@ -22,12 +22,40 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, WIDEN: tl.constexpr) -> tl
 
 
 @triton.jit
+def _expanded(
+    rows: tl.tensor, inputs: tl.tensor, there: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
+    """Codes, exactly. In a half's bits each is its value times a power of two."""
+    byte = tl.load(rows + inputs // (8 // BITS), there, 0).to(tl.int32)
+    if BITS == 8:
+        half = tl.where(byte & 0x7F == 0x7F, 0x7E00, (byte & 0x7F) << 7 | (byte & 0x80) << 8)
+    else:
+        code = byte >> (inputs % 2 * 4)
+        half = (code & 7) << 9 | (code & 8) << 12
+    value = half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    return value * (256.0 if BITS == 8 else 16384.0)
+
+
+@triton.jit
+def _scales(at: tl.tensor, group: tl.tensor, there: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    if BITS == 8:
+        scales = tl.load(at.to(tl.pointer_type(tl.float32)) + group, there, 0.0)
+    else:
+        scales = (tl.load(at + group, there, 0).to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return scales
+
+
+@triton.jit
 def _tile(
     x: tl.tensor, rows: tl.tensor, live: tl.tensor, weight: tl.tensor, tile: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr,
-    WIDEN: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
+    BITS: tl.constexpr, GROUP: tl.constexpr, ROW: tl.constexpr, SCALES_AT: tl.constexpr,
+    DEPTH: tl.constexpr, WIDEN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """One tile of outputs, and their columns. A gated tile alternates gate and up, and halves."""
+    """One tile of outputs, and their columns. A gated tile alternates gate and up, and halves.
+
+    The weight's rows are ROW elements apart. If it is quantised, DEPTH divides GROUP.
+    """
     lanes = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     if GATED:
         wanted, sources = lanes // 2 < OUTPUTS, lanes // 2 + lanes % 2 * OUTPUTS
@@ -35,15 +63,23 @@ def _tile(
         wanted, sources = lanes < OUTPUTS, lanes
     depth = tl.arange(0, DEPTH)
     left = x + rows.to(tl.int64)[:, None] * INPUTS + depth[None, :]
-    right = weight + sources.to(tl.int64)[None, :] * INPUTS + depth[:, None]
+    right = weight + sources.to(tl.int64)[None, :] * ROW
     total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     for first in range(0, INPUTS, DEPTH):
         inside = first + depth < INPUTS
         a = tl.load(left + first, live[:, None] & inside[None, :], 0.0)
-        b = tl.load(right + first, wanted[None, :] & inside[:, None], 0.0)
-        total = dot(a, b, total, WIDEN)
+        there = wanted[None, :] & inside[:, None]
+        if BITS:
+            b = _expanded(right, first + depth[:, None], there, BITS).to(a.dtype)
+            scales = _scales(right + SCALES_AT, first // GROUP, wanted[None, :], BITS)
+            total += dot(a, b, tl.zeros_like(total), WIDEN) * scales
+        else:
+            total = dot(a, tl.load(right + depth[:, None] + first, there, 0.0), total, WIDEN)
     if GATED:
         gate, up = tl.split(tl.reshape(total, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
+        if LIMIT is not None:
+            gate = tl.where(gate > LIMIT, LIMIT, gate)
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
         result = gate * tl.sigmoid(gate) * up
         columns = tile * (TILE_COLUMNS // 2) + tl.arange(0, TILE_COLUMNS // 2)
     else:
@@ -54,18 +90,24 @@ def _tile(
 @triton.jit(do_not_specialize=["count"])
 def product(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, count: int,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr,
-    WIDEN: tl.constexpr,
+    BLOCKS: tl.constexpr, STRIDE: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
+    BITS: tl.constexpr, GROUP: tl.constexpr, ROW: tl.constexpr, SCALES_AT: tl.constexpr,
+    DEPTH: tl.constexpr, WIDEN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: (row tiles, column tiles)."""
+    """Grid: (row tiles, column tiles, diagonal blocks). A block's outputs are STRIDE apart."""
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     live = rows < count
+    if BLOCKS > 1:
+        rows = rows * BLOCKS + tl.program_id(2)
+        weight += tl.program_id(2).to(tl.int64) * (OUTPUTS * ROW)
     y, columns = _tile(
-        x, rows, live, weight, tl.program_id(1), OUTPUTS, INPUTS, GATED, DEPTH, WIDEN
-    )
+        x, rows, live, weight, tl.program_id(1),
+        OUTPUTS, INPUTS, GATED, LIMIT, BITS, GROUP, ROW, SCALES_AT, DEPTH, WIDEN,
+    )  # fmt: skip
     if bias is not None:
         y += tl.load(bias + columns, columns < OUTPUTS, 0.0)[None, :]
-    places = out + rows.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
+    places = out + rows.to(tl.int64)[:, None] * STRIDE + columns[None, :]
     tl.store(places, y, live[:, None] & (columns < OUTPUTS)[None, :])
 
 
@@ -89,22 +131,23 @@ def dispatch(
 def expert_product(
     out: tl.tensor, x: tl.tensor, weights: tl.tensor, lists: tl.tensor, sizes: tl.tensor,
     count: int, held: int, HELD_LANES: tl.constexpr, CHOICES_PER_ROW: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr,
-    WIDEN: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
+    BITS: tl.constexpr, GROUP: tl.constexpr, ROW: tl.constexpr, SCALES_AT: tl.constexpr,
+    DEPTH: tl.constexpr, WIDEN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (column tiles, the most experts that can be in use). Writes one row for each choice."""
     experts = tl.arange(0, HELD_LANES)
     all_sizes = tl.load(sizes + experts, experts < held, 0)
     this = (all_sizes > 0) & (tl.cumsum((all_sizes > 0).to(tl.int32), 0) == tl.program_id(1) + 1)
     expert, size = tl.sum(tl.where(this, experts, 0), 0), tl.sum(tl.where(this, all_sizes, 0), 0)
-    weight = weights + expert.to(tl.int64) * (OUTPUTS * INPUTS * (2 if GATED else 1))
+    weight = weights + expert.to(tl.int64) * (OUTPUTS * ROW * (2 if GATED else 1))
     for start in range(0, size, TILE_ROWS):
         places = start + tl.arange(0, TILE_ROWS)
         live = places < size
         choices = tl.load(lists + expert * count + places, live, 0)
         y, columns = _tile(
             x, choices // CHOICES_PER_ROW, live, weight, tl.program_id(0),
-            OUTPUTS, INPUTS, GATED, DEPTH, WIDEN,
+            OUTPUTS, INPUTS, GATED, LIMIT, BITS, GROUP, ROW, SCALES_AT, DEPTH, WIDEN,
         )  # fmt: skip
         to = out + choices.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
         tl.store(to, y, live[:, None] & (columns < OUTPUTS)[None, :])

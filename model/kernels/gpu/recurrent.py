@@ -7,6 +7,8 @@ would use the tensor cores, but its bits would depend on where chunks begin.
 import triton
 import triton.language as tl
 
+from model.kernels.gpu.rowwise import softplus
+
 ROWS = tl.constexpr(16)
 COLUMNS = tl.constexpr(16)
 
@@ -20,13 +22,7 @@ def _gates(
     head = tl.arange(0, LANES)[None, :]
     there = live & (head < HEADS)
     raw = tl.load(x + head, there, 0.0) + tl.load(step_bias + head, head < HEADS, 0.0)
-    # ln(1 + y) = 2 atanh(y / (2 + y)), which keeps its precision where y is tiny.
-    y = tl.exp(-tl.abs(raw))
-    s = y / (y + 2.0)
-    series = tl.zeros_like(s)
-    for term in tl.static_range(8):
-        series = series * (s * s) + 2.0 / (15 - 2 * term)
-    step = series * s + tl.where(raw > 0, raw, 0.0)
+    step = softplus(raw)
     tl.store(out + head, tl.exp(step * tl.load(log_decay + head, head < HEADS, 0.0)), there)
     if DELTA:
         step = tl.sigmoid(tl.load(x + HEADS + head, there, 0.0))
@@ -47,8 +43,8 @@ def convolve(
     count = tl.load(counts + sequence)
     if count == 0:
         return
-    first = tl.load(walks + 3 * sequence).to(tl.int64)
-    stops += 4 * tl.load(walks + 3 * sequence + 2)
+    first = tl.load(walks + 4 * sequence).to(tl.int64)
+    stops += 4 * tl.load(walks + 4 * sequence + 2)
     end = tl.load(stops + 4 * (count - 1))
     if tile == tl.num_programs(1) - 1:
         for begin in range(first, end, ROWS):
@@ -124,12 +120,12 @@ def scan(
     source = tl.load(sources + sequence).to(tl.int64)
     h = tl.load(states + source * size + at, there, 0.0).to(tl.float32)
     if stages is not None:
-        staged = tl.load(walks + 3 * sequence + 1)
+        staged = tl.load(walks + 4 * sequence + 1)
         if staged >= 0:
             h = tl.load(stages + staged * size + at, there, 0.0)
 
-    first = tl.load(walks + 3 * sequence)
-    stops += 4 * tl.load(walks + 3 * sequence + 2)
+    first = tl.load(walks + 4 * sequence)
+    stops += 4 * tl.load(walks + 4 * sequence + 2)
     query_at, place = head // (HEADS // KEY_HEADS) * KEY_DIM + d, head * VALUE_DIM + column
     for index in range(count):
         end = tl.load(stops + 4 * index)

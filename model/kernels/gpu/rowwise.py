@@ -56,6 +56,17 @@ def gated_norm(
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    # ln(1 + y) = 2 atanh(y / (2 + y)), which keeps its precision where y is tiny.
+    y = tl.exp(-tl.abs(x))
+    s = y / (y + 2.0)
+    series = tl.zeros_like(s)
+    for term in tl.static_range(8):
+        series = series * (s * s) + 2.0 / (15 - 2 * term)
+    return series * s + tl.where(x > 0, x, 0.0)
+
+
+@triton.jit
 def _first_largest(values: tl.tensor, free: tl.tensor, names: tl.tensor) -> tl.tensor:
     """The lowest name among the free places that hold the largest value."""
     top = tl.max(tl.where(free, values, float("-inf")))
@@ -79,8 +90,9 @@ def _in_best_groups(
 
 @triton.jit
 def route(
-    ids: tl.tensor, shares: tl.tensor, logits: tl.tensor, bias: tl.tensor, positions: tl.tensor,
-    scale: float, GROUPS: tl.constexpr, SIZE: tl.constexpr, KEPT: tl.constexpr,
+    ids: tl.tensor, shares: tl.tensor, logits: tl.tensor, bias: tl.tensor, table: tl.tensor,
+    tokens: tl.tensor, positions: tl.tensor, scale: float,
+    GROUPS: tl.constexpr, SIZE: tl.constexpr, KEPT: tl.constexpr, ROOTED: tl.constexpr,
     TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, GROUP_LANES: tl.constexpr,
     SIZE_LANES: tl.constexpr, SLOT_LANES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -89,8 +101,11 @@ def route(
     expert, free = group * SIZE + member, (group < GROUPS) & (member < SIZE)
     score = tl.load(logits + row * (GROUPS * SIZE) + expert, free, 0.0)
     choice = score
-    if bias is not None:
+    if ROOTED:
+        score = tl.sqrt(softplus(score))
+    elif bias is not None or table is not None:
         score = tl.sigmoid(score)
+    if bias is not None:
         choice = score + tl.load(bias + expert, free, 0.0)
     # A NaN is chosen, so that it reaches the output and fails the row.
     choice = tl.where(choice == choice, choice, float("inf"))
@@ -100,12 +115,15 @@ def route(
     slots = tl.arange(0, SLOT_LANES)
     chosen, share = tl.zeros((SLOT_LANES,), tl.int32), tl.zeros((SLOT_LANES,), tl.float32)
     for slot in range(TOP_K):
-        winner = _first_largest(choice, free, expert)
+        if table is None:
+            winner = _first_largest(choice, free, expert)
+        else:
+            winner = tl.load(table + tl.load(tokens + row) * TOP_K + slot)
         its_score = tl.sum(tl.where(free & (expert == winner), score, 0.0))
         chosen = tl.where(slots == slot, winner, chosen)
         share = tl.where(slots == slot, its_score, share)
         free &= expert != winner
-    if bias is None:
+    if bias is None and table is None:
         share = tl.where(slots < TOP_K, share, float("-inf"))
         top = tl.max(share, 0)
         share = tl.exp(share - top)

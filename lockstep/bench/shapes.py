@@ -1,0 +1,35 @@
+"""Published models' widths, with fewer layers and experts. The rest are transformers' defaults."""
+
+from typing import Any
+
+SHAPES: dict[str, dict[str, Any]] = {
+    # DeepSeek-V3.
+    "deepseek_v3": {
+        "num_hidden_layers": 4, "first_k_dense_replace": 0, "n_routed_experts": 12, "n_group": 3,
+        "topk_group": 2, "num_mtp_layers": 0,
+    },
+    # DeepSeek-V4-Flash.
+    "deepseek_v4": {
+        "num_hidden_layers": 6, "compress_ratios": [0, 0, 4, 128, 4, 128], "n_routed_experts": 12,
+        "num_nextn_predict_layers": 0,
+    },
+    # GLM-4.5-Air.
+    "glm4_moe": {
+        "num_hidden_layers": 6, "head_dim": 128, "n_routed_experts": 16, "attention_bias": True,
+        "num_mtp_layers": 0,
+    },
+    # Granite-4.0-H-Tiny.
+    "granitemoehybrid": {
+        "intermediate_size": 512, "tie_word_embeddings": True, "max_position_embeddings": 32768,
+        "vocab_size": 100352, "hidden_size": 1536, "num_hidden_layers": 10,
+        "num_attention_heads": 12, "num_key_value_heads": 4, "num_local_experts": 32,
+        "num_experts_per_tok": 6, "mamba_n_heads": 48, "mamba_d_state": 128,
+        "layer_types": [*["linear_attention"] * 5, "full_attention", *["linear_attention"] * 4],
+    },
+    # Qwen3.5-35B-A3B.
+    "qwen3_5_moe_text": {"num_hidden_layers": 12, "num_experts": 16},
+    # Qwen3-30B-A3B.
+    "qwen3_moe": {"num_hidden_layers": 12, "head_dim": 128, "num_experts": 16},
+    # Qwen3-Next-80B-A3B.
+    "qwen3_next": {"num_hidden_layers": 12, "num_experts": 20},
+}  # fmt: skip

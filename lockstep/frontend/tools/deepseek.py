@@ -1,0 +1,61 @@
+"""DeepSeek-V3: a name and JSON between special tokens. Before 3.1 the JSON is also fenced."""
+
+import json
+import re
+from collections.abc import Callable
+
+import msgspec
+
+from lockstep.frontend.constraints import json_rule, literal
+from lockstep.frontend.tools.format import Call, Format, Schemas
+
+OPEN, CLOSE, BEGIN, END, SEPARATOR = (
+    f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")
+    for name in ("calls begin", "calls end", "call begin", "call end", "sep")
+)
+FENCED = re.compile(r"([^\n]*)\n```json\n(.*)\n```\s*", re.DOTALL)
+
+
+class DeepSeek(Format):
+    """It reads both forms, whichever it writes."""
+
+    openers = (OPEN,)
+    markup = (OPEN, CLOSE, BEGIN, END, SEPARATOR)
+
+    def __init__(self, fenced: bool) -> None:
+        self._fenced = fenced
+
+    def read(self, text: str, schemas: Schemas) -> list[Call]:
+        *closed, rest = text.split(END)
+        if BEGIN in rest or CLOSE not in rest:
+            raise ValueError("the calls are not closed")
+        calls = []
+        for call in closed:
+            name, _, arguments = call.partition(BEGIN)[2].partition(SEPARATOR)
+            if fenced := FENCED.fullmatch(arguments):
+                name, arguments = fenced.groups()
+            calls.append(Call(name, msgspec.json.decode(arguments, type=dict[str, object])))
+        return calls
+
+    def write(self, calls: list[Call]) -> str:
+        parts = []
+        for call in calls:
+            first, second, last = self._around(call.name)
+            arguments = json.dumps(call.arguments, ensure_ascii=False)
+            parts.append(f"{BEGIN}{first}{SEPARATOR}{second}{arguments}{last}{END}")
+        return OPEN + ("\n" * self._fenced).join(parts) + CLOSE
+
+    def grammar(self, schemas: Schemas, several: bool, token: Callable[[str], str]) -> str:
+        opening, closing, begin, end, separator = map(token, self.markup)
+        calls, rules = [], []
+        for number, (name, schema) in enumerate(schemas.items()):
+            first, second, last = (literal(text) if text else "" for text in self._around(name))
+            calls.append(f"{begin} {first} {separator} {second} tool{number} {last} {end}")
+            rules.append(f"tool{number}: {json_rule(schema)}")
+        more = '("\\n"? call)*' if several else ""
+        start = f"start: {opening} call {more} {closing}"
+        return "\n".join([start, "call: " + " | ".join(calls), *rules])
+
+    def _around(self, name: str) -> tuple[str, str, str]:
+        """The text before the separator, after it, and after the arguments."""
+        return ("function", f"{name}\n```json\n", "\n```") if self._fenced else (name, "", "")

@@ -1,0 +1,54 @@
+// From rows of weights to panels.
+#pragma once
+
+#include "panel.h"
+#include "pool.h"
+
+// A gated panel has 32 gate columns, then their 32 up columns.
+constexpr int GATED = PANEL / 2;
+
+// Packs `weight` [outputs, inputs] into `out`; with `up`, packs the two as gated panels.
+template <class T>
+void pack(char* out, const T* weight, const T* up, i64 outputs, i64 inputs) {
+    const i64 lines = lines_of<T>(inputs), width = up ? GATED : PANEL;
+    pool().run(ceil_div(outputs, width), [&](i64 panel) {
+        uint32_t* words = reinterpret_cast<uint32_t*>(out + panel * lines * LINE);
+        for (i64 first = 0; first < lines; first += 16)
+            for (int column = 0; column < PANEL; ++column) {
+                const i64 output = panel * width + column % width;
+                const T* row = (column < width ? weight : up) + output * inputs;
+                for (i64 line = first; line < std::min(first + 16, lines); ++line)
+                    words[line * PANEL + column] =
+                        output < outputs ? load<uint32_t>(row + line * (4 / sizeof(T))) : 0;
+            }
+    });
+}
+
+// The same for rows of codes, whose scales begin at `scales_at`.
+inline void pack_coded(char* out, const char* weight, const char* up, i64 outputs, i64 inputs,
+                       i64 bits, i64 group, i64 row_bytes, i64 scales_at) {
+    const i64 width = up ? GATED : PANEL, size = bits == 8 ? Fp8::SCALE_BYTES : Fp4::SCALE_BYTES;
+    pool().run(ceil_div(outputs, width), [&](i64 panel) {
+        char* to = out + panel * PANEL * row_bytes;
+        std::memset(to, 0, PANEL * row_bytes);
+        for (i64 first = 0; first < inputs; first += group) {
+            const i64 lines = std::min(group, inputs - first) * bits / 8;
+            char* codes = to + PANEL * size;
+            for (int column = 0; column < PANEL; ++column) {
+                const i64 output = panel * width + column % width;
+                if (output >= outputs) continue;
+                const char* row = (column < width ? weight : up) + output * row_bytes;
+                std::memcpy(to + column * size, row + scales_at + first / group * size, size);
+                bool invalid = false;
+                for (i64 line = 0; line < lines; ++line) {
+                    const char code = row[first * bits / 8 + line];
+                    codes[line * PANEL + column] = code;
+                    invalid |= (code & 0x7f) == 0x7f;
+                }
+                // E4M3's NaN would expand to a number, so its scale carries it.
+                if (invalid && bits == 8) store(to + column * size, NAN);
+            }
+            to = codes + lines * PANEL;
+        }
+    });
+}

@@ -1,0 +1,221 @@
+"""The operations of DeepSeek's families in plain torch, which the tuned back ends override.
+
+Their attention is latent: all heads share each cached row, as both key and value. These
+definitions read positions back to the host. A row's tensors may be slices of wider ones.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from model.batch import Rows, Scan
+from model.kernels.types import Norm
+
+EVERY = 2**31 - 1
+# These bound a card's working memory: the indexer's scores that exist at once, and the rows up to
+# which attention shares a row's keys out between programs.
+INDEX_SCORES = 1 << 25
+SPLIT_ROWS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """Rotary embedding of a head's last values: of neighbours if `paired`, else of two halves."""
+
+    frequencies: Tensor
+    magnitude: float
+    paired: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Pages:
+    """An entry for every `ratio` positions, in the block that holds the last of them."""
+
+    entries: Tensor  # [(blocks + 1) * entries in a block, dim]
+    ratio: int
+    block_size: int
+    positions: int  # The most that a sequence has.
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    fresh: Tensor  # [rows, dim], of this step
+    rings: Tensor  # [states, size, dim]: position p is at p mod size
+
+
+@dataclass(frozen=True, slots=True)
+class Compressor:
+    """An input row is values, then their scores. If those are twice as wide as an entry, it pools
+    the first halves of the group before with the second halves of its own."""
+
+    bias: Tensor  # [ratio, values]
+    norm: Norm
+    turn: Turn
+
+
+@dataclass(frozen=True, slots=True)
+class Connection:
+    """Reads one row from n streams. Unless it has only n outputs, it also sets how the next
+    layer's output and the streams will be mixed into the new streams."""
+
+    streams: int
+    projection: Tensor  # [n or 2n + n * n, n * width]
+    base: Tensor
+    scales: Tensor  # For reading, for writing, and for mixing.
+    rounds: int
+    eps: float
+
+
+class Latent:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def turn(
+        self,
+        out: Tensor,
+        x: Tensor,
+        norm: Norm | None,
+        turn: Turn | None,
+        rows: Rows,
+        sign: int = 1,
+    ) -> None:
+        """Normalise and rotate `x` into `out`. Both are [rows, heads, dim], and may be one."""
+        out.copy_(_finished(x.float(), norm, turn, sign * rows.positions[:, None]))
+
+    def keep(self, rings: Tensor, x: Tensor, scan: Scan) -> None:
+        """At each of the scan's stops, store a ring of the sequence's last rows."""
+        stops = scan.stops.tolist()
+        columns = (scan.walks.tolist(), scan.sources.tolist(), scan.counts.tolist())
+        for (first, _, stop, position), source, count in zip(*columns, strict=True):
+            ring, shift = rings[source].clone(), position - first
+            for end, state, _, _ in stops[stop : stop + count]:
+                for row in range(first, end):
+                    ring[(row + shift) % len(ring)] = x[row]
+                first = end
+                if state >= 0:
+                    rings[state] = ring
+
+    def compress(
+        self, x: Tensor, rings: Tensor, compressor: Compressor, pages: Pages, rows: Rows
+    ) -> None:
+        """Cache an entry for each row that ends a group: its group's values, weighed by score."""
+        ratio, span, dim = pages.ratio, rings.shape[1], pages.entries.shape[1]
+        for row, position in enumerate(rows.positions.tolist()):
+            if position < 0 or (position + 1) % ratio:
+                continue
+            values, scores = _recent(Window(x, rings), rows, row, span).chunk(2, 1)
+            scores = scores + compressor.bias.repeat(span // ratio, 1)
+            if span > ratio:
+                values, scores = (
+                    torch.cat([part[:ratio, :dim], part[ratio:, dim:]]) for part in (values, scores)
+                )
+            began = rows.positions[row] + 1 - ratio
+            entry = _finished(
+                (values * scores.softmax(0)).sum(0), compressor.norm, compressor.turn, began
+            )
+            pages.entries[_places(pages, rows, row)[-1]] = entry.to(self.dtype)
+
+    def choose(self, out: Tensor, q: Tensor, weights: Tensor, pages: Pages, rows: Rows) -> None:
+        """List in order each row's best entries, by the heads' weighted, rectified scores."""
+        for row in range(len(q)):
+            entries = pages.entries[_places(pages, rows, row)].float()
+            scores = (entries @ q[row].float().T).relu() @ weights[row]
+            best = scores.sort(descending=True, stable=True).indices[: out.shape[1]]
+            out[row, : len(best)] = best.sort().values
+
+    def attend(
+        self,
+        out: Tensor,
+        q: Tensor,
+        scale: float,
+        rows: Rows,
+        pages: Pages | None,
+        reach: int = EVERY,
+        chosen: Tensor | None = None,
+        window: Window | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        """Over the window, and the `chosen` entries or the last `reach`. `out` may be narrower than
+        `q`, and a sink is one more score, without a value."""
+        out.zero_()
+        for row, position in enumerate(rows.positions.tolist()):
+            if position < 0:
+                continue
+            parts = []
+            if window:
+                parts.append(_recent(window, rows, row, min(position + 1, window.rings.shape[1])))
+            if pages:
+                places = _places(pages, rows, row)
+                places = places[-reach:] if chosen is None else places[chosen[row, : len(places)]]
+                parts.append(pages.entries[places])
+            keys = torch.cat(parts).float()
+            scores = q[row].float() @ keys.T * scale
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None]], 1)
+            out[row] = scores.softmax(1)[:, : len(keys)] @ keys[:, : out.shape[2]]
+
+    def connect(
+        self,
+        out: Tensor,
+        stream: Tensor,
+        delta: Tensor | None,
+        mix: Tensor,
+        connection: Connection,
+        norm: Norm,
+    ) -> None:
+        """Mix `delta` into the streams as `mix` says, read a row from them, and set `mix` anew."""
+        n, eps, scales = connection.streams, connection.eps, connection.scales
+        streams = stream.view(len(stream), n, -1)
+        if delta is not None:
+            carried = mix[:, n:].unflatten(1, (n, n)).transpose(1, 2) @ streams
+            streams.copy_(mix[:, :n, None] * delta.float()[:, None] + carried)
+        raw = stream @ connection.projection.T * _inverse_rms(stream, norm.eps)
+        read = (raw[:, :n] * scales[0] + connection.base[:n]).sigmoid() + eps
+        row = (read[:, :, None] * streams).sum(1)
+        out.copy_(row * _inverse_rms(row, norm.eps) * norm.weight)
+        if raw.shape[1] == n:
+            return
+        mix[:, :n] = 2 * (raw[:, n : 2 * n] * scales[1] + connection.base[n : 2 * n]).sigmoid()
+        logits = raw[:, 2 * n :] * scales[2] + connection.base[2 * n :]
+        matrix = logits.unflatten(1, (n, n)).softmax(2) + eps
+        for axis in [1, *[2, 1] * (connection.rounds - 1)]:
+            matrix = matrix / (matrix.sum(axis, keepdim=True) + eps)
+        mix[:, n:] = matrix.flatten(1)
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def _finished(x: Tensor, norm: Norm | None, turn: Turn | None, positions: Tensor) -> Tensor:
+    if norm:
+        x = x * _inverse_rms(x, norm.eps) * norm.weight
+    if not turn:
+        return x
+    half = len(turn.frequencies)
+    angles = (positions[..., None].float() * turn.frequencies).double()
+    cos, sin = angles.cos().float() * turn.magnitude, angles.sin().float() * turn.magnitude
+    rest, turned = x.split([x.shape[-1] - 2 * half, 2 * half], -1)
+    axis = -1 if turn.paired else -2
+    a, b = turned.unflatten(-1, (half, 2) if turn.paired else (2, half)).unbind(axis)
+    return torch.cat(
+        [rest, torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)], -1
+    )
+
+
+def _recent(window: Window, rows: Rows, row: int, count: int) -> Tensor:
+    """The `count` rows that end with this one."""
+    assert rows.scan
+    owner = rows.owners[row]
+    first, _, _, start = rows.scan.walks[owner].tolist()
+    ring = window.rings[rows.scan.sources[owner]]
+    return torch.cat([ring.roll(-start, 0), window.fresh[first : row + 1]])[-count:]
+
+
+def _places(pages: Pages, rows: Rows, row: int) -> Tensor:
+    """Where the entries are that are complete at this row."""
+    ratio, size = pages.ratio, pages.block_size
+    count = (int(rows.positions[row]) + 1) // ratio
+    last = torch.arange(count, device=rows.blocks.device) * ratio + ratio - 1
+    return rows.blocks[rows.tables[row] + last // size] * -(-size // ratio) + last % size // ratio

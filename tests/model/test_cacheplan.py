@@ -1,0 +1,113 @@
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from model import cacheplan
+from model.cacheplan import CacheShape, allocate_layer, plan_cache
+from model.config import read_config
+from model.mixers import Pools
+from model.survey import survey
+from ranks.options import Options
+from ranks.preflight.case import Case, Sizes
+from ranks.preflight.room import empty_card, held
+
+CPU = torch.device("cpu")
+MILLION = 1 << 20
+SMALL = CacheShape(3, (0, 4, 128), head_dim=32, index_dim=16, model_limit=4096)
+FLASH = CacheShape(43, (0, 0, *[4, 128] * 20, 4), 512, 128, MILLION)
+
+
+def total(shape, context):
+    return sum(buffer.bytes for buffer in plan_cache(shape, context))
+
+
+def test_the_known_totals():
+    assert total(SMALL, 128) == 66_624
+    assert total(FLASH, MILLION) == 7_232_045_056
+
+
+def test_each_buffer_of_a_short_context():
+    bf16, f32 = torch.bfloat16, torch.float32
+    assert plan_cache(SMALL, 7) == [
+        (0, "window KV", (7, 32), bf16, None),
+        (1, "window KV", (7, 32), bf16, None),
+        (1, "compressed KV", (1, 32), bf16, None),
+        (1, "compressor values", (1, 8, 64), f32, 0),
+        (1, "compressor scores", (1, 8, 64), f32, -math.inf),
+        (1, "indexer KV", (1, 16), bf16, None),
+        (1, "indexer values", (1, 8, 32), f32, 0),
+        (1, "indexer scores", (1, 8, 32), f32, -math.inf),
+        (2, "window KV", (7, 32), bf16, None),
+        (2, "compressor values", (1, 128, 32), f32, 0),
+        (2, "compressor scores", (1, 128, 32), f32, -math.inf),
+    ]
+
+
+def allocate(blocks):
+    return allocate_layer(SMALL, 1, Pools(blocks, 128, 128, states=1), CPU)
+
+
+@pytest.mark.parametrize(
+    ("action", "error", "place"),
+    [
+        (lambda: plan_cache(SMALL, 0), "EmptyContext", (None, None)),
+        (lambda: plan_cache(SMALL, 4097), "ContextTooLong", (None, None)),
+        (lambda: replace(SMALL, window=64), "WrongWindow", (None, None)),
+        (lambda: replace(SMALL, layers=4), "WrongRatioCount", (None, None)),
+        (lambda: replace(SMALL, ratios=(0, 4, 8)), "WrongRatio", (2, None)),
+        (lambda: total(replace(SMALL, model_limit=2**60), 2**60), "TooLarge", (1, "compressed KV")),
+        (lambda: allocate(2**60), "TooLarge", (1, "compressed KV")),
+        (lambda: allocate(2**50), "AllocationFailed", (1, "compressed KV")),
+    ],
+)
+def test_each_error_has_its_type_and_names_its_place(action, error, place):
+    with pytest.raises(getattr(cacheplan, error)) as caught:
+        action()
+    assert (caught.value.layer, caught.value.buffer) == place
+    assert all(str(part) in str(caught.value) for part in place if part is not None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error"),
+    [
+        ({"compress_ratios": [0, 4]}, "WrongRatioCount"),
+        ({"compress_ratios": [0, 4, 128, 4]}, "WrongRatioCount"),
+        ({"compress_ratios": [0, 4, 128, 0], "num_nextn_predict_layers": 0}, "WrongRatioCount"),
+        ({"compress_ratios": [0, 2, 128]}, "WrongRatio"),
+        ({"compress_rate_hca": 64}, "WrongRatio"),
+        ({"sliding_window": 256}, "WrongWindow"),
+    ],
+)
+def test_a_config_meets_the_same_errors(tmp_path, changes, error):
+    fields = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128]} | changes
+    with pytest.raises(getattr(cacheplan, error)):
+        surveyed(tmp_path, **fields)
+
+
+def surveyed(folder, **fields):
+    (folder / "config.json").write_text(json.dumps({"model_type": "deepseek_v4"} | fields))
+    return survey(folder, read_config(folder, 1), None, "triton", torch.bfloat16, "off")
+
+
+def test_the_preflight_counts_what_the_cache_plan_does(tmp_path):
+    model = surveyed(tmp_path, num_hidden_layers=43, compress_ratios=[*FLASH.ratios, 0])
+    case = Case(model, Options(), (empty_card(1),))
+    assert Sizes(case, 1, MILLION).sequence_bytes == 7_232_045_056
+
+
+def test_a_million_tokens_cost_only_their_initialised_state():
+    pools, before = Pools(MILLION // 128, 128, MILLION, states=1), held(CPU)
+    caches = [allocate_layer(FLASH, layer, pools, CPU) for layer in range(FLASH.layers)]
+    initialised = sum(b.bytes for b in plan_cache(FLASH, MILLION) if b.initial is not None)
+    assert held(CPU) - before < initialised + (4 << 20) < 20 << 20
+
+    windows, (compressed, indexer) = caches[2]
+    entries = compressed.pages.entries
+    assert entries.untyped_storage().data_ptr() == windows.data_ptr()
+    assert entries.data_ptr() == windows.data_ptr() + windows.nbytes
+    for stream in (compressed, indexer):
+        values, scores = stream.rings.chunk(2, 2)
+        assert not values.any() and scores.isneginf().all()
