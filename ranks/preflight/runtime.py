@@ -3,13 +3,14 @@
 Pools are exact. These are bounds, which `lockstep bench --suite memory` holds against real peaks.
 """
 
+from model.kernels.memory import HUGE_PAGE, SLAB
 from ranks.graphs import graph_sizes
 from ranks.hostpicks import LOGIT_ROWS
 from ranks.preflight.case import Sizes
 
 MIB = 1 << 20
 # On a CPU: code that has yet to be paged in, the layers' objects, and what malloc keeps.
-GROWTH_BYTES = 48 * MIB
+GROWTH_BYTES = 96 * MIB
 CPU_PEER_BYTES = 1 * MIB
 # On rank 0's host: a token in the grammars' tables, one in a request, a prompt token's
 # log-probabilities, and a block in the prefix cache.
@@ -42,8 +43,11 @@ def _on_cpu(sizes: Sizes, rank: int) -> dict[str, int]:
     thread = 8 * model.panel * sizes.rows + 32 * sizes.length
     # Matrices are packed before the arena exists.
     packing = model.packing_bytes - sizes.rows * _buffered_row(sizes)
+    slabbed = model.weights(rank, case.world) + sizes.states.count * case.state_bytes
     parts = {
         "process": room.process + GROWTH_BYTES,
+        # A slab may end in a huge page that is barely used, and is at least half full on average.
+        "huge_pages": HUGE_PAGE * (1 + 2 * slabbed // SLAB) * (model.back_end == "native"),
         "communicator": CPU_PEER_BYTES * case.world * (case.world > 1),
         "workspace": sizes.rows * row + room.threads * thread,
         "temporaries": max(_temporaries(sizes, sizes.rows), packing),
