@@ -104,7 +104,7 @@ class Checkpoint:
         scale = short if short in self else f"{prefix}.weight_scale_inv"
         if kind in FP8:
             bits, codes = 8, self.read(name, (outputs, inputs), kinds=FP8)
-        elif kind in FP4_PAIRS and scale in self and inputs % 2 == 0:
+        elif kind in FP4_PAIRS and scale in self and inputs % FP4_BLOCK[1] == 0:
             bits, codes = 4, self.read(name, (outputs, inputs // 2), kinds=FP4_PAIRS)
             block = FP4_BLOCK
         else:

@@ -68,12 +68,13 @@ def against_limit(model: str, client: Client, threads: int, runs: int) -> list[s
         ("decode", "limit"): lambda: bandwidth() / read,
     }
     ours, limit = interleaved(trials, runs).values()
+    # The best that memory gave in any run: a slow probe must not flatter the share.
     cells = (
         f"{weights / 1e9:.2f}",
         f"{read / 1e9:.2f}",
-        cell([rate * read / 1e9 for rate in limit]),
+        f"{max(limit) * read / 1e9:.1f}",
         cell(ours),
-        cell(ratios(ours, limit), 2),
+        cell([rate / max(limit) for rate in ours], 2),
     )
     return [
         "| Weights, GB | Read for a token, GB | Memory, GB/s | Tokens/s | Share of the limit |",

@@ -17,11 +17,11 @@ ROWWISE = {
     "gated": operands.gated,
     "add_norm": operands.add_norm,
     "add_norm of a sum": partial(operands.add_norm, wide=True),
-    "linear in three formats": partial(operands.linear, outputs=70, formats=(8, 0, 4)),
+    "linear in three formats": partial(operands.linear, outputs=70, inputs=96, formats=(8, 0, 4)),
     "gated in FP8, with a limit": partial(operands.gated, bits=8, limit=0.5),
     "diagonal": operands.diagonal,
     "diagonal in FP8": partial(operands.diagonal, bits=8),
-    "quantised experts": partial(operands.experts, formats=(4, 4, 8), limit=0.5),
+    "quantised experts": partial(operands.experts, width=64, formats=(4, 4, 8), limit=0.5),
     "gate": operands.gate,
     "one gate for a row": partial(operands.gate, count=1),
     "norm, then gate": operands.gated_norm,
@@ -117,9 +117,9 @@ class KernelContract:
 
     def test_every_code_expands_to_its_value(self, ops):
         codes = torch.arange(256, dtype=torch.uint8)
-        fp8 = Weight.coded(codes[:, None].repeat(1, 2), torch.ones(256, 1), Format(8, 32))
-        fp4 = Weight.coded(codes[:, None], torch.full((256, 1), 128), Format(4, 32))
-        x = torch.eye(2, dtype=ops.dtype, device=ops.device)
+        fp8 = Weight.coded(codes[:, None].repeat(1, 32), torch.ones(256, 1), Format(8, 32))
+        fp4 = Weight.coded(codes[:, None].repeat(1, 16), torch.full((256, 1), 128), Format(4, 32))
+        x = torch.eye(2, 32, dtype=ops.dtype, device=ops.device)
         e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
         wanted = torch.stack([e2m1.repeat(16), e2m1.repeat_interleave(16)]) * 2
         assert ops.linear(x, ops.pack(fp4)).cpu().equal(wanted)

@@ -1,7 +1,7 @@
 // Weights of 8 and 4 bits, and how their codes become floats.
 //
-// Shifting a code into a half's bits gives its value times a power of two, subnormals included.
-// That power is folded into the scale.
+// A line of a panel holds STEP inputs of each column. `expand` takes two vectors' worth of columns
+// of one line, and calls use(input, first, second) for each of those inputs in turn.
 #pragma once
 
 #include "half.h"
@@ -32,17 +32,59 @@ INLINE void widen_halves(Pairs halves, Floats& first, Floats& second) {
 #endif
 }
 
-// E4M3, with a float32 scale for each group of inputs.
+// E4M3, with a float32 scale for each group of inputs. Shifted into a half's bits, a code is its
+// value over 256, subnormals included.
 struct Fp8 {
-    static constexpr int PER_BYTE = 1, SCALE_BYTES = 4;
+    static constexpr int STEP = 1, COLUMN_BYTES = 1, SCALE_BYTES = 4;
 
     static INLINE Floats scales(const char* from) { return load<Floats>(from) * 0x1p8f; }
-    static INLINE Pairs halves(Pairs bytes, int) { return (bytes << 7) & int16_t(0xbf80); }
+
+    template <class Use>
+    static INLINE void expand(const char* at, const Use& use) {
+        Floats first, second;
+        widen_halves((spread(at) << 7) & int16_t(0xbf80), first, second);
+        use(0, first, second);
+    }
 };
 
-// E2M1, the lower half of a byte first, with an E8M0 scale for each group of inputs.
+// The low and the high bytes of E2M1's values as bf16.
+alignas(16) constexpr uint8_t E2M1[2][16] = {
+    {0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0, 0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0},
+    {0, 0x3f, 0x3f, 0x3f, 0x40, 0x40, 0x40, 0x40, 0x80, 0xbf, 0xbf, 0xbf, 0xc0, 0xc0, 0xc0, 0xc0},
+};
+
+// From a code in each byte to pairs of bf16: those of the first, and of the last, 8 of each 16.
+INLINE void look_up(Words codes, Words (&pairs)[2]) {
+#if defined(__AVX512F__)
+    auto part = [=](int half) {
+        const __m512i table = _mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(E2M1[half]));
+        return _mm512_shuffle_epi8(table, (__m512i)codes);
+    };
+    pairs[0] = (Words)_mm512_unpacklo_epi8(part(0), part(1));
+    pairs[1] = (Words)_mm512_unpackhi_epi8(part(0), part(1));
+#elif defined(__AVX2__)
+    auto part = [=](int half) {
+        const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(E2M1[half]));
+        return _mm256_shuffle_epi8(table, (__m256i)codes);
+    };
+    pairs[0] = (Words)_mm256_unpacklo_epi8(part(0), part(1));
+    pairs[1] = (Words)_mm256_unpackhi_epi8(part(0), part(1));
+#else
+    uint8_t bytes[16], values[32];
+    store(bytes, codes);
+    for (int i = 0; i < 32; ++i) values[i] = E2M1[i % 2][bytes[i / 2]];
+    std::memcpy(pairs, values, sizeof values);
+#endif
+}
+
+// E2M1, with an E8M0 scale for each group of inputs.
 struct Fp4 {
-    static constexpr int PER_BYTE = 2, SCALE_BYTES = 1;
+    static constexpr int STEP = 8, COLUMN_BYTES = 4, SCALE_BYTES = 1;
+
+    // The byte of a line that holds a column's input, in the half that `input / 4` names.
+    static INLINE int place(int column, int input) {
+        return column / 4 * 16 + input % 4 / 2 * 8 + column % 4 * 2 + input % 2;
+    }
 
     static INLINE Floats scales(const char* from) {
         Words exponents;
@@ -53,10 +95,21 @@ struct Fp4 {
 #else
         for (int lane = 0; lane < LANES; ++lane) exponents[lane] = uint8_t(from[lane]);
 #endif
-        return (Floats)(exponents << 23) * 0x1p14f;
+        return (Floats)(exponents << 23);
     }
-    static INLINE Pairs halves(Pairs bytes, int which) {
-        return (which ? bytes << 5 : (bytes << 12) >> 3) & int16_t(0x8e00);
+
+    template <class Use>
+    static INLINE void expand(const char* at, const Use& use) {
+        UNROLL for (int half = 0; half < 2; ++half) {
+            Words a[2], b[2];
+            look_up(load<Words>(at) >> 4 * half & 0x0f0f0f0f, a);
+            look_up(load<Words>(at + sizeof(Words)) >> 4 * half & 0x0f0f0f0f, b);
+            UNROLL for (int pair = 0; pair < 2; ++pair) {
+                const int input = 4 * half + 2 * pair;
+                use(input, (Floats)(a[pair] << 16), (Floats)(b[pair] << 16));
+                use(input + 1, (Floats)(a[pair] & 0xffff0000u), (Floats)(b[pair] & 0xffff0000u));
+            }
+        }
     }
 };
 

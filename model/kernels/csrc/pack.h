@@ -24,7 +24,27 @@ void pack(char* out, const T* weight, const T* up, i64 outputs, i64 inputs) {
     });
 }
 
-// The same for rows of codes, whose scales begin at `scales_at`.
+// Each writes `count` bytes of one column. This one says whether all were numbers.
+inline bool pack_fp8(char* lines, const char* from, i64 count, int column) {
+    bool invalid = false;
+    for (i64 i = 0; i < count; ++i) {
+        lines[i * PANEL + column] = from[i];
+        invalid |= (from[i] & 0x7f) == 0x7f;
+    }
+    return !invalid;
+}
+
+// In a checkpoint, the lower half of a byte comes first.
+inline void pack_fp4(char* lines, const char* from, i64 count, int column) {
+    for (i64 i = 0; i < count; i += Fp4::COLUMN_BYTES) {
+        const uint32_t codes = load<uint32_t>(from + i);
+        UNROLL for (int input = 0; input < 4; ++input)
+            lines[i * PANEL + Fp4::place(column, input)] =
+                (codes >> 4 * input & 0x0f) | (codes >> (4 * input + 12) & 0xf0);
+    }
+}
+
+// The same as `pack` for rows of codes, whose scales begin at `scales_at`.
 inline void pack_coded(char* out, const char* weight, const char* up, i64 outputs, i64 inputs,
                        i64 bits, i64 group, i64 row_bytes, i64 scales_at) {
     const i64 width = up ? GATED : PANEL, size = bits == 8 ? Fp8::SCALE_BYTES : Fp4::SCALE_BYTES;
@@ -32,23 +52,19 @@ inline void pack_coded(char* out, const char* weight, const char* up, i64 output
         char* to = out + panel * PANEL * row_bytes;
         std::memset(to, 0, PANEL * row_bytes);
         for (i64 first = 0; first < inputs; first += group) {
-            const i64 lines = std::min(group, inputs - first) * bits / 8;
+            const i64 count = std::min(group, inputs - first) * bits / 8;
             char* codes = to + PANEL * size;
             for (int column = 0; column < PANEL; ++column) {
                 const i64 output = panel * width + column % width;
                 if (output >= outputs) continue;
                 const char* row = (column < width ? weight : up) + output * row_bytes;
                 std::memcpy(to + column * size, row + scales_at + first / group * size, size);
-                bool invalid = false;
-                for (i64 line = 0; line < lines; ++line) {
-                    const char code = row[first * bits / 8 + line];
-                    codes[line * PANEL + column] = code;
-                    invalid |= (code & 0x7f) == 0x7f;
-                }
+                const char* from = row + first * bits / 8;
+                if (bits == 4) pack_fp4(codes, from, count, column);
                 // E4M3's NaN would expand to a number, so its scale carries it.
-                if (invalid && bits == 8) store(to + column * size, NAN);
+                else if (!pack_fp8(codes, from, count, column)) store(to + column * size, NAN);
             }
-            to = codes + lines * PANEL;
+            to = codes + count * PANEL;
         }
     });
 }

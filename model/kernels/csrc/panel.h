@@ -4,7 +4,7 @@
 // input or a pair of bf16 inputs. Every output is one chain of multiply-adds in input order, so
 // its bits do not depend on how many rows or columns are computed beside it.
 //
-// A panel of codes has, for each group of inputs, the 64 columns' scales and then lines of 64 bytes.
+// A panel of codes has, for each group of inputs, the 64 columns' scales and then their lines.
 #pragma once
 
 #include <algorithm>
@@ -109,41 +109,45 @@ void pass(const Operand<T>* const* inputs, const char* panel, i64 lines, int col
         UNROLL for (int v = 0; v < V; ++v) store(out[r] + column + v * LANES, sums[r][v]);
 }
 
-// The same for codes. Each weight is expanded and scaled before it is used, in every pass.
+// The same for codes, which every pass expands. Each group's sum is scaled, and joins the total.
 template <class W, int R, int V>
 void coded_pass(const float* const* inputs, const char* panel, const Panels shape, int column,
                 const char* next, float (*out)[PANEL]) {
-    Floats sums[R][V] = {};
+    constexpr int WIDTH = PANEL * W::COLUMN_BYTES;
     const float* rows[R];
-    UNROLL for (int r = 0; r < R; ++r) rows[r] = inputs[r];
+    UNROLL for (int r = 0; r < R; ++r) {
+        rows[r] = inputs[r];
+        std::fill_n(out[r] + column, V * LANES, 0.0f);
+    }
     const char *at = panel, *end = panel + PANEL * shape.row_bytes;
     for (i64 first = 0; first < shape.inputs; first += shape.group) {
-        const char* ahead = at + AHEAD_LINES * LINE;
+        const char *scales = at, *ahead = at + AHEAD_LINES * LINE;
         if (ahead >= end) ahead = next + (ahead - end);
-        Floats scales[V];
-        UNROLL for (int v = 0; v < V; ++v)
-            scales[v] = W::scales(at + (column + v * LANES) * W::SCALE_BYTES);
         UNROLL for (int line = 0; line < W::SCALE_BYTES; ++line, at += PANEL, ahead += PANEL)
             __builtin_prefetch(ahead);
+        Floats sums[R][V] = {};
         const i64 last = std::min(first + shape.group, shape.inputs);
-        for (i64 input = first; input < last; input += W::PER_BYTE, at += PANEL, ahead += PANEL) {
-            __builtin_prefetch(ahead);
-            UNROLL for (int which = 0; which < W::PER_BYTE; ++which)
-                UNROLL for (int v = 0; v < V; v += 2) {
-                    Floats a, b;
-                    widen_halves(W::halves(spread(at + column + v * LANES), which), a, b);
-                    a *= scales[v];
-                    b *= scales[v + 1];
+        for (i64 input = first; input < last; input += W::STEP, at += WIDTH, ahead += WIDTH) {
+            UNROLL for (int part = 0; part < WIDTH; part += 64) __builtin_prefetch(ahead + part);
+            UNROLL for (int v = 0; v < V; v += 2) {
+                auto use = [&](int offset, Floats a, Floats b) __attribute__((always_inline)) {
                     UNROLL for (int r = 0; r < R; ++r) {
-                        const Floats x = splat(rows[r][input + which]);
+                        const Floats x = splat(rows[r][input + offset]);
                         sums[r][v] = madd(a, x, sums[r][v]);
                         sums[r][v + 1] = madd(b, x, sums[r][v + 1]);
                     }
-                }
+                };
+                W::expand(at + (column + v * LANES) * W::COLUMN_BYTES, use);
+            }
+        }
+        UNROLL for (int v = 0; v < V; ++v) {
+            const Floats scale = W::scales(scales + (column + v * LANES) * W::SCALE_BYTES);
+            UNROLL for (int r = 0; r < R; ++r) {
+                float* total = out[r] + column + v * LANES;
+                store(total, madd(sums[r][v], scale, load<Floats>(total)));
+            }
         }
     }
-    UNROLL for (int r = 0; r < R; ++r)
-        UNROLL for (int v = 0; v < V; ++v) store(out[r] + column + v * LANES, sums[r][v]);
 }
 
 // Calls finish(row, sums) with a panel's 64 sums for each of `count` rows, read from input(row).
