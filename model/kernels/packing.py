@@ -96,13 +96,14 @@ class Packer:
 
     def _allocate(self, count: int, rows: int, inputs: int, form: Format) -> Tensor:
         rows += -rows % self.panel
+        if self.panel > 1 and inputs % 2 and (form.bits or self.dtype is torch.bfloat16):
+            kind, cure = ("FP8", "--kernels torch") if form.bits else ("bf16", "--dtype float32")
+            raise ModelError(
+                f"The native kernels take {kind} inputs in pairs, but a matrix has {inputs}. "
+                f"Use {cure}."
+            )
         if form.bits:
             return self.empty(count, rows, form.row_bytes(inputs), dtype=torch.uint8)
-        if self.panel > 1 and inputs * self.dtype.itemsize % 4:
-            raise ModelError(
-                f"The native kernels take bf16 inputs in pairs, but a matrix has {inputs}. "
-                "Use --dtype float32."
-            )
         return self.empty(count, rows, inputs, dtype=self.dtype)
 
     def _lay_out(self, data: Tensor, *weights: list[Weight]) -> None:

@@ -7,6 +7,7 @@ from model.kernels.choose import choose_kernels
 from ranks.graphs import GraphedStep
 from scheduler.request import Request, Sampling
 from tests.support.checkpoints import assert_agrees
+from tests.support.hub import quantised
 from tests.support.kernel_contract import KernelContract
 from tests.support.rig import Answer, Rig, alone, prompt, varied, workload
 
@@ -39,6 +40,13 @@ def test_replayed_drafts_give_the_bits_of_eager_steps_alone(hybrid, h_dtype):
     options = {"device": "cuda", "ssm_h_dtype": h_dtype}
     rig = varied(hybrid, "bfloat16", "four drafts, replayed", **options)
     assert rig.bits(workload()) == alone(str(hybrid), "bfloat16", enforce_eager=True, **options)
+
+
+@pytest.mark.parametrize("name", ["v3", "v4"])
+def test_quantised_weights_give_the_logits_of_their_expansion(request, name, tmp_path):
+    hub, plain = quantised(request.getfixturevalue(name), tmp_path, 32)
+    requests = [Request("r", prompt(135), 10)]
+    assert_agrees(plain, requests, Rig(hub, device="cuda").run(requests), tolerance=1e-3)
 
 
 def test_prompt_scores_ignore_graphs_and_chunks(tiny):

@@ -1,7 +1,11 @@
 import pytest
 
 from lockstep.bench.client import BenchError, Stream, _rate
+from lockstep.bench.limit import bytes_read
+from lockstep.bench.synthetic import write_random
+from tests.support import checkpoints
 from tests.support.processes import LOCKSTEP, Command
+from tests.support.rig import Rig, plain_tokens
 
 
 def test_the_rate_counts_only_the_time_when_all_streams_decode():
@@ -26,3 +30,17 @@ def test_bench_reports_every_workload(granite):
         assert all(float(row[2].split()[0]) > 0 and row[3] == "not run" for row in rows)
         assert "GB resident" in run.output
         assert run.output.count("| Sampled |") == run.output.count("| JSON schema |") == 2
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "qwen3_next"])
+def test_a_random_checkpoint_is_served_and_its_bytes_are_counted(family, tmp_path):
+    fields = checkpoints.COMMON | checkpoints.FAMILIES[family] | {"model_type": family}
+    reads = []
+    for fp8 in (False, True):
+        (folder := tmp_path / str(fp8)).mkdir()
+        write_random(folder, fields, fp8)
+        assert len(set(plain_tokens(folder, [5, 6, 7], 8))) > 1
+        weights, read = bytes_read(folder)
+        assert read < weights == Rig(folder, kernels="torch").plan.terms(0).weights
+        reads.append(read)
+    assert reads[1] < 0.9 * reads[0]

@@ -3,7 +3,9 @@ import re
 import pytest
 from transformers import AutoTokenizer
 
-from lockstep.arguments import build_parser, options_from
+from lockstep.arguments import TOOL_FORMATS, build_parser, options_from
+from lockstep.frontend.tools import FORMATS, USUAL_FORMATS
+from model.families import FAMILIES
 from ranks.options import Drill
 from tests.support.processes import LOCKSTEP, Command
 from tests.support.rig import plain_tokens
@@ -17,6 +19,11 @@ def test_vllms_names_mean_the_same():
     theirs = options("m --max-model-len 9 --max-num-seqs 3 --max-num-batched-tokens 5")
     assert theirs == options("m --max-seq-len 9 --max-batch-size 3 --max-prefill-tokens 5")
     assert (theirs.max_seq_len, theirs.max_batch_size, theirs.max_prefill_tokens) == (9, 3, 5)
+
+
+def test_every_tool_format_can_be_named_and_every_family_has_one():
+    assert set(TOOL_FORMATS) == FORMATS.keys() >= set(USUAL_FORMATS.values())
+    assert USUAL_FORMATS.keys() == FAMILIES.keys()
 
 
 def test_sizes_and_drills_are_parsed():

@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from model.kernels.choose import choose_kernels
+from scheduler.request import Request
+from tests.support.checkpoints import assert_agrees
 from tests.support.kernel_contract import KernelContract
+from tests.support.rig import Rig, prompt
 
 pytest.importorskip("triton", minversion="3.7")
 pytestmark = [
@@ -25,3 +28,12 @@ class TestInterpreted(KernelContract):
     @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
     def ops(self, request):
         return choose_kernels("triton", torch.device("cpu"), request.param, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("qwen", "snapshot"), ("v3", "snapshot"), ("v4", "replay")]
+)
+def test_a_whole_model_with_drafts_agrees_with_transformers(request, name, mode):
+    folder, requests = request.getfixturevalue(name), [Request("r", prompt(3), 4)]
+    options = {"speculative": "mtp", "num_drafts": 1, "ssm_rollback_mode": mode, "max_seq_len": 16}
+    assert_agrees(folder, requests, Rig(folder, kernels="triton", **options).run(requests), 2e-4)

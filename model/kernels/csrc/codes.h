@@ -7,17 +7,6 @@
 #include "half.h"
 
 typedef int16_t Pairs __attribute__((vector_size(LANES * 4)));  // Two vectors' worth of halves.
-typedef int8_t Bytes __attribute__((vector_size(LANES * 2)));
-
-INLINE Pairs spread(const char* from) {
-#if defined(__AVX512F__)
-    return (Pairs)_mm512_cvtepi8_epi16(load<__m256i>(from));
-#elif defined(__AVX2__)
-    return (Pairs)_mm256_cvtepi8_epi16(load<__m128i>(from));
-#else
-    return __builtin_convertvector(load<Bytes>(from), Pairs);
-#endif
-}
 
 INLINE void widen_halves(Pairs halves, Floats& first, Floats& second) {
 #if defined(__AVX512F__)
@@ -35,15 +24,18 @@ INLINE void widen_halves(Pairs halves, Floats& first, Floats& second) {
 // E4M3, with a float32 scale for each group of inputs. Shifted into a half's bits, a code is its
 // value over 256, subnormals included.
 struct Fp8 {
-    static constexpr int STEP = 1, COLUMN_BYTES = 1, SCALE_BYTES = 4;
+    static constexpr int STEP = 2, COLUMN_BYTES = 2, SCALE_BYTES = 4;
 
     static INLINE Floats scales(const char* from) { return load<Floats>(from) * 0x1p8f; }
 
     template <class Use>
     static INLINE void expand(const char* at, const Use& use) {
-        Floats first, second;
-        widen_halves((spread(at) << 7) & int16_t(0xbf80), first, second);
-        use(0, first, second);
+        const Pairs pairs = load<Pairs>(at);
+        UNROLL for (int input = 0; input < STEP; ++input) {
+            Floats first, second;
+            widen_halves((input ? pairs : pairs << 8) >> 1 & int16_t(0xbf80), first, second);
+            use(input, first, second);
+        }
     }
 };
 

@@ -28,7 +28,7 @@ void pack(char* out, const T* weight, const T* up, i64 outputs, i64 inputs) {
 inline bool pack_fp8(char* lines, const char* from, i64 count, int column) {
     bool invalid = false;
     for (i64 i = 0; i < count; ++i) {
-        lines[i * PANEL + column] = from[i];
+        lines[i / 2 * 2 * PANEL + 2 * column + i % 2] = from[i];
         invalid |= (from[i] & 0x7f) == 0x7f;
     }
     return !invalid;
