@@ -140,6 +140,14 @@ def test_depth_yields_unless_it_is_pinned():
     assert "8 slots x 48 sequences x 76.50 MiB" in report.refusal(pinned)
 
 
+def test_the_ring_leaves_room_for_the_one_long_sequence_that_was_asked_for():
+    options = {"content_loop_watchdog": True, "max_batch_size": 1, "max_seq_len": 262144}
+    plans = [planned(gib=tenths / 10, **options) for tenths in range(550, 650)]
+    outcomes = [(plan.fits, plan.sizes.ring) for plan in plans]
+    assert outcomes == sorted(outcomes)
+    assert {(False, 0), (True, 4), (True, 8)} <= set(outcomes)
+
+
 def test_without_the_weights_size_the_yardstick_is_free_memory():
     plan = planned(gib=20, known=False, content_loop_watchdog=True)
     assert (plan.fits, plan.sizes.ring, plan.terms(0).weights) == (True, 4, 0)
