@@ -66,7 +66,7 @@ def _levers(plan: Plan) -> dict[str, Sequence[object]]:
         "ssm_decode_ring_slots": _halves(sizes.ring, 0) * plan.ring.pinned,
         "ssm_cache_slots": _halves(states.snapshots, 0) * case.recurrent,
         "max_prefill_tokens": _halves(prefill, LEAST_TOKENS),
-        "gpu_memory_utilization": [0.95] * (options.gpu_memory_utilization < 0.95),
+        "gpu_memory_utilization": [u for u in (0.9, 0.95) if u > options.gpu_memory_utilization],
         "kv_cache_memory_bytes": [one_sequence, *_halves(kv, least_kv)] if kv and least_kv else [],
         "max_batch_size": _halves(sizes.batch, 1),
         "max_seq_len": _halves(longest, LEAST_TOKENS),

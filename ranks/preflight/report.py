@@ -60,7 +60,8 @@ def cures(plan: Plan) -> list[str]:
 def refusal(plan: Plan) -> str:
     terms = plan.terms(plan.tightest)._asdict()
     listed = ", ".join(f"{name} {amount(size)}" for name, size in terms.items())
-    return "\n".join([shortfall(plan), f"terms: {listed}", plan.ring.decision, *cures(plan)])
+    # The flags are not last, where the log's own fields would run on from them.
+    return "\n".join([shortfall(plan), *cures(plan), f"terms: {listed}", plan.ring.decision])
 
 
 def table(plan: Plan) -> list[str]:

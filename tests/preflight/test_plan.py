@@ -1,6 +1,7 @@
 """The plan as a pure function, at real models' sizes."""
 
 import random
+import re
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -90,7 +91,7 @@ def test_the_flags_of_a_refusal_really_fit():
         case = random_case(rng)(int(2 ** rng.uniform(31, 34)))
         if (plan := make_plan(case)).fits:
             continue
-        for line in report.refusal(plan).partition("would fit:")[2].split("\n")[1:]:
+        for line in re.findall(r"^  (--.*)", report.refusal(plan), re.MULTILINE):
             arguments = build_parser().parse_args(["serve", *line.split()])
             given = {k: v for k, v in vars(arguments).items() if f"--{k}".replace("_", "-") in line}
             vars(arguments).update(report_options(case.options) | given)
