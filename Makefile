@@ -10,7 +10,7 @@ TORCH ?= $(if $(filter 0,$(CARDS)),torch==2.13.0,torch===2.13.0)
 RANKS ?= $(if $(filter 1,$(CARDS)),1,2)
 REPORT ?= build/gpu-report.md
 
-.PHONY: setup serve lint test test-gpu bench
+.PHONY: setup serve lint pytest test test-gpu bench
 
 setup: $(READY)
 
@@ -28,7 +28,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-test: lint
+test: $(READY)
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-gpu: $(READY)

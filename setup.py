@@ -1,10 +1,13 @@
 """Builds the C++ extensions. Each is optional: without a compiler Lockstep takes slower paths."""
 
+import copy
+import os
 import platform
 import sys
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 # Contraction stays off: a fused multiply-add in one copy of a loop and not in another would make
 # a row's bits depend on the batch.
@@ -33,6 +36,15 @@ def extension(name: str, source: str, flags: list[str], depends: list[str]) -> E
     )
 
 
+class BuildApart(build_ext):
+    """The variants share a source file, so each needs its own folder for a parallel build."""
+
+    def build_extension(self, ext: Extension) -> None:
+        own = copy.copy(self)
+        own.build_temp = os.path.join(self.build_temp, ext.name)
+        build_ext.build_extension(own, ext)
+
+
 headers = sorted(glob("model/kernels/csrc/*.h"))
 extensions = [
     extension(f"model.kernels._cpu_{name}", "model/kernels/csrc/module.cpp", flags, headers)
@@ -41,4 +53,11 @@ extensions = [
 if sys.platform == "linux":
     extensions.append(extension("collectives._shm", "collectives/_shm.cpp", [], []))
 
-setup(ext_modules=extensions, options={"bdist_wheel": {"py_limited_api": "cp311"}})
+setup(
+    ext_modules=extensions,
+    cmdclass={"build_ext": BuildApart},
+    options={
+        "bdist_wheel": {"py_limited_api": "cp311"},
+        "build_ext": {"parallel": min(os.cpu_count() or 1, 4)},
+    },
+)

@@ -44,7 +44,7 @@ for kernel, arguments, options in ops.launches:
     if variant in seen:
         continue
     seen.add(variant)
-    for capability in (80, 90):
+    for capability in map(int, sys.argv[2:]):
         source = ASTSource(kernel, signature, constants, aligned)
         compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | OPTIONS)
         report(kernel=kernel.__name__, capability=capability, shared=compiled.metadata.shared)
