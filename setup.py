@@ -39,6 +39,10 @@ def extension(name: str, source: str, flags: list[str], depends: list[str]) -> E
 class BuildApart(build_ext):
     """The variants share a source file, so each needs its own folder for a parallel build."""
 
+    def build_extensions(self) -> None:
+        self.parallel = min(os.cpu_count() or 1, 4)
+        super().build_extensions()
+
     def build_extension(self, ext: Extension) -> None:
         own = copy.copy(self)
         own.build_temp = os.path.join(self.build_temp, ext.name)
@@ -56,8 +60,5 @@ if sys.platform == "linux":
 setup(
     ext_modules=extensions,
     cmdclass={"build_ext": BuildApart},
-    options={
-        "bdist_wheel": {"py_limited_api": "cp311"},
-        "build_ext": {"parallel": min(os.cpu_count() or 1, 4)},
-    },
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -11,7 +11,7 @@ def test_any_number_of_ranks_gives_one_ranks_bits(granite, glm, request, ranks, 
         for folder in (granite, glm)
         for dtype in ("bfloat16", "float32")
         for variation in ("batched", "everything")
-        if transport == "shm" or (dtype == "float32") == (variation == "batched")
+        if ranks == 2 or (dtype == "float32") == (variation == "batched")
     ]
     if transport == "shm" and ranks < 4:
         qwen, *others = map(

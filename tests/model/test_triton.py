@@ -1,12 +1,16 @@
 """The real Triton kernels, through Triton's interpreter."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from model.kernels.choose import choose_kernels
+from model.kernels.reference import Kernels
 from scheduler.request import Request
+from tests.support import latent_operands, operands
 from tests.support.checkpoints import assert_agrees
-from tests.support.kernel_contract import KernelContract
+from tests.support.kernel_contract import KernelContract, assert_close
 from tests.support.rig import Rig, prompt
 
 pytest.importorskip("triton", minversion="3.7")
@@ -14,6 +18,7 @@ pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them on the card"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
+CPU = torch.device("cpu")
 
 
 class TestInterpreted(KernelContract):
@@ -25,9 +30,24 @@ class TestInterpreted(KernelContract):
     latent = 30
     recurrence = (1, 12, 2, 17)
 
-    @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
-    def ops(self, request):
-        return choose_kernels("triton", torch.device("cpu"), request.param, 1)
+    @pytest.fixture
+    def ops(self):
+        return choose_kernels("triton", CPU, torch.float32, 1)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        partial(operands.linear, rows=slice(9), inputs=96, formats=(8, 0, 4)),
+        partial(operands.experts, rows=slice(9)),
+        partial(operands.add_norm, rows=slice(9)),
+        partial(operands.attention, heads=operands.HEADS[0], block_size=16, chunk=70),
+        partial(latent_operands.compressed, chunk=9, length=9, ratio=4),
+    ],
+)
+def test_bfloat16_agrees_too(run):
+    ops = choose_kernels("triton", CPU, torch.bfloat16, 1)
+    assert_close(ops, run(ops), run(Kernels(CPU, torch.bfloat16)))
 
 
 @pytest.mark.parametrize(
