@@ -140,9 +140,13 @@ class Startup:
             for rank, theirs in enumerate(everyone):
                 for name, value in everyone[0].items():
                     if theirs.get(name) != value:
+                        first, other = (
+                            "the default" if each is None else each
+                            for each in (value, theirs.get(name))
+                        )
                         raise ModelError(
-                            f"The ranks differ in {name}: rank 0 has {value}, but rank {rank} has "
-                            f"{theirs.get(name)}. Start all ranks alike."
+                            f"The ranks differ in {name}: rank 0 has {first}, but rank {rank} has "
+                            f"{other}. Start all ranks alike."
                         )
 
         self.together(check)

@@ -72,7 +72,7 @@ def test_a_busy_port(glm):
 
 def test_ranks_with_different_options(glm):
     message = refusal(on_two_ranks(glm, f"{glm} --block-size 8"))
-    assert "--block-size: rank 0 has 16, but rank 1 has 8" in message
+    assert "--block-size: rank 0 has the default, but rank 1 has 8" in message
 
 
 def test_ranks_with_different_weights(glm, tmp_path):
