@@ -6,8 +6,8 @@ from collections.abc import Callable
 import msgspec
 
 from lockstep.frontend.constraints import literal
-from lockstep.frontend.tools.format import Call, Format, Schemas
-from lockstep.frontend.tools.values import is_bare, properties, value_rule, written
+from lockstep.frontend.tools.format import Call, Format, Schemas, elements
+from lockstep.frontend.tools.values import closed_rule, is_bare, properties, value_rule, written
 
 MARK = "\uff5cDSML\uff5c"
 INVOKE = re.compile(rf'\s*<{MARK}invoke name="([^"]*)">(.*)', re.DOTALL)
@@ -23,10 +23,10 @@ class Dsml(Format):
         if not closed:
             raise ValueError("the calls are not closed")
         calls = []
-        for call in _elements(body, "invoke", INVOKE):
+        for call in elements(body, f"</{MARK}invoke>", INVOKE):
             arguments = {
                 found[1]: found[3] if found[2] == "true" else msgspec.json.decode(found[3])
-                for found in _elements(call[2], "parameter", PARAMETER)
+                for found in elements(call[2], f"</{MARK}parameter>", PARAMETER)
             }
             calls.append(Call(call[1], arguments))
         return calls
@@ -51,10 +51,7 @@ class Dsml(Format):
             required = schema.get("required")
             for key, wanted in properties(schema).items():
                 rule, value = f"value{len(rules)}", value_rule(wanted, schema, MARK[0])
-                if value.startswith("/"):
-                    rules.append(f'{rule}: {rule.upper()}\n{rule.upper()}: {value} "</"')
-                else:
-                    rules.append(f'{rule}: ({value}) "</"')
+                rules.append(closed_rule(rule, value, literal("</")))
                 opening = literal(_opening(key, is_bare(wanted)))
                 optional = "" if isinstance(required, list) and key in required else "?"
                 parts.append(f'({mark} {opening} {rule} {mark} "parameter>\\n<"){optional}')
@@ -66,11 +63,3 @@ class Dsml(Format):
 
 def _opening(key: str, string: bool) -> str:
     return f'parameter name="{key}" string="{str(string).lower()}">'
-
-
-def _elements(text: str, tag: str, pattern: re.Pattern[str]) -> list[re.Match[str]]:
-    *parts, rest = text.split(f"</{MARK}{tag}>")
-    matches = [match for part in parts if (match := pattern.fullmatch(part))]
-    if rest.strip() or len(matches) < len(parts):
-        raise ValueError(f"a {tag} is malformed")
-    return matches

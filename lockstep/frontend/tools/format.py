@@ -1,5 +1,6 @@
 """What a family's way of writing tool calls must provide."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -36,3 +37,12 @@ def tagged_calls(text: str) -> list[str]:
     if "<tool_call>" in rest:
         raise ValueError("the last call is not closed")
     return [call.partition("<tool_call>")[2] for call in closed]
+
+
+def elements(text: str, closer: str, pattern: re.Pattern[str]) -> list[re.Match[str]]:
+    """`text` must be nothing but matches of `pattern`, each followed by `closer`."""
+    *parts, rest = text.split(closer)
+    matches = [match for part in parts if (match := pattern.fullmatch(part))]
+    if rest.strip() or len(matches) < len(parts):
+        raise ValueError(f"what comes before {closer} is malformed")
+    return matches

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from lockstep.frontend.constraints import literal
-from lockstep.frontend.tools.format import Call, Format, Schemas, tagged_calls
+from lockstep.frontend.tools.format import Call, Format, Schemas, elements, tagged_calls
 from lockstep.frontend.tools.values import properties, read_value, value_rule, written
 
 ARGUMENT = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*)", re.DOTALL)
@@ -25,10 +25,7 @@ class Glm(Format):
         calls = []
         for call in tagged_calls(text):
             name, tag, body = call.partition("<arg_key>")
-            *pairs, rest = (tag + body).split("</arg_value>")
-            matches = [match for pair in pairs if (match := ARGUMENT.fullmatch(pair))]
-            if rest.strip() or len(matches) < len(pairs):
-                raise ValueError("an argument is malformed")
+            matches = elements(tag + body, "</arg_value>", ARGUMENT)
             known = properties(schemas.get(name.strip(), {}))
             arguments = {m[1]: read_value(m[2], known.get(m[1], {})) for m in matches}
             calls.append(Call(name.strip(), arguments))

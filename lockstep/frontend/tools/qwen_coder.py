@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 
 from lockstep.frontend.constraints import literal
-from lockstep.frontend.tools.format import Call, Format, Schemas, tagged_calls
-from lockstep.frontend.tools.values import properties, read_value, value_rule, written
+from lockstep.frontend.tools.format import Call, Format, Schemas, elements, tagged_calls
+from lockstep.frontend.tools.values import closed_rule, properties, read_value, value_rule, written
 
 FUNCTION = re.compile(r"\s*<function=([^>]*)>(.*)</function>\s*", re.DOTALL)
 PARAMETER = re.compile(r"\s*<parameter=([^>]*)>\n?(.*)", re.DOTALL)
@@ -38,11 +38,7 @@ class QwenCoder(Format):
             for key, wanted in properties(schema).items():
                 rule, opening = f"value{len(rules)}", literal(f"<parameter={key}>\n")
                 value, closing = value_rule(wanted, schema, "p"), literal("\n</parameter>\n")
-                # Bare text would take in the start of its closing tag, unless they are one lexeme.
-                if value.startswith("/"):
-                    rules.append(f"{rule}: {rule.upper()}\n{rule.upper()}: {value} {closing}")
-                else:
-                    rules.append(f"{rule}: ({value}) {closing}")
+                rules.append(closed_rule(rule, value, closing))
                 optional = "" if isinstance(required, list) and key in required else "?"
                 parts.append(f"({opening} {rule}){optional}")
             calls.append(" ".join([*parts, literal("</function>\n"), end]))
@@ -53,10 +49,7 @@ class QwenCoder(Format):
 def _call(text: str, schemas: Schemas) -> Call:
     if not (function := FUNCTION.fullmatch(text)):
         raise ValueError("a call names no function")
-    *parts, rest = function[2].split("</parameter>")
-    matches = [match for part in parts if (match := PARAMETER.fullmatch(part))]
-    if rest.strip() or len(matches) < len(parts):
-        raise ValueError("a parameter is malformed")
+    matches = elements(function[2], "</parameter>", PARAMETER)
     known, arguments = properties(schemas.get(function[1], {})), {}
     for key, value in (match.groups() for match in matches):
         schema, value = known.get(key, {}), value.removesuffix("\n")

@@ -49,3 +49,10 @@ def value_rule(schema: dict[str, Any], whole: dict[str, Any], closer: str) -> st
     if is_bare(schema) and isinstance(schema["enum"], list):
         return " | ".join(literal(written(option)) for option in schema["enum"])
     return json_rule({key: whole[key] for key in ("$defs", "definitions") if key in whole} | schema)
+
+
+def closed_rule(name: str, value: str, closing: str) -> str:
+    """Bare text would take in the start of its closing tag, unless they are one lexeme."""
+    if value.startswith("/"):
+        return f"{name}: {name.upper()}\n{name.upper()}: {value} {closing}"
+    return f"{name}: ({value}) {closing}"
