@@ -1,0 +1,84 @@
+"""All that these tests know of the product's Python names, for what no command can show."""
+
+from unittest import mock
+
+import msgspec
+from starlette.applications import Starlette
+
+from collectives.order import Kind, Phase, Tag
+from lockstep import cli
+from lockstep.arguments import build_parser
+from lockstep.frontend.app import build_app
+from lockstep.frontend.errors import ApiError
+from lockstep.frontend.parsing import NEUTRAL
+from lockstep.frontend.schema import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
+from lockstep.sentry.probes import ROUTES
+from ranks.position import Position, Stage
+from ranks.verdict import Fault
+from scheduler.request import Code, Failure
+
+REQUEST_TYPES = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+    "/tokenize": TokenizeRequest,
+    "/detokenize": DetokenizeRequest,
+}
+
+
+def parser():
+    return build_parser()
+
+
+def run_command(words):
+    """Run a command in this process, and return its exit status."""
+    grammar = build_parser()
+    with mock.patch.object(cli.logs, "configure"):
+        return cli._run(grammar, grammar.parse_args(words))
+
+
+def configuration(words):
+    """Return what a command would start its rank, or its launcher, with. Nothing is started."""
+    with mock.patch.object(cli, "_be_rank") as start, mock.patch.object(cli, "_launch", start):
+        run_command(words)
+    return msgspec.to_builtins(start.call_args.args)
+
+
+def application(api_keys):
+    """Return the HTTP application with no ranks behind it."""
+    return build_app(mock.Mock(), api_keys)
+
+
+def routes():
+    (app,) = (part for part in vars(application([])).values() if isinstance(part, Starlette))
+    return app.routes
+
+
+def probe_routes():
+    return [route.decode() for route in ROUTES]
+
+
+def neutral_parameters():
+    return NEUTRAL
+
+
+def engine_errors():
+    """Return the HTTP status and the body of each failure that the ranks can report."""
+    errors = [ApiError.of(Failure(code, "why")) for code in Code]
+    return [(error.status, error.body()) for error in errors]
+
+
+def collective_texts(step, size):
+    return {str(Tag(step, phase, kind, size)) for phase in Phase for kind in Kind}
+
+
+def position_texts(step):
+    return {str(Position(stage, step=step)) for stage in Stage}
+
+
+def fault_texts():
+    return {fault.name.lower() for fault in Fault}

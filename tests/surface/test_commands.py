@@ -1,0 +1,341 @@
+"""Commands, flags, environment variables, exit statuses, and what `plan` and batch jobs write."""
+
+import argparse
+import json
+import re
+
+import pytest
+
+from tests.support.processes import LOCKSTEP, Command
+from tests.surface import internals
+from tests.surface.compare import assert_listed, fields, under
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+# Each flag with its aliases, and what it takes: nothing, values, or one of some choices.
+SWITCH, VALUE, VALUES, OPTIONAL, ANY_NUMBER = "nothing", "one", "one or more", "at most one", "any"
+ARITIES = {0: SWITCH, None: VALUE, "+": VALUES, "?": OPTIONAL, "*": ANY_NUMBER}
+
+
+def one_of(choices, arity=VALUE):
+    return arity, set(choices.split())
+
+
+HELP = {"-h --help": SWITCH}
+ENGINE = HELP | {
+    "--ranks --tensor-parallel-size -tp": VALUE,
+    "--enable-expert-parallel": SWITCH,
+    "--model": VALUE,
+    "--revision": VALUE,
+    "--download-dir": VALUE,
+    "--device": one_of("auto cpu cuda"),
+    "--kernels": one_of("auto torch native triton"),
+    "--threads": VALUE,
+    "--dtype": one_of("auto bfloat16 float32"),
+    "--quantization -q": one_of("int8"),
+    "--expert-profile": VALUE,
+    "--speculative": one_of("auto off lookup mtp self dflash"),
+    "--draft-model": VALUE,
+    "--dflash-gamma": VALUE,
+    "--num-drafts": VALUE,
+    "--max-seq-len --max-model-len": VALUE,
+    "--max-batch-size --max-num-seqs": VALUE,
+    "--max-queue-size": VALUE,
+    "--max-prefill-tokens --max-num-batched-tokens": VALUE,
+    "--block-size": VALUE,
+    "--kv-cache-memory-bytes": VALUE,
+    "--gpu-memory-utilization": VALUE,
+    "--enable-prefix-caching --no-enable-prefix-caching": SWITCH,
+    "--shared-memory --no-shared-memory": SWITCH,
+    "--enforce-eager": SWITCH,
+    "--step-timeout": VALUE,
+    "--drill": VALUE,
+    "--log-level": one_of("debug info warning error"),
+    "--log-format": one_of("text json"),
+    "--nnodes": VALUE,
+    "--node-rank": VALUE,
+    "--master-addr": VALUE,
+    "--master-port": VALUE,
+    "--headless": SWITCH,
+    "--join-timeout": VALUE,
+    "--shutdown-timeout": VALUE,
+    "--host": VALUE,
+    "--probe-port": VALUE,
+    "--flight-dir": VALUE,
+    "--flight-tokens": SWITCH,
+    "--ssm-rollback-mode": one_of("snapshot replay"),
+    "--ssm-h-dtype": one_of("f32 f16-pool"),
+    "--ssm-cache-slots": VALUE,
+    "--ssm-decode-ring-slots": VALUE,
+    "--content-loop-watchdog --no-content-loop-watchdog": SWITCH,
+    "--served-model-name": VALUES,
+    "--chat-template": VALUE,
+    "--tool-call-parser": one_of(
+        "granite glm45 hermes qwen3_coder deepseek_v3 deepseek_v31 deepseek_v4"
+    ),
+    "--enable-auto-tool-choice": SWITCH,
+    "--reasoning-parser": one_of("glm45 deepseek_r1 qwen3 none"),
+    "--force-greedy": SWITCH,
+}
+SERVE = ENGINE | {"MODEL": OPTIONAL, "--api-key": VALUES, "--port": VALUE}
+GENERATE = ENGINE | {
+    "PROMPT": OPTIONAL,
+    "--input -i": VALUE,
+    "--output -o": VALUE,
+    "--raw": SWITCH,
+    "--max-tokens": VALUE,
+    "--temperature": VALUE,
+    "--seed": VALUE,
+}
+BENCH = HELP | {
+    "MODEL": OPTIONAL,
+    "--url": VALUE,
+    "--llama-bin": VALUE,
+    "--gguf": VALUE,
+    "--gguf-q8": VALUE,
+    "--threads": VALUE,
+    "--suite": one_of(
+        "speed sampling latency long int8 drafts drafters placement overheads limit prefill memory",
+        VALUES,
+    ),
+    "--json": VALUE,
+    "--plot": VALUE,
+    "--random": one_of(
+        "deepseek_v3 deepseek_v4 glm4_moe granitemoehybrid qwen3_5_moe_text qwen3_moe qwen3_next"
+    ),
+    "--fp8": SWITCH,
+    "--runs": VALUE,
+}
+COMMANDS = {
+    "serve": SERVE,
+    "plan": SERVE | {"--device-memory": VALUE, "--json": SWITCH},
+    "generate": GENERATE,
+    "explain": HELP | {"PATH": ANY_NUMBER},
+    "bench": BENCH,
+}
+BENCH_DEFAULTS = {"MODEL": MODEL, "--suite": ["speed", "sampling", "latency"], "--runs": 5}
+
+# A command line, words to add to it, and each setting that they change, as (default, new value).
+# Settings are found by their values, so that their Python names are free to change.
+ARRIVALS = [
+    ("serve", "other", [(MODEL, "other"), ([MODEL], ["other"])]),
+    ("serve", "--model other", [(MODEL, "other"), ([MODEL], ["other"])]),
+    ("serve", "--port 8001", [(8000, 8001)]),
+    ("serve", "--api-key a b", [([], ["a", "b"])]),
+    ("serve", "--revision v2", [(None, "v2")]),
+    ("serve", "--download-dir there", [(None, "there")]),
+    ("serve", "--device cpu", [("auto", "cpu")]),
+    ("serve", "--kernels torch", [("auto", "torch")]),
+    ("serve", "--threads 3", [(None, 3)]),
+    ("serve", "--dtype float32", [("auto", "float32")]),
+    ("serve", "--quantization int8", [(None, "int8")]),
+    ("serve", "--expert-profile load.json", [(None, "load.json")]),
+    ("serve", "--speculative mtp", [("auto", "mtp")]),
+    ("serve", "--draft-model small", [(None, "small")]),
+    ("serve --draft-model small", "--dflash-gamma 5", [(None, 5)]),
+    ("serve", "--num-drafts 16", [(None, 16)]),
+    ("serve", "--max-seq-len 99", [(None, 99)]),
+    ("serve", "--max-batch-size 7", [(32, 7)]),
+    ("serve", "--max-batch-size auto", [(32, "auto")]),
+    ("serve", "--max-queue-size 0", [(1024, 0)]),
+    ("serve", "--max-prefill-tokens 64", [(None, 64)]),
+    ("serve", "--block-size 32", [(None, 32)]),
+    ("serve", "--kv-cache-memory-bytes 500MB", [(None, 500_000_000)]),
+    ("serve", "--kv-cache-memory-bytes 4GiB", [(None, 4 << 30)]),
+    ("serve", "--gpu-memory-utilization 0.5", [(0.9, 0.5)]),
+    ("serve", "--no-enable-prefix-caching", [(True, False)]),
+    ("serve", "--no-shared-memory", [(True, False)]),
+    ("serve", "--enforce-eager", [(False, True)]),
+    ("serve", "--step-timeout 5", [(60.0, 5.0)]),
+    ("serve", "--drill token:1:2", [([], [["token", 1, 2]])]),
+    ("serve", "--drill accept:0:1 --drill state:1:3", [([], [["accept", 0, 1], ["state", 1, 3]])]),
+    ("serve", "--log-level debug", [("info", "debug")]),
+    ("serve", "--log-format json", [("text", "json")]),
+    ("serve --ranks 2", "--ranks 4", [(2, 4)]),
+    ("serve --ranks 2 --master-addr host0", "--nnodes 2", [(1, 2)]),
+    ("serve --nnodes 2 --master-addr host0", "--node-rank 1", [(0, 1)]),
+    ("serve --ranks 2", "--master-addr host0", [("127.0.0.1", "host0")]),
+    ("serve --ranks 2", "--master-port 1234", [(29500, 1234)]),
+    ("serve", "--join-timeout 5", [(1800.0, 5.0)]),
+    ("serve", "--shutdown-timeout 5", [(300.0, 5.0)]),
+    ("serve", "--host ::1", [("127.0.0.1", "::1")] * 2),  # For the API, and for the probes.
+    ("serve", "--probe-port 8001", [(None, 8001)]),
+    ("serve", "--flight-dir there", [(None, "there")]),
+    ("serve", "--flight-tokens", [(False, True)]),
+    ("serve", "--ssm-rollback-mode replay", [("snapshot", "replay")]),
+    ("serve", "--ssm-h-dtype f16-pool", [("f32", "f16-pool")]),
+    ("serve", "--ssm-cache-slots 3", [(16, 3)]),
+    ("serve", "--ssm-decode-ring-slots 3", [(None, 3)]),
+    ("serve", "--content-loop-watchdog", [(False, True)] * 2),  # For the ranks and the front end.
+    ("serve", "--served-model-name a b", [([MODEL], ["a", "b"])]),
+    ("serve", "--chat-template {{messages}}", [(None, "{{messages}}")]),
+    ("serve", "--tool-call-parser hermes", [(None, "hermes")]),
+    ("serve", "--reasoning-parser none", [(None, "none")]),
+    ("serve", "--force-greedy", [(False, True)]),
+    ("serve", "--enable-expert-parallel", []),
+    ("serve", "--enable-auto-tool-choice", []),
+    ("serve", "--headless", []),
+    ("generate Hi", "--model other", [(MODEL, "other"), ([MODEL], ["other"])]),
+    ("generate Hi", "--raw", [(False, True)]),
+    ("generate Hi", "--max-tokens 9", [(None, 9)]),
+    ("generate Hi", "--temperature 0.5", [(0.0, 0.5)]),
+    ("generate Hi", "--seed 9", [(None, 9)]),
+    ("generate -i a -o out", "--input b", [("a", "b")]),
+    ("generate -i a -o out", "--output other", [("out", "other")]),
+]
+
+# The names of the runtime term's parts are internal.
+PLAN = (
+    "fits ring_slots max_batch_size max_seq_len kv_tokens sequence_bytes budget free rank "
+    "runtime_parts.* notes warnings suggestions"
+) + under(
+    "terms",
+    "weights arena ssm_pool replay_ring ssm_h_stage prefix_snapshots gdn_scratch runtime "
+    "per_sequence decode_ring kv",
+)
+
+
+@pytest.fixture(autouse=True)
+def no_inherited_settings(monkeypatch):
+    for name in ("LOCKSTEP_API_KEY", "VLLM_API_KEY", "LOCAL_WORLD_SIZE", "RANK"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def commands():
+    actions = internals.parser()._actions
+    return next(a.choices for a in actions if isinstance(a, argparse._SubParsersAction))
+
+
+def flags(parser):
+    return {" ".join(a.option_strings) or a.metavar: a for a in parser._actions}
+
+
+def takes(action):
+    arity = ARITIES[action.nargs]
+    return (arity, set(action.choices)) if action.choices else arity
+
+
+def settings(line):
+    """Return each setting that a command line leads to, by its place in the configuration."""
+
+    def plain(value):
+        if isinstance(value, dict):
+            return plain(list(value.values()))
+        return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+    def walk(value, path):
+        if isinstance(value, dict):
+            for name, item in value.items():
+                yield from walk(item, (*path, name))
+        else:
+            yield path, plain(value)
+
+    return dict(walk(dict(enumerate(internals.configuration(line.split()))), ()))
+
+
+def changes(before, after):
+    return [(before[path], value) for path, value in after.items() if value != before[path]]
+
+
+def test_the_commands():
+    assert_listed("commands", commands(), list(COMMANDS))
+    found = [name for name in flags(internals.parser()) if name]
+    assert_listed("flags before the command", found, ["-h --help", "--version"])
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_flags(command):
+    found = {name: takes(action) for name, action in flags(commands()[command]).items()}
+    assert_listed(f"flags of {command}", found, COMMANDS[command])
+
+
+def test_the_defaults_of_bench():
+    found = {name: action.default for name, action in flags(commands()["bench"]).items()}
+    found = {name: value for name, value in found.items() if value and name not in HELP}
+    assert_listed("defaults of bench", found, BENCH_DEFAULTS)
+
+
+@pytest.mark.parametrize(("line", "words", "listed"), ARRIVALS, ids=[row[1] for row in ARRIVALS])
+def test_a_flag_has_its_default_and_arrives(line, words, listed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        (tmp_path / name).touch()
+    found = changes(settings(line), settings(f"{line} {words}"))
+    assert len(found) >= len(listed), f"{words} is accepted, but does not reach all its settings"
+    assert sorted(found, key=repr) == sorted(listed, key=repr), f"{words}: (default, new value)"
+
+
+def test_every_flag_of_serve_and_generate_has_a_row_of_arrivals():
+    tried = {word for _, words, _ in ARRIVALS for word in words.split()}
+    names = [name for name in SERVE | GENERATE if name.startswith("--")]
+    assert [name for name in names if not tried & set(name.split())] == []
+
+
+def test_the_variables_that_hold_a_key(monkeypatch):
+    before = settings("serve")
+    for name in ("VLLM_API_KEY", "LOCKSTEP_API_KEY"):  # The later one outranks the earlier.
+        monkeypatch.setenv(name, f"from-{name}")
+        assert changes(before, settings("serve")) == [([], [f"from-{name}"])]
+    assert changes(before, settings("serve --api-key given")) == [([], ["given"])]
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "output"),
+    [("--version", 0, r"lockstep \d+\.\d+\S*\n"), ("serve --unknown", 2, ""), ("explain", 1, "")],
+)
+def test_exit_statuses(line, status, output):
+    with Command([*LOCKSTEP, *line.split()]) as run:
+        assert run.finish(60) == status
+        assert re.fullmatch(output, run.output)
+        assert "Traceback" not in run.log
+
+
+@pytest.mark.parametrize(("card", "status"), [("80GiB", 0), ("1GiB", 1)])
+def test_the_fields_and_exit_status_of_plan(card, status, qwen, capsys):
+    assert internals.run_command(["plan", str(qwen), "--json", "--device-memory", card]) == status
+    plan = json.loads(capsys.readouterr().out)
+    assert_listed("fields of plan --json", fields(plan, ["runtime_parts"]), PLAN)
+    assert plan["fits"] is (status == 0)
+
+
+def test_plan_exits_with_2_if_it_cannot_use_the_config(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert internals.run_command(["plan", str(tmp_path)]) == 2
+
+
+def test_the_files_of_a_batch_job(granite, tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    lines = [
+        {"custom_id": "chat", "method": "POST", "url": "/v1/chat/completions", "body": chat},
+        {"custom_id": "text", "url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 1}},
+        {"custom_id": "coded", "url": "/v1/completions", "body": {"prompt": ""}},
+        {"custom_id": "uncoded", "url": "/v1/completions", "body": {}},
+        {"custom_id": "get", "method": "GET", "url": "/v1/chat/completions", "body": chat},
+        {},
+    ]
+    requests, results = tmp_path / "requests.jsonl", tmp_path / "results.jsonl"
+    requests.write_text("\n".join(map(json.dumps, lines)))
+    with Command([*LOCKSTEP, "generate", "--model", granite, "-i", requests, "-o", results]) as run:
+        assert run.finish() == 0
+
+    found = {}
+    for record in map(json.loads, results.read_text().splitlines()):
+        assert_listed("fields of a result", record, "id custom_id response error")
+        status = code = None
+        if response := record["response"]:
+            assert_listed("fields of its response", response, "status_code request_id body")
+            status = response["status_code"]
+            assert ("choices" if status == 200 else "error") in response["body"]
+        if error := record["error"]:
+            assert_listed("fields of its error", error, "code message")
+            code = error["code"]
+        found[record["id"]] = record["custom_id"], status, code
+    listed = {
+        "batch_req_1": ("chat", 200, None),
+        "batch_req_2": ("text", 200, None),
+        "batch_req_3": ("coded", 400, "invalid_prompt"),
+        "batch_req_4": ("uncoded", 400, "invalid_request"),
+        "batch_req_5": ("get", None, "invalid_line"),
+        "batch_req_6": (None, None, "invalid_line"),
+    }
+    assert_listed("results", found, listed)

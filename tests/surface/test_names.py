@@ -1,0 +1,164 @@
+"""The lists that a running server cannot give whole: routes, request fields and fixed texts."""
+
+import asyncio
+
+import httpx
+import msgspec
+import pytest
+from msgspec import inspect
+
+from tests.surface import internals
+from tests.surface.compare import assert_listed, under
+
+GET, POST = {"GET", "HEAD"}, {"POST"}
+ROUTES = {
+    "/v1/chat/completions": POST,
+    "/v1/completions": POST,
+    "/tokenize": POST,
+    "/detokenize": POST,
+    "/v1/models": GET,
+    "/v1/models/{id}": GET,
+    "/health": GET,
+    "/metrics": GET,
+    "/expert-profile": GET,
+}
+
+# `name!` is required, `name=JSON` has that default, and the rest default to null. A field with a
+# fixed set of values has an entry `name:value` for each.
+SAMPLING = (
+    """
+    model stream=false stream_options n=1 max_tokens min_tokens=0 temperature=1.0 top_p=1.0 top_k=0
+    min_p=0.0 seed presence_penalty=0.0 frequency_penalty=0.0 repetition_penalty=1.0 logit_bias={}
+    stop=[] stop_token_ids=[] ignore_eos=false skip_special_tokens=true prompt_logprobs
+    return_token_ids=false response_format structured_outputs guided_json guided_regex
+    guided_choice guided_grammar cache_salt="" user metadata
+    """
+    + under("stream_options", "include_usage continuous_usage_stats")
+    + under("response_format", "type! type:text type:json_object type:json_schema json_schema")
+    + under("response_format.json_schema", "schema! name description strict")
+    + under("structured_outputs", "json json_object regex choice grammar")
+)
+CALL = 'id="" type="function" type:function function! function.name! function.arguments="{}"'
+CONVERSATION = (
+    " tools=[] chat_template_kwargs={} add_generation_prompt=true continue_final_message=false"
+    + under("messages", "role! role:system role:developer role:user role:assistant role:tool")
+    + under("messages", "content content.type! content.type:text content.text! name")
+    + under("messages", "tool_calls tool_call_id reasoning reasoning_content")
+    + under("messages", "parsed refusal audio function_call annotations")
+    + under("messages.tool_calls", CALL)
+    + under("tools", 'type="function" type:function function!')
+    + under("tools.function", "name! description parameters strict")
+)
+CHAT = """
+    messages! max_completion_tokens logprobs=false top_logprobs=0 parallel_tool_calls=true
+    tool_choice="auto" tool_choice:auto tool_choice:none tool_choice:required
+    thinking_token_budget min_thinking_tokens=0
+"""
+TOKENIZE = "model prompt messages add_special_tokens=true return_token_strs=false"
+REQUESTS = {
+    "/v1/chat/completions": SAMPLING + CONVERSATION + CHAT + under("tool_choice", CALL),
+    "/v1/completions": SAMPLING + "prompt! logprobs echo=false add_special_tokens=true",
+    "/tokenize": TOKENIZE + CONVERSATION,
+    "/detokenize": "tokens! model",
+}
+NEUTRAL = {
+    "best_of": 1,
+    "echo": False,
+    "suffix": "",
+    "store": False,
+    "use_beam_search": False,
+    "include_stop_str_in_output": False,
+}
+ENGINE_ERRORS = {
+    "invalid_prompt": (400, "invalid_request_error"),
+    "context_length_exceeded": (400, "invalid_request_error"),
+    "invalid_grammar": (400, "invalid_request_error"),
+    "client_too_slow": (408, "invalid_request_error"),
+    "queue_full": (429, "rate_limit_error"),
+    "verdict_mismatch": (500, "server_error"),
+    "not_finite": (500, "server_error"),
+    "commit_failed": (500, "server_error"),
+    "unavailable": (503, "server_error"),
+}
+
+
+def accepted(kind, path=""):
+    """Yield what a type accepts, in the notation of the lists above."""
+    if isinstance(kind, inspect.UnionType):
+        for member in kind.types:
+            yield from accepted(member, path)
+    elif isinstance(kind, inspect.ListType):
+        yield from accepted(kind.item_type, path)
+    elif isinstance(kind, inspect.LiteralType):
+        yield from (f"{path}:{value}" for value in kind.values)
+    elif isinstance(kind, inspect.StructType):
+        for field in kind.fields:
+            name = f"{path}.{field.encode_name}".lstrip(".")
+            default = field.default
+            if field.default_factory is not msgspec.NODEFAULT:
+                default = field.default_factory()
+            if field.required:
+                yield f"{name}!"
+            elif default is None:
+                yield name
+            else:
+                yield f"{name}={msgspec.json.encode(default).decode()}"
+            yield from accepted(field.type, name)
+
+
+def test_the_routes():
+    found = {
+        route.path_format.format_map(dict.fromkeys(route.param_convertors, "{id}")): route.methods
+        for route in internals.routes()
+    }
+    assert_listed("routes", found, ROUTES)
+    assert_listed("probe routes", internals.probe_routes(), "/live /ready")
+
+
+@pytest.mark.parametrize("route", REQUESTS)
+def test_the_fields_of_a_request(route):
+    found = set(accepted(inspect.type_info(internals.REQUEST_TYPES[route])))
+    assert_listed(f"request fields of {route}", found, REQUESTS[route])
+
+
+def test_the_parameters_that_are_accepted_where_they_ask_for_nothing():
+    assert_listed("neutral parameters", internals.neutral_parameters(), NEUTRAL)
+
+
+def test_the_errors_that_come_from_the_ranks():
+    found = {
+        body["error"]["code"]: (status, body["error"]["type"])
+        for status, body in internals.engine_errors()
+    }
+    assert_listed("error codes", found, ENGINE_ERRORS)
+
+
+def test_the_error_for_a_missing_key():
+    async def ask():
+        transport = httpx.ASGITransport(internals.application(["key"]))
+        async with asyncio.timeout(30), httpx.AsyncClient(transport=transport) as client:
+            return await client.get("http://127.0.0.1/v1/models")
+
+    response = asyncio.run(ask())
+    error = response.json()["error"]
+    assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
+    assert (error["code"], error["type"]) == ("invalid_api_key", "invalid_request_error")
+
+
+@pytest.mark.parametrize(("size", "words"), [(512, " of 512 bytes"), (0, "")])
+def test_how_a_flight_record_names_a_collective(size, words):
+    listed = [
+        f"the {kind}{words} in {phase} of step 3"
+        for kind in ("broadcast", "exchange", "sum", "gather")
+        for phase in ("start", "announce", "verify", "propose", "verdict")
+    ]
+    assert_listed("collectives", internals.collective_texts(3, size), listed)
+
+
+def test_how_a_flight_record_names_a_position():
+    positions = ["while joining", "while loading", "in start of step 3"]
+    assert_listed("positions", internals.position_texts(3), positions)
+
+
+def test_how_a_flight_record_names_a_fault():
+    assert_listed("faults", internals.fault_texts(), "none draft commit not_finite host_reading")
