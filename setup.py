@@ -55,7 +55,9 @@ extensions = [
     for name, flags in VARIANTS.items()
 ]
 if sys.platform == "linux":
-    extensions.append(extension("collectives._shm", "collectives/_shm.cpp", [], []))
+    extensions.append(
+        extension("collectives.transports._shm", "collectives/transports/_shm.cpp", [], [])
+    )
 
 setup(
     ext_modules=extensions,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from collectives.order import CollectiveError, Kind, Phase, Tag
-from collectives.transport import HostTransport, TensorTransport
+from collectives.transports.base import HostTransport, TensorTransport
 
 
 class Group:

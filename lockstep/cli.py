@@ -11,7 +11,7 @@ from typing import NoReturn
 import msgspec
 import structlog
 
-from collectives.placement import Placement
+from collectives.rank_info import Placement
 from lockstep import logs
 from lockstep.arguments import SUITES, build_parser, options_from
 from lockstep.hosts import Hosts, gather_hosts

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from collectives.placement import named
+from collectives.rank_info import named
 from lockstep.flights import FORMAT, PATTERN, Flight, Step, Verdict, usual_folder
 
 LARGEST_FILE = 256 << 20

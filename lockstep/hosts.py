@@ -12,7 +12,7 @@ import time
 import msgspec
 import structlog
 
-from collectives.placement import named
+from collectives.rank_info import named
 from lockstep.listening import everywhere, listen
 from model.errors import ModelError
 

@@ -5,7 +5,7 @@ import sys
 import msgspec
 import torch
 
-from collectives.placement import Placement
+from collectives.rank_info import Placement
 from model import hub
 from model.checkpoint import Checkpoint, has_weights
 from model.config import choose_dtype

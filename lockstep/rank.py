@@ -5,9 +5,9 @@ from typing import NoReturn
 import structlog
 import torch
 
-from collectives.join import join
 from collectives.order import CollectiveError, Disagreement
-from collectives.placement import Placement
+from collectives.rank_info import Placement
+from collectives.rendezvous import join
 from lockstep.child import FrontEnd
 from lockstep.jobs import Job
 from lockstep.sentry.handle import Guard

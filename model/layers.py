@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from collectives.experts import rows_by_rank, share
+from collectives.expert_placement import rows_by_rank, share
 from collectives.group import Group
 from model.batch import Rows
 from model.footprint import Footprint, buffer, product

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from collectives.experts import balanced, share
+from collectives.expert_placement import balanced, share
 from collectives.group import Group
 from model.checkpoint import Checkpoint
 from model.errors import ModelError

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from collectives.experts import share
+from collectives.expert_placement import share
 from collectives.group import Group
 from model.checkpoint import FLOATS, Checkpoint, has_weights, read_index, renamed
 from model.config import announces_mtp

@@ -14,8 +14,8 @@ from collectives.order import Disagreement, OrderError
 from ranks.recorder import Recorder
 from ranks.results import INVALID, Layout, Ledger
 from ranks.verdict import Claim, Fault, Report, dissenters, failure
-from scheduler.plan import Entry, Outcome
 from scheduler.request import Code
+from scheduler.step_plan import Entry, Outcome
 
 log = structlog.get_logger()
 

@@ -12,8 +12,8 @@ from model.decoder import Decoder
 from model.drafters.base import Forward
 from ranks.results import Extent
 from ranks.staging import stage
-from scheduler.limits import Limits
-from scheduler.plan import StepPlan
+from scheduler.config import Limits
+from scheduler.step_plan import StepPlan
 
 CHECK_SECONDS = 0.25
 

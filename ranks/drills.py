@@ -11,7 +11,7 @@ from torch import Tensor
 from model.decoder import Decoder
 from ranks.options import Drill, Options
 from ranks.verdict import decide
-from scheduler.plan import Entry, StepPlan
+from scheduler.step_plan import Entry, StepPlan
 
 log = structlog.get_logger()
 

@@ -20,8 +20,8 @@ from model.batch import Batch
 from model.decoder import Decoder
 from ranks.device import DeviceStep, Verified
 from ranks.staging import ALIGNMENT, lay_out
-from scheduler.limits import Limits
-from scheduler.plan import StepPlan
+from scheduler.config import Limits
+from scheduler.step_plan import StepPlan
 
 MOST_ROWS = 512
 

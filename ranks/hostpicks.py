@@ -5,7 +5,7 @@ import torch
 
 from ranks.device import DeviceStep, Verified
 from ranks.sampling import Sampler
-from scheduler.plan import Entry, StepPlan
+from scheduler.step_plan import Entry, StepPlan
 
 # Whole rows of logits exist only this many at a time. One entry's scored rows are fewer.
 LOGIT_ROWS = 32

@@ -9,8 +9,8 @@ from ranks.link import Link
 from ranks.messages import Abort, Goodbye, Load, Submit, Update
 from ranks.sampling import Sampler
 from ranks.step import Executor
-from scheduler.plan import StepPlan
 from scheduler.scheduler import Scheduler
+from scheduler.step_plan import StepPlan
 
 COMPILE_POLL_SECONDS = 0.003
 LOAD_SECONDS = 1.0

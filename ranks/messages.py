@@ -2,7 +2,7 @@
 
 import msgspec
 
-from scheduler.limits import Counts
+from scheduler.config import Counts
 from scheduler.request import Output, Request
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from ranks.draws import Logits, sample
 from ranks.grammars import Grammar
+from scheduler.reasoning import Stage, first_thought
 from scheduler.request import Request
-from scheduler.thinking import Stage, first_thought
 
 
 class Picker:

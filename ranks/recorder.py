@@ -15,7 +15,7 @@ from collectives.order import Phase, Tag
 from ranks.position import Position, Stage
 from ranks.results import Extent
 from ranks.verdict import Report
-from scheduler.plan import StepPlan
+from scheduler.step_plan import StepPlan
 
 RING_BYTES = 4 << 20
 # A live rank goes on while its record is fetched, so far more steps are kept than are written out.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ranks.verdict import Claim, Fault, K2Verdict, decide
-from scheduler.plan import Outcome, StepPlan
+from scheduler.step_plan import Outcome, StepPlan
 
 FIELDS = 3  # Accepted, next token and position.
 # A fingerprint, pick or draft that comes from values which are not finite.

@@ -10,10 +10,10 @@ from ranks.draws import Logits, largest
 from ranks.grammars import Grammar, GrammarError
 from ranks.picker import Picker
 from ranks.results import INVALID
-from scheduler.plan import Entry
 from scheduler.request import Code, Failure, Output, Request, Score
 from scheduler.scheduler import Scheduler
 from scheduler.sequence import Sequence
+from scheduler.step_plan import Entry
 
 
 def score(logits: Logits, token: int, top: int) -> Score:

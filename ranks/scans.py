@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from model.batch import Scan
-from scheduler.limits import StateLayout
-from scheduler.plan import Entry, StepPlan
+from scheduler.config import StateLayout
+from scheduler.step_plan import Entry, StepPlan
 
 NONE = -1
 # Each field's most values for a row or a sequence. A row can have two saves beside its own stop.

@@ -11,7 +11,7 @@ import psutil
 import structlog
 import torch
 
-from collectives.placement import Placement
+from collectives.rank_info import Placement
 from model import hub
 from model.config import read_config
 from model.drafters.dflash import read_draft_model

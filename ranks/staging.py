@@ -8,8 +8,8 @@ from torch import Tensor
 
 from model.batch import SPAN_ROWS, Batch, Rows, Run
 from ranks import scans
-from scheduler.limits import StateLayout
-from scheduler.plan import StepPlan
+from scheduler.config import StateLayout
+from scheduler.step_plan import StepPlan
 
 # What padding holds: masked rows, empty spans, and sequences that want nothing.
 PADDING = {

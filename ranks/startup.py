@@ -11,13 +11,12 @@ import structlog
 import torch
 
 from collectives.group import Group
-from collectives.join import upgrade
-from collectives.placement import Placement
+from collectives.rank_info import Placement
+from collectives.rendezvous import upgrade
 from model import hub
 from model.checkpoint import Aliases, Checkpoint, has_weights
 from model.config import choose_dtype
 from model.decoder import Decoder
-from model.drafters.lookup import Lookup
 from model.errors import ModelError
 from model.families import FAMILIES
 from model.kernels.choose import back_end, choose_kernels
@@ -37,8 +36,9 @@ from ranks.preflight.runtime import runtime_parts
 from ranks.profile import read_profile
 from ranks.recorder import Recorder
 from ranks.step import Executor
-from scheduler.plan import Entry, StepPlan, Write
 from scheduler.scheduler import Scheduler
+from scheduler.speculation.ngram import Lookup
+from scheduler.step_plan import Entry, StepPlan, Write
 
 log = structlog.get_logger()
 

@@ -16,7 +16,7 @@ from ranks.hostpicks import pick_on_host, score_prompts
 from ranks.recorder import Recorder
 from ranks.results import Layout
 from ranks.sampling import Sampler
-from scheduler.plan import Outcome, StepPlan
+from scheduler.step_plan import Outcome, StepPlan
 
 log = structlog.get_logger()
 

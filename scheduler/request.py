@@ -5,7 +5,7 @@ from array import array
 
 import msgspec
 
-from scheduler.thinking import Thinking
+from scheduler.reasoning import Thinking
 
 
 class Sampling(msgspec.Struct, frozen=True):

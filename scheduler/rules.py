@@ -1,7 +1,7 @@
 """Decisions about one sequence: whether it is armed, and when it stops."""
 
+from scheduler.reasoning import Stage
 from scheduler.request import Sampling
-from scheduler.thinking import Stage
 
 
 def is_armed(sampling: Sampling, generated: int, stage: Stage, barred: bool = False) -> bool:

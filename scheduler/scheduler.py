@@ -7,18 +7,18 @@ from itertools import chain, islice
 import msgspec
 import structlog
 
-from scheduler.blocks import BlockPool
-from scheduler.costs import Shape
-from scheduler.drafting import Drafting
-from scheduler.limits import Counts, Limits
-from scheduler.plan import Entry, Outcome, StepPlan, Write
-from scheduler.prefill import BlockTable, extend
-from scheduler.prefix import PrefixCache
+from scheduler.cache.block_pool import BlockPool
+from scheduler.cache.block_table import BlockTable, extend
+from scheduler.cache.prefix_cache import PrefixCache
+from scheduler.config import Counts, Limits
+from scheduler.loop_detector import Boundary, Ending, Watchdog
+from scheduler.reasoning import first_thought
 from scheduler.request import Code, Failure, Output, Request, refusal
 from scheduler.rules import apply_stops, armed_drafts, is_armed
 from scheduler.sequence import Guesser, Sequence
-from scheduler.thinking import first_thought
-from scheduler.watchdog import Boundary, Ending, Watchdog
+from scheduler.speculation.cost_model import Shape
+from scheduler.speculation.policy import Drafting
+from scheduler.step_plan import Entry, Outcome, StepPlan, Write
 
 log = structlog.get_logger()
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import reduce
 
-from scheduler.blocks import block_key, root_key
-from scheduler.prefill import BlockTable
+from scheduler.cache.block_pool import block_key, root_key
+from scheduler.cache.block_table import BlockTable
+from scheduler.loop_detector import Watchdog
+from scheduler.reasoning import Stage, Thought, first_thought
 from scheduler.request import Request
-from scheduler.thinking import Stage, Thought, first_thought
-from scheduler.watchdog import Watchdog
 
 # Given a sequence's tokens so far, returns drafts without running a model.
 Guesser = Callable[[list[int]], list[int]]

@@ -19,8 +19,8 @@ from unittest.mock import patch
 import torch
 from msgspec.structs import replace
 
-from collectives.join import join
-from collectives.placement import Placement
+from collectives.rank_info import Placement
+from collectives.rendezvous import join
 from lockstep import logs
 from lockstep.bench.weights import RandomCheckpoint
 from model.layers import MoE
@@ -29,8 +29,8 @@ from ranks.device import DeviceStep
 from ranks.options import Options
 from ranks.sampling import Sampler
 from ranks.startup import Startup
-from scheduler.plan import StepPlan
 from scheduler.request import Request, Sampling
+from scheduler.step_plan import StepPlan
 
 # The shapes of Qwen3-30B-A3B.
 CONFIG = {

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from collectives.experts import balanced, rows_by_rank
+from collectives.expert_placement import balanced, rows_by_rank
 from lockstep.bench.client import STREAMS, Client
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import PLAIN
 from lockstep.bench.setting import Setting
 from lockstep.bench.trials import Trials, interleaved, ratios
-from scheduler.limits import Limits
-from scheduler.plan import Outcome
+from scheduler.config import Limits
 from scheduler.request import Request
 from scheduler.scheduler import Scheduler
+from scheduler.step_plan import Outcome
 
 BATCHES = (1, 16, 64, 256)
 WORLDS = (2, 4, 8)

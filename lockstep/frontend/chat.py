@@ -13,7 +13,7 @@ from lockstep.frontend.profile import Profile
 from lockstep.frontend.schema import ChatRequest, Message, TokenizeRequest, ToolCall
 from lockstep.frontend.tools.format import Call, Schemas
 from lockstep.frontend.tools.reader import CallReader
-from scheduler.thinking import Stage, Thinking
+from scheduler.reasoning import Stage, Thinking
 
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 # A template opens or closes thinking at the prompt's very end, give or take white space.

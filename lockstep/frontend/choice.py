@@ -8,8 +8,8 @@ from lockstep.frontend.profile import Profile
 from lockstep.frontend.schema import Parameters
 from lockstep.frontend.text import Detokenizer, StopStrings
 from lockstep.frontend.tools.reader import CallReader
+from scheduler.reasoning import Stage, first_thought
 from scheduler.request import Output, Request, Score
-from scheduler.thinking import Stage, first_thought
 
 
 @dataclass(slots=True)

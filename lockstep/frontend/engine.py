@@ -9,7 +9,7 @@ import zmq.asyncio
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.timings import Timings
 from ranks.messages import Abort, Load, Ready, Submit, ToFrontEnd, ToRank, Update
-from scheduler.limits import Counts
+from scheduler.config import Counts
 from scheduler.request import Code, Failure, Output, Request
 
 BACKLOG_STEPS = 1024

@@ -15,7 +15,7 @@ from typing import NoReturn
 import msgspec
 import structlog
 
-from collectives.placement import Placement
+from collectives.rank_info import Placement
 from lockstep.interrupts import SIGNALS
 from lockstep.jobs import Job, Serve
 from lockstep.listening import everywhere, listen

@@ -5,7 +5,7 @@ It reads no clock. Its caller says how much time has passed, and leaves out its 
 
 from dataclasses import dataclass, field
 
-from collectives.placement import named
+from collectives.rank_info import named
 from lockstep.sentry.messages import Sighting, Stop, fault
 from ranks.position import Position, Stage
 

@@ -13,7 +13,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from collectives.experts import GRID
+from collectives.expert_placement import GRID
 from model.batch import Batch, Rows, Scan, Verdicts
 from model.kernels.memory import HugePages, Scratch, address, deltas
 from model.kernels.native_latent import NativeLatent

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from collectives.experts import GRID
+from collectives.expert_placement import GRID
 from model.batch import Batch, Rows, Scan, Verdicts
 from model.kernels.latent import Latent
 from model.kernels.packing import Packer

@@ -12,7 +12,7 @@ from model.survey import Survey
 from ranks.hostpicks import LOGIT_ROWS
 from ranks.options import Options
 from ranks.preflight.room import Room
-from scheduler.limits import Limits, StateLayout
+from scheduler.config import Limits, StateLayout
 
 BLOCK_SIZE = 16
 CPU_KV_BYTES = 2 << 30

@@ -6,13 +6,13 @@ import time
 import torch
 
 from collectives.group import Group
-from collectives.join import join, upgrade
 from collectives.order import CollectiveError, Phase
-from collectives.placement import Placement
+from collectives.rank_info import Placement
+from collectives.rendezvous import join, upgrade
 from ranks.crosscheck import CrossCheck
 from ranks.recorder import Recorder
 from ranks.results import Extent, Layout
-from scheduler.plan import StepPlan
+from scheduler.step_plan import StepPlan
 from tests.support.processes import report
 
 placement = Placement.from_environment()

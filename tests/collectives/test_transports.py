@@ -1,6 +1,6 @@
 import pytest
 
-from collectives.experts import share
+from collectives.expert_placement import share
 from tests.support.processes import run_on_ranks
 
 

@@ -7,8 +7,8 @@ import sys
 import torch
 
 from collectives.group import Group
-from collectives.join import join, upgrade
-from collectives.placement import Placement
+from collectives.rank_info import Placement
+from collectives.rendezvous import join, upgrade
 from lockstep import logs
 from tests.support.processes import report
 from tests.support.rig import varied, workload

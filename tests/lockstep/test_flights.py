@@ -12,8 +12,8 @@ from lockstep import flights
 from lockstep.explain import explain
 from lockstep.jobs import Oversight
 from ranks.recorder import HEADER_BYTES, Recorder
-from scheduler.plan import StepPlan
 from scheduler.request import Request
+from scheduler.step_plan import StepPlan
 from tests.support.rig import Rig
 
 STORED = Path(__file__).with_name("flights-format-1")

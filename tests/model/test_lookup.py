@@ -1,6 +1,6 @@
 import pytest
 
-from model.drafters.lookup import Lookup
+from scheduler.speculation.ngram import Lookup
 
 
 @pytest.mark.parametrize(

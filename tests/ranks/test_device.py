@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from collectives.order import Kind
-from collectives.placement import Placement
+from collectives.rank_info import Placement
 from model.errors import ModelError
 from model.kernels.reference import Kernels
 from model.recipe import Recipe

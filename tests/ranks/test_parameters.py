@@ -7,8 +7,8 @@ import torch
 from msgspec.structs import replace
 
 from scheduler import scheduler
+from scheduler.reasoning import Stage, Thinking
 from scheduler.request import Code, Request, Sampling
-from scheduler.thinking import Stage, Thinking
 from tests.support.checkpoints import oracle
 from tests.support.rig import Rig, plain_tokens, prompt
 

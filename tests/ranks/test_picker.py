@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from ranks.picker import Picker
+from scheduler.reasoning import Stage, Thinking
 from scheduler.request import Request, Sampling
-from scheduler.thinking import Stage, Thinking
 from tests.support.checkpoints import VOCAB
 from tests.support.rig import compiler
 

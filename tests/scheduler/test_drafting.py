@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from scheduler.plan import Outcome
 from scheduler.request import Request
 from scheduler.scheduler import Scheduler
+from scheduler.step_plan import Outcome
 from tests.support.fake_ranks import limits
 
 TOKENS = 1500

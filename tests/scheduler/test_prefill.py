@@ -1,7 +1,7 @@
 import pytest
 
-from scheduler.plan import Write
-from scheduler.prefill import BlockTable, WriteRefused, chunk_length, extend, write_plan
+from scheduler.cache.block_table import BlockTable, WriteRefused, chunk_length, extend, write_plan
+from scheduler.step_plan import Write
 
 
 @pytest.mark.parametrize(

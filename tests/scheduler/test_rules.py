@@ -1,8 +1,8 @@
 import pytest
 
+from scheduler.reasoning import Stage, Thinking
 from scheduler.request import Code, Request, Sampling, refusal
 from scheduler.rules import apply_stops, armed_drafts, is_armed
-from scheduler.thinking import Stage, Thinking
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from scheduler.limits import StateLayout
+from scheduler.config import StateLayout
 from scheduler.request import Code, Request, Sampling
 from scheduler.scheduler import Scheduler
 from tests.support.fake_ranks import VOCAB, Ranks, limits, true_next

@@ -3,11 +3,11 @@ from collections import Counter
 
 import pytest
 
-from scheduler.limits import StateLayout
+from scheduler.config import StateLayout
+from scheduler.loop_detector import loop_period
+from scheduler.reasoning import Thinking
 from scheduler.request import Request, Sampling
 from scheduler.scheduler import Scheduler
-from scheduler.thinking import Thinking
-from scheduler.watchdog import loop_period
 from tests.support.fake_ranks import Ranks, limits
 
 END, OPEN, CLOSE = 0, 3, 4

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from collectives.experts import share
+from collectives.expert_placement import share
 from model.drafters.base import Forward
 from model.kernels.reference import Kernels
 from model.kernels.types import Matrix

@@ -4,7 +4,7 @@ import greenlet
 import torch
 
 from collectives.order import check_order
-from collectives.transport import HostTransport
+from collectives.transports.base import HostTransport
 
 MOST_ROUNDS = 50_000
 

@@ -11,7 +11,6 @@ from functools import partial
 import torch
 
 from collectives.group import Group
-from model.drafters.lookup import Lookup
 from ranks.device import DeviceStep
 from ranks.drills import Drills
 from ranks.loop import Leader, follow
@@ -19,9 +18,10 @@ from ranks.messages import Abort, Goodbye, Submit, Update
 from ranks.options import Drill
 from ranks.recorder import HEADER_BYTES, Recorder
 from ranks.step import Executor
-from scheduler.limits import Limits
+from scheduler.config import Limits
 from scheduler.request import Code, Request, Sampling
 from scheduler.scheduler import Scheduler
+from scheduler.speculation.ngram import Lookup
 from tests.simulation.model import VOCAB, WORDS, Model, true_answer
 from tests.simulation.network import InMemory, Network
 

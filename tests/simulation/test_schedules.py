@@ -2,8 +2,8 @@ import pytest
 
 from ranks import step
 from ranks.crosscheck import CrossCheck
-from scheduler.blocks import BlockPool
-from scheduler.plan import Outcome
+from scheduler.cache.block_pool import BlockPool
+from scheduler.step_plan import Outcome
 from tests.simulation.schedule import simulate, simulate_all
 
 

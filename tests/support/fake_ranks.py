@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from scheduler.limits import Limits
-from scheduler.plan import Outcome
+from scheduler.config import Limits
 from scheduler.request import Code, Failure
+from scheduler.step_plan import Outcome
 
 VOCAB = 5
 MISMATCH = Failure(Code.VERDICT_MISMATCH, "")

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from collectives.experts import GRID, share
+from collectives.expert_placement import GRID, share
 from model.kernels.reference import Kernels
 from model.kernels.weights import Format, Weight
 from tests.support import latent_operands, operands

@@ -6,7 +6,7 @@ import torch
 
 from model.kernels.latent import Compressor, Connection, Pages, Turn, Window
 from model.kernels.types import Norm
-from scheduler.limits import StateLayout
+from scheduler.config import StateLayout
 from tests.support.operands import batch_of, entry, normal, rotary, rows_of
 
 

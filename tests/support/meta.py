@@ -13,8 +13,8 @@ from model.mixers import Pools
 from model.recipe import Recipe
 from model.survey import Outline
 from ranks.device import DeviceStep
-from scheduler.limits import StateLayout
-from scheduler.plan import StepPlan
+from scheduler.config import StateLayout
+from scheduler.step_plan import StepPlan
 from tests.support.operands import entry
 
 META = torch.device("meta")

@@ -9,9 +9,9 @@ from model.kernels.types import Heads, Matrix, Norm, Recurrence, Rotary, Routing
 from model.kernels.weights import INT8, Format, Weight
 from model.mixers import Attention, Pools, Recurrent
 from ranks.staging import stage
-from scheduler.limits import StateLayout
-from scheduler.plan import Entry, StepPlan
-from scheduler.prefill import BlockTable, extend
+from scheduler.cache.block_table import BlockTable, extend
+from scheduler.config import StateLayout
+from scheduler.step_plan import Entry, StepPlan
 
 
 def normal(*shape, seed=0, scale=1.0):

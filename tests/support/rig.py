@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from collectives.group import Group
-from collectives.placement import Placement
+from collectives.rank_info import Placement
 from lockstep.frontend.tokenizer import Tokenizer
 from model.checkpoint import Checkpoint
 from model.compressed import CompressedAttention
@@ -24,8 +24,8 @@ from ranks.grammars import Compiler
 from ranks.options import Options
 from ranks.sampling import Sampler
 from ranks.startup import Startup
-from scheduler.plan import StepPlan
 from scheduler.request import Request, Sampling
+from scheduler.step_plan import StepPlan
 from tests.support.checkpoints import VOCAB
 
 

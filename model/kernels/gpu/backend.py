@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from collectives.experts import GRID
+from collectives.expert_placement import GRID
 from model.batch import SPAN_ROWS, Batch, Rows, Scan, Verdicts
 from model.kernels.gpu import attention, products, recurrent, rowwise
 from model.kernels.gpu.grids import blocks_of, lanes_for

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from scheduler.plan import Write
+from scheduler.step_plan import Write
 
 
 class WriteRefused(ValueError):

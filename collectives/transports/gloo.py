@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from collectives.order import LABEL, CollectiveError, Tag, check_order
-from collectives.transport import HostTransport, TensorTransport
+from collectives.transports.base import HostTransport, TensorTransport
 
 # Gloo aborts the process when ranks bring different sizes. So every collective opens with a frame
 # of one fixed size, which holds the tag and is all that a small message needs.

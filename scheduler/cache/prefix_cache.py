@@ -4,11 +4,11 @@ Recurrent state cannot be cut back, so a hybrid's hit ends where a snapshot is. 
 and are taken at the ends of blocks where a later prompt is likely to leave this one.
 """
 
-from scheduler.blocks import BlockPool
-from scheduler.limits import Limits
-from scheduler.plan import Save
-from scheduler.prefill import BlockTable
+from scheduler.cache.block_pool import BlockPool
+from scheduler.cache.block_table import BlockTable
+from scheduler.config import Limits
 from scheduler.sequence import Sequence
+from scheduler.step_plan import Save
 
 # A chat's next turn may not repeat the last few tokens of this prompt, such as a thinking marker.
 TEMPLATE_TOKENS = 5

@@ -8,7 +8,7 @@ import enum
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from scheduler.plan import Save
+from scheduler.step_plan import Save
 
 PERIODS = range(2, 65)
 REPEATS = 3

@@ -12,11 +12,11 @@ import structlog
 import torch
 import torch.distributed as dist
 
-from collectives import shm
-from collectives.distributed import Gloo, Nccl
 from collectives.group import Group
 from collectives.order import CollectiveError
-from collectives.placement import Placement, named
+from collectives.rank_info import Placement, named
+from collectives.transports import shm
+from collectives.transports.gloo import Gloo, Nccl
 
 log = structlog.get_logger()
 

@@ -2,9 +2,9 @@
 
 import math
 
-from scheduler.costs import Costs
-from scheduler.limits import Limits
+from scheduler.config import Limits
 from scheduler.sequence import Sequence
+from scheduler.speculation.cost_model import Costs
 
 MARGIN = 1.04  # A gain must be at least this, since both of its terms are estimates.
 LEVELS = 64

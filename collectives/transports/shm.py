@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from collectives.order import LABEL, TAG_BYTES, CollectiveError, Kind, Phase, Tag, check_order
-from collectives.transport import HostTransport
+from collectives.transports.base import HostTransport
 
 # Mirrored in _shm.cpp.
 HEADER_BYTES = 64
@@ -38,7 +38,7 @@ class SharedMemory(HostTransport):
         self._memory = memory
         self._pids = pids
         self._round = 0
-        self._native = importlib.import_module("collectives._shm").meet
+        self._native = importlib.import_module("collectives.transports._shm").meet
         base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._place = (base, CAPACITY, len(pids), rank)
 
@@ -104,7 +104,7 @@ class _Offer(msgspec.Struct):
 def _offer(rank: int, size: int) -> _Offer:
     offer = _Offer(os.getpid())
     try:
-        importlib.import_module("collectives._shm")
+        importlib.import_module("collectives.transports._shm")
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         offer.namespace = boot + os.readlink("/proc/self/ns/pid")
         if rank == 0:

@@ -1,0 +1,1 @@
+"""The ways to reach other ranks: shared memory, Gloo and NCCL."""
