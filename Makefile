@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-NATIVE := $(wildcard model/kernels/csrc/* collectives/transports/*.cpp)
+NATIVE := $(wildcard model/kernels/cpu/csrc/* collectives/transports/*.cpp)
 CARDS := $(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU)
 # PyPI's torch is a CUDA build. On a GPU machine `===` also passes over any local +cpu build.
 TORCH ?= $(if $(filter 0,$(CARDS)),torch==2.13.0,torch===2.13.0)

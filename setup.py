@@ -49,9 +49,9 @@ class BuildApart(build_ext):
         build_ext.build_extension(own, ext)
 
 
-headers = sorted(glob("model/kernels/csrc/*.h"))
+headers = sorted(glob("model/kernels/cpu/csrc/*.h"))
 extensions = [
-    extension(f"model.kernels._cpu_{name}", "model/kernels/csrc/module.cpp", flags, headers)
+    extension(f"model.kernels.cpu._{name}", "model/kernels/cpu/csrc/module.cpp", flags, headers)
     for name, flags in VARIANTS.items()
 ]
 if sys.platform == "linux":

@@ -24,7 +24,7 @@ RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-cache-dir /wheels/*.whl
 # The extensions are optional to an install, but an image without them would be slow for ever.
-RUN python -c "import collectives.transports._shm, model.kernels._cpu_portable"
+RUN python -c "import collectives.transports._shm, model.kernels.cpu._portable"
 USER 10001
 
 # PyPI's torch brings CUDA, NCCL and Triton with it. Triton compiles its launchers at run time.

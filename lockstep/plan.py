@@ -6,13 +6,13 @@ import msgspec
 import torch
 
 from collectives.rank_info import Placement
-from model import hub
-from model.checkpoint import Checkpoint, has_weights
-from model.config import choose_dtype
 from model.errors import ModelError
 from model.families import FAMILIES
-from model.kernels.choose import back_end
-from model.survey import survey
+from model.kernels.selector import back_end
+from model.loading import hub
+from model.loading.checkpoint import Checkpoint, has_weights
+from model.loading.config import choose_dtype
+from model.loading.dry_run import survey
 from ranks import sizing
 from ranks.options import Options
 from ranks.preflight import report

@@ -8,8 +8,8 @@ from torch import Tensor
 from model.batch import Batch, Rows
 from model.drafters.base import Drafter, Forward
 from model.footprint import Footprint
-from model.layers import Embedding, Head, Layer, MoE, Stack
-from model.mixers import Mixer, Pools
+from model.layers.attention import Mixer, Pools
+from model.layers.stack import Embedding, Head, Layer, MoE, Stack
 
 
 @dataclass

@@ -12,11 +12,11 @@ import structlog
 import torch
 
 from collectives.rank_info import Placement
-from model import hub
-from model.config import read_config
 from model.drafters.dflash import read_draft_model
 from model.errors import ModelError
-from model.recipe import Recipe
+from model.loading import hub
+from model.loading.build import Recipe
+from model.loading.config import read_config
 from ranks.options import Options
 
 log = structlog.get_logger()

@@ -13,15 +13,15 @@ import torch
 from collectives.group import Group
 from collectives.rank_info import Placement
 from collectives.rendezvous import upgrade
-from model import hub
-from model.checkpoint import Aliases, Checkpoint, has_weights
-from model.config import choose_dtype
 from model.decoder import Decoder
 from model.errors import ModelError
 from model.families import FAMILIES
-from model.kernels.choose import back_end, choose_kernels
-from model.loader import Loader
-from model.survey import survey
+from model.kernels.selector import back_end, choose_kernels
+from model.loading import hub
+from model.loading.checkpoint import Aliases, Checkpoint, has_weights
+from model.loading.config import choose_dtype
+from model.loading.dry_run import survey
+from model.loading.loader import Loader
 from ranks import drills, sizing
 from ranks.device import DeviceStep
 from ranks.graphs import GraphedStep

@@ -23,8 +23,8 @@ from collectives.rank_info import Placement
 from collectives.rendezvous import join
 from lockstep import logs
 from lockstep.bench.weights import RandomCheckpoint
-from model.layers import MoE
-from model.mixers import Attention
+from model.layers.attention import Attention
+from model.layers.stack import MoE
 from ranks.device import DeviceStep
 from ranks.options import Options
 from ranks.sampling import Sampler

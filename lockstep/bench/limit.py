@@ -21,15 +21,15 @@ from lockstep.bench.report import Row, Table
 from lockstep.bench.server import CPU, PLAIN
 from lockstep.bench.setting import Setting
 from lockstep.bench.trials import Trials, interleaved, ratios
-from model import hub
-from model.checkpoint import Checkpoint
-from model.config import choose_dtype, read_config
 from model.families import FAMILIES
-from model.kernels.choose import choose_kernels
+from model.kernels.selector import choose_kernels
 from model.kernels.types import Buffer
-from model.kernels.weights import Weight
-from model.recipe import Recipe
-from model.survey import survey
+from model.loading import hub
+from model.loading.build import Recipe
+from model.loading.checkpoint import Checkpoint
+from model.loading.config import choose_dtype, read_config
+from model.loading.dry_run import survey
+from model.quantization.formats import Weight
 
 PROBE_SHAPE = (1 << 16, 1 << 12)  # A GiB of float32, far more than any cache holds.
 

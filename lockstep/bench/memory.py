@@ -12,8 +12,8 @@ from lockstep.bench.client import PATIENCE_SECONDS, SCHEMA, BenchError, Client
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import CPU, Server
 from lockstep.bench.setting import Setting
-from model import hub
-from model.config import read_config
+from model.loading import hub
+from model.loading.config import read_config
 from ranks.options import Options
 
 # Short, so that filling every block takes minutes and not hours.

@@ -13,13 +13,13 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from collectives.group import Group
-from model.checkpoint import INDEX
-from model.config import read_config
 from model.drafters.dflash import read_draft_model
 from model.families import FAMILIES
-from model.loader import FP8_BLOCK, Loader
-from model.recipe import Recipe
-from model.survey import Outline, Tally
+from model.loading.build import Recipe
+from model.loading.checkpoint import INDEX
+from model.loading.config import read_config
+from model.loading.dry_run import Outline, Tally
+from model.loading.loader import FP8_BLOCK, Loader
 
 # The matrices that the hub's FP8 checkpoints quantise.
 QUANTISED = re.compile(r"(proj(_qkvz?|_z|_with_mqa)?|attn\.w(q_.|kv|o_.)|wq_b|_linear)\.weight")

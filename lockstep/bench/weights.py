@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from model.checkpoint import FLOATS, Checkpoint
+from model.loading.checkpoint import FLOATS, Checkpoint
 
 
 class RandomCheckpoint(Checkpoint):

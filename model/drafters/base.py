@@ -8,7 +8,7 @@ from torch import Tensor
 
 from model.batch import SPAN_ROWS, Batch, Rows, Run, Verdicts
 from model.footprint import Footprint
-from model.layers import Layer
+from model.layers.stack import Layer
 
 
 class Forward(NamedTuple):

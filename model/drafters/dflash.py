@@ -18,12 +18,12 @@ from model.batch import Batch, Verdicts
 from model.drafters.base import Drafter, Forward, rows_ahead
 from model.errors import ModelError
 from model.footprint import Footprint, product
-from model.kernels.reference import Kernels
+from model.kernels.reference.ops import Kernels
 from model.kernels.types import Matrix, Norm
-from model.layers import ConnectedStack, Embedding, Head, Layer, Stack
-from model.loader import Loader
-from model.mixers import Attention
-from model.rotary import ROPE_TYPES
+from model.layers.attention import Attention
+from model.layers.rotary import ROPE_TYPES
+from model.layers.stack import ConnectedStack, Embedding, Head, Layer, Stack
+from model.loading.loader import Loader
 
 MOST_GAMMA = 31
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from model.batch import Batch, Rows, Verdicts
 from model.drafters.base import Drafter, Forward, rows_ahead
 from model.footprint import Footprint, buffer, product
-from model.kernels.reference import Kernels
+from model.kernels.reference.ops import Kernels
 from model.kernels.types import Matrix, Norm
-from model.layers import Embedding, Head, Layer, Stack
+from model.layers.stack import Embedding, Head, Layer, Stack
 
 
 @dataclass

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from model.checkpoint import Aliases
 from model.decoder import Decoder
 from model.drafters.mtp import MTP
 from model.families import (
@@ -18,7 +17,8 @@ from model.families import (
     qwen3_moe,
     qwen3_next,
 )
-from model.loader import Loader
+from model.loading.checkpoint import Aliases
+from model.loading.loader import Loader
 
 
 @dataclass(frozen=True)

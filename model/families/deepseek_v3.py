@@ -7,8 +7,8 @@ from transformers.modeling_rope_utils import yarn_apply_mscale
 from model.decoder import Decoder
 from model.drafters.mtp import MTP
 from model.families import glm4_moe
-from model.latent import LatentAttention
-from model.loader import Loader
+from model.layers.mla import LatentAttention
+from model.loading.loader import Loader
 
 
 def build(load: Loader) -> Decoder:

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from model.cacheplan import INDEXED, CacheShape, plan_cache
-from model.checkpoint import INTEGERS
-from model.compressed import CompressedAttention, PagedWindow, Projections
 from model.decoder import Decoder
 from model.drafters.mtp import MTP, SummedMTP
-from model.kernels.latent import Compressor, Connection, Turn
+from model.kernels.reference.mla import Compressor, Connection, Turn
 from model.kernels.types import Norm, Routing
-from model.layers import ConnectedStack, Layer, MoE
-from model.loader import Loader, Piece
+from model.layers.compressed_attention import CompressedAttention, PagedWindow, Projections
+from model.layers.compressed_cache import INDEXED, CacheShape, plan_cache
+from model.layers.stack import ConnectedStack, Layer, MoE
+from model.loading.checkpoint import INTEGERS
+from model.loading.loader import Loader, Piece
 
 
 def check_ratios(stored: dict[str, Any]) -> None:

@@ -6,9 +6,9 @@ from functools import partial
 from model.decoder import Decoder
 from model.drafters.mtp import MTP, JoinedMTP
 from model.kernels.types import Routing
-from model.layers import Layer, MoE, Stack
-from model.loader import Loader
-from model.mixers import Mixer
+from model.layers.attention import Mixer
+from model.layers.stack import Layer, MoE, Stack
+from model.loading.loader import Loader
 
 Attend = Callable[[Loader, str], Mixer]
 

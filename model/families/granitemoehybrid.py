@@ -5,9 +5,9 @@ from torch import Tensor
 
 from model.decoder import Decoder
 from model.families import granitemoe
-from model.layers import MLP, Layer
-from model.loader import Loader
-from model.mixers import Mixer, Recurrent
+from model.layers.attention import Mixer, Recurrent
+from model.layers.stack import MLP, Layer
+from model.loading.loader import Loader
 
 
 def build(load: Loader) -> Decoder:

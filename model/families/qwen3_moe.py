@@ -4,9 +4,9 @@ from typing import Any
 
 from model.decoder import Decoder
 from model.kernels.types import Routing
-from model.layers import MLP, Layer, MoE, Stack
-from model.loader import Loader
-from model.mixers import Attention
+from model.layers.attention import Attention
+from model.layers.stack import MLP, Layer, MoE, Stack
+from model.loading.loader import Loader
 
 
 def build(load: Loader) -> Decoder:

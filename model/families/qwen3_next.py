@@ -8,9 +8,9 @@ from model.decoder import Decoder
 from model.drafters.mtp import MTP, JoinedMTP
 from model.families import qwen3_moe
 from model.kernels.types import Norm
-from model.layers import MLP, Layer, MoE, Stack
-from model.loader import Loader, Piece
-from model.mixers import Mixer, Recurrent
+from model.layers.attention import Mixer, Recurrent
+from model.layers.stack import MLP, Layer, MoE, Stack
+from model.loading.loader import Loader, Piece
 
 
 def build(load: Loader) -> Decoder:

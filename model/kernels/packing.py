@@ -10,7 +10,7 @@ from torch import Tensor
 
 from model.errors import ModelError
 from model.kernels.types import Experts, Matrix
-from model.kernels.weights import INT8, PLAIN, Format, Weight
+from model.quantization.formats import INT8, PLAIN, Format, Weight
 
 # A vocabulary's rows are read this many at a time, so that few of the file's pages are resident.
 PIECE_ROWS = 2048

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from model.kernels.weights import PLAIN, Format
+from model.quantization.formats import PLAIN, Format
 
 
 class Buffer(NamedTuple):

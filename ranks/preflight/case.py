@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 
 from model.kernels.types import Buffer
-from model.mixers import Pools
-from model.survey import Survey
+from model.layers.attention import Pools
+from model.loading.dry_run import Survey
 from ranks.hostpicks import LOGIT_ROWS
 from ranks.options import Options
 from ranks.preflight.room import Room

@@ -3,7 +3,7 @@
 Pools are exact. These are bounds, which `lockstep bench --suite memory` holds against real peaks.
 """
 
-from model.kernels.memory import HUGE_PAGE, SLAB
+from model.kernels.cpu.memory import HUGE_PAGE, SLAB
 from ranks.graphs import graph_sizes
 from ranks.hostpicks import LOGIT_ROWS
 from ranks.preflight.case import Sizes

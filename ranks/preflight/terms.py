@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from model.kernels.types import Buffer
-from model.mixers import STAGES
+from model.layers.attention import STAGES
 from ranks.preflight.case import Sizes
 from ranks.preflight.runtime import runtime_parts
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from model import hub
 from model.errors import ModelError
+from model.loading import hub
 from ranks.options import DEFAULT_MODEL
 from scheduler.request import Request
 from tests.support.checkpoints import oracle, oracle_logits

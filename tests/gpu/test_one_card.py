@@ -3,7 +3,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from model.kernels.choose import choose_kernels
+from model.kernels.selector import choose_kernels
 from ranks.graphs import GraphedStep
 from scheduler.request import Request, Sampling
 from tests.support.checkpoints import assert_agrees

@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from model.kernels.gpu.backend import OPTIONS
+from model.kernels.gpu.ops import OPTIONS
 from tests.support.meta import META, Recorder, run_armed_step, with_dflash
 from tests.support.processes import report
 

@@ -5,12 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from model import cacheplan
-from model.cacheplan import CacheShape, allocate_layer, plan_cache
-from model.config import read_config
-from model.mixers import Pools
-from model.recipe import Recipe
-from model.survey import survey
+from model.layers.attention import Pools
+from model.layers.compressed_cache import CacheShape, allocate_layer, plan_cache
+from model.loading.build import Recipe
+from model.loading.config import read_config
+from model.loading.dry_run import survey
 from ranks.options import Options
 from ranks.preflight.case import Case, Sizes
 from ranks.preflight.room import empty_card, held

@@ -83,7 +83,7 @@ EXPERT = "layers.1.ffn.experts.5.w1"
 def test_a_tensor_is_refused_by_name_before_any_is_loaded(v4, tmp_path, monkeypatch, damage, cause):
     hub, _ = quantised(v4, tmp_path, 32)
     damage(tensors := tensors_of(hub))
-    monkeypatch.setattr("model.checkpoint.Checkpoint.read", None)
+    monkeypatch.setattr("model.loading.checkpoint.Checkpoint.read", None)
     with pytest.raises(StartupError, match=cause):
         Rig(rewritten(hub, tmp_path / "damaged", tensors))
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from model.kernels.weights import INT8, Weight
+from model.quantization.formats import INT8, Weight
 from scheduler.request import Request
 from tests.support.checkpoints import oracle, oracle_logits
 from tests.support.operands import normal

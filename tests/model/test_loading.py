@@ -8,11 +8,11 @@ import torch
 from collectives.group import Group
 from lockstep.frontend.profile import Profile
 from lockstep.jobs import Habits
-from model.checkpoint import Checkpoint
-from model.config import read_config
 from model.families import FAMILIES
-from model.kernels.reference import Kernels
-from model.loader import Loader
+from model.kernels.reference.ops import Kernels
+from model.loading.checkpoint import Checkpoint
+from model.loading.config import read_config
+from model.loading.loader import Loader
 from ranks.startup import StartupError
 from scheduler.request import Request
 from tests.support.checkpoints import edit, oracle

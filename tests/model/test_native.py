@@ -3,8 +3,8 @@ import torch
 from structlog.testing import capture_logs
 
 from model.errors import ModelError
-from model.kernels import native
-from model.kernels.choose import choose_kernels
+from model.kernels.cpu import ops as cpu_ops
+from model.kernels.selector import choose_kernels
 from tests.support.kernel_contract import KernelContract
 
 CPU = torch.device("cpu")
@@ -24,9 +24,9 @@ class TestNative(KernelContract):
 
     @pytest.fixture(params=["avx512bf16", "avx512", "avx2", "portable"])
     def ops(self, request, dtype):
-        if request.param not in native.variants():
+        if request.param not in cpu_ops.variants():
             pytest.skip(f"this processor does not run {request.param}")
-        ops = native.NativeKernels(dtype, request.param, threads=2)
+        ops = cpu_ops.NativeKernels(dtype, request.param, threads=2)
         ops._scratch.buffers = AnyBuffer()
         return ops
 
@@ -36,7 +36,7 @@ def test_the_tuned_path_is_the_default():
 
 
 def test_without_the_extension_the_slow_path_says_why(monkeypatch):
-    monkeypatch.setattr(native, "_module_name", lambda variant: "model.kernels._never_built")
+    monkeypatch.setattr(cpu_ops, "_module_name", lambda variant: "model.kernels._never_built")
     with capture_logs() as logs:
         assert choose_kernels("auto", CPU, torch.bfloat16, 1).variant == "torch"
     assert "slow path" in logs[0]["event"]

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from model.kernels.choose import choose_kernels
-from model.kernels.reference import Kernels
+from model.kernels.reference.ops import Kernels
+from model.kernels.selector import choose_kernels
 from scheduler.request import Request
 from tests.support import latent_operands, operands
 from tests.support.checkpoints import assert_agrees

@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from collectives.group import Group
-from model.checkpoint import Checkpoint
-from model.config import read_config
 from model.families import FAMILIES
-from model.kernels.choose import choose_kernels
-from model.loader import Loader
-from model.mixers import Attention
-from model.recipe import Recipe
-from model.survey import survey
+from model.kernels.selector import choose_kernels
+from model.layers.attention import Attention
+from model.loading.build import Recipe
+from model.loading.checkpoint import Checkpoint
+from model.loading.config import read_config
+from model.loading.dry_run import survey
+from model.loading.loader import Loader
 from ranks import startup
 from ranks.preflight.runtime import runtime_parts
 from tests.support.rig import Rig, by_block, by_state, drafted

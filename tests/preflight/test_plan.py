@@ -11,8 +11,8 @@ import torch
 from transformers import AutoConfig
 
 from lockstep.arguments import build_parser, options_from
-from model.recipe import Recipe
-from model.survey import survey
+from model.loading.build import Recipe
+from model.loading.dry_run import survey
 from ranks.options import Options
 from ranks.preflight import report
 from ranks.preflight.case import Case

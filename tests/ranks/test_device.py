@@ -7,8 +7,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from collectives.order import Kind
 from collectives.rank_info import Placement
 from model.errors import ModelError
-from model.kernels.reference import Kernels
-from model.recipe import Recipe
+from model.kernels.reference.ops import Kernels
+from model.loading.build import Recipe
 from ranks import sizing
 from ranks.graphs import GraphedStep
 from tests.support.rig import alone, varied, workload

@@ -21,7 +21,7 @@ def test_repeating_a_steps_calls_changes_no_bit(glm, monkeypatch):
     rig = varied(glm, "bfloat16", "everything")
     repeated = rig.bits(workload())
     assert len(rig.executor.device.ops._tapes._tapes) > 3
-    monkeypatch.setattr("model.kernels.native.MOST_ROWS", 0)
+    monkeypatch.setattr("model.kernels.cpu.ops.MOST_ROWS", 0)
     assert varied(glm, "bfloat16", "everything").bits(workload()) == repeated
 
 

@@ -11,9 +11,9 @@ import torch
 
 from collectives.expert_placement import share
 from model.drafters.base import Forward
-from model.kernels.reference import Kernels
+from model.kernels.reference.ops import Kernels
 from model.kernels.types import Matrix
-from model.layers import Head
+from model.layers.stack import Head
 
 VOCAB = EXPERTS = 64
 WORDS = [0, 13, 31, 32, 63]  # Few, so that prefixes repeat; spread over the shares of the head.

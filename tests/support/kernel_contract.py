@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from collectives.expert_placement import GRID, share
-from model.kernels.reference import Kernels
-from model.kernels.weights import Format, Weight
+from model.kernels.reference.ops import Kernels
+from model.quantization.formats import Format, Weight
 from tests.support import latent_operands, operands
 from tests.support.operands import HEADS, batch_of, entry, normal
 

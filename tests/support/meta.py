@@ -7,11 +7,11 @@ from transformers import AutoConfig
 
 from collectives.group import Group
 from model.drafters.dflash import DraftModel
-from model.kernels.gpu.backend import TritonKernels
-from model.loader import Loader
-from model.mixers import Pools
-from model.recipe import Recipe
-from model.survey import Outline
+from model.kernels.gpu.ops import TritonKernels
+from model.layers.attention import Pools
+from model.loading.build import Recipe
+from model.loading.dry_run import Outline
+from model.loading.loader import Loader
 from ranks.device import DeviceStep
 from scheduler.config import StateLayout
 from scheduler.step_plan import StepPlan

@@ -6,8 +6,8 @@ import random
 import torch
 
 from model.kernels.types import Heads, Matrix, Norm, Recurrence, Rotary, Routing
-from model.kernels.weights import INT8, Format, Weight
-from model.mixers import Attention, Pools, Recurrent
+from model.layers.attention import Attention, Pools, Recurrent
+from model.quantization.formats import INT8, Format, Weight
 from ranks.staging import stage
 from scheduler.cache.block_table import BlockTable, extend
 from scheduler.config import StateLayout

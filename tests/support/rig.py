@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from collectives.group import Group
 from collectives.rank_info import Placement
 from lockstep.frontend.tokenizer import Tokenizer
-from model.checkpoint import Checkpoint
-from model.compressed import CompressedAttention
-from model.config import read_config
 from model.families import FAMILIES
-from model.mixers import Attention, Recurrent
-from model.survey import survey
+from model.layers.attention import Attention, Recurrent
+from model.layers.compressed_attention import CompressedAttention
+from model.loading.checkpoint import Checkpoint
+from model.loading.config import read_config
+from model.loading.dry_run import survey
 from ranks import sizing
 from ranks.grammars import Compiler
 from ranks.options import Options

@@ -1,0 +1,1 @@
+"""The Triton kernels themselves. The modules one level up launch them."""

@@ -1,0 +1,279 @@
+"""Every operation in plain torch: the definition that the tuned back ends override.
+
+The residual stream and the sums are float32. Only the inputs of matrix products and the KV cache
+have the model's dtype. Only `recur` and `latent` read values back from an accelerator to the host.
+
+A back end may reuse buffers, so a result lasts only until that operation next runs at that width.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from collectives.expert_placement import GRID
+from model.batch import Batch, Rows, Scan, Verdicts
+from model.kernels.cpu.replay import Work
+from model.kernels.packing import Packer
+from model.kernels.reference.mla import Latent
+from model.kernels.types import (
+    Buffer,
+    Experts,
+    Heads,
+    KVCache,
+    Matrix,
+    Norm,
+    Recurrence,
+    Routing,
+    States,
+)
+from model.quantization.formats import Weight
+
+INT31 = 0x7FFFFFFF
+INFINITY_BITS = 0x7F800000
+FINGERPRINT_FACTOR = 0x9E3779B1
+
+
+class Kernels(Packer):
+    variant = "torch"
+    capturable = False  # Whether its launches can be recorded once and replayed for other rows.
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.latent = Latent(dtype)
+
+    def buffer(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """Room for a result, until the next one of that name and width."""
+        return torch.empty(rows, width, dtype=dtype, device=self.device)
+
+    def reserve(self, buffers: dict[Buffer, int]) -> None:
+        """Make room for that many rows in each, if this back end reuses buffers."""
+
+    def call(self, function: Callable[..., object], *arguments: object) -> None:
+        """For what a `repeated` layer does to a result in place, other than by these operations."""
+        function(*arguments)
+
+    def repeated(self, owner: object, work: Work, stream: Tensor, rows: Rows) -> Tensor:
+        """Do `work`, which makes the same calls, all on this object, for any rows of one shape."""
+        return work(stream, rows)
+
+    def add_norm(self, stream: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
+        """Add `scale * delta` to the stream in place, and return the stream normalised."""
+        if delta is not None:
+            stream += scale * delta.float()
+        return _rms_norm(stream, norm).to(self.dtype)
+
+    def linear(self, x: Tensor, matrix: Matrix, name: str = "linear") -> Tensor:
+        """A result that has to outlast another of its width needs a `name` of its own."""
+        y = _product(x, matrix) if matrix.bias is None else _product(x, matrix) + matrix.bias
+        return torch.cat([y, self.linear(x, matrix.after)], 1) if matrix.after else y
+
+    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return _swiglu(x, matrix)
+
+    def diagonal(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        """Both are [rows, blocks, values]. `out` may be a slice of the last dimension."""
+        for block in range(x.shape[1]):
+            out[:, block] = _product(x[:, block], matrix, block)
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """Scale `x` in place by sigmoids: one for each value, or one for each row."""
+        return x.copy_(x.float() * gates.sigmoid())
+
+    def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
+        """`x` times the SiLU of `row`'s last values, normalised in groups of `size`.
+
+        Each group's scale is measured after the gate if `gate_first`, and else before it.
+        """
+        gated = (x * F.silu(row[:, -x.shape[1] :])).unflatten(1, (-1, size))
+        squares = (gated if gate_first else x.view_as(gated)).square().mean(2, keepdim=True)
+        normed: Tensor = gated * torch.rsqrt(squares + norm.eps)
+        return (normed.flatten(1) * norm.weight).to(self.dtype)
+
+    def recur(self, x: Tensor, scan: Scan, layer: Recurrence, states: States) -> Tensor:
+        """Take each sequence's state through its rows, keeping it at each of the scan's stops."""
+        out, stops = x.new_zeros(len(x), layer.values), scan.stops.tolist()
+        columns = (scan.walks.tolist(), scan.sources.tolist(), scan.counts.tolist())
+        for (first, staged, stop, _), source, count in zip(*columns, strict=True):
+            window = states.windows[source].clone()
+            h = states.h[source] if states.stages is None or staged < 0 else states.stages[staged]
+            h = h.to(torch.float32, copy=True)
+            for end, state, stage, rounds in stops[stop : stop + count]:
+                for row in range(first, end):
+                    window = torch.cat([window[1:], x[row, None, : window.shape[1]]])
+                    h, out[row] = _recur_once(h, window, x[row, window.shape[1] :], layer)
+                first = end
+                if state >= 0:
+                    states.windows[state], states.h[state] = window, h
+                if states.stages is not None and stage >= 0:
+                    states.stages[stage] = h
+                h = h.to(states.h.dtype).float() if rounds else h
+        return out
+
+    def attention(
+        self, qkv: Tensor, rows: Rows, heads: Heads, norms: tuple[Norm, Norm] | None, cache: KVCache
+    ) -> Tensor:
+        return self.attend(self.store(qkv, rows, heads, norms, cache), rows, heads, cache)
+
+    def store(
+        self, qkv: Tensor, rows: Rows, heads: Heads, norms: tuple[Norm, Norm] | None, cache: KVCache
+    ) -> Tensor:
+        """Normalise and rotate queries and keys, and cache keys and values.
+
+        Returns the queries, in the form that `attend` takes.
+        """
+        q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.queries, heads.kv, heads.kv], 1)
+        if norms:
+            q, k = _rms_norm(q, norms[0]), _rms_norm(k, norms[1])
+        angles = cache.rotary[rows.positions.clamp(min=0)]
+        q, k = _rotate(q, angles), _rotate(k, angles)
+        padding = (len(cache.keys) - 1) * cache.block_size
+        slots = torch.where(rows.positions < 0, padding, rows.slots)
+        block, offset = slots // cache.block_size, slots % cache.block_size
+        cache.keys[block, :, offset] = k.to(self.dtype)
+        cache.values[block, :, offset] = v.to(self.dtype)
+        return q
+
+    def attend(self, q: Tensor, rows: Rows, heads: Heads, cache: KVCache) -> Tensor:
+        out = torch.zeros_like(q)
+        for run in rows.runs:
+            mine = slice(run.rows.start, run.rows.stop)
+            table = rows.blocks[run.table.start : run.table.stop]
+            length = len(run.table) * cache.block_size
+            seen = torch.arange(length, device=self.device) <= rows.last_seen[mine, None]
+            # Slots that were never written may hold anything, and 0 * NaN is NaN.
+            keys, values = (
+                pages[table].transpose(0, 1).flatten(1, 2).float().where(seen.any(0)[:, None], 0)
+                for pages in (cache.keys, cache.values)
+            )
+            queries = q[mine].unflatten(1, (heads.kv, -1))
+            scores = torch.einsum("rhgd,htd->hgrt", queries, keys) * heads.scale
+            weights = scores.where(seen, -torch.inf).softmax(-1).where(seen, 0)
+            out[mine] = torch.einsum("hgrt,htd->rhgd", weights, values).flatten(1, 2)
+        return out.flatten(1).to(self.dtype)
+
+    def route(self, logits: Tensor, rows: Rows, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each row's experts and their weights. Ties go to the lowest expert."""
+        if routing.bias is None and routing.table is None:
+            ids = _largest(logits, routing.top_k)
+            shares = logits.gather(1, ids).softmax(1)
+            if not routing.normalize:
+                shares = logits.softmax(1).gather(1, ids)
+        else:
+            scores = F.softplus(logits).sqrt() if routing.rooted else logits.sigmoid()
+            ids = _chosen(scores, rows, routing)
+            shares = scores.gather(1, ids)
+            if routing.normalize:
+                shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+        live = rows.positions[:, None] >= 0
+        if routing.load is not None:
+            routing.load.index_add_(0, ids.flatten(), live.expand_as(ids).flatten().long())
+        ids = ids if routing.places is None else routing.places[ids]
+        return ids.where(live, -1).int(), (shares * routing.scale).where(live, 0)
+
+    def experts(self, x: Tensor, ids: Tensor, shares: Tensor, experts: Experts) -> Tensor:
+        """This rank's part of each row's expert sum, in float64 multiples of GRID."""
+        total = torch.zeros_like(x, dtype=torch.float64)
+        for index, expert in enumerate(experts.held):
+            chosen = ids == expert
+            # Finding the rows that chose it is a read, which is free only on the host.
+            rows = chosen.any(1).nonzero()[:, 0] if x.is_cpu else slice(None)
+            y = _product(_swiglu(x[rows], experts.gate_up, index), experts.down, index)
+            y *= shares.where(chosen, 0).sum(1, keepdim=True)[rows]
+            y = y.where(chosen.any(1, keepdim=True)[rows], 0)
+            total[rows] += (y.double() / GRID).round() * GRID
+        return total
+
+    def best(self, logits: Tensor, first_id: int) -> Tensor:
+        """Each row's best logit and its token id, as one int64 key that `token_of` reads.
+
+        The largest key is the largest logit with the lowest id, also across shares of the head.
+        A logit that is not finite counts as +inf.
+        """
+        bits = (logits + 0.0).view(torch.int32).where(logits.isfinite(), INFINITY_BITS).long()
+        order = bits ^ ((bits >> 31) & INT31)
+        ids = torch.arange(logits.shape[1], device=self.device) + first_id
+        return (order * 2**32 + (INT31 - ids)).amax(1)
+
+    def token_of(self, keys: Tensor) -> Tensor:
+        """The argmax of each row from all ranks' keys, or -1 where a logit was not finite."""
+        top = keys.amax(0)
+        return (INT31 - (top & INT31)).where(top < INFINITY_BITS << 32, -1).int()
+
+    def fingerprint(self, stream: Tensor) -> Tensor:
+        """A hash of each row's bits that any one changed value changes, or -1 if not finite."""
+        odd = 2 * torch.arange(stream.shape[1], device=self.device) + 1
+        words = stream.view(torch.int32).long() & 0xFFFFFFFF
+        hashes = (words * (odd * FINGERPRINT_FACTOR & INT31)).sum(1) & (2**63 - 1)
+        return hashes.where(stream.isfinite().all(1), -1)
+
+    def judge(self, picks: Tensor, batch: Batch) -> Verdicts:
+        """Accept each sequence's drafts for as long as each is the pick of the row before it."""
+        tokens = batch.rows.tokens
+        ahead = torch.arange(batch.most_drafts + 1, device=self.device)
+        picked = picks[(batch.first_pick[:, None] + ahead).clamp(0, len(picks) - 1)]
+        drafted = tokens[(batch.last_known[:, None] + 1 + ahead).clamp(max=len(tokens) - 1)]
+        accepted = ((picked == drafted) & (ahead < batch.drafts[:, None])).cumprod(1).sum(1)
+        next_token = picked.gather(1, accepted[:, None])[:, 0]
+        return Verdicts(
+            accepted.int(),
+            next_token.where(batch.first_pick >= 0, batch.following),
+            batch.rows.positions[batch.last_known] + 1 + accepted.int(),
+        )
+
+
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def _product(x: Tensor, matrix: Matrix, index: int | None = None) -> Tensor:
+    data = matrix.data if index is None else matrix.data[index]
+    return F.linear(x, Weight(data, matrix.inputs, matrix.format).expanded().to(x.dtype)).float()
+
+
+def _swiglu(x: Tensor, matrix: Matrix, index: int | None = None) -> Tensor:
+    gate, up = _product(x, matrix, index).clamp(max=matrix.limit).chunk(2, 1)
+    return (F.silu(gate) * up.clamp(min=-matrix.limit)).to(x.dtype)
+
+
+def _chosen(scores: Tensor, rows: Rows, routing: Routing) -> Tensor:
+    if routing.table is not None:
+        return routing.table[rows.tokens].long()
+    assert routing.bias is not None
+    choice = (scores + routing.bias).unflatten(1, (routing.groups, -1))
+    if routing.kept_groups < routing.groups:
+        strength = choice.topk(2).values.sum(2)
+        kept = torch.zeros_like(strength, dtype=torch.bool)
+        kept.scatter_(1, _largest(strength, routing.kept_groups), True)
+        choice = choice.where(kept[:, :, None], -torch.inf)
+    return _largest(choice.flatten(1), routing.top_k)
+
+
+def _recur_once(
+    h: Tensor, window: Tensor, gates: Tensor, layer: Recurrence
+) -> tuple[Tensor, Tensor]:
+    """The state after one row, and that row's output."""
+    mixed = F.silu((window * layer.taps).sum(0) + (0 if layer.bias is None else layer.bias))
+    qk, v = mixed[: -layer.values], mixed[-layer.values :].view(layer.heads, 1, -1)
+    qk = qk.view(2, -1, layer.key_dim, 1).repeat_interleave(layer.heads // layer.key_heads, 1)
+    step = F.softplus(gates[: layer.heads] + layer.step_bias)[:, None, None]
+    h = h * (step * layer.log_decay[:, None, None]).exp()
+    if layer.skip is not None:
+        h = h + qk[1] * step * v
+        return h, ((qk[0] * h).sum(1) + layer.skip[:, None] * v[:, 0]).flatten()
+    q, k = qk * torch.rsqrt(qk.square().sum(2, keepdim=True) + 1e-6)
+    rate = gates[layer.heads : 2 * layer.heads, None, None].sigmoid()
+    h = h + k * rate * (v - (k * h).sum(1, keepdim=True))
+    return h, (q * h).sum(1).flatten() * layer.key_dim**-0.5
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, 2)
+    half = cos.shape[2]
+    a, b, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], 2)
+
+
+def _largest(values: Tensor, count: int) -> Tensor:
+    return values.sort(dim=1, descending=True, stable=True).indices[:, :count]

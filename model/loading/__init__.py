@@ -1,0 +1,1 @@
+"""From a model name to a loaded model: download, config, checkpoint, and the dry run."""

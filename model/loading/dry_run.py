@@ -1,0 +1,205 @@
+"""What a model will need, found by building it without its weights.
+
+The family's own code does the building, so the sizes cannot differ from those that loading gives.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from collectives.expert_placement import share
+from collectives.group import Group
+from model.errors import ModelError
+from model.families import FAMILIES
+from model.footprint import Footprint
+from model.kernels.cpu import ops as cpu_ops
+from model.kernels.reference.ops import Kernels
+from model.kernels.types import Experts
+from model.layers.stack import MoE
+from model.loading.build import Recipe
+from model.loading.checkpoint import FLOATS, Checkpoint, has_weights, read_index, renamed
+from model.loading.config import announces_mtp
+from model.loading.loader import Loader
+from model.quantization.formats import INT8, Format, Weight
+
+ZERO = torch.zeros(())
+VISION = re.compile(r"(model\.)?visual\.")
+# A drafter's tensors, which may not be wanted, and buffers that older checkpoints hold.
+SPARE = re.compile(r"mtp\.|.*\.rotary_emb\.inv_freq")
+# A draft model uses the target's, even if it has copies.
+BORROWED = ("embed_tokens.weight", "lm_head.weight")
+LAYER = re.compile(r"model\.layers\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class Survey:
+    footprint: Footprint
+    back_end: str
+    itemsize: int
+    width: int
+    vocab_size: int
+    model_limit: int
+    experts: int
+    has_drafter: bool
+    gamma: int  # With a draft model, the drafts in its block.
+    moe_layers: int  # Without a drafter's.
+    weights_known: bool
+    replicated_bytes: int
+    head_row_bytes: int
+    expert_bytes: int  # One expert of each layer.
+    panel: int
+    packing_bytes: int  # The most that a matrix takes on the host while it is packed.
+    streams: int
+    vision_tensors: int
+
+    def head_rows(self, rank: int, world: int) -> int:
+        return len(share(self.vocab_size, rank, world))
+
+    def weights(self, rank: int, world: int) -> int:
+        """0 if their size is not known."""
+        rows = self.head_rows(rank, world)
+        head = (rows + -rows % self.panel) * self.head_row_bytes
+        experts = len(share(self.experts, rank, world)) * self.expert_bytes
+        return (self.replicated_bytes + head + experts) * self.weights_known
+
+
+class Outline(Checkpoint):
+    """Tensors without values. It checks them against the headers, where those are at hand."""
+
+    def __init__(self, headers: Checkpoint | None, has: Callable[[str], bool]) -> None:
+        self._headers = headers
+        self._has = has
+        self.asked: dict[str, tuple[int, ...]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return self._has(name)
+
+    def kind(self, name: str) -> str | None:
+        return self._headers.kind(name) if self._headers else None
+
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        part: int | slice = slice(None),
+        kinds: tuple[str, ...] = FLOATS,
+    ) -> Tensor:
+        if self._headers:
+            self._headers.locate(name, shape, kinds)
+        self.asked[name] = shape
+        # Not on the meta device, whose arithmetic takes seconds to import.
+        return ZERO.expand(shape)[part]
+
+    def _coded(self, codes: Tensor, scales: Tensor, rows: int, form: Format) -> Weight:
+        return _without_values(len(codes), codes.shape[1] * 8 // form.bits, form)
+
+
+def _without_values(outputs: int, inputs: int, form: Format) -> Weight:
+    return Weight(ZERO.byte().expand(outputs, form.row_bytes(inputs)), inputs, form)
+
+
+class Tally(Kernels):
+    """Counts what a back end with this panel would allocate.
+
+    If `thorough`, it asks for every expert.
+    """
+
+    def __init__(self, dtype: torch.dtype, panel: int, thorough: bool) -> None:
+        super().__init__(torch.device("meta"), dtype)
+        self.panel = panel
+        self._thorough = thorough
+        self.total = self.in_experts = self.packing_bytes = 0
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        tensor = super().empty(*shape, dtype=dtype)
+        self.total += tensor.nbytes
+        return tensor
+
+    def choices(self, name: str, ids: Tensor, count: int) -> Tensor:
+        return self.empty(*ids.shape, dtype=torch.int32)
+
+    def pack_experts(
+        self, held: range, read: Callable[[int], list[Weight]], limit: float = math.inf
+    ) -> Experts:
+        """The last expert's size stands for them all."""
+        for expert in held[:-1] if self._thorough else ():
+            read(expert)
+        before = self.total
+        experts = super().pack_experts(held[-1:], read, limit)
+        self.in_experts += self.total - before
+        return experts
+
+    def _in_int8(self, weight: Weight) -> Weight:
+        # As it is mapped, in pieces, and joined.
+        self.packing_bytes = max(self.packing_bytes, len(weight) * weight.inputs * 7)
+        return _without_values(len(weight), weight.inputs, INT8)
+
+    def _lay_out(self, data: Tensor, *weights: list[Weight]) -> None:
+        # Mapped, and then joined or converted. Codes are joined with their scales too.
+        self.packing_bytes = max(self.packing_bytes, data.nbytes * (3 if data.itemsize == 1 else 2))
+
+
+def survey(
+    folder: Path,
+    config: Any,
+    headers: Checkpoint | None,
+    back_end: str,
+    dtype: torch.dtype,
+    recipe: Recipe,
+) -> Survey:
+    """Without `headers` it trusts the index's names, and without those, the config."""
+    family = FAMILIES[config.model_type]
+    names = headers or {renamed(name, family.aliases) for name in read_index(folder)}
+    trusted = recipe.speculative == "mtp" or announces_mtp(config)
+    outline = Outline(headers, names.__contains__ if names else lambda name: trusted)
+    ops = Tally(dtype, cpu_ops.PANEL if back_end == "native" else 1, thorough=bool(headers))
+    draft = recipe.draft
+    draft_headers = Checkpoint(draft.folder) if draft and has_weights(draft.folder) else None
+    draft_outline = Outline(draft_headers, lambda name: False)
+    decoder = recipe.build(Loader(outline, config, ops, Group()), lambda folder: draft_outline)
+    if draft_headers and (rest := draft_headers.others({*draft_outline.asked, *BORROWED})):
+        raise ModelError(f"The draft model has a tensor {min(rest)} that DFlash has no use for.")
+    head = decoder.head.matrix.data
+    if recipe.speculative == "mtp" and not decoder.drafter:
+        raise ModelError("--speculative mtp needs an MTP head, and this checkpoint has none.")
+    return Survey(
+        footprint=decoder.footprint(),
+        back_end=back_end,
+        itemsize=dtype.itemsize,
+        width=config.hidden_size,
+        vocab_size=config.vocab_size,
+        model_limit=config.max_position_embeddings,
+        experts=getattr(config, family.experts_key),
+        has_drafter=decoder.drafter is not None,
+        gamma=draft.gamma if draft else 0,
+        moe_layers=sum(isinstance(layer.mlp, MoE) for layer in decoder.stack.layers),
+        weights_known=bool(headers) or not config.quantization_config,
+        replicated_bytes=ops.total - ops.in_experts - head.nbytes,
+        head_row_bytes=head[0].nbytes,
+        expert_bytes=ops.in_experts,
+        panel=ops.panel,
+        packing_bytes=ops.packing_bytes,
+        streams=decoder.embedding.streams,
+        vision_tensors=_check_rest(headers, outline, config) if headers else 0,
+    )
+
+
+def _check_rest(headers: Checkpoint, outline: Outline, config: Any) -> int:
+    """Refuse a tensor that nothing asked for. Returns how many are a vision tower's."""
+    rest = headers.others(set(outline.asked) | {"lm_head.weight"})
+    for name, stored in rest.items():
+        layer = LAYER.match(name)
+        # One more layer is an MTP head. Others mean that the config has too few.
+        head = layer and f"{layer[0]}eh_proj.weight" in headers
+        if not (head or VISION.match(name) or SPARE.match(name)):
+            raise ModelError(
+                f"The checkpoint has a tensor {stored} that a {config.model_type} model with its "
+                "config.json has no use for, so the model would not be the one that was trained."
+            )
+    return sum(bool(VISION.match(name)) for name in rest)

@@ -1,0 +1,1 @@
+"""Weight formats, and how each is read from a checkpoint."""
