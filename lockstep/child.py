@@ -12,8 +12,8 @@ from lockstep.listening import listen
 from lockstep.sentry.handle import Guard
 from lockstep.sentry.messages import FrontEndStarted
 from model.errors import ModelError
-from ranks.link import Link
-from ranks.messages import Hello
+from ranks.leader.channel import Link
+from ranks.leader.protocol import Hello
 
 HELLO_SECONDS = 300
 

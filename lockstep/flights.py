@@ -10,9 +10,9 @@ import msgspec
 import structlog
 
 from lockstep.jobs import Oversight
-from ranks.recorder import Recorded
-from ranks.results import Layout
-from ranks.verdict import Fault
+from ranks.crosscheck.results import Layout
+from ranks.crosscheck.verdict import Fault
+from ranks.tracing.flight_recorder import Recorded
 
 log = structlog.get_logger()
 

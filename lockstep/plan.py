@@ -13,13 +13,13 @@ from model.loading import hub
 from model.loading.checkpoint import Checkpoint, has_weights
 from model.loading.config import choose_dtype
 from model.loading.dry_run import survey
-from ranks import sizing
 from ranks.options import Options
 from ranks.preflight import report
-from ranks.preflight.case import Case
-from ranks.preflight.plan import Plan, make_plan
-from ranks.preflight.room import FRONT_END_BYTES, Room, empty_card, measure_room
+from ranks.preflight.available import FRONT_END_BYTES, Room, empty_card, measure_room
+from ranks.preflight.inputs import Case
+from ranks.preflight.planner import Plan, make_plan
 from ranks.preflight.units import amount
+from ranks.startup import devices
 
 
 def show_plan(options: Options, ranks: int, hosts: int, card: int | None, as_json: bool) -> int:
@@ -47,14 +47,14 @@ def _case(options: Options, ranks: int, hosts: int, card: int | None) -> tuple[C
     folder = hub.fetch_description(
         options.model, options.revision, options.download_dir, hub.SHAPES
     )
-    config = sizing.checked_config(folder, options, ranks)
+    config = devices.checked_config(folder, options, ranks)
     rooms, kernels = _machine(options, ranks // hosts, card)
     headers = (
         Checkpoint(folder, FAMILIES[config.model_type].aliases) if has_weights(folder) else None
     )
     dtype = choose_dtype(options.dtype, config)
     model = survey(
-        folder, config, headers, kernels, dtype, sizing.recipe(options, config, hub.SHAPES)
+        folder, config, headers, kernels, dtype, devices.recipe(options, config, hub.SHAPES)
     )
     caveats = []
     if not model.weights_known:
@@ -70,8 +70,8 @@ def _machine(options: Options, ranks: int, card: int | None) -> tuple[list[Room]
     """The room of each of one host's ranks, and the kernels."""
     if card:
         return [empty_card(card)] * ranks, "torch" if options.kernels == "torch" else "triton"
-    device = sizing.choose_device(options.device, Placement(0, ranks, 0, ranks))
-    kernels, threads = back_end(options.kernels, device)[0], sizing.threads(options, ranks)
+    device = devices.choose_device(options.device, Placement(0, ranks, 0, ranks))
+    kernels, threads = back_end(options.kernels, device)[0], devices.threads(options, ranks)
     if device.type == "cuda":
         return [measure_room(torch.device("cuda", n), 1, threads) for n in range(ranks)], kernels
     room = measure_room(device, ranks, threads, FRONT_END_BYTES, started=1)

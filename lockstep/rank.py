@@ -12,11 +12,11 @@ from lockstep.child import FrontEnd
 from lockstep.jobs import Job
 from lockstep.sentry.handle import Guard
 from lockstep.sentry.messages import Mismatch, Stop
-from ranks.grammars import Compiler
-from ranks.loop import Leader, follow
-from ranks.messages import Ready
+from ranks.leader.loop import Leader, follow
+from ranks.leader.protocol import Ready
 from ranks.options import Options
-from ranks.startup import Startup, StartupError
+from ranks.sampling.grammar import Compiler
+from ranks.startup.startup import Startup, StartupError
 from scheduler.scheduler import Scheduler
 
 log = structlog.get_logger()

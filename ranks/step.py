@@ -8,14 +8,14 @@ import structlog
 import torch
 
 from collectives.order import Phase
-from ranks.clock import PhaseClock
-from ranks.crosscheck import CrossCheck
-from ranks.device import DeviceStep
-from ranks.drills import Drills
-from ranks.hostpicks import pick_on_host, score_prompts
-from ranks.recorder import Recorder
-from ranks.results import Layout
-from ranks.sampling import Sampler
+from ranks.crosscheck.drills import Drills
+from ranks.crosscheck.exchange import CrossCheck
+from ranks.crosscheck.results import Layout
+from ranks.runner.model_runner import DeviceStep
+from ranks.sampling.gather_logits import pick_on_host, score_prompts
+from ranks.sampling.sampler import Sampler
+from ranks.tracing.flight_recorder import Recorder
+from ranks.tracing.phase_timer import PhaseClock
 from scheduler.step_plan import Outcome, StepPlan
 
 log = structlog.get_logger()

@@ -25,10 +25,10 @@ from lockstep import logs
 from lockstep.bench.weights import RandomCheckpoint
 from model.layers.attention import Attention
 from model.layers.stack import MoE
-from ranks.device import DeviceStep
 from ranks.options import Options
-from ranks.sampling import Sampler
-from ranks.startup import Startup
+from ranks.runner.model_runner import DeviceStep
+from ranks.sampling.sampler import Sampler
+from ranks.startup.startup import Startup
 from scheduler.request import Request, Sampling
 from scheduler.step_plan import StepPlan
 

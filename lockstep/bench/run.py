@@ -17,7 +17,7 @@ from lockstep.bench.setting import Setting
 from lockstep.bench.shapes import SHAPES
 from lockstep.bench.synthetic import write_random
 from model.errors import ModelError
-from ranks.sizing import usable_cores
+from ranks.startup.devices import usable_cores
 
 FORMAT = 1
 SUITES: dict[str, Callable[[Setting], list[Table]]] = {

@@ -19,7 +19,7 @@ from lockstep.frontend.parsing import check_size, read_object
 from lockstep.frontend.responses import Generated, json_response
 from lockstep.frontend.schema import DetokenizeRequest, TokenizeRequest
 from lockstep.frontend.service import CHAT, COMPLETIONS, Service
-from ranks.profile import FORMAT, ExpertProfile
+from ranks.startup.expert_profile import FORMAT, ExpertProfile
 
 BODY_SECONDS = 60
 

@@ -8,7 +8,7 @@ import zmq.asyncio
 
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.timings import Timings
-from ranks.messages import Abort, Load, Ready, Submit, ToFrontEnd, ToRank, Update
+from ranks.leader.protocol import Abort, Load, Ready, Submit, ToFrontEnd, ToRank, Update
 from scheduler.config import Counts
 from scheduler.request import Code, Failure, Output, Request
 

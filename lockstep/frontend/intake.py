@@ -15,7 +15,7 @@ from lockstep.frontend.replies import Reply
 from lockstep.frontend.schema import MOST_CHOICES, ChatRequest, CompletionRequest, Parameters
 from lockstep.frontend.tools.reader import CallReader
 from lockstep.frontend.vetting import Vetting
-from ranks.messages import Ready
+from ranks.leader.protocol import Ready
 from scheduler.request import Request, Sampling, refusal
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.

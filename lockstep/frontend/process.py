@@ -21,7 +21,7 @@ from lockstep.frontend.lifeline import Lifeline
 from lockstep.frontend.profile import Profile
 from lockstep.frontend.service import CHAT, COMPLETIONS, Service
 from lockstep.jobs import Answer, BatchJob, Briefing, Serve
-from ranks.messages import Goodbye, Hello
+from ranks.leader.protocol import Goodbye, Hello
 
 log = structlog.get_logger()
 

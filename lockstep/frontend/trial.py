@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 
-from ranks.grammars import Compiler
+from ranks.sampling.grammar import Compiler
 
 CPU_SECONDS = 3
 # A quarter of what rank 0's threads have, so that what passes here has room to spare there.

@@ -20,7 +20,7 @@ from lockstep.interrupts import SIGNALS
 from lockstep.jobs import Job, Serve
 from lockstep.listening import everywhere, listen
 from lockstep.sentry.messages import Meet, Message, Orders, Stop, fault, line
-from ranks import recorder
+from ranks.tracing import flight_recorder
 
 log = structlog.get_logger()
 
@@ -33,8 +33,8 @@ class Guard:
         self._rank = placement.rank
         self.step_timeout = step_timeout
         memory = os.memfd_create("lockstep-recorder")
-        os.ftruncate(memory, recorder.SIZE)
-        self.recorder = recorder.Recorder(mmap.mmap(memory, 0))
+        os.ftruncate(memory, flight_recorder.SIZE)
+        self.recorder = flight_recorder.Recorder(mmap.mmap(memory, 0))
         signals, wakeup = os.pipe()
         self._channel, theirs = socket.socketpair()
         self.front_end, to_front_end = socket.socketpair()

@@ -27,7 +27,7 @@ from lockstep.sentry.messages import (
 )
 from lockstep.sentry.process import Sentry, is_frozen
 from lockstep.sentry.watch import Watch
-from ranks.position import Stage
+from ranks.tracing.progress import Stage
 
 log = structlog.get_logger()
 

@@ -9,7 +9,7 @@ import msgspec
 
 from lockstep.jobs import Oversight
 from lockstep.logs import LogSettings
-from ranks.position import Position
+from ranks.tracing.progress import Position
 
 TICK_SECONDS = 0.25
 

@@ -29,8 +29,8 @@ from lockstep.sentry.messages import (
     tell,
     ticks,
 )
-from ranks.position import Stage
-from ranks.recorder import Recorder
+from ranks.tracing.flight_recorder import Recorder
+from ranks.tracing.progress import Stage
 
 log = structlog.get_logger()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from collectives.rank_info import named
 from lockstep.sentry.messages import Sighting, Stop, fault
-from ranks.position import Position, Stage
+from ranks.tracing.progress import Position, Stage
 
 
 @dataclass

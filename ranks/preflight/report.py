@@ -1,9 +1,9 @@
 """A plan in words: for the log, for a refusal, and for `lockstep plan`."""
 
-from ranks.preflight.advice import flags, suggestions
-from ranks.preflight.plan import Plan
-from ranks.preflight.ring import PIN
-from ranks.preflight.runtime import runtime_parts
+from ranks.preflight.planner import Plan
+from ranks.preflight.rollback_ring import PIN
+from ranks.preflight.runtime_overhead import runtime_parts
+from ranks.preflight.suggestions import flags, suggestions
 from ranks.preflight.units import amount
 
 BAR = 40

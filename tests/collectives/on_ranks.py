@@ -9,9 +9,9 @@ from collectives.group import Group
 from collectives.order import CollectiveError, Phase
 from collectives.rank_info import Placement
 from collectives.rendezvous import join, upgrade
-from ranks.crosscheck import CrossCheck
-from ranks.recorder import Recorder
-from ranks.results import Extent, Layout
+from ranks.crosscheck.exchange import CrossCheck
+from ranks.crosscheck.results import Extent, Layout
+from ranks.tracing.flight_recorder import Recorder
 from scheduler.step_plan import StepPlan
 from tests.support.processes import report
 

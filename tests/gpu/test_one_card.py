@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from model.kernels.selector import choose_kernels
-from ranks.graphs import GraphedStep
+from ranks.runner.cuda_graphs import GraphedStep
 from scheduler.request import Request, Sampling
 from tests.support.checkpoints import assert_agrees
 from tests.support.hub import quantised

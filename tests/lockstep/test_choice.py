@@ -16,7 +16,7 @@ from lockstep.frontend.tools import FORMATS
 from lockstep.frontend.tools.format import Call
 from lockstep.frontend.vetting import Vetting
 from lockstep.jobs import Habits
-from ranks.messages import Ready
+from ranks.leader.protocol import Ready
 from scheduler.request import Output
 from tests.support.checkpoints import VOCAB
 from tests.support.rig import compiler

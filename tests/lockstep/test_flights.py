@@ -11,7 +11,7 @@ from collectives.order import Kind, Phase, Tag
 from lockstep import flights
 from lockstep.explain import explain
 from lockstep.jobs import Oversight
-from ranks.recorder import HEADER_BYTES, Recorder
+from ranks.tracing.flight_recorder import HEADER_BYTES, Recorder
 from scheduler.request import Request
 from scheduler.step_plan import StepPlan
 from tests.support.rig import Rig

@@ -5,7 +5,7 @@ import pytest
 
 from lockstep import cli
 from lockstep.arguments import build_parser
-from ranks.preflight.terms import Terms
+from ranks.preflight.breakdown import Terms
 from tests.support.processes import LOCKSTEP, Command
 
 QWEN = {"model_type": "qwen3_next", "max_position_embeddings": 262144, "rope_theta": 10**7}

@@ -2,7 +2,7 @@ import pytest
 
 from lockstep.sentry.messages import Sighting
 from lockstep.sentry.watch import Watch
-from ranks.position import Position, Stage
+from ranks.tracing.progress import Position, Stage
 
 TICK = 0.25
 

@@ -11,8 +11,8 @@ from model.loading.build import Recipe
 from model.loading.config import read_config
 from model.loading.dry_run import survey
 from ranks.options import Options
-from ranks.preflight.case import Case, Sizes
-from ranks.preflight.room import empty_card, held
+from ranks.preflight.available import empty_card, held
+from ranks.preflight.inputs import Case, Sizes
 
 CPU = torch.device("cpu")
 MILLION = 1 << 20

@@ -16,8 +16,8 @@ from model.loading.checkpoint import Checkpoint
 from model.loading.config import read_config
 from model.loading.dry_run import survey
 from model.loading.loader import Loader
-from ranks import startup
-from ranks.preflight.runtime import runtime_parts
+from ranks.preflight.runtime_overhead import runtime_parts
+from ranks.startup import startup
 from tests.support.rig import Rig, by_block, by_state, drafted
 
 

@@ -15,10 +15,10 @@ from model.loading.build import Recipe
 from model.loading.dry_run import survey
 from ranks.options import Options
 from ranks.preflight import report
-from ranks.preflight.case import Case
-from ranks.preflight.plan import make_plan
-from ranks.preflight.room import Room, empty_card
-from ranks.preflight.runtime import runtime_parts
+from ranks.preflight.available import Room, empty_card
+from ranks.preflight.inputs import Case
+from ranks.preflight.planner import make_plan
+from ranks.preflight.runtime_overhead import runtime_parts
 
 GIB = 1 << 30
 CONFIGS = {

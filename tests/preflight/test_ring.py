@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from ranks.preflight.ring import LADDER, Ring
+from ranks.preflight.rollback_ring import LADDER, Ring
 
 USUAL = Ring(8, pinned=False, batch=2, state_bytes=5, predicted=True, headroom=0, floor=100)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ranks.preflight.room import host_memory
+from ranks.preflight.available import host_memory
 
 V2 = "30 1 0:1 {shown} /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
 V1 = (

@@ -9,8 +9,8 @@ from collectives.rank_info import Placement
 from model.errors import ModelError
 from model.kernels.reference.ops import Kernels
 from model.loading.build import Recipe
-from ranks import sizing
-from ranks.graphs import GraphedStep
+from ranks.runner.cuda_graphs import GraphedStep
+from ranks.startup import devices
 from tests.support.rig import alone, varied, workload
 
 pytest.importorskip("triton")
@@ -90,7 +90,7 @@ def test_a_rank_takes_the_card_of_its_local_rank(monkeypatch, name, cards, expec
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
     monkeypatch.setattr(torch.cuda, "set_device", bound.append)
     placement = Placement(rank=3, world=4, local_rank=1, local_world=2)
-    assert str(sizing.choose_device(name, placement)) == expected
+    assert str(devices.choose_device(name, placement)) == expected
     assert bound == ([] if expected == "cpu" else [1])
 
 
@@ -98,4 +98,4 @@ def test_a_rank_takes_the_card_of_its_local_rank(monkeypatch, name, cards, expec
 def test_more_ranks_than_cards_are_refused(monkeypatch, name, cards):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
     with pytest.raises(ModelError, match=rf"2 rank\(s\) but torch sees {cards} CUDA"):
-        sizing.choose_device(name, Placement(0, 2, 0, 2))
+        devices.choose_device(name, Placement(0, 2, 0, 2))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ranks.draws import sample
+from ranks.sampling.sample import sample
 from scheduler.request import Sampling
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.25, 0.1, 0.1])

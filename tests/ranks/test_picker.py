@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ranks.picker import Picker
+from ranks.sampling.logits_processor import Picker
 from scheduler.reasoning import Stage, Thinking
 from scheduler.request import Request, Sampling
 from tests.support.checkpoints import VOCAB

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from collectives.expert_placement import balanced, rows_by_rank
-from ranks.profile import read_profile
+from ranks.startup.expert_profile import read_profile
 
 STORED = Path(__file__).with_name("profile-format-1.json")
 

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from ranks.startup import StartupError
+from ranks.startup.startup import StartupError
 from scheduler.request import Code, Request, Sampling
 from tests.support.rig import Answer, Rig, prompt
 

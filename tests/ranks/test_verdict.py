@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from ranks.verdict import Claim, Fault, K2Verdict, decide, dissenters, failure
+from ranks.crosscheck.verdict import Claim, Fault, K2Verdict, decide, dissenters, failure
 from scheduler.request import Code
 
 VERDICT = K2Verdict(accepted=1, next_token=9, num_drafts=1, position=20)

@@ -11,13 +11,13 @@ from functools import partial
 import torch
 
 from collectives.group import Group
-from ranks.device import DeviceStep
-from ranks.drills import Drills
-from ranks.loop import Leader, follow
-from ranks.messages import Abort, Goodbye, Submit, Update
+from ranks.crosscheck.drills import Drills
+from ranks.leader.loop import Leader, follow
+from ranks.leader.protocol import Abort, Goodbye, Submit, Update
 from ranks.options import Drill
-from ranks.recorder import HEADER_BYTES, Recorder
+from ranks.runner.model_runner import DeviceStep
 from ranks.step import Executor
+from ranks.tracing.flight_recorder import HEADER_BYTES, Recorder
 from scheduler.config import Limits
 from scheduler.request import Code, Request, Sampling
 from scheduler.scheduler import Scheduler

@@ -1,7 +1,7 @@
 import pytest
 
 from ranks import step
-from ranks.crosscheck import CrossCheck
+from ranks.crosscheck.exchange import CrossCheck
 from scheduler.cache.block_pool import BlockPool
 from scheduler.step_plan import Outcome
 from tests.simulation.schedule import simulate, simulate_all

@@ -12,7 +12,7 @@ from model.layers.attention import Pools
 from model.loading.build import Recipe
 from model.loading.dry_run import Outline
 from model.loading.loader import Loader
-from ranks.device import DeviceStep
+from ranks.runner.model_runner import DeviceStep
 from scheduler.config import StateLayout
 from scheduler.step_plan import StepPlan
 from tests.support.operands import entry

@@ -8,7 +8,7 @@ import torch
 from model.kernels.types import Heads, Matrix, Norm, Recurrence, Rotary, Routing
 from model.layers.attention import Attention, Pools, Recurrent
 from model.quantization.formats import INT8, Format, Weight
-from ranks.staging import stage
+from ranks.runner.inputs import stage
 from scheduler.cache.block_table import BlockTable, extend
 from scheduler.config import StateLayout
 from scheduler.step_plan import Entry, StepPlan

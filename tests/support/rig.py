@@ -19,11 +19,11 @@ from model.layers.compressed_attention import CompressedAttention
 from model.loading.checkpoint import Checkpoint
 from model.loading.config import read_config
 from model.loading.dry_run import survey
-from ranks import sizing
-from ranks.grammars import Compiler
 from ranks.options import Options
-from ranks.sampling import Sampler
-from ranks.startup import Startup
+from ranks.sampling.grammar import Compiler
+from ranks.sampling.sampler import Sampler
+from ranks.startup import devices
+from ranks.startup.startup import Startup
 from scheduler.request import Request, Sampling
 from scheduler.step_plan import StepPlan
 from tests.support.checkpoints import VOCAB
@@ -222,7 +222,7 @@ def varied(folder, dtype, variation, **more):
     headers = Checkpoint(Path(folder), FAMILIES[config.model_type].aliases)
     drafts = options.pop("drafts", 0)
     asked = options.get("speculative", "auto" if drafts else "off")
-    recipe = sizing.recipe(
+    recipe = devices.recipe(
         Options(speculative=asked, draft_model=options.get("draft_model")), config
     )
     model = survey(folder, config, headers, "torch", getattr(torch, dtype), recipe)

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from collectives.group import Group
 from collectives.order import Disagreement, OrderError
-from ranks.recorder import Recorder
-from ranks.results import INVALID, Layout, Ledger
-from ranks.verdict import Claim, Fault, Report, dissenters, failure
+from ranks.crosscheck.results import INVALID, Layout, Ledger
+from ranks.crosscheck.verdict import Claim, Fault, Report, dissenters, failure
+from ranks.tracing.flight_recorder import Recorder
 from scheduler.request import Code
 from scheduler.step_plan import Entry, Outcome
 

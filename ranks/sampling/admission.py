@@ -2,8 +2,8 @@
 
 from concurrent.futures import Future
 
-from ranks.grammars import Compiler, Grammar, GrammarError
-from ranks.sampling import Sampler
+from ranks.sampling.grammar import Compiler, Grammar, GrammarError
+from ranks.sampling.sampler import Sampler
 from scheduler.request import Code, Failure, Output, Request
 
 MOST_COMPILING = 256

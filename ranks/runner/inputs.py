@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from model.batch import SPAN_ROWS, Batch, Rows, Run
-from ranks import scans
+from ranks.runner import recurrent_inputs
 from scheduler.config import StateLayout
 from scheduler.step_plan import StepPlan
 
@@ -16,7 +16,7 @@ PADDING = {
     "tokens": 0, "positions": -1, "slots": 0, "tables": 0, "spans": 0, "owners": 0, "scored": 0,
     "last_known": 0, "first_pick": -1, "following": 0, "drafts": 0, "propose": 0, "capacity": 0,
 }  # fmt: skip
-WIDTHS = dict.fromkeys(PADDING, 1) | {"spans": 2} | scans.FIELDS
+WIDTHS = dict.fromkeys(PADDING, 1) | {"spans": 2} | recurrent_inputs.FIELDS
 ROW_FIELDS = ("tokens", "positions", "slots", "tables", "owners", "spans", "blocks")
 SEQUENCE_FIELDS = (
     "last_known", "first_pick", "following", "drafts", "propose", "capacity",
@@ -59,7 +59,7 @@ class Staged:
         tensors |= {"spans": tensors["spans"].view(-1, 2), "blocks": flat[at:]}
         scan = undo = replayed = None
         if self.states:
-            scan, undo = scans.view_scans(tensors)
+            scan, undo = recurrent_inputs.view_scans(tensors)
             if most_drafts and not self.states.undo:
                 replayed = tensors["replayed"]
         by_row = {name: tensors[name] for name in ROW_FIELDS}
@@ -99,7 +99,7 @@ def lay_out(plan: StepPlan, block_size: int, states: StateLayout | None) -> Stag
         lists["propose"].append(entry.propose)
         lists["capacity"].append(len(entry.blocks) * block_size)
     if states:
-        lists |= scans.lay_out_scans(plan, states)
+        lists |= recurrent_inputs.lay_out_scans(plan, states)
     return Staged(lists, blocks, runs, block_size, states)
 
 

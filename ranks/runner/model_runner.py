@@ -10,8 +10,8 @@ from collectives.group import Group
 from model.batch import Batch
 from model.decoder import Decoder
 from model.drafters.base import Forward
-from ranks.results import Extent
-from ranks.staging import stage
+from ranks.crosscheck.results import Extent
+from ranks.runner.inputs import stage
 from scheduler.config import Limits
 from scheduler.step_plan import StepPlan
 

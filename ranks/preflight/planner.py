@@ -3,9 +3,9 @@
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
-from ranks.preflight.case import Case, Sizes
-from ranks.preflight.ring import Ring, depth_asked
-from ranks.preflight.terms import Terms, terms_of
+from ranks.preflight.breakdown import Terms, terms_of
+from ranks.preflight.inputs import Case, Sizes
+from ranks.preflight.rollback_ring import Ring, depth_asked
 
 AUTO_BATCHES = range(1, 129)
 FLOOR_TOKENS = 4096

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ranks.verdict import Claim, Fault, K2Verdict, decide
+from ranks.crosscheck.verdict import Claim, Fault, K2Verdict, decide
 from scheduler.step_plan import Outcome, StepPlan
 
 FIELDS = 3  # Accepted, next token and position.

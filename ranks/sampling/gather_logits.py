@@ -3,8 +3,8 @@
 import msgspec
 import torch
 
-from ranks.device import DeviceStep, Verified
-from ranks.sampling import Sampler
+from ranks.runner.model_runner import DeviceStep, Verified
+from ranks.sampling.sampler import Sampler
 from scheduler.step_plan import Entry, StepPlan
 
 # Whole rows of logits exist only this many at a time. One entry's scored rows are fewer.

@@ -4,9 +4,9 @@ Pools are exact. These are bounds, which `lockstep bench --suite memory` holds a
 """
 
 from model.kernels.cpu.memory import HUGE_PAGE, SLAB
-from ranks.graphs import graph_sizes
-from ranks.hostpicks import LOGIT_ROWS
-from ranks.preflight.case import Sizes
+from ranks.preflight.inputs import Sizes
+from ranks.runner.cuda_graphs import graph_sizes
+from ranks.sampling.gather_logits import LOGIT_ROWS
 
 MIB = 1 << 20
 # On a CPU: code that has yet to be paged in, the layers' objects, and what malloc keeps.

@@ -2,13 +2,13 @@
 
 import time
 
-from ranks.clock import PhaseClock
-from ranks.grammars import Compiler
-from ranks.intake import Intake
-from ranks.link import Link
-from ranks.messages import Abort, Goodbye, Load, Submit, Update
-from ranks.sampling import Sampler
+from ranks.leader.channel import Link
+from ranks.leader.protocol import Abort, Goodbye, Load, Submit, Update
+from ranks.sampling.admission import Intake
+from ranks.sampling.grammar import Compiler
+from ranks.sampling.sampler import Sampler
 from ranks.step import Executor
+from ranks.tracing.phase_timer import PhaseClock
 from scheduler.scheduler import Scheduler
 from scheduler.step_plan import StepPlan
 

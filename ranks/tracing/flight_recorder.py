@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import msgspec
 
 from collectives.order import Phase, Tag
-from ranks.position import Position, Stage
-from ranks.results import Extent
-from ranks.verdict import Report
+from ranks.crosscheck.results import Extent
+from ranks.crosscheck.verdict import Report
+from ranks.tracing.progress import Position, Stage
 from scheduler.step_plan import StepPlan
 
 RING_BYTES = 4 << 20

@@ -22,20 +22,21 @@ from model.loading.checkpoint import Aliases, Checkpoint, has_weights
 from model.loading.config import choose_dtype
 from model.loading.dry_run import survey
 from model.loading.loader import Loader
-from ranks import drills, sizing
-from ranks.device import DeviceStep
-from ranks.graphs import GraphedStep
+from ranks.crosscheck import drills
 from ranks.options import Options
-from ranks.position import Stage
 from ranks.preflight import report
-from ranks.preflight.audit import audit
-from ranks.preflight.case import Case
-from ranks.preflight.plan import Plan, make_plan
-from ranks.preflight.room import FRONT_END_BYTES, Room, held, measure_room
-from ranks.preflight.runtime import runtime_parts
-from ranks.profile import read_profile
-from ranks.recorder import Recorder
+from ranks.preflight.available import FRONT_END_BYTES, Room, held, measure_room
+from ranks.preflight.inputs import Case
+from ranks.preflight.planner import Plan, make_plan
+from ranks.preflight.post_load import audit
+from ranks.preflight.runtime_overhead import runtime_parts
+from ranks.runner.cuda_graphs import GraphedStep
+from ranks.runner.model_runner import DeviceStep
+from ranks.startup import devices
+from ranks.startup.expert_profile import read_profile
 from ranks.step import Executor
+from ranks.tracing.flight_recorder import Recorder
+from ranks.tracing.progress import Stage
 from scheduler.scheduler import Scheduler
 from scheduler.speculation.ngram import Lookup
 from scheduler.step_plan import Entry, StepPlan, Write
@@ -176,12 +177,12 @@ class Startup:
         options = self.options
         if objection := drills.objection(options, self.group.world):
             raise ModelError(objection)
-        self._device = sizing.choose_device(options.device, self.placement)
+        self._device = devices.choose_device(options.device, self.placement)
         folder = hub.fetch_description(options.model, options.revision, options.download_dir)
-        self._config = sizing.checked_config(folder, options, self.group.world)
-        self._recipe = sizing.recipe(options, self._config)
+        self._config = devices.checked_config(folder, options, self.group.world)
+        self._recipe = devices.recipe(options, self._config)
         self._dtype = choose_dtype(options.dtype, self._config)
-        self._threads = sizing.threads(options, self.placement.local_world)
+        self._threads = devices.threads(options, self.placement.local_world)
         return folder
 
     def _measure(self, front_end: int = 0) -> Room:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ranks.preflight.case import Case
+from ranks.preflight.inputs import Case
 from ranks.preflight.units import amount
 
 LADDER = (8, 4, 2, 1, 0)

@@ -3,8 +3,8 @@
 import structlog
 
 from model.errors import ModelError
-from ranks.preflight.plan import Plan
-from ranks.preflight.room import Room
+from ranks.preflight.available import Room
+from ranks.preflight.planner import Plan
 from ranks.preflight.units import amount
 
 log = structlog.get_logger()

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ranks.draws import Logits, sample
-from ranks.grammars import Grammar
+from ranks.sampling.grammar import Grammar
+from ranks.sampling.sample import Logits, sample
 from scheduler.reasoning import Stage, first_thought
 from scheduler.request import Request
 

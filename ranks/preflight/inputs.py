@@ -9,9 +9,9 @@ import torch
 from model.kernels.types import Buffer
 from model.layers.attention import Pools
 from model.loading.dry_run import Survey
-from ranks.hostpicks import LOGIT_ROWS
 from ranks.options import Options
-from ranks.preflight.room import Room
+from ranks.preflight.available import Room
+from ranks.sampling.gather_logits import LOGIT_ROWS
 from scheduler.config import Limits, StateLayout
 
 BLOCK_SIZE = 16

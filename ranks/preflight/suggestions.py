@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import msgspec
 
-from ranks.preflight.case import Case
-from ranks.preflight.plan import FLOOR_TOKENS, Plan, make_plan
+from ranks.preflight.inputs import Case
+from ranks.preflight.planner import FLOOR_TOKENS, Plan, make_plan
 
 # Free memory moves a little between two starts.
 MARGIN = 0.99

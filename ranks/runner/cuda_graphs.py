@@ -18,8 +18,8 @@ from collectives.group import Group
 from collectives.order import Tag
 from model.batch import Batch
 from model.decoder import Decoder
-from ranks.device import DeviceStep, Verified
-from ranks.staging import ALIGNMENT, lay_out
+from ranks.runner.inputs import ALIGNMENT, lay_out
+from ranks.runner.model_runner import DeviceStep, Verified
 from scheduler.config import Limits
 from scheduler.step_plan import StepPlan
 

@@ -6,10 +6,10 @@ from weakref import WeakKeyDictionary
 import msgspec
 import numpy as np
 
-from ranks.draws import Logits, largest
-from ranks.grammars import Grammar, GrammarError
-from ranks.picker import Picker
-from ranks.results import INVALID
+from ranks.crosscheck.results import INVALID
+from ranks.sampling.grammar import Grammar, GrammarError
+from ranks.sampling.logits_processor import Picker
+from ranks.sampling.sample import Logits, largest
 from scheduler.request import Code, Failure, Output, Request, Score
 from scheduler.scheduler import Scheduler
 from scheduler.sequence import Sequence

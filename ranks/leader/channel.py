@@ -7,7 +7,7 @@ import tempfile
 import msgspec
 import zmq
 
-from ranks.messages import ToFrontEnd, ToRank
+from ranks.leader.protocol import ToFrontEnd, ToRank
 
 # A socket's whole path has to fit in about 100 bytes.
 LONGEST_PARENT = 70

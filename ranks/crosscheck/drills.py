@@ -9,8 +9,8 @@ import structlog
 from torch import Tensor
 
 from model.decoder import Decoder
+from ranks.crosscheck.verdict import decide
 from ranks.options import Drill, Options
-from ranks.verdict import decide
 from scheduler.step_plan import Entry, StepPlan
 
 log = structlog.get_logger()

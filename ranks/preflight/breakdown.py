@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from model.kernels.types import Buffer
 from model.layers.attention import STAGES
-from ranks.preflight.case import Sizes
-from ranks.preflight.runtime import runtime_parts
+from ranks.preflight.inputs import Sizes
+from ranks.preflight.runtime_overhead import runtime_parts
 
 
 class Terms(NamedTuple):

@@ -1,0 +1,1 @@
+"""Runs the model for one step: input tensors, the forward pass, CUDA graphs."""

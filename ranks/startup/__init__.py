@@ -1,0 +1,1 @@
+"""Takes a rank from its options to its first step."""

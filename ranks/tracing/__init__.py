@@ -1,0 +1,1 @@
+"""Records what a rank is doing, for the monitor, the metrics and flight records."""
