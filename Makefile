@@ -20,7 +20,7 @@ $(READY): pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile $(TORCH)
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
-	$(BIN)/python -c 'import lockstep.launch, lockstep.rank, lockstep.frontend.process'
+	$(BIN)/python -c 'import lockstep.launch.torchrun, lockstep.launch.rank_main, lockstep.frontend.main'
 	touch $@
 
 serve: $(READY)

@@ -6,6 +6,6 @@ import sys
 if os.path.dirname(os.path.dirname(os.path.abspath(__file__))) != os.getcwd():
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != os.getcwd()]
 
-from lockstep.cli import main
+from lockstep.cli.main import main
 
 main()

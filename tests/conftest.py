@@ -8,7 +8,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before transformers imports Triton.
 
-from lockstep.frontend.profile import THINKING_MARKERS
+from lockstep.frontend.served_model import THINKING_MARKERS
 from lockstep.frontend.tools.deepseek import DeepSeek
 from lockstep.frontend.tools.dsml import Dsml
 from lockstep.frontend.tools.glm import Glm

@@ -30,8 +30,6 @@ def test_a_package_imports_only_those_below_it(package, allowed):
 
 
 def test_the_front_end_loads_no_model_code():
-    code = (
-        "import sys, lockstep.frontend.process; print({'model', 'collectives'} & set(sys.modules))"
-    )
+    code = "import sys, lockstep.frontend.main; print({'model', 'collectives'} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=ROOT, timeout=100)
     assert done.stdout == b"set()\n", done.stderr

@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 
 from lockstep import __version__
-from lockstep.bench import drafts, inside, latency, limit, memory, speed
+from lockstep.bench import bandwidth, drafts, latency, memory, overheads, speed
 from lockstep.bench.client import BenchError
-from lockstep.bench.peer import LlamaCpp
+from lockstep.bench.llama_cpp import LlamaCpp
 from lockstep.bench.report import Report, Table
 from lockstep.bench.setting import Setting
 from lockstep.bench.shapes import SHAPES
@@ -28,10 +28,10 @@ SUITES: dict[str, Callable[[Setting], list[Table]]] = {
     "int8": speed.int8,
     "drafts": drafts.gains,
     "drafters": drafts.break_even,
-    "placement": inside.placement,
-    "overheads": inside.overheads,
-    "limit": limit.against_limit,
-    "prefill": limit.beside_transformers,
+    "placement": overheads.placement,
+    "overheads": overheads.overheads,
+    "limit": bandwidth.against_limit,
+    "prefill": bandwidth.beside_transformers,
     "memory": memory.peaks,
 }
 

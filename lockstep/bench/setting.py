@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from lockstep.bench.client import Client
-from lockstep.bench.peer import LlamaCpp
+from lockstep.bench.llama_cpp import LlamaCpp
 from lockstep.bench.server import PLAIN, Server, started
 
 

@@ -7,7 +7,7 @@ import msgspec
 import uvloop
 
 from lockstep import logs
-from lockstep.jobs import Briefing
+from lockstep.config import Briefing
 
 # Transformers imports torch if it can find it, which would cost this process seconds and hundreds
 # of megabytes for nothing.
@@ -15,7 +15,7 @@ sys.modules["torch"] = None  # type: ignore[assignment]
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-from lockstep.frontend.process import main  # noqa: E402
+from lockstep.frontend.main import main
 
 briefing = msgspec.json.decode(sys.stdin.buffer.readline(), type=Briefing)
 logs.configure(briefing.job.logs, process="front end")

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from lockstep.frontend.engine import Engine
+from lockstep.frontend.engine_client import Engine
 
 
 class Metrics(Collector):

@@ -7,16 +7,16 @@ from typing import Any
 
 import structlog
 
-from lockstep.frontend.choice import Delta
-from lockstep.frontend.engine import Engine
+from lockstep.frontend.engine_client import Engine
 from lockstep.frontend.errors import ApiError
-from lockstep.frontend.intake import prepare_chat, prepare_completion
+from lockstep.frontend.grammar.validator import Vetting
+from lockstep.frontend.http.body import Body, parse
 from lockstep.frontend.metrics import Metrics
-from lockstep.frontend.parsing import Body, parse
-from lockstep.frontend.profile import Profile
-from lockstep.frontend.replies import Reply
-from lockstep.frontend.schema import ChatRequest, CompletionRequest
-from lockstep.frontend.vetting import Vetting
+from lockstep.frontend.openai.requests import prepare_chat, prepare_completion
+from lockstep.frontend.openai.schema import ChatRequest, CompletionRequest
+from lockstep.frontend.openai.serialize import Reply
+from lockstep.frontend.served_model import Profile
+from lockstep.frontend.text.output import Delta
 
 log = structlog.get_logger()
 

@@ -3,7 +3,7 @@ import itertools
 import openai
 import pytest
 
-from lockstep.explain import explain
+from lockstep.cli.explain import explain
 from tests.support.processes import Server, wait_for
 from tests.support.rig import plain_tokens, prompt
 

@@ -3,7 +3,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from lockstep.hosts import Hosts, gather_hosts
+from lockstep.launch.hosts import Hosts, gather_hosts
 from model.errors import ModelError
 from scheduler.request import Request, Sampling
 from tests.support.faults import expect_loud_end

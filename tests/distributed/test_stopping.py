@@ -9,7 +9,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from lockstep.explain import explain
+from lockstep.cli.explain import explain
 from tests.support.faults import FAULTS, OPTIONS, expect_loud_end
 from tests.support.processes import (
     LOCKSTEP,
@@ -27,7 +27,7 @@ def test_idleness_load_a_pause_and_strays_are_no_fault_and_ctrl_c_leaves_nothing
     with Server(granite, "--step-timeout 1") as server:
         ports = [c.laddr for p in server.family if p.is_running() for c in p.net_connections()]
         assert {port.ip for port in ports} <= {"127.0.0.1", "::ffff:127.0.0.1"}
-        for stray in (c.laddr for c in server.helper("lockstep.sentry").net_connections()):
+        for stray in (c.laddr for c in server.helper("lockstep.monitor").net_connections()):
             for words in (b"", b"GET / HTTP/1.1\r\n\r\n", b'{"type": "Stop"}\n'):
                 with socket.create_connection(stray, 5) as connection:
                     connection.sendall(words)

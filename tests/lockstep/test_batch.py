@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from lockstep.frontend.batchfiles import Line, Results, read_lines
+from lockstep.frontend.batch.files import Line, Results, read_lines
 from scheduler.request import Request
 from tests.support.processes import LOCKSTEP, Command, torchrun, wait_for
 from tests.support.rig import Rig, prompt

@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from lockstep.arguments import SUITES
+from lockstep.bench.bandwidth import bytes_read
 from lockstep.bench.client import BenchError, Stream, _rate
 from lockstep.bench.drafts import acceptance_for
-from lockstep.bench.limit import bytes_read
 from lockstep.bench.run import SUITES as RUNNERS
 from lockstep.bench.synthetic import write_random
+from lockstep.cli.arguments import SUITES
 from tests.support import checkpoints
 from tests.support.processes import LOCKSTEP, Command, Server
 from tests.support.rig import Rig, plain_tokens

@@ -6,16 +6,16 @@ import random
 
 import pytest
 
-from lockstep.frontend.chat import tool_use
-from lockstep.frontend.intake import prepare_chat
-from lockstep.frontend.parsing import parse
-from lockstep.frontend.profile import Profile
-from lockstep.frontend.schema import ChatRequest
-from lockstep.frontend.tokenizer import Tokenizer
+from lockstep.config import Habits
+from lockstep.frontend.grammar.validator import Vetting
+from lockstep.frontend.http.body import parse
+from lockstep.frontend.openai.requests import prepare_chat
+from lockstep.frontend.openai.schema import ChatRequest
+from lockstep.frontend.served_model import Profile
+from lockstep.frontend.text.chat_template import tool_use
+from lockstep.frontend.text.tokenizer import Tokenizer
 from lockstep.frontend.tools import FORMATS
-from lockstep.frontend.tools.format import Call
-from lockstep.frontend.vetting import Vetting
-from lockstep.jobs import Habits
+from lockstep.frontend.tools.base import Call
 from ranks.leader.protocol import Ready
 from scheduler.request import Output
 from tests.support.checkpoints import VOCAB

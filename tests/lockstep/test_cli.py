@@ -3,8 +3,8 @@ import re
 import pytest
 from transformers import AutoTokenizer
 
-from lockstep import cli
-from lockstep.arguments import TOOL_FORMATS, build_parser, options_from
+from lockstep.cli import main
+from lockstep.cli.arguments import TOOL_FORMATS, build_parser, options_from
 from lockstep.frontend.tools import FORMATS, USUAL_FORMATS
 from model.families import FAMILIES
 from ranks.options import Drill
@@ -58,7 +58,7 @@ def test_a_bad_value_is_named(line, capsys):
 def test_options_that_do_not_go_together_are_named(line, complaint, capsys):
     parser = build_parser()
     with pytest.raises(SystemExit):
-        cli._run(parser, parser.parse_args(line.split()))
+        main._run(parser, parser.parse_args(line.split()))
     assert complaint in capsys.readouterr().err
 
 

@@ -8,9 +8,9 @@ import msgspec
 import pytest
 
 from collectives.order import Kind, Phase, Tag
-from lockstep import flights
-from lockstep.explain import explain
-from lockstep.jobs import Oversight
+from lockstep.cli.explain import explain
+from lockstep.config import Oversight
+from lockstep.monitor import flight_records
 from ranks.tracing.flight_recorder import HEADER_BYTES, Recorder
 from scheduler.request import Request
 from scheduler.step_plan import StepPlan
@@ -28,8 +28,10 @@ def recorded(granite):
 
 
 def written(folder, steps, rank=0, mismatch=None, run="run", **options):
-    head = flights.Flight(flights.FORMAT, run, rank, 3, "a cause", mismatch, "somewhere")
-    flights.write(head, steps, "key", Oversight(flight_dir=str(folder), **options))
+    head = flight_records.Flight(
+        flight_records.FORMAT, run, rank, 3, "a cause", mismatch, "somewhere"
+    )
+    flight_records.write(head, steps, "key", Oversight(flight_dir=str(folder), **options))
     return max(folder.glob(f"*rank{rank}.json"))
 
 
@@ -67,7 +69,7 @@ def test_only_the_newest_records_are_kept(recorded, tmp_path):
     (notes := tmp_path / "notes.json").write_text("mine")
     for step in range(25):
         written(tmp_path, recorded[0], mismatch=step)
-    assert len(list(tmp_path.iterdir())) == flights.KEPT_FILES + 1
+    assert len(list(tmp_path.iterdir())) == flight_records.KEPT_FILES + 1
     assert notes.exists()
     assert "step000000005" in min(tmp_path.iterdir()).name
 

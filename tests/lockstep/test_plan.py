@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from lockstep import cli
-from lockstep.arguments import build_parser
+from lockstep.cli import main
+from lockstep.cli.arguments import build_parser
 from ranks.preflight.breakdown import Terms
 from tests.support.processes import LOCKSTEP, Command
 
@@ -13,12 +13,12 @@ QWEN = {"model_type": "qwen3_next", "max_position_embeddings": 262144, "rope_the
 
 @pytest.fixture
 def plan(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(cli.logs, "configure", lambda settings: None)
+    monkeypatch.setattr(main.logs, "configure", lambda settings: None)
 
     def run(line, config=QWEN):
         (tmp_path / "config.json").write_text(json.dumps(config))
         parser = build_parser()
-        status = cli._run(parser, parser.parse_args(["plan", str(tmp_path), *line.split()]))
+        status = main._run(parser, parser.parse_args(["plan", str(tmp_path), *line.split()]))
         out, err = capsys.readouterr()
         return status, json.loads(out) if "--json" in line else out + err
 

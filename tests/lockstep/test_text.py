@@ -1,7 +1,7 @@
 import random
 
-from lockstep.frontend.text import Detokenizer, StopStrings
-from lockstep.frontend.tokenizer import Tokenizer
+from lockstep.frontend.text.detokenizer import Detokenizer, StopStrings
+from lockstep.frontend.text.tokenizer import Tokenizer
 
 
 def test_text_never_breaks_inside_a_character(granite):

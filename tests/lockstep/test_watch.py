@@ -1,7 +1,7 @@
 import pytest
 
-from lockstep.sentry.messages import Sighting
-from lockstep.sentry.watch import Watch
+from lockstep.monitor.failure_detector import Watch
+from lockstep.monitor.protocol import Sighting
 from ranks.tracing.progress import Position, Stage
 
 TICK = 0.25

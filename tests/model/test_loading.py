@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from collectives.group import Group
-from lockstep.frontend.profile import Profile
-from lockstep.jobs import Habits
+from lockstep.config import Habits
+from lockstep.frontend.served_model import Profile
 from model.families import FAMILIES
 from model.kernels.reference.ops import Kernels
 from model.loading.checkpoint import Checkpoint

@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from lockstep.arguments import build_parser, options_from
+from lockstep.cli.arguments import build_parser, options_from
 from model.loading.build import Recipe
 from model.loading.dry_run import survey
 from ranks.options import Options

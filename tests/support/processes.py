@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).parents[2]
 LOCKSTEP = [sys.executable, "-m", "lockstep"]
 PATIENCE = 200
-HELPERS = FRONT_END, SENTRY = "lockstep.frontend", "lockstep.sentry"
+HELPERS = FRONT_END, SENTRY = "lockstep.frontend", "lockstep.monitor"
 
 
 def torchrun(ranks):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from collectives.group import Group
 from collectives.rank_info import Placement
-from lockstep.frontend.tokenizer import Tokenizer
+from lockstep.frontend.text.tokenizer import Tokenizer
 from model.families import FAMILIES
 from model.layers.attention import Attention, Recurrent
 from model.layers.compressed_attention import CompressedAttention

@@ -1,8 +1,8 @@
 """Tool calls, as each family writes them."""
 
+from lockstep.frontend.tools.base import Format
 from lockstep.frontend.tools.deepseek import DeepSeek
 from lockstep.frontend.tools.dsml import Dsml
-from lockstep.frontend.tools.format import Format
 from lockstep.frontend.tools.glm import Glm
 from lockstep.frontend.tools.granite import Granite
 from lockstep.frontend.tools.hermes import Hermes

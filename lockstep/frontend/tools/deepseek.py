@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from lockstep.frontend.constraints import json_rule, literal
-from lockstep.frontend.tools.format import Call, Format, Schemas
+from lockstep.frontend.grammar.build import json_rule, literal
+from lockstep.frontend.tools.base import Call, Format, Schemas
 
 OPEN, CLOSE, BEGIN, END, SEPARATOR = (
     f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from lockstep.frontend.constraints import literal
-from lockstep.frontend.tools.format import Call, Format, Schemas, elements
+from lockstep.frontend.grammar.build import literal
+from lockstep.frontend.tools.base import Call, Format, Schemas, elements
 from lockstep.frontend.tools.values import closed_rule, is_bare, properties, value_rule, written
 
 MARK = "\uff5cDSML\uff5c"

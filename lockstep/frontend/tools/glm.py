@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from lockstep.frontend.constraints import literal
-from lockstep.frontend.tools.format import Call, Format, Schemas, elements, tagged_calls
+from lockstep.frontend.grammar.build import literal
+from lockstep.frontend.tools.base import Call, Format, Schemas, elements, tagged_calls
 from lockstep.frontend.tools.values import properties, read_value, value_rule, written
 
 ARGUMENT = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*)", re.DOTALL)

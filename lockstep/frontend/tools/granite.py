@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from lockstep.frontend.tools.format import Call, Format, Schemas
+from lockstep.frontend.tools.base import Call, Format, Schemas
 from lockstep.frontend.tools.objects import object_rules, read_objects
 
 MARKER = "<|tool_call|>"

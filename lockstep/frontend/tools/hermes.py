@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from lockstep.frontend.tools.format import Call, Format, Schemas, tagged_calls
+from lockstep.frontend.tools.base import Call, Format, Schemas, tagged_calls
 from lockstep.frontend.tools.objects import object_rules, read_objects
 
 

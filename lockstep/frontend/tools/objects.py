@@ -2,8 +2,8 @@
 
 import msgspec
 
-from lockstep.frontend.constraints import json_rule, literal
-from lockstep.frontend.tools.format import Call, Schemas
+from lockstep.frontend.grammar.build import json_rule, literal
+from lockstep.frontend.tools.base import Call, Schemas
 
 
 class _Written(msgspec.Struct):

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from lockstep.frontend.constraints import json_rule, literal
+from lockstep.frontend.grammar.build import json_rule, literal
 
 # The keywords of a string's schema that a bare string can be held to.
 FREE_TEXT = {"type", "description", "title", "default", "examples"}

@@ -1,0 +1,1 @@
+"""Batch jobs: `lockstep generate --input`."""

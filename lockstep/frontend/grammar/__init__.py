@@ -1,0 +1,1 @@
+"""Structured output: builds grammars from requests, and validates them."""

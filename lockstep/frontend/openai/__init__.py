@@ -1,0 +1,1 @@
+"""OpenAI's protocol: request schemas, and replies in its format."""

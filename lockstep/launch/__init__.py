@@ -1,0 +1,1 @@
+"""Starts the processes: torchrun, each rank, and the front end."""

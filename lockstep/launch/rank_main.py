@@ -1,0 +1,72 @@
+"""One rank's process, from start-up to the end that it proposes to its sentry."""
+
+from typing import NoReturn
+
+import structlog
+import torch
+
+from collectives.order import CollectiveError, Disagreement
+from collectives.rank_info import Placement
+from collectives.rendezvous import join
+from lockstep.config import Job
+from lockstep.launch.frontend_process import FrontEnd
+from lockstep.monitor.client import Guard
+from lockstep.monitor.protocol import Mismatch, Stop
+from ranks.leader.loop import Leader, follow
+from ranks.leader.protocol import Ready
+from ranks.options import Options
+from ranks.sampling.grammar import Compiler
+from ranks.startup.startup import Startup, StartupError
+from scheduler.scheduler import Scheduler
+
+log = structlog.get_logger()
+
+# How torch's CPU allocator, and C++ code under torch, say it.
+NO_MEMORY = ("can't allocate memory", "bad_alloc")
+
+
+def run_rank(options: Options, job: Job, placement: Placement, guard: Guard) -> NoReturn:
+    stop: Stop | None
+    try:
+        group = join(placement, job.oversight.join_timeout, guard.invitation, guard.meet)
+        stop = _serve(Startup(options, placement, group, guard.recorder), job, guard)
+    except StartupError:
+        stop = Stop(1)
+    except Disagreement as error:
+        stop = Stop(1, str(error))
+    except (CollectiveError, torch.distributed.DistError) as error:
+        stop = Stop(1, str(error).partition("\n")[0], symptom=True)
+    except Exception as error:
+        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if exhausted or any(words in str(error) for words in NO_MEMORY):
+            stop = guard.fault("ran out of memory")
+        else:
+            stop = guard.fault("failed", f"{type(error).__name__}, which its log has in full")
+        guard.tell(stop)  # First, since a traceback takes memory too.
+        log.exception("the rank cannot go on")
+    guard.end(stop)
+
+
+def _serve(startup: Startup, job: Job, guard: Guard) -> Stop | None:
+    leads = startup.placement.rank == 0
+    front = startup.together(lambda: FrontEnd(job, guard) if leads else None)
+    folder = startup.describe()
+    startup.together(lambda: front.start(folder) if front else None)
+    executor = startup.load()
+    executor.cross_check.on_mismatch = lambda step: guard.tell(Mismatch(step))
+    limits = startup.limits
+
+    def greet(front: FrontEnd) -> tuple[Compiler, Scheduler]:
+        hello = front.await_hello()
+        compiler = Compiler(hello.tokenizer_json, hello.eos_tokens, limits.vocab_size)
+        return compiler, startup.scheduler(hello.enders)
+
+    greeted = startup.together(lambda: greet(front) if front else None)
+    startup.finish()
+    if front is None or greeted is None:
+        follow(executor)
+        return None
+    compiler, scheduler = greeted
+    leader = Leader(executor, scheduler, compiler, front.link, startup.options.step_timeout)
+    front.link.send(Ready(*(getattr(limits, name) for name in Ready.__struct_fields__)))
+    return Stop(leader.run())
