@@ -26,7 +26,9 @@ KERNELS = {
     ],
 )
 def test_every_kernel_compiles_for_ampere_and_hopper(dtype, capabilities):
-    with Command([sys.executable, "-m", "tests.model.compile_ahead", dtype, *capabilities]) as run:
+    with Command(
+        [sys.executable, "-m", "tests.model.kernels.compile_ahead", dtype, *capabilities]
+    ) as run:
         assert run.finish(280) == 0
         compiled = [json.loads(line) for line in run.output.splitlines()]
     for capability in capabilities:
