@@ -16,7 +16,8 @@ from collectives.group import Group
 from collectives.order import CollectiveError
 from collectives.rank_info import Placement, named
 from collectives.transports import shm
-from collectives.transports.gloo import Gloo, Nccl
+from collectives.transports.gloo import Gloo
+from collectives.transports.nccl import Nccl
 
 log = structlog.get_logger()
 

@@ -8,8 +8,10 @@ from torch import Tensor
 from model.batch import Batch, Rows
 from model.drafters.base import Drafter, Forward
 from model.footprint import Footprint
-from model.layers.attention import Mixer, Pools
-from model.layers.stack import Embedding, Head, Layer, MoE, Stack
+from model.layers.base import Mixer, Pools
+from model.layers.embedding import Embedding, Head
+from model.layers.moe import MoE
+from model.layers.stack import Layer, Stack
 
 
 @dataclass

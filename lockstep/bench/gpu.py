@@ -24,7 +24,7 @@ from collectives.rendezvous import join
 from lockstep import logs
 from lockstep.bench.weights import RandomCheckpoint
 from model.layers.attention import Attention
-from model.layers.stack import MoE
+from model.layers.moe import MoE
 from ranks.options import Options
 from ranks.runner.model_runner import DeviceStep
 from ranks.sampling.sampler import Sampler

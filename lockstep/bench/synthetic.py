@@ -18,8 +18,8 @@ from model.families import FAMILIES
 from model.loading.build import Recipe
 from model.loading.checkpoint import INDEX
 from model.loading.config import read_config
-from model.loading.dry_run import Outline, Tally
 from model.loading.loader import FP8_BLOCK, Loader
+from model.loading.meta import Outline, Tally
 
 # The matrices that the hub's FP8 checkpoints quantise.
 QUANTISED = re.compile(r"(proj(_qkvz?|_z|_with_mqa)?|attn\.w(q_.|kv|o_.)|wq_b|_linear)\.weight")

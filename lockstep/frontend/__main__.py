@@ -15,7 +15,7 @@ sys.modules["torch"] = None  # type: ignore[assignment]
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-from lockstep.frontend.main import main
+from lockstep.frontend.main import main  # noqa: E402
 
 briefing = msgspec.json.decode(sys.stdin.buffer.readline(), type=Briefing)
 logs.configure(briefing.job.logs, process="front end")

@@ -21,8 +21,9 @@ from model.footprint import Footprint, product
 from model.kernels.reference.ops import Kernels
 from model.kernels.types import Matrix, Norm
 from model.layers.attention import Attention
+from model.layers.embedding import Embedding, Head
 from model.layers.rotary import ROPE_TYPES
-from model.layers.stack import ConnectedStack, Embedding, Head, Layer, Stack
+from model.layers.stack import ConnectedStack, Layer, Stack
 from model.loading.loader import Loader
 
 MOST_GAMMA = 31

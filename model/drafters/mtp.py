@@ -15,7 +15,8 @@ from model.drafters.base import Drafter, Forward, rows_ahead
 from model.footprint import Footprint, buffer, product
 from model.kernels.reference.ops import Kernels
 from model.kernels.types import Matrix, Norm
-from model.layers.stack import Embedding, Head, Layer, Stack
+from model.layers.embedding import Embedding, Head
+from model.layers.stack import Layer, Stack
 
 
 @dataclass

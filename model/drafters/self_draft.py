@@ -11,7 +11,9 @@ from model.batch import Batch, Verdicts
 from model.drafters.base import Drafter, Forward, rows_ahead
 from model.errors import ModelError
 from model.footprint import Footprint
-from model.layers.stack import ConnectedStack, Embedding, Head, Layer, MoE, Stack
+from model.layers.embedding import Embedding, Head
+from model.layers.moe import MoE
+from model.layers.stack import ConnectedStack, Layer, Stack
 
 FEWER_EXPERTS = 2  # The pass routes to this many times fewer.
 

@@ -10,11 +10,12 @@ import torch
 
 from model.decoder import Decoder
 from model.drafters.mtp import MTP, SummedMTP
-from model.kernels.reference.mla import Compressor, Connection, Turn
+from model.kernels.mla_types import Compressor, Connection, Turn
 from model.kernels.types import Norm, Routing
 from model.layers.compressed_attention import CompressedAttention, PagedWindow, Projections
 from model.layers.compressed_cache import INDEXED, CacheShape, plan_cache
-from model.layers.stack import ConnectedStack, Layer, MoE
+from model.layers.moe import MoE
+from model.layers.stack import ConnectedStack, Layer
 from model.loading.checkpoint import INTEGERS
 from model.loading.loader import Loader, Piece
 

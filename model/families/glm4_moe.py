@@ -6,8 +6,9 @@ from functools import partial
 from model.decoder import Decoder
 from model.drafters.mtp import MTP, JoinedMTP
 from model.kernels.types import Routing
-from model.layers.attention import Mixer
-from model.layers.stack import Layer, MoE, Stack
+from model.layers.base import Mixer
+from model.layers.moe import MoE
+from model.layers.stack import Layer, Stack
 from model.loading.loader import Loader
 
 Attend = Callable[[Loader, str], Mixer]

@@ -5,8 +5,10 @@ from torch import Tensor
 
 from model.decoder import Decoder
 from model.families import granitemoe
-from model.layers.attention import Mixer, Recurrent
-from model.layers.stack import MLP, Layer
+from model.layers.base import Mixer
+from model.layers.moe import MLP
+from model.layers.recurrent import Recurrent
+from model.layers.stack import Layer
 from model.loading.loader import Loader
 
 

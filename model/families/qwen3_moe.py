@@ -5,7 +5,8 @@ from typing import Any
 from model.decoder import Decoder
 from model.kernels.types import Routing
 from model.layers.attention import Attention
-from model.layers.stack import MLP, Layer, MoE, Stack
+from model.layers.moe import MLP, MoE
+from model.layers.stack import Layer, Stack
 from model.loading.loader import Loader
 
 

@@ -8,8 +8,10 @@ from model.decoder import Decoder
 from model.drafters.mtp import MTP, JoinedMTP
 from model.families import qwen3_moe
 from model.kernels.types import Norm
-from model.layers.attention import Mixer, Recurrent
-from model.layers.stack import MLP, Layer, MoE, Stack
+from model.layers.base import Mixer
+from model.layers.moe import MLP, MoE
+from model.layers.recurrent import Recurrent
+from model.layers.stack import Layer, Stack
 from model.loading.loader import Loader, Piece
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from model.batch import Rows, Scan
 from model.footprint import Footprint, buffer, product
-from model.kernels.reference.mla import INDEX_SCORES, SPLIT_ROWS, Compressor, Turn, Window
+from model.kernels.mla_types import INDEX_SCORES, SPLIT_ROWS, Compressor, Turn, Window
 from model.kernels.reference.ops import Kernels
 from model.kernels.types import Matrix, Norm
-from model.layers.attention import Pools
+from model.layers.base import Pools
 from model.layers.compressed_cache import WINDOW, CacheShape, LayerCache, allocate_layer, plan_layer
 from model.layers.mla import Buffered, Paged
 

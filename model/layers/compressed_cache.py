@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from model.errors import ModelError
-from model.kernels.reference.mla import Pages
-from model.layers.attention import Pools
+from model.kernels.mla_types import Pages
+from model.layers.base import Pools
 
 WINDOW = 128
 RATIOS = (0, 4, 128)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from model.batch import Rows, Scan
 from model.footprint import Footprint, buffer, product
-from model.kernels.reference.mla import SPLIT_ROWS, Pages, Turn
+from model.kernels.mla_types import SPLIT_ROWS, Pages, Turn
 from model.kernels.reference.ops import Kernels
 from model.kernels.types import Matrix, Norm
-from model.layers.attention import Mixer, Pools
+from model.layers.base import Mixer, Pools
 
 
 class Buffered(Mixer):

@@ -6,63 +6,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from collectives.expert_placement import rows_by_rank, share
-from collectives.group import Group
 from model.batch import Rows
-from model.footprint import Footprint, buffer, product
-from model.kernels.reference.mla import Connection
+from model.footprint import Footprint, buffer
+from model.kernels.mla_types import Connection
 from model.kernels.reference.ops import Kernels
-from model.kernels.types import Experts, Matrix, Norm, Routing
-from model.layers.attention import Mixer
+from model.kernels.types import Norm
+from model.layers.base import Mixer
+from model.layers.moe import MLP, MoE
 
 Taps = dict[int, Tensor] | None
-
-
-@dataclass(slots=True)
-class MLP:
-    ops: Kernels
-    gate_up: Matrix
-    down: Matrix
-    gate: Matrix | None = None  # To one value, whose sigmoid scales the whole output.
-
-    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
-        inner = self.ops.gated(x, self.gate_up)
-        if self.gate:
-            inner = self.ops.gate(inner, self.ops.linear(x, self.gate))
-        return self.ops.linear(inner, self.down)
-
-    def footprint(self) -> Footprint:
-        inner = buffer("gated", self.gate_up.outputs, self.ops.dtype)
-        return inner + product(self.gate) + product(self.down)
-
-
-@dataclass(slots=True)
-class MoE:
-    ops: Kernels
-    group: Group
-    router: Matrix
-    routing: Routing
-    experts: Experts
-    shared: MLP | None = None
-    order: list[int] | None = None  # The experts as they are shared out, if not by number.
-
-    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
-        ids, shares = self.ops.route(self.ops.linear(x, self.router), rows, self.routing)
-        total = self.ops.experts(x, ids, shares, self.experts)
-        self.ops.call(self.group.sum, total)
-        if self.shared:
-            self.ops.call(total.add_, self.shared(x, rows))
-        return total
-
-    def rows_by_rank(self, load: list[int]) -> list[int]:
-        return rows_by_rank(load, self.order, self.group.world)
-
-    def footprint(self) -> Footprint:
-        top_k = self.routing.top_k
-        own = Footprint(choices=top_k, inner=self.experts.inner) + product(self.router)
-        own += buffer("route", top_k, torch.int32) + buffer("route", top_k, torch.float32)
-        own += buffer("experts", self.experts.width, torch.float64)
-        return own + self.shared.footprint() if self.shared else own
 
 
 @dataclass(slots=True)
@@ -153,44 +105,3 @@ class ConnectedStack(Stack):
     def _own_footprint(self) -> Footprint:
         own = buffer("connect", len(self.norm.weight), self.ops.dtype)
         return own + buffer("mix", self._mixed, torch.float32)
-
-
-@dataclass(slots=True)
-class Embedding:
-    table: Tensor
-    scale: float = 1.0
-    streams: int = 1
-
-    def __call__(self, tokens: Tensor) -> Tensor:
-        rows = self.table.index_select(0, tokens).float().mul_(self.scale)
-        return rows.repeat(1, self.streams) if self.streams > 1 else rows
-
-
-@dataclass(slots=True)
-class Head:
-    """The output head. Each rank scores its own share of the vocabulary."""
-
-    ops: Kernels
-    group: Group
-    matrix: Matrix
-    vocab_size: int
-    scale: float = 1.0  # Positive, so an argmax can do without it.
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.ops.linear(hidden, self.matrix)
-
-    def argmax(self, scores: Tensor) -> Tensor:
-        keys = self.ops.best(scores, self._share(self.group.rank).start)
-        return self.ops.token_of(self.group.gather(keys))
-
-    def logits(self, scores: Tensor) -> Tensor:
-        """Whole rows of logits, from each rank's scores."""
-        if self.group.world == 1:
-            return scores * self.scale
-        widest = -(-self.vocab_size // self.group.world)
-        parts = self.group.gather(torch.nn.functional.pad(scores, (0, widest - scores.shape[1])))
-        whole = [part[:, : len(self._share(rank))] for rank, part in enumerate(parts)]
-        return torch.cat(whole, 1).mul_(self.scale)
-
-    def _share(self, rank: int) -> range:
-        return share(self.vocab_size, rank, self.group.world)

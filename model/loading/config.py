@@ -10,10 +10,10 @@ from transformers import AutoConfig
 from model.errors import ModelError
 from model.families import FAMILIES
 from model.layers.rotary import ROPE_TYPES
+from model.quantization.readers import check_quantization
 
 MOST_TAPS = 16  # Mirrored in csrc/recurrent.h.
 MOST_STREAMS = 8  # Mirrored in csrc/hyper_connections.h.
-FP8_GROUPS = (32, 64, 128)
 LAYER_TYPES = {"full_attention", "linear_attention"}
 # The keys that give a recurrent layer's key heads, value heads and convolution width.
 RECURRENT_KEYS = (
@@ -49,7 +49,7 @@ def read_config(folder: Path, ranks: int) -> Any:
         if (found := getattr(config, key, None)) not in (None, wanted):
             raise ModelError(f"{path} has {key} {found!r}, which is not supported.")
     _check_rotary(config, path)
-    _check_quantisation(config.quantization_config, path)
+    check_quantization(config.quantization_config, path)
     experts = getattr(config, FAMILIES[family].experts_key)
     if not experts:
         raise ModelError(f"{path} has no experts. Lockstep serves mixture-of-experts models only.")
@@ -77,28 +77,6 @@ def _check_rotary(config: Any, path: Path) -> None:
     for each in [rope] if "rope_type" in rope else rope.values():
         if each["rope_type"] not in ROPE_TYPES:
             raise ModelError(f"{path} has rope_type {each['rope_type']!r}, which is not supported.")
-
-
-def _check_quantisation(quantisation: Any, path: Path) -> None:
-    if not quantisation:
-        return
-    given = quantisation if isinstance(quantisation, dict) else {"quant_method": quantisation}
-    usual = {"quant_method": None, "fmt": "e4m3", "activation_scheme": "dynamic"}
-    for key, value in (usual | {"quant_method": "fp8"}).items():
-        if (found := given.get(key, usual[key])) != value:
-            raise ModelError(
-                f"{path} has a quantization_config with {key} {found!r}. Only block FP8 (e4m3, "
-                "with dynamic activations) and DeepSeek-V4's FP4 experts are supported."
-            )
-    match block := given.get("weight_block_size"):
-        case None:
-            pass
-        case [int(rows), int(columns)] if rows > 0 and columns in FP8_GROUPS:
-            pass
-        case _:
-            raise ModelError(
-                f"{path} has weight_block_size {block!r}, but a block must be 32, 64 or 128 wide."
-            )
 
 
 def _check_recurrent(config: Any, path: Path) -> None:

@@ -13,12 +13,15 @@ from tqdm import tqdm
 from collectives.expert_placement import balanced, share
 from collectives.group import Group
 from model.errors import ModelError
-from model.kernels.reference.mla import Turn
+from model.kernels.mla_types import Turn
 from model.kernels.reference.ops import Kernels
 from model.kernels.types import Experts, Heads, Matrix, Norm, Recurrence, Rotary, Routing
-from model.layers.attention import Attention, Mixer
+from model.layers.attention import Attention
+from model.layers.base import Mixer
+from model.layers.embedding import Embedding, Head
+from model.layers.moe import MLP, MoE
 from model.layers.rotary import rotary_of
-from model.layers.stack import MLP, Embedding, Head, Layer, MoE
+from model.layers.stack import Layer
 from model.loading.checkpoint import Checkpoint
 from model.quantization.formats import Weight
 

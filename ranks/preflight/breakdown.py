@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from model.kernels.types import Buffer
-from model.layers.attention import STAGES
-from ranks.preflight.inputs import Sizes
+from model.layers.recurrent import STAGES
+from ranks.preflight.pool_sizes import Sizes
 from ranks.preflight.runtime_overhead import runtime_parts
 
 

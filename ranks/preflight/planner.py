@@ -4,7 +4,8 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 from ranks.preflight.breakdown import Terms, terms_of
-from ranks.preflight.inputs import Case, Sizes
+from ranks.preflight.inputs import Case
+from ranks.preflight.pool_sizes import Sizes
 from ranks.preflight.rollback_ring import Ring, depth_asked
 
 AUTO_BATCHES = range(1, 129)

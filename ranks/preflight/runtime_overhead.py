@@ -4,7 +4,7 @@ Pools are exact. These are bounds, which `lockstep bench --suite memory` holds a
 """
 
 from model.kernels.cpu.memory import HUGE_PAGE, SLAB
-from ranks.preflight.inputs import Sizes
+from ranks.preflight.pool_sizes import Sizes
 from ranks.runner.cuda_graphs import graph_sizes
 from ranks.sampling.gather_logits import LOGIT_ROWS
 

@@ -13,7 +13,7 @@ from collectives.expert_placement import share
 from model.drafters.base import Forward
 from model.kernels.reference.ops import Kernels
 from model.kernels.types import Matrix
-from model.layers.stack import Head
+from model.layers.embedding import Head
 
 VOCAB = EXPERTS = 64
 WORDS = [0, 13, 31, 32, 63]  # Few, so that prefixes repeat; spread over the shares of the head.

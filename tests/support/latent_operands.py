@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from model.kernels.reference.mla import Compressor, Connection, Pages, Turn, Window
+from model.kernels.mla_types import Compressor, Connection, Pages, Turn, Window
 from model.kernels.types import Norm
 from scheduler.config import StateLayout
 from tests.support.operands import batch_of, entry, normal, rotary, rows_of

@@ -8,10 +8,10 @@ from transformers import AutoConfig
 from collectives.group import Group
 from model.drafters.dflash import DraftModel
 from model.kernels.gpu.ops import TritonKernels
-from model.layers.attention import Pools
+from model.layers.base import Pools
 from model.loading.build import Recipe
-from model.loading.dry_run import Outline
 from model.loading.loader import Loader
+from model.loading.meta import Outline
 from ranks.runner.model_runner import DeviceStep
 from scheduler.config import StateLayout
 from scheduler.step_plan import StepPlan

@@ -6,7 +6,9 @@ import random
 import torch
 
 from model.kernels.types import Heads, Matrix, Norm, Recurrence, Rotary, Routing
-from model.layers.attention import Attention, Pools, Recurrent
+from model.layers.attention import Attention
+from model.layers.base import Pools
+from model.layers.recurrent import Recurrent
 from model.quantization.formats import INT8, Format, Weight
 from ranks.runner.inputs import stage
 from scheduler.cache.block_table import BlockTable, extend

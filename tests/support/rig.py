@@ -14,8 +14,9 @@ from collectives.group import Group
 from collectives.rank_info import Placement
 from lockstep.frontend.text.tokenizer import Tokenizer
 from model.families import FAMILIES
-from model.layers.attention import Attention, Recurrent
+from model.layers.attention import Attention
 from model.layers.compressed_attention import CompressedAttention
+from model.layers.recurrent import Recurrent
 from model.loading.checkpoint import Checkpoint
 from model.loading.config import read_config
 from model.loading.dry_run import survey

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from model.batch import Rows, Scan
 from model.kernels.cpu.memory import address, deltas
-from model.kernels.reference.mla import EVERY, Compressor, Connection, Latent, Pages, Turn, Window
+from model.kernels.mla_types import EVERY, Compressor, Connection, Pages, Turn, Window
+from model.kernels.reference.mla import Latent
 from model.kernels.types import Norm
 
 

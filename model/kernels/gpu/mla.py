@@ -9,17 +9,17 @@ from model.batch import Rows, Scan
 from model.kernels.gpu.grids import blocks_of, lanes_for
 from model.kernels.gpu.triton import attention, hyper_connections, mla_attention
 from model.kernels.gpu.triton import mla_cache as ring_kernels
-from model.kernels.reference.mla import (
+from model.kernels.mla_types import (
     EVERY,
     INDEX_SCORES,
     SPLIT_ROWS,
     Compressor,
     Connection,
-    Latent,
     Pages,
     Turn,
     Window,
 )
+from model.kernels.reference.mla import Latent
 from model.kernels.types import Norm
 
 PROGRAMS = 512

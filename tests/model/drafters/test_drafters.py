@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from model.layers.stack import Head
+from model.layers.embedding import Head
 from ranks.startup.startup import StartupError
 from scheduler.request import Request
 from tests.support import dflash

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers.modeling_layers import MtpModel
 
-from model.layers.stack import Head
+from model.layers.embedding import Head
 from scheduler.request import Request
 from tests.support.checkpoints import assert_agrees, build, oracle, oracle_logits
 from tests.support.rig import Answer, Rig, prompt

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from model.layers.stack import Head
+from model.layers.embedding import Head
 from scheduler.request import Request
 from tests.support.checkpoints import oracle
 from tests.support.rig import Answer, Rig, prompt

@@ -5,14 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from model.layers.attention import Pools
+from model.layers.base import Pools
 from model.layers.compressed_cache import CacheShape, allocate_layer, plan_cache
 from model.loading.build import Recipe
 from model.loading.config import read_config
 from model.loading.dry_run import survey
 from ranks.options import Options
 from ranks.preflight.available import empty_card, held
-from ranks.preflight.inputs import Case, Sizes
+from ranks.preflight.inputs import Case
+from ranks.preflight.pool_sizes import Sizes
 
 CPU = torch.device("cpu")
 MILLION = 1 << 20
@@ -64,7 +65,7 @@ def allocate(blocks):
     ],
 )
 def test_each_error_has_its_type_and_names_its_place(action, error, place):
-    with pytest.raises(getattr(cacheplan, error)) as caught:
+    with pytest.raises(getattr(compressed_cache, error)) as caught:
         action()
     assert (caught.value.layer, caught.value.buffer) == place
     assert all(str(part) in str(caught.value) for part in place if part is not None)
@@ -83,7 +84,7 @@ def test_each_error_has_its_type_and_names_its_place(action, error, place):
 )
 def test_a_config_meets_the_same_errors(tmp_path, changes, error):
     fields = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128]} | changes
-    with pytest.raises(getattr(cacheplan, error)):
+    with pytest.raises(getattr(compressed_cache, error)):
         surveyed(tmp_path, **fields)
 
 
