@@ -12,22 +12,25 @@ import heapq
 GRID = 2.0**-28
 
 
-def share(count: int, rank: int, world: int) -> range:
+def shard_range(count: int, rank: int, world_size: int) -> range:
     """A contiguous share of `count` things. Shares differ in size by at most one."""
-    return range(count * rank // world, count * (rank + 1) // world)
+    return range(count * rank // world_size, count * (rank + 1) // world_size)
 
 
-def rows_by_rank(load: list[int], order: list[int] | None, world: int) -> list[int]:
-    """Each rank holds its `share` of `order`, which by default is the experts by number."""
+def rows_by_rank(load: list[int], order: list[int] | None, world_size: int) -> list[int]:
+    """Each rank holds its `shard_range` of `order`, which by default is the experts by number."""
     placed = [load[expert] for expert in order] if order else load
-    return [sum(placed[n] for n in share(len(load), rank, world)) for rank in range(world)]
+    return [
+        sum(placed[n] for n in shard_range(len(load), rank, world_size))
+        for rank in range(world_size)
+    ]
 
 
-def balanced(load: list[int], world: int) -> list[int]:
+def balanced_placement(load: list[int], world_size: int) -> list[int]:
     """An order whose shares have about equal load: the busiest expert first, to the idlest rank."""
-    room = [len(share(len(load), rank, world)) for rank in range(world)]
+    room = [len(shard_range(len(load), rank, world_size)) for rank in range(world_size)]
     held: list[list[int]] = [[] for _ in room]
-    idlest = [(0, rank) for rank in range(world)]
+    idlest = [(0, rank) for rank in range(world_size)]
     for expert in sorted(range(len(load)), key=lambda expert: -load[expert]):
         rows, rank = heapq.heappop(idlest)
         held[rank].append(expert)
@@ -36,4 +39,4 @@ def balanced(load: list[int], world: int) -> list[int]:
     order = [expert for experts in held for expert in sorted(experts)]
     # With few experts to a rank, this can come out worse than leaving them be.
     plain = list(range(len(load)))
-    return min(plain, order, key=lambda each: max(rows_by_rank(load, each, world)))
+    return min(plain, order, key=lambda each: max(rows_by_rank(load, each, world_size)))

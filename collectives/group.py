@@ -15,9 +15,11 @@ from collectives.transports.base import HostTransport, TensorTransport
 class Group:
     """Messages go over `host`, tensors over `tensors`. One rank alone has neither."""
 
-    def __init__(self, rank: int = 0, world: int = 1, host: HostTransport | None = None) -> None:
+    def __init__(
+        self, rank: int = 0, world_size: int = 1, host: HostTransport | None = None
+    ) -> None:
         self.rank = rank
-        self.world = world
+        self.world_size = world_size
         self.host = host
         self.tensors: TensorTransport | None = host
         self.trace: list[Tag] = []  # The current step's collectives.
@@ -32,9 +34,9 @@ class Group:
             if transport:
                 transport.set_timeout(seconds)
 
-    def check_patience(self, waited: float) -> None:
+    def check_timeout(self, waited: float) -> None:
         """Raise if a device that has been busy for `waited` seconds should be given up on."""
-        if gone := self.host.gone() if self.host else []:
+        if gone := self.host.exited_ranks() if self.host else []:
             raise CollectiveError(f"rank {gone[0]} exited during step {self._step}")
         if waited > self._timeout:
             raise CollectiveError(
@@ -57,21 +59,21 @@ class Group:
     def broadcast(self, message: bytes) -> bytes:
         """Rank 0's message. The other ranks pass an empty one."""
         tag = self.record(Kind.BROADCAST, 0)
-        return self.host.exchange(tag, message)[0] if self.host else message
+        return self.host.all_gather_bytes(tag, message)[0] if self.host else message
 
-    def exchange(self, message: bytes) -> list[bytes]:
+    def all_gather_bytes(self, message: bytes) -> list[bytes]:
         tag = self.record(Kind.EXCHANGE, 0)
-        return self.host.exchange(tag, message) if self.host else [message]
+        return self.host.all_gather_bytes(tag, message) if self.host else [message]
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         tag = self.record(Kind.SUM, tensor.nbytes)
         if self.tensors:
-            self.tensors.sum(tag, tensor)
+            self.tensors.all_reduce(tag, tensor)
         return tensor
 
-    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         tag = self.record(Kind.GATHER, tensor.nbytes)
-        return self.tensors.gather(tag, tensor) if self.tensors else tensor[None]
+        return self.tensors.all_gather(tag, tensor) if self.tensors else tensor[None]
 
     def record(self, kind: int, size: int) -> Tag:
         tag = Tag(self._step, self._phase, kind, size)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Placement:
+class RankInfo:
     rank: int = 0
-    world: int = 1
+    world_size: int = 1
     local_rank: int = 0
-    local_world: int = 1
+    local_world_size: int = 1
 
     @classmethod
-    def from_environment(cls) -> "Placement":
+    def from_environment(cls) -> "RankInfo":
         if "LOCAL_WORLD_SIZE" not in os.environ:
             return cls()
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
@@ -20,10 +20,10 @@ class Placement:
 
     @property
     def one_host(self) -> bool:
-        return self.world == self.local_world
+        return self.world_size == self.local_world_size
 
 
-def named(noun: str, numbers: list[int]) -> str:
+def name_numbers(noun: str, numbers: list[int]) -> str:
     """Such as `rank 3`, or `ranks 1, 2 and 5`."""
     *most, last = map(str, numbers)
     return f"{noun}s {', '.join(most)} and {last}" if most else f"{noun} {last}"

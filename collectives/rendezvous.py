@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from collectives.group import Group
 from collectives.order import CollectiveError
-from collectives.rank_info import Placement, named
+from collectives.rank_info import RankInfo, name_numbers
 from collectives.transports import shm
 from collectives.transports.gloo import Gloo
 from collectives.transports.nccl import Nccl
@@ -27,8 +27,8 @@ START_TIMEOUT = 24 * 3600.0
 POLL_SECONDS = 0.05
 
 
-def join(
-    placement: Placement,
+def rendezvous(
+    rank_info: RankInfo,
     timeout: float = 600.0,
     note: str = "",
     on_present: Callable[[str, str], None] = lambda address, note: None,
@@ -37,14 +37,14 @@ def join(
 
     Once all ranks are present, `on_present` gets the address of rank 0's host, and rank 0's `note`.
     """
-    if placement.world == 1:
+    if rank_info.world_size == 1:
         return Group()
-    rank, world = placement.rank, placement.world
+    rank, world_size = rank_info.rank, rank_info.world_size
     store, *_ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
     # torchrun's store outlives a restart of the ranks.
     store = dist.PrefixStore(f"lockstep/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-    master = "127.0.0.1" if placement.one_host else _resolve(os.environ["MASTER_ADDR"], timeout)
-    answers = _call_roll(store, placement, f"{master} {note}", timeout)
+    master = "127.0.0.1" if rank_info.one_host else _resolve(os.environ["MASTER_ADDR"], timeout)
+    answers = _call_roll(store, rank_info, f"{master} {note}", timeout)
     addresses, _, notes = zip(*(answer.partition(" ") for answer in answers), strict=True)
     # On many hosts their own name means loopback. The others know it by a better address.
     master = next((a for a in (master, *addresses) if not _is_loopback(a)), master)
@@ -52,8 +52,8 @@ def join(
     if interface := _interface_towards(master):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     limit = timedelta(seconds=START_TIMEOUT)
-    dist.init_process_group("gloo", timeout=limit, store=store, rank=rank, world_size=world)
-    return Group(rank, world, Gloo(START_TIMEOUT))
+    dist.init_process_group("gloo", timeout=limit, store=store, rank=rank, world_size=world_size)
+    return Group(rank, world_size, Gloo(START_TIMEOUT))
 
 
 def _resolve(name: str, timeout: float) -> str:
@@ -69,14 +69,16 @@ def _resolve(name: str, timeout: float) -> str:
         time.sleep(1)
 
 
-def _call_roll(store: dist.Store, placement: Placement, answer: str, timeout: float) -> list[str]:
-    keys = [f"present/{rank}" for rank in range(placement.world)]
-    store.set(keys[placement.rank], answer)
+def _call_roll(store: dist.Store, rank_info: RankInfo, answer: str, timeout: float) -> list[str]:
+    keys = [f"present/{rank}" for rank in range(rank_info.world_size)]
+    store.set(keys[rank_info.rank], answer)
     deadline = time.monotonic() + timeout
     while not store.check(keys):
         missing = [rank for rank, key in enumerate(keys) if not store.check([key])]
         if missing and time.monotonic() > deadline:
-            raise CollectiveError(f"{named('rank', missing)} did not join within {timeout:g} s")
+            raise CollectiveError(
+                f"{name_numbers('rank', missing)} did not join within {timeout:g} s"
+            )
         time.sleep(POLL_SECONDS * len(missing) ** 0.5)
     return [store.get(key).decode() for key in keys]
 
@@ -98,13 +100,13 @@ def _interface_towards(address: str) -> str | None:
     return next((name for name, own in interfaces if any(a.address == mine for a in own)), None)
 
 
-def upgrade(group: Group, device: torch.device, shared_memory: bool) -> None:
+def upgrade_transports(group: Group, device: torch.device, shared_memory: bool) -> None:
     """Move to the best transports. Plans stay on the host, so no idle rank waits inside NCCL."""
     if group.host is None:
         return
     if shared_memory:
         try:
-            group.host = shm.connect(group.host, group.rank, group.world)
+            group.host = shm.connect(group.host, group.rank, group.world_size)
         except shm.Unavailable as reason:
             if group.rank == 0:
                 log.warning("not using shared memory between ranks", reason=str(reason))

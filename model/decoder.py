@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from model.batch import Batch, Rows
-from model.drafters.base import Drafter, Forward
+from model.batch import AttentionMetadata, Batch
+from model.drafters.base import Drafter, ForwardOutput
 from model.footprint import Footprint
 from model.layers.base import Mixer, Pools
-from model.layers.embedding import Embedding, Head
+from model.layers.embedding import Embedding, LMHead
 from model.layers.moe import MoE
 from model.layers.stack import Layer, Stack
 
@@ -18,14 +18,19 @@ from model.layers.stack import Layer, Stack
 class Decoder:
     embedding: Embedding
     stack: Stack
-    head: Head
+    lm_head: LMHead
     drafter: Drafter | None = None
-    load: Tensor = field(init=False)  # [MoE layers, experts] rows routed so far
+    expert_load: Tensor = field(init=False)  # [MoE layers, experts] rows routed so far
 
-    def __call__(self, rows: Rows) -> Forward:
-        stream, wanted = self.embedding(rows.tokens), self.drafter.taps if self.drafter else ()
-        taps = dict.fromkeys(wanted, stream)
-        return Forward(stream, self.stack(stream, rows, taps), [taps[layer] for layer in wanted])
+    def __call__(self, metadata: AttentionMetadata) -> ForwardOutput:
+        residual, wanted = (
+            self.embedding(metadata.tokens),
+            self.drafter.aux_layers if self.drafter else (),
+        )
+        taps = dict.fromkeys(wanted, residual)
+        return ForwardOutput(
+            residual, self.stack(residual, metadata, taps), [taps[layer] for layer in wanted]
+        )
 
     @property
     def layers(self) -> list[Layer]:
@@ -51,10 +56,10 @@ class Decoder:
     def allocate(self, pools: Pools) -> None:
         for mixer in self.mixers:
             mixer.allocate(pools)
-        experts = max((moe.router.outputs for moe in self.moes), default=0)
-        self.load = torch.zeros(len(self.moes), experts, device=self.stack.ops.device).long()
-        for moe, load in zip(self.moes, self.load, strict=True):
-            moe.routing = replace(moe.routing, load=load)
+        experts = max((moe.router.out_features for moe in self.moes), default=0)
+        self.expert_load = torch.zeros(len(self.moes), experts, device=self.stack.ops.device).long()
+        for moe, load in zip(self.moes, self.expert_load, strict=True):
+            moe.routing = replace(moe.routing, expert_load=load)
 
     def commit(self, batch: Batch, accepted: Tensor) -> None:
         """Take the rejected drafts out of recurrent state, without reading `accepted` on the host.
@@ -62,18 +67,18 @@ class Decoder:
         To replay, the slot was left before the drafts, and now walks the accepted ones. Otherwise
         it was left after them all, and on a reject takes the state kept before that draft.
         """
-        if (scan := batch.undo) is None:
+        if (scan := batch.rollback) is None:
             return
-        if batch.rows.replayed is not None:
-            scan = replace(scan, counts=accepted)
+        if batch.metadata.replay_rows is not None:
+            scan = replace(scan, num_writes=accepted)
         else:
-            rejected = (accepted < batch.drafts).int()
-            scan = replace(scan, sources=scan.sources + accepted, counts=rejected)
+            rejected = (accepted < batch.num_drafts).int()
+            scan = replace(scan, initial_states=scan.initial_states + accepted, num_writes=rejected)
         for mixer in self.mixers:
             mixer.commit(scan)
 
-    def disturb(self, block: int, state: int) -> None:
+    def corrupt(self, block: int, state: int) -> None:
         """For a drill: recurrent state if there is any, and otherwise a block of KV cache."""
         recurrent = [mixer for mixer in self.mixers if mixer.footprint().recurrent_layers]
         for mixer in recurrent or self.mixers:
-            mixer.disturb(block, state)
+            mixer.corrupt(block, state)

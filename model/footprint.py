@@ -5,7 +5,7 @@ from operator import add, or_
 
 import torch
 
-from model.kernels.types import Buffer, Matrix
+from model.kernels.types import Buffer, PackedWeight
 
 _GREATEST = {"join": max}
 _UNION = {"join": or_}
@@ -22,16 +22,18 @@ class Footprint:
     window_bytes: int = 0  # All of it that is not h.
     replay_bytes: int = 0  # What it takes to replay one row.
     draft_rotary_dim: int = 0  # A draft model has a table of its own...
-    taps: int = 0  # ...and keeps this many layers' outputs through the step.
+    aux_layers: int = 0  # ...and keeps this many layers' outputs through the step.
     # Layers take turns with all that follows.
     rotary_dim: int = field(default=0, metadata=_GREATEST)
     # A card's working memory: for each row, for each position of the context, and in any case.
-    card_bytes: int = field(default=0, metadata=_GREATEST)
+    gpu_row_bytes: int = field(default=0, metadata=_GREATEST)
     split_bytes: int = field(default=0, metadata=_GREATEST)
     fixed_bytes: int = field(default=0, metadata=_GREATEST)
-    inputs: int = field(default=0, metadata=_GREATEST)  # Of a matrix product.
-    choices: int = field(default=0, metadata=_GREATEST)  # Experts for a row...
-    inner: int = field(default=0, metadata=_GREATEST)  # ...and each one's inner width.
+    max_in_features: int = field(default=0, metadata=_GREATEST)  # Of a matrix product.
+    top_k: int = field(default=0, metadata=_GREATEST)  # Experts for a row...
+    expert_intermediate_size: int = field(
+        default=0, metadata=_GREATEST
+    )  # ...and each one's inner width.
     buffers: frozenset[Buffer] = field(default=frozenset(), metadata=_UNION)
     scan_buffers: frozenset[Buffer] = field(default=frozenset(), metadata=_UNION)
 
@@ -45,11 +47,13 @@ class Footprint:
         )
 
 
-def buffer(operation: str, width: int, dtype: torch.dtype) -> Footprint:
+def buffer_footprint(operation: str, width: int, dtype: torch.dtype) -> Footprint:
     return Footprint(buffers=frozenset({Buffer(operation, width, dtype)}))
 
 
-def product(matrix: Matrix | None, name: str = "linear") -> Footprint:
+def gemm_footprint(matrix: PackedWeight | None, name: str = "linear") -> Footprint:
     if matrix is None:
         return Footprint()
-    return Footprint(inputs=matrix.inputs) + buffer(name, matrix.width, torch.float32)
+    return Footprint(max_in_features=matrix.in_features) + buffer_footprint(
+        name, matrix.total_out_features, torch.float32
+    )

@@ -11,24 +11,24 @@ class StateLayout:
     one that is never written, those that undo drafts, the prefix snapshots, and the rings."""
 
     slots: int
-    undo: int = 0  # For each slot. With none, accepted drafts are replayed.
+    rollback_states: int = 0  # For each slot. With none, accepted drafts are replayed.
     snapshots: int = 0
-    ring: int = 0  # For each slot.
-    halved: bool = False  # Whether h is stored in float16.
+    ring_depth: int = 0  # For each slot.
+    fp16_state: bool = False  # Whether h is stored in float16.
 
     @property
-    def blank(self) -> int:
+    def zero_state(self) -> int:
         return self.slots
 
-    def first_undo(self, slot: int) -> int:
-        return self.blank + 1 + slot * self.undo
+    def first_rollback_state(self, slot: int) -> int:
+        return self.zero_state + 1 + slot * self.rollback_states
 
     @property
     def first_snapshot(self) -> int:
-        return self.first_undo(self.slots)
+        return self.first_rollback_state(self.slots)
 
     def first_in_ring(self, slot: int) -> int:
-        return self.first_snapshot + self.snapshots + slot * self.ring
+        return self.first_snapshot + self.snapshots + slot * self.ring_depth
 
     @property
     def count(self) -> int:
@@ -36,7 +36,7 @@ class StateLayout:
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     vocab_size: int
     max_seq_len: int
     max_batch_size: int
@@ -46,20 +46,22 @@ class Limits:
     block_size: int
     num_blocks: int  # At least one full-length sequence's, so the oldest can always finish.
     prefix_caching: bool = True
-    propose: int = 0  # Drafts that the model's own drafter makes for a sequence in a step.
-    reach: int = -1  # To make them, it caches that many positions and this many more.
-    proposes_whole: bool = False  # Fewer cost it no less.
-    drafts_must_pay: bool = False
-    states: StateLayout | None = None  # For a model with recurrent layers.
+    max_proposed: int = 0  # Drafts that the model's own drafter makes for a sequence in a step.
+    extra_lookahead_slots: int = (
+        -1
+    )  # To make them, it caches that many positions and this many more.
+    block_drafter: bool = False  # Fewer cost it no less.
+    adaptive_drafts: bool = False
+    state_layout: StateLayout | None = None  # For a model with recurrent layers.
     max_queue_tokens: int | None = None
 
     @property
-    def lookahead(self) -> int:
+    def hash_lookahead(self) -> int:
         """A model's drafter caches, at each position, something of the token after it."""
-        return min(self.propose, 1)
+        return min(self.max_proposed, 1)
 
 
-class Counts(msgspec.Struct):
+class SchedulerStats(msgspec.Struct):
     """The first three are levels; the rest are totals since start-up."""
 
     running: int = 0

@@ -8,14 +8,14 @@ import enum
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from scheduler.step_plan import Save
+from scheduler.step_plan import SnapshotWrite
 
 PERIODS = range(2, 65)
 REPEATS = 3
-MOST_ROLLBACKS = 2
+MAX_ROLLBACKS = 2
 
 
-class Ending(enum.StrEnum):
+class LoopOutcome(enum.StrEnum):
     """What came of a loop. All but the first end the answer."""
 
     REWOUND = "rewound"
@@ -29,8 +29,8 @@ class Boundary:
     """Its snapshot is of the state before its row: running that row again gives the next pick."""
 
     position: int
-    stretch: int
-    cell: int  # In the slot's ring.
+    answer_length: int
+    ring_index: int  # In the slot's ring.
     saved: bool = False
 
 
@@ -44,61 +44,66 @@ def loop_period(tokens: list[int], stretch: int) -> int | None:
     return None
 
 
-class Watchdog:
+class LoopDetector:
     """For one sequence. `depth` is its ring's, or None if the model needs no snapshots."""
 
-    def __init__(self, enders: frozenset[int], depth: int | None, streamed: bool) -> None:
-        self.barred: dict[int, list[int]] = defaultdict(list)  # By position.
-        self._enders = enders
+    def __init__(
+        self, sentence_end_tokens: frozenset[int], depth: int | None, streamed: bool
+    ) -> None:
+        self.banned: dict[int, list[int]] = defaultdict(list)  # By position.
+        self._sentence_end_tokens = sentence_end_tokens
         self._depth = depth
         self._streamed = streamed
         self._boundaries: deque[Boundary] = deque(maxlen=depth)
         self._stretch = 0  # Tokens of answer since the prompt or the last thought.
         self._rollbacks = 0
 
-    def read(self, tokens: list[int], thinking: bool) -> int | None:
+    def observe(self, tokens: list[int], thinking: bool) -> int | None:
         """Note the last token. If it completes a loop, return where that loop began."""
         self._stretch = 0 if thinking else self._stretch + 1
         if period := loop_period(tokens, self._stretch):
             return len(tokens) - REPEATS * period
-        if not thinking and tokens[-1] in self._enders:
-            before = self._boundaries[-1].cell if self._boundaries else -1
+        if not thinking and tokens[-1] in self._sentence_end_tokens:
+            before = self._boundaries[-1].ring_index if self._boundaries else -1
             cell = (before + 1) % (self._depth or 1)
             self._boundaries.append(Boundary(len(tokens) - 1, self._stretch, cell))
         return None
 
-    def roll_back(self, tokens: list[int], loop: int) -> Boundary | Ending:
+    def roll_back(self, tokens: list[int], loop: int) -> Boundary | LoopOutcome:
         """The boundary to go on from, or why there is none."""
         if self._streamed:
-            return Ending.STREAMED
-        if self._rollbacks == MOST_ROLLBACKS:
-            return Ending.TOO_MANY
+            return LoopOutcome.STREAMED
+        if self._rollbacks == MAX_ROLLBACKS:
+            return LoopOutcome.TOO_MANY
         while self._boundaries and self._boundaries[-1].position >= loop:
             self._boundaries.pop()
         if not self._boundaries:
-            return Ending.NO_SNAPSHOT
+            return LoopOutcome.NO_SNAPSHOT
         boundary = self._boundaries[-1]
         self._rollbacks += 1
-        self._stretch = boundary.stretch
+        self._stretch = boundary.answer_length
         # All the way to the loop: a greedy answer would otherwise take the same road into it.
         for position in range(boundary.position + 1, loop + 1):
-            self.barred[position].append(tokens[loop])
+            self.banned[position].append(tokens[loop])
         return boundary
 
-    def bars_from(self, position: int) -> bool:
-        return bool(self.barred) and position <= max(self.barred)
+    def bans_from(self, position: int) -> bool:
+        return bool(self.banned) and position <= max(self.banned)
 
     def allowed_drafts(self, drafts: list[int]) -> list[int]:
         """State is saved only before a row that is certain, so no boundary may be a draft."""
-        ends = (at for at, draft in enumerate(drafts) if draft in self._enders)
+        ends = (at for at, draft in enumerate(drafts) if draft in self._sentence_end_tokens)
         return drafts[: next(ends, None)] if self._depth else drafts
 
-    def saves(self, start: int, end: int, first_in_ring: int) -> list[Save]:
+    def snapshot_writes(self, start: int, end: int, first_in_ring: int) -> list[SnapshotWrite]:
         """The states to save among the known rows from `start` to `end`."""
         due = [b for b in self._boundaries if start <= b.position < end and not b.saved]
         for boundary in due:
             boundary.saved = True
-        return [Save(boundary.position, first_in_ring + boundary.cell) for boundary in due]
+        return [
+            SnapshotWrite(boundary.position, first_in_ring + boundary.ring_index)
+            for boundary in due
+        ]
 
     def lose_ring(self) -> None:
         for boundary in self._boundaries:

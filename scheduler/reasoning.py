@@ -6,39 +6,39 @@ from typing import NamedTuple
 import msgspec
 
 
-class Stage(enum.IntEnum):
+class ReasoningStage(enum.IntEnum):
     BEFORE = 0
     THINKING = 1
     JUST_OUT = 2  # The next token is the answer's first.
     ANSWERING = 3
 
 
-class Thought(NamedTuple):
-    stage: Stage = Stage.ANSWERING
+class ReasoningState(NamedTuple):
+    stage: ReasoningStage = ReasoningStage.ANSWERING
     length: int = 0  # Tokens between the markers.
 
 
-class Thinking(msgspec.Struct, frozen=True):
+class ReasoningParams(msgspec.Struct, frozen=True):
     """A sequence thinks at most once."""
 
-    opener: int
-    closer: int
-    initial: Stage = Stage.BEFORE  # As the prompt leaves it.
-    floor: int = 0
-    ceiling: int | None = None
-    only_at_once: bool = False  # Under a grammar, any other first token begins the answer.
+    start_token: int
+    end_token: int
+    initial_stage: ReasoningStage = ReasoningStage.BEFORE  # As the prompt leaves it.
+    min_tokens: int = 0
+    max_tokens: int | None = None
+    only_as_first_token: bool = False  # Under a grammar, any other first token begins the answer.
 
-    def after(self, thought: Thought, token: int) -> Thought:
-        if thought.stage is Stage.THINKING:
-            if token == self.closer:
-                return Thought(Stage.JUST_OUT, thought.length)
-            return Thought(Stage.THINKING, thought.length + 1)
-        if thought.stage is Stage.BEFORE and token == self.opener:
-            return Thought(Stage.THINKING)
-        if thought.stage is Stage.BEFORE and not self.only_at_once:
+    def advance(self, thought: ReasoningState, token: int) -> ReasoningState:
+        if thought.stage is ReasoningStage.THINKING:
+            if token == self.end_token:
+                return ReasoningState(ReasoningStage.JUST_OUT, thought.length)
+            return ReasoningState(ReasoningStage.THINKING, thought.length + 1)
+        if thought.stage is ReasoningStage.BEFORE and token == self.start_token:
+            return ReasoningState(ReasoningStage.THINKING)
+        if thought.stage is ReasoningStage.BEFORE and not self.only_as_first_token:
             return thought
-        return Thought(Stage.ANSWERING, thought.length)
+        return ReasoningState(ReasoningStage.ANSWERING, thought.length)
 
 
-def first_thought(thinking: Thinking | None) -> Thought:
-    return Thought(thinking.initial) if thinking else Thought()
+def initial_reasoning_state(thinking: ReasoningParams | None) -> ReasoningState:
+    return ReasoningState(thinking.initial_stage) if thinking else ReasoningState()

@@ -5,10 +5,10 @@ from array import array
 
 import msgspec
 
-from scheduler.reasoning import Thinking
+from scheduler.reasoning import ReasoningParams
 
 
-class Sampling(msgspec.Struct, frozen=True):
+class SamplingParams(msgspec.Struct, frozen=True):
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
@@ -23,7 +23,7 @@ class Sampling(msgspec.Struct, frozen=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: str | None = None
-    thinking: Thinking | None = None
+    reasoning: ReasoningParams | None = None
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -31,12 +31,12 @@ class Request(msgspec.Struct, frozen=True):
     prompt: list[int]
     max_tokens: int | None = None  # None runs to the end of the context.
     stop_tokens: frozenset[int] = frozenset()
-    sampling: Sampling = msgspec.field(default_factory=Sampling)
+    sampling: SamplingParams = msgspec.field(default_factory=SamplingParams)
     cache_salt: str = ""
     streamed: bool = False  # If so, a token that has been given out cannot be taken back.
 
 
-class Code(enum.StrEnum):
+class ErrorCode(enum.StrEnum):
     """Why a request failed. Clients see these values."""
 
     INVALID_PROMPT = "invalid_prompt"
@@ -51,11 +51,11 @@ class Code(enum.StrEnum):
 
 
 class Failure(msgspec.Struct, frozen=True):
-    code: Code
+    code: ErrorCode
     message: str
 
 
-class Score(msgspec.Struct, frozen=True, array_like=True):
+class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
     logprob: float
     rank: int
     # The likeliest tokens, as int32 and float32: a long prompt's lists would take far more room.
@@ -67,29 +67,29 @@ class Score(msgspec.Struct, frozen=True, array_like=True):
         return list(zip(array("i", self.ids), array("f", self.logprobs), strict=True))
 
 
-class Output(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class RequestOutput(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A request's news from one step. One with `finish` or `failure` is its last."""
 
-    request: str
+    request_id: str
     tokens: list[int] = []
     cached_tokens: int = 0
-    finish: str | None = None
+    finish_reason: str | None = None
     failure: Failure | None = None
-    scores: list[Score] = []  # One for each token; there may be more, from past a stop.
+    logprobs: list[TokenLogprobs] = []  # One for each token; there may be more, from past a stop.
     # With the first token: one for each of the prompt's but its first.
-    prompt_scores: list[Score] = []
+    prompt_logprobs: list[TokenLogprobs] = []
     rewound_to: int | None = None  # Of all the answer so far, only this many tokens stand.
 
 
-def refusal(request: Request, vocab_size: int, max_seq_len: int) -> Failure | None:
+def validate_request(request: Request, vocab_size: int, max_seq_len: int) -> Failure | None:
     """Why this request can never run, if it cannot."""
     length = len(request.prompt)
     if length == 0:
-        return Failure(Code.INVALID_PROMPT, "The prompt is empty.")
+        return Failure(ErrorCode.INVALID_PROMPT, "The prompt is empty.")
     wanted = request.max_tokens or 1
     if length + wanted > max_seq_len:
         return Failure(
-            Code.CONTEXT_LENGTH,
+            ErrorCode.CONTEXT_LENGTH,
             f"The prompt's {length} tokens and {wanted} more for the answer exceed the maximum "
             f"context length of {max_seq_len}. Shorten the prompt or lower max_tokens.",
         )
@@ -97,7 +97,7 @@ def refusal(request: Request, vocab_size: int, max_seq_len: int) -> Failure | No
     for token in (min(request.prompt), max(request.prompt), *named):
         if not 0 <= token < vocab_size:
             return Failure(
-                Code.INVALID_PROMPT,
+                ErrorCode.INVALID_PROMPT,
                 f"Token id {token} is outside the vocabulary (0 to {vocab_size - 1}).",
             )
     return None

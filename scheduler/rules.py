@@ -1,10 +1,12 @@
 """Decisions about one sequence: whether it is armed, and when it stops."""
 
-from scheduler.reasoning import Stage
-from scheduler.request import Sampling
+from scheduler.reasoning import ReasoningStage
+from scheduler.request import SamplingParams
 
 
-def is_armed(sampling: Sampling, generated: int, stage: Stage, barred: bool = False) -> bool:
+def is_armed(
+    sampling: SamplingParams, generated: int, stage: ReasoningStage, barred: bool = False
+) -> bool:
     """True only when the host's pick must be the argmax, so each rank can take it by itself.
 
     A tool call that is required is held to by a grammar. A spent thinking budget is still thinking.
@@ -18,15 +20,19 @@ def is_armed(sampling: Sampling, generated: int, stage: Stage, barred: bool = Fa
         and sampling.repetition_penalty == 1
         and not any(sampling.logit_bias.values())
         and generated >= sampling.min_tokens
-        and stage not in (Stage.THINKING, Stage.JUST_OUT)
+        and stage not in (ReasoningStage.THINKING, ReasoningStage.JUST_OUT)
         and not barred
     )
 
 
-def armed_drafts(drafts: list[int], sampling: Sampling, stage: Stage) -> list[int]:
+def armed_drafts(drafts: list[int], sampling: SamplingParams, stage: ReasoningStage) -> list[int]:
     """Arming must hold for every row, and the row of a draft that opens thinking is not armed."""
-    if sampling.thinking and stage is Stage.BEFORE and sampling.thinking.opener in drafts:
-        return drafts[: drafts.index(sampling.thinking.opener)]
+    if (
+        sampling.reasoning
+        and stage is ReasoningStage.BEFORE
+        and sampling.reasoning.start_token in drafts
+    ):
+        return drafts[: drafts.index(sampling.reasoning.start_token)]
     return drafts
 
 

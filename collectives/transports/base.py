@@ -15,11 +15,11 @@ class TensorTransport(ABC):
     def set_timeout(self, seconds: float) -> None: ...
 
     @abstractmethod
-    def sum(self, tag: Tag, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tag: Tag, tensor: torch.Tensor) -> None:
         """Replace a contiguous float64 tensor by its sum over the ranks, the same on each."""
 
     @abstractmethod
-    def gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's contiguous tensor, stacked in rank order."""
 
 
@@ -31,15 +31,17 @@ class HostTransport(TensorTransport):
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
 
-    def gone(self) -> list[int]:
+    def exited_ranks(self) -> list[int]:
         """Ranks that are known to have exited."""
         return []
 
     @abstractmethod
-    def exchange(self, tag: Tag, message: bytes) -> list[bytes]:
+    def all_gather_bytes(self, tag: Tag, message: bytes) -> list[bytes]:
         """Every rank's message, in rank order. Their lengths may differ."""
 
-    def gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
         mine = tensor.numpy()
-        everyone = np.frombuffer(bytearray().join(self.exchange(tag, mine.tobytes())), mine.dtype)
+        everyone = np.frombuffer(
+            bytearray().join(self.all_gather_bytes(tag, mine.tobytes())), mine.dtype
+        )
         return torch.from_numpy(everyone.reshape(-1, *mine.shape))

@@ -22,7 +22,7 @@ class Gloo(HostTransport):
         self.timeout = timeout
         self._world = dist.get_world_size()
 
-    def exchange(self, tag: Tag, message: bytes) -> list[bytes]:
+    def all_gather_bytes(self, tag: Tag, message: bytes) -> list[bytes]:
         frames = self._all_gather(tag, LABEL.pack(*tag, len(message)) + message[:INLINE], FRAME)
         labels = [LABEL.unpack_from(frame) for frame in frames]
         check_order([Tag(*label[:-1]) for label in labels])
@@ -33,11 +33,11 @@ class Gloo(HostTransport):
             messages = [head + rest for head, rest in zip(messages, rests, strict=True)]
         return [padded[:length] for padded, length in zip(messages, lengths, strict=True)]
 
-    def sum(self, tag: Tag, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tag: Tag, tensor: torch.Tensor) -> None:
         if tag.size <= INLINE:
-            torch.sum(self.gather(tag, tensor), 0, out=tensor)
+            torch.sum(self.all_gather(tag, tensor), 0, out=tensor)
         else:
-            self.exchange(tag, b"")
+            self.all_gather_bytes(tag, b"")
             self._wait(tag, dist.all_reduce(tensor, async_op=True))
 
     def _all_gather(self, tag: Tag, data: bytes, size: int) -> list[bytes]:

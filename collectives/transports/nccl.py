@@ -29,10 +29,10 @@ class Nccl(TensorTransport):
         """Torch's watchdog ends the process without a word to clients, so it gets the last turn."""
         self._group.set_timeout(timedelta(seconds=seconds + WATCHDOG_GRACE))
 
-    def sum(self, tag: Tag, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tag: Tag, tensor: torch.Tensor) -> None:
         dist.all_reduce(tensor, group=self._group)
 
-    def gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
         stacked = tensor.new_empty(self._world, *tensor.shape)
         _all_gather_single(stacked, tensor, group=self._group)
         return stacked

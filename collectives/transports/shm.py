@@ -42,7 +42,7 @@ class SharedMemory(HostTransport):
         base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._place = (base, CAPACITY, len(pids), rank)
 
-    def exchange(self, tag: Tag, message: bytes) -> list[bytes]:
+    def all_gather_bytes(self, tag: Tag, message: bytes) -> list[bytes]:
         label = LABEL.pack(*tag, len(message))
         address = ctypes.cast(ctypes.c_char_p(message), ctypes.c_void_p).value or 0
         parts: list[list[bytes]] = [[] for _ in self._pids]
@@ -58,12 +58,12 @@ class SharedMemory(HostTransport):
             done += CAPACITY
         return [b"".join(part) for part in parts]
 
-    def sum(self, tag: Tag, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tag: Tag, tensor: torch.Tensor) -> None:
         label, address = LABEL.pack(*tag, tag.size), tensor.data_ptr()
         for done in range(0, tag.size, CAPACITY):
             self._meet(tag, label, address + done, min(tag.size - done, CAPACITY), add=True)
 
-    def gone(self) -> list[int]:
+    def exited_ranks(self) -> list[int]:
         return [rank for rank, pid in enumerate(self._pids) if not _alive(pid)]
 
     def _mailbox(self, rank: int) -> int:
@@ -117,11 +117,11 @@ def _offer(rank: int, size: int) -> _Offer:
     return offer
 
 
-def connect(via: HostTransport, rank: int, world: int) -> SharedMemory:
+def connect(via: HostTransport, rank: int, world_size: int) -> SharedMemory:
     tag = Tag(0, Phase.START, Kind.EXCHANGE, 0)
-    mine = _offer(rank, world * AREA)
+    mine = _offer(rank, world_size * AREA)
     try:
-        messages = via.exchange(tag, msgspec.msgpack.encode(mine))
+        messages = via.all_gather_bytes(tag, msgspec.msgpack.encode(mine))
         offers = [msgspec.msgpack.decode(message, type=_Offer) for message in messages]
         if problems := [offer.problem for offer in offers if offer.problem]:
             raise Unavailable(problems[0])
@@ -130,10 +130,12 @@ def connect(via: HostTransport, rank: int, world: int) -> SharedMemory:
         problem = ""
         try:
             with open(f"/proc/{offers[0].pid}/fd/{offers[0].descriptor}", "r+b") as file:
-                memory = mmap.mmap(file.fileno(), world * AREA)
+                memory = mmap.mmap(file.fileno(), world_size * AREA)
         except OSError as error:
             problem = str(error)
-        if refusals := [message for message in via.exchange(tag, problem.encode()) if message]:
+        if refusals := [
+            message for message in via.all_gather_bytes(tag, problem.encode()) if message
+        ]:
             raise Unavailable(refusals[0].decode())
     finally:
         if mine.descriptor >= 0:

@@ -25,11 +25,11 @@ from model.families import FAMILIES
 from model.kernels.selector import choose_kernels
 from model.kernels.types import Buffer
 from model.loading import hub
-from model.loading.build import Recipe
+from model.loading.build import BuildOptions
 from model.loading.checkpoint import Checkpoint
 from model.loading.config import choose_dtype, read_config
-from model.loading.dry_run import survey
-from model.quantization.formats import Weight
+from model.loading.dry_run import dry_run
+from model.quantization.formats import HostWeight
 
 PROBE_SHAPE = (1 << 16, 1 << 12)  # A GiB of float32, far more than any cache holds.
 
@@ -42,7 +42,7 @@ class Bandwidth:
         torch.set_num_threads(threads)
         data, row = torch.rand(PROBE_SHAPE), torch.ones(1, PROBE_SHAPE[1])
         ops.reserve({Buffer("linear", len(data), torch.float32): 1})
-        packed = ops.pack(Weight.plain(data))
+        packed = ops.pack(HostWeight.plain(data))
         self._bytes = data.nbytes
         self._reads = (data.sum, partial(data.mv, row[0]), partial(ops.linear, row, packed))
 
@@ -54,17 +54,17 @@ def bytes_read(folder: Path) -> tuple[int, int]:
     """All the weights, and what a token must read of them and of its sequence's state."""
     config = read_config(folder, 1)
     headers = Checkpoint(folder, FAMILIES[config.model_type].aliases)
-    model = survey(folder, config, headers, "torch", choose_dtype("auto", config), Recipe())
+    model = dry_run(folder, config, headers, "torch", choose_dtype("auto", config), BuildOptions())
     footprint, weights = model.footprint, model.weights(0, 1)
     # Of the embedding a token reads one row, and of the experts those that it is routed to.
-    unread = model.vocab_size * model.width * model.itemsize
-    unread += (model.experts - footprint.choices) * model.expert_bytes
+    unread = model.vocab_size * model.hidden_size * model.itemsize
+    unread += (model.num_experts - footprint.top_k) * model.expert_bytes
     state = 4 * footprint.h_values + footprint.block_bytes(SINGLE_TOKENS // 2)
     return weights, weights - unread + state
 
 
 def against_limit(setting: Setting) -> list[Table]:
-    client, folder = setting.client(f"{PLAIN} {CPU}"), hub.fetch_description(setting.model)
+    client, folder = setting.client(f"{PLAIN} {CPU}"), hub.fetch_config_files(setting.model)
     (weights, read), bandwidth = bytes_read(folder), Bandwidth(setting.threads)
     trials: Trials = {
         ("decode", "ours"): partial(client.decode_one, _prompts(folder)),
@@ -83,7 +83,7 @@ def against_limit(setting: Setting) -> list[Table]:
 
 
 def beside_transformers(setting: Setting) -> list[Table]:
-    client, folder = setting.client(f"{PLAIN} {CPU}"), hub.fetch_description(setting.model)
+    client, folder = setting.client(f"{PLAIN} {CPU}"), hub.fetch_config_files(setting.model)
     prompts, config = _prompts(folder), read_config(folder, 1)
     if config.quantization_config:
         raise BenchError("transformers does not run quantised weights on a CPU")

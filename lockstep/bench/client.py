@@ -21,7 +21,7 @@ STREAM_PROMPT_TOKENS = 128
 STREAM_TOKENS = 32
 LONG_TOKENS = 5120
 CHAT_TOKENS = 100
-MOST_PROMPTS = 128  # In one request.
+MAX_PROMPTS = 128  # In one request.
 PATIENCE_SECONDS = 1800
 
 _PERSON = {
@@ -141,8 +141,8 @@ class Client:
         texts = [text[7 * n : 7 * n + 4] for n in range(batch)]
         body = GREEDY | {"max_tokens": 500, "ignore_eos": True, "stream": True}
         with ExitStack() as stack:
-            for first in range(0, batch, MOST_PROMPTS):
-                some = texts[first : first + MOST_PROMPTS]
+            for first in range(0, batch, MAX_PROMPTS):
+                some = texts[first : first + MAX_PROMPTS]
                 last = stack.enter_context(self._open("/v1/completions", body | {"prompt": some}))
             events, readings = (line for line in last if line.startswith(b"data: {")), []
             for steps in (3, max(SINGLE_TOKENS // batch, 12)):

@@ -19,17 +19,17 @@ from unittest.mock import patch
 import torch
 from msgspec.structs import replace
 
-from collectives.rank_info import Placement
-from collectives.rendezvous import join
+from collectives.rank_info import RankInfo
+from collectives.rendezvous import rendezvous
 from lockstep import logs
 from lockstep.bench.weights import RandomCheckpoint
 from model.layers.attention import Attention
 from model.layers.moe import MoE
 from ranks.options import Options
-from ranks.runner.model_runner import DeviceStep
+from ranks.runner.model_runner import ModelRunner
 from ranks.sampling.sampler import Sampler
 from ranks.startup.startup import Startup
-from scheduler.request import Request, Sampling
+from scheduler.request import Request, SamplingParams
 from scheduler.step_plan import StepPlan
 
 # The shapes of Qwen3-30B-A3B.
@@ -62,32 +62,32 @@ class Timings:
 class Bench:
     """Every rank calls the same methods. Each plans for itself, and rank 0's plans are run."""
 
-    def __init__(self, folder: Path, placement: Placement) -> None:
+    def __init__(self, folder: Path, rank_info: RankInfo) -> None:
         options = Options(
             model=str(folder), device="cuda", speculative="off", max_batch_size=64,
             enable_prefix_caching=False, kv_cache_memory_bytes=KV_BYTES, gpu_memory_utilization=1.0,
         )  # fmt: skip
-        startup = Startup(options, placement, join(placement))
-        startup.describe()
+        startup = Startup(options, rank_info, rendezvous(rank_info))
+        startup.read_config()
         self.executor = startup.load(lambda path, _: RandomCheckpoint(path, torch.device("cuda")))
         startup.finish()
         self.scheduler = startup.scheduler()
         self.sampler = Sampler(self.scheduler)
-        if placement.rank == 0:
+        if rank_info.rank == 0:
             self.executor.sampler = self.sampler
-        self.device = self.executor.device
+        self.device = self.executor.runner
         self.streams: list[str] = []
 
-    def start(self, streams: int, context: int, sampling: Sampling) -> float:
+    def start(self, streams: int, context: int, sampling: SamplingParams) -> float:
         """Replace the running sequences by new ones. Returns the seconds that prefill took."""
         for name in self.streams:
-            self.scheduler.abort(name)
+            self.scheduler.abort_request(name)
         self.streams = [str(number) for number in range(streams)]
-        rng, vocabulary = random.Random(0), range(self.scheduler.limits.vocab_size)
+        rng, vocabulary = random.Random(0), range(self.scheduler.config.vocab_size)
         for name in self.streams:
             self.sampler.add(Request(name, rng.choices(vocabulary, k=context), sampling=sampling))
         began = time.perf_counter()
-        while sum(entry.scored for entry in self.step().entries) < streams:
+        while sum(entry.num_logits for entry in self.step().entries) < streams:
             pass
         return time.perf_counter() - began
 
@@ -119,8 +119,8 @@ class Bench:
         return timings
 
     def eagerly(self) -> Any:
-        eager = DeviceStep(self.device.group, self.device.decoder, self.device.limits)
-        return patch.object(self.executor, "device", eager)
+        eager = ModelRunner(self.device.group, self.device.decoder, self.device.scheduler_config)
+        return patch.object(self.executor, "runner", eager)
 
     def bytes_read(self) -> float:
         """The weights and KV that this rank must read in a step, counting each expert once."""
@@ -128,14 +128,16 @@ class Bench:
 
         def counted(x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, held: Any) -> Any:
             nonlocal total
-            used = len(set(ids.flatten().tolist()) & set(held.held))
+            used = len(set(ids.flatten().tolist()) & set(held.shard))
             total += used * (held.gate_up.data[0].nbytes + held.down.data[0].nbytes)
             return experts(x, ids, shares, held)
 
         with self.eagerly(), patch.object(self.device.ops, "experts", counted):
             for _ in range(COUNTED_STEPS):
                 tokens = sum(entry.start for entry in self.step().entries)
-                total += decoder.head.matrix.data.nbytes + tokens * decoder.footprint().token_bytes
+                total += (
+                    decoder.lm_head.matrix.data.nbytes + tokens * decoder.footprint().token_bytes
+                )
                 for layer in decoder.stack.layers:
                     assert isinstance(layer.mlp, MoE) and isinstance(layer.mixer, Attention)
                     matrices = (layer.mixer.qkv, layer.mixer.out, layer.mlp.router)
@@ -174,14 +176,14 @@ def measure(bench: Bench, rate: float) -> list[str]:
         "|---" * 11 + "|",
     ]
     for streams, context in ((1, 128), (64, 128), (1, 16384)):
-        bench.start(streams, context, Sampling(temperature=1.0))
+        bench.start(streams, context, SamplingParams(temperature=1.0))
         sampled = bench.time(STEPS // 4)
-        prefill = bench.start(streams, context, Sampling())
+        prefill = bench.start(streams, context, SamplingParams())
         armed = bench.time(STEPS // 2)
         read = bench.bytes_read()
         armed.steps += bench.time(STEPS // 2).steps
         host = bench.time(STEPS // 2, host_picks=True)
-        with bench.eagerly(), patch.object(bench, "device", bench.executor.device):
+        with bench.eagerly(), patch.object(bench, "device", bench.executor.runner):
             eager = bench.time(STEPS // 4)
         stream = torch.randn(streams, bench.device.decoder.embedding.table.shape[1], device="cuda")
         prints = device_seconds(partial(bench.device.ops.fingerprint, stream))
@@ -197,18 +199,18 @@ def measure(bench: Bench, rate: float) -> list[str]:
 
 
 def main() -> None:
-    placement = Placement.from_environment()
-    logs.configure(logs.LogSettings("warning"), rank=placement.rank)
-    torch.cuda.set_device(placement.local_rank)
+    rank_info = RankInfo.from_environment()
+    logs.configure(logs.LogSettings("warning"), rank=rank_info.rank)
+    torch.cuda.set_device(rank_info.local_rank)
     rate = bandwidth()
     room = torch.cuda.mem_get_info()[1] - OTHER_BYTES
-    layers = max(min(int(room * placement.world / LAYER_BYTES), 48), 1)
+    layers = max(min(int(room * rank_info.world_size / LAYER_BYTES), 48), 1)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))
-        table = measure(Bench(Path(folder), placement), rate)
-    if placement.rank == 0:
+        table = measure(Bench(Path(folder), rank_info), rate)
+    if rank_info.rank == 0:
         print(
-            f"{placement.world} x {torch.cuda.get_device_name()}, {rate / 1e12:.2f} TB/s measured. "
+            f"{rank_info.world_size} x {torch.cuda.get_device_name()}, {rate / 1e12:.2f} TB/s measured. "
             f"{layers} of Qwen3-30B-A3B's 48 layers, with random bf16 weights.\n",
             *table,
             sep="\n",

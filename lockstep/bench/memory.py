@@ -29,7 +29,7 @@ SEEN = ("num_requests", "request_success")
 
 
 def peaks(setting: Setting) -> list[Table]:
-    vocab_size = read_config(hub.fetch_description(setting.model), 1).vocab_size
+    vocab_size = read_config(hub.fetch_config_files(setting.model), 1).vocab_size
     rows: list[Row] = []
     for ranks in (1, 2):
         with setting.stack:

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from collectives.expert_placement import balanced, rows_by_rank
+from collectives.expert_placement import balanced_placement, rows_by_rank
 from lockstep.bench.client import STREAMS, Client
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import PLAIN
 from lockstep.bench.setting import Setting
 from lockstep.bench.trials import Trials, interleaved, ratios
-from scheduler.config import Limits
+from scheduler.config import SchedulerConfig
 from scheduler.request import Request
 from scheduler.scheduler import Scheduler
-from scheduler.step_plan import Outcome
+from scheduler.step_plan import SequenceResult
 
 BATCHES = (1, 16, 64, 256)
 WORLDS = (2, 4, 8)
@@ -51,11 +51,13 @@ def overheads(setting: Setting) -> list[Table]:
 def _scheduler_seconds(batch: int) -> float:
     """The median of `schedule` and `update` together, on made-up outcomes."""
     length = CONTEXT + 2 * STEPS
-    limits = Limits(2**16, length, batch, 0, batch * CONTEXT, batch * CONTEXT, 16, batch * length)
-    scheduler, seconds = Scheduler(limits), []
+    scheduler_config = SchedulerConfig(
+        2**16, length, batch, 0, batch * CONTEXT, batch * CONTEXT, 16, batch * length
+    )
+    scheduler, seconds = Scheduler(scheduler_config), []
     for number in range(batch):
-        scheduler.add(Request(str(number), [number] * (CONTEXT - number % 16)))
-    outcomes = [Outcome([7]) for _ in range(batch)]
+        scheduler.add_request(Request(str(number), [number] * (CONTEXT - number % 16)))
+    outcomes = [SequenceResult([7]) for _ in range(batch)]
     for _ in range(STEPS):
         began = time.perf_counter()
         scheduler.update(scheduler.schedule(), outcomes)
@@ -70,12 +72,14 @@ def placement(setting: Setting) -> list[Table]:
     profile = _profile_after(plain, seen)
     loads = (np.array(_profile_after(plain, unseen)) - profile).tolist()
     shares: list[Row] = []
-    for world in (world for world in WORLDS if world <= len(loads[0])):
-        even = sum(map(sum, loads)) / world
-        shares.append({"Ranks": world})
-        for name, place in (("Contiguous", lambda *_: None), ("Placed", balanced)):
+    for world_size in (world_size for world_size in WORLDS if world_size <= len(loads[0])):
+        even = sum(map(sum, loads)) / world_size
+        shares.append({"Ranks": world_size})
+        for name, place in (("Contiguous", lambda *_: None), ("Placed", balanced_placement)):
             pairs = zip(loads, profile, strict=True)
-            busiest = sum(max(rows_by_rank(new, place(old, world), world)) for new, old in pairs)
+            busiest = sum(
+                max(rows_by_rank(new, place(old, world_size), world_size)) for new, old in pairs
+            )
             shares[-1][name] = busiest / even
 
     file = Path(setting.stack.enter_context(tempfile.TemporaryDirectory()), "profile.json")

@@ -15,11 +15,11 @@ from transformers import PreTrainedTokenizerFast
 from collectives.group import Group
 from model.drafters.dflash import read_draft_model
 from model.families import FAMILIES
-from model.loading.build import Recipe
+from model.loading.build import BuildOptions
 from model.loading.checkpoint import INDEX
 from model.loading.config import read_config
 from model.loading.loader import FP8_BLOCK, Loader
-from model.loading.meta import Outline, Tally
+from model.loading.meta import MetaCheckpoint, SizeCounter
 
 # The matrices that the hub's FP8 checkpoints quantise.
 QUANTISED = re.compile(r"(proj(_qkvz?|_z|_with_mqa)?|attn\.w(q_.|kv|o_.)|wq_b|_linear)\.weight")
@@ -35,8 +35,8 @@ def write_random(folder: Path, fields: dict[str, Any], fp8: bool, with_mtp: bool
         json.dumps({k: v for k, v in stored.items() if v is not None})
     )
     config = read_config(folder, 1)
-    outline = Outline(None, _is_stored)
-    _build(Recipe("mtp" if with_mtp else "off"), config, outline, outline)
+    outline = MetaCheckpoint(None, _is_stored)
+    _build(BuildOptions("mtp" if with_mtp else "off"), config, outline, outline)
     _write_tensors(folder, outline, config, fp8)
     _write_tokenizer(folder, config.vocab_size)
 
@@ -54,17 +54,19 @@ def write_random_draft(folder: Path, target_folder: Path, layers: int) -> None:
         "dflash_config": {"target_layer_ids": taps, "mask_token_id": 1},
     }
     (folder / "config.json").write_text(json.dumps(fields))
-    outline, draft = Outline(None, _is_stored), read_draft_model(folder, target, None)
-    _build(Recipe("dflash", draft), target, Outline(None, _is_stored), outline)
+    outline, draft = MetaCheckpoint(None, _is_stored), read_draft_model(folder, target, None)
+    _build(BuildOptions("dflash", draft), target, MetaCheckpoint(None, _is_stored), outline)
     _write_tensors(folder, outline, target, fp8=False)
 
 
-def _build(recipe: Recipe, config: Any, outline: Outline, draft_outline: Outline) -> None:
-    ops = Tally(torch.bfloat16, 1, thorough=True)
-    recipe.build(Loader(outline, config, ops, Group()), lambda folder: draft_outline)
+def _build(
+    build_options: BuildOptions, config: Any, outline: MetaCheckpoint, draft_outline: MetaCheckpoint
+) -> None:
+    ops = SizeCounter(torch.bfloat16, 1, thorough=True)
+    build_options.build(Loader(outline, config, ops, Group()), lambda folder: draft_outline)
 
 
-def _write_tensors(folder: Path, outline: Outline, config: Any, fp8: bool) -> None:
+def _write_tensors(folder: Path, outline: MetaCheckpoint, config: Any, fp8: bool) -> None:
     torch.manual_seed(0)
     noise, experts = torch.randn(NOISE), getattr(config, FAMILIES[config.model_type].experts_key)
     files: dict[str, str] = {}

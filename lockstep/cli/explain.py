@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from collectives.rank_info import named
+from collectives.rank_info import name_numbers
 from lockstep.monitor.flight_records import FORMAT, PATTERN, Flight, Step, Verdict, usual_folder
 
 LARGEST_FILE = 256 << 20
@@ -67,7 +67,7 @@ def _account(flights: dict[int, Flight]) -> Iterator[str]:
     for cause in sorted({flight.cause for flight in flights.values()} - {first.cause}):
         yield f"  Also reported: {cause}"
     if missing := [rank for rank in range(min(first.ranks, 4096)) if rank not in flights]:
-        yield f"  No record from {named('rank', missing)}. Each host keeps its own."
+        yield f"  No record from {name_numbers('rank', missing)}. Each host keeps its own."
 
     by_step: dict[int, dict[int, Step]] = defaultdict(dict)
     for rank, flight in flights.items():
@@ -94,7 +94,7 @@ def _differences(steps: dict[int, Step]) -> Iterator[str]:
             return
         if late := [rank for rank in steps if rank not in reached]:
             tag = next(iter(reached.values()))
-            yield f"{named('rank', late)} did not reach collective {index + 1}, {tag}."
+            yield f"{name_numbers('rank', late)} did not reach collective {index + 1}, {tag}."
             return
     verdicts = (step.verdicts for step in steps.values() if step.verdicts)
     ranks = [rank for rank, step in steps.items() if step.verdicts]

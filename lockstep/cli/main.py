@@ -11,7 +11,7 @@ from typing import NoReturn
 import msgspec
 import structlog
 
-from collectives.rank_info import Placement
+from collectives.rank_info import RankInfo
 from lockstep import logs
 from lockstep.cli.arguments import SUITES, build_parser, options_from
 from lockstep.config import Answer, BatchJob, Habits, Job, Oversight, Serve
@@ -65,14 +65,16 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         msgspec.convert(vars(arguments), Oversight),
         logs.LogSettings(arguments.log_level, arguments.log_format),
     )
-    placement, ranks = Placement.from_environment(), arguments.ranks or hosts.nnodes
+    rank_info, ranks = RankInfo.from_environment(), arguments.ranks or hosts.nnodes
     launched = "LOCAL_WORLD_SIZE" in os.environ
-    if launched and arguments.ranks not in (None, placement.world):
-        parser.error(f"--ranks is {arguments.ranks}, but torchrun has started {placement.world}")
+    if launched and arguments.ranks not in (None, rank_info.world_size):
+        parser.error(
+            f"--ranks is {arguments.ranks}, but torchrun has started {rank_info.world_size}"
+        )
     try:
         if ranks > 1 and not launched:
             return _launch(job, hosts, ranks)
-        _be_rank(options, job, placement)
+        _be_rank(options, job, rank_info)
     except ModelError as error:
         log.error(f"cannot start: {error}")
         return 1
@@ -87,14 +89,14 @@ def _launch(job: Job, hosts: Hosts, ranks: int) -> int:
     return launch(hosts, ranks, listener, sys.argv[1:])
 
 
-def _be_rank(options: Options, job: Job, placement: Placement) -> NoReturn:
-    logs.configure(job.logs, rank=placement.rank)
-    guard = Guard(placement, job, options.step_timeout)
+def _be_rank(options: Options, job: Job, rank_info: RankInfo) -> NoReturn:
+    logs.configure(job.logs, rank=rank_info.rank)
+    guard = Guard(rank_info, job, options.step_timeout)
     with _permanent():
         from lockstep.launch.rank_main import run_rank
 
     logs.adopt_library_logs()
-    run_rank(options, job, placement, guard)
+    run_rank(options, job, rank_info, guard)
 
 
 def _check_bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:

@@ -5,20 +5,20 @@ import sys
 import msgspec
 import torch
 
-from collectives.rank_info import Placement
+from collectives.rank_info import RankInfo
 from model.errors import ModelError
 from model.families import FAMILIES
-from model.kernels.selector import back_end
+from model.kernels.selector import resolve_back_end
 from model.loading import hub
 from model.loading.checkpoint import Checkpoint, has_weights
 from model.loading.config import choose_dtype
-from model.loading.dry_run import survey
+from model.loading.dry_run import dry_run
 from ranks.options import Options
 from ranks.preflight import report
-from ranks.preflight.available import FRONT_END_BYTES, Room, empty_card, measure_room
-from ranks.preflight.inputs import Case
-from ranks.preflight.planner import Plan, make_plan
-from ranks.preflight.units import amount
+from ranks.preflight.available import FRONT_END_BYTES, AvailableMemory, empty_gpu, measure_memory
+from ranks.preflight.inputs import PlanInputs
+from ranks.preflight.planner import MemoryPlan, make_plan
+from ranks.preflight.units import format_bytes
 from ranks.startup import devices
 
 
@@ -43,9 +43,11 @@ def show_plan(options: Options, ranks: int, hosts: int, card: int | None, as_jso
     return 0 if plan.fits else 1
 
 
-def _case(options: Options, ranks: int, hosts: int, card: int | None) -> tuple[Case, list[str]]:
-    folder = hub.fetch_description(
-        options.model, options.revision, options.download_dir, hub.SHAPES
+def _case(
+    options: Options, ranks: int, hosts: int, card: int | None
+) -> tuple[PlanInputs, list[str]]:
+    folder = hub.fetch_config_files(
+        options.model, options.revision, options.download_dir, hub.CONFIG_FILES
     )
     config = devices.checked_config(folder, options, ranks)
     rooms, kernels = _machine(options, ranks // hosts, card)
@@ -53,8 +55,13 @@ def _case(options: Options, ranks: int, hosts: int, card: int | None) -> tuple[C
         Checkpoint(folder, FAMILIES[config.model_type].aliases) if has_weights(folder) else None
     )
     dtype = choose_dtype(options.dtype, config)
-    model = survey(
-        folder, config, headers, kernels, dtype, devices.recipe(options, config, hub.SHAPES)
+    model = dry_run(
+        folder,
+        config,
+        headers,
+        kernels,
+        dtype,
+        devices.build_options(options, config, hub.CONFIG_FILES),
     )
     caveats = []
     if not model.weights_known:
@@ -63,37 +70,37 @@ def _case(options: Options, ranks: int, hosts: int, card: int | None) -> tuple[C
         )
     elif not headers:
         caveats.append("the weights' headers are not at hand, so this trusts config.json")
-    return Case(model, options, tuple(rooms * hosts)), caveats
+    return PlanInputs(model, options, tuple(rooms * hosts)), caveats
 
 
-def _machine(options: Options, ranks: int, card: int | None) -> tuple[list[Room], str]:
+def _machine(options: Options, ranks: int, card: int | None) -> tuple[list[AvailableMemory], str]:
     """The room of each of one host's ranks, and the kernels."""
     if card:
-        return [empty_card(card)] * ranks, "torch" if options.kernels == "torch" else "triton"
-    device = devices.choose_device(options.device, Placement(0, ranks, 0, ranks))
-    kernels, threads = back_end(options.kernels, device)[0], devices.threads(options, ranks)
+        return [empty_gpu(card)] * ranks, "torch" if options.kernels == "torch" else "triton"
+    device = devices.choose_device(options.device, RankInfo(0, ranks, 0, ranks))
+    kernels, threads = resolve_back_end(options.kernels, device)[0], devices.threads(options, ranks)
     if device.type == "cuda":
-        return [measure_room(torch.device("cuda", n), 1, threads) for n in range(ranks)], kernels
-    room = measure_room(device, ranks, threads, FRONT_END_BYTES, started=1)
+        return [measure_memory(torch.device("cuda", n), 1, threads) for n in range(ranks)], kernels
+    room = measure_memory(device, ranks, threads, FRONT_END_BYTES, started=1)
     return [room] * ranks, kernels
 
 
-def _heading(plan: Plan) -> str:
-    case = plan.sizes.case
-    room = case.rooms[plan.tightest]
+def _heading(plan: MemoryPlan) -> str:
+    case = plan.sizes.inputs
+    room = case.memories[plan.tightest]
     drafts = f"{case.drafts} by {case.method}" if case.drafts else "none"
     return (
-        f"{case.world} x {amount(room.total)} ({room.device}); batch size {plan.sizes.batch}; "
+        f"{case.world_size} x {format_bytes(room.total)} ({room.device}); batch size {plan.sizes.batch}; "
         f"drafts: {drafts}. Rank {plan.tightest} is the tightest."
     )
 
 
-def _fitting(plan: Plan) -> str:
+def _fitting(plan: MemoryPlan) -> str:
     sizes = plan.sizes
-    if not sizes.case.model.weights_known:
+    if not sizes.inputs.model.weights_known:
         return "The reserve and the arena fit."
     return (
-        f"It fits. The KV cache holds {sizes.blocks * sizes.case.block_size} tokens: "
+        f"It fits. The KV cache holds {sizes.blocks * sizes.inputs.block_size} tokens: "
         f"{plan.full_sequences} sequence(s) of the full {sizes.length}, each taking "
-        f"{amount(sizes.sequence_bytes)}."
+        f"{format_bytes(sizes.sequence_bytes)}."
     )

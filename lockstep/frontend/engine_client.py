@@ -8,26 +8,36 @@ import zmq.asyncio
 
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.request_metrics import Timings
-from ranks.leader.protocol import Abort, Load, Ready, Submit, ToFrontEnd, ToRank, Update
-from scheduler.config import Counts
-from scheduler.request import Code, Failure, Output, Request
+from ranks.leader.protocol import (
+    Abort,
+    EngineReady,
+    ExpertLoad,
+    StepUpdate,
+    Submit,
+    ToFrontend,
+    ToRank,
+)
+from scheduler.config import SchedulerStats
+from scheduler.request import ErrorCode, Failure, Request, RequestOutput
 
 BACKLOG_STEPS = 1024
-SHUTTING_DOWN = Failure(Code.UNAVAILABLE, "The server is shutting down.")
+SHUTTING_DOWN = Failure(ErrorCode.UNAVAILABLE, "The server is shutting down.")
 
 
 class Engine:
     def __init__(self, address: str) -> None:
-        self.counts = Counts()
+        self.counts = SchedulerStats()
         self.seconds: dict[str, float] = {}
-        self.load = Load()
+        self.load = ExpertLoad()
         self.timings = Timings()
         self.ready = asyncio.Event()
         self.draining = asyncio.Event()
         self.closed = asyncio.Event()
-        self.unavailable: Failure | None = Failure(Code.UNAVAILABLE, "The model is still loading.")
-        self.limits = Ready()
-        self._open: dict[str, tuple[asyncio.Queue[Output], int]] = {}
+        self.unavailable: Failure | None = Failure(
+            ErrorCode.UNAVAILABLE, "The model is still loading."
+        )
+        self.limits = EngineReady()
+        self._open: dict[str, tuple[asyncio.Queue[RequestOutput], int]] = {}
         self._socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
         self._socket.set_hwm(0)
         self._socket.connect(address)
@@ -39,7 +49,7 @@ class Engine:
         if self.unavailable:
             raise ApiError.of(self.unavailable)
 
-    def submit(self, requests: list[Request]) -> asyncio.Queue[Output]:
+    def submit(self, requests: list[Request]) -> asyncio.Queue[RequestOutput]:
         """One queue gets all their outputs. The caller aborts those that it does not see out."""
         if self.closed.is_set():  # A drain lets a request through that had come in before it.
             self.check_available()
@@ -52,7 +62,7 @@ class Engine:
                 f"These choices have {tokens} prompt tokens in all, and the queue holds {most}. "
                 "Send fewer prompts at once, or lower `n`."
             )
-        queue: asyncio.Queue[Output] = asyncio.Queue()
+        queue: asyncio.Queue[RequestOutput] = asyncio.Queue()
         for request in requests:
             self._open[request.id] = queue, BACKLOG_STEPS * len(requests)
             self.timings.submitted(request)
@@ -66,7 +76,7 @@ class Engine:
 
     def drain(self, seconds: float) -> None:
         """Refuse new requests, and after that long end the open ones."""
-        self.unavailable = Failure(Code.UNAVAILABLE, "The server is draining.")
+        self.unavailable = Failure(ErrorCode.UNAVAILABLE, "The server is draining.")
         self.draining.set()
         asyncio.get_running_loop().call_later(seconds, self.close, SHUTTING_DOWN)
 
@@ -75,7 +85,7 @@ class Engine:
             return
         self.unavailable = failure
         for request in list(self._open):
-            self._deliver(Output(request, failure=failure))
+            self._deliver(RequestOutput(request, failure=failure))
         self.draining.set()
         self.closed.set()
 
@@ -86,32 +96,34 @@ class Engine:
         return self.ready.is_set()
 
     async def listen(self) -> None:
-        decoder = msgspec.msgpack.Decoder(ToFrontEnd)
+        decoder = msgspec.msgpack.Decoder(ToFrontend)
         while not self.closed.is_set():
             match message := decoder.decode(await self._socket.recv()):
-                case Update():
-                    self.counts, self.seconds = message.counts, message.seconds
+                case StepUpdate():
+                    self.counts, self.seconds = message.stats, message.phase_seconds
                     self.timings.started(message.started, message.began)
                     for output in message.outputs:
                         self._deliver(output)
-                case Load():
+                case ExpertLoad():
                     self.load = message
-                case Ready():
+                case EngineReady():
                     self.limits = message
                     self.unavailable = self.unavailable if self.draining.is_set() else None
                     self.ready.set()
             await asyncio.sleep(0)  # A backlog must not keep the clients waiting.
 
-    def _deliver(self, output: Output) -> None:
-        if output.request not in self._open:
+    def _deliver(self, output: RequestOutput) -> None:
+        if output.request_id not in self._open:
             return
-        queue, most = self._open[output.request]
+        queue, most = self._open[output.request_id]
         self.timings.heard(output)
         if queue.qsize() >= most:
-            self.abort(output.request)
+            self.abort(output.request_id)
             message = f"The client fell more than {BACKLOG_STEPS} steps behind its stream."
-            output = Output(output.request, failure=Failure(Code.CLIENT_TOO_SLOW, message))
-        elif output.finish or output.failure:
-            del self._open[output.request]
-            self.timings.ended(output.request, not output.failure)
+            output = RequestOutput(
+                output.request_id, failure=Failure(ErrorCode.CLIENT_TOO_SLOW, message)
+            )
+        elif output.finish_reason or output.failure:
+            del self._open[output.request_id]
+            self.timings.ended(output.request_id, not output.failure)
         queue.put_nowait(output)

@@ -1,14 +1,14 @@
 """Errors in OpenAI's form."""
 
-from scheduler.request import Code, Failure
+from scheduler.request import ErrorCode, Failure
 
 STATUSES = {
-    Code.INVALID_PROMPT: 400,
-    Code.CONTEXT_LENGTH: 400,
-    Code.INVALID_GRAMMAR: 400,
-    Code.CLIENT_TOO_SLOW: 408,
-    Code.QUEUE_FULL: 429,
-    Code.UNAVAILABLE: 503,
+    ErrorCode.INVALID_PROMPT: 400,
+    ErrorCode.CONTEXT_LENGTH: 400,
+    ErrorCode.INVALID_GRAMMAR: 400,
+    ErrorCode.CLIENT_TOO_SLOW: 408,
+    ErrorCode.QUEUE_FULL: 429,
+    ErrorCode.UNAVAILABLE: 503,
 }
 LONGEST_MESSAGE = 500  # A message may quote what the client sent.
 

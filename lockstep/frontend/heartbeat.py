@@ -12,7 +12,7 @@ from lockstep.config import Briefing
 from lockstep.frontend.engine_client import SHUTTING_DOWN, Engine
 from lockstep.launch.signals import SIGNALS
 from lockstep.monitor.protocol import Beat, Drain, Signalled, Stop, heard, tell, ticks
-from scheduler.request import Code, Failure
+from scheduler.request import ErrorCode, Failure
 
 log = structlog.get_logger()
 
@@ -42,7 +42,7 @@ class Lifeline:
                 cause = message.cause
                 break
         beating.cancel()
-        stopped = Failure(Code.UNAVAILABLE, f"The server has stopped: {cause}.")
+        stopped = Failure(ErrorCode.UNAVAILABLE, f"The server has stopped: {cause}.")
         self._engine.close(stopped if cause else SHUTTING_DOWN)
 
     async def _beat(self, writer: asyncio.StreamWriter) -> None:

@@ -21,7 +21,7 @@ from lockstep.frontend.heartbeat import Lifeline
 from lockstep.frontend.http.app import build_app
 from lockstep.frontend.served_model import Profile
 from lockstep.frontend.service import CHAT, COMPLETIONS, Service
-from ranks.leader.protocol import Goodbye, Hello
+from ranks.leader.protocol import FrontendReady, Shutdown
 
 log = structlog.get_logger()
 
@@ -112,10 +112,12 @@ async def main(briefing: Briefing) -> None:
             doing = "begin the job"
             task = _task(briefing, Service(engine, profile, isinstance(job.task, Serve)))
         except Exception as error:  # Tokenizers raises the bare Exception.
-            engine.send(Hello(f"Cannot {doing}: {error}"))
+            engine.send(FrontendReady(f"Cannot {doing}: {error}"))
         else:
             ends = sorted(profile.eos_tokens)
-            engine.send(Hello("", profile.tokenizer.to_json(), ends, profile.enders))
-            engine.send(Goodbye(await task))
+            engine.send(
+                FrontendReady("", profile.tokenizer.to_json(), ends, profile.sentence_end_tokens)
+            )
+            engine.send(Shutdown(await task))
         await lifeline
         listening.cancel()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from prometheus_client import Histogram
 
-from scheduler.request import Output, Request
+from scheduler.request import Request, RequestOutput
 
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)] + [1000.0]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -55,10 +55,10 @@ class Timings:
                 times.started = when
                 self._observe(request_queue_time_seconds=when - times.submitted)
 
-    def heard(self, output: Output) -> None:
+    def heard(self, output: RequestOutput) -> None:
         if not output.tokens:
             return
-        times, now = self._open[output.request], time.monotonic()
+        times, now = self._open[output.request_id], time.monotonic()
         if times.tokens:
             self.histograms["inter_token_latency_seconds"].observe(now - times.last)
         else:

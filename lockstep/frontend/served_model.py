@@ -21,7 +21,9 @@ class Profile:
         self.names = habits.served_model_name
         self.force_greedy = habits.force_greedy
         self.tokenizer = Tokenizer(folder, habits.chat_template)
-        self.enders = self.tokenizer.sentence_enders() if habits.content_loop_watchdog else None
+        self.sentence_end_tokens = (
+            self.tokenizer.sentence_end_tokens() if habits.content_loop_watchdog else None
+        )
 
         usual = config.get("text_config", {}).get("eos_token_id") or config.get("eos_token_id")
         declared = generation.get("eos_token_id", usual)

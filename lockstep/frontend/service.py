@@ -57,7 +57,7 @@ class Service:
         try:
             while running:
                 output = await outputs.get()
-                if not (choice := running.get(output.request)):
+                if not (choice := running.get(output.request_id)):
                     continue  # It has met a stop string.
                 if output.failure:
                     ending = output.failure.code.value
@@ -66,7 +66,7 @@ class Service:
                 prompt_tokens = len(choice.request.prompt) * delta.first
                 self.metrics.count(prompt_tokens, len(delta.tokens), delta.finish)
                 if delta.finish:
-                    self.engine.abort(running.pop(output.request).request.id, answered=True)
+                    self.engine.abort(running.pop(output.request_id).request.id, answered=True)
                     ending = ending if running else delta.finish
                 yield delta
         finally:

@@ -12,8 +12,8 @@ from lockstep.launch.sockets import listen
 from lockstep.monitor.client import Guard
 from lockstep.monitor.protocol import FrontEndStarted
 from model.errors import ModelError
-from ranks.leader.channel import Link
-from ranks.leader.protocol import Hello
+from ranks.leader.channel import FrontendChannel
+from ranks.leader.protocol import FrontendReady
 
 HELLO_SECONDS = 300
 
@@ -38,7 +38,7 @@ class FrontEnd:
             pass_fds=[each.fileno() for each in sockets],
             start_new_session=True,
         )
-        self.link = Link()
+        self.link = FrontendChannel()
         self._guard.tell(FrontEndStarted(self._process.pid, self.link.folder))
         briefing = Briefing(
             job=self._job,
@@ -54,13 +54,13 @@ class FrontEnd:
         for each in sockets:
             each.close()
 
-    def await_hello(self) -> Hello:
+    def await_hello(self) -> FrontendReady:
         deadline = time.monotonic() + HELLO_SECONDS
         while time.monotonic() < deadline:
             messages = self.link.receive(wait=1)
-            if messages and isinstance(hello := messages[0], Hello):
+            if messages and isinstance(hello := messages[0], FrontendReady):
                 self.link.unlink()
-                if hello.problem:
-                    raise ModelError(hello.problem)
+                if hello.error:
+                    raise ModelError(hello.error)
                 return hello
         raise ModelError("The front end did not start.")

@@ -12,7 +12,7 @@ import time
 import msgspec
 import structlog
 
-from collectives.rank_info import named
+from collectives.rank_info import name_numbers
 from lockstep.launch.sockets import everywhere, listen
 from model.errors import ModelError
 
@@ -74,7 +74,7 @@ def gather_hosts(hosts: Hosts, ranks: int, timeout: float) -> socket.socket | No
 
 
 def _absent(missing: list[int]) -> str:
-    return f"{named('host', missing)} {'are' if missing[1:] else 'is'} missing"
+    return f"{name_numbers('host', missing)} {'are' if missing[1:] else 'is'} missing"
 
 
 async def _call(listener: socket.socket, mine: _Here, wait: _Wait) -> None:

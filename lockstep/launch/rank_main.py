@@ -6,16 +6,16 @@ import structlog
 import torch
 
 from collectives.order import CollectiveError, Disagreement
-from collectives.rank_info import Placement
-from collectives.rendezvous import join
+from collectives.rank_info import RankInfo
+from collectives.rendezvous import rendezvous
 from lockstep.config import Job
 from lockstep.launch.frontend_process import FrontEnd
 from lockstep.monitor.client import Guard
 from lockstep.monitor.protocol import Mismatch, Stop
 from ranks.leader.loop import Leader, follow
-from ranks.leader.protocol import Ready
+from ranks.leader.protocol import EngineReady
 from ranks.options import Options
-from ranks.sampling.grammar import Compiler
+from ranks.sampling.grammar import GrammarCompiler
 from ranks.startup.startup import Startup, StartupError
 from scheduler.scheduler import Scheduler
 
@@ -25,11 +25,11 @@ log = structlog.get_logger()
 NO_MEMORY = ("can't allocate memory", "bad_alloc")
 
 
-def run_rank(options: Options, job: Job, placement: Placement, guard: Guard) -> NoReturn:
+def run_rank(options: Options, job: Job, rank_info: RankInfo, guard: Guard) -> NoReturn:
     stop: Stop | None
     try:
-        group = join(placement, job.oversight.join_timeout, guard.invitation, guard.meet)
-        stop = _serve(Startup(options, placement, group, guard.recorder), job, guard)
+        group = rendezvous(rank_info, job.oversight.join_timeout, guard.invitation, guard.meet)
+        stop = _serve(Startup(options, rank_info, group, guard.recorder), job, guard)
     except StartupError:
         stop = Stop(1)
     except Disagreement as error:
@@ -48,25 +48,29 @@ def run_rank(options: Options, job: Job, placement: Placement, guard: Guard) -> 
 
 
 def _serve(startup: Startup, job: Job, guard: Guard) -> Stop | None:
-    leads = startup.placement.rank == 0
-    front = startup.together(lambda: FrontEnd(job, guard) if leads else None)
-    folder = startup.describe()
-    startup.together(lambda: front.start(folder) if front else None)
+    leads = startup.rank_info.rank == 0
+    front = startup.on_all_ranks(lambda: FrontEnd(job, guard) if leads else None)
+    folder = startup.read_config()
+    startup.on_all_ranks(lambda: front.start(folder) if front else None)
     executor = startup.load()
     executor.cross_check.on_mismatch = lambda step: guard.tell(Mismatch(step))
-    limits = startup.limits
+    scheduler_config = startup.scheduler_config
 
-    def greet(front: FrontEnd) -> tuple[Compiler, Scheduler]:
+    def greet(front: FrontEnd) -> tuple[GrammarCompiler, Scheduler]:
         hello = front.await_hello()
-        compiler = Compiler(hello.tokenizer_json, hello.eos_tokens, limits.vocab_size)
-        return compiler, startup.scheduler(hello.enders)
+        compiler = GrammarCompiler(
+            hello.tokenizer_json, hello.eos_tokens, scheduler_config.vocab_size
+        )
+        return compiler, startup.scheduler(hello.sentence_end_tokens)
 
-    greeted = startup.together(lambda: greet(front) if front else None)
+    greeted = startup.on_all_ranks(lambda: greet(front) if front else None)
     startup.finish()
     if front is None or greeted is None:
         follow(executor)
         return None
     compiler, scheduler = greeted
     leader = Leader(executor, scheduler, compiler, front.link, startup.options.step_timeout)
-    front.link.send(Ready(*(getattr(limits, name) for name in Ready.__struct_fields__)))
+    front.link.send(
+        EngineReady(*(getattr(scheduler_config, name) for name in EngineReady.__struct_fields__))
+    )
     return Stop(leader.run())

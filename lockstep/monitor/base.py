@@ -28,8 +28,8 @@ from lockstep.monitor.protocol import (
     tell,
     ticks,
 )
-from ranks.tracing.flight_recorder import Recorder
-from ranks.tracing.progress import Stage
+from ranks.tracing.flight_recorder import FlightRecorder
+from ranks.tracing.progress import RankState
 
 log = structlog.get_logger()
 
@@ -41,7 +41,7 @@ EXIT_SECONDS = 1
 class Sentry(ABC):
     def __init__(self, orders: Orders) -> None:
         self.orders = orders
-        self.recorder = Recorder(mmap.mmap(orders.recorder, 0, prot=mmap.PROT_READ))
+        self.recorder = FlightRecorder(mmap.mmap(orders.recorder, 0, prot=mmap.PROT_READ))
         self.ready = False
         self._rank = os.getppid()
         self._stop: asyncio.Future[Stop] = asyncio.Future()
@@ -124,12 +124,12 @@ class Sentry(ABC):
         async for message in heard(reader):
             self.from_rank(message)
         hint = "the kernel has killed a process for lack of memory" * (_kills_for_memory() > kills)
-        self.report(fault(self.orders.rank, "exited", self.recorder.position(), hint))
+        self.report(fault(self.orders.rank, "exited", self.recorder.progress(), hint))
 
     async def _keep_time(self) -> None:
         orders = self.orders
         async for seconds in ticks():
-            position = self.recorder.position()
+            position = self.recorder.progress()
             self.tick(seconds, Sighting(position, is_frozen(self._rank)))
             with contextlib.suppress(psutil.Error):
                 if orders.launcher not in (None, psutil.Process(self._rank).ppid()):
@@ -142,20 +142,20 @@ class Sentry(ABC):
                 where = {"step": stop.position.step, "phase": stop.position.phase}
             event = f"stopping: {stop.cause}"
             await asyncio.to_thread(log.critical, event, culprit=stop.culprit, **where)
-        if stop.cause and self.recorder.position().stage is Stage.SERVING:
+        if stop.cause and self.recorder.progress().state is RankState.SERVING:
             await self._record(stop.cause, None)
         async with self._recording:  # A mismatch may be on its way to the disk.
             pass
 
     async def _record(self, cause: str, mismatch: int | None) -> None:
         # The steps are fetched at once, before the rank has gone far.
-        steps, position = self.recorder.steps(), self.recorder.position()
+        steps, position = self.recorder.steps(), self.recorder.progress()
         orders = self.orders
         head = flight_records.Flight(
             flight_records.FORMAT,
             orders.run,
             orders.rank,
-            orders.world,
+            orders.world_size,
             cause,
             mismatch,
             str(position),

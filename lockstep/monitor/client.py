@@ -15,7 +15,7 @@ from typing import NoReturn
 import msgspec
 import structlog
 
-from collectives.rank_info import Placement
+from collectives.rank_info import RankInfo
 from lockstep.config import Job, Serve
 from lockstep.launch.signals import SIGNALS
 from lockstep.launch.sockets import everywhere, listen
@@ -29,25 +29,25 @@ ANSWER_SECONDS = 8
 
 
 class Guard:
-    def __init__(self, placement: Placement, job: Job, step_timeout: float) -> None:
-        self._rank = placement.rank
+    def __init__(self, rank_info: RankInfo, job: Job, step_timeout: float) -> None:
+        self._rank = rank_info.rank
         self.step_timeout = step_timeout
         memory = os.memfd_create("lockstep-recorder")
         os.ftruncate(memory, flight_recorder.SIZE)
-        self.recorder = flight_recorder.Recorder(mmap.mmap(memory, 0))
+        self.recorder = flight_recorder.FlightRecorder(mmap.mmap(memory, 0))
         signals, wakeup = os.pipe()
         self._channel, theirs = socket.socketpair()
         self.front_end, to_front_end = socket.socketpair()
 
-        leads, oversight = placement.rank == 0, job.oversight
+        leads, oversight = rank_info.rank == 0, job.oversight
         probes = hub = None
-        if oversight.probe_port is not None and placement.local_rank == 0:
+        if oversight.probe_port is not None and rank_info.local_rank == 0:
             probes = listen(oversight.host, oversight.probe_port, "--probe-port").detach()
         run, secret = time.strftime("%Y%m%dT%H%M%S-", time.gmtime()), secrets.token_hex(16)
         run += secrets.token_hex(2)
         self.invitation = ""
-        if leads and placement.world > 1:
-            listener = listen("127.0.0.1" if placement.one_host else everywhere(), 0)
+        if leads and rank_info.world_size > 1:
+            listener = listen("127.0.0.1" if rank_info.one_host else everywhere(), 0)
             self.invitation = f"{listener.getsockname()[1]} {run} {secret}"
             hub = listener.detach()
 
@@ -65,7 +65,7 @@ class Guard:
         launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         serving = isinstance(job.task, Serve)
         orders = Orders(
-            placement.rank, placement.world, launcher, run, secret, step_timeout, serving,
+            rank_info.rank, rank_info.world_size, launcher, run, secret, step_timeout, serving,
             oversight, job.logs, *descriptors,
         )  # fmt: skip
         self._channel.sendall(line(orders))
@@ -86,7 +86,7 @@ class Guard:
         self.tell(Meet(address, int(port), run, secret))
 
     def fault(self, what: str, detail: str = "") -> Stop:
-        return fault(self._rank, what, self.recorder.position(), detail)
+        return fault(self._rank, what, self.recorder.progress(), detail)
 
     def end(self, stop: Stop | None) -> NoReturn:
         """Propose an end, or with None wait for rank 0's."""

@@ -5,36 +5,36 @@ It reads no clock. Its caller says how much time has passed, and leaves out its 
 
 from dataclasses import dataclass, field
 
-from collectives.rank_info import named
+from collectives.rank_info import name_numbers
 from lockstep.monitor.protocol import Sighting, Stop, fault
-from ranks.tracing.progress import Position, Stage
+from ranks.tracing.progress import Progress, RankState
 
 
 @dataclass
 class Seen:
     """The last three are seconds."""
 
-    sighting: Sighting = field(default_factory=lambda: Sighting(Position(), False))
+    sighting: Sighting = field(default_factory=lambda: Sighting(Progress(), False))
     connected: bool = False
     silent: float = 0.0
     frozen: float = 0.0
     still: float = 0.0
 
     @property
-    def position(self) -> Position:
+    def position(self) -> Progress:
         return self.sighting.position
 
 
 class Watch:
-    def __init__(self, world: int, step_timeout: float, join_timeout: float) -> None:
-        self.ranks = [Seen() for _ in range(world)]
+    def __init__(self, world_size: int, step_timeout: float, join_timeout: float) -> None:
+        self.ranks = [Seen() for _ in range(world_size)]
         self._patience = step_timeout
         self._join_timeout = join_timeout
         self._joining = 0.0
 
     @property
     def serving(self) -> bool:
-        return all(seen.position.stage is Stage.SERVING for seen in self.ranks)
+        return all(seen.position.state is RankState.SERVING for seen in self.ranks)
 
     def see(self, rank: int, sighting: Sighting) -> None:
         seen = self.ranks[rank]
@@ -69,9 +69,11 @@ class Watch:
 
     def _check_joining(self, seconds: float) -> Stop | None:
         """The roll call has its own limit. This one runs from its end to the last connection."""
-        late = [r for r, seen in enumerate(self.ranks) if seen.position.stage is Stage.JOINING]
+        late = [r for r, seen in enumerate(self.ranks) if seen.position.state is RankState.JOINING]
         self._joining += seconds * any(seen.connected for seen in self.ranks[1:])
         if late and self._joining > self._join_timeout:
             limit = f"{self._join_timeout:g} s"
-            return Stop(1, f"{named('rank', late)} could not connect to the others within {limit}")
+            return Stop(
+                1, f"{name_numbers('rank', late)} could not connect to the others within {limit}"
+            )
         return None

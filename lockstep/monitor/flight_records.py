@@ -10,9 +10,9 @@ import msgspec
 import structlog
 
 from lockstep.config import Oversight
-from ranks.crosscheck.results import Layout
+from ranks.crosscheck.results import ResultLayout
 from ranks.crosscheck.verdict import Fault
-from ranks.tracing.flight_recorder import Recorded
+from ranks.tracing.flight_recorder import RecordedStep
 
 log = structlog.get_logger()
 
@@ -66,7 +66,7 @@ def usual_folder() -> Path:
     return Path(state, "lockstep", "flights")
 
 
-def write(head: Flight, recorded: list[Recorded], secret: str, oversight: Oversight) -> None:
+def write(head: Flight, recorded: list[RecordedStep], secret: str, oversight: Oversight) -> None:
     def keyed(value: object) -> str:
         """Equal on all ranks. Without the key, which is not kept, no guess can be tried on it."""
         data = msgspec.msgpack.encode(value)
@@ -92,20 +92,20 @@ def write(head: Flight, recorded: list[Recorded], secret: str, oversight: Oversi
         log.warning("flight record written", path=str(path))
 
 
-def _step(recorded: Recorded, keyed: Callable[[object], str], tokens: bool) -> Step:
+def _step(recorded: RecordedStep, keyed: Callable[[object], str], tokens: bool) -> Step:
     plan, verdicts = recorded.plan, None
     planned = [
         Planned(
-            e.request, e.slot, e.start, e.rows, len(e.drafts), e.armed, e.propose,
+            e.request_id, e.slot, e.start, e.num_rows, len(e.drafts), e.armed, e.num_to_propose,
             e.tokens + e.drafts if tokens else None,
         )
         for e in plan.entries
     ]  # fmt: skip
     if recorded.results:
         extent, report = recorded.results
-        layout, values, verdicts = Layout(plan, extent), array("q", report.results), []
+        layout, values, verdicts = ResultLayout(plan, extent), array("q", report.results), []
         for index in range(len(planned)):
-            claim = layout.claim(index, values, report.faults.get(index, Fault.NONE))
+            claim = layout.rank_verdict(index, values, report.faults.get(index, Fault.NONE))
             accepted, token, drafts, position = msgspec.structs.astuple(claim.verdict)
             # With its place, so that equal tokens elsewhere do not show as equal.
             token = token if tokens else keyed((plan.step, index, token))

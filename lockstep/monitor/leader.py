@@ -27,7 +27,7 @@ from lockstep.monitor.protocol import (
     heard,
     tell,
 )
-from ranks.tracing.progress import Stage
+from ranks.tracing.progress import RankState
 
 log = structlog.get_logger()
 
@@ -42,7 +42,7 @@ BUSY_SECONDS = 30
 class Hub(Sentry):
     def __init__(self, orders: Orders) -> None:
         super().__init__(orders)
-        self._watch = Watch(orders.world, orders.step_timeout, orders.oversight.join_timeout)
+        self._watch = Watch(orders.world_size, orders.step_timeout, orders.oversight.join_timeout)
         self._workers: dict[int, asyncio.StreamWriter] = {}
         self._front_end: FrontEndStarted | None = None
         self._to_front_end: asyncio.StreamWriter | None = None
@@ -52,7 +52,7 @@ class Hub(Sentry):
 
     @property
     def _served(self) -> bool:
-        return self.recorder.position().stage is Stage.SERVING
+        return self.recorder.progress().state is RankState.SERVING
 
     async def open(self) -> None:
         if self.orders.hub is not None:
@@ -107,7 +107,7 @@ class Hub(Sentry):
         if not self._front_end or silent <= patience:
             return None
         if is_frozen(self._front_end.pid) or silent > BUSY_SECONDS:
-            return Stop(1, f"the front end froze, with rank 0 {self.recorder.position()}")
+            return Stop(1, f"the front end froze, with rank 0 {self.recorder.progress()}")
         return None
 
     async def _hear_front_end(self) -> None:
@@ -120,7 +120,7 @@ class Hub(Sentry):
             elif isinstance(message, Beat):
                 self.ready = message.ready and not self._draining
         self._front_end_gone.set()
-        self.stop(Stop(1, f"the front end exited, with rank 0 {self.recorder.position()}"))
+        self.stop(Stop(1, f"the front end exited, with rank 0 {self.recorder.progress()}"))
 
     async def _hear_worker(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter

@@ -9,7 +9,7 @@ import msgspec
 
 from lockstep.config import Oversight
 from lockstep.logs import LogSettings
-from ranks.tracing.progress import Position
+from ranks.tracing.progress import Progress
 
 TICK_SECONDS = 0.25
 
@@ -18,7 +18,7 @@ class Orders(msgspec.Struct, frozen=True):
     """A rank's first line to its sentry. The last five are descriptors."""
 
     rank: int
-    world: int
+    world_size: int
     launcher: int | None  # torchrun's process id.
     run: str  # Names the flight records.
     secret: str  # Tells the sentries from strays, and keys the records' hashes.
@@ -59,7 +59,7 @@ class Greeting(msgspec.Struct, frozen=True, tag=True):
 class Sighting(msgspec.Struct, frozen=True, tag=True):
     """A sentry's heartbeat, with what it sees of its rank."""
 
-    position: Position
+    position: Progress
     frozen: bool
 
 
@@ -85,14 +85,14 @@ class Stop(msgspec.Struct, frozen=True, tag=True):
     status: int = 1
     cause: str = ""
     culprit: int | None = None
-    position: Position | None = None  # The culprit's.
+    position: Progress | None = None  # The culprit's.
     symptom: bool = False  # A transport's complaint, for which a better cause may be on its way.
 
 
 Message = Meet | FrontEndStarted | Mismatch | Greeting | Sighting | Beat | Signalled | Drain | Stop
 
 
-def fault(rank: int, what: str, position: Position, detail: str = "") -> Stop:
+def fault(rank: int, what: str, position: Progress, detail: str = "") -> Stop:
     cause = f"rank {rank} {what} {position}" + f": {detail}" * bool(detail)
     return Stop(1, cause, rank, position)
 

@@ -69,6 +69,6 @@ class Worker(Sentry):
         self._lost("its sentry has gone")
 
     def _lost(self, detail: str) -> None:
-        position = self.recorder.position()
+        position = self.recorder.progress()
         cause = f"rank 0 was cut off from rank {self.orders.rank} {position}: {detail}"
         self.stop(Stop(1, cause, 0, position))

@@ -15,25 +15,25 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from model.batch import Batch, Verdicts
-from model.drafters.base import Drafter, Forward, rows_ahead
+from model.drafters.base import Drafter, ForwardOutput, rows_ahead
 from model.errors import ModelError
-from model.footprint import Footprint, product
+from model.footprint import Footprint, gemm_footprint
 from model.kernels.reference.ops import Kernels
-from model.kernels.types import Matrix, Norm
+from model.kernels.types import Norm, PackedWeight
 from model.layers.attention import Attention
-from model.layers.embedding import Embedding, Head
+from model.layers.embedding import Embedding, LMHead
 from model.layers.rotary import ROPE_TYPES
-from model.layers.stack import ConnectedStack, Layer, Stack
+from model.layers.stack import HyperConnectedStack, Layer, Stack
 from model.loading.loader import Loader
 
-MOST_GAMMA = 31
+MAX_GAMMA = 31
 
 
 @dataclass(frozen=True)
 class DraftModel:
     folder: Path
     config: Any
-    taps: tuple[int, ...]
+    aux_layers: tuple[int, ...]
     mask_token: int
     embedding_scale: float
     gamma: int  # Drafts in a block.
@@ -51,7 +51,7 @@ def read_draft_model(folder: Path, target: Any, gamma: int | None) -> DraftModel
         problem = f"{type(error).__name__}: {error}"
         raise ModelError(f"{path} is not a DFlash model's config: {problem}") from None
     config.quantization_config = stored.get("quantization_config")
-    gamma = gamma or min(trained, MOST_GAMMA)
+    gamma = gamma or min(trained, MAX_GAMMA)
     before_last = target.num_hidden_layers - 1
     checks = {
         "its layers are not Qwen3's": config.model_type == "qwen3" and config.hidden_act == "silu",
@@ -81,36 +81,39 @@ class DFlash(Drafter):
     ops: Kernels
     model: DraftModel
     embedding: Embedding
-    fusion: Matrix
+    fusion: PackedWeight
     fused_norm: Norm
-    contexts: list[tuple[Attention, Matrix]]  # For each layer, to its keys and values.
+    contexts: list[tuple[Attention, PackedWeight]]  # For each layer, to its keys and values.
     stack: Stack
-    head: Head
+    head: LMHead
 
     @classmethod
     def load(
-        cls, load: Loader, model: DraftModel, embedding: Embedding, stack: Stack, head: Head
+        cls, loader: Loader, model: DraftModel, embedding: Embedding, stack: Stack, head: LMHead
     ) -> "DFlash":
         """`load` reads the draft model. The last three are the target's."""
-        if isinstance(stack, ConnectedStack):
+        if isinstance(stack, HyperConnectedStack):
             raise ModelError("DFlash cannot draft for a model with several residual streams.")
-        config, heads, bias = load.config, load.heads(), load.config.attention_bias
+        config, heads, bias = loader.config, loader.attention_config(), loader.config.attention_bias
         layers, contexts = [], []
         for prefix in (f"layers.{number}" for number in range(config.num_hidden_layers)):
             name = f"{prefix}.self_attn"
-            attention = load.attention(name, heads, qkv_bias=bias, out_bias=bias, qk_norm=True)
-            mlp = load.mlp(f"{prefix}.mlp", config.intermediate_size)
-            layers.append(load.layer(prefix, attention, mlp))
-            both = [load.pieces(f"{name}.{n}_proj", [heads.kv * heads.dim], bias)[0] for n in "kv"]
-            contexts.append((attention, load.joined(both)))
+            attention = loader.attention(name, heads, qkv_bias=bias, out_bias=bias, qk_norm=True)
+            mlp = loader.mlp(f"{prefix}.mlp", config.intermediate_size)
+            layers.append(loader.layer(prefix, attention, mlp))
+            both = [
+                loader.slices(f"{name}.{n}_proj", [heads.num_kv_heads * heads.head_dim], bias)[0]
+                for n in "kv"
+            ]
+            contexts.append((attention, loader.joined(both)))
         return cls(
-            load.ops,
+            loader.ops,
             model,
             Embedding(embedding.table, model.embedding_scale),
-            load.matrix("fc", load.width, len(model.taps) * load.width),
-            load.norm("hidden_norm"),
+            loader.matrix("fc", loader.hidden_size, len(model.aux_layers) * loader.hidden_size),
+            loader.norm("hidden_norm"),
             contexts,
-            Stack(load.ops, layers, load.norm("norm")),
+            Stack(loader.ops, layers, loader.norm("norm")),
             head,
         )
 
@@ -119,32 +122,38 @@ class DFlash(Drafter):
         return self.stack.layers
 
     @property
-    def taps(self) -> tuple[int, ...]:
-        return self.model.taps
+    def aux_layers(self) -> tuple[int, ...]:
+        return self.model.aux_layers
 
-    def __call__(self, forward: Forward, batch: Batch, verdicts: Verdicts) -> list[Tensor]:
-        self.keep_up(forward, batch, verdicts)
-        if not batch.most_proposed:
+    def __call__(self, forward: ForwardOutput, batch: Batch, verdicts: Verdicts) -> list[Tensor]:
+        self.update_cache(forward, batch, verdicts)
+        if not batch.max_proposed:
             return []
         last, count = verdicts.next_token.clamp(min=0)[:, None], self.model.gamma + 1
         tokens = torch.nn.functional.pad(last, (0, count - 1), value=self.model.mask_token)
         rows = rows_ahead(batch, tokens, verdicts.position, 0)
-        ends = rows.positions.view(-1, count).amax(1)[rows.owners]
-        rows = replace(rows, horizons=ends.where(rows.positions >= 0, -1))
+        ends = rows.positions.view(-1, count).amax(1)[rows.sequence_ids]
+        rows = replace(rows, visible_until=ends.where(rows.positions >= 0, -1))
         hidden = self.stack(self.embedding(rows.tokens), rows).unflatten(0, (-1, count))
-        masks = hidden[:, 1 : 1 + batch.most_proposed].flatten(0, 1).contiguous()
+        masks = hidden[:, 1 : 1 + batch.max_proposed].flatten(0, 1).contiguous()
         return list(self.head.argmax(self.head(masks)).view(len(hidden), -1).unbind(1))
 
-    def keep_up(self, forward: Forward, batch: Batch, verdicts: Verdicts) -> None:
+    def update_cache(self, forward: ForwardOutput, batch: Batch, verdicts: Verdicts) -> None:
         ops = self.ops
-        fused = ops.linear(torch.cat(forward.tapped, 1), self.fusion)
+        fused = ops.linear(torch.cat(forward.aux_hidden_states, 1), self.fusion)
         fused = ops.add_norm(fused, None, 0.0, self.fused_norm)
         for attention, matrix in self.contexts:
-            heads = replace(attention.heads, queries=0)
-            ops.store(
-                ops.linear(fused, matrix), batch.rows, heads, attention.norms, attention.cache
+            heads = replace(attention.heads, num_heads=0)
+            ops.store_kv(
+                ops.linear(fused, matrix), batch.metadata, heads, attention.norms, attention.cache
             )
 
     def footprint(self) -> Footprint:
-        own = self.stack.footprint() + product(self.fusion) + product(self.contexts[0][1])
-        return replace(own, rotary_dim=0, draft_rotary_dim=own.rotary_dim, taps=len(self.taps))
+        own = (
+            self.stack.footprint()
+            + gemm_footprint(self.fusion)
+            + gemm_footprint(self.contexts[0][1])
+        )
+        return replace(
+            own, rotary_dim=0, draft_rotary_dim=own.rotary_dim, aux_layers=len(self.aux_layers)
+        )

@@ -8,26 +8,26 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from model.batch import Batch, Verdicts
-from model.drafters.base import Drafter, Forward, rows_ahead
+from model.drafters.base import Drafter, ForwardOutput, rows_ahead
 from model.errors import ModelError
 from model.footprint import Footprint
-from model.layers.embedding import Embedding, Head
+from model.layers.embedding import Embedding, LMHead
 from model.layers.moe import MoE
-from model.layers.stack import ConnectedStack, Layer, Stack
+from model.layers.stack import HyperConnectedStack, Layer, Stack
 
 FEWER_EXPERTS = 2  # The pass routes to this many times fewer.
 
 
 @dataclass
-class Lighter(Drafter):
+class SelfDrafter(Drafter):
     embedding: Embedding
     stack: Stack
-    head: Head
+    head: LMHead
 
     @classmethod
-    def of(cls, embedding: Embedding, stack: Stack, head: Head) -> "Lighter":
+    def of(cls, embedding: Embedding, stack: Stack, head: LMHead) -> "SelfDrafter":
         """A hybrid skips its recurrent layers, and any other model some of each row's experts."""
-        if isinstance(stack, ConnectedStack):
+        if isinstance(stack, HyperConnectedStack):
             raise ModelError(
                 "--speculative self cannot draft for this model: each of its layers has state that "
                 "a draft would change. Use mtp or lookup."
@@ -36,15 +36,15 @@ class Lighter(Drafter):
         layers = [_lighter(layer, hybrid) for layer in stack.layers]
         return cls(embedding, replace(stack, layers=layers), head)
 
-    def __call__(self, forward: Forward, batch: Batch, verdicts: Verdicts) -> list[Tensor]:
+    def __call__(self, forward: ForwardOutput, batch: Batch, verdicts: Verdicts) -> list[Tensor]:
         drafts = [verdicts.next_token]
-        for depth in range(batch.most_proposed):
+        for depth in range(batch.max_proposed):
             tokens = drafts[-1].clamp(min=0)
             rows = rows_ahead(batch, tokens[:, None], verdicts.position + depth, depth)
             drafts.append(self.head.argmax(self.head(self.stack(self.embedding(tokens), rows))))
         return drafts[1:]
 
-    def keep_up(self, forward: Forward, batch: Batch, verdicts: Verdicts) -> None:
+    def update_cache(self, forward: ForwardOutput, batch: Batch, verdicts: Verdicts) -> None:
         """It reads the model's own cache."""
 
     def footprint(self) -> Footprint:

@@ -14,56 +14,60 @@ from model.loading.loader import Loader
 Attend = Callable[[Loader, str], Mixer]
 
 
-def _attention(load: Loader, prefix: str) -> Mixer:
-    bias, normed = load.config.attention_bias, load.config.use_qk_norm
-    return load.attention(prefix, load.heads(), qkv_bias=bias, out_bias=False, qk_norm=normed)
-
-
-def build(load: Loader, attention: Attend = _attention) -> Decoder:
-    layers = [_layer(load, number, attention) for number in load.layer_numbers()]
-    return Decoder(load.embedding(), Stack(load.ops, layers, load.norm("model.norm")), load.head())
-
-
-def find_mtp(load: Loader, attention: Attend = _attention) -> Callable[[Decoder], MTP] | None:
-    """The head is stored as one more layer. Configs announce heads that are not there."""
-    number = load.config.num_hidden_layers
-    present = f"model.layers.{number}.eh_proj.weight" in load.checkpoint
-    return partial(_mtp, load, number, attention) if present else None
-
-
-def _mtp(load: Loader, number: int, attention: Attend, decoder: Decoder) -> MTP:
-    prefix, layer = f"model.layers.{number}", _layer(load, number, attention)
-    return JoinedMTP(
-        load.ops,
-        decoder.embedding,
-        embedding_norm=load.norm(f"{prefix}.enorm"),
-        hidden_norm=load.norm(f"{prefix}.hnorm"),
-        projection=load.matrix(f"{prefix}.eh_proj", load.width, 2 * load.width),
-        stack=Stack(load.ops, [layer], load.norm(f"{prefix}.shared_head.norm")),
-        head=decoder.head,
+def _attention(loader: Loader, prefix: str) -> Mixer:
+    bias, normed = loader.config.attention_bias, loader.config.use_qk_norm
+    return loader.attention(
+        prefix, loader.attention_config(), qkv_bias=bias, out_bias=False, qk_norm=normed
     )
 
 
-def _layer(load: Loader, number: int, attention: Attend) -> Layer:
-    config, prefix = load.config, f"model.layers.{number}"
-    mixer = attention(load, f"{prefix}.self_attn")
+def build(loader: Loader, attention: Attend = _attention) -> Decoder:
+    layers = [_layer(loader, number, attention) for number in loader.layer_numbers()]
+    return Decoder(
+        loader.embedding(), Stack(loader.ops, layers, loader.norm("model.norm")), loader.lm_head()
+    )
+
+
+def find_mtp(loader: Loader, attention: Attend = _attention) -> Callable[[Decoder], MTP] | None:
+    """The head is stored as one more layer. Configs announce heads that are not there."""
+    number = loader.config.num_hidden_layers
+    present = f"model.layers.{number}.eh_proj.weight" in loader.checkpoint
+    return partial(_mtp, loader, number, attention) if present else None
+
+
+def _mtp(loader: Loader, number: int, attention: Attend, decoder: Decoder) -> MTP:
+    prefix, layer = f"model.layers.{number}", _layer(loader, number, attention)
+    return JoinedMTP(
+        loader.ops,
+        decoder.embedding,
+        embedding_norm=loader.norm(f"{prefix}.enorm"),
+        hidden_norm=loader.norm(f"{prefix}.hnorm"),
+        projection=loader.matrix(f"{prefix}.eh_proj", loader.hidden_size, 2 * loader.hidden_size),
+        stack=Stack(loader.ops, [layer], loader.norm(f"{prefix}.shared_head.norm")),
+        head=decoder.lm_head,
+    )
+
+
+def _layer(loader: Loader, number: int, attention: Attend) -> Layer:
+    config, prefix = loader.config, f"model.layers.{number}"
+    mixer = attention(loader, f"{prefix}.self_attn")
     if number < config.first_k_dense_replace:
-        return load.layer(prefix, mixer, load.mlp(f"{prefix}.mlp", config.intermediate_size))
-    return load.layer(prefix, mixer, _moe(load, f"{prefix}.mlp"))
+        return loader.layer(prefix, mixer, loader.mlp(f"{prefix}.mlp", config.intermediate_size))
+    return loader.layer(prefix, mixer, _moe(loader, f"{prefix}.mlp"))
 
 
-def _moe(load: Loader, prefix: str) -> MoE:
-    config = load.config
+def _moe(loader: Loader, prefix: str) -> MoE:
+    config = loader.config
     count, inner = config.n_routed_experts, config.moe_intermediate_size
     routing = Routing(
         top_k=config.num_experts_per_tok,
-        bias=load.vector(f"{prefix}.gate.e_score_correction_bias", count),
-        groups=config.n_group,
-        kept_groups=config.topk_group,
+        bias=loader.vector(f"{prefix}.gate.e_score_correction_bias", count),
+        num_groups=config.n_group,
+        top_k_groups=config.topk_group,
         normalize=config.norm_topk_prob,
         scale=config.routed_scaling_factor,
     )
     shared = None
     if config.n_shared_experts:
-        shared = load.mlp(f"{prefix}.shared_experts", inner * config.n_shared_experts)
-    return load.moe(prefix, routing, count, inner, shared)
+        shared = loader.mlp(f"{prefix}.shared_experts", inner * config.n_shared_experts)
+    return loader.moe(prefix, routing, count, inner, shared)

@@ -12,51 +12,53 @@ from model.layers.stack import Layer
 from model.loading.loader import Loader
 
 
-def build(load: Loader) -> Decoder:
-    return granitemoe.assemble(load, _layer)
+def build(loader: Loader) -> Decoder:
+    return granitemoe.assemble(loader, _layer)
 
 
-def _layer(load: Loader, number: int) -> Layer:
-    config, prefix = load.config, f"model.layers.{number}"
+def _layer(loader: Loader, number: int) -> Layer:
+    config, prefix = loader.config, f"model.layers.{number}"
     mixer: Mixer
     if config.layer_types[number] == "linear_attention":
-        mixer = _mamba(load, f"{prefix}.mamba")
+        mixer = _mamba(loader, f"{prefix}.mamba")
     else:
-        mixer = granitemoe.attention(load, prefix, config.position_embedding_type == "rope")
-    shared = _shared(load, f"{prefix}.shared_mlp")
-    return load.layer(prefix, mixer, granitemoe.moe(load, prefix, shared))
+        mixer = granitemoe.attention(loader, prefix, config.position_embedding_type == "rope")
+    shared = _shared(loader, f"{prefix}.shared_mlp")
+    return loader.layer(prefix, mixer, granitemoe.moe(loader, prefix, shared))
 
 
-def _shared(load: Loader, prefix: str) -> MLP:
-    inner = load.config.shared_intermediate_size
-    gate, up = load.pieces(f"{prefix}.input_linear", [inner, inner])
-    down = load.matrix(f"{prefix}.output_linear", load.width, inner)
-    return MLP(load.ops, load.ops.pack_gated(gate.weight, up.weight), down)
+def _shared(loader: Loader, prefix: str) -> MLP:
+    inner = loader.config.shared_intermediate_size
+    gate, up = loader.slices(f"{prefix}.input_linear", [inner, inner])
+    down = loader.matrix(f"{prefix}.output_linear", loader.hidden_size, inner)
+    return MLP(loader.ops, loader.ops.pack_swiglu(gate.weight, up.weight), down)
 
 
-def _mamba(load: Loader, prefix: str) -> Recurrent:
+def _mamba(loader: Loader, prefix: str) -> Recurrent:
     """Mamba's C, B and x are the recurrence's queries, keys and values."""
-    config = load.config
+    config = loader.config
     groups, heads, biased = config.mamba_n_groups, config.mamba_n_heads, config.mamba_proj_bias
     keys, values = groups * config.mamba_d_state, heads * config.mamba_d_head
 
     def by_channel(name: str, *shape: int) -> Tensor:
-        stored = load.values(f"{prefix}.conv1d.{name}", values + 2 * keys, *shape)
+        stored = loader.values(f"{prefix}.conv1d.{name}", values + 2 * keys, *shape)
         return torch.cat(stored.split([values, keys, keys])[::-1])
 
-    z, x, b, c, step = load.pieces(f"{prefix}.in_proj", [values, values, keys, keys, heads], biased)
-    recurrence = load.recurrence(
+    z, x, b, c, step = loader.slices(
+        f"{prefix}.in_proj", [values, values, keys, keys, heads], biased
+    )
+    recurrence = loader.recurrence(
         prefix,
         (groups, config.mamba_d_state, heads, config.mamba_d_head),
         taps=by_channel("weight", 1, config.mamba_d_conv),
         bias=by_channel("bias") if config.mamba_conv_bias else None,
-        skip=load.vector(f"{prefix}.D", heads),
+        skip=loader.vector(f"{prefix}.D", heads),
     )
     return Recurrent(
-        load.ops,
-        load.joined([c, b, x, step, z]),
+        loader.ops,
+        loader.joined([c, b, x, step, z]),
         recurrence,
-        load.norm(f"{prefix}.norm", values),
+        loader.norm(f"{prefix}.norm", values),
         norm_size=values // groups,
-        out=load.matrix(f"{prefix}.out_proj", load.width, values, biased),
+        out=loader.matrix(f"{prefix}.out_proj", loader.hidden_size, values, biased),
     )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from model.kernels.types import Norm
 
-EVERY = 2**31 - 1
+ALL_ENTRIES = 2**31 - 1
 # These bound a card's working memory: the indexer's scores that exist at once, and the rows up to
 # which attention shares a row's keys out between programs.
 INDEX_SCORES = 1 << 25
@@ -14,16 +14,16 @@ SPLIT_ROWS = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class RoPE:
     """Rotary embedding of a head's last values: of neighbours if `paired`, else of two halves."""
 
     frequencies: Tensor
     magnitude: float
-    paired: bool = True
+    interleaved: bool = True
 
 
 @dataclass(frozen=True, slots=True)
-class Pages:
+class PagedEntries:
     """An entry for every `ratio` positions, in the block that holds the last of them."""
 
     entries: Tensor  # [(blocks + 1) * entries in a block, dim]
@@ -45,17 +45,17 @@ class Compressor:
 
     bias: Tensor  # [ratio, values]
     norm: Norm
-    turn: Turn
+    turn: RoPE
 
 
 @dataclass(frozen=True, slots=True)
-class Connection:
+class HyperConnection:
     """Reads one row from n streams. Unless it has only n outputs, it also sets how the next
     layer's output and the streams will be mixed into the new streams."""
 
-    streams: int
+    num_residuals: int
     projection: Tensor  # [n or 2n + n * n, n * width]
     base: Tensor
     scales: Tensor  # For reading, for writing, and for mixing.
-    rounds: int
+    sinkhorn_iterations: int
     eps: float

@@ -16,7 +16,7 @@ log = structlog.get_logger()
 OLDEST_CARD = (8, 0)
 
 
-def back_end(name: str, device: torch.device) -> tuple[str, str | None]:
+def resolve_back_end(name: str, device: torch.device) -> tuple[str, str | None]:
     """What a value of --kernels comes to, and what keeps it from the tuned ones, if anything."""
     tuned = "triton" if device.type == "cuda" else "native"
     wanted = tuned if name == "auto" else name
@@ -27,7 +27,7 @@ def back_end(name: str, device: torch.device) -> tuple[str, str | None]:
 
 
 def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
-    wanted, obstacle = back_end(name, device)
+    wanted, obstacle = resolve_back_end(name, device)
     if wanted == "torch":
         log.warning(
             "on the slow path: plain torch kernels, whose bits can depend on the batch",
@@ -38,7 +38,7 @@ def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads:
 
     torch.set_num_threads(1)  # Torch's own threads would spin on cores that others need.
     if wanted == "native":
-        return cpu_ops.NativeKernels(dtype, cpu_ops.variants()[0], threads)
+        return cpu_ops.CpuKernels(dtype, cpu_ops.variants()[0], threads)
     if device.type == "cpu":
         log.warning("running Triton's interpreter, which is for checking kernels, not for speed")
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from model.quantization.formats import PLAIN, Format
+from model.quantization.formats import PLAIN, WeightFormat
 
 
 class Buffer(NamedTuple):
@@ -23,33 +23,33 @@ class Buffer(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Matrix:
+class PackedWeight:
     data: Tensor  # [..., rows, a row], in the back end's own layout.
-    outputs: int
-    inputs: int
-    format: Format = PLAIN
+    out_features: int
+    in_features: int
+    format: WeightFormat = PLAIN
     bias: Tensor | None = None
-    limit: float = math.inf  # For a gated one: gate and up are held within it.
-    after: "Matrix | None" = None  # More outputs, in another format.
+    swiglu_limit: float = math.inf  # For a gated one: gate and up are held within it.
+    next_part: "PackedWeight | None" = None  # More outputs, in another format.
 
     @property
-    def width(self) -> int:
-        return self.outputs + (self.after.width if self.after else 0)
+    def total_out_features(self) -> int:
+        return self.out_features + (self.next_part.total_out_features if self.next_part else 0)
 
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    gate_up: Matrix  # The data of both begins with a dimension for the experts held.
-    down: Matrix
-    held: range
+    gate_up: PackedWeight  # The data of both begins with a dimension for the experts held.
+    down: PackedWeight
+    shard: range
 
     @property
-    def width(self) -> int:
-        return self.down.outputs
+    def hidden_size(self) -> int:
+        return self.down.out_features
 
     @property
-    def inner(self) -> int:
-        return self.down.inputs
+    def intermediate_size(self) -> int:
+        return self.down.in_features
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,14 +69,14 @@ class Routing:
 
     top_k: int
     bias: Tensor | None = None
-    groups: int = 1
-    kept_groups: int = 1
+    num_groups: int = 1
+    top_k_groups: int = 1
     normalize: bool = True
     scale: float = 1.0
-    rooted: bool = False
-    table: Tensor | None = None  # [vocabulary, top_k]
-    load: Tensor | None = None  # [experts] of int64, which counts the rows that choose each.
-    places: Tensor | None = None  # [experts] of int32, to give out in place of their numbers.
+    sqrt_softplus: bool = False
+    hash_table: Tensor | None = None  # [vocabulary, top_k]
+    expert_load: Tensor | None = None  # [experts] of int64, which counts the rows that choose each.
+    expert_map: Tensor | None = None  # [experts] of int32, to give out in place of their numbers.
 
 
 class Rotary(NamedTuple):
@@ -85,10 +85,10 @@ class Rotary(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Heads:
-    queries: int
-    kv: int
-    dim: int
+class AttentionConfig:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     rotary: Rotary
     scale: float
 
@@ -108,7 +108,7 @@ class KVCache:
 
 
 @dataclass(frozen=True, slots=True)
-class Recurrence:
+class RecurrentWeights:
     """With `skip` it is Mamba-2, and without it the gated delta rule.
 
     An input row is queries, keys, values, each head's step, and for the delta rule each head's
@@ -119,8 +119,8 @@ class Recurrence:
     key_dim: int
     heads: int
     value_dim: int
-    taps: Tensor  # [width, channels] of the convolution, oldest input first
-    bias: Tensor | None
+    conv_weight: Tensor  # [width, channels] of the convolution, oldest input first
+    conv_bias: Tensor | None
     log_decay: Tensor  # [heads], for a step of 1
     step_bias: Tensor
     skip: Tensor | None
@@ -136,13 +136,13 @@ class Recurrence:
     @property
     def mixed(self) -> int:
         """The width of a row between the convolution and the scan."""
-        return self.taps.shape[1] + 2 * self.heads
+        return self.conv_weight.shape[1] + 2 * self.heads
 
 
 @dataclass(frozen=True, slots=True)
-class States:
+class RecurrentState:
     """Order within a head is the back end's."""
 
-    windows: Tensor  # [states, width, channels]: the convolution's last inputs
+    conv_state: Tensor  # [states, width, channels]: the convolution's last inputs
     h: Tensor  # [states, heads, key_dim, value_dim], in float32 or float16
-    stages: Tensor | None  # [2, heads, key_dim, value_dim], for float16
+    fp32_buffers: Tensor | None  # [2, heads, key_dim, value_dim], for float16

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from model.batch import Rows, Scan
-from model.footprint import Footprint, buffer, product
+from model.batch import AttentionMetadata, RecurrentMetadata
+from model.footprint import Footprint, buffer_footprint, gemm_footprint
 from model.kernels.reference.ops import Kernels
-from model.kernels.types import Heads, KVCache, Matrix, Norm
+from model.kernels.types import AttentionConfig, KVCache, Norm, PackedWeight
 from model.layers.base import Mixer, Pools
 from model.layers.rotary import rotary_table
 
@@ -18,48 +18,50 @@ CACHE_SLACK = 64
 
 @dataclass
 class Attention(Mixer):
-    repeatable = True
+    recordable = True
 
     ops: Kernels
-    heads: Heads
-    qkv: Matrix
-    out: Matrix
+    heads: AttentionConfig
+    qkv: PackedWeight
+    out: PackedWeight
     norms: tuple[Norm, Norm] | None
-    gate: Matrix | None = None
+    gate: PackedWeight | None = None
     cache: KVCache = field(init=False)
 
-    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
+    def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
         ops = self.ops
-        mixed = ops.attention(ops.linear(x, self.qkv), rows, self.heads, self.norms, self.cache)
+        mixed = ops.attention(ops.linear(x, self.qkv), metadata, self.heads, self.norms, self.cache)
         if self.gate:
-            mixed = ops.gate(mixed, ops.linear(x, self.gate))
+            mixed = ops.sigmoid_gate(mixed, ops.linear(x, self.gate))
         return ops.linear(mixed, self.out)
 
     def footprint(self) -> Footprint:
         heads, dtype = self.heads, self.ops.dtype
         own = Footprint(
-            token_bytes=2 * heads.kv * heads.dim * dtype.itemsize,
+            token_bytes=2 * heads.num_kv_heads * heads.head_dim * dtype.itemsize,
             slack_bytes=CACHE_SLACK * dtype.itemsize,
             rotary_dim=heads.rotary_dim,
-            card_bytes=self.out.inputs * dtype.itemsize,
+            gpu_row_bytes=self.out.in_features * dtype.itemsize,
             # A small step keeps a partial result for each 256 keys of each of its 16 rows.
-            split_bytes=self.out.inputs // 3,
+            split_bytes=self.out.in_features // 3,
         )
-        own += buffer("attention", self.out.inputs, dtype)
-        return own + product(self.qkv) + product(self.gate) + product(self.out)
+        own += buffer_footprint("attention", self.out.in_features, dtype)
+        return own + gemm_footprint(self.qkv) + gemm_footprint(self.gate) + gemm_footprint(self.out)
 
     def allocate(self, pools: Pools) -> None:
         """Nothing is written, so on the host a block costs memory only once it is used."""
         heads, ops = self.heads, self.ops
-        shape = torch.Size((2, pools.blocks + 1, heads.kv, pools.block_size, heads.dim))
+        shape = torch.Size(
+            (2, pools.blocks + 1, heads.num_kv_heads, pools.block_size, heads.head_dim)
+        )
         storage = torch.empty(shape.numel() + CACHE_SLACK, dtype=ops.dtype, device=ops.device)
         keys, values = storage[: shape.numel()].view(shape)
         rotary = rotary_table(heads.rotary, pools.positions, ops.device)
         self.cache = KVCache(keys, values, rotary, pools.block_size)
 
-    def commit(self, scan: Scan) -> None:
+    def commit(self, metadata: RecurrentMetadata) -> None:
         """Nothing attends to a rejected row, and the next step overwrites it."""
 
-    def disturb(self, block: int, state: int) -> None:
+    def corrupt(self, block: int, state: int) -> None:
         self.cache.keys[block].neg_()
         self.cache.values[block].neg_()

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from model.batch import Rows, Scan
+from model.batch import AttentionMetadata, RecurrentMetadata
 from model.footprint import Footprint
 
 
@@ -24,10 +24,10 @@ class Pools:
 
 
 class Mixer(ABC):
-    repeatable: ClassVar[bool] = False  # See `Kernels.repeated`.
+    recordable: ClassVar[bool] = False  # See `Kernels.repeated`.
 
     @abstractmethod
-    def __call__(self, x: Tensor, rows: Rows) -> Tensor: ...
+    def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor: ...
 
     @abstractmethod
     def footprint(self) -> Footprint: ...
@@ -36,9 +36,9 @@ class Mixer(ABC):
     def allocate(self, pools: Pools) -> None: ...
 
     @abstractmethod
-    def commit(self, scan: Scan) -> None:
+    def commit(self, metadata: RecurrentMetadata) -> None:
         """Leave each sequence's state as it was after its last accepted row."""
 
     @abstractmethod
-    def disturb(self, block: int, state: int) -> None:
+    def corrupt(self, block: int, state: int) -> None:
         """Corrupt what is kept in that block or that state, for a drill."""

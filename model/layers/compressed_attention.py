@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from model.batch import Rows, Scan
-from model.footprint import Footprint, buffer, product
-from model.kernels.mla_types import INDEX_SCORES, SPLIT_ROWS, Compressor, Turn, Window
+from model.batch import AttentionMetadata, RecurrentMetadata
+from model.footprint import Footprint, buffer_footprint, gemm_footprint
+from model.kernels.mla_types import INDEX_SCORES, SPLIT_ROWS, Compressor, RoPE, Window
 from model.kernels.reference.ops import Kernels
-from model.kernels.types import Matrix, Norm
+from model.kernels.types import Norm, PackedWeight
 from model.layers.base import Pools
 from model.layers.compressed_cache import WINDOW, CacheShape, LayerCache, allocate_layer, plan_layer
 from model.layers.mla import Buffered, Paged
@@ -18,15 +18,15 @@ from model.layers.mla import Buffered, Paged
 
 @dataclass(frozen=True)
 class Projections:
-    down: Matrix  # To the queries' latent, the entry, each compressor's row, the indexer's weights.
-    up: Matrix  # To the queries, then the indexer's.
+    down: PackedWeight  # To the queries' latent, the entry, each compressor's row, the indexer's weights.
+    up: PackedWeight  # To the queries, then the indexer's.
     latent_norm: Norm
     query_norm: Norm
     entry_norm: Norm
-    turn: Turn
+    turn: RoPE
     sinks: Tensor
-    grouped: Matrix
-    out: Matrix
+    grouped: PackedWeight
+    out: PackedWeight
 
 
 @dataclass
@@ -37,23 +37,31 @@ class SharedEntries(Buffered):
     ops: Kernels
     weights: Projections
 
-    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
-        ops, turn, w, count = self.ops, self.ops.latent.turn, self.weights, len(x)
-        rank, heads, dim = w.up.inputs, len(w.sinks), len(w.entry_norm.weight)
+    def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
+        ops, turn, w, count = self.ops, self.ops.mla.norm_and_rope, self.weights, len(x)
+        rank, heads, dim = w.up.in_features, len(w.sinks), len(w.entry_norm.weight)
         latent, entry, q, attended, grouped = self._room(count).values()
         down = ops.linear(x, w.down, "down")
-        turn(latent, down[:, None, :rank], w.latent_norm, None, rows)
-        turn(entry, down[:, None, rank : rank + dim], w.entry_norm, w.turn, rows)
+        turn(latent, down[:, None, :rank], w.latent_norm, None, metadata)
+        turn(entry, down[:, None, rank : rank + dim], w.entry_norm, w.turn, metadata)
         up = ops.linear(latent[:, 0], w.up)
-        turn(q, up[:, : heads * dim].unflatten(1, (heads, dim)), w.query_norm, w.turn, rows)
-        self._attend(attended, q, entry[:, 0], down[:, rank + dim :], up[:, heads * dim :], rows)
-        turn(attended, attended, None, w.turn, rows, -1)
-        ops.diagonal(grouped, attended.view(count, grouped.shape[1], -1), w.grouped)
+        turn(q, up[:, : heads * dim].unflatten(1, (heads, dim)), w.query_norm, w.turn, metadata)
+        self._attend(
+            attended, q, entry[:, 0], down[:, rank + dim :], up[:, heads * dim :], metadata
+        )
+        turn(attended, attended, None, w.turn, metadata, -1)
+        ops.batched_gemm(grouped, attended.view(count, grouped.shape[1], -1), w.grouped)
         return ops.linear(grouped.flatten(1), w.out)
 
     @abstractmethod
     def _attend(
-        self, out: Tensor, q: Tensor, entry: Tensor, down: Tensor, up: Tensor, rows: Rows
+        self,
+        out: Tensor,
+        q: Tensor,
+        entry: Tensor,
+        down: Tensor,
+        up: Tensor,
+        metadata: AttentionMetadata,
     ) -> None:
         """`down` and `up` are what is left of those projections."""
 
@@ -61,17 +69,19 @@ class SharedEntries(Buffered):
         w = self.weights
         heads, dim = len(w.sinks), len(w.entry_norm.weight)
         return {
-            "query latent": (1, w.up.inputs),
+            "query latent": (1, w.up.in_features),
             "entry": (1, dim),
             "queries": (heads, dim),
             "attended": (heads, dim),
-            "grouped": (len(w.grouped.data), w.grouped.outputs),
+            "grouped": (len(w.grouped.data), w.grouped.out_features),
         }
 
     def footprint(self) -> Footprint:
         w = self.weights
-        own = super().footprint() + Footprint(inputs=len(w.grouped.data) * w.grouped.inputs)
-        return own + product(w.down, "down") + product(w.up) + product(w.out)
+        own = super().footprint() + Footprint(
+            max_in_features=len(w.grouped.data) * w.grouped.in_features
+        )
+        return own + gemm_footprint(w.down, "down") + gemm_footprint(w.up) + gemm_footprint(w.out)
 
 
 @dataclass
@@ -84,33 +94,47 @@ class CompressedAttention(SharedEntries):
     drafted: list[Tensor] = field(init=False)  # The drafts' rows for each ring, for a replay.
 
     def _attend(
-        self, out: Tensor, q: Tensor, entry: Tensor, down: Tensor, up: Tensor, rows: Rows
+        self,
+        out: Tensor,
+        q: Tensor,
+        entry: Tensor,
+        down: Tensor,
+        up: Tensor,
+        metadata: AttentionMetadata,
     ) -> None:
-        assert rows.scan
-        ops, latent, streams, count = self.ops, self.ops.latent, self.cache.streams, len(q)
+        assert metadata.recurrent
+        ops, latent, streams, count = self.ops, self.ops.mla, self.cache.streams, len(q)
         *inputs, weights = down.split([*(s.rings.shape[2] for s in streams), self._index_heads], 1)
         for x, compressor, stream in zip(inputs, self.compressors, streams, strict=True):
-            latent.compress(x, stream.rings, compressor, stream.pages, rows)
+            latent.compress(x, stream.rings, compressor, stream.pages, metadata)
         chosen = None
         if self._index_heads:
             up = up.unflatten(1, (self._index_heads, -1))
             asking = ops.buffer("index queries", count, up[0].numel(), ops.dtype).view(up.shape)
-            latent.turn(asking, up, None, self.weights.turn, rows)
+            latent.norm_and_rope(asking, up, None, self.weights.turn, metadata)
             chosen = ops.buffer("chosen", count, self.chosen, torch.int32)
-            latent.choose(chosen, asking, weights, streams[1].pages, rows)
+            latent.select_entries(chosen, asking, weights, streams[1].pages, metadata)
         latent.attend(
-            out, q, q.shape[2] ** -0.5, rows, streams[0].pages if streams else None, chosen=chosen,
-            window=Window(entry, self.cache.windows), sinks=self.weights.sinks,
-        )  # fmt: skip
+            out,
+            q,
+            q.shape[2] ** -0.5,
+            metadata,
+            streams[0].pages if streams else None,
+            chosen=chosen,
+            window=Window(entry, self.cache.windows),
+            sinks=self.weights.sinks,
+        )
         for rings, x, drafted in zip(self._rings, [entry, *inputs], self.drafted, strict=True):
-            latent.keep(rings, x, rows.scan)
-            if rows.replayed is not None:
-                torch.index_select(x, 0, rows.replayed, out=drafted[: len(rows.replayed)])
+            latent.update_ring(rings, x, metadata.recurrent)
+            if metadata.replay_rows is not None:
+                torch.index_select(
+                    x, 0, metadata.replay_rows, out=drafted[: len(metadata.replay_rows)]
+                )
 
     @property
     def _index_heads(self) -> int:
         queries = len(self.weights.sinks) * self.shape.head_dim
-        return (self.weights.up.width - queries) // self.shape.index_dim
+        return (self.weights.up.total_out_features - queries) // self.shape.index_dim
 
     @property
     def _rings(self) -> list[Tensor]:
@@ -130,8 +154,10 @@ class CompressedAttention(SharedEntries):
             split_bytes=attended * SPLIT_ROWS // (48 * WINDOW),
         )
         if self._index_heads:
-            own += buffer("index queries", self._index_heads * shape.index_dim, shape.dtype)
-            own += buffer("chosen", self.chosen, torch.int32)
+            own += buffer_footprint(
+                "index queries", self._index_heads * shape.index_dim, shape.dtype
+            )
+            own += buffer_footprint("chosen", self.chosen, torch.int32)
             own += Footprint(fixed_bytes=4 * INDEX_SCORES)
         return own
 
@@ -139,12 +165,12 @@ class CompressedAttention(SharedEntries):
         self.cache = allocate_layer(self.shape, self.layer, pools, self.ops.device)
         self.drafted = [rings.new_zeros(pools.replay_rows, rings.shape[2]) for rings in self._rings]
 
-    def commit(self, scan: Scan) -> None:
+    def commit(self, metadata: RecurrentMetadata) -> None:
         """An entry that a rejected row completed is not counted, and is written again later."""
         for rings, drafted in zip(self._rings, self.drafted, strict=True):
-            self.ops.latent.keep(rings, drafted, scan)
+            self.ops.mla.update_ring(rings, drafted, metadata)
 
-    def disturb(self, block: int, state: int) -> None:
+    def corrupt(self, block: int, state: int) -> None:
         self.cache.windows[state].neg_()
 
 
@@ -153,8 +179,14 @@ class PagedWindow(SharedEntries, Paged):
     """For an MTP head, whose deeper drafts need rows that no verdict will ever keep or undo."""
 
     def _attend(
-        self, out: Tensor, q: Tensor, entry: Tensor, down: Tensor, up: Tensor, rows: Rows
+        self,
+        out: Tensor,
+        q: Tensor,
+        entry: Tensor,
+        down: Tensor,
+        up: Tensor,
+        metadata: AttentionMetadata,
     ) -> None:
-        self._store(entry, rows)
+        self._store(entry, metadata)
         scale, sinks = q.shape[2] ** -0.5, self.weights.sinks
-        self.ops.latent.attend(out, q, scale, rows, self.pages, WINDOW, sinks=sinks)
+        self.ops.mla.attend(out, q, scale, metadata, self.pages, WINDOW, sinks=sinks)

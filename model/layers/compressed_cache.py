@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from model.errors import ModelError
-from model.kernels.mla_types import Pages
+from model.kernels.mla_types import PagedEntries
 from model.layers.base import Pools
 
 WINDOW = 128
 RATIOS = (0, 4, 128)
 INDEXED = 4  # The ratio whose groups overlap, and whose entries an indexer chooses from.
-MOST_BYTES = 2**63 - 1
+MAX_BYTES = 2**63 - 1
 
 
 class CacheError(ModelError):
@@ -115,14 +115,14 @@ def plan_cache(shape: CacheShape, context: int) -> list[Planned]:
     buffers, total = [], 0
     for layer in range(shape.layers):
         for each in plan_layer(shape, layer, context).values():
-            if (total := total + each.bytes) > MOST_BYTES:
+            if (total := total + each.bytes) > MAX_BYTES:
                 raise TooLarge("its size does not fit in 64 bits", layer, each.name)
             buffers.append(each)
     return buffers
 
 
 class Compressed(NamedTuple):
-    pages: Pages
+    pages: PagedEntries
     rings: Tensor  # [states, span, values and then scores]
 
 
@@ -138,7 +138,7 @@ def allocate_layer(shape: CacheShape, layer: int, pools: Pools, device: torch.de
 
     def empty(like: Planned, *sizes: int) -> Tensor:
         size = math.prod(sizes) * like.dtype.itemsize
-        if size > MOST_BYTES:
+        if size > MAX_BYTES:
             raise TooLarge("its size does not fit in 64 bits", layer, like.name)
         try:
             return torch.empty(sizes, dtype=like.dtype, device=device)
@@ -151,7 +151,7 @@ def allocate_layer(shape: CacheShape, layer: int, pools: Pools, device: torch.de
         for half, planned in zip(rings.chunk(2, 2), (values, scores), strict=True):
             assert planned.initial is not None
             half.fill_(planned.initial)
-        return Compressed(Pages(rows, ratio, pools.block_size, pools.positions), rings)
+        return Compressed(PagedEntries(rows, ratio, pools.block_size, pools.positions), rings)
 
     both = plan.get("compressed KV", plan["window KV"])
     sizes = [pools.states * WINDOW, entries]

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from model.batch import Rows, Scan
-from model.footprint import Footprint, buffer, product
+from model.batch import AttentionMetadata, RecurrentMetadata
+from model.footprint import Footprint, buffer_footprint, gemm_footprint
 from model.kernels.reference.ops import Kernels
-from model.kernels.types import Buffer, Matrix, Norm, Recurrence, States
+from model.kernels.types import Buffer, Norm, PackedWeight, RecurrentState, RecurrentWeights
 from model.layers.base import Mixer, Pools
 
-STAGES = 2
+NUM_FP32_BUFFERS = 2
 
 
 @dataclass
@@ -19,21 +19,23 @@ class Recurrent(Mixer):
     """A gated delta net, or Mamba-2."""
 
     ops: Kernels
-    projection: Matrix  # To the recurrence's inputs, and then the output's gate.
-    recurrence: Recurrence
+    projection: PackedWeight  # To the recurrence's inputs, and then the output's gate.
+    recurrence: RecurrentWeights
     norm: Norm
     norm_size: int
-    out: Matrix
-    states: States = field(init=False)
+    out: PackedWeight
+    states: RecurrentState = field(init=False)
     drafted: Tensor = field(init=False)  # The drafts' projected rows, for a replay.
 
-    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
-        assert rows.scan
+    def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
+        assert metadata.recurrent
         ops, layer = self.ops, self.recurrence
         projected = ops.linear(x, self.projection)
-        if rows.replayed is not None:
-            torch.index_select(projected, 0, rows.replayed, out=self.drafted[: len(rows.replayed)])
-        y = ops.recur(projected, rows.scan, layer, self.states)
+        if metadata.replay_rows is not None:
+            torch.index_select(
+                projected, 0, metadata.replay_rows, out=self.drafted[: len(metadata.replay_rows)]
+            )
+        y = ops.recurrent_scan(projected, metadata.recurrent, layer, self.states)
         y = ops.gated_norm(y, projected, self.norm, self.norm_size, layer.skip is not None)
         return ops.linear(y, self.out)
 
@@ -43,12 +45,12 @@ class Recurrent(Mixer):
         own = Footprint(
             recurrent_layers=1,
             h_values=layer.values * layer.key_dim,
-            window_bytes=layer.taps.nbytes,
-            replay_bytes=4 * self.projection.width,
+            window_bytes=layer.conv_weight.nbytes,
+            replay_bytes=4 * self.projection.total_out_features,
             scan_buffers=frozenset(Buffer(*each, torch.float32) for each in scanned.items()),
         )
-        own += buffer("gated_norm", layer.values, self.ops.dtype)
-        return own + product(self.projection) + product(self.out)
+        own += buffer_footprint("gated_norm", layer.values, self.ops.dtype)
+        return own + gemm_footprint(self.projection) + gemm_footprint(self.out)
 
     def allocate(self, pools: Pools) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -56,15 +58,15 @@ class Recurrent(Mixer):
 
         layer = self.recurrence
         h = (layer.heads, layer.key_dim, layer.value_dim)
-        self.states = States(
-            zeros(pools.states, *layer.taps.shape),
+        self.states = RecurrentState(
+            zeros(pools.states, *layer.conv_weight.shape),
             zeros(pools.states, *h, dtype=pools.h_dtype),
-            None if pools.h_dtype is torch.float32 else zeros(STAGES, *h),
+            None if pools.h_dtype is torch.float32 else zeros(NUM_FP32_BUFFERS, *h),
         )
-        self.drafted = zeros(pools.replay_rows, self.projection.width)
+        self.drafted = zeros(pools.replay_rows, self.projection.total_out_features)
 
-    def commit(self, scan: Scan) -> None:
-        self.ops.recur(self.drafted, scan, self.recurrence, self.states)
+    def commit(self, metadata: RecurrentMetadata) -> None:
+        self.ops.recurrent_scan(self.drafted, metadata, self.recurrence, self.states)
 
-    def disturb(self, block: int, state: int) -> None:
+    def corrupt(self, block: int, state: int) -> None:
         self.states.h[state].neg_()

@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from model.batch import Rows
-from model.footprint import Footprint, buffer
-from model.kernels.mla_types import Connection
+from model.batch import AttentionMetadata
+from model.footprint import Footprint, buffer_footprint
+from model.kernels.mla_types import HyperConnection
 from model.kernels.reference.ops import Kernels
 from model.kernels.types import Norm
 from model.layers.base import Mixer
@@ -35,64 +35,64 @@ class Stack:
     norm: Norm
     residual_scale: float = 1.0
 
-    def __call__(self, stream: Tensor, rows: Rows, taps: Taps = None) -> Tensor:
-        """Adds each layer's output to `stream`, in place, and returns the hidden rows.
+    def __call__(self, residual: Tensor, metadata: AttentionMetadata, taps: Taps = None) -> Tensor:
+        """Adds each layer's output to `residual`, in place, and returns the hidden rows.
 
         `taps` gets the stream as it is after each layer that it names, which is not the last.
         """
         if self._repeatable and not taps:
-            return self.ops.repeated(self, self._run, stream, rows)
-        return self._run(stream, rows, taps)
+            return self.ops.run_recorded(self, self._run, residual, metadata)
+        return self._run(residual, metadata, taps)
 
     @cached_property
     def _repeatable(self) -> bool:
-        return all(layer.skips_mixer or layer.mixer.repeatable for layer in self.layers)
+        return all(layer.skips_mixer or layer.mixer.recordable for layer in self.layers)
 
-    def _run(self, stream: Tensor, rows: Rows, taps: Taps = None) -> Tensor:
+    def _run(self, residual: Tensor, metadata: AttentionMetadata, taps: Taps = None) -> Tensor:
         add_norm, scale, delta = self.ops.add_norm, self.residual_scale, None
         for before, layer in enumerate(self.layers, -1):
-            x = add_norm(stream, delta, scale, layer.mixer_norm)
+            x = add_norm(residual, delta, scale, layer.mixer_norm)
             if taps and before in taps:
-                taps[before] = stream.to(self.ops.dtype, copy=True)
-            delta = None if layer.skips_mixer else layer.mixer(x, rows)
-            delta = layer.mlp(add_norm(stream, delta, scale, layer.mlp_norm), rows)
-        return add_norm(stream, delta, scale, self.norm)
+                taps[before] = residual.to(self.ops.dtype, copy=True)
+            delta = None if layer.skips_mixer else layer.mixer(x, metadata)
+            delta = layer.mlp(add_norm(residual, delta, scale, layer.mlp_norm), metadata)
+        return add_norm(residual, delta, scale, self.norm)
 
-    def first_mixer(self, stream: Tensor, rows: Rows) -> None:
+    def first_mixer(self, residual: Tensor, metadata: AttentionMetadata) -> None:
         """Go only as far as the first layer's cache needs."""
         layer = self.layers[0]
-        layer.mixer(self.ops.add_norm(stream, None, 0.0, layer.mixer_norm), rows)
+        layer.mixer(self.ops.add_norm(residual, None, 0.0, layer.mixer_norm), metadata)
 
     def footprint(self) -> Footprint:
         parts = (part for layer in self.layers for part in (layer.mixer, layer.mlp))
         return sum((part.footprint() for part in parts), self._own_footprint())
 
     def _own_footprint(self) -> Footprint:
-        return buffer("add_norm", len(self.norm.weight), self.ops.dtype)
+        return buffer_footprint("add_norm", len(self.norm.weight), self.ops.dtype)
 
 
 @dataclass
-class ConnectedStack(Stack):
+class HyperConnectedStack(Stack):
     """Layers that read from several residual streams, and write to them all."""
 
-    connections: list[Connection] = field(default_factory=list)  # Before each norm, in order.
+    connections: list[HyperConnection] = field(default_factory=list)  # Before each norm, in order.
 
-    def __call__(self, stream: Tensor, rows: Rows, taps: Taps = None) -> Tensor:
+    def __call__(self, residual: Tensor, metadata: AttentionMetadata, taps: Taps = None) -> Tensor:
         assert not taps
         ops, connections, delta = self.ops, iter(self.connections), None
-        x, mix = self._buffers(len(stream))
+        x, mix = self._buffers(len(residual))
         for layer in self.layers:
-            ops.latent.connect(x, stream, delta, mix, next(connections), layer.mixer_norm)
-            delta = layer.mixer(x, rows)
-            ops.latent.connect(x, stream, delta, mix, next(connections), layer.mlp_norm)
-            delta = layer.mlp(x, rows)
-        ops.latent.connect(x, stream, delta, mix, next(connections), self.norm)
+            ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mixer_norm)
+            delta = layer.mixer(x, metadata)
+            ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mlp_norm)
+            delta = layer.mlp(x, metadata)
+        ops.mla.hyper_connect(x, residual, delta, mix, next(connections), self.norm)
         return x
 
-    def first_mixer(self, stream: Tensor, rows: Rows) -> None:
-        (x, mix), layer = self._buffers(len(stream)), self.layers[0]
-        self.ops.latent.connect(x, stream, None, mix, self.connections[0], layer.mixer_norm)
-        layer.mixer(x, rows)
+    def first_mixer(self, residual: Tensor, metadata: AttentionMetadata) -> None:
+        (x, mix), layer = self._buffers(len(residual)), self.layers[0]
+        self.ops.mla.hyper_connect(x, residual, None, mix, self.connections[0], layer.mixer_norm)
+        layer.mixer(x, metadata)
 
     def _buffers(self, rows: int) -> tuple[Tensor, Tensor]:
         x = self.ops.buffer("connect", rows, len(self.norm.weight), self.ops.dtype)
@@ -100,8 +100,8 @@ class ConnectedStack(Stack):
 
     @property
     def _mixed(self) -> int:
-        return self.connections[0].streams * (self.connections[0].streams + 1)
+        return self.connections[0].num_residuals * (self.connections[0].num_residuals + 1)
 
     def _own_footprint(self) -> Footprint:
-        own = buffer("connect", len(self.norm.weight), self.ops.dtype)
-        return own + buffer("mix", self._mixed, torch.float32)
+        own = buffer_footprint("connect", len(self.norm.weight), self.ops.dtype)
+        return own + buffer_footprint("mix", self._mixed, torch.float32)

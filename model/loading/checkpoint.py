@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model.errors import ModelError
-from model.quantization.formats import Format, Weight, powers_of_two
+from model.quantization.formats import HostWeight, WeightFormat, powers_of_two
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -97,7 +97,7 @@ class Checkpoint:
             tensor: Tensor = file.get_slice(stored.name)[part]
         return tensor
 
-    def weight(self, prefix: str, outputs: int, inputs: int, block: tuple[int, int]) -> Weight:
+    def weight(self, prefix: str, outputs: int, inputs: int, block: tuple[int, int]) -> HostWeight:
         """A matrix, which may be FP8 with a scale for each `block`, or FP4."""
         name, kind = f"{prefix}.weight", self.kind(f"{prefix}.weight")
         short = f"{prefix}.scale"
@@ -108,18 +108,18 @@ class Checkpoint:
             bits, codes = 4, self.read(name, (outputs, inputs // 2), kinds=FP4_PAIRS)
             block = FP4_BLOCK
         else:
-            return Weight.plain(self.read(name, (outputs, inputs)))
+            return HostWeight.plain(self.read(name, (outputs, inputs)))
         grid = (-(-outputs // block[0]), -(-inputs // block[1]))
         scales = self.read(scale, grid, kinds=E8M0 + FLOATS if bits == 8 else E8M0)
-        return self._coded(codes, scales, block[0], Format(bits, block[1]))
+        return self._coded(codes, scales, block[0], WeightFormat(bits, block[1]))
 
-    def _coded(self, codes: Tensor, scales: Tensor, rows: int, form: Format) -> Weight:
+    def _coded(self, codes: Tensor, scales: Tensor, rows: int, form: WeightFormat) -> HostWeight:
         """Each row of `scales` is for that many `rows` of codes."""
         if form.bits == 4:
             scales = scales.view(torch.uint8)
         elif scales.itemsize == 1:
             scales = powers_of_two(scales)
-        return Weight.coded(codes, scales.repeat_interleave(rows, 0)[: len(codes)], form)
+        return HostWeight.quantized(codes, scales.repeat_interleave(rows, 0)[: len(codes)], form)
 
     def identity(self) -> str:
         """Tells checkpoints apart by their config and samples from all over each file."""

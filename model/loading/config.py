@@ -12,8 +12,8 @@ from model.families import FAMILIES
 from model.layers.rotary import ROPE_TYPES
 from model.quantization.readers import check_quantization
 
-MOST_TAPS = 16  # Mirrored in csrc/recurrent.h.
-MOST_STREAMS = 8  # Mirrored in csrc/hyper_connections.h.
+MAX_TAPS = 16  # Mirrored in csrc/recurrent.h.
+MAX_STREAMS = 8  # Mirrored in csrc/hyper_connections.h.
 LAYER_TYPES = {"full_attention", "linear_attention"}
 # The keys that give a recurrent layer's key heads, value heads and convolution width.
 RECURRENT_KEYS = (
@@ -64,9 +64,9 @@ def read_config(folder: Path, ranks: int) -> Any:
         raise ModelError(f"{path} routes to {config.num_experts_per_tok} of {eligible} experts.")
     if config.num_attention_heads % config.num_key_value_heads:
         raise ModelError(f"{path} has a number of query heads that its KV heads do not divide.")
-    if not 1 <= getattr(config, "hc_mult", 1) <= MOST_STREAMS:
+    if not 1 <= getattr(config, "hc_mult", 1) <= MAX_STREAMS:
         raise ModelError(
-            f"{path} has hc_mult {config.hc_mult}; at most {MOST_STREAMS} are supported."
+            f"{path} has hc_mult {config.hc_mult}; at most {MAX_STREAMS} are supported."
         )
     _check_recurrent(config, path)
     return config
@@ -87,8 +87,8 @@ def _check_recurrent(config: Any, path: Path) -> None:
         key_heads, heads, taps = (getattr(config, key, 1) or 0 for key in keys)
         if min(key_heads, heads) < 1 or heads % key_heads:
             raise ModelError(f"{path} has {keys[0]} {key_heads}, which must divide {keys[1]}.")
-        if not 1 <= taps <= MOST_TAPS:
-            raise ModelError(f"{path} has {keys[2]} {taps}, but 1 to {MOST_TAPS} are supported.")
+        if not 1 <= taps <= MAX_TAPS:
+            raise ModelError(f"{path} has {keys[2]} {taps}, but 1 to {MAX_TAPS} are supported.")
 
 
 def announces_mtp(config: Any) -> bool:

@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
-from collectives.expert_placement import share
+from collectives.expert_placement import shard_range
 from collectives.group import Group
 from model.errors import ModelError
 from model.families import FAMILIES
 from model.footprint import Footprint
 from model.kernels.cpu import ops as cpu_ops
 from model.layers.moe import MoE
-from model.loading.build import Recipe
+from model.loading.build import BuildOptions
 from model.loading.checkpoint import Checkpoint, has_weights, read_index, renamed
 from model.loading.config import announces_mtp
 from model.loading.loader import Loader
-from model.loading.meta import Outline, Tally
+from model.loading.meta import MetaCheckpoint, SizeCounter
 
 VISION = re.compile(r"(model\.)?visual\.")
 # A drafter's tensors, which may not be wanted, and buffers that older checkpoints hold.
@@ -32,14 +32,14 @@ LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
 @dataclass(frozen=True)
-class Survey:
+class ModelSizes:
     footprint: Footprint
     back_end: str
     itemsize: int
-    width: int
+    hidden_size: int
     vocab_size: int
-    model_limit: int
-    experts: int
+    max_context: int
+    num_experts: int
     has_drafter: bool
     gamma: int  # With a draft model, the drafts in its block.
     moe_layers: int  # Without a drafter's.
@@ -49,51 +49,53 @@ class Survey:
     expert_bytes: int  # One expert of each layer.
     panel: int
     packing_bytes: int  # The most that a matrix takes on the host while it is packed.
-    streams: int
+    num_residuals: int
     vision_tensors: int
 
-    def head_rows(self, rank: int, world: int) -> int:
-        return len(share(self.vocab_size, rank, world))
+    def head_rows(self, rank: int, world_size: int) -> int:
+        return len(shard_range(self.vocab_size, rank, world_size))
 
-    def weights(self, rank: int, world: int) -> int:
+    def weights(self, rank: int, world_size: int) -> int:
         """0 if their size is not known."""
-        rows = self.head_rows(rank, world)
+        rows = self.head_rows(rank, world_size)
         head = (rows + -rows % self.panel) * self.head_row_bytes
-        experts = len(share(self.experts, rank, world)) * self.expert_bytes
+        experts = len(shard_range(self.num_experts, rank, world_size)) * self.expert_bytes
         return (self.replicated_bytes + head + experts) * self.weights_known
 
 
-def survey(
+def dry_run(
     folder: Path,
     config: Any,
     headers: Checkpoint | None,
     back_end: str,
     dtype: torch.dtype,
-    recipe: Recipe,
-) -> Survey:
+    build_options: BuildOptions,
+) -> ModelSizes:
     """Without `headers` it trusts the index's names, and without those, the config."""
     family = FAMILIES[config.model_type]
     names = headers or {renamed(name, family.aliases) for name in read_index(folder)}
-    trusted = recipe.speculative == "mtp" or announces_mtp(config)
-    outline = Outline(headers, names.__contains__ if names else lambda name: trusted)
-    ops = Tally(dtype, cpu_ops.PANEL if back_end == "native" else 1, thorough=bool(headers))
-    draft = recipe.draft
+    trusted = build_options.speculative == "mtp" or announces_mtp(config)
+    outline = MetaCheckpoint(headers, names.__contains__ if names else lambda name: trusted)
+    ops = SizeCounter(dtype, cpu_ops.PANEL if back_end == "native" else 1, thorough=bool(headers))
+    draft = build_options.draft
     draft_headers = Checkpoint(draft.folder) if draft and has_weights(draft.folder) else None
-    draft_outline = Outline(draft_headers, lambda name: False)
-    decoder = recipe.build(Loader(outline, config, ops, Group()), lambda folder: draft_outline)
+    draft_outline = MetaCheckpoint(draft_headers, lambda name: False)
+    decoder = build_options.build(
+        Loader(outline, config, ops, Group()), lambda folder: draft_outline
+    )
     if draft_headers and (rest := draft_headers.others({*draft_outline.asked, *BORROWED})):
         raise ModelError(f"The draft model has a tensor {min(rest)} that DFlash has no use for.")
-    head = decoder.head.matrix.data
-    if recipe.speculative == "mtp" and not decoder.drafter:
+    head = decoder.lm_head.matrix.data
+    if build_options.speculative == "mtp" and not decoder.drafter:
         raise ModelError("--speculative mtp needs an MTP head, and this checkpoint has none.")
-    return Survey(
+    return ModelSizes(
         footprint=decoder.footprint(),
         back_end=back_end,
         itemsize=dtype.itemsize,
-        width=config.hidden_size,
+        hidden_size=config.hidden_size,
         vocab_size=config.vocab_size,
-        model_limit=config.max_position_embeddings,
-        experts=getattr(config, family.experts_key),
+        max_context=config.max_position_embeddings,
+        num_experts=getattr(config, family.experts_key),
         has_drafter=decoder.drafter is not None,
         gamma=draft.gamma if draft else 0,
         moe_layers=sum(isinstance(layer.mlp, MoE) for layer in decoder.stack.layers),
@@ -103,12 +105,12 @@ def survey(
         expert_bytes=ops.in_experts,
         panel=ops.panel,
         packing_bytes=ops.packing_bytes,
-        streams=decoder.embedding.streams,
+        num_residuals=decoder.embedding.num_residuals,
         vision_tensors=_check_rest(headers, outline, config) if headers else 0,
     )
 
 
-def _check_rest(headers: Checkpoint, outline: Outline, config: Any) -> int:
+def _check_rest(headers: Checkpoint, outline: MetaCheckpoint, config: Any) -> int:
     """Refuse a tensor that nothing asked for. Returns how many are a vision tower's."""
     rest = headers.others(set(outline.asked) | {"lm_head.weight"})
     for name, stored in rest.items():

@@ -8,16 +8,16 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from model.errors import ModelError
 
-DESCRIPTION = ["*.json", "*.txt", "*.jinja", "*.model"]
-SHAPES = ["config.json", "*.index.json"]
-WEIGHTS = ["model*.safetensors"]
+CONFIG_AND_TOKENIZER_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+CONFIG_FILES = ["config.json", "*.index.json"]
+WEIGHT_FILES = ["model*.safetensors"]
 
 
-def fetch_description(
+def fetch_config_files(
     model: str,
     revision: str | None = None,
     cache: str | None = None,
-    files: list[str] = DESCRIPTION,
+    files: list[str] = CONFIG_AND_TOKENIZER_FILES,
 ) -> Path:
     """The folder with everything but the weights, so that a refusal costs no long download."""
     path = Path(model).expanduser()
@@ -34,7 +34,7 @@ def fetch_description(
 
 def fetch_weights(model: str, folder: Path, cache: str | None = None) -> None:
     if not Path(model).expanduser().is_dir():
-        _download(model, WEIGHTS, folder.name, cache)  # A snapshot is named for its commit.
+        _download(model, WEIGHT_FILES, folder.name, cache)  # A snapshot is named for its commit.
 
 
 def _download(model: str, patterns: list[str], revision: str | None, cache: str | None) -> Path:

@@ -9,12 +9,12 @@ from torch import Tensor
 from model.kernels.reference.ops import Kernels
 from model.kernels.types import Experts
 from model.loading.checkpoint import FLOATS, Checkpoint
-from model.quantization.formats import INT8, Format, Weight
+from model.quantization.formats import INT8, HostWeight, WeightFormat
 
 ZERO = torch.zeros(())
 
 
-class Outline(Checkpoint):
+class MetaCheckpoint(Checkpoint):
     """Tensors without values. It checks them against the headers, where those are at hand."""
 
     def __init__(self, headers: Checkpoint | None, has: Callable[[str], bool]) -> None:
@@ -41,15 +41,15 @@ class Outline(Checkpoint):
         # Not on the meta device, whose arithmetic takes seconds to import.
         return ZERO.expand(shape)[part]
 
-    def _coded(self, codes: Tensor, scales: Tensor, rows: int, form: Format) -> Weight:
+    def _coded(self, codes: Tensor, scales: Tensor, rows: int, form: WeightFormat) -> HostWeight:
         return _without_values(len(codes), codes.shape[1] * 8 // form.bits, form)
 
 
-def _without_values(outputs: int, inputs: int, form: Format) -> Weight:
-    return Weight(ZERO.byte().expand(outputs, form.row_bytes(inputs)), inputs, form)
+def _without_values(outputs: int, inputs: int, form: WeightFormat) -> HostWeight:
+    return HostWeight(ZERO.byte().expand(outputs, form.row_bytes(inputs)), inputs, form)
 
 
-class Tally(Kernels):
+class SizeCounter(Kernels):
     """Counts what a back end with this panel would allocate.
 
     If `thorough`, it asks for every expert.
@@ -66,11 +66,11 @@ class Tally(Kernels):
         self.total += tensor.nbytes
         return tensor
 
-    def choices(self, name: str, ids: Tensor, count: int) -> Tensor:
+    def pack_routing_table(self, name: str, ids: Tensor, count: int) -> Tensor:
         return self.empty(*ids.shape, dtype=torch.int32)
 
     def pack_experts(
-        self, held: range, read: Callable[[int], list[Weight]], limit: float = math.inf
+        self, held: range, read: Callable[[int], list[HostWeight]], limit: float = math.inf
     ) -> Experts:
         """The last expert's size stands for them all."""
         for expert in held[:-1] if self._thorough else ():
@@ -80,11 +80,11 @@ class Tally(Kernels):
         self.in_experts += self.total - before
         return experts
 
-    def _in_int8(self, weight: Weight) -> Weight:
+    def _in_int8(self, weight: HostWeight) -> HostWeight:
         # As it is mapped, in pieces, and joined.
-        self.packing_bytes = max(self.packing_bytes, len(weight) * weight.inputs * 7)
-        return _without_values(len(weight), weight.inputs, INT8)
+        self.packing_bytes = max(self.packing_bytes, len(weight) * weight.in_features * 7)
+        return _without_values(len(weight), weight.in_features, INT8)
 
-    def _lay_out(self, data: Tensor, *weights: list[Weight]) -> None:
+    def _lay_out(self, data: Tensor, *weights: list[HostWeight]) -> None:
         # Mapped, and then joined or converted. Codes are joined with their scales too.
         self.packing_bytes = max(self.packing_bytes, data.nbytes * (3 if data.itemsize == 1 else 2))

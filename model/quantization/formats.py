@@ -14,7 +14,7 @@ ALIGNMENT = 16
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-class Format(NamedTuple):
+class WeightFormat(NamedTuple):
     """8 bits is E4M3 or an integer, with float32 scales; 4 is E2M1 with E8M0 scales; 0 is plain."""
 
     bits: int = 0
@@ -36,22 +36,22 @@ class Format(NamedTuple):
         return self.scales_at(inputs) + _aligned(self.scale_bytes(inputs))
 
 
-PLAIN = Format()
-INT8 = Format(8, 128, integer=True)
+PLAIN = WeightFormat()
+INT8 = WeightFormat(8, 128, integer=True)
 
 
 @dataclass(frozen=True)
-class Weight:
+class HostWeight:
     data: Tensor  # [outputs, inputs], or if quantised [outputs, row bytes]
-    inputs: int
-    format: Format = PLAIN
+    in_features: int
+    format: WeightFormat = PLAIN
 
     @classmethod
-    def plain(cls, values: Tensor) -> "Weight":
+    def plain(cls, values: Tensor) -> "HostWeight":
         return cls(values, values.shape[1])
 
     @classmethod
-    def coded(cls, codes: Tensor, scales: Tensor, form: Format) -> "Weight":
+    def quantized(cls, codes: Tensor, scales: Tensor, form: WeightFormat) -> "HostWeight":
         """Both have a row for each output."""
         inputs = codes.shape[1] * 8 // form.bits
         rows = torch.zeros(len(codes), form.row_bytes(inputs), dtype=torch.uint8)
@@ -60,21 +60,21 @@ class Weight:
         weight._scales().copy_(scales)
         return weight
 
-    def in_int8(self) -> "Weight":
+    def to_int8(self) -> "HostWeight":
         """Each group of a row's inputs is scaled so that its largest is 127, and rounded."""
-        padded = torch.nn.functional.pad(self.data, (0, -self.inputs % INT8.group))
+        padded = torch.nn.functional.pad(self.data, (0, -self.in_features % INT8.group))
         groups = padded.unflatten(1, (-1, INT8.group)).to(torch.float32, copy=True)
         scales = groups.abs().amax(2, keepdim=True) / 127
         codes = groups.div_(scales.clamp(min=torch.finfo().tiny)).round_().to(torch.int8)
-        return Weight.coded(codes.flatten(1)[:, : self.inputs], scales[..., 0], INT8)
+        return HostWeight.quantized(codes.flatten(1)[:, : self.in_features], scales[..., 0], INT8)
 
     def __len__(self) -> int:
         return len(self.data)
 
-    def split(self, sizes: list[int]) -> list["Weight"]:
+    def split(self, sizes: list[int]) -> list["HostWeight"]:
         return [replace(self, data=rows) for rows in self.data.split(sizes)]
 
-    def expanded(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         if not self.format.bits:
             return self.data
         codes, scales = self._codes(), self._scales()
@@ -84,22 +84,24 @@ class Weight:
             table = torch.tensor([*E2M1, *(-value for value in E2M1)], device=codes.device)
             values = table[torch.stack([codes & 15, codes >> 4], 2).flatten(1).long()]
             scales = powers_of_two(scales)
-        return values * scales.repeat_interleave(self.format.group, 1)[:, : self.inputs]
+        return values * scales.repeat_interleave(self.format.group, 1)[:, : self.in_features]
 
-    def transposed(self, whole_blocks: bool) -> "Weight":
+    def transposed(self, whole_blocks: bool) -> "HostWeight":
         """It stays quantised if these rows are `whole_blocks` of square FP8 blocks."""
         if self.format.bits != 8 or not whole_blocks:
-            return Weight.plain(self.expanded().T)
+            return HostWeight.plain(self.dequantize().T)
         size = self.format.group
-        scales = self._scales()[::size].T.repeat_interleave(size, 0)[: self.inputs]
-        return Weight.coded(self._codes().T, scales, self.format)
+        scales = self._scales()[::size].T.repeat_interleave(size, 0)[: self.in_features]
+        return HostWeight.quantized(self._codes().T, scales, self.format)
 
     def _codes(self) -> Tensor:
-        return self.data[:, : self.inputs * self.format.bits // 8]
+        return self.data[:, : self.in_features * self.format.bits // 8]
 
     def _scales(self) -> Tensor:
         form = self.format
-        scales = self.data.narrow(1, form.scales_at(self.inputs), form.scale_bytes(self.inputs))
+        scales = self.data.narrow(
+            1, form.scales_at(self.in_features), form.scale_bytes(self.in_features)
+        )
         if form.bits != 8:
             return scales
         return (scales if scales.stride(1) == 1 else scales.contiguous()).view(torch.float32)

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from collectives.group import Group
 from collectives.order import Disagreement, OrderError
-from ranks.crosscheck.results import INVALID, Layout, Ledger
-from ranks.crosscheck.verdict import Claim, Fault, Report, dissenters, failure
-from ranks.tracing.flight_recorder import Recorder
-from scheduler.request import Code
-from scheduler.step_plan import Entry, Outcome
+from ranks.crosscheck.results import INVALID, ResultLayout, SlotTracker
+from ranks.crosscheck.verdict import Fault, RankResults, RankVerdict, failure, mismatched_ranks
+from ranks.tracing.flight_recorder import FlightRecorder
+from scheduler.request import ErrorCode
+from scheduler.step_plan import ScheduledSequence, SequenceResult
 
 log = structlog.get_logger()
 
@@ -23,34 +23,40 @@ STRIKES = 5
 
 
 class CrossCheck:
-    def __init__(self, group: Group, recorder: Recorder) -> None:
+    def __init__(self, group: Group, recorder: FlightRecorder) -> None:
         self._group = group
         self._recorder = recorder
-        self._ledger = Ledger()
+        self._ledger = SlotTracker()
         self._encoder = msgspec.msgpack.Encoder()
         self._strikes: Counter[int] = Counter()
         self.on_mismatch: Callable[[int], None] = lambda step: None
 
-    def exchange(self, layout: Layout, digest: bytes, results: Tensor) -> list[Outcome]:
+    def exchange(
+        self, layout: ResultLayout, digest: bytes, results: Tensor
+    ) -> list[SequenceResult]:
         """Commit this rank's own verdicts, and compare them with every other rank's."""
         raw = results.numpy().tobytes()
         values = array("q", raw).tolist()
         outcomes, faults = self._ledger.commit(layout, values)
-        mine = self._encoder.encode(Report(digest, raw, faults))
-        self._recorder.results(layout.extent, mine)
-        messages = self._group.exchange(mine)
+        mine = self._encoder.encode(RankResults(digest, raw, faults))
+        self._recorder.results(layout.shape, mine)
+        messages = self._group.all_gather_bytes(mine)
         if messages.count(mine) == len(messages) and not faults and INVALID not in values:
             return outcomes
 
         plan = layout.plan
-        reports = [msgspec.msgpack.decode(message, type=Report) for message in messages]
+        reports = [msgspec.msgpack.decode(message, type=RankResults) for message in messages]
         if any(report.digest != digest for report in reports):
             self._explain_order(plan.step)
         everyone = [(array("q", report.results), report.faults) for report in reports]
         for index, entry in enumerate(plan.entries):
-            claims = [layout.claim(index, v, found.get(index, Fault.NONE)) for v, found in everyone]
+            claims = [
+                layout.rank_verdict(index, v, found.get(index, Fault.NONE)) for v, found in everyone
+            ]
             outcomes[index] = self._settle(plan.step, entry, claims, outcomes[index])
-        if any(each.failure and each.failure.code is Code.VERDICT_MISMATCH for each in outcomes):
+        if any(
+            each.failure and each.failure.code is ErrorCode.VERDICT_MISMATCH for each in outcomes
+        ):
             self.on_mismatch(plan.step)
         return outcomes
 
@@ -62,12 +68,14 @@ class CrossCheck:
             if strikes >= STRIKES:
                 raise Disagreement(f"rank {rank} disagreed on {strikes} requests in a row")
 
-    def _settle(self, step: int, entry: Entry, claims: list[Claim], mine: Outcome) -> Outcome:
-        dissent = dissenters(claims)
+    def _settle(
+        self, step: int, entry: ScheduledSequence, claims: list[RankVerdict], mine: SequenceResult
+    ) -> SequenceResult:
+        dissent = mismatched_ranks(claims)
         for rank in dissent:
             log.error(
                 "verdict mismatch",
-                request=entry.request,
+                request=entry.request_id,
                 dissenting_rank=rank,
                 rank0=_described(claims[0]),
                 dissenter=_described(claims[rank]),
@@ -75,17 +83,19 @@ class CrossCheck:
         if dissent:
             self._strikes = Counter({rank: self._strikes[rank] + 1 for rank in dissent})
         if failed := failure(step, claims, dissent):
-            log.error("sequence failed", request=entry.request, code=failed.code.value)
-            return Outcome(failure=failed)
+            log.error("sequence failed", request=entry.request_id, code=failed.code.value)
+            return SequenceResult(failure=failed)
         if faulty := [rank for rank, claim in enumerate(claims) if claim.fault is Fault.DRAFT]:
-            log.warning("draft dropped", request=entry.request, failed_on=faulty)
-            return Outcome(mine.tokens)
+            log.warning("draft dropped", request=entry.request_id, failed_on=faulty)
+            return SequenceResult(mine.tokens)
         return mine
 
     def _explain_order(self, step: int) -> None:
         """All ranks have seen the digests differ, so all come to this one extra collective."""
         mine = msgspec.msgpack.encode([str(tag) for tag in self._group.trace[:-1]])
-        traces = [[*msgspec.msgpack.decode(m), "nothing more"] for m in self._group.exchange(mine)]
+        traces = [
+            [*msgspec.msgpack.decode(m), "nothing more"] for m in self._group.all_gather_bytes(mine)
+        ]
         for rank, trace in enumerate(traces):
             for expected, found in zip(traces[0], trace, strict=False):
                 if expected != found:
@@ -93,6 +103,6 @@ class CrossCheck:
         raise OrderError(f"the ranks ran different collectives in step {step}")
 
 
-def _described(claim: Claim) -> dict[str, object]:
+def _described(claim: RankVerdict) -> dict[str, object]:
     extra = {"fault": claim.fault.name.lower()} if claim.fault else {}
     return msgspec.structs.asdict(claim.verdict) | {"fingerprint": claim.fingerprint} | extra

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from scheduler.request import Code, Failure
+from scheduler.request import ErrorCode, Failure
 
 
 class K2Verdict(msgspec.Struct, frozen=True):
@@ -22,22 +22,22 @@ class Fault(enum.IntEnum):
     DRAFT = 1
     COMMIT = 2
     NOT_FINITE = 3
-    HOST_READING = 4  # The host, applying `decide` to the same picks, got another verdict.
+    HOST_READING = 4  # The host, applying `accept_drafts` to the same picks, got another verdict.
 
 
-class Claim(msgspec.Struct, frozen=True):
+class RankVerdict(msgspec.Struct, frozen=True):
     verdict: K2Verdict
     fingerprint: str
     fault: Fault = Fault.NONE
 
 
-class Report(msgspec.Struct, frozen=True, array_like=True):
+class RankResults(msgspec.Struct, frozen=True, array_like=True):
     digest: bytes
     results: bytes
     faults: dict[int, Fault]  # Those that the host found, by entry.
 
 
-def decide(drafts: Sequence[int], picks: Sequence[int]) -> tuple[int, int]:
+def accept_drafts(drafts: Sequence[int], picks: Sequence[int]) -> tuple[int, int]:
     """`accepted` and `next_token`, from the pick of the last token's row and of each draft's."""
     accepted = 0
     while accepted < len(drafts) and drafts[accepted] == picks[accepted]:
@@ -45,11 +45,11 @@ def decide(drafts: Sequence[int], picks: Sequence[int]) -> tuple[int, int]:
     return accepted, picks[accepted]
 
 
-def dissenters(claims: list[Claim]) -> list[int]:
+def mismatched_ranks(claims: list[RankVerdict]) -> list[int]:
     """The ranks that disagree with rank 0, which may be its own host."""
     dropped = any(claim.fault is Fault.DRAFT for claim in claims)
 
-    def essence(claim: Claim) -> tuple[object, ...]:
+    def essence(claim: RankVerdict) -> tuple[object, ...]:
         verdict = claim.verdict
         proposed = None if dropped else verdict.num_drafts
         return verdict.accepted, verdict.next_token, proposed, verdict.position, claim.fingerprint
@@ -61,17 +61,17 @@ def dissenters(claims: list[Claim]) -> list[int]:
     ]
 
 
-def failure(step: int, claims: list[Claim], dissent: list[int]) -> Failure | None:
+def failure(step: int, claims: list[RankVerdict], dissent: list[int]) -> Failure | None:
     if dissent:
         return Failure(
-            Code.VERDICT_MISMATCH,
+            ErrorCode.VERDICT_MISMATCH,
             f"Rank {dissent[0]} disagreed with rank 0's verdict in step {step}, so none of that "
             "step's tokens was sent. The request can be retried.",
         )
     faults = [claim.fault for claim in claims]
     if Fault.NOT_FINITE in faults:
-        return Failure(Code.NOT_FINITE, f"The model computed NaN or infinity in step {step}.")
+        return Failure(ErrorCode.NOT_FINITE, f"The model computed NaN or infinity in step {step}.")
     if Fault.COMMIT in faults:
         rank = faults.index(Fault.COMMIT)
-        return Failure(Code.COMMIT_FAILED, f"Rank {rank} could not commit step {step}.")
+        return Failure(ErrorCode.COMMIT_FAILED, f"Rank {rank} could not commit step {step}.")
     return None

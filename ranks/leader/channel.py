@@ -7,13 +7,13 @@ import tempfile
 import msgspec
 import zmq
 
-from ranks.leader.protocol import ToFrontEnd, ToRank
+from ranks.leader.protocol import ToFrontend, ToRank
 
 # A socket's whole path has to fit in about 100 bytes.
 LONGEST_PARENT = 70
 
 
-class Link:
+class FrontendChannel:
     def __init__(self) -> None:
         parent = tempfile.gettempdir()
         parent = parent if len(parent.encode()) <= LONGEST_PARENT else "/tmp"
@@ -35,7 +35,7 @@ class Link:
             messages.append(self._decoder.decode(self._socket.recv()))
         return messages
 
-    def send(self, message: ToFrontEnd) -> None:
+    def send(self, message: ToFrontend) -> None:
         # With no limit on the queue this fails only without a peer, which the sentry reports.
         with contextlib.suppress(zmq.Again):
             self._socket.send(msgspec.msgpack.encode(message), zmq.NOBLOCK)

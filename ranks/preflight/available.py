@@ -23,7 +23,7 @@ CGROUP_FILES = {
 }
 
 
-class Room(msgspec.Struct, frozen=True):
+class AvailableMemory(msgspec.Struct, frozen=True):
     device: str
     total: int  # Of this and the next, the rank's even share.
     free: int  # With what the rank holds already, since the plan counts that too.
@@ -34,13 +34,13 @@ class Room(msgspec.Struct, frozen=True):
         return min(int(self.total * utilization), self.free)
 
 
-def empty_card(size: int) -> Room:
-    return Room("cuda", size, size, DRIVER_BYTES)
+def empty_gpu(size: int) -> AvailableMemory:
+    return AvailableMemory("cuda", size, size, DRIVER_BYTES)
 
 
-def measure_room(
+def measure_memory(
     device: torch.device, sharing: int, threads: int, kept: int = 0, started: int | None = None
-) -> Room:
+) -> AvailableMemory:
     """`sharing` ranks divide the host's memory, after `kept` bytes are set aside.
 
     Those that have `started`, by default all, are taken to hold as much as this process does.
@@ -48,14 +48,16 @@ def measure_room(
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
-        free += held(device) + DRIVER_BYTES
-        return Room("cuda", total, min(free, total), DRIVER_BYTES)
+        free += allocated_bytes(device) + DRIVER_BYTES
+        return AvailableMemory("cuda", total, min(free, total), DRIVER_BYTES)
     total, free = host_memory()
-    free = max(free - kept + (started or sharing) * held(device), 0) // sharing
-    return Room("cpu", total // sharing, free, psutil.Process().memory_info().rss, threads)
+    free = max(free - kept + (started or sharing) * allocated_bytes(device), 0) // sharing
+    return AvailableMemory(
+        "cpu", total // sharing, free, psutil.Process().memory_info().rss, threads
+    )
 
 
-def held(device: torch.device) -> int:
+def allocated_bytes(device: torch.device) -> int:
     """What this process has allocated there. Mapped files are not counted."""
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from model.loading.dry_run import Survey
+from model.loading.dry_run import ModelSizes
 from ranks.options import Options
-from ranks.preflight.available import Room
+from ranks.preflight.available import AvailableMemory
 
 BLOCK_SIZE = 16
 CPU_KV_BYTES = 2 << 30
@@ -18,18 +18,18 @@ REACH = {"mtp": -1, "self": 0, "dflash": 1}
 
 
 @dataclass(frozen=True)
-class Case:
-    model: Survey
+class PlanInputs:
+    model: ModelSizes
     options: Options
-    rooms: tuple[Room, ...]  # By rank.
+    memories: tuple[AvailableMemory, ...]  # By rank.
 
     @property
-    def world(self) -> int:
-        return len(self.rooms)
+    def world_size(self) -> int:
+        return len(self.memories)
 
     @property
     def on_cpu(self) -> bool:
-        return self.rooms[0].device == "cpu"
+        return self.memories[0].device == "cpu"
 
     @property
     def recurrent(self) -> bool:
@@ -54,14 +54,14 @@ class Case:
         return STATELESS_LOOKUP_DRAFTS if stateless else DEFAULT_DRAFTS[self.method]
 
     @property
-    def halved(self) -> bool:
+    def fp16_state(self) -> bool:
         return self.options.ssm_h_dtype == "f16-pool"
 
     @property
     def state_bytes(self) -> int:
         """One sequence's recurrent state."""
         footprint = self.model.footprint
-        return footprint.h_values * (2 if self.halved else 4) + footprint.window_bytes
+        return footprint.h_values * (2 if self.fp16_state else 4) + footprint.window_bytes
 
     @cached_property
     def block_size(self) -> int:
@@ -74,11 +74,11 @@ class Case:
         return self.model.footprint.block_bytes(self.block_size)
 
     def budget(self, rank: int) -> int:
-        return self.rooms[rank].budget(self.options.gpu_memory_utilization)
+        return self.memories[rank].budget(self.options.gpu_memory_utilization)
 
     def allowance(self, rank: int) -> int:
         """What a plan must fit: the budget, or free memory if the weights' size is not known."""
-        return self.budget(rank) if self.model.weights_known else self.rooms[rank].free
+        return self.budget(rank) if self.model.weights_known else self.memories[rank].free
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -94,11 +94,11 @@ class Case:
         return min(usable, modest) if self.on_cpu else usable
 
     @cached_property
-    def contenders(self) -> list[int]:
+    def tightest_ranks(self) -> list[int]:
         """The ranks that can be the tightest: rank 0, which has more to hold, and one worker."""
 
         def slack(rank: int) -> int:
-            weights = self.model.weights(rank, self.world)
-            return self.allowance(rank) - weights - self.rooms[rank].process
+            weights = self.model.weights(rank, self.world_size)
+            return self.allowance(rank) - weights - self.memories[rank].process
 
-        return [0, *sorted(range(1, self.world), key=slack)[:1]]
+        return [0, *sorted(range(1, self.world_size), key=slack)[:1]]

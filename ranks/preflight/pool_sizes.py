@@ -7,9 +7,9 @@ import torch
 
 from model.kernels.types import Buffer
 from model.layers.base import Pools
-from ranks.preflight.inputs import REACH, Case
+from ranks.preflight.inputs import REACH, PlanInputs
 from ranks.sampling.gather_logits import LOGIT_ROWS
-from scheduler.config import Limits, StateLayout
+from scheduler.config import SchedulerConfig, StateLayout
 
 # A step is never interrupted, so on a CPU a long one would stall every stream.
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
@@ -18,10 +18,10 @@ CPU_QUEUE_TOKENS = 1 << 19
 
 
 @dataclass(frozen=True)
-class Sizes:
+class PoolSizes:
     """All ranks have the same. Both the terms and the allocation are read from here."""
 
-    case: Case
+    inputs: PlanInputs
     batch: int
     length: int
     ring: int = 0
@@ -29,69 +29,71 @@ class Sizes:
 
     @property
     def prefill(self) -> int:
-        case = self.case
-        asked = case.options.max_prefill_tokens or PREFILL_TOKENS[case.rooms[0].device]
+        case = self.inputs
+        asked = case.options.max_prefill_tokens or PREFILL_TOKENS[case.memories[0].device]
         return min(asked, self.length) if case.recurrent else asked
 
     @property
-    def scored(self) -> int:
+    def max_logits(self) -> int:
         """A speculative step's rows, which is also the most that go through the head."""
-        return self.batch * (self.case.drafts + 1)
+        return self.batch * (self.inputs.drafts + 1)
 
     @property
     def rows(self) -> int:
-        return max(self.prefill, self.scored)
+        return max(self.prefill, self.max_logits)
 
     @property
     def head_buffer(self) -> Buffer:
-        widest = -(-self.case.model.vocab_size // self.case.world)
+        widest = -(-self.inputs.model.vocab_size // self.inputs.world_size)
         return Buffer("linear", widest, torch.float32)
 
     @property
     def sequence_bytes(self) -> int:
         """The blocks and the state of one sequence of full length."""
-        return self.case.blocks_for(self.length) * self.case.block_bytes + self.case.state_bytes
+        return (
+            self.inputs.blocks_for(self.length) * self.inputs.block_bytes + self.inputs.state_bytes
+        )
 
     @property
     def queue_tokens(self) -> int | None:
-        return max(CPU_QUEUE_TOKENS, self.length) if self.case.on_cpu else None
+        return max(CPU_QUEUE_TOKENS, self.length) if self.inputs.on_cpu else None
 
     def arena(self, rank: int) -> dict[Buffer, int]:
         """The rows in each buffer."""
-        model = self.case.model
+        model = self.inputs.model
         rows = dict.fromkeys(model.footprint.buffers, self.rows)
-        head = self.head_buffer._replace(width=model.head_rows(rank, self.case.world))
-        return rows | {head: max(self.scored, LOGIT_ROWS, rows.get(head, 0))}
+        head = self.head_buffer._replace(width=model.head_rows(rank, self.inputs.world_size))
+        return rows | {head: max(self.max_logits, LOGIT_ROWS, rows.get(head, 0))}
 
     def scan_scratch(self) -> dict[Buffer, int]:
-        return dict.fromkeys(self.case.model.footprint.scan_buffers, self.rows)
+        return dict.fromkeys(self.inputs.model.footprint.scan_buffers, self.rows)
 
     @cached_property
     def states(self) -> StateLayout:
-        case, options = self.case, self.case.options
+        case, options = self.inputs, self.inputs.options
         return StateLayout(
             slots=self.batch,
-            undo=case.drafts if options.ssm_rollback_mode == "snapshot" else 0,
+            rollback_states=case.drafts if options.ssm_rollback_mode == "snapshot" else 0,
             snapshots=options.ssm_cache_slots if options.enable_prefix_caching else 0,
-            ring=self.ring,
-            halved=case.halved,
+            ring_depth=self.ring,
+            fp16_state=case.fp16_state,
         )
 
     def pools(self) -> Pools:
-        case, size = self.case, self.case.block_size
+        case, size = self.inputs, self.inputs.block_size
         return Pools(
             blocks=self.blocks,
             block_size=size,
             positions=case.blocks_for(self.length) * size,
             states=self.states.count,
-            h_dtype=torch.float16 if case.halved else torch.float32,
-            replay_rows=0 if self.states.undo else self.batch * case.drafts,
+            h_dtype=torch.float16 if case.fp16_state else torch.float32,
+            replay_rows=0 if self.states.rollback_states else self.batch * case.drafts,
         )
 
-    def limits(self) -> Limits:
-        case, options = self.case, self.case.options
+    def scheduler_config(self) -> SchedulerConfig:
+        case, options = self.inputs, self.inputs.options
         pinned = options.num_drafts or options.dflash_gamma
-        return Limits(
+        return SchedulerConfig(
             vocab_size=case.model.vocab_size,
             max_seq_len=self.length,
             max_batch_size=self.batch,
@@ -101,10 +103,10 @@ class Sizes:
             block_size=case.block_size,
             num_blocks=self.blocks,
             prefix_caching=options.enable_prefix_caching,
-            propose=case.drafts * case.proposes,
-            reach=REACH.get(case.method, 0),
-            proposes_whole=case.method == "dflash",
-            drafts_must_pay=options.speculative == "auto" or not pinned,
-            states=self.states if case.recurrent else None,
+            max_proposed=case.drafts * case.proposes,
+            extra_lookahead_slots=REACH.get(case.method, 0),
+            block_drafter=case.method == "dflash",
+            adaptive_drafts=options.speculative == "auto" or not pinned,
+            state_layout=self.states if case.recurrent else None,
             max_queue_tokens=self.queue_tokens,
         )

@@ -3,16 +3,16 @@
 import structlog
 
 from model.errors import ModelError
-from ranks.preflight.available import Room
-from ranks.preflight.planner import Plan
-from ranks.preflight.units import amount
+from ranks.preflight.available import AvailableMemory
+from ranks.preflight.planner import MemoryPlan
+from ranks.preflight.units import format_bytes
 
 log = structlog.get_logger()
 
 
-def audit(plan: Plan, rank: int, weights: int, room: Room) -> None:
+def check_after_load(plan: MemoryPlan, rank: int, weights: int, room: AvailableMemory) -> None:
     """`weights` and `room` are as measured now."""
-    terms, before = plan.terms(rank), plan.sizes.case.rooms[rank]
+    terms, before = plan.breakdown(rank), plan.sizes.inputs.memories[rank]
     left = room.free - weights
     log.info(
         "memory after loading",
@@ -25,8 +25,8 @@ def audit(plan: Plan, rank: int, weights: int, room: Room) -> None:
     needed = terms.reserve + terms.arena + (0 if room.device == "cpu" else terms.kv)
     if needed > left:
         raise ModelError(
-            f"After loading, rank {rank} needs {amount(needed)} beside its weights, but "
-            f"{amount(left)} is free where {amount(before.free - terms.weights)} was predicted. "
-            f"The weights took {amount(weights)} against {amount(terms.weights)}. If another "
+            f"After loading, rank {rank} needs {format_bytes(needed)} beside its weights, but "
+            f"{format_bytes(left)} is free where {format_bytes(before.free - terms.weights)} was predicted. "
+            f"The weights took {format_bytes(weights)} against {format_bytes(terms.weights)}. If another "
             "process has taken the memory, stop it, or start again to plan with what is left."
         )

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from ranks.preflight.inputs import Case
-from ranks.preflight.units import amount
+from ranks.preflight.inputs import PlanInputs
+from ranks.preflight.units import format_bytes
 
 LADDER = (8, 4, 2, 1, 0)
 PIN = "--ssm-decode-ring-slots"
 
 
-def depth_asked(case: Case) -> int:
+def depth_asked(case: PlanInputs) -> int:
     options = case.options
     if not case.recurrent:
         return 0
@@ -19,7 +19,7 @@ def depth_asked(case: Case) -> int:
 
 
 @dataclass(frozen=True)
-class Ring:
+class RollbackRing:
     asked: int
     pinned: bool
     batch: int
@@ -45,17 +45,17 @@ class Ring:
 
     def formula(self, depth: int) -> str:
         return (
-            f"{depth} slots x {self.batch} sequences x {amount(self.state_bytes)} = "
-            f"{amount(self.size(depth))}"
+            f"{depth} slots x {self.batch} sequences x {format_bytes(self.state_bytes)} = "
+            f"{format_bytes(self.size(depth))}"
         )
 
     @property
     def decision(self) -> str:
         yardstick = (
-            f"predicted headroom after loading is {amount(self.headroom)}, of which KV keeps at "
-            f"least {amount(self.floor)}"
+            f"predicted headroom after loading is {format_bytes(self.headroom)}, of which KV keeps at "
+            f"least {format_bytes(self.floor)}"
             if self.predicted
-            else f"the weights' size is not known, so the yardstick is the {amount(self.headroom)} "
+            else f"the weights' size is not known, so the yardstick is the {format_bytes(self.headroom)} "
             "left of the memory that is free before loading"
         )
         asked = "pinned" if self.pinned else f"{self.asked} asked for"

@@ -4,7 +4,7 @@ Pools are exact. These are bounds, which `lockstep bench --suite memory` holds a
 """
 
 from model.kernels.cpu.memory import HUGE_PAGE, SLAB
-from ranks.preflight.pool_sizes import Sizes
+from ranks.preflight.pool_sizes import PoolSizes
 from ranks.runner.cuda_graphs import graph_sizes
 from ranks.sampling.gather_logits import LOGIT_ROWS
 
@@ -24,8 +24,8 @@ GRAPH_BYTES = 256 * MIB
 ALLOCATOR_BYTES = 512 * MIB
 
 
-def runtime_parts(sizes: Sizes, rank: int) -> dict[str, int]:
-    case = sizes.case
+def runtime_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
+    case = sizes.inputs
     footprint = case.model.footprint
     parts = _on_cpu(sizes, rank) if case.on_cpu else _on_card(sizes, rank)
     return parts | {
@@ -34,21 +34,23 @@ def runtime_parts(sizes: Sizes, rank: int) -> dict[str, int]:
     }
 
 
-def _on_cpu(sizes: Sizes, rank: int) -> dict[str, int]:
-    case = sizes.case
-    model, room = case.model, case.rooms[rank]
+def _on_cpu(sizes: PoolSizes, rank: int) -> dict[str, int]:
+    case = sizes.inputs
+    model, room = case.model, case.memories[rank]
     footprint = model.footprint
     # Products widen their inputs. Each thread sums a panel of experts' outputs, and scores keys.
-    row = 4 * footprint.inputs + footprint.choices * (footprint.inner * (model.itemsize + 4) + 12)
+    row = 4 * footprint.max_in_features + footprint.top_k * (
+        footprint.expert_intermediate_size * (model.itemsize + 4) + 12
+    )
     thread = 8 * model.panel * sizes.rows + 32 * sizes.length
     # Matrices are packed before the arena exists.
     packing = model.packing_bytes - sizes.rows * _buffered_row(sizes)
-    slabbed = model.weights(rank, case.world) + sizes.states.count * case.state_bytes
+    slabbed = model.weights(rank, case.world_size) + sizes.states.count * case.state_bytes
     parts = {
         "process": room.process + GROWTH_BYTES,
         # A slab may end in a huge page that is barely used, and is at least half full on average.
         "huge_pages": HUGE_PAGE * (1 + 2 * slabbed // SLAB) * (model.back_end == "native"),
-        "communicator": CPU_PEER_BYTES * case.world * (case.world > 1),
+        "communicator": CPU_PEER_BYTES * case.world_size * (case.world_size > 1),
         "workspace": sizes.rows * row + room.threads * thread,
         "temporaries": max(_temporaries(sizes, sizes.rows), packing),
     }
@@ -63,37 +65,41 @@ def _on_cpu(sizes: Sizes, rank: int) -> dict[str, int]:
     return parts
 
 
-def _on_card(sizes: Sizes, rank: int) -> dict[str, int]:
-    case = sizes.case
+def _on_card(sizes: PoolSizes, rank: int) -> dict[str, int]:
+    case = sizes.inputs
     model, footprint = case.model, case.model.footprint
     # Each expert's output stands alone before the sum, and the rotated queries are a copy.
-    row = footprint.choices * (footprint.inner * model.itemsize + 4 * model.width)
-    row += 4 * model.experts + footprint.card_bytes
+    row = footprint.top_k * (
+        footprint.expert_intermediate_size * model.itemsize + 4 * model.hidden_size
+    )
+    row += 4 * model.num_experts + footprint.gpu_row_bytes
     segments = footprint.split_bytes * sizes.length + footprint.fixed_bytes
     # Graphs have a pool of their own. They share one step's memory, but each keeps its logits.
     rows = graph_sizes(sizes.rows)[-1]
-    kept = sum(min(size, sizes.scored) for size in graph_sizes(sizes.rows))
+    kept = sum(min(size, sizes.max_logits) for size in graph_sizes(sizes.rows))
     pool = rows * (row + _buffered_row(sizes)) + kept * sizes.head_buffer.row_bytes + segments
     graphed = model.back_end == "triton" and not case.options.enforce_eager
     return {
-        "driver": case.rooms[rank].process,
-        "communicator": NCCL_BYTES * (case.world > 1),
+        "driver": case.memories[rank].process,
+        "communicator": NCCL_BYTES * (case.world_size > 1),
         "graphs": (GRAPH_BYTES + pool + _temporaries(sizes, rows)) * graphed,
         "workspace": sizes.rows * row + segments,
         "temporaries": _temporaries(sizes, sizes.rows) + ALLOCATOR_BYTES,
     }
 
 
-def _buffered_row(sizes: Sizes) -> int:
-    footprint = sizes.case.model.footprint
+def _buffered_row(sizes: PoolSizes) -> int:
+    footprint = sizes.inputs.model.footprint
     return sum(buffer.row_bytes for buffer in footprint.buffers | footprint.scan_buffers)
 
 
-def _temporaries(sizes: Sizes, rows: int) -> int:
+def _temporaries(sizes: PoolSizes, rows: int) -> int:
     """The residual stream and its kin, and the copies of logits on their way to rank 0."""
-    case = sizes.case
-    streams = case.model.streams + 1
+    case = sizes.inputs
+    streams = case.model.num_residuals + 1
     streams *= 3 if case.proposes else 1
-    streams += 2 * case.model.footprint.taps
-    copies = 2 if case.world == 1 else 4
-    return 4 * (streams * rows * case.model.width + copies * LOGIT_ROWS * case.model.vocab_size)
+    streams += 2 * case.model.footprint.aux_layers
+    copies = 2 if case.world_size == 1 else 4
+    return 4 * (
+        streams * rows * case.model.hidden_size + copies * LOGIT_ROWS * case.model.vocab_size
+    )

@@ -5,20 +5,20 @@ from dataclasses import replace
 
 import msgspec
 
-from ranks.preflight.inputs import Case
-from ranks.preflight.planner import FLOOR_TOKENS, Plan, make_plan
+from ranks.preflight.inputs import PlanInputs
+from ranks.preflight.planner import FLOOR_TOKENS, MemoryPlan, make_plan
 
 # Free memory moves a little between two starts.
 MARGIN = 0.99
-MOST_RANKS = 64
+MAX_RANKS = 64
 LEAST_TOKENS = 128
 
 Changes = dict[str, object]  # By the option's field.
 
 
-def suggestions(plan: Plan) -> list[Changes]:
+def suggestions(plan: MemoryPlan) -> list[Changes]:
     """Each flag that is enough by itself, or else one set of them that is enough together."""
-    case, levers = plan.sizes.case, _levers(plan)
+    case, levers = plan.sizes.inputs, _levers(plan)
     alone = [
         {name: value}
         for name, values in levers.items()
@@ -44,25 +44,25 @@ def flags(changes: Changes) -> str:
     return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
 
 
-def changed(case: Case, changes: Changes) -> Case:
+def changed(case: PlanInputs, changes: Changes) -> PlanInputs:
     """More ranks are taken to have the memory of the tightest one there is."""
-    fields, rooms = dict(changes), case.rooms
+    fields, rooms = dict(changes), case.memories
     if isinstance(ranks := fields.pop("ranks", None), int):
         rooms = (min(rooms, key=lambda room: (room.total, room.free)),) * ranks
-    return Case(case.model, msgspec.structs.replace(case.options, **fields), rooms)
+    return PlanInputs(case.model, msgspec.structs.replace(case.options, **fields), rooms)
 
 
-def _levers(plan: Plan) -> dict[str, Sequence[object]]:
+def _levers(plan: MemoryPlan) -> dict[str, Sequence[object]]:
     """The values to try, from the gentlest. The cheapest flags come first."""
-    sizes, case = plan.sizes, plan.sizes.case
+    sizes, case = plan.sizes, plan.sizes.inputs
     options, states, kv = case.options, sizes.states, case.options.kv_cache_memory_bytes
-    longest = options.max_seq_len or min(FLOOR_TOKENS, case.model.model_limit)
+    longest = options.max_seq_len or min(FLOOR_TOKENS, case.model.max_context)
     one_sequence = case.blocks_for(longest) * case.block_bytes
     least_kv = case.blocks_for(min(LEAST_TOKENS, longest)) * case.block_bytes
     prefill = replace(sizes, length=longest).prefill
-    most_ranks = 0 if case.on_cpu else min(MOST_RANKS, case.model.experts)
+    most_ranks = 0 if case.on_cpu else min(MAX_RANKS, case.model.num_experts)
     levers: dict[str, Sequence[object]] = {
-        "ssm_rollback_mode": ["replay"] * bool(case.recurrent and states.undo),
+        "ssm_rollback_mode": ["replay"] * bool(case.recurrent and states.rollback_states),
         "ssm_decode_ring_slots": _halves(sizes.ring, 0) * plan.ring.pinned,
         "ssm_cache_slots": _halves(states.snapshots, 0) * case.recurrent,
         "max_prefill_tokens": _halves(prefill, LEAST_TOKENS),
@@ -70,7 +70,7 @@ def _levers(plan: Plan) -> dict[str, Sequence[object]]:
         "kv_cache_memory_bytes": [one_sequence, *_halves(kv, least_kv)] if kv and least_kv else [],
         "max_batch_size": _halves(sizes.batch, 1),
         "max_seq_len": _halves(longest, LEAST_TOKENS),
-        "ranks": range(case.world + 1, most_ranks + 1),
+        "ranks": range(case.world_size + 1, most_ranks + 1),
     }
     return {name: values for name, values in levers.items() if values}
 
@@ -81,17 +81,17 @@ def _halves(value: int, least: int) -> list[int]:
     return [*(power for power in powers if least < power < value), least] * (least < value)
 
 
-def _gentlest(case: Case, rest: Changes, name: str, values: Sequence[object]) -> list[object]:
+def _gentlest(case: PlanInputs, rest: Changes, name: str, values: Sequence[object]) -> list[object]:
     return next(([value] for value in values if _fits(case, rest | {name: value})), [])
 
 
-def _fits(case: Case, changes: Changes) -> bool:
+def _fits(case: PlanInputs, changes: Changes) -> bool:
     """With a context that is worth having, unless the flags themselves shorten it."""
     case = changed(case, changes)
     options = case.options
     if options.max_batch_size == "auto":  # It fits whenever one sequence does.
         options = msgspec.structs.replace(options, max_batch_size=1)
-    rooms = [msgspec.structs.replace(room, free=int(room.free * MARGIN)) for room in case.rooms]
-    plan = make_plan(Case(case.model, options, tuple(rooms)))
-    worthwhile = options.max_seq_len or min(FLOOR_TOKENS, case.model.model_limit)
+    rooms = [msgspec.structs.replace(room, free=int(room.free * MARGIN)) for room in case.memories]
+    plan = make_plan(PlanInputs(case.model, options, tuple(rooms)))
+    worthwhile = options.max_seq_len or min(FLOOR_TOKENS, case.model.max_context)
     return plan.fits and plan.sizes.length >= worthwhile

@@ -1,7 +1,7 @@
 """Sizes, for people."""
 
 
-def amount(size: int) -> str:
+def format_bytes(size: int) -> str:
     for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if abs(size) >= 1 << power:
             return f"{size / (1 << power):.2f} {unit}"

@@ -18,19 +18,19 @@ from collectives.group import Group
 from collectives.order import Tag
 from model.batch import Batch
 from model.decoder import Decoder
-from ranks.runner.inputs import ALIGNMENT, lay_out
-from ranks.runner.model_runner import DeviceStep, Verified
-from scheduler.config import Limits
+from ranks.runner.inputs import ALIGNMENT, prepare_inputs
+from ranks.runner.model_runner import ModelRunner, VerifyOutput
+from scheduler.config import SchedulerConfig
 from scheduler.step_plan import StepPlan
 
-MOST_ROWS = 512
+MAX_ROWS = 512
 
 T = TypeVar("T")
 
 
 def graph_sizes(token_budget: int) -> list[int]:
     """Powers of two: masked rows cost very little. Short prompts fit too."""
-    rows = min(token_budget, MOST_ROWS)
+    rows = min(token_budget, MAX_ROWS)
     return [min(1 << power, rows) for power in range((rows - 1).bit_length() + 1)]
 
 
@@ -43,57 +43,70 @@ class Graph(Generic[T]):
 
 @dataclass
 class Captured:
-    verify: Graph[Verified]
+    verify: Graph[VerifyOutput]
     # By how many drafts it proposes: all that it can, or where they must pay, also none.
     propose: dict[int, tuple[Batch, Graph[Tensor]]]
 
 
-class GraphedStep(DeviceStep):
+class CudaGraphRunner(ModelRunner):
     @torch.inference_mode()
-    def __init__(self, group: Group, decoder: Decoder, limits: Limits, num_drafts: int) -> None:
-        super().__init__(group, decoder, limits)
+    def __init__(
+        self, group: Group, decoder: Decoder, scheduler_config: SchedulerConfig, num_drafts: int
+    ) -> None:
+        super().__init__(group, decoder, scheduler_config)
         self._pool: Any = None
         self._captured: dict[int, Captured] = {}
         self._current: Captured | None = None
-        self._sizes = graph_sizes(limits.token_budget)
+        self._sizes = graph_sizes(scheduler_config.token_budget)
         self._num_drafts = num_drafts
-        tables = limits.max_batch_size * math.ceil(limits.max_seq_len / limits.block_size)
+        tables = scheduler_config.max_batch_size * math.ceil(
+            scheduler_config.max_seq_len / scheduler_config.block_size
+        )
         # The largest first, so that the others fit in the memory that it leaves in the pool.
         for size in reversed(self._sizes):
-            staged = lay_out(StepPlan(0), limits.block_size, limits.states)
-            staged.pad(size, self.limits.max_batch_size, self._num_drafts)
+            staged = prepare_inputs(
+                StepPlan(0), scheduler_config.block_size, scheduler_config.state_layout
+            )
+            staged.pad(size, self.scheduler_config.max_batch_size, self._num_drafts)
             flat = staged.flat()
             if not self._captured:
                 self._inputs = flat.new_zeros(len(flat) + tables + ALIGNMENT).to(self.ops.device)
             self._inputs[: len(flat)].copy_(flat)
-            batch = staged.view(self._inputs, num_drafts, limits.propose)
-            verify = self._record(partial(DeviceStep.verify, self, batch))
+            batch = staged.view(self._inputs, num_drafts, scheduler_config.max_proposed)
+            verify = self._record(partial(ModelRunner.verify, self, batch))
             self._captured[size] = Captured(verify, {})
-            for depth in sorted({limits.propose, 0 if limits.drafts_must_pay else limits.propose}):
-                batch = replace(batch, most_proposed=depth)
-                propose = self._record(partial(DeviceStep.propose, self, batch, verify.result))
+            for depth in sorted(
+                {
+                    scheduler_config.max_proposed,
+                    0 if scheduler_config.adaptive_drafts else scheduler_config.max_proposed,
+                }
+            ):
+                batch = replace(batch, max_proposed=depth)
+                propose = self._record(partial(ModelRunner.propose, self, batch, verify.result))
                 self._captured[size].propose[depth] = batch, propose
 
-    def stage(self, plan: StepPlan) -> Batch:
-        rows = sum(entry.rows for entry in plan.entries)
+    def prepare_batch(self, plan: StepPlan) -> Batch:
+        rows = sum(entry.num_rows for entry in plan.entries)
         size = next((size for size in self._sizes if size >= rows), 0)
         self._current = self._captured.get(size)
         if self._current is None:
-            return super().stage(plan)
-        staged = lay_out(plan, self.limits.block_size, self.limits.states)
-        staged.pad(size, self.limits.max_batch_size, self._num_drafts)
+            return super().prepare_batch(plan)
+        staged = prepare_inputs(
+            plan, self.scheduler_config.block_size, self.scheduler_config.state_layout
+        )
+        staged.pad(size, self.scheduler_config.max_batch_size, self._num_drafts)
         flat = staged.flat()
         self._inputs[: len(flat)].copy_(flat, non_blocking=True)
-        wanted = max(entry.propose for entry in plan.entries)
+        wanted = max(entry.num_to_propose for entry in plan.entries)
         return next(batch for depth, (batch, _) in self._current.propose.items() if depth >= wanted)
 
-    def verify(self, batch: Batch) -> Verified:
+    def verify(self, batch: Batch) -> VerifyOutput:
         return self._replay(self._current.verify) if self._current else super().verify(batch)
 
-    def propose(self, batch: Batch, verified: Verified) -> Tensor:
+    def propose(self, batch: Batch, verified: VerifyOutput) -> Tensor:
         if self._current is None:
             return super().propose(batch, verified)
-        return self._replay(self._current.propose[batch.most_proposed][1])
+        return self._replay(self._current.propose[batch.max_proposed][1])
 
     def _record(self, work: Callable[[], T]) -> Graph[T]:
         work()  # Kernels compile, and NCCL connects, on first use. Neither can be captured.

@@ -2,28 +2,28 @@
 
 from concurrent.futures import Future
 
-from ranks.sampling.grammar import Compiler, Grammar, GrammarError
+from ranks.sampling.grammar import Grammar, GrammarCompiler, GrammarError
 from ranks.sampling.sampler import Sampler
-from scheduler.request import Code, Failure, Output, Request
+from scheduler.request import ErrorCode, Failure, Request, RequestOutput
 
-MOST_COMPILING = 256
+MAX_COMPILING = 256
 
 
-class Intake:
-    def __init__(self, sampler: Sampler, compiler: Compiler) -> None:
+class Admission:
+    def __init__(self, sampler: Sampler, compiler: GrammarCompiler) -> None:
         self.compiling: dict[str, tuple[Request, Future[Grammar]]] = {}
         self._sampler = sampler
         self._compiler = compiler
-        self._refusals: list[Output] = []
+        self._refusals: list[RequestOutput] = []
 
     def add(self, request: Request) -> None:
         if request.sampling.grammar is None:
             self.refuse(request, self._sampler.add(request))
-        elif len(self.compiling) < MOST_COMPILING:
+        elif len(self.compiling) < MAX_COMPILING:
             self.compiling[request.id] = request, self._compiler.compile(request.sampling.grammar)
         else:
-            message = f"{MOST_COMPILING} grammars are waiting to be compiled. Try again shortly."
-            self.refuse(request, Failure(Code.QUEUE_FULL, message))
+            message = f"{MAX_COMPILING} grammars are waiting to be compiled. Try again shortly."
+            self.refuse(request, Failure(ErrorCode.QUEUE_FULL, message))
 
     def abort(self, request: str) -> None:
         if request in self.compiling:
@@ -36,12 +36,12 @@ class Intake:
                 self.refuse(request, self._sampler.add(request, future.result()))
             except GrammarError as error:
                 message = f"The grammar or schema cannot be used: {error}"
-                self.refuse(request, Failure(Code.INVALID_GRAMMAR, message))
+                self.refuse(request, Failure(ErrorCode.INVALID_GRAMMAR, message))
 
     def refuse(self, request: Request, failure: Failure | None) -> None:
         if failure:
-            self._refusals.append(Output(request.id, failure=failure))
+            self._refusals.append(RequestOutput(request.id, failure=failure))
 
-    def take_refusals(self) -> list[Output]:
+    def take_refusals(self) -> list[RequestOutput]:
         refusals, self._refusals = self._refusals, []
         return refusals

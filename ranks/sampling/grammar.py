@@ -41,7 +41,7 @@ class Grammar:
         return allowed
 
 
-class Compiler:
+class GrammarCompiler:
     def __init__(self, tokenizer_json: str, eos_tokens: list[int], vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self._threads = ThreadPoolExecutor(COMPILERS)

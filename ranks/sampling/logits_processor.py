@@ -7,11 +7,11 @@ import numpy as np
 
 from ranks.sampling.grammar import Grammar
 from ranks.sampling.sample import Logits, sample
-from scheduler.reasoning import Stage, first_thought
+from scheduler.reasoning import ReasoningStage, initial_reasoning_state
 from scheduler.request import Request
 
 
-class Picker:
+class LogitsProcessor:
     """For one sequence. It sees each token once, in order, whichever path picked it."""
 
     def __init__(self, request: Request, grammar: Grammar | None = None) -> None:
@@ -29,15 +29,15 @@ class Picker:
     def _begin(self) -> None:
         request, sampling = self._request, self._sampling
         self.length = len(request.prompt)
-        self._thought = first_thought(sampling.thinking)
+        self._thought = initial_reasoning_state(sampling.reasoning)
         self._counts: Counter[int] = Counter()
         self._seen = set(request.prompt) if sampling.repetition_penalty != 1 else set()
 
     def push(self, token: int) -> None:
         before = self._thought.stage
-        if thinking := self._sampling.thinking:
-            self._thought = thinking.after(self._thought, token)
-        if self._grammar and Stage.THINKING not in (before, self._thought.stage):
+        if thinking := self._sampling.reasoning:
+            self._thought = thinking.advance(self._thought, token)
+        if self._grammar and ReasoningStage.THINKING not in (before, self._thought.stage):
             self._grammar.push(token)
         self._counts[token] += 1
         self._seen.add(token)
@@ -45,15 +45,17 @@ class Picker:
 
     def pick(self, logits: Logits, barred: Sequence[int] = ()) -> int:
         """The next token, from finite logits, which are overwritten."""
-        thinking, thought = self._sampling.thinking, self._thought
-        ceiling = thinking.ceiling if thinking and thought.stage is Stage.THINKING else None
+        thinking, thought = self._sampling.reasoning, self._thought
+        ceiling = (
+            thinking.max_tokens if thinking and thought.stage is ReasoningStage.THINKING else None
+        )
         if thinking and ceiling is not None and thought.length >= ceiling:
-            return thinking.closer
+            return thinking.end_token
         self._adjust(logits)
-        if self._grammar and thought.stage is not Stage.THINKING:
+        if self._grammar and thought.stage is not ReasoningStage.THINKING:
             allowed = self._grammar.allowed()
-            if thinking and thought.stage is Stage.BEFORE:
-                allowed[thinking.opener] = True
+            if thinking and thought.stage is ReasoningStage.BEFORE:
+                allowed[thinking.start_token] = True
             logits = np.where(allowed, logits, np.float32(-np.inf))
         if held := [*self._held(), *barred]:
             released = logits[held]
@@ -77,10 +79,16 @@ class Picker:
 
     def _held(self) -> list[int]:
         """Tokens that may not come yet."""
-        thinking, thought = self._sampling.thinking, self._thought
+        thinking, thought = self._sampling.reasoning, self._thought
         stops = list(self._request.stop_tokens)
-        if thinking and thought.stage is Stage.THINKING and thought.length < thinking.floor:
-            return [*stops, thinking.closer]
-        answer_is_owed = thought.stage is (Stage.THINKING if self._grammar else Stage.JUST_OUT)
+        if (
+            thinking
+            and thought.stage is ReasoningStage.THINKING
+            and thought.length < thinking.min_tokens
+        ):
+            return [*stops, thinking.end_token]
+        answer_is_owed = thought.stage is (
+            ReasoningStage.THINKING if self._grammar else ReasoningStage.JUST_OUT
+        )
         too_short = self.length - len(self._request.prompt) < self._sampling.min_tokens
         return stops if answer_is_owed or too_short else []

@@ -6,7 +6,7 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler.request import Sampling
+from scheduler.request import SamplingParams
 
 Logits = NDArray[np.float32]
 
@@ -19,7 +19,7 @@ def draw(seed: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def sample(logits: Logits, sampling: Sampling, position: int) -> int:
+def sample(logits: Logits, sampling: SamplingParams, position: int) -> int:
     """Applies temperature, then min_p, top_k and top_p. Among equals the lowest ids are kept."""
     if sampling.temperature == 0:
         return int(logits.argmax())
@@ -47,7 +47,7 @@ def largest(values: Logits, count: int) -> NDArray[np.intp]:
     return places[np.argsort(-values[places], kind="stable")[:count]]
 
 
-def _kept(weights: Logits, sampling: Sampling) -> NDArray[np.intp]:
+def _kept(weights: Logits, sampling: SamplingParams) -> NDArray[np.intp]:
     if sampling.min_p or sampling.top_k:
         ids = largest(weights, sampling.top_k) if sampling.top_k else np.flatnonzero(weights)
         ids = ids[weights[ids] >= sampling.min_p]

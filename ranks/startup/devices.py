@@ -11,11 +11,11 @@ import psutil
 import structlog
 import torch
 
-from collectives.rank_info import Placement
+from collectives.rank_info import RankInfo
 from model.drafters.dflash import read_draft_model
 from model.errors import ModelError
 from model.loading import hub
-from model.loading.build import Recipe
+from model.loading.build import BuildOptions
 from model.loading.config import read_config
 from ranks.options import Options
 
@@ -25,22 +25,22 @@ log = structlog.get_logger()
 QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 
-def choose_device(name: str, placement: Placement) -> torch.device:
+def choose_device(name: str, rank_info: RankInfo) -> torch.device:
     cards = 0 if name == "cpu" else torch.cuda.device_count()
     if name != "cuda" and not cards:
         if name == "auto" and not torch.version.cuda and shutil.which("nvidia-smi"):
             log.warning("using the CPU: this host has an NVIDIA driver, but torch is a CPU build")
         return torch.device("cpu")
-    if placement.local_world > cards:
+    if rank_info.local_world_size > cards:
         raise ModelError(
-            f"This host has {placement.local_world} rank(s) but torch sees {cards} CUDA card(s). "
+            f"This host has {rank_info.local_world_size} rank(s) but torch sees {cards} CUDA card(s). "
             "Start one rank for each card, or use --device cpu."
         )
     try:
-        torch.cuda.set_device(placement.local_rank)
+        torch.cuda.set_device(rank_info.local_rank)
     except RuntimeError as error:
-        raise ModelError(f"CUDA card {placement.local_rank} cannot be used: {error}") from None
-    return torch.device("cuda", placement.local_rank)
+        raise ModelError(f"CUDA card {rank_info.local_rank} cannot be used: {error}") from None
+    return torch.device("cuda", rank_info.local_rank)
 
 
 def usable_cores() -> int:
@@ -67,9 +67,11 @@ def checked_config(folder: Path, options: Options, ranks: int) -> Any:
     return config
 
 
-def recipe(options: Options, config: Any, files: list[str] = hub.DESCRIPTION) -> Recipe:
+def build_options(
+    options: Options, config: Any, files: list[str] = hub.CONFIG_AND_TOKENIZER_FILES
+) -> BuildOptions:
     draft = None
     if options.draft_model:
-        folder = hub.fetch_description(options.draft_model, None, options.download_dir, files)
+        folder = hub.fetch_config_files(options.draft_model, None, options.download_dir, files)
         draft = read_draft_model(folder, config, options.dflash_gamma or options.num_drafts)
-    return Recipe(options.speculative, draft, options.quantization == "int8")
+    return BuildOptions(options.speculative, draft, options.quantization == "int8")

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import msgspec
 
 from collectives.order import Phase, Tag
-from ranks.crosscheck.results import Extent
-from ranks.crosscheck.verdict import Report
-from ranks.tracing.progress import Position, Stage
+from ranks.crosscheck.results import ResultShape
+from ranks.crosscheck.verdict import RankResults
+from ranks.tracing.progress import Progress, RankState
 from scheduler.step_plan import StepPlan
 
 RING_BYTES = 4 << 20
@@ -31,21 +31,21 @@ EXTENT = struct.Struct("<3q")
 
 
 @dataclass
-class Recorded:
+class RecordedStep:
     """As much of a step as the rank got through."""
 
     plan: StepPlan
     collectives: list[Tag] = field(default_factory=list)
-    results: tuple[Extent, Report] | None = None
+    results: tuple[ResultShape, RankResults] | None = None
 
 
-class Recorder:
+class FlightRecorder:
     def __init__(self, memory: mmap.mmap | bytearray | None = None) -> None:
         self._memory = memoryview(memory or mmap.mmap(-1, SIZE))
         self._words = self._memory[:HEADER_BYTES].cast("q")
         self._ring = self._memory[HEADER_BYTES:]
 
-    def reach(self, stage: Stage) -> None:
+    def set_state(self, stage: RankState) -> None:
         self._words[STAGE] = stage
 
     def enter(self, step: int, phase: Phase) -> None:
@@ -62,7 +62,7 @@ class Recorder:
         words[STARTS + words[STEPS] % KEPT_STEPS] = start
         words[STEPS] += 1
 
-    def results(self, extent: Extent, report: bytes) -> None:
+    def results(self, extent: ResultShape, report: bytes) -> None:
         self._append(b"r", EXTENT.pack(*extent) + report)
 
     def _append(self, kind: bytes, payload: bytes) -> None:
@@ -75,11 +75,11 @@ class Recorder:
             self._ring[at:], self._ring[: size - room] = data[:room], data[room:]
         self._words[WRITTEN] = written + size
 
-    def position(self) -> Position:
+    def progress(self) -> Progress:
         stage, collectives, step, phase = self._words[:WRITTEN]
-        return Position(Stage(stage), collectives, step, Phase(phase).name.lower())
+        return Progress(RankState(stage), collectives, step, Phase(phase).name.lower())
 
-    def steps(self) -> list[Recorded]:
+    def steps(self) -> list[RecordedStep]:
         """Oldest first. The rank may be writing meanwhile."""
         words = self._words.tolist()
         ring, size = bytes(self._ring), len(self._ring)
@@ -91,16 +91,16 @@ class Recorder:
         return _parsed((ring + ring)[start % size :][: end - start])
 
 
-def _parsed(data: bytes) -> list[Recorded]:
-    steps: list[Recorded] = []
+def _parsed(data: bytes) -> list[RecordedStep]:
+    steps: list[RecordedStep] = []
     for kind, payload in _frames(data):
         if kind == b"p":
-            steps.append(Recorded(msgspec.msgpack.decode(payload, type=StepPlan)))
+            steps.append(RecordedStep(msgspec.msgpack.decode(payload, type=StepPlan)))
         elif kind == b"c":
             steps[-1].collectives.append(Tag(*TAG.unpack(payload)))
         else:
-            report = msgspec.msgpack.decode(payload[EXTENT.size :], type=Report)
-            steps[-1].results = Extent(*EXTENT.unpack_from(payload)), report
+            report = msgspec.msgpack.decode(payload[EXTENT.size :], type=RankResults)
+            steps[-1].results = ResultShape(*EXTENT.unpack_from(payload)), report
     return steps
 
 

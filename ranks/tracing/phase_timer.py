@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 
 
-class PhaseClock:
+class PhaseTimer:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self._phase = "idle"

@@ -5,12 +5,12 @@ from array import array
 from collections import OrderedDict
 
 
-def root_key(salt: str) -> bytes:
+def root_hash(salt: str) -> bytes:
     """Another hash than a block's, so that no salt can pose as a prefix."""
     return hashlib.blake2s(salt.encode()).digest()
 
 
-def block_key(parent: bytes, tokens: list[int]) -> bytes:
+def hash_block(parent: bytes, tokens: list[int]) -> bytes:
     """Names a block by all that precedes it. A collision would hand one user another's text."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
@@ -22,56 +22,56 @@ class BlockPool:
         self.size = size
         # A stack, so that memory which is resident already is used again first.
         self._empty = list(reversed(range(size)))
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        self._holders = [0] * size
-        self._by_key: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._ref_counts = [0] * size
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
 
     @property
-    def available(self) -> int:
-        return len(self._empty) + len(self._idle)
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._evictable)
 
     def find(self, key: bytes) -> int | None:
-        return self._by_key.get(key)
+        return self._by_hash.get(key)
 
     def is_shared(self, block: int) -> bool:
-        return self._holders[block] > 1
+        return self._ref_counts[block] > 1
 
-    def take(self, count: int, shared: list[int] | None = None) -> list[int] | None:
+    def allocate(self, count: int, shared: list[int] | None = None) -> list[int] | None:
         """Hold the cached blocks `shared` and `count` new ones: all of them, or none."""
         blocks = list(shared or ())
-        if count + sum(block in self._idle for block in blocks) > self.available:
+        if count + sum(block in self._evictable for block in blocks) > self.num_free:
             return None
         for block in blocks:
-            self._idle.pop(block, None)
+            self._evictable.pop(block, None)
         for _ in range(count):
             if not self._empty:
-                self.forget([next(iter(self._idle))])
+                self.invalidate([next(iter(self._evictable))])
             blocks.append(self._empty.pop())
         for block in blocks:
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
         return blocks
 
-    def release(self, blocks: list[int]) -> None:
+    def free(self, blocks: list[int]) -> None:
         # Backwards, so that a prefix outlives the blocks that are useless without it.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            if block in self._keys:
-                self._idle[block] = None
+            if block in self._hashes:
+                self._evictable[block] = None
             else:
                 self._empty.append(block)
 
-    def remember(self, block: int, key: bytes) -> None:
-        if key not in self._by_key:
-            self._by_key[key] = block
-            self._keys[block] = key
+    def cache(self, block: int, key: bytes) -> None:
+        if key not in self._by_hash:
+            self._by_hash[key] = block
+            self._hashes[block] = key
 
-    def forget(self, blocks: list[int]) -> None:
+    def invalidate(self, blocks: list[int]) -> None:
         for block in blocks:
-            if (key := self._keys.pop(block, None)) is not None:
-                del self._by_key[key]
-            if block in self._idle:
-                del self._idle[block]
+            if (key := self._hashes.pop(block, None)) is not None:
+                del self._by_hash[key]
+            if block in self._evictable:
+                del self._evictable[block]
                 self._empty.append(block)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from scheduler.step_plan import Write
+from scheduler.step_plan import BlockWrite
 
 
-class WriteRefused(ValueError):
+class InvalidWrite(ValueError):
     pass
 
 
@@ -27,31 +27,31 @@ def chunk_length(remaining: int, capacity: int) -> int:
 
 def write_plan(
     table: BlockTable, offset: int, tokens: list[int], vocab_size: int, chunk_capacity: int
-) -> list[Write]:
+) -> list[BlockWrite]:
     """One write for each block that `tokens` touch, after the `offset` tokens already cached."""
     end = offset + len(tokens)
     if not tokens:
-        raise WriteRefused("a chunk needs at least one token")
+        raise InvalidWrite("a chunk needs at least one token")
     if len(tokens) > chunk_capacity:
-        raise WriteRefused(f"{len(tokens)} tokens exceed the chunk capacity of {chunk_capacity}")
+        raise InvalidWrite(f"{len(tokens)} tokens exceed the chunk capacity of {chunk_capacity}")
     if min(tokens) < 0 or max(tokens) >= vocab_size:
-        raise WriteRefused(f"a token is outside the vocabulary of {vocab_size}")
+        raise InvalidWrite(f"a token is outside the vocabulary of {vocab_size}")
     if end != table.length:
-        raise WriteRefused(f"the chunk ends at {end}, but the table's length is {table.length}")
+        raise InvalidWrite(f"the chunk ends at {end}, but the table's length is {table.length}")
     if end > table.capacity:
-        raise WriteRefused(f"the chunk ends at {end}, past the table's capacity {table.capacity}")
+        raise InvalidWrite(f"the chunk ends at {end}, past the table's capacity {table.capacity}")
     writes = []
     while offset < end:
         index, slot = divmod(offset, table.block_size)
         count = min(table.block_size - slot, end - offset)
-        writes.append(Write(table.blocks[index], slot, count))
+        writes.append(BlockWrite(table.blocks[index], slot, count))
         offset += count
     return writes
 
 
 def extend(
     table: BlockTable, tokens: list[int], vocab_size: int, chunk_capacity: int
-) -> list[Write]:
+) -> list[BlockWrite]:
     """Append `tokens` to the table chunk by chunk, and return all the chunks' writes."""
     writes = []
     done = 0

@@ -17,7 +17,7 @@ LARGEST_SURPRISE = 0.7  # In the logarithm. More is something else's doing.
 SLOWEST_LEARNING = 0.08
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     sequences: int
     drafts: int  # Verified, in all.
     passes: int  # Of the drafter.
@@ -28,7 +28,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(slots=True)
-class Cost:
+class CostCurve:
     growth: float = 0.6
     proposal: float = 0.1
     lessons: int = 0
@@ -36,7 +36,7 @@ class Cost:
     def __call__(self, rows: float, passes: int) -> float:
         return math.pow(rows, self.growth) + self.proposal * passes
 
-    def learn(self, before: Shape, after: Shape, ratio: float) -> None:
+    def learn(self, before: StepShape, after: StepShape, ratio: float) -> None:
         """A normalised gradient step on the logarithm of the ratio."""
         (old, *old_slopes), (new, *new_slopes) = map(self._logarithm, (before, after))
         by_growth, by_proposal = (b - a for a, b in zip(old_slopes, new_slopes, strict=True))
@@ -47,24 +47,24 @@ class Cost:
         self.proposal = max(self.proposal + step * by_proposal, 0.0)
         self.lessons += 1
 
-    def _logarithm(self, shape: Shape) -> tuple[float, float, float]:
+    def _logarithm(self, shape: StepShape) -> tuple[float, float, float]:
         """And its slopes by the two parameters."""
         total = self(shape.rows, shape.passes)
         by_growth = self(shape.rows, 0) * math.log(shape.rows)
         return math.log(total), by_growth / total, shape.passes / total
 
 
-class Costs:
+class CostModel:
     """One for each power of two of the batch, since a large one reads every expert anyway."""
 
     def __init__(self) -> None:
-        self._by_size: dict[int, Cost] = defaultdict(Cost)
-        self._last: tuple[Shape | None, float] = (None, 0.0)
+        self._by_size: dict[int, CostCurve] = defaultdict(CostCurve)
+        self._last: tuple[StepShape | None, float] = (None, 0.0)
 
-    def of(self, sequences: int) -> Cost:
+    def of(self, sequences: int) -> CostCurve:
         return self._by_size[sequences.bit_length()]
 
-    def timed(self, shape: Shape | None, seconds: float) -> None:
+    def timed(self, shape: StepShape | None, seconds: float) -> None:
         """A step with prompt rows has no shape."""
         (before, took), self._last = self._last, (shape, seconds)
         if before and shape and before.sequences == shape.sequences and before != shape:

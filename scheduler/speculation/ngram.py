@@ -6,11 +6,11 @@ LONGEST_MATCH = 16
 # off, so there even one token is a match, and counts as longer than it is.
 COPY_MATCH = 3
 HEAD_START = 2
-MOST_INSERTED = 23
-MOST_DELETED = 4
+MAX_INSERTED = 23
+MAX_DELETED = 4
 
 
-class Lookup:
+class NgramProposer:
     """For one sequence, whose tokens only ever grow."""
 
     def __init__(self, most_drafts: int) -> None:
@@ -44,8 +44,8 @@ class Lookup:
         if not self._copy:
             return None
         text, (source, reached) = self._text, self._copy
-        if (since := len(text) - reached) > MOST_INSERTED:
+        if (since := len(text) - reached) > MAX_INSERTED:
             return None
-        end = min(source + since + MOST_DELETED, len(text) - 1)
+        end = min(source + since + MAX_DELETED, len(text) - 1)
         found = text.find(text[-length:], max(source - length + 1, 0), end)
         return (length + HEAD_START, found + length) if found >= 0 else None

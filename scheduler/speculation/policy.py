@@ -2,9 +2,9 @@
 
 import math
 
-from scheduler.config import Limits
+from scheduler.config import SchedulerConfig
 from scheduler.sequence import Sequence
-from scheduler.speculation.cost_model import Costs
+from scheduler.speculation.cost_model import CostModel
 
 MARGIN = 1.04  # A gain must be at least this, since both of its terms are estimates.
 LEVELS = 64
@@ -15,15 +15,15 @@ SHARED_RATE, OWN_RATE = 0.02, 0.1
 TRIAL_SHARE = 0.01
 
 
-class Drafting:
+class DraftPolicy:
     """A draft's odds are those that it is right if all before it are. They go by its level: its
     depth, and for a lookup how many were offered, which grows with the match."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.costs = Costs()
-        self._limits = limits
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.costs = CostModel()
+        self._config = config
         lookup = [1 - 1.3 / max(level - 1, 2) for level in range(LEVELS)]
-        self._odds = [0.7] * LEVELS if limits.propose else lookup
+        self._odds = [0.7] * LEVELS if config.max_proposed else lookup
         self._seen = [0] * LEVELS
         self._trials = self._since_trial = 0
 
@@ -33,7 +33,9 @@ class Drafting:
         for draft, token in zip(sequence.drafts, tokens, strict=False):
             right = draft == token
             self._seen[level] += 1
-            sequence.luck += OWN_RATE * (right - odds[level] - sequence.luck)
+            sequence.acceptance_offset += OWN_RATE * (
+                right - odds[level] - sequence.acceptance_offset
+            )
             odds[level] += max(1 / (self._seen[level] + 8), SHARED_RATE) * (right - odds[level])
             if not right:
                 return
@@ -47,13 +49,13 @@ class Drafting:
         for index, sequence in enumerate(running):
             if not sequence.drafts:
                 continue
-            sequence.bought, chance, first = 0, 1.0, self._first_level(sequence)
+            sequence.drafts_to_verify, chance, first = 0, 1.0, self._first_level(sequence)
             for level in range(first, first + len(sequence.drafts)):
-                if (chance := chance * min(odds[level] + sequence.luck, 0.99)) < least:
+                if (chance := chance * min(odds[level] + sequence.acceptance_offset, 0.99)) < least:
                     break
                 offers.append((chance, index))
         offers.sort(reverse=True)
-        depth = self._depth(count) if self._limits.propose else 0
+        depth = self._depth(count) if self._config.max_proposed else 0
         # The drafter's passes are paid for whatever is verified.
         best, taken, tokens = MARGIN / cost(1, self.passes(depth)), 0, float(count)
         for drafts, (chance, _) in enumerate(offers, 1):
@@ -61,17 +63,17 @@ class Drafting:
             if (rate := tokens / count / cost(1 + drafts / count, self.passes(depth))) > best:
                 best, taken = rate, drafts
         for _, index in offers[:taken]:
-            running[index].bought += 1
+            running[index].drafts_to_verify += 1
         return depth
 
     def passes(self, depth: int) -> int:
-        return min(depth, 1) if self._limits.proposes_whole else depth
+        return min(depth, 1) if self._config.block_drafter else depth
 
     def _first_level(self, sequence: Sequence) -> int:
-        return 0 if self._limits.propose else len(sequence.drafts)
+        return 0 if self._config.max_proposed else len(sequence.drafts)
 
     def _depth(self, count: int) -> int:
-        cost, most = self.costs.of(count), self._limits.propose
+        cost, most = self.costs.of(count), self._config.max_proposed
         best, depth, tokens, chance = MARGIN, 0, 1.0, 1.0
         for drafts in range(1, most + 1):
             chance *= self._odds[drafts - 1]
@@ -84,4 +86,4 @@ class Drafting:
             self._trials, self._since_trial = self._trials + 1, 0
             # Going without shows the cost, and going deeper shows the odds there.
             depth = 0 if depth and self._trials % 2 else min(depth + 1, most)
-        return most if depth and self._limits.proposes_whole else depth
+        return most if depth and self._config.block_drafter else depth

@@ -7,29 +7,29 @@ import torch
 
 from collectives.group import Group
 from collectives.order import CollectiveError, Phase
-from collectives.rank_info import Placement
-from collectives.rendezvous import join, upgrade
+from collectives.rank_info import RankInfo
+from collectives.rendezvous import rendezvous, upgrade_transports
 from ranks.crosscheck.exchange import CrossCheck
-from ranks.crosscheck.results import Extent, Layout
-from ranks.tracing.flight_recorder import Recorder
+from ranks.crosscheck.results import ResultLayout, ResultShape
+from ranks.tracing.flight_recorder import FlightRecorder
 from scheduler.step_plan import StepPlan
 from tests.support.processes import report
 
-placement = Placement.from_environment()
-rank, world = placement.rank, placement.world
-group = join(placement)
-upgrade(group, torch.device("cpu"), sys.argv[1] == "shm")
+rank_info = RankInfo.from_environment()
+rank, world_size = rank_info.rank, rank_info.world_size
+group = rendezvous(rank_info)
+upgrade_transports(group, torch.device("cpu"), sys.argv[1] == "shm")
 group.set_timeout(30)
 assert group.host.name == sys.argv[1]
 
 for size in (0, 5, 20_000, 700_000):
-    messages = [bytes([r + 1, 7, r]) * (size * r // 3) for r in range(world)]
-    assert group.exchange(messages[rank]) == messages
+    messages = [bytes([r + 1, 7, r]) * (size * r // 3) for r in range(world_size)]
+    assert group.all_gather_bytes(messages[rank]) == messages
     assert group.broadcast(messages[-1] if rank == 0 else b"") == messages[-1]
 for count in (1, 1000, 100_000):
-    parts = torch.arange(world * count, dtype=torch.float64).view(world, count, 1)
-    assert group.sum(parts[rank].clone()).equal(parts.sum(0))
-    assert group.gather(parts[rank].float()).equal(parts.float())
+    parts = torch.arange(world_size * count, dtype=torch.float64).view(world_size, count, 1)
+    assert group.all_reduce(parts[rank].clone()).equal(parts.sum(0))
+    assert group.all_gather(parts[rank].float()).equal(parts.float())
 
 
 def error_of(action):
@@ -39,29 +39,33 @@ def error_of(action):
         return str(error)
 
 
-odd = rank == world - 1
+odd = rank == world_size - 1
 group.begin(7)
 group.enter(Phase.PROPOSE if odd else Phase.VERIFY)
-errors = {"phase": error_of(lambda: group.sum(torch.zeros(4, dtype=torch.float64)))}
+errors = {"phase": error_of(lambda: group.all_reduce(torch.zeros(4, dtype=torch.float64)))}
 group.enter(Phase.VERIFY)
-errors["size"] = error_of(lambda: group.sum(torch.zeros(90_000 if odd else 4, dtype=torch.float64)))
-errors["kind"] = error_of(lambda: group.exchange(b"") if odd else group.broadcast(b""))
+errors["size"] = error_of(
+    lambda: group.all_reduce(torch.zeros(90_000 if odd else 4, dtype=torch.float64))
+)
+errors["kind"] = error_of(lambda: group.all_gather_bytes(b"") if odd else group.broadcast(b""))
 
 # Tensors that travel without a tag, as over NCCL, leave only the digest to notice.
-untagged = Group(rank, world, group.host)
+untagged = Group(rank, world_size, group.host)
 untagged.tensors = None
 untagged.begin(8)
 untagged.enter(Phase.VERIFY)
-untagged.sum(torch.zeros(2 if odd else 1, dtype=torch.float64))
+untagged.all_reduce(torch.zeros(2 if odd else 1, dtype=torch.float64))
 untagged.enter(Phase.VERDICT)
-nothing = Layout(StepPlan(8), Extent(0, 0, 0))
+nothing = ResultLayout(StepPlan(8), ResultShape(0, 0, 0))
 errors["digest"] = error_of(
-    lambda: CrossCheck(untagged, Recorder()).exchange(nothing, untagged.digest(), torch.empty(0))
+    lambda: CrossCheck(untagged, FlightRecorder()).exchange(
+        nothing, untagged.digest(), torch.empty(0)
+    )
 )
 
 group.set_timeout(1)
 if odd:
     time.sleep(3)
 else:
-    errors["late"] = error_of(lambda: group.exchange(b""))
+    errors["late"] = error_of(lambda: group.all_gather_bytes(b""))
 report(rank=rank, errors=errors)

@@ -1,6 +1,6 @@
 import pytest
 
-from collectives.expert_placement import share
+from collectives.expert_placement import shard_range
 from tests.support.processes import run_on_ranks
 
 
@@ -19,8 +19,8 @@ def test_data_arrives_and_a_wrong_order_names_both_sides(transport):
         assert transport == "gloo" or errors["late"].startswith("rank 2")
 
 
-@pytest.mark.parametrize(("count", "world"), [(32, 2), (7, 3), (4, 4), (160, 64)])
-def test_shares_cover_everything_once_and_evenly(count, world):
-    shares = [share(count, rank, world) for rank in range(world)]
+@pytest.mark.parametrize(("count", "world_size"), [(32, 2), (7, 3), (4, 4), (160, 64)])
+def test_shares_cover_everything_once_and_evenly(count, world_size):
+    shares = [shard_range(count, rank, world_size) for rank in range(world_size)]
     assert [item for part in shares for item in part] == list(range(count))
     assert max(map(len, shares)) - min(map(len, shares)) <= 1

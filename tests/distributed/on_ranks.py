@@ -7,29 +7,29 @@ import sys
 import torch
 
 from collectives.group import Group
-from collectives.rank_info import Placement
-from collectives.rendezvous import join, upgrade
+from collectives.rank_info import RankInfo
+from collectives.rendezvous import rendezvous, upgrade_transports
 from lockstep import logs
 from tests.support.processes import report
 from tests.support.rig import varied, workload
 
 
 def busiest(rig):
-    decoder = rig.executor.device.decoder
-    pairs = zip(decoder.moes, decoder.load.tolist(), strict=True)
+    decoder = rig.executor.runner.decoder
+    pairs = zip(decoder.moes, decoder.expert_load.tolist(), strict=True)
     return sum(max(moe.rows_by_rank(load)) for moe, load in pairs)
 
 
 logs.configure(logs.LogSettings("warning"))
 transport, *runs = sys.argv[1:]
 device = "cuda" if transport == "nccl" else "cpu"
-placement = Placement.from_environment()
-joined = join(placement)
-upgrade(joined, torch.device("cpu"), shared_memory=transport == "shm")
+rank_info = RankInfo.from_environment()
+joined = rendezvous(rank_info)
+upgrade_transports(joined, torch.device("cpu"), shared_memory=transport == "shm")
 rigs = []  # A communicator must outlive the graphs that use it.
 for run in runs:
-    group = Group(placement.rank, placement.world, joined.host)
-    options = {"placement": placement, "group": group, "shared_memory": False, "device": device}
+    group = Group(rank_info.rank, rank_info.world_size, joined.host)
+    options = {"placement": rank_info, "group": group, "shared_memory": False, "device": device}
     parts = run.split(":")
     options |= dict(part.split("=") for part in parts[3:])
     rigs.append(rig := varied(*parts[:3], **options))

@@ -31,7 +31,7 @@ TOOL_INSTRUCTION = (
 @pytest.fixture(scope="module")
 def folder():
     try:
-        folder = hub.fetch_description(DEFAULT_MODEL)
+        folder = hub.fetch_config_files(DEFAULT_MODEL)
         hub.fetch_weights(DEFAULT_MODEL, folder)
     except ModelError as error:
         pytest.skip(str(error))

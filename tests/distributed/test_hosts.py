@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from lockstep.launch.hosts import Hosts, gather_hosts
 from model.errors import ModelError
-from scheduler.request import Request, Sampling
+from scheduler.request import Request, SamplingParams
 from tests.support.faults import expect_loud_end
 from tests.support.hosts import LEADER, two_hosts
 from tests.support.processes import Command, Server, free_port, torchrun, wait_for
@@ -13,7 +13,7 @@ from tests.support.rig import Rig, prompt
 
 
 def test_two_hosts_give_one_hosts_bits_until_their_link_is_cut(glm):
-    wanted = Rig(glm).run([Request("r", prompt(50), 30, sampling=Sampling(logprobs=0))])["r"]
+    wanted = Rig(glm).run([Request("r", prompt(50), 30, sampling=SamplingParams(logprobs=0))])["r"]
     both = f"--nnodes 2 --master-addr {LEADER} --step-timeout 2"
     with two_hosts() as hosts, ExitStack() as stack:
         worker = Server(glm, f"{both} --node-rank 1", python=hosts.python(1))
@@ -28,9 +28,9 @@ def test_two_hosts_give_one_hosts_bits_until_their_link_is_cut(glm):
 
         (choice,) = leader.complete(prompt(50), 30, logprobs=0).choices
         assert choice.token_ids == wanted.tokens
-        assert choice.logprobs.token_logprobs == [score.logprob for score in wanted.scores]
+        assert choice.logprobs.token_logprobs == [score.logprob for score in wanted.logprobs]
 
-        expect_loud_end(leader, hosts.cut, "rank 1 was cut off", 2, [worker])
+        expect_loud_end(leader, hosts.truncate, "rank 1 was cut off", 2, [worker])
         assert "rank 0 was cut off from rank 1 in " in worker.log
         assert [len(list(host.flights.iterdir())) for host in (leader, worker)] == [1, 1]
 

@@ -26,7 +26,7 @@ def test_any_number_of_ranks_gives_one_ranks_bits(
     if ranks == 3 and transport == "shm":
         rig = varied(glm, "float32", "batched")
         rig.run(workload())
-        profile = {"format": 1, "rows": rig.executor.device.decoder.load.tolist()}
+        profile = {"format": 1, "rows": rig.executor.runner.decoder.expert_load.tolist()}
         (tmp_path / "profile").write_text(json.dumps(profile))
         runs += [
             f"{glm}:bfloat16:everything:quantization=int8",

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from model.kernels.selector import choose_kernels
-from ranks.runner.cuda_graphs import GraphedStep
-from scheduler.request import Request, Sampling
+from ranks.runner.cuda_graphs import CudaGraphRunner
+from scheduler.request import Request, SamplingParams
 from tests.support.checkpoints import assert_agrees
 from tests.support.hub import quantised
 from tests.support.kernel_contract import KernelContract
@@ -29,10 +29,10 @@ def test_logits_and_tokens_agree_with_transformers(tiny, kernels):
 @pytest.mark.parametrize("variation", ["batched", "chunks of 7", "cache hits", "everything"])
 def test_graphs_give_the_bits_of_eager_steps_alone(tiny, dtype, variation):
     rig = varied(tiny, dtype, variation, device="cuda")
-    assert isinstance(rig.executor.device, GraphedStep)
+    assert isinstance(rig.executor.runner, CudaGraphRunner)
     assert rig.bits(workload()) == alone(str(tiny), dtype, device="cuda", enforce_eager=True)
-    if variation == "everything" and rig.executor.device.decoder.drafter:
-        assert rig.scheduler.counts().accepted_tokens > 20
+    if variation == "everything" and rig.executor.runner.decoder.drafter:
+        assert rig.scheduler.stats().accepted_tokens > 20
 
 
 @pytest.mark.parametrize("h_dtype", ["f32", "f16-pool"])
@@ -50,14 +50,14 @@ def test_quantised_weights_give_the_logits_of_their_expansion(request, name, tmp
 
 
 def test_prompt_scores_ignore_graphs_and_chunks(tiny):
-    request = Request("r", prompt(150), 3, sampling=Sampling(logprobs=2, prompt_logprobs=2))
+    request = Request("r", prompt(150), 3, sampling=SamplingParams(logprobs=2, prompt_logprobs=2))
     settings = ({"enforce_eager": True}, {}, {"max_prefill_tokens": 7})
     answers = [Rig(tiny, device="cuda", **options).run([request])["r"] for options in settings]
-    assert len(answers[0].prompt_scores) == 149
+    assert len(answers[0].prompt_logprobs) == 149
     for answer in answers[1:]:
-        assert (answer.prompt_scores, answer.scores) == (
-            answers[0].prompt_scores,
-            answers[0].scores,
+        assert (answer.prompt_logprobs, answer.logprobs) == (
+            answers[0].prompt_logprobs,
+            answers[0].logprobs,
         )
 
 
@@ -66,11 +66,11 @@ def test_an_armed_step_synchronises_only_for_the_exchange(glm, eager):
     rig = Rig(glm, device="cuda", speculative="mtp", num_drafts=2, enforce_eager=eager)
     rig.add(Request("r", prompt(9), 20))
     rig.step(defaultdict(Answer))
-    device, plan = rig.executor.device, rig.scheduler.schedule()
+    device, plan = rig.executor.runner, rig.scheduler.schedule()
     torch.cuda.set_sync_debug_mode("error")
     try:
         with torch.inference_mode():
-            batch = device.stage(plan)
+            batch = device.prepare_batch(plan)
             results = device.propose(batch, type(device).verify(device, batch))
             with pytest.raises(RuntimeError, match="synchronizing"):
                 results.tolist()

@@ -2,9 +2,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from scheduler.request import Request, Sampling
+from scheduler.request import Request, SamplingParams
 from tests.support.checkpoints import oracle, oracle_logits
-from tests.support.rig import Rig, enders_of, looping, prompt
+from tests.support.rig import Rig, looping, prompt, sentence_end_tokens_of
 
 
 def test_after_a_rewind_the_model_has_forgotten_the_loop(looper):
@@ -27,19 +27,19 @@ def test_after_a_rewind_the_model_has_forgotten_the_loop(looper):
     ids=["lookup", "mtp", "replay", "preemption"],
 )
 def test_a_rewound_answer_has_the_same_bits_however_it_is_run(looper, options):
-    rig = Rig(looper, enders=enders_of(looper), **options)
+    rig = Rig(looper, sentence_end_tokens=sentence_end_tokens_of(looper), **options)
     wanted = {request.id: answer.bits() for request, answer in looping(looper)}
     assert rig.bits([request for request, _ in looping(looper)]) == wanted
-    assert bool(rig.scheduler.counts().preemptions) == ("max_seq_len" in options)
+    assert bool(rig.scheduler.stats().preemptions) == ("max_seq_len" in options)
 
 
 def test_a_grammar_is_rewound_too(granite):
     """Twelve letters exactly, so a grammar that was left ahead would end the answer early."""
-    enders = enders_of(granite)
-    sampling = Sampling(grammar=r"start: /\.[a-c]{12}\./")
-    rig = Rig(granite, enders=enders)
+    sentence_end_tokens = sentence_end_tokens_of(granite)
+    sampling = SamplingParams(grammar=r"start: /\.[a-c]{12}\./")
+    rig = Rig(granite, sentence_end_tokens=sentence_end_tokens)
     request = Request("", [], 30, frozenset({0}), sampling)
     answers = rig.run([replace(request, id=str(n), prompt=prompt(5, n)) for n in range(40)])
-    finished = [a for a in answers.values() if a.undone and a.finish == "stop"]
+    finished = [a for a in answers.values() if a.undone and a.finish_reason == "stop"]
     assert finished
     assert {len(answer.tokens) for answer in finished} == {15}

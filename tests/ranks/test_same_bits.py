@@ -9,19 +9,19 @@ from tests.support.rig import VARIATIONS, Rig, alone, prompt, varied, workload
 def test_a_request_gives_the_same_bits_however_it_is_run(tiny, dtype, variation):
     rig = varied(tiny, dtype, variation)
     assert rig.bits(workload()) == alone(str(tiny), dtype)
-    counts, options = rig.scheduler.counts(), VARIATIONS[variation]
+    counts, options = rig.scheduler.stats(), VARIATIONS[variation]
     assert bool(counts.preemptions) == ("room" in options)
     assert bool(counts.prefix_hits) == ("enable_prefix_caching" in options)
     assert bool(counts.draft_tokens) == ("drafts" in options)
-    if "drafts" in options and rig.executor.device.decoder.drafter:
+    if "drafts" in options and rig.executor.runner.decoder.drafter:
         assert 20 < counts.accepted_tokens < counts.draft_tokens - 20
 
 
 def test_repeating_a_steps_calls_changes_no_bit(glm, monkeypatch):
     rig = varied(glm, "bfloat16", "everything")
     repeated = rig.bits(workload())
-    assert len(rig.executor.device.ops._tapes._tapes) > 3
-    monkeypatch.setattr("model.kernels.cpu.ops.MOST_ROWS", 0)
+    assert len(rig.executor.runner.ops._tapes._tapes) > 3
+    monkeypatch.setattr("model.kernels.cpu.ops.MAX_ROWS", 0)
     assert varied(glm, "bfloat16", "everything").bits(workload()) == repeated
 
 
@@ -34,6 +34,6 @@ def test_a_cache_hit_changes_no_draft(glm):
         rig.run(requests[:-1])
         rig.add(second)
         (entry,) = rig.executor.step(rig.scheduler.schedule())[0].entries
-        states.append(rig.executor.device.decoder.mixers[-1].cache.values[entry.blocks[:4]])
+        states.append(rig.executor.runner.decoder.mixers[-1].cache.values[entry.blocks[:4]])
     assert entry.start == 12
     assert states[0].equal(states[1])

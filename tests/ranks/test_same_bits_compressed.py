@@ -36,7 +36,7 @@ def wanted(folder):
 def test_the_same_bits_however_it_is_run(v4, variation, more):
     rig = varied(v4, "float32", variation, max_seq_len=300, **more)
     assert rig.bits(REQUESTS) == wanted(v4)
-    counts = rig.scheduler.counts()
+    counts = rig.scheduler.stats()
     assert "drafts" not in variation or 10 < counts.accepted_tokens < counts.draft_tokens - 10
     assert variation != "cache hits" or counts.prefix_hits >= 128
     assert bool(counts.preemptions) == ("room" in more)

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from scheduler.request import Request, Sampling
+from scheduler.request import Request, SamplingParams
 from tests.support.checkpoints import VOCAB, assert_agrees
 from tests.support.rig import REPLAYS, Answer, Rig, alone, prompt, varied, workload
 
@@ -17,7 +17,7 @@ MODES = ["snapshot", "replay"]
 def test_replay_gives_the_bits_of_no_drafts(hybrid, variation):
     rig = varied(hybrid, "bfloat16", variation)
     assert rig.bits(workload()) == alone(str(hybrid), "bfloat16")
-    assert rig.scheduler.counts().draft_tokens
+    assert rig.scheduler.stats().draft_tokens
 
 
 @pytest.mark.parametrize("h_dtype", ["f32", "f16-pool"])
@@ -40,7 +40,7 @@ def test_any_run_of_accepts_and_rejects_gives_the_same_bits(hybrid, mode, h_dtyp
     )  # fmt: skip
     rig.scheduler._new_guesser = lambda: guess
     assert rig.bits(requests) == wanted
-    counts = rig.scheduler.counts()
+    counts = rig.scheduler.stats()
     assert 20 < counts.accepted_tokens < counts.draft_tokens - 20
 
 
@@ -52,7 +52,7 @@ def test_the_torch_kernels_undo_drafts_too(qwen, mode):
 
 
 def test_a_halved_pool_is_close_but_not_equal(hybrid):
-    request = Request("r", prompt(40), 12, sampling=Sampling(logit_bias={7: 100}))
+    request = Request("r", prompt(40), 12, sampling=SamplingParams(logit_bias={7: 100}))
     exact, halved = (
         torch.stack(Rig(hybrid, ssm_h_dtype=h_dtype).run([request])["r"].logits)
         for h_dtype in ("f32", "f16-pool")

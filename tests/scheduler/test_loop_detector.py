@@ -5,8 +5,8 @@ import pytest
 
 from scheduler.config import StateLayout
 from scheduler.loop_detector import loop_period
-from scheduler.reasoning import Thinking
-from scheduler.request import Request, Sampling
+from scheduler.reasoning import ReasoningParams
+from scheduler.request import Request, SamplingParams
 from scheduler.scheduler import Scheduler
 from tests.support.fake_ranks import Ranks, limits
 
@@ -42,12 +42,12 @@ def answer(script, ring=None, count=30, prompt=(4,), **request):
             return (2, 3, 3, 4, 2, 4, 3, 2, 2)[len(said) * len(said) // 7 % 9]
         return script[len(said)] if len(said) < len(script) else said[-2]
 
-    states = None if ring is None else StateLayout(4, ring=ring)
-    ranks = Ranks(Scheduler(limits(states=states), enders=ENDERS), model=model)
+    states = None if ring is None else StateLayout(4, ring_depth=ring)
+    ranks = Ranks(Scheduler(limits(state_layout=states), sentence_end_tokens=ENDERS), model=model)
     ranks.add(Request("r", list(prompt), count, **request))
     ranks.drain()
-    loops = +Counter(ranks.scheduler.counts().loops)
-    return ranks.texts["r"][len(prompt) :], ranks.outputs["r"][-1].finish, loops
+    loops = +Counter(ranks.scheduler.stats().loops)
+    return ranks.texts["r"][len(prompt) :], ranks.outputs["r"][-1].finish_reason, loops
 
 
 @pytest.mark.parametrize("ring", [None, 1])
@@ -87,7 +87,7 @@ def test_a_deeper_ring_reaches_past_the_loops_own_boundaries():
 
 def test_thinking_has_neither_loops_nor_boundaries():
     script = [OPEN, END, *[1, 2] * 4, CLOSE, *[1, 2] * 3]
-    thinking = Sampling(thinking=Thinking(OPEN, CLOSE))
+    thinking = SamplingParams(reasoning=ReasoningParams(OPEN, CLOSE))
     assert answer(script, sampling=thinking) == (script, "length", {"no_snapshot": 1})
 
 
@@ -111,16 +111,20 @@ def test_drafts_batch_mates_hits_and_preemption_change_no_rollback(seed):
     requests = [Request(str(n), [rng.randrange(3)] * rng.randint(1, 3)) for n in range(5)]
 
     def run(snapshots=0, **changes):
-        states = ring and StateLayout(changes["max_batch_size"], snapshots=snapshots, ring=ring)
-        scheduler = Scheduler(limits(block_size=size, states=states, **changes), enders=ENDERS)
+        states = ring and StateLayout(
+            changes["max_batch_size"], snapshots=snapshots, ring_depth=ring
+        )
+        scheduler = Scheduler(
+            limits(block_size=size, state_layout=states, **changes), sentence_end_tokens=ENDERS
+        )
         ranks = Ranks(scheduler, rng, model=repetitive)
         for request in requests:
             ranks.add(request)
             for _ in range(rng.randrange(8)):
                 scheduler.idle or ranks.step()
         ranks.drain()
-        assert scheduler.pool.available == scheduler.pool.size
-        return ranks.texts, scheduler.counts().loops
+        assert scheduler.block_pool.num_free == scheduler.block_pool.size
+        return ranks.texts, scheduler.stats().loops
 
     wanted = run(max_batch_size=1, prefix_caching=False)
     assert wanted == run(
@@ -128,5 +132,5 @@ def test_drafts_batch_mates_hits_and_preemption_change_no_rollback(seed):
         max_batch_size=4,
         num_blocks=40 // size + rng.choice([0, 40]),
         token_budget=rng.choice([2, 16]),
-        propose=rng.choice([0, 3]),
+        max_proposed=rng.choice([0, 3]),
     )

@@ -1,42 +1,44 @@
 import pytest
 
-from scheduler.reasoning import Stage, Thinking
-from scheduler.request import Code, Request, Sampling, refusal
+from scheduler.reasoning import ReasoningParams, ReasoningStage
+from scheduler.request import ErrorCode, Request, SamplingParams, validate_request
 from scheduler.rules import apply_stops, armed_drafts, is_armed
 
 
 @pytest.mark.parametrize(
     ("settings", "generated", "stage", "armed"),
     [
-        ({}, 0, Stage.ANSWERING, True),
-        ({"top_p": 0.5, "top_k": 3, "min_p": 0.2, "seed": 3}, 0, Stage.BEFORE, True),
-        ({"logit_bias": {4: 0.0}}, 0, Stage.ANSWERING, True),
-        ({"temperature": 1e-9}, 0, Stage.ANSWERING, False),
-        ({"grammar": "start: /a/"}, 0, Stage.ANSWERING, False),
-        ({"logprobs": 0}, 9, Stage.ANSWERING, False),
-        ({"prompt_logprobs": 0}, 0, Stage.ANSWERING, False),
-        ({"prompt_logprobs": 0}, 1, Stage.ANSWERING, True),
-        ({"presence_penalty": -0.1}, 0, Stage.ANSWERING, False),
-        ({"frequency_penalty": 0.1}, 0, Stage.ANSWERING, False),
-        ({"repetition_penalty": 1.1}, 0, Stage.ANSWERING, False),
-        ({"logit_bias": {4: 1.0}}, 0, Stage.ANSWERING, False),
-        ({"min_tokens": 3}, 2, Stage.ANSWERING, False),
-        ({"min_tokens": 3}, 3, Stage.ANSWERING, True),
-        ({}, 5, Stage.THINKING, False),
-        ({}, 5, Stage.JUST_OUT, False),
+        ({}, 0, ReasoningStage.ANSWERING, True),
+        ({"top_p": 0.5, "top_k": 3, "min_p": 0.2, "seed": 3}, 0, ReasoningStage.BEFORE, True),
+        ({"logit_bias": {4: 0.0}}, 0, ReasoningStage.ANSWERING, True),
+        ({"temperature": 1e-9}, 0, ReasoningStage.ANSWERING, False),
+        ({"grammar": "start: /a/"}, 0, ReasoningStage.ANSWERING, False),
+        ({"logprobs": 0}, 9, ReasoningStage.ANSWERING, False),
+        ({"prompt_logprobs": 0}, 0, ReasoningStage.ANSWERING, False),
+        ({"prompt_logprobs": 0}, 1, ReasoningStage.ANSWERING, True),
+        ({"presence_penalty": -0.1}, 0, ReasoningStage.ANSWERING, False),
+        ({"frequency_penalty": 0.1}, 0, ReasoningStage.ANSWERING, False),
+        ({"repetition_penalty": 1.1}, 0, ReasoningStage.ANSWERING, False),
+        ({"logit_bias": {4: 1.0}}, 0, ReasoningStage.ANSWERING, False),
+        ({"min_tokens": 3}, 2, ReasoningStage.ANSWERING, False),
+        ({"min_tokens": 3}, 3, ReasoningStage.ANSWERING, True),
+        ({}, 5, ReasoningStage.THINKING, False),
+        ({}, 5, ReasoningStage.JUST_OUT, False),
     ],
 )
 def test_each_condition_alone_disarms(settings, generated, stage, armed):
-    assert is_armed(Sampling(**settings), generated, stage) is armed
+    assert is_armed(SamplingParams(**settings), generated, stage) is armed
 
 
 def test_a_barred_token_disarms():
-    assert not is_armed(Sampling(), 5, Stage.ANSWERING, barred=True)
+    assert not is_armed(SamplingParams(), 5, ReasoningStage.ANSWERING, barred=True)
 
 
-@pytest.mark.parametrize(("stage", "kept"), [(Stage.BEFORE, [5]), (Stage.ANSWERING, [5, 8, 6])])
+@pytest.mark.parametrize(
+    ("stage", "kept"), [(ReasoningStage.BEFORE, [5]), (ReasoningStage.ANSWERING, [5, 8, 6])]
+)
 def test_an_armed_sequence_takes_no_draft_that_opens_thinking(stage, kept):
-    assert armed_drafts([5, 8, 6], Sampling(thinking=Thinking(8, 9)), stage) == kept
+    assert armed_drafts([5, 8, 6], SamplingParams(reasoning=ReasoningParams(8, 9)), stage) == kept
 
 
 @pytest.mark.parametrize(
@@ -55,15 +57,15 @@ def test_the_earliest_stop_wins(tokens, room, expected):
 @pytest.mark.parametrize(
     ("prompt", "max_tokens", "code"),
     [
-        ([], 1, Code.INVALID_PROMPT),
-        ([1, 10], 1, Code.INVALID_PROMPT),
-        ([-1], 1, Code.INVALID_PROMPT),
-        ([1] * 8, None, Code.CONTEXT_LENGTH),
-        ([1] * 6, 3, Code.CONTEXT_LENGTH),
+        ([], 1, ErrorCode.INVALID_PROMPT),
+        ([1, 10], 1, ErrorCode.INVALID_PROMPT),
+        ([-1], 1, ErrorCode.INVALID_PROMPT),
+        ([1] * 8, None, ErrorCode.CONTEXT_LENGTH),
+        ([1] * 6, 3, ErrorCode.CONTEXT_LENGTH),
         ([1] * 6, 2, None),
         ([9] * 7, None, None),
     ],
 )
 def test_refusals(prompt, max_tokens, code):
-    failure = refusal(Request("r", prompt, max_tokens), vocab_size=10, max_seq_len=8)
+    failure = validate_request(Request("r", prompt, max_tokens), vocab_size=10, max_seq_len=8)
     assert (failure and failure.code) == code

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from scheduler.config import StateLayout
-from scheduler.request import Code, Request, Sampling
+from scheduler.request import ErrorCode, Request, SamplingParams
 from scheduler.scheduler import Scheduler
 from tests.support.fake_ranks import VOCAB, Ranks, limits, true_next
 
@@ -32,9 +32,9 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
             token_budget=rng.choice([1, 3, 16, 64]),
             max_batch_size=batch,
             prefix_caching=caching,
-            states=states if seed % 2 else None,
-            propose=rng.choice([0, 1, 3]),
-            drafts_must_pay=rng.random() < 0.3,
+            state_layout=states if seed % 2 else None,
+            max_proposed=rng.choice([0, 1, 3]),
+            adaptive_drafts=rng.random() < 0.3,
         )
     )
     ranks, stem, requests, aborted = (
@@ -50,21 +50,21 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
         ranks.add(requests[-1])
         if rng.random() < 0.15:
             aborted.add(victim := rng.choice(requests).id)
-            scheduler.abort(victim)
+            scheduler.abort_request(victim)
         for _ in range(rng.randrange(6)):
             if not scheduler.idle:
                 ranks.step(failing={rng.choice(requests).id} if rng.random() < 0.1 else ())
     ranks.drain()
 
-    for pool in (scheduler.pool, scheduler.prefixes.snapshots):
-        assert pool.available == pool.size
+    for pool in (scheduler.block_pool, scheduler.prefix_cache.snapshots):
+        assert pool.num_free == pool.size
     assert scheduler._queued_tokens == 0
     for request in requests:
         text, outputs = ranks.texts[request.id], ranks.outputs[request.id]
         assert text == expected(request, 40)[: len(text)]
-        assert not any(output.finish or output.failure for output in outputs[:-1])
+        assert not any(output.finish_reason or output.failure for output in outputs[:-1])
         if request.id not in aborted and not outputs[-1].failure:
-            assert outputs[-1].finish
+            assert outputs[-1].finish_reason
             assert text == expected(request, 40)
 
 
@@ -82,9 +82,9 @@ def cached(ranks, prompt, count=1):
     return ranks.outputs[name][0].cached_tokens
 
 
-@pytest.mark.parametrize("propose", [0, 3])
+@pytest.mark.parametrize("max_proposed", [0, 3])
 def test_a_hybrids_next_turn_starts_from_a_snapshot(propose):
-    ranks = Ranks(Scheduler(limits(states=StateLayout(4, snapshots=4), propose=propose)))
+    ranks = Ranks(Scheduler(limits(state_layout=StateLayout(4, snapshots=4), max_proposed=propose)))
     first = [1, 2, 3] * 6
     assert cached(ranks, first, 12) == 0
     assert cached(ranks, [*ranks.texts["0"], 4, 4]) == 28  # With the answer.
@@ -93,25 +93,25 @@ def test_a_hybrids_next_turn_starts_from_a_snapshot(propose):
 
 
 def test_a_hybrid_takes_a_snapshot_where_two_prompts_part():
-    ranks = Ranks(Scheduler(limits(states=StateLayout(4, snapshots=8))))
+    ranks = Ranks(Scheduler(limits(state_layout=StateLayout(4, snapshots=8))))
     assert [cached(ranks, [1] * 9 + [other] * 20) for other in (2, 3, 4)] == [0, 0, 8]
 
 
 def test_a_failed_sequences_snapshots_are_forgotten_even_if_its_blocks_come_back():
-    ranks = Ranks(Scheduler(limits(states=StateLayout(4, snapshots=4))))
+    ranks = Ranks(Scheduler(limits(state_layout=StateLayout(4, snapshots=4))))
     ranks.add(Request("bad", [1, 2, 3] * 4, 9))
     ranks.step()
-    assert ranks.scheduler.prefixes.snapshots._keys
+    assert ranks.scheduler.prefix_cache.snapshots._hashes
     ranks.step(failing={"bad"})
-    assert not ranks.scheduler.prefixes.snapshots._keys
+    assert not ranks.scheduler.prefix_cache.snapshots._hashes
 
 
 def test_the_queues_tokens_are_bounded():
     scheduler = Scheduler(limits(max_queue_tokens=50))
-    assert scheduler.add(Request("a", [1] * 30)) is None
-    assert "50 prompt tokens" in scheduler.add(Request("b", [1] * 30)).message
+    assert scheduler.add_request(Request("a", [1] * 30)) is None
+    assert "50 prompt tokens" in scheduler.add_request(Request("b", [1] * 30)).message
     scheduler.schedule()
-    assert scheduler.add(Request("b", [1] * 30)) is None
+    assert scheduler.add_request(Request("b", [1] * 30)) is None
 
 
 def test_a_failed_sequences_blocks_leave_the_prefix_cache():
@@ -122,16 +122,16 @@ def test_a_failed_sequences_blocks_leave_the_prefix_cache():
     ranks.add(Request("next", [1, 2, 3] * 4, 1))
     ranks.drain()
     assert ranks.outputs["next"][0].cached_tokens == 0
-    assert ranks.scheduler.counts().mismatches == 1
+    assert ranks.scheduler.stats().mismatches == 1
 
 
 def test_the_newest_sequence_is_preempted():
     ranks = Ranks(Scheduler(limits(num_blocks=10, prefix_caching=False)))
     for name in "ab":
         ranks.add(Request(name, [1] * 8, 30))
-    while not ranks.scheduler.counts().preemptions:
+    while not ranks.scheduler.stats().preemptions:
         plan = ranks.step()
-    assert [entry.request for entry in plan.entries] == ["a"]
+    assert [entry.request_id for entry in plan.entries] == ["a"]
     ranks.drain()
     assert ranks.texts["a"] == ranks.texts["b"]
 
@@ -141,27 +141,29 @@ def test_a_long_prompt_shares_its_steps_with_decoding():
     ranks.add(Request("short", [1], 9))
     ranks.step()
     ranks.add(Request("long", [2] * 30, 1))
-    assert [(e.rows, e.scored) for e in ranks.step().entries] == [(1, 1), (8, 0)]
+    assert [(e.num_rows, e.num_logits) for e in ranks.step().entries] == [(1, 1), (8, 0)]
 
 
 def test_the_queue_is_bounded():
     scheduler = Scheduler(limits(max_batch_size=1, max_queue_size=2))
-    assert [scheduler.add(Request(name, [1])) for name in "abc"] == [None] * 3
-    assert scheduler.add(Request("d", [1])).code is Code.QUEUE_FULL
-    scheduler.abort("b")
-    assert scheduler.add(Request("d", [1])) is None
+    assert [scheduler.add_request(Request(name, [1])) for name in "abc"] == [None] * 3
+    assert scheduler.add_request(Request("d", [1])).code is ErrorCode.QUEUE_FULL
+    scheduler.abort_request("b")
+    assert scheduler.add_request(Request("d", [1])) is None
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_short_way_to_plan_a_row_gives_the_long_ways_plans(seed):
     def plans(short):
         rng = random.Random(seed)
-        sizes = limits(num_blocks=rng.choice([11, 40]), propose=seed % 3, drafts_must_pay=seed % 2)
+        sizes = limits(
+            num_blocks=rng.choice([11, 40]), max_proposed=seed % 3, adaptive_drafts=seed % 2
+        )
         ranks = Ranks(Scheduler(sizes), rng, right=0.3)
         if not short:
             ranks.scheduler._plan_one_row = lambda sequence, propose: None
         for name in "abcdef":
-            sampling = Sampling(rng.choice([0, 0, 1]), min_tokens=rng.randrange(9))
+            sampling = SamplingParams(rng.choice([0, 0, 1]), min_tokens=rng.randrange(9))
             ranks.add(Request(name, rng.choices(range(5), k=6), 25, sampling=sampling))
         return [ranks.step() for _ in iter(lambda: ranks.scheduler.idle, True)]
 

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from collectives.expert_placement import share
-from model.drafters.base import Forward
+from collectives.expert_placement import shard_range
+from model.drafters.base import ForwardOutput
 from model.kernels.reference.ops import Kernels
-from model.kernels.types import Matrix
-from model.layers.embedding import Head
+from model.kernels.types import PackedWeight
+from model.layers.embedding import LMHead
 
 VOCAB = EXPERTS = 64
 WORDS = [0, 13, 31, 32, 63]  # Few, so that prefixes repeat; spread over the shares of the head.
@@ -41,40 +41,40 @@ def true_answer(prompt, count):
 
 
 class Drafter(partial):
-    def keep_up(self, *arguments):
+    def update_cache(self, *arguments):
         """It has no cache."""
 
 
 class Model:
-    load = torch.zeros(0, 0)
+    expert_load = torch.zeros(0, 0)
 
-    def __init__(self, group, limits, draft_fails):
+    def __init__(self, group, scheduler_config, draft_fails):
         ops, mine = (
             Kernels(torch.device("cpu"), torch.float32),
-            share(VOCAB, group.rank, group.world),
+            shard_range(VOCAB, group.rank, group.world_size),
         )
         self.stack = SimpleNamespace(ops=ops)
         columns = torch.eye(VOCAB)[mine.start : mine.stop]
-        self.head = Head(ops, group, Matrix(columns, len(mine), VOCAB), VOCAB)
-        self.drafter = Drafter(self._draft) if limits.propose else None
-        self._group, self._size, self._draft_fails = group, limits.block_size, draft_fails
+        self.lm_head = LMHead(ops, group, PackedWeight(columns, len(mine), VOCAB), VOCAB)
+        self.drafter = Drafter(self._draft) if scheduler_config.max_proposed else None
+        self._group, self._size, self._draft_fails = group, scheduler_config.block_size, draft_fails
         self._outputs = OUTPUTS[:, mine.start : mine.stop].sum(1).tolist()
-        self._cache = [-1] * (limits.num_blocks * limits.block_size)
+        self._cache = [-1] * (scheduler_config.num_blocks * scheduler_config.block_size)
 
     def __call__(self, rows):
-        blocks, size, states = rows.blocks.tolist(), self._size, []
-        columns = (rows.tokens, rows.positions, rows.slots, rows.tables)
+        blocks, size, states = rows.block_tables.tolist(), self._size, []
+        columns = (rows.tokens, rows.positions, rows.slot_mapping, rows.block_table_offsets)
         for token, position, slot, table in zip(*(c.tolist() for c in columns), strict=True):
             block, offset = divmod(position - 1, size)
             before = self._cache[blocks[table + block] * size + offset] if position else 0
             self._cache[slot] = fold(before, token)
             states.append(self._cache[slot])
-        return Forward(torch.tensor(states).float()[:, None], self._hidden(states), [])
+        return ForwardOutput(torch.tensor(states).float()[:, None], self._hidden(states), [])
 
     def commit(self, batch, accepted):
         """A rejected row is simply overwritten."""
 
-    def disturb(self, block, slot):
+    def corrupt(self, block, slot):
         for place in range(block * self._size, (block + 1) * self._size):
             self._cache[place] += 1
 
@@ -83,15 +83,15 @@ class Model:
 
     def _hidden(self, states):
         mine = torch.tensor([self._outputs[state % 11] for state in states], dtype=torch.float64)
-        return ONE_HOT[list(map(word, states, self._group.sum(mine).tolist()))]
+        return ONE_HOT[list(map(word, states, self._group.all_reduce(mine).tolist()))]
 
     def _draft(self, forward, batch, verdicts):
-        states = forward.stream[batch.last_known + verdicts.accepted, 0].int().tolist()
+        states = forward.residual[batch.last_known_row + verdicts.accepted, 0].int().tolist()
         tokens, drafts = verdicts.next_token, []
-        for _ in range(batch.most_proposed):
+        for _ in range(batch.max_proposed):
             states = list(map(fold, states, tokens.tolist()))
             guesses = [state + 11 * (state % 3 == 0) for state in states]  # A third are wrong.
-            tokens = self.head.argmax(self.head(self._hidden(guesses)))
+            tokens = self.lm_head.argmax(self.lm_head(self._hidden(guesses)))
             drafts.append(tokens.clone())
         if drafts and self._draft_fails():
             drafts[-1][0] = -1

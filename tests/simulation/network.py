@@ -6,7 +6,7 @@ import torch
 from collectives.order import check_order
 from collectives.transports.base import HostTransport
 
-MOST_ROUNDS = 50_000
+MAX_ROUNDS = 50_000
 
 
 class Hang(AssertionError):
@@ -14,9 +14,9 @@ class Hang(AssertionError):
 
 
 class Network:
-    def __init__(self, world, rng):
-        self.world, self._rng = world, rng
-        self._rounds = [0] * world  # That each rank has posted to.
+    def __init__(self, world_size, rng):
+        self.world_size, self._rng = world_size, rng
+        self._rounds = [0] * world_size  # That each rank has posted to.
         self._posts = {}
         self._main = greenlet.getcurrent()
 
@@ -26,7 +26,7 @@ class Network:
         while ranks:
             floor = min(self._rounds)
             runnable = [rank for rank in ranks if self._rounds[rank] == floor]
-            if not runnable or floor > MOST_ROUNDS:
+            if not runnable or floor > MAX_ROUNDS:
                 raise Hang(f"ranks {list(ranks)} wait for ever, at collectives {self._rounds}")
             self._posts.pop(floor - 2, None)
             self._rng.shuffle(runnable)
@@ -44,8 +44,8 @@ class Network:
         posts = self._posts.setdefault(number, {})
         posts[rank] = tag, message
         self._rounds[rank] += 1
-        if len(posts) == self.world:
-            tags, posts["all"] = zip(*(posts[each] for each in range(self.world)), strict=True)
+        if len(posts) == self.world_size:
+            tags, posts["all"] = zip(*(posts[each] for each in range(self.world_size)), strict=True)
             check_order(list(tags))
         self._main.switch()
         return list(posts["all"])
@@ -57,8 +57,8 @@ class InMemory(HostTransport):
     def __init__(self, network, rank):
         self._network, self._rank = network, rank
 
-    def exchange(self, tag, message):
+    def all_gather_bytes(self, tag, message):
         return self._network.meet(self._rank, tag, message)
 
-    def sum(self, tag, tensor):
-        torch.sum(self.gather(tag, tensor), 0, out=tensor)
+    def all_reduce(self, tag, tensor):
+        torch.sum(self.all_gather(tag, tensor), 0, out=tensor)

@@ -13,20 +13,25 @@ import torch
 from collectives.group import Group
 from ranks.crosscheck.drills import Drills
 from ranks.leader.loop import Leader, follow
-from ranks.leader.protocol import Abort, Goodbye, Submit, Update
+from ranks.leader.protocol import Abort, Shutdown, StepUpdate, Submit
 from ranks.options import Drill
-from ranks.runner.model_runner import DeviceStep
+from ranks.runner.model_runner import ModelRunner
 from ranks.step import Executor
-from ranks.tracing.flight_recorder import HEADER_BYTES, Recorder
-from scheduler.config import Limits
-from scheduler.request import Code, Request, Sampling
+from ranks.tracing.flight_recorder import HEADER_BYTES, FlightRecorder
+from scheduler.config import SchedulerConfig
+from scheduler.request import ErrorCode, Request, SamplingParams
 from scheduler.scheduler import Scheduler
-from scheduler.speculation.ngram import Lookup
+from scheduler.speculation.ngram import NgramProposer
 from tests.simulation.model import VOCAB, WORDS, Model, true_answer
 from tests.simulation.network import InMemory, Network
 
 LENGTH = 20
-SAMPLINGS = [Sampling(), Sampling(), Sampling(0.5, seed=1), Sampling(logprobs=1)]
+SAMPLINGS = [
+    SamplingParams(),
+    SamplingParams(),
+    SamplingParams(0.5, seed=1),
+    SamplingParams(logprobs=1),
+]
 
 
 class Clients:
@@ -57,14 +62,14 @@ class Clients:
             self.aborted.add(name)
             messages.append(Abort(name, False))
         if wait and not (self.waiting or messages or self.open.keys() - self.aborted):
-            messages.append(Goodbye(0))
+            messages.append(Shutdown(0))
         return messages
 
     def send(self, message):
-        for output in message.outputs if isinstance(message, Update) else ():
-            name, request = output.request, self.open[output.request]
+        for output in message.outputs if isinstance(message, StepUpdate) else ():
+            name, request = output.request_id, self.open[output.request_id]
             if output.failure:
-                assert output.failure.code is Code.VERDICT_MISMATCH, output.failure
+                assert output.failure.code is ErrorCode.VERDICT_MISMATCH, output.failure
                 assert name in self.spoiled, f"a false alarm for request {name}"
             assert not (output.tokens and name in self.spoiled), "an unchecked token was sent"
             answer = self.answers[name]
@@ -73,9 +78,9 @@ class Clients:
             assert not request.stop_tokens & set(answer[:-1])
             if not output.failure:
                 full = len(answer) == request.max_tokens or answer[-1] in request.stop_tokens
-                assert full == bool(output.finish)
-            if output.finish or output.failure:
-                self.endings[name] = output.finish or "mismatch"
+                assert full == bool(output.finish_reason)
+            if output.finish_reason or output.failure:
+                self.endings[name] = output.finish_reason or "mismatch"
                 del self.open[name]
 
 
@@ -85,18 +90,18 @@ class NotedDrills(Drills):
         self._spoiled = spoiled
 
     def _fired(self, drill, entry):
-        self._spoiled.add(entry.request)
+        self._spoiled.add(entry.request_id)
         super()._fired(drill, entry)
 
 
 def _limits(rng):
     block_size, batch, prefill = rng.choice([2, 3, 4]), rng.randint(1, 5), rng.choice([3, 8, 32])
     propose = rng.choice([0, 0, 1, 2])
-    return Limits(
+    return SchedulerConfig(
         vocab_size=VOCAB, max_seq_len=LENGTH, max_batch_size=batch, max_queue_size=100,
         token_budget=max(prefill, 3 * batch), prefill_budget=prefill, block_size=block_size,
         num_blocks=-(-LENGTH // block_size) + rng.choice([0, 1, 20]),
-        prefix_caching=rng.random() < 0.7, propose=propose, drafts_must_pay=rng.random() < 0.3,
+        prefix_caching=rng.random() < 0.7, max_proposed=propose, adaptive_drafts=rng.random() < 0.3,
     )  # fmt: skip
 
 
@@ -104,42 +109,56 @@ def _limits(rng):
 def simulate(seed):
     """Raises if anything is wrong. Returns counts of what happened."""
     rng = random.Random(seed)
-    world = rng.choice([16, 33, 64]) if seed % 40 == 0 else rng.choice([1, 2, 2, 2, 3, 3, 4, 7])
-    limits, clients, network = _limits(rng), Clients(rng), Network(world, rng)
+    world_size = (
+        rng.choice([16, 33, 64]) if seed % 40 == 0 else rng.choice([1, 2, 2, 2, 3, 3, 4, 7])
+    )
+    scheduler_config, clients, network = _limits(rng), Clients(rng), Network(world_size, rng)
     # Fewer than the five in a row that end a server.
-    victims = rng.sample(range(1, 8), rng.randint(0, 3) * (world > 1))
+    victims = rng.sample(range(1, 8), rng.randint(0, 3) * (world_size > 1))
     drills = [
-        Drill(rng.choice(["token", "accept", "state"]), rng.randrange(world), n) for n in victims
+        Drill(rng.choice(["token", "accept", "state"]), rng.randrange(world_size), n)
+        for n in victims
     ]
-    seen = Counter({f"{world} ranks": 1})
+    seen = Counter({f"{world_size} ranks": 1})
 
     def draft_fails():
-        fails = rng.random() < 0.1 / world
+        fails = rng.random() < 0.1 / world_size
         seen["failed drafts"] += fails
         return fails
 
     executors, recorders = [], []
-    for rank in range(world):
-        group = Group(rank, world, InMemory(network, rank) if world > 1 else None)
-        model, mine = Model(group, limits, draft_fails), [d for d in drills if d.rank == rank]
-        faults = NotedDrills(clients.spoiled, mine, model, limits.block_size)
-        recorders.append(Recorder(bytearray(HEADER_BYTES + 2**14)))
-        executors.append(Executor(DeviceStep(group, model, limits), faults, recorders[-1]))
-    lookup = partial(Lookup, 2) if not limits.propose and rng.random() < 0.6 else None
-    scheduler = Scheduler(limits, lookup)
+    for rank in range(world_size):
+        group = Group(rank, world_size, InMemory(network, rank) if world_size > 1 else None)
+        model, mine = (
+            Model(group, scheduler_config, draft_fails),
+            [d for d in drills if d.rank == rank],
+        )
+        faults = NotedDrills(clients.spoiled, mine, model, scheduler_config.block_size)
+        recorders.append(FlightRecorder(bytearray(HEADER_BYTES + 2**14)))
+        executors.append(
+            Executor(ModelRunner(group, model, scheduler_config), faults, recorders[-1])
+        )
+    lookup = (
+        partial(NgramProposer, 2)
+        if not scheduler_config.max_proposed and rng.random() < 0.6
+        else None
+    )
+    scheduler = Scheduler(scheduler_config, lookup)
     # Made-up times, or the drafts that are chosen would not replay.
-    scheduler.timed = lambda seconds: Scheduler.timed(scheduler, rng.uniform(1, 2))
+    scheduler.record_step_time = lambda seconds: Scheduler.record_step_time(
+        scheduler, rng.uniform(1, 2)
+    )
     leader = Leader(executors[0], scheduler, None, clients, 60)
     network.run([leader.run, *(partial(follow, executor) for executor in executors[1:])])
 
     assert not clients.waiting
     assert clients.open.keys() <= clients.aborted, "a request was lost"
     assert all(clients.endings[name] == "mismatch" for name in clients.spoiled)
-    assert len({recorder.position() for recorder in recorders}) == 1
+    assert len({recorder.progress() for recorder in recorders}) == 1
     assert scheduler.idle
-    assert scheduler.pool.available == limits.num_blocks, "a block has leaked"
-    assert len(scheduler._free_slots) == limits.max_batch_size
-    counts = scheduler.counts()
+    assert scheduler.block_pool.num_free == scheduler_config.num_blocks, "a block has leaked"
+    assert len(scheduler._free_slots) == scheduler_config.max_batch_size
+    counts = scheduler.stats()
     assert counts.mismatches == len(clients.spoiled)
     names = (
         "steps",

@@ -3,7 +3,7 @@ import pytest
 from ranks import step
 from ranks.crosscheck.exchange import CrossCheck
 from scheduler.cache.block_pool import BlockPool
-from scheduler.step_plan import Outcome
+from scheduler.step_plan import SequenceResult
 from tests.simulation.schedule import simulate, simulate_all
 
 
@@ -18,7 +18,7 @@ def test_a_seed_replays():
     assert [simulate(seed) for seed in range(1, 9)] == [simulate(seed) for seed in range(1, 9)]
 
 
-def only_rank_0_picks(plan, verified, device, sampler, real=step.pick_on_host):
+def only_rank_0_picks(plan, verified, device, sampler, real=step.sample_on_host):
     if sampler:
         real(plan, verified, device, sampler)
 
@@ -30,18 +30,18 @@ def leaves_early(executor):
 @pytest.mark.parametrize(
     ("target", "broken", "complaint"),
     [
-        ("ranks.step.pick_on_host", only_rank_0_picks, "but rank . is in"),
+        ("ranks.step.sample_on_host", only_rank_0_picks, "but rank . is in"),
         ("tests.simulation.schedule.follow", leaves_early, "wait for ever"),
         (
             (CrossCheck, "_settle"),
-            lambda self, step, entry, claims, mine: Outcome(mine.tokens),
+            lambda self, step, entry, claims, mine: SequenceResult(mine.tokens),
             "unchecked token",
         ),
-        ((BlockPool, "release"), lambda self, blocks: blocks.clear(), "leaked|wait for ever"),
+        ((BlockPool, "free"), lambda self, blocks: blocks.clear(), "leaked|wait for ever"),
     ],
 )
 def test_the_simulation_finds_what_it_looks_for(monkeypatch, target, broken, complaint):
     monkeypatch.setattr(*([target] if isinstance(target, str) else target), broken)
-    monkeypatch.setattr("tests.simulation.network.MOST_ROUNDS", 2000)
+    monkeypatch.setattr("tests.simulation.network.MAX_ROUNDS", 2000)
     with pytest.raises(Exception, match=complaint):
         simulate_all(range(1, 40))

@@ -42,7 +42,7 @@ def _one(model, kind, rng):
             others.append(Server(model, f"{options} --node-rank 1", python=hosts.python(1)))
             stack.push(others[0])
             server = stack.enter_context(Server(model, options, python=hosts.python(0)))
-            make, cause = hosts.cut, "rank 1 was cut off"
+            make, cause = hosts.truncate, "rank 1 was cut off"
         else:
             server = stack.enter_context(
                 Server(model, options + rng.choice(["", " --no-shared-memory"]))

@@ -11,13 +11,13 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from scheduler.request import Request, Sampling
+from scheduler.request import Request, SamplingParams
 from tests.support.processes import Server, alive, wait_for
 from tests.support.rig import Rig, prompt
 
 CLIENTS, PROMPTS, TOKENS, READINGS = 16, 150, 24, 5
 OPTIONS = "--speculative mtp --num-drafts 2 --max-batch-size 8 --max-seq-len 256"
-MOST_GROWTH = 8 << 20
+MAX_GROWTH = 8 << 20
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
 
 
@@ -79,13 +79,13 @@ def mixed_traffic(model, count, seed):
     stems = [prompt(32, stem) for stem in range(5)]
     prompts = [rng.choice([[], *stems]) + prompt(rng.randint(1, 60), n) for n in range(PROMPTS)]
     requests = [
-        Request(f"{name} {n}", tokens, TOKENS, sampling=Sampling(heat, seed=n))
+        Request(f"{name} {n}", tokens, TOKENS, sampling=SamplingParams(heat, seed=n))
         for n, tokens in enumerate(prompts)
         for name, heat in (("greedy", 0), ("sampled", 0.8))
     ]
     rig = Rig(model, speculative="mtp")
     wanted = {name: answer.tokens for name, answer in rig.run(requests, together=False).items()}
-    room = f"--kv-cache-memory-bytes {30 * rig.plan.sizes.case.block_bytes}"
+    room = f"--kv-cache-memory-bytes {30 * rig.plan.sizes.inputs.block_bytes}"
     kinds, memory = Counter(), []
     with Server(model, f"{OPTIONS} {room}") as server, ThreadPoolExecutor(CLIENTS) as pool:
         traffic = Traffic(server, prompts, wanted)
@@ -98,7 +98,7 @@ def mixed_traffic(model, count, seed):
         counts = {name: int(server.metric(f"{name}_total")) for name in counters}
         assert counts["verdict_mismatches"] == 0
         assert {event["level"] for event in server.events()} <= {"info"}
-        assert memory[-1] - memory[1] < MOST_GROWTH, memory
+        assert memory[-1] - memory[1] < MAX_GROWTH, memory
         server.process.terminate()
         assert server.finish(30) == 0
     return dict(kinds) | counts | {"MB after each fifth": [round(size / 1e6, 1) for size in memory]}

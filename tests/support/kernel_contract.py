@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from collectives.expert_placement import GRID, share
+from collectives.expert_placement import GRID, shard_range
 from model.kernels.reference.ops import Kernels
-from model.quantization.formats import Format, Weight
+from model.quantization.formats import HostWeight, WeightFormat
 from tests.support import latent_operands, operands
 from tests.support.operands import HEADS, batch_of, entry, normal
 
@@ -60,11 +60,11 @@ class KernelContract:
             rows = slice(first, first + count)
             assert torch.equal(ROWWISE[name](ops, rows), whole[rows]), rows
 
-    @pytest.mark.parametrize("world", [2, 3, 7])
-    def test_the_expert_sum_ignores_placement(self, ops, world):
+    @pytest.mark.parametrize("world_size", [2, 3, 7])
+    def test_the_expert_sum_ignores_placement(self, ops, world_size):
         whole = operands.experts(ops, slice(0, 20)).clone()
         assert not (whole / GRID).frac().any()
-        shares = [share(7, rank, world) for rank in reversed(range(world))]
+        shares = [shard_range(7, rank, world_size) for rank in reversed(range(world_size))]
         assert torch.equal(sum(operands.experts(ops, slice(0, 20), held) for held in shares), whole)
 
     @pytest.mark.parametrize(
@@ -121,14 +121,18 @@ class KernelContract:
         ids = operands.route(ops, 9)[0].cpu().clone()
         load = torch.ones(12, dtype=torch.int64, device=ops.device)
         places = torch.arange(12, dtype=torch.int32, device=ops.device).roll(5)
-        placed = operands.route(ops, 9, load=load, places=places)[0].cpu()
+        placed = operands.route(ops, 9, expert_load=load, expert_map=places)[0].cpu()
         assert placed.equal(places.cpu()[ids].where(ids >= 0, -1))
         assert load.cpu().equal(1 + ids[ids >= 0].bincount(minlength=12))
 
     def test_every_code_expands_to_its_value(self, ops):
         codes = torch.arange(256, dtype=torch.uint8)
-        fp8 = Weight.coded(codes[:, None].repeat(1, 32), torch.ones(256, 1), Format(8, 32))
-        fp4 = Weight.coded(codes[:, None].repeat(1, 16), torch.full((256, 1), 128), Format(4, 32))
+        fp8 = HostWeight.quantized(
+            codes[:, None].repeat(1, 32), torch.ones(256, 1), WeightFormat(8, 32)
+        )
+        fp4 = HostWeight.quantized(
+            codes[:, None].repeat(1, 16), torch.full((256, 1), 128), WeightFormat(4, 32)
+        )
         x = torch.eye(2, 32, dtype=ops.dtype, device=ops.device)
         e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
         wanted = torch.stack([e2m1.repeat(16), e2m1.repeat_interleave(16)]) * 2
@@ -149,10 +153,10 @@ class KernelContract:
             {},
             {"experts": 130},
             {"normalize": False},
-            {"sigmoid": True, "rooted": True},
-            {"hashed": True, "rooted": True, "scale": 1.5},
+            {"sigmoid": True, "sqrt_softplus": True},
+            {"hashed": True, "sqrt_softplus": True, "scale": 1.5},
             {"sigmoid": True, "normalize": False},
-            {"sigmoid": True, "groups": 4, "kept_groups": 2, "scale": 2.5},
+            {"sigmoid": True, "num_groups": 4, "top_k_groups": 2, "scale": 2.5},
         ],
     )
     def test_routing_agrees(self, ops, reference, settings):
@@ -170,12 +174,23 @@ class KernelContract:
         logits[4, 77], logits[5, 8000], logits[6, 0] = torch.nan, torch.inf, -torch.inf
         for back_end in (ops, reference):
             parts = [(logits[:, :4600], 0), (logits[:, 4600:], 4600)]
-            keys = [back_end.best(x.contiguous().to(back_end.device), first) for x, first in parts]
-            assert back_end.token_of(torch.stack(keys)).tolist() == [4500, 17, 3, 9000, -1, -1, -1]
+            keys = [
+                back_end.local_argmax(x.contiguous().to(back_end.device), first)
+                for x, first in parts
+            ]
+            assert back_end.global_argmax(torch.stack(keys)).tolist() == [
+                4500,
+                17,
+                3,
+                9000,
+                -1,
+                -1,
+                -1,
+            ]
 
     def test_the_fingerprint_sees_one_bit(self, ops, reference):
         stream = normal(1, 75).repeat(77, 1)
-        stream.view(torch.int32)[:75].diagonal().bitwise_xor_(1)
+        stream.view(torch.int32)[:75].batched_gemm().bitwise_xor_(1)
         stream[76, 40] = torch.inf
         prints = ops.fingerprint(stream.to(ops.device)).tolist()
         assert prints == reference.fingerprint(stream).tolist()
@@ -190,10 +205,10 @@ class KernelContract:
             ([1, 2, 3], [1, 2, 3, 8], 3, 8),
             ([1, 2, 3], [1, 5, 3, 8], 1, 5),
         ]
-        entries = [entry(0, [3, 3], [0], 16, following=6)]
+        entries = [entry(0, [3, 3], [0], 16, next_prompt_token=6)]
         entries += [entry(10, [1, 2], [0], 16, drafts) for drafts, *_ in cases]
         picks = torch.tensor([pick for case in cases for pick in case[1]], dtype=torch.int32)
-        verdicts = ops.judge(picks.to(ops.device), batch_of(ops, entries))
+        verdicts = ops.accept_drafts(picks.to(ops.device), batch_of(ops, entries))
         assert torch.stack(verdicts, 1).tolist() == [
             [0, 6, 2],
             *([accepted, token, 12 + accepted] for *_, accepted, token in cases),

@@ -4,18 +4,18 @@ import random
 
 import torch
 
-from model.kernels.mla_types import Compressor, Connection, Pages, Turn, Window
+from model.kernels.mla_types import Compressor, HyperConnection, PagedEntries, RoPE, Window
 from model.kernels.types import Norm
 from scheduler.config import StateLayout
 from tests.support.operands import batch_of, entry, normal, rotary, rows_of
 
 
 def _turn(ops, dim, paired=True):
-    return Turn(ops.floats(torch.tensor(rotary(dim, 1e4).frequencies)), 1.1, paired)
+    return RoPE(ops.pack_floats(torch.tensor(rotary(dim, 1e4).frequencies)), 1.1, paired)
 
 
 def _norm(ops, dim):
-    return Norm(ops.floats(normal(dim, seed=9)), 1e-5)
+    return Norm(ops.pack_floats(normal(dim, seed=9)), 1e-5)
 
 
 def turn(ops, rows, paired):
@@ -23,8 +23,10 @@ def turn(ops, rows, paired):
     placed = rows_of(ops, len(x))
     placed.positions.copy_(torch.arange(250)[rows] * 4001)
     out = x.new_zeros(len(x), 5, 26, dtype=ops.dtype)
-    ops.latent.turn(out[..., :22], x[..., 3:25], _norm(ops, 22), _turn(ops, 8, paired), placed)
-    ops.latent.turn(out, out, None, _turn(ops, 6, paired), placed, -1)
+    ops.mla.norm_and_rope(
+        out[..., :22], x[..., 3:25], _norm(ops, 22), _turn(ops, 8, paired), placed
+    )
+    ops.mla.norm_and_rope(out, out, None, _turn(ops, 6, paired), placed, -1)
     return out
 
 
@@ -45,8 +47,10 @@ def connect(ops, rows, n=3, width=270):
             normal(outputs, seed=2),
             normal(3, seed=3),
         )
-        connection = Connection(n, *map(ops.floats, weights), rounds=4, eps=1e-6)
-        ops.latent.connect(out, stream, delta, mix, connection, _norm(ops, width))
+        connection = HyperConnection(
+            n, *map(ops.pack_floats, weights), sinkhorn_iterations=4, eps=1e-6
+        )
+        ops.mla.hyper_connect(out, stream, delta, mix, connection, _norm(ops, width))
     return torch.cat([stream, out.float()], 1)
 
 
@@ -55,16 +59,18 @@ def _steps(ops, length, chunk, block_size):
     blocks, layout = random.Random(0).sample(range(1, 200), 199), StateLayout(slots=2)
     for start in range(0, length, chunk):
         count = min(chunk, length - start)
-        mine = entry(start, [0] * count, blocks, block_size, slot=1, fresh=not start, source=2)
-        entries = [entry(0, [0], [0], block_size, source=2), mine]
+        mine = entry(
+            start, [0] * count, blocks, block_size, slot=1, starts_slot=not start, initial_state=2
+        )
+        entries = [entry(0, [0], [0], block_size, initial_state=2), mine]
         places = torch.tensor([0, *range(start, start + count)])
-        yield places, batch_of(ops, entries, block_size, layout).rows
+        yield places, batch_of(ops, entries, block_size, layout).metadata
 
 
 def _pages(ops, dim, ratio, block_size, length):
     shape = (201 * -(-block_size // ratio), dim)
     entries = torch.full(shape, torch.nan, dtype=ops.dtype, device=ops.device)
-    return Pages(entries, ratio, block_size, length)
+    return PagedEntries(entries, ratio, block_size, length)
 
 
 def paged(ops, chunk, length, reach=2**31 - 1, heads=19, dim=28, values=20):
@@ -75,19 +81,21 @@ def paged(ops, chunk, length, reach=2**31 - 1, heads=19, dim=28, values=20):
             t[places].to(ops.device, ops.dtype)
             for t in (normal(length, heads, dim), normal(length, dim))
         )
-        pages.entries[rows.slots.long()] = x
+        pages.entries[rows.slot_mapping.long()] = x
         rows.positions[0] = -1
         outputs.append(q.new_empty(len(q), heads, values))
-        ops.latent.attend(outputs[-1], q, 0.3, rows, pages, reach)
+        ops.mla.attend(outputs[-1], q, 0.3, rows, pages, reach)
         assert not outputs[-1][0].any()
     return torch.cat([out[1:] for out in outputs])
 
 
 def compressed(ops, chunk, length, ratio, heads=3, dim=20, window=6):
     """As DeepSeek-V4 does, with a small window. At ratio 4 groups overlap, and five are chosen."""
-    spread, latent, outputs = 2 if ratio == 4 else 1, ops.latent, []
-    pages, sinks = _pages(ops, dim, ratio, 6, length), ops.floats(normal(heads, seed=1))
-    compressor = Compressor(ops.floats(normal(ratio, spread * dim)), _norm(ops, dim), _turn(ops, 8))
+    spread, latent, outputs = 2 if ratio == 4 else 1, ops.mla, []
+    pages, sinks = _pages(ops, dim, ratio, 6, length), ops.pack_floats(normal(heads, seed=1))
+    compressor = Compressor(
+        ops.pack_floats(normal(ratio, spread * dim)), _norm(ops, dim), _turn(ops, 8)
+    )
     rings = torch.full((3, spread * ratio, 2 * spread * dim), torch.nan, device=ops.device)
     rings[2, :, : spread * dim], rings[2, :, spread * dim :] = 0, -torch.inf
     windows = torch.full((3, window, dim), torch.nan, dtype=ops.dtype, device=ops.device)
@@ -101,10 +109,10 @@ def compressed(ops, chunk, length, ratio, heads=3, dim=20, window=6):
         latent.compress(x, rings, compressor, pages, rows)
         chosen = rows.tokens.new_zeros(len(q), 5) if ratio == 4 else None
         if ratio == 4:
-            latent.choose(chosen, q, weights, pages, rows)
+            latent.select_entries(chosen, q, weights, pages, rows)
         outputs.append(torch.empty_like(q))
         near = Window(fresh, windows)
         latent.attend(outputs[-1], q, 0.3, rows, pages, chosen=chosen, window=near, sinks=sinks)
-        latent.keep(rings, x, rows.scan)
-        latent.keep(windows, fresh, rows.scan)
+        latent.update_ring(rings, x, rows.recurrent)
+        latent.update_ring(windows, fresh, rows.recurrent)
     return torch.cat([out[1:] for out in outputs])

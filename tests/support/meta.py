@@ -9,10 +9,10 @@ from collectives.group import Group
 from model.drafters.dflash import DraftModel
 from model.kernels.gpu.ops import TritonKernels
 from model.layers.base import Pools
-from model.loading.build import Recipe
+from model.loading.build import BuildOptions
 from model.loading.loader import Loader
-from model.loading.meta import Outline
-from ranks.runner.model_runner import DeviceStep
+from model.loading.meta import MetaCheckpoint
+from ranks.runner.model_runner import ModelRunner
 from scheduler.config import StateLayout
 from scheduler.step_plan import StepPlan
 from tests.support.operands import entry
@@ -44,7 +44,7 @@ CONFIGS = {
 }  # fmt: skip
 
 
-class Stored(Outline):
+class Stored(MetaCheckpoint):
     """DeepSeek-V4's matrices are quantised as on the hub."""
 
     def kind(self, name):
@@ -76,25 +76,28 @@ def with_dflash():
     """For the Granite above."""
     config = AutoConfig.for_model("qwen3", hidden_size=1024, num_hidden_layers=1)
     config.quantization_config = None
-    return Recipe("dflash", DraftModel(None, config, (0,), 7, 1.0, 2), int8=True)
+    return BuildOptions("dflash", DraftModel(None, config, (0,), 7, 1.0, 2), int8=True)
 
 
-def run_armed_step(ops, family, undo=2, halved=False, recipe=Recipe("auto")):  # noqa: B008
+def run_armed_step(ops, family, undo=2, halved=False, build_options=BuildOptions("auto")):  # noqa: B008
     """As rank 1 of 2. Returns the results, and the group with its trace."""
-    group = Group(rank=1, world=2)
+    group = Group(rank=1, world_size=2)
     group.tensors = SimpleNamespace(
-        sum=lambda tag, x: None, gather=lambda tag, x: torch.stack([x, x])
+        all_reduce=lambda tag, x: None, all_gather=lambda tag, x: torch.stack([x, x])
     )
     config = AutoConfig.for_model(family, **CONFIGS[family], quantization_config=None)
     load = Loader(Stored(None, lambda name: "gate_up_proj" not in name), config, ops, group)
-    decoder = recipe.build(load, lambda folder: Outline(None, lambda name: False))
-    states = StateLayout(slots=2, undo=undo, halved=halved)
+    decoder = build_options.build(load, lambda folder: MetaCheckpoint(None, lambda name: False))
+    states = StateLayout(slots=2, rollback_states=undo, fp16_state=halved)
     h_dtype = torch.float16 if halved else torch.float32
     decoder.allocate(Pools(64, 16, 1024, states.count, h_dtype, replay_rows=0 if undo else 4))
     states = states if decoder.footprint().recurrent_layers else None
-    step = DeviceStep(
-        group, decoder, SimpleNamespace(block_size=16, states=states, drafts_must_pay=False)
+    step = ModelRunner(
+        group, decoder, SimpleNamespace(block_size=16, state_layout=states, adaptive_drafts=False)
     )
-    entries = [entry(4, [1], [0], 16, [2, 3], propose=2), entry(0, [1] * 9, [1], 16, following=2)]
-    batch = step.stage(StepPlan(1, entries))
+    entries = [
+        entry(4, [1], [0], 16, [2, 3], num_to_propose=2),
+        entry(0, [1] * 9, [1], 16, next_prompt_token=2),
+    ]
+    batch = step.prepare_batch(StepPlan(1, entries))
     return step.propose(batch, step.verify(batch)), group

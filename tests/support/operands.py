@@ -5,15 +5,22 @@ import random
 
 import torch
 
-from model.kernels.types import Heads, Matrix, Norm, Recurrence, Rotary, Routing
+from model.kernels.types import (
+    AttentionConfig,
+    Norm,
+    PackedWeight,
+    RecurrentWeights,
+    Rotary,
+    Routing,
+)
 from model.layers.attention import Attention
 from model.layers.base import Pools
 from model.layers.recurrent import Recurrent
-from model.quantization.formats import INT8, Format, Weight
-from ranks.runner.inputs import stage
+from model.quantization.formats import INT8, HostWeight, WeightFormat
+from ranks.runner.inputs import prepare_batch
 from scheduler.cache.block_table import BlockTable, extend
 from scheduler.config import StateLayout
-from scheduler.step_plan import Entry, StepPlan
+from scheduler.step_plan import ScheduledSequence, StepPlan
 
 
 def normal(*shape, seed=0, scale=1.0):
@@ -23,35 +30,37 @@ def normal(*shape, seed=0, scale=1.0):
 def stored(values, bits=0, group=32):
     """With `bits`, random codes and scales that give values of about that size."""
     if not bits:
-        return Weight.plain(values)
+        return HostWeight.plain(values)
     if bits == INT8.code:
-        return Weight.plain(values).in_int8()
+        return HostWeight.plain(values).to_int8()
     (outputs, inputs), size = values.shape, float(values.std())
     spread = normal(outputs, -(-inputs // group), seed=inputs).sigmoid() * 4
     if bits == 8:
         codes = (values / size * 3).pow(3).clamp(-448, 448).to(torch.float8_e4m3fn)
-        return Weight.coded(codes, spread * size / 200, Format(8, group))
+        return HostWeight.quantized(codes, spread * size / 200, WeightFormat(8, group))
     codes = values.contiguous().view(torch.uint8)[:, 1::8]
-    return Weight.coded(codes, (spread + 124 + math.log2(size)).byte(), Format(4, group))
+    return HostWeight.quantized(
+        codes, (spread + 124 + math.log2(size)).byte(), WeightFormat(4, group)
+    )
 
 
 def entry(start, tokens, blocks, block_size, drafts=(), **changes):
     table = BlockTable(block_size, list(blocks), start)
     fields = {
-        "request": "r", "admission": 1, "slot": 0, "fresh": True, "decoding": False,
-        "start": start, "tokens": list(tokens), "drafts": list(drafts), "following": None,
+        "request_id": "r", "admission": 1, "slot": 0, "starts_slot": True, "decoding": False,
+        "start": start, "tokens": list(tokens), "drafts": list(drafts), "next_prompt_token": None,
         "blocks": list(blocks), "writes": extend(table, [*tokens, *drafts], 10**6, 256),
-        "armed": True, "propose": 0,
+        "armed": True, "num_to_propose": 0,
     }  # fmt: skip
-    return Entry(**fields | changes)
+    return ScheduledSequence(**fields | changes)
 
 
 def batch_of(ops, entries, block_size=16, states=None, step=1):
-    return stage(StepPlan(step, entries), block_size, ops.device, states)
+    return prepare_batch(StepPlan(step, entries), block_size, ops.device, states)
 
 
 def rows_of(ops, count, masked=()):
-    rows = batch_of(ops, [entry(0, [0] * count, range(64), 16)]).rows
+    rows = batch_of(ops, [entry(0, [0] * count, range(64), 16)]).metadata
     rows.positions[list(masked)] = -1
     return rows
 
@@ -69,14 +78,14 @@ def linear(ops, rows, outputs=150, inputs=74, formats=(0,)):
 def gated(ops, rows, outputs=45, inputs=74, bits=0, limit=math.inf):
     gate, up = (stored(w, bits, 64) for w in normal(2, outputs, inputs, seed=1, scale=inputs**-0.5))
     x = normal(250, inputs)[rows].to(ops.device, ops.dtype)
-    return ops.gated(x, ops.pack_gated(gate, up, limit))
+    return ops.swiglu(x, ops.pack_swiglu(gate, up, limit))
 
 
 def diagonal(ops, rows, bits=0):
-    matrix = ops.pack_diagonal([stored(w, bits) for w in normal(3, 70, 38, seed=1, scale=0.2)])
+    matrix = ops.pack_batched([stored(w, bits) for w in normal(3, 70, 38, seed=1, scale=0.2)])
     x = normal(250, 3, 38)[rows].to(ops.device, ops.dtype)
     out = x.new_zeros(len(x), 3, 75)
-    ops.diagonal(out[..., :70], x, matrix)
+    ops.batched_gemm(out[..., :70], x, matrix)
     return out
 
 
@@ -110,7 +119,9 @@ def route(ops, count, experts=12, sigmoid=False, hashed=False, **settings):
     rows = rows_of(ops, count, masked=[2])
     if hashed:
         rows.tokens.copy_(torch.arange(count) % 5)
-        settings["table"] = ops.choices("table", normal(5, experts).topk(3).indices, experts)
+        settings["hash_table"] = ops.pack_routing_table(
+            "table", normal(5, experts).topk(3).indices, experts
+        )
     return ops.route(logits.to(ops.device), rows, Routing(3, bias, **settings))
 
 
@@ -119,10 +130,10 @@ def rotary(dim, theta):
 
 
 HEADS = [
-    Heads(queries=6, kv=2, dim=24, rotary=rotary(12, 1e4), scale=0.3),
-    Heads(queries=2, kv=2, dim=80, rotary=rotary(80, 1e6), scale=0.1),
-    Heads(queries=12, kv=1, dim=128, rotary=rotary(64, 1e6), scale=0.1),
-    Heads(queries=2, kv=1, dim=16, rotary=Rotary(), scale=0.2),
+    AttentionConfig(num_heads=6, num_kv_heads=2, head_dim=24, rotary=rotary(12, 1e4), scale=0.3),
+    AttentionConfig(num_heads=2, num_kv_heads=2, head_dim=80, rotary=rotary(80, 1e6), scale=0.1),
+    AttentionConfig(num_heads=12, num_kv_heads=1, head_dim=128, rotary=rotary(64, 1e6), scale=0.1),
+    AttentionConfig(num_heads=2, num_kv_heads=1, head_dim=16, rotary=Rotary(), scale=0.2),
 ]
 
 
@@ -130,13 +141,13 @@ def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19)):
     """Each sequence's output rows, prefilled `chunk` rows a step into shuffled, poisoned blocks."""
     blocks = random.Random(0).sample(range(300), 300)
     norms = None
-    if heads.rotary_dim < heads.dim:
-        norms = tuple(Norm(normal(heads.dim, seed=n).to(ops.device), 1e-5) for n in (1, 2))
+    if heads.rotary_dim < heads.head_dim:
+        norms = tuple(Norm(normal(heads.head_dim, seed=n).to(ops.device), 1e-5) for n in (1, 2))
     layer = Attention(ops, heads, None, None, norms)
     layer.allocate(Pools(len(blocks), block_size, positions=max(lengths)))
     layer.cache.keys.fill_(torch.nan)
     layer.cache.values.fill_(torch.nan)
-    width = (heads.queries + 2 * heads.kv) * heads.dim
+    width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
     inputs = [normal(length, width, seed=length) for length in lengths]
     outputs = [[] for _ in lengths]
     for start in range(0, max(lengths), chunk):
@@ -145,7 +156,7 @@ def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19)):
             entry(start, [0] * len(x), blocks[i::3][: -(-lengths[i] // block_size)], block_size)
             for i, x in parts.items()
         ]
-        rows = batch_of(ops, entries, block_size).rows
+        rows = batch_of(ops, entries, block_size).metadata
         qkv = torch.cat(list(parts.values())).to(ops.device)
         out = ops.attention(qkv, rows, heads, norms, layer.cache).clone()
         for i, part in zip(parts, out.split([len(x) for x in parts.values()]), strict=True):
@@ -155,7 +166,7 @@ def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19)):
 
 def gate(ops, rows, count=74):
     x = normal(250, 74)[rows].to(ops.device, ops.dtype)
-    return ops.gate(x, normal(250, count, seed=1, scale=3)[rows].to(ops.device))
+    return ops.sigmoid_gate(x, normal(250, count, seed=1, scale=3)[rows].to(ops.device))
 
 
 def gated_norm(ops, rows, gate_first=False):
@@ -170,30 +181,35 @@ def recur(ops, mamba, chunk, halved, sizes, length=19):
     width = channels + 2 * heads + 3
 
     def weight(*shape, seed):
-        return ops.floats(normal(*shape, seed=seed, scale=0.5))
+        return ops.pack_floats(normal(*shape, seed=seed, scale=0.5))
 
     bias, skip = (weight(channels, seed=2), weight(heads, seed=3)) if mamba else (None, None)
     taps, decay = weight(4, channels, seed=1), -weight(heads, seed=4).abs()
-    layer = Recurrence(*sizes, taps, bias, decay, weight(heads, seed=5), skip)
-    layout = StateLayout(slots=2, halved=halved)
-    mixer = Recurrent(ops, Matrix(None, width, 0), layer, None, 0, None)
+    layer = RecurrentWeights(*sizes, taps, bias, decay, weight(heads, seed=5), skip)
+    layout = StateLayout(slots=2, fp16_state=halved)
+    mixer = Recurrent(ops, PackedWeight(None, width, 0), layer, None, 0, None)
     dtype = torch.float16 if halved else torch.float32
     mixer.allocate(Pools(0, 0, 0, states=layout.count, h_dtype=dtype))
-    mixer.states.h[:2] = mixer.states.windows[:2] = torch.nan
+    mixer.states.h[:2] = mixer.states.conv_state[:2] = torch.nan
     inputs, outputs = normal(length, width, seed=6), []
     for step, start in enumerate(range(0, length, chunk)):
-        x, common = inputs[start : start + chunk], {"fresh": not start, "source": layout.blank}
+        x, common = (
+            inputs[start : start + chunk],
+            {"starts_slot": not start, "initial_state": layout.zero_state},
+        )
         following = None if start + chunk >= length else 0
         entries = [
             entry(step, [0], range(9), 16, decoding=True, **common),
-            entry(start, [0] * len(x), range(9), 16, slot=1, following=following, **common),
+            entry(start, [0] * len(x), range(9), 16, slot=1, next_prompt_token=following, **common),
         ]
-        scan = batch_of(ops, entries, states=layout, step=step).rows.scan
+        scan = batch_of(ops, entries, states=layout, step=step).metadata.recurrent
         x = torch.cat([normal(1, width, seed=step), x]).to(ops.device)
-        outputs.append(ops.recur(x, scan, layer, mixer.states)[1:].clone())
+        outputs.append(ops.recurrent_scan(x, scan, layer, mixer.states)[1:].clone())
     # The order within a state is the back end's, so one more row reads it.
     scan = batch_of(
-        ops, [entry(0, [0], [0], 16, slot=1, fresh=False, decoding=True)], states=layout
+        ops, [entry(0, [0], [0], 16, slot=1, starts_slot=False, decoding=True)], states=layout
     )
-    outputs.append(ops.recur(inputs[:1].to(ops.device), scan.rows.scan, layer, mixer.states))
+    outputs.append(
+        ops.recurrent_scan(inputs[:1].to(ops.device), scan.metadata.recurrent, layer, mixer.states)
+    )
     return torch.cat(outputs)

@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from collectives.group import Group
-from collectives.rank_info import Placement
+from collectives.rank_info import RankInfo
 from lockstep.frontend.text.tokenizer import Tokenizer
 from model.families import FAMILIES
 from model.layers.attention import Attention
@@ -19,13 +19,13 @@ from model.layers.compressed_attention import CompressedAttention
 from model.layers.recurrent import Recurrent
 from model.loading.checkpoint import Checkpoint
 from model.loading.config import read_config
-from model.loading.dry_run import survey
+from model.loading.dry_run import dry_run
 from ranks.options import Options
-from ranks.sampling.grammar import Compiler
+from ranks.sampling.grammar import GrammarCompiler
 from ranks.sampling.sampler import Sampler
 from ranks.startup import devices
 from ranks.startup.startup import Startup
-from scheduler.request import Request, Sampling
+from scheduler.request import Request, SamplingParams
 from scheduler.step_plan import StepPlan
 from tests.support.checkpoints import VOCAB
 
@@ -34,11 +34,11 @@ from tests.support.checkpoints import VOCAB
 class Answer:
     tokens: list = field(default_factory=list)
     logits: list = field(default_factory=list)
-    scores: list = field(default_factory=list)
-    prompt_scores: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
     undone: list = field(default_factory=list)
     failure: object = None
-    finish: str = None
+    finish_reason: str = None
 
     def bits(self):
         assert self.failure is None, self.failure
@@ -48,7 +48,7 @@ class Answer:
 
 @cache
 def compiler(folder):
-    return Compiler(Path(folder, "tokenizer.json").read_text(), [0], VOCAB)
+    return GrammarCompiler(Path(folder, "tokenizer.json").read_text(), [0], VOCAB)
 
 
 def by_block(mixer):
@@ -63,7 +63,7 @@ def by_block(mixer):
 
 def by_state(mixer):
     if isinstance(mixer, Recurrent):
-        return [mixer.states.h, mixer.states.windows]
+        return [mixer.states.h, mixer.states.conv_state]
     return mixer._rings if isinstance(mixer, CompressedAttention) else []
 
 
@@ -73,17 +73,17 @@ def drafted(mixer):
 
 
 class Rig:
-    def __init__(self, folder, placement=None, group=None, enders=None, **options):
+    def __init__(self, folder, rank_info=None, group=None, sentence_end_tokens=None, **options):
         if options.get("device") == "cuda":
             options.setdefault("kv_cache_memory_bytes", 10**8)
         if options.get("kernels") == "torch":  # Its threads would spin against the other worker's.
             options.setdefault("threads", 1)
         options = Options(**{"model": str(folder), "device": "cpu", "speculative": "off"} | options)
-        options = replace(options, content_loop_watchdog=enders is not None)
-        startup = Startup(options, placement or Placement(), group or Group())
-        startup.describe()
+        options = replace(options, content_loop_watchdog=sentence_end_tokens is not None)
+        startup = Startup(options, rank_info or RankInfo(), group or Group())
+        startup.read_config()
         self.executor = startup.load()
-        self.scheduler = startup.scheduler(enders)
+        self.scheduler = startup.scheduler(sentence_end_tokens)
         self.plan = startup.plan
         self.leads = startup.group.rank == 0
         self.sampler = Sampler(self.scheduler)
@@ -91,18 +91,18 @@ class Rig:
             self.executor.sampler = self.sampler
         self.folder = folder
         self.poison(slice(None))
-        self.use(self.executor.device)
+        self.use(self.executor.runner)
 
     def use(self, device):
         verify = device.verify
 
         def recorded(batch):
             verified = verify(batch)
-            if len(batch.scored):
-                self._logits = device.decoder.head.logits(verified.scores).cpu()
+            if len(batch.logits_indices):
+                self._logits = device.decoder.lm_head.logits(verified.local_logits).cpu()
             return verified
 
-        device.verify, self.executor.device = recorded, device
+        device.verify, self.executor.runner = recorded, device
 
     def add(self, request):
         source = request.sampling.grammar
@@ -112,8 +112,8 @@ class Rig:
     @torch.inference_mode()
     def poison(self, blocks):
         """Those blocks, and every recurrent state that nothing may read. Only rank 0 knows them."""
-        dead = self._dead_states() if self.scheduler.limits.states else []
-        for mixer in self.executor.device.decoder.mixers:
+        dead = self._dead_states() if self.scheduler.config.state_layout else []
+        for mixer in self.executor.runner.decoder.mixers:
             for paged in by_block(mixer):
                 paged[blocks] = torch.nan
             for pool in by_state(mixer):
@@ -122,19 +122,23 @@ class Rig:
                 rows.fill_(torch.nan)
 
     def _dead_states(self):
-        layout, live = self.scheduler.limits.states, set()
+        layout, live = self.scheduler.config.state_layout, set()
         for sequence in self.scheduler._running:
-            live.add(sequence.source if sequence.fresh else sequence.slot)
-            boundaries = sequence.watchdog._boundaries if sequence.watchdog else ()
-            live |= {layout.first_in_ring(sequence.slot) + b.cell for b in boundaries if b.saved}
-        live |= {layout.first_snapshot + index for index in self.scheduler.prefixes.snapshots._keys}
-        return list(set(range(layout.count)) - live - {layout.blank})
+            live.add(sequence.initial_state if sequence.starts_slot else sequence.slot)
+            boundaries = sequence.loop_detector._boundaries if sequence.loop_detector else ()
+            live |= {
+                layout.first_in_ring(sequence.slot) + b.ring_index for b in boundaries if b.saved
+            }
+        live |= {
+            layout.first_snapshot + index for index in self.scheduler.prefix_cache.snapshots._hashes
+        }
+        return list(set(range(layout.count)) - live - {layout.zero_state})
 
     def run(self, requests, together=True):
         """Answers by request id. A worker follows, and returns none."""
         answers = defaultdict(Answer)
         if not self.leads:
-            while not self.executor.step(None)[0].last:
+            while not self.executor.step(None)[0].shutdown:
                 pass
             return answers
         for batch in [requests] if together else [[request] for request in requests]:
@@ -142,28 +146,28 @@ class Rig:
                 self.add(request)
             while not self.scheduler.idle:
                 self.step(answers)
-        self.executor.step(StepPlan(0, last=True))
+        self.executor.step(StepPlan(0, shutdown=True))
         return answers
 
     def step(self, answers):
-        empty = set(self.scheduler.pool._empty)
+        empty = set(self.scheduler.block_pool._empty)
         plan, outcomes = self.executor.step(self.scheduler.schedule())
         firsts, first = {}, 0
         for entry in plan.entries:
-            firsts[entry.request], first = first, first + entry.scored
+            firsts[entry.request_id], first = first, first + entry.num_logits
         for output in self.sampler.annotate(self.scheduler.update(plan, outcomes)):
-            answer, first = answers[output.request], firsts[output.request]
+            answer, first = answers[output.request_id], firsts[output.request_id]
             answer.tokens += output.tokens
             answer.failure = output.failure
-            answer.scores += output.scores[: len(output.tokens)]
-            answer.prompt_scores += output.prompt_scores
+            answer.logprobs += output.logprobs[: len(output.tokens)]
+            answer.prompt_logprobs += output.prompt_logprobs
             if output.tokens:
                 answer.logits += self._logits[first : first + len(output.tokens)]
-            answer.finish = output.finish
+            answer.finish_reason = output.finish_reason
             if kept := output.rewound_to:
                 answer.undone.append(answer.tokens[kept:])
-                del answer.tokens[kept:], answer.logits[kept:], answer.scores[kept:]
-        self.poison(list(set(self.scheduler.pool._empty) - empty))
+                del answer.tokens[kept:], answer.logits[kept:], answer.logprobs[kept:]
+        self.poison(list(set(self.scheduler.block_pool._empty) - empty))
         return plan, outcomes
 
     def bits(self, requests, together=True):
@@ -182,10 +186,14 @@ def workload(count=24):
         Request("one-token", [5], count),
         Request("long", prompt(83), count),
         Request("shared-a", shared + prompt(3, seed=2), count),
-        Request("shared-b", shared + prompt(9, seed=3), count, sampling=Sampling(0.7, 0.9, 11)),
+        Request(
+            "shared-b", shared + prompt(9, seed=3), count, sampling=SamplingParams(0.7, 0.9, 11)
+        ),
         Request("repeats", [*every_pair, *every_pair[:6]], count),
-        Request("sampled", prompt(16, seed=4) * 2, count, sampling=Sampling(0.3, 1.0, 5)),
-        Request("two words", prompt(4), count, sampling=Sampling(1.0, logit_bias={7: 99, 9: 99})),
+        Request("sampled", prompt(16, seed=4) * 2, count, sampling=SamplingParams(0.3, 1.0, 5)),
+        Request(
+            "two words", prompt(4), count, sampling=SamplingParams(1.0, logit_bias={7: 99, 9: 99})
+        ),
     ]
 
 
@@ -223,10 +231,10 @@ def varied(folder, dtype, variation, **more):
     headers = Checkpoint(Path(folder), FAMILIES[config.model_type].aliases)
     drafts = options.pop("drafts", 0)
     asked = options.get("speculative", "auto" if drafts else "off")
-    recipe = devices.recipe(
+    build_options = devices.build_options(
         Options(speculative=asked, draft_model=options.get("draft_model")), config
     )
-    model = survey(folder, config, headers, "torch", getattr(torch, dtype), recipe)
+    model = dry_run(folder, config, headers, "torch", getattr(torch, dtype), build_options)
     if drafts:
         method = "mtp" if model.has_drafter else "lookup"
         options = {"speculative": method, "num_drafts": drafts} | options
@@ -246,15 +254,15 @@ def plain_tokens(folder, prompt, count, **options):
     return Rig(folder, **options).run([Request("r", prompt, count)])["r"].tokens
 
 
-def enders_of(folder):
-    return Tokenizer(Path(folder)).sentence_enders()
+def sentence_end_tokens_of(folder):
+    return Tokenizer(Path(folder)).sentence_end_tokens()
 
 
 @cache
 def looping(folder):
     """Prompts after which the model really loops and is rewound, each with its answer."""
     requests = [Request(str(seed), prompt(9, seed), 150) for seed in range(20)]
-    answers = Rig(folder, enders=enders_of(folder)).run(requests)
+    answers = Rig(folder, sentence_end_tokens=sentence_end_tokens_of(folder)).run(requests)
     found = [(r, answers[r.id]) for r in requests if answers[r.id].undone]
     assert len(found) >= 2
     return found

@@ -6,21 +6,21 @@ import msgspec
 from starlette.applications import Starlette
 
 from collectives.order import Kind, Phase, Tag
-from lockstep import cli
-from lockstep.arguments import build_parser
-from lockstep.frontend.app import build_app
+from lockstep.cli import main as cli
+from lockstep.cli.arguments import build_parser
 from lockstep.frontend.errors import ApiError
-from lockstep.frontend.parsing import NEUTRAL
-from lockstep.frontend.schema import (
+from lockstep.frontend.http.app import build_app
+from lockstep.frontend.http.body import NEUTRAL
+from lockstep.frontend.openai.schema import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
     TokenizeRequest,
 )
-from lockstep.sentry.probes import ROUTES
-from ranks.position import Position, Stage
-from ranks.verdict import Fault
-from scheduler.request import Code, Failure
+from lockstep.monitor.probes import ROUTES
+from ranks.crosscheck.verdict import Fault
+from ranks.tracing.progress import Progress, RankState
+from scheduler.request import ErrorCode, Failure
 
 REQUEST_TYPES = {
     "/v1/chat/completions": ChatRequest,
@@ -68,7 +68,7 @@ def neutral_parameters():
 
 def engine_errors():
     """Return the HTTP status and the body of each failure that the ranks can report."""
-    errors = [ApiError.of(Failure(code, "why")) for code in Code]
+    errors = [ApiError.of(Failure(code, "why")) for code in ErrorCode]
     return [(error.status, error.body()) for error in errors]
 
 
@@ -77,7 +77,7 @@ def collective_texts(step, size):
 
 
 def position_texts(step):
-    return {str(Position(stage, step=step)) for stage in Stage}
+    return {str(Progress(stage, step=step)) for stage in RankState}
 
 
 def fault_texts():

@@ -9,7 +9,7 @@ from lockstep.frontend.errors import ApiError
 from lockstep.frontend.http.body import read_object
 from lockstep.frontend.openai.schema import Parameters, StructuredOutputs
 
-MOST_GRAMMAR_BYTES = 128 << 10
+MAX_GRAMMAR_BYTES = 128 << 10
 # One space after a comma or colon and no other: given the choice, small models fill the whole
 # answer with white space.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -25,8 +25,8 @@ def literal(text: str) -> str:
 
 
 def checked(source: str) -> str:
-    if len(source.encode()) > MOST_GRAMMAR_BYTES:
-        raise ApiError(f"The schema or grammar is over the limit of {MOST_GRAMMAR_BYTES} bytes.")
+    if len(source.encode()) > MAX_GRAMMAR_BYTES:
+        raise ApiError(f"The schema or grammar is over the limit of {MAX_GRAMMAR_BYTES} bytes.")
     return source
 
 

@@ -8,9 +8,9 @@ from asyncio.subprocess import PIPE, Process
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.grammar import validator_process
 from lockstep.frontend.served_model import Profile
-from scheduler.request import Code, Failure
+from scheduler.request import ErrorCode, Failure
 
-MOST_WAITING = 256
+MAX_WAITING = 256
 REMEMBERED = 128
 LONGEST_LINE = 16 << 20
 
@@ -30,13 +30,13 @@ class Vetting:
         verdict = self._verdicts.get(text) or await self._queue(text, vocab_size)
         if "problem" in verdict:
             message = f"The grammar or schema cannot be used: {verdict['problem']}"
-            raise ApiError.of(Failure(Code.INVALID_GRAMMAR, message))
+            raise ApiError.of(Failure(ErrorCode.INVALID_GRAMMAR, message))
         return verdict["source"]
 
     async def _queue(self, text: str, vocab_size: int) -> dict[str, str]:
-        if self._waiting >= MOST_WAITING:
-            message = f"{MOST_WAITING} grammars are waiting to be compiled. Try again shortly."
-            raise ApiError.of(Failure(Code.QUEUE_FULL, message))
+        if self._waiting >= MAX_WAITING:
+            message = f"{MAX_WAITING} grammars are waiting to be compiled. Try again shortly."
+            raise ApiError.of(Failure(ErrorCode.QUEUE_FULL, message))
         self._waiting += 1
         try:
             # Shielded: a caller that left mid-trial would leave its verdict for the next to read.

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 
-from ranks.sampling.grammar import Compiler
+from ranks.sampling.grammar import GrammarCompiler
 
 CPU_SECONDS = 3
 # A quarter of what rank 0's threads have, so that what passes here has room to spare there.
@@ -21,7 +21,7 @@ STACK_BYTES = 2 << 20
 TOKENS = 8
 
 
-def attempt(compiler: Compiler, text: str) -> dict[str, str]:
+def attempt(compiler: GrammarCompiler, text: str) -> dict[str, str]:
     try:
         source = llguidance.grammar_from("grammar", text)  # GBNF becomes Lark.
         grammar = compiler.compile_now(source)
@@ -35,7 +35,7 @@ def attempt(compiler: Compiler, text: str) -> dict[str, str]:
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(STACK_BYTES)
-    compiler, thread = Compiler(*json.loads(sys.stdin.readline())), ThreadPoolExecutor(1)
+    compiler, thread = GrammarCompiler(*json.loads(sys.stdin.readline())), ThreadPoolExecutor(1)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Its signal is fatal.
         print(json.dumps(thread.submit(attempt, compiler, json.loads(line)).result()), flush=True)

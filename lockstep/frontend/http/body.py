@@ -6,8 +6,8 @@ import msgspec
 
 from lockstep.frontend.errors import ApiError
 
-MOST_BODY_BYTES = 4 << 20
-MOST_DEPTH = 64
+MAX_BODY_BYTES = 4 << 20
+MAX_DEPTH = 64
 
 # Not honoured, but accepted at the value that asks for nothing: some clients always send it.
 NEUTRAL: dict[str, object] = {
@@ -23,12 +23,12 @@ Body = TypeVar("Body", bound=msgspec.Struct)
 
 
 def check_size(size: int) -> None:
-    if size > MOST_BODY_BYTES:
-        raise ApiError(f"The body is over the limit of {MOST_BODY_BYTES} bytes.", 413)
+    if size > MAX_BODY_BYTES:
+        raise ApiError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", 413)
 
 
 def read_object(data: bytes | str, what: str = "The body") -> dict[str, Any]:
-    too_deep = ApiError(f"{what} is nested too deeply: the limit is {MOST_DEPTH} levels.")
+    too_deep = ApiError(f"{what} is nested too deeply: the limit is {MAX_DEPTH} levels.")
     try:
         fields = msgspec.json.decode(data, type=dict[str, Any])
     except RecursionError:
@@ -36,7 +36,7 @@ def read_object(data: bytes | str, what: str = "The body") -> dict[str, Any]:
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ApiError(f"{what} is not a valid JSON object: {error}") from None
     level: list[Any] = [fields]
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         children = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for items in children for child in items if type(child) in (dict, list)]
     if level:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from lockstep.frontend.text.tokenizer import Tokenizer
-from scheduler.request import Score
+from scheduler.request import TokenLogprobs
 
-Scored = Sequence[tuple[int, Score | None]]  # A prompt's first token has no score.
+Scored = Sequence[tuple[int, TokenLogprobs | None]]  # A prompt's first token has no score.
 
 
 def for_chat(scored: Scored, tokenizer: Tokenizer) -> dict[str, object]:
@@ -27,7 +27,7 @@ def for_completion(
 ) -> tuple[dict[str, object], int]:
     """Also returns the text offset of the token after these."""
 
-    def alternatives(token: int, score: Score) -> dict[str, float]:
+    def alternatives(token: int, score: TokenLogprobs) -> dict[str, float]:
         # Different tokens can read the same. Backwards, so that the likeliest is the one kept.
         pairs = reversed([*score.top, (token, score.logprob)])
         by_text = {tokenizer.decode([other], special=True): logprob for other, logprob in pairs}
@@ -46,7 +46,7 @@ def for_completion(
 def for_prompt(scored: Scored, tokenizer: Tokenizer) -> list[object]:
     """vLLM's `prompt_logprobs`."""
 
-    def by_id(token: int, score: Score) -> dict[str, object]:
+    def by_id(token: int, score: TokenLogprobs) -> dict[str, object]:
         ranked = [(other, logprob, rank) for rank, (other, logprob) in enumerate(score.top, 1)]
         return {
             str(id_): {"logprob": p, "rank": rank, "decoded_token": tokenizer.decode([id_], True)}

@@ -9,22 +9,22 @@ from msgspec.structs import replace
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.grammar.build import requested_grammar
 from lockstep.frontend.grammar.validator import Vetting
-from lockstep.frontend.openai.schema import MOST_CHOICES, ChatRequest, CompletionRequest, Parameters
+from lockstep.frontend.openai.schema import MAX_CHOICES, ChatRequest, CompletionRequest, Parameters
 from lockstep.frontend.openai.serialize import Reply
 from lockstep.frontend.served_model import Profile
 from lockstep.frontend.text import chat_template
 from lockstep.frontend.text.output import Choice
 from lockstep.frontend.tools.parser import CallReader
-from ranks.leader.protocol import Ready
-from scheduler.request import Request, Sampling, refusal
+from ranks.leader.protocol import EngineReady
+from scheduler.request import Request, SamplingParams, validate_request
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
 # Over all of a request's choices and tokens, counting each alternative. It bounds the response.
-MOST_LOGPROBS = 1_000_000
+MAX_LOGPROBS = 1_000_000
 
 
 async def prepare_chat(
-    body: ChatRequest, profile: Profile, limits: Ready, vetting: Vetting
+    body: ChatRequest, profile: Profile, limits: EngineReady, vetting: Vetting
 ) -> Reply:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
@@ -54,7 +54,7 @@ async def prepare_chat(
 
 
 async def prepare_completion(
-    body: CompletionRequest, profile: Profile, limits: Ready, vetting: Vetting
+    body: CompletionRequest, profile: Profile, limits: EngineReady, vetting: Vetting
 ) -> Reply:
     if body.max_tokens == 0 and not body.echo:
         raise ApiError("`max_tokens` can be 0 only with `echo`.", param="max_tokens")
@@ -86,8 +86,8 @@ def _prompts(body: CompletionRequest) -> list[str | list[int]]:
     given = body.prompt
     several = isinstance(given, list) and given and isinstance(given[0], str | list)
     prompts: list[Any] = list(given) if several else [given]
-    if len(prompts) * body.n > MOST_CHOICES:
-        raise ApiError(f"Prompts times `n` may be at most {MOST_CHOICES}.", param="prompt")
+    if len(prompts) * body.n > MAX_CHOICES:
+        raise ApiError(f"Prompts times `n` may be at most {MAX_CHOICES}.", param="prompt")
     for prompt in prompts:
         ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
         if not (ids or isinstance(prompt, str)):
@@ -97,8 +97,8 @@ def _prompts(body: CompletionRequest) -> list[str | list[int]]:
     return prompts
 
 
-def _sampling(body: Parameters, profile: Profile, **more: Any) -> Sampling:
-    return Sampling(
+def _sampling(body: Parameters, profile: Profile, **more: Any) -> SamplingParams:
+    return SamplingParams(
         temperature=0.0 if profile.force_greedy else body.temperature,
         top_p=body.top_p,
         top_k=max(body.top_k, 0),
@@ -116,11 +116,11 @@ def _sampling(body: Parameters, profile: Profile, **more: Any) -> Sampling:
 def _add_choices(
     reply: Reply,
     prompts: list[list[int]],
-    sampling: Sampling,
+    sampling: SamplingParams,
     wanted: int | None,
     usual: int,
     profile: Profile,
-    limits: Ready,
+    limits: EngineReady,
     reader: Callable[[], CallReader] | None = None,
 ) -> None:
     """`wanted` is the client's limit on tokens. Without one, `usual` is cut to fit the context."""
@@ -132,7 +132,7 @@ def _add_choices(
     for prompt in prompts:
         most = wanted or max(min(usual, limits.max_seq_len - len(prompt)), 1)
         request = Request("", prompt, most, stops, sampling, body.cache_salt, body.stream)
-        if failure := refusal(request, limits.vocab_size, limits.max_seq_len):
+        if failure := validate_request(request, limits.vocab_size, limits.max_seq_len):
             raise ApiError.of(failure)
         if body.min_tokens > most:
             message = f"min_tokens ({body.min_tokens}) is more than the answer may have ({most})."
@@ -144,8 +144,8 @@ def _add_choices(
             seed = (sampling.seed + number + 2**63) % 2**64 - 2**63
             mine = replace(request, id=f"{reply.id}-{index}", sampling=replace(sampling, seed=seed))
             reply.choices.append(Choice(index, mine, body, profile, reader))
-    if reported > MOST_LOGPROBS:
+    if reported > MAX_LOGPROBS:
         raise ApiError(
-            f"This asks for up to {reported} log-probabilities, and the limit is {MOST_LOGPROBS}. "
+            f"This asks for up to {reported} log-probabilities, and the limit is {MAX_LOGPROBS}. "
             "Lower max_tokens, n, or the number of alternatives."
         )

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-MOST_CHOICES = 128
-MOST_STOPS = 16
+MAX_CHOICES = 128
+MAX_STOPS = 16
 LONGEST_STOP = 256
-MOST_LISTED_TOKENS = 1024
-MOST_TOOLS = 128
+MAX_LISTED_TOKENS = 1024
+MAX_TOOLS = 128
 
 Stop = Annotated[str, Meta(min_length=1, max_length=LONGEST_STOP)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -54,7 +54,7 @@ class Parameters(Struct, kw_only=True):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Positive | None = None
     min_tokens: Count = 0
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
@@ -65,9 +65,9 @@ class Parameters(Struct, kw_only=True):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
-    logit_bias: Annotated[dict[TokenKey, Bias], Meta(max_length=MOST_LISTED_TOKENS)] = {}
-    stop: Stop | Annotated[list[Stop], Meta(max_length=MOST_STOPS)] = []
-    stop_token_ids: Annotated[list[Count], Meta(max_length=MOST_LISTED_TOKENS)] = []
+    logit_bias: Annotated[dict[TokenKey, Bias], Meta(max_length=MAX_LISTED_TOKENS)] = {}
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
+    stop_token_ids: Annotated[list[Count], Meta(max_length=MAX_LISTED_TOKENS)] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: Alternatives | None = None
@@ -145,7 +145,7 @@ class ChatRequest(Parameters):
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: Annotated[list[Tool], Meta(max_length=MOST_TOOLS)] = []
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | ToolCall = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = {}
@@ -160,7 +160,7 @@ class TokenizeRequest(Struct):
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
-    tools: Annotated[list[Tool], Meta(max_length=MOST_TOOLS)] = []
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -13,7 +13,7 @@ from lockstep.frontend.openai.schema import ChatRequest, Message, TokenizeReques
 from lockstep.frontend.served_model import Profile
 from lockstep.frontend.tools.base import Call, Schemas
 from lockstep.frontend.tools.parser import CallReader
-from scheduler.reasoning import Stage, Thinking
+from scheduler.reasoning import ReasoningParams, ReasoningStage
 
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 # A template opens or closes thinking at the prompt's very end, give or take white space.
@@ -62,7 +62,7 @@ def tool_use(
 
 def thinking(
     body: ChatRequest, prompt: list[int], profile: Profile, constrained: bool
-) -> Thinking | None:
+) -> ReasoningParams | None:
     floor, ceiling = body.min_thinking_tokens, body.thinking_token_budget
     if profile.thinking_markers is None:
         if floor or ceiling is not None:
@@ -71,9 +71,11 @@ def thinking(
     if ceiling is not None and floor > ceiling:
         raise ApiError(f"min_thinking_tokens ({floor}) is over thinking_token_budget ({ceiling}).")
     opener, closer = profile.thinking_markers
-    stages = {opener: Stage.THINKING, closer: Stage.ANSWERING}
+    stages = {opener: ReasoningStage.THINKING, closer: ReasoningStage.ANSWERING}
     found = (stages[token] for token in reversed(prompt[-MARKER_REACH:]) if token in stages)
-    return Thinking(opener, closer, next(found, Stage.BEFORE), floor, ceiling, constrained)
+    return ReasoningParams(
+        opener, closer, next(found, ReasoningStage.BEFORE), floor, ceiling, constrained
+    )
 
 
 def _for_template(message: Message, profile: Profile) -> dict[str, Any]:

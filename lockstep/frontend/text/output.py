@@ -8,8 +8,8 @@ from lockstep.frontend.openai.schema import Parameters
 from lockstep.frontend.served_model import Profile
 from lockstep.frontend.text.detokenizer import Detokenizer, StopStrings
 from lockstep.frontend.tools.parser import CallReader
-from scheduler.reasoning import Stage, first_thought
-from scheduler.request import Output, Request, Score
+from scheduler.reasoning import ReasoningStage, initial_reasoning_state
+from scheduler.request import Request, RequestOutput, TokenLogprobs
 
 
 @dataclass(slots=True)
@@ -22,8 +22,8 @@ class Delta:
     reasoning: str = ""
     calls: list[tuple[str, str]] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)
+    scores: list[TokenLogprobs] = field(default_factory=list)
+    prompt_scores: list[TokenLogprobs] = field(default_factory=list)
     finish: str | None = None
     rewound_to: int | None = None  # If so, see `Choice.reread`. It never is on a stream.
 
@@ -61,26 +61,26 @@ class Choice:
     def _begin(self) -> None:
         sampling = self.request.sampling
         self.generated = 0
-        self.thought = first_thought(sampling.thinking)
+        self.thought = initial_reasoning_state(sampling.reasoning)
         self._calls = self._new_reader() if self._new_reader else None
         self._detokenizer = Detokenizer(self._decode)
         self._stops = StopStrings(self._body.stops)
         # White space that sets off thinking or a call is not part of the answer.
-        self._trimming = bool(self._calls or (sampling.thinking and sampling.grammar is None))
+        self._trimming = bool(self._calls or (sampling.reasoning and sampling.grammar is None))
 
-    def read(self, output: Output) -> Delta:
-        delta = Delta(self.index, not self.generated, prompt_scores=output.prompt_scores)
+    def read(self, output: RequestOutput) -> Delta:
+        delta = Delta(self.index, not self.generated, prompt_scores=output.prompt_logprobs)
         self.cached_tokens = output.cached_tokens
         for token in () if self._silent else output.tokens:
             delta.tokens.append(token)
             self._take(token, delta)
             if self._stops.stopped:
                 break
-        delta.scores = output.scores[: len(delta.tokens)]
-        if output.finish and not self._stops.stopped:
+        delta.scores = output.logprobs[: len(delta.tokens)]
+        if output.finish_reason and not self._stops.stopped:
             self._flush(delta)
             self._answer(self._stops.held, delta)
-        delta.finish = "stop" if self._stops.stopped else output.finish
+        delta.finish = "stop" if self._stops.stopped else output.finish_reason
         if self._silent:
             delta.finish = "length"
         if delta.finish and self._calls:
@@ -95,20 +95,22 @@ class Choice:
     def reread(self, whole: Delta, count: int) -> Delta:
         """All of the choice so far, once the watchdog has left only `count` tokens of it."""
         self._begin()
-        output = Output(
+        output = RequestOutput(
             self.request.id,
             whole.tokens[:count],
             self.cached_tokens,
-            scores=whole.scores,
-            prompt_scores=whole.prompt_scores,
+            logprobs=whole.scores,
+            prompt_logprobs=whole.prompt_scores,
         )
         return self.read(output)
 
     def _take(self, token: int, delta: Delta) -> None:
         self.generated += 1
-        thinking = self.request.sampling.thinking
-        thought = thinking.after(self.thought, token) if thinking else self.thought
-        if (thought.stage is Stage.THINKING) != (self.thought.stage is Stage.THINKING):
+        thinking = self.request.sampling.reasoning
+        thought = thinking.advance(self.thought, token) if thinking else self.thought
+        if (thought.stage is ReasoningStage.THINKING) != (
+            self.thought.stage is ReasoningStage.THINKING
+        ):
             self._flush(delta)
         elif token in self._markup:
             self._flush(delta, self._markup[token])
@@ -121,7 +123,7 @@ class Choice:
         self._detokenizer = Detokenizer(self._decode)
 
     def _write(self, text: str, delta: Delta) -> None:
-        if self.thought.stage is Stage.THINKING:
+        if self.thought.stage is ReasoningStage.THINKING:
             delta.reasoning += text
         elif self.generated < self.request.sampling.min_tokens:
             self._answer(text, delta)

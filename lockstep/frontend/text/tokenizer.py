@@ -12,11 +12,11 @@ from tokenizers.decoders import ByteLevel
 from transformers import AutoTokenizer
 
 from lockstep.frontend.errors import ApiError
-from scheduler.request import Code, Failure
+from scheduler.request import ErrorCode, Failure
 
 # Longer inputs queue for one thread, where they hold up neither streams nor short prompts.
 INLINE_BYTES = 8192
-MOST_QUEUED = 64
+MAX_QUEUED = 64
 ENDING = re.compile(r"""[\n.!?\u3002\uff01\uff1f]["')\]*\u201d\u2019]*\s*\Z""")
 
 # Byte-level vocabularies spell the printable bytes as themselves, and the others from U+0100 on.
@@ -50,7 +50,7 @@ class Tokenizer:
     def decode(self, tokens: list[int], special: bool = False) -> str:
         return str(self._core.decode(tokens, skip_special_tokens=not special))
 
-    def sentence_enders(self) -> frozenset[int]:
+    def sentence_end_tokens(self) -> frozenset[int]:
         """The tokens that end a line or a sentence."""
         texts = self._core.decode_batch([[token] for token in range(self._core.get_vocab_size())])
         return frozenset(token for token, text in enumerate(texts) if ENDING.search(text))
@@ -86,9 +86,9 @@ class Tokenizer:
         if size <= INLINE_BYTES:
             await asyncio.sleep(0)  # A request may have many such prompts.
             return work()
-        if self._queued >= MOST_QUEUED:
-            message = f"{MOST_QUEUED} long prompts are waiting to be read. Try again shortly."
-            raise ApiError.of(Failure(Code.QUEUE_FULL, message))
+        if self._queued >= MAX_QUEUED:
+            message = f"{MAX_QUEUED} long prompts are waiting to be read. Try again shortly."
+            raise ApiError.of(Failure(ErrorCode.QUEUE_FULL, message))
         self._queued += 1
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)

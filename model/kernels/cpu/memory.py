@@ -12,7 +12,7 @@ HUGE_PAGE = 2 << 20
 SLAB = 256 << 20
 PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 LINE = 64
-MOST_VIEWS = 4096
+MAX_VIEWS = 4096
 
 
 def address(tensor: Tensor | None) -> int:
@@ -51,7 +51,7 @@ class Scratch(dict[tuple[str, int, int, torch.dtype], Tensor]):
 
     def __missing__(self, key: tuple[str, int, int, torch.dtype]) -> Tensor:
         operation, rows, width, dtype = key
-        if len(self) == MOST_VIEWS:
+        if len(self) == MAX_VIEWS:
             self.clear()
         self[key] = self.buffers[Buffer(operation, width, dtype)].narrow(0, 0, rows)
         return self[key]

@@ -14,23 +14,23 @@ import torch
 from torch import Tensor
 
 from collectives.expert_placement import GRID
-from model.batch import Batch, Rows, Scan, Verdicts
+from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
 from model.kernels.cpu.memory import HugePages, Scratch, address, deltas
-from model.kernels.cpu.mla import NativeLatent
-from model.kernels.cpu.replay import MOST_ROWS, Tapes, Work
+from model.kernels.cpu.mla import CpuMLAKernels
+from model.kernels.cpu.replay import MAX_ROWS, CallReplay, Work
 from model.kernels.reference.ops import Kernels
 from model.kernels.types import (
+    AttentionConfig,
     Buffer,
     Experts,
-    Heads,
     KVCache,
-    Matrix,
     Norm,
-    Recurrence,
+    PackedWeight,
+    RecurrentState,
+    RecurrentWeights,
     Routing,
-    States,
 )
-from model.quantization.formats import Weight
+from model.quantization.formats import HostWeight
 
 PANEL = 64
 
@@ -52,12 +52,18 @@ def _module(variant: str) -> ModuleType:
     return importlib.import_module(_module_name(variant))
 
 
-def _panels(matrix: Matrix) -> tuple[int, ...]:
-    data, form = matrix.data, matrix.format
-    return data.data_ptr(), matrix.inputs, form.code, form.group, data.shape[-1] * data.itemsize
+def _panels(weight: PackedWeight) -> tuple[int, ...]:
+    data, form = weight.data, weight.format
+    return (
+        data.data_ptr(),
+        weight.in_features,
+        form.code,
+        form.group,
+        data.shape[-1] * data.itemsize,
+    )
 
 
-class NativeKernels(Kernels):
+class CpuKernels(Kernels):
     panel = PANEL
 
     def __init__(self, dtype: torch.dtype, variant: str, threads: int) -> None:
@@ -68,30 +74,32 @@ class NativeKernels(Kernels):
         self._c = _module(variant)
         self._c.set_threads(threads)
         suffix = str(dtype).replace("torch.", "_")
-        self._tapes = Tapes()
+        self._tapes = CallReplay()
         self._typed: dict[str, Callable[..., None]] = {
             name.removesuffix(suffix): partial(self.call, kernel)
             for name, kernel in vars(self._c).items()
             if callable(kernel)
         }
-        self.latent = NativeLatent(dtype, self._typed)
+        self.mla = CpuMLAKernels(dtype, self._typed)
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         if self._tapes.noting is not None:
             self._tapes.noting.append((function, arguments))
         function(*arguments)
 
-    def repeated(self, owner: object, work: Work, stream: Tensor, rows: Rows) -> Tensor:
-        if len(stream) > MOST_ROWS:
-            return work(stream, rows)
-        return self._tapes.run(owner, work, stream, rows)
+    def run_recorded(
+        self, owner: object, work: Work, residual: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
+        if len(residual) > MAX_ROWS:
+            return work(residual, metadata)
+        return self._tapes.run(owner, work, residual, metadata)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         return self._pages.take(size).view(dtype).view(shape)
 
-    def _lay_out(self, data: Tensor, *weights: list[Weight]) -> None:
-        form, inputs = weights[0][0].format, weights[0][0].inputs
+    def _lay_out(self, data: Tensor, *weights: list[HostWeight]) -> None:
+        form, inputs = weights[0][0].format, weights[0][0].in_features
         whole = (torch.cat([p.data for p in w]) if len(w) > 1 else w[0].data for w in weights)
         first, *up = (rows.to(data.dtype).contiguous() for rows in whole)
         both = (
@@ -111,45 +119,61 @@ class NativeKernels(Kernels):
         return self._scratch[name, rows, width, dtype]
 
     def reserve(self, buffers: dict[Buffer, int]) -> None:
-        self._tapes = Tapes()
+        self._tapes = CallReplay()
         self._scratch = Scratch(
             {b: self.empty(rows, b.width, dtype=b.dtype).zero_() for b, rows in buffers.items()}
         )
 
-    def add_norm(self, stream: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
-        count, width = stream.shape
+    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
+        count, width = residual.shape
         out = self._scratch["add_norm", count, width, self.dtype]
         self._typed["add_norm"](
-            out.data_ptr(), stream.data_ptr(), *deltas(delta), norm.weight.data_ptr(),
-            count, width, scale, norm.eps,
-        )  # fmt: skip
-        return out
-
-    def linear(self, x: Tensor, matrix: Matrix, name: str = "linear") -> Tensor:
-        count, width = x.shape[0], matrix.width
-        out = self._scratch[name, count, width, torch.float32]
-        part: Matrix | None = matrix
-        while part:
-            self._typed["linear"](
-                out.data_ptr() + 4 * (width - part.width), x.data_ptr(), address(part.bias), count,
-                part.outputs, width, *_panels(part),
-            )  # fmt: skip
-            part = part.after
-        return out
-
-    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
-        count = x.shape[0]
-        out = self._scratch["gated", count, matrix.outputs, self.dtype]
-        self._typed["gated"](
-            out.data_ptr(), x.data_ptr(), count, matrix.outputs, matrix.limit, *_panels(matrix)
+            out.data_ptr(),
+            residual.data_ptr(),
+            *deltas(delta),
+            norm.weight.data_ptr(),
+            count,
+            width,
+            scale,
+            norm.eps,
         )
         return out
 
-    def diagonal(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        stride = out.stride(0) // out.shape[1]
-        self._typed["diagonal"](out.data_ptr(), x.data_ptr(), *out.shape, stride, *_panels(matrix))
+    def linear(self, x: Tensor, weight: PackedWeight, name: str = "linear") -> Tensor:
+        count, width = x.shape[0], weight.total_out_features
+        out = self._scratch[name, count, width, torch.float32]
+        part: PackedWeight | None = weight
+        while part:
+            self._typed["linear"](
+                out.data_ptr() + 4 * (width - part.total_out_features),
+                x.data_ptr(),
+                address(part.bias),
+                count,
+                part.out_features,
+                width,
+                *_panels(part),
+            )
+            part = part.next_part
+        return out
 
-    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+    def swiglu(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        count = x.shape[0]
+        out = self._scratch["gated", count, weight.out_features, self.dtype]
+        self._typed["gated"](
+            out.data_ptr(),
+            x.data_ptr(),
+            count,
+            weight.out_features,
+            weight.swiglu_limit,
+            *_panels(weight),
+        )
+        return out
+
+    def batched_gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
+        stride = out.stride(0) // out.shape[1]
+        self._typed["diagonal"](out.data_ptr(), x.data_ptr(), *out.shape, stride, *_panels(weight))
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         self._typed["gate"](x.data_ptr(), gates.data_ptr(), *x.shape, gates.shape[1])
         return x
 
@@ -157,91 +181,183 @@ class NativeKernels(Kernels):
         (count, width), stride = x.shape, row.shape[1]
         out = self._scratch["gated_norm", count, width, self.dtype]
         self._typed["gated_norm"](
-            out.data_ptr(), x.data_ptr(), row.data_ptr() + 4 * (stride - width),
-            norm.weight.data_ptr(), count, width, stride, size, gate_first, norm.eps,
-        )  # fmt: skip
+            out.data_ptr(),
+            x.data_ptr(),
+            row.data_ptr() + 4 * (stride - width),
+            norm.weight.data_ptr(),
+            count,
+            width,
+            stride,
+            size,
+            gate_first,
+            norm.eps,
+        )
         return out
 
-    def recur(self, x: Tensor, scan: Scan, layer: Recurrence, states: States) -> Tensor:
+    def recurrent_scan(
+        self,
+        x: Tensor,
+        metadata: RecurrentMetadata,
+        layer: RecurrentWeights,
+        states: RecurrentState,
+    ) -> Tensor:
         count, stride = x.shape
         mixed = self._scratch["convolve", count, layer.mixed, torch.float32]
         out = self._scratch["recur", count, layer.values, torch.float32]
-        walks = [t.data_ptr() for t in (scan.walks, scan.sources, scan.counts, scan.stops)]
-        walks.append(scan.counts.shape[0])
+        walks = [
+            t.data_ptr()
+            for t in (
+                metadata.sequences,
+                metadata.initial_states,
+                metadata.num_writes,
+                metadata.state_writes,
+            )
+        ]
+        walks.append(metadata.num_writes.shape[0])
         self._c.convolve(
-            mixed.data_ptr(), x.data_ptr(), states.windows.data_ptr(), layer.taps.data_ptr(),
-            address(layer.bias), layer.log_decay.data_ptr(), layer.step_bias.data_ptr(), *walks,
-            stride, layer.taps.shape[0], *layer.sizes, layer.skip is None,
-        )  # fmt: skip
+            mixed.data_ptr(),
+            x.data_ptr(),
+            states.conv_state.data_ptr(),
+            layer.conv_weight.data_ptr(),
+            address(layer.conv_bias),
+            layer.log_decay.data_ptr(),
+            layer.step_bias.data_ptr(),
+            *walks,
+            stride,
+            layer.conv_weight.shape[0],
+            *layer.sizes,
+            layer.skip is None,
+        )
         walk = self._c.scan_float16 if states.h.dtype is torch.float16 else self._c.scan_float32
         walk(
-            out.data_ptr(), mixed.data_ptr(), states.h.data_ptr(), address(states.stages),
-            address(layer.skip), *walks, *layer.sizes,
-        )  # fmt: skip
+            out.data_ptr(),
+            mixed.data_ptr(),
+            states.h.data_ptr(),
+            address(states.fp32_buffers),
+            address(layer.skip),
+            *walks,
+            *layer.sizes,
+        )
         return out
 
-    def store(
-        self, qkv: Tensor, rows: Rows, heads: Heads, norms: tuple[Norm, Norm] | None, cache: KVCache
+    def store_kv(
+        self,
+        qkv: Tensor,
+        metadata: AttentionMetadata,
+        heads: AttentionConfig,
+        norms: tuple[Norm, Norm] | None,
+        cache: KVCache,
     ) -> Tensor:
         norm_weights = [norm.weight.data_ptr() for norm in norms] if norms else (0, 0)
         self._typed["rotate_and_store"](
-            qkv.data_ptr(), cache.keys.data_ptr(), cache.values.data_ptr(), cache.rotary.data_ptr(),
-            *norm_weights, rows.positions.data_ptr(), rows.slots.data_ptr(), qkv.shape[0],
-            heads.queries, heads.kv, heads.dim, cache.block_size, heads.rotary_dim,
+            qkv.data_ptr(),
+            cache.keys.data_ptr(),
+            cache.values.data_ptr(),
+            cache.rotary.data_ptr(),
+            *norm_weights,
+            metadata.positions.data_ptr(),
+            metadata.slot_mapping.data_ptr(),
+            qkv.shape[0],
+            heads.num_heads,
+            heads.num_kv_heads,
+            heads.head_dim,
+            cache.block_size,
+            heads.rotary_dim,
             norms[0].eps if norms else 0.0,
-        )  # fmt: skip
+        )
         return qkv
 
-    def attend(self, q: Tensor, rows: Rows, heads: Heads, cache: KVCache) -> Tensor:
-        out = self._scratch["attention", q.shape[0], heads.queries * heads.dim, self.dtype]
+    def attend(
+        self, q: Tensor, metadata: AttentionMetadata, heads: AttentionConfig, cache: KVCache
+    ) -> Tensor:
+        out = self._scratch["attention", q.shape[0], heads.num_heads * heads.head_dim, self.dtype]
         self._typed["attend"](
-            out.data_ptr(), q.data_ptr(), cache.keys.data_ptr(), cache.values.data_ptr(),
-            rows.last_seen.data_ptr(), rows.tables.data_ptr(), rows.blocks.data_ptr(),
-            rows.spans.data_ptr(), rows.spans.shape[0], heads.queries, heads.kv, heads.dim,
-            cache.block_size, heads.scale,
-        )  # fmt: skip
+            out.data_ptr(),
+            q.data_ptr(),
+            cache.keys.data_ptr(),
+            cache.values.data_ptr(),
+            metadata.last_visible.data_ptr(),
+            metadata.block_table_offsets.data_ptr(),
+            metadata.block_tables.data_ptr(),
+            metadata.query_tiles.data_ptr(),
+            metadata.query_tiles.shape[0],
+            heads.num_heads,
+            heads.num_kv_heads,
+            heads.head_dim,
+            cache.block_size,
+            heads.scale,
+        )
         return out
 
-    def route(self, logits: Tensor, rows: Rows, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, metadata: AttentionMetadata, routing: Routing
+    ) -> tuple[Tensor, Tensor]:
         count, experts = logits.shape
         ids = self._scratch["route", count, routing.top_k, torch.int32]
-        shares = self._scratch["route", count, routing.top_k, torch.float32]
+        routing_weights = self._scratch["route", count, routing.top_k, torch.float32]
         self._typed["route"](
-            ids.data_ptr(), shares.data_ptr(), logits.data_ptr(), address(routing.bias),
-            address(routing.table), address(routing.load), address(routing.places),
-            rows.tokens.data_ptr(), rows.positions.data_ptr(), count, experts, routing.top_k,
-            routing.groups, routing.kept_groups, routing.rooted, routing.normalize, routing.scale,
-        )  # fmt: skip
-        return ids, shares
+            ids.data_ptr(),
+            routing_weights.data_ptr(),
+            logits.data_ptr(),
+            address(routing.bias),
+            address(routing.hash_table),
+            address(routing.expert_load),
+            address(routing.expert_map),
+            metadata.tokens.data_ptr(),
+            metadata.positions.data_ptr(),
+            count,
+            experts,
+            routing.top_k,
+            routing.num_groups,
+            routing.top_k_groups,
+            routing.sqrt_softplus,
+            routing.normalize,
+            routing.scale,
+        )
+        return ids, routing_weights
 
-    def experts(self, x: Tensor, ids: Tensor, shares: Tensor, experts: Experts) -> Tensor:
+    def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
         count, top_k = ids.shape
-        out = self._scratch["experts", count, experts.width, torch.float64]
+        out = self._scratch["experts", count, experts.hidden_size, torch.float64]
         self._typed["experts"](
-            out.data_ptr(), x.data_ptr(), ids.data_ptr(), shares.data_ptr(), count, top_k,
-            experts.held.start, len(experts.held), experts.gate_up.limit, GRID,
-            *_panels(experts.gate_up), *_panels(experts.down),
-        )  # fmt: skip
+            out.data_ptr(),
+            x.data_ptr(),
+            ids.data_ptr(),
+            routing_weights.data_ptr(),
+            count,
+            top_k,
+            experts.shard.start,
+            len(experts.shard),
+            experts.gate_up.swiglu_limit,
+            GRID,
+            *_panels(experts.gate_up),
+            *_panels(experts.down),
+        )
         return out
 
-    def best(self, logits: Tensor, first_id: int) -> Tensor:
+    def local_argmax(self, logits: Tensor, first_id: int) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int64)
         self._c.best(out.data_ptr(), logits.data_ptr(), *logits.shape, first_id)
         return out
 
-    def token_of(self, keys: Tensor) -> Tensor:
+    def global_argmax(self, keys: Tensor) -> Tensor:
         out = torch.empty(keys.shape[1], dtype=torch.int32)
         self._c.token_of(out.data_ptr(), keys.data_ptr(), *keys.shape)
         return out
 
-    def judge(self, picks: Tensor, batch: Batch) -> Verdicts:
-        out, rows = torch.empty(3, len(batch.drafts), dtype=torch.int32), batch.rows
-        given = (batch.last_known, batch.first_pick, batch.following, batch.drafts)
+    def accept_drafts(self, picks: Tensor, batch: Batch) -> Verdicts:
+        out, rows = torch.empty(3, len(batch.num_drafts), dtype=torch.int32), batch.metadata
+        given = (
+            batch.last_known_row,
+            batch.first_logits_index,
+            batch.next_prompt_token,
+            batch.num_drafts,
+        )
         tensors = (out, picks, rows.tokens, rows.positions, *given)
         self._c.judge(*map(address, tensors), out.shape[1])
         return Verdicts(*out.unbind())
 
-    def fingerprint(self, stream: Tensor) -> Tensor:
-        out = torch.empty(stream.shape[0], dtype=torch.int64)
-        self._c.fingerprint(out.data_ptr(), stream.data_ptr(), *stream.shape)
+    def fingerprint(self, residual: Tensor) -> Tensor:
+        out = torch.empty(residual.shape[0], dtype=torch.int64)
+        self._c.fingerprint(out.data_ptr(), residual.data_ptr(), *residual.shape)
         return out

@@ -11,55 +11,71 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.batch import Rows
+from model.batch import AttentionMetadata
 
-MOST_ROWS = 32
-MOST_TAPES = 64
+MAX_ROWS = 32
+MAX_TAPES = 64
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
-Work = Callable[[Tensor, Rows], Tensor]
+Work = Callable[[Tensor, AttentionMetadata], Tensor]
 
 
-class Tapes:
+class CallReplay:
     """Calls hold addresses, so the inputs are first copied to places that stay put."""
 
     def __init__(self) -> None:
         self.noting: list[Call] | None = None
         self._tapes: dict[object, tuple[list[Call], Tensor, Tensor]] = {}
-        self._stream = torch.empty(0)
+        self._residual = torch.empty(0)
         self._fields = torch.empty(0, dtype=torch.int32)
 
-    def run(self, owner: object, work: Work, stream: Tensor, rows: Rows) -> Tensor:
-        fields = (rows.tokens, rows.positions, rows.slots, rows.tables, rows.last_seen)
-        flat = torch.cat([*fields, rows.spans.flatten(), rows.blocks])
-        if len(flat) > len(self._fields) or stream.numel() > len(self._stream):
+    def run(
+        self, owner: object, work: Work, residual: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
+        fields = (
+            metadata.tokens,
+            metadata.positions,
+            metadata.slot_mapping,
+            metadata.block_table_offsets,
+            metadata.last_visible,
+        )
+        flat = torch.cat([*fields, metadata.query_tiles.flatten(), metadata.block_tables])
+        if len(flat) > len(self._fields) or residual.numel() > len(self._residual):
             self._tapes.clear()
             self._fields = flat.new_empty(2 * len(flat) + len(self._fields))
-            self._stream = stream.new_empty(MOST_ROWS * stream.shape[1])
+            self._residual = residual.new_empty(MAX_ROWS * residual.shape[1])
         self._fields[: len(flat)] = flat
 
-        key = id(owner), len(stream), len(rows.spans)
+        key = id(owner), len(residual), len(metadata.query_tiles)
         if key in self._tapes:
             calls, own, hidden = self._tapes[key]
-            own.copy_(stream)
+            own.copy_(residual)
             for function, arguments in calls:
                 function(*arguments)
         else:
-            if len(self._tapes) == MOST_TAPES:
+            if len(self._tapes) == MAX_TAPES:
                 del self._tapes[next(iter(self._tapes))]
-            own = self._stream[: stream.numel()].view_as(stream).copy_(stream)
+            own = self._residual[: residual.numel()].view_as(residual).copy_(residual)
             self.noting = calls = []
             try:
-                hidden = work(own, self._in_place(rows))
+                hidden = work(own, self._in_place(metadata))
             finally:
                 self.noting = None
             self._tapes[key] = calls, own, hidden
-        stream.copy_(own)
+        residual.copy_(own)
         return hidden
 
-    def _in_place(self, rows: Rows) -> Rows:
-        names = ("tokens", "positions", "slots", "tables", "horizons", "spans", "blocks")
-        sizes = [len(rows.tokens)] * 5 + [rows.spans.numel()]
+    def _in_place(self, metadata: AttentionMetadata) -> AttentionMetadata:
+        names = (
+            "tokens",
+            "positions",
+            "slot_mapping",
+            "block_table_offsets",
+            "visible_until",
+            "query_tiles",
+            "block_tables",
+        )
+        sizes = [len(metadata.tokens)] * 5 + [metadata.query_tiles.numel()]
         parts = self._fields.split([*sizes, len(self._fields) - sum(sizes)])
         placed: dict[str, Any] = dict(zip(names, parts, strict=True))
-        return replace(rows, **placed | {"spans": placed["spans"].view(-1, 2)})
+        return replace(metadata, **placed | {"query_tiles": placed["query_tiles"].view(-1, 2)})

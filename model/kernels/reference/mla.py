@@ -7,8 +7,15 @@ definitions read positions back to the host. A row's tensors may be slices of wi
 import torch
 from torch import Tensor
 
-from model.batch import Rows, Scan
-from model.kernels.mla_types import EVERY, Compressor, Connection, Pages, Turn, Window
+from model.batch import AttentionMetadata, RecurrentMetadata
+from model.kernels.mla_types import (
+    ALL_ENTRIES,
+    Compressor,
+    HyperConnection,
+    PagedEntries,
+    RoPE,
+    Window,
+)
 from model.kernels.types import Norm
 
 
@@ -16,22 +23,26 @@ class Latent:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
-    def turn(
+    def norm_and_rope(
         self,
         out: Tensor,
         x: Tensor,
         norm: Norm | None,
-        turn: Turn | None,
-        rows: Rows,
+        rope: RoPE | None,
+        metadata: AttentionMetadata,
         sign: int = 1,
     ) -> None:
         """Normalise and rotate `x` into `out`. Both are [rows, heads, dim], and may be one."""
-        out.copy_(_finished(x.float(), norm, turn, sign * rows.positions[:, None]))
+        out.copy_(_finished(x.float(), norm, rope, sign * metadata.positions[:, None]))
 
-    def keep(self, rings: Tensor, x: Tensor, scan: Scan) -> None:
+    def update_ring(self, rings: Tensor, x: Tensor, metadata: RecurrentMetadata) -> None:
         """At each of the scan's stops, store a ring of the sequence's last rows."""
-        stops = scan.stops.tolist()
-        columns = (scan.walks.tolist(), scan.sources.tolist(), scan.counts.tolist())
+        stops = metadata.state_writes.tolist()
+        columns = (
+            metadata.sequences.tolist(),
+            metadata.initial_states.tolist(),
+            metadata.num_writes.tolist(),
+        )
         for (first, _, stop, position), source, count in zip(*columns, strict=True):
             ring, shift = rings[source].clone(), position - first
             for end, state, _, _ in stops[stop : stop + count]:
@@ -42,29 +53,41 @@ class Latent:
                     rings[state] = ring
 
     def compress(
-        self, x: Tensor, rings: Tensor, compressor: Compressor, pages: Pages, rows: Rows
+        self,
+        x: Tensor,
+        rings: Tensor,
+        compressor: Compressor,
+        pages: PagedEntries,
+        metadata: AttentionMetadata,
     ) -> None:
         """Cache an entry for each row that ends a group: its group's values, weighed by score."""
         ratio, span, dim = pages.ratio, rings.shape[1], pages.entries.shape[1]
-        for row, position in enumerate(rows.positions.tolist()):
+        for row, position in enumerate(metadata.positions.tolist()):
             if position < 0 or (position + 1) % ratio:
                 continue
-            values, scores = _recent(Window(x, rings), rows, row, span).chunk(2, 1)
+            values, scores = _recent(Window(x, rings), metadata, row, span).chunk(2, 1)
             scores = scores + compressor.bias.repeat(span // ratio, 1)
             if span > ratio:
                 values, scores = (
                     torch.cat([part[:ratio, :dim], part[ratio:, dim:]]) for part in (values, scores)
                 )
-            began = rows.positions[row] + 1 - ratio
+            began = metadata.positions[row] + 1 - ratio
             entry = _finished(
                 (values * scores.softmax(0)).sum(0), compressor.norm, compressor.turn, began
             )
-            pages.entries[_places(pages, rows, row)[-1]] = entry.to(self.dtype)
+            pages.entries[_places(pages, metadata, row)[-1]] = entry.to(self.dtype)
 
-    def choose(self, out: Tensor, q: Tensor, weights: Tensor, pages: Pages, rows: Rows) -> None:
+    def select_entries(
+        self,
+        out: Tensor,
+        q: Tensor,
+        weights: Tensor,
+        pages: PagedEntries,
+        metadata: AttentionMetadata,
+    ) -> None:
         """List in order each row's best entries, by the heads' weighted, rectified scores."""
         for row in range(len(q)):
-            entries = pages.entries[_places(pages, rows, row)].float()
+            entries = pages.entries[_places(pages, metadata, row)].float()
             scores = (entries @ q[row].float().T).relu() @ weights[row]
             best = scores.sort(descending=True, stable=True).indices[: out.shape[1]]
             out[row, : len(best)] = best.sort().values
@@ -74,9 +97,9 @@ class Latent:
         out: Tensor,
         q: Tensor,
         scale: float,
-        rows: Rows,
-        pages: Pages | None,
-        reach: int = EVERY,
+        metadata: AttentionMetadata,
+        pages: PagedEntries | None,
+        reach: int = ALL_ENTRIES,
         chosen: Tensor | None = None,
         window: Window | None = None,
         sinks: Tensor | None = None,
@@ -84,14 +107,16 @@ class Latent:
         """Over the window, and the `chosen` entries or the last `reach`. `out` may be narrower than
         `q`, and a sink is one more score, without a value."""
         out.zero_()
-        for row, position in enumerate(rows.positions.tolist()):
+        for row, position in enumerate(metadata.positions.tolist()):
             if position < 0:
                 continue
             parts = []
             if window:
-                parts.append(_recent(window, rows, row, min(position + 1, window.rings.shape[1])))
+                parts.append(
+                    _recent(window, metadata, row, min(position + 1, window.rings.shape[1]))
+                )
             if pages:
-                places = _places(pages, rows, row)
+                places = _places(pages, metadata, row)
                 places = places[-reach:] if chosen is None else places[chosen[row, : len(places)]]
                 parts.append(pages.entries[places])
             keys = torch.cat(parts).float()
@@ -100,22 +125,22 @@ class Latent:
                 scores = torch.cat([scores, sinks[:, None]], 1)
             out[row] = scores.softmax(1)[:, : len(keys)] @ keys[:, : out.shape[2]]
 
-    def connect(
+    def hyper_connect(
         self,
         out: Tensor,
-        stream: Tensor,
+        residual: Tensor,
         delta: Tensor | None,
         mix: Tensor,
-        connection: Connection,
+        connection: HyperConnection,
         norm: Norm,
     ) -> None:
         """Mix `delta` into the streams as `mix` says, read a row from them, and set `mix` anew."""
-        n, eps, scales = connection.streams, connection.eps, connection.scales
-        streams = stream.view(len(stream), n, -1)
+        n, eps, scales = connection.num_residuals, connection.eps, connection.scales
+        streams = residual.view(len(residual), n, -1)
         if delta is not None:
             carried = mix[:, n:].unflatten(1, (n, n)).transpose(1, 2) @ streams
             streams.copy_(mix[:, :n, None] * delta.float()[:, None] + carried)
-        raw = stream @ connection.projection.T * _inverse_rms(stream, norm.eps)
+        raw = residual @ connection.projection.T * _inverse_rms(residual, norm.eps)
         read = (raw[:, :n] * scales[0] + connection.base[:n]).sigmoid() + eps
         row = (read[:, :, None] * streams).sum(1)
         out.copy_(row * _inverse_rms(row, norm.eps) * norm.weight)
@@ -124,7 +149,7 @@ class Latent:
         mix[:, :n] = 2 * (raw[:, n : 2 * n] * scales[1] + connection.base[n : 2 * n]).sigmoid()
         logits = raw[:, 2 * n :] * scales[2] + connection.base[2 * n :]
         matrix = logits.unflatten(1, (n, n)).softmax(2) + eps
-        for axis in [1, *[2, 1] * (connection.rounds - 1)]:
+        for axis in [1, *[2, 1] * (connection.sinkhorn_iterations - 1)]:
             matrix = matrix / (matrix.sum(axis, keepdim=True) + eps)
         mix[:, n:] = matrix.flatten(1)
 
@@ -133,34 +158,37 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
     return torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 
-def _finished(x: Tensor, norm: Norm | None, turn: Turn | None, positions: Tensor) -> Tensor:
+def _finished(x: Tensor, norm: Norm | None, rope: RoPE | None, positions: Tensor) -> Tensor:
     if norm:
         x = x * _inverse_rms(x, norm.eps) * norm.weight
-    if not turn:
+    if not rope:
         return x
-    half = len(turn.frequencies)
-    angles = (positions[..., None].float() * turn.frequencies).double()
-    cos, sin = angles.cos().float() * turn.magnitude, angles.sin().float() * turn.magnitude
+    half = len(rope.frequencies)
+    angles = (positions[..., None].float() * rope.frequencies).double()
+    cos, sin = angles.cos().float() * rope.magnitude, angles.sin().float() * rope.magnitude
     rest, turned = x.split([x.shape[-1] - 2 * half, 2 * half], -1)
-    axis = -1 if turn.paired else -2
-    a, b = turned.unflatten(-1, (half, 2) if turn.paired else (2, half)).unbind(axis)
+    axis = -1 if rope.interleaved else -2
+    a, b = turned.unflatten(-1, (half, 2) if rope.interleaved else (2, half)).unbind(axis)
     return torch.cat(
         [rest, torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)], -1
     )
 
 
-def _recent(window: Window, rows: Rows, row: int, count: int) -> Tensor:
+def _recent(window: Window, metadata: AttentionMetadata, row: int, count: int) -> Tensor:
     """The `count` rows that end with this one."""
-    assert rows.scan
-    owner = rows.owners[row]
-    first, _, _, start = rows.scan.walks[owner].tolist()
-    ring = window.rings[rows.scan.sources[owner]]
+    assert metadata.recurrent
+    owner = metadata.sequence_ids[row]
+    first, _, _, start = metadata.recurrent.sequences[owner].tolist()
+    ring = window.rings[metadata.recurrent.initial_states[owner]]
     return torch.cat([ring.roll(-start, 0), window.fresh[first : row + 1]])[-count:]
 
 
-def _places(pages: Pages, rows: Rows, row: int) -> Tensor:
+def _places(pages: PagedEntries, metadata: AttentionMetadata, row: int) -> Tensor:
     """Where the entries are that are complete at this row."""
     ratio, size = pages.ratio, pages.block_size
-    count = (int(rows.positions[row]) + 1) // ratio
-    last = torch.arange(count, device=rows.blocks.device) * ratio + ratio - 1
-    return rows.blocks[rows.tables[row] + last // size] * -(-size // ratio) + last % size // ratio
+    count = (int(metadata.positions[row]) + 1) // ratio
+    last = torch.arange(count, device=metadata.block_tables.device) * ratio + ratio - 1
+    return (
+        metadata.block_tables[metadata.block_table_offsets[row] + last // size] * -(-size // ratio)
+        + last % size // ratio
+    )

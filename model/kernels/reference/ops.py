@@ -13,22 +13,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from collectives.expert_placement import GRID
-from model.batch import Batch, Rows, Scan, Verdicts
+from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
 from model.kernels.cpu.replay import Work
 from model.kernels.packing import Packer
 from model.kernels.reference.mla import Latent
 from model.kernels.types import (
+    AttentionConfig,
     Buffer,
     Experts,
-    Heads,
     KVCache,
-    Matrix,
     Norm,
-    Recurrence,
+    PackedWeight,
+    RecurrentState,
+    RecurrentWeights,
     Routing,
-    States,
 )
-from model.quantization.formats import Weight
+from model.quantization.formats import HostWeight
 
 INT31 = 0x7FFFFFFF
 INFINITY_BITS = 0x7F800000
@@ -41,7 +41,7 @@ class Kernels(Packer):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self.latent = Latent(dtype)
+        self.mla = Latent(dtype)
 
     def buffer(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """Room for a result, until the next one of that name and width."""
@@ -54,30 +54,32 @@ class Kernels(Packer):
         """For what a `repeated` layer does to a result in place, other than by these operations."""
         function(*arguments)
 
-    def repeated(self, owner: object, work: Work, stream: Tensor, rows: Rows) -> Tensor:
+    def run_recorded(
+        self, owner: object, work: Work, residual: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
         """Do `work`, which makes the same calls, all on this object, for any rows of one shape."""
-        return work(stream, rows)
+        return work(residual, metadata)
 
-    def add_norm(self, stream: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
+    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
         """Add `scale * delta` to the stream in place, and return the stream normalised."""
         if delta is not None:
-            stream += scale * delta.float()
-        return _rms_norm(stream, norm).to(self.dtype)
+            residual += scale * delta.float()
+        return _rms_norm(residual, norm).to(self.dtype)
 
-    def linear(self, x: Tensor, matrix: Matrix, name: str = "linear") -> Tensor:
+    def linear(self, x: Tensor, weight: PackedWeight, name: str = "linear") -> Tensor:
         """A result that has to outlast another of its width needs a `name` of its own."""
-        y = _product(x, matrix) if matrix.bias is None else _product(x, matrix) + matrix.bias
-        return torch.cat([y, self.linear(x, matrix.after)], 1) if matrix.after else y
+        y = _product(x, weight) if weight.bias is None else _product(x, weight) + weight.bias
+        return torch.cat([y, self.linear(x, weight.next_part)], 1) if weight.next_part else y
 
-    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return _swiglu(x, matrix)
+    def swiglu(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        return _swiglu(x, weight)
 
-    def diagonal(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+    def batched_gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
         """Both are [rows, blocks, values]. `out` may be a slice of the last dimension."""
         for block in range(x.shape[1]):
-            out[:, block] = _product(x[:, block], matrix, block)
+            out[:, block] = _product(x[:, block], weight, block)
 
-    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         """Scale `x` in place by sigmoids: one for each value, or one for each row."""
         return x.copy_(x.float() * gates.sigmoid())
 
@@ -91,13 +93,27 @@ class Kernels(Packer):
         normed: Tensor = gated * torch.rsqrt(squares + norm.eps)
         return (normed.flatten(1) * norm.weight).to(self.dtype)
 
-    def recur(self, x: Tensor, scan: Scan, layer: Recurrence, states: States) -> Tensor:
+    def recurrent_scan(
+        self,
+        x: Tensor,
+        metadata: RecurrentMetadata,
+        layer: RecurrentWeights,
+        states: RecurrentState,
+    ) -> Tensor:
         """Take each sequence's state through its rows, keeping it at each of the scan's stops."""
-        out, stops = x.new_zeros(len(x), layer.values), scan.stops.tolist()
-        columns = (scan.walks.tolist(), scan.sources.tolist(), scan.counts.tolist())
+        out, stops = x.new_zeros(len(x), layer.values), metadata.state_writes.tolist()
+        columns = (
+            metadata.sequences.tolist(),
+            metadata.initial_states.tolist(),
+            metadata.num_writes.tolist(),
+        )
         for (first, staged, stop, _), source, count in zip(*columns, strict=True):
-            window = states.windows[source].clone()
-            h = states.h[source] if states.stages is None or staged < 0 else states.stages[staged]
+            window = states.conv_state[source].clone()
+            h = (
+                states.h[source]
+                if states.fp32_buffers is None or staged < 0
+                else states.fp32_buffers[staged]
+            )
             h = h.to(torch.float32, copy=True)
             for end, state, stage, rounds in stops[stop : stop + count]:
                 for row in range(first, end):
@@ -105,87 +121,105 @@ class Kernels(Packer):
                     h, out[row] = _recur_once(h, window, x[row, window.shape[1] :], layer)
                 first = end
                 if state >= 0:
-                    states.windows[state], states.h[state] = window, h
-                if states.stages is not None and stage >= 0:
-                    states.stages[stage] = h
+                    states.conv_state[state], states.h[state] = window, h
+                if states.fp32_buffers is not None and stage >= 0:
+                    states.fp32_buffers[stage] = h
                 h = h.to(states.h.dtype).float() if rounds else h
         return out
 
     def attention(
-        self, qkv: Tensor, rows: Rows, heads: Heads, norms: tuple[Norm, Norm] | None, cache: KVCache
+        self,
+        qkv: Tensor,
+        metadata: AttentionMetadata,
+        heads: AttentionConfig,
+        norms: tuple[Norm, Norm] | None,
+        cache: KVCache,
     ) -> Tensor:
-        return self.attend(self.store(qkv, rows, heads, norms, cache), rows, heads, cache)
+        return self.attend(
+            self.store_kv(qkv, metadata, heads, norms, cache), metadata, heads, cache
+        )
 
-    def store(
-        self, qkv: Tensor, rows: Rows, heads: Heads, norms: tuple[Norm, Norm] | None, cache: KVCache
+    def store_kv(
+        self,
+        qkv: Tensor,
+        metadata: AttentionMetadata,
+        heads: AttentionConfig,
+        norms: tuple[Norm, Norm] | None,
+        cache: KVCache,
     ) -> Tensor:
         """Normalise and rotate queries and keys, and cache keys and values.
 
         Returns the queries, in the form that `attend` takes.
         """
-        q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.queries, heads.kv, heads.kv], 1)
+        q, k, v = qkv.view(len(qkv), -1, heads.head_dim).split(
+            [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads], 1
+        )
         if norms:
             q, k = _rms_norm(q, norms[0]), _rms_norm(k, norms[1])
-        angles = cache.rotary[rows.positions.clamp(min=0)]
+        angles = cache.rotary[metadata.positions.clamp(min=0)]
         q, k = _rotate(q, angles), _rotate(k, angles)
         padding = (len(cache.keys) - 1) * cache.block_size
-        slots = torch.where(rows.positions < 0, padding, rows.slots)
+        slots = torch.where(metadata.positions < 0, padding, metadata.slot_mapping)
         block, offset = slots // cache.block_size, slots % cache.block_size
         cache.keys[block, :, offset] = k.to(self.dtype)
         cache.values[block, :, offset] = v.to(self.dtype)
         return q
 
-    def attend(self, q: Tensor, rows: Rows, heads: Heads, cache: KVCache) -> Tensor:
+    def attend(
+        self, q: Tensor, metadata: AttentionMetadata, heads: AttentionConfig, cache: KVCache
+    ) -> Tensor:
         out = torch.zeros_like(q)
-        for run in rows.runs:
+        for run in metadata.sequences:
             mine = slice(run.rows.start, run.rows.stop)
-            table = rows.blocks[run.table.start : run.table.stop]
-            length = len(run.table) * cache.block_size
-            seen = torch.arange(length, device=self.device) <= rows.last_seen[mine, None]
+            table = metadata.block_tables[run.block_table.start : run.block_table.stop]
+            length = len(run.block_table) * cache.block_size
+            seen = torch.arange(length, device=self.device) <= metadata.last_visible[mine, None]
             # Slots that were never written may hold anything, and 0 * NaN is NaN.
             keys, values = (
                 pages[table].transpose(0, 1).flatten(1, 2).float().where(seen.any(0)[:, None], 0)
                 for pages in (cache.keys, cache.values)
             )
-            queries = q[mine].unflatten(1, (heads.kv, -1))
+            queries = q[mine].unflatten(1, (heads.num_kv_heads, -1))
             scores = torch.einsum("rhgd,htd->hgrt", queries, keys) * heads.scale
             weights = scores.where(seen, -torch.inf).softmax(-1).where(seen, 0)
             out[mine] = torch.einsum("hgrt,htd->rhgd", weights, values).flatten(1, 2)
         return out.flatten(1).to(self.dtype)
 
-    def route(self, logits: Tensor, rows: Rows, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, metadata: AttentionMetadata, routing: Routing
+    ) -> tuple[Tensor, Tensor]:
         """Each row's experts and their weights. Ties go to the lowest expert."""
-        if routing.bias is None and routing.table is None:
+        if routing.bias is None and routing.hash_table is None:
             ids = _largest(logits, routing.top_k)
-            shares = logits.gather(1, ids).softmax(1)
+            routing_weights = logits.gather(1, ids).softmax(1)
             if not routing.normalize:
-                shares = logits.softmax(1).gather(1, ids)
+                routing_weights = logits.softmax(1).gather(1, ids)
         else:
-            scores = F.softplus(logits).sqrt() if routing.rooted else logits.sigmoid()
-            ids = _chosen(scores, rows, routing)
-            shares = scores.gather(1, ids)
+            scores = F.softplus(logits).sqrt() if routing.sqrt_softplus else logits.sigmoid()
+            ids = _chosen(scores, metadata, routing)
+            routing_weights = scores.gather(1, ids)
             if routing.normalize:
-                shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
-        live = rows.positions[:, None] >= 0
-        if routing.load is not None:
-            routing.load.index_add_(0, ids.flatten(), live.expand_as(ids).flatten().long())
-        ids = ids if routing.places is None else routing.places[ids]
-        return ids.where(live, -1).int(), (shares * routing.scale).where(live, 0)
+                routing_weights = routing_weights / (routing_weights.sum(1, keepdim=True) + 1e-20)
+        live = metadata.positions[:, None] >= 0
+        if routing.expert_load is not None:
+            routing.expert_load.index_add_(0, ids.flatten(), live.expand_as(ids).flatten().long())
+        ids = ids if routing.expert_map is None else routing.expert_map[ids]
+        return ids.where(live, -1).int(), (routing_weights * routing.scale).where(live, 0)
 
-    def experts(self, x: Tensor, ids: Tensor, shares: Tensor, experts: Experts) -> Tensor:
+    def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
         """This rank's part of each row's expert sum, in float64 multiples of GRID."""
         total = torch.zeros_like(x, dtype=torch.float64)
-        for index, expert in enumerate(experts.held):
+        for index, expert in enumerate(experts.shard):
             chosen = ids == expert
             # Finding the rows that chose it is a read, which is free only on the host.
             rows = chosen.any(1).nonzero()[:, 0] if x.is_cpu else slice(None)
             y = _product(_swiglu(x[rows], experts.gate_up, index), experts.down, index)
-            y *= shares.where(chosen, 0).sum(1, keepdim=True)[rows]
+            y *= routing_weights.where(chosen, 0).sum(1, keepdim=True)[rows]
             y = y.where(chosen.any(1, keepdim=True)[rows], 0)
             total[rows] += (y.double() / GRID).round() * GRID
         return total
 
-    def best(self, logits: Tensor, first_id: int) -> Tensor:
+    def local_argmax(self, logits: Tensor, first_id: int) -> Tensor:
         """Each row's best logit and its token id, as one int64 key that `token_of` reads.
 
         The largest key is the largest logit with the lowest id, also across shares of the head.
@@ -196,30 +230,30 @@ class Kernels(Packer):
         ids = torch.arange(logits.shape[1], device=self.device) + first_id
         return (order * 2**32 + (INT31 - ids)).amax(1)
 
-    def token_of(self, keys: Tensor) -> Tensor:
+    def global_argmax(self, keys: Tensor) -> Tensor:
         """The argmax of each row from all ranks' keys, or -1 where a logit was not finite."""
         top = keys.amax(0)
         return (INT31 - (top & INT31)).where(top < INFINITY_BITS << 32, -1).int()
 
-    def fingerprint(self, stream: Tensor) -> Tensor:
+    def fingerprint(self, residual: Tensor) -> Tensor:
         """A hash of each row's bits that any one changed value changes, or -1 if not finite."""
-        odd = 2 * torch.arange(stream.shape[1], device=self.device) + 1
-        words = stream.view(torch.int32).long() & 0xFFFFFFFF
+        odd = 2 * torch.arange(residual.shape[1], device=self.device) + 1
+        words = residual.view(torch.int32).long() & 0xFFFFFFFF
         hashes = (words * (odd * FINGERPRINT_FACTOR & INT31)).sum(1) & (2**63 - 1)
-        return hashes.where(stream.isfinite().all(1), -1)
+        return hashes.where(residual.isfinite().all(1), -1)
 
-    def judge(self, picks: Tensor, batch: Batch) -> Verdicts:
+    def accept_drafts(self, picks: Tensor, batch: Batch) -> Verdicts:
         """Accept each sequence's drafts for as long as each is the pick of the row before it."""
-        tokens = batch.rows.tokens
-        ahead = torch.arange(batch.most_drafts + 1, device=self.device)
-        picked = picks[(batch.first_pick[:, None] + ahead).clamp(0, len(picks) - 1)]
-        drafted = tokens[(batch.last_known[:, None] + 1 + ahead).clamp(max=len(tokens) - 1)]
-        accepted = ((picked == drafted) & (ahead < batch.drafts[:, None])).cumprod(1).sum(1)
+        tokens = batch.metadata.tokens
+        ahead = torch.arange(batch.max_drafts + 1, device=self.device)
+        picked = picks[(batch.first_logits_index[:, None] + ahead).clamp(0, len(picks) - 1)]
+        drafted = tokens[(batch.last_known_row[:, None] + 1 + ahead).clamp(max=len(tokens) - 1)]
+        accepted = ((picked == drafted) & (ahead < batch.num_drafts[:, None])).cumprod(1).sum(1)
         next_token = picked.gather(1, accepted[:, None])[:, 0]
         return Verdicts(
             accepted.int(),
-            next_token.where(batch.first_pick >= 0, batch.following),
-            batch.rows.positions[batch.last_known] + 1 + accepted.int(),
+            next_token.where(batch.first_logits_index >= 0, batch.next_prompt_token),
+            batch.metadata.positions[batch.last_known_row] + 1 + accepted.int(),
         )
 
 
@@ -227,34 +261,38 @@ def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def _product(x: Tensor, matrix: Matrix, index: int | None = None) -> Tensor:
-    data = matrix.data if index is None else matrix.data[index]
-    return F.linear(x, Weight(data, matrix.inputs, matrix.format).expanded().to(x.dtype)).float()
+def _product(x: Tensor, weight: PackedWeight, index: int | None = None) -> Tensor:
+    data = weight.data if index is None else weight.data[index]
+    return F.linear(
+        x, HostWeight(data, weight.in_features, weight.format).dequantize().to(x.dtype)
+    ).float()
 
 
-def _swiglu(x: Tensor, matrix: Matrix, index: int | None = None) -> Tensor:
-    gate, up = _product(x, matrix, index).clamp(max=matrix.limit).chunk(2, 1)
-    return (F.silu(gate) * up.clamp(min=-matrix.limit)).to(x.dtype)
+def _swiglu(x: Tensor, weight: PackedWeight, index: int | None = None) -> Tensor:
+    gate, up = _product(x, weight, index).clamp(max=weight.swiglu_limit).chunk(2, 1)
+    return (F.silu(gate) * up.clamp(min=-weight.swiglu_limit)).to(x.dtype)
 
 
-def _chosen(scores: Tensor, rows: Rows, routing: Routing) -> Tensor:
-    if routing.table is not None:
-        return routing.table[rows.tokens].long()
+def _chosen(scores: Tensor, metadata: AttentionMetadata, routing: Routing) -> Tensor:
+    if routing.hash_table is not None:
+        return routing.hash_table[metadata.tokens].long()
     assert routing.bias is not None
-    choice = (scores + routing.bias).unflatten(1, (routing.groups, -1))
-    if routing.kept_groups < routing.groups:
+    choice = (scores + routing.bias).unflatten(1, (routing.num_groups, -1))
+    if routing.top_k_groups < routing.num_groups:
         strength = choice.topk(2).values.sum(2)
         kept = torch.zeros_like(strength, dtype=torch.bool)
-        kept.scatter_(1, _largest(strength, routing.kept_groups), True)
+        kept.scatter_(1, _largest(strength, routing.top_k_groups), True)
         choice = choice.where(kept[:, :, None], -torch.inf)
     return _largest(choice.flatten(1), routing.top_k)
 
 
 def _recur_once(
-    h: Tensor, window: Tensor, gates: Tensor, layer: Recurrence
+    h: Tensor, window: Tensor, gates: Tensor, layer: RecurrentWeights
 ) -> tuple[Tensor, Tensor]:
     """The state after one row, and that row's output."""
-    mixed = F.silu((window * layer.taps).sum(0) + (0 if layer.bias is None else layer.bias))
+    mixed = F.silu(
+        (window * layer.conv_weight).sum(0) + (0 if layer.conv_bias is None else layer.conv_bias)
+    )
     qk, v = mixed[: -layer.values], mixed[-layer.values :].view(layer.heads, 1, -1)
     qk = qk.view(2, -1, layer.key_dim, 1).repeat_interleave(layer.heads // layer.key_heads, 1)
     step = F.softplus(gates[: layer.heads] + layer.step_bias)[:, None, None]

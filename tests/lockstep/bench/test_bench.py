@@ -69,6 +69,6 @@ def test_a_random_checkpoint_is_served_and_its_bytes_are_counted(family, tmp_pat
         write_random(folder, fields, fp8)
         assert len(set(plain_tokens(folder, [5, 6, 7], 8))) > 1
         weights, read = bytes_read(folder)
-        assert read < weights == Rig(folder, kernels="torch").plan.terms(0).weights
+        assert read < weights == Rig(folder, kernels="torch").plan.breakdown(0).weights
         reads.append(read)
     assert reads[1] < 0.9 * reads[0]

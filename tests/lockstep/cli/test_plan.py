@@ -5,7 +5,7 @@ import pytest
 
 from lockstep.cli import main
 from lockstep.cli.arguments import build_parser
-from ranks.preflight.breakdown import Terms
+from ranks.preflight.breakdown import MemoryBreakdown
 from tests.support.processes import LOCKSTEP, Command
 
 QWEN = {"model_type": "qwen3_next", "max_position_embeddings": 262144, "rope_theta": 10**7}
@@ -30,7 +30,7 @@ def test_the_command_plans_from_the_config_alone(tmp_path):
     options = ["--ranks", 4, "--device-memory", "80GiB", "--port", 8001]
     with Command([*LOCKSTEP, "plan", tmp_path, *options]) as run:
         assert run.finish() == 0
-        assert all(re.search(rf"^{name} +\d", run.output, re.M) for name in Terms._fields)
+        assert all(re.search(rf"^{name} +\d", run.output, re.M) for name in MemoryBreakdown._fields)
         assert re.search(r"^weights +39\.\d\d GiB  #{22,23}$", run.output, re.M)
         assert "trusts config.json" in run.output
 
@@ -39,7 +39,7 @@ def test_json_has_the_same_fields_whether_or_not_it_fits(plan):
     line = "--ranks 4 --device-memory 80GiB --json --max-batch-size 256 --ssm-decode-ring-slots 1"
     status, refused = plan(line)
     assert (status, refused["fits"], refused["ring_slots"]) == (1, False, 1)
-    assert list(refused["terms"]) == list(Terms._fields)
+    assert list(refused["terms"]) == list(MemoryBreakdown._fields)
     assert refused["suggestions"]
     for flags in refused["suggestions"]:
         status, fitting = plan(f"{line} {flags}")

@@ -16,8 +16,8 @@ from lockstep.frontend.text.chat_template import tool_use
 from lockstep.frontend.text.tokenizer import Tokenizer
 from lockstep.frontend.tools import FORMATS
 from lockstep.frontend.tools.base import Call
-from ranks.leader.protocol import Ready
-from scheduler.request import Output
+from ranks.leader.protocol import EngineReady
+from scheduler.request import RequestOutput
 from tests.support.checkpoints import VOCAB
 from tests.support.rig import compiler
 
@@ -42,12 +42,14 @@ def read(profile, text, finish="stop", **fields):
     for seed in range(12):
         rng, at, whole = random.Random(seed), 0, None
         (choice,) = asyncio.run(
-            prepare_chat(body, profile, Ready(VOCAB, 4096), Vetting(profile))
+            prepare_chat(body, profile, EngineReady(VOCAB, 4096), Vetting(profile))
         ).choices
         while not choice.finish:
             end = at + rng.randint(1, 1 + seed**2)
             delta = choice.read(
-                Output("", tokens[at:end], finish=finish if end >= len(tokens) else None)
+                RequestOutput(
+                    "", tokens[at:end], finish_reason=finish if end >= len(tokens) else None
+                )
             )
             whole.extend(delta) if whole else (whole := delta)
             at = end
@@ -118,5 +120,5 @@ def test_qwens_values_may_be_written_as_python_does():
 
 def test_which_tokens_end_a_line_or_a_sentence(looper):
     tokenizer = Tokenizer(looper)
-    texts = {tokenizer.decode([token]) for token in tokenizer.sentence_enders()}
+    texts = {tokenizer.decode([token]) for token in tokenizer.sentence_end_tokens()}
     assert texts == {"\n", ".", "!", "?", *(f"s{number}." for number in range(100))}

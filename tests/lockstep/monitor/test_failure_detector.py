@@ -2,13 +2,13 @@ import pytest
 
 from lockstep.monitor.failure_detector import Watch
 from lockstep.monitor.protocol import Sighting
-from ranks.tracing.progress import Position, Stage
+from ranks.tracing.progress import Progress, RankState
 
 TICK = 0.25
 
 
-def at(collectives, frozen=False, stage=Stage.SERVING):
-    return Sighting(Position(stage, collectives, 7, "verify"), frozen)
+def at(collectives, frozen=False, stage=RankState.SERVING):
+    return Sighting(Progress(stage, collectives, 7, "verify"), frozen)
 
 
 def verdict(sightings, seconds=100):
@@ -24,7 +24,7 @@ def verdict(sightings, seconds=100):
 
 
 def loading(frozen=False):
-    return at(3, frozen, Stage.LOADING)
+    return at(3, frozen, RankState.LOADING)
 
 
 @pytest.mark.parametrize(

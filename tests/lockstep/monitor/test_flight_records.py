@@ -11,7 +11,7 @@ from collectives.order import Kind, Phase, Tag
 from lockstep.cli.explain import explain
 from lockstep.config import Oversight
 from lockstep.monitor import flight_records
-from ranks.tracing.flight_recorder import HEADER_BYTES, Recorder
+from ranks.tracing.flight_recorder import HEADER_BYTES, FlightRecorder
 from scheduler.request import Request
 from scheduler.step_plan import StepPlan
 from tests.support.rig import Rig
@@ -36,7 +36,7 @@ def written(folder, steps, rank=0, mismatch=None, run="run", **options):
 
 
 def test_the_ring_gives_back_the_newest_steps_whole():
-    rng, recorder, sizes = random.Random(0), Recorder(bytearray(HEADER_BYTES + 4000)), []
+    rng, recorder, sizes = random.Random(0), FlightRecorder(bytearray(HEADER_BYTES + 4000)), []
     for step in range(1500):
         sizes.append(200 if step % 100 == 50 else rng.randrange(9))
         recorder.collective(Tag(step, Phase.ANNOUNCE, Kind.BROADCAST, 0))

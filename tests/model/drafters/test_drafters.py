@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from model.layers.embedding import Head
+from model.layers.embedding import LMHead
 from ranks.startup.startup import StartupError
 from scheduler.request import Request
 from tests.support import dflash
@@ -14,8 +14,8 @@ from tests.support.rig import Answer, Rig, alone, prompt, varied, workload
 
 def drafting_steps(rig, monkeypatch, count):
     """For each step that drafts: the text so far, the drafts, and every call of the head's."""
-    seen, argmax = [], Head.argmax
-    monkeypatch.setattr(Head, "argmax", lambda head, x: seen.append(x.clone()) or argmax(head, x))
+    seen, argmax = [], LMHead.argmax
+    monkeypatch.setattr(LMHead, "argmax", lambda head, x: seen.append(x.clone()) or argmax(head, x))
     answers = {"r": Answer()}
     rig.add(Request("r", prompt(21), count))
     while not rig.scheduler.idle:
@@ -45,7 +45,7 @@ def test_dflash_agrees_with_a_plain_reference(
         wanted = dflash.draft_logits(draft, model, tokens, gamma)
         torch.testing.assert_close(seen[-1], wanted, atol=3e-4, rtol=0)
         assert drafts == wanted.argmax(1).tolist()
-    assert rig.scheduler.counts().draft_tokens
+    assert rig.scheduler.stats().draft_tokens
 
 
 @torch.no_grad()
@@ -61,7 +61,7 @@ def test_self_drafts_are_the_models_with_fewer_experts(qwen3, monkeypatch):
             for token, logits in zip([tokens[-1], drafts[0]], seen[-2:], strict=True):
                 wanted = model(torch.tensor([[token]]), None, None, cache).logits[0]
                 torch.testing.assert_close(logits, wanted, atol=3e-4, rtol=0)
-    counts = rig.scheduler.counts()
+    counts = rig.scheduler.stats()
     assert 0 < counts.accepted_tokens < counts.draft_tokens
 
 
@@ -72,7 +72,7 @@ def test_drafts_change_no_bit(request, draft, name, method):
     options = {"speculative": method} | ({"draft_model": str(draft)} if method == "dflash" else {})
     rig = varied(folder, "bfloat16", "everything", **options)
     assert rig.bits(workload()) == alone(str(folder), "bfloat16")
-    assert rig.scheduler.counts().draft_tokens
+    assert rig.scheduler.stats().draft_tokens
 
 
 @pytest.mark.parametrize("name", ["glm", "v4", "granite"])
@@ -85,7 +85,7 @@ def test_a_drafter_that_has_rested_drafts_as_if_it_had_not(request, draft, monke
 
         def choose(running, depths=depths):
             for sequence in running:
-                sequence.bought = 0
+                sequence.drafts_to_verify = 0
             return next(depths)
 
         rig.scheduler._drafting.choose = choose
@@ -100,11 +100,11 @@ def test_the_plan_is_for_the_gamma_in_force(qwen, draft):
         Rig(qwen, speculative="dflash", draft_model=str(draft), dflash_gamma=gamma).plan
         for gamma in (3, None)
     ]
-    assert [plan.sizes.states.undo for plan in plans] == [3, dflash.BLOCK - 1]
+    assert [plan.sizes.states.rollback_states for plan in plans] == [3, dflash.BLOCK - 1]
     without = Rig(qwen).plan
     extra = 2 * dflash.LAYERS * dflash.KV * dflash.DIM * 4 * 16
-    assert plans[0].sizes.case.block_bytes == without.sizes.case.block_bytes + extra
-    assert plans[0].terms(0).weights > without.terms(0).weights
+    assert plans[0].sizes.inputs.block_bytes == without.sizes.inputs.block_bytes + extra
+    assert plans[0].breakdown(0).weights > without.breakdown(0).weights
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers.modeling_layers import MtpModel
 
-from model.layers.embedding import Head
+from model.layers.embedding import LMHead
 from scheduler.request import Request
 from tests.support.checkpoints import assert_agrees, build, oracle, oracle_logits
 from tests.support.rig import Answer, Rig, prompt
@@ -60,8 +60,8 @@ def test_bfloat16_stays_near_float32(tiny, kernels):
 def test_mtp_draft_logits_agree_with_their_oracle(request, name, kernels, monkeypatch):
     depth, folder = 3, request.getfixturevalue(name)
     rig = Rig(folder, kernels=kernels, speculative="mtp", num_drafts=depth, max_prefill_tokens=8)
-    seen, argmax = [], Head.argmax
-    monkeypatch.setattr(Head, "argmax", lambda head, x: seen.append(x.clone()) or argmax(head, x))
+    seen, argmax = [], LMHead.argmax
+    monkeypatch.setattr(LMHead, "argmax", lambda head, x: seen.append(x.clone()) or argmax(head, x))
     model = oracle(folder)
     head = MtpModel.from_pretrained(model)
 

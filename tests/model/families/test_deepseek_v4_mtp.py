@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from model.layers.embedding import Head
+from model.layers.embedding import LMHead
 from scheduler.request import Request
 from tests.support.checkpoints import oracle
 from tests.support.rig import Answer, Rig, prompt
@@ -61,8 +61,8 @@ def head(v4, tmp_path_factory):
 def test_draft_logits_agree_across_the_wrap_of_the_window(v4, head, monkeypatch):
     depth, model = 3, oracle(v4)
     rig = Rig(v4, speculative="mtp", num_drafts=depth, max_prefill_tokens=50)
-    seen, argmax = [], Head.argmax
-    monkeypatch.setattr(Head, "argmax", lambda own, x: seen.append(x.clone()) or argmax(own, x))
+    seen, argmax = [], LMHead.argmax
+    monkeypatch.setattr(LMHead, "argmax", lambda own, x: seen.append(x.clone()) or argmax(own, x))
     answers, accepted = {"r": Answer()}, set()
     rig.add(Request("r", prompt(115), 40))
     while not rig.scheduler.idle:

@@ -19,7 +19,7 @@ TYPES = {
 
 ops = Recorder(META, getattr(torch, sys.argv[1]))
 run_armed_step(ops, "glm4_moe")
-run_armed_step(ops, "granitemoe", recipe=with_dflash())
+run_armed_step(ops, "granitemoe", build_options=with_dflash())
 run_armed_step(ops, "qwen3_next", halved=True)
 run_armed_step(ops, "granitemoehybrid")
 run_armed_step(ops, "deepseek_v3")

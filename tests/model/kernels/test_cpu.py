@@ -26,7 +26,7 @@ class TestNative(KernelContract):
     def ops(self, request, dtype):
         if request.param not in cpu_ops.variants():
             pytest.skip(f"this processor does not run {request.param}")
-        ops = cpu_ops.NativeKernels(dtype, request.param, threads=2)
+        ops = cpu_ops.CpuKernels(dtype, request.param, threads=2)
         ops._scratch.buffers = AnyBuffer()
         return ops
 

@@ -5,15 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
+from model.layers import compressed_cache
 from model.layers.base import Pools
 from model.layers.compressed_cache import CacheShape, allocate_layer, plan_cache
-from model.loading.build import Recipe
+from model.loading.build import BuildOptions
 from model.loading.config import read_config
-from model.loading.dry_run import survey
+from model.loading.dry_run import dry_run
 from ranks.options import Options
-from ranks.preflight.available import empty_card, held
-from ranks.preflight.inputs import Case
-from ranks.preflight.pool_sizes import Sizes
+from ranks.preflight.available import allocated_bytes, empty_gpu
+from ranks.preflight.inputs import PlanInputs
+from ranks.preflight.pool_sizes import PoolSizes
 
 CPU = torch.device("cpu")
 MILLION = 1 << 20
@@ -90,20 +91,20 @@ def test_a_config_meets_the_same_errors(tmp_path, changes, error):
 
 def surveyed(folder, **fields):
     (folder / "config.json").write_text(json.dumps({"model_type": "deepseek_v4"} | fields))
-    return survey(folder, read_config(folder, 1), None, "triton", torch.bfloat16, Recipe())
+    return dry_run(folder, read_config(folder, 1), None, "triton", torch.bfloat16, BuildOptions())
 
 
 def test_the_preflight_counts_what_the_cache_plan_does(tmp_path):
     model = surveyed(tmp_path, num_hidden_layers=43, compress_ratios=[*FLASH.ratios, 0])
-    case = Case(model, Options(), (empty_card(1),))
-    assert Sizes(case, 1, MILLION).sequence_bytes == 7_232_045_056
+    case = PlanInputs(model, Options(), (empty_gpu(1),))
+    assert PoolSizes(case, 1, MILLION).sequence_bytes == 7_232_045_056
 
 
 def test_a_million_tokens_cost_only_their_initialised_state():
-    pools, before = Pools(MILLION // 128, 128, MILLION, states=1), held(CPU)
+    pools, before = Pools(MILLION // 128, 128, MILLION, states=1), allocated_bytes(CPU)
     caches = [allocate_layer(FLASH, layer, pools, CPU) for layer in range(FLASH.layers)]
     initialised = sum(b.bytes for b in plan_cache(FLASH, MILLION) if b.initial is not None)
-    assert held(CPU) - before < initialised + (4 << 20) < 20 << 20
+    assert allocated_bytes(CPU) - before < initialised + (4 << 20) < 20 << 20
 
     windows, (compressed, indexer) = caches[2]
     entries = compressed.pages.entries

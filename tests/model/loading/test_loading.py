@@ -34,7 +34,7 @@ def test_a_rank_reads_only_its_own_experts(tiny):
 
     checkpoint.read = spy
     ops = Kernels(torch.device("cpu"), torch.float32)
-    FAMILIES[config.model_type].build(Loader(checkpoint, config, ops, Group(rank=1, world=3)))
+    FAMILIES[config.model_type].build(Loader(checkpoint, config, ops, Group(rank=1, world_size=3)))
     assert experts == ({2, 3} if config.model_type.startswith("granite") else {2, 3, 4})
 
 
@@ -79,10 +79,10 @@ def test_a_missing_shard_is_named(granite, tmp_path):
 
 
 def test_auto_finds_a_head_by_its_tensors(glm, tmp_path):
-    assert Rig(glm, speculative="auto").executor.device.decoder.drafter
+    assert Rig(glm, speculative="auto").executor.runner.decoder.drafter
     folder = shutil.copytree(glm, tmp_path / "copy")
     edit(folder, lambda tensors: [tensors.pop(n) for n in list(tensors) if "layers.3." in n])
-    assert Rig(folder, speculative="auto").executor.device.decoder.drafter is None
+    assert Rig(folder, speculative="auto").executor.runner.decoder.drafter is None
     with pytest.raises(StartupError, match="needs an MTP head"):
         Rig(folder, speculative="mtp")
 
@@ -129,5 +129,5 @@ def test_qwen35_as_the_hub_has_it(qwen35, tmp_path):
     assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in Checkpoint(folder)
     rig = Rig(folder, speculative="mtp", num_drafts=1)
     assert rig.bits([REQUEST]) == Rig(qwen35).bits([REQUEST])
-    assert rig.scheduler.counts().accepted_tokens
+    assert rig.scheduler.stats().accepted_tokens
     assert 0 in Profile(folder, Habits(["m"])).eos_tokens

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from model.quantization.formats import INT8, Weight
+from model.quantization.formats import INT8, HostWeight
 from scheduler.request import Request
 from tests.support.checkpoints import oracle, oracle_logits
 from tests.support.operands import normal
@@ -11,7 +11,7 @@ from tests.support.rig import Rig, alone, prompt, varied, workload
 def test_each_value_is_within_half_a_step_of_its_own_groups_scale():
     values = normal(5, 300) * torch.tensor([1e-3] * 128 + [50] * 128 + [1] * 44)
     values[2] = 0
-    errors = (Weight.plain(values).in_int8().expanded() - values).abs()
+    errors = (HostWeight.plain(values).to_int8().dequantize() - values).abs()
     for part in (slice(0, 128), slice(128, 256), slice(256, 300)):
         assert (errors[:, part] <= values[:, part].abs().amax(1, keepdim=True) / 253.9).all()
 
@@ -22,8 +22,8 @@ def test_int8_stays_near_the_weights_as_stored(tiny):
     wanted = oracle_logits(oracle(tiny), prompt(30), answer.tokens)
     errors = (torch.stack(answer.logits) - wanted).norm(dim=1) / wanted.norm(dim=1)
     assert 1e-4 < errors.median() < 0.06
-    decoder = rig.executor.device.decoder
-    assert decoder.head.matrix.format == decoder.moes[0].experts.down.format == INT8
+    decoder = rig.executor.runner.decoder
+    assert decoder.lm_head.matrix.format == decoder.moes[0].experts.down.format == INT8
     assert not decoder.moes[0].router.format.bits
 
 

@@ -29,14 +29,14 @@ def test_a_hub_checkpoint_gives_the_logits_of_its_expanded_weights(
     rig = Rig(hub, kernels=kernels, speculative="auto")
     assert_agrees(plain, REQUESTS, rig.run(REQUESTS), tolerance=4e-4)
     twin = Rig(plain, kernels=kernels, speculative="auto")
-    assert rig.plan.sizes.case.method == twin.plan.sizes.case.method
+    assert rig.plan.sizes.inputs.method == twin.plan.sizes.inputs.method
     # Granite's experts are stored fused, and stay as they are.
     share = 0.95 if name in ("granite", "mamba") else 0.7
-    assert rig.plan.terms(0).weights < share * twin.plan.terms(0).weights
+    assert rig.plan.breakdown(0).weights < share * twin.plan.breakdown(0).weights
 
 
 def test_whole_blocks_of_v3s_keys_stay_quantised(v3, tmp_path):
-    decoder = Rig(quantised(v3, tmp_path, 32)[0]).executor.device.decoder
+    decoder = Rig(quantised(v3, tmp_path, 32)[0]).executor.runner.decoder
     assert decoder.mixers[0].to_latent.format.bits == 8
 
 
@@ -116,5 +116,5 @@ def test_another_kind_of_drafter_and_a_vision_tower_are_left_alone(v4, tmp_path)
     tensors |= {"mtp.0.main_proj.weight": torch.ones(2), "model.visual.pos.weight": torch.ones(2)}
     with capture_logs() as logs:
         rig = Rig(rewritten(v4, tmp_path / "other", tensors), speculative="auto")
-    assert rig.plan.sizes.case.method == "lookup"
+    assert rig.plan.sizes.inputs.method == "lookup"
     assert any("skipping the vision tower's 1 tensors" in record["event"] for record in logs)

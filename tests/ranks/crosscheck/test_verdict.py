@@ -1,11 +1,18 @@
 import pytest
 from msgspec.structs import replace
 
-from ranks.crosscheck.verdict import Claim, Fault, K2Verdict, decide, dissenters, failure
-from scheduler.request import Code
+from ranks.crosscheck.verdict import (
+    Fault,
+    K2Verdict,
+    RankVerdict,
+    accept_drafts,
+    failure,
+    mismatched_ranks,
+)
+from scheduler.request import ErrorCode
 
 VERDICT = K2Verdict(accepted=1, next_token=9, num_drafts=1, position=20)
-GOOD = Claim(VERDICT, "aa")
+GOOD = RankVerdict(VERDICT, "aa")
 
 
 @pytest.mark.parametrize(
@@ -19,30 +26,30 @@ GOOD = Claim(VERDICT, "aa")
     ],
 )
 def test_decide(drafts, picks, expected):
-    assert decide(drafts, picks) == expected
+    assert accept_drafts(drafts, picks) == expected
 
 
 def but(fault=Fault.NONE, **changes):
-    return Claim(replace(VERDICT, **changes), "aa", fault)
+    return RankVerdict(replace(VERDICT, **changes), "aa", fault)
 
 
 @pytest.mark.parametrize(
     ("claims", "dissent", "code"),
     [
         ([GOOD, GOOD, GOOD], [], None),
-        ([GOOD, GOOD, but(next_token=8)], [2], Code.VERDICT_MISMATCH),
-        ([GOOD, but(accepted=0)], [1], Code.VERDICT_MISMATCH),
-        ([GOOD, but(position=19)], [1], Code.VERDICT_MISMATCH),
-        ([GOOD, but(num_drafts=0)], [1], Code.VERDICT_MISMATCH),
-        ([Claim(VERDICT, "ab"), GOOD, GOOD], [1, 2], Code.VERDICT_MISMATCH),
-        ([but(Fault.HOST_READING)], [0], Code.VERDICT_MISMATCH),
+        ([GOOD, GOOD, but(next_token=8)], [2], ErrorCode.VERDICT_MISMATCH),
+        ([GOOD, but(accepted=0)], [1], ErrorCode.VERDICT_MISMATCH),
+        ([GOOD, but(position=19)], [1], ErrorCode.VERDICT_MISMATCH),
+        ([GOOD, but(num_drafts=0)], [1], ErrorCode.VERDICT_MISMATCH),
+        ([RankVerdict(VERDICT, "ab"), GOOD, GOOD], [1, 2], ErrorCode.VERDICT_MISMATCH),
+        ([but(Fault.HOST_READING)], [0], ErrorCode.VERDICT_MISMATCH),
         ([GOOD, but(Fault.DRAFT, num_drafts=0)], [], None),
-        ([GOOD, but(Fault.DRAFT, num_drafts=0, next_token=8)], [1], Code.VERDICT_MISMATCH),
-        ([GOOD, but(Fault.COMMIT)], [], Code.COMMIT_FAILED),
-        ([but(Fault.NOT_FINITE)] * 2, [], Code.NOT_FINITE),
+        ([GOOD, but(Fault.DRAFT, num_drafts=0, next_token=8)], [1], ErrorCode.VERDICT_MISMATCH),
+        ([GOOD, but(Fault.COMMIT)], [], ErrorCode.COMMIT_FAILED),
+        ([but(Fault.NOT_FINITE)] * 2, [], ErrorCode.NOT_FINITE),
     ],
 )
 def test_what_follows_from_the_claims(claims, dissent, code):
-    assert dissenters(claims) == dissent
+    assert mismatched_ranks(claims) == dissent
     failed = failure(3, claims, dissent)
     assert (failed and failed.code) == code

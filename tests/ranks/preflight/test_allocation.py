@@ -11,10 +11,10 @@ from collectives.group import Group
 from model.families import FAMILIES
 from model.kernels.selector import choose_kernels
 from model.layers.attention import Attention
-from model.loading.build import Recipe
+from model.loading.build import BuildOptions
 from model.loading.checkpoint import Checkpoint
 from model.loading.config import read_config
-from model.loading.dry_run import survey
+from model.loading.dry_run import dry_run
 from model.loading.loader import Loader
 from ranks.preflight.runtime_overhead import runtime_parts
 from ranks.startup import startup
@@ -43,11 +43,11 @@ def tensors_in(value, found):
 def test_each_ranks_weights_take_what_the_config_alone_predicts(tiny, kernels, dtype, int8):
     config = read_config(tiny, 3)
     family = FAMILIES[config.model_type]
-    recipe = Recipe("mtp" if family.find_mtp else "off", int8=int8)
-    model = survey(tiny, config, None, kernels, dtype, recipe)
+    build_options = BuildOptions("mtp" if family.find_mtp else "off", int8=int8)
+    model = dry_run(tiny, config, None, kernels, dtype, build_options)
     for rank in range(3):
         ops = choose_kernels(kernels, torch.device("cpu"), dtype, 1)
-        decoder = recipe.build(
+        decoder = build_options.build(
             Loader(Checkpoint(tiny, family.aliases), config, ops, Group(rank, 3)), None
         )
         assert sum(t.nbytes for t in tensors_in(decoder, {})) == model.weights(rank, 3)
@@ -63,7 +63,7 @@ def test_each_ranks_weights_take_what_the_config_alone_predicts(tiny, kernels, d
 )
 def test_each_pool_takes_its_term(tiny, options):
     rig = Rig(tiny, speculative="auto", num_drafts=2, **options)
-    terms, decoder = rig.plan.terms(0), rig.executor.device.decoder
+    terms, decoder = rig.plan.breakdown(0), rig.executor.runner.decoder
     parts, layout = runtime_parts(rig.plan.sizes, 0), rig.plan.sizes.states
     mixers = decoder.mixers
     paged = [tensor for mixer in mixers for tensor in by_block(mixer)]
@@ -76,8 +76,8 @@ def test_each_pool_takes_its_term(tiny, options):
     assert terms.prefix_snapshots == states(layout.first_snapshot, layout.first_in_ring(0))
     assert terms.decode_ring == states(layout.first_in_ring(0), None)
     assert terms.replay_ring == sum(rows.nbytes for mixer in mixers for rows in drafted(mixer))
-    stages = [mixer.states.stages for mixer in mixers if hasattr(mixer, "states")]
-    assert terms.ssm_h_stage == sum(each.nbytes for each in stages if layout.halved)
+    stages = [mixer.states.fp32_buffers for mixer in mixers if hasattr(mixer, "states")]
+    assert terms.ssm_h_stage == sum(each.nbytes for each in stages if layout.fp16_state)
     assert terms.kv == sum(tensor[:-1].nbytes for tensor in paged)
     slack = sum(c.keys.untyped_storage().nbytes() - 2 * c.keys.nbytes for c in caches)
     assert parts["kv_padding"] == sum(tensor[-1].nbytes for tensor in paged) + slack
@@ -89,8 +89,8 @@ def test_each_pool_takes_its_term(tiny, options):
 
 
 def test_the_audit_refuses_when_the_memory_has_gone_meanwhile(qwen, monkeypatch):
-    measure, shrunk = startup.measure_room, iter([{}, {"free": 10**6}])
-    monkeypatch.setattr(startup, "measure_room", lambda *a: replace(measure(*a), **next(shrunk)))
+    measure, shrunk = startup.measure_memory, iter([{}, {"free": 10**6}])
+    monkeypatch.setattr(startup, "measure_memory", lambda *a: replace(measure(*a), **next(shrunk)))
     with capture_logs() as logs, pytest.raises(startup.StartupError, match="After loading, rank 0"):
         Rig(qwen)
     (audit,) = [record for record in logs if record["event"] == "memory after loading"]
@@ -99,6 +99,6 @@ def test_the_audit_refuses_when_the_memory_has_gone_meanwhile(qwen, monkeypatch)
 
 def test_a_boot_says_why_there_are_no_snapshots(qwen):
     with capture_logs() as logs:
-        assert Rig(qwen, enable_prefix_caching=False).plan.terms(0).prefix_snapshots == 0
+        assert Rig(qwen, enable_prefix_caching=False).plan.breakdown(0).prefix_snapshots == 0
     assert any("prefix caching is off" in record["event"] for record in logs)
     assert {record["log_level"] for record in logs} == {"info"}

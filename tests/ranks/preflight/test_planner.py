@@ -11,12 +11,12 @@ import torch
 from transformers import AutoConfig
 
 from lockstep.cli.arguments import build_parser, options_from
-from model.loading.build import Recipe
-from model.loading.dry_run import survey
+from model.loading.build import BuildOptions
+from model.loading.dry_run import dry_run
 from ranks.options import Options
 from ranks.preflight import report
-from ranks.preflight.available import Room, empty_card
-from ranks.preflight.inputs import Case
+from ranks.preflight.available import AvailableMemory, empty_gpu
+from ranks.preflight.inputs import PlanInputs
 from ranks.preflight.planner import make_plan
 from ranks.preflight.runtime_overhead import runtime_parts
 
@@ -32,13 +32,15 @@ CONFIGS = {
 @cache
 def surveyed(name, speculative="off"):
     config = AutoConfig.for_model(CONFIGS[name][0], **CONFIGS[name][1], quantization_config=None)
-    return survey(Path("nowhere"), config, None, "triton", torch.bfloat16, Recipe(speculative))
+    return dry_run(
+        Path("nowhere"), config, None, "triton", torch.bfloat16, BuildOptions(speculative)
+    )
 
 
 def planned(name="80B", gib=80, ranks=4, known=True, **options):
     options = Options(**{"speculative": "off"} | options)
     model = replace(surveyed(name, options.speculative), weights_known=known)
-    return make_plan(Case(model, options, (empty_card(int(gib * GIB)),) * ranks))
+    return make_plan(PlanInputs(model, options, (empty_gpu(int(gib * GIB)),) * ranks))
 
 
 def random_case(rng):
@@ -46,7 +48,7 @@ def random_case(rng):
     options = Options(
         speculative=rng.choice(["off", "lookup", "auto"]),
         max_batch_size=rng.choice([1, 7, 32, 200]),
-        max_seq_len=rng.choice([None, 100, 2048, surveyed(name).model_limit]),
+        max_seq_len=rng.choice([None, 100, 2048, surveyed(name).max_context]),
         max_prefill_tokens=rng.choice([None, 16, 4096]),
         block_size=rng.choice([1, 16, 100]),
         kv_cache_memory_bytes=rng.choice([None, None, None, 10**6, GIB]),
@@ -61,8 +63,10 @@ def random_case(rng):
     shares = shares[: rng.randint(1, 3)]
 
     def with_memory(size):
-        rooms = tuple(Room(device, size, int(size * share), GIB // 4, 2) for share in shares)
-        return Case(surveyed(name, options.speculative), options, rooms)
+        rooms = tuple(
+            AvailableMemory(device, size, int(size * share), GIB // 4, 2) for share in shares
+        )
+        return PlanInputs(surveyed(name, options.speculative), options, rooms)
 
     return with_memory
 
@@ -80,9 +84,9 @@ def test_a_plan_keeps_its_budget_and_more_memory_never_makes_it_worse(seed):
         assert any("shrinks" in w for w in report.warnings(plan)) == (sizes.ring < plan.ring.asked)
         assert sizes.batch == options.max_batch_size
         assert sizes.length == (options.max_seq_len or sizes.length)
-        for rank in range(case.world):
-            assert min(*plan.terms(rank), *runtime_parts(sizes, rank).values()) >= 0
-            assert not plan.fits or plan.terms(rank).total <= case.budget(rank)
+        for rank in range(case.world_size):
+            assert min(*plan.breakdown(rank), *runtime_parts(sizes, rank).values()) >= 0
+            assert not plan.fits or plan.breakdown(rank).total <= case.budget(rank)
         assert not plan.fits or sizes.blocks * options.block_size >= sizes.length
 
 
@@ -96,8 +100,10 @@ def test_the_flags_of_a_refusal_really_fit():
             arguments = build_parser().parse_args(["serve", *line.split()])
             given = {k: v for k, v in vars(arguments).items() if f"--{k}".replace("_", "-") in line}
             vars(arguments).update(report_options(case.options) | given)
-            rooms = (min(case.rooms, key=lambda room: room.free),) * (arguments.ranks or 0)
-            assert make_plan(Case(case.model, options_from(arguments), rooms or case.rooms)).fits
+            rooms = (min(case.memories, key=lambda room: room.free),) * (arguments.ranks or 0)
+            assert make_plan(
+                PlanInputs(case.model, options_from(arguments), rooms or case.memories)
+            ).fits
             kinds |= set(given)
     assert len(kinds) >= 8
 
@@ -110,10 +116,10 @@ def test_a_delta_nets_state_follows_the_formula():
     h, conv = 32 * 128 * 128 * 4, (2 * 16 * 128 + 32 * 128) * 4 * 4
     state = 36 * (h + conv)
     options = {"speculative": "lookup", "num_drafts": 2, "max_batch_size": 4}
-    terms = planned(**options, ssm_decode_ring_slots=3).terms(0)
+    terms = planned(**options, ssm_decode_ring_slots=3).breakdown(0)
     assert (terms.ssm_pool, terms.prefix_snapshots) == ((4 * 3 + 1) * state, 16 * state)
     assert (terms.decode_ring, terms.replay_ring, terms.ssm_h_stage) == (3 * 4 * state, 0, 0)
-    terms = planned(**options, ssm_rollback_mode="replay", ssm_h_dtype="f16-pool").terms(0)
+    terms = planned(**options, ssm_rollback_mode="replay", ssm_h_dtype="f16-pool").breakdown(0)
     assert (terms.ssm_pool, terms.ssm_h_stage) == (5 * 36 * (h // 2 + conv), 2 * 36 * h)
     assert 0 < terms.replay_ring < state
 
@@ -152,7 +158,7 @@ def test_the_ring_leaves_room_for_the_one_long_sequence_that_was_asked_for():
 
 def test_without_the_weights_size_the_yardstick_is_free_memory():
     plan = planned(gib=20, known=False, content_loop_watchdog=True)
-    assert (plan.fits, plan.sizes.ring, plan.terms(0).weights) == (True, 4, 0)
+    assert (plan.fits, plan.sizes.ring, plan.breakdown(0).weights) == (True, 4, 0)
     assert "free before loading" in plan.ring.decision
     plan = planned(gib=4, known=False, content_loop_watchdog=True)
     assert (plan.fits, plan.sizes.ring) == (False, 8)
@@ -160,11 +166,11 @@ def test_without_the_weights_size_the_yardstick_is_free_memory():
 
 
 def test_the_tightest_rank_decides():
-    rooms = [empty_card(80 * GIB)] * 4
-    rooms[2] = Room("cuda", 80 * GIB, 55 * GIB, rooms[0].process)
-    plan = make_plan(Case(surveyed("80B"), Options(speculative="off"), tuple(rooms)))
+    rooms = [empty_gpu(80 * GIB)] * 4
+    rooms[2] = AvailableMemory("cuda", 80 * GIB, 55 * GIB, rooms[0].process)
+    plan = make_plan(PlanInputs(surveyed("80B"), Options(speculative="off"), tuple(rooms)))
     assert (plan.fits, plan.tightest) == (True, 2)
-    assert 0 <= 55 * GIB - plan.terms(2).total < plan.sizes.case.block_bytes
+    assert 0 <= 55 * GIB - plan.breakdown(2).total < plan.sizes.inputs.block_bytes
 
 
 @pytest.mark.parametrize("length", [512, 16384, 100_000])

@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from ranks.preflight.rollback_ring import LADDER, Ring
+from ranks.preflight.rollback_ring import LADDER, RollbackRing
 
-USUAL = Ring(8, pinned=False, batch=2, state_bytes=5, predicted=True, headroom=0, floor=100)
+USUAL = RollbackRing(8, pinned=False, batch=2, state_bytes=5, predicted=True, headroom=0, floor=100)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_never_more_than_was_asked_and_a_warning_exactly_when_less():
     rng, shrunk = random.Random(0), 0
     for _ in range(3000):
         sizes = (rng.randint(1, 4), rng.randrange(4), rng.random() < 0.5, rng.randint(-20, 150))
-        ring = Ring(rng.randrange(12), rng.random() < 0.2, *sizes, rng.randrange(30))
+        ring = RollbackRing(rng.randrange(12), rng.random() < 0.2, *sizes, rng.randrange(30))
         assert ring.depth == ring.asked or (ring.depth < ring.asked and ring.depth in LADDER)
         assert bool(ring.warning) == (ring.depth < ring.asked)
         assert not (ring.pinned and ring.warning)

@@ -5,11 +5,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from collectives.order import Kind
-from collectives.rank_info import Placement
+from collectives.rank_info import RankInfo
 from model.errors import ModelError
 from model.kernels.reference.ops import Kernels
-from model.loading.build import Recipe
-from ranks.runner.cuda_graphs import GraphedStep
+from model.loading.build import BuildOptions
+from ranks.runner.cuda_graphs import CudaGraphRunner
 from ranks.startup import devices
 from tests.support.rig import alone, varied, workload
 
@@ -26,9 +26,13 @@ def test_an_armed_step_needs_no_value_on_the_host(back_end):
     assert [tag.kind for tag in group.trace] == [Kind.SUM, Kind.GATHER] * 3
 
 
-@pytest.mark.parametrize("recipe", [Recipe("self"), with_dflash()], ids=["self", "dflash"])
-def test_no_drafter_needs_a_value_on_the_host(recipe):
-    results, _ = run_armed_step(Recorder(META, torch.bfloat16), "granitemoe", recipe=recipe)
+@pytest.mark.parametrize(
+    "build_options", [BuildOptions("self"), with_dflash()], ids=["self", "dflash"]
+)
+def test_no_drafter_needs_a_value_on_the_host(build_options):
+    results, _ = run_armed_step(
+        Recorder(META, torch.bfloat16), "granitemoe", build_options=build_options
+    )
     assert results.shape == (12 + 3 + 2 * 5,)
 
 
@@ -39,7 +43,7 @@ def test_undoing_drafts_needs_no_value_on_the_host(undo):
     assert [kernel.__name__ for kernel, *_ in ops.launches].count("scan") == 2
 
 
-class Replayed(GraphedStep):
+class Replayed(CudaGraphRunner):
     """Keeps a graph's terms on the CPU: fixed inputs, fixed outputs, and no Python bookkeeping."""
 
     replays = 0
@@ -60,25 +64,27 @@ class Replayed(GraphedStep):
 @pytest.mark.parametrize("variation", ["batched", "four drafts", "everything, replayed"])
 def test_padding_to_a_graphs_size_changes_no_bit(tiny, variation):
     rig = varied(tiny, "bfloat16", variation, max_batch_size=6)
-    eager = rig.executor.device
-    graphs = Replayed(eager.group, eager.decoder, rig.scheduler.limits, rig.plan.sizes.case.drafts)
+    eager = rig.executor.runner
+    graphs = Replayed(
+        eager.group, eager.decoder, rig.scheduler.config, rig.plan.sizes.inputs.drafts
+    )
     rig.use(graphs)
     graphs.replays = 0
     assert rig.bits(workload()) == alone(str(tiny), "bfloat16")
     assert graphs.replays > 20
     unpadded = varied(tiny, "bfloat16", variation, max_batch_size=6)
     unpadded.run(workload())
-    assert rig.scheduler.counts() == unpadded.scheduler.counts()
+    assert rig.scheduler.stats() == unpadded.scheduler.stats()
 
 
 @pytest.mark.parametrize("method", ["auto", "self", "dflash"])
 def test_graphs_serve_each_drafter_and_one_that_rests(glm, draft, method):
     options = {"speculative": method} | ({"draft_model": str(draft)} if method == "dflash" else {})
     rigs = [varied(glm, "bfloat16", "four drafts", max_batch_size=6, **options) for _ in range(2)]
-    eager = rigs[0].executor.device
-    rigs[0].use(Replayed(eager.group, eager.decoder, eager.limits, 4))
+    eager = rigs[0].executor.runner
+    rigs[0].use(Replayed(eager.group, eager.decoder, eager.scheduler_config, 4))
     assert rigs[0].bits(workload()) == rigs[1].bits(workload())
-    assert rigs[0].scheduler.counts() == rigs[1].scheduler.counts()
+    assert rigs[0].scheduler.stats() == rigs[1].scheduler.stats()
 
 
 @pytest.mark.parametrize(
@@ -89,8 +95,8 @@ def test_a_rank_takes_the_card_of_its_local_rank(monkeypatch, name, cards, expec
     bound = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
     monkeypatch.setattr(torch.cuda, "set_device", bound.append)
-    placement = Placement(rank=3, world=4, local_rank=1, local_world=2)
-    assert str(devices.choose_device(name, placement)) == expected
+    rank_info = RankInfo(rank=3, world_size=4, local_rank=1, local_world_size=2)
+    assert str(devices.choose_device(name, rank_info)) == expected
     assert bound == ([] if expected == "cpu" else [1])
 
 
@@ -98,4 +104,4 @@ def test_a_rank_takes_the_card_of_its_local_rank(monkeypatch, name, cards, expec
 def test_more_ranks_than_cards_are_refused(monkeypatch, name, cards):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
     with pytest.raises(ModelError, match=rf"2 rank\(s\) but torch sees {cards} CUDA"):
-        devices.choose_device(name, Placement(0, 2, 0, 2))
+        devices.choose_device(name, RankInfo(0, 2, 0, 2))

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from ranks.sampling.logits_processor import Picker
-from scheduler.reasoning import Stage, Thinking
-from scheduler.request import Request, Sampling
+from ranks.sampling.logits_processor import LogitsProcessor
+from scheduler.reasoning import ReasoningParams, ReasoningStage
+from scheduler.request import Request, SamplingParams
 from tests.support.checkpoints import VOCAB
 from tests.support.rig import compiler
 
@@ -14,7 +14,9 @@ A, B = 66, 67  # The tiny tokenizer's "a" and "b".
 def picks(liking, count, grammar=None, prompt=(9,), **settings):
     """Greedy picks from a model whose logits are always `liking`, and -9 elsewhere."""
     picker, tokens = (
-        Picker(Request("r", list(prompt), 99, frozenset({END}), Sampling(**settings)), grammar),
+        LogitsProcessor(
+            Request("r", list(prompt), 99, frozenset({END}), SamplingParams(**settings)), grammar
+        ),
         [],
     )
     for _ in range(count):
@@ -49,10 +51,10 @@ def test_min_tokens_holds_the_end():
 
 
 def test_the_floor_holds_the_marker_and_the_ceiling_forces_it():
-    thinking = Thinking(OPEN, CLOSE, Stage.THINKING, floor=2)
-    assert picks({END: 4, CLOSE: 5, A: 1}, 3, thinking=thinking) == [A, A, CLOSE]
-    thinking = Thinking(OPEN, CLOSE, Stage.THINKING, ceiling=0)
-    assert picks({END: 5, A: 1}, 3, thinking=thinking) == [CLOSE, A, END]
+    thinking = ReasoningParams(OPEN, CLOSE, ReasoningStage.THINKING, min_tokens=2)
+    assert picks({END: 4, CLOSE: 5, A: 1}, 3, reasoning=thinking) == [A, A, CLOSE]
+    thinking = ReasoningParams(OPEN, CLOSE, ReasoningStage.THINKING, max_tokens=0)
+    assert picks({END: 5, A: 1}, 3, reasoning=thinking) == [CLOSE, A, END]
 
 
 @pytest.fixture
@@ -61,8 +63,8 @@ def only_b(thinker):
 
 
 def test_a_grammar_starts_after_thinking(only_b):
-    thinking = Thinking(OPEN, CLOSE, ceiling=2, only_at_once=True)
-    assert picks({END: 9, OPEN: 5}, 6, only_b, thinking=thinking) == [OPEN] * 3 + [CLOSE, B, END]
+    thinking = ReasoningParams(OPEN, CLOSE, max_tokens=2, only_as_first_token=True)
+    assert picks({END: 9, OPEN: 5}, 6, only_b, reasoning=thinking) == [OPEN] * 3 + [CLOSE, B, END]
 
 
 def test_a_grammar_that_has_ended_outranks_min_tokens(only_b):

@@ -7,8 +7,8 @@ import torch
 from msgspec.structs import replace
 
 from scheduler import scheduler
-from scheduler.reasoning import Stage, Thinking
-from scheduler.request import Code, Request, Sampling
+from scheduler.reasoning import ReasoningParams, ReasoningStage
+from scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.checkpoints import oracle
 from tests.support.rig import Rig, plain_tokens, prompt
 
@@ -17,12 +17,12 @@ def any_request(rig, seed):
     """Markers and stops are tokens that the model is about to write, so that drafts meet them."""
     rng, ids = random.Random(seed), prompt(8, seed=seed) * 2
     likely = rig.run([Request("likely", ids, 14)])["likely"].tokens
-    thinking = Thinking(
+    thinking = ReasoningParams(
         likely[rng.randrange(6)],
         rng.choice([300, *likely[6:]]),
-        rng.choice([Stage.BEFORE, Stage.BEFORE, Stage.THINKING]),
-        floor=rng.choice([0, 3]),
-        ceiling=rng.choice([None, 3, 4, 5, 6]),
+        rng.choice([ReasoningStage.BEFORE, ReasoningStage.BEFORE, ReasoningStage.THINKING]),
+        min_tokens=rng.choice([0, 3]),
+        max_tokens=rng.choice([None, 3, 4, 5, 6]),
     )
     options = {
         "temperature": rng.choice([0.2, 1.0]),
@@ -40,13 +40,13 @@ def any_request(rig, seed):
     }
     chosen = {name: value for name, value in options.items() if rng.random() < 0.15}
     if rng.random() < 0.5:
-        chosen["thinking"] = replace(thinking, only_at_once="grammar" in chosen)
+        chosen["reasoning"] = replace(thinking, only_as_first_token="grammar" in chosen)
     stops = frozenset({0, rng.choice([0, *likely])})
-    return Request(str(seed), ids, 24, stops, Sampling(seed=seed, **chosen))
+    return Request(str(seed), ids, 24, stops, SamplingParams(seed=seed, **chosen))
 
 
 def summary(answers):
-    return {name: (a.bits(), a.scores, a.prompt_scores) for name, a in answers.items()}
+    return {name: (a.bits(), a.logprobs, a.prompt_logprobs) for name, a in answers.items()}
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def mixed(glm):
 def test_any_mix_of_parameters_gives_the_same_with_drafts(glm, mixed, options):
     rig = Rig(glm, **options)
     assert summary(rig.run(mixed[0])) == mixed[1]
-    counts = rig.scheduler.counts()
+    counts = rig.scheduler.stats()
     assert min(counts.device_verdicts, counts.host_verdicts) > 100
     assert counts.accepted_tokens > 0
     assert bool(counts.preemptions) == ("block_size" in options)
@@ -78,30 +78,32 @@ def test_an_armed_pick_is_the_hosts_pick(glm, mixed, monkeypatch):
     monkeypatch.setattr(scheduler, "is_armed", lambda *facts: False)
     rig = Rig(glm)
     assert summary(rig.run(mixed[0])) == mixed[1]
-    assert rig.scheduler.counts().device_verdicts == 0
+    assert rig.scheduler.stats().device_verdicts == 0
 
 
 def test_a_sequence_is_armed_again_after_min_tokens_and_thinking(glm):
     def paths(sampling):
         rig = Rig(glm)
         rig.run([Request("r", prompt(5), 12, sampling=sampling)])
-        return rig.scheduler.counts().host_verdicts, rig.scheduler.counts().device_verdicts
+        return rig.scheduler.stats().host_verdicts, rig.scheduler.stats().device_verdicts
 
-    assert paths(Sampling(min_tokens=4)) == (4, 8)
+    assert paths(SamplingParams(min_tokens=4)) == (4, 8)
     opener = plain_tokens(glm, prompt(5), 1)[0]
     # Three tokens of thought, the forced marker, and the answer's first token.
-    assert paths(Sampling(thinking=Thinking(opener, 300, floor=3, ceiling=3))) == (5, 7)
+    assert paths(
+        SamplingParams(reasoning=ReasoningParams(opener, 300, min_tokens=3, max_tokens=3))
+    ) == (5, 7)
 
 
 @torch.no_grad()
 def test_log_probabilities_agree_with_transformers(tiny):
-    sampling = Sampling(0.7, seed=1, logprobs=3, prompt_logprobs=3, presence_penalty=1)
+    sampling = SamplingParams(0.7, seed=1, logprobs=3, prompt_logprobs=3, presence_penalty=1)
     rig = Rig(tiny, max_prefill_tokens=100)
     rig.run([Request("cached", prompt(150), 1)])
     answer = rig.run([Request("r", prompt(150), 10, sampling=sampling)])["r"]
     tokens = prompt(150) + answer.tokens
     rows = oracle(tiny)(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)
-    scores = answer.prompt_scores + answer.scores
+    scores = answer.prompt_logprobs + answer.logprobs
     for row, token, score in zip(rows, tokens[1:], scores, strict=True):
         assert score.logprob == pytest.approx(row[token].item(), abs=3e-4)
         assert abs(score.rank - 1 - (row > row[token]).sum()) <= 1
@@ -111,9 +113,12 @@ def test_log_probabilities_agree_with_transformers(tiny):
 
 def test_a_grammar_that_fails_midway_ends_only_its_own_request(glm, monkeypatch):
     rig = Rig(glm)
-    rig.add(Request("bad", [5], 9, sampling=Sampling(grammar="start: /a+/")))
+    rig.add(Request("bad", [5], 9, sampling=SamplingParams(grammar="start: /a+/")))
     grammar = rig.sampler._pickers[rig.scheduler.sequence("bad")]._grammar
     monkeypatch.setattr(grammar, "push", lambda token: grammar._matcher.consume_token(9))
     answers = rig.run([Request("good", [5], 9)])
-    assert (len(answers["bad"].tokens), answers["bad"].failure.code) == (1, Code.INVALID_GRAMMAR)
+    assert (len(answers["bad"].tokens), answers["bad"].failure.code) == (
+        1,
+        ErrorCode.INVALID_GRAMMAR,
+    )
     assert answers["good"].tokens == plain_tokens(glm, [5], 9)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ranks.sampling.sample import sample
-from scheduler.request import Sampling
+from scheduler.request import SamplingParams
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.25, 0.1, 0.1])
 TOKENS = [0, 255, 256, 300, 800, 999]
@@ -27,7 +27,7 @@ LOGITS[TOKENS] = np.log(CHANCES)
     ],
 )
 def test_frequencies_follow_the_distribution(settings, weights):
-    sampling = Sampling(**{"temperature": 1, "seed": 1} | settings)
+    sampling = SamplingParams(**{"temperature": 1, "seed": 1} | settings)
     picks = [TOKENS.index(sample(LOGITS, sampling, place)) for place in range(4000)]
     found, wanted = np.bincount(picks, minlength=6) / len(picks), np.divide(weights, sum(weights))
     assert np.abs(found - wanted).max() < 0.025
@@ -35,11 +35,13 @@ def test_frequencies_follow_the_distribution(settings, weights):
 
 
 def test_seeds_give_different_draws():
-    runs = {tuple(sample(LOGITS, Sampling(1, 1, s), n) for n in range(20)) for s in range(-5, 5)}
+    runs = {
+        tuple(sample(LOGITS, SamplingParams(1, 1, s), n) for n in range(20)) for s in range(-5, 5)
+    }
     assert len(runs) == 10
 
 
 def test_a_flat_distribution_keeps_its_nucleus():
     flat = np.zeros(49155, np.float32)
-    assert sample(flat, Sampling(1, 1e-12), 0) == 0
-    assert max(sample(flat, Sampling(1, 0.001), place) for place in range(300)) == 49
+    assert sample(flat, SamplingParams(1, 1e-12), 0) == 0
+    assert max(sample(flat, SamplingParams(1, 0.001), place) for place in range(300)) == 49

@@ -4,24 +4,24 @@ from pathlib import Path
 
 import pytest
 
-from collectives.expert_placement import balanced, rows_by_rank
+from collectives.expert_placement import balanced_placement, rows_by_rank
 from ranks.startup.expert_profile import read_profile
 
 STORED = Path(__file__).with_name("profile-format-1.json")
 
 
-@pytest.mark.parametrize(("experts", "world"), [(7, 3), (32, 2), (256, 16), (4, 4)])
-def test_an_order_holds_every_expert_and_is_never_worse(experts, world):
+@pytest.mark.parametrize(("experts", "world_size"), [(7, 3), (32, 2), (256, 16), (4, 4)])
+def test_an_order_holds_every_expert_and_is_never_worse(experts, world_size):
     rng, gains = random.Random(0), []
     for _ in range(30):
         load = [int(100 * rng.lognormvariate(0, 0.7)) for _ in range(experts)]
-        order = balanced(load, world)
+        order = balanced_placement(load, world_size)
         assert sorted(order) == list(range(experts))
-        busiest = max(rows_by_rank(load, order, world))
-        gains.append(max(rows_by_rank(load, None, world)) / busiest)
-        assert experts < 32 or busiest < 1.1 * sum(load) / world
+        busiest = max(rows_by_rank(load, order, world_size))
+        gains.append(max(rows_by_rank(load, None, world_size)) / busiest)
+        assert experts < 32 or busiest < 1.1 * sum(load) / world_size
     assert min(gains) >= 1
-    assert experts == world or max(gains) > 1.1
+    assert experts == world_size or max(gains) > 1.1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,7 +1,7 @@
 import pytest
 
-from scheduler.cache.block_table import BlockTable, WriteRefused, chunk_length, extend, write_plan
-from scheduler.step_plan import Write
+from scheduler.cache.block_table import BlockTable, InvalidWrite, chunk_length, extend, write_plan
+from scheduler.step_plan import BlockWrite
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ def test_the_write_plan_has_one_entry_for_each_block():
     plan = write_plan(
         BlockTable(2, [7, 8], length=4), 1, [5, 6, 7], vocab_size=10, chunk_capacity=4
     )
-    assert plan == [Write(block=7, offset=1, count=1), Write(block=8, offset=0, count=2)]
+    assert plan == [BlockWrite(block=7, offset=1, count=1), BlockWrite(block=8, offset=0, count=2)]
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_the_write_plan_has_one_entry_for_each_block():
     ],
 )
 def test_a_bad_write_is_refused(length, offset, tokens, cause):
-    with pytest.raises(WriteRefused, match=cause):
+    with pytest.raises(InvalidWrite, match=cause):
         write_plan(BlockTable(2, [7, 8], length), offset, tokens, vocab_size=10, chunk_capacity=3)
 
 

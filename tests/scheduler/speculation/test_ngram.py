@@ -1,6 +1,6 @@
 import pytest
 
-from scheduler.speculation.ngram import Lookup
+from scheduler.speculation.ngram import NgramProposer
 
 
 @pytest.mark.parametrize(
@@ -17,8 +17,8 @@ from scheduler.speculation.ngram import Lookup
     ],
 )
 def test_the_latest_longest_match_is_continued(tokens, drafts):
-    assert Lookup(4)(tokens) == drafts
-    growing = Lookup(4)
+    assert NgramProposer(4)(tokens) == drafts
+    growing = NgramProposer(4)
     assert [growing(tokens[:end]) for end in range(1, len(tokens) + 1)][-1] == drafts
 
 
@@ -34,5 +34,5 @@ def test_the_latest_longest_match_is_continued(tokens, drafts):
     ],
 )
 def test_a_copy_is_taken_up_again_after_an_edit(after_the_copy, drafts):
-    tokens, lookup = [*range(20), *range(5), *after_the_copy], Lookup(4)
+    tokens, lookup = [*range(20), *range(5), *after_the_copy], NgramProposer(4)
     assert [lookup(tokens[:end]) for end in range(1, len(tokens) + 1)][-1] == drafts

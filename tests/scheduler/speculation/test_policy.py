@@ -6,7 +6,7 @@ import pytest
 
 from scheduler.request import Request
 from scheduler.scheduler import Scheduler
-from scheduler.step_plan import Outcome
+from scheduler.step_plan import SequenceResult
 from tests.support.fake_ranks import limits
 
 TOKENS = 1500
@@ -15,27 +15,35 @@ TOKENS = 1500
 def speed(right, growth, proposal=0.0, most=4, streams=1, must_pay=True, whole=False):
     """As a ratio to no drafts. With no `proposal` the drafts are looked up, for nothing."""
     rng, room = random.Random(0), {"max_seq_len": 2000, "num_blocks": 8000, "token_budget": 200}
-    room |= {"max_batch_size": streams, "propose": most * bool(proposal), "proposes_whole": whole}
+    room |= {
+        "max_batch_size": streams,
+        "max_proposed": most * bool(proposal),
+        "proposes_whole": whole,
+    }
 
     def guess(count):
         return [int(rng.random() > right) for _ in range(count)]  # The true token is always 0.
 
     lookup = None if proposal else lambda: lambda tokens: guess(most)
-    scheduler = Scheduler(limits(**room, drafts_must_pay=must_pay), lookup)
+    scheduler = Scheduler(limits(**room, adaptive_drafts=must_pay), lookup)
     for stream in range(streams):
-        scheduler.add(Request(str(stream), [1], TOKENS))
+        scheduler.add_request(Request(str(stream), [1], TOKENS))
     spent, machine = 0.0, 1.0
     while not scheduler.idle:
         plan = scheduler.schedule()
-        depth = max(entry.propose for entry in plan.entries)
-        rows = sum(entry.rows for entry in plan.entries) / len(plan.entries)
+        depth = max(entry.num_to_propose for entry in plan.entries)
+        rows = sum(entry.num_rows for entry in plan.entries) / len(plan.entries)
         cost = rows**growth + proposal * (min(depth, 1) if whole else depth)
         spent += cost * len(plan.entries)
         machine = rng.choice([0.5, 1, 2]) if rng.random() < 0.02 else machine
-        scheduler.timed(cost * machine * rng.uniform(0.9, 1.1) * (1 + 5 * (rng.random() < 0.01)))
+        scheduler.record_step_time(
+            cost * machine * rng.uniform(0.9, 1.1) * (1 + 5 * (rng.random() < 0.01))
+        )
         accepted = ([*entry.drafts, 1].index(1) for entry in plan.entries)
         pairs = zip(accepted, plan.entries, strict=True)
-        scheduler.update(plan, [Outcome([0] * (n + 1), guess(e.propose)) for n, e in pairs])
+        scheduler.update(
+            plan, [SequenceResult([0] * (n + 1), guess(e.num_to_propose)) for n, e in pairs]
+        )
     return streams * TOKENS / spent
 
 

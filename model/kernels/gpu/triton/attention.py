@@ -19,11 +19,23 @@ LOWEST = tl.constexpr(-1e30)
 
 @triton.jit
 def rotate_and_store(
-    q: tl.tensor, keys: tl.tensor, values: tl.tensor, qkv: tl.tensor, rotary: tl.tensor,
-    q_norm: tl.tensor, k_norm: tl.tensor, positions: tl.tensor, slots: tl.tensor, eps: float,
-    HEADS: tl.constexpr, KV: tl.constexpr, DIM: tl.constexpr, LANES: tl.constexpr,
-    BLOCK: tl.constexpr, ROTARY: tl.constexpr,
-) -> None:  # fmt: skip
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    qkv: tl.tensor,
+    rotary: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    KV: tl.constexpr,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROTARY: tl.constexpr,
+) -> None:
     """Grid: (rows, blocks of heads), over the query, key and value heads end to end."""
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + row)
@@ -61,9 +73,13 @@ def rotate_and_store(
 
 @triton.jit
 def merge(
-    top: tl.tensor, weight: tl.tensor, total: tl.tensor,
-    its_top: tl.tensor, its_weight: tl.tensor, its_total: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    top: tl.tensor,
+    weight: tl.tensor,
+    total: tl.tensor,
+    its_top: tl.tensor,
+    its_weight: tl.tensor,
+    its_total: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds a segment. One that the query did not see changes no bit."""
     new_top = tl.maximum(top, its_top)
     old, new = tl.exp2(top - new_top), tl.exp2(its_top - new_top)
@@ -78,12 +94,26 @@ def normalised(weight: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["splits", "segments"])
 def attend(
-    out: tl.tensor, parts: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    positions: tl.tensor, tables: tl.tensor, blocks: tl.tensor, spans: tl.tensor,
-    scale: float, splits: int, segments: int,
-    HEADS: tl.constexpr, KV: tl.constexpr, DIM: tl.constexpr, LANES: tl.constexpr,
-    BLOCK: tl.constexpr, KEYS: tl.constexpr, WIDEN: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    parts: tl.tensor,
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    blocks: tl.tensor,
+    spans: tl.tensor,
+    scale: float,
+    splits: int,
+    segments: int,
+    HEADS: tl.constexpr,
+    KV: tl.constexpr,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
     """Grid: (spans, KV heads, tiles of a span's queries * splits). `scale` is in base 2.
 
     With several splits, segments go to `parts`, [rows, heads, segments, LANES + 4], unmerged.
@@ -140,9 +170,14 @@ def attend(
 
 @triton.jit(do_not_specialize=["segments"])
 def merge_segments(
-    out: tl.tensor, parts: tl.tensor, positions: tl.tensor, segments: int,
-    HEADS: tl.constexpr, DIM: tl.constexpr, LANES: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    parts: tl.tensor,
+    positions: tl.tensor,
+    segments: int,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
     """Grid: (rows, heads)."""
     place = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1) + tl.arange(0, 1)
     d = tl.arange(0, LANES)[None, :]

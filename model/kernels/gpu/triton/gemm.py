@@ -53,11 +53,22 @@ def _scales(at: tl.tensor, group: tl.tensor, there: tl.tensor, CODE: tl.constexp
 
 @triton.jit
 def _tile(
-    x: tl.tensor, rows: tl.tensor, live: tl.tensor, weight: tl.tensor, tile: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
-    CODE: tl.constexpr, GROUP: tl.constexpr, ROW: tl.constexpr, SCALES_AT: tl.constexpr,
-    DEPTH: tl.constexpr, WIDEN: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    x: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    weight: tl.tensor,
+    tile: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROW: tl.constexpr,
+    SCALES_AT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """One tile of outputs, and their columns. A gated tile alternates gate and up, and halves.
 
     The weight's rows are ROW elements apart. If it is quantised, DEPTH divides GROUP.
@@ -95,12 +106,24 @@ def _tile(
 
 @triton.jit(do_not_specialize=["count"])
 def product(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, count: int,
-    BLOCKS: tl.constexpr, STRIDE: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
-    CODE: tl.constexpr, GROUP: tl.constexpr, ROW: tl.constexpr, SCALES_AT: tl.constexpr,
-    DEPTH: tl.constexpr, WIDEN: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    count: int,
+    BLOCKS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROW: tl.constexpr,
+    SCALES_AT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
     """Grid: (row tiles, column tiles, diagonal blocks). A block's outputs are STRIDE apart."""
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     live = rows < count
@@ -108,9 +131,22 @@ def product(
         rows = rows * BLOCKS + tl.program_id(2)
         weight += tl.program_id(2).to(tl.int64) * (OUTPUTS * ROW)
     y, columns = _tile(
-        x, rows, live, weight, tl.program_id(1),
-        OUTPUTS, INPUTS, GATED, LIMIT, CODE, GROUP, ROW, SCALES_AT, DEPTH, WIDEN,
-    )  # fmt: skip
+        x,
+        rows,
+        live,
+        weight,
+        tl.program_id(1),
+        OUTPUTS,
+        INPUTS,
+        GATED,
+        LIMIT,
+        CODE,
+        GROUP,
+        ROW,
+        SCALES_AT,
+        DEPTH,
+        WIDEN,
+    )
     if bias is not None:
         y += tl.load(bias + columns, columns < OUTPUTS, 0.0)[None, :]
     places = out + rows.to(tl.int64)[:, None] * STRIDE + columns[None, :]
@@ -135,12 +171,26 @@ def dispatch(
 
 @triton.jit(do_not_specialize=["count", "held"])
 def expert_product(
-    out: tl.tensor, x: tl.tensor, weights: tl.tensor, lists: tl.tensor, sizes: tl.tensor,
-    count: int, held: int, HELD_LANES: tl.constexpr, CHOICES_PER_ROW: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
-    CODE: tl.constexpr, GROUP: tl.constexpr, ROW: tl.constexpr, SCALES_AT: tl.constexpr,
-    DEPTH: tl.constexpr, WIDEN: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    lists: tl.tensor,
+    sizes: tl.tensor,
+    count: int,
+    held: int,
+    HELD_LANES: tl.constexpr,
+    CHOICES_PER_ROW: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROW: tl.constexpr,
+    SCALES_AT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
     """Grid: (column tiles, the most experts that can be in use). Writes one row for each choice."""
     experts = tl.arange(0, HELD_LANES)
     all_sizes = tl.load(sizes + experts, experts < held, 0)
@@ -152,18 +202,39 @@ def expert_product(
         live = places < size
         choices = tl.load(lists + expert * count + places, live, 0)
         y, columns = _tile(
-            x, choices // CHOICES_PER_ROW, live, weight, tl.program_id(0),
-            OUTPUTS, INPUTS, GATED, LIMIT, CODE, GROUP, ROW, SCALES_AT, DEPTH, WIDEN,
-        )  # fmt: skip
+            x,
+            choices // CHOICES_PER_ROW,
+            live,
+            weight,
+            tl.program_id(0),
+            OUTPUTS,
+            INPUTS,
+            GATED,
+            LIMIT,
+            CODE,
+            GROUP,
+            ROW,
+            SCALES_AT,
+            DEPTH,
+            WIDEN,
+        )
         to = out + choices.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
         tl.store(to, y, live[:, None] & (columns < OUTPUTS)[None, :])
 
 
 @triton.jit(do_not_specialize=["first", "held"])
 def combine(
-    out: tl.tensor, y: tl.tensor, ids: tl.tensor, shares: tl.tensor, first: int, held: int,
-    WIDTH: tl.constexpr, TOP_K: tl.constexpr, SLOT_LANES: tl.constexpr, GRID: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    y: tl.tensor,
+    ids: tl.tensor,
+    shares: tl.tensor,
+    first: int,
+    held: int,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SLOT_LANES: tl.constexpr,
+    GRID: tl.constexpr,
+) -> None:
     """Grid: (rows, column blocks). The sum is exact, so its order does not matter."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COMBINE_COLUMNS + tl.arange(0, COMBINE_COLUMNS)

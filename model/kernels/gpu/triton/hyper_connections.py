@@ -8,15 +8,22 @@ COLUMNS = tl.constexpr(256)
 
 @triton.jit
 def mix_and_project(
-    sums: tl.tensor, stream: tl.tensor, delta: tl.tensor, mix: tl.tensor, projection: tl.tensor,
-    N: tl.constexpr, N_LANES: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr,
+    sums: tl.tensor,
+    residual: tl.tensor,
+    delta: tl.tensor,
+    mix: tl.tensor,
+    projection: tl.tensor,
+    N: tl.constexpr,
+    N_LANES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr,
     LANES: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Grid: (rows, blocks of columns). Each block's sums are the projections, then the squares."""
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, N_LANES)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     output = tl.arange(0, LANES)[:, None]
-    at, there = stream + (row * N + lane) * WIDTH + column, (lane < N) & (column < WIDTH)
+    at, there = residual + (row * N + lane) * WIDTH + column, (lane < N) & (column < WIDTH)
     x = tl.load(at, there, 0.0)
     if delta is not None:
         shares = mix + row * (N + N * N)
@@ -49,11 +56,24 @@ def _summed(
 
 @triton.jit
 def read_streams(
-    out: tl.tensor, sums: tl.tensor, stream: tl.tensor, mix: tl.tensor, base: tl.tensor,
-    scales: tl.tensor, weight: tl.tensor, eps: float, norm_eps: float, N: tl.constexpr,
-    N_LANES: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, LANES: tl.constexpr,
-    WIDTH_LANES: tl.constexpr, BLOCKS: tl.constexpr, ROUNDS: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    sums: tl.tensor,
+    residual: tl.tensor,
+    mix: tl.tensor,
+    base: tl.tensor,
+    scales: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    norm_eps: float,
+    N: tl.constexpr,
+    N_LANES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    LANES: tl.constexpr,
+    WIDTH_LANES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    ROUNDS: tl.constexpr,
+) -> None:
     """Grid: (rows,)."""
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, N_LANES)[:, None]
     sums += row * BLOCKS * LANES
@@ -62,7 +82,7 @@ def read_streams(
     raw = _summed(sums, lane, lane < N, BLOCKS, LANES) * factor
     read = tl.sigmoid(raw * tl.load(scales) + tl.load(base + lane, lane < N, 0.0)) + eps
     column = tl.arange(0, WIDTH_LANES)[None, :]
-    x = tl.load(stream + (row * N + lane) * WIDTH + column, (lane < N) & (column < WIDTH), 0.0)
+    x = tl.load(residual + (row * N + lane) * WIDTH + column, (lane < N) & (column < WIDTH), 0.0)
     one = tl.sum(read * x, 0, keep_dims=True)
     one *= tl.rsqrt(tl.sum(one * one, 1, keep_dims=True) / WIDTH + norm_eps)
     one *= tl.load(weight + column, column < WIDTH, 0.0)

@@ -15,23 +15,50 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def _paged(
-    pages: tl.tensor, table: tl.tensor, entry: tl.tensor, there: tl.tensor, DIM: tl.constexpr,
-    BLOCK: tl.constexpr, RATIO: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    pages: tl.tensor,
+    table: tl.tensor,
+    entry: tl.tensor,
+    there: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RATIO: tl.constexpr,
+) -> tl.tensor:
     last = entry * RATIO + RATIO - 1
     return pages + page_row(tl.load(table + last // BLOCK, there, 0), last, BLOCK, RATIO) * DIM
 
 
 @triton.jit(do_not_specialize=["splits", "segments"])
 def attend_latent(
-    out: tl.tensor, parts: tl.tensor, lasts: tl.tensor, q: tl.tensor, sinks: tl.tensor,
-    positions: tl.tensor, tables: tl.tensor, blocks: tl.tensor, pages: tl.tensor,
-    chosen: tl.tensor, fresh: tl.tensor, rings: tl.tensor, owners: tl.tensor, walks: tl.tensor,
-    sources: tl.tensor, scale: float, splits: int, segments: int, HEADS: tl.constexpr,
-    DIM: tl.constexpr, VALUES: tl.constexpr, LANES: tl.constexpr, REST_LANES: tl.constexpr,
-    WINDOW: tl.constexpr, MOST: tl.constexpr, BLOCK: tl.constexpr, RATIO: tl.constexpr,
-    KEYS: tl.constexpr, WIDEN: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    parts: tl.tensor,
+    lasts: tl.tensor,
+    q: tl.tensor,
+    sinks: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    blocks: tl.tensor,
+    pages: tl.tensor,
+    chosen: tl.tensor,
+    fresh: tl.tensor,
+    rings: tl.tensor,
+    owners: tl.tensor,
+    walks: tl.tensor,
+    sources: tl.tensor,
+    scale: float,
+    splits: int,
+    segments: int,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    VALUES: tl.constexpr,
+    LANES: tl.constexpr,
+    REST_LANES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    MOST: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RATIO: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
     """Grid: (rows, blocks of heads, splits). `lasts` gets the index of each row's last key."""
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEAD_LANES + tl.arange(0, HEAD_LANES)
@@ -91,11 +118,25 @@ def attend_latent(
 
 @triton.jit(do_not_specialize=["first_row", "entries"])
 def index_scores(
-    out: tl.tensor, q: tl.tensor, weights: tl.tensor, pages: tl.tensor, positions: tl.tensor,
-    tables: tl.tensor, blocks: tl.tensor, first_row: int, entries: int, HEADS: tl.constexpr,
-    DIM: tl.constexpr, HEAD_LANES: tl.constexpr, LANES: tl.constexpr, STRIDE: tl.constexpr,
-    MOST: tl.constexpr, BLOCK: tl.constexpr, RATIO: tl.constexpr, WIDEN: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    q: tl.tensor,
+    weights: tl.tensor,
+    pages: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    blocks: tl.tensor,
+    first_row: int,
+    entries: int,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HEAD_LANES: tl.constexpr,
+    LANES: tl.constexpr,
+    STRIDE: tl.constexpr,
+    MOST: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RATIO: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
     """Grid: (rows, shares of the entries). Writes integers that are in the scores' order."""
     row = first_row + tl.program_id(0).to(tl.int64)
     complete = (tl.load(positions + row) + 1) // RATIO
@@ -128,15 +169,21 @@ def _at_least(scores: tl.tensor, count: tl.tensor, bound: tl.tensor) -> tl.tenso
 
 @triton.jit(do_not_specialize=["first_row", "entries"])
 def best_entries(
-    chosen: tl.tensor, scores: tl.tensor, positions: tl.tensor, first_row: int, entries: int,
-    MOST: tl.constexpr, MOST_LANES: tl.constexpr, RATIO: tl.constexpr,
-) -> None:  # fmt: skip
+    chosen: tl.tensor,
+    scores: tl.tensor,
+    positions: tl.tensor,
+    first_row: int,
+    entries: int,
+    MOST: tl.constexpr,
+    MAX_LANES: tl.constexpr,
+    RATIO: tl.constexpr,
+) -> None:
     """Grid: (rows,). Finds the last score that is taken, bit by bit, and then lists the entries."""
     row = first_row + tl.program_id(0).to(tl.int64)
     complete = (tl.load(positions + row) + 1) // RATIO
     chosen += row * MOST
     if complete <= MOST:
-        every = tl.arange(0, MOST_LANES)
+        every = tl.arange(0, MAX_LANES)
         tl.store(chosen + every, every, every < MOST)
         return
     scores += tl.program_id(0) * entries

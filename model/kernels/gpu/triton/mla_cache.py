@@ -19,10 +19,18 @@ def _partner(
 
 @triton.jit
 def _finished(
-    x: tl.tensor, other: tl.tensor, d: tl.tensor, position: tl.tensor, weight: tl.tensor,
-    eps: float, frequencies: tl.tensor, magnitude: float,
-    DIM: tl.constexpr, HALF: tl.constexpr, PAIRED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    x: tl.tensor,
+    other: tl.tensor,
+    d: tl.tensor,
+    position: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    frequencies: tl.tensor,
+    magnitude: float,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    PAIRED: tl.constexpr,
+) -> tl.tensor:
     """`x` and its partners' values are [heads, lanes]."""
     partner = _partner(d, DIM, HALF, PAIRED)
     if weight is not None:
@@ -41,11 +49,24 @@ def _finished(
 
 @triton.jit
 def turn(
-    out: tl.tensor, x: tl.tensor, positions: tl.tensor, weight: tl.tensor, eps: float,
-    frequencies: tl.tensor, magnitude: float, DIM: tl.constexpr, HALF: tl.constexpr,
-    PAIRED: tl.constexpr, LANES: tl.constexpr, SIGN: tl.constexpr, HEADS: tl.constexpr,
-    OUT_ROW: tl.constexpr, OUT_HEAD: tl.constexpr, X_ROW: tl.constexpr, X_HEAD: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    x: tl.tensor,
+    positions: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    frequencies: tl.tensor,
+    magnitude: float,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    PAIRED: tl.constexpr,
+    LANES: tl.constexpr,
+    SIGN: tl.constexpr,
+    HEADS: tl.constexpr,
+    OUT_ROW: tl.constexpr,
+    OUT_HEAD: tl.constexpr,
+    X_ROW: tl.constexpr,
+    X_HEAD: tl.constexpr,
+) -> None:
     """Grid: (rows, blocks of heads)."""
     row, d = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[None, :]
     head = (tl.program_id(1) * HEAD_LANES + tl.arange(0, HEAD_LANES))[:, None]
@@ -60,10 +81,18 @@ def turn(
 
 @triton.jit
 def keep(
-    rings: tl.tensor, x: tl.tensor, walks: tl.tensor, sources: tl.tensor, counts: tl.tensor,
-    stops: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
-    LANES: tl.constexpr, PLACES: tl.constexpr,
-) -> None:  # fmt: skip
+    rings: tl.tensor,
+    x: tl.tensor,
+    walks: tl.tensor,
+    sources: tl.tensor,
+    counts: tl.tensor,
+    stops: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    LANES: tl.constexpr,
+    PLACES: tl.constexpr,
+) -> None:
     """Grid: (sequences, blocks of a ring's places)."""
     sequence = tl.program_id(0)
     count = tl.load(counts + sequence)
@@ -87,10 +116,17 @@ def keep(
 
 @triton.jit
 def recent(
-    fresh: tl.tensor, rings: tl.tensor, row: tl.tensor, at: tl.tensor, owners: tl.tensor,
-    walks: tl.tensor, sources: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    fresh: tl.tensor,
+    rings: tl.tensor,
+    row: tl.tensor,
+    at: tl.tensor,
+    owners: tl.tensor,
+    walks: tl.tensor,
+    sources: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     """Where the positions `at` of this row's sequence are: in this step, or in its ring."""
     owner = tl.load(owners + row)
     first, start = tl.load(walks + 4 * owner).to(tl.int64), tl.load(walks + 4 * owner + 3)
@@ -107,12 +143,28 @@ def page_row(
 
 @triton.jit
 def compress(
-    pages: tl.tensor, x: tl.tensor, rings: tl.tensor, bias: tl.tensor, positions: tl.tensor,
-    slots: tl.tensor, owners: tl.tensor, walks: tl.tensor, sources: tl.tensor, weight: tl.tensor,
-    eps: float, frequencies: tl.tensor, magnitude: float, DIM: tl.constexpr, HALF: tl.constexpr,
-    PAIRED: tl.constexpr, LANES: tl.constexpr, STRIDE: tl.constexpr, RATIO: tl.constexpr,
-    SPAN: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    pages: tl.tensor,
+    x: tl.tensor,
+    rings: tl.tensor,
+    bias: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    owners: tl.tensor,
+    walks: tl.tensor,
+    sources: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    frequencies: tl.tensor,
+    magnitude: float,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    PAIRED: tl.constexpr,
+    LANES: tl.constexpr,
+    STRIDE: tl.constexpr,
+    RATIO: tl.constexpr,
+    SPAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Grid: (rows,)."""
     width: tl.constexpr = SPAN // RATIO * DIM
     row = tl.program_id(0)

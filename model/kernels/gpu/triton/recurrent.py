@@ -15,9 +15,15 @@ COLUMNS = tl.constexpr(16)
 
 @triton.jit
 def _gates(
-    out: tl.tensor, x: tl.tensor, log_decay: tl.tensor, step_bias: tl.tensor, live: tl.tensor,
-    HEADS: tl.constexpr, LANES: tl.constexpr, DELTA: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    x: tl.tensor,
+    log_decay: tl.tensor,
+    step_bias: tl.tensor,
+    live: tl.tensor,
+    HEADS: tl.constexpr,
+    LANES: tl.constexpr,
+    DELTA: tl.constexpr,
+) -> None:
     """`out` and `x` point at the first gate of each of some rows."""
     head = tl.arange(0, LANES)[None, :]
     there = live & (head < HEADS)
@@ -31,12 +37,27 @@ def _gates(
 
 @triton.jit
 def convolve(
-    mixed: tl.tensor, x: tl.tensor, windows: tl.tensor, taps: tl.tensor, bias: tl.tensor,
-    log_decay: tl.tensor, step_bias: tl.tensor, walks: tl.tensor, sources: tl.tensor,
-    counts: tl.tensor, stops: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr,
-    KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, HEADS: tl.constexpr, VALUE_DIM: tl.constexpr,
-    LANES: tl.constexpr, HEAD_LANES: tl.constexpr, DELTA: tl.constexpr,
-) -> None:  # fmt: skip
+    mixed: tl.tensor,
+    x: tl.tensor,
+    windows: tl.tensor,
+    taps: tl.tensor,
+    bias: tl.tensor,
+    log_decay: tl.tensor,
+    step_bias: tl.tensor,
+    walks: tl.tensor,
+    sources: tl.tensor,
+    counts: tl.tensor,
+    stops: tl.tensor,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    HEADS: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    HEAD_LANES: tl.constexpr,
+    DELTA: tl.constexpr,
+) -> None:
     """Grid: (sequences, tiles of KEY_DIM channels and one more for the gates)."""
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     sequence, tile = tl.program_id(0), tl.program_id(1)
@@ -50,9 +71,15 @@ def convolve(
         for begin in range(first, end, ROWS):
             row = (begin + tl.arange(0, ROWS).to(tl.int64))[:, None]
             _gates(
-                mixed + row * (channels + 2 * HEADS) + channels, x + row * STRIDE + channels,
-                log_decay, step_bias, row < end, HEADS, HEAD_LANES, DELTA,
-            )  # fmt: skip
+                mixed + row * (channels + 2 * HEADS) + channels,
+                x + row * STRIDE + channels,
+                log_decay,
+                step_bias,
+                row < end,
+                HEADS,
+                HEAD_LANES,
+                DELTA,
+            )
         return
 
     lanes = tl.arange(0, LANES)[None, :]
@@ -101,11 +128,21 @@ def convolve(
 
 @triton.jit
 def scan(
-    out: tl.tensor, mixed: tl.tensor, states: tl.tensor, stages: tl.tensor, skip: tl.tensor,
-    walks: tl.tensor, sources: tl.tensor, counts: tl.tensor, stops: tl.tensor,
-    KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, HEADS: tl.constexpr, VALUE_DIM: tl.constexpr,
+    out: tl.tensor,
+    mixed: tl.tensor,
+    states: tl.tensor,
+    stages: tl.tensor,
+    skip: tl.tensor,
+    walks: tl.tensor,
+    sources: tl.tensor,
+    counts: tl.tensor,
+    stops: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    HEADS: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     LANES: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Grid: (sequences, heads, tiles of a head's columns). One warp, so no sum leaves registers."""
     keys: tl.constexpr = KEY_HEADS * KEY_DIM
     channels: tl.constexpr = 2 * keys + HEADS * VALUE_DIM

@@ -14,15 +14,21 @@ PICK_LANES = tl.constexpr(32)  # More than a sequence's rows can be scored.
 
 @triton.jit
 def add_norm(
-    out: tl.tensor, stream: tl.tensor, delta: tl.tensor, weight: tl.tensor, scale: float,
-    eps: float, WIDTH: tl.constexpr, LANES: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    residual: tl.tensor,
+    delta: tl.tensor,
+    weight: tl.tensor,
+    scale: float,
+    eps: float,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
     columns = tl.arange(0, LANES)
     at, there = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    x = tl.load(stream + at, there, 0.0)
+    x = tl.load(residual + at, there, 0.0)
     if delta is not None:
         x += scale * tl.load(delta + at, there, 0.0).to(tl.float32)
-        tl.store(stream + at, x, there)
+        tl.store(residual + at, x, there)
     factor = tl.rsqrt(tl.sum(x * x, 0) / WIDTH + eps)
     tl.store(out + at, x * factor * tl.load(weight + columns, there), there)
 
@@ -39,10 +45,17 @@ def gate(
 
 @triton.jit
 def gated_norm(
-    out: tl.tensor, x: tl.tensor, rows: tl.tensor, weight: tl.tensor, eps: float,
-    WIDTH: tl.constexpr, STRIDE: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
+    out: tl.tensor,
+    x: tl.tensor,
+    rows: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    LANES: tl.constexpr,
     GATE_FIRST: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Grid: (rows, groups)."""
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     columns, there = tl.program_id(1) * SIZE + lanes, lanes < SIZE
@@ -90,12 +103,26 @@ def _in_best_groups(
 
 @triton.jit
 def route(
-    ids: tl.tensor, shares: tl.tensor, logits: tl.tensor, bias: tl.tensor, table: tl.tensor,
-    load: tl.tensor, places: tl.tensor, tokens: tl.tensor, positions: tl.tensor, scale: float,
-    GROUPS: tl.constexpr, SIZE: tl.constexpr, KEPT: tl.constexpr, ROOTED: tl.constexpr,
-    TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, GROUP_LANES: tl.constexpr,
-    SIZE_LANES: tl.constexpr, SLOT_LANES: tl.constexpr,
-) -> None:  # fmt: skip
+    ids: tl.tensor,
+    shares: tl.tensor,
+    logits: tl.tensor,
+    bias: tl.tensor,
+    table: tl.tensor,
+    load: tl.tensor,
+    places: tl.tensor,
+    tokens: tl.tensor,
+    positions: tl.tensor,
+    scale: float,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    KEPT: tl.constexpr,
+    ROOTED: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    GROUP_LANES: tl.constexpr,
+    SIZE_LANES: tl.constexpr,
+    SLOT_LANES: tl.constexpr,
+) -> None:
     row = tl.program_id(0)
     group, member = tl.arange(0, GROUP_LANES)[:, None], tl.arange(0, SIZE_LANES)[None, :]
     expert, free = group * SIZE + member, (group < GROUPS) & (member < SIZE)
@@ -156,10 +183,10 @@ def best(out: tl.tensor, logits: tl.tensor, first_id: int, WIDTH: tl.constexpr) 
 
 @triton.jit
 def fingerprint(
-    out: tl.tensor, stream: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr
+    out: tl.tensor, residual: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, LANES).to(tl.int64)
-    x = tl.load(stream + row * WIDTH + columns, columns < WIDTH, 0.0)
+    x = tl.load(residual + row * WIDTH + columns, columns < WIDTH, 0.0)
     words = x.to(tl.uint32, bitcast=True).to(tl.int64)
     hashed = tl.sum(words * ((2 * columns + 1) * FINGERPRINT_FACTOR & INT31), 0) & (2**63 - 1)
     tl.store(out + row, tl.where(tl.max(words & INT31, 0) >= INFINITY_BITS, -1, hashed))
@@ -167,10 +194,17 @@ def fingerprint(
 
 @triton.jit
 def judge(
-    accepted: tl.tensor, next_token: tl.tensor, position: tl.tensor, picks: tl.tensor,
-    tokens: tl.tensor, positions: tl.tensor, last_known: tl.tensor, first_pick: tl.tensor,
-    following: tl.tensor, drafts: tl.tensor,
-) -> None:  # fmt: skip
+    accepted: tl.tensor,
+    next_token: tl.tensor,
+    position: tl.tensor,
+    picks: tl.tensor,
+    tokens: tl.tensor,
+    positions: tl.tensor,
+    last_known: tl.tensor,
+    first_pick: tl.tensor,
+    following: tl.tensor,
+    drafts: tl.tensor,
+) -> None:
     sequence, ahead = tl.program_id(0), tl.arange(0, PICK_LANES)
     row, first = tl.load(last_known + sequence), tl.load(first_pick + sequence)
     drafted = ahead < tl.load(drafts + sequence)
