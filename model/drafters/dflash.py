@@ -18,7 +18,7 @@ from model.batch import Batch, Verdicts
 from model.drafters.base import Drafter, ForwardOutput, rows_ahead
 from model.errors import ModelError
 from model.footprint import Footprint, gemm_footprint
-from model.kernels.reference.ops import Kernels
+from model.kernels.interface import Kernels
 from model.kernels.types import Norm, PackedWeight
 from model.layers.attention import Attention
 from model.layers.embedding import Embedding, LMHead

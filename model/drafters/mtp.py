@@ -13,7 +13,7 @@ from torch import Tensor
 from model.batch import AttentionMetadata, Batch, Verdicts
 from model.drafters.base import Drafter, ForwardOutput, rows_ahead
 from model.footprint import Footprint, buffer_footprint, gemm_footprint
-from model.kernels.reference.ops import Kernels
+from model.kernels.interface import Kernels
 from model.kernels.types import Norm, PackedWeight
 from model.layers.embedding import Embedding, LMHead
 from model.layers.stack import Layer, Stack

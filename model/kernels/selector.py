@@ -9,7 +9,8 @@ import torch
 
 from model.errors import ModelError
 from model.kernels.cpu import ops as cpu_ops
-from model.kernels.reference.ops import Kernels
+from model.kernels.interface import Kernels
+from model.kernels.reference.ops import TorchKernels
 
 log = structlog.get_logger()
 
@@ -34,7 +35,7 @@ def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads:
             reason=obstacle or "--kernels torch",
         )
         torch.set_num_threads(threads)
-        return Kernels(device, dtype)
+        return TorchKernels(device, dtype)
 
     torch.set_num_threads(1)  # Torch's own threads would spin on cores that others need.
     if wanted == "native":

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from model.batch import AttentionMetadata, RecurrentMetadata
 from model.footprint import Footprint, buffer_footprint, gemm_footprint
-from model.kernels.reference.ops import Kernels
+from model.kernels.interface import Kernels
 from model.kernels.types import AttentionConfig, KVCache, Norm, PackedWeight
 from model.layers.base import Mixer, Pools
 from model.layers.rotary import rotary_table
@@ -30,7 +30,8 @@ class Attention(Mixer):
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
         ops = self.ops
-        mixed = ops.attention(ops.linear(x, self.qkv), metadata, self.heads, self.norms, self.cache)
+        q = ops.store_kv(ops.linear(x, self.qkv), metadata, self.heads, self.norms, self.cache)
+        mixed = ops.attend(q, metadata, self.heads, self.cache)
         if self.gate:
             mixed = ops.sigmoid_gate(mixed, ops.linear(x, self.gate))
         return ops.linear(mixed, self.out)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from model.batch import AttentionMetadata, RecurrentMetadata
 from model.footprint import Footprint, buffer_footprint, gemm_footprint
+from model.kernels.interface import Kernels
 from model.kernels.mla_types import INDEX_SCORES, SPLIT_ROWS, Compressor, RoPE, Window
-from model.kernels.reference.ops import Kernels
 from model.kernels.types import Norm, PackedWeight
 from model.layers.base import Pools
 from model.layers.compressed_cache import WINDOW, CacheShape, LayerCache, allocate_layer, plan_layer

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from collectives.expert_placement import shard_range
 from collectives.group import Group
-from model.kernels.reference.ops import Kernels
+from model.kernels.interface import Kernels
 from model.kernels.types import PackedWeight
 
 

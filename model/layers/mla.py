@@ -10,8 +10,8 @@ from torch import Tensor
 
 from model.batch import AttentionMetadata, RecurrentMetadata
 from model.footprint import Footprint, buffer_footprint, gemm_footprint
+from model.kernels.interface import Kernels
 from model.kernels.mla_types import SPLIT_ROWS, PagedEntries, RoPE
-from model.kernels.reference.ops import Kernels
 from model.kernels.types import Norm, PackedWeight
 from model.layers.base import Mixer, Pools
 

@@ -9,7 +9,7 @@ from collectives.expert_placement import rows_by_rank
 from collectives.group import Group
 from model.batch import AttentionMetadata
 from model.footprint import Footprint, buffer_footprint, gemm_footprint
-from model.kernels.reference.ops import Kernels
+from model.kernels.interface import Kernels
 from model.kernels.types import Experts, PackedWeight, Routing
 
 

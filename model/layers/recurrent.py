@@ -7,7 +7,7 @@ from torch import Tensor
 
 from model.batch import AttentionMetadata, RecurrentMetadata
 from model.footprint import Footprint, buffer_footprint, gemm_footprint
-from model.kernels.reference.ops import Kernels
+from model.kernels.interface import Kernels
 from model.kernels.types import Buffer, Norm, PackedWeight, RecurrentState, RecurrentWeights
 from model.layers.base import Mixer, Pools
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from model.batch import AttentionMetadata
 from model.footprint import Footprint, buffer_footprint
+from model.kernels.interface import Kernels
 from model.kernels.mla_types import HyperConnection
-from model.kernels.reference.ops import Kernels
 from model.kernels.types import Norm
 from model.layers.base import Mixer
 from model.layers.moe import MLP, MoE

@@ -13,8 +13,8 @@ from tqdm import tqdm
 from collectives.expert_placement import balanced_placement, shard_range
 from collectives.group import Group
 from model.errors import ModelError
+from model.kernels.interface import Kernels
 from model.kernels.mla_types import RoPE
-from model.kernels.reference.ops import Kernels
 from model.kernels.types import (
     AttentionConfig,
     Experts,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from model.kernels.reference.ops import Kernels
+from model.kernels.reference.ops import TorchKernels
 from model.kernels.types import Experts
 from model.loading.checkpoint import FLOATS, Checkpoint
 from model.quantization.formats import INT8, HostWeight, WeightFormat
@@ -49,7 +49,7 @@ def _without_values(outputs: int, inputs: int, form: WeightFormat) -> HostWeight
     return HostWeight(ZERO.byte().expand(outputs, form.row_bytes(inputs)), inputs, form)
 
 
-class SizeCounter(Kernels):
+class SizeCounter(TorchKernels):
     """Counts what a back end with this panel would allocate.
 
     If `thorough`, it asks for every expert.

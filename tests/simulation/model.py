@@ -11,7 +11,7 @@ import torch
 
 from collectives.expert_placement import shard_range
 from model.drafters.base import ForwardOutput
-from model.kernels.reference.ops import Kernels
+from model.kernels.reference.ops import TorchKernels
 from model.kernels.types import PackedWeight
 from model.layers.embedding import LMHead
 
@@ -50,7 +50,7 @@ class Model:
 
     def __init__(self, group, scheduler_config, draft_fails):
         ops, mine = (
-            Kernels(torch.device("cpu"), torch.float32),
+            TorchKernels(torch.device("cpu"), torch.float32),
             shard_range(VOCAB, group.rank, group.world_size),
         )
         self.stack = SimpleNamespace(ops=ops)

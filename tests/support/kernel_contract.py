@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from collectives.expert_placement import GRID, shard_range
-from model.kernels.reference.ops import Kernels
+from model.kernels.reference.ops import TorchKernels
 from model.quantization.formats import HostWeight, WeightFormat
 from tests.support import latent_operands, operands
 from tests.support.operands import HEADS, batch_of, entry, normal
@@ -50,7 +50,7 @@ class KernelContract:
 
     @pytest.fixture
     def reference(self, ops):
-        return Kernels(torch.device("cpu"), ops.dtype)
+        return TorchKernels(torch.device("cpu"), ops.dtype)
 
     @pytest.mark.parametrize("name", ROWWISE)
     def test_values_agree_and_bits_ignore_the_other_rows(self, ops, reference, name):

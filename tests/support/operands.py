@@ -158,7 +158,8 @@ def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19)):
         ]
         rows = batch_of(ops, entries, block_size).metadata
         qkv = torch.cat(list(parts.values())).to(ops.device)
-        out = ops.attention(qkv, rows, heads, norms, layer.cache).clone()
+        q = ops.store_kv(qkv, rows, heads, norms, layer.cache)
+        out = ops.attend(q, rows, heads, layer.cache).clone()
         for i, part in zip(parts, out.split([len(x) for x in parts.values()]), strict=True):
             outputs[i].append(part)
     return torch.cat([part for parts in outputs for part in parts])

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from model.batch import AttentionMetadata, RecurrentMetadata
 from model.kernels.cpu.memory import address, deltas
+from model.kernels.interface import MLAKernels
 from model.kernels.mla_types import (
     ALL_ENTRIES,
     Compressor,
@@ -15,11 +16,10 @@ from model.kernels.mla_types import (
     RoPE,
     Window,
 )
-from model.kernels.reference.mla import Latent
 from model.kernels.types import Norm
 
 
-class CpuMLAKernels(Latent):
+class CpuMLAKernels(MLAKernels):
     def __init__(self, dtype: torch.dtype, kernels: dict[str, Callable[..., None]]) -> None:
         super().__init__(dtype)
         self._c = kernels

@@ -17,8 +17,8 @@ from collectives.expert_placement import GRID
 from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
 from model.kernels.cpu.memory import HugePages, Scratch, address, deltas
 from model.kernels.cpu.mla import CpuMLAKernels
-from model.kernels.cpu.replay import MAX_ROWS, CallReplay, Work
-from model.kernels.reference.ops import Kernels
+from model.kernels.cpu.replay import MAX_ROWS, CallReplay
+from model.kernels.interface import Forward, Kernels
 from model.kernels.types import (
     AttentionConfig,
     Buffer,
@@ -67,7 +67,6 @@ class CpuKernels(Kernels):
     panel = PANEL
 
     def __init__(self, dtype: torch.dtype, variant: str, threads: int) -> None:
-        super().__init__(torch.device("cpu"), dtype)
         self.variant = f"native-{variant}"
         self._pages = HugePages()
         self._scratch = Scratch({})
@@ -80,7 +79,7 @@ class CpuKernels(Kernels):
             for name, kernel in vars(self._c).items()
             if callable(kernel)
         }
-        self.mla = CpuMLAKernels(dtype, self._typed)
+        super().__init__(torch.device("cpu"), dtype, CpuMLAKernels(dtype, self._typed))
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         if self._tapes.noting is not None:
@@ -88,11 +87,11 @@ class CpuKernels(Kernels):
         function(*arguments)
 
     def run_recorded(
-        self, owner: object, work: Work, residual: Tensor, metadata: AttentionMetadata
+        self, owner: object, forward: Forward, residual: Tensor, metadata: AttentionMetadata
     ) -> Tensor:
         if len(residual) > MAX_ROWS:
-            return work(residual, metadata)
-        return self._tapes.run(owner, work, residual, metadata)
+            return forward(residual, metadata)
+        return self._tapes.run(owner, forward, residual, metadata)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -345,7 +344,7 @@ class CpuKernels(Kernels):
         self._c.token_of(out.data_ptr(), keys.data_ptr(), *keys.shape)
         return out
 
-    def accept_drafts(self, picks: Tensor, batch: Batch) -> Verdicts:
+    def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
         out, rows = torch.empty(3, len(batch.num_drafts), dtype=torch.int32), batch.metadata
         given = (
             batch.last_known_row,
@@ -353,7 +352,7 @@ class CpuKernels(Kernels):
             batch.next_prompt_token,
             batch.num_drafts,
         )
-        tensors = (out, picks, rows.tokens, rows.positions, *given)
+        tensors = (out, sampled_tokens, rows.tokens, rows.positions, *given)
         self._c.judge(*map(address, tensors), out.shape[1])
         return Verdicts(*out.unbind())
 

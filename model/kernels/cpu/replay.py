@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from model.batch import AttentionMetadata
+from model.kernels.interface import Forward
 
 MAX_ROWS = 32
 MAX_TAPES = 64
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
-Work = Callable[[Tensor, AttentionMetadata], Tensor]
 
 
 class CallReplay:
@@ -30,7 +30,7 @@ class CallReplay:
         self._fields = torch.empty(0, dtype=torch.int32)
 
     def run(
-        self, owner: object, work: Work, residual: Tensor, metadata: AttentionMetadata
+        self, owner: object, forward: Forward, residual: Tensor, metadata: AttentionMetadata
     ) -> Tensor:
         fields = (
             metadata.tokens,
@@ -58,7 +58,7 @@ class CallReplay:
             own = self._residual[: residual.numel()].view_as(residual).copy_(residual)
             self.noting = calls = []
             try:
-                hidden = work(own, self._in_place(metadata))
+                hidden = forward(own, self._in_place(metadata))
             finally:
                 self.noting = None
             self._tapes[key] = calls, own, hidden

@@ -9,6 +9,7 @@ from model.batch import AttentionMetadata, RecurrentMetadata
 from model.kernels.gpu.grids import blocks_of, lanes_for
 from model.kernels.gpu.triton import attention, hyper_connections, mla_attention
 from model.kernels.gpu.triton import mla_cache as ring_kernels
+from model.kernels.interface import MLAKernels
 from model.kernels.mla_types import (
     ALL_ENTRIES,
     INDEX_SCORES,
@@ -19,14 +20,13 @@ from model.kernels.mla_types import (
     RoPE,
     Window,
 )
-from model.kernels.reference.mla import Latent
 from model.kernels.types import Norm
 
 PROGRAMS = 512
 RING_VALUES = 4096
 
 
-class TritonMLAKernels(Latent):
+class TritonMLAKernels(MLAKernels):
     def __init__(self, dtype: torch.dtype, launch: Callable[..., None], interpreted: bool) -> None:
         super().__init__(dtype)
         self._launch = launch

@@ -12,7 +12,8 @@ from model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, RecurrentMeta
 from model.kernels.gpu.grids import blocks_of, lanes_for
 from model.kernels.gpu.mla import TritonMLAKernels
 from model.kernels.gpu.triton import attention, gemm, recurrent, rowwise
-from model.kernels.reference.ops import Kernels
+from model.kernels.interface import Kernels
+from model.kernels.reference.ops import token_from_keys
 from model.kernels.types import (
     AttentionConfig,
     Experts,
@@ -43,8 +44,8 @@ def _attention_sizes(heads: AttentionConfig, cache: KVCache) -> tuple[int, ...]:
 
 class TritonKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
         self._interpreted = device.type == "cpu"
+        super().__init__(device, dtype, TritonMLAKernels(dtype, self.launch, self._interpreted))
         target = "interpreter"
         if device.type == "cuda":
             target = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
@@ -53,7 +54,6 @@ class TritonKernels(Kernels):
         # Three stages of these tiles fit the 99 KB of shared memory of the smallest Ampere cards.
         self._depth = 128 if dtype is torch.bfloat16 else 32
         self._keys = 64 if dtype is torch.bfloat16 else 16
-        self.mla = TritonMLAKernels(dtype, self.launch, self._interpreted)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         kernel[grid](*arguments, **options, **OPTIONS)
@@ -370,20 +370,23 @@ class TritonKernels(Kernels):
         self.launch(rowwise.best, tuple(keys.shape), keys, logits, first_id, width)
         return keys.amax(1)
 
+    def global_argmax(self, keys: Tensor) -> Tensor:
+        return token_from_keys(keys)
+
     def fingerprint(self, residual: Tensor) -> Tensor:
         count, width = residual.shape
         out = self._new(count, dtype=torch.int64)
         self.launch(rowwise.fingerprint, (count,), out, residual, width, lanes_for(width))
         return out
 
-    def accept_drafts(self, picks: Tensor, batch: Batch) -> Verdicts:
+    def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
         count = batch.num_drafts.shape[0]
         verdicts = Verdicts(*(self._new(count, dtype=torch.int32) for _ in Verdicts._fields))
         self.launch(
             rowwise.judge,
             (count,),
             *verdicts,
-            picks,
+            sampled_tokens,
             batch.metadata.tokens,
             batch.metadata.positions,
             batch.last_known_row,

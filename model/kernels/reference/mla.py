@@ -1,13 +1,10 @@
-"""The operations of DeepSeek's families in plain torch, which the tuned back ends override.
-
-Their attention is latent: all heads share each cached row, as both key and value. These
-definitions read positions back to the host. A row's tensors may be slices of wider ones.
-"""
+"""DeepSeek's operations in plain torch. They read positions back to the host."""
 
 import torch
 from torch import Tensor
 
 from model.batch import AttentionMetadata, RecurrentMetadata
+from model.kernels.interface import MLAKernels
 from model.kernels.mla_types import (
     ALL_ENTRIES,
     Compressor,
@@ -19,10 +16,7 @@ from model.kernels.mla_types import (
 from model.kernels.types import Norm
 
 
-class Latent:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-
+class TorchMLAKernels(MLAKernels):
     def norm_and_rope(
         self,
         out: Tensor,
@@ -32,11 +26,9 @@ class Latent:
         metadata: AttentionMetadata,
         sign: int = 1,
     ) -> None:
-        """Normalise and rotate `x` into `out`. Both are [rows, heads, dim], and may be one."""
         out.copy_(_finished(x.float(), norm, rope, sign * metadata.positions[:, None]))
 
     def update_ring(self, rings: Tensor, x: Tensor, metadata: RecurrentMetadata) -> None:
-        """At each of the scan's stops, store a ring of the sequence's last rows."""
         stops = metadata.state_writes.tolist()
         columns = (
             metadata.sequences.tolist(),
@@ -60,7 +52,6 @@ class Latent:
         pages: PagedEntries,
         metadata: AttentionMetadata,
     ) -> None:
-        """Cache an entry for each row that ends a group: its group's values, weighed by score."""
         ratio, span, dim = pages.ratio, rings.shape[1], pages.entries.shape[1]
         for row, position in enumerate(metadata.positions.tolist()):
             if position < 0 or (position + 1) % ratio:
@@ -85,7 +76,6 @@ class Latent:
         pages: PagedEntries,
         metadata: AttentionMetadata,
     ) -> None:
-        """List in order each row's best entries, by the heads' weighted, rectified scores."""
         for row in range(len(q)):
             entries = pages.entries[_places(pages, metadata, row)].float()
             scores = (entries @ q[row].float().T).relu() @ weights[row]
@@ -104,8 +94,6 @@ class Latent:
         window: Window | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        """Over the window, and the `chosen` entries or the last `reach`. `out` may be narrower than
-        `q`, and a sink is one more score, without a value."""
         out.zero_()
         for row, position in enumerate(metadata.positions.tolist()):
             if position < 0:
@@ -134,7 +122,6 @@ class Latent:
         connection: HyperConnection,
         norm: Norm,
     ) -> None:
-        """Mix `delta` into the streams as `mix` says, read a row from them, and set `mix` anew."""
         n, eps, scales = connection.num_residuals, connection.eps, connection.scales
         streams = residual.view(len(residual), n, -1)
         if delta is not None:

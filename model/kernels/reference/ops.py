@@ -1,12 +1,7 @@
-"""Every operation in plain torch: the definition that the tuned back ends override.
+"""Every operation in plain torch: the definition that the tuned back ends are tested against.
 
-The residual stream and the sums are float32. Only the inputs of matrix products and the KV cache
-have the model's dtype. Only `recur` and `latent` read values back from an accelerator to the host.
-
-A back end may reuse buffers, so a result lasts only until that operation next runs at that width.
+Only `recurrent_scan` reads values back from an accelerator to the host.
 """
-
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +9,10 @@ from torch import Tensor
 
 from collectives.expert_placement import GRID
 from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
-from model.kernels.cpu.replay import Work
-from model.kernels.packing import Packer
-from model.kernels.reference.mla import Latent
+from model.kernels.interface import Kernels
+from model.kernels.reference.mla import TorchMLAKernels
 from model.kernels.types import (
     AttentionConfig,
-    Buffer,
     Experts,
     KVCache,
     Norm,
@@ -35,39 +28,18 @@ INFINITY_BITS = 0x7F800000
 FINGERPRINT_FACTOR = 0x9E3779B1
 
 
-class Kernels(Packer):
+class TorchKernels(Kernels):
     variant = "torch"
-    capturable = False  # Whether its launches can be recorded once and replayed for other rows.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
-        self.mla = Latent(dtype)
-
-    def buffer(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        """Room for a result, until the next one of that name and width."""
-        return torch.empty(rows, width, dtype=dtype, device=self.device)
-
-    def reserve(self, buffers: dict[Buffer, int]) -> None:
-        """Make room for that many rows in each, if this back end reuses buffers."""
-
-    def call(self, function: Callable[..., object], *arguments: object) -> None:
-        """For what a `repeated` layer does to a result in place, other than by these operations."""
-        function(*arguments)
-
-    def run_recorded(
-        self, owner: object, work: Work, residual: Tensor, metadata: AttentionMetadata
-    ) -> Tensor:
-        """Do `work`, which makes the same calls, all on this object, for any rows of one shape."""
-        return work(residual, metadata)
+        super().__init__(device, dtype, TorchMLAKernels(dtype))
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
-        """Add `scale * delta` to the stream in place, and return the stream normalised."""
         if delta is not None:
             residual += scale * delta.float()
         return _rms_norm(residual, norm).to(self.dtype)
 
     def linear(self, x: Tensor, weight: PackedWeight, name: str = "linear") -> Tensor:
-        """A result that has to outlast another of its width needs a `name` of its own."""
         y = _product(x, weight) if weight.bias is None else _product(x, weight) + weight.bias
         return torch.cat([y, self.linear(x, weight.next_part)], 1) if weight.next_part else y
 
@@ -75,19 +47,13 @@ class Kernels(Packer):
         return _swiglu(x, weight)
 
     def batched_gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
-        """Both are [rows, blocks, values]. `out` may be a slice of the last dimension."""
         for block in range(x.shape[1]):
             out[:, block] = _product(x[:, block], weight, block)
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        """Scale `x` in place by sigmoids: one for each value, or one for each row."""
         return x.copy_(x.float() * gates.sigmoid())
 
     def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
-        """`x` times the SiLU of `row`'s last values, normalised in groups of `size`.
-
-        Each group's scale is measured after the gate if `gate_first`, and else before it.
-        """
         gated = (x * F.silu(row[:, -x.shape[1] :])).unflatten(1, (-1, size))
         squares = (gated if gate_first else x.view_as(gated)).square().mean(2, keepdim=True)
         normed: Tensor = gated * torch.rsqrt(squares + norm.eps)
@@ -100,7 +66,6 @@ class Kernels(Packer):
         layer: RecurrentWeights,
         states: RecurrentState,
     ) -> Tensor:
-        """Take each sequence's state through its rows, keeping it at each of the scan's stops."""
         out, stops = x.new_zeros(len(x), layer.values), metadata.state_writes.tolist()
         columns = (
             metadata.sequences.tolist(),
@@ -127,18 +92,6 @@ class Kernels(Packer):
                 h = h.to(states.h.dtype).float() if rounds else h
         return out
 
-    def attention(
-        self,
-        qkv: Tensor,
-        metadata: AttentionMetadata,
-        heads: AttentionConfig,
-        norms: tuple[Norm, Norm] | None,
-        cache: KVCache,
-    ) -> Tensor:
-        return self.attend(
-            self.store_kv(qkv, metadata, heads, norms, cache), metadata, heads, cache
-        )
-
     def store_kv(
         self,
         qkv: Tensor,
@@ -147,10 +100,6 @@ class Kernels(Packer):
         norms: tuple[Norm, Norm] | None,
         cache: KVCache,
     ) -> Tensor:
-        """Normalise and rotate queries and keys, and cache keys and values.
-
-        Returns the queries, in the form that `attend` takes.
-        """
         q, k, v = qkv.view(len(qkv), -1, heads.head_dim).split(
             [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads], 1
         )
@@ -188,7 +137,6 @@ class Kernels(Packer):
     def route(
         self, logits: Tensor, metadata: AttentionMetadata, routing: Routing
     ) -> tuple[Tensor, Tensor]:
-        """Each row's experts and their weights. Ties go to the lowest expert."""
         if routing.bias is None and routing.hash_table is None:
             ids = _largest(logits, routing.top_k)
             routing_weights = logits.gather(1, ids).softmax(1)
@@ -207,7 +155,6 @@ class Kernels(Packer):
         return ids.where(live, -1).int(), (routing_weights * routing.scale).where(live, 0)
 
     def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
-        """This rank's part of each row's expert sum, in float64 multiples of GRID."""
         total = torch.zeros_like(x, dtype=torch.float64)
         for index, expert in enumerate(experts.shard):
             chosen = ids == expert
@@ -220,33 +167,26 @@ class Kernels(Packer):
         return total
 
     def local_argmax(self, logits: Tensor, first_id: int) -> Tensor:
-        """Each row's best logit and its token id, as one int64 key that `token_of` reads.
-
-        The largest key is the largest logit with the lowest id, also across shares of the head.
-        A logit that is not finite counts as +inf.
-        """
         bits = (logits + 0.0).view(torch.int32).where(logits.isfinite(), INFINITY_BITS).long()
         order = bits ^ ((bits >> 31) & INT31)
         ids = torch.arange(logits.shape[1], device=self.device) + first_id
         return (order * 2**32 + (INT31 - ids)).amax(1)
 
     def global_argmax(self, keys: Tensor) -> Tensor:
-        """The argmax of each row from all ranks' keys, or -1 where a logit was not finite."""
-        top = keys.amax(0)
-        return (INT31 - (top & INT31)).where(top < INFINITY_BITS << 32, -1).int()
+        return token_from_keys(keys)
 
     def fingerprint(self, residual: Tensor) -> Tensor:
-        """A hash of each row's bits that any one changed value changes, or -1 if not finite."""
         odd = 2 * torch.arange(residual.shape[1], device=self.device) + 1
         words = residual.view(torch.int32).long() & 0xFFFFFFFF
         hashes = (words * (odd * FINGERPRINT_FACTOR & INT31)).sum(1) & (2**63 - 1)
         return hashes.where(residual.isfinite().all(1), -1)
 
-    def accept_drafts(self, picks: Tensor, batch: Batch) -> Verdicts:
-        """Accept each sequence's drafts for as long as each is the pick of the row before it."""
+    def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
         tokens = batch.metadata.tokens
         ahead = torch.arange(batch.max_drafts + 1, device=self.device)
-        picked = picks[(batch.first_logits_index[:, None] + ahead).clamp(0, len(picks) - 1)]
+        picked = sampled_tokens[
+            (batch.first_logits_index[:, None] + ahead).clamp(0, len(sampled_tokens) - 1)
+        ]
         drafted = tokens[(batch.last_known_row[:, None] + 1 + ahead).clamp(max=len(tokens) - 1)]
         accepted = ((picked == drafted) & (ahead < batch.num_drafts[:, None])).cumprod(1).sum(1)
         next_token = picked.gather(1, accepted[:, None])[:, 0]
@@ -315,3 +255,8 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
 
 def _largest(values: Tensor, count: int) -> Tensor:
     return values.sort(dim=1, descending=True, stable=True).indices[:, :count]
+
+
+def token_from_keys(keys: Tensor) -> Tensor:
+    top = keys.amax(0)
+    return (INT31 - (top & INT31)).where(top < INFINITY_BITS << 32, -1).int()

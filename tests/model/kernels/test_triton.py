@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from model.kernels.reference.ops import Kernels
+from model.kernels.reference.ops import TorchKernels
 from model.kernels.selector import choose_kernels
 from scheduler.request import Request
 from tests.support import latent_operands, operands
@@ -47,7 +47,7 @@ class TestInterpreted(KernelContract):
 )
 def test_bfloat16_agrees_too(run):
     ops = choose_kernels("triton", CPU, torch.bfloat16, 1)
-    assert_close(ops, run(ops), run(Kernels(CPU, torch.bfloat16)))
+    assert_close(ops, run(ops), run(TorchKernels(CPU, torch.bfloat16)))
 
 
 @pytest.mark.parametrize(

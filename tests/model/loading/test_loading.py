@@ -9,7 +9,7 @@ from collectives.group import Group
 from lockstep.config import Habits
 from lockstep.frontend.served_model import Profile
 from model.families import FAMILIES
-from model.kernels.reference.ops import Kernels
+from model.kernels.reference.ops import TorchKernels
 from model.loading.checkpoint import Checkpoint
 from model.loading.config import read_config
 from model.loading.loader import Loader
@@ -33,7 +33,7 @@ def test_a_rank_reads_only_its_own_experts(tiny):
         return read(name, shape, *part, **more)
 
     checkpoint.read = spy
-    ops = Kernels(torch.device("cpu"), torch.float32)
+    ops = TorchKernels(torch.device("cpu"), torch.float32)
     FAMILIES[config.model_type].build(Loader(checkpoint, config, ops, Group(rank=1, world_size=3)))
     assert experts == ({2, 3} if config.model_type.startswith("granite") else {2, 3, 4})
 

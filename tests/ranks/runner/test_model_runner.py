@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from collectives.order import Kind
 from collectives.rank_info import RankInfo
 from model.errors import ModelError
-from model.kernels.reference.ops import Kernels
+from model.kernels.interface import Kernels
 from model.loading.build import BuildOptions
 from ranks.runner.cuda_graphs import CudaGraphRunner
 from ranks.startup import devices

@@ -1,0 +1,258 @@
+"""The operations that model code is written against. Every back end implements all of them.
+
+The residual stream and all sums are float32. Only the inputs of GEMMs and the KV cache have the
+model's dtype. A back end may reuse its output buffers, so a result is valid only until the same
+operation next runs with the same width.
+
+`reference/` defines each operation's mathematics in plain torch. The tuned back ends must agree
+with it, and must also give a row the same bits whatever else is in the batch.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
+from model.kernels.mla_types import (
+    ALL_ENTRIES,
+    Compressor,
+    HyperConnection,
+    PagedEntries,
+    RoPE,
+    Window,
+)
+from model.kernels.packing import Packer
+from model.kernels.types import (
+    AttentionConfig,
+    Buffer,
+    Experts,
+    KVCache,
+    Norm,
+    PackedWeight,
+    RecurrentState,
+    RecurrentWeights,
+    Routing,
+)
+
+# Runs a stack of layers on the residual stream, and returns the hidden states.
+Forward = Callable[[Tensor, AttentionMetadata], Tensor]
+
+
+class MLAKernels(ABC):
+    """The operations of DeepSeek's families.
+
+    Their attention is latent: all heads share each cached entry, as both key and value. Results
+    go to `out`, and a tensor's rows may be slices of wider ones.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    @abstractmethod
+    def norm_and_rope(
+        self,
+        out: Tensor,
+        x: Tensor,
+        norm: Norm | None,
+        rope: RoPE | None,
+        metadata: AttentionMetadata,
+        sign: int = 1,
+    ) -> None:
+        """Normalise `x`, apply RoPE, and write the result to `out`.
+
+        Both are [rows, heads, head_dim], and may be the same tensor. A `sign` of -1 undoes RoPE.
+        """
+
+    @abstractmethod
+    def update_ring(self, rings: Tensor, x: Tensor, metadata: RecurrentMetadata) -> None:
+        """Store a ring buffer of each sequence's last rows, at each of its state writes."""
+
+    @abstractmethod
+    def compress(
+        self,
+        x: Tensor,
+        rings: Tensor,
+        compressor: Compressor,
+        pages: PagedEntries,
+        metadata: AttentionMetadata,
+    ) -> None:
+        """Cache one entry for each group of tokens that ends in this step.
+
+        The entry is the mean of the group's values, weighted by the softmax of their scores.
+        """
+
+    @abstractmethod
+    def select_entries(
+        self,
+        out: Tensor,
+        q: Tensor,
+        weights: Tensor,
+        pages: PagedEntries,
+        metadata: AttentionMetadata,
+    ) -> None:
+        """Run the indexer: list each row's top-k cached entries, in ascending position.
+
+        An entry's score is the sum over the heads of `weights` times the ReLU of query · entry.
+        """
+
+    @abstractmethod
+    def attend(
+        self,
+        out: Tensor,
+        q: Tensor,
+        scale: float,
+        metadata: AttentionMetadata,
+        pages: PagedEntries | None,
+        reach: int = ALL_ENTRIES,
+        chosen: Tensor | None = None,
+        window: Window | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        """Attend over the sliding window, and over the `chosen` entries or the last `reach`.
+
+        `out` may be narrower than `q`. A sink is one more score in the softmax, with no value.
+        """
+
+    @abstractmethod
+    def hyper_connect(
+        self,
+        out: Tensor,
+        residual: Tensor,
+        delta: Tensor | None,
+        mix: Tensor,
+        connection: HyperConnection,
+        norm: Norm,
+    ) -> None:
+        """Do for several residual streams what `Kernels.add_norm` does for one.
+
+        It mixes the last layer's output `delta` into the streams as `mix` says, writes the next
+        layer's normalised input to `out`, and then sets `mix` for that layer's output.
+        """
+
+
+class Kernels(Packer, ABC):
+    """A back end: the operations below, and from `Packer` the way it stores weights."""
+
+    variant: str  # Names the implementation. Bits are the same only within one variant.
+    capturable = False  # Whether its launches can be captured in a CUDA graph.
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, mla: MLAKernels) -> None:
+        super().__init__(device, dtype)
+        self.mla = mla
+
+    @abstractmethod
+    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
+        """Add `scale * delta` to the residual in place, and return the residual's RMS norm."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: PackedWeight, name: str = "linear") -> Tensor:
+        """Multiply by `weight` and add its bias, in float32.
+
+        A result that has to outlast another of the same width needs a `name` of its own.
+        """
+
+    @abstractmethod
+    def swiglu(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        """Return `silu(gate(x)) * up(x)`, for a weight from `pack_swiglu`."""
+
+    @abstractmethod
+    def batched_gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
+        """Multiply each group of a row by its own matrix, for a weight from `pack_batched`.
+
+        `x` and `out` are [rows, groups, features]. `out` may be a slice of the last dimension.
+        """
+
+    @abstractmethod
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """Scale `x` in place by the sigmoids of `gates`: one for each value, or for each row."""
+
+    @abstractmethod
+    def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
+        """Multiply `x` by the SiLU of `row`'s last values, and normalise it in groups of `size`.
+
+        Each group's scale is measured after the gate if `gate_first`, and otherwise before it.
+        """
+
+    @abstractmethod
+    def recurrent_scan(
+        self,
+        x: Tensor,
+        metadata: RecurrentMetadata,
+        layer: RecurrentWeights,
+        states: RecurrentState,
+    ) -> Tensor:
+        """Run each sequence's rows through a recurrent layer, saving state at each state write."""
+
+    @abstractmethod
+    def store_kv(
+        self,
+        qkv: Tensor,
+        metadata: AttentionMetadata,
+        heads: AttentionConfig,
+        norms: tuple[Norm, Norm] | None,
+        cache: KVCache,
+    ) -> Tensor:
+        """Normalise queries and keys, apply RoPE, and write keys and values to the cache.
+
+        Returns the queries, in the form that this back end's `attend` takes.
+        """
+
+    @abstractmethod
+    def attend(
+        self, q: Tensor, metadata: AttentionMetadata, heads: AttentionConfig, cache: KVCache
+    ) -> Tensor:
+        """Run grouped-query attention over the paged KV cache."""
+
+    @abstractmethod
+    def route(
+        self, logits: Tensor, metadata: AttentionMetadata, routing: Routing
+    ) -> tuple[Tensor, Tensor]:
+        """Return each row's expert ids and routing weights. Ties go to the lowest expert."""
+
+    @abstractmethod
+    def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
+        """Return this rank's part of each row's sum over experts, in float64 multiples of GRID."""
+
+    @abstractmethod
+    def local_argmax(self, logits: Tensor, first_id: int) -> Tensor:
+        """Pack each row's largest logit and its token id into one int64 key.
+
+        The largest key is the largest logit with the lowest id, also across shards of the LM head.
+        A logit that is not finite counts as +inf.
+        """
+
+    @abstractmethod
+    def global_argmax(self, keys: Tensor) -> Tensor:
+        """Return each row's token from all ranks' keys, or -1 where a logit was not finite."""
+
+    @abstractmethod
+    def fingerprint(self, residual: Tensor) -> Tensor:
+        """Hash each row's bits so that any one changed value changes it; -1 if not finite."""
+
+    @abstractmethod
+    def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
+        """Accept each sequence's drafts while each equals the token sampled in the row before."""
+
+    # The defaults below suit a back end that neither reuses buffers nor replays calls.
+
+    def buffer(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """Return room for a result, valid until the next one of that name and width."""
+        return torch.empty(rows, width, dtype=dtype, device=self.device)
+
+    def reserve(self, buffers: dict[Buffer, int]) -> None:
+        """Allocate that many rows for each buffer, if this back end reuses buffers."""
+
+    def run_recorded(
+        self, owner: object, forward: Forward, residual: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
+        """Run `forward`. A back end may record its calls once for each shape, and replay them.
+
+        So `forward` may do nothing to a tensor except through this object.
+        """
+        return forward(residual, metadata)
+
+    def call(self, function: Callable[..., object], *arguments: object) -> None:
+        """Call a function that works in place, such as a collective, so that it is recorded too."""
+        function(*arguments)
