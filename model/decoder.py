@@ -47,7 +47,9 @@ class Decoder:
 
     def rows_by_rank(self, load: list[list[int]]) -> list[int]:
         """What each rank's experts took of `load`."""
-        shares = [moe.rows_by_rank(rows) for moe, rows in zip(self.moes, load, strict=True)]
+        shares = [
+            moe.dispatcher.rows_by_rank(rows) for moe, rows in zip(self.moes, load, strict=True)
+        ]
         return [sum(layers) for layers in zip(*shares, strict=True)]
 
     def footprint(self) -> Footprint:

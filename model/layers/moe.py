@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from collectives.expert_placement import rows_by_rank
-from collectives.group import Group
+from collectives.dispatch import ExpertDispatcher, RoutedRows
 from model.batch import AttentionMetadata
 from model.footprint import Footprint, buffer_footprint, gemm_footprint
 from model.kernels.interface import Kernels
@@ -34,25 +33,20 @@ class MLP:
 @dataclass(slots=True)
 class MoE:
     ops: Kernels
-    group: Group
+    dispatcher: ExpertDispatcher
     router: PackedWeight
     routing: Routing
     experts: Experts
     shared: MLP | None = None
-    order: list[int] | None = None  # The experts as they are shared out, if not by number.
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
-        ids, routing_weights = self.ops.route(
-            self.ops.linear(x, self.router), metadata, self.routing
-        )
-        total = self.ops.experts(x, ids, routing_weights, self.experts)
-        self.ops.call(self.group.all_reduce, total)
+        router_logits = self.ops.linear(x, self.router)
+        routed = RoutedRows(x, *self.ops.route(router_logits, metadata, self.routing))
+        local = self.dispatcher.dispatch(routed)
+        total = self.dispatcher.combine(self.ops.experts(*local, self.experts))
         if self.shared:
             self.ops.call(total.add_, self.shared(x, metadata))
         return total
-
-    def rows_by_rank(self, load: list[int]) -> list[int]:
-        return rows_by_rank(load, self.order, self.group.world_size)
 
     def footprint(self) -> Footprint:
         top_k = self.routing.top_k

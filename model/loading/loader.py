@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from collectives.dispatch import AllReduceDispatcher, ExpertDispatcher
 from collectives.expert_placement import balanced_placement, shard_range
 from collectives.group import Group
 from model.errors import ModelError
@@ -211,16 +212,20 @@ class Loader:
             self.weight(f"{prefix}.{router}", count, self.hidden_size), exact=True
         )
         load = next(self.expert_loads, None)
-        order = balanced_placement(load, self.group.world_size) if load else None
-        if order:
-            places = torch.tensor(order).argsort().to(self.ops.device, torch.int32)
+        placement = list(range(count))
+        if load:
+            placement = balanced_placement(load, self.group.world_size)
+            places = torch.tensor(placement).argsort().to(self.ops.device, torch.int32)
             routing = replace(routing, expert_map=places)
-        experts = self._experts(f"{prefix}.experts", order or list(range(count)), inner, limit)
-        return MoE(self.ops, self.group, scores, routing, experts, shared, order)
+        dispatcher = AllReduceDispatcher(self.group, placement, self.ops.call)
+        experts = self._experts(f"{prefix}.experts", dispatcher, inner, limit)
+        return MoE(self.ops, dispatcher, scores, routing, experts, shared)
 
-    def _experts(self, prefix: str, order: list[int], inner: int, limit: float) -> Experts:
+    def _experts(
+        self, prefix: str, dispatcher: ExpertDispatcher, inner: int, limit: float
+    ) -> Experts:
         """They are stored one by one, or in two tensors with the gates' rows before the ups'."""
-        read, width, count = self.checkpoint.read, self.hidden_size, len(order)
+        read, width, count = self.checkpoint.read, self.hidden_size, len(dispatcher.placement)
         formats: list[object] = []
 
         def fused(expert: int) -> list[HostWeight]:
@@ -237,9 +242,10 @@ class Loader:
                 )
             return weights
 
-        held = shard_range(count, self.group.rank, self.group.world_size)
         layout = fused if f"{prefix}.gate_up_proj" in self.checkpoint else separate
-        return self.ops.pack_experts(held, lambda place: layout(order[place]), limit)
+        return self.ops.pack_experts(
+            dispatcher.local_shard, lambda index: layout(dispatcher.placement[index]), limit
+        )
 
     def _projections(self, prefix: str, inner: int) -> list[HostWeight]:
         shapes = ((inner, self.hidden_size), (inner, self.hidden_size), (self.hidden_size, inner))

@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from collectives.expert_placement import GRID, shard_range
+from collectives.dispatch import GRID
+from collectives.expert_placement import shard_range
 from model.kernels.reference.ops import TorchKernels
 from model.quantization.formats import HostWeight, WeightFormat
 from tests.support import latent_operands, operands

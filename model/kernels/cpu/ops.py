@@ -13,7 +13,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from collectives.expert_placement import GRID
+from collectives.dispatch import GRID
 from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
 from model.kernels.cpu.memory import HugePages, Scratch, address, deltas
 from model.kernels.cpu.mla import CpuMLAKernels

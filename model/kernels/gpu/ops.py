@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from collectives.expert_placement import GRID
+from collectives.dispatch import GRID
 from model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, RecurrentMetadata, Verdicts
 from model.kernels.gpu.grids import blocks_of, lanes_for
 from model.kernels.gpu.mla import TritonMLAKernels

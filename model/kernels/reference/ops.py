@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from collectives.expert_placement import GRID
+from collectives.dispatch import GRID
 from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
 from model.kernels.interface import Kernels
 from model.kernels.reference.mla import TorchMLAKernels
