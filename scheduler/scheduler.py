@@ -220,7 +220,7 @@ class Scheduler:
             [sequence.tokens[start]],
             [],
             None,
-            table.blocks,
+            [],
             [BlockWrite(table.blocks[start // size], start % size, 1)],
             sequence.armed,
             propose,
@@ -233,6 +233,7 @@ class Scheduler:
         config, sequence = self.config, self._running[index]
         table, watchdog = sequence.block_table, sequence.loop_detector
         start = table.length
+        blocks_on_ranks = 0 if sequence.starts_slot else len(table.blocks)
         end = start + (1 if sequence.decoding else min(sequence.num_uncomputed, allowance, prefill))
         following = sequence.tokens[end] if end < len(sequence.tokens) else None
         sampling, stage = sequence.request.sampling, sequence.reasoning_state.stage
@@ -272,7 +273,7 @@ class Scheduler:
             tokens=tokens,
             drafts=drafts,
             next_prompt_token=following,
-            blocks=table.blocks,
+            new_blocks=table.blocks[blocks_on_ranks:],
             writes=extend(table, tokens + drafts, config.vocab_size, config.token_budget),
             armed=armed,
             num_to_propose=propose,
@@ -288,7 +289,7 @@ class Scheduler:
         if missing <= 0:
             return True
         blocks = self.block_pool.allocate(-(-missing // table.block_size))
-        table.blocks = table.blocks + (blocks or [])  # A new list, since plans hold the old one.
+        table.blocks += blocks or []
         return blocks is not None
 
     def _advance(self, sequence: Sequence, outcome: SequenceResult) -> RequestOutput:
@@ -350,7 +351,7 @@ class Scheduler:
             return
         self.block_pool.invalidate([table.blocks[index]])
         self.block_pool.free(table.blocks[index + 1 :])
-        table.blocks = table.blocks[: index + 1]
+        del table.blocks[index + 1 :]
         table.length, sequence.num_cached_blocks = boundary.position, index
         sequence.starts_slot = True
         sequence.initial_state = (

@@ -34,7 +34,7 @@ class ScheduledSequence(msgspec.Struct, frozen=True, array_like=True, gc=False):
     tokens: list[int]
     drafts: list[int]
     next_prompt_token: int | None  # The known token after the rows; None when the step picks it.
-    blocks: list[int]
+    new_blocks: list[int]
     writes: list[BlockWrite]
     armed: bool
     num_to_propose: int

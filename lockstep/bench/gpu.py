@@ -119,7 +119,12 @@ class Bench:
         return timings
 
     def eagerly(self) -> Any:
-        eager = ModelRunner(self.device.group, self.device.decoder, self.device.scheduler_config)
+        eager = ModelRunner(
+            self.device.group,
+            self.device.decoder,
+            self.device.scheduler_config,
+            self.device.block_tables,
+        )
         return patch.object(self.executor, "runner", eager)
 
     def bytes_read(self) -> float:

@@ -40,7 +40,7 @@ class Drills:
         for drill, entry, _ in self._candidates(plan):
             # A block that is partly filled is in no other table, and not in the prefix cache.
             if drill.kind == "state" and entry.start % self._block_size and not entry.starts_slot:
-                self._decoder.corrupt(entry.blocks[entry.start // self._block_size], entry.slot)
+                self._decoder.corrupt(entry.writes[0].block, entry.slot)
                 self._fired(drill, entry)
 
     def corrupt_sampled_tokens(self, plan: StepPlan, picks: Tensor) -> None:

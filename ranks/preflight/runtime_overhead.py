@@ -31,6 +31,7 @@ def runtime_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
     return parts | {
         "rotary": 4 * (footprint.rotary_dim + footprint.draft_rotary_dim) * sizes.pools().positions,
         "kv_padding": case.block_bytes + footprint.slack_bytes,
+        "block_tables": 4 * sizes.batch * case.blocks_for(sizes.length),
     }
 
 

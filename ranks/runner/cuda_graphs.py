@@ -1,11 +1,10 @@
-"""Small steps as CUDA graphs, which launch a whole phase's kernels and collectives at once.
+"""Runs small steps as CUDA graphs, which launch a whole phase's kernels and collectives at once.
 
-NCCL requires that all ranks capture and replay alike, so the plan alone picks the graph.
-Verify and propose are separate graphs, which leaves room between them for rank 0's picks.
+NCCL requires that all ranks capture and replay alike, so the plan alone selects the graph. Verify
+and propose are separate graphs, which leaves room between them for rank 0 to sample on the host.
 """
 
 import gc
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +17,7 @@ from collectives.group import Group
 from collectives.order import Tag
 from model.batch import Batch
 from model.decoder import Decoder
-from ranks.runner.inputs import ALIGNMENT, prepare_inputs
+from ranks.runner.inputs import HostBatch
 from ranks.runner.model_runner import ModelRunner, VerifyOutput
 from scheduler.config import SchedulerConfig
 from scheduler.step_plan import StepPlan
@@ -29,7 +28,7 @@ T = TypeVar("T")
 
 
 def graph_sizes(token_budget: int) -> list[int]:
-    """Powers of two: masked rows cost very little. Short prompts fit too."""
+    """List the numbers of rows to capture. Powers of two suffice, as padding costs very little."""
     rows = min(token_budget, MAX_ROWS)
     return [min(1 << power, rows) for power in range((rows - 1).bit_length() + 1)]
 
@@ -42,71 +41,71 @@ class Graph(Generic[T]):
 
 
 @dataclass
-class Captured:
+class CapturedStep:
+    """The graphs for one number of rows."""
+
     verify: Graph[VerifyOutput]
-    # By how many drafts it proposes: all that it can, or where they must pay, also none.
+    # By the number of drafts proposed: the most, and with adaptive drafts also none.
     propose: dict[int, tuple[Batch, Graph[Tensor]]]
 
 
 class CudaGraphRunner(ModelRunner):
+    """Pads a step to the next captured size and replays that. Larger steps run eagerly."""
+
     @torch.inference_mode()
     def __init__(
         self, group: Group, decoder: Decoder, scheduler_config: SchedulerConfig, num_drafts: int
     ) -> None:
         super().__init__(group, decoder, scheduler_config)
         self._pool: Any = None
-        self._captured: dict[int, Captured] = {}
-        self._current: Captured | None = None
         self._sizes = graph_sizes(scheduler_config.token_budget)
         self._num_drafts = num_drafts
-        tables = scheduler_config.max_batch_size * math.ceil(
-            scheduler_config.max_seq_len / scheduler_config.block_size
-        )
-        # The largest first, so that the others fit in the memory that it leaves in the pool.
-        for size in reversed(self._sizes):
-            staged = prepare_inputs(
-                StepPlan(0), scheduler_config.block_size, scheduler_config.state_layout
-            )
-            staged.pad(size, self.scheduler_config.max_batch_size, self._num_drafts)
-            flat = staged.flat()
-            if not self._captured:
-                self._inputs = flat.new_zeros(len(flat) + tables + ALIGNMENT).to(self.ops.device)
-            self._inputs[: len(flat)].copy_(flat)
-            batch = staged.view(self._inputs, num_drafts, scheduler_config.max_proposed)
-            verify = self._record(partial(ModelRunner.verify, self, batch))
-            self._captured[size] = Captured(verify, {})
-            for depth in sorted(
-                {
-                    scheduler_config.max_proposed,
-                    0 if scheduler_config.adaptive_drafts else scheduler_config.max_proposed,
-                }
-            ):
-                batch = replace(batch, max_proposed=depth)
-                propose = self._record(partial(ModelRunner.propose, self, batch, verify.result))
-                self._captured[size].propose[depth] = batch, propose
+        self._current: CapturedStep | None = None
+        largest = self._padded_inputs(StepPlan(0), self._sizes[-1])
+        self._inputs = largest.flatten().to(self.ops.device, copy=True)  # All graphs read from it.
+        # The largest goes first, so that the others fit in the memory that it leaves in the pool.
+        self._captured = {size: self._capture_step(size) for size in reversed(self._sizes)}
 
     def prepare_batch(self, plan: StepPlan) -> Batch:
-        rows = sum(entry.num_rows for entry in plan.entries)
-        size = next((size for size in self._sizes if size >= rows), 0)
+        num_rows = sum(entry.num_rows for entry in plan.entries)
+        size = next((size for size in self._sizes if size >= num_rows), 0)
         self._current = self._captured.get(size)
         if self._current is None:
             return super().prepare_batch(plan)
-        staged = prepare_inputs(
-            plan, self.scheduler_config.block_size, self.scheduler_config.state_layout
-        )
-        staged.pad(size, self.scheduler_config.max_batch_size, self._num_drafts)
-        flat = staged.flat()
+        flat = self._padded_inputs(plan, size).flatten()
         self._inputs[: len(flat)].copy_(flat, non_blocking=True)
         wanted = max(entry.num_to_propose for entry in plan.entries)
         return next(batch for depth, (batch, _) in self._current.propose.items() if depth >= wanted)
 
     def verify(self, batch: Batch) -> VerifyOutput:
-        return self._replay(self._current.verify) if self._current else super().verify(batch)
+        if self._current is None:
+            return super().verify(batch)
+        return self._replay(self._current.verify)
 
     def propose(self, batch: Batch, verified: VerifyOutput) -> Tensor:
         if self._current is None:
             return super().propose(batch, verified)
-        return self._replay(self._current.propose[batch.max_proposed][1])
+        _, graph = self._current.propose[batch.max_proposed]
+        return self._replay(graph)
+
+    def _padded_inputs(self, plan: StepPlan, size: int) -> HostBatch:
+        inputs = self._prepare_inputs(plan)
+        inputs.pad(size, self.scheduler_config.max_batch_size, self._num_drafts)
+        return inputs
+
+    def _capture_step(self, size: int) -> CapturedStep:
+        config = self.scheduler_config
+        inputs = self._padded_inputs(StepPlan(0), size)
+        flat = inputs.flatten()
+        self._inputs[: len(flat)].copy_(flat)
+        batch = inputs.view(self._inputs, self._num_drafts, config.max_proposed)
+        captured = CapturedStep(self._record(partial(ModelRunner.verify, self, batch)), {})
+        depths = {0, config.max_proposed} if config.adaptive_drafts else {config.max_proposed}
+        for depth in sorted(depths):
+            batch = replace(batch, max_proposed=depth)
+            propose = partial(ModelRunner.propose, self, batch, captured.verify.result)
+            captured.propose[depth] = batch, self._record(propose)
+        return captured
 
     def _record(self, work: Callable[[], T]) -> Graph[T]:
         work()  # Kernels compile, and NCCL connects, on first use. Neither can be captured.
@@ -130,6 +129,6 @@ class CudaGraphRunner(ModelRunner):
 
     def _replay(self, graph: Graph[T]) -> T:
         graph.replay()
-        for tag in graph.collectives:
+        for tag in graph.collectives:  # They must still show in the step's trace and digest.
             self.group.record(tag.kind, tag.size)
         return graph.result

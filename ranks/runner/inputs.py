@@ -1,4 +1,4 @@
-"""Turns a plan into the tensors that the model takes, with one copy to the device."""
+"""Turns a step's plan into the tensors that the model takes, with one copy to the device."""
 
 from array import array
 from dataclasses import dataclass
@@ -8,17 +8,21 @@ from torch import Tensor
 
 from model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, SequenceRows
 from ranks.runner import recurrent_inputs
+from ranks.runner.block_tables import BlockTables
 from scheduler.config import StateLayout
 from scheduler.step_plan import StepPlan
 
-# What padding holds: masked rows, empty spans, and sequences that want nothing.
-PADDING = {
+# The fields of `AttentionMetadata`, and then of `Batch`, each with the value that pads it. Padding
+# makes masked rows, empty query tiles, and sequences that want no token and no draft.
+METADATA_FIELDS = {
     "tokens": 0,
     "positions": -1,
     "slot_mapping": 0,
     "block_table_offsets": 0,
     "query_tiles": 0,
     "sequence_ids": 0,
+}
+BATCH_FIELDS = {
     "logits_indices": 0,
     "last_known_row": 0,
     "first_logits_index": -1,
@@ -27,113 +31,105 @@ PADDING = {
     "num_to_propose": 0,
     "capacity": 0,
 }
-WIDTHS = dict.fromkeys(PADDING, 1) | {"query_tiles": 2} | recurrent_inputs.FIELDS
-ROW_FIELDS = (
-    "tokens",
-    "positions",
-    "slot_mapping",
-    "block_table_offsets",
-    "sequence_ids",
-    "query_tiles",
-    "block_tables",
-)
-SEQUENCE_FIELDS = (
-    "last_known_row",
-    "first_logits_index",
-    "next_prompt_token",
-    "num_drafts",
-    "num_to_propose",
-    "capacity",
-    "walks",
-    "sources",
-    "counts",
-    "undo_walks",
-    "undo_sources",
-)
-# Triton compiles a kernel again for a tensor that does not start on 16 bytes.
+PADDING = METADATA_FIELDS | BATCH_FIELDS
+# The most values that each field has for one row, or for one sequence.
+WIDTHS = dict.fromkeys(PADDING, 1) | {"query_tiles": 2} | recurrent_inputs.WIDTHS
+SEQUENCE_FIELDS = (*BATCH_FIELDS.keys() - {"logits_indices"}, *recurrent_inputs.SEQUENCE_FIELDS)
+# In int32 values. Triton compiles a kernel again for a tensor that does not start on 16 bytes.
 ALIGNMENT = 4
 
 
 @dataclass
 class HostBatch:
-    """A batch's fields, still on the host."""
+    """A batch whose fields are still Python lists."""
 
-    lists: dict[str, list[int]]
-    blocks: list[int]  # They come last, so that their length moves nothing else.
-    runs: list[SequenceRows]
+    fields: dict[str, list[int]]
+    sequences: list[SequenceRows]
+    block_tables: Tensor
     block_size: int
-    states: StateLayout | None
+    state_layout: StateLayout | None
 
-    def pad(self, size: int, slots: int, most_drafts: int) -> None:
-        """To `size` rows and spans, and as many sequences and picks as such a step can have."""
-        counts = dict.fromkeys(SEQUENCE_FIELDS, slots)
-        counts |= {"logits_indices": slots * (most_drafts + 1), "replayed": slots * most_drafts}
-        for name, values in self.lists.items():
-            length = WIDTHS[name] * min(size, counts.get(name, size))
+    def pad(self, num_rows: int, num_slots: int, max_drafts: int) -> None:
+        """Pad every field to the greatest length that it can have in a step of `num_rows` rows."""
+        counts = dict.fromkeys(SEQUENCE_FIELDS, num_slots)
+        counts["logits_indices"] = num_slots * (max_drafts + 1)
+        counts["replay_rows"] = num_slots * max_drafts
+        for name, values in self.fields.items():
+            length = WIDTHS[name] * min(num_rows, counts.get(name, num_rows))
             values += [PADDING.get(name, 0)] * (length - len(values))
 
-    def flat(self) -> Tensor:
+    def flatten(self) -> Tensor:
+        """Return all the fields end to end, as one tensor on the host."""
         flat = array("i")
-        for values in (*self.lists.values(), self.blocks):
+        for values in self.fields.values():
             flat.fromlist(values + [0] * (-len(values) % ALIGNMENT))
         return torch.frombuffer(flat, dtype=torch.int32)
 
-    def view(self, flat: Tensor, most_drafts: int, most_proposed: int) -> Batch:
-        """The batch within a copy of `flat()`. Block tables may run on to that copy's end."""
-        tensors, at = {}, 0
-        for name, values in self.lists.items():
-            tensors[name] = flat.narrow(0, at, len(values))
-            at += len(values) + -len(values) % ALIGNMENT
-        tensors |= {"query_tiles": tensors["query_tiles"].view(-1, 2), "block_tables": flat[at:]}
-        scan = undo = replayed = None
-        if self.states:
-            scan, undo = recurrent_inputs.view_scans(tensors)
-            if most_drafts and not self.states.rollback_states:
-                replayed = tensors["replayed"]
-        by_row = {name: tensors[name] for name in ROW_FIELDS}
+    def view(self, flat: Tensor, max_drafts: int, max_proposed: int) -> Batch:
+        """Return the batch whose fields are views into `flat`, a copy of what `flatten` gave."""
+        tensors, offset = {}, 0
+        for name, values in self.fields.items():
+            tensors[name] = flat.narrow(0, offset, len(values))
+            offset += len(values) + -len(values) % ALIGNMENT
+        tensors["query_tiles"] = tensors["query_tiles"].view(-1, 2)
+        recurrent = rollback = replay_rows = None
+        if self.state_layout:
+            recurrent, rollback = recurrent_inputs.view_metadata(tensors)
+            if max_drafts and not self.state_layout.rollback_states:
+                replay_rows = tensors["replay_rows"]
+        metadata = AttentionMetadata(
+            **{name: tensors[name] for name in METADATA_FIELDS},
+            block_tables=self.block_tables,
+            sequences=self.sequences,
+            recurrent=recurrent,
+            replay_rows=replay_rows,
+        )
         return Batch(
-            AttentionMetadata(**by_row, sequences=self.runs, recurrent=scan, replay_rows=replayed),
-            **{name: tensors[name] for name in PADDING if name not in by_row},
-            max_drafts=most_drafts,
-            max_proposed=most_proposed,
+            metadata,
+            **{name: tensors[name] for name in BATCH_FIELDS},
+            max_drafts=max_drafts,
+            max_proposed=max_proposed,
             block_size=self.block_size,
-            rollback=undo if most_drafts else None,
+            rollback=rollback if max_drafts else None,
         )
 
+    def to_device(self) -> Batch:
+        """Copy the batch, unpadded, to the device that holds the block tables."""
+        flat = self.flatten().to(self.block_tables.device, non_blocking=True)
+        return self.view(flat, max(self.fields["num_drafts"]), max(self.fields["num_to_propose"]))
 
-def prepare_inputs(plan: StepPlan, block_size: int, states: StateLayout | None) -> HostBatch:
-    lists: dict[str, list[int]] = {name: [] for name in PADDING}
-    blocks: list[int] = []
-    runs = []
+
+def prepare_inputs(
+    plan: StepPlan, block_tables: BlockTables, block_size: int, state_layout: StateLayout | None
+) -> HostBatch:
+    """Bring `block_tables` up to date with the plan, and lay out the plan's rows and sequences."""
+    block_tables.update(plan)
+    fields: dict[str, list[int]] = {name: [] for name in PADDING}
+    sequences = []
+    end = 0
     for index, entry in enumerate(plan.entries):
-        first, count, table = len(lists["tokens"]), entry.num_rows, len(blocks)
-        end = first + count
-        runs.append(SequenceRows(range(first, end), range(table, table + len(entry.blocks))))
-        lists["tokens"] += entry.tokens + entry.drafts
-        lists["positions"] += range(entry.start, entry.start + count)
+        num_rows, num_logits = entry.num_rows, entry.num_logits
+        first, end = end, end + num_rows
+        table = block_tables.span(entry.slot)
+        sequences.append(SequenceRows(range(first, end), table))
+
+        fields["tokens"] += entry.tokens + entry.drafts
+        fields["positions"] += range(entry.start, entry.start + num_rows)
         for write in entry.writes:
-            slot = write.block * block_size + write.offset
-            lists["slot_mapping"] += range(slot, slot + write.count)
-        lists["block_table_offsets"] += [table] * count
+            first_slot = write.block * block_size + write.offset
+            fields["slot_mapping"] += range(first_slot, first_slot + write.count)
+        fields["block_table_offsets"] += [table.start] * num_rows
         for row in range(first, end, QUERY_TILE_ROWS):
-            lists["query_tiles"] += row, min(QUERY_TILE_ROWS, end - row)
-        blocks += entry.blocks
-        lists["sequence_ids"] += [index] * count
-        lists["last_known_row"].append(first + len(entry.tokens) - 1)
-        lists["first_logits_index"].append(len(lists["logits_indices"]) if entry.num_logits else -1)
-        lists["logits_indices"] += range(end - entry.num_logits, end)
-        lists["next_prompt_token"].append(entry.next_prompt_token or 0)
-        lists["num_drafts"].append(len(entry.drafts))
-        lists["num_to_propose"].append(entry.num_to_propose)
-        lists["capacity"].append(len(entry.blocks) * block_size)
-    if states:
-        lists |= recurrent_inputs.lay_out_scans(plan, states)
-    return HostBatch(lists, blocks, runs, block_size, states)
+            fields["query_tiles"] += row, min(QUERY_TILE_ROWS, end - row)
+        fields["sequence_ids"] += [index] * num_rows
 
-
-def prepare_batch(
-    plan: StepPlan, block_size: int, device: torch.device, states: StateLayout | None = None
-) -> Batch:
-    staged = prepare_inputs(plan, block_size, states)
-    most = (max(staged.lists[name]) for name in ("num_drafts", "num_to_propose"))
-    return staged.view(staged.flat().to(device, non_blocking=True), *most)
+        fields["last_known_row"].append(first + len(entry.tokens) - 1)
+        fields["first_logits_index"].append(len(fields["logits_indices"]) if num_logits else -1)
+        fields["logits_indices"] += range(end - num_logits, end)
+        fields["next_prompt_token"].append(entry.next_prompt_token or 0)
+        fields["num_drafts"].append(len(entry.drafts))
+        fields["num_to_propose"].append(entry.num_to_propose)
+        fields["capacity"].append(len(table) * block_size)
+    if state_layout:
+        fields |= recurrent_inputs.prepare_fields(plan, state_layout)
+    return HostBatch(fields, sequences, block_tables.tensor, block_size, state_layout)

@@ -1,4 +1,10 @@
-"""Turns a plan into the walks that recurrent layers take: see `RecurrentMetadata`."""
+"""Turns a step's plan into the metadata of recurrent layers: see `RecurrentMetadata`.
+
+There are two sets of it. The first is for the forward pass. The second, whose fields begin with
+`rollback_`, takes rejected drafts out of the state once the verdicts are known.
+"""
+
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -7,77 +13,112 @@ from scheduler.config import StateLayout
 from scheduler.step_plan import ScheduledSequence, StepPlan
 
 NONE = -1
-# Each field's most values for a row or a sequence. A row can have two saves beside its own stop.
-FIELDS = {
-    "walks": 4,
-    "sources": 1,
-    "counts": 1,
-    "stops": 12,
-    "undo_walks": 4,
-    "undo_sources": 1,
-    "undo_stops": 4,
-    "replayed": 1,
+# The most values that each field has for one sequence, or for one row.
+SEQUENCE_FIELDS = {
+    "sequences": 4,
+    "initial_states": 1,
+    "num_writes": 1,
+    "rollback_sequences": 4,
+    "rollback_initial_states": 1,
 }
+ROW_FIELDS = {
+    "state_writes": 12,  # A row can have two snapshot writes beside its own state write.
+    "rollback_state_writes": 4,
+    "replay_rows": 1,
+}
+WIDTHS = SEQUENCE_FIELDS | ROW_FIELDS
 
-Stop = tuple[int, int, int, int]
+
+class StateWrite(NamedTuple):
+    """One row of `RecurrentMetadata.state_writes`."""
+
+    before_row: int
+    state: int
+    fp32_buffer: int = NONE
+    # Whether the scan goes on from the state as it is stored, which for float16 is rounded.
+    rounds: bool = False
 
 
-def lay_out_scans(plan: StepPlan, states: StateLayout) -> dict[str, list[int]]:
-    lists: dict[str, list[int]] = {name: [] for name in FIELDS}
-    first = 0
+def prepare_fields(plan: StepPlan, layout: StateLayout) -> dict[str, list[int]]:
+    fields: dict[str, list[int]] = {name: [] for name in WIDTHS}
+    first_row = 0
     for entry in plan.entries:
-        stops = _stops(entry, first, states, plan.step)
-        # A prompt that goes on is in consecutive steps, and no other one is.
-        staged = states.fp16_state and not (entry.starts_slot or entry.decoding)
-        stage = (plan.step - 1) % 2 if staged else NONE
-        lists["walks"] += first, stage, len(lists["stops"]) // 4, entry.start
-        lists["sources"].append(entry.initial_state if entry.starts_slot else entry.slot)
-        lists["counts"].append(len(stops))
-        lists["stops"] += (value for stop in stops for value in stop)
-
-        known = entry.start + len(entry.tokens)
-        lists["undo_walks"] += len(lists["replayed"]), NONE, len(lists["undo_stops"]) // 4, known
-        if states.rollback_states:
-            lists["undo_sources"].append(states.first_rollback_state(entry.slot))
-            lists["undo_stops"] += 0, entry.slot, NONE, False
-        else:
-            lists["undo_sources"].append(entry.slot)
-            for row in range(first + len(entry.tokens), first + entry.num_rows):
-                lists["replayed"].append(row)
-                lists["undo_stops"] += len(lists["replayed"]), entry.slot, NONE, True
-        first += entry.num_rows
-    return lists
+        _add_forward(fields, entry, first_row, layout, plan.step)
+        _add_rollback(fields, entry, first_row, layout)
+        first_row += entry.num_rows
+    return fields
 
 
-def _stops(entry: ScheduledSequence, first: int, states: StateLayout, step: int) -> list[Stop]:
-    """From the first row that is scored, the state rounds as it would between steps of one row."""
-    stops = [
-        (first + save.length - entry.start, save.state, NONE, 0) for save in entry.snapshot_writes
-    ]
-    known, drafts = first + len(entry.tokens), len(entry.drafts)
-    if not entry.num_logits:
-        stops.append((known, entry.slot, step % 2 if states.fp16_state else NONE, 0))
-    elif states.rollback_states:
-        kept = [
-            *(states.first_rollback_state(entry.slot) + draft for draft in range(drafts)),
-            entry.slot,
-        ]
-        stops += [(known + row, state, NONE, 1) for row, state in enumerate(kept)]
-    else:
-        stops += [(known + row, NONE if row else entry.slot, NONE, 1) for row in range(drafts + 1)]
-    return sorted(stops)
-
-
-def view_scans(tensors: dict[str, Tensor]) -> tuple[RecurrentMetadata, RecurrentMetadata]:
-    """The step's scan, and the one that a commit completes."""
-    counts = tensors["counts"]
-    scan, undo = (
+def view_metadata(tensors: dict[str, Tensor]) -> tuple[RecurrentMetadata, RecurrentMetadata]:
+    """Return the metadata of the forward pass, and of the rollback."""
+    forward, rollback = (
         RecurrentMetadata(
-            tensors[f"{kind}walks"].view(-1, 4),
-            tensors[f"{kind}sources"],
-            counts,
-            tensors[f"{kind}stops"].view(-1, 4),
+            sequences=tensors[f"{prefix}sequences"].view(-1, 4),
+            initial_states=tensors[f"{prefix}initial_states"],
+            num_writes=tensors["num_writes"],  # `Decoder.commit` replaces the rollback's.
+            state_writes=tensors[f"{prefix}state_writes"].view(-1, 4),
         )
-        for kind in ("", "undo_")
+        for prefix in ("", "rollback_")
     )
-    return scan, undo
+    return forward, rollback
+
+
+def _add_forward(
+    fields: dict[str, list[int]],
+    entry: ScheduledSequence,
+    first_row: int,
+    layout: StateLayout,
+    step: int,
+) -> None:
+    # Only one prompt can be unfinished at the end of a step, and it goes on in the very next one.
+    # So two float32 buffers, used in turn, are enough to carry its state without rounding.
+    continues_prompt = not (entry.starts_slot or entry.decoding)
+    fp32_buffer = (step - 1) % 2 if layout.fp16_state and continues_prompt else NONE
+    writes = _state_writes(entry, first_row, layout, step)
+    fields["sequences"] += first_row, fp32_buffer, len(fields["state_writes"]) // 4, entry.start
+    fields["initial_states"].append(entry.initial_state if entry.starts_slot else entry.slot)
+    fields["num_writes"].append(len(writes))
+    for write in writes:
+        fields["state_writes"] += write
+
+
+def _state_writes(
+    entry: ScheduledSequence, first_row: int, layout: StateLayout, step: int
+) -> list[StateWrite]:
+    """List where the sequence's state is saved in this step, in the order of its rows.
+
+    From the first row that has logits, the state is rounded after every row, as it would be
+    between steps of one row. That keeps the bits the same with and without drafts.
+    """
+    writes = [
+        StateWrite(first_row + snapshot.length - entry.start, snapshot.state)
+        for snapshot in entry.snapshot_writes
+    ]
+    first_draft_row, num_drafts = first_row + len(entry.tokens), len(entry.drafts)
+    if not entry.num_logits:
+        fp32_buffer = step % 2 if layout.fp16_state else NONE
+        return sorted([*writes, StateWrite(first_draft_row, entry.slot, fp32_buffer)])
+    if layout.rollback_states:  # Keep the state before each draft, and leave the slot after all.
+        first_state = layout.first_rollback_state(entry.slot)
+        states = [*range(first_state, first_state + num_drafts), entry.slot]
+    else:  # Leave the slot before the drafts. The accepted ones are replayed.
+        states = [entry.slot] + [NONE] * num_drafts
+    for row, state in enumerate(states, first_draft_row):
+        writes.append(StateWrite(row, state, rounds=True))
+    return sorted(writes)
+
+
+def _add_rollback(
+    fields: dict[str, list[int]], entry: ScheduledSequence, first_row: int, layout: StateLayout
+) -> None:
+    replay_rows, writes = fields["replay_rows"], fields["rollback_state_writes"]
+    first_position = entry.start + len(entry.tokens)
+    fields["rollback_sequences"] += len(replay_rows), NONE, len(writes) // 4, first_position
+    if layout.rollback_states:  # A scan of no rows, which copies one kept state to the slot.
+        fields["rollback_initial_states"].append(layout.first_rollback_state(entry.slot))
+        writes += StateWrite(0, entry.slot)
+        return
+    fields["rollback_initial_states"].append(entry.slot)
+    for row in range(first_row + len(entry.tokens), first_row + entry.num_rows):
+        replay_rows.append(row)
+        writes += StateWrite(len(replay_rows), entry.slot, rounds=True)

@@ -49,7 +49,7 @@ from scheduler.step_plan import BlockWrite, ScheduledSequence, StepPlan
 log = structlog.get_logger()
 
 # Raise it with any change to the step's collectives or to what they carry.
-PROTOCOL = 3
+PROTOCOL = 4
 # The sentries can tell which rank is at fault, so a transport gives up only this long after them.
 BACKSTOP_SECONDS = 5
 
@@ -269,7 +269,7 @@ class Startup:
             tokens=[0],
             drafts=[],
             next_prompt_token=None,
-            blocks=[0],
+            new_blocks=[0],
             writes=[BlockWrite(0, 0, 1)],
             armed=True,
             num_to_propose=self.scheduler_config.max_proposed,

@@ -20,7 +20,7 @@ def test_a_request_gives_the_same_bits_however_it_is_run(tiny, dtype, variation)
 def test_repeating_a_steps_calls_changes_no_bit(glm, monkeypatch):
     rig = varied(glm, "bfloat16", "everything")
     repeated = rig.bits(workload())
-    assert len(rig.executor.runner.ops._tapes._tapes) > 3
+    assert len(rig.executor.runner.ops._replay.recordings) > 3
     monkeypatch.setattr("model.kernels.cpu.ops.MAX_ROWS", 0)
     assert varied(glm, "bfloat16", "everything").bits(workload()) == repeated
 
@@ -34,6 +34,6 @@ def test_a_cache_hit_changes_no_draft(glm):
         rig.run(requests[:-1])
         rig.add(second)
         (entry,) = rig.executor.step(rig.scheduler.schedule())[0].entries
-        states.append(rig.executor.runner.decoder.mixers[-1].cache.values[entry.blocks[:4]])
+        states.append(rig.executor.runner.decoder.mixers[-1].cache.values[entry.new_blocks[:4]])
     assert entry.start == 12
     assert states[0].equal(states[1])

@@ -82,7 +82,7 @@ def cached(ranks, prompt, count=1):
     return ranks.outputs[name][0].cached_tokens
 
 
-@pytest.mark.parametrize("max_proposed", [0, 3])
+@pytest.mark.parametrize("propose", [0, 3])
 def test_a_hybrids_next_turn_starts_from_a_snapshot(propose):
     ranks = Ranks(Scheduler(limits(state_layout=StateLayout(4, snapshots=4), max_proposed=propose)))
     first = [1, 2, 3] * 6

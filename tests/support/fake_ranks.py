@@ -32,7 +32,7 @@ def limits(**changes):
 class Ranks:
     def __init__(self, scheduler, rng=None, right=0.6, model=true_next):
         self.scheduler, self.rng, self.right = scheduler, rng or random.Random(0), right
-        self.model, self.states = model, {}
+        self.model, self.states, self.block_tables = model, {}, {}
         self.memory, self.texts, self.outputs = {}, {}, defaultdict(list)
 
     def add(self, request):
@@ -68,7 +68,10 @@ class Ranks:
         size, ahead = self.scheduler.config.block_size, self.scheduler.config.hash_lookahead
         known = self.texts[entry.request_id]
         assert entry.tokens == known[entry.start : entry.start + len(entry.tokens)]
-        slots = [(block, offset) for block in entry.blocks for offset in range(size)]
+        held = [] if entry.starts_slot else self.block_tables[entry.slot]
+        blocks = self.block_tables[entry.slot] = held + entry.new_blocks
+        assert blocks == self.scheduler.sequence(entry.request_id).block_table.blocks
+        slots = [(block, offset) for block in blocks for offset in range(size)]
         for position in range(entry.start):
             assert self.memory[slots[position]] == known[: position + 1 + ahead]
         written = [(w.block, w.offset + i) for w in entry.writes for i in range(w.count)]

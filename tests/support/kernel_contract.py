@@ -191,7 +191,7 @@ class KernelContract:
 
     def test_the_fingerprint_sees_one_bit(self, ops, reference):
         stream = normal(1, 75).repeat(77, 1)
-        stream.view(torch.int32)[:75].batched_gemm().bitwise_xor_(1)
+        stream.view(torch.int32)[:75].diagonal().bitwise_xor_(1)
         stream[76, 40] = torch.inf
         prints = ops.fingerprint(stream.to(ops.device)).tolist()
         assert prints == reference.fingerprint(stream).tolist()

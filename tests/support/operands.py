@@ -17,7 +17,8 @@ from model.layers.attention import Attention
 from model.layers.base import Pools
 from model.layers.recurrent import Recurrent
 from model.quantization.formats import INT8, HostWeight, WeightFormat
-from ranks.runner.inputs import prepare_batch
+from ranks.runner.block_tables import BlockTables
+from ranks.runner.inputs import prepare_inputs
 from scheduler.cache.block_table import BlockTable, extend
 from scheduler.config import StateLayout
 from scheduler.step_plan import ScheduledSequence, StepPlan
@@ -49,14 +50,17 @@ def entry(start, tokens, blocks, block_size, drafts=(), **changes):
     fields = {
         "request_id": "r", "admission": 1, "slot": 0, "starts_slot": True, "decoding": False,
         "start": start, "tokens": list(tokens), "drafts": list(drafts), "next_prompt_token": None,
-        "blocks": list(blocks), "writes": extend(table, [*tokens, *drafts], 10**6, 256),
+        "new_blocks": list(blocks), "writes": extend(table, [*tokens, *drafts], 10**6, 256),
         "armed": True, "num_to_propose": 0,
     }  # fmt: skip
     return ScheduledSequence(**fields | changes)
 
 
 def batch_of(ops, entries, block_size=16, states=None, step=1):
-    return prepare_batch(StepPlan(step, entries), block_size, ops.device, states)
+    """Each entry has its whole block table in `new_blocks`, and a slot of its own."""
+    num_slots = max(entry.slot for entry in entries) + 1
+    tables = BlockTables(num_slots, max(len(entry.new_blocks) for entry in entries), ops.device)
+    return prepare_inputs(StepPlan(step, entries), tables, block_size, states).to_device()
 
 
 def rows_of(ops, count, masked=()):
@@ -153,7 +157,13 @@ def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19)):
     for start in range(0, max(lengths), chunk):
         parts = {i: x[start : start + chunk] for i, x in enumerate(inputs) if len(x) > start}
         entries = [
-            entry(start, [0] * len(x), blocks[i::3][: -(-lengths[i] // block_size)], block_size)
+            entry(
+                start,
+                [0] * len(x),
+                blocks[i::3][: -(-lengths[i] // block_size)],
+                block_size,
+                slot=i,
+            )
             for i, x in parts.items()
         ]
         rows = batch_of(ops, entries, block_size).metadata

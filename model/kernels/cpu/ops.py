@@ -73,7 +73,7 @@ class CpuKernels(Kernels):
         self._c = _module(variant)
         self._c.set_threads(threads)
         suffix = str(dtype).replace("torch.", "_")
-        self._tapes = CallReplay()
+        self._replay = CallReplay()
         self._typed: dict[str, Callable[..., None]] = {
             name.removesuffix(suffix): partial(self.call, kernel)
             for name, kernel in vars(self._c).items()
@@ -82,8 +82,8 @@ class CpuKernels(Kernels):
         super().__init__(torch.device("cpu"), dtype, CpuMLAKernels(dtype, self._typed))
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
-        if self._tapes.noting is not None:
-            self._tapes.noting.append((function, arguments))
+        if self._replay.calls is not None:
+            self._replay.calls.append((function, arguments))
         function(*arguments)
 
     def run_recorded(
@@ -91,7 +91,7 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         if len(residual) > MAX_ROWS:
             return forward(residual, metadata)
-        return self._tapes.run(owner, forward, residual, metadata)
+        return self._replay.run(owner, forward, residual, metadata)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -118,7 +118,7 @@ class CpuKernels(Kernels):
         return self._scratch[name, rows, width, dtype]
 
     def reserve(self, buffers: dict[Buffer, int]) -> None:
-        self._tapes = CallReplay()
+        self._replay = CallReplay()
         self._scratch = Scratch(
             {b: self.empty(rows, b.width, dtype=b.dtype).zero_() for b, rows in buffers.items()}
         )

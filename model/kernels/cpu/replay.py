@@ -1,12 +1,12 @@
-"""A stack's native calls for a small step, noted once and then repeated without their Python.
+"""Records the kernel calls of a small step once, and then replays them, as a CUDA graph does.
 
-Each kernel streams megabytes through the caches, so the Python between two of them runs cold.
-For a model with small layers that is a tenth of a step.
+Each kernel streams megabytes through the processor's caches, so the Python between two kernels
+always runs cold. For a model with small layers that Python is a tenth of a step.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,67 +15,61 @@ from model.batch import AttentionMetadata
 from model.kernels.interface import Forward
 
 MAX_ROWS = 32
-MAX_TAPES = 64
+MAX_RECORDINGS = 64
+# The fields of `AttentionMetadata` that have one value for each row and that the kernels read.
+ROW_FIELDS = ("tokens", "positions", "slot_mapping", "block_table_offsets")
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
+class Recording(NamedTuple):
+    calls: list[Call]
+    residual: Tensor  # What the calls read and update.
+    hidden: Tensor  # Where they leave their result.
+
+
 class CallReplay:
-    """Calls hold addresses, so the inputs are first copied to places that stay put."""
+    """A recorded call holds addresses, so a step's inputs are copied to buffers that never move."""
 
     def __init__(self) -> None:
-        self.noting: list[Call] | None = None
-        self._tapes: dict[object, tuple[list[Call], Tensor, Tensor]] = {}
+        self.calls: list[Call] | None = None  # While it records, the calls so far.
+        self.recordings: dict[object, Recording] = {}
         self._residual = torch.empty(0)
-        self._fields = torch.empty(0, dtype=torch.int32)
+        # The row fields, `visible_until`, and a query tile's two values for each row at most.
+        self._fields = torch.empty((len(ROW_FIELDS) + 3) * MAX_ROWS, dtype=torch.int32)
 
     def run(
         self, owner: object, forward: Forward, residual: Tensor, metadata: AttentionMetadata
     ) -> Tensor:
-        fields = (
-            metadata.tokens,
-            metadata.positions,
-            metadata.slot_mapping,
-            metadata.block_table_offsets,
-            metadata.last_visible,
-        )
-        flat = torch.cat([*fields, metadata.query_tiles.flatten(), metadata.block_tables])
-        if len(flat) > len(self._fields) or residual.numel() > len(self._residual):
-            self._tapes.clear()
-            self._fields = flat.new_empty(2 * len(flat) + len(self._fields))
+        """Give what `forward(residual, metadata)` gives, by replay if this shape has run before."""
+        if residual.numel() > len(self._residual):
+            self.recordings.clear()
             self._residual = residual.new_empty(MAX_ROWS * residual.shape[1])
+        fields = [getattr(metadata, name) for name in ROW_FIELDS]
+        flat = torch.cat([*fields, metadata.last_visible, metadata.query_tiles.flatten()])
         self._fields[: len(flat)] = flat
 
-        key = id(owner), len(residual), len(metadata.query_tiles)
-        if key in self._tapes:
-            calls, own, hidden = self._tapes[key]
-            own.copy_(residual)
-            for function, arguments in calls:
+        key = id(owner), len(residual), len(metadata.query_tiles), metadata.block_tables.data_ptr()
+        if recording := self.recordings.get(key):
+            recording.residual.copy_(residual)
+            for function, arguments in recording.calls:
                 function(*arguments)
         else:
-            if len(self._tapes) == MAX_TAPES:
-                del self._tapes[next(iter(self._tapes))]
-            own = self._residual[: residual.numel()].view_as(residual).copy_(residual)
-            self.noting = calls = []
-            try:
-                hidden = forward(own, self._in_place(metadata))
-            finally:
-                self.noting = None
-            self._tapes[key] = calls, own, hidden
-        residual.copy_(own)
-        return hidden
+            if len(self.recordings) == MAX_RECORDINGS:
+                del self.recordings[next(iter(self.recordings))]
+            recording = self.recordings[key] = self._record(forward, residual, metadata)
+        residual.copy_(recording.residual)
+        return recording.hidden
 
-    def _in_place(self, metadata: AttentionMetadata) -> AttentionMetadata:
-        names = (
-            "tokens",
-            "positions",
-            "slot_mapping",
-            "block_table_offsets",
-            "visible_until",
-            "query_tiles",
-            "block_tables",
-        )
-        sizes = [len(metadata.tokens)] * 5 + [metadata.query_tiles.numel()]
-        parts = self._fields.split([*sizes, len(self._fields) - sum(sizes)])
-        placed: dict[str, Any] = dict(zip(names, parts, strict=True))
-        return replace(metadata, **placed | {"query_tiles": placed["query_tiles"].view(-1, 2)})
+    def _record(self, forward: Forward, residual: Tensor, metadata: AttentionMetadata) -> Recording:
+        fixed_residual = self._residual[: residual.numel()].view_as(residual).copy_(residual)
+        names = (*ROW_FIELDS, "visible_until")
+        sizes = [len(residual)] * len(names) + [metadata.query_tiles.numel()]
+        *by_row, query_tiles = self._fields[: sum(sizes)].split(sizes)
+        fields: dict[str, Any] = dict(zip(names, by_row, strict=True))
+        fixed_metadata = replace(metadata, **fields, query_tiles=query_tiles.view(-1, 2))
+        self.calls = calls = []
+        try:
+            return Recording(calls, fixed_residual, forward(fixed_residual, fixed_metadata))
+        finally:
+            self.calls = None

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from collectives.order import Kind
 from collectives.rank_info import RankInfo
 from model.errors import ModelError
-from model.kernels.interface import Kernels
+from model.kernels.reference.ops import TorchKernels
 from model.loading.build import BuildOptions
 from ranks.runner.cuda_graphs import CudaGraphRunner
 from ranks.startup import devices
@@ -17,7 +17,7 @@ pytest.importorskip("triton")
 from tests.support.meta import META, Recorder, run_armed_step, with_dflash
 
 
-@pytest.mark.parametrize("back_end", [Kernels, Recorder])
+@pytest.mark.parametrize("back_end", [TorchKernels, Recorder])
 def test_an_armed_step_needs_no_value_on_the_host(back_end):
     """A read, a shape that depends on data, or a tensor left on the host would each raise."""
     results, group = run_armed_step(back_end(META, torch.bfloat16), "glm4_moe")

@@ -18,7 +18,7 @@ def speed(right, growth, proposal=0.0, most=4, streams=1, must_pay=True, whole=F
     room |= {
         "max_batch_size": streams,
         "max_proposed": most * bool(proposal),
-        "proposes_whole": whole,
+        "block_drafter": whole,
     }
 
     def guess(count):
