@@ -1,4 +1,4 @@
-"""What the scheduler works within, and what it counts."""
+"""The scheduler's settings, the layout of the pool of recurrent states, and its statistics."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,18 @@ import msgspec
 
 @dataclass(frozen=True)
 class StateLayout:
-    """The places in the pool of recurrent states, in this order: each slot's own state, a blank
-    one that is never written, those that undo drafts, the prefix snapshots, and the rings."""
+    """Says which index in the pool of recurrent states serves which purpose.
+
+    In order, the pool holds: each slot's own state; one zero state, which is never written; each
+    slot's rollback states, which undo rejected drafts; the prefix cache's snapshots; and each
+    slot's ring of states that the loop detector can rewind to.
+    """
 
     slots: int
     rollback_states: int = 0  # For each slot. With none, accepted drafts are replayed.
     snapshots: int = 0
     ring_depth: int = 0  # For each slot.
-    fp16_state: bool = False  # Whether h is stored in float16.
+    fp16_state: bool = False  # Whether the state matrix, h, is stored in float16.
 
     @property
     def zero_state(self) -> int:
@@ -41,28 +45,41 @@ class SchedulerConfig:
     max_seq_len: int
     max_batch_size: int
     max_queue_size: int
-    token_budget: int  # Rows in a step: at least one for each sequence...
-    prefill_budget: int  # ...and at most this many of them from prompts.
+    # The most rows in a step. It is at least `max_batch_size`, so every sequence gets a row.
+    token_budget: int
+    # The most rows in a step that come from prompts.
+    prefill_budget: int
     block_size: int
-    num_blocks: int  # At least one full-length sequence's, so the oldest can always finish.
+    # Enough for one sequence of full length at least, so the oldest can always finish.
+    num_blocks: int
     prefix_caching: bool = True
-    max_proposed: int = 0  # Drafts that the model's own drafter makes for a sequence in a step.
-    extra_lookahead_slots: int = (
-        -1
-    )  # To make them, it caches that many positions and this many more.
-    block_drafter: bool = False  # Fewer cost it no less.
+    # The most drafts that a drafter on the ranks proposes for a sequence in a step.
+    max_proposed: int = 0
+    # To propose n drafts, that drafter writes n + this many positions past the verified rows.
+    extra_lookahead_slots: int = -1
+    # The drafter proposes all its drafts in one pass, so asking it for fewer saves nothing.
+    block_drafter: bool = False
+    # Whether `DraftPolicy` chooses the number of drafts in each step.
     adaptive_drafts: bool = False
-    state_layout: StateLayout | None = None  # For a model with recurrent layers.
+    # None unless the model has recurrent layers.
+    state_layout: StateLayout | None = None
     max_queue_tokens: int | None = None
+
+    def lookahead_slots(self, num_to_propose: int) -> int:
+        """Return how many positions of KV cache the drafter needs past the verified rows."""
+        return num_to_propose + self.extra_lookahead_slots if num_to_propose else 0
 
     @property
     def hash_lookahead(self) -> int:
-        """A model's drafter caches, at each position, something of the token after it."""
+        """How many tokens after a block its hash must cover.
+
+        What a drafter caches at one position depends on the token at the next.
+        """
         return min(self.max_proposed, 1)
 
 
 class SchedulerStats(msgspec.Struct):
-    """The first three are levels; the rest are totals since start-up."""
+    """The first three fields are gauges. The rest are totals since start-up."""
 
     running: int = 0
     waiting: int = 0
@@ -77,4 +94,4 @@ class SchedulerStats(msgspec.Struct):
     device_verdicts: int = 0
     host_verdicts: int = 0
     mismatches: int = 0
-    loops: dict[str, int] = {}  # By what came of them.
+    loops: dict[str, int] = {}  # By `LoopOutcome`.

@@ -1,7 +1,7 @@
-"""The content-loop watchdog: finds an answer that repeats itself, and where to take it back to.
+"""Finds an answer that repeats itself, and where to rewind it to: `--content-loop-watchdog`.
 
-It reads one token at a time and decides from tokens alone, so neither drafts, batch-mates nor
-preemption can change what it does.
+The detector reads one token at a time and decides from tokens alone. So drafts, other requests and
+preemption cannot change what it does.
 """
 
 import enum
@@ -16,7 +16,7 @@ MAX_ROLLBACKS = 2
 
 
 class LoopOutcome(enum.StrEnum):
-    """What came of a loop. All but the first end the answer."""
+    """What was done about a loop. All but the first end the answer. Metrics show these values."""
 
     REWOUND = "rewound"
     STREAMED = "streamed"
@@ -26,17 +26,21 @@ class LoopOutcome(enum.StrEnum):
 
 @dataclass(slots=True)
 class Boundary:
-    """Its snapshot is of the state before its row: running that row again gives the next pick."""
+    """A sentence-end token that the answer can be rewound to.
+
+    The recurrent state is saved before this token's row, so running that row again gives the
+    logits for the token after it.
+    """
 
     position: int
     answer_length: int
-    ring_index: int  # In the slot's ring.
+    ring_index: int  # Where in the slot's ring its state goes.
     saved: bool = False
 
 
-def loop_period(tokens: list[int], stretch: int) -> int | None:
-    """The shortest period that the last `stretch` tokens end in three repeats of."""
-    for period in PERIODS[: max(stretch // REPEATS - 1, 0)]:
+def loop_period(tokens: list[int], answer_length: int) -> int | None:
+    """Return the shortest period that the last `answer_length` tokens end in three repeats of."""
+    for period in PERIODS[: max(answer_length // REPEATS - 1, 0)]:
         if tokens[-1] == tokens[-1 - period] and (
             tokens[-REPEATS * period : -period] == tokens[(1 - REPEATS) * period :]
         ):
@@ -45,66 +49,69 @@ def loop_period(tokens: list[int], stretch: int) -> int | None:
 
 
 class LoopDetector:
-    """For one sequence. `depth` is its ring's, or None if the model needs no snapshots."""
+    """Watches one sequence."""
 
     def __init__(
-        self, sentence_end_tokens: frozenset[int], depth: int | None, streamed: bool
+        self, sentence_end_tokens: frozenset[int], ring_depth: int | None, streamed: bool
     ) -> None:
-        self.banned: dict[int, list[int]] = defaultdict(list)  # By position.
+        """`ring_depth` is None for a model without recurrent state, which can rewind anywhere."""
+        self.banned: dict[int, list[int]] = defaultdict(list)  # Tokens, by position.
         self._sentence_end_tokens = sentence_end_tokens
-        self._depth = depth
+        self._ring_depth = ring_depth
         self._streamed = streamed
-        self._boundaries: deque[Boundary] = deque(maxlen=depth)
-        self._stretch = 0  # Tokens of answer since the prompt or the last thought.
+        self._boundaries: deque[Boundary] = deque(maxlen=ring_depth)
+        self._answer_length = 0  # Counted from the end of the prompt or of the reasoning.
         self._rollbacks = 0
 
     def observe(self, tokens: list[int], thinking: bool) -> int | None:
-        """Note the last token. If it completes a loop, return where that loop began."""
-        self._stretch = 0 if thinking else self._stretch + 1
-        if period := loop_period(tokens, self._stretch):
+        """Take in the last token. If it completes a loop, return where that loop began."""
+        self._answer_length = 0 if thinking else self._answer_length + 1
+        if period := loop_period(tokens, self._answer_length):
             return len(tokens) - REPEATS * period
         if not thinking and tokens[-1] in self._sentence_end_tokens:
-            before = self._boundaries[-1].ring_index if self._boundaries else -1
-            cell = (before + 1) % (self._depth or 1)
-            self._boundaries.append(Boundary(len(tokens) - 1, self._stretch, cell))
+            previous = self._boundaries[-1].ring_index if self._boundaries else -1
+            ring_index = (previous + 1) % (self._ring_depth or 1)
+            self._boundaries.append(Boundary(len(tokens) - 1, self._answer_length, ring_index))
         return None
 
-    def roll_back(self, tokens: list[int], loop: int) -> Boundary | LoopOutcome:
-        """The boundary to go on from, or why there is none."""
+    def roll_back(self, tokens: list[int], loop_start: int) -> Boundary | LoopOutcome:
+        """Return the last boundary before the loop, or the reason why the answer must end."""
         if self._streamed:
             return LoopOutcome.STREAMED
         if self._rollbacks == MAX_ROLLBACKS:
             return LoopOutcome.TOO_MANY
-        while self._boundaries and self._boundaries[-1].position >= loop:
+        while self._boundaries and self._boundaries[-1].position >= loop_start:
             self._boundaries.pop()
         if not self._boundaries:
             return LoopOutcome.NO_SNAPSHOT
         boundary = self._boundaries[-1]
         self._rollbacks += 1
-        self._stretch = boundary.answer_length
-        # All the way to the loop: a greedy answer would otherwise take the same road into it.
-        for position in range(boundary.position + 1, loop + 1):
-            self.banned[position].append(tokens[loop])
+        self._answer_length = boundary.answer_length
+        # The loop's first token is banned at every position up to the loop. Otherwise a greedy
+        # answer would repeat the same tokens and enter the loop again.
+        for position in range(boundary.position + 1, loop_start + 1):
+            self.banned[position].append(tokens[loop_start])
         return boundary
 
     def bans_from(self, position: int) -> bool:
+        """Return whether a token is banned at this position or a later one."""
         return bool(self.banned) and position <= max(self.banned)
 
     def allowed_drafts(self, drafts: list[int]) -> list[int]:
-        """State is saved only before a row that is certain, so no boundary may be a draft."""
-        ends = (at for at, draft in enumerate(drafts) if draft in self._sentence_end_tokens)
-        return drafts[: next(ends, None)] if self._depth else drafts
+        """Cut the drafts before a sentence end, since state is saved only before a known token."""
+        ends = (index for index, draft in enumerate(drafts) if draft in self._sentence_end_tokens)
+        return drafts[: next(ends, None)] if self._ring_depth else drafts
 
     def snapshot_writes(self, start: int, end: int, first_in_ring: int) -> list[SnapshotWrite]:
-        """The states to save among the known rows from `start` to `end`."""
-        due = [b for b in self._boundaries if start <= b.position < end and not b.saved]
-        for boundary in due:
-            boundary.saved = True
-        return [
-            SnapshotWrite(boundary.position, first_in_ring + boundary.ring_index)
-            for boundary in due
-        ]
+        """List the states to save for the boundaries among the known rows from `start` to `end`."""
+        writes = []
+        for boundary in self._boundaries:
+            if start <= boundary.position < end and not boundary.saved:
+                boundary.saved = True
+                writes.append(SnapshotWrite(boundary.position, first_in_ring + boundary.ring_index))
+        return writes
 
-    def lose_ring(self) -> None:
+    def forget_saved_states(self) -> None:
+        """Note that the sequence has lost its slot, and with it the slot's ring."""
         for boundary in self._boundaries:
             boundary.saved = False

@@ -1,4 +1,4 @@
-"""Where a sequence stands between the markers that open and close its reasoning."""
+"""Tracks where a sequence is relative to the tokens that start and end its reasoning."""
 
 import enum
 from typing import NamedTuple
@@ -9,36 +9,38 @@ import msgspec
 class ReasoningStage(enum.IntEnum):
     BEFORE = 0
     THINKING = 1
-    JUST_OUT = 2  # The next token is the answer's first.
+    JUST_OUT = 2  # The next token is the first of the answer.
     ANSWERING = 3
 
 
 class ReasoningState(NamedTuple):
     stage: ReasoningStage = ReasoningStage.ANSWERING
-    length: int = 0  # Tokens between the markers.
+    length: int = 0  # How many tokens there are between the start and end tokens.
 
 
 class ReasoningParams(msgspec.Struct, frozen=True):
-    """A sequence thinks at most once."""
+    """How one request may reason. A sequence reasons at most once."""
 
     start_token: int
     end_token: int
-    initial_stage: ReasoningStage = ReasoningStage.BEFORE  # As the prompt leaves it.
+    initial_stage: ReasoningStage = ReasoningStage.BEFORE  # Where the prompt leaves it.
     min_tokens: int = 0
     max_tokens: int | None = None
-    only_as_first_token: bool = False  # Under a grammar, any other first token begins the answer.
+    # Set under a grammar, where any first token but `start_token` begins the answer.
+    only_as_first_token: bool = False
 
-    def advance(self, thought: ReasoningState, token: int) -> ReasoningState:
-        if thought.stage is ReasoningStage.THINKING:
+    def advance(self, state: ReasoningState, token: int) -> ReasoningState:
+        """Return the state after one more token."""
+        if state.stage is ReasoningStage.THINKING:
             if token == self.end_token:
-                return ReasoningState(ReasoningStage.JUST_OUT, thought.length)
-            return ReasoningState(ReasoningStage.THINKING, thought.length + 1)
-        if thought.stage is ReasoningStage.BEFORE and token == self.start_token:
+                return ReasoningState(ReasoningStage.JUST_OUT, state.length)
+            return ReasoningState(ReasoningStage.THINKING, state.length + 1)
+        if state.stage is ReasoningStage.BEFORE and token == self.start_token:
             return ReasoningState(ReasoningStage.THINKING)
-        if thought.stage is ReasoningStage.BEFORE and not self.only_as_first_token:
-            return thought
-        return ReasoningState(ReasoningStage.ANSWERING, thought.length)
+        if state.stage is ReasoningStage.BEFORE and not self.only_as_first_token:
+            return state
+        return ReasoningState(ReasoningStage.ANSWERING, state.length)
 
 
-def initial_reasoning_state(thinking: ReasoningParams | None) -> ReasoningState:
-    return ReasoningState(thinking.initial_stage) if thinking else ReasoningState()
+def initial_reasoning_state(reasoning: ReasoningParams | None) -> ReasoningState:
+    return ReasoningState(reasoning.initial_stage) if reasoning else ReasoningState()

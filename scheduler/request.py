@@ -1,4 +1,4 @@
-"""What is asked of the scheduler, and what it gives back."""
+"""A request as the scheduler takes it, and the outputs and failures that it gives back."""
 
 import enum
 from array import array
@@ -19,7 +19,7 @@ class SamplingParams(msgspec.Struct, frozen=True):
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
     min_tokens: int = 0
-    # How many alternatives to report beside each token; None reports nothing.
+    # How many alternatives to report beside each token. None reports no log-probabilities.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: str | None = None
@@ -33,7 +33,7 @@ class Request(msgspec.Struct, frozen=True):
     stop_tokens: frozenset[int] = frozenset()
     sampling: SamplingParams = msgspec.field(default_factory=SamplingParams)
     cache_salt: str = ""
-    streamed: bool = False  # If so, a token that has been given out cannot be taken back.
+    streamed: bool = False  # A streamed answer cannot be rewound: the client has its tokens.
 
 
 class ErrorCode(enum.StrEnum):
@@ -56,9 +56,11 @@ class Failure(msgspec.Struct, frozen=True):
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
+    """A token's log-probability and rank, and the likeliest tokens at its position."""
+
     logprob: float
     rank: int
-    # The likeliest tokens, as int32 and float32: a long prompt's lists would take far more room.
+    # Packed as int32 and float32, since for a long prompt lists would take far more memory.
     ids: bytes
     logprobs: bytes
 
@@ -68,33 +70,35 @@ class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
 
 
 class RequestOutput(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A request's news from one step. One with `finish` or `failure` is its last."""
+    """What one step gave a request. An output with `finish_reason` or `failure` is its last."""
 
     request_id: str
     tokens: list[int] = []
     cached_tokens: int = 0
     finish_reason: str | None = None
     failure: Failure | None = None
-    logprobs: list[TokenLogprobs] = []  # One for each token; there may be more, from past a stop.
-    # With the first token: one for each of the prompt's but its first.
+    # One for each token. There may be more, for tokens that a stop cut off.
+    logprobs: list[TokenLogprobs] = []
+    # In the first output only: one for each token of the prompt except the first.
     prompt_logprobs: list[TokenLogprobs] = []
-    rewound_to: int | None = None  # Of all the answer so far, only this many tokens stand.
+    # After a loop: the answer, including `tokens`, is cut back to this length.
+    rewound_to: int | None = None
 
 
 def validate_request(request: Request, vocab_size: int, max_seq_len: int) -> Failure | None:
-    """Why this request can never run, if it cannot."""
+    """Return why the request can never run, or None if it can."""
     length = len(request.prompt)
     if length == 0:
         return Failure(ErrorCode.INVALID_PROMPT, "The prompt is empty.")
-    wanted = request.max_tokens or 1
-    if length + wanted > max_seq_len:
+    max_tokens = request.max_tokens or 1
+    if length + max_tokens > max_seq_len:
         return Failure(
             ErrorCode.CONTEXT_LENGTH,
-            f"The prompt's {length} tokens and {wanted} more for the answer exceed the maximum "
+            f"The prompt's {length} tokens and {max_tokens} more for the answer exceed the maximum "
             f"context length of {max_seq_len}. Shorten the prompt or lower max_tokens.",
         )
-    named = (*request.sampling.logit_bias, *request.stop_tokens)
-    for token in (min(request.prompt), max(request.prompt), *named):
+    other_tokens = (*request.sampling.logit_bias, *request.stop_tokens)
+    for token in (min(request.prompt), max(request.prompt), *other_tokens):
         if not 0 <= token < vocab_size:
             return Failure(
                 ErrorCode.INVALID_PROMPT,

@@ -1,4 +1,9 @@
-"""Continuous batching: every sequence catches up with its own tokens under one token budget."""
+"""Continuous batching: decides which requests run in each step, and with how many tokens.
+
+There are no prefill and decode phases. Each step processes a limited number of tokens. Running
+sequences get their share oldest first: one token and its drafts when decoding, or the next part of
+the prompt. When the KV cache is full, the newest sequence is preempted and later recomputed.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,38 +13,40 @@ import msgspec
 import structlog
 
 from scheduler.cache.block_pool import BlockPool
-from scheduler.cache.block_table import BlockTable, extend
+from scheduler.cache.block_table import BlockTable
 from scheduler.cache.prefix_cache import PrefixCache
 from scheduler.config import SchedulerConfig, SchedulerStats
 from scheduler.loop_detector import Boundary, LoopDetector, LoopOutcome
 from scheduler.reasoning import initial_reasoning_state
 from scheduler.request import ErrorCode, Failure, Request, RequestOutput, validate_request
-from scheduler.rules import apply_stops, armed_drafts, is_armed
-from scheduler.sequence import Proposer, Sequence
+from scheduler.rules import apply_stops
+from scheduler.sequence import NO_SLOT, Proposer, Sequence
+from scheduler.sequence_planner import SequencePlanner
 from scheduler.speculation.cost_model import StepShape
 from scheduler.speculation.policy import DraftPolicy
-from scheduler.step_plan import BlockWrite, ScheduledSequence, SequenceResult, StepPlan
+from scheduler.step_plan import ScheduledSequence, SequenceResult, StepPlan
 
 log = structlog.get_logger()
 
 
 class Scheduler:
-    """Call `schedule`, run the plan, then `update`. Abort only between steps."""
+    """Call `schedule`, run the plan, then call `update`. Abort requests only between steps."""
 
     def __init__(
         self,
         config: SchedulerConfig,
-        new_guesser: Callable[[], Proposer] | None = None,
+        new_proposer: Callable[[], Proposer] | None = None,
         sentence_end_tokens: frozenset[int] | None = None,
     ) -> None:
-        """`sentence_end_tokens`, the tokens that end a line or a sentence, turn the watchdog on."""
+        """Giving `sentence_end_tokens`, which end a line or a sentence, turns loop detection on."""
         self.config = config
         self.block_pool = BlockPool(config.num_blocks)
         self.prefix_cache = PrefixCache(config, self.block_pool)
-        self._new_guesser = new_guesser
+        self._planner = SequencePlanner(config, self.block_pool, self.prefix_cache)
+        self._new_proposer = new_proposer
         self._sentence_end_tokens = sentence_end_tokens
-        self._drafting = DraftPolicy(config) if config.adaptive_drafts else None
-        self._shape: StepShape | None = None  # The last plan's, if it only decodes.
+        self._draft_policy = DraftPolicy(config) if config.adaptive_drafts else None
+        self._last_shape: StepShape | None = None  # None if the last plan had prompt rows.
         self._queued_tokens = 0  # In the prompts that have never been admitted.
         self._sequences: dict[str, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
@@ -47,7 +54,7 @@ class Scheduler:
         self._free_slots = list(reversed(range(config.max_batch_size)))
         self._step = 0
         self._admissions = 0
-        self._counts = SchedulerStats(loops=dict.fromkeys(LoopOutcome, 0))
+        self._stats = SchedulerStats(loops=dict.fromkeys(LoopOutcome, 0))
 
     @property
     def idle(self) -> bool:
@@ -55,131 +62,151 @@ class Scheduler:
 
     def stats(self) -> SchedulerStats:
         return msgspec.structs.replace(
-            self._counts,
+            self._stats,
             steps=self._step,
             running=len(self._running),
             waiting=len(self._waiting),
             kv_usage=1 - self.block_pool.num_free / self.block_pool.size,
         )
 
-    def sequence(self, request: str) -> Sequence:
-        return self._sequences[request]
+    def sequence(self, request_id: str) -> Sequence:
+        return self._sequences[request_id]
 
     def add_request(self, request: Request) -> Failure | None:
+        """Queue a request, whose id must be unique, or return why it is refused."""
         config = self.config
         if failure := validate_request(request, config.vocab_size, config.max_seq_len):
             return failure
         if len(self._waiting) >= config.max_queue_size + len(self._free_slots):
             message = f"The queue is full ({config.max_queue_size} requests). Try again shortly."
             return Failure(ErrorCode.QUEUE_FULL, message)
-        most = config.max_queue_tokens
-        if most and self._queued_tokens + len(request.prompt) > most:
-            message = f"The queue is full ({most} prompt tokens). Try again shortly."
+        max_tokens = config.max_queue_tokens
+        if max_tokens and self._queued_tokens + len(request.prompt) > max_tokens:
+            message = f"The queue is full ({max_tokens} prompt tokens). Try again shortly."
             return Failure(ErrorCode.QUEUE_FULL, message)
         self._queued_tokens += len(request.prompt)
-        tokens = list(request.prompt)
-        end = len(tokens) + request.max_tokens if request.max_tokens else config.max_seq_len
-        guesser = self._new_guesser() if self._new_guesser else None
-        thought = initial_reasoning_state(request.sampling.reasoning)
-        sequence = Sequence(request, tokens, end, BlockTable(config.block_size), guesser, thought)
-        if self._sentence_end_tokens is not None:
-            depth = config.state_layout.ring_depth if config.state_layout else None
-            sequence.loop_detector = LoopDetector(
-                self._sentence_end_tokens, depth, request.streamed
-            )
-        self._sequences[request.id] = sequence
+        self._sequences[request.id] = sequence = self._new_sequence(request)
         self._waiting.append(sequence)
         return None
 
-    def abort_request(self, request: str) -> None:
-        if (sequence := self._sequences.pop(request, None)) is None:
+    def abort_request(self, request_id: str) -> None:
+        """Drop a request and free what it holds. An id that is not known is ignored."""
+        if (sequence := self._sequences.pop(request_id, None)) is None:
             return
-        if sequence.slot < 0:
-            self._waiting.remove(sequence)
-            self._queued_tokens -= 0 if sequence.admission else len(sequence.tokens)
-        else:
-            self._evict(sequence)
-
-    def precompute_hashes(self) -> None:
-        """Do now, while a step runs, the hashing that `update` and the next plan will need."""
-        if not self.config.prefix_caching:
+        if sequence.slot != NO_SLOT:
+            self._free_slot(sequence)
             return
-        for sequence in chain(self._running, islice(self._waiting, len(self._free_slots) + 1)):
-            if (full := (len(sequence.tokens) - 1) // self.config.block_size) > len(
-                sequence.block_hashes
-            ):
-                sequence.block_hash(full - 1, self.config.hash_lookahead)
+        self._waiting.remove(sequence)
+        if not sequence.admission:
+            self._queued_tokens -= len(sequence.tokens)
 
     def schedule(self) -> StepPlan:
-        """Only the last entry can be a prompt that goes on, and it will be in the next plan too."""
+        """Plan the next step.
+
+        Only the last entry can be a prompt that goes on, and it will be in the next plan too.
+        The runner relies on that to carry recurrent state between a prompt's chunks.
+        """
+        config, running, policy = self.config, self._running, self._draft_policy
+        num_to_propose = policy.choose(running) if policy else config.max_proposed
+        lookahead_slots = config.lookahead_slots(num_to_propose)
+        rows_left, prompt_rows_left = config.token_budget, config.prefill_budget
         entries: list[ScheduledSequence] = []
-        budget, prefill = self.config.token_budget, self.config.prefill_budget
-        preemptions, drafting = self._counts.preemptions, self._drafting
-        propose = drafting.choose(self._running) if drafting else self.config.max_proposed
-        running = self._running
-        while budget > 0:
+        preempted = False
+        while rows_left > 0:
             index = len(entries)
             # Admitting right after a preemption would only cause the next one.
-            if index == len(running) and not (
-                prefill > 0 and self._counts.preemptions == preemptions and self._admit()
-            ):
+            if index == len(running) and (preempted or not prompt_rows_left or not self._admit()):
                 break
-            if entry := self._plan_one_row(running[index], propose):
+            sequence = running[index]
+            if entry := self._planner.plan_plain_decode(sequence, num_to_propose, lookahead_slots):
                 entries.append(entry)
-                budget -= 1
+                rows_left -= 1
                 continue
-            # Leave a row for each sequence that is running behind this one.
-            allowance = budget - (len(running) - index - 1)
-            if entry := self._plan(index, allowance, prefill, propose):
-                entries.append(entry)
-                budget -= entry.num_rows
-                prefill -= 0 if entry.decoding else len(entry.tokens)
-            else:
-                self._counts.preemptions += 1
+            max_rows = rows_left - (len(running) - index - 1)  # Each newer sequence needs a row.
+            entry = self._planner.plan(sequence, max_rows, prompt_rows_left, num_to_propose, index)
+            if entry is None:
+                preempted = True
+                self._stats.preemptions += 1
                 self._requeue(running[-1])
-        self._step += bool(entries)
-        self._shape = None
-        if drafting and entries and prefill == self.config.prefill_budget:
-            drafts = self.config.token_budget - budget - len(entries)
-            self._shape = StepShape(len(entries), drafts, drafting.passes(propose))
+                continue
+            entries.append(entry)
+            rows_left -= entry.num_rows
+            if not entry.decoding:
+                prompt_rows_left -= len(entry.tokens)
+
+        self._last_shape = None
+        if entries:
+            self._step += 1
+            if policy and prompt_rows_left == config.prefill_budget:
+                num_drafts = config.token_budget - rows_left - len(entries)
+                passes = policy.passes(num_to_propose)
+                self._last_shape = StepShape(len(entries), num_drafts, passes)
         return StepPlan(self._step, entries)
 
-    def record_step_time(self, seconds: float) -> None:
-        """How long the last plan took to run."""
-        if self._drafting:
-            self._drafting.costs.timed(self._shape, seconds)
+    def precompute_hashes(self) -> None:
+        """Hash the blocks that `update` and the next plan will need, while the step still runs."""
+        config = self.config
+        if not config.prefix_caching:
+            return
+        for sequence in chain(self._running, islice(self._waiting, len(self._free_slots) + 1)):
+            full_blocks = (len(sequence.tokens) - 1) // config.block_size
+            if full_blocks > len(sequence.block_hashes):
+                sequence.block_hash(full_blocks - 1, config.hash_lookahead)
 
-    def update(self, plan: StepPlan, outcomes: list[SequenceResult]) -> list[RequestOutput]:
-        outputs, counts = [], self._counts
-        for entry, outcome in zip(plan.entries, outcomes, strict=True):
+    def record_step_time(self, seconds: float) -> None:
+        """Tell the draft policy how long the last plan took to run."""
+        if self._draft_policy:
+            self._draft_policy.cost_model.record(self._last_shape, seconds)
+
+    def update(self, plan: StepPlan, results: list[SequenceResult]) -> list[RequestOutput]:
+        """Apply a step's results. Returns an output for each request that got tokens or failed."""
+        outputs, stats = [], self._stats
+        for entry, result in zip(plan.entries, results, strict=True):
             sequence = self._sequences[entry.request_id]
-            if outcome.failure:
-                counts.mismatches += outcome.failure.code is ErrorCode.VERDICT_MISMATCH
+            if result.failure:
+                if result.failure.code is ErrorCode.VERDICT_MISMATCH:
+                    stats.mismatches += 1
                 self.prefix_cache.invalidate(sequence)
                 self.abort_request(entry.request_id)
-                outputs.append(RequestOutput(entry.request_id, failure=outcome.failure))
+                outputs.append(RequestOutput(entry.request_id, failure=result.failure))
             elif entry.next_prompt_token is None:
                 if entry.armed:
-                    counts.device_verdicts += 1
+                    stats.device_verdicts += 1
                 else:
-                    counts.host_verdicts += 1
+                    stats.host_verdicts += 1
                 if entry.drafts:
-                    counts.draft_runs += 1
-                    counts.draft_tokens += len(entry.drafts)
-                    counts.accepted_tokens += len(outcome.tokens) - 1
-                outputs.append(self._advance(sequence, outcome))
+                    stats.draft_runs += 1
+                    stats.draft_tokens += len(entry.drafts)
+                    stats.accepted_tokens += len(result.tokens) - 1
+                outputs.append(self._advance(sequence, result))
             else:
                 self.prefix_cache.cache(sequence)
         self.prefix_cache.end_step()
         return outputs
 
+    def _new_sequence(self, request: Request) -> Sequence:
+        config, detector = self.config, None
+        if self._sentence_end_tokens is not None:
+            ring_depth = config.state_layout.ring_depth if config.state_layout else None
+            detector = LoopDetector(self._sentence_end_tokens, ring_depth, request.streamed)
+        max_tokens = request.max_tokens or config.max_seq_len - len(request.prompt)
+        return Sequence(
+            request=request,
+            tokens=list(request.prompt),
+            max_length=len(request.prompt) + max_tokens,
+            block_table=BlockTable(config.block_size),
+            proposer=self._new_proposer() if self._new_proposer else None,
+            reasoning_state=initial_reasoning_state(request.sampling.reasoning),
+            loop_detector=detector,
+        )
+
     def _admit(self) -> bool:
-        """Start the first in line if there is a slot, and blocks for all its known tokens."""
-        if not (
-            self._waiting and self._free_slots and self.prefix_cache.allocate(self._waiting[0])
-        ):
+        """Start the first waiting sequence, if a slot is free and all its known tokens fit."""
+        if not (self._waiting and self._free_slots):
             return False
         sequence = self._waiting[0]
+        if not self.prefix_cache.allocate(sequence):
+            return False
         sequence.slot = self._free_slots.pop()
         sequence.starts_slot = True
         if not sequence.admission:
@@ -187,185 +214,90 @@ class Scheduler:
             sequence.admission = self._admissions
             sequence.cached_tokens = sequence.block_table.length
             self._queued_tokens -= len(sequence.tokens)
-            self._counts.prefix_queries += len(sequence.tokens) * self.prefix_cache.applies_to(
-                sequence
-            )
-            self._counts.prefix_hits += sequence.cached_tokens
+            if self.prefix_cache.applies_to(sequence):
+                self._stats.prefix_queries += len(sequence.tokens)
+                self._stats.prefix_hits += sequence.cached_tokens
         self._running.append(self._waiting.popleft())
         return True
 
-    def _plan_one_row(self, sequence: Sequence, propose: int) -> ScheduledSequence | None:
-        """What `_plan` gives in the commonest case, with far fewer calls. None in any other."""
-        table, config = sequence.block_table, self.config
-        start, size = table.length, table.block_size
-        if (
-            not sequence.plain_decode
-            or (sequence.drafts and sequence.drafts_to_verify)
-            or start + (propose and propose + config.extra_lookahead_slots)
-            >= len(table.blocks) * size
-        ):
-            return None
-        request, table.length = sequence.request, start + 1
-        if not sequence.armed:
-            sequence.armed = is_armed(
-                request.sampling, sequence.num_generated, sequence.reasoning_state.stage
-            )
-        return ScheduledSequence(
-            request.id,
-            sequence.admission,
-            sequence.slot,
-            False,
-            True,
-            start,
-            [sequence.tokens[start]],
-            [],
-            None,
-            [],
-            [BlockWrite(table.blocks[start // size], start % size, 1)],
-            sequence.armed,
-            propose,
-        )
-
-    def _plan(
-        self, index: int, allowance: int, prefill: int, propose: int
-    ) -> ScheduledSequence | None:
-        """That running sequence's rows for this step, or None if there is no block for them."""
-        config, sequence = self.config, self._running[index]
-        table, watchdog = sequence.block_table, sequence.loop_detector
-        start = table.length
-        blocks_on_ranks = 0 if sequence.starts_slot else len(table.blocks)
-        end = start + (1 if sequence.decoding else min(sequence.num_uncomputed, allowance, prefill))
-        following = sequence.tokens[end] if end < len(sequence.tokens) else None
-        sampling, stage = sequence.request.sampling, sequence.reasoning_state.stage
-        barred = bool(watchdog and watchdog.bans_from(len(sequence.tokens)))
-        armed = is_armed(sampling, sequence.num_generated, stage, barred)
-        drafts = []
-        if following is not None:
-            propose = 0
-        elif sequence.drafts:
-            most = min(
-                allowance - (end - start), sequence.tokens_left - 1, sequence.drafts_to_verify
-            )
-            drafts = sequence.drafts[:most]
-            drafts = armed_drafts(drafts, sampling, stage) if armed else drafts
-            drafts = watchdog.allowed_drafts(drafts) if watchdog else drafts
-        # As if every draft were accepted.
-        if not self._reserve(
-            table, end + len(drafts) + (propose and propose + config.extra_lookahead_slots)
-        ):
-            drafts, propose = [], min(propose, 1)
-            if not self._reserve(table, end):
-                return None
-        saves = self.prefix_cache.snapshot_writes(sequence, start, end + len(drafts), index)
-        if watchdog and config.state_layout:
-            saves += watchdog.snapshot_writes(
-                start, end, config.state_layout.first_in_ring(sequence.slot)
-            )
-        decoding, tokens = sequence.decoding, sequence.tokens[start:end]
-        fresh, sequence.starts_slot = sequence.starts_slot, False
-        return ScheduledSequence(
-            request_id=sequence.request.id,
-            admission=sequence.admission,
-            slot=sequence.slot,
-            starts_slot=fresh,
-            decoding=decoding,
-            start=start,
-            tokens=tokens,
-            drafts=drafts,
-            next_prompt_token=following,
-            new_blocks=table.blocks[blocks_on_ranks:],
-            writes=extend(table, tokens + drafts, config.vocab_size, config.token_budget),
-            armed=armed,
-            num_to_propose=propose,
-            num_prompt_logits=len(tokens) - (following is None)
-            if sequence.needs_prompt_logprobs
-            else 0,
-            initial_state=sequence.initial_state,
-            snapshot_writes=saves,
-        )
-
-    def _reserve(self, table: BlockTable, length: int) -> bool:
-        missing = min(length, self.config.max_seq_len) - table.capacity
-        if missing <= 0:
-            return True
-        blocks = self.block_pool.allocate(-(-missing // table.block_size))
-        table.blocks += blocks or []
-        return blocks is not None
-
-    def _advance(self, sequence: Sequence, outcome: SequenceResult) -> RequestOutput:
-        if sequence.drafts and self._drafting:
-            self._drafting.learn(sequence, outcome.tokens)
+    def _advance(self, sequence: Sequence, result: SequenceResult) -> RequestOutput:
+        """Append the step's tokens to the sequence, up to a stop or the end of a loop."""
+        if sequence.drafts and self._draft_policy:
+            self._draft_policy.learn(sequence, result.tokens)
         request, tokens, table = sequence.request, sequence.tokens, sequence.block_table
-        kept, finish = apply_stops(
-            outcome.tokens, request.stop_tokens, sequence.max_length - len(tokens)
-        )
-        loop = None
+        tokens_left = sequence.max_length - len(tokens)
+        new_tokens, finish_reason = apply_stops(result.tokens, request.stop_tokens, tokens_left)
+        loop_start = None
         if sequence.loop_detector or request.sampling.reasoning:
-            for count, token in enumerate(kept, 1):
+            for count, token in enumerate(new_tokens, 1):
                 began = sequence.append(token)
-                if began is not None and (count < len(kept) or not finish):
-                    kept, finish, loop = kept[:count], None, began
+                # An answer that ends with this very token is left alone.
+                if began is not None and (count < len(new_tokens) or not finish_reason):
+                    new_tokens, loop_start = new_tokens[:count], began
                     break
         else:
-            tokens += kept
+            tokens += new_tokens
             sequence.plain_decode = self.config.state_layout is None
         table.length = len(tokens) - 1
-        if (
-            not sequence.plain_decode
-            or table.length // table.block_size > sequence.num_cached_blocks
-        ):
+        filled_a_block = table.length // table.block_size > sequence.num_cached_blocks
+        if filled_a_block or not sequence.plain_decode:
             self.prefix_cache.cache(sequence)
-        sequence.drafts, rewound_to = outcome.drafts, None
-        if loop is not None:
-            rewound_to = self._roll_back(sequence, loop)
-            finish = None if rewound_to else "length"
-        if finish:
+        sequence.drafts = result.drafts
+
+        rewound_to = None
+        if loop_start is not None:
+            rewound_to = self._leave_loop(sequence, loop_start)
+            finish_reason = None if rewound_to else "length"
+        if finish_reason:
             self.abort_request(request.id)
         elif sequence.proposer:
             sequence.drafts = sequence.proposer(tokens)
-        if rewound_to:
-            return RequestOutput(request.id, kept, sequence.cached_tokens, rewound_to=rewound_to)
-        return RequestOutput(request.id, kept, sequence.cached_tokens, finish)
+        return RequestOutput(
+            request.id, new_tokens, sequence.cached_tokens, finish_reason, rewound_to=rewound_to
+        )
 
-    def _roll_back(self, sequence: Sequence, loop: int) -> int | None:
-        """How many tokens of the answer stand, or None if the watchdog declines."""
+    def _leave_loop(self, sequence: Sequence, loop_start: int) -> int | None:
+        """Rewind to before the loop, and return the answer's new length. None if it must end."""
         assert sequence.loop_detector
-        found = sequence.loop_detector.roll_back(sequence.tokens, loop)
-        ending = found if isinstance(found, LoopOutcome) else LoopOutcome.REWOUND
-        self._counts.loops[ending] += 1
-        log.warning("content loop", request=sequence.request.id, outcome=ending.value, at=loop)
+        found = sequence.loop_detector.roll_back(sequence.tokens, loop_start)
+        outcome = found if isinstance(found, LoopOutcome) else LoopOutcome.REWOUND
+        self._stats.loops[outcome] += 1
+        log.warning(
+            "content loop", request=sequence.request.id, outcome=outcome.value, at=loop_start
+        )
         if isinstance(found, LoopOutcome):
             return None
         self._rewind(sequence, found)
         return sequence.num_generated
 
     def _rewind(self, sequence: Sequence, boundary: Boundary) -> None:
-        """The next plan starts at the boundary's row, and so all ranks go back together."""
-        table, states = sequence.block_table, self.config.state_layout
+        """Make the next plan start at the boundary's row, so that all ranks go back together."""
+        table, layout = sequence.block_table, self.config.state_layout
         sequence.truncate(boundary.position + 1)
         sequence.drafts = []
-        sequence.proposer = self._new_guesser() if self._new_guesser else None
+        sequence.proposer = self._new_proposer() if self._new_proposer else None
         index = boundary.position // table.block_size
-        if self.block_pool.is_shared(table.blocks[index]) or (states and not boundary.saved):
-            self._requeue(sequence)  # To compute again what it cannot overwrite, or has lost.
+        # A shared block may not be overwritten, and a state that was not saved is lost. Either
+        # way the sequence is recomputed, as after a preemption.
+        if self.block_pool.is_shared(table.blocks[index]) or (layout and not boundary.saved):
+            self._requeue(sequence)
             return
         self.block_pool.invalidate([table.blocks[index]])
         self.block_pool.free(table.blocks[index + 1 :])
         del table.blocks[index + 1 :]
         table.length, sequence.num_cached_blocks = boundary.position, index
         sequence.starts_slot = True
-        sequence.initial_state = (
-            states.first_in_ring(sequence.slot) + boundary.ring_index if states else 0
-        )
+        if layout:
+            sequence.initial_state = layout.first_in_ring(sequence.slot) + boundary.ring_index
 
     def _requeue(self, sequence: Sequence) -> None:
-        self._evict(sequence)
+        self._free_slot(sequence)
         self._waiting.appendleft(sequence)
         if sequence.loop_detector:
-            sequence.loop_detector.lose_ring()
+            sequence.loop_detector.forget_saved_states()
 
-    def _evict(self, sequence: Sequence) -> None:
+    def _free_slot(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
         self._free_slots.append(sequence.slot)
         self.block_pool.free(sequence.block_table.blocks)
-        sequence.slot, sequence.plain_decode = -1, False
+        sequence.slot, sequence.plain_decode = NO_SLOT, False

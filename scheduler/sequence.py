@@ -1,4 +1,4 @@
-"""A request's state between steps."""
+"""What the scheduler keeps about a request between steps."""
 
 import sys
 from collections.abc import Callable
@@ -14,33 +14,41 @@ from scheduler.request import Request
 # Given a sequence's tokens so far, returns drafts without running a model.
 Proposer = Callable[[list[int]], list[int]]
 
+NO_SLOT = -1
+
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     request: Request
-    tokens: list[int]
-    max_length: int  # The length at which it stops.
+    tokens: list[int]  # The prompt, and then the answer so far.
+    max_length: int
     block_table: BlockTable
     proposer: Proposer | None
     reasoning_state: ReasoningState
     loop_detector: LoopDetector | None = None
-    admission: int = 0
-    slot: int = -1
+
+    # These four go into the plan: see `ScheduledSequence`.
+    admission: int = 0  # 0 until it is first admitted.
+    slot: int = NO_SLOT
     starts_slot: bool = True
-    # It is decoding, and has no thinking, watchdog or recurrent state to be looked after.
+    initial_state: int = 0
+
+    # It is decoding, with no reasoning, loop detector or recurrent state, so it can be planned
+    # the quick way. Such a sequence stays armed once it is, and `armed` remembers that.
     plain_decode: bool = False
-    armed: bool = False  # While it is steady, this never goes back.
-    initial_state: int = 0  # While fresh, the recurrent state to start from.
-    snapshot_lengths: list[int] = field(
-        default_factory=list
-    )  # Lengths at which to take prefix snapshots.
-    latest_snapshot: bytes = b""  # The key of the last one taken in its answer.
-    cached_tokens: int = 0
-    num_cached_blocks: int = 0  # This many leading blocks have been offered to the prefix cache.
+    armed: bool = False
+
+    # The prefix cache's records.
+    cached_tokens: int = 0  # How much of the prompt was a hit.
+    num_cached_blocks: int = 0  # How many leading blocks have been offered to the cache.
     block_hashes: list[bytes] = field(default_factory=list)
+    snapshot_lengths: list[int] = field(default_factory=list)  # Where to snapshot the prompt.
+    latest_snapshot: bytes = b""  # The hash of the last snapshot taken in the answer.
+
+    # Speculative decoding. `DraftPolicy` sets the last two.
     drafts: list[int] = field(default_factory=list)
-    drafts_to_verify: int = sys.maxsize  # Of those, at most this many are verified.
-    acceptance_offset: float = 0.0  # By how much its drafts are likelier than the usual.
+    drafts_to_verify: int = sys.maxsize
+    acceptance_offset: float = 0.0  # Its acceptance rate, less that of all sequences.
 
     @property
     def tokens_left(self) -> int:
@@ -48,7 +56,7 @@ class Sequence:
 
     @property
     def num_uncomputed(self) -> int:
-        """Known tokens whose keys and values are not cached yet."""
+        """How many known tokens have no keys and values in the cache yet."""
         return len(self.tokens) - self.block_table.length
 
     @property
@@ -61,36 +69,33 @@ class Sequence:
 
     @property
     def needs_prompt_logprobs(self) -> bool:
-        """If so, every row of the prompt has to be computed, cached or not."""
+        """Whether every row of the prompt has to be computed, even those that are cached."""
         return self.request.sampling.prompt_logprobs is not None and not self.num_generated
 
     def append(self, token: int) -> int | None:
-        """Returns where a loop began, if this token completes one."""
+        """Add a token to the answer. If it completes a loop, return where the loop began."""
         self.tokens.append(token)
-        before = self.reasoning_state.stage
-        if thinking := self.request.sampling.reasoning:
-            self.reasoning_state = thinking.advance(self.reasoning_state, token)
-        inside = ReasoningStage.THINKING in (before, self.reasoning_state.stage)
-        return self.loop_detector.observe(self.tokens, inside) if self.loop_detector else None
+        stage_before = self.reasoning_state.stage
+        if reasoning := self.request.sampling.reasoning:
+            self.reasoning_state = reasoning.advance(self.reasoning_state, token)
+        if self.loop_detector is None:
+            return None
+        thinking = ReasoningStage.THINKING in (stage_before, self.reasoning_state.stage)
+        return self.loop_detector.observe(self.tokens, thinking)
 
     def truncate(self, length: int) -> None:
-        """Forget all but the first `length` tokens. The table is left to the caller."""
+        """Drop all but the first `length` tokens. The caller must cut the block table."""
         del self.tokens[length:]
         del self.block_hashes[(length - 1) // self.block_table.block_size :]
-        if thinking := self.request.sampling.reasoning:
+        if reasoning := self.request.sampling.reasoning:
             answer = self.tokens[len(self.request.prompt) :]
-            self.reasoning_state = reduce(
-                thinking.advance, answer, initial_reasoning_state(thinking)
-            )
+            initial = initial_reasoning_state(reasoning)
+            self.reasoning_state = reduce(reasoning.advance, answer, initial)
 
     def block_hash(self, index: int, lookahead: int) -> bytes:
-        """The prefix cache's name for block `index`, which also depends on `lookahead` tokens."""
-        size = self.block_table.block_size
-        for first in range(len(self.block_hashes) * size, (index + 1) * size, size):
-            parent = (
-                self.block_hashes[-1] if self.block_hashes else root_hash(self.request.cache_salt)
-            )
-            self.block_hashes.append(
-                hash_block(parent, self.tokens[first : first + size + lookahead])
-            )
-        return self.block_hashes[index]
+        """Return the hash of all tokens up to the end of a block, and of `lookahead` more."""
+        size, hashes = self.block_table.block_size, self.block_hashes
+        for first in range(len(hashes) * size, (index + 1) * size, size):
+            parent = hashes[-1] if hashes else root_hash(self.request.cache_salt)
+            hashes.append(hash_block(parent, self.tokens[first : first + size + lookahead]))
+        return hashes[index]

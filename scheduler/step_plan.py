@@ -1,4 +1,4 @@
-"""The record that goes out to the ranks for each step, and the one that comes back."""
+"""The plan that goes out to the ranks for each step, and the results that come back."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from scheduler.request import Failure
 
 
 class BlockWrite(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """`count` consecutive rows go to `block`, from its slot `offset` on."""
+    """The keys and values of `count` consecutive rows go to `block`, starting at `offset`."""
 
     block: int
     offset: int
@@ -16,30 +16,37 @@ class BlockWrite(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class SnapshotWrite(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Keep in `state` the recurrent state that the first `length` tokens leave."""
+    """The recurrent state after the first `length` tokens is saved at index `state` of the pool."""
 
     length: int
     state: int
 
 
 class ScheduledSequence(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """One sequence's part in a step. Its rows are `tokens`, then `drafts`, from `start` on."""
+    """One sequence's entry in a plan. Its rows are `tokens` and then `drafts`."""
 
     request_id: str
-    admission: int  # It was the Nth request admitted, counting from 1.
+    # It was the Nth request admitted, counting from 1. Drills name their request by this.
+    admission: int
     slot: int
-    starts_slot: bool  # It does not go on from what a rank holds in `slot`: it is new, or rewound.
+    # The sequence is new in its slot, or was rewound: the ranks drop what they hold for the slot.
+    starts_slot: bool
     decoding: bool
+    # The position of its first row.
     start: int
     tokens: list[int]
     drafts: list[int]
-    next_prompt_token: int | None  # The known token after the rows; None when the step picks it.
+    # The token after the rows while the prompt goes on. None when the step samples that token.
+    next_prompt_token: int | None
+    # The ranks append these to the slot's block table. With `starts_slot` they are the whole table.
     new_blocks: list[int]
     writes: list[BlockWrite]
     armed: bool
     num_to_propose: int
-    num_prompt_logits: int = 0  # The leading rows whose logits rank 0 wants, to score the prompt.
-    initial_state: int = 0  # If fresh, the recurrent state to start from.
+    # How many of the first rows need logits for the prompt's log-probabilities.
+    num_prompt_logits: int = 0
+    # With `starts_slot`, the index of the recurrent state to start from.
+    initial_state: int = 0
     snapshot_writes: list[SnapshotWrite] = []
 
     @property
@@ -48,27 +55,30 @@ class ScheduledSequence(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def num_logits(self) -> int:
-        """How many of the last rows go through the output head."""
+        """How many of the last rows need logits to sample from."""
         return 1 + len(self.drafts) if self.next_prompt_token is None else 0
 
 
 class StepPlan(msgspec.Struct, frozen=True):
-    """A plan without entries only shows that rank 0 is alive, or with `last`, that it is done."""
+    """What all ranks compute in one step.
+
+    A plan without entries is a heartbeat from an idle rank 0, or with `shutdown`, its last message.
+    """
 
     step: int
     entries: list[ScheduledSequence] = []
     shutdown: bool = False
 
     def with_logits_offsets(self) -> Iterator[tuple[ScheduledSequence, int]]:
-        """Each entry, and its first place among the step's scored rows."""
-        first = 0
+        """Yield each entry with the index of its first row in the step's logits."""
+        offset = 0
         for entry in self.entries:
-            yield entry, first
-            first += entry.num_logits
+            yield entry, offset
+            offset += entry.num_logits
 
 
 class SequenceResult(msgspec.Struct, frozen=True, gc=False):
-    """What the ranks agreed on for one entry. Stop rules have not been applied."""
+    """What the ranks agreed on for one entry. Stop rules have not been applied yet."""
 
     tokens: list[int] = []
     drafts: list[int] = []

@@ -1,4 +1,4 @@
-"""Who holds which KV block, and the prefix cache over those blocks."""
+"""The pool of KV cache blocks: reference counts, lookup by hash, and LRU eviction."""
 
 import hashlib
 from array import array
@@ -6,17 +6,26 @@ from collections import OrderedDict
 
 
 def root_hash(salt: str) -> bytes:
-    """Another hash than a block's, so that no salt can pose as a prefix."""
+    """Return the parent of a sequence's first block.
+
+    It uses another hash function than blocks do, so that no salt can pose as a prefix.
+    """
     return hashlib.blake2s(salt.encode()).digest()
 
 
 def hash_block(parent: bytes, tokens: list[int]) -> bytes:
-    """Names a block by all that precedes it. A collision would hand one user another's text."""
+    """Hash a block's tokens together with all before them.
+
+    The hash is cryptographic, since a collision would give one user another's text.
+    """
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
 class BlockPool:
-    """Every block is held, or idle but cached, or empty. Snapshots are pooled the same way."""
+    """Each block is in use, or evictable (unused but still cached), or empty.
+
+    Snapshots of recurrent state have a pool of the same kind.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -31,14 +40,14 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._empty) + len(self._evictable)
 
-    def find(self, key: bytes) -> int | None:
-        return self._by_hash.get(key)
+    def find(self, block_hash: bytes) -> int | None:
+        return self._by_hash.get(block_hash)
 
     def is_shared(self, block: int) -> bool:
         return self._ref_counts[block] > 1
 
     def allocate(self, count: int, shared: list[int] | None = None) -> list[int] | None:
-        """Hold the cached blocks `shared` and `count` new ones: all of them, or none."""
+        """Take the cached blocks `shared` and `count` new ones, or return None and take nothing."""
         blocks = list(shared or ())
         if count + sum(block in self._evictable for block in blocks) > self.num_free:
             return None
@@ -53,7 +62,7 @@ class BlockPool:
         return blocks
 
     def free(self, blocks: list[int]) -> None:
-        # Backwards, so that a prefix outlives the blocks that are useless without it.
+        # In reverse, so that a prefix is evicted after the blocks that are useless without it.
         for block in reversed(blocks):
             self._ref_counts[block] -= 1
             if self._ref_counts[block]:
@@ -63,15 +72,17 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def cache(self, block: int, key: bytes) -> None:
-        if key not in self._by_hash:
-            self._by_hash[key] = block
-            self._hashes[block] = key
+    def cache(self, block: int, block_hash: bytes) -> None:
+        """Let `find` return this block, unless another with the same contents is cached."""
+        if block_hash not in self._by_hash:
+            self._by_hash[block_hash] = block
+            self._hashes[block] = block_hash
 
     def invalidate(self, blocks: list[int]) -> None:
+        """Take blocks out of the cache. Sequences that are using them keep them."""
         for block in blocks:
-            if (key := self._hashes.pop(block, None)) is not None:
-                del self._by_hash[key]
+            if (block_hash := self._hashes.pop(block, None)) is not None:
+                del self._by_hash[block_hash]
             if block in self._evictable:
                 del self._evictable[block]
                 self._empty.append(block)

@@ -1,4 +1,4 @@
-"""How a run of tokens is cut into chunks, and where each chunk's keys and values go."""
+"""A sequence's block table, and where in its blocks the keys and values of new tokens go."""
 
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ class InvalidWrite(ValueError):
 class BlockTable:
     block_size: int
     blocks: list[int] = field(default_factory=list)
-    length: int = 0
+    length: int = 0  # How many tokens it holds.
 
     @property
     def capacity(self) -> int:
@@ -21,14 +21,14 @@ class BlockTable:
 
 
 def chunk_length(remaining: int, capacity: int) -> int:
-    """A full chunk while that much remains, then descending powers of two: few distinct shapes."""
+    """Return a full chunk if that much remains, or else a power of two, to keep the shapes few."""
     return capacity if remaining >= capacity else 1 << (remaining.bit_length() - 1)
 
 
 def write_plan(
     table: BlockTable, offset: int, tokens: list[int], vocab_size: int, chunk_capacity: int
 ) -> list[BlockWrite]:
-    """One write for each block that `tokens` touch, after the `offset` tokens already cached."""
+    """Check a chunk that follows `offset` cached tokens, and return a write for each block."""
     end = offset + len(tokens)
     if not tokens:
         raise InvalidWrite("a chunk needs at least one token")
@@ -42,9 +42,9 @@ def write_plan(
         raise InvalidWrite(f"the chunk ends at {end}, past the table's capacity {table.capacity}")
     writes = []
     while offset < end:
-        index, slot = divmod(offset, table.block_size)
-        count = min(table.block_size - slot, end - offset)
-        writes.append(BlockWrite(table.blocks[index], slot, count))
+        index, within = divmod(offset, table.block_size)
+        count = min(table.block_size - within, end - offset)
+        writes.append(BlockWrite(table.blocks[index], within, count))
         offset += count
     return writes
 

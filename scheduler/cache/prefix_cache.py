@@ -1,8 +1,11 @@
-"""The prefix cache: full KV blocks, and for recurrent layers, snapshots of their state.
+"""The prefix cache: full KV blocks and, for recurrent layers, snapshots of their state.
 
-Recurrent state cannot be cut back, so a hybrid's hit ends where a snapshot is. Snapshots are few,
-and are taken at the ends of blocks where a later prompt is likely to leave this one.
+Recurrent state cannot be cut back to an earlier token, so a hybrid model's hit must end where a
+snapshot was taken. There is room for only a few snapshots. They are taken at the ends of blocks
+where a later prompt is likely to part from this one.
 """
+
+from typing import NamedTuple
 
 from scheduler.cache.block_pool import BlockPool
 from scheduler.cache.block_table import BlockTable
@@ -10,107 +13,126 @@ from scheduler.config import SchedulerConfig
 from scheduler.sequence import Sequence
 from scheduler.step_plan import SnapshotWrite
 
-# A chat's next turn may not repeat the last few tokens of this prompt, such as a thinking marker.
+# A chat's next turn may leave out the last few tokens of this prompt, such as a reasoning marker.
 TEMPLATE_TOKENS = 5
 
 
+class PendingSnapshot(NamedTuple):
+    """A snapshot that the step in flight writes. It enters the cache once the ranks agree."""
+
+    sequence: Sequence
+    length: int
+    snapshot: int
+
+
 class PrefixCache:
-    def __init__(self, config: SchedulerConfig, blocks: BlockPool) -> None:
+    def __init__(self, config: SchedulerConfig, block_pool: BlockPool) -> None:
+        layout = config.state_layout
+        self.snapshots = BlockPool(layout.snapshots if layout else 0)
         self._config = config
-        self._blocks = blocks
-        self._first = config.state_layout.first_snapshot if config.state_layout else 0
-        self.snapshots = BlockPool(config.state_layout.snapshots if config.state_layout else 0)
-        self._held: list[int] = []  # The snapshots that the step in flight reads or writes.
-        self._saving: dict[bytes, tuple[Sequence, int, int]] = {}  # With a length and a snapshot.
+        self._block_pool = block_pool
+        self._first_snapshot = layout.first_snapshot if layout else 0
+        self._pinned: list[int] = []  # The snapshots that the step in flight reads or writes.
+        self._pending: dict[bytes, PendingSnapshot] = {}
 
     def applies_to(self, sequence: Sequence) -> bool:
         return self._config.prefix_caching and not sequence.needs_prompt_logprobs
 
     def allocate(self, sequence: Sequence) -> bool:
-        """Give it blocks for all its known tokens, if there are enough, beginning with its hits."""
-        size, states = self._config.block_size, self._config.state_layout
-        hits: list[int] = []
-        # The last token is always computed: its row gives the next one.
-        while self.applies_to(sequence) and (len(hits) + 1) * size < len(sequence.tokens):
-            block = self._blocks.find(self._key(sequence, (len(hits) + 1) * size))
-            if block is None:
-                break
-            hits.append(block)
-        branch, snapshot = len(hits) * size, None
-        while states and hits:
-            snapshot = self.snapshots.find(self._key(sequence, len(hits) * size))
+        """Give the sequence its cached blocks, and new ones for the rest of its known tokens.
+
+        Returns False, and takes nothing, if there are not enough blocks.
+        """
+        size, layout = self._config.block_size, self._config.state_layout
+        hits = self._cached_blocks(sequence)
+        shared_length, snapshot = len(hits) * size, None
+        while layout and hits:
+            snapshot = self.snapshots.find(self._hash(sequence, len(hits) * size))
             if snapshot is not None:
                 break
             hits.pop()
-        blocks = self._blocks.allocate(-(-len(sequence.tokens) // size) - len(hits), hits)
+        blocks = self._block_pool.allocate(-(-len(sequence.tokens) // size) - len(hits), hits)
         if blocks is None:
             return False
+
         sequence.block_table = BlockTable(size, blocks, len(hits) * size)
         sequence.num_cached_blocks = len(hits)
-        sequence.initial_state = states.zero_state if states else 0
+        sequence.initial_state = layout.zero_state if layout else 0
         if snapshot is not None:
-            self._held += self.snapshots.allocate(0, [snapshot]) or ()
-            sequence.initial_state = self._first + snapshot
+            self._pinned += self.snapshots.allocate(0, [snapshot]) or ()
+            sequence.initial_state = self._first_snapshot + snapshot
         last = len(sequence.tokens) - 1
-        sequence.snapshot_lengths = [
-            end - end % size for end in (branch, last - TEMPLATE_TOKENS, last)
-        ]
+        lengths = shared_length, last - TEMPLATE_TOKENS, last
+        sequence.snapshot_lengths = [length - length % size for length in lengths]
         return True
 
     def snapshot_writes(
-        self, sequence: Sequence, start: int, end: int, seniority: int
+        self, sequence: Sequence, start: int, end: int, num_older: int
     ) -> list[SnapshotWrite]:
-        """The snapshots to take among the rows from `start` to `end`."""
+        """List the snapshots to take among the rows from `start` to `end`."""
         if not self.snapshots.size:
             return []
         lengths = sequence.snapshot_lengths
-        # The oldest keep up with their answers too. All of them would push the prompts' out.
-        if sequence.decoding and seniority < self.snapshots.size // 2:
+        # The oldest sequences also keep a snapshot at their answer's last full block. If all did,
+        # those would push out the snapshots of prompts.
+        if sequence.decoding and num_older < self.snapshots.size // 2:
             lengths = [end - end % self._config.block_size]
-        saves = []
+        writes = []
         for length in lengths:
             if not start < length <= end:
                 continue
-            # Among drafts the key is not known yet, and the request's id stands in.
+            # Among drafts the hash is not known yet, and the request's id stands in for it.
             known = length < len(sequence.tokens)
-            key = self._key(sequence, length) if known else sequence.request.id.encode()
-            if key in self._saving or self.snapshots.find(key) is not None:
+            key = self._hash(sequence, length) if known else sequence.request.id.encode()
+            if key in self._pending or self.snapshots.find(key) is not None:
                 continue
             if taken := self.snapshots.allocate(1):
-                self._held += taken
-                self._saving[key] = sequence, length, taken[0]
-                saves.append(SnapshotWrite(length, self._first + taken[0]))
-        return saves
+                self._pinned += taken
+                self._pending[key] = PendingSnapshot(sequence, length, taken[0])
+                writes.append(SnapshotWrite(length, self._first_snapshot + taken[0]))
+        return writes
 
     def cache(self, sequence: Sequence) -> None:
-        """Offer what the step has completed of the sequence, now that the ranks agree on it."""
-        table = sequence.block_table
-        full = table.length // table.block_size
-        while self._config.prefix_caching and sequence.num_cached_blocks < full:
-            key = sequence.block_hash(sequence.num_cached_blocks, self._config.hash_lookahead)
-            self._blocks.cache(table.blocks[sequence.num_cached_blocks], key)
+        """Add the blocks and snapshots that a step completed. The ranks must have agreed on it."""
+        table, config = sequence.block_table, self._config
+        full_blocks = table.length // table.block_size
+        while config.prefix_caching and sequence.num_cached_blocks < full_blocks:
+            block_hash = sequence.block_hash(sequence.num_cached_blocks, config.hash_lookahead)
+            self._block_pool.cache(table.blocks[sequence.num_cached_blocks], block_hash)
             sequence.num_cached_blocks += 1
-        for owner, length, snapshot in self._saving.values():
+        for owner, length, snapshot in self._pending.values():
             if owner is sequence and length <= table.length:
-                key = self._key(sequence, length)
-                self.snapshots.cache(snapshot, key)
-                if length not in sequence.snapshot_lengths:
-                    self._forget_snapshots([sequence.latest_snapshot])
-                    sequence.latest_snapshot = key
+                block_hash = self._hash(sequence, length)
+                self.snapshots.cache(snapshot, block_hash)
+                if length not in sequence.snapshot_lengths:  # It replaces the answer's last one.
+                    self._invalidate_snapshots([sequence.latest_snapshot])
+                    sequence.latest_snapshot = block_hash
 
     def invalidate(self, sequence: Sequence) -> None:
-        self._blocks.invalidate(sequence.block_table.blocks)
-        self._forget_snapshots(sequence.block_hashes)
+        """Take all that a failed sequence has used out of the cache, since any of it may be bad."""
+        self._block_pool.invalidate(sequence.block_table.blocks)
+        self._invalidate_snapshots(sequence.block_hashes)
 
     def end_step(self) -> None:
-        self.snapshots.free(self._held[::-1])
-        self._held, self._saving = [], {}
+        self.snapshots.free(self._pinned[::-1])
+        self._pinned, self._pending = [], {}
 
-    def _key(self, sequence: Sequence, length: int) -> bytes:
-        return sequence.block_hash(
-            length // self._config.block_size - 1, self._config.hash_lookahead
-        )
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        """Find the longest run of cached blocks that leaves the last token to be computed."""
+        size, hits = self._config.block_size, []
+        if self.applies_to(sequence):
+            for length in range(size, len(sequence.tokens), size):
+                block = self._block_pool.find(self._hash(sequence, length))
+                if block is None:
+                    break
+                hits.append(block)
+        return hits
 
-    def _forget_snapshots(self, keys: list[bytes]) -> None:
-        found = map(self.snapshots.find, keys)
+    def _hash(self, sequence: Sequence, length: int) -> bytes:
+        """Return the hash of the block that ends at `length`."""
+        config = self._config
+        return sequence.block_hash(length // config.block_size - 1, config.hash_lookahead)
+
+    def _invalidate_snapshots(self, hashes: list[bytes]) -> None:
+        found = map(self.snapshots.find, hashes)
         self.snapshots.invalidate([snapshot for snapshot in found if snapshot is not None])

@@ -1,51 +1,57 @@
-"""Drafting without a model: where the last tokens occurred before, guess what followed then."""
+"""Drafts without a model (prompt lookup): proposes what followed the last tokens earlier on."""
 
 SHORTEST_MATCH = 2
 LONGEST_MATCH = 16
-# A match this long is taken for a copy. After an edit the copy tends to go on near where it broke
-# off, so there even one token is a match, and counts as longer than it is.
+# A match this long is taken to mean that the answer is copying earlier text.
 COPY_MATCH = 3
-HEAD_START = 2
+# After an edit, a copy tends to resume near where it broke off. So there even one token is a
+# match, and it counts as this much longer than it is.
+RESUME_BONUS = 2
+# The most tokens that such an edit can insert, and delete.
 MAX_INSERTED = 23
 MAX_DELETED = 4
 
 
 class NgramProposer:
-    """For one sequence, whose tokens only ever grow."""
+    """Proposes for one sequence, whose tokens must only ever grow."""
 
-    def __init__(self, most_drafts: int) -> None:
-        self._most_drafts = most_drafts
-        self._text = ""  # One character a token, so that the search is Python's own.
-        self._copy: tuple[int, int] | None = None  # How far its source and the text had come.
+    def __init__(self, max_drafts: int) -> None:
+        self._max_drafts = max_drafts
+        self._text = ""  # One character for each token, so that `str.rfind` does the search.
+        # When the answer last copied: where the source had got to, and the length of the text.
+        self._copy: tuple[int, int] | None = None
 
     def __call__(self, tokens: list[int]) -> list[int]:
+        """Return up to n + 1 drafts for a match of n tokens."""
         self._text += "".join(map(chr, tokens[len(self._text) :]))
-        matched, after = self._longest_match()
-        if matched <= COPY_MATCH:
-            matched, after = self._resumed(max(matched, 1)) or (matched, after)
-        if matched >= COPY_MATCH:
-            self._copy = after, len(tokens)
-        # A long match earns a long draft. One that overlaps the end is a loop, and repeats.
-        period, count = len(tokens) - after, min(matched + 1, self._most_drafts) if matched else 0
-        return [tokens[after + i % period] for i in range(count)]
+        length, end = self._longest_match()
+        if length <= COPY_MATCH:
+            length, end = self._resumed_copy(max(length, 1)) or (length, end)
+        if length >= COPY_MATCH:
+            self._copy = end, len(tokens)
+        if not length:
+            return []
+        period = len(tokens) - end  # Drafts that run past the end of the text repeat themselves.
+        return [tokens[end + i % period] for i in range(min(length + 1, self._max_drafts))]
 
     def _longest_match(self) -> tuple[int, int]:
-        """The length and end of the latest. A longer match cannot end later than a shorter one."""
+        """Return the length and end of the longest, latest earlier match of the last tokens."""
         text = self._text
-        matched, after = 0, len(text) - 1
+        longest, end = 0, len(text) - 1
         for length in range(SHORTEST_MATCH, LONGEST_MATCH + 1):
-            found = text.rfind(text[-length:], 0, after)
+            found = text.rfind(text[-length:], 0, end)  # It cannot end later than a shorter match.
             if found < 0:
                 break
-            matched, after = length, found + length
-        return matched, after
+            longest, end = length, found + length
+        return longest, end
 
-    def _resumed(self, length: int) -> tuple[int, int] | None:
+    def _resumed_copy(self, length: int) -> tuple[int, int] | None:
+        """Look for the last `length` tokens near where the last copy broke off."""
         if not self._copy:
             return None
-        text, (source, reached) = self._text, self._copy
-        if (since := len(text) - reached) > MAX_INSERTED:
+        text, (source, text_length) = self._text, self._copy
+        if (inserted := len(text) - text_length) > MAX_INSERTED:
             return None
-        end = min(source + since + MAX_DELETED, len(text) - 1)
+        end = min(source + inserted + MAX_DELETED, len(text) - 1)
         found = text.find(text[-length:], max(source - length + 1, 0), end)
-        return (length + HEAD_START, found + length) if found >= 0 else None
+        return (length + RESUME_BONUS, found + length) if found >= 0 else None

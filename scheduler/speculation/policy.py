@@ -1,4 +1,4 @@
-"""Drafting by cost: how many drafts to verify and to propose, for the most tokens a second."""
+"""Chooses how many drafts to verify and to propose in each step, for the most tokens a second."""
 
 import math
 
@@ -6,84 +6,105 @@ from scheduler.config import SchedulerConfig
 from scheduler.sequence import Sequence
 from scheduler.speculation.cost_model import CostModel
 
-MARGIN = 1.04  # A gain must be at least this, since both of its terms are estimates.
-LEVELS = 64
-# How fast the odds follow what happens: all sequences', and one's own offset from them.
-SHARED_RATE, OWN_RATE = 0.02, 0.1
-# A drafter that is judged one way is tried the other way now and then: soon at first, and in the
-# end so seldom that the trials take about this share of the time.
+# Drafts must promise at least this speed-up, since their gain and their cost are both estimates.
+MIN_SPEEDUP = 1.04
+NUM_BUCKETS = 64
+# How fast the acceptance rates follow what happens, and how fast one sequence's offset does.
+SHARED_LEARNING_RATE, OWN_LEARNING_RATE = 0.02, 0.1
+# Now and then the drafter runs at another depth than seems best, to keep the estimates true.
+# Such trials are frequent at first, and in the end cost about this share of the time.
 TRIAL_SHARE = 0.01
 
 
 class DraftPolicy:
-    """A draft's odds are those that it is right if all before it are. They go by its level: its
-    depth, and for a lookup how many were offered, which grows with the match."""
+    """Weighs each draft's chance of being accepted against what it adds to the step's time.
+
+    An acceptance rate is the chance that a draft is right, given that all before it are. One is
+    kept for each bucket. A draft's bucket is its depth, and for the n-gram proposer its depth plus
+    the number of drafts offered, which grows with the length of the match.
+    """
 
     def __init__(self, config: SchedulerConfig) -> None:
-        self.costs = CostModel()
+        self.cost_model = CostModel()
         self._config = config
-        lookup = [1 - 1.3 / max(level - 1, 2) for level in range(LEVELS)]
-        self._odds = [0.7] * LEVELS if config.max_proposed else lookup
-        self._seen = [0] * LEVELS
-        self._trials = self._since_trial = 0
+        if config.max_proposed:
+            self._acceptance = [0.7] * NUM_BUCKETS
+        else:
+            self._acceptance = [1 - 1.3 / max(bucket - 1, 2) for bucket in range(NUM_BUCKETS)]
+        self._samples = [0] * NUM_BUCKETS
+        self._trials = self._steps_since_trial = 0
 
     def learn(self, sequence: Sequence, tokens: list[int]) -> None:
-        """From its drafts, verified or not, and the tokens that came."""
-        level, odds = self._first_level(sequence), self._odds
+        """Compare the sequence's drafts, verified or not, with the tokens that a step gave it."""
+        bucket, acceptance = self._first_bucket(sequence), self._acceptance
         for draft, token in zip(sequence.drafts, tokens, strict=False):
             right = draft == token
-            self._seen[level] += 1
-            sequence.acceptance_offset += OWN_RATE * (
-                right - odds[level] - sequence.acceptance_offset
-            )
-            odds[level] += max(1 / (self._seen[level] + 8), SHARED_RATE) * (right - odds[level])
+            error = right - acceptance[bucket]
+            self._samples[bucket] += 1
+            sequence.acceptance_offset += OWN_LEARNING_RATE * (error - sequence.acceptance_offset)
+            acceptance[bucket] += max(1 / (self._samples[bucket] + 8), SHARED_LEARNING_RATE) * error
             if not right:
                 return
-            level += 1
+            bucket += 1
 
     def choose(self, running: list[Sequence]) -> int:
-        """Cut each one's `bought` to the drafts that pay. Returns how many to propose."""
+        """Set each sequence's `drafts_to_verify`, and return how many drafts to propose."""
         count = max(len(running), 1)
-        cost, odds = self.costs.of(count), self._odds
-        offers, least = [], cost.growth / 3  # No worse draft pays, however many come with it.
-        for index, sequence in enumerate(running):
-            if not sequence.drafts:
-                continue
-            sequence.drafts_to_verify, chance, first = 0, 1.0, self._first_level(sequence)
-            for level in range(first, first + len(sequence.drafts)):
-                if (chance := chance * min(odds[level] + sequence.acceptance_offset, 0.99)) < least:
-                    break
-                offers.append((chance, index))
-        offers.sort(reverse=True)
-        depth = self._depth(count) if self._config.max_proposed else 0
-        # The drafter's passes are paid for whatever is verified.
-        best, taken, tokens = MARGIN / cost(1, self.passes(depth)), 0, float(count)
-        for drafts, (chance, _) in enumerate(offers, 1):
-            tokens += chance
-            if (rate := tokens / count / cost(1 + drafts / count, self.passes(depth))) > best:
-                best, taken = rate, drafts
-        for _, index in offers[:taken]:
+        cost = self.cost_model.curve(count)
+        # A draft that is less likely than this never pays, however many others come with it.
+        candidates = self._candidates(running, min_chance=cost.growth / 3)
+        depth = self._choose_depth(count) if self._config.max_proposed else 0
+        passes = self.passes(depth)  # These cost the same whatever is verified.
+
+        best_speed, best_count, expected_tokens = MIN_SPEEDUP / cost(1, passes), 0, float(count)
+        for num_drafts, (chance, _) in enumerate(candidates, 1):
+            expected_tokens += chance
+            speed = expected_tokens / count / cost(1 + num_drafts / count, passes)
+            if speed > best_speed:
+                best_speed, best_count = speed, num_drafts
+        for sequence in running:
+            if sequence.drafts:
+                sequence.drafts_to_verify = 0
+        for _, index in candidates[:best_count]:
             running[index].drafts_to_verify += 1
         return depth
 
     def passes(self, depth: int) -> int:
+        """Return how many forward passes the drafter takes to propose `depth` drafts."""
         return min(depth, 1) if self._config.block_drafter else depth
 
-    def _first_level(self, sequence: Sequence) -> int:
+    def _first_bucket(self, sequence: Sequence) -> int:
         return 0 if self._config.max_proposed else len(sequence.drafts)
 
-    def _depth(self, count: int) -> int:
-        cost, most = self.costs.of(count), self._config.max_proposed
-        best, depth, tokens, chance = MARGIN, 0, 1.0, 1.0
-        for drafts in range(1, most + 1):
-            chance *= self._odds[drafts - 1]
-            tokens += chance
-            if (rate := tokens / cost(1 + drafts, self.passes(drafts))) > best:
-                best, depth = rate, drafts
-        self._since_trial += 1
-        loss = max(best - 1 if depth else cost.proposal, 0.2)
-        if self._since_trial > min(math.pow(1.5, min(self._trials, 30)), loss / TRIAL_SHARE):
-            self._trials, self._since_trial = self._trials + 1, 0
-            # Going without shows the cost, and going deeper shows the odds there.
-            depth = 0 if depth and self._trials % 2 else min(depth + 1, most)
-        return most if depth and self._config.block_drafter else depth
+    def _candidates(self, running: list[Sequence], min_chance: float) -> list[tuple[float, int]]:
+        """List each draft's chance of being accepted and its sequence's index, likeliest first."""
+        candidates = []
+        for index, sequence in enumerate(running):
+            if not sequence.drafts:
+                continue
+            chance, first = 1.0, self._first_bucket(sequence)
+            for bucket in range(first, first + len(sequence.drafts)):
+                chance *= min(self._acceptance[bucket] + sequence.acceptance_offset, 0.99)
+                if chance < min_chance:
+                    break
+                candidates.append((chance, index))
+        return sorted(candidates, reverse=True)
+
+    def _choose_depth(self, num_sequences: int) -> int:
+        cost, max_depth = self.cost_model.curve(num_sequences), self._config.max_proposed
+        best_speed, depth, expected_tokens, chance = MIN_SPEEDUP, 0, 1.0, 1.0
+        for num_drafts in range(1, max_depth + 1):
+            chance *= self._acceptance[num_drafts - 1]
+            expected_tokens += chance
+            speed = expected_tokens / cost(1 + num_drafts, self.passes(num_drafts))
+            if speed > best_speed:
+                best_speed, depth = speed, num_drafts
+
+        self._steps_since_trial += 1
+        trial_loss = max(best_speed - 1 if depth else cost.pass_cost, 0.2)  # In steps.
+        interval = min(math.pow(1.5, min(self._trials, 30)), trial_loss / TRIAL_SHARE)
+        if self._steps_since_trial > interval:
+            self._trials, self._steps_since_trial = self._trials + 1, 0
+            # A step without drafts shows their cost. A deeper one shows the acceptance rate there.
+            depth = 0 if depth and self._trials % 2 else min(depth + 1, max_depth)
+        return max_depth if depth and self._config.block_drafter else depth

@@ -8,10 +8,10 @@ from scheduler.loop_detector import loop_period
 from scheduler.reasoning import ReasoningParams
 from scheduler.request import Request, SamplingParams
 from scheduler.scheduler import Scheduler
-from tests.support.fake_ranks import Ranks, limits
+from tests.support.fake_ranks import FakeRanks, scheduler_config
 
 END, OPEN, CLOSE = 0, 3, 4
-ENDERS = frozenset({END})
+SENTENCE_ENDS = frozenset({END})
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,10 @@ def answer(script, ring=None, count=30, prompt=(4,), **request):
         return script[len(said)] if len(said) < len(script) else said[-2]
 
     states = None if ring is None else StateLayout(4, ring_depth=ring)
-    ranks = Ranks(Scheduler(limits(state_layout=states), sentence_end_tokens=ENDERS), model=model)
+    ranks = FakeRanks(
+        Scheduler(scheduler_config(state_layout=states), sentence_end_tokens=SENTENCE_ENDS),
+        model=model,
+    )
     ranks.add(Request("r", list(prompt), count, **request))
     ranks.drain()
     loops = +Counter(ranks.scheduler.stats().loops)
@@ -51,7 +54,7 @@ def answer(script, ring=None, count=30, prompt=(4,), **request):
 
 
 @pytest.mark.parametrize("ring", [None, 1])
-def test_a_loop_is_rewound_and_its_first_token_is_barred(ring):
+def test_a_loop_is_rewound_and_its_first_token_is_banned(ring):
     tokens, _, loops = answer([3, END, 4, 1, 2], ring)
     assert (tokens[:4], len(tokens), loops) == ([3, END, 4, 2], 30, {"rewound": 1})
 
@@ -115,9 +118,10 @@ def test_drafts_batch_mates_hits_and_preemption_change_no_rollback(seed):
             changes["max_batch_size"], snapshots=snapshots, ring_depth=ring
         )
         scheduler = Scheduler(
-            limits(block_size=size, state_layout=states, **changes), sentence_end_tokens=ENDERS
+            scheduler_config(block_size=size, state_layout=states, **changes),
+            sentence_end_tokens=SENTENCE_ENDS,
         )
-        ranks = Ranks(scheduler, rng, model=repetitive)
+        ranks = FakeRanks(scheduler, rng, model=repetitive)
         for request in requests:
             ranks.add(request)
             for _ in range(rng.randrange(8)):

@@ -30,8 +30,8 @@ def test_each_condition_alone_disarms(settings, generated, stage, armed):
     assert is_armed(SamplingParams(**settings), generated, stage) is armed
 
 
-def test_a_barred_token_disarms():
-    assert not is_armed(SamplingParams(), 5, ReasoningStage.ANSWERING, barred=True)
+def test_a_banned_token_disarms():
+    assert not is_armed(SamplingParams(), 5, ReasoningStage.ANSWERING, has_bans=True)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_an_armed_sequence_takes_no_draft_that_opens_thinking(stage, kept):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "room", "expected"),
+    ("tokens", "tokens_left", "expected"),
     [
         ([1, 2, 3], 9, ([1, 2, 3], None)),
         ([1, 0, 3], 9, ([1, 0], "stop")),
@@ -50,8 +50,8 @@ def test_an_armed_sequence_takes_no_draft_that_opens_thinking(stage, kept):
         ([1, 0, 3], 2, ([1, 0], "stop")),
     ],
 )
-def test_the_earliest_stop_wins(tokens, room, expected):
-    assert apply_stops(tokens, frozenset({0}), room) == expected
+def test_the_earliest_stop_wins(tokens, tokens_left, expected):
+    assert apply_stops(tokens, frozenset({0}), tokens_left) == expected
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 from scheduler.config import StateLayout
 from scheduler.request import ErrorCode, Request, SamplingParams
 from scheduler.scheduler import Scheduler
-from tests.support.fake_ranks import VOCAB, Ranks, limits, true_next
+from tests.support.fake_ranks import VOCAB, FakeRanks, scheduler_config, true_next
 
 
 def expected(request, max_seq_len):
@@ -26,7 +26,7 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
     caching = rng.random() < 0.8
     states = StateLayout(batch, snapshots=rng.choice([0, 1, 2, 16]) * caching)
     scheduler = Scheduler(
-        limits(
+        scheduler_config(
             block_size=size,
             num_blocks=-(-40 // size) + rng.choice([0, 3, 40]),
             token_budget=rng.choice([1, 3, 16, 64]),
@@ -37,12 +37,8 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
             adaptive_drafts=rng.random() < 0.3,
         )
     )
-    ranks, stem, requests, aborted = (
-        Ranks(scheduler, rng),
-        rng.choices(range(VOCAB), k=20),
-        [],
-        set(),
-    )
+    ranks, stem = FakeRanks(scheduler, rng), rng.choices(range(VOCAB), k=20)
+    requests, aborted = [], set()
     for number in range(25):
         prompt = stem[: rng.randrange(20)] + rng.choices(range(VOCAB), k=rng.randint(1, 8))
         stops = frozenset(rng.choice([[], [], [0]]))
@@ -69,7 +65,7 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
 
 
 def test_a_second_request_reads_the_first_ones_blocks():
-    ranks = Ranks(Scheduler(limits()))
+    ranks = FakeRanks(Scheduler(scheduler_config()))
     for name in "ab":
         ranks.add(Request(name, [1, 2, 3, 4] * 3, 2))
         ranks.drain()
@@ -84,7 +80,9 @@ def cached(ranks, prompt, count=1):
 
 @pytest.mark.parametrize("propose", [0, 3])
 def test_a_hybrids_next_turn_starts_from_a_snapshot(propose):
-    ranks = Ranks(Scheduler(limits(state_layout=StateLayout(4, snapshots=4), max_proposed=propose)))
+    ranks = FakeRanks(
+        Scheduler(scheduler_config(state_layout=StateLayout(4, snapshots=4), max_proposed=propose))
+    )
     first = [1, 2, 3] * 6
     assert cached(ranks, first, 12) == 0
     assert cached(ranks, [*ranks.texts["0"], 4, 4]) == 28  # With the answer.
@@ -93,12 +91,12 @@ def test_a_hybrids_next_turn_starts_from_a_snapshot(propose):
 
 
 def test_a_hybrid_takes_a_snapshot_where_two_prompts_part():
-    ranks = Ranks(Scheduler(limits(state_layout=StateLayout(4, snapshots=8))))
+    ranks = FakeRanks(Scheduler(scheduler_config(state_layout=StateLayout(4, snapshots=8))))
     assert [cached(ranks, [1] * 9 + [other] * 20) for other in (2, 3, 4)] == [0, 0, 8]
 
 
 def test_a_failed_sequences_snapshots_are_forgotten_even_if_its_blocks_come_back():
-    ranks = Ranks(Scheduler(limits(state_layout=StateLayout(4, snapshots=4))))
+    ranks = FakeRanks(Scheduler(scheduler_config(state_layout=StateLayout(4, snapshots=4))))
     ranks.add(Request("bad", [1, 2, 3] * 4, 9))
     ranks.step()
     assert ranks.scheduler.prefix_cache.snapshots._hashes
@@ -107,7 +105,7 @@ def test_a_failed_sequences_snapshots_are_forgotten_even_if_its_blocks_come_back
 
 
 def test_the_queues_tokens_are_bounded():
-    scheduler = Scheduler(limits(max_queue_tokens=50))
+    scheduler = Scheduler(scheduler_config(max_queue_tokens=50))
     assert scheduler.add_request(Request("a", [1] * 30)) is None
     assert "50 prompt tokens" in scheduler.add_request(Request("b", [1] * 30)).message
     scheduler.schedule()
@@ -115,7 +113,7 @@ def test_the_queues_tokens_are_bounded():
 
 
 def test_a_failed_sequences_blocks_leave_the_prefix_cache():
-    ranks = Ranks(Scheduler(limits()))
+    ranks = FakeRanks(Scheduler(scheduler_config()))
     ranks.add(Request("bad", [1, 2, 3] * 4, 9))
     ranks.step()
     ranks.step(failing={"bad"})
@@ -126,7 +124,7 @@ def test_a_failed_sequences_blocks_leave_the_prefix_cache():
 
 
 def test_the_newest_sequence_is_preempted():
-    ranks = Ranks(Scheduler(limits(num_blocks=10, prefix_caching=False)))
+    ranks = FakeRanks(Scheduler(scheduler_config(num_blocks=10, prefix_caching=False)))
     for name in "ab":
         ranks.add(Request(name, [1] * 8, 30))
     while not ranks.scheduler.stats().preemptions:
@@ -137,7 +135,7 @@ def test_the_newest_sequence_is_preempted():
 
 
 def test_a_long_prompt_shares_its_steps_with_decoding():
-    ranks = Ranks(Scheduler(limits(token_budget=9)))
+    ranks = FakeRanks(Scheduler(scheduler_config(token_budget=9)))
     ranks.add(Request("short", [1], 9))
     ranks.step()
     ranks.add(Request("long", [2] * 30, 1))
@@ -145,7 +143,7 @@ def test_a_long_prompt_shares_its_steps_with_decoding():
 
 
 def test_the_queue_is_bounded():
-    scheduler = Scheduler(limits(max_batch_size=1, max_queue_size=2))
+    scheduler = Scheduler(scheduler_config(max_batch_size=1, max_queue_size=2))
     assert [scheduler.add_request(Request(name, [1])) for name in "abc"] == [None] * 3
     assert scheduler.add_request(Request("d", [1])).code is ErrorCode.QUEUE_FULL
     scheduler.abort_request("b")
@@ -153,18 +151,25 @@ def test_the_queue_is_bounded():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_short_way_to_plan_a_row_gives_the_long_ways_plans(seed):
-    def plans(short):
+def test_the_plain_decode_shortcut_changes_no_plan(seed):
+    def plans(shortcut):
         rng = random.Random(seed)
-        sizes = limits(
+        sizes = scheduler_config(
             num_blocks=rng.choice([11, 40]), max_proposed=seed % 3, adaptive_drafts=seed % 2
         )
-        ranks = Ranks(Scheduler(sizes), rng, right=0.3)
-        if not short:
-            ranks.scheduler._plan_one_row = lambda sequence, propose: None
+        ranks = FakeRanks(Scheduler(sizes), rng, right=0.3)
+        if not shortcut:
+            ranks.scheduler._planner.plan_plain_decode = lambda *arguments: None
         for name in "abcdef":
             sampling = SamplingParams(rng.choice([0, 0, 1]), min_tokens=rng.randrange(9))
             ranks.add(Request(name, rng.choices(range(5), k=6), 25, sampling=sampling))
         return [ranks.step() for _ in iter(lambda: ranks.scheduler.idle, True)]
 
-    assert plans(short=True) == plans(short=False)
+    assert plans(shortcut=True) == plans(shortcut=False)
+
+
+def test_a_plan_carries_each_block_to_the_ranks_once():
+    ranks = FakeRanks(Scheduler(scheduler_config()))
+    ranks.add(Request("r", [1] * 10, 9))
+    sent = [len(ranks.step().entries[0].new_blocks) for _ in range(9)]
+    assert sent == [3, 0, 0, 1, 0, 0, 0, 1, 0]

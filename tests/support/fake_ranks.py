@@ -1,4 +1,8 @@
-"""Made-up ranks, whose memory holds the text behind each cached token and each recurrent state."""
+"""Stands in for the ranks in the scheduler's tests.
+
+In place of keys and values, its cache holds the text that each was computed from, and so does each
+recurrent state. So it can assert that every step reads what belongs to its sequence.
+"""
 
 import random
 from collections import Counter, defaultdict
@@ -17,7 +21,7 @@ def true_next(text):
     return hash(tuple(text)) % VOCAB
 
 
-def limits(**changes):
+def scheduler_config(**changes):
     usual = {
         "vocab_size": VOCAB, "max_seq_len": 40, "max_batch_size": 4, "max_queue_size": 100,
         "token_budget": 16, "block_size": 4, "num_blocks": 40,
@@ -29,7 +33,7 @@ def limits(**changes):
     )
 
 
-class Ranks:
+class FakeRanks:
     def __init__(self, scheduler, rng=None, right=0.6, model=true_next):
         self.scheduler, self.rng, self.right = scheduler, rng or random.Random(0), right
         self.model, self.states, self.block_tables = model, {}, {}
@@ -48,8 +52,8 @@ class Ranks:
         self.check_prompts(plan)
         if self.rng.random() < 0.5:
             self.scheduler.precompute_hashes()
-        outcomes = [self.run(entry, entry.request_id in failing) for entry in plan.entries]
-        for output in self.scheduler.update(plan, outcomes):
+        results = [self.run(entry, entry.request_id in failing) for entry in plan.entries]
+        for output in self.scheduler.update(plan, results):
             self.texts[output.request_id] += output.tokens
             self.outputs[output.request_id].append(output)
             if output.rewound_to:
@@ -79,7 +83,7 @@ class Ranks:
 
         text, tokens = known[: entry.start + len(entry.tokens)], []
         for draft in [*entry.drafts, None] if entry.num_logits else []:
-            tokens.append(self.pick(entry, text + tokens))
+            tokens.append(self.next_token(entry, text + tokens))
             if draft != tokens[-1]:
                 break
         after = known + tokens
@@ -89,7 +93,7 @@ class Ranks:
                 after[: position + 1 + ahead] if position < kept and not fails else None
             )
         if self.scheduler.config.state_layout:
-            self.recur(entry, [] if fails else text + entry.drafts, kept)
+            self.update_state(entry, [] if fails else text + entry.drafts, kept)
         if fails:
             return SequenceResult(failure=MISMATCH)
         drafts = []
@@ -97,13 +101,13 @@ class Ranks:
             drafts.append((self.model(after + drafts) + (self.rng.random() > self.right)) % VOCAB)
         return SequenceResult(tokens, drafts)
 
-    def pick(self, entry, text):
-        token, watchdog = self.model(text), self.scheduler.sequence(entry.request_id).loop_detector
-        while watchdog and not entry.armed and token in watchdog.banned.get(len(text), ()):
+    def next_token(self, entry, text):
+        token, detector = self.model(text), self.scheduler.sequence(entry.request_id).loop_detector
+        while detector and not entry.armed and token in detector.banned.get(len(text), ()):
             token = (token + 1) % VOCAB
         return token
 
-    def recur(self, entry, text, kept):
+    def update_state(self, entry, text, kept):
         self.states[self.scheduler.config.state_layout.zero_state] = []
         source = self.states[entry.initial_state if entry.starts_slot else entry.slot]
         assert source == self.texts[entry.request_id][: entry.start]
@@ -113,7 +117,7 @@ class Ranks:
         self.states[entry.slot] = text[:kept]
 
     def check_prompts(self, plan):
-        """What the float32 stages rely on, and that no walk writes a state that another uses."""
+        """Only the last entry is an unfinished prompt, and no two entries clash over a state."""
         rows = sum(len(entry.tokens) for entry in plan.entries if not entry.decoding)
         assert rows <= self.scheduler.config.prefill_budget
         assert all(entry.num_logits for entry in plan.entries[:-1])

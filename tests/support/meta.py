@@ -15,7 +15,7 @@ from model.loading.meta import MetaCheckpoint
 from ranks.runner.model_runner import ModelRunner
 from scheduler.config import StateLayout
 from scheduler.step_plan import StepPlan
-from tests.support.fake_ranks import limits
+from tests.support.fake_ranks import scheduler_config
 from tests.support.operands import entry
 
 META = torch.device("meta")
@@ -93,7 +93,7 @@ def run_armed_step(ops, family, undo=2, halved=False, build_options=BuildOptions
     h_dtype = torch.float16 if halved else torch.float32
     decoder.allocate(Pools(64, 16, 1024, states.count, h_dtype, replay_rows=0 if undo else 4))
     states = states if decoder.footprint().recurrent_layers else None
-    step = ModelRunner(group, decoder, limits(block_size=16, state_layout=states))
+    step = ModelRunner(group, decoder, scheduler_config(block_size=16, state_layout=states))
     entries = [
         entry(4, [1], [0], 16, [2, 3], num_to_propose=2),
         entry(0, [1] * 9, [1], 16, slot=1, next_prompt_token=2),

@@ -7,25 +7,27 @@ import pytest
 from scheduler.request import Request
 from scheduler.scheduler import Scheduler
 from scheduler.step_plan import SequenceResult
-from tests.support.fake_ranks import limits
+from tests.support.fake_ranks import scheduler_config
 
 TOKENS = 1500
 
 
-def speed(right, growth, proposal=0.0, most=4, streams=1, must_pay=True, whole=False):
-    """As a ratio to no drafts. With no `proposal` the drafts are looked up, for nothing."""
-    rng, room = random.Random(0), {"max_seq_len": 2000, "num_blocks": 8000, "token_budget": 200}
-    room |= {
+def speed(
+    acceptance, growth, pass_cost=0.0, max_drafts=4, streams=1, adaptive=True, block_drafter=False
+):
+    """Return the speed-up over no drafts. With no `pass_cost`, an n-gram proposer drafts."""
+    rng, settings = random.Random(0), {"max_seq_len": 2000, "num_blocks": 8000, "token_budget": 200}
+    settings |= {
         "max_batch_size": streams,
-        "max_proposed": most * bool(proposal),
-        "block_drafter": whole,
+        "max_proposed": max_drafts * bool(pass_cost),
+        "block_drafter": block_drafter,
     }
 
     def guess(count):
-        return [int(rng.random() > right) for _ in range(count)]  # The true token is always 0.
+        return [int(rng.random() > acceptance) for _ in range(count)]  # The true token is always 0.
 
-    lookup = None if proposal else lambda: lambda tokens: guess(most)
-    scheduler = Scheduler(limits(**room, adaptive_drafts=must_pay), lookup)
+    lookup = None if pass_cost else lambda: lambda tokens: guess(max_drafts)
+    scheduler = Scheduler(scheduler_config(**settings, adaptive_drafts=adaptive), lookup)
     for stream in range(streams):
         scheduler.add_request(Request(str(stream), [1], TOKENS))
     spent, machine = 0.0, 1.0
@@ -33,7 +35,7 @@ def speed(right, growth, proposal=0.0, most=4, streams=1, must_pay=True, whole=F
         plan = scheduler.schedule()
         depth = max(entry.num_to_propose for entry in plan.entries)
         rows = sum(entry.num_rows for entry in plan.entries) / len(plan.entries)
-        cost = rows**growth + proposal * (min(depth, 1) if whole else depth)
+        cost = rows**growth + pass_cost * (min(depth, 1) if block_drafter else depth)
         spent += cost * len(plan.entries)
         machine = rng.choice([0.5, 1, 2]) if rng.random() < 0.02 else machine
         scheduler.record_step_time(
@@ -50,31 +52,31 @@ def speed(right, growth, proposal=0.0, most=4, streams=1, must_pay=True, whole=F
 @pytest.mark.parametrize(
     "case",
     [
-        {"right": 0.1, "growth": 0.6},
-        {"right": 0.45, "growth": 0.6},
-        {"right": 0.7, "growth": 0.85, "streams": 8},
-        {"right": 0.3, "growth": 0.6, "proposal": 0.05},
-        {"right": 0.9, "growth": 0.6, "proposal": 0.7},
-        {"right": 0.3, "growth": 0.3, "proposal": 0.6, "whole": True},
+        {"acceptance": 0.1, "growth": 0.6},
+        {"acceptance": 0.45, "growth": 0.6},
+        {"acceptance": 0.7, "growth": 0.85, "streams": 8},
+        {"acceptance": 0.3, "growth": 0.6, "pass_cost": 0.05},
+        {"acceptance": 0.9, "growth": 0.6, "pass_cost": 0.7},
+        {"acceptance": 0.3, "growth": 0.3, "pass_cost": 0.6, "block_drafter": True},
     ],
 )
 def test_a_drafter_that_loses_is_dropped(case):
-    assert speed(**case, must_pay=False) < 0.9
+    assert speed(**case, adaptive=False) < 0.9
     assert speed(**case) > 0.97
 
 
 @pytest.mark.parametrize(
     "case",
     [
-        {"right": 0.97, "growth": 0.5},
-        {"right": 0.6, "growth": 0.15},
-        {"right": 0.9, "growth": 0.3, "streams": 8},
-        {"right": 0.85, "growth": 0.2, "proposal": 0.05},
-        {"right": 0.6, "growth": 0.2, "proposal": 0.15},
-        {"right": 0.9, "growth": 0.2, "proposal": 0.4, "whole": True},
+        {"acceptance": 0.97, "growth": 0.5},
+        {"acceptance": 0.6, "growth": 0.15},
+        {"acceptance": 0.9, "growth": 0.3, "streams": 8},
+        {"acceptance": 0.85, "growth": 0.2, "pass_cost": 0.05},
+        {"acceptance": 0.6, "growth": 0.2, "pass_cost": 0.15},
+        {"acceptance": 0.9, "growth": 0.2, "pass_cost": 0.4, "block_drafter": True},
     ],
 )
 def test_one_that_pays_comes_near_its_best_fixed_number_of_drafts(case):
-    best = max(speed(**case, most=most, must_pay=False) for most in (1, 2, 4))
+    best = max(speed(**case, max_drafts=max_drafts, adaptive=False) for max_drafts in (1, 2, 4))
     assert best > 1.15
     assert speed(**case) > 0.94 * best
