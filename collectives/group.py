@@ -1,4 +1,4 @@
-"""The one door to the other ranks. It tags and records every collective that goes through it."""
+"""The process group. Every collective goes through it, and it tags and records each one."""
 
 import hashlib
 import itertools
@@ -13,7 +13,10 @@ from collectives.transports.base import HostTransport, TensorTransport
 
 
 class Group:
-    """Messages go over `host`, tensors over `tensors`. One rank alone has neither."""
+    """Byte messages go over the `host` transport, and tensors over `tensors`.
+
+    A group of one rank has neither, but still records its collectives.
+    """
 
     def __init__(
         self, rank: int = 0, world_size: int = 1, host: HostTransport | None = None
@@ -35,15 +38,16 @@ class Group:
                 transport.set_timeout(seconds)
 
     def check_timeout(self, waited: float) -> None:
-        """Raise if a device that has been busy for `waited` seconds should be given up on."""
-        if gone := self.host.exited_ranks() if self.host else []:
-            raise CollectiveError(f"rank {gone[0]} exited during step {self._step}")
+        """Raise if a rank has exited, or the device has been busy for longer than the timeout."""
+        if exited := self.host.exited_ranks() if self.host else []:
+            raise CollectiveError(f"rank {exited[0]} exited during step {self._step}")
         if waited > self._timeout:
             raise CollectiveError(
                 f"the device did not finish step {self._step} within {self._timeout:g} s"
             )
 
     def begin(self, step: int) -> None:
+        """Start a step, with an empty trace."""
         self._step = step
         self._phase = Phase.ANNOUNCE
         self.trace = []
@@ -52,30 +56,34 @@ class Group:
         self._phase = phase
 
     def digest(self) -> bytes:
-        """Equal on all ranks that have run the same collectives in this step."""
+        """Return a hash of the step's collectives so far, for the ranks to compare."""
         fields = array("q", itertools.chain.from_iterable(self.trace))
         return hashlib.blake2b(fields, digest_size=8).digest()
 
     def broadcast(self, message: bytes) -> bytes:
-        """Rank 0's message. The other ranks pass an empty one."""
+        """Return rank 0's message. The other ranks pass an empty one."""
         tag = self.record(Kind.BROADCAST, 0)
         return self.host.all_gather_bytes(tag, message)[0] if self.host else message
 
     def all_gather_bytes(self, message: bytes) -> list[bytes]:
+        """Return every rank's message, in rank order."""
         tag = self.record(Kind.EXCHANGE, 0)
         return self.host.all_gather_bytes(tag, message) if self.host else [message]
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum a contiguous float64 tensor over the ranks, in place, and return it."""
         tag = self.record(Kind.SUM, tensor.nbytes)
         if self.tensors:
             self.tensors.all_reduce(tag, tensor)
         return tensor
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return every rank's tensor, stacked in rank order."""
         tag = self.record(Kind.GATHER, tensor.nbytes)
         return self.tensors.all_gather(tag, tensor) if self.tensors else tensor[None]
 
     def record(self, kind: int, size: int) -> Tag:
+        """Add a collective to the trace. A replayed CUDA graph calls this for those it ran."""
         tag = Tag(self._step, self._phase, kind, size)
         self.trace.append(tag)
         self.on_collective(tag)

@@ -1,4 +1,4 @@
-"""What identifies a collective, and the errors for ranks that do not meet in it."""
+"""The tag that identifies a collective, and the errors for ranks that are not in the same one."""
 
 import enum
 import struct
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 
 class Phase(enum.IntEnum):
+    """The parts of a step. Metrics and flight records show these names."""
+
     START = 0
     ANNOUNCE = 1
     VERIFY = 2
@@ -15,15 +17,17 @@ class Phase(enum.IntEnum):
 
 
 class Kind(enum.IntEnum):
+    """The kinds of collective. Flight records and error messages show these names."""
+
     BROADCAST = 0
-    EXCHANGE = 1
-    SUM = 2
-    GATHER = 3
+    EXCHANGE = 1  # An all-gather of byte messages.
+    SUM = 2  # An all-reduce.
+    GATHER = 3  # An all-gather of tensors.
 
 
 @dataclass(slots=True)
 class Tag:
-    """All ranks bring the same tag to a collective."""
+    """Identifies a collective. Ranks that arrive with different tags are out of order."""
 
     step: int
     phase: int
@@ -39,7 +43,7 @@ class Tag:
         return f"the {Kind(self.kind).name.lower()}{size} in {phase} of step {self.step}"
 
 
-# A tag, then the length of the sender's message.
+# What goes before a rank's data on the wire: the tag, and then the length of its message.
 LABEL = struct.Struct("<5q")
 TAG_BYTES = 32
 
@@ -49,14 +53,15 @@ class CollectiveError(RuntimeError):
 
 
 class Disagreement(CollectiveError):
-    """They are all there, but are not doing the same."""
+    """All ranks are alive, but they are not computing the same thing."""
 
 
 class OrderError(Disagreement):
-    pass
+    """The ranks are in different collectives."""
 
 
 def check_order(tags: list[Tag]) -> None:
+    """Raise unless every rank's tag equals rank 0's."""
     for rank, tag in enumerate(tags):
         if tag != tags[0]:
             raise OrderError(f"rank 0 is in {tags[0]}, but rank {rank} is in {tag}")

@@ -1,4 +1,4 @@
-"""Where a rank stands among the others, from the environment that torchrun sets."""
+"""A rank's number and the size of its group, from the environment that torchrun sets."""
 
 import os
 from dataclasses import dataclass
@@ -24,6 +24,6 @@ class RankInfo:
 
 
 def name_numbers(noun: str, numbers: list[int]) -> str:
-    """Such as `rank 3`, or `ranks 1, 2 and 5`."""
+    """Word a list for a message, such as `rank 3` or `ranks 1, 2 and 5`."""
     *most, last = map(str, numbers)
     return f"{noun}s {', '.join(most)} and {last}" if most else f"{noun} {last}"

@@ -1,4 +1,4 @@
-"""Finding the other ranks, through the store that torchrun keeps."""
+"""Forms the process group, through the store that torchrun keeps, and chooses its transports."""
 
 import ipaddress
 import os
@@ -22,7 +22,7 @@ from collectives.transports.nccl import Nccl
 log = structlog.get_logger()
 
 # One rank may download a checkpoint for hours while the others wait. A rank that dies is noticed
-# at once whatever this is.
+# at once, however long this timeout is.
 START_TIMEOUT = 24 * 3600.0
 POLL_SECONDS = 0.05
 
@@ -30,25 +30,26 @@ POLL_SECONDS = 0.05
 def rendezvous(
     rank_info: RankInfo,
     timeout: float = 600.0,
-    note: str = "",
-    on_present: Callable[[str, str], None] = lambda address, note: None,
+    token: str = "",
+    on_present: Callable[[str, str], None] = lambda address, token: None,
 ) -> Group:
-    """A group over Gloo, which works anywhere and is enough to agree on something better.
+    """Wait for all ranks, and return a group over Gloo, which works anywhere.
 
-    Once all ranks are present, `on_present` gets the address of rank 0's host, and rank 0's `note`.
+    Once all are present, `on_present` gets the address of rank 0's host and rank 0's `token`, with
+    which the monitors connect to each other.
     """
     if rank_info.world_size == 1:
         return Group()
     rank, world_size = rank_info.rank, rank_info.world_size
     store, *_ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
-    # torchrun's store outlives a restart of the ranks.
+    # torchrun's store outlives a restart of the ranks, so each attempt has keys of its own.
     store = dist.PrefixStore(f"lockstep/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     master = "127.0.0.1" if rank_info.one_host else _resolve(os.environ["MASTER_ADDR"], timeout)
-    answers = _call_roll(store, rank_info, f"{master} {note}", timeout)
-    addresses, _, notes = zip(*(answer.partition(" ") for answer in answers), strict=True)
-    # On many hosts their own name means loopback. The others know it by a better address.
+    messages = _gather_through_store(store, rank_info, f"{master} {token}", timeout)
+    addresses, _, tokens = zip(*(message.partition(" ") for message in messages), strict=True)
+    # Many hosts resolve their own name to loopback. Another rank then knows the real address.
     master = next((a for a in (master, *addresses) if not _is_loopback(a)), master)
-    on_present(master, notes[0])
+    on_present(master, tokens[0])
     if interface := _interface_towards(master):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     limit = timedelta(seconds=START_TIMEOUT)
@@ -57,7 +58,7 @@ def rendezvous(
 
 
 def _resolve(name: str, timeout: float) -> str:
-    """An address of that name to which there is a route."""
+    """Look a host name up, retrying until the timeout. Prefers an address that has a route."""
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -69,9 +70,11 @@ def _resolve(name: str, timeout: float) -> str:
         time.sleep(1)
 
 
-def _call_roll(store: dist.Store, rank_info: RankInfo, answer: str, timeout: float) -> list[str]:
+def _gather_through_store(
+    store: dist.Store, rank_info: RankInfo, message: str, timeout: float
+) -> list[str]:
     keys = [f"present/{rank}" for rank in range(rank_info.world_size)]
-    store.set(keys[rank_info.rank], answer)
+    store.set(keys[rank_info.rank], message)
     deadline = time.monotonic() + timeout
     while not store.check(keys):
         missing = [rank for rank, key in enumerate(keys) if not store.check([key])]
@@ -88,7 +91,11 @@ def _is_loopback(address: str) -> bool:
 
 
 def _interface_towards(address: str) -> str | None:
-    """Left alone, Gloo takes the address of the host's name, which others often cannot reach."""
+    """Return the network interface that leads to an address, or None if there is no route.
+
+    Gloo needs to be told. By default it uses the address of this host's name, which other hosts
+    often cannot reach.
+    """
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -101,7 +108,10 @@ def _interface_towards(address: str) -> str | None:
 
 
 def upgrade_transports(group: Group, device: torch.device, shared_memory: bool) -> None:
-    """Move to the best transports. Plans stay on the host, so no idle rank waits inside NCCL."""
+    """Move from Gloo to shared memory where possible, and to NCCL for tensors on GPUs.
+
+    Byte messages such as plans stay on the host, so that no idle rank waits inside NCCL.
+    """
     if group.host is None:
         return
     if shared_memory:

@@ -1,4 +1,4 @@
-"""What a way of reaching the other ranks must provide."""
+"""The interfaces that transports implement."""
 
 from abc import ABC, abstractmethod
 
@@ -20,11 +20,11 @@ class TensorTransport(ABC):
 
     @abstractmethod
     def all_gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
-        """Every rank's contiguous tensor, stacked in rank order."""
+        """Return every rank's contiguous tensor, stacked in rank order."""
 
 
 class HostTransport(TensorTransport):
-    """Carries host memory, and each collective's tag with it. No wait outlasts `timeout`."""
+    """Carries data in host memory and checks each collective's tag. No wait outlasts `timeout`."""
 
     timeout: float
 
@@ -32,12 +32,12 @@ class HostTransport(TensorTransport):
         self.timeout = seconds
 
     def exited_ranks(self) -> list[int]:
-        """Ranks that are known to have exited."""
+        """List the ranks that are known to have exited."""
         return []
 
     @abstractmethod
     def all_gather_bytes(self, tag: Tag, message: bytes) -> list[bytes]:
-        """Every rank's message, in rank order. Their lengths may differ."""
+        """Return every rank's message, in rank order. Their lengths may differ."""
 
     def all_gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
         mine = tensor.numpy()

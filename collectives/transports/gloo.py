@@ -1,4 +1,4 @@
-"""The transports that torch.distributed provides."""
+"""The transport over Gloo's sockets: for start-up, and for ranks that cannot share memory."""
 
 from datetime import timedelta
 
@@ -11,8 +11,8 @@ from collectives.transports.base import HostTransport
 
 # Gloo aborts the process when ranks bring different sizes. So every collective opens with a frame
 # of one fixed size, which holds the tag and is all that a small message needs.
-FRAME = 16384
-INLINE = FRAME - LABEL.size
+FRAME_BYTES = 16384
+INLINE_BYTES = FRAME_BYTES - LABEL.size
 
 
 class Gloo(HostTransport):
@@ -20,29 +20,31 @@ class Gloo(HostTransport):
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self._world = dist.get_world_size()
+        self._world_size = dist.get_world_size()
 
     def all_gather_bytes(self, tag: Tag, message: bytes) -> list[bytes]:
-        frames = self._all_gather(tag, LABEL.pack(*tag, len(message)) + message[:INLINE], FRAME)
+        frames = self._all_gather(
+            tag, LABEL.pack(*tag, len(message)) + message[:INLINE_BYTES], FRAME_BYTES
+        )
         labels = [LABEL.unpack_from(frame) for frame in frames]
         check_order([Tag(*label[:-1]) for label in labels])
         lengths = [label[-1] for label in labels]
         messages = [frame[LABEL.size :] for frame in frames]
-        if max(lengths) > INLINE:
-            rests = self._all_gather(tag, message[INLINE:], max(lengths) - INLINE)
+        if max(lengths) > INLINE_BYTES:
+            rests = self._all_gather(tag, message[INLINE_BYTES:], max(lengths) - INLINE_BYTES)
             messages = [head + rest for head, rest in zip(messages, rests, strict=True)]
         return [padded[:length] for padded, length in zip(messages, lengths, strict=True)]
 
     def all_reduce(self, tag: Tag, tensor: torch.Tensor) -> None:
-        if tag.size <= INLINE:
+        if tag.size <= INLINE_BYTES:
             torch.sum(self.all_gather(tag, tensor), 0, out=tensor)
         else:
-            self.all_gather_bytes(tag, b"")
+            self.all_gather_bytes(tag, b"")  # Only to check the tags.
             self._wait(tag, dist.all_reduce(tensor, async_op=True))
 
     def _all_gather(self, tag: Tag, data: bytes, size: int) -> list[bytes]:
         mine = np.frombuffer(bytearray(data.ljust(size, b"\0")), np.uint8)
-        parts = [torch.empty(size, dtype=torch.uint8) for _ in range(self._world)]
+        parts = [torch.empty(size, dtype=torch.uint8) for _ in range(self._world_size)]
         self._wait(tag, dist.all_gather(parts, torch.from_numpy(mine), async_op=True))
         return [part.numpy().tobytes() for part in parts]
 

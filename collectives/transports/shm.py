@@ -1,4 +1,4 @@
-"""A transport for ranks on one host, a thousand times quicker to meet in than sockets.
+"""A transport for ranks on one host, over shared memory. Its latency is far below a socket's.
 
 The memory is a file without a name, which the other ranks open through rank 0's descriptor. So it
 is not limited by the size of /dev/shm, and nothing is left behind however the ranks end.
@@ -18,12 +18,12 @@ import torch
 from collectives.order import LABEL, TAG_BYTES, CollectiveError, Kind, Phase, Tag, check_order
 from collectives.transports.base import HostTransport
 
-# Mirrored in _shm.cpp.
+# Each rank's area is a header and two mailboxes. _shm.cpp has the same layout.
 HEADER_BYTES = 64
 LABEL_BYTES = 64
 # Small enough that what one rank has just written is still in cache when another reads it.
 CAPACITY = 256 * 1024
-AREA = HEADER_BYTES + 2 * (LABEL_BYTES + CAPACITY)
+AREA_BYTES = HEADER_BYTES + 2 * (LABEL_BYTES + CAPACITY)
 
 
 class Unavailable(Exception):
@@ -38,9 +38,9 @@ class SharedMemory(HostTransport):
         self._memory = memory
         self._pids = pids
         self._round = 0
-        self._native = importlib.import_module("collectives.transports._shm").meet
+        self._native_round = importlib.import_module("collectives.transports._shm").run_round
         base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        self._place = (base, CAPACITY, len(pids), rank)
+        self._segment = (base, CAPACITY, len(pids), rank)
 
     def all_gather_bytes(self, tag: Tag, message: bytes) -> list[bytes]:
         label = LABEL.pack(*tag, len(message))
@@ -48,12 +48,12 @@ class SharedMemory(HostTransport):
         parts: list[list[bytes]] = [[] for _ in self._pids]
         done, longest = 0, 1
         while done < longest:
-            self._meet(tag, label, address + done, _piece(len(message), done), add=False)
+            self._run_round(tag, label, address + done, _chunk_bytes(len(message), done), add=False)
             for rank, part in enumerate(parts):
                 mailbox = self._mailbox(rank)
                 length = LABEL.unpack_from(self._memory, mailbox)[-1]
                 data = mailbox + LABEL_BYTES
-                part.append(self._memory[data : data + _piece(length, done)])
+                part.append(self._memory[data : data + _chunk_bytes(length, done)])
                 longest = max(longest, length)
             done += CAPACITY
         return [b"".join(part) for part in parts]
@@ -61,20 +61,21 @@ class SharedMemory(HostTransport):
     def all_reduce(self, tag: Tag, tensor: torch.Tensor) -> None:
         label, address = LABEL.pack(*tag, tag.size), tensor.data_ptr()
         for done in range(0, tag.size, CAPACITY):
-            self._meet(tag, label, address + done, min(tag.size - done, CAPACITY), add=True)
+            self._run_round(tag, label, address + done, min(tag.size - done, CAPACITY), add=True)
 
     def exited_ranks(self) -> list[int]:
         return [rank for rank, pid in enumerate(self._pids) if not _alive(pid)]
 
     def _mailbox(self, rank: int) -> int:
-        return rank * AREA + HEADER_BYTES + self._round % 2 * (LABEL_BYTES + CAPACITY)
+        return rank * AREA_BYTES + HEADER_BYTES + self._round % 2 * (LABEL_BYTES + CAPACITY)
 
-    def _meet(self, tag: Tag, label: bytes, address: int, size: int, add: bool) -> None:
+    def _run_round(self, tag: Tag, label: bytes, address: int, size: int, add: bool) -> None:
+        """Post up to CAPACITY bytes and wait for all ranks. With `add`, sum theirs into ours."""
         self._round += 1
-        arguments = (*self._place, self._round & 0xFFFFFFFF, label, TAG_BYTES, address, size, add)
+        arguments = (*self._segment, self._round & 0xFFFFFFFF, label, TAG_BYTES, address, size, add)
         began = time.monotonic()
-        while (late := self._native(*arguments)) >= 0:
-            if late == len(self._pids):
+        while (late := self._native_round(*arguments)) >= 0:
+            if late == len(self._pids):  # No rank is late, but the tags differ.
                 mailboxes = map(self._mailbox, range(late))
                 check_order([Tag(*LABEL.unpack_from(self._memory, at)[:-1]) for at in mailboxes])
             if not _alive(self._pids[late]):
@@ -83,7 +84,7 @@ class SharedMemory(HostTransport):
                 raise CollectiveError(f"rank {late} did not reach {tag} within {self.timeout:g} s")
 
 
-def _piece(length: int, done: int) -> int:
+def _chunk_bytes(length: int, done: int) -> int:
     return max(min(length - done, CAPACITY), 0)
 
 
@@ -95,10 +96,12 @@ def _alive(pid: int) -> bool:
 
 
 class _Offer(msgspec.Struct):
+    """What a rank tells the others in order to connect. Rank 0's has the memory's descriptor."""
+
     pid: int
     namespace: str = ""  # Process ids mean the same only within one boot and pid namespace.
     descriptor: int = -1
-    problem: str = ""
+    error: str = ""
 
 
 def _offer(rank: int, size: int) -> _Offer:
@@ -111,32 +114,32 @@ def _offer(rank: int, size: int) -> _Offer:
             offer.descriptor = os.memfd_create("lockstep")
             os.posix_fallocate(offer.descriptor, 0, size)
     except ImportError:
-        offer.problem = "its extension was not built (it needs Linux and a C++ compiler)"
+        offer.error = "its extension was not built (it needs Linux and a C++ compiler)"
     except OSError as error:
-        offer.problem = str(error)
+        offer.error = str(error)
     return offer
 
 
 def connect(via: HostTransport, rank: int, world_size: int) -> SharedMemory:
+    """Set up shared memory over `via`. Raises `Unavailable` on all ranks or none."""
     tag = Tag(0, Phase.START, Kind.EXCHANGE, 0)
-    mine = _offer(rank, world_size * AREA)
+    mine = _offer(rank, world_size * AREA_BYTES)
     try:
         messages = via.all_gather_bytes(tag, msgspec.msgpack.encode(mine))
         offers = [msgspec.msgpack.decode(message, type=_Offer) for message in messages]
-        if problems := [offer.problem for offer in offers if offer.problem]:
-            raise Unavailable(problems[0])
+        if errors := [offer.error for offer in offers if offer.error]:
+            raise Unavailable(errors[0])
         if len({offer.namespace for offer in offers}) > 1:
             raise Unavailable("the ranks are not all on one host")
-        problem = ""
+        my_error = ""
         try:
             with open(f"/proc/{offers[0].pid}/fd/{offers[0].descriptor}", "r+b") as file:
-                memory = mmap.mmap(file.fileno(), world_size * AREA)
+                memory = mmap.mmap(file.fileno(), world_size * AREA_BYTES)
         except OSError as error:
-            problem = str(error)
-        if refusals := [
-            message for message in via.all_gather_bytes(tag, problem.encode()) if message
-        ]:
-            raise Unavailable(refusals[0].decode())
+            my_error = str(error)
+        for message in via.all_gather_bytes(tag, my_error.encode()):
+            if message:
+                raise Unavailable(message.decode())
     finally:
         if mine.descriptor >= 0:
             os.close(mine.descriptor)

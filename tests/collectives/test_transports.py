@@ -20,7 +20,7 @@ def test_data_arrives_and_a_wrong_order_names_both_sides(transport):
 
 
 @pytest.mark.parametrize(("count", "world_size"), [(32, 2), (7, 3), (4, 4), (160, 64)])
-def test_shares_cover_everything_once_and_evenly(count, world_size):
-    shares = [shard_range(count, rank, world_size) for rank in range(world_size)]
-    assert [item for part in shares for item in part] == list(range(count))
-    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+def test_shards_cover_everything_once_and_evenly(count, world_size):
+    shards = [shard_range(count, rank, world_size) for rank in range(world_size)]
+    assert [item for part in shards for item in part] == list(range(count))
+    assert max(map(len, shards)) - min(map(len, shards)) <= 1
