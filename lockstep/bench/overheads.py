@@ -1,7 +1,6 @@
 """The suites that read a server's own counters: where its time goes, and its experts' load."""
 
 import json
-import statistics
 import tempfile
 import time
 from functools import partial
@@ -10,77 +9,63 @@ from pathlib import Path
 import numpy as np
 
 from collectives.expert_placement import balanced_placement, rows_by_rank
+from lockstep.bench import host_time
 from lockstep.bench.client import STREAMS, Client
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import PLAIN
 from lockstep.bench.setting import Setting
 from lockstep.bench.trials import Trials, interleaved, ratios
-from scheduler.config import SchedulerConfig
-from scheduler.request import Request
-from scheduler.scheduler import Scheduler
-from scheduler.step_plan import SequenceResult
 
 BATCHES = (1, 16, 64, 256)
-WORLDS = (2, 4, 8)
+WORLD_SIZES = (2, 4, 8)
 PHASES = ("schedule", "announce", "verify", "propose", "verdict")
-CONTEXT, STEPS = 512, 200
+CONTEXT, LONG_CONTEXT = 512, 128 * 1024
 
 
 def overheads(setting: Setting) -> list[Table]:
+    """Measure what the cross-check, the scheduler and the plan add to a decoding step."""
     rows: list[Row] = []
-    options = f"--speculative off --max-batch-size {BATCHES[-1]} --max-seq-len 512"
+    options = f"--speculative off --max-batch-size {BATCHES[-1]} --max-seq-len {CONTEXT}"
     for ranks, batches in ((1, BATCHES), (2, BATCHES[:2])):
         client = setting.client(options, ranks)
         for batch in batches:
             counts = client.counted(setting.prompts(client), batch)
             spent = {p: counts[f"step_phase_seconds_total {p}"] for p in PHASES}
-            each = 1000 / counts["steps_total"]
+            ms_per_step = 1000 / counts["steps_total"]
             rows.append(
                 {
                     "Ranks": ranks,
                     "Sequences": batch,
-                    "Step, ms": sum(spent.values()) * each,
+                    "Step, ms": sum(spent.values()) * ms_per_step,
                     "Verdict phase, %": 100 * spent["verdict"] / sum(spent.values()),
-                    "Schedule phase, ms": spent["schedule"] * each,
-                    "Scheduler alone, ms": 1000 * _scheduler_seconds(batch),
+                    "Schedule phase, ms": spent["schedule"] * ms_per_step,
+                    "Scheduler alone, ms": 1000 * host_time.scheduler_seconds(batch, CONTEXT),
                 }
             )
-    return [Table("Rank 0's time while all sequences decode.", rows)]
-
-
-def _scheduler_seconds(batch: int) -> float:
-    """The median of `schedule` and `update` together, on made-up outcomes."""
-    length = CONTEXT + 2 * STEPS
-    scheduler_config = SchedulerConfig(
-        2**16, length, batch, 0, batch * CONTEXT, batch * CONTEXT, 16, batch * length
-    )
-    scheduler, seconds = Scheduler(scheduler_config), []
-    for number in range(batch):
-        scheduler.add_request(Request(str(number), [number] * (CONTEXT - number % 16)))
-    outcomes = [SequenceResult([7]) for _ in range(batch)]
-    for _ in range(STEPS):
-        began = time.perf_counter()
-        scheduler.update(scheduler.schedule(), outcomes)
-        seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds)
+    plans = [host_time.plan_cost(64, context) for context in (CONTEXT, LONG_CONTEXT)]
+    return [
+        Table("Rank 0's time while all sequences decode.", rows),
+        Table("A decoding step's plan, and the host's time to make, send and apply it.", plans),
+    ]
 
 
 def placement(setting: Setting) -> list[Table]:
+    """Place experts by a profile of some prompts, and measure balance and speed on others."""
     plain = setting.client(ranks=2)
     prompts = setting.prompts(setting.client())
     seen, unseen = prompts[: STREAMS // 2], prompts[STREAMS // 2 :]
     profile = _profile_after(plain, seen)
     loads = (np.array(_profile_after(plain, unseen)) - profile).tolist()
-    shares: list[Row] = []
-    for world_size in (world_size for world_size in WORLDS if world_size <= len(loads[0])):
+    balance: list[Row] = []
+    for world_size in (world_size for world_size in WORLD_SIZES if world_size <= len(loads[0])):
         even = sum(map(sum, loads)) / world_size
-        shares.append({"Ranks": world_size})
+        balance.append({"Ranks": world_size})
         for name, place in (("Contiguous", lambda *_: None), ("Placed", balanced_placement)):
             pairs = zip(loads, profile, strict=True)
             busiest = sum(
                 max(rows_by_rank(new, place(old, world_size), world_size)) for new, old in pairs
             )
-            shares[-1][name] = busiest / even
+            balance[-1][name] = busiest / even
 
     file = Path(setting.stack.enter_context(tempfile.TemporaryDirectory()), "profile.json")
     file.write_text(json.dumps({"format": 1, "rows": profile}))
@@ -103,10 +88,10 @@ def placement(setting: Setting) -> list[Table]:
     title = (
         "The rows of each layer's busiest rank over an even share, on prompts not in the profile."
     )
-    return [Table(title, shares), Table("Speed on two ranks with placed experts.", speeds)]
+    return [Table(title, balance), Table("Speed on two ranks with placed experts.", speeds)]
 
 
 def _profile_after(client: Client, prompts: list[list[int]]) -> list[list[int]]:
     client.decode_many(prompts)
-    time.sleep(0.5)  # The load follows the last tokens.
+    time.sleep(0.5)  # Rank 0 sends the expert load just after the last tokens.
     return list(json.loads(client.get("/expert-profile"))["rows"])
