@@ -1,4 +1,4 @@
-"""How a server is set up. Each field is the command-line option of the same name."""
+"""The engine's settings. Each field is the command-line option of the same name."""
 
 from typing import Literal
 
@@ -8,6 +8,8 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 class Drill(msgspec.Struct, frozen=True):
+    """A fault to inject on one rank, into the Nth request admitted: see `Drills`."""
+
     kind: Literal["token", "accept", "state"]
     rank: int
     admission: int
@@ -48,7 +50,7 @@ class Options(msgspec.Struct, frozen=True):
     drill: tuple[Drill, ...] = ()
 
     def shared(self) -> dict[str, object]:
-        """What all ranks must have in common, by flag. Paths and core counts vary with the host."""
+        """Return, by flag, what all ranks must have in common. Paths and threads may differ."""
         values = msgspec.to_builtins(self)
         del values["model"], values["download_dir"], values["threads"]
         values |= {path: bool(values[path]) for path in ("draft_model", "expert_profile")}

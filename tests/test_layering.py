@@ -1,3 +1,5 @@
+"""The import rules between the top-level packages, which docs/architecture.md states."""
+
 import ast
 import subprocess
 import sys
@@ -6,27 +8,50 @@ import pytest
 
 from tests.support.processes import ROOT
 
-OURS = {"scheduler", "collectives", "model", "ranks", "lockstep"}
+# What each package may import of these packages, and of torch.
+MAY_IMPORT = {
+    "scheduler": set(),
+    "collectives": {"torch"},
+    "model": {"torch", "collectives"},
+    "ranks": {"torch", "scheduler", "collectives", "model"},
+    "lockstep": {"torch", "scheduler", "collectives", "model", "ranks"},
+}
+CONTROLLED = {*MAY_IMPORT, "torch", "tests"}
+PICKLING = {
+    "pickle", "send_pyobj", "recv_pyobj", "all_gather_object", "gather_object",
+    "broadcast_object_list", "scatter_object_list",
+}  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    ("package", "allowed"),
-    [
-        ("scheduler", set()),
-        ("collectives", {"torch"}),
-        ("model", {"torch", "collectives"}),
-        ("ranks", {"torch", "scheduler", "collectives", "model"}),
-    ],
-)
-def test_a_package_imports_only_those_below_it(package, allowed):
-    imported = set()
-    for path in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name.partition(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                imported.add(node.module.partition(".")[0])
-    assert imported & (OURS | {"torch"}) <= allowed | {package}
+def nodes_of(package):
+    paths = list((ROOT / package).rglob("*.py"))
+    assert paths
+    return [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+
+
+def imported_by(node):
+    if isinstance(node, ast.Import):
+        return {alias.name.partition(".")[0] for alias in node.names}
+    if isinstance(node, ast.ImportFrom) and not node.level:
+        return {node.module.partition(".")[0]}
+    return set()
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_a_package_imports_only_those_below_it(package):
+    forbidden = CONTROLLED - MAY_IMPORT[package] - {package}
+    found = [f"{p}:{node.lineno}" for p, node in nodes_of(package) if imported_by(node) & forbidden]
+    assert not found
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_nothing_is_pickled(package):
+    found = [
+        f"{path}:{node.lineno}"
+        for path, node in nodes_of(package)
+        if imported_by(node) & PICKLING or getattr(node, "attr", None) in PICKLING
+    ]
+    assert not found
 
 
 def test_the_front_end_loads_no_model_code():

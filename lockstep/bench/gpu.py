@@ -1,4 +1,4 @@
-"""The scheduler and the step on every card, against the limit that memory bandwidth sets.
+"""Times the scheduler and the step on every GPU, against the limit that memory bandwidth sets.
 
 Run by `make test-gpu`, under torchrun. It leaves out HTTP, so that it can count the experts read.
 """
@@ -49,7 +49,7 @@ COUNTED_STEPS = 4
 
 @dataclass
 class Timings:
-    """Seconds: of each whole step, and of each from its results' arrival to its outcomes."""
+    """In seconds: each whole step, and its cross-check, from when its results reach the host."""
 
     steps: list[float] = field(default_factory=list)
     checks: list[float] = field(default_factory=list)
@@ -60,7 +60,10 @@ class Timings:
 
 
 class Bench:
-    """Every rank calls the same methods. Each plans for itself, and rank 0's plans are run."""
+    """Every rank calls the same methods, with a scheduler of its own. Rank 0's plans are run.
+
+    It drives the executor directly, not through an `Engine`, so that it can edit the plans.
+    """
 
     def __init__(self, folder: Path, rank_info: RankInfo) -> None:
         options = Options(
@@ -71,11 +74,11 @@ class Bench:
         startup.read_config()
         self.executor = startup.load(lambda path, _: RandomCheckpoint(path, torch.device("cuda")))
         startup.finish()
-        self.scheduler = startup.scheduler()
+        self.scheduler = startup.make_scheduler()
         self.sampler = Sampler(self.scheduler)
         if rank_info.rank == 0:
             self.executor.sampler = self.sampler
-        self.device = self.executor.runner
+        self.runner = self.executor.runner
         self.streams: list[str] = []
 
     def start(self, streams: int, context: int, sampling: SamplingParams) -> float:
@@ -85,59 +88,61 @@ class Bench:
         self.streams = [str(number) for number in range(streams)]
         rng, vocabulary = random.Random(0), range(self.scheduler.config.vocab_size)
         for name in self.streams:
-            self.sampler.add(Request(name, rng.choices(vocabulary, k=context), sampling=sampling))
+            prompt = rng.choices(vocabulary, k=context)
+            self.scheduler.add_request(Request(name, prompt, sampling=sampling))
+            self.sampler.add_sequence(self.scheduler.sequence(name))
         began = time.perf_counter()
         while sum(entry.num_logits for entry in self.step().entries) < streams:
             pass
         return time.perf_counter() - began
 
-    def step(self, host_picks: bool = False) -> StepPlan:
+    def step(self, disarm: bool = False) -> StepPlan:
         plan = self.scheduler.schedule()
-        if host_picks:
+        if disarm:
             plan = replace(plan, entries=[replace(entry, armed=False) for entry in plan.entries])
-        plan, outcomes = self.executor.step(plan if self.executor.sampler else None)
+        plan, results = self.executor.step(plan if self.executor.sampler else None)
         self.checked = time.perf_counter()
-        if failures := [outcome.failure for outcome in outcomes if outcome.failure]:
+        if failures := [result.failure for result in results if result.failure]:
             raise RuntimeError(failures[0].message)
-        self.scheduler.update(plan, outcomes)
+        self.scheduler.update(plan, results)
         return plan
 
-    def time(self, steps: int, host_picks: bool = False) -> Timings:
-        timings, read, arrivals = Timings(), self.device.read, []
+    def time(self, steps: int, disarm: bool = False) -> Timings:
+        timings, read, arrivals = Timings(), self.runner.read, []
 
         def timed_read(tensor: torch.Tensor) -> torch.Tensor:
             on_host = read(tensor)
             arrivals.append(time.perf_counter())
             return on_host
 
-        with patch.object(self.device, "read", timed_read):
+        with patch.object(self.runner, "read", timed_read):
             for _ in range(steps):
                 began = time.perf_counter()
-                self.step(host_picks)
+                self.step(disarm)
                 timings.steps.append(time.perf_counter() - began)
                 timings.checks.append(self.checked - arrivals[-1])
         return timings
 
     def eagerly(self) -> Any:
         eager = ModelRunner(
-            self.device.group,
-            self.device.decoder,
-            self.device.scheduler_config,
-            self.device.block_tables,
+            self.runner.group,
+            self.runner.decoder,
+            self.runner.scheduler_config,
+            self.runner.block_tables,
         )
         return patch.object(self.executor, "runner", eager)
 
     def bytes_read(self) -> float:
-        """The weights and KV that this rank must read in a step, counting each expert once."""
-        decoder, experts, total = self.device.decoder, self.device.ops.experts, 0
+        """Count the weights and KV that this rank must read in a step, each expert once."""
+        decoder, experts, total = self.runner.decoder, self.runner.ops.experts, 0
 
-        def counted(x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, held: Any) -> Any:
+        def counted(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, shard: Any) -> Any:
             nonlocal total
-            used = len(set(ids.flatten().tolist()) & set(held.shard))
-            total += used * (held.gate_up.data[0].nbytes + held.down.data[0].nbytes)
-            return experts(x, ids, shares, held)
+            used = len(set(ids.flatten().tolist()) & set(shard.shard))
+            total += used * (shard.gate_up.data[0].nbytes + shard.down.data[0].nbytes)
+            return experts(x, ids, weights, shard)
 
-        with self.eagerly(), patch.object(self.device.ops, "experts", counted):
+        with self.eagerly(), patch.object(self.runner.ops, "experts", counted):
             for _ in range(COUNTED_STEPS):
                 tokens = sum(entry.start for entry in self.step().entries)
                 total += (
@@ -151,7 +156,7 @@ class Bench:
 
 
 def device_seconds(work: Callable[[], object], repeats: int = 20) -> float:
-    """Timed as a graph, so that launches are not counted."""
+    """Time work on the GPU, as a graph, so that launches are not counted."""
     work()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
@@ -167,7 +172,7 @@ def device_seconds(work: Callable[[], object], repeats: int = 20) -> float:
 
 
 def bandwidth() -> float:
-    """Bytes a second: the better of a plain read and a copy."""
+    """Measure the GPU's bytes a second: the better of a plain read and a copy."""
     source = torch.randn(1 << 28, device="cuda")
     target = torch.empty_like(source)
     seconds = min(device_seconds(source.sum), device_seconds(lambda: target.copy_(source)) / 2)
@@ -187,12 +192,14 @@ def measure(bench: Bench, rate: float) -> list[str]:
         armed = bench.time(STEPS // 2)
         read = bench.bytes_read()
         armed.steps += bench.time(STEPS // 2).steps
-        host = bench.time(STEPS // 2, host_picks=True)
-        with bench.eagerly(), patch.object(bench, "device", bench.executor.runner):
+        host = bench.time(STEPS // 2, disarm=True)
+        with bench.eagerly(), patch.object(bench, "runner", bench.executor.runner):
             eager = bench.time(STEPS // 4)
-        stream = torch.randn(streams, bench.device.decoder.embedding.table.shape[1], device="cuda")
-        prints = device_seconds(partial(bench.device.ops.fingerprint, stream))
-        check = (statistics.median(armed.checks) + prints) / armed.step
+        residual = torch.randn(
+            streams, bench.runner.decoder.embedding.table.shape[1], device="cuda"
+        )
+        fingerprint_seconds = device_seconds(partial(bench.runner.ops.fingerprint, residual))
+        check = (statistics.median(armed.checks) + fingerprint_seconds) / armed.step
         lines.append(
             f"| {streams} | {context} | {streams * context / prefill:.0f} | {armed.step * 1e3:.2f} "
             f"({min(armed.steps) * 1e3:.2f} to {max(armed.steps) * 1e3:.2f}) "
@@ -208,14 +215,15 @@ def main() -> None:
     logs.configure(logs.LogSettings("warning"), rank=rank_info.rank)
     torch.cuda.set_device(rank_info.local_rank)
     rate = bandwidth()
-    room = torch.cuda.mem_get_info()[1] - OTHER_BYTES
-    layers = max(min(int(room * rank_info.world_size / LAYER_BYTES), 48), 1)
+    weight_bytes = torch.cuda.mem_get_info()[1] - OTHER_BYTES
+    layers = max(min(int(weight_bytes * rank_info.world_size / LAYER_BYTES), 48), 1)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))
         table = measure(Bench(Path(folder), rank_info), rate)
     if rank_info.rank == 0:
         print(
-            f"{rank_info.world_size} x {torch.cuda.get_device_name()}, {rate / 1e12:.2f} TB/s measured. "
+            f"{rank_info.world_size} x {torch.cuda.get_device_name()}, "
+            f"{rate / 1e12:.2f} TB/s measured. "
             f"{layers} of Qwen3-30B-A3B's 48 layers, with random bf16 weights.\n",
             *table,
             sep="\n",

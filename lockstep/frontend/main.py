@@ -22,6 +22,7 @@ from lockstep.frontend.http.app import build_app
 from lockstep.frontend.served_model import Profile
 from lockstep.frontend.service import CHAT, COMPLETIONS, Service
 from ranks.leader.protocol import FrontendReady, Shutdown
+from ranks.tokenizer_info import TokenizerInfo
 
 log = structlog.get_logger()
 
@@ -116,7 +117,11 @@ async def main(briefing: Briefing) -> None:
         else:
             ends = sorted(profile.eos_tokens)
             engine.send(
-                FrontendReady("", profile.tokenizer.to_json(), ends, profile.sentence_end_tokens)
+                FrontendReady(
+                    tokenizer=TokenizerInfo(
+                        profile.tokenizer.to_json(), ends, profile.sentence_end_tokens
+                    )
+                )
             )
             engine.send(Shutdown(await task))
         await lifeline

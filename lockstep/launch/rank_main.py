@@ -12,12 +12,12 @@ from lockstep.config import Job
 from lockstep.launch.frontend_process import FrontEnd
 from lockstep.monitor.client import Guard
 from lockstep.monitor.protocol import Mismatch, Stop
-from ranks.leader.loop import Leader, follow
+from ranks.engine import Engine
+from ranks.leader.loop import Leader
 from ranks.leader.protocol import EngineReady
 from ranks.options import Options
-from ranks.sampling.grammar import GrammarCompiler
-from ranks.startup.startup import Startup, StartupError
-from scheduler.scheduler import Scheduler
+from ranks.startup.consensus import StartupError
+from ranks.startup.startup import Startup
 
 log = structlog.get_logger()
 
@@ -49,28 +49,21 @@ def run_rank(options: Options, job: Job, rank_info: RankInfo, guard: Guard) -> N
 
 def _serve(startup: Startup, job: Job, guard: Guard) -> Stop | None:
     leads = startup.rank_info.rank == 0
-    front = startup.on_all_ranks(lambda: FrontEnd(job, guard) if leads else None)
+    front = startup.consensus.run(lambda: FrontEnd(job, guard) if leads else None)
     folder = startup.read_config()
-    startup.on_all_ranks(lambda: front.start(folder) if front else None)
+    startup.consensus.run(lambda: front.start(folder) if front else None)
     executor = startup.load()
     executor.cross_check.on_mismatch = lambda step: guard.tell(Mismatch(step))
-    scheduler_config = startup.scheduler_config
 
-    def greet(front: FrontEnd) -> tuple[GrammarCompiler, Scheduler]:
-        hello = front.await_hello()
-        compiler = GrammarCompiler(
-            hello.tokenizer_json, hello.eos_tokens, scheduler_config.vocab_size
-        )
-        return compiler, startup.scheduler(hello.sentence_end_tokens)
+    def make_engine(front: FrontEnd) -> Engine:
+        return Engine.from_startup(startup, executor, front.await_hello().tokenizer)
 
-    greeted = startup.on_all_ranks(lambda: greet(front) if front else None)
+    engine = startup.consensus.run(lambda: make_engine(front) if front else None)
     startup.finish()
-    if front is None or greeted is None:
-        follow(executor)
+    if front is None or engine is None:
+        executor.run_worker()
         return None
-    compiler, scheduler = greeted
-    leader = Leader(executor, scheduler, compiler, front.link, startup.options.step_timeout)
-    front.link.send(
-        EngineReady(*(getattr(scheduler_config, name) for name in EngineReady.__struct_fields__))
-    )
+    leader = Leader(engine, front.link, startup.options.step_timeout)
+    config = startup.scheduler_config
+    front.link.send(EngineReady(*(getattr(config, name) for name in EngineReady.__struct_fields__)))
     return Stop(leader.run())

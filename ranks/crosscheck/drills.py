@@ -1,6 +1,6 @@
-"""Real faults, made on request, so that the alarm can be seen to work.
+"""Fault injection (`--drill`), which lets an operator see the cross-check and its alerts work.
 
-A drill changes only this rank's own data, and tells nobody: the cross-check has to find it.
+A drill corrupts only this rank's own data and tells no other rank: the cross-check has to find it.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ log = structlog.get_logger()
 
 
 def validate_drills(options: Options, world_size: int) -> str | None:
-    """Why the drills could never be noticed, if so."""
+    """Return an error message if one of the drills could never be noticed."""
     for drill in options.drill:
         if world_size == 1:
             return "--drill needs at least two ranks: one rank has nobody to disagree with."
@@ -31,37 +31,40 @@ def validate_drills(options: Options, world_size: int) -> str | None:
 
 
 class Drills:
+    """This rank's drills. Each fires once, in the first decoding step that suits it."""
+
     def __init__(self, drills: list[Drill], decoder: Decoder, block_size: int) -> None:
         self._pending = drills
         self._decoder = decoder
         self._block_size = block_size
 
     def corrupt_state(self, plan: StepPlan) -> None:
+        """Fire `state` drills, which damage a sequence's KV cache or recurrent state."""
         for drill, entry, _ in self._candidates(plan):
-            # A block that is partly filled is in no other table, and not in the prefix cache.
+            # Only a partly filled block is damaged. No other sequence and no cache can hold it.
             if drill.kind == "state" and entry.start % self._block_size and not entry.starts_slot:
                 self._decoder.corrupt(entry.writes[0].block, entry.slot)
                 self._fired(drill, entry)
 
-    def corrupt_sampled_tokens(self, plan: StepPlan, picks: Tensor) -> None:
-        for drill, entry, first in self._candidates(plan):
+    def corrupt_sampled_tokens(self, plan: StepPlan, sampled_tokens: Tensor) -> None:
+        """Fire `token` drills, which change the next token, and `accept`, which flip a verdict."""
+        for drill, entry, offset in self._candidates(plan):
             if drill.kind == "state" or (drill.kind == "accept" and not entry.drafts):
                 continue
-            accepted, next_token = accept_drafts(
-                entry.drafts, picks[first : first + entry.num_logits].tolist()
-            )
-            if drill.kind == "token":
-                picks[first + accepted] = _other_than(next_token, *entry.drafts[accepted:][:1])
+            tokens = sampled_tokens[offset : offset + entry.num_logits]
+            accepted, next_token = accept_drafts(entry.drafts, tokens.tolist())
+            if drill.kind == "token":  # It must not become the rejected draft, either.
+                tokens[accepted] = _other_than(next_token, *entry.drafts[accepted:][:1])
             else:
-                picks[first] = _other_than(entry.drafts[0]) if accepted else entry.drafts[0]
+                tokens[0] = _other_than(entry.drafts[0]) if accepted else entry.drafts[0]
             self._fired(drill, entry)
 
     def _candidates(self, plan: StepPlan) -> Iterator[tuple[Drill, ScheduledSequence, int]]:
-        """Each drill whose request is decoding, with the place of that entry's first pick."""
+        """Yield each drill whose request is decoding, with the entry and its logits offset."""
         for drill in list(self._pending):
-            for entry, first in plan.with_logits_offsets():
+            for entry, offset in plan.with_logits_offsets():
                 if entry.admission == drill.admission and entry.decoding:
-                    yield drill, entry, first
+                    yield drill, entry, offset
 
     def _fired(self, drill: Drill, entry: ScheduledSequence) -> None:
         self._pending.remove(drill)

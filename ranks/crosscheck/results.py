@@ -1,5 +1,8 @@
-"""A step's results as one tensor: each row's fingerprint, the picks, then for each sequence its
-verdict and drafts. Ranks compare it whole, and take it apart into claims only if it differs."""
+"""Reads the one tensor in which the device returns a step's results.
+
+The tensor holds each row's fingerprint, then the sampled tokens, and then each sequence's verdict
+and drafts. Ranks compare it whole, and split it by sequence only if it differs.
+"""
 
 import hashlib
 from array import array
@@ -9,13 +12,13 @@ from typing import NamedTuple
 from ranks.crosscheck.verdict import Fault, K2Verdict, RankVerdict, accept_drafts
 from scheduler.step_plan import SequenceResult, StepPlan
 
-FIELDS = 3  # Accepted, next token and position.
-# A fingerprint, pick or draft that comes from values which are not finite.
+VERDICT_FIELDS = 3  # Accepted, next token and position.
+# Stands for a fingerprint, token or draft that was computed from values that are not finite.
 INVALID = -1
 
 
 class ResultShape(NamedTuple):
-    """What the results have room for, which in a graph is more than the plan holds."""
+    """What the tensor has room for. With a CUDA graph that is more than the plan holds."""
 
     rows: int
     logits: int
@@ -23,65 +26,71 @@ class ResultShape(NamedTuple):
 
 
 class ResultLayout:
-    """Where each entry's fingerprints, picks and verdict are in the results."""
+    """Says where each entry's values are in the tensor."""
 
-    def __init__(self, plan: StepPlan, extent: ResultShape) -> None:
+    def __init__(self, plan: StepPlan, shape: ResultShape) -> None:
         self.plan = plan
-        self.shape = extent
-        self.places: list[tuple[slice, slice, slice]] = []
-        row, pick = 0, extent.rows
-        at = pick + extent.logits
+        self.shape = shape
+        # For each entry: its fingerprints, its sampled tokens, and its verdict with its drafts.
+        self.slices: list[tuple[slice, slice, slice]] = []
+        row, token, verdict = 0, shape.rows, shape.rows + shape.logits
         for entry in plan.entries:
-            rows, picks = slice(row, row + entry.num_rows), slice(pick, pick + entry.num_logits)
-            self.places.append((rows, picks, slice(at, at + FIELDS + entry.num_to_propose)))
-            row, pick, at = rows.stop, picks.stop, at + FIELDS + extent.drafts
+            rows, tokens = slice(row, row + entry.num_rows), slice(token, token + entry.num_logits)
+            end = verdict + VERDICT_FIELDS
+            self.slices.append((rows, tokens, slice(verdict, end + entry.num_to_propose)))
+            row, token, verdict = rows.stop, tokens.stop, end + shape.drafts
 
     def rank_verdict(
         self, index: int, values: Sequence[int], host_fault: Fault = Fault.NONE
     ) -> RankVerdict:
-        prints, picks, verdict = (values[place] for place in self.places[index])
+        """Return what the rank that computed `values` concluded about entry `index`."""
+        fingerprints, sampled_tokens, verdict = (values[part] for part in self.slices[index])
         accepted, next_token, position, *drafts = verdict
-        faults = [host_fault]
+        fault = host_fault
         if INVALID in drafts:
-            faults, drafts = [host_fault, Fault.DRAFT], []
-        if INVALID in prints or INVALID in picks:
-            faults.append(Fault.NOT_FINITE)
+            fault, drafts = max(fault, Fault.DRAFT), []
+        if INVALID in fingerprints or INVALID in sampled_tokens:
+            fault = max(fault, Fault.NOT_FINITE)
         return RankVerdict(
             K2Verdict(accepted, next_token, len(drafts), position),
-            hashlib.blake2b(array("q", prints), digest_size=8).hexdigest(),
-            max(faults),
+            hashlib.blake2b(array("q", fingerprints), digest_size=8).hexdigest(),
+            fault,
         )
 
 
 class SlotTracker:
-    """Where this rank's own verdicts have left each slot's sequence.
+    """Remembers where this rank's own verdicts have left each slot's sequence.
 
-    A plan that goes on from anywhere else would read keys that this rank does not hold.
+    A plan that went on from anywhere else would read keys and values that this rank does not hold.
     """
 
     def __init__(self) -> None:
-        self._slots: dict[int, tuple[str, int, int]] = {}
+        # By slot: the request, the position of its next row, and that row's token.
+        self._expected: dict[int, tuple[str, int, int]] = {}
 
     def commit(
         self, layout: ResultLayout, values: list[int]
     ) -> tuple[list[SequenceResult], dict[int, Fault]]:
-        """Each entry's outcome should the ranks agree, and the faults that the host has found."""
-        outcomes: list[SequenceResult] = []
-        slots, faults = self._slots, {}
-        for entry, (_, place, verdict) in zip(layout.plan.entries, layout.places, strict=True):
+        """Check the plan against the last verdicts, and the device's new verdicts on the host.
+
+        Returns each entry's result, should the ranks agree, and the faults found, by entry.
+        """
+        results: list[SequenceResult] = []
+        expected, faults = self._expected, {}
+        for entry, (_, tokens, verdict) in zip(layout.plan.entries, layout.slices, strict=True):
+            index, sampled_tokens = len(results), values[tokens]
             accepted, next_token, position, *drafts = values[verdict]
-            if not entry.starts_slot and slots.get(entry.slot) != (
-                entry.request_id,
-                entry.start,
-                entry.tokens[0],
-            ):
-                faults[len(outcomes)] = Fault.COMMIT
-            slots[entry.slot] = (entry.request_id, position, next_token)
-            picks = values[place]
-            reading = accept_drafts(entry.drafts, picks) if picks else (0, entry.next_prompt_token)
-            if reading != (accepted, next_token) or position - accepted != entry.start + len(
-                entry.tokens
-            ):
-                faults[len(outcomes)] = Fault.HOST_READING
-            outcomes.append(SequenceResult(picks[: accepted + 1], drafts))
-        return outcomes, faults
+
+            planned = entry.request_id, entry.start, entry.tokens[0]
+            if not entry.starts_slot and expected.get(entry.slot) != planned:
+                faults[index] = Fault.COMMIT
+            expected[entry.slot] = entry.request_id, position, next_token
+
+            on_host: tuple[int, int | None] = 0, entry.next_prompt_token
+            if sampled_tokens:
+                on_host = accept_drafts(entry.drafts, sampled_tokens)
+            position_on_host = entry.start + len(entry.tokens) + accepted
+            if on_host != (accepted, next_token) or position != position_on_host:
+                faults[index] = Fault.HOST_READING
+            results.append(SequenceResult(sampled_tokens[: accepted + 1], drafts))
+        return results, faults

@@ -9,14 +9,14 @@ import zmq
 
 from ranks.leader.protocol import ToFrontend, ToRank
 
-# A socket's whole path has to fit in about 100 bytes.
-LONGEST_PARENT = 70
+# The whole path of a Unix socket has to fit in about 100 bytes.
+MAX_PARENT_BYTES = 70
 
 
 class FrontendChannel:
     def __init__(self) -> None:
         parent = tempfile.gettempdir()
-        parent = parent if len(parent.encode()) <= LONGEST_PARENT else "/tmp"
+        parent = parent if len(parent.encode()) <= MAX_PARENT_BYTES else "/tmp"
         self.folder = tempfile.mkdtemp(prefix="lockstep-", dir=parent)  # Mode 0700.
         self.address = f"ipc://{self.folder}/rank0"
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
@@ -25,17 +25,17 @@ class FrontendChannel:
         self._decoder = msgspec.msgpack.Decoder(ToRank)
 
     def unlink(self) -> None:
-        """Once connected the socket needs no name, and then even SIGKILL leaves nothing behind."""
+        """Remove the socket's file once connected, so that even SIGKILL leaves nothing behind."""
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def receive(self, wait: float) -> list[ToRank]:
-        """All the messages that are there, after waiting up to `wait` seconds for the first."""
+        """Return all messages that have arrived, waiting up to `wait` seconds for the first."""
         messages: list[ToRank] = []
         while self._socket.poll(0 if messages else int(wait * 1000)):
             messages.append(self._decoder.decode(self._socket.recv()))
         return messages
 
     def send(self, message: ToFrontend) -> None:
-        # With no limit on the queue this fails only without a peer, which the sentry reports.
+        # The queue has no limit, so this fails only without a front end. The monitor reports that.
         with contextlib.suppress(zmq.Again):
             self._socket.send(msgspec.msgpack.encode(message), zmq.NOBLOCK)

@@ -1,104 +1,63 @@
-"""The loop around the step: rank 0 leads, the workers follow."""
+"""Rank 0's serving loop: feeds the front end's requests to the engine, and sends back outputs."""
 
-import time
-
+from ranks.engine import Engine
 from ranks.leader.channel import FrontendChannel
 from ranks.leader.protocol import Abort, ExpertLoad, Shutdown, StepUpdate, Submit
-from ranks.sampling.admission import Admission
-from ranks.sampling.grammar import GrammarCompiler
-from ranks.sampling.sampler import Sampler
-from ranks.step import Executor
-from ranks.tracing.phase_timer import PhaseTimer
-from scheduler.scheduler import Scheduler
-from scheduler.step_plan import StepPlan
 
-COMPILE_POLL_SECONDS = 0.003
-LOAD_SECONDS = 1.0
-
-
-def follow(executor: Executor) -> None:
-    while not executor.step(None)[0].shutdown:
-        pass
+GRAMMAR_POLL_SECONDS = 0.003
+EXPERT_LOAD_SECONDS = 1.0
 
 
 class Leader:
-    def __init__(
-        self,
-        executor: Executor,
-        scheduler: Scheduler,
-        compiler: GrammarCompiler,
-        link: FrontendChannel,
-        step_timeout: float,
-    ) -> None:
-        self._executor = executor
-        self._scheduler = scheduler
-        self._sampler = executor.sampler = Sampler(scheduler)
-        self._intake = Admission(self._sampler, compiler)
-        self._link = link
+    def __init__(self, engine: Engine, channel: FrontendChannel, step_timeout: float) -> None:
+        self._engine = engine
+        self._channel = channel
         # When idle, empty plans keep every wait bounded and show that all ranks are still there.
-        self._heartbeat = min(1.0, step_timeout / 4)
-        self._aborts: list[str] = []  # They wait for the step in flight.
-        self._goodbye: Shutdown | None = None
-        self._load_sent = (0, 0.0)  # The step, and the time.
-        executor.while_device_works = self._prepare
-        executor.timer = PhaseTimer()  # Without start-up.
+        self._heartbeat_seconds = min(1.0, step_timeout / 4)
+        self._shutdown: Shutdown | None = None
+        self._expert_load_sent = (0, 0.0)  # The step, and the time.
+        engine.poll_requests = lambda: self._receive(wait=0)
 
     def run(self) -> int:
-        """Until the front end says goodbye. Returns the exit status that it asks for."""
-        while self._goodbye is None:
-            self._turn()
-        self._executor.step(StepPlan(0, shutdown=True))
-        return self._goodbye.status
+        """Serve until the front end asks to shut down. Returns the exit status that it gives."""
+        while self._shutdown is None:
+            self._receive(wait=self._begin_wait())
+            self._step()
+        self._engine.stop_workers()
+        return self._shutdown.status
 
-    def _turn(self) -> None:
-        scheduler, intake, clock = self._scheduler, self._intake, self._executor.timer
-        pause = COMPILE_POLL_SECONDS if intake.compiling else self._heartbeat
-        if scheduler.idle:
-            clock.enter("idle")
-        self._take_in(pause if scheduler.idle else 0)
-        clock.enter("schedule")
-        while self._aborts:
-            intake.abort(self._aborts[-1])
-            scheduler.abort_request(self._aborts.pop())
-        intake.admit_compiled()
-        began = time.monotonic()
-        plan, outcomes = self._executor.step(scheduler.schedule())
-        clock.enter("schedule")
-        scheduler.record_step_time(time.monotonic() - began)
-        outputs = self._sampler.annotate(scheduler.update(plan, outcomes))
-        # Refusals go first, so that one refused choice stops its siblings' tokens too.
-        outputs = intake.take_refusals() + outputs
-        started = [entry.request_id for entry in plan.entries if entry.starts_slot]
-        self._link.send(StepUpdate(outputs, scheduler.stats(), began, started, clock.seconds))
-        self._send_load(plan.step, began)
-        if any(output.finish_reason for output in outputs):
-            self._executor.cross_check.request_finished()
-        self._executor.cross_check.raise_for_strikes()
+    def _begin_wait(self) -> float:
+        """Return how long to wait for a message before the next step, and count that as idle."""
+        engine = self._engine
+        if not engine.scheduler.idle:
+            return 0
+        engine.executor.timer.enter("idle")
+        return GRAMMAR_POLL_SECONDS if engine.compiling_grammars else self._heartbeat_seconds
 
-    def _send_load(self, step: int, now: float) -> None:
-        sent_step, sent_at = self._load_sent
-        if step != sent_step and (now - sent_at > LOAD_SECONDS or self._scheduler.idle):
-            device = self._executor.runner
-            self._load_sent = step, now
-            rows = device.read(device.decoder.expert_load).tolist()
-            self._link.send(ExpertLoad(rows, device.decoder.rows_by_rank(rows)))
-
-    def _prepare(self) -> None:
-        """What the next plan needs that does not depend on this step's verdicts."""
-        self._executor.timer.enter("schedule")
-        self._take_in(0)
-        self._scheduler.precompute_hashes()
-        self._executor.timer.enter("verdict")
-
-    def _take_in(self, wait: float) -> None:
-        for message in self._link.receive(wait):
+    def _receive(self, wait: float) -> None:
+        for message in self._channel.receive(wait):
             match message:
                 case Submit():
                     for request in message.requests:
-                        self._intake.add(request)
+                        self._engine.add_request(request)
                 case Abort():
-                    self._aborts.append(message.request_id)
-                    if message.answered:
-                        self._executor.cross_check.request_finished()
+                    self._engine.abort_request(message.request_id, message.answered)
                 case Shutdown():
-                    self._goodbye = message
+                    self._shutdown = message
+
+    def _step(self) -> None:
+        engine = self._engine
+        outputs, plan, _, began = engine.step()
+        started = [entry.request_id for entry in plan.entries if entry.starts_slot]
+        stats, phase_seconds = engine.scheduler.stats(), engine.executor.timer.seconds
+        self._channel.send(StepUpdate(outputs, stats, began, started, phase_seconds))
+        self._send_expert_load(plan.step, began)
+        engine.check_health()
+
+    def _send_expert_load(self, step: int, now: float) -> None:
+        """Send the counts now and then while busy, and once more on becoming idle."""
+        sent_step, sent_at = self._expert_load_sent
+        due = now - sent_at > EXPERT_LOAD_SECONDS or self._engine.scheduler.idle
+        if due and step != sent_step:
+            self._expert_load_sent = step, now
+            self._channel.send(ExpertLoad(*self._engine.expert_load()))

@@ -1,4 +1,4 @@
-"""Grammars, through llguidance. They are compiled beside the step loop, never in it."""
+"""Structured output through llguidance. Grammars compile in threads, never in the step."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -6,8 +6,8 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-# So that one slow grammar does not hold up all the others.
-COMPILERS = 2
+# More than one, so that a slow grammar does not hold up all the others.
+COMPILER_THREADS = 2
 
 
 class GrammarError(Exception):
@@ -15,25 +15,26 @@ class GrammarError(Exception):
 
 
 class Grammar:
-    """One sequence's place in its grammar."""
+    """Tracks how far one sequence has come in its grammar."""
 
     def __init__(self, tokenizer: LLTokenizer, source: str, vocab_size: int) -> None:
         self._matcher = LLMatcher(tokenizer, source, log_level=0)
-        self._ends = frozenset(tokenizer.eos_tokens)
+        self._eos_tokens = frozenset(tokenizer.eos_tokens)
         self._vocab_size = vocab_size
-        self.allowed()  # The first mask does much of the work.
+        self.allowed()  # The first mask is the slowest, so the compiler's thread computes it.
 
     def restart(self) -> None:
         self._matcher.reset()
 
     def push(self, token: int) -> None:
-        if token not in self._ends:  # With ignore_eos, ends repeat.
+        if token not in self._eos_tokens:  # With ignore_eos, such a token can repeat.
             self._matcher.consume_token(token)
 
     def allowed(self) -> NDArray[np.bool_]:
+        """Return a mask over the vocabulary, of the tokens that may come next."""
         words = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            # The rest is the parser's state, which can quote the answer.
+            # What follows <state> can quote the answer, so it is left out.
             raise GrammarError(self._matcher.get_error().partition("<state>")[0].strip())
         allowed = np.unpackbits(words, count=self._vocab_size, bitorder="little").view(np.bool_)
         if not allowed.any():
@@ -44,19 +45,19 @@ class Grammar:
 class GrammarCompiler:
     def __init__(self, tokenizer_json: str, eos_tokens: list[int], vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self._threads = ThreadPoolExecutor(COMPILERS)
+        self._threads = ThreadPoolExecutor(COMPILER_THREADS)
         self._tokenizer: LLTokenizer | None = None
-        self._problem = ""
+        self._tokenizer_error = ""
         try:
             self._tokenizer = LLTokenizer(tokenizer_json, vocab_size, eos_tokens or None)
         except ValueError as error:  # The model can still serve everything else.
-            self._problem = f"llguidance cannot use this model's tokenizer ({error})"
+            self._tokenizer_error = f"llguidance cannot use this model's tokenizer ({error})"
 
     def compile(self, source: str) -> Future[Grammar]:
-        """llguidance releases the interpreter's lock while it works."""
+        """Compile in a thread. llguidance releases the GIL, so steps go on meanwhile."""
         return self._threads.submit(self.compile_now, source)
 
     def compile_now(self, source: str) -> Grammar:
         if self._tokenizer is None:
-            raise GrammarError(self._problem)
+            raise GrammarError(self._tokenizer_error)
         return Grammar(self._tokenizer, source, self._vocab_size)

@@ -1,47 +1,51 @@
-"""Requests on their way from the front end into the scheduler."""
+"""Holds requests while their grammars compile, so that no step waits for a grammar."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future
 
 from ranks.sampling.grammar import Grammar, GrammarCompiler, GrammarError
-from ranks.sampling.sampler import Sampler
-from scheduler.request import ErrorCode, Failure, Request, RequestOutput
+from scheduler.request import ErrorCode, Failure, Request
 
 MAX_COMPILING = 256
 
 
-class Admission:
-    def __init__(self, sampler: Sampler, compiler: GrammarCompiler) -> None:
-        self.compiling: dict[str, tuple[Request, Future[Grammar]]] = {}
-        self._sampler = sampler
+class GrammarQueue:
+    def __init__(self, compiler: GrammarCompiler | None) -> None:
         self._compiler = compiler
-        self._refusals: list[RequestOutput] = []
+        self._compiling: dict[str, tuple[Request, Future[Grammar]]] = {}
 
-    def add(self, request: Request) -> None:
-        if request.sampling.grammar is None:
-            self.refuse(request, self._sampler.add(request))
-        elif len(self.compiling) < MAX_COMPILING:
-            self.compiling[request.id] = request, self._compiler.compile(request.sampling.grammar)
-        else:
+    def __len__(self) -> int:
+        return len(self._compiling)
+
+    def add(self, request: Request, source: str) -> Failure | None:
+        """Start to compile the request's grammar, or return why it is refused."""
+        if self._compiler is None:
+            return _invalid("the engine was started without a tokenizer")
+        if len(self._compiling) >= MAX_COMPILING:
             message = f"{MAX_COMPILING} grammars are waiting to be compiled. Try again shortly."
-            self.refuse(request, Failure(ErrorCode.QUEUE_FULL, message))
+            return Failure(ErrorCode.QUEUE_FULL, message)
+        self._compiling[request.id] = request, self._compiler.compile(source)
+        return None
 
-    def abort(self, request: str) -> None:
-        if request in self.compiling:
-            self.compiling.pop(request)[1].cancel()
+    def abort(self, request_id: str) -> None:
+        if request_id in self._compiling:
+            _, future = self._compiling.pop(request_id)
+            future.cancel()
 
-    def admit_compiled(self) -> None:
-        for request, future in [pair for pair in self.compiling.values() if pair[1].done()]:
-            del self.compiling[request.id]
-            try:
-                self.refuse(request, self._sampler.add(request, future.result()))
-            except GrammarError as error:
-                message = f"The grammar or schema cannot be used: {error}"
-                self.refuse(request, Failure(ErrorCode.INVALID_GRAMMAR, message))
+    def take_finished(self) -> Iterator[tuple[Request, Grammar | Failure]]:
+        """Remove and yield each request whose grammar has compiled, or has failed to."""
+        for request, future in list(self._compiling.values()):
+            if future.done():
+                del self._compiling[request.id]
+                yield request, _outcome(future)
 
-    def refuse(self, request: Request, failure: Failure | None) -> None:
-        if failure:
-            self._refusals.append(RequestOutput(request.id, failure=failure))
 
-    def take_refusals(self) -> list[RequestOutput]:
-        refusals, self._refusals = self._refusals, []
-        return refusals
+def _outcome(future: Future[Grammar]) -> Grammar | Failure:
+    try:
+        return future.result()
+    except GrammarError as error:
+        return _invalid(str(error))
+
+
+def _invalid(reason: str) -> Failure:
+    return Failure(ErrorCode.INVALID_GRAMMAR, f"The grammar or schema cannot be used: {reason}")

@@ -1,4 +1,7 @@
-"""The one pipeline that takes a row of logits to a token, for plain and speculative rows alike."""
+"""Takes a row of logits to a token: bias, penalties, grammar, reasoning limits, then sampling.
+
+Rows with and without drafts go through this same code.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,59 +15,59 @@ from scheduler.request import Request
 
 
 class LogitsProcessor:
-    """For one sequence. It sees each token once, in order, whichever path picked it."""
+    """Serves one sequence. Every token of the answer must be pushed once, in order."""
 
     def __init__(self, request: Request, grammar: Grammar | None = None) -> None:
         self._request = request
         self._sampling = request.sampling
         self._grammar = grammar
-        self._begin()
+        self._clear()
+
+    def _clear(self) -> None:
+        prompt, sampling = self._request.prompt, self._sampling
+        self.length = len(prompt)  # Of the prompt and the pushed tokens together.
+        self._reasoning_state = initial_reasoning_state(sampling.reasoning)
+        self._answer_counts: Counter[int] = Counter()
+        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
 
     def restart(self) -> None:
-        """After a rewind. The tokens that stand are to be pushed again."""
+        """Go back to the end of the prompt, after a rewind. Push the remaining answer again."""
         if self._grammar:
             self._grammar.restart()
-        self._begin()
-
-    def _begin(self) -> None:
-        request, sampling = self._request, self._sampling
-        self.length = len(request.prompt)
-        self._thought = initial_reasoning_state(sampling.reasoning)
-        self._counts: Counter[int] = Counter()
-        self._seen = set(request.prompt) if sampling.repetition_penalty != 1 else set()
+        self._clear()
 
     def push(self, token: int) -> None:
-        before = self._thought.stage
-        if thinking := self._sampling.reasoning:
-            self._thought = thinking.advance(self._thought, token)
-        if self._grammar and ReasoningStage.THINKING not in (before, self._thought.stage):
+        stage_before = self._reasoning_state.stage
+        if reasoning := self._sampling.reasoning:
+            self._reasoning_state = reasoning.advance(self._reasoning_state, token)
+        thinking = ReasoningStage.THINKING in (stage_before, self._reasoning_state.stage)
+        if self._grammar and not thinking:
             self._grammar.push(token)
-        self._counts[token] += 1
+        self._answer_counts[token] += 1
         self._seen.add(token)
         self.length += 1
 
-    def pick(self, logits: Logits, barred: Sequence[int] = ()) -> int:
-        """The next token, from finite logits, which are overwritten."""
-        thinking, thought = self._sampling.reasoning, self._thought
-        ceiling = (
-            thinking.max_tokens if thinking and thought.stage is ReasoningStage.THINKING else None
-        )
-        if thinking and ceiling is not None and thought.length >= ceiling:
-            return thinking.end_token
-        self._adjust(logits)
-        if self._grammar and thought.stage is not ReasoningStage.THINKING:
+    def next_token(self, logits: Logits, banned: Sequence[int] = ()) -> int:
+        """Choose the next token. The logits must be finite, and are overwritten."""
+        reasoning, state = self._sampling.reasoning, self._reasoning_state
+        thinking = state.stage is ReasoningStage.THINKING
+        budget = reasoning.max_tokens if reasoning else None
+        if reasoning and thinking and budget is not None and state.length >= budget:
+            return reasoning.end_token
+        self._apply_bias_and_penalties(logits)
+        if self._grammar and not thinking:
             allowed = self._grammar.allowed()
-            if thinking and thought.stage is ReasoningStage.BEFORE:
-                allowed[thinking.start_token] = True
+            if reasoning and state.stage is ReasoningStage.BEFORE:
+                allowed[reasoning.start_token] = True
             logits = np.where(allowed, logits, np.float32(-np.inf))
-        if held := [*self._held(), *barred]:
-            released = logits[held]
-            logits[held] = -np.inf
-            if logits.max() == -np.inf:  # A grammar that has ended outranks them.
-                logits[held] = released
+        if suppressed := [*self._suppressed_tokens(), *banned]:
+            saved = logits[suppressed]
+            logits[suppressed] = -np.inf
+            if logits.max() == -np.inf:  # The grammar allows nothing else, and it takes priority.
+                logits[suppressed] = saved
         return sample(logits, self._sampling, self.length)
 
-    def _adjust(self, logits: Logits) -> None:
+    def _apply_bias_and_penalties(self, logits: Logits) -> None:
         sampling = self._sampling
         if bias := sampling.logit_bias:
             logits[list(bias)] += np.fromiter(bias.values(), np.float32)
@@ -73,22 +76,19 @@ class LogitsProcessor:
             values = logits[seen]
             logits[seen] = np.where(values > 0, values / penalty, values * penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            costs = sampling.presence_penalty + sampling.frequency_penalty * counts
-            logits[np.fromiter(self._counts, np.intp)] -= costs
+            counts = np.fromiter(self._answer_counts.values(), np.float32)
+            penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
+            logits[np.fromiter(self._answer_counts, np.intp)] -= penalties
 
-    def _held(self) -> list[int]:
-        """Tokens that may not come yet."""
-        thinking, thought = self._sampling.reasoning, self._thought
-        stops = list(self._request.stop_tokens)
-        if (
-            thinking
-            and thought.stage is ReasoningStage.THINKING
-            and thought.length < thinking.min_tokens
-        ):
-            return [*stops, thinking.end_token]
-        answer_is_owed = thought.stage is (
-            ReasoningStage.THINKING if self._grammar else ReasoningStage.JUST_OUT
-        )
+    def _suppressed_tokens(self) -> list[int]:
+        """List the tokens that would end the reasoning or the answer too early."""
+        reasoning, state = self._sampling.reasoning, self._reasoning_state
+        stop_tokens = list(self._request.stop_tokens)
+        thinking = state.stage is ReasoningStage.THINKING
+        if reasoning and thinking and state.length < reasoning.min_tokens:
+            return [*stop_tokens, reasoning.end_token]
+        # Under a grammar a sequence may not stop while it reasons, and after that the grammar
+        # decides. Without one, it may not stop directly after reasoning, with an empty answer.
+        answer_is_due = thinking if self._grammar else state.stage is ReasoningStage.JUST_OUT
         too_short = self.length - len(self._request.prompt) < self._sampling.min_tokens
-        return stops if answer_is_owed or too_short else []
+        return stop_tokens if answer_is_due or too_short else []

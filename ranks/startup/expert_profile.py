@@ -1,4 +1,4 @@
-"""An expert profile: the rows that each expert has taken, as `/expert-profile` gives them."""
+"""Reads an expert profile: how many rows went to each expert, as `/expert-profile` reports."""
 
 import json
 from pathlib import Path
@@ -7,22 +7,23 @@ from typing import Annotated
 import msgspec
 
 FORMAT = 1
-LARGEST_FILE = 16 << 20
+MAX_FILE_BYTES = 16 << 20
 
 
 class ExpertProfile(msgspec.Struct):
     format: int
-    rows: list[list[Annotated[int, msgspec.Meta(ge=0)]]]  # For each MoE layer, a drafter's last.
+    # For each MoE layer. If the drafter has such a layer, it comes last.
+    rows: list[list[Annotated[int, msgspec.Meta(ge=0)]]]
 
 
 def read_profile(name: str, layers: int, experts: int) -> list[list[int]]:
-    """`layers` are the model's own MoE layers. Raises ValueError with what is wrong."""
+    """Return the rows by layer and expert, or raise ValueError. `layers` leaves out a drafter's."""
     try:
         with Path(name).expanduser().open("rb") as file:
-            data = file.read(LARGEST_FILE + 1)
-        if len(data) > LARGEST_FILE:
-            raise ValueError(f"it is over {LARGEST_FILE} bytes")
-        stored = json.loads(data)  # Which, unlike msgspec, takes UTF-16 and a byte order mark.
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"it is over {MAX_FILE_BYTES} bytes")
+        stored = json.loads(data)  # Unlike msgspec, it takes UTF-16 and a byte order mark.
         if isinstance(stored, dict) and stored.get("format", FORMAT) != FORMAT:
             raise ValueError(f"this release reads format {FORMAT}, not {stored['format']!r:.20}")
         rows = msgspec.convert(stored, ExpertProfile).rows

@@ -1,14 +1,12 @@
-"""From options to a rank that can step. Start-up ends the same way on every rank."""
+"""Takes a rank from its options to an executor: config, memory plan, weights and a warm-up step."""
 
 import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 import structlog
-import torch
 
 from collectives.group import Group
 from collectives.rank_info import RankInfo
@@ -22,7 +20,7 @@ from model.loading.checkpoint import Aliases, Checkpoint, has_weights
 from model.loading.config import choose_dtype
 from model.loading.dry_run import dry_run
 from model.loading.loader import Loader
-from ranks.crosscheck import drills
+from ranks.crosscheck.drills import Drills, validate_drills
 from ranks.options import Options
 from ranks.preflight import report
 from ranks.preflight.available import (
@@ -38,6 +36,7 @@ from ranks.preflight.runtime_overhead import runtime_parts
 from ranks.runner.cuda_graphs import CudaGraphRunner
 from ranks.runner.model_runner import ModelRunner
 from ranks.startup import devices
+from ranks.startup.consensus import Consensus
 from ranks.startup.expert_profile import read_profile
 from ranks.step import Executor
 from ranks.tracing.flight_recorder import FlightRecorder
@@ -48,191 +47,115 @@ from scheduler.step_plan import BlockWrite, ScheduledSequence, StepPlan
 
 log = structlog.get_logger()
 
-# Raise it with any change to the step's collectives or to what they carry.
+# The version of what ranks send each other. Raise it with any change to the step's collectives
+# or to what they carry.
 PROTOCOL = 4
-# The sentries can tell which rank is at fault, so a transport gives up only this long after them.
-BACKSTOP_SECONDS = 5
+# The monitors can tell which rank is at fault and a transport cannot. So a transport's timeout
+# is this much longer than theirs.
+TRANSPORT_GRACE_SECONDS = 5
 
-T = TypeVar("T")
-
-
-class StartupError(Exception):
-    """Raised on all ranks at once, after the reason has been logged."""
+OpenCheckpoint = Callable[[Path, Aliases], Checkpoint]
 
 
 class Startup:
-    """Call `describe`, then `load`; then, on rank 0, `scheduler`."""
+    """Every rank calls `read_config`, `load` and `finish`, in that order."""
 
     def __init__(
         self,
         options: Options,
-        rank_info: RankInfo,
-        group: Group,
+        rank_info: RankInfo | None = None,
+        group: Group | None = None,
         recorder: FlightRecorder | None = None,
     ) -> None:
+        """Without `rank_info` and `group`, this is the only rank."""
+        self.options = options
+        self.rank_info = rank_info or RankInfo()
+        self.group = group or Group()
+        self.consensus = Consensus(self.group, logs_errors=self.rank_info.local_rank == 0)
         self._recorder = recorder or FlightRecorder()
         self._recorder.set_state(RankState.LOADING)
-        self.options = options
-        self.rank_info = rank_info
-        self.group = group
-
-    def on_all_ranks(self, action: Callable[[], T]) -> T:
-        """Run an action that has no collectives. If it fails on any rank, it fails on all."""
-        problem = ""
-        try:
-            result = action()
-        except (ModelError, OSError, MemoryError, torch.OutOfMemoryError) as error:
-            problem = str(error) or type(error).__name__
-        problems = [message.decode() for message in self.group.all_gather_bytes(problem.encode())]
-        if not any(problems):
-            return result
-        rank, problem = next((rank, text) for rank, text in enumerate(problems) if text)
-        if self.rank_info.local_rank == 0:
-            log.error(f"cannot start: {problem}", found_on_rank=rank)
-        self.group.all_gather_bytes(b"")  # torchrun kills the rest as soon as one rank exits.
-        raise StartupError(problem)
 
     def read_config(self) -> Path:
         """Make the checks that need no weights, and return the model's folder."""
-        self._compare({"protocol version": PROTOCOL})
-        self._compare(self.options.shared())
-        self._folder = self.on_all_ranks(self._describe)
-        # Now, when every rank has its imports and the front end has not started.
-        room = self.on_all_ranks(partial(self._measure, FRONT_END_BYTES))
-        everyone = self.group.all_gather_bytes(msgspec.msgpack.encode(room))
-        self._rooms = tuple(msgspec.msgpack.decode(each, type=AvailableMemory) for each in everyone)
-        self.on_all_ranks(lambda: has_weights(self._folder) or self._preflight(None))
+        consensus = self.consensus
+        consensus.require_equal({"protocol version": PROTOCOL})
+        consensus.require_equal(self.options.shared())
+        consensus.run(self._resolve_options)
+        # Memory is measured now, when every rank has its imports and no front end has started.
+        mine = consensus.run(partial(self._measure_memory, FRONT_END_BYTES))
+        self._memories = tuple(
+            msgspec.msgpack.decode(message, type=AvailableMemory)
+            for message in self.group.all_gather_bytes(msgspec.msgpack.encode(mine))
+        )
+        # Weights that cannot fit are refused before they are downloaded.
+        consensus.run(lambda: has_weights(self._folder) or self._plan_memory(None))
         return self._folder
 
-    def load(self, open_checkpoint: Callable[[Path, Aliases], Checkpoint] = Checkpoint) -> Executor:
-        options, group, device = self.options, self.group, self._device
-        self.on_all_ranks(self._fetch_weights)
-        family = FAMILIES[self._config.model_type]
-        loader = self.on_all_ranks(
-            lambda: self._loader(open_checkpoint(self._folder, family.aliases))
+    def load(self, open_checkpoint: OpenCheckpoint = Checkpoint) -> Executor:
+        """Fetch the weights, plan memory, load the model, and run one step."""
+        consensus = self.consensus
+        consensus.run(self._fetch_weights)
+        loader = consensus.run(partial(self._make_loader, open_checkpoint))
+        checkpoint = loader.checkpoint
+        consensus.require_equal(
+            {"checkpoint": checkpoint.identity(), "kernels": loader.ops.variant}
         )
-        self._compare({"checkpoint": loader.checkpoint.identity(), "kernels": loader.ops.variant})
-        self.plan = self.on_all_ranks(partial(self._preflight, loader.checkpoint))
+        self.plan = consensus.run(partial(self._plan_memory, checkpoint))
+        self.scheduler_config = self.plan.sizes.scheduler_config()
         if draft := self._build_options.draft:
-            self._compare(
-                {"draft model": self.on_all_ranks(lambda: Checkpoint(draft.folder).identity())}
-            )
-        if options.expert_profile:
-            loads = self.on_all_ranks(partial(self._read_profile, options.expert_profile))
-            self._compare({"expert profile": zlib.crc32(msgspec.msgpack.encode(loads))})
+            identity = consensus.run(lambda: Checkpoint(draft.folder).identity())
+            consensus.require_equal({"draft model": identity})
+        if path := self.options.expert_profile:
+            loads = consensus.run(partial(self._read_expert_profile, path))
+            consensus.require_equal({"expert profile": zlib.crc32(msgspec.msgpack.encode(loads))})
             loader.expert_loads = iter(loads)
         self._log_plan()
-        case, self.scheduler_config = self.plan.sizes.inputs, self.plan.sizes.scheduler_config()
 
-        before = allocated_bytes(device)
-        decoder = self.on_all_ranks(partial(self._build_options.build, loader, Checkpoint))
-        self.on_all_ranks(
-            lambda: check_after_load(
-                self.plan, group.rank, allocated_bytes(device) - before, self._measure()
-            )
-        )
-        self.on_all_ranks(partial(self._allocate, decoder))
-
-        upgrade_transports(group, device, options.shared_memory and self.rank_info.one_host)
-        graphs = loader.ops.capturable and not options.enforce_eager
-        on_device = (
-            CudaGraphRunner(group, decoder, self.scheduler_config, case.drafts)
-            if graphs
-            else ModelRunner(group, decoder, self.scheduler_config)
-        )
-        mine = [drill for drill in options.drill if drill.rank == group.rank]
-        faults = drills.Drills(mine, decoder, self.scheduler_config.block_size)
-        executor = Executor(on_device, faults, self._recorder)
+        decoder = self._load_weights(loader)
+        consensus.run(partial(self._allocate_pools, decoder))
+        executor = self._make_executor(decoder)
         self._warm_up(executor)
         decoder.expert_load.zero_()
-        log.info(
-            "rank ready",
-            device=str(device),
-            kernels=loader.ops.variant,
-            dtype=str(loader.ops.dtype).removeprefix("torch."),
-            threads=self._threads,
-            transport=group.tensors.name if group.tensors else None,
-            graphs=graphs,
-            speculative=case.method,
-            max_batch_size=self.scheduler_config.max_batch_size,
-            max_seq_len=self.scheduler_config.max_seq_len,
-            kv_blocks=self.scheduler_config.num_blocks,
-        )
+        self._log_ready(executor.runner)
         return executor
 
-    def scheduler(self, sentence_end_tokens: frozenset[int] | None = None) -> Scheduler:
-        case = self.plan.sizes.inputs
-        lookup = partial(NgramProposer, case.drafts) if case.method == "lookup" else None
-        return Scheduler(self.scheduler_config, lookup, sentence_end_tokens)
+    def make_scheduler(self, sentence_end_tokens: frozenset[int] | None = None) -> Scheduler:
+        inputs = self.plan.sizes.inputs
+        new_proposer = partial(NgramProposer, inputs.drafts) if inputs.method == "lookup" else None
+        return Scheduler(self.scheduler_config, new_proposer, sentence_end_tokens)
 
     def finish(self) -> None:
-        """From here on, the step timeout applies."""
-        self.group.set_timeout(self.options.step_timeout + BACKSTOP_SECONDS)
+        """End start-up. From here on, the step timeout applies."""
+        self.group.set_timeout(self.options.step_timeout + TRANSPORT_GRACE_SECONDS)
         self._recorder.set_state(RankState.SERVING)
 
-    def _compare(self, facts: dict[str, object]) -> None:
-        everyone = [
-            msgspec.json.decode(m) for m in self.group.all_gather_bytes(msgspec.json.encode(facts))
-        ]
-
-        def check() -> None:
-            for rank, theirs in enumerate(everyone):
-                for name, value in everyone[0].items():
-                    if theirs.get(name) != value:
-                        first, other = (
-                            "the default" if each is None else each
-                            for each in (value, theirs.get(name))
-                        )
-                        raise ModelError(
-                            f"The ranks differ in {name}: rank 0 has {first}, but rank {rank} has "
-                            f"{other}. Start all ranks alike."
-                        )
-
-        self.on_all_ranks(check)
-
-    def _describe(self) -> Path:
-        options = self.options
-        if objection := drills.validate_drills(options, self.group.world_size):
-            raise ModelError(objection)
+    def _resolve_options(self) -> None:
+        options, world_size = self.options, self.group.world_size
+        if error := validate_drills(options, world_size):
+            raise ModelError(error)
         self._device = devices.choose_device(options.device, self.rank_info)
-        folder = hub.fetch_config_files(options.model, options.revision, options.download_dir)
-        self._config = devices.checked_config(folder, options, self.group.world_size)
+        self._folder = hub.fetch_config_files(options.model, options.revision, options.download_dir)
+        self._config = devices.checked_config(self._folder, options, world_size)
         self._build_options = devices.build_options(options, self._config)
         self._dtype = choose_dtype(options.dtype, self._config)
         self._threads = devices.threads(options, self.rank_info.local_world_size)
-        return folder
 
-    def _measure(self, front_end: int = 0) -> AvailableMemory:
+    def _measure_memory(self, front_end_bytes: int = 0) -> AvailableMemory:
         rank_info = self.rank_info
-        kept = front_end if rank_info.rank == rank_info.local_rank else 0  # On rank 0's host.
-        return measure_memory(self._device, rank_info.local_world_size, self._threads, kept)
+        on_rank_0s_host = rank_info.rank == rank_info.local_rank
+        reserved = front_end_bytes if on_rank_0s_host else 0
+        return measure_memory(self._device, rank_info.local_world_size, self._threads, reserved)
 
-    def _preflight(self, headers: Checkpoint | None) -> MemoryPlan:
-        options = self.options
-        kernels, _ = resolve_back_end(options.kernels, self._device)
+    def _plan_memory(self, checkpoint: Checkpoint | None) -> MemoryPlan:
+        """Make the memory plan from the checkpoint's headers, or from the config alone."""
+        kernels, _ = resolve_back_end(self.options.kernels, self._device)
         model = dry_run(
-            self._folder, self._config, headers, kernels, self._dtype, self._build_options
+            self._folder, self._config, checkpoint, kernels, self._dtype, self._build_options
         )
-        plan = make_plan(PlanInputs(model, options, self._rooms))
+        plan = make_plan(PlanInputs(model, self.options, self._memories))
         if not plan.fits:
             raise ModelError(report.refusal(plan))
         return plan
-
-    def _log_plan(self) -> None:
-        plan, rank = self.plan, self.group.rank
-        terms = plan.breakdown(rank)
-        log.info(
-            "memory plan",
-            **terms._asdict(),
-            total=terms.total,
-            budget=plan.sizes.inputs.budget(rank),
-            runtime_parts=runtime_parts(plan.sizes, rank),
-        )
-        if rank == 0:
-            for note in report.notes(plan):
-                log.info(note)
-            for warning in report.warnings(plan):
-                log.warning(warning)
 
     def _fetch_weights(self) -> None:
         options, draft = self.options, self._build_options.draft
@@ -241,24 +164,47 @@ class Startup:
             if draft and options.draft_model:
                 hub.fetch_weights(options.draft_model, draft.folder, options.download_dir)
 
-    def _read_profile(self, name: str) -> list[list[int]]:
-        model = self.plan.sizes.inputs.model
-        try:
-            return read_profile(name, model.moe_layers, model.num_experts)
-        except ValueError as error:
-            raise ModelError(str(error)) from None
-
-    def _loader(self, checkpoint: Checkpoint) -> Loader:
+    def _make_loader(self, open_checkpoint: OpenCheckpoint) -> Loader:
+        checkpoint = open_checkpoint(self._folder, FAMILIES[self._config.model_type].aliases)
         ops = choose_kernels(self.options.kernels, self._device, self._dtype, self._threads)
         return Loader(checkpoint, self._config, ops, self.group, self.rank_info.local_rank == 0)
 
-    def _allocate(self, decoder: Decoder) -> None:
+    def _read_expert_profile(self, path: str) -> list[list[int]]:
+        model = self.plan.sizes.inputs.model
+        try:
+            return read_profile(path, model.moe_layers, model.num_experts)
+        except ValueError as error:
+            raise ModelError(str(error)) from None
+
+    def _load_weights(self, loader: Loader) -> Decoder:
+        before = allocated_bytes(self._device)
+        decoder = self.consensus.run(partial(self._build_options.build, loader, Checkpoint))
+
+        def check() -> None:
+            loaded = allocated_bytes(self._device) - before
+            check_after_load(self.plan, self.group.rank, loaded, self._measure_memory())
+
+        self.consensus.run(check)
+        return decoder
+
+    def _allocate_pools(self, decoder: Decoder) -> None:
         sizes = self.plan.sizes
         decoder.stack.ops.reserve(sizes.arena(self.group.rank) | sizes.scan_scratch())
         decoder.allocate(sizes.pools())
 
+    def _make_executor(self, decoder: Decoder) -> Executor:
+        options, group, config = self.options, self.group, self.scheduler_config
+        upgrade_transports(group, self._device, options.shared_memory and self.rank_info.one_host)
+        runner: ModelRunner
+        if decoder.stack.ops.capturable and not options.enforce_eager:
+            runner = CudaGraphRunner(group, decoder, config, self.plan.sizes.inputs.drafts)
+        else:
+            runner = ModelRunner(group, decoder, config)
+        drills = [drill for drill in options.drill if drill.rank == group.rank]
+        return Executor(runner, Drills(drills, decoder, config.block_size), self._recorder)
+
     def _warm_up(self, executor: Executor) -> None:
-        """Step 0: one token, which shows that the ranks agree."""
+        """Run step 0, of one token, to show that the ranks agree."""
         entry = ScheduledSequence(
             request_id="warm-up",
             admission=0,
@@ -275,10 +221,42 @@ class Startup:
             num_to_propose=self.scheduler_config.max_proposed,
             initial_state=self.plan.sizes.states.zero_state,
         )
-        _, (outcome,) = executor.step(StepPlan(0, [entry]) if self.group.rank == 0 else None)
+        _, (result,) = executor.step(StepPlan(0, [entry]) if self.group.rank == 0 else None)
 
         def check() -> None:
-            if outcome.failure:
-                raise ModelError(f"The warm-up step failed with {outcome.failure.code}.")
+            if result.failure:
+                raise ModelError(f"The warm-up step failed with {result.failure.code}.")
 
-        self.on_all_ranks(check)
+        self.consensus.run(check)
+
+    def _log_plan(self) -> None:
+        plan, rank = self.plan, self.group.rank
+        breakdown = plan.breakdown(rank)
+        log.info(
+            "memory plan",
+            **breakdown._asdict(),
+            total=breakdown.total,
+            budget=plan.sizes.inputs.budget(rank),
+            runtime_parts=runtime_parts(plan.sizes, rank),
+        )
+        if rank == 0:
+            for note in report.notes(plan):
+                log.info(note)
+            for warning in report.warnings(plan):
+                log.warning(warning)
+
+    def _log_ready(self, runner: ModelRunner) -> None:
+        config, transport = self.scheduler_config, self.group.tensors
+        log.info(
+            "rank ready",
+            device=str(self._device),
+            kernels=runner.ops.variant,
+            dtype=str(runner.ops.dtype).removeprefix("torch."),
+            threads=self._threads,
+            transport=transport.name if transport else None,
+            graphs=isinstance(runner, CudaGraphRunner),
+            speculative=self.plan.sizes.inputs.method,
+            max_batch_size=config.max_batch_size,
+            max_seq_len=config.max_seq_len,
+            kv_blocks=config.num_blocks,
+        )

@@ -1,7 +1,7 @@
-"""A rank's position and its last steps, in memory that another process can read.
+"""Keeps a rank's progress and its last steps in memory that its monitor process can read.
 
-So they are known even of a rank that is frozen or dead. Steps are kept as the bytes that the step
-makes anyway, in a ring, and are taken apart only after a fault.
+So they are known even when the rank is frozen or dead. A step is stored as the bytes that it
+produces anyway, in a ring buffer, and is decoded only after a fault.
 """
 
 import mmap
@@ -20,14 +20,17 @@ from scheduler.step_plan import StepPlan
 RING_BYTES = 4 << 20
 # A live rank goes on while its record is fetched, so far more steps are kept than are written out.
 KEPT_STEPS = 1024
-# The words before the ring. After them comes where each kept step starts.
-STAGE, COLLECTIVES, STEP, PHASE, WRITTEN, STEPS, STARTS = range(7)
-HEADER_BYTES = 8 * (STARTS + KEPT_STEPS)
+# Indices into the header, which is of 64-bit words. From STEP_OFFSETS on it holds the offset at
+# which each kept step starts. Offsets count all bytes ever written, and do not wrap.
+STATE, COLLECTIVES, STEP, PHASE, BYTES_WRITTEN, STEPS_WRITTEN, STEP_OFFSETS = range(7)
+HEADER_BYTES = 8 * (STEP_OFFSETS + KEPT_STEPS)
 SIZE = HEADER_BYTES + RING_BYTES
 
-FRAME = struct.Struct("<cI")  # A kind, and the length of what follows.
+# The ring holds frames: a kind, the length of the payload, and the payload.
+FRAME_HEADER = struct.Struct("<cI")
+PLAN_FRAME, COLLECTIVE_FRAME, RESULTS_FRAME = b"p", b"c", b"r"
 TAG = struct.Struct("<4q")
-EXTENT = struct.Struct("<3q")
+RESULT_SHAPE = struct.Struct("<3q")
 
 
 @dataclass
@@ -40,73 +43,79 @@ class RecordedStep:
 
 
 class FlightRecorder:
-    def __init__(self, memory: mmap.mmap | bytearray | None = None) -> None:
-        self._memory = memoryview(memory or mmap.mmap(-1, SIZE))
-        self._words = self._memory[:HEADER_BYTES].cast("q")
-        self._ring = self._memory[HEADER_BYTES:]
+    """The rank calls the methods that write. Its monitor calls `progress` and `steps`."""
 
-    def set_state(self, stage: RankState) -> None:
-        self._words[STAGE] = stage
+    def __init__(self, memory: mmap.mmap | bytearray | None = None) -> None:
+        view = memoryview(memory or mmap.mmap(-1, SIZE))
+        self._header = view[:HEADER_BYTES].cast("q")
+        self._ring = view[HEADER_BYTES:]
+
+    def set_state(self, state: RankState) -> None:
+        self._header[STATE] = state
 
     def enter(self, step: int, phase: Phase) -> None:
-        self._words[STEP], self._words[PHASE] = step, phase
+        self._header[STEP], self._header[PHASE] = step, phase
 
     def collective(self, tag: Tag) -> None:
-        self._words[COLLECTIVES] += 1
-        if tag.phase > Phase.ANNOUNCE:  # Or idleness would push the last steps out.
-            self._append(b"c", TAG.pack(tag.step, tag.phase, tag.kind, tag.size))
+        self._header[COLLECTIVES] += 1
+        if tag.phase > Phase.ANNOUNCE:  # An idle rank's heartbeats would push the last steps out.
+            self._append(COLLECTIVE_FRAME, TAG.pack(tag.step, tag.phase, tag.kind, tag.size))
 
     def plan(self, message: bytes) -> None:
-        words, start = self._words, self._words[WRITTEN]
-        self._append(b"p", message)
-        words[STARTS + words[STEPS] % KEPT_STEPS] = start
-        words[STEPS] += 1
+        """Begin a step, with its encoded `StepPlan`."""
+        header, offset = self._header, self._header[BYTES_WRITTEN]
+        self._append(PLAN_FRAME, message)
+        header[STEP_OFFSETS + header[STEPS_WRITTEN] % KEPT_STEPS] = offset
+        header[STEPS_WRITTEN] += 1
 
-    def results(self, extent: ResultShape, report: bytes) -> None:
-        self._append(b"r", EXTENT.pack(*extent) + report)
-
-    def _append(self, kind: bytes, payload: bytes) -> None:
-        data, written = FRAME.pack(kind, len(payload)) + payload, self._words[WRITTEN]
-        at, size = written % len(self._ring), len(data)
-        if at + size <= len(self._ring):
-            self._ring[at : at + size] = data
-        elif size <= len(self._ring):
-            room = len(self._ring) - at
-            self._ring[at:], self._ring[: size - room] = data[:room], data[room:]
-        self._words[WRITTEN] = written + size
+    def results(self, shape: ResultShape, message: bytes) -> None:
+        """Record the step's encoded `RankResults`."""
+        self._append(RESULTS_FRAME, RESULT_SHAPE.pack(*shape) + message)
 
     def progress(self) -> Progress:
-        stage, collectives, step, phase = self._words[:WRITTEN]
-        return Progress(RankState(stage), collectives, step, Phase(phase).name.lower())
+        state, collectives, step, phase = self._header[:BYTES_WRITTEN]
+        return Progress(RankState(state), collectives, step, Phase(phase).name.lower())
 
     def steps(self) -> list[RecordedStep]:
-        """Oldest first. The rank may be writing meanwhile."""
-        words = self._words.tolist()
+        """Decode the kept steps, oldest first. The rank may be writing meanwhile."""
+        header = self._header.tolist()
         ring, size = bytes(self._ring), len(self._ring)
-        # What was written during the copy, or is half written now, has overwritten the oldest.
-        oldest, end = self._words[WRITTEN] - size // 2, words[WRITTEN]
-        kept = range(max(words[STEPS] - KEPT_STEPS + 1, 0), words[STEPS])
-        starts = (words[STARTS + number % KEPT_STEPS] for number in kept)
-        start = next((at for at in starts if at >= oldest), end)
-        return _parsed((ring + ring)[start % size :][: end - start])
+        # The oldest data may have been overwritten during the copy, or by a frame that is half
+        # written now. So only the newer half of the ring is trusted.
+        oldest, end = self._header[BYTES_WRITTEN] - size // 2, header[BYTES_WRITTEN]
+        kept = range(max(header[STEPS_WRITTEN] - KEPT_STEPS + 1, 0), header[STEPS_WRITTEN])
+        offsets = (header[STEP_OFFSETS + number % KEPT_STEPS] for number in kept)
+        start = next((offset for offset in offsets if offset >= oldest), end)
+        return _decode_steps((ring + ring)[start % size :][: end - start])
+
+    def _append(self, kind: bytes, payload: bytes) -> None:
+        frame = FRAME_HEADER.pack(kind, len(payload)) + payload
+        written, size = self._header[BYTES_WRITTEN], len(frame)
+        offset = written % len(self._ring)
+        if offset + size <= len(self._ring):
+            self._ring[offset : offset + size] = frame
+        elif size <= len(self._ring):
+            cut = len(self._ring) - offset
+            self._ring[offset:], self._ring[: size - cut] = frame[:cut], frame[cut:]
+        self._header[BYTES_WRITTEN] = written + size
 
 
-def _parsed(data: bytes) -> list[RecordedStep]:
+def _decode_steps(data: bytes) -> list[RecordedStep]:
     steps: list[RecordedStep] = []
     for kind, payload in _frames(data):
-        if kind == b"p":
+        if kind == PLAN_FRAME:
             steps.append(RecordedStep(msgspec.msgpack.decode(payload, type=StepPlan)))
-        elif kind == b"c":
+        elif kind == COLLECTIVE_FRAME:
             steps[-1].collectives.append(Tag(*TAG.unpack(payload)))
         else:
-            report = msgspec.msgpack.decode(payload[EXTENT.size :], type=RankResults)
-            steps[-1].results = ResultShape(*EXTENT.unpack_from(payload)), report
+            results = msgspec.msgpack.decode(payload[RESULT_SHAPE.size :], type=RankResults)
+            steps[-1].results = ResultShape(*RESULT_SHAPE.unpack_from(payload)), results
     return steps
 
 
 def _frames(data: bytes) -> Iterator[tuple[bytes, bytes]]:
-    at = 0
-    while at < len(data):
-        kind, length = FRAME.unpack_from(data, at)
-        at += FRAME.size + length
-        yield kind, data[at - length : at]
+    offset = 0
+    while offset < len(data):
+        kind, length = FRAME_HEADER.unpack_from(data, offset)
+        offset += FRAME_HEADER.size + length
+        yield kind, data[offset - length : offset]

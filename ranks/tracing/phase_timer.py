@@ -1,4 +1,4 @@
-"""Where a rank's time goes."""
+"""Adds up the time that a rank spends in each phase of the step, for the metrics."""
 
 import time
 from collections import defaultdict

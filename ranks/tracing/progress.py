@@ -1,4 +1,4 @@
-"""How far a rank has come."""
+"""How far a rank has come. The monitors compare this to find which rank holds the others up."""
 
 import enum
 
@@ -13,7 +13,7 @@ class RankState(enum.IntEnum):
 
 class Progress(msgspec.Struct, frozen=True):
     state: RankState = RankState.JOINING
-    collectives: int = 0  # Reached so far, idle ones too.
+    collectives: int = 0  # How many it has reached, counting idle heartbeats.
     step: int = 0
     phase: str = "start"
 

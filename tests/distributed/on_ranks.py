@@ -29,11 +29,11 @@ upgrade_transports(joined, torch.device("cpu"), shared_memory=transport == "shm"
 rigs = []  # A communicator must outlive the graphs that use it.
 for run in runs:
     group = Group(rank_info.rank, rank_info.world_size, joined.host)
-    options = {"placement": rank_info, "group": group, "shared_memory": False, "device": device}
+    options = {"rank_info": rank_info, "group": group, "shared_memory": False, "device": device}
     parts = run.split(":")
     options |= dict(part.split("=") for part in parts[3:])
     rigs.append(rig := varied(*parts[:3], **options))
     bits = rig.bits(workload())
-    if rig.leads:
+    if rank_info.rank == 0:
         report(run=run, bits=bits, transport=group.tensors.name, busiest=busiest(rig))
 os._exit(0)

@@ -8,7 +8,7 @@ import pytest
 
 from collectives.group import Group
 from ranks.options import Drill
-from ranks.startup.startup import StartupError
+from ranks.startup.consensus import StartupError
 from tests.support import checkpoints
 from tests.support.processes import LOCKSTEP, Command, torchrun
 from tests.support.rig import Rig

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from scheduler.request import Request, SamplingParams
 from tests.support.checkpoints import oracle, oracle_logits
-from tests.support.rig import Rig, looping, prompt, sentence_end_tokens_of
+from tests.support.rig import Rig, looping, prompt
 
 
 def test_after_a_rewind_the_model_has_forgotten_the_loop(looper):
@@ -12,8 +12,8 @@ def test_after_a_rewind_the_model_has_forgotten_the_loop(looper):
     for request, answer in looping(looper):
         wanted = oracle_logits(model, request.prompt, answer.tokens)
         torch.testing.assert_close(torch.stack(answer.logits), wanted, atol=3e-4, rtol=0)
-        barred = (wanted.argmax(1) != torch.tensor(answer.tokens)).sum()
-        assert 1 <= barred <= 2 * len(answer.undone)
+        banned = (wanted.argmax(1) != torch.tensor(answer.tokens)).sum()
+        assert 1 <= banned <= 2 * len(answer.undone)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_after_a_rewind_the_model_has_forgotten_the_loop(looper):
     ids=["lookup", "mtp", "replay", "preemption"],
 )
 def test_a_rewound_answer_has_the_same_bits_however_it_is_run(looper, options):
-    rig = Rig(looper, sentence_end_tokens=sentence_end_tokens_of(looper), **options)
+    rig = Rig(looper, detect_loops=True, **options)
     wanted = {request.id: answer.bits() for request, answer in looping(looper)}
     assert rig.bits([request for request, _ in looping(looper)]) == wanted
     assert bool(rig.scheduler.stats().preemptions) == ("max_seq_len" in options)
@@ -35,9 +35,8 @@ def test_a_rewound_answer_has_the_same_bits_however_it_is_run(looper, options):
 
 def test_a_grammar_is_rewound_too(granite):
     """Twelve letters exactly, so a grammar that was left ahead would end the answer early."""
-    sentence_end_tokens = sentence_end_tokens_of(granite)
     sampling = SamplingParams(grammar=r"start: /\.[a-c]{12}\./")
-    rig = Rig(granite, sentence_end_tokens=sentence_end_tokens)
+    rig = Rig(granite, detect_loops=True)
     request = Request("", [], 30, frozenset({0}), sampling)
     answers = rig.run([replace(request, id=str(n), prompt=prompt(5, n)) for n in range(40)])
     finished = [a for a in answers.values() if a.undone and a.finish_reason == "stop"]

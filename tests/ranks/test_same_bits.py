@@ -9,24 +9,24 @@ from tests.support.rig import VARIATIONS, Rig, alone, prompt, varied, workload
 def test_a_request_gives_the_same_bits_however_it_is_run(tiny, dtype, variation):
     rig = varied(tiny, dtype, variation)
     assert rig.bits(workload()) == alone(str(tiny), dtype)
-    counts, options = rig.scheduler.stats(), VARIATIONS[variation]
-    assert bool(counts.preemptions) == ("room" in options)
-    assert bool(counts.prefix_hits) == ("enable_prefix_caching" in options)
-    assert bool(counts.draft_tokens) == ("drafts" in options)
+    stats, options = rig.scheduler.stats(), VARIATIONS[variation]
+    assert bool(stats.preemptions) == ("kv_tokens" in options)
+    assert bool(stats.prefix_hits) == ("enable_prefix_caching" in options)
+    assert bool(stats.draft_tokens) == ("drafts" in options)
     if "drafts" in options and rig.executor.runner.decoder.drafter:
-        assert 20 < counts.accepted_tokens < counts.draft_tokens - 20
+        assert 20 < stats.accepted_tokens < stats.draft_tokens - 20
 
 
-def test_repeating_a_steps_calls_changes_no_bit(glm, monkeypatch):
+def test_replaying_a_steps_calls_changes_no_bit(glm, monkeypatch):
     rig = varied(glm, "bfloat16", "everything")
-    repeated = rig.bits(workload())
+    replayed = rig.bits(workload())
     assert len(rig.executor.runner.ops._replay.recordings) > 3
     monkeypatch.setattr("model.kernels.cpu.ops.MAX_ROWS", 0)
-    assert varied(glm, "bfloat16", "everything").bits(workload()) == repeated
+    assert varied(glm, "bfloat16", "everything").bits(workload()) == replayed
 
 
 def test_a_cache_hit_changes_no_draft(glm):
-    """The head caches something of the next token, which differs here just past a block's end."""
+    """The drafter's cache depends on the next token, which here differs just past a block."""
     first, second = Request("a", [*prompt(16), 3, 4], 1), Request("b", [*prompt(16), 5, 6], 1)
     states = []
     for requests in ([second], [first, second]):

@@ -30,13 +30,16 @@ def wanted(folder):
         ("four drafts, replayed", {}),
         ("cache hits", {"max_batch_size": 1}),
         ("cache hits", {"max_batch_size": 1, "block_size": 128}),
-        ("everything", {"room": 388, "enable_prefix_caching": False, "max_prefill_tokens": 400}),
+        (
+            "everything",
+            {"kv_tokens": 388, "enable_prefix_caching": False, "max_prefill_tokens": 400},
+        ),
     ],
 )
 def test_the_same_bits_however_it_is_run(v4, variation, more):
     rig = varied(v4, "float32", variation, max_seq_len=300, **more)
     assert rig.bits(REQUESTS) == wanted(v4)
-    counts = rig.scheduler.stats()
-    assert "drafts" not in variation or 10 < counts.accepted_tokens < counts.draft_tokens - 10
-    assert variation != "cache hits" or counts.prefix_hits >= 128
-    assert bool(counts.preemptions) == ("room" in more)
+    stats = rig.scheduler.stats()
+    assert "drafts" not in variation or 10 < stats.accepted_tokens < stats.draft_tokens - 10
+    assert variation != "cache hits" or stats.prefix_hits >= 128
+    assert bool(stats.preemptions) == ("kv_tokens" in more)

@@ -38,10 +38,10 @@ def test_any_run_of_accepts_and_rejects_gives_the_same_bits(hybrid, mode, h_dtyp
         hybrid, speculative="lookup", num_drafts=4, ssm_rollback_mode=mode, ssm_h_dtype=h_dtype,
         max_prefill_tokens=rng.choice([1, 5, 33]), max_batch_size=4, enable_prefix_caching=False,
     )  # fmt: skip
-    rig.scheduler._new_guesser = lambda: guess
+    rig.scheduler._new_proposer = lambda: guess
     assert rig.bits(requests) == wanted
-    counts = rig.scheduler.stats()
-    assert 20 < counts.accepted_tokens < counts.draft_tokens - 20
+    stats = rig.scheduler.stats()
+    assert 20 < stats.accepted_tokens < stats.draft_tokens - 20
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -51,14 +51,14 @@ def test_the_torch_kernels_undo_drafts_too(qwen, mode):
     assert_agrees(qwen, requests, rig.run(requests), tolerance=2e-4)
 
 
-def test_a_halved_pool_is_close_but_not_equal(hybrid):
+def test_a_float16_state_pool_is_close_but_not_equal(hybrid):
     request = Request("r", prompt(40), 12, sampling=SamplingParams(logit_bias={7: 100}))
-    exact, halved = (
+    exact, fp16 = (
         torch.stack(Rig(hybrid, ssm_h_dtype=h_dtype).run([request])["r"].logits)
         for h_dtype in ("f32", "f16-pool")
     )
-    assert exact[0].equal(halved[0])  # A prompt is read in float32.
-    assert 0 < (exact - halved).abs().max() < 0.02
+    assert exact[0].equal(fp16[0])  # A prompt is read in float32.
+    assert 0 < (exact - fp16).abs().max() < 0.02
 
 
 @pytest.mark.parametrize("mode", MODES)

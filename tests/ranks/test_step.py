@@ -1,4 +1,4 @@
-"""Faults that one rank can find by itself, and the step's distance from the host."""
+"""Faults that one rank can find by itself."""
 
 from collections import defaultdict
 
@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from ranks.startup.startup import StartupError
+from ranks.startup.consensus import StartupError
 from scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.rig import Answer, Rig, prompt
 
@@ -39,15 +39,17 @@ def test_a_plan_that_departs_from_the_ranks_own_verdict_fails_to_commit(granite)
     rig.step(defaultdict(Answer))
     plan = rig.scheduler.schedule()
     wrong = replace(plan.entries[0], tokens=[plan.entries[0].tokens[0] ^ 1])
-    _, (outcome,) = rig.executor.step(replace(plan, entries=[wrong]))
-    assert outcome.failure.code is ErrorCode.COMMIT_FAILED
+    _, (result,) = rig.executor.step(replace(plan, entries=[wrong]))
+    assert result.failure.code is ErrorCode.COMMIT_FAILED
 
 
 def test_the_host_checks_the_device_verdict(granite, monkeypatch):
     rig = Rig(granite)
     ops = rig.executor.runner.decoder.stack.ops
-    judge = ops.accept_drafts
-    monkeypatch.setattr(ops, "accept_drafts", lambda picks, batch: judge(picks ^ 1, batch))
+    accept_drafts = ops.accept_drafts
+    monkeypatch.setattr(
+        ops, "accept_drafts", lambda tokens, batch: accept_drafts(tokens ^ 1, batch)
+    )
     assert rig.run([GOOD])["good"].failure.code is ErrorCode.VERDICT_MISMATCH
 
 

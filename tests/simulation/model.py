@@ -1,6 +1,6 @@
 """A model whose answer is a hash of its text, read back through the paged cache and the experts.
 
-So a wrong block table, a stale cache hit or a missing share of a sum each gives a wrong token.
+So a wrong block table, a stale cache hit or a missing part of a sum each gives a wrong token.
 """
 
 from functools import partial, reduce
@@ -16,9 +16,9 @@ from model.kernels.types import PackedWeight
 from model.layers.embedding import LMHead
 
 VOCAB = EXPERTS = 64
-WORDS = [0, 13, 31, 32, 63]  # Few, so that prefixes repeat; spread over the shares of the head.
+WORDS = [0, 13, 31, 32, 63]  # Few, so that prefixes repeat; spread over the shards of the LM head.
 PRIME = 1_000_003
-# So far ahead of the rest that a sampled pick is the greedy one too.
+# The right token's logit is so far ahead that sampling gives it too.
 ONE_HOT = 60 * torch.eye(VOCAB)
 OUTPUTS = np.outer(np.arange(11), np.arange(EXPERTS)) % 7
 
@@ -49,10 +49,8 @@ class Model:
     expert_load = torch.zeros(0, 0)
 
     def __init__(self, group, scheduler_config, draft_fails):
-        ops, mine = (
-            TorchKernels(torch.device("cpu"), torch.float32),
-            shard_range(VOCAB, group.rank, group.world_size),
-        )
+        ops = TorchKernels(torch.device("cpu"), torch.float32)
+        mine = shard_range(VOCAB, group.rank, group.world_size)
         self.stack = SimpleNamespace(ops=ops)
         columns = torch.eye(VOCAB)[mine.start : mine.stop]
         self.lm_head = LMHead(ops, group, PackedWeight(columns, len(mine), VOCAB), VOCAB)

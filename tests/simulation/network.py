@@ -1,4 +1,4 @@
-"""Ranks as greenlets that meet in memory, in an order that one random generator decides."""
+"""FakeRanks as greenlets that meet in memory, in an order that one random generator decides."""
 
 import greenlet
 import torch
@@ -39,7 +39,7 @@ class Network:
                 if ranks[rank].dead:
                     del ranks[rank]
 
-    def meet(self, rank, tag, message):
+    def run_round(self, rank, tag, message):
         number = self._rounds[rank]
         posts = self._posts.setdefault(number, {})
         posts[rank] = tag, message
@@ -58,7 +58,7 @@ class InMemory(HostTransport):
         self._network, self._rank = network, rank
 
     def all_gather_bytes(self, tag, message):
-        return self._network.meet(self._rank, tag, message)
+        return self._network.run_round(self._rank, tag, message)
 
     def all_reduce(self, tag, tensor):
         torch.sum(self.all_gather(tag, tensor), 0, out=tensor)

@@ -12,7 +12,8 @@ import torch
 
 from collectives.group import Group
 from ranks.crosscheck.drills import Drills
-from ranks.leader.loop import Leader, follow
+from ranks.engine import Engine
+from ranks.leader.loop import Leader
 from ranks.leader.protocol import Abort, Shutdown, StepUpdate, Submit
 from ranks.options import Drill
 from ranks.runner.model_runner import ModelRunner
@@ -35,7 +36,7 @@ SAMPLINGS = [
 
 
 class Clients:
-    """Stands where the link to the front end does, and checks all that rank 0 sends."""
+    """Stands in for the channel to the front end, and checks all that rank 0 sends."""
 
     def __init__(self, rng):
         self._rng = rng
@@ -84,7 +85,7 @@ class Clients:
                 del self.open[name]
 
 
-class NotedDrills(Drills):
+class RecordedDrills(Drills):
     def __init__(self, spoiled, *arguments):
         super().__init__(*arguments)
         self._spoiled = spoiled
@@ -94,7 +95,7 @@ class NotedDrills(Drills):
         super()._fired(drill, entry)
 
 
-def _limits(rng):
+def _random_config(rng):
     block_size, batch, prefill = rng.choice([2, 3, 4]), rng.randint(1, 5), rng.choice([3, 8, 32])
     propose = rng.choice([0, 0, 1, 2])
     return SchedulerConfig(
@@ -107,13 +108,13 @@ def _limits(rng):
 
 @torch.inference_mode()  # Here too, since the ranks leave it in another order than they enter.
 def simulate(seed):
-    """Raises if anything is wrong. Returns counts of what happened."""
+    """Raises if anything is wrong. Returns stats of what happened."""
     rng = random.Random(seed)
     world_size = (
         rng.choice([16, 33, 64]) if seed % 40 == 0 else rng.choice([1, 2, 2, 2, 3, 3, 4, 7])
     )
-    scheduler_config, clients, network = _limits(rng), Clients(rng), Network(world_size, rng)
-    # Fewer than the five in a row that end a server.
+    config, clients, network = _random_config(rng), Clients(rng), Network(world_size, rng)
+    # Fewer than MAX_STRIKES, which would stop the server.
     victims = rng.sample(range(1, 8), rng.randint(0, 3) * (world_size > 1))
     drills = [
         Drill(rng.choice(["token", "accept", "state"]), rng.randrange(world_size), n)
@@ -129,37 +130,29 @@ def simulate(seed):
     executors, recorders = [], []
     for rank in range(world_size):
         group = Group(rank, world_size, InMemory(network, rank) if world_size > 1 else None)
-        model, mine = (
-            Model(group, scheduler_config, draft_fails),
-            [d for d in drills if d.rank == rank],
-        )
-        faults = NotedDrills(clients.spoiled, mine, model, scheduler_config.block_size)
+        model = Model(group, config, draft_fails)
+        mine = [drill for drill in drills if drill.rank == rank]
+        faults = RecordedDrills(clients.spoiled, mine, model, config.block_size)
         recorders.append(FlightRecorder(bytearray(HEADER_BYTES + 2**14)))
-        executors.append(
-            Executor(ModelRunner(group, model, scheduler_config), faults, recorders[-1])
-        )
-    lookup = (
-        partial(NgramProposer, 2)
-        if not scheduler_config.max_proposed and rng.random() < 0.6
-        else None
-    )
-    scheduler = Scheduler(scheduler_config, lookup)
-    # Made-up times, or the drafts that are chosen would not replay.
+        executors.append(Executor(ModelRunner(group, model, config), faults, recorders[-1]))
+    lookup = partial(NgramProposer, 2) if not config.max_proposed and rng.random() < 0.6 else None
+    scheduler = Scheduler(config, lookup)
+    # With real step times, a seed would not give the same drafts twice.
     scheduler.record_step_time = lambda seconds: Scheduler.record_step_time(
         scheduler, rng.uniform(1, 2)
     )
-    leader = Leader(executors[0], scheduler, None, clients, 60)
-    network.run([leader.run, *(partial(follow, executor) for executor in executors[1:])])
+    leader = Leader(Engine(executors[0], scheduler), clients, step_timeout=60)
+    network.run([leader.run, *(executor.run_worker for executor in executors[1:])])
 
     assert not clients.waiting
     assert clients.open.keys() <= clients.aborted, "a request was lost"
     assert all(clients.endings[name] == "mismatch" for name in clients.spoiled)
     assert len({recorder.progress() for recorder in recorders}) == 1
     assert scheduler.idle
-    assert scheduler.block_pool.num_free == scheduler_config.num_blocks, "a block has leaked"
-    assert len(scheduler._free_slots) == scheduler_config.max_batch_size
-    counts = scheduler.stats()
-    assert counts.mismatches == len(clients.spoiled)
+    assert scheduler.block_pool.num_free == config.num_blocks, "a block has leaked"
+    assert len(scheduler._free_slots) == config.max_batch_size
+    stats = scheduler.stats()
+    assert stats.mismatches == len(clients.spoiled)
     names = (
         "steps",
         "preemptions",
@@ -168,7 +161,7 @@ def simulate(seed):
         "host_verdicts",
         "mismatches",
     )
-    return seen + Counter({n: getattr(counts, n) for n in names} | {"aborts": len(clients.aborted)})
+    return seen + Counter({n: getattr(stats, n) for n in names} | {"aborts": len(clients.aborted)})
 
 
 def simulate_all(seeds):

@@ -18,9 +18,9 @@ def test_a_seed_replays():
     assert [simulate(seed) for seed in range(1, 9)] == [simulate(seed) for seed in range(1, 9)]
 
 
-def only_rank_0_picks(plan, verified, device, sampler, real=step.sample_on_host):
+def only_rank_0_samples(plan, verified, runner, sampler, real=step.sample_on_host):
     if sampler:
-        real(plan, verified, device, sampler)
+        real(plan, verified, runner, sampler)
 
 
 def leaves_early(executor):
@@ -30,11 +30,11 @@ def leaves_early(executor):
 @pytest.mark.parametrize(
     ("target", "broken", "complaint"),
     [
-        ("ranks.step.sample_on_host", only_rank_0_picks, "but rank . is in"),
-        ("tests.simulation.schedule.follow", leaves_early, "wait for ever"),
+        ("ranks.step.sample_on_host", only_rank_0_samples, "but rank . is in"),
+        ("ranks.step.Executor.run_worker", leaves_early, "wait for ever"),
         (
-            (CrossCheck, "_settle"),
-            lambda self, step, entry, claims, mine: SequenceResult(mine.tokens),
+            (CrossCheck, "_compare"),
+            lambda self, step, entry, verdicts, mine: SequenceResult(mine.tokens),
             "unchecked token",
         ),
         ((BlockPool, "free"), lambda self, blocks: blocks.clear(), "leaked|wait for ever"),

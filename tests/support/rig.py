@@ -1,4 +1,4 @@
-"""The real start-up, scheduler and step without HTTP, recording the logits behind every token."""
+"""A real engine for tests, a workload, and the ways to run it that must give the same bits."""
 
 import hashlib
 import random
@@ -8,10 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from msgspec.structs import replace
 
-from collectives.group import Group
-from collectives.rank_info import RankInfo
 from lockstep.frontend.text.tokenizer import Tokenizer
 from model.families import FAMILIES
 from model.layers.attention import Attention
@@ -20,13 +17,13 @@ from model.layers.recurrent import Recurrent
 from model.loading.checkpoint import Checkpoint
 from model.loading.config import read_config
 from model.loading.dry_run import dry_run
+from ranks.engine import Engine
 from ranks.options import Options
 from ranks.sampling.grammar import GrammarCompiler
-from ranks.sampling.sampler import Sampler
 from ranks.startup import devices
 from ranks.startup.startup import Startup
+from ranks.tokenizer_info import TokenizerInfo
 from scheduler.request import Request, SamplingParams
-from scheduler.step_plan import StepPlan
 from tests.support.checkpoints import VOCAB
 
 
@@ -46,9 +43,17 @@ class Answer:
         return [self.tokens, digest]
 
 
+def tokenizer_info(folder, detect_loops=False):
+    """None for a model that has no tokenizer."""
+    if not (file := Path(folder, "tokenizer.json")).exists():
+        return None
+    sentence_ends = Tokenizer(Path(folder)).sentence_end_tokens() if detect_loops else None
+    return TokenizerInfo(file.read_text(), [0], sentence_ends)
+
+
 @cache
 def compiler(folder):
-    return GrammarCompiler(Path(folder, "tokenizer.json").read_text(), [0], VOCAB)
+    return GrammarCompiler(tokenizer_info(folder).json, [0], VOCAB)
 
 
 def by_block(mixer):
@@ -73,45 +78,51 @@ def drafted(mixer):
 
 
 class Rig:
-    def __init__(self, folder, rank_info=None, group=None, sentence_end_tokens=None, **options):
+    """An `Engine` that records logits, and fills free cache with NaN so that a stray read shows.
+
+    Keyword arguments are fields of `Options`. On a rank other than 0, `run` follows rank 0.
+    """
+
+    def __init__(self, folder, rank_info=None, group=None, detect_loops=False, **options):
         if options.get("device") == "cuda":
             options.setdefault("kv_cache_memory_bytes", 10**8)
-        if options.get("kernels") == "torch":  # Its threads would spin against the other worker's.
+        if options.get("kernels") == "torch":  # Its threads would spin against other tests'.
             options.setdefault("threads", 1)
-        options = Options(**{"model": str(folder), "device": "cpu", "speculative": "off"} | options)
-        options = replace(options, content_loop_watchdog=sentence_end_tokens is not None)
-        startup = Startup(options, rank_info or RankInfo(), group or Group())
+        usual = {"model": str(folder), "device": "cpu", "speculative": "off"}
+        options = Options(**usual | options, content_loop_watchdog=detect_loops)
+        startup = Startup(options, rank_info, group)
         startup.read_config()
         self.executor = startup.load()
-        self.scheduler = startup.scheduler(sentence_end_tokens)
         self.plan = startup.plan
-        self.leads = startup.group.rank == 0
-        self.sampler = Sampler(self.scheduler)
-        if self.leads:
-            self.executor.sampler = self.sampler
-        self.folder = folder
+        if startup.group.rank == 0:
+            tokenizer = tokenizer_info(folder, detect_loops)
+            self.engine = Engine.from_startup(startup, self.executor, tokenizer)
+            self.scheduler = self.engine.scheduler
+            # Adaptive drafts would otherwise depend on how long steps take.
+            self.scheduler.record_step_time = lambda seconds: None
+        else:
+            self.engine, self.scheduler = None, startup.make_scheduler()
         self.poison(slice(None))
         self.use(self.executor.runner)
 
-    def use(self, device):
-        verify = device.verify
+    def use(self, runner):
+        """Run the steps from now on with this runner."""
+        verify = runner.verify
 
         def recorded(batch):
             verified = verify(batch)
             if len(batch.logits_indices):
-                self._logits = device.decoder.lm_head.logits(verified.local_logits).cpu()
+                self._logits = runner.decoder.lm_head.logits(verified.local_logits).cpu()
             return verified
 
-        device.verify, self.executor.runner = recorded, device
+        runner.verify, self.executor.runner = recorded, runner
 
     def add(self, request):
-        source = request.sampling.grammar
-        grammar = source and compiler(self.folder).compile(source).result(30)
-        assert self.sampler.add(request, grammar) is None
+        self.engine.add_request(request)
 
     @torch.inference_mode()
     def poison(self, blocks):
-        """Those blocks, and every recurrent state that nothing may read. Only rank 0 knows them."""
+        """Fill with NaN those blocks, and every recurrent state that nothing may read."""
         dead = self._dead_states() if self.scheduler.config.state_layout else []
         for mixer in self.executor.runner.decoder.mixers:
             for paged in by_block(mixer):
@@ -135,40 +146,39 @@ class Rig:
         return list(set(range(layout.count)) - live - {layout.zero_state})
 
     def run(self, requests, together=True):
-        """Answers by request id. A worker follows, and returns none."""
+        """Return the answers by request id. A worker returns none."""
         answers = defaultdict(Answer)
-        if not self.leads:
-            while not self.executor.step(None)[0].shutdown:
-                pass
+        if self.engine is None:
+            self.executor.run_worker()
             return answers
         for batch in [requests] if together else [[request] for request in requests]:
             for request in batch:
                 self.add(request)
-            while not self.scheduler.idle:
+            while self.engine.has_unfinished_requests:
                 self.step(answers)
-        self.executor.step(StepPlan(0, shutdown=True))
+        self.engine.stop_workers()
         return answers
 
     def step(self, answers):
+        """Add one step's outputs to `answers`, and return its plan and results."""
         empty = set(self.scheduler.block_pool._empty)
-        plan, outcomes = self.executor.step(self.scheduler.schedule())
-        firsts, first = {}, 0
-        for entry in plan.entries:
-            firsts[entry.request_id], first = first, first + entry.num_logits
-        for output in self.sampler.annotate(self.scheduler.update(plan, outcomes)):
-            answer, first = answers[output.request_id], firsts[output.request_id]
+        outputs, plan, results, _ = self.engine.step()
+        offsets = {entry.request_id: offset for entry, offset in plan.with_logits_offsets()}
+        for output in outputs:
+            answer = answers[output.request_id]
             answer.tokens += output.tokens
             answer.failure = output.failure
             answer.logprobs += output.logprobs[: len(output.tokens)]
             answer.prompt_logprobs += output.prompt_logprobs
             if output.tokens:
+                first = offsets[output.request_id]
                 answer.logits += self._logits[first : first + len(output.tokens)]
             answer.finish_reason = output.finish_reason
             if kept := output.rewound_to:
                 answer.undone.append(answer.tokens[kept:])
                 del answer.tokens[kept:], answer.logits[kept:], answer.logprobs[kept:]
         self.poison(list(set(self.scheduler.block_pool._empty) - empty))
-        return plan, outcomes
+        return plan, results
 
     def bits(self, requests, together=True):
         return {name: answer.bits() for name, answer in self.run(requests, together).items()}
@@ -197,7 +207,7 @@ def workload(count=24):
     ]
 
 
-# Ways to run the workload that must not change a bit of it. Room is in tokens of KV cache.
+# Ways to run the workload that must not change a bit of it. `kv_tokens` is the KV cache's size.
 VARIATIONS = {
     "batched": {},
     "chunks of 1": {"max_prefill_tokens": 1},
@@ -207,11 +217,11 @@ VARIATIONS = {
     "blocks of 40": {"block_size": 40},
     "three threads": {"threads": 3},
     "cache hits": {"enable_prefix_caching": True, "max_batch_size": 3, "block_size": 4},
-    "preemption": {"room": 140, "block_size": 4},
+    "preemption": {"kv_tokens": 140, "block_size": 4},
     "one draft": {"drafts": 1},
     "four drafts": {"drafts": 4, "block_size": 2},
     "everything": {
-        "drafts": 2, "room": 140, "block_size": 4, "max_prefill_tokens": 19,
+        "drafts": 2, "kv_tokens": 140, "block_size": 4, "max_prefill_tokens": 19,
         "enable_prefix_caching": True,
     },
 }  # fmt: skip
@@ -222,6 +232,7 @@ REPLAYS = {
 
 
 def varied(folder, dtype, variation, **more):
+    """Return a rig set up for one of the variations, with whichever drafter the model has."""
     options = (
         {"enable_prefix_caching": False, "max_seq_len": 128}
         | (VARIATIONS | REPLAYS)[variation]
@@ -238,9 +249,9 @@ def varied(folder, dtype, variation, **more):
     if drafts:
         method = "mtp" if model.has_drafter else "lookup"
         options = {"speculative": method, "num_drafts": drafts} | options
-    if room := options.pop("room", 0):
+    if kv_tokens := options.pop("kv_tokens", 0):
         size = options["block_size"]
-        options["kv_cache_memory_bytes"] = room // size * model.footprint.block_bytes(size)
+        options["kv_cache_memory_bytes"] = kv_tokens // size * model.footprint.block_bytes(size)
     return Rig(folder, dtype=dtype, **options)
 
 
@@ -254,15 +265,11 @@ def plain_tokens(folder, prompt, count, **options):
     return Rig(folder, **options).run([Request("r", prompt, count)])["r"].tokens
 
 
-def sentence_end_tokens_of(folder):
-    return Tokenizer(Path(folder)).sentence_end_tokens()
-
-
 @cache
 def looping(folder):
     """Prompts after which the model really loops and is rewound, each with its answer."""
     requests = [Request(str(seed), prompt(9, seed), 150) for seed in range(20)]
-    answers = Rig(folder, sentence_end_tokens=sentence_end_tokens_of(folder)).run(requests)
+    answers = Rig(folder, detect_loops=True).run(requests)
     found = [(r, answers[r.id]) for r in requests if answers[r.id].undone]
     assert len(found) >= 2
     return found

@@ -5,7 +5,7 @@ import torch
 from transformers import DynamicCache
 
 from model.layers.embedding import LMHead
-from ranks.startup.startup import StartupError
+from ranks.startup.consensus import StartupError
 from scheduler.request import Request
 from tests.support import dflash
 from tests.support.checkpoints import oracle

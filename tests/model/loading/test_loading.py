@@ -13,7 +13,7 @@ from model.kernels.reference.ops import TorchKernels
 from model.loading.checkpoint import Checkpoint
 from model.loading.config import read_config
 from model.loading.loader import Loader
-from ranks.startup.startup import StartupError
+from ranks.startup.consensus import StartupError
 from scheduler.request import Request
 from tests.support.checkpoints import edit, oracle
 from tests.support.rig import Rig, prompt

@@ -2,7 +2,7 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from ranks.startup.startup import StartupError
+from ranks.startup.consensus import StartupError
 from scheduler.request import Request
 from tests.support.checkpoints import assert_agrees
 from tests.support.hub import quantised, rewritten, tensors_of

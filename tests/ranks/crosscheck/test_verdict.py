@@ -6,8 +6,8 @@ from ranks.crosscheck.verdict import (
     K2Verdict,
     RankVerdict,
     accept_drafts,
-    failure,
     mismatched_ranks,
+    sequence_failure,
 )
 from scheduler.request import ErrorCode
 
@@ -16,7 +16,7 @@ GOOD = RankVerdict(VERDICT, "aa")
 
 
 @pytest.mark.parametrize(
-    ("drafts", "picks", "expected"),
+    ("drafts", "sampled_tokens", "expected"),
     [
         ([7], [7, 9], (True, 9)),
         ([9], [7, 9], (False, 7)),
@@ -25,8 +25,8 @@ GOOD = RankVerdict(VERDICT, "aa")
         ([1, 9], [7, 9, 3], (0, 7)),
     ],
 )
-def test_decide(drafts, picks, expected):
-    assert accept_drafts(drafts, picks) == expected
+def test_drafts_are_accepted_up_to_the_first_wrong_one(drafts, sampled_tokens, expected):
+    assert accept_drafts(drafts, sampled_tokens) == expected
 
 
 def but(fault=Fault.NONE, **changes):
@@ -34,7 +34,7 @@ def but(fault=Fault.NONE, **changes):
 
 
 @pytest.mark.parametrize(
-    ("claims", "dissent", "code"),
+    ("verdicts", "mismatched", "code"),
     [
         ([GOOD, GOOD, GOOD], [], None),
         ([GOOD, GOOD, but(next_token=8)], [2], ErrorCode.VERDICT_MISMATCH),
@@ -49,7 +49,7 @@ def but(fault=Fault.NONE, **changes):
         ([but(Fault.NOT_FINITE)] * 2, [], ErrorCode.NOT_FINITE),
     ],
 )
-def test_what_follows_from_the_claims(claims, dissent, code):
-    assert mismatched_ranks(claims) == dissent
-    failed = failure(3, claims, dissent)
+def test_what_follows_from_the_ranks_verdicts(verdicts, mismatched, code):
+    assert mismatched_ranks(verdicts) == mismatched
+    failed = sequence_failure(3, verdicts, mismatched)
     assert (failed and failed.code) == code

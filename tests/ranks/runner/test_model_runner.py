@@ -44,7 +44,7 @@ def test_undoing_drafts_needs_no_value_on_the_host(undo):
 
 
 class Replayed(CudaGraphRunner):
-    """Keeps a graph's terms on the CPU: fixed inputs, fixed outputs, and no Python bookkeeping."""
+    """Imitates a CUDA graph on the CPU: fixed inputs, fixed outputs, and no Python bookkeeping."""
 
     replays = 0
 
@@ -78,7 +78,7 @@ def test_padding_to_a_graphs_size_changes_no_bit(tiny, variation):
 
 
 @pytest.mark.parametrize("method", ["auto", "self", "dflash"])
-def test_graphs_serve_each_drafter_and_one_that_rests(glm, draft, method):
+def test_graphs_serve_each_drafter_and_one_that_pauses(glm, draft, method):
     options = {"speculative": method} | ({"draft_model": str(draft)} if method == "dflash" else {})
     rigs = [varied(glm, "bfloat16", "four drafts", max_batch_size=6, **options) for _ in range(2)]
     eager = rigs[0].executor.runner
@@ -88,20 +88,20 @@ def test_graphs_serve_each_drafter_and_one_that_rests(glm, draft, method):
 
 
 @pytest.mark.parametrize(
-    ("name", "cards", "expected"),
+    ("name", "gpus", "expected"),
     [("auto", 0, "cpu"), ("auto", 4, "cuda:1"), ("cuda", 2, "cuda:1"), ("cpu", 4, "cpu")],
 )
-def test_a_rank_takes_the_card_of_its_local_rank(monkeypatch, name, cards, expected):
+def test_a_rank_takes_the_gpu_of_its_local_rank(monkeypatch, name, gpus, expected):
     bound = []
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.cuda, "set_device", bound.append)
     rank_info = RankInfo(rank=3, world_size=4, local_rank=1, local_world_size=2)
     assert str(devices.choose_device(name, rank_info)) == expected
     assert bound == ([] if expected == "cpu" else [1])
 
 
-@pytest.mark.parametrize(("name", "cards"), [("auto", 1), ("cuda", 0)])
-def test_more_ranks_than_cards_are_refused(monkeypatch, name, cards):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
-    with pytest.raises(ModelError, match=rf"2 rank\(s\) but torch sees {cards} CUDA"):
+@pytest.mark.parametrize(("name", "gpus"), [("auto", 1), ("cuda", 0)])
+def test_more_ranks_than_gpus_are_refused(monkeypatch, name, gpus):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    with pytest.raises(ModelError, match=rf"2 rank\(s\) but torch sees {gpus} CUDA"):
         devices.choose_device(name, RankInfo(0, 2, 0, 2))

@@ -11,19 +11,15 @@ END, OPEN, CLOSE = 0, 258, 259
 A, B = 66, 67  # The tiny tokenizer's "a" and "b".
 
 
-def picks(liking, count, grammar=None, prompt=(9,), **settings):
-    """Greedy picks from a model whose logits are always `liking`, and -9 elsewhere."""
-    picker, tokens = (
-        LogitsProcessor(
-            Request("r", list(prompt), 99, frozenset({END}), SamplingParams(**settings)), grammar
-        ),
-        [],
-    )
+def greedy(preferences, count, grammar=None, prompt=(9,), **settings):
+    """Decode greedily from a model whose logits are always `preferences`, and -9 elsewhere."""
+    request = Request("r", list(prompt), 99, frozenset({END}), SamplingParams(**settings))
+    processor, tokens = LogitsProcessor(request, grammar), []
     for _ in range(count):
         logits = np.full(VOCAB, -9, np.float32)
-        logits[list(liking)] = list(liking.values())
-        tokens.append(picker.pick(logits))
-        picker.push(tokens[-1])
+        logits[list(preferences)] = list(preferences.values())
+        tokens.append(processor.next_token(logits))
+        processor.push(tokens[-1])
     return tokens
 
 
@@ -39,33 +35,33 @@ def picks(liking, count, grammar=None, prompt=(9,), **settings):
     ],
 )
 def test_penalties_and_bias(settings, expected):
-    assert picks({A: 3, B: 2}, 4, **settings) == expected
+    assert greedy({A: 3, B: 2}, 4, **settings) == expected
 
 
 def test_a_repeated_negative_logit_falls_further():
-    assert picks({A: -2, B: -3}, 2, repetition_penalty=2) == [A, B]
+    assert greedy({A: -2, B: -3}, 2, repetition_penalty=2) == [A, B]
 
 
-def test_min_tokens_holds_the_end():
-    assert picks({END: 5, A: 1}, 3, min_tokens=2) == [A, A, END]
+def test_min_tokens_suppresses_the_end_token():
+    assert greedy({END: 5, A: 1}, 3, min_tokens=2) == [A, A, END]
 
 
-def test_the_floor_holds_the_marker_and_the_ceiling_forces_it():
+def test_reasoning_ends_no_sooner_than_its_minimum_and_no_later_than_its_maximum():
     thinking = ReasoningParams(OPEN, CLOSE, ReasoningStage.THINKING, min_tokens=2)
-    assert picks({END: 4, CLOSE: 5, A: 1}, 3, reasoning=thinking) == [A, A, CLOSE]
+    assert greedy({END: 4, CLOSE: 5, A: 1}, 3, reasoning=thinking) == [A, A, CLOSE]
     thinking = ReasoningParams(OPEN, CLOSE, ReasoningStage.THINKING, max_tokens=0)
-    assert picks({END: 5, A: 1}, 3, reasoning=thinking) == [CLOSE, A, END]
+    assert greedy({END: 5, A: 1}, 3, reasoning=thinking) == [CLOSE, A, END]
 
 
 @pytest.fixture
 def only_b(thinker):
-    return compiler(thinker).compile('start: "b"').result(30)
+    return compiler(thinker).compile_now('start: "b"')
 
 
 def test_a_grammar_starts_after_thinking(only_b):
     thinking = ReasoningParams(OPEN, CLOSE, max_tokens=2, only_as_first_token=True)
-    assert picks({END: 9, OPEN: 5}, 6, only_b, reasoning=thinking) == [OPEN] * 3 + [CLOSE, B, END]
+    assert greedy({END: 9, OPEN: 5}, 6, only_b, reasoning=thinking) == [OPEN] * 3 + [CLOSE, B, END]
 
 
 def test_a_grammar_that_has_ended_outranks_min_tokens(only_b):
-    assert picks({A: 5}, 2, only_b, min_tokens=9) == [B, END]
+    assert greedy({A: 5}, 2, only_b, min_tokens=9) == [B, END]

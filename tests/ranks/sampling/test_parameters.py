@@ -1,4 +1,4 @@
-"""Every way of changing the pick, against drafts, against the host, and against transformers."""
+"""Every sampling parameter: with and without drafts, armed or not, and against transformers."""
 
 import random
 
@@ -6,7 +6,8 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from scheduler import scheduler
+from ranks.sampling.grammar import Grammar
+from scheduler import sequence_planner
 from scheduler.reasoning import ReasoningParams, ReasoningStage
 from scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.checkpoints import oracle
@@ -68,14 +69,14 @@ def mixed(glm):
 def test_any_mix_of_parameters_gives_the_same_with_drafts(glm, mixed, options):
     rig = Rig(glm, **options)
     assert summary(rig.run(mixed[0])) == mixed[1]
-    counts = rig.scheduler.stats()
-    assert min(counts.device_verdicts, counts.host_verdicts) > 100
-    assert counts.accepted_tokens > 0
-    assert bool(counts.preemptions) == ("block_size" in options)
+    stats = rig.scheduler.stats()
+    assert min(stats.device_verdicts, stats.host_verdicts) > 100
+    assert stats.accepted_tokens > 0
+    assert bool(stats.preemptions) == ("block_size" in options)
 
 
-def test_an_armed_pick_is_the_hosts_pick(glm, mixed, monkeypatch):
-    monkeypatch.setattr(scheduler, "is_armed", lambda *facts: False)
+def test_an_armed_sequence_gets_the_tokens_that_the_host_would_sample(glm, mixed, monkeypatch):
+    monkeypatch.setattr(sequence_planner, "is_armed", lambda *facts: False)
     rig = Rig(glm)
     assert summary(rig.run(mixed[0])) == mixed[1]
     assert rig.scheduler.stats().device_verdicts == 0
@@ -88,10 +89,10 @@ def test_a_sequence_is_armed_again_after_min_tokens_and_thinking(glm):
         return rig.scheduler.stats().host_verdicts, rig.scheduler.stats().device_verdicts
 
     assert paths(SamplingParams(min_tokens=4)) == (4, 8)
-    opener = plain_tokens(glm, prompt(5), 1)[0]
-    # Three tokens of thought, the forced marker, and the answer's first token.
+    start_token = plain_tokens(glm, prompt(5), 1)[0]
+    # Three tokens of reasoning, its forced end token, and the answer's first token.
     assert paths(
-        SamplingParams(reasoning=ReasoningParams(opener, 300, min_tokens=3, max_tokens=3))
+        SamplingParams(reasoning=ReasoningParams(start_token, 300, min_tokens=3, max_tokens=3))
     ) == (5, 7)
 
 
@@ -113,12 +114,9 @@ def test_log_probabilities_agree_with_transformers(tiny):
 
 def test_a_grammar_that_fails_midway_ends_only_its_own_request(glm, monkeypatch):
     rig = Rig(glm)
-    rig.add(Request("bad", [5], 9, sampling=SamplingParams(grammar="start: /a+/")))
-    grammar = rig.sampler._pickers[rig.scheduler.sequence("bad")]._grammar
-    monkeypatch.setattr(grammar, "push", lambda token: grammar._matcher.consume_token(9))
-    answers = rig.run([Request("good", [5], 9)])
-    assert (len(answers["bad"].tokens), answers["bad"].failure.code) == (
-        1,
-        ErrorCode.INVALID_GRAMMAR,
-    )
+    monkeypatch.setattr(Grammar, "push", lambda self, token: self._matcher.consume_token(9))
+    bad = Request("bad", [5], 9, sampling=SamplingParams(grammar="start: /a+/"))
+    answers = rig.run([bad, Request("good", [5], 9)])
+    assert len(answers["bad"].tokens) == 1
+    assert answers["bad"].failure.code is ErrorCode.INVALID_GRAMMAR
     assert answers["good"].tokens == plain_tokens(glm, [5], 9)

@@ -1,0 +1,157 @@
+"""The engine: rank 0's scheduler, sampler and step, with no HTTP, launcher or monitor.
+
+    engine = Engine.load(Options(model="..."))
+    engine.add_request(Request("a", prompt_tokens, max_tokens=16))
+    while engine.has_unfinished_requests:
+        for output in engine.step().outputs:
+            print(output.request_id, output.tokens)
+
+With several ranks only rank 0 has an engine. The others call `Executor.run_worker`.
+"""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ranks.options import Options
+from ranks.sampling.grammar import Grammar, GrammarCompiler
+from ranks.sampling.grammar_queue import GrammarQueue
+from ranks.sampling.sampler import Sampler
+from ranks.startup.startup import Startup
+from ranks.step import Executor
+from ranks.tokenizer_info import TokenizerInfo
+from ranks.tracing.phase_timer import PhaseTimer
+from scheduler.request import Failure, Request, RequestOutput
+from scheduler.scheduler import Scheduler
+from scheduler.step_plan import SequenceResult, StepPlan
+
+
+class StepOutput(NamedTuple):
+    outputs: list[RequestOutput]  # What clients are to be told, including refusals.
+    plan: StepPlan
+    results: list[SequenceResult]  # For each of the plan's entries, before stop rules.
+    began: float  # By `time.monotonic`.
+
+
+class Engine:
+    def __init__(
+        self, executor: Executor, scheduler: Scheduler, compiler: GrammarCompiler | None = None
+    ) -> None:
+        self.executor = executor
+        self.scheduler = scheduler
+        # Called in each step while the device works. It may add and abort requests.
+        self.poll_requests: Callable[[], None] = lambda: None
+        self._sampler = executor.sampler = Sampler(scheduler)
+        self._grammar_queue = GrammarQueue(compiler)
+        self._refusals: list[RequestOutput] = []
+        self._in_step = False
+        self._aborts_after_step: list[str] = []
+        executor.while_device_works = self._prepare_next_step
+        executor.timer = PhaseTimer()  # A new one, so that start-up is not counted.
+
+    @classmethod
+    def load(cls, options: Options, tokenizer: TokenizerInfo | None = None) -> "Engine":
+        """Load a model in this process, on one rank. Raises `StartupError` with the cause."""
+        startup = Startup(options)
+        startup.read_config()
+        return cls.from_startup(startup, startup.load(), tokenizer)
+
+    @classmethod
+    def from_startup(
+        cls, startup: Startup, executor: Executor, tokenizer: TokenizerInfo | None = None
+    ) -> "Engine":
+        """Make rank 0's engine. Without a tokenizer it refuses grammars and detects no loops."""
+        if tokenizer is None:
+            return cls(executor, startup.make_scheduler())
+        vocab_size = startup.scheduler_config.vocab_size
+        compiler = GrammarCompiler(tokenizer.json, tokenizer.eos_tokens, vocab_size)
+        return cls(executor, startup.make_scheduler(tokenizer.sentence_end_tokens), compiler)
+
+    @property
+    def compiling_grammars(self) -> bool:
+        return len(self._grammar_queue) > 0
+
+    @property
+    def has_unfinished_requests(self) -> bool:
+        return not self.scheduler.idle or self.compiling_grammars or bool(self._refusals)
+
+    def add_request(self, request: Request) -> None:
+        """Queue a request, whose id must be unique. A refusal comes out of the next `step`."""
+        if request.sampling.grammar is None:
+            self._enqueue(request, None)
+        elif failure := self._grammar_queue.add(request, request.sampling.grammar):
+            self._refuse(request, failure)
+
+    def abort_request(self, request_id: str, answered: bool = False) -> None:
+        """Drop a request, at the end of the step if one is in flight.
+
+        `answered` says that it ended well, at a stop string, and did not just lose its client.
+        """
+        if answered:
+            self.executor.cross_check.clear_strikes()
+        self._grammar_queue.abort(request_id)
+        if self._in_step:
+            self._aborts_after_step.append(request_id)
+        else:
+            self.scheduler.abort_request(request_id)
+
+    def step(self) -> StepOutput:
+        """Schedule a step, run it on all ranks, and apply its results.
+
+        With nothing to run, the other ranks get an empty plan, which shows that all are alive.
+        """
+        scheduler, executor = self.scheduler, self.executor
+        executor.timer.enter("schedule")
+        for request, grammar in self._grammar_queue.take_finished():
+            if isinstance(grammar, Failure):
+                self._refuse(request, grammar)
+            else:
+                self._enqueue(request, grammar)
+
+        began, self._in_step = time.monotonic(), True
+        plan, results = executor.step(scheduler.schedule())
+        self._in_step = False
+
+        executor.timer.enter("schedule")
+        scheduler.record_step_time(time.monotonic() - began)
+        outputs = self._sampler.annotate(scheduler.update(plan, results))
+        while self._aborts_after_step:
+            scheduler.abort_request(self._aborts_after_step.pop())
+        if any(output.finish_reason for output in outputs):
+            executor.cross_check.clear_strikes()
+        # Refusals go first, so that one refused choice of a request stops the others' tokens too.
+        outputs, self._refusals = self._refusals + outputs, []
+        return StepOutput(outputs, plan, results, began)
+
+    def check_health(self) -> None:
+        """Raise `Disagreement` if a rank keeps failing the cross-check.
+
+        It is apart from `step`, so that the caller can first deliver that step's failures.
+        """
+        self.executor.cross_check.raise_for_strikes()
+
+    def expert_load(self) -> tuple[list[list[int]], list[int]]:
+        """Count the rows routed since start-up: to each layer's experts, and to each rank."""
+        runner = self.executor.runner
+        by_expert = runner.read(runner.decoder.expert_load).tolist()
+        return by_expert, runner.decoder.rows_by_rank(by_expert)
+
+    def stop_workers(self) -> None:
+        """Make `Executor.run_worker` return on the other ranks."""
+        self.executor.step(StepPlan(0, shutdown=True))
+
+    def _enqueue(self, request: Request, grammar: Grammar | None) -> None:
+        if failure := self.scheduler.add_request(request):
+            self._refuse(request, failure)
+        else:
+            self._sampler.add_sequence(self.scheduler.sequence(request.id), grammar)
+
+    def _refuse(self, request: Request, failure: Failure) -> None:
+        self._refusals.append(RequestOutput(request.id, failure=failure))
+
+    def _prepare_next_step(self) -> None:
+        """Do the part of the next plan's work that does not depend on this step's verdicts."""
+        self.executor.timer.enter("schedule")
+        self.poll_requests()
+        self.scheduler.precompute_hashes()
+        self.executor.timer.enter("verdict")
