@@ -1,4 +1,4 @@
-"""`lockstep plan`: the preflight that `serve` would run, without starting a rank."""
+"""`lockstep plan`: shows the memory plan that `serve` would make, without starting a rank."""
 
 import sys
 
@@ -22,47 +22,45 @@ from ranks.preflight.units import format_bytes
 from ranks.startup import devices
 
 
-def show_plan(options: Options, ranks: int, hosts: int, card: int | None, as_json: bool) -> int:
+def show_plan(
+    options: Options, ranks: int, hosts: int, device_memory: int | None, as_json: bool
+) -> int:
+    """Print the plan, and return the exit status.
+
+    That is 0 if the plan fits, 1 if not, and 2 if the config or the options cannot be used. With
+    `device_memory` each rank has an empty GPU of that size. Otherwise all hosts are like this one.
+    """
     try:
-        case, caveats = _case(options, ranks, hosts, card)
+        inputs, caveats = _gather_inputs(options, ranks, hosts, device_memory)
     except (ModelError, OSError) as error:
         print(f"lockstep plan: {error}", file=sys.stderr)
         return 2
-    plan = make_plan(case)
+    plan = make_plan(inputs)
     notes = caveats + report.notes(plan)
     if as_json:
-        record = msgspec.json.encode(report.record(plan) | {"notes": notes})
-        print(msgspec.json.format(record).decode())
+        encoded = msgspec.json.encode(report.json_fields(plan) | {"notes": notes})
+        print(msgspec.json.format(encoded).decode())
     else:
         warnings = [f"warning: {warning}" for warning in report.warnings(plan)]
-        verdict = [_fitting(plan)]
-        if not plan.fits:
-            verdict = [f"It does not fit. {report.shortfall(plan)}", *report.cures(plan)]
-        parts = ([_heading(plan)], report.table(plan), notes + warnings, verdict)
-        print("\n\n".join("\n".join(lines) for lines in parts))
+        paragraphs = ([_heading(plan)], report.table(plan), notes + warnings, _conclusion(plan))
+        print("\n\n".join("\n".join(lines) for lines in paragraphs))
     return 0 if plan.fits else 1
 
 
-def _case(
-    options: Options, ranks: int, hosts: int, card: int | None
+def _gather_inputs(
+    options: Options, ranks: int, hosts: int, device_memory: int | None
 ) -> tuple[PlanInputs, list[str]]:
+    """Return the plan's inputs, and notes on what had to be assumed. No weight is downloaded."""
     folder = hub.fetch_config_files(
         options.model, options.revision, options.download_dir, hub.CONFIG_FILES
     )
     config = devices.checked_config(folder, options, ranks)
-    rooms, kernels = _machine(options, ranks // hosts, card)
-    headers = (
-        Checkpoint(folder, FAMILIES[config.model_type].aliases) if has_weights(folder) else None
-    )
+    memories, back_end = _describe_host(options, ranks // hosts, device_memory)
+    aliases = FAMILIES[config.model_type].aliases
+    headers = Checkpoint(folder, aliases) if has_weights(folder) else None
     dtype = choose_dtype(options.dtype, config)
-    model = dry_run(
-        folder,
-        config,
-        headers,
-        kernels,
-        dtype,
-        devices.build_options(options, config, hub.CONFIG_FILES),
-    )
+    build_options = devices.build_options(options, config, hub.CONFIG_FILES)
+    model = dry_run(folder, config, headers, back_end, dtype, build_options)
     caveats = []
     if not model.weights_known:
         caveats.append(
@@ -70,37 +68,45 @@ def _case(
         )
     elif not headers:
         caveats.append("the weights' headers are not at hand, so this trusts config.json")
-    return PlanInputs(model, options, tuple(rooms * hosts)), caveats
+    return PlanInputs(model, options, tuple(memories * hosts)), caveats
 
 
-def _machine(options: Options, ranks: int, card: int | None) -> tuple[list[AvailableMemory], str]:
-    """The room of each of one host's ranks, and the kernels."""
-    if card:
-        return [empty_gpu(card)] * ranks, "torch" if options.kernels == "torch" else "triton"
+def _describe_host(
+    options: Options, ranks: int, device_memory: int | None
+) -> tuple[list[AvailableMemory], str]:
+    """Return the memory of each of one host's ranks, and the kernel back end that they use."""
+    if device_memory:
+        back_end = "torch" if options.kernels == "torch" else "triton"
+        return [empty_gpu(device_memory)] * ranks, back_end
     device = devices.choose_device(options.device, RankInfo(0, ranks, 0, ranks))
-    kernels, threads = resolve_back_end(options.kernels, device)[0], devices.threads(options, ranks)
+    back_end, _ = resolve_back_end(options.kernels, device)
+    threads = devices.threads(options, ranks)
     if device.type == "cuda":
-        return [measure_memory(torch.device("cuda", n), 1, threads) for n in range(ranks)], kernels
-    room = measure_memory(device, ranks, threads, FRONT_END_BYTES, started=1)
-    return [room] * ranks, kernels
+        gpus = [torch.device("cuda", index) for index in range(ranks)]
+        return [measure_memory(gpu, ranks, threads) for gpu in gpus], back_end
+    # This process stands in for one rank. The others have not started, so they hold nothing yet.
+    memory = measure_memory(device, ranks, threads, set_aside=FRONT_END_BYTES, ranks_started=1)
+    return [memory] * ranks, back_end
 
 
 def _heading(plan: MemoryPlan) -> str:
-    case = plan.sizes.inputs
-    room = case.memories[plan.tightest]
-    drafts = f"{case.drafts} by {case.method}" if case.drafts else "none"
+    inputs, rank = plan.sizes.inputs, plan.tightest_rank
+    memory = inputs.memories[rank]
+    drafts = f"{inputs.drafts} by {inputs.method}" if inputs.drafts else "none"
     return (
-        f"{case.world_size} x {format_bytes(room.total)} ({room.device}); batch size {plan.sizes.batch}; "
-        f"drafts: {drafts}. Rank {plan.tightest} is the tightest."
+        f"{inputs.world_size} x {format_bytes(memory.total)} ({memory.device}); "
+        f"batch size {plan.sizes.batch_size}; drafts: {drafts}. Rank {rank} is the tightest."
     )
 
 
-def _fitting(plan: MemoryPlan) -> str:
+def _conclusion(plan: MemoryPlan) -> list[str]:
     sizes = plan.sizes
+    if not plan.fits:
+        return [f"It does not fit. {report.shortfall(plan)}", *report.suggestion_lines(plan)]
     if not sizes.inputs.model.weights_known:
-        return "The reserve and the arena fit."
-    return (
-        f"It fits. The KV cache holds {sizes.blocks * sizes.inputs.block_size} tokens: "
-        f"{plan.full_sequences} sequence(s) of the full {sizes.length}, each taking "
+        return ["The reserve and the arena fit."]
+    return [
+        f"It fits. The KV cache holds {sizes.num_blocks * sizes.inputs.block_size} tokens: "
+        f"{plan.max_concurrency} sequence(s) of the full {sizes.max_seq_len}, each taking "
         f"{format_bytes(sizes.sequence_bytes)}."
-    )
+    ]

@@ -1,1 +1,5 @@
-"""The memory plan. Only `room` looks at the machine; the rest are pure functions."""
+"""The memory plan, which sizes every pool before a weight is loaded.
+
+Start with `planner.py`. Only `available.py` looks at the machine, so the same inputs give the same
+plan on every rank.
+"""

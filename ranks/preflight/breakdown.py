@@ -1,4 +1,4 @@
-"""The bytes that each term of the plan takes on a rank."""
+"""What a rank's memory goes to, term by term."""
 
 from typing import NamedTuple
 
@@ -6,20 +6,26 @@ from model.kernels.types import Buffer
 from model.layers.recurrent import NUM_FP32_BUFFERS
 from ranks.preflight.pool_sizes import PoolSizes
 from ranks.preflight.runtime_overhead import runtime_parts
+from ranks.preflight.units import FLOAT32_BYTES
+
+# The most that Python takes for one character of a string.
+CHARACTER_BYTES = 4
 
 
 class MemoryBreakdown(NamedTuple):
-    weights: int
-    arena: int
-    ssm_pool: int
-    replay_ring: int
-    ssm_h_stage: int
-    prefix_snapshots: int
-    gdn_scratch: int
-    runtime: int
-    per_sequence: int
-    decode_ring: int
-    kv: int
+    """One rank's bytes. The field names are public: `plan --json` and the log use them as keys."""
+
+    weights: int  # The rank's shard, as packed for its kernels.
+    arena: int  # The activations and logits of the largest step.
+    ssm_pool: int  # Each slot's recurrent state, a blank one, and those that undo drafts.
+    replay_ring: int  # The recurrent layers' inputs, from which accepted drafts are replayed.
+    ssm_h_stage: int  # The float32 buffers that a float16 state is computed in.
+    prefix_snapshots: int  # The recurrent states in the prefix cache.
+    gdn_scratch: int  # The recurrent kernels' working rows.
+    runtime: int  # All that is neither a weight nor a pool: see `runtime_overhead.py`.
+    per_sequence: int  # The n-gram proposers' copies of their sequences.
+    decode_ring: int  # The recurrent states that a looping sequence can be rolled back to.
+    kv: int  # The KV cache.
 
     @property
     def total(self) -> int:
@@ -27,28 +33,40 @@ class MemoryBreakdown(NamedTuple):
 
     @property
     def reserve(self) -> int:
+        """Every term but the weights, the arena and the KV cache."""
         return self.total - self.weights - self.arena - self.kv
 
 
 def breakdown_of(sizes: PoolSizes, rank: int) -> MemoryBreakdown:
-    case, states = sizes.inputs, sizes.states
-    footprint, state = case.model.footprint, case.state_bytes
-    # The lookup drafter keeps each sequence as a string, on rank 0's host.
-    indexed = case.method == "lookup" and case.on_cpu and rank == 0
+    """Count the bytes that a rank needs with pools of these sizes."""
+    inputs, states = sizes.inputs, sizes.states
+    footprint = inputs.model.footprint
+    fp32_buffers = NUM_FP32_BUFFERS if inputs.fp16_state else 0
     return MemoryBreakdown(
-        weights=case.model.weights(rank, case.world_size),
-        arena=_bytes(sizes.arena(rank)),
-        ssm_pool=states.first_snapshot * state,
+        weights=inputs.model.weights(rank, inputs.world_size),
+        arena=_buffer_bytes(sizes.arena(rank)),
+        # This term has all the states that lie before the prefix snapshots in the pool.
+        ssm_pool=states.first_snapshot * inputs.state_bytes,
         replay_ring=sizes.pools().replay_rows * footprint.replay_bytes,
-        ssm_h_stage=NUM_FP32_BUFFERS * footprint.h_values * 4 * case.fp16_state,
-        prefix_snapshots=states.snapshots * state,
-        gdn_scratch=_bytes(sizes.scan_scratch()),
+        ssm_h_stage=fp32_buffers * footprint.h_values * FLOAT32_BYTES,
+        prefix_snapshots=states.snapshots * inputs.state_bytes,
+        gdn_scratch=_buffer_bytes(sizes.scan_scratch()),
         runtime=sum(runtime_parts(sizes, rank).values()),
-        per_sequence=4 * sizes.batch * sizes.length * indexed,
-        decode_ring=states.ring_depth * states.slots * state,
-        kv=sizes.blocks * case.block_bytes,
+        per_sequence=_ngram_bytes(sizes, rank),
+        decode_ring=states.ring_depth * states.slots * inputs.state_bytes,
+        kv=sizes.num_blocks * inputs.block_bytes,
     )
 
 
-def _bytes(buffers: dict[Buffer, int]) -> int:
-    return sum(rows * buffer.row_bytes for buffer, rows in buffers.items())
+def _buffer_bytes(rows_by_buffer: dict[Buffer, int]) -> int:
+    return sum(rows * buffer.row_bytes for buffer, rows in rows_by_buffer.items())
+
+
+def _ngram_bytes(sizes: PoolSizes, rank: int) -> int:
+    """The n-gram proposer keeps each sequence as a string, with a character for each token.
+
+    The strings are in rank 0's host memory, which is part of the plan only on a CPU.
+    """
+    if sizes.inputs.method == "lookup" and sizes.inputs.on_cpu and rank == 0:
+        return sizes.batch_size * sizes.max_seq_len * CHARACTER_BYTES
+    return 0

@@ -1,4 +1,4 @@
-"""What is to be planned for, and the sizes that follow from a choice of batch, length and ring."""
+"""What a plan is made from: the model's sizes, the options, and every rank's memory."""
 
 import math
 from dataclasses import dataclass
@@ -7,18 +7,22 @@ from functools import cached_property
 from model.loading.dry_run import ModelSizes
 from ranks.options import Options
 from ranks.preflight.available import AvailableMemory
+from ranks.preflight.units import FLOAT16_BYTES, FLOAT32_BYTES, GIB
 
-BLOCK_SIZE = 16
-CPU_KV_BYTES = 2 << 30
+DEFAULT_BLOCK_SIZE = 16
+# By default the KV cache on a CPU stays modest, rather than take all that the host has left.
+DEFAULT_CPU_KV_BYTES = 2 * GIB
 DEFAULT_DRAFTS = {"off": 0, "mtp": 1, "self": 2, "lookup": 4}
-# A draft that is not verified costs nothing, unless recurrent state is kept for each.
+# Without recurrent state to keep for each draft, one that is never verified costs nothing.
 STATELESS_LOOKUP_DRAFTS = 8
-# See `Limits.reach`.
-REACH = {"mtp": -1, "self": 0, "dflash": 1}
+# The methods that draft on the device, each with its `SchedulerConfig.extra_lookahead_slots`.
+EXTRA_LOOKAHEAD_SLOTS = {"mtp": -1, "self": 0, "dflash": 1}
 
 
 @dataclass(frozen=True)
 class PlanInputs:
+    """The facts that the planner cannot change, and the defaults that follow from them."""
+
     model: ModelSizes
     options: Options
     memories: tuple[AvailableMemory, ...]  # By rank.
@@ -33,25 +37,31 @@ class PlanInputs:
 
     @property
     def recurrent(self) -> bool:
+        """Whether the model has layers with recurrent state."""
         return self.model.footprint.recurrent_layers > 0
 
     @property
     def method(self) -> str:
+        """The speculative method, with `auto` resolved."""
         if self.options.speculative != "auto":
             return self.options.speculative
-        return "dflash" if self.model.gamma else "mtp" if self.model.has_drafter else "lookup"
+        if self.model.gamma:
+            return "dflash"
+        return "mtp" if self.model.has_drafter else "lookup"
 
     @property
-    def proposes(self) -> bool:
-        """Whether the drafts are made on the device."""
-        return self.method in REACH
+    def drafts_on_device(self) -> bool:
+        """Whether a model makes the drafts. Prompt lookup makes them on rank 0's host."""
+        return self.method in EXTRA_LOOKAHEAD_SLOTS
 
     @property
     def drafts(self) -> int:
-        if asked := self.model.gamma or self.options.num_drafts:
-            return asked
-        stateless = self.method == "lookup" and not self.recurrent
-        return STATELESS_LOOKUP_DRAFTS if stateless else DEFAULT_DRAFTS[self.method]
+        """The most drafts that a sequence has in one step."""
+        if requested := self.model.gamma or self.options.num_drafts:
+            return requested
+        if self.method == "lookup" and not self.recurrent:
+            return STATELESS_LOOKUP_DRAFTS
+        return DEFAULT_DRAFTS[self.method]
 
     @property
     def fp16_state(self) -> bool:
@@ -59,46 +69,60 @@ class PlanInputs:
 
     @property
     def state_bytes(self) -> int:
-        """One sequence's recurrent state."""
+        """The size of one sequence's recurrent state, over all layers."""
         footprint = self.model.footprint
-        return footprint.h_values * (2 if self.fp16_state else 4) + footprint.window_bytes
+        h_bytes = footprint.h_values * (FLOAT16_BYTES if self.fp16_state else FLOAT32_BYTES)
+        return h_bytes + footprint.window_bytes
 
     @cached_property
     def block_size(self) -> int:
-        """By default a block holds whole groups of every layer that compresses its tokens."""
-        groups = (tokens for tokens, _ in self.model.footprint.grouped)
-        return self.options.block_size or math.lcm(BLOCK_SIZE, *groups)
+        """The tokens in a KV block.
+
+        Some layers compress a group of tokens into one entry. The default holds whole groups.
+        """
+        group_sizes = (tokens for tokens, _ in self.model.footprint.grouped)
+        return self.options.block_size or math.lcm(DEFAULT_BLOCK_SIZE, *group_sizes)
 
     @cached_property
     def block_bytes(self) -> int:
+        """The size of one KV block, over all layers. It is 0 for a model without a KV cache."""
         return self.model.footprint.block_bytes(self.block_size)
 
     def budget(self, rank: int) -> int:
+        """Return the bytes that `--gpu-memory-utilization` lets the rank use."""
         return self.memories[rank].budget(self.options.gpu_memory_utilization)
 
-    def allowance(self, rank: int) -> int:
-        """What a plan must fit: the budget, or free memory if the weights' size is not known."""
+    def memory_limit(self, rank: int) -> int:
+        """Return what a plan must fit: the budget or, without the weights' size, free memory."""
         return self.budget(rank) if self.model.weights_known else self.memories[rank].free
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def most_blocks(self, batch: int, length: int) -> int:
-        """What the KV cache takes if memory allows."""
-        options, usable = self.options, batch * self.blocks_for(length)
+    def max_blocks(self, batch_size: int, max_seq_len: int) -> int:
+        """Return the number of blocks that the KV cache gets if memory allows."""
+        full_batch = batch_size * self.blocks_for(max_seq_len)
         if not self.block_bytes:
-            return usable
-        if options.kv_cache_memory_bytes:
-            return options.kv_cache_memory_bytes // self.block_bytes
-        modest = max(CPU_KV_BYTES // self.block_bytes, self.blocks_for(options.max_seq_len or 0))
-        return min(usable, modest) if self.on_cpu else usable
+            return full_batch
+        if self.options.kv_cache_memory_bytes:
+            return self.options.kv_cache_memory_bytes // self.block_bytes
+        if not self.on_cpu:
+            return full_batch
+        # The default gives way to one sequence of a length that the user asked for.
+        requested_sequence = self.blocks_for(self.options.max_seq_len or 0)
+        return min(full_batch, max(DEFAULT_CPU_KV_BYTES // self.block_bytes, requested_sequence))
 
     @cached_property
     def tightest_ranks(self) -> list[int]:
-        """The ranks that can be the tightest: rank 0, which has more to hold, and one worker."""
+        """The only ranks that a plan need be checked against.
 
-        def slack(rank: int) -> int:
+        Rank 0 is one, because it has more to hold than a worker. The workers hold the same pools,
+        so the other is the worker with the least left beside its weights and its process.
+        """
+
+        def left_for_pools(rank: int) -> int:
             weights = self.model.weights(rank, self.world_size)
-            return self.allowance(rank) - weights - self.memories[rank].process
+            return self.memory_limit(rank) - weights - self.memories[rank].process
 
-        return [0, *sorted(range(1, self.world_size), key=slack)[:1]]
+        workers = range(1, self.world_size)
+        return [0, min(workers, key=left_for_pools)] if workers else [0]

@@ -1,4 +1,7 @@
-"""Chooses the sizes. Every rank plans from the same case, and the tightest rank decides."""
+"""Chooses the batch size, the context length, the ring's depth and the size of the KV cache.
+
+Every rank plans from the same inputs, and so reaches the same plan. The tightest rank decides.
+"""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -6,98 +9,142 @@ from dataclasses import dataclass, replace
 from ranks.preflight.breakdown import MemoryBreakdown, breakdown_of
 from ranks.preflight.inputs import PlanInputs
 from ranks.preflight.pool_sizes import PoolSizes
-from ranks.preflight.rollback_ring import RollbackRing, depth_asked
+from ranks.preflight.rollback_ring import RollbackRing, requested_depth
 
-AUTO_BATCHES = range(1, 129)
-FLOOR_TOKENS = 4096
-SHORTEST = 2
+# The largest batch size that `--max-batch-size auto` tries.
+MAX_AUTO_BATCH_SIZE = 128
+# A context that is worth having. The ring leaves each sequence KV cache for this many tokens.
+USEFUL_SEQ_LEN = 4096
+# The shortest context that can serve a request: one token of prompt, and one of output.
+MIN_SEQ_LEN = 2
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """If it does not fit, the sizes are those that it would need to serve one sequence."""
+    """The sizes of all pools, and whether they fit.
+
+    A plan that does not fit has the sizes that it would need to serve one sequence.
+    """
 
     fits: bool
     sizes: PoolSizes
     ring: RollbackRing
 
     @property
-    def tightest(self) -> int:
-        return min(self.sizes.inputs.tightest_ranks, key=lambda rank: _left(self.sizes, rank))
+    def tightest_rank(self) -> int:
+        """The rank with the least memory to spare."""
+        ranks = self.sizes.inputs.tightest_ranks
+        return min(ranks, key=lambda rank: _left_for_kv(self.sizes, rank))
 
     def breakdown(self, rank: int) -> MemoryBreakdown:
         return breakdown_of(self.sizes, rank)
 
     @property
-    def full_sequences(self) -> int:
-        """How many of the greatest length can run at once."""
-        sizes = self.sizes
-        return min(sizes.batch, sizes.blocks // sizes.inputs.blocks_for(sizes.length)) * self.fits
+    def max_concurrency(self) -> int:
+        """How many sequences of full length can run at once."""
+        if not self.fits:
+            return 0
+        return min(self.sizes.batch_size, self.sizes.num_blocks // self.sizes.blocks_per_sequence)
 
 
-def make_plan(case: PlanInputs) -> MemoryPlan:
-    if isinstance(batch := case.options.max_batch_size, int):
-        return _plan(case, batch, case.options.max_seq_len)
-    first = _plan(case, 1, case.options.max_seq_len)
-    others = (_plan(case, batch, first.sizes.length) for batch in AUTO_BATCHES[1:] if first.fits)
-    return max([first, *others], key=lambda plan: plan.full_sequences)  # The first among equals.
+def make_plan(inputs: PlanInputs) -> MemoryPlan:
+    """Plan every rank's memory. The caller must check whether the plan `fits`."""
+    batch_size = inputs.options.max_batch_size
+    if batch_size == "auto":
+        return _plan_with_best_batch_size(inputs)
+    return _plan(inputs, batch_size, inputs.options.max_seq_len)
 
 
-def _plan(case: PlanInputs, batch: int, length: int | None) -> MemoryPlan:
-    """Without a `length`, the model's is lowered to what fits."""
-    limit = case.model.max_context
-    cached = case.most_blocks(batch, limit) * case.block_size
-    sizes = PoolSizes(case, batch, length or max(min(limit, cached), SHORTEST))
-    ring = _ring(sizes, whole=length is not None)
-    sizes = replace(sizes, ring=ring.depth)
-    if length is None and not _fits(sizes):
-        lengths = range(SHORTEST, sizes.length)
-        fitting = bisect_left(lengths, True, key=lambda n: not _fits(replace(sizes, length=n)))
-        modest = min(FLOOR_TOKENS, sizes.length)  # For the refusal's figures.
-        sizes = replace(sizes, length=lengths[fitting - 1] if fitting else modest)
-    fits, least = _fits(sizes), _least_blocks(sizes)
-    blocks = case.most_blocks(batch, sizes.length)
-    if case.block_bytes:
-        spare = min(
-            case.budget(rank) - breakdown_of(sizes, rank).total for rank in case.tightest_ranks
-        )
-        blocks = max(min(blocks, spare // case.block_bytes), least)
-    return MemoryPlan(fits, replace(sizes, blocks=blocks), ring)
+def _plan_with_best_batch_size(inputs: PlanInputs) -> MemoryPlan:
+    """Find the smallest batch size that runs the most sequences of full length at once."""
+    single = _plan(inputs, 1, inputs.options.max_seq_len)
+    if not single.fits:
+        return single
+    larger = [
+        _plan(inputs, batch_size, single.sizes.max_seq_len)
+        for batch_size in range(2, MAX_AUTO_BATCH_SIZE + 1)
+    ]
+    # Among equals `max` returns the first, which is the smallest.
+    return max([single, *larger], key=lambda plan: plan.max_concurrency)
 
 
-def _ring(sizes: PoolSizes, whole: bool) -> RollbackRing:
-    """If one `whole` sequence must fit, the ring may not take its KV cache either."""
-    case = sizes.inputs
-    floor = sizes.batch * case.blocks_for(min(FLOOR_TOKENS, sizes.length))
-    floor = min(floor, case.most_blocks(sizes.batch, sizes.length))
-    if whole or case.options.kv_cache_memory_bytes:
-        floor = max(floor, _least_blocks(sizes))
+def _plan(inputs: PlanInputs, batch_size: int, max_seq_len: int | None) -> MemoryPlan:
+    """Plan for one batch size. Without a `max_seq_len`, the model's is lowered to what fits."""
+    sizes = PoolSizes(inputs, batch_size, max_seq_len or _default_seq_len(inputs, batch_size))
+    ring = _fit_ring(sizes, seq_len_is_fixed=max_seq_len is not None)
+    sizes = replace(sizes, ring_depth=ring.depth)
+    if max_seq_len is None and not _fits(sizes):
+        sizes = replace(sizes, max_seq_len=_longest_seq_len_that_fits(sizes))
+    return MemoryPlan(_fits(sizes), replace(sizes, num_blocks=_num_blocks(sizes)), ring)
+
+
+def _default_seq_len(inputs: PlanInputs, batch_size: int) -> int:
+    """Return the model's context, or less if the largest KV cache allowed cannot hold it."""
+    max_context = inputs.model.max_context
+    kv_tokens = inputs.max_blocks(batch_size, max_context) * inputs.block_size
+    return max(min(max_context, kv_tokens), MIN_SEQ_LEN)
+
+
+def _longest_seq_len_that_fits(sizes: PoolSizes) -> int:
+    """Search below `sizes.max_seq_len`. If nothing fits, return a length for the refusal to use."""
+    lengths = range(MIN_SEQ_LEN, sizes.max_seq_len)
+    num_fitting = bisect_left(
+        lengths, True, key=lambda length: not _fits(replace(sizes, max_seq_len=length))
+    )
+    if not num_fitting:
+        return min(USEFUL_SEQ_LEN, sizes.max_seq_len)
+    return lengths[num_fitting - 1]
+
+
+def _fit_ring(sizes: PoolSizes, seq_len_is_fixed: bool) -> RollbackRing:
+    """Work out how much memory the ring may take. `sizes` has no ring yet."""
+    inputs = sizes.inputs
+    useful_blocks = sizes.batch_size * inputs.blocks_for(min(USEFUL_SEQ_LEN, sizes.max_seq_len))
+    floor_blocks = min(useful_blocks, sizes.max_blocks)
+    if seq_len_is_fixed or inputs.options.kv_cache_memory_bytes:
+        # The plan would be refused with fewer blocks, so the ring must leave these too.
+        floor_blocks = max(floor_blocks, _min_blocks(sizes))
     return RollbackRing(
-        asked=depth_asked(case),
-        pinned=case.recurrent and case.options.ssm_decode_ring_slots is not None,
-        batch=sizes.batch,
-        state_bytes=case.state_bytes,
-        predicted=case.model.weights_known,
-        headroom=min(_left(sizes, rank) for rank in case.tightest_ranks),
-        floor=floor * case.block_bytes * case.model.weights_known,
+        requested=requested_depth(inputs),
+        pinned=inputs.recurrent and inputs.options.ssm_decode_ring_slots is not None,
+        batch_size=sizes.batch_size,
+        state_bytes=inputs.state_bytes,
+        weights_known=inputs.model.weights_known,
+        headroom=min(_left_for_kv(sizes, rank) for rank in inputs.tightest_ranks),
+        kv_floor=floor_blocks * inputs.block_bytes if inputs.model.weights_known else 0,
     )
 
 
-def _least_blocks(sizes: PoolSizes) -> int:
-    case = sizes.inputs
-    given = case.most_blocks(sizes.batch, sizes.length) if case.options.kv_cache_memory_bytes else 0
-    return max(case.blocks_for(sizes.length), given)
+def _num_blocks(sizes: PoolSizes) -> int:
+    """Give the KV cache what the other terms leave of the budget. `sizes` has no blocks yet."""
+    inputs = sizes.inputs
+    if not inputs.block_bytes:
+        return sizes.max_blocks
+    spare_bytes = min(
+        inputs.budget(rank) - breakdown_of(sizes, rank).total for rank in inputs.tightest_ranks
+    )
+    affordable = spare_bytes // inputs.block_bytes
+    return max(min(affordable, sizes.max_blocks), _min_blocks(sizes))
 
 
-def _left(sizes: PoolSizes, rank: int) -> int:
-    """For KV cache."""
-    terms = breakdown_of(sizes, rank)
-    return sizes.inputs.allowance(rank) - terms.total + terms.kv
+def _min_blocks(sizes: PoolSizes) -> int:
+    """Return the blocks for one full sequence, or all that `--kv-cache-memory-bytes` demands."""
+    if sizes.inputs.options.kv_cache_memory_bytes:
+        return max(sizes.blocks_per_sequence, sizes.max_blocks)
+    return sizes.blocks_per_sequence
+
+
+def _left_for_kv(sizes: PoolSizes, rank: int) -> int:
+    """Return the bytes that all the other terms leave on the rank, which may be negative."""
+    breakdown = breakdown_of(sizes, rank)
+    return sizes.inputs.memory_limit(rank) - (breakdown.total - breakdown.kv)
 
 
 def _fits(sizes: PoolSizes) -> bool:
-    case = sizes.inputs
-    if case.most_blocks(sizes.batch, sizes.length) < case.blocks_for(sizes.length):
+    """Whether every rank holds all the other terms and the smallest KV cache that will do."""
+    inputs = sizes.inputs
+    if sizes.max_blocks < sizes.blocks_per_sequence:
         return False
-    kv = _least_blocks(sizes) * case.block_bytes * case.model.weights_known
-    return all(_left(sizes, rank) >= kv for rank in case.tightest_ranks)
+    # Without the weights' size, only the reserve and the arena are checked.
+    kv_bytes = _min_blocks(sizes) * inputs.block_bytes if inputs.model.weights_known else 0
+    return all(_left_for_kv(sizes, rank) >= kv_bytes for rank in inputs.tightest_ranks)

@@ -7,106 +7,128 @@ import torch
 
 from model.kernels.types import Buffer
 from model.layers.base import Pools
-from ranks.preflight.inputs import REACH, PlanInputs
+from ranks.preflight.inputs import EXTRA_LOOKAHEAD_SLOTS, PlanInputs
 from ranks.sampling.gather_logits import LOGIT_ROWS
 from scheduler.config import SchedulerConfig, StateLayout
 
 # A step is never interrupted, so on a CPU a long one would stall every stream.
-PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
-# On a CPU the queue's prompts take memory from the model, so they are limited.
+DEFAULT_PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
+# On a CPU the waiting prompts share memory with the model, so their tokens are limited.
 CPU_QUEUE_TOKENS = 1 << 19
 
 
 @dataclass(frozen=True)
 class PoolSizes:
-    """All ranks have the same. Both the terms and the allocation are read from here."""
+    """The planner's choices, which are the same on every rank.
+
+    The plan counts its bytes from this record, and start-up allocates from it, so the two agree.
+    """
 
     inputs: PlanInputs
-    batch: int
-    length: int
-    ring: int = 0
-    blocks: int = 0
+    batch_size: int
+    max_seq_len: int
+    ring_depth: int = 0
+    num_blocks: int = 0
 
     @property
-    def prefill(self) -> int:
-        case = self.inputs
-        asked = case.options.max_prefill_tokens or PREFILL_TOKENS[case.memories[0].device]
-        return min(asked, self.length) if case.recurrent else asked
+    def prefill_budget(self) -> int:
+        """The most prompt tokens in one step."""
+        inputs = self.inputs
+        default = DEFAULT_PREFILL_TOKENS[inputs.memories[0].device]
+        tokens = inputs.options.max_prefill_tokens or default
+        return min(tokens, self.max_seq_len) if inputs.recurrent else tokens
 
     @property
     def max_logits(self) -> int:
-        """A speculative step's rows, which is also the most that go through the head."""
-        return self.batch * (self.inputs.drafts + 1)
+        """The most rows that go through the LM head in a step: each sequence's token and drafts."""
+        return self.batch_size * (self.inputs.drafts + 1)
 
     @property
-    def rows(self) -> int:
-        return max(self.prefill, self.max_logits)
+    def token_budget(self) -> int:
+        """The most rows in one step."""
+        return max(self.prefill_budget, self.max_logits)
 
     @property
-    def head_buffer(self) -> Buffer:
-        widest = -(-self.inputs.model.vocab_size // self.inputs.world_size)
-        return Buffer("linear", widest, torch.float32)
+    def logits_buffer(self) -> Buffer:
+        """The output of the largest shard of the LM head."""
+        largest_shard = -(-self.inputs.model.vocab_size // self.inputs.world_size)
+        return Buffer("linear", largest_shard, torch.float32)
+
+    @property
+    def blocks_per_sequence(self) -> int:
+        """The KV blocks of one sequence of full length."""
+        return self.inputs.blocks_for(self.max_seq_len)
+
+    @property
+    def max_blocks(self) -> int:
+        """The blocks that the KV cache gets if memory allows."""
+        return self.inputs.max_blocks(self.batch_size, self.max_seq_len)
 
     @property
     def sequence_bytes(self) -> int:
-        """The blocks and the state of one sequence of full length."""
-        return (
-            self.inputs.blocks_for(self.length) * self.inputs.block_bytes + self.inputs.state_bytes
-        )
+        """The size of one full-length sequence's KV blocks and recurrent state."""
+        return self.blocks_per_sequence * self.inputs.block_bytes + self.inputs.state_bytes
 
     @property
-    def queue_tokens(self) -> int | None:
-        return max(CPU_QUEUE_TOKENS, self.length) if self.inputs.on_cpu else None
+    def max_queue_tokens(self) -> int | None:
+        """The most prompt tokens that may wait, or None if there is no limit."""
+        return max(CPU_QUEUE_TOKENS, self.max_seq_len) if self.inputs.on_cpu else None
 
     def arena(self, rank: int) -> dict[Buffer, int]:
-        """The rows in each buffer."""
+        """Return the number of rows in each of the rank's activation buffers."""
         model = self.inputs.model
-        rows = dict.fromkeys(model.footprint.buffers, self.rows)
-        head = self.head_buffer._replace(width=model.head_rows(rank, self.inputs.world_size))
-        return rows | {head: max(self.max_logits, LOGIT_ROWS, rows.get(head, 0))}
+        rows = dict.fromkeys(model.footprint.buffers, self.token_budget)
+        logits = self.logits_buffer._replace(width=model.head_rows(rank, self.inputs.world_size))
+        # The LM head shares its buffer with any other GEMM of the same width.
+        rows[logits] = max(self.max_logits, LOGIT_ROWS, rows.get(logits, 0))
+        return rows
 
     def scan_scratch(self) -> dict[Buffer, int]:
-        return dict.fromkeys(self.inputs.model.footprint.scan_buffers, self.rows)
+        """Return the number of rows in each of the recurrent kernels' working buffers."""
+        return dict.fromkeys(self.inputs.model.footprint.scan_buffers, self.token_budget)
 
     @cached_property
     def states(self) -> StateLayout:
-        case, options = self.inputs, self.inputs.options
+        """The layout of the pool of recurrent states."""
+        inputs, options = self.inputs, self.inputs.options
         return StateLayout(
-            slots=self.batch,
-            rollback_states=case.drafts if options.ssm_rollback_mode == "snapshot" else 0,
+            slots=self.batch_size,
+            rollback_states=inputs.drafts if options.ssm_rollback_mode == "snapshot" else 0,
             snapshots=options.ssm_cache_slots if options.enable_prefix_caching else 0,
-            ring_depth=self.ring,
-            fp16_state=case.fp16_state,
+            ring_depth=self.ring_depth,
+            fp16_state=inputs.fp16_state,
         )
 
     def pools(self) -> Pools:
-        case, size = self.inputs, self.inputs.block_size
+        """Return the sizes with which the layers allocate their caches and states."""
+        inputs = self.inputs
         return Pools(
-            blocks=self.blocks,
-            block_size=size,
-            positions=case.blocks_for(self.length) * size,
+            blocks=self.num_blocks,
+            block_size=inputs.block_size,
+            positions=self.blocks_per_sequence * inputs.block_size,
             states=self.states.count,
-            h_dtype=torch.float16 if case.fp16_state else torch.float32,
-            replay_rows=0 if self.states.rollback_states else self.batch * case.drafts,
+            h_dtype=torch.float16 if inputs.fp16_state else torch.float32,
+            replay_rows=0 if self.states.rollback_states else self.batch_size * inputs.drafts,
         )
 
     def scheduler_config(self) -> SchedulerConfig:
-        case, options = self.inputs, self.inputs.options
-        pinned = options.num_drafts or options.dflash_gamma
+        """Return the limits that keep the scheduler within these pools."""
+        inputs, options = self.inputs, self.inputs.options
+        drafts_were_given = options.num_drafts or options.dflash_gamma
         return SchedulerConfig(
-            vocab_size=case.model.vocab_size,
-            max_seq_len=self.length,
-            max_batch_size=self.batch,
+            vocab_size=inputs.model.vocab_size,
+            max_seq_len=self.max_seq_len,
+            max_batch_size=self.batch_size,
             max_queue_size=options.max_queue_size,
-            token_budget=self.rows,
-            prefill_budget=self.prefill,
-            block_size=case.block_size,
-            num_blocks=self.blocks,
+            token_budget=self.token_budget,
+            prefill_budget=self.prefill_budget,
+            block_size=inputs.block_size,
+            num_blocks=self.num_blocks,
             prefix_caching=options.enable_prefix_caching,
-            max_proposed=case.drafts * case.proposes,
-            extra_lookahead_slots=REACH.get(case.method, 0),
-            block_drafter=case.method == "dflash",
-            adaptive_drafts=options.speculative == "auto" or not pinned,
-            state_layout=self.states if case.recurrent else None,
-            max_queue_tokens=self.queue_tokens,
+            max_proposed=inputs.drafts if inputs.drafts_on_device else 0,
+            extra_lookahead_slots=EXTRA_LOOKAHEAD_SLOTS.get(inputs.method, 0),
+            block_drafter=inputs.method == "dflash",
+            adaptive_drafts=options.speculative == "auto" or not drafts_were_given,
+            state_layout=self.states if inputs.recurrent else None,
+            max_queue_tokens=self.max_queue_tokens,
         )

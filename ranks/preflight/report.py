@@ -1,101 +1,115 @@
-"""A plan in words: for the log, for a refusal, and for `lockstep plan`."""
+"""Puts a plan into words and JSON: for the log, for a refusal, and for `lockstep plan`."""
 
 from ranks.preflight.planner import MemoryPlan
-from ranks.preflight.rollback_ring import PIN
+from ranks.preflight.rollback_ring import DEPTH_FLAG
 from ranks.preflight.runtime_overhead import runtime_parts
-from ranks.preflight.suggestions import flags, suggestions
+from ranks.preflight.suggestions import as_flags, suggest_changes
 from ranks.preflight.units import format_bytes
 
-BAR = 40
+# The characters in the table's longest bar.
+BAR_WIDTH = 40
 
 
 def notes(plan: MemoryPlan) -> list[str]:
-    case = plan.sizes.inputs
-    uncached = case.recurrent and not case.options.enable_prefix_caching
-    found = [plan.ring.decision, *["no prefix snapshots, since prefix caching is off"] * uncached]
-    if count := case.model.vision_tensors:
-        found.append(f"skipping the vision tower's {count} tensors: only text is served")
-    return found
+    """List the decisions that every start-up logs."""
+    inputs = plan.sizes.inputs
+    lines = [plan.ring.decision]
+    if inputs.recurrent and not inputs.options.enable_prefix_caching:
+        lines.append("no prefix snapshots, since prefix caching is off")
+    if count := inputs.model.vision_tensors:
+        lines.append(f"skipping the vision tower's {count} tensors: only text is served")
+    return lines
 
 
 def warnings(plan: MemoryPlan) -> list[str]:
-    sizes, case = plan.sizes, plan.sizes.inputs
-    found = [plan.ring.warning] if plan.ring.warning else []
-    unprotected = case.recurrent and case.method == "mtp" and not plan.ring.pinned
-    if case.options.content_loop_watchdog and unprotected:
-        found.append(
+    """List the ways in which the plan gives less than the user would expect."""
+    sizes, inputs, options = plan.sizes, plan.sizes.inputs, plan.sizes.inputs.options
+    lines = [plan.ring.warning] if plan.ring.warning else []
+    no_ring_with_mtp = inputs.recurrent and inputs.method == "mtp" and not plan.ring.pinned
+    if options.content_loop_watchdog and no_ring_with_mtp:
+        lines.append(
             "with MTP there is no decode ring, so the watchdog can end a loop but not undo it; "
-            f"use {PIN} 8 or --speculative lookup"
+            f"use {DEPTH_FLAG} 8 or --speculative lookup"
         )
-    limit = case.model.max_context
-    if plan.fits and not case.options.max_seq_len and sizes.length < limit:
-        capped = sizes.blocks == case.most_blocks(sizes.batch, limit)
-        cure = "--kv-cache-memory-bytes raises it" if capped else "memory holds no more"
-        found.append(f"the context is {sizes.length} tokens, short of the model's {limit}; {cure}")
-    return found
+    max_context = inputs.model.max_context
+    if plan.fits and not options.max_seq_len and sizes.max_seq_len < max_context:
+        kv_is_capped = sizes.num_blocks == inputs.max_blocks(sizes.batch_size, max_context)
+        hint = "--kv-cache-memory-bytes raises it" if kv_is_capped else "memory holds no more"
+        lines.append(
+            f"the context is {sizes.max_seq_len} tokens, short of the model's {max_context}; {hint}"
+        )
+    return lines
 
 
 def shortfall(plan: MemoryPlan) -> str:
-    sizes, case, rank = plan.sizes, plan.sizes.inputs, plan.tightest
-    terms, free = plan.breakdown(rank), format_bytes(case.memories[rank].free)
-    if case.most_blocks(sizes.batch, sizes.length) < sizes.blocks:
+    """Say what a refused plan needs, and what there is."""
+    sizes, inputs, rank = plan.sizes, plan.sizes.inputs, plan.tightest_rank
+    breakdown = plan.breakdown(rank)
+    free = format_bytes(inputs.memories[rank].free)
+    if sizes.max_blocks < sizes.num_blocks:
         return (
-            f"One sequence of {sizes.length} tokens needs {terms.kv} bytes of KV cache, but "
-            f"--kv-cache-memory-bytes is {case.options.kv_cache_memory_bytes}."
+            f"One sequence of {sizes.max_seq_len} tokens needs {breakdown.kv} bytes of KV cache, "
+            f"but --kv-cache-memory-bytes is {inputs.options.kv_cache_memory_bytes}."
         )
-    if not case.model.weights_known:
-        needed = format_bytes(terms.reserve + terms.arena)
+    if not inputs.model.weights_known:
+        needed = format_bytes(breakdown.reserve + breakdown.arena)
         return f"Rank {rank} needs {needed} before any weight, but {free} is free."
     return (
-        f"Rank {rank} needs {format_bytes(terms.total)} for a context of {sizes.length} tokens, but "
-        f"its budget is {format_bytes(case.budget(rank))}, of {free} free."
+        f"Rank {rank} needs {format_bytes(breakdown.total)} for a context of {sizes.max_seq_len} "
+        f"tokens, but its budget is {format_bytes(inputs.budget(rank))}, of {free} free."
     )
 
 
-def cures(plan: MemoryPlan) -> list[str]:
-    found = [f"  {flags(changes)}" for changes in suggestions(plan)]
-    return ["Each of these lines would fit:", *found] if found else ["No flags would make it fit."]
+def suggestion_lines(plan: MemoryPlan) -> list[str]:
+    """List the flags that would make a refused plan fit, under a heading."""
+    lines = [f"  {as_flags(changes)}" for changes in suggest_changes(plan)]
+    return ["Each of these lines would fit:", *lines] if lines else ["No flags would make it fit."]
 
 
 def refusal(plan: MemoryPlan) -> str:
-    terms = plan.breakdown(plan.tightest)._asdict()
+    """Write the error with which start-up refuses a plan."""
+    terms = plan.breakdown(plan.tightest_rank)._asdict()
     listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in terms.items())
-    # The flags are not last, where the log's own fields would run on from them.
-    return "\n".join([shortfall(plan), *cures(plan), f"terms: {listed}", plan.ring.decision])
+    # The suggestions must not come last, or the log's own fields would look like more flags.
+    lines = [shortfall(plan), *suggestion_lines(plan), f"terms: {listed}", plan.ring.decision]
+    return "\n".join(lines)
 
 
 def table(plan: MemoryPlan) -> list[str]:
-    """The tightest rank's terms, with bars that the budget would fill."""
-    case, rank = plan.sizes.inputs, plan.tightest
-    terms, budget = plan.breakdown(rank), case.budget(rank)
-    scale = max(budget, terms.total)
+    """Draw the tightest rank's breakdown as a bar chart, with the budget for comparison."""
+    rank = plan.tightest_rank
+    breakdown, budget = plan.breakdown(rank), plan.sizes.inputs.budget(rank)
+    full_scale = max(budget, breakdown.total)
 
-    def line(name: str, size: int, bar: bool = True) -> str:
-        cells = -(-BAR * size // scale) * bar
-        return f"{name:<18}{format_bytes(size):>12}  {'#' * cells}".rstrip()
+    def line(name: str, size: int, with_bar: bool = True) -> str:
+        # The bar is rounded up, so that only an empty term has none.
+        bar = "#" * -(-BAR_WIDTH * size // full_scale) if with_bar else ""
+        return f"{name:<18}{format_bytes(size):>12}  {bar}".rstrip()
 
     lines = []
-    for name, size in terms._asdict().items():
+    for name, size in breakdown._asdict().items():
         lines.append(line(name, size))
-        parts = runtime_parts(plan.sizes, rank) if name == "runtime" else {}
-        lines += [line(f"  {part}", share, bar=False) for part, share in parts.items()]
-    return [*lines, line("total", terms.total), line("budget", budget)]
+        if name == "runtime":
+            for part, part_size in runtime_parts(plan.sizes, rank).items():
+                lines.append(line(f"  {part}", part_size, with_bar=False))
+    return [*lines, line("total", breakdown.total), line("budget", budget)]
 
 
-def record(plan: MemoryPlan) -> dict[str, object]:
-    sizes, case, rank = plan.sizes, plan.sizes.inputs, plan.tightest
+def json_fields(plan: MemoryPlan) -> dict[str, object]:
+    """Return the fields of `lockstep plan --json`. Bytes are those of the tightest rank."""
+    sizes, inputs, rank = plan.sizes, plan.sizes.inputs, plan.tightest_rank
     return {
         "fits": plan.fits,
         "terms": plan.breakdown(rank)._asdict(),
-        "ring_slots": sizes.ring,
-        "max_batch_size": sizes.batch,
-        "max_seq_len": sizes.length,
-        "kv_tokens": sizes.blocks * case.block_size,
+        "ring_slots": sizes.ring_depth,
+        "max_batch_size": sizes.batch_size,
+        "max_seq_len": sizes.max_seq_len,
+        "kv_tokens": sizes.num_blocks * inputs.block_size,
         "sequence_bytes": sizes.sequence_bytes,
         "runtime_parts": runtime_parts(sizes, rank),
         "rank": rank,
-        "budget": case.budget(rank),
-        "free": case.memories[rank].free,
+        "budget": inputs.budget(rank),
+        "free": inputs.memories[rank].free,
         "warnings": warnings(plan),
-        "suggestions": [] if plan.fits else list(map(flags, suggestions(plan))),
+        "suggestions": [] if plan.fits else [as_flags(each) for each in suggest_changes(plan)],
     }

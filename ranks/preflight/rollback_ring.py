@@ -1,71 +1,89 @@
-"""The depth of the decode-rollback ring. Depth yields to memory; concurrency does not."""
+"""Chooses the depth of the decode-rollback ring.
+
+The ring holds each sequence's last few saved recurrent states, so that a sequence whose output has
+begun to loop can be rolled back. When memory is short the ring shrinks, never the batch size.
+"""
 
 from dataclasses import dataclass
 
 from ranks.preflight.inputs import PlanInputs
 from ranks.preflight.units import format_bytes
 
-LADDER = (8, 4, 2, 1, 0)
-PIN = "--ssm-decode-ring-slots"
+DEFAULT_DEPTH = 8
+FALLBACK_DEPTHS = (8, 4, 2, 1, 0)
+DEPTH_FLAG = "--ssm-decode-ring-slots"
 
 
-def depth_asked(case: PlanInputs) -> int:
-    options = case.options
-    if not case.recurrent:
+def requested_depth(inputs: PlanInputs) -> int:
+    """Return the depth that the options ask for, whether or not it fits."""
+    options = inputs.options
+    if not inputs.recurrent:
         return 0
     if options.ssm_decode_ring_slots is not None:
         return options.ssm_decode_ring_slots
-    return LADDER[0] if options.content_loop_watchdog and case.method != "mtp" else 0
+    return DEFAULT_DEPTH if options.content_loop_watchdog and inputs.method != "mtp" else 0
 
 
 @dataclass(frozen=True)
 class RollbackRing:
-    asked: int
-    pinned: bool
-    batch: int
-    state_bytes: int
-    # The yardstick: what is left for the ring and KV after loading or, if the weights' size is
-    # not known, of the memory that is free before it.
-    predicted: bool
-    headroom: int
-    floor: int  # Of KV cache.
+    """The figures that decide the ring's depth, and the words that explain the decision."""
 
-    def size(self, depth: int) -> int:
-        return depth * self.batch * self.state_bytes
+    requested: int
+    pinned: bool  # The user gave the depth, so it is that or a refusal.
+    batch_size: int
+    state_bytes: int
+    weights_known: bool
+    # The bytes left for the ring and the KV cache. If the weights' size is known, this is a
+    # prediction for after loading. If not, it is what the other terms leave of the free memory.
+    headroom: int
+    kv_floor: int  # The bytes of `headroom` that the ring must leave to the KV cache.
+
+    def bytes_at(self, depth: int) -> int:
+        return depth * self.batch_size * self.state_bytes
 
     @property
     def depth(self) -> int:
-        if self.pinned or not self.size(self.asked):
-            return self.asked
-        for depth in (self.asked, *LADDER):
-            if depth <= self.asked and self.size(depth) + self.floor <= self.headroom:
+        """The requested depth if it fits, or else the largest fallback that does."""
+        if self.pinned or self.bytes_at(self.requested) == 0:
+            return self.requested
+        for depth in (self.requested, *FALLBACK_DEPTHS):
+            if depth <= self.requested and self.bytes_at(depth) + self.kv_floor <= self.headroom:
                 return depth
-        # Before loading, the ring is then not the cause, and the refusal should show it whole.
-        return 0 if self.predicted else self.asked
-
-    def formula(self, depth: int) -> str:
-        return (
-            f"{depth} slots x {self.batch} sequences x {format_bytes(self.state_bytes)} = "
-            f"{format_bytes(self.size(depth))}"
-        )
+        if self.weights_known:
+            # Even depth 0 misses the floor, but a smaller KV cache may still do.
+            return 0
+        # The plan fails even without a ring. It is not the cause, so the refusal shows it whole.
+        return self.requested
 
     @property
     def decision(self) -> str:
-        yardstick = (
-            f"predicted headroom after loading is {format_bytes(self.headroom)}, of which KV keeps at "
-            f"least {format_bytes(self.floor)}"
-            if self.predicted
-            else f"the weights' size is not known, so the yardstick is the {format_bytes(self.headroom)} "
-            "left of the memory that is free before loading"
-        )
-        asked = "pinned" if self.pinned else f"{self.asked} asked for"
-        return f"decode ring: {self.formula(self.depth)} ({asked}); {yardstick}"
+        """The line for the log: the depth, its arithmetic, and what it was held against."""
+        headroom = format_bytes(self.headroom)
+        if self.weights_known:
+            criterion = (
+                f"predicted headroom after loading is {headroom}, of which KV keeps at least "
+                f"{format_bytes(self.kv_floor)}"
+            )
+        else:
+            criterion = (
+                f"the weights' size is not known, so the criterion is the {headroom} left of the "
+                "memory that is free before loading"
+            )
+        requested = "pinned" if self.pinned else f"{self.requested} asked for"
+        return f"decode ring: {self._formula(self.depth)} ({requested}); {criterion}"
 
     @property
     def warning(self) -> str | None:
-        if self.depth == self.asked:
+        """The warning for a ring that is shallower than was requested."""
+        if self.depth == self.requested:
             return None
         return (
-            f"the decode ring shrinks to {self.formula(self.depth)}, from "
-            f"{self.formula(self.asked)}; {PIN} {self.asked} pins it"
+            f"the decode ring shrinks to {self._formula(self.depth)}, from "
+            f"{self._formula(self.requested)}; {DEPTH_FLAG} {self.requested} pins it"
+        )
+
+    def _formula(self, depth: int) -> str:
+        return (
+            f"{depth} slots x {self.batch_size} sequences x {format_bytes(self.state_bytes)} = "
+            f"{format_bytes(self.bytes_at(depth))}"
         )

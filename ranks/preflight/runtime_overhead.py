@@ -1,106 +1,165 @@
-"""The `runtime` term, by part: what a rank needs that is neither a weight nor a pool.
+"""The plan's `runtime` term: what a rank needs that is neither a weight nor a pool.
 
-Pools are exact. These are bounds, which `lockstep bench --suite memory` holds against real peaks.
+The sizes of pools are exact. Most of these parts are upper bounds instead, which
+`lockstep bench --suite memory` compares with real peaks.
 """
 
 from model.kernels.cpu.memory import HUGE_PAGE, SLAB
 from ranks.preflight.pool_sizes import PoolSizes
+from ranks.preflight.units import FLOAT32_BYTES, FLOAT64_BYTES, INT32_BYTES, INT64_BYTES, MIB
 from ranks.runner.cuda_graphs import graph_sizes
 from ranks.sampling.gather_logits import LOGIT_ROWS
 
-MIB = 1 << 20
-# On a CPU: code that has yet to be paged in, the layers' objects, and what malloc keeps.
-GROWTH_BYTES = 96 * MIB
-CPU_PEER_BYTES = 1 * MIB
-# On rank 0's host: a token in the grammars' tables, one in a request, a prompt token's
-# log-probabilities, and a block in the prefix cache.
-VOCABULARY_BYTES = 400
-TOKEN_BYTES = 48
-SCORE_BYTES = 700
-BLOCK_BYTES = 400
-# On a card.
+# On a CPU. A process grows after it is measured, by code that has yet to be paged in, the layers'
+# Python objects, and what malloc keeps.
+PROCESS_GROWTH_BYTES = 96 * MIB
+CPU_TRANSPORT_BYTES_PER_RANK = 1 * MIB
+# The most queries whose attention scores a thread holds at once (`QUERIES` in attention.h).
+QUERIES_PER_THREAD = 8
+
+# In the host memory of rank 0.
+GRAMMAR_BYTES_PER_VOCAB_TOKEN = 400
+REQUEST_BYTES_PER_TOKEN = 48
+LOGPROBS_BYTES_PER_PROMPT_TOKEN = 700
+PREFIX_CACHE_BYTES_PER_BLOCK = 400
+
+# On a GPU.
 NCCL_BYTES = 1024 * MIB
-GRAPH_BYTES = 256 * MIB
-ALLOCATOR_BYTES = 512 * MIB
+CUDA_GRAPH_BYTES = 256 * MIB
+TORCH_ALLOCATOR_BYTES = 512 * MIB
 
 
 def runtime_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
-    case = sizes.inputs
-    footprint = case.model.footprint
-    parts = _on_cpu(sizes, rank) if case.on_cpu else _on_card(sizes, rank)
+    """Return the bytes of each part of the rank's `runtime` term, by name."""
+    inputs = sizes.inputs
+    footprint = inputs.model.footprint
+    parts = _cpu_parts(sizes, rank) if inputs.on_cpu else _gpu_parts(sizes, rank)
+    rotary_dims = footprint.rotary_dim + footprint.draft_rotary_dim
     return parts | {
-        "rotary": 4 * (footprint.rotary_dim + footprint.draft_rotary_dim) * sizes.pools().positions,
-        "kv_padding": case.block_bytes + footprint.slack_bytes,
-        "block_tables": 4 * sizes.batch * case.blocks_for(sizes.length),
+        # RoPE's cosines and sines, for every position.
+        "rotary": sizes.pools().positions * rotary_dims * FLOAT32_BYTES,
+        # The KV cache has one spare block, and may have some slack behind that.
+        "kv_padding": inputs.block_bytes + footprint.slack_bytes,
+        # The runner's table of block ids, with a row of full length for each slot.
+        "block_tables": sizes.batch_size * sizes.blocks_per_sequence * INT32_BYTES,
     }
 
 
-def _on_cpu(sizes: PoolSizes, rank: int) -> dict[str, int]:
-    case = sizes.inputs
-    model, room = case.model, case.memories[rank]
-    footprint = model.footprint
-    # Products widen their inputs. Each thread sums a panel of experts' outputs, and scores keys.
-    row = 4 * footprint.max_in_features + footprint.top_k * (
-        footprint.expert_intermediate_size * (model.itemsize + 4) + 12
-    )
-    thread = 8 * model.panel * sizes.rows + 32 * sizes.length
-    # Matrices are packed before the arena exists.
-    packing = model.packing_bytes - sizes.rows * _buffered_row(sizes)
-    slabbed = model.weights(rank, case.world_size) + sizes.states.count * case.state_bytes
+def _cpu_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
+    inputs = sizes.inputs
+    transport = CPU_TRANSPORT_BYTES_PER_RANK * inputs.world_size if inputs.world_size > 1 else 0
+    # Weights are packed before the arena exists, so only the excess over the arena counts.
+    packing = inputs.model.packing_bytes - sizes.token_budget * _activation_row_bytes(sizes)
     parts = {
-        "process": room.process + GROWTH_BYTES,
-        # A slab may end in a huge page that is barely used, and is at least half full on average.
-        "huge_pages": HUGE_PAGE * (1 + 2 * slabbed // SLAB) * (model.back_end == "native"),
-        "communicator": CPU_PEER_BYTES * case.world_size * (case.world_size > 1),
-        "workspace": sizes.rows * row + room.threads * thread,
-        "temporaries": max(_temporaries(sizes, sizes.rows), packing),
+        "process": inputs.memories[rank].process + PROCESS_GROWTH_BYTES,
+        "huge_pages": _huge_page_waste(sizes, rank),
+        "communicator": transport,
+        "workspace": _cpu_workspace(sizes, inputs.memories[rank].threads),
+        "temporaries": max(_temporaries(sizes, sizes.token_budget), packing),
     }
     if rank == 0:
-        queued = min(sizes.queue_tokens or 0, case.options.max_queue_size * sizes.length)
-        parts["grammar_tables"] = VOCABULARY_BYTES * model.vocab_size
-        parts["requests"] = (
-            TOKEN_BYTES * (queued + sizes.batch * sizes.length)
-            + SCORE_BYTES * (sizes.length + sizes.rows)
-            + BLOCK_BYTES * case.most_blocks(sizes.batch, sizes.length)
-        )
+        parts["grammar_tables"] = GRAMMAR_BYTES_PER_VOCAB_TOKEN * inputs.model.vocab_size
+        parts["requests"] = _request_bytes(sizes)
     return parts
 
 
-def _on_card(sizes: PoolSizes, rank: int) -> dict[str, int]:
-    case = sizes.inputs
-    model, footprint = case.model, case.model.footprint
-    # Each expert's output stands alone before the sum, and the rotated queries are a copy.
-    row = footprint.top_k * (
-        footprint.expert_intermediate_size * model.itemsize + 4 * model.hidden_size
+def _huge_page_waste(sizes: PoolSizes, rank: int) -> int:
+    """The native kernels keep weights and states in slabs, whose last page may be barely used."""
+    inputs = sizes.inputs
+    if inputs.model.back_end != "native":
+        return 0
+    weights = inputs.model.weights(rank, inputs.world_size)
+    states = sizes.states.count * inputs.state_bytes
+    # On average a slab is at least half full.
+    num_slabs = 1 + 2 * (weights + states) // SLAB
+    return num_slabs * HUGE_PAGE
+
+
+def _cpu_workspace(sizes: PoolSizes, threads: int) -> int:
+    """Bound the memory that the C++ kernels allocate for themselves."""
+    model, footprint = sizes.inputs.model, sizes.inputs.model.footprint
+    # A GEMM makes a float32 copy of its input.
+    gemm_input = footprint.max_in_features * FLOAT32_BYTES
+    # For each expert that a row goes to, there are the activations and their float32 copy, and the
+    # row's index and routing weight.
+    activations = footprint.expert_intermediate_size * (model.itemsize + FLOAT32_BYTES)
+    per_row = gemm_input + footprint.top_k * (activations + INT64_BYTES + FLOAT32_BYTES)
+    # Each thread sums one panel of the experts' outputs, and scores some queries against all keys.
+    expert_sums = sizes.token_budget * model.panel * FLOAT64_BYTES
+    attention_scores = QUERIES_PER_THREAD * sizes.max_seq_len * FLOAT32_BYTES
+    return sizes.token_budget * per_row + threads * (expert_sums + attention_scores)
+
+
+def _request_bytes(sizes: PoolSizes) -> int:
+    """Bound rank 0's Python objects for a full batch, a full queue and a full prefix cache."""
+    full_queue = sizes.inputs.options.max_queue_size * sizes.max_seq_len
+    waiting_tokens = min(sizes.max_queue_tokens or 0, full_queue)
+    running_tokens = sizes.batch_size * sizes.max_seq_len
+    # Prompt log-probabilities are counted for one whole prompt, and one more step.
+    scored_tokens = sizes.max_seq_len + sizes.token_budget
+    return (
+        REQUEST_BYTES_PER_TOKEN * (waiting_tokens + running_tokens)
+        + LOGPROBS_BYTES_PER_PROMPT_TOKEN * scored_tokens
+        + PREFIX_CACHE_BYTES_PER_BLOCK * sizes.max_blocks
     )
-    row += 4 * model.num_experts + footprint.gpu_row_bytes
-    segments = footprint.split_bytes * sizes.length + footprint.fixed_bytes
-    # Graphs have a pool of their own. They share one step's memory, but each keeps its logits.
-    rows = graph_sizes(sizes.rows)[-1]
-    kept = sum(min(size, sizes.max_logits) for size in graph_sizes(sizes.rows))
-    pool = rows * (row + _buffered_row(sizes)) + kept * sizes.head_buffer.row_bytes + segments
-    graphed = model.back_end == "triton" and not case.options.enforce_eager
+
+
+def _gpu_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
+    inputs = sizes.inputs
     return {
-        "driver": case.memories[rank].process,
-        "communicator": NCCL_BYTES * (case.world_size > 1),
-        "graphs": (GRAPH_BYTES + pool + _temporaries(sizes, rows)) * graphed,
-        "workspace": sizes.rows * row + segments,
-        "temporaries": _temporaries(sizes, sizes.rows) + ALLOCATOR_BYTES,
+        "driver": inputs.memories[rank].process,
+        "communicator": NCCL_BYTES if inputs.world_size > 1 else 0,
+        "graphs": _cuda_graph_bytes(sizes),
+        "workspace": _gpu_workspace(sizes, sizes.token_budget),
+        "temporaries": _temporaries(sizes, sizes.token_budget) + TORCH_ALLOCATOR_BYTES,
     }
 
 
-def _buffered_row(sizes: PoolSizes) -> int:
+def _gpu_workspace(sizes: PoolSizes, rows: int) -> int:
+    """Bound the GPU kernels' intermediate tensors in a step of that many rows."""
+    model, footprint = sizes.inputs.model, sizes.inputs.model.footprint
+    # For each expert that a row goes to, there are the activations, and the output before the sum.
+    activations = footprint.expert_intermediate_size * model.itemsize
+    expert_output = model.hidden_size * FLOAT32_BYTES
+    router_scores = model.num_experts * FLOAT32_BYTES
+    # The layers declare the rest, such as attention's copy of the queries after RoPE.
+    per_row = footprint.top_k * (activations + expert_output) + router_scores
+    per_row += footprint.gpu_row_bytes
+    return rows * per_row + sizes.max_seq_len * footprint.split_bytes + footprint.fixed_bytes
+
+
+def _cuda_graph_bytes(sizes: PoolSizes) -> int:
+    """Bound the memory of the CUDA graphs, which allocate from a pool of their own.
+
+    All graphs share the memory of the largest one's step, but each keeps its own logits.
+    """
+    if sizes.inputs.model.back_end != "triton" or sizes.inputs.options.enforce_eager:
+        return 0
+    captured_rows = graph_sizes(sizes.token_budget)
+    rows = max(captured_rows)
+    activations = rows * _activation_row_bytes(sizes)
+    largest_step = activations + _gpu_workspace(sizes, rows) + _temporaries(sizes, rows)
+    logits_rows = sum(min(each, sizes.max_logits) for each in captured_rows)
+    return CUDA_GRAPH_BYTES + largest_step + logits_rows * sizes.logits_buffer.row_bytes
+
+
+def _activation_row_bytes(sizes: PoolSizes) -> int:
+    """Return what one row takes in all the layers' output buffers together."""
     footprint = sizes.inputs.model.footprint
     return sum(buffer.row_bytes for buffer in footprint.buffers | footprint.scan_buffers)
 
 
 def _temporaries(sizes: PoolSizes, rows: int) -> int:
-    """The residual stream and its kin, and the copies of logits on their way to rank 0."""
-    case = sizes.inputs
-    streams = case.model.num_residuals + 1
-    streams *= 3 if case.proposes else 1
-    streams += 2 * case.model.footprint.aux_layers
-    copies = 2 if case.world_size == 1 else 4
-    return 4 * (
-        streams * rows * case.model.hidden_size + copies * LOGIT_ROWS * case.model.vocab_size
-    )
+    """Bound the float32 tensors that a step of that many rows makes outside the arena."""
+    inputs, model = sizes.inputs, sizes.inputs.model
+    # Tensors of the hidden size: each residual and one more, three times over with a drafter on the
+    # device, and two for each auxiliary hidden state that a draft model reads.
+    hidden_tensors = model.num_residuals + 1
+    if inputs.drafts_on_device:
+        hidden_tensors *= 3
+    hidden_tensors += 2 * model.footprint.aux_layers
+    # Whole rows of logits are copied on their way to rank 0, more often if they must be gathered.
+    logits_copies = 2 if inputs.world_size == 1 else 4
+    hidden_values = hidden_tensors * rows * model.hidden_size
+    logits_values = logits_copies * LOGIT_ROWS * model.vocab_size
+    return (hidden_values + logits_values) * FLOAT32_BYTES

@@ -1,4 +1,4 @@
-"""Flags that would make a refused plan fit. Each suggestion is planned before it is made."""
+"""Finds flags that would make a refused plan fit. Each suggestion is planned before it is made."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,92 +6,130 @@ from dataclasses import replace
 import msgspec
 
 from ranks.preflight.inputs import PlanInputs
-from ranks.preflight.planner import FLOOR_TOKENS, MemoryPlan, make_plan
+from ranks.preflight.planner import USEFUL_SEQ_LEN, MemoryPlan, make_plan
 
-# Free memory moves a little between two starts.
-MARGIN = 0.99
+# Free memory moves a little between two starts, so a suggestion must fit in this share of it.
+FREE_MEMORY_SHARE = 0.99
 MAX_RANKS = 64
-LEAST_TOKENS = 128
+# No suggestion lowers the context, the KV cache or a step's prompt tokens below this.
+MIN_TOKENS = 128
+UTILIZATIONS = (0.9, 0.95)
 
-Changes = dict[str, object]  # By the option's field.
-
-
-def suggestions(plan: MemoryPlan) -> list[Changes]:
-    """Each flag that is enough by itself, or else one set of them that is enough together."""
-    case, levers = plan.sizes.inputs, _levers(plan)
-    alone = [
-        {name: value}
-        for name, values in levers.items()
-        for value in _gentlest(case, {}, name, values)
-    ]
-    if any("ranks" not in changes for changes in alone):
-        return alone
-    changes: Changes = {name: values[-1] for name, values in levers.items() if name != "ranks"}
-    if not alone and "ranks" in levers and not _fits(case, changes):
-        changes["ranks"] = levers["ranks"][-1]
-    if not _fits(case, changes):
-        return alone
-    for name in reversed(list(changes)):  # Give back as much as possible, the dearest first.
-        rest = {other: value for other, value in changes.items() if other != name}
-        if _fits(case, rest):
-            changes = rest
-        else:
-            changes[name] = _gentlest(case, rest, name, levers[name])[0]
-    return [*alone, changes]
+# New values, by the name of a field of `Options`, or by "ranks".
+Changes = dict[str, object]
+# The values to try for each of those names, from the smallest change to the greatest.
+Candidates = dict[str, Sequence[object]]
 
 
-def flags(changes: Changes) -> str:
+def suggest_changes(plan: MemoryPlan) -> list[Changes]:
+    """List each flag that is enough by itself.
+
+    If no flag is, or only `--ranks`, the list ends with a set of flags that is enough together.
+    """
+    inputs, candidates = plan.sizes.inputs, _candidates(plan)
+    suggestions: list[Changes] = []
+    for name, values in candidates.items():
+        value = _first_that_fits(inputs, {}, name, values)
+        if value is not None:
+            suggestions.append({name: value})
+    if any("ranks" not in changes for changes in suggestions):
+        return suggestions
+    if combination := _combination(inputs, candidates, may_add_ranks=not suggestions):
+        suggestions.append(combination)
+    return suggestions
+
+
+def as_flags(changes: Changes) -> str:
+    """Write the changes as they would stand on a command line."""
     return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
 
 
-def changed(case: PlanInputs, changes: Changes) -> PlanInputs:
-    """More ranks are taken to have the memory of the tightest one there is."""
-    fields, rooms = dict(changes), case.memories
-    if isinstance(ranks := fields.pop("ranks", None), int):
-        rooms = (min(rooms, key=lambda room: (room.total, room.free)),) * ranks
-    return PlanInputs(case.model, msgspec.structs.replace(case.options, **fields), rooms)
+def _candidates(plan: MemoryPlan) -> Candidates:
+    """List the flags that could help. Those that cost the user least come first."""
+    sizes, inputs, options = plan.sizes, plan.sizes.inputs, plan.sizes.inputs.options
+    seq_len = _wanted_seq_len(inputs)
+    candidates: Candidates = {}
+    if inputs.recurrent:
+        if sizes.states.rollback_states:
+            candidates["ssm_rollback_mode"] = ["replay"]
+        if plan.ring.pinned:
+            candidates["ssm_decode_ring_slots"] = _lower_values(sizes.ring_depth, 0)
+        candidates["ssm_cache_slots"] = _lower_values(sizes.states.snapshots, 0)
+    prefill_budget = replace(sizes, max_seq_len=seq_len).prefill_budget
+    candidates["max_prefill_tokens"] = _lower_values(prefill_budget, MIN_TOKENS)
+    candidates["gpu_memory_utilization"] = [
+        share for share in UTILIZATIONS if share > options.gpu_memory_utilization
+    ]
+    if options.kv_cache_memory_bytes and inputs.block_bytes:
+        # The KV cache may have been too small for one sequence, as well as too large for memory.
+        one_sequence = inputs.blocks_for(seq_len) * inputs.block_bytes
+        smallest = inputs.blocks_for(min(MIN_TOKENS, seq_len)) * inputs.block_bytes
+        lower = _lower_values(options.kv_cache_memory_bytes, smallest)
+        candidates["kv_cache_memory_bytes"] = [one_sequence, *lower]
+    candidates["max_batch_size"] = _lower_values(sizes.batch_size, 1)
+    candidates["max_seq_len"] = _lower_values(seq_len, MIN_TOKENS)
+    # More ranks on a CPU would only divide the same memory.
+    if not inputs.on_cpu:
+        max_ranks = min(MAX_RANKS, inputs.model.num_experts)
+        candidates["ranks"] = range(inputs.world_size + 1, max_ranks + 1)
+    return {name: values for name, values in candidates.items() if values}
 
 
-def _levers(plan: MemoryPlan) -> dict[str, Sequence[object]]:
-    """The values to try, from the gentlest. The cheapest flags come first."""
-    sizes, case = plan.sizes, plan.sizes.inputs
-    options, states, kv = case.options, sizes.states, case.options.kv_cache_memory_bytes
-    longest = options.max_seq_len or min(FLOOR_TOKENS, case.model.max_context)
-    one_sequence = case.blocks_for(longest) * case.block_bytes
-    least_kv = case.blocks_for(min(LEAST_TOKENS, longest)) * case.block_bytes
-    prefill = replace(sizes, length=longest).prefill
-    most_ranks = 0 if case.on_cpu else min(MAX_RANKS, case.model.num_experts)
-    levers: dict[str, Sequence[object]] = {
-        "ssm_rollback_mode": ["replay"] * bool(case.recurrent and states.rollback_states),
-        "ssm_decode_ring_slots": _halves(sizes.ring, 0) * plan.ring.pinned,
-        "ssm_cache_slots": _halves(states.snapshots, 0) * case.recurrent,
-        "max_prefill_tokens": _halves(prefill, LEAST_TOKENS),
-        "gpu_memory_utilization": [u for u in (0.9, 0.95) if u > options.gpu_memory_utilization],
-        "kv_cache_memory_bytes": [one_sequence, *_halves(kv, least_kv)] if kv and least_kv else [],
-        "max_batch_size": _halves(sizes.batch, 1),
-        "max_seq_len": _halves(longest, LEAST_TOKENS),
-        "ranks": range(case.world_size + 1, most_ranks + 1),
-    }
-    return {name: values for name, values in levers.items() if values}
+def _lower_values(value: int, minimum: int) -> list[int]:
+    """List the powers of two between `value` and `minimum`, downwards, and then `minimum`."""
+    if value <= minimum:
+        return []
+    powers = (1 << exponent for exponent in reversed(range(value.bit_length())))
+    return [*(power for power in powers if minimum < power < value), minimum]
 
 
-def _halves(value: int, least: int) -> list[int]:
-    """The powers of two below `value`, down to `least`."""
-    powers = (1 << power for power in reversed(range(value.bit_length())))
-    return [*(power for power in powers if least < power < value), least] * (least < value)
+def _combination(inputs: PlanInputs, candidates: Candidates, may_add_ranks: bool) -> Changes | None:
+    """Push every flag to its extreme. If that fits, undo as much of it as possible."""
+    changes: Changes = {name: values[-1] for name, values in candidates.items() if name != "ranks"}
+    if may_add_ranks and "ranks" in candidates and not _fits(inputs, changes):
+        changes["ranks"] = candidates["ranks"][-1]
+    if not _fits(inputs, changes):
+        return None
+    # The flags that cost the user most are undone first.
+    for name in reversed(list(changes)):
+        others = {other: value for other, value in changes.items() if other != name}
+        if _fits(inputs, others):
+            changes = others
+        else:
+            changes[name] = _first_that_fits(inputs, others, name, candidates[name])
+    return changes
 
 
-def _gentlest(case: PlanInputs, rest: Changes, name: str, values: Sequence[object]) -> list[object]:
-    return next(([value] for value in values if _fits(case, rest | {name: value})), [])
+def _first_that_fits(
+    inputs: PlanInputs, others: Changes, name: str, values: Sequence[object]
+) -> object | None:
+    return next((value for value in values if _fits(inputs, others | {name: value})), None)
 
 
-def _fits(case: PlanInputs, changes: Changes) -> bool:
-    """With a context that is worth having, unless the flags themselves shorten it."""
-    case = changed(case, changes)
-    options = case.options
-    if options.max_batch_size == "auto":  # It fits whenever one sequence does.
+def _fits(inputs: PlanInputs, changes: Changes) -> bool:
+    """Whether the changed plan fits with memory to spare, and with a context worth having."""
+    inputs = _apply(inputs, changes)
+    options = inputs.options
+    if options.max_batch_size == "auto":
+        # `auto` fits whenever a batch of one does, which is far quicker to plan.
         options = msgspec.structs.replace(options, max_batch_size=1)
-    rooms = [msgspec.structs.replace(room, free=int(room.free * MARGIN)) for room in case.memories]
-    plan = make_plan(PlanInputs(case.model, options, tuple(rooms)))
-    worthwhile = options.max_seq_len or min(FLOOR_TOKENS, case.model.max_context)
-    return plan.fits and plan.sizes.length >= worthwhile
+    memories = tuple(
+        msgspec.structs.replace(memory, free=int(memory.free * FREE_MEMORY_SHARE))
+        for memory in inputs.memories
+    )
+    plan = make_plan(PlanInputs(inputs.model, options, memories))
+    return plan.fits and plan.sizes.max_seq_len >= _wanted_seq_len(inputs)
+
+
+def _apply(inputs: PlanInputs, changes: Changes) -> PlanInputs:
+    """Make the changes. With more ranks, each is assumed to have the least memory of any now."""
+    fields, memories = dict(changes), inputs.memories
+    if isinstance(ranks := fields.pop("ranks", None), int):
+        smallest = min(memories, key=lambda memory: (memory.total, memory.free))
+        memories = (smallest,) * ranks
+    return PlanInputs(inputs.model, msgspec.structs.replace(inputs.options, **fields), memories)
+
+
+def _wanted_seq_len(inputs: PlanInputs) -> int:
+    """Return the context that a suggestion must leave: `--max-seq-len`, or else a useful one."""
+    return inputs.options.max_seq_len or min(USEFUL_SEQ_LEN, inputs.model.max_context)

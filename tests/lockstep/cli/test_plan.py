@@ -1,3 +1,5 @@
+"""The `lockstep plan` command."""
+
 import json
 import re
 
@@ -13,6 +15,7 @@ QWEN = {"model_type": "qwen3_next", "max_position_embeddings": 262144, "rope_the
 
 @pytest.fixture
 def plan(tmp_path, capsys, monkeypatch):
+    """Return a function that runs the command in this process, for its status and output."""
     monkeypatch.setattr(main.logs, "configure", lambda settings: None)
 
     def run(line, config=QWEN):
@@ -47,7 +50,7 @@ def test_json_has_the_same_fields_whether_or_not_it_fits(plan):
         assert sum(fitting["terms"].values()) <= 0.95 * 80 * 2**30
 
 
-def test_an_index_shows_a_head_that_the_config_does_not_announce(plan, tmp_path):
+def test_an_index_shows_an_mtp_head_that_the_config_does_not_announce(plan, tmp_path):
     line = "--ranks 4 --device-memory 80GiB"
     assert "4 by lookup" in plan(line)[1]
     index = {"weight_map": {"mtp.fc.weight": "model-1.safetensors"}}
@@ -63,6 +66,6 @@ def test_a_quantised_config_is_held_against_free_memory(plan):
     assert "free before loading" in text and "they count as 0" in text
 
 
-def test_a_config_that_cannot_be_planned_is_no_refusal(plan):
+def test_a_config_that_cannot_be_planned_exits_with_2(plan):
     status, text = plan("", {"model_type": "llama"})
     assert (status, "'llama' is not supported" in text) == (2, True)

@@ -1,4 +1,4 @@
-"""The plan is the allocation."""
+"""What a real start-up allocates is, byte for byte, what its plan says."""
 
 import dataclasses
 
@@ -22,6 +22,7 @@ from tests.support.rig import Rig, by_block, by_state, drafted
 
 
 def tensors_in(value, found):
+    """Collect the distinct tensors in nested dataclasses and lists, in `found` by address."""
     if torch.is_tensor(value):
         found[value.data_ptr()] = value
     elif dataclasses.is_dataclass(value):
@@ -63,7 +64,7 @@ def test_each_ranks_weights_take_what_the_config_alone_predicts(tiny, kernels, d
 )
 def test_each_pool_takes_its_term(tiny, options):
     rig = Rig(tiny, speculative="auto", num_drafts=2, **options)
-    terms, decoder = rig.plan.breakdown(0), rig.executor.runner.decoder
+    breakdown, decoder = rig.plan.breakdown(0), rig.executor.runner.decoder
     parts, layout = runtime_parts(rig.plan.sizes, 0), rig.plan.sizes.states
     mixers = decoder.mixers
     paged = [tensor for mixer in mixers for tensor in by_block(mixer)]
@@ -72,32 +73,32 @@ def test_each_pool_takes_its_term(tiny, options):
     def states(first, end):
         return sum(pool[first:end].nbytes for mixer in mixers for pool in by_state(mixer))
 
-    assert terms.ssm_pool == states(0, layout.first_snapshot)
-    assert terms.prefix_snapshots == states(layout.first_snapshot, layout.first_in_ring(0))
-    assert terms.decode_ring == states(layout.first_in_ring(0), None)
-    assert terms.replay_ring == sum(rows.nbytes for mixer in mixers for rows in drafted(mixer))
+    assert breakdown.ssm_pool == states(0, layout.first_snapshot)
+    assert breakdown.prefix_snapshots == states(layout.first_snapshot, layout.first_in_ring(0))
+    assert breakdown.decode_ring == states(layout.first_in_ring(0), None)
+    assert breakdown.replay_ring == sum(rows.nbytes for mixer in mixers for rows in drafted(mixer))
     stages = [mixer.states.fp32_buffers for mixer in mixers if hasattr(mixer, "states")]
-    assert terms.ssm_h_stage == sum(each.nbytes for each in stages if layout.fp16_state)
-    assert terms.kv == sum(tensor[:-1].nbytes for tensor in paged)
+    assert breakdown.ssm_h_stage == sum(each.nbytes for each in stages if layout.fp16_state)
+    assert breakdown.kv == sum(tensor[:-1].nbytes for tensor in paged)
     slack = sum(c.keys.untyped_storage().nbytes() - 2 * c.keys.nbytes for c in caches)
     assert parts["kv_padding"] == sum(tensor[-1].nbytes for tensor in paged) + slack
     assert parts["rotary"] == sum(t.nbytes for t in tensors_in([c.rotary for c in caches], {}))
     buffers = decoder.stack.ops._scratch.buffers
     scans = sum(t.nbytes for key, t in buffers.items() if key.operation in ("convolve", "recur"))
-    assert terms.gdn_scratch == scans
-    assert terms.arena == sum(tensor.nbytes for tensor in buffers.values()) - scans
+    assert breakdown.gdn_scratch == scans
+    assert breakdown.arena == sum(tensor.nbytes for tensor in buffers.values()) - scans
 
 
-def test_the_audit_refuses_when_the_memory_has_gone_meanwhile(qwen, monkeypatch):
+def test_the_post_load_check_refuses_when_the_memory_has_gone_meanwhile(qwen, monkeypatch):
     measure, shrunk = startup.measure_memory, iter([{}, {"free": 10**6}])
     monkeypatch.setattr(startup, "measure_memory", lambda *a: replace(measure(*a), **next(shrunk)))
     with capture_logs() as logs, pytest.raises(startup.StartupError, match="After loading, rank 0"):
         Rig(qwen)
-    (audit,) = [record for record in logs if record["event"] == "memory after loading"]
-    assert audit["free_measured"] < audit["free_predicted"]
+    (event,) = [record for record in logs if record["event"] == "memory after loading"]
+    assert event["free_measured"] < event["free_predicted"]
 
 
-def test_a_boot_says_why_there_are_no_snapshots(qwen):
+def test_start_up_says_why_there_are_no_snapshots(qwen):
     with capture_logs() as logs:
         assert Rig(qwen, enable_prefix_caching=False).plan.breakdown(0).prefix_snapshots == 0
     assert any("prefix caching is off" in record["event"] for record in logs)

@@ -1,20 +1,22 @@
+"""Measuring the memory that a rank may use."""
+
 import pytest
 
 from ranks.preflight.available import host_memory
 
-V2 = "30 1 0:1 {shown} /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
-V1 = (
-    "31 1 0:2 {shown} /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu\n"
-    "32 1 0:3 {shown} /sys/fs/cgroup/memory rw shared:9 - cgroup cgroup rw,memory\n"
+V2_MOUNTS = "30 1 0:1 {root} /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
+V1_MOUNTS = (
+    "31 1 0:2 {root} /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu\n"
+    "32 1 0:3 {root} /sys/fs/cgroup/memory rw shared:9 - cgroup cgroup rw,memory\n"
 )
 
 
-def v2(limit, used):
+def v2_files(limit, used):
     stat = "anon 5\nfile 900\nshmem 600\nactive_file 100\ninactive_file 200\n"
     return {"memory.max": limit, "memory.current": used, "memory.stat": stat}
 
 
-def v1(limit, used):
+def v1_files(limit, used):
     stat = "inactive_file 7\ntotal_active_file 100\ntotal_inactive_file 200\n"
     return {"memory.limit_in_bytes": limit, "memory.usage_in_bytes": used, "memory.stat": stat}
 
@@ -22,17 +24,32 @@ def v1(limit, used):
 @pytest.mark.parametrize(
     ("membership", "mounts", "groups", "expected"),
     [
-        ("0::/", V2.format(shown="/"), {"": v2(5000, 1000)}, (5000, 4300)),
-        ("0::/pod/box", V2.format(shown="/"), {"pod/box": v2(5000, 1000)}, (5000, 4300)),
+        ("0::/", V2_MOUNTS.format(root="/"), {"": v2_files(5000, 1000)}, (5000, 4300)),
         (
             "0::/pod/box",
-            V2.format(shown="/"),
-            {"pod/box": v2("max", 1000), "pod": v2(9000, 8000)},
+            V2_MOUNTS.format(root="/"),
+            {"pod/box": v2_files(5000, 1000)},
+            (5000, 4300),
+        ),
+        (
+            "0::/pod/box",
+            V2_MOUNTS.format(root="/"),
+            {"pod/box": v2_files("max", 1000), "pod": v2_files(9000, 8000)},
             (9000, 1300),
         ),
-        ("0::/", V2.format(shown="/"), {"": v2(500, 1000)}, (500, 0)),
-        ("3:cpu:/\n2:memory:/a", V1.format(shown="/"), {"memory/a": v1(5000, 900)}, (5000, 4400)),
-        ("2:memory:/box", V1.format(shown="/box"), {"memory": v1(5000, 900)}, (5000, 4400)),
+        ("0::/", V2_MOUNTS.format(root="/"), {"": v2_files(500, 1000)}, (500, 0)),
+        (
+            "3:cpu:/\n2:memory:/a",
+            V1_MOUNTS.format(root="/"),
+            {"memory/a": v1_files(5000, 900)},
+            (5000, 4400),
+        ),
+        (
+            "2:memory:/box",
+            V1_MOUNTS.format(root="/box"),
+            {"memory": v1_files(5000, 900)},
+            (5000, 4400),
+        ),
     ],
 )
 def test_a_cgroup_limits_memory_and_its_page_cache_is_free(

@@ -30,25 +30,27 @@ CONFIGS = {
 
 
 @cache
-def surveyed(name, speculative="off"):
+def model_sizes(name, speculative="off"):
     config = AutoConfig.for_model(CONFIGS[name][0], **CONFIGS[name][1], quantization_config=None)
     return dry_run(
         Path("nowhere"), config, None, "triton", torch.bfloat16, BuildOptions(speculative)
     )
 
 
-def planned(name="80B", gib=80, ranks=4, known=True, **options):
+def planned(name="80B", gib=80, ranks=4, weights_known=True, **options):
+    """Plan for empty GPUs of `gib` GiB each."""
     options = Options(**{"speculative": "off"} | options)
-    model = replace(surveyed(name, options.speculative), weights_known=known)
+    model = replace(model_sizes(name, options.speculative), weights_known=weights_known)
     return make_plan(PlanInputs(model, options, (empty_gpu(int(gib * GIB)),) * ranks))
 
 
-def random_case(rng):
+def random_inputs(rng):
+    """Choose a model, options and ranks, and return a function from memory size to inputs."""
     name = rng.choice(["small", "small", "mamba", "granite"])
     options = Options(
         speculative=rng.choice(["off", "lookup", "auto"]),
         max_batch_size=rng.choice([1, 7, 32, 200]),
-        max_seq_len=rng.choice([None, 100, 2048, surveyed(name).max_context]),
+        max_seq_len=rng.choice([None, 100, 2048, model_sizes(name).max_context]),
         max_prefill_tokens=rng.choice([None, 16, 4096]),
         block_size=rng.choice([1, 16, 100]),
         kv_cache_memory_bytes=rng.choice([None, None, None, 10**6, GIB]),
@@ -63,10 +65,10 @@ def random_case(rng):
     shares = shares[: rng.randint(1, 3)]
 
     def with_memory(size):
-        rooms = tuple(
+        memories = tuple(
             AvailableMemory(device, size, int(size * share), GIB // 4, 2) for share in shares
         )
-        return PlanInputs(surveyed(name, options.speculative), options, rooms)
+        return PlanInputs(model_sizes(name, options.speculative), options, memories)
 
     return with_memory
 
@@ -74,41 +76,45 @@ def random_case(rng):
 @pytest.mark.parametrize("seed", range(60))
 def test_a_plan_keeps_its_budget_and_more_memory_never_makes_it_worse(seed):
     rng = random.Random(seed)
-    with_memory, before = random_case(rng), (False, 0)
+    with_memory, before = random_inputs(rng), (False, 0)
     for size in sorted(int(2 ** rng.uniform(30, 36)) for _ in range(40)):
-        plan = make_plan(case := with_memory(size))
-        sizes, options = plan.sizes, case.options
-        assert plan.fits >= before[0] and sizes.ring >= before[1]
-        before = plan.fits, sizes.ring
-        assert sizes.ring <= plan.ring.asked
-        assert any("shrinks" in w for w in report.warnings(plan)) == (sizes.ring < plan.ring.asked)
-        assert sizes.batch == options.max_batch_size
-        assert sizes.length == (options.max_seq_len or sizes.length)
-        for rank in range(case.world_size):
+        plan = make_plan(inputs := with_memory(size))
+        sizes, options = plan.sizes, inputs.options
+        assert plan.fits >= before[0] and sizes.ring_depth >= before[1]
+        before = plan.fits, sizes.ring_depth
+        assert sizes.ring_depth <= plan.ring.requested
+        assert any("shrinks" in w for w in report.warnings(plan)) == (
+            sizes.ring_depth < plan.ring.requested
+        )
+        assert sizes.batch_size == options.max_batch_size
+        assert sizes.max_seq_len == (options.max_seq_len or sizes.max_seq_len)
+        for rank in range(inputs.world_size):
             assert min(*plan.breakdown(rank), *runtime_parts(sizes, rank).values()) >= 0
-            assert not plan.fits or plan.breakdown(rank).total <= case.budget(rank)
-        assert not plan.fits or sizes.blocks * options.block_size >= sizes.length
+            assert not plan.fits or plan.breakdown(rank).total <= inputs.budget(rank)
+        assert not plan.fits or sizes.num_blocks * options.block_size >= sizes.max_seq_len
 
 
 def test_the_flags_of_a_refusal_really_fit():
     rng, kinds = random.Random(0), set()
     for _ in range(150):
-        case = random_case(rng)(int(2 ** rng.uniform(31, 34)))
-        if (plan := make_plan(case)).fits:
+        inputs = random_inputs(rng)(int(2 ** rng.uniform(31, 34)))
+        if (plan := make_plan(inputs)).fits:
             continue
         for line in re.findall(r"^  (--.*)", report.refusal(plan), re.MULTILINE):
             arguments = build_parser().parse_args(["serve", *line.split()])
             given = {k: v for k, v in vars(arguments).items() if f"--{k}".replace("_", "-") in line}
-            vars(arguments).update(report_options(case.options) | given)
-            rooms = (min(case.memories, key=lambda room: room.free),) * (arguments.ranks or 0)
+            vars(arguments).update(option_values(inputs.options) | given)
+            memories = (min(inputs.memories, key=lambda memory: memory.free),) * (
+                arguments.ranks or 0
+            )
             assert make_plan(
-                PlanInputs(case.model, options_from(arguments), rooms or case.memories)
+                PlanInputs(inputs.model, options_from(arguments), memories or inputs.memories)
             ).fits
             kinds |= set(given)
     assert len(kinds) >= 8
 
 
-def report_options(options):
+def option_values(options):
     return {name: getattr(options, name) for name in options.__struct_fields__}
 
 
@@ -116,16 +122,20 @@ def test_a_delta_nets_state_follows_the_formula():
     h, conv = 32 * 128 * 128 * 4, (2 * 16 * 128 + 32 * 128) * 4 * 4
     state = 36 * (h + conv)
     options = {"speculative": "lookup", "num_drafts": 2, "max_batch_size": 4}
-    terms = planned(**options, ssm_decode_ring_slots=3).breakdown(0)
-    assert (terms.ssm_pool, terms.prefix_snapshots) == ((4 * 3 + 1) * state, 16 * state)
-    assert (terms.decode_ring, terms.replay_ring, terms.ssm_h_stage) == (3 * 4 * state, 0, 0)
-    terms = planned(**options, ssm_rollback_mode="replay", ssm_h_dtype="f16-pool").breakdown(0)
-    assert (terms.ssm_pool, terms.ssm_h_stage) == (5 * 36 * (h // 2 + conv), 2 * 36 * h)
-    assert 0 < terms.replay_ring < state
+    breakdown = planned(**options, ssm_decode_ring_slots=3).breakdown(0)
+    assert (breakdown.ssm_pool, breakdown.prefix_snapshots) == ((4 * 3 + 1) * state, 16 * state)
+    assert (breakdown.decode_ring, breakdown.replay_ring, breakdown.ssm_h_stage) == (
+        3 * 4 * state,
+        0,
+        0,
+    )
+    breakdown = planned(**options, ssm_rollback_mode="replay", ssm_h_dtype="f16-pool").breakdown(0)
+    assert (breakdown.ssm_pool, breakdown.ssm_h_stage) == (5 * 36 * (h // 2 + conv), 2 * 36 * h)
+    assert 0 < breakdown.replay_ring < state
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "asked", "warned"),
+    ("name", "options", "depth", "warned"),
     [
         ("granite", {"content_loop_watchdog": True, "ssm_decode_ring_slots": 4}, 0, False),
         ("small", {}, 0, False),
@@ -135,14 +145,14 @@ def test_a_delta_nets_state_follows_the_formula():
         ("small", {"speculative": "mtp"}, 0, False),
     ],
 )
-def test_the_depth_asked_for(name, options, asked, warned):
+def test_the_requested_ring_depth(name, options, depth, warned):
     plan = planned(name, **options)
-    assert (plan.sizes.ring, bool(report.warnings(plan))) == (asked, warned)
+    assert (plan.sizes.ring_depth, bool(report.warnings(plan))) == (depth, warned)
 
 
-def test_depth_yields_unless_it_is_pinned():
+def test_the_ring_shrinks_unless_its_depth_is_pinned():
     plan = planned(content_loop_watchdog=True, max_batch_size=48)
-    assert (plan.fits, plan.sizes.ring, plan.sizes.batch) == (True, 4, 48)
+    assert (plan.fits, plan.sizes.ring_depth, plan.sizes.batch_size) == (True, 4, 48)
     pinned = planned(ssm_decode_ring_slots=8, max_batch_size=48)
     assert not pinned.fits
     assert "8 slots x 48 sequences x 76.50 MiB" in report.refusal(pinned)
@@ -151,34 +161,34 @@ def test_depth_yields_unless_it_is_pinned():
 def test_the_ring_leaves_room_for_the_one_long_sequence_that_was_asked_for():
     options = {"content_loop_watchdog": True, "max_batch_size": 1, "max_seq_len": 262144}
     plans = [planned(gib=tenths / 10, **options) for tenths in range(550, 650)]
-    outcomes = [(plan.fits, plan.sizes.ring) for plan in plans]
+    outcomes = [(plan.fits, plan.sizes.ring_depth) for plan in plans]
     assert outcomes == sorted(outcomes)
     assert {(False, 0), (True, 4), (True, 8)} <= set(outcomes)
 
 
-def test_without_the_weights_size_the_yardstick_is_free_memory():
-    plan = planned(gib=20, known=False, content_loop_watchdog=True)
-    assert (plan.fits, plan.sizes.ring, plan.breakdown(0).weights) == (True, 4, 0)
+def test_without_the_weights_size_the_plan_is_held_against_free_memory():
+    plan = planned(gib=20, weights_known=False, content_loop_watchdog=True)
+    assert (plan.fits, plan.sizes.ring_depth, plan.breakdown(0).weights) == (True, 4, 0)
     assert "free before loading" in plan.ring.decision
-    plan = planned(gib=4, known=False, content_loop_watchdog=True)
-    assert (plan.fits, plan.sizes.ring) == (False, 8)
+    plan = planned(gib=4, weights_known=False, content_loop_watchdog=True)
+    assert (plan.fits, plan.sizes.ring_depth) == (False, 8)
     assert "before any weight" in report.refusal(plan)
 
 
 def test_the_tightest_rank_decides():
-    rooms = [empty_gpu(80 * GIB)] * 4
-    rooms[2] = AvailableMemory("cuda", 80 * GIB, 55 * GIB, rooms[0].process)
-    plan = make_plan(PlanInputs(surveyed("80B"), Options(speculative="off"), tuple(rooms)))
-    assert (plan.fits, plan.tightest) == (True, 2)
+    memories = [empty_gpu(80 * GIB)] * 4
+    memories[2] = AvailableMemory("cuda", 80 * GIB, 55 * GIB, memories[0].process)
+    plan = make_plan(PlanInputs(model_sizes("80B"), Options(speculative="off"), tuple(memories)))
+    assert (plan.fits, plan.tightest_rank) == (True, 2)
     assert 0 <= 55 * GIB - plan.breakdown(2).total < plan.sizes.inputs.block_bytes
 
 
 @pytest.mark.parametrize("length", [512, 16384, 100_000])
-def test_auto_runs_the_most_full_sequences_in_the_smallest_batch(length):
-    fixed = [planned(max_seq_len=length, max_batch_size=n).full_sequences for n in range(1, 129)]
+def test_auto_runs_the_most_max_concurrency_in_the_smallest_batch(length):
+    fixed = [planned(max_seq_len=length, max_batch_size=n).max_concurrency for n in range(1, 129)]
     plan = planned(max_seq_len=length, max_batch_size="auto")
-    assert plan.sizes.batch == fixed.index(max(fixed)) + 1
-    assert (plan.sizes.batch == 128) == (length == 512)
+    assert plan.sizes.batch_size == fixed.index(max(fixed)) + 1
+    assert (plan.sizes.batch_size == 128) == (length == 512)
 
 
 def test_auto_refuses_if_not_even_one_fits():
@@ -187,6 +197,6 @@ def test_auto_refuses_if_not_even_one_fits():
 
 def test_the_context_is_lowered_with_a_warning():
     plan = planned(gib=58)
-    assert plan.fits and 4096 < plan.sizes.length < 262144
-    assert f"the context is {plan.sizes.length} tokens" in report.warnings(plan)[0]
-    assert not planned(gib=58, max_seq_len=plan.sizes.length + 1).fits
+    assert plan.fits and 4096 < plan.sizes.max_seq_len < 262144
+    assert f"the context is {plan.sizes.max_seq_len} tokens" in report.warnings(plan)[0]
+    assert not planned(gib=58, max_seq_len=plan.sizes.max_seq_len + 1).fits
