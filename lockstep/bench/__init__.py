@@ -1,1 +1,1 @@
-"""`lockstep bench`: speed and memory, measured from outside."""
+"""`lockstep bench`: measures a server's speed and memory. `run.py` lists the suites."""

@@ -1,4 +1,8 @@
-"""One stream against the limit that bytes read set, and prefill beside transformers'."""
+"""The `limit` and `prefill` suites, which compare Lockstep with what else the same cores can do.
+
+Decoding one stream is bound by memory bandwidth, so `limit` compares it with the time that it takes
+just to read a token's bytes. `prefill` compares prefill with that of `transformers`.
+"""
 
 import itertools
 import random
@@ -12,13 +16,13 @@ from transformers import AutoModelForCausalLM
 
 from lockstep.bench.client import (
     PREFILL_TOKENS,
-    SINGLE_TOKENS,
+    SINGLE_STREAM_TOKENS,
     STREAM_PROMPT_TOKENS,
     STREAMS,
     BenchError,
 )
 from lockstep.bench.report import Row, Table
-from lockstep.bench.server import CPU, PLAIN
+from lockstep.bench.server import ON_CPU, PLAIN
 from lockstep.bench.setting import Setting
 from lockstep.bench.trials import Trials, interleaved, ratios
 from model.families import FAMILIES
@@ -31,11 +35,12 @@ from model.loading.config import choose_dtype, read_config
 from model.loading.dry_run import dry_run
 from model.quantization.formats import HostWeight
 
-PROBE_SHAPE = (1 << 16, 1 << 12)  # A GiB of float32, far more than any cache holds.
+# This is 1 GiB of float32, far more than any cache holds.
+PROBE_SHAPE = (1 << 16, 1 << 12)
 
 
-class Bandwidth:
-    """Bytes a second: the best of torch's sum, torch's product and our own, at one row."""
+class BandwidthProbe:
+    """Measures how fast memory can be read, by torch's sum, torch's GEMV, and Lockstep's GEMM."""
 
     def __init__(self, threads: int) -> None:
         ops = choose_kernels("auto", torch.device("cpu"), torch.float32, threads)
@@ -46,12 +51,13 @@ class Bandwidth:
         self._bytes = data.nbytes
         self._reads = (data.sum, partial(data.mv, row[0]), partial(ops.linear, row, packed))
 
-    def __call__(self) -> float:
+    def measure(self) -> float:
+        """Return the bytes a second of the quickest read, with three tries of each kind."""
         return self._bytes / min(_seconds(read) for read in self._reads * 3)
 
 
 def bytes_read(folder: Path) -> tuple[int, int]:
-    """All the weights, and what a token must read of them and of its sequence's state."""
+    """Return the size of all the weights, and the bytes that decoding one token must read."""
     config = read_config(folder, 1)
     headers = Checkpoint(folder, FAMILIES[config.model_type].aliases)
     model = dry_run(folder, config, headers, "torch", choose_dtype("auto", config), BuildOptions())
@@ -59,19 +65,23 @@ def bytes_read(folder: Path) -> tuple[int, int]:
     # Of the embedding a token reads one row, and of the experts those that it is routed to.
     unread = model.vocab_size * model.hidden_size * model.itemsize
     unread += (model.num_experts - footprint.top_k) * model.expert_bytes
-    state = 4 * footprint.h_values + footprint.block_bytes(SINGLE_TOKENS // 2)
-    return weights, weights - unread + state
+    state = footprint.h_values * torch.float32.itemsize
+    # On average the stream is half-way through its answer.
+    kv_cache = footprint.block_bytes(SINGLE_STREAM_TOKENS // 2)
+    return weights, weights - unread + state + kv_cache
 
 
-def against_limit(setting: Setting) -> list[Table]:
-    client, folder = setting.client(f"{PLAIN} {CPU}"), hub.fetch_config_files(setting.model)
-    (weights, read), bandwidth = bytes_read(folder), Bandwidth(setting.threads)
+def limit_suite(setting: Setting) -> list[Table]:
+    """Compare one stream's rate with the most that memory bandwidth allows."""
+    client, folder = setting.client(f"{PLAIN} {ON_CPU}"), hub.fetch_config_files(setting.model)
+    weights, read = bytes_read(folder)
+    probe = BandwidthProbe(setting.threads)
     trials: Trials = {
-        ("decode", "ours"): partial(client.decode_one, _prompts(folder)),
-        ("decode", "limit"): lambda: bandwidth() / read,
+        ("decode", "ours"): partial(client.decode_one, _random_prompts(folder)),
+        ("decode", "limit"): lambda: probe.measure() / read,
     }
     ours, limit = interleaved(trials, setting.runs).values()
-    # The best that memory gave in any run: a slow probe must not flatter the share.
+    # The limit is the best of any run, so that a slow probe cannot flatter Lockstep.
     row: Row = {
         "Weights, GB": weights / 1e9,
         "Read for a token, GB": read / 1e9,
@@ -82,37 +92,39 @@ def against_limit(setting: Setting) -> list[Table]:
     return [Table("One stream, against the time to read its bytes.", [row])]
 
 
-def beside_transformers(setting: Setting) -> list[Table]:
-    client, folder = setting.client(f"{PLAIN} {CPU}"), hub.fetch_config_files(setting.model)
-    prompts, config = _prompts(folder), read_config(folder, 1)
+def prefill_suite(setting: Setting) -> list[Table]:
+    """Compare the rate of prefill with that of `transformers`, run in this process."""
+    client, folder = setting.client(f"{PLAIN} {ON_CPU}"), hub.fetch_config_files(setting.model)
+    prompts, config = _random_prompts(folder), read_config(folder, 1)
     if config.quantization_config:
         raise BenchError("transformers does not run quantised weights on a CPU")
     torch.set_num_threads(setting.threads)
     tokens = torch.tensor([list(itertools.chain(*prompts))[:PREFILL_TOKENS]])
     trials: Trials = {("prefill", "Lockstep"): partial(client.prefill, prompts)}
-    # Without bf16 instructions torch is far quicker in float32, so the peer gets both.
+    # Without bf16 instructions torch is far quicker in float32, so `transformers` gets both.
     for dtype in dict.fromkeys((choose_dtype("auto", config), torch.float32)):
-        peer = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         name = f"transformers in {str(dtype).removeprefix('torch.')}"
-        trials["prefill", name] = partial(_prefill, peer, tokens)
-        _prefill(peer, tokens[:, :64])  # The first use of a page of memory is a fault.
+        trials["prefill", name] = partial(_prefill_rate, model, tokens)
+        # Warm up, because the first use of each page of memory is a page fault.
+        _prefill_rate(model, tokens[:, :64])
     rates = interleaved(trials, setting.runs)
     ours = rates["prefill", "Lockstep"]
     rows: list[Row] = [
-        {"Engine": name, "Tokens/s": its, "Lockstep's ratio": ratios(ours, its)}
-        for (_, name), its in rates.items()
+        {"Engine": name, "Tokens/s": theirs, "Lockstep's ratio": ratios(ours, theirs)}
+        for (_, name), theirs in rates.items()
     ]
     return [Table(f"Prefill of {PREFILL_TOKENS} tokens.", rows)]
 
 
-def _prompts(folder: Path) -> list[list[int]]:
+def _random_prompts(folder: Path) -> list[list[int]]:
     rng, vocabulary = random.Random(0), range(read_config(folder, 1).vocab_size)
     return [rng.choices(vocabulary, k=STREAM_PROMPT_TOKENS) for _ in range(STREAMS)]
 
 
 @torch.inference_mode()
-def _prefill(peer: torch.nn.Module, tokens: torch.Tensor) -> float:
-    return tokens.shape[1] / _seconds(lambda: peer(tokens, logits_to_keep=1))
+def _prefill_rate(model: torch.nn.Module, tokens: torch.Tensor) -> float:
+    return tokens.shape[1] / _seconds(lambda: model(tokens, logits_to_keep=1))
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -1,4 +1,4 @@
-"""Workloads, timed at the client's end of the HTTP connection."""
+"""The benchmark's HTTP client, and the workloads that it times from its end of the connection."""
 
 import itertools
 import json
@@ -15,14 +15,17 @@ from typing import IO
 from prometheus_client.parser import text_string_to_metric_families
 
 PREFILL_TOKENS = 512
-SINGLE_TOKENS = 64
+# The tokens that are decoded when one stream runs alone.
+SINGLE_STREAM_TOKENS = 64
+# The concurrent workload: its streams, each one's prompt, and the tokens that each decodes.
 STREAMS = 16
 STREAM_PROMPT_TOKENS = 128
 STREAM_TOKENS = 32
-LONG_TOKENS = 5120
+SHORT_PROMPT_TOKENS = 16
+LONG_PROMPT_TOKENS = 5120
 CHAT_TOKENS = 100
-MAX_PROMPTS = 128  # In one request.
-PATIENCE_SECONDS = 1800
+MAX_PROMPTS_PER_REQUEST = 128
+TIMEOUT_SECONDS = 1800
 
 _PERSON = {
     "type": "object",
@@ -63,72 +66,92 @@ OPENINGS = (
 
 
 class BenchError(Exception):
-    pass
+    """The benchmark cannot go on. The message is for the user."""
 
 
 class NoOverlap(BenchError):
-    pass
+    """Streams that were to decode together never did so at the same time."""
 
 
 @dataclass
 class Stream:
+    """One streamed reply, with the times at which it was requested and arrived."""
+
     sent: float
     tokens: list[int]
-    arrivals: list[float]  # One for each token.
+    arrivals: list[float]  # One for each token. The tokens of one step share a time.
 
 
 class Client:
+    """Runs workloads on one server. Unless a method says otherwise, it returns tokens a second."""
+
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        self._turns = itertools.count()
+        self._rotations = itertools.count()
 
-    def write_prompts(self) -> list[list[int]]:
+    def generate_prompts(self) -> list[list[int]]:
+        """Have the model write one prompt of natural text for each stream."""
         with ThreadPoolExecutor(STREAMS) as pool:
             streams = pool.map(
-                lambda text: self._stream(text, STREAM_PROMPT_TOKENS, SAMPLED), OPENINGS
+                lambda text: self._complete(text, STREAM_PROMPT_TOKENS, SAMPLED), OPENINGS
             )
             return [stream.tokens for stream in streams]
 
     def prefill(self, prompts: list[list[int]]) -> float:
-        prompt = list(itertools.chain(*self._fresh(prompts)))[:PREFILL_TOKENS]
-        stream = self._stream(prompt, 1)
+        """Time one prompt, up to its first token."""
+        prompt = list(itertools.chain(*self._uncached(prompts)))[:PREFILL_TOKENS]
+        stream = self._complete(prompt, 1)
         return len(prompt) / (stream.arrivals[0] - stream.sent)
 
     def decode_one(self, prompts: list[list[int]]) -> float:
-        return _rate([self._stream(self._fresh(prompts)[0][:16], SINGLE_TOKENS + 1)])
+        """Time the decoding of one stream."""
+        prompt = self._uncached(prompts)[0][:SHORT_PROMPT_TOKENS]
+        return decode_rate([self._complete(prompt, SINGLE_STREAM_TOKENS + 1)])
 
     def decode_many(self, prompts: list[list[int]]) -> float:
-        return self._together(self._fresh(prompts), STREAM_TOKENS + 4, GREEDY)
+        """Time the decoding of all the prompts at once."""
+        return self._concurrent_rate(self._uncached(prompts), STREAM_TOKENS + 4, GREEDY)
 
-    def decode_as(self, picking: dict[str, object], count: int, prompts: list[list[int]]) -> float:
-        """Short prompts, so that the runs to be compared follow each other closely."""
-        return self._together([prompt[:16] for prompt in prompts[:count]], STREAM_TOKENS, picking)
+    def decode_with(
+        self, sampling: dict[str, object], streams: int, prompts: list[list[int]]
+    ) -> float:
+        """Time the decoding of that many streams with the given sampling parameters.
 
-    def steps(self, prompt: list[int]) -> float:
-        """A second, for one stream."""
-        times = sorted(set(self._stream(prompt, STREAM_TOKENS).arrivals))
+        The prompts are cut short, so that the runs to be compared follow each other closely.
+        """
+        short = [prompt[:SHORT_PROMPT_TOKENS] for prompt in prompts[:streams]]
+        return self._concurrent_rate(short, STREAM_TOKENS, sampling)
+
+    def step_rate(self, prompt: list[int]) -> float:
+        """Return one stream's steps a second, however many tokens each step yields."""
+        times = sorted(set(self._complete(prompt, STREAM_TOKENS).arrivals))
         return (len(times) - 1) / (times[-1] - times[0])
 
     def long_context(self, prompts: list[list[int]]) -> tuple[float, float]:
-        """The rates of prefill, and of decoding after it."""
-        text = itertools.cycle(itertools.chain(*self._fresh(prompts)))
-        stream = self._stream(list(itertools.islice(text, LONG_TOKENS)), STREAM_TOKENS + 1)
-        return LONG_TOKENS / (stream.arrivals[0] - stream.sent), _rate([stream])
+        """Return the rate of prefill for a long prompt, and the rate of decoding after it."""
+        text = itertools.cycle(itertools.chain(*self._uncached(prompts)))
+        stream = self._complete(list(itertools.islice(text, LONG_PROMPT_TOKENS)), STREAM_TOKENS + 1)
+        return LONG_PROMPT_TOKENS / (stream.arrivals[0] - stream.sent), decode_rate([stream])
 
-    def in_turns(self, prompts: list[list[int]], clients: int, requests: int) -> list[Stream]:
-        """Answers differ in length, so that the clients do not stay in step."""
-        asked = [self._fresh(prompts)[0] for _ in range(requests)]
-        counts = [SINGLE_TOKENS // 2 + number * 7 % SINGLE_TOKENS for number in range(requests)]
+    def closed_loop(self, prompts: list[list[int]], clients: int, requests: int) -> list[Stream]:
+        """Send requests from several clients, each of which waits for a reply before its next."""
+        sent = [self._uncached(prompts)[0] for _ in range(requests)]
+        # The answers differ in length, so that the clients do not stay in step.
+        lengths = [
+            SINGLE_STREAM_TOKENS // 2 + number * 7 % SINGLE_STREAM_TOKENS
+            for number in range(requests)
+        ]
         with ThreadPoolExecutor(clients) as pool:
-            return list(pool.map(self._stream, asked, counts))
+            return list(pool.map(self._complete, sent, lengths))
 
     def chat(self, text: str) -> Stream:
+        """Stream the greedy answer to one chat message."""
         body = {"messages": [{"role": "user", "content": text}], "max_tokens": CHAT_TOKENS}
-        return self._timed("/v1/chat/completions", body | GREEDY)
+        return self._timed_request("/v1/chat/completions", body | GREEDY)
 
     def logprobs(self, text: str) -> list[float]:
-        """Of the text's first tokens."""
+        """Return the log-probabilities of the text's first tokens."""
         with self._open("/tokenize", {"prompt": text[: 8 * PREFILL_TOKENS]}) as response:
             prompt = json.load(response)["tokens"][:PREFILL_TOKENS]
         body = {"prompt": prompt, "max_tokens": 0, "echo": True, "logprobs": 0}
@@ -136,28 +159,35 @@ class Client:
             return list(json.load(response)["choices"][0]["logprobs"]["token_logprobs"][1:])
 
     def counted(self, prompts: list[list[int]], batch: int) -> dict[str, float]:
-        """What the counters rise by in a few steps with that many sequences decoding."""
+        """Return how much each metric rises over a few steps in which `batch` sequences decode."""
         text = list(itertools.chain(*prompts))
-        texts = [text[7 * n : 7 * n + 4] for n in range(batch)]
+        short_prompts = [text[7 * n : 7 * n + 4] for n in range(batch)]
         body = GREEDY | {"max_tokens": 500, "ignore_eos": True, "stream": True}
         with ExitStack() as stack:
-            for first in range(0, batch, MAX_PROMPTS):
-                some = texts[first : first + MAX_PROMPTS]
-                last = stack.enter_context(self._open("/v1/completions", body | {"prompt": some}))
-            events, readings = (line for line in last if line.startswith(b"data: {")), []
-            for steps in (3, max(SINGLE_TOKENS // batch, 12)):
-                list(itertools.islice(events, steps * len(some)))
-                readings.append(self.metrics())
-        return {name: value - readings[0][name] for name, value in readings[1].items()}
+            for first in range(0, batch, MAX_PROMPTS_PER_REQUEST):
+                group = short_prompts[first : first + MAX_PROMPTS_PER_REQUEST]
+                last = stack.enter_context(self._open("/v1/completions", body | {"prompt": group}))
+            # Once the last request decodes, all do. Each step gives each of its prompts one event.
+            events = (line for line in last if line.startswith(b"data: {"))
+
+            def metrics_after(steps: int) -> dict[str, float]:
+                list(itertools.islice(events, steps * len(group)))
+                return self.metrics()
+
+            before = metrics_after(3)
+            after = metrics_after(max(SINGLE_STREAM_TOKENS // batch, 12))
+        return {name: value - before[name] for name, value in after.items()}
 
     def metrics(self) -> dict[str, float]:
-        """By name, summed over labels. A phase follows its name."""
+        """Read the server's metrics by name, without the prefix.
+
+        Samples are summed over their labels, except `phase`, which is added to the name.
+        """
         values: dict[str, float] = defaultdict(float)
         for family in text_string_to_metric_families(self.get("/metrics").decode()):
             for name, labels, value, *_ in family.samples:
-                values[f"{name.removeprefix('lockstep:')} {labels.get('phase', '')}".strip()] += (
-                    value
-                )
+                key = f"{name.removeprefix('lockstep:')} {labels.get('phase', '')}".strip()
+                values[key] += value
         return values
 
     def get(self, route: str) -> bytes:
@@ -171,37 +201,41 @@ class Client:
             self._url + route, data, {"content-type": "application/json"}
         )
         try:
-            with self._opener.open(request, timeout=PATIENCE_SECONDS) as response:
+            with self._opener.open(request, timeout=TIMEOUT_SECONDS) as response:
                 yield response
         except urllib.error.HTTPError as error:
             raise BenchError(f"the server answered {error.code}: {error.read(300)!r}") from None
 
-    def _together(self, prompts: list[list[int]], count: int, picking: dict[str, object]) -> float:
-        """A very small model can end one stream before another begins, and gets longer ones."""
+    def _concurrent_rate(
+        self, prompts: list[list[int]], max_tokens: int, sampling: dict[str, object]
+    ) -> float:
 
         def rate(tokens: int) -> float:
             with ThreadPoolExecutor(len(prompts)) as pool:
-                return _rate(list(pool.map(lambda p: self._stream(p, tokens, picking), prompts)))
+                return decode_rate(
+                    list(pool.map(lambda p: self._complete(p, tokens, sampling), prompts))
+                )
 
         try:
-            return rate(count)
+            return rate(max_tokens)
         except NoOverlap:
-            return rate(16 * count)
+            # A very small model can end one stream before another begins, so it gets longer ones.
+            return rate(16 * max_tokens)
 
-    def _fresh(self, prompts: list[list[int]]) -> list[list[int]]:
-        """The prompts in another order and rotation, so that no prefix has been seen before."""
-        turn = next(self._turns)
-        shift, first = turn % STREAM_PROMPT_TOKENS, turn % len(prompts)
+    def _uncached(self, prompts: list[list[int]]) -> list[list[int]]:
+        """Rotate the list and each prompt in it, so that the server has seen no prefix before."""
+        rotation = next(self._rotations)
+        shift, first = rotation % STREAM_PROMPT_TOKENS, rotation % len(prompts)
         return [p[shift:] + p[:shift] for p in prompts[first:] + prompts[:first]]
 
-    def _stream(
-        self, prompt: str | list[int], count: int, picking: dict[str, object] = GREEDY
+    def _complete(
+        self, prompt: str | list[int], max_tokens: int, sampling: dict[str, object] = GREEDY
     ) -> Stream:
-        body = {"prompt": prompt, "max_tokens": count, "seed": 0, "ignore_eos": True}
-        return self._timed("/v1/completions", body | picking)
+        body = {"prompt": prompt, "max_tokens": max_tokens, "seed": 0, "ignore_eos": True}
+        return self._timed_request("/v1/completions", body | sampling)
 
-    def _timed(self, route: str, asked: dict[str, object]) -> Stream:
-        body = asked | {
+    def _timed_request(self, route: str, fields: dict[str, object]) -> Stream:
+        body = fields | {
             "return_token_ids": True,
             "stream": True,
             "stream_options": {"include_usage": True},
@@ -217,14 +251,15 @@ class Client:
                 for choice in chunk["choices"]:
                     stream.tokens += choice["token_ids"]
                     stream.arrivals += [now] * len(choice["token_ids"])
+                # A request for one token measures prefill, which a cache hit would falsify.
                 details = (chunk.get("usage") or {}).get("prompt_tokens_details") or {}
                 if body["max_tokens"] == 1 and details.get("cached_tokens"):
                     raise BenchError("the prompt was cached: use --no-enable-prefix-caching")
         return stream
 
 
-def _rate(streams: list[Stream]) -> float:
-    """Tokens a second while all the streams are decoding.
+def decode_rate(streams: list[Stream]) -> float:
+    """Return the streams' total tokens a second, over the time in which all of them decode.
 
     Each stream is timed between two of its own tokens, so the window's edges count no token twice
     or for free.

@@ -1,4 +1,4 @@
-"""Waits against the number of clients, and their plot."""
+"""The `latency` suite and its plot: how long tokens take to arrive, by the number of clients."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -11,23 +11,23 @@ from lockstep.bench.report import Row, Table
 from lockstep.bench.setting import Setting
 
 CLIENTS = (1, 2, 4, 8, 16)
-FEWEST_REQUESTS = 8
+MIN_REQUESTS = 8
 PERCENTILES = (50, 99)
-WAITS = ("First token", "Between tokens")
+LATENCIES = ("First token", "Between tokens")
 
 
-def latencies(setting: Setting) -> list[Table]:
+def latency_suite(setting: Setting) -> list[Table]:
+    """Measure throughput, the time to the first token, and the time between tokens."""
     client, rows = setting.client(), []
     for clients in CLIENTS:
-        streams = client.in_turns(
-            setting.prompts(client), clients, max(3 * clients, FEWEST_REQUESTS)
-        )
-        span = max(each.arrivals[-1] for each in streams) - min(each.sent for each in streams)
-        firsts = [stream.arrivals[0] - stream.sent for stream in streams]
+        requests = max(3 * clients, MIN_REQUESTS)
+        streams = client.closed_loop(setting.prompts(client), clients, requests)
+        elapsed = max(each.arrivals[-1] for each in streams) - min(each.sent for each in streams)
+        first_tokens = [stream.arrivals[0] - stream.sent for stream in streams]
         gaps = [b - a for stream in streams for a, b in pairwise(stream.arrivals)]
         row: Row = {"Clients": clients, "Requests": len(streams)}
-        row["Tokens/s"] = sum(len(stream.tokens) for stream in streams) / span
-        for name, seconds in zip(WAITS, (firsts, gaps), strict=True):
+        row["Tokens/s"] = sum(len(stream.tokens) for stream in streams) / elapsed
+        for name, seconds in zip(LATENCIES, (first_tokens, gaps), strict=True):
             row |= {
                 f"{name}, p{p} ms": 1000 * float(np.percentile(seconds, p)) for p in PERCENTILES
             }
@@ -35,7 +35,8 @@ def latencies(setting: Setting) -> list[Table]:
     return [Table("Each client sends its next request when the last has ended.", rows)]
 
 
-def painter(path: Path) -> Callable[[Table], None]:
+def make_plotter(path: Path) -> Callable[[Table], None]:
+    """Check now that a plot can be drawn, and return a function that draws the suite's table."""
     try:
         from matplotlib import rc_context, ticker
         from matplotlib.figure import Figure
@@ -47,10 +48,10 @@ def painter(path: Path) -> Callable[[Table], None]:
     def draw(table: Table) -> None:
         columns = {name: np.array([row[name] for row in table.rows]) for name in table.rows[0]}
         figure = Figure(figsize=(10, 3), layout="constrained")
-        rate, *waits = panels = figure.subplots(1, 3)
-        rate.plot(columns["Clients"], columns["Tokens/s"], "o-")
-        rate.set(title="Answer tokens a second", ylim=(0, None))
-        for panel, name in zip(waits, WAITS, strict=True):
+        throughput, *latencies = panels = figure.subplots(1, 3)
+        throughput.plot(columns["Clients"], columns["Tokens/s"], "o-")
+        throughput.set(title="Answer tokens a second", ylim=(0, None))
+        for panel, name in zip(latencies, LATENCIES, strict=True):
             for p in PERCENTILES:
                 panel.plot(columns["Clients"], columns[f"{name}, p{p} ms"], "o-", label=f"p{p}")
             panel.set(title=f"{name}, ms", yscale="log")

@@ -1,4 +1,4 @@
-"""The same workloads on llama.cpp, timed by its own benchmark programs."""
+"""Runs the client's workloads on llama.cpp, timed by its own benchmark programs."""
 
 import json
 import subprocess
@@ -11,11 +11,14 @@ from lockstep.bench.client import BenchError
 
 @dataclass
 class LlamaCpp:
-    folder: Path
+    """Each workload has the name, the sizes and the result of the method of `Client`."""
+
+    folder: Path  # Holds llama-bench and llama-batched-bench.
     gguf: Path
     threads: int
 
     def check(self) -> None:
+        """Raise if a program or the model is missing."""
         for path in (self.folder / "llama-bench", self.folder / "llama-batched-bench", self.gguf):
             if not path.is_file():
                 raise BenchError(f"{path} does not exist")
@@ -24,17 +27,19 @@ class LlamaCpp:
         return self._run("llama-bench", f"-p {client.PREFILL_TOKENS} -n 0 -r 1 -o jsonl")["avg_ts"]
 
     def decode_one(self) -> float:
-        return self._run("llama-bench", f"-p 0 -n {client.SINGLE_TOKENS} -r 1 -o jsonl")["avg_ts"]
+        return self._run("llama-bench", f"-p 0 -n {client.SINGLE_STREAM_TOKENS} -r 1 -o jsonl")[
+            "avg_ts"
+        ]
 
     def decode_many(self) -> float:
         return self._batched(client.STREAM_PROMPT_TOKENS, client.STREAMS)["speed_tg"]
 
     def long_context(self) -> tuple[float, float]:
-        record = self._batched(client.LONG_TOKENS, 1)
+        record = self._batched(client.LONG_PROMPT_TOKENS, 1)
         return record["speed_pp"], record["speed_tg"]
 
-    def _batched(self, prompt: int, streams: int) -> dict[str, float]:
-        sizes = f"-c 8192 -npp {prompt} -ntg {client.STREAM_TOKENS} -npl {streams}"
+    def _batched(self, prompt_tokens: int, streams: int) -> dict[str, float]:
+        sizes = f"-c 8192 -npp {prompt_tokens} -ntg {client.STREAM_TOKENS} -npl {streams}"
         return self._run("llama-batched-bench", f"{sizes} --output-format jsonl")
 
     def _run(self, program: str, arguments: str) -> dict[str, float]:
@@ -44,7 +49,7 @@ class LlamaCpp:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=client.PATIENCE_SECONDS,
+            timeout=client.TIMEOUT_SECONDS,
         )
         records = [line for line in done.stdout.splitlines() if line.startswith("{")]
         if done.returncode or not records:

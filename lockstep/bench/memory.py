@@ -1,4 +1,4 @@
-"""Each rank's peak under the worst load that a server admits, beside its plan's total."""
+"""The `memory` suite: each rank's peak under the worst load, compared with its memory plan."""
 
 import http.client
 import json
@@ -8,36 +8,40 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
-from lockstep.bench.client import PATIENCE_SECONDS, SCHEMA, BenchError, Client
+from lockstep.bench.client import SCHEMA, TIMEOUT_SECONDS, BenchError, Client
 from lockstep.bench.report import Row, Table
-from lockstep.bench.server import CPU, Server
+from lockstep.bench.server import ON_CPU, Server
 from lockstep.bench.setting import Setting
 from model.loading import hub
 from model.loading.config import read_config
 from ranks.options import Options
 
-# Short, so that filling every block takes minutes and not hours.
-LENGTH = 512
+# The context is short, so that filling every KV block takes minutes and not hours.
+SEQ_LEN = 512
 ANSWER_TOKENS = 12
-BATCH = 32
-OPTIONS = f"--max-seq-len {LENGTH} --max-batch-size {BATCH} --speculative lookup --num-drafts 4"
-# The dearest picks: every token's penalty, a sort of the vocabulary, and the most alternatives.
-PICKING = {"temperature": 2, "top_p": 0.999, "repetition_penalty": 1.1, "logprobs": 20}
-SCORED_PROMPTS = 3
-ARRIVAL_SECONDS = 300
-SEEN = ("num_requests", "request_success")
+BATCH_SIZE = 32
+OPTIONS = (
+    f"--max-seq-len {SEQ_LEN} --max-batch-size {BATCH_SIZE} --speculative lookup --num-drafts 4"
+)
+# The sampling that takes most memory: a penalty, a sort of the vocabulary, and the most logprobs.
+SAMPLING = {"temperature": 2, "top_p": 0.999, "repetition_penalty": 1.1, "logprobs": 20}
+PROMPTS_WITH_LOGPROBS = 3
+ARRIVAL_TIMEOUT_SECONDS = 300
+# The metrics with these prefixes add up to the requests that are waiting, running or finished.
+REQUEST_METRICS = ("num_requests", "request_success")
 
 
-def peaks(setting: Setting) -> list[Table]:
+def memory_suite(setting: Setting) -> list[Table]:
+    """Compare peak resident memory with the plan's total, on one rank and on two."""
     vocab_size = read_config(hub.fetch_config_files(setting.model), 1).vocab_size
     rows: list[Row] = []
     for ranks in (1, 2):
         with setting.stack:
-            server = setting.server(f"{OPTIONS} {CPU}", ranks)
-            _worst_load(server, vocab_size)
+            server = setting.server(f"{OPTIONS} {ON_CPU}", ranks)
+            _apply_worst_load(server, vocab_size)
             totals = {event["rank"]: event["total"] for event in server.events("memory plan")}
             for rank, total in sorted(totals.items()):
-                peak = server.memory(rank)[1]
+                _, peak = server.resident_bytes(rank)
                 sizes = {"Plan's total, MB": total / 1e6, "Peak, MB": peak / 1e6}
                 rows.append(
                     {"Rank": f"{rank} of {ranks}", **sizes, "Over, %": 100 * (total / peak - 1)}
@@ -45,47 +49,51 @@ def peaks(setting: Setting) -> list[Table]:
     return [Table("Resident memory under the worst load.", rows)]
 
 
-def _worst_load(server: Server, vocab_size: int) -> None:
-    """A full batch at full length, with full steps of prompts and drafts, and a full queue."""
+def _apply_worst_load(server: Server, vocab_size: int) -> None:
+    """Run a full batch to full length, in steps full of prompts and drafts, with a full queue."""
     rng = random.Random(0)
 
     def prompt() -> list[int]:
-        return rng.choices(range(vocab_size), k=LENGTH - ANSWER_TOKENS)
+        return rng.choices(range(vocab_size), k=SEQ_LEN - ANSWER_TOKENS)
 
-    def drafting() -> list[int]:
-        """Its answer is held to a token that it ends with many of, so every draft is proposed."""
+    def repetitive_prompt() -> list[int]:
+        """End with a run of the token that the answer is forced to, so lookup drafts in full."""
         return [*prompt()[:-20], *[1] * 20]
 
-    bodies = [{"prompt": prompt(), "prompt_logprobs": 20} for _ in range(SCORED_PROMPTS)]
+    bodies = [{"prompt": prompt(), "prompt_logprobs": 20} for _ in range(PROMPTS_WITH_LOGPROBS)]
     bodies.append({"prompt": prompt(), **SCHEMA})
-    bodies += [{"prompt": drafting(), "logit_bias": {1: 100}} for _ in range(BATCH - len(bodies))]
-    with ExitStack() as stack, ThreadPoolExecutor(BATCH) as pool:
+    bodies += [
+        {"prompt": repetitive_prompt(), "logit_bias": {1: 100}}
+        for _ in range(BATCH_SIZE - len(bodies))
+    ]
+    with ExitStack() as stack, ThreadPoolExecutor(BATCH_SIZE) as pool:
 
         def send(body: dict[str, object]) -> http.client.HTTPConnection:
             address = urlsplit(server.url).netloc
-            connection = http.client.HTTPConnection(address, timeout=PATIENCE_SECONDS)
-            whole = PICKING | {"max_tokens": ANSWER_TOKENS, "ignore_eos": True} | body
-            connection.request("POST", "/v1/completions", json.dumps(whole))
+            connection = http.client.HTTPConnection(address, timeout=TIMEOUT_SECONDS)
+            fields = SAMPLING | {"max_tokens": ANSWER_TOKENS, "ignore_eos": True} | body
+            connection.request("POST", "/v1/completions", json.dumps(fields))
             return stack.enter_context(closing(connection))
 
         running = [send(body) for body in bodies]
         _await_arrival(server, len(bodies))
-        for _ in range(Options().max_queue_size // BATCH - 1):
-            send({"prompt": [prompt() for _ in range(BATCH)]})
-        list(pool.map(_answered, running))
+        for _ in range(Options().max_queue_size // BATCH_SIZE - 1):
+            send({"prompt": [prompt() for _ in range(BATCH_SIZE)]})
+        list(pool.map(_await_answer, running))
 
 
 def _await_arrival(server: Server, count: int) -> None:
-    deadline = time.monotonic() + ARRIVAL_SECONDS
+    deadline = time.monotonic() + ARRIVAL_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         metrics = Client(server.url).metrics()
-        if sum(value for name, value in metrics.items() if name.startswith(SEEN)) >= count:
+        arrived = sum(value for name, value in metrics.items() if name.startswith(REQUEST_METRICS))
+        if arrived >= count:
             return
         time.sleep(0.1)
     raise BenchError("the server did not take in the requests")
 
 
-def _answered(connection: http.client.HTTPConnection) -> None:
+def _await_answer(connection: http.client.HTTPConnection) -> None:
     response = connection.getresponse()
     body = response.read()
     if response.status != http.HTTPStatus.OK:

@@ -1,15 +1,17 @@
-"""Results as tables, which are printed as Markdown and stored as JSON."""
+"""A benchmark's results, as tables that are printed as Markdown and stored as JSON."""
 
 import statistics
 from collections.abc import Iterable
 
 import msgspec
 
-# A list holds one figure for each run.
+# Cells by their column's title. A list holds one figure for each run, and None means "not run".
 Row = dict[str, str | int | float | list[float] | None]
 
 
 class Table(msgspec.Struct):
+    """One table of results. All its rows have the same columns."""
+
     title: str
     rows: list[Row]
 
@@ -20,6 +22,8 @@ class Table(msgspec.Struct):
 
 
 class Report(msgspec.Struct):
+    """The file that `lockstep bench --json` writes."""
+
     format: int
     version: str
     model: str
@@ -33,8 +37,11 @@ def _line(cells: Iterable[str]) -> str:
 
 def _cell(value: object) -> str:
     if isinstance(value, list):
-        middle, least, most = (_cell(pick(value)) for pick in (statistics.median, min, max))
-        return f"{middle} ({least} to {most})"
+        median, least, most = (
+            _cell(statistic(value)) for statistic in (statistics.median, min, max)
+        )
+        return f"{median} ({least} to {most})"
     if isinstance(value, float):
+        # Three significant digits, but never an exponent for a large figure.
         return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
     return "not run" if value is None else str(value)

@@ -1,4 +1,4 @@
-"""`lockstep bench`: runs the suites that were asked for, and gives out their tables."""
+"""`lockstep bench`: runs the suites that were asked for, and prints their tables."""
 
 import argparse
 import sys
@@ -19,53 +19,55 @@ from lockstep.bench.synthetic import write_random
 from model.errors import ModelError
 from ranks.startup.devices import usable_cores
 
+# The version of the JSON file's format.
 FORMAT = 1
 SUITES: dict[str, Callable[[Setting], list[Table]]] = {
-    "speed": speed.speeds,
-    "sampling": speed.picking,
-    "latency": latency.latencies,
-    "long": speed.long_context,
-    "int8": speed.int8,
-    "drafts": drafts.gains,
-    "drafters": drafts.break_even,
+    "speed": speed.speed_suite,
+    "sampling": speed.sampling_suite,
+    "latency": latency.latency_suite,
+    "long": speed.long_context_suite,
+    "int8": speed.int8_suite,
+    "drafts": drafts.drafts_suite,
+    "drafters": drafts.drafters_suite,
     "placement": overheads.placement,
     "overheads": overheads.overheads,
-    "limit": bandwidth.against_limit,
-    "prefill": bandwidth.beside_transformers,
-    "memory": memory.peaks,
+    "limit": bandwidth.limit_suite,
+    "prefill": bandwidth.prefill_suite,
+    "memory": memory.memory_suite,
 }
 
 
 def bench(arguments: argparse.Namespace) -> int:
+    """Run the command, and return its exit status."""
     try:
         with tempfile.TemporaryDirectory() as folder:
-            _measure(arguments, Path(folder))
+            _run_suites(arguments, Path(folder))
     except (BenchError, ModelError, OSError, ValueError) as error:
         print(f"lockstep bench: {error}", file=sys.stderr)
         return 1
     return 0
 
 
-def _measure(arguments: argparse.Namespace, folder: Path) -> None:
+def _run_suites(arguments: argparse.Namespace, folder: Path) -> None:
+    """Run the suites in turn. `folder` is an empty one, for the weights of `--random`."""
     threads, model = arguments.threads or usable_cores(), arguments.model
-    peer, q8_peer = peers = [
-        gguf and LlamaCpp(arguments.llama_bin, gguf, threads)
+    llama_cpp, llama_cpp_q8 = (
+        LlamaCpp(arguments.llama_bin, gguf, threads) if gguf else None
         for gguf in (arguments.gguf, arguments.gguf_q8)
-    ]
-    # What can be refused is, before minutes are spent.
-    for each in filter(None, peers):
+    )
+    # Check the arguments now, before minutes are spent on measuring.
+    for each in filter(None, (llama_cpp, llama_cpp_q8)):
         each.check()
     for path in filter(None, (arguments.json, arguments.plot)):
         if not path.parent.is_dir():
             raise BenchError(f"the folder of {path} does not exist")
-    draw = arguments.plot and latency.painter(arguments.plot)
+    draw = latency.make_plotter(arguments.plot) if arguments.plot else None
     if arguments.random:
         model = str(folder)
-        write_random(
-            folder, SHAPES[arguments.random] | {"model_type": arguments.random}, arguments.fp8
-        )
+        config = SHAPES[arguments.random] | {"model_type": arguments.random}
+        write_random(folder, config, arguments.fp8)
 
-    setting = Setting(model, threads, arguments.runs, arguments.url, peer, q8_peer)
+    setting = Setting(model, threads, arguments.runs, arguments.url, llama_cpp, llama_cpp_q8)
     name = arguments.url or arguments.random or model
     report = Report(FORMAT, __version__, name, threads, {})
     print("A figure with a range is the median of the runs, with the least and the most.\n")

@@ -1,4 +1,4 @@
-"""A server started for a benchmark, and what its processes use."""
+"""Starts a server for a benchmark, and measures the memory and CPU time that it uses."""
 
 import json
 import signal
@@ -14,27 +14,31 @@ from typing import Any
 
 import psutil
 
-from lockstep.bench.client import PATIENCE_SECONDS, BenchError
+from lockstep.bench.client import TIMEOUT_SECONDS, BenchError
 
 IDLE_SECONDS = 10
-EXIT_SECONDS = 40
-CPU = "--device cpu"
+EXIT_TIMEOUT_SECONDS = 40
+ON_CPU = "--device cpu"
+# With these flags every token is computed, so a rate does not depend on the text.
 PLAIN = "--speculative off --no-enable-prefix-caching"
 
 
 @dataclass
 class Server:
+    """A running `lockstep serve`, whose log is a file of JSON lines."""
+
     process: psutil.Process
     log: Path
     url: str = ""
 
     def events(self, name: str) -> list[dict[str, Any]]:
+        """Return the log's events of that name, leaving out a line that is half written."""
         lines = self.log.read_text(errors="replace").split("\n")[:-1]
         found = (line for line in lines if f'"event": "{name}"' in line)
         return [json.loads(line[line.index("{") :]) for line in found]
 
-    def memory(self, rank: int) -> tuple[int, int]:
-        """That rank's resident bytes, now and at their peak."""
+    def resident_bytes(self, rank: int) -> tuple[int, int]:
+        """Return the rank's resident bytes, now and at their peak."""
         ranks = (p for p in self.process.children() if p.environ().get("RANK") == str(rank))
         lines = Path(f"/proc/{next(ranks, self.process).pid}/status").read_text().splitlines()
         status = dict(line.split(":", 1) for line in lines)
@@ -42,19 +46,20 @@ class Server:
         return now, peak
 
     def idle_load(self) -> float:
-        """The share of one core that all its processes together use."""
+        """Wait a while, and return the share of one core that all the server's processes used."""
         processes = [self.process, *self.process.children(recursive=True)]
 
-        def used() -> float:
+        def cpu_seconds() -> float:
             return sum(sum(process.cpu_times()[:2]) for process in processes)
 
-        before = used()
+        before = cpu_seconds()
         time.sleep(IDLE_SECONDS)
-        return (used() - before) / IDLE_SECONDS
+        return (cpu_seconds() - before) / IDLE_SECONDS
 
 
 @contextmanager
-def started(model: str, ranks: int, threads: int, options: str = PLAIN) -> Iterator[Server]:
+def run_server(model: str, ranks: int, threads: int, options: str = PLAIN) -> Iterator[Server]:
+    """Start a server on a free port, wait until it serves, and stop it afterwards."""
     options += f" --ranks {ranks} --threads {threads} --port 0 --log-format json"
     command = [sys.executable, "-P", "-m", "lockstep", "serve", model, *options.split()]
     with tempfile.NamedTemporaryFile() as log:
@@ -65,11 +70,11 @@ def started(model: str, ranks: int, threads: int, options: str = PLAIN) -> Itera
             yield server
         finally:
             process.send_signal(signal.SIGINT)
-            process.wait(EXIT_SECONDS)
+            process.wait(EXIT_TIMEOUT_SECONDS)
 
 
 def _await_url(process: subprocess.Popen[bytes], server: Server) -> str:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         if serving := server.events("serving"):
             return str(serving[0]["url"])

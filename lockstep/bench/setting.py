@@ -1,31 +1,37 @@
-"""What every suite is given: the model, the cores, the peers, and servers on demand."""
+"""What every suite is given: the benchmark's arguments, and a way to start servers."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from lockstep.bench.client import Client
 from lockstep.bench.llama_cpp import LlamaCpp
-from lockstep.bench.server import PLAIN, Server, started
+from lockstep.bench.server import PLAIN, Server, run_server
 
 
 @dataclass
 class Setting:
+    """The context in which the suites run."""
+
     model: str
-    threads: int
+    threads: int  # For all of a server's ranks together.
     runs: int
-    url: str | None
-    peer: LlamaCpp | None
-    q8_peer: LlamaCpp | None
-    stack: ExitStack = field(default_factory=ExitStack)  # It is closed after each suite.
+    url: str | None  # A running server to measure, instead of starting one.
+    llama_cpp: LlamaCpp | None
+    llama_cpp_q8: LlamaCpp | None
+    # Holds a suite's servers and temporary files, and is closed after each suite.
+    stack: ExitStack = field(default_factory=ExitStack)
     _prompts: list[list[int]] = field(default_factory=list)
 
     def server(self, options: str = PLAIN, ranks: int = 1, model: str | None = None) -> Server:
-        each = max(self.threads // ranks, 1)
-        return self.stack.enter_context(started(model or self.model, ranks, each, options))
+        """Start a server that runs until `stack` is closed."""
+        threads = max(self.threads // ranks, 1)
+        return self.stack.enter_context(run_server(model or self.model, ranks, threads, options))
 
     def client(self, options: str = PLAIN, ranks: int = 1, model: str | None = None) -> Client:
+        """Return a client of the server at `url` if there is one, or else of a new server."""
         return Client(self.url or self.server(options, ranks, model).url)
 
     def prompts(self, client: Client) -> list[list[int]]:
-        self._prompts = self._prompts or client.write_prompts()
+        """Return the prompts that all suites share. The first call has the model write them."""
+        self._prompts = self._prompts or client.generate_prompts()
         return self._prompts

@@ -1,4 +1,7 @@
-"""The suites that measure tokens a second, beside llama.cpp where it can do the same."""
+"""The `speed`, `long`, `int8` and `sampling` suites, which measure tokens a second.
+
+All but `sampling` compare with llama.cpp, if it was given.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,7 +10,7 @@ from pydoc_data.topics import topics
 
 from lockstep.bench.client import (
     GREEDY,
-    LONG_TOKENS,
+    LONG_PROMPT_TOKENS,
     PREFILL_TOKENS,
     SAMPLED,
     SCHEMA,
@@ -17,115 +20,132 @@ from lockstep.bench.client import (
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import PLAIN, Server
 from lockstep.bench.setting import Setting
-from lockstep.bench.trials import Rates, Trials, against, interleaved, ratios
+from lockstep.bench.trials import Rates, Trials, interleaved, ratio_of_medians, ratios
 
+# Each workload's label, by the name of its method on both `Client` and `LlamaCpp`.
 WORKLOADS = {
     "decode_one": "Decode, 1 stream",
     "prefill": f"Prefill, {PREFILL_TOKENS} tokens",
     "decode_many": f"Decode, {STREAMS} streams",
 }
-PEER = "llama.cpp"
-SCORED_TEXTS = 8
+LLAMA_CPP = "llama.cpp"
+PERPLEXITY_TEXTS = 8
 
 
-def speeds(setting: Setting) -> list[Table]:
-    clients, tables = {setting.url or f"1 x {setting.threads}": setting.client()}, []
+def speed_suite(setting: Setting) -> list[Table]:
+    """Time each workload on one rank and on two, or else on the server at `--url`."""
+    clients = {setting.url or f"1 x {setting.threads}": setting.client()}
+    tables = []
     if not setting.url:
         server = setting.server(ranks=2)
-        two = clients[f"2 x {max(setting.threads // 2, 1)}"] = Client(server.url)
-        tables.append(_footprint(server, two))
+        two_ranks = clients[f"2 x {max(setting.threads // 2, 1)}"] = Client(server.url)
+        tables.append(_resource_table(server, two_ranks))
     prompts = setting.prompts(next(iter(clients.values())))
     trials: Trials = {}
     for workload, label in WORKLOADS.items():
         for name, client in clients.items():
             trials[label, name] = partial(getattr(client, workload), prompts)
-            trials[label, name]()  # The first use of a page of memory is a fault.
-        if setting.peer:
-            trials[label, PEER] = getattr(setting.peer, workload)
+            # Warm up, because the first use of each page of memory is a page fault.
+            trials[label, name]()
+        if setting.llama_cpp:
+            trials[label, LLAMA_CPP] = getattr(setting.llama_cpp, workload)
     heading = "Server" if setting.url else "Ranks x threads"
-    return [_beside_peer(interleaved(trials, setting.runs), heading), *tables]
+    return [_comparison_table(interleaved(trials, setting.runs), heading), *tables]
 
 
-def long_context(setting: Setting) -> list[Table]:
+def long_context_suite(setting: Setting) -> list[Table]:
+    """Time the prefill of a long prompt, and the decoding after it."""
     client = setting.client()
     prompts = setting.prompts(client)
-    sides: dict[str, Callable[[], tuple[float, float]]]
-    sides = {"as stored": partial(client.long_context, prompts)}
-    if setting.peer:
-        sides[PEER] = setting.peer.long_context
-    labels = f"Prefill, {LONG_TOKENS} tokens", f"Decode after {LONG_TOKENS} tokens"
-    rates: Rates = {(label, name): [] for label in labels for name in sides}
-    for name in list(sides) * setting.runs:
-        for label, rate in zip(labels, sides[name](), strict=True):
+    engines: dict[str, Callable[[], tuple[float, float]]]
+    engines = {"as stored": partial(client.long_context, prompts)}
+    if setting.llama_cpp:
+        engines[LLAMA_CPP] = setting.llama_cpp.long_context
+    labels = f"Prefill, {LONG_PROMPT_TOKENS} tokens", f"Decode after {LONG_PROMPT_TOKENS} tokens"
+    rates: Rates = {(label, name): [] for label in labels for name in engines}
+    for name in list(engines) * setting.runs:
+        for label, rate in zip(labels, engines[name](), strict=True):
             rates[label, name].append(rate)
-    return [_beside_peer(rates, "Weights")]
+    return [_comparison_table(rates, "Weights")]
 
 
-def int8(setting: Setting) -> list[Table]:
+def int8_suite(setting: Setting) -> list[Table]:
+    """Measure what `--quantization int8` gains in speed, and what it costs in perplexity."""
     clients = {
         "as stored": setting.client(),
         "int8": setting.client(f"{PLAIN} --quantization int8"),
     }
     prompts, label = setting.prompts(clients["as stored"]), WORKLOADS["decode_one"]
     trials: Trials = {
-        (label, n): partial(client.decode_one, prompts) for n, client in clients.items()
+        (label, name): partial(client.decode_one, prompts) for name, client in clients.items()
     }
-    if setting.q8_peer:
-        trials[label, PEER] = setting.q8_peer.decode_one
+    if setting.llama_cpp_q8:
+        trials[label, LLAMA_CPP] = setting.llama_cpp_q8.decode_one
     rates = interleaved(trials, setting.runs)
+    return [_comparison_table(rates, "Weights", " The peer has Q8_0."), _perplexity_table(clients)]
 
+
+def _perplexity_table(clients: dict[str, Client]) -> Table:
     # Python's language reference is natural text that every installation has.
-    texts = sorted(set(topics.values()), key=len, reverse=True)[:SCORED_TEXTS]
+    texts = sorted(set(topics.values()), key=len, reverse=True)[:PERPLEXITY_TEXTS]
     rows: list[Row] = []
-    scores = {n: [s for text in texts for s in c.logprobs(text)] for n, c in clients.items()}
-    perplexities = {name: math.exp(-sum(each) / len(each)) for name, each in scores.items()}
+    logprobs = {
+        name: [logprob for text in texts for logprob in client.logprobs(text)]
+        for name, client in clients.items()
+    }
+    perplexities = {name: math.exp(-sum(each) / len(each)) for name, each in logprobs.items()}
     for name, value in perplexities.items():
         change = f"{value / perplexities['as stored'] - 1:+.2%}"
         rows.append(
-            {"Weights": name, "Tokens": len(scores[name]), "Perplexity": value, "Change": change}
+            {"Weights": name, "Tokens": len(logprobs[name]), "Perplexity": value, "Change": change}
         )
-    return [_beside_peer(rates, "Weights", " The peer has Q8_0."), Table("Perplexity.", rows)]
+    return Table("Perplexity.", rows)
 
 
-def picking(setting: Setting) -> list[Table]:
+def sampling_suite(setting: Setting) -> list[Table]:
+    """Compare the speed of sampling, and of following a JSON schema, with greedy decoding."""
     client = setting.client()
-    ways = {"Sampled": SAMPLED, "Greedy": GREEDY, "JSON schema": SCHEMA}
+    modes = {"Sampled": SAMPLED, "Greedy": GREEDY, "JSON schema": SCHEMA}
     trials: Trials = {
-        (str(streams), way): partial(client.decode_as, how, streams, setting.prompts(client))
+        (str(streams), mode): partial(
+            client.decode_with, sampling, streams, setting.prompts(client)
+        )
         for streams in (1, STREAMS)
-        for way, how in ways.items()
+        for mode, sampling in modes.items()
     }
     rates = interleaved(trials, setting.runs)
     rows: list[Row] = [
         {
-            "Picking": way,
+            "Picking": mode,
             "Streams": int(streams),
             "Tokens/s": ours,
             "Against greedy": ratios(ours, rates[streams, "Greedy"]),
         }
-        for (streams, way), ours in rates.items()
+        for (streams, mode), ours in rates.items()
     ]
     return [Table("Ways to pick tokens.", rows)]
 
 
-def _footprint(server: Server, client: Client) -> Table:
+def _resource_table(server: Server, client: Client) -> Table:
+    """Measure the memory of the second rank, and the CPU time of the idle server."""
     client.decode_one([list(range(16))])
-    resident, peak = server.memory(1)
+    resident, peak = server.resident_bytes(rank=1)
     row: Row = {"Worker, GB resident": resident / 1e9, "At its peak": peak / 1e9}
     row["Idle server, % of a core"] = 100 * server.idle_load()
     return Table("Two ranks, after a short request.", [row])
 
 
-def _beside_peer(rates: Rates, heading: str, note: str = "") -> Table:
+def _comparison_table(rates: Rates, heading: str, note: str = "") -> Table:
+    """Put each of Lockstep's rates beside llama.cpp's. `heading` titles the servers' names."""
     rows: list[Row] = [
         {
             "Workload": label,
             heading: name,
             "Lockstep": ours,
-            PEER: rates.get((label, PEER)),
-            "Ratio": against(ours, rates.get((label, PEER))),
+            LLAMA_CPP: rates.get((label, LLAMA_CPP)),
+            "Ratio": ratio_of_medians(ours, rates.get((label, LLAMA_CPP))),
         }
         for (label, name), ours in rates.items()
-        if name != PEER
+        if name != LLAMA_CPP
     ]
     return Table(f"Tokens a second.{note}", rows)

@@ -1,3 +1,5 @@
+"""`lockstep bench`: its arithmetic, and short runs on tiny models."""
+
 import itertools
 import json
 import re
@@ -5,9 +7,9 @@ import re
 import pytest
 
 from lockstep.bench.bandwidth import bytes_read
-from lockstep.bench.client import BenchError, Stream, _rate
+from lockstep.bench.client import BenchError, Stream, decode_rate
 from lockstep.bench.drafts import acceptance_for
-from lockstep.bench.run import SUITES as RUNNERS
+from lockstep.bench.run import SUITES as SUITE_FUNCTIONS
 from lockstep.bench.synthetic import write_random
 from lockstep.cli.arguments import SUITES
 from tests.support import checkpoints
@@ -18,16 +20,16 @@ from tests.support.rig import Rig, plain_tokens
 def test_the_rate_counts_only_the_time_when_all_streams_decode():
     early = Stream(0, [], [1.0, 5.0, 5.5, 6.0, 6.5])
     late = Stream(0, [], [5.0, 5.5, 6.0, 6.5, 6.6, 6.7])
-    assert _rate([early, late]) == pytest.approx(4.0)
+    assert decode_rate([early, late]) == pytest.approx(4.0)
     with pytest.raises(BenchError, match="never decoded at the same time"):
-        _rate([early, Stream(0, [], [7.0, 8.0])])
+        decode_rate([early, Stream(0, [], [7.0, 8.0])])
 
 
 @pytest.mark.parametrize(
-    ("tokens", "drafts", "odds"), [(1.5, 1, 0.5), (1.75, 2, 0.5), (2.1, 1, "never")]
+    ("tokens", "drafts", "acceptance"), [(1.5, 1, 0.5), (1.75, 2, 0.5), (2.1, 1, "never")]
 )
-def test_the_acceptance_that_breaks_even(tokens, drafts, odds):
-    assert acceptance_for(tokens, drafts) == odds
+def test_the_acceptance_that_breaks_even(tokens, drafts, acceptance):
+    assert acceptance_for(tokens, drafts) == acceptance
 
 
 def test_bench_reports_every_workload_as_text_json_and_a_plot(granite, tmp_path):
@@ -57,7 +59,7 @@ def test_bench_starts_its_own_servers_and_scores_int8(granite):
 
 
 def test_every_suite_can_be_asked_for():
-    assert tuple(RUNNERS) == SUITES
+    assert tuple(SUITE_FUNCTIONS) == SUITES
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "qwen3_next"])
