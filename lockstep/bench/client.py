@@ -136,14 +136,14 @@ class Client:
 
     def closed_loop(self, prompts: list[list[int]], clients: int, requests: int) -> list[Stream]:
         """Send requests from several clients, each of which waits for a reply before its next."""
-        sent = [self._uncached(prompts)[0] for _ in range(requests)]
+        queue = [self._uncached(prompts)[0] for _ in range(requests)]
         # The answers differ in length, so that the clients do not stay in step.
         lengths = [
             SINGLE_STREAM_TOKENS // 2 + number * 7 % SINGLE_STREAM_TOKENS
             for number in range(requests)
         ]
         with ThreadPoolExecutor(clients) as pool:
-            return list(pool.map(self._complete, sent, lengths))
+            return list(pool.map(self._complete, queue, lengths))
 
     def chat(self, text: str) -> Stream:
         """Stream the greedy answer to one chat message."""
@@ -212,9 +212,8 @@ class Client:
 
         def rate(tokens: int) -> float:
             with ThreadPoolExecutor(len(prompts)) as pool:
-                return decode_rate(
-                    list(pool.map(lambda p: self._complete(p, tokens, sampling), prompts))
-                )
+                streams = pool.map(lambda prompt: self._complete(prompt, tokens, sampling), prompts)
+                return decode_rate(list(streams))
 
         try:
             return rate(max_tokens)

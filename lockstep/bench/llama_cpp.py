@@ -11,7 +11,7 @@ from lockstep.bench.client import BenchError
 
 @dataclass
 class LlamaCpp:
-    """Each workload has the name, the sizes and the result of the method of `Client`."""
+    """Each workload mirrors the method of `Client` that has the same name."""
 
     folder: Path  # Holds llama-bench and llama-batched-bench.
     gguf: Path
@@ -24,12 +24,10 @@ class LlamaCpp:
                 raise BenchError(f"{path} does not exist")
 
     def prefill(self) -> float:
-        return self._run("llama-bench", f"-p {client.PREFILL_TOKENS} -n 0 -r 1 -o jsonl")["avg_ts"]
+        return self._single(prompt_tokens=client.PREFILL_TOKENS, new_tokens=0)
 
     def decode_one(self) -> float:
-        return self._run("llama-bench", f"-p 0 -n {client.SINGLE_STREAM_TOKENS} -r 1 -o jsonl")[
-            "avg_ts"
-        ]
+        return self._single(prompt_tokens=0, new_tokens=client.SINGLE_STREAM_TOKENS)
 
     def decode_many(self) -> float:
         return self._batched(client.STREAM_PROMPT_TOKENS, client.STREAMS)["speed_tg"]
@@ -37,6 +35,10 @@ class LlamaCpp:
     def long_context(self) -> tuple[float, float]:
         record = self._batched(client.LONG_PROMPT_TOKENS, 1)
         return record["speed_pp"], record["speed_tg"]
+
+    def _single(self, prompt_tokens: int, new_tokens: int) -> float:
+        arguments = f"-p {prompt_tokens} -n {new_tokens} -r 1 -o jsonl"
+        return self._run("llama-bench", arguments)["avg_ts"]
 
     def _batched(self, prompt_tokens: int, streams: int) -> dict[str, float]:
         sizes = f"-c 8192 -npp {prompt_tokens} -ntg {client.STREAM_TOKENS} -npl {streams}"

@@ -37,10 +37,7 @@ def _line(cells: Iterable[str]) -> str:
 
 def _cell(value: object) -> str:
     if isinstance(value, list):
-        median, least, most = (
-            _cell(statistic(value)) for statistic in (statistics.median, min, max)
-        )
-        return f"{median} ({least} to {most})"
+        return f"{_cell(statistics.median(value))} ({_cell(min(value))} to {_cell(max(value))})"
     if isinstance(value, float):
         # Three significant digits, but never an exponent for a large figure.
         return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
