@@ -89,6 +89,13 @@ def test_each_pool_takes_its_term(tiny, options):
     assert breakdown.arena == sum(tensor.nbytes for tensor in buffers.values()) - scans
 
 
+@pytest.mark.parametrize(("block_size", "blocks_per_slot"), [(16, 7), (7, 15), (10, 10)])
+def test_the_runners_block_tables_take_their_part(granite, block_size, blocks_per_slot):
+    rig = Rig(granite, max_batch_size=5, max_seq_len=100, block_size=block_size)
+    allocated = rig.executor.runner.block_tables.tensor.nbytes
+    assert runtime_parts(rig.plan.sizes, 0)["block_tables"] == allocated == 5 * blocks_per_slot * 4
+
+
 def test_the_post_load_check_refuses_when_the_memory_has_gone_meanwhile(qwen, monkeypatch):
     measure, shrunk = startup.measure_memory, iter([{}, {"free": 10**6}])
     monkeypatch.setattr(startup, "measure_memory", lambda *a: replace(measure(*a), **next(shrunk)))

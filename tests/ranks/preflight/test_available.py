@@ -1,8 +1,13 @@
 """Measuring the memory that a rank may use."""
 
-import pytest
+from types import SimpleNamespace
 
-from ranks.preflight.available import host_memory
+import psutil
+import pytest
+import torch
+
+from ranks.preflight import available
+from ranks.preflight.available import DRIVER_BYTES, AvailableMemory, host_memory, measure_memory
 
 V2_MOUNTS = "30 1 0:1 {root} /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
 V1_MOUNTS = (
@@ -64,7 +69,37 @@ def test_a_cgroup_limits_memory_and_its_page_cache_is_free(
     assert host_memory(tmp_path) == expected
 
 
-def test_without_cgroups_the_host_decides(tmp_path):
-    total, free = host_memory(tmp_path)
-    assert total >= host_memory()[0] > 0
-    assert 0 < free < total
+def test_without_cgroups_the_host_decides(tmp_path, monkeypatch):
+    host = SimpleNamespace(total=9000, available=7000, free=100)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
+    assert host_memory(tmp_path) == (9000, 7000)
+
+
+@pytest.mark.parametrize(("free", "budget"), [(1000, 900), (900, 900), (600, 600)])
+def test_the_budget_is_a_share_of_the_total_and_no_more_than_is_free(free, budget):
+    assert AvailableMemory("cuda", total=1000, free=free, process=0).budget(0.9) == budget
+
+
+@pytest.mark.parametrize(
+    ("arguments", "free"),
+    [
+        ({}, (6000 + 4 * 100) // 4),
+        ({"set_aside": 400}, (6000 + 4 * 100 - 400) // 4),
+        ({"ranks_started": 1}, (6000 + 100) // 4),
+        ({"set_aside": 10000}, 0),
+    ],
+)
+def test_cpu_ranks_divide_the_host_and_what_they_hold_counts_as_free(monkeypatch, arguments, free):
+    monkeypatch.setattr(available, "host_memory", lambda: (8000, 6000))
+    monkeypatch.setattr(available, "allocated_bytes", lambda device: 100)
+    memory = measure_memory(torch.device("cpu"), ranks_on_host=4, threads=2, **arguments)
+    assert (memory.total, memory.free, memory.threads) == (2000, free, 2)
+
+
+def test_a_gpu_is_not_divided_and_what_its_rank_holds_counts_as_free(monkeypatch):
+    total, free = 8 << 30, 5 << 30
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, total))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 100)
+    memory = measure_memory(torch.device("cuda"), ranks_on_host=4, threads=2, set_aside=400)
+    assert (memory.total, memory.free) == (total, free + 100 + DRIVER_BYTES)
