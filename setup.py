@@ -9,17 +9,19 @@ from glob import glob
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-# Contraction stays off: a fused multiply-add in one copy of a loop and not in another would make
-# a row's bits depend on the batch.
+# Floating-point contraction stays off. If the compiler fused a multiply-add in one copy of a loop
+# and not in another, a row's bits would depend on the batch.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"]
+# The CPU kernels are built once for each instruction set, with these extra flags.
 VARIANTS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     VARIANTS |= {"avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]}
 
 
 def extension(name: str, source: str, flags: list[str], depends: list[str]) -> Extension:
+    """Describe one C++ extension, which uses only Python's stable ABI."""
     return Extension(
         name,
         [source],
@@ -36,17 +38,20 @@ def extension(name: str, source: str, flags: list[str], depends: list[str]) -> E
     )
 
 
-class BuildApart(build_ext):
-    """The variants share a source file, so each needs its own folder for a parallel build."""
+class ParallelBuildExt(build_ext):
+    """Builds the extensions in parallel.
+
+    The variants share a source file, so each gets its own folder for object files.
+    """
 
     def build_extensions(self) -> None:
         self.parallel = min(os.cpu_count() or 1, 4)
         super().build_extensions()
 
     def build_extension(self, ext: Extension) -> None:
-        own = copy.copy(self)
-        own.build_temp = os.path.join(self.build_temp, ext.name)
-        build_ext.build_extension(own, ext)
+        builder = copy.copy(self)
+        builder.build_temp = os.path.join(self.build_temp, ext.name)
+        build_ext.build_extension(builder, ext)
 
 
 headers = sorted(glob("model/kernels/cpu/csrc/*.h"))
@@ -61,6 +66,6 @@ if sys.platform == "linux":
 
 setup(
     ext_modules=extensions,
-    cmdclass={"build_ext": BuildApart},
+    cmdclass={"build_ext": ParallelBuildExt},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -10,40 +10,45 @@ from model.kernels.types import Buffer
 
 HUGE_PAGE = 2 << 20
 SLAB = 256 << 20
-PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-LINE = 64
+MMAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+CACHE_LINE = 64
 MAX_VIEWS = 4096
 
 
 def address(tensor: Tensor | None) -> int:
+    """Return a tensor's address for the C++ kernels, or a null pointer for None."""
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def deltas(delta: Tensor | None) -> tuple[int, int]:
-    """A layer's output as float32 and as float64, of which it is at most one."""
-    wide = delta is not None and delta.dtype is torch.float64
-    return (0, address(delta)) if wide else (address(delta), 0)
+def delta_addresses(delta: Tensor | None) -> tuple[int, int]:
+    """Return a layer output's address as (float32, float64) pointers. At least one is null."""
+    is_fp64 = delta is not None and delta.dtype is torch.float64
+    return (0, address(delta)) if is_fp64 else (address(delta), 0)
 
 
 class HugePages:
-    """Packs tensors end to end in huge pages: reading them takes far fewer address translations."""
+    """Allocates tensors end to end in huge pages, so that reading them causes few TLB misses."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._free = torch.empty(0, dtype=torch.uint8)
 
     def take(self, size: int) -> Tensor:
-        if size > len(self._rest):
-            memory = mmap.mmap(-1, max(size, SLAB) + HUGE_PAGE, flags=PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):  # Not every kernel has them.
+        """Return `size` bytes, aligned to a cache line."""
+        if size > len(self._free):
+            memory = mmap.mmap(-1, max(size, SLAB) + HUGE_PAGE, flags=MMAP_FLAGS)
+            with contextlib.suppress(AttributeError, OSError):  # Not every OS has huge pages.
                 memory.madvise(mmap.MADV_HUGEPAGE)
             slab = torch.frombuffer(memory, dtype=torch.uint8)
-            self._rest = slab[-slab.data_ptr() % HUGE_PAGE :]
-        taken, self._rest = self._rest[:size], self._rest[size + -size % LINE :]
+            self._free = slab[-slab.data_ptr() % HUGE_PAGE :]
+        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
         return taken
 
 
 class Scratch(dict[tuple[str, int, int, torch.dtype], Tensor]):
-    """`scratch[operation, rows, width, dtype]` is the start of that operation's buffer."""
+    """A cache of views of the reserved output buffers.
+
+    `scratch[operation, rows, width, dtype]` is the first `rows` rows of that operation's buffer.
+    """
 
     def __init__(self, buffers: dict[Buffer, Tensor]) -> None:
         super().__init__()

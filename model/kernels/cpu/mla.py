@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from model.batch import AttentionMetadata, RecurrentMetadata
-from model.kernels.cpu.memory import address, deltas
+from model.kernels.cpu.memory import address, delta_addresses
 from model.kernels.interface import MLAKernels
 from model.kernels.mla_types import (
     ALL_ENTRIES,
@@ -20,9 +20,11 @@ from model.kernels.types import Norm
 
 
 class CpuMLAKernels(MLAKernels):
+    """Passes addresses and sizes to the C++ kernels of the same names. See `CpuKernels`."""
+
     def __init__(self, dtype: torch.dtype, kernels: dict[str, Callable[..., None]]) -> None:
         super().__init__(dtype)
-        self._c = kernels
+        self._kernels = kernels
 
     def norm_and_rope(
         self,
@@ -33,36 +35,30 @@ class CpuMLAKernels(MLAKernels):
         metadata: AttentionMetadata,
         sign: int = 1,
     ) -> None:
-        self._c["turn"](
+        self._kernels["norm_and_rope"](
             out.data_ptr(),
             x.data_ptr(),
             x.dtype is torch.float32,
-            *_norm(norm),
+            *_norm_arguments(norm),
             metadata.positions.data_ptr(),
             sign,
             *x.shape,
             *out.stride()[:2],
             *x.stride()[:2],
-            *_rotation(rope),
+            *_rope_arguments(rope),
         )
 
     def update_ring(self, rings: Tensor, x: Tensor, metadata: RecurrentMetadata) -> None:
-        walks = map(
-            address,
-            (
-                metadata.sequences,
-                metadata.initial_states,
-                metadata.num_writes,
-                metadata.state_writes,
-            ),
-        )
-        self._c["keep"](
+        self._kernels["update_ring"](
             rings.data_ptr(),
             x.data_ptr(),
             rings.shape[1],
             rings.shape[2] * x.itemsize,
             x.stride(0) * x.itemsize,
-            *walks,
+            metadata.sequences.data_ptr(),
+            metadata.initial_states.data_ptr(),
+            metadata.num_writes.data_ptr(),
+            metadata.state_writes.data_ptr(),
             metadata.num_writes.shape[0],
         )
 
@@ -75,9 +71,9 @@ class CpuMLAKernels(MLAKernels):
         metadata: AttentionMetadata,
     ) -> None:
         assert metadata.recurrent
-        self._c["compress"](
+        self._kernels["compress"](
             *map(address, (pages.entries, x, rings, compressor.bias)),
-            *_norm(compressor.norm),
+            *_norm_arguments(compressor.norm),
             *map(address, (metadata.positions, metadata.slot_mapping, metadata.sequence_ids)),
             metadata.recurrent.sequences.data_ptr(),
             metadata.recurrent.initial_states.data_ptr(),
@@ -87,7 +83,7 @@ class CpuMLAKernels(MLAKernels):
             pages.ratio,
             rings.shape[1],
             pages.block_size,
-            *_rotation(compressor.turn),
+            *_rope_arguments(compressor.turn),
         )
 
     def select_entries(
@@ -107,7 +103,7 @@ class CpuMLAKernels(MLAKernels):
             metadata.block_table_offsets,
             metadata.block_tables,
         )
-        self._c["choose"](
+        self._kernels["select_entries"](
             *map(address, tensors),
             *q.shape,
             weights.stride(0),
@@ -128,37 +124,33 @@ class CpuMLAKernels(MLAKernels):
         window: Window | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        far = (pages.entries.data_ptr(), pages.ratio, pages.block_size) if pages else (0, 1, 1)
-        near = [0] * 6
+        entry_arguments = (0, 1, 1)
+        if pages:
+            entry_arguments = (pages.entries.data_ptr(), pages.ratio, pages.block_size)
+        window_arguments = (0, 0, 0, 0, 0, 0)
         if window and metadata.recurrent:
-            near = [window.fresh.data_ptr(), window.rings.data_ptr(), window.rings.shape[1]]
-            near += map(
-                address,
-                (
-                    metadata.sequence_ids,
-                    metadata.recurrent.sequences,
-                    metadata.recurrent.initial_states,
-                ),
+            window_arguments = (
+                window.fresh.data_ptr(),
+                window.rings.data_ptr(),
+                window.rings.shape[1],
+                metadata.sequence_ids.data_ptr(),
+                metadata.recurrent.sequences.data_ptr(),
+                metadata.recurrent.initial_states.data_ptr(),
             )
-        self._c["attend_latent"](
-            *map(
-                address,
-                (
-                    out,
-                    q,
-                    sinks,
-                    metadata.positions,
-                    metadata.block_table_offsets,
-                    metadata.block_tables,
-                ),
-            ),
+        self._kernels["mla_attend"](
+            out.data_ptr(),
+            q.data_ptr(),
+            address(sinks),
+            metadata.positions.data_ptr(),
+            metadata.block_table_offsets.data_ptr(),
+            metadata.block_tables.data_ptr(),
             *q.shape,
             out.shape[2],
             scale,
-            *far,
+            *entry_arguments,
             address(chosen),
             reach if chosen is None else chosen.shape[1],
-            *near,
+            *window_arguments,
         )
 
     def hyper_connect(
@@ -171,10 +163,10 @@ class CpuMLAKernels(MLAKernels):
         norm: Norm,
     ) -> None:
         weights = (connection.projection, connection.base, connection.scales, norm.weight)
-        self._c["connect"](
+        self._kernels["hyper_connect"](
             out.data_ptr(),
             residual.data_ptr(),
-            *deltas(delta),
+            *delta_addresses(delta),
             mix.data_ptr(),
             *map(address, weights),
             out.shape[0],
@@ -187,11 +179,11 @@ class CpuMLAKernels(MLAKernels):
         )
 
 
-def _norm(norm: Norm | None) -> tuple[int, float]:
+def _norm_arguments(norm: Norm | None) -> tuple[int, float]:
     return (norm.weight.data_ptr(), norm.eps) if norm else (0, 0.0)
 
 
-def _rotation(rope: RoPE | None) -> tuple[int, int, float, bool]:
+def _rope_arguments(rope: RoPE | None) -> tuple[int, int, float, bool]:
     if not rope:
         return 0, 0, 1.0, False
     return rope.frequencies.data_ptr(), rope.frequencies.shape[0], rope.magnitude, rope.interleaved

@@ -1,7 +1,7 @@
-"""The tuned CPU back end. It owns shapes and buffers; csrc/ does the arithmetic.
+"""The tuned CPU back end. This module handles shapes and buffers, and csrc/ the arithmetic.
 
-Every tensor that reaches it is contiguous, unless the reference says otherwise, and has the
-dtype that the reference gives it.
+The C++ kernels take raw addresses and check nothing. So every tensor must be contiguous, unless the
+interface says otherwise, and must have the dtype that the reference back end gives it.
 """
 
 import importlib.util
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from collectives.dispatch import GRID
 from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
-from model.kernels.cpu.memory import HugePages, Scratch, address, deltas
+from model.kernels.cpu.memory import HugePages, Scratch, address, delta_addresses
 from model.kernels.cpu.mla import CpuMLAKernels
 from model.kernels.cpu.replay import MAX_ROWS, CallReplay
 from model.kernels.interface import Forward, Kernels
@@ -32,11 +32,12 @@ from model.kernels.types import (
 )
 from model.quantization.formats import HostWeight
 
-PANEL = 64
+PANEL = 64  # Mirrored in csrc/gemm_panel.h.
+FLOAT32_BYTES = 4
 
 
 def variants() -> tuple[str, ...]:
-    """The instruction sets that were built and that this processor runs, best first."""
+    """Return the instruction sets that were built and that this processor runs, fastest first."""
     try:
         supported: tuple[str, ...] = _module("portable").supported()
     except ImportError:
@@ -52,34 +53,43 @@ def _module(variant: str) -> ModuleType:
     return importlib.import_module(_module_name(variant))
 
 
-def _panels(weight: PackedWeight) -> tuple[int, ...]:
-    data, form = weight.data, weight.format
+def _weight_arguments(weight: PackedWeight) -> tuple[int, ...]:
+    """Return the fields of the C++ `PackedWeight`, which a GEMM kernel takes as arguments."""
+    data, weight_format = weight.data, weight.format
     return (
         data.data_ptr(),
         weight.in_features,
-        form.code,
-        form.group,
+        weight_format.code,
+        weight_format.group,
         data.shape[-1] * data.itemsize,
     )
 
 
+def _joined(parts: list[HostWeight]) -> Tensor:
+    return torch.cat([part.data for part in parts]) if len(parts) > 1 else parts[0].data
+
+
 class CpuKernels(Kernels):
+    """Runs each operation as a C++ kernel, into the buffers that `reserve` has allocated."""
+
     panel = PANEL
 
     def __init__(self, dtype: torch.dtype, variant: str, threads: int) -> None:
         self.variant = f"native-{variant}"
-        self._pages = HugePages()
+        self._huge_pages = HugePages()
         self._scratch = Scratch({})
-        self._c = _module(variant)
-        self._c.set_threads(threads)
+        self._extension = _module(variant)
+        self._extension.set_threads(threads)
         suffix = str(dtype).replace("torch.", "_")
         self._replay = CallReplay()
-        self._typed: dict[str, Callable[..., None]] = {
+        # The kernels for this dtype, by name. Calls through this table can be recorded and
+        # replayed, and direct calls to `_extension` cannot.
+        self._kernels: dict[str, Callable[..., None]] = {
             name.removesuffix(suffix): partial(self.call, kernel)
-            for name, kernel in vars(self._c).items()
+            for name, kernel in vars(self._extension).items()
             if callable(kernel)
         }
-        super().__init__(torch.device("cpu"), dtype, CpuMLAKernels(dtype, self._typed))
+        super().__init__(torch.device("cpu"), dtype, CpuMLAKernels(dtype, self._kernels))
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         if self._replay.calls is not None:
@@ -95,24 +105,22 @@ class CpuKernels(Kernels):
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        return self._pages.take(size).view(dtype).view(shape)
+        return self._huge_pages.take(size).view(dtype).view(shape)
 
     def _lay_out(self, data: Tensor, *weights: list[HostWeight]) -> None:
-        form, inputs = weights[0][0].format, weights[0][0].in_features
-        whole = (torch.cat([p.data for p in w]) if len(w) > 1 else w[0].data for w in weights)
-        first, *up = (rows.to(data.dtype).contiguous() for rows in whole)
-        both = (
-            data.data_ptr(),
-            first.data_ptr(),
-            up[0].data_ptr() if up else 0,
-            len(first),
-            inputs,
-        )
-        if form.bits:
-            sizes = form.group, form.row_bytes(inputs), form.scales_at(inputs)
-            self._c.pack_coded(*both, form.code, *sizes)
+        weight_format, in_features = weights[0][0].format, weights[0][0].in_features
+        first, *up = (_joined(parts).to(data.dtype).contiguous() for parts in weights)
+        up_address = up[0].data_ptr() if up else 0
+        arguments = (data.data_ptr(), first.data_ptr(), up_address, len(first), in_features)
+        if weight_format.bits:
+            sizes = (
+                weight_format.group,
+                weight_format.row_bytes(in_features),
+                weight_format.scales_at(in_features),
+            )
+            self._extension.pack_quantized(*arguments, weight_format.code, *sizes)
         else:
-            self._typed["pack"](*both)
+            self._kernels["pack"](*arguments)
 
     def buffer(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         return self._scratch[name, rows, width, dtype]
@@ -124,68 +132,70 @@ class CpuKernels(Kernels):
         )
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
-        count, width = residual.shape
-        out = self._scratch["add_norm", count, width, self.dtype]
-        self._typed["add_norm"](
+        num_rows, hidden_size = residual.shape
+        out = self._scratch["add_norm", num_rows, hidden_size, self.dtype]
+        self._kernels["add_norm"](
             out.data_ptr(),
             residual.data_ptr(),
-            *deltas(delta),
+            *delta_addresses(delta),
             norm.weight.data_ptr(),
-            count,
-            width,
+            num_rows,
+            hidden_size,
             scale,
             norm.eps,
         )
         return out
 
     def linear(self, x: Tensor, weight: PackedWeight, name: str = "linear") -> Tensor:
-        count, width = x.shape[0], weight.total_out_features
-        out = self._scratch[name, count, width, torch.float32]
+        num_rows, out_features = x.shape[0], weight.total_out_features
+        out = self._scratch[name, num_rows, out_features, torch.float32]
         part: PackedWeight | None = weight
         while part:
-            self._typed["linear"](
-                out.data_ptr() + 4 * (width - part.total_out_features),
+            self._kernels["linear"](
+                out.data_ptr() + FLOAT32_BYTES * (out_features - part.total_out_features),
                 x.data_ptr(),
                 address(part.bias),
-                count,
+                num_rows,
                 part.out_features,
-                width,
-                *_panels(part),
+                out_features,
+                *_weight_arguments(part),
             )
             part = part.next_part
         return out
 
     def swiglu(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        count = x.shape[0]
-        out = self._scratch["gated", count, weight.out_features, self.dtype]
-        self._typed["gated"](
+        num_rows = x.shape[0]
+        out = self._scratch["gated", num_rows, weight.out_features, self.dtype]
+        self._kernels["swiglu"](
             out.data_ptr(),
             x.data_ptr(),
-            count,
+            num_rows,
             weight.out_features,
             weight.swiglu_limit,
-            *_panels(weight),
+            *_weight_arguments(weight),
         )
         return out
 
     def batched_gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
         stride = out.stride(0) // out.shape[1]
-        self._typed["diagonal"](out.data_ptr(), x.data_ptr(), *out.shape, stride, *_panels(weight))
+        self._kernels["batched_gemm"](
+            out.data_ptr(), x.data_ptr(), *out.shape, stride, *_weight_arguments(weight)
+        )
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        self._typed["gate"](x.data_ptr(), gates.data_ptr(), *x.shape, gates.shape[1])
+        self._kernels["sigmoid_gate"](x.data_ptr(), gates.data_ptr(), *x.shape, gates.shape[1])
         return x
 
     def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
-        (count, width), stride = x.shape, row.shape[1]
-        out = self._scratch["gated_norm", count, width, self.dtype]
-        self._typed["gated_norm"](
+        (num_rows, dim), stride = x.shape, row.shape[1]
+        out = self._scratch["gated_norm", num_rows, dim, self.dtype]
+        self._kernels["gated_norm"](
             out.data_ptr(),
             x.data_ptr(),
-            row.data_ptr() + 4 * (stride - width),
+            row.data_ptr() + FLOAT32_BYTES * (stride - dim),
             norm.weight.data_ptr(),
-            count,
-            width,
+            num_rows,
+            dim,
             stride,
             size,
             gate_first,
@@ -200,41 +210,41 @@ class CpuKernels(Kernels):
         layer: RecurrentWeights,
         states: RecurrentState,
     ) -> Tensor:
-        count, stride = x.shape
-        mixed = self._scratch["convolve", count, layer.mixed, torch.float32]
-        out = self._scratch["recur", count, layer.values, torch.float32]
-        walks = [
-            t.data_ptr()
-            for t in (
-                metadata.sequences,
-                metadata.initial_states,
-                metadata.num_writes,
-                metadata.state_writes,
-            )
-        ]
-        walks.append(metadata.num_writes.shape[0])
-        self._c.convolve(
-            mixed.data_ptr(),
+        num_rows, stride = x.shape
+        conv_out = self._scratch["convolve", num_rows, layer.mixed, torch.float32]
+        out = self._scratch["recur", num_rows, layer.values, torch.float32]
+        scan_metadata = (
+            metadata.sequences.data_ptr(),
+            metadata.initial_states.data_ptr(),
+            metadata.num_writes.data_ptr(),
+            metadata.state_writes.data_ptr(),
+            metadata.num_writes.shape[0],
+        )
+        self._extension.causal_conv(
+            conv_out.data_ptr(),
             x.data_ptr(),
             states.conv_state.data_ptr(),
             layer.conv_weight.data_ptr(),
             address(layer.conv_bias),
             layer.log_decay.data_ptr(),
             layer.step_bias.data_ptr(),
-            *walks,
+            *scan_metadata,
             stride,
             layer.conv_weight.shape[0],
             *layer.sizes,
             layer.skip is None,
         )
-        walk = self._c.scan_float16 if states.h.dtype is torch.float16 else self._c.scan_float32
-        walk(
+        if states.h.dtype is torch.float16:
+            scan = self._extension.recurrent_scan_fp16_state
+        else:
+            scan = self._extension.recurrent_scan_fp32_state
+        scan(
             out.data_ptr(),
-            mixed.data_ptr(),
+            conv_out.data_ptr(),
             states.h.data_ptr(),
             address(states.fp32_buffers),
             address(layer.skip),
-            *walks,
+            *scan_metadata,
             *layer.sizes,
         )
         return out
@@ -248,7 +258,7 @@ class CpuKernels(Kernels):
         cache: KVCache,
     ) -> Tensor:
         norm_weights = [norm.weight.data_ptr() for norm in norms] if norms else (0, 0)
-        self._typed["rotate_and_store"](
+        self._kernels["store_kv"](
             qkv.data_ptr(),
             cache.keys.data_ptr(),
             cache.values.data_ptr(),
@@ -270,7 +280,7 @@ class CpuKernels(Kernels):
         self, q: Tensor, metadata: AttentionMetadata, heads: AttentionConfig, cache: KVCache
     ) -> Tensor:
         out = self._scratch["attention", q.shape[0], heads.num_heads * heads.head_dim, self.dtype]
-        self._typed["attend"](
+        self._kernels["attend"](
             out.data_ptr(),
             q.data_ptr(),
             cache.keys.data_ptr(),
@@ -291,10 +301,10 @@ class CpuKernels(Kernels):
     def route(
         self, logits: Tensor, metadata: AttentionMetadata, routing: Routing
     ) -> tuple[Tensor, Tensor]:
-        count, experts = logits.shape
-        ids = self._scratch["route", count, routing.top_k, torch.int32]
-        routing_weights = self._scratch["route", count, routing.top_k, torch.float32]
-        self._typed["route"](
+        num_rows, num_experts = logits.shape
+        ids = self._scratch["route", num_rows, routing.top_k, torch.int32]
+        routing_weights = self._scratch["route", num_rows, routing.top_k, torch.float32]
+        self._kernels["route"](
             ids.data_ptr(),
             routing_weights.data_ptr(),
             logits.data_ptr(),
@@ -304,8 +314,8 @@ class CpuKernels(Kernels):
             address(routing.expert_map),
             metadata.tokens.data_ptr(),
             metadata.positions.data_ptr(),
-            count,
-            experts,
+            num_rows,
+            num_experts,
             routing.top_k,
             routing.num_groups,
             routing.top_k_groups,
@@ -316,47 +326,51 @@ class CpuKernels(Kernels):
         return ids, routing_weights
 
     def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
-        count, top_k = ids.shape
-        out = self._scratch["experts", count, experts.hidden_size, torch.float64]
-        self._typed["experts"](
+        num_rows, top_k = ids.shape
+        out = self._scratch["experts", num_rows, experts.hidden_size, torch.float64]
+        self._kernels["experts"](
             out.data_ptr(),
             x.data_ptr(),
             ids.data_ptr(),
             routing_weights.data_ptr(),
-            count,
+            num_rows,
             top_k,
             experts.shard.start,
             len(experts.shard),
             experts.gate_up.swiglu_limit,
             GRID,
-            *_panels(experts.gate_up),
-            *_panels(experts.down),
+            *_weight_arguments(experts.gate_up),
+            *_weight_arguments(experts.down),
         )
         return out
 
     def local_argmax(self, logits: Tensor, first_id: int) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int64)
-        self._c.best(out.data_ptr(), logits.data_ptr(), *logits.shape, first_id)
+        self._extension.local_argmax(out.data_ptr(), logits.data_ptr(), *logits.shape, first_id)
         return out
 
     def global_argmax(self, keys: Tensor) -> Tensor:
         out = torch.empty(keys.shape[1], dtype=torch.int32)
-        self._c.token_of(out.data_ptr(), keys.data_ptr(), *keys.shape)
+        self._extension.global_argmax(out.data_ptr(), keys.data_ptr(), *keys.shape)
         return out
 
     def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
-        out, rows = torch.empty(3, len(batch.num_drafts), dtype=torch.int32), batch.metadata
-        given = (
-            batch.last_known_row,
-            batch.first_logits_index,
-            batch.next_prompt_token,
-            batch.num_drafts,
+        num_sequences = len(batch.num_drafts)
+        out = torch.empty(3, num_sequences, dtype=torch.int32)
+        self._extension.accept_drafts(
+            out.data_ptr(),
+            sampled_tokens.data_ptr(),
+            batch.metadata.tokens.data_ptr(),
+            batch.metadata.positions.data_ptr(),
+            batch.last_known_row.data_ptr(),
+            batch.first_logits_index.data_ptr(),
+            batch.next_prompt_token.data_ptr(),
+            batch.num_drafts.data_ptr(),
+            num_sequences,
         )
-        tensors = (out, sampled_tokens, rows.tokens, rows.positions, *given)
-        self._c.judge(*map(address, tensors), out.shape[1])
         return Verdicts(*out.unbind())
 
     def fingerprint(self, residual: Tensor) -> Tensor:
         out = torch.empty(residual.shape[0], dtype=torch.int64)
-        self._c.fingerprint(out.data_ptr(), residual.data_ptr(), *residual.shape)
+        self._extension.fingerprint(out.data_ptr(), residual.data_ptr(), *residual.shape)
         return out

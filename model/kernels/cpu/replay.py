@@ -68,7 +68,8 @@ class CallReplay:
         *by_row, query_tiles = self._fields[: sum(sizes)].split(sizes)
         fields: dict[str, Any] = dict(zip(names, by_row, strict=True))
         fixed_metadata = replace(metadata, **fields, query_tiles=query_tiles.view(-1, 2))
-        self.calls = calls = []
+        calls: list[Call] = []
+        self.calls = calls
         try:
             return Recording(calls, fixed_residual, forward(fixed_residual, fixed_metadata))
         finally:

@@ -1,85 +1,95 @@
-// Grouped-query attention over paged keys and values.
+// Grouped-query attention over the paged KV cache.
 //
-// For one block and head, keys are stored [head_dim, block_size] and values [block_size, head_dim],
-// so both products run along vectors without a sum across lanes. Each score is a chain in
-// dimension order and each output a chain in position order, whatever shares the tile.
-// Loads may run past a short block or head, into lanes that are thrown away; the cache ends with
+// Layout. A page is one KV head's part of one block. Keys are stored [head_dim, block_size] and
+// values [block_size, head_dim], so neither QK^T nor PV needs a sum across vector lanes. Loads may
+// run past the end of a short block or head, into lanes that are discarded. The cache ends with
 // slack for that.
+//
+// Batch invariance. Each score is one chain of multiply-adds in dimension order, and each output is
+// one chain in position order, whichever other queries share the tile.
 #pragma once
 
 #include "rowwise.h"
 
-constexpr int KEYS = 16;
-constexpr int QUERIES = LANES / 2;
+constexpr int TILE_KEYS = 16;
+constexpr int TILE_QUERIES = LANES / 2;
 
-struct Heads {
-    i64 queries, kv, dim, block_size;
+struct AttentionShape {
+    i64 num_heads, num_kv_heads, head_dim, block_size;
 
-    i64 row_width() const { return (queries + 2 * kv) * dim; }
-    i64 page(i64 block, i64 head) const { return (block * kv + head) * dim * block_size; }
+    i64 qkv_size() const { return (num_heads + 2 * num_kv_heads) * head_dim; }
+    i64 page(i64 block, i64 head) const {
+        return (block * num_kv_heads + head) * head_dim * block_size;
+    }
 };
 
-inline void norm_and_rotate(float* __restrict x, const float* __restrict norm,
-                            const float* __restrict angles, i64 dim, i64 half, float eps) {
+// Applies the optional RMS norm to one head, and then RoPE to its first 2 * `half` values.
+inline void norm_and_rope(float* __restrict x, const float* __restrict norm,
+                          const float* __restrict cos_sin, i64 head_dim, i64 half, float eps) {
     if (norm) {
-        const float factor = inverse_rms(x, dim, eps);
-        for (i64 i = 0; i < dim; ++i) x[i] = x[i] * factor * norm[i];
+        const float factor = inverse_rms(x, head_dim, eps);
+        for (i64 i = 0; i < head_dim; ++i) x[i] = x[i] * factor * norm[i];
     }
     for (i64 i = 0; i < half; ++i) {
-        const float a = x[i], b = x[half + i], cos = angles[i], sin = angles[half + i];
+        const float a = x[i], b = x[half + i], cos = cos_sin[i], sin = cos_sin[half + i];
         x[i] = a * cos - b * sin;
         x[half + i] = b * cos + a * sin;
     }
 }
 
-// Rotates queries and keys in place, and writes keys and values to their slots.
+// Normalises and rotates queries and keys in place, and writes keys and values to their cache
+// slots.
 template <class T>
-void rotate_and_store(float* qkv, T* keys, T* values, const float* rotary, const float* q_norm,
-                      const float* k_norm, const int32_t* positions, const int32_t* slots, i64 rows,
-                      i64 query_heads, i64 kv_heads, i64 dim, i64 block_size, i64 rotary_dim,
-                      float eps) {
-    const Heads heads{query_heads, kv_heads, dim, block_size};
+void store_kv(float* qkv, T* keys, T* values, const float* rotary, const float* q_norm,
+              const float* k_norm, const int32_t* positions, const int32_t* slot_mapping, i64 rows,
+              i64 num_heads, i64 num_kv_heads, i64 head_dim, i64 block_size, i64 rotary_dim,
+              float eps) {
+    const AttentionShape shape{num_heads, num_kv_heads, head_dim, block_size};
     for_rows(rows, [=](i64 row) {
         if (positions[row] < 0) return;
-        float* x = qkv + row * heads.row_width();
-        const float* angles = rotary + positions[row] * rotary_dim;
-        for (i64 head = 0; head < query_heads + kv_heads; ++head)
-            norm_and_rotate(x + head * dim, head < query_heads ? q_norm : k_norm, angles, dim,
-                            rotary_dim / 2, eps);
-        const i64 block = slots[row] / block_size, offset = slots[row] % block_size;
-        for (i64 head = 0; head < kv_heads; ++head) {
-            const float* key = x + (query_heads + head) * dim;
-            const float* value = key + kv_heads * dim;
-            const i64 page = heads.page(block, head);
-            for (i64 d = 0; d < dim; ++d) keys[page + d * block_size + offset] = narrow<T>(key[d]);
-            for (i64 d = 0; d < dim; ++d) values[page + offset * dim + d] = narrow<T>(value[d]);
+        float* x = qkv + row * shape.qkv_size();
+        const float* cos_sin = rotary + positions[row] * rotary_dim;
+        for (i64 head = 0; head < num_heads + num_kv_heads; ++head)
+            norm_and_rope(x + head * head_dim, head < num_heads ? q_norm : k_norm, cos_sin,
+                          head_dim, rotary_dim / 2, eps);
+        const i64 block = slot_mapping[row] / block_size, offset = slot_mapping[row] % block_size;
+        for (i64 head = 0; head < num_kv_heads; ++head) {
+            const float* key = x + (num_heads + head) * head_dim;
+            const float* value = key + num_kv_heads * head_dim;
+            const i64 page = shape.page(block, head);
+            for (i64 d = 0; d < head_dim; ++d)
+                keys[page + d * block_size + offset] = narrow<T>(key[d]);
+            for (i64 d = 0; d < head_dim; ++d)
+                values[page + offset * head_dim + d] = narrow<T>(value[d]);
         }
     });
 }
 
-// One head's pages of one sequence.
+// One sequence's pages of keys or of values, for one KV head.
 template <class T>
 struct Pages {
     const T* cache;
-    const int32_t* blocks;
-    Heads heads;
+    const int32_t* block_table;
+    AttentionShape shape;
     i64 head, length;
 
-    const T* at(i64 index) const { return cache + heads.page(blocks[index], head); }
-    const T* after(i64 index) const {
-        return at(std::min(index + 2, (length - 1) / heads.block_size));
+    const T* at(i64 index) const { return cache + shape.page(block_table[index], head); }
+    const T* prefetch_target(i64 index) const {
+        return at(std::min(index + 2, (length - 1) / shape.block_size));
     }
 };
 
+// Computes the dot products of R queries with all keys. Rows of `scores` are `stride` apart.
 template <class T, int R>
-void score(float* scores, i64 stride, const float* const* queries, const Pages<T>& keys) {
-    constexpr int V = KEYS / LANES;
-    const i64 size = keys.heads.block_size, dim = keys.heads.dim;
+void query_key_scores(float* scores, i64 stride, const float* const* queries,
+                      const Pages<T>& keys) {
+    constexpr int V = TILE_KEYS / LANES;
+    const i64 size = keys.shape.block_size, head_dim = keys.shape.head_dim;
     for (i64 index = 0, first = 0; first < keys.length; ++index, first += size) {
-        const T *page = keys.at(index), *ahead = keys.after(index);
-        for (i64 offset = 0; offset < size && first + offset < keys.length; offset += KEYS) {
+        const T *page = keys.at(index), *ahead = keys.prefetch_target(index);
+        for (i64 offset = 0; offset < size && first + offset < keys.length; offset += TILE_KEYS) {
             Floats sums[R][V] = {};
-            for (i64 d = 0; d < dim; ++d) {
+            for (i64 d = 0; d < head_dim; ++d) {
                 __builtin_prefetch(ahead + d * size + offset);
                 Floats key[V];
                 UNROLL for (int v = 0; v < V; ++v)
@@ -93,97 +103,101 @@ void score(float* scores, i64 stride, const float* const* queries, const Pages<T
     }
 }
 
-// Turns the first `seen` scores into unnormalised weights, and the rest, up to `length`, into
-// zeros. Returns the factor that normalises them.
-inline float soften(float* scores, i64 seen, i64 length, float scale) {
+// Turns the first `num_visible` scores into unnormalised softmax weights, and the rest, up to
+// `length`, into zeros. Returns the factor that normalises them.
+inline float softmax(float* scores, i64 num_visible, i64 length, float scale) {
     const i64 padded = ceil_div(length, LANES) * LANES;
-    std::fill(scores + seen, scores + padded, -INFINITE);
-    Floats tops = splat(-INFINITE), sums = {};
+    std::fill(scores + num_visible, scores + padded, -INFINITE);
+    Floats maxima = splat(-INFINITE), sums = {};
     for (i64 i = 0; i < padded; i += LANES) {
         Floats next = widen(scores + i);
-        tops = next > tops ? next : tops;
+        maxima = next > maxima ? next : maxima;
     }
-    float top = tops[0];
-    for (int lane = 1; lane < LANES; ++lane) top = std::max(top, tops[lane]);
+    float max_score = maxima[0];
+    for (int lane = 1; lane < LANES; ++lane) max_score = std::max(max_score, maxima[lane]);
     for (i64 i = 0; i < padded; i += LANES) {
-        Floats weights = exponential((widen(scores + i) - top) * scale);
+        Floats weights = exponential((widen(scores + i) - max_score) * scale);
         store(scores + i, weights);
         sums += weights;
     }
     return 1.0f / lane_sum(sums);
 }
 
+// Computes the outputs of R queries: the values summed with `weights`, times `factors`.
 template <class T, int R>
-void mix(T* const* outs, const float* weights, i64 stride, const float* factors,
-         const Pages<T>& values) {
-    constexpr int V = 2 * R <= QUERIES ? 4 : 2;
-    const i64 size = values.heads.block_size, dim = values.heads.dim;
-    for (i64 d = 0; d < dim; d += V * LANES) {
+void weighted_sum(T* const* outs, const float* weights, i64 stride, const float* factors,
+                  const Pages<T>& values) {
+    constexpr int V = 2 * R <= TILE_QUERIES ? 4 : 2;
+    const i64 size = values.shape.block_size, head_dim = values.shape.head_dim;
+    for (i64 d = 0; d < head_dim; d += V * LANES) {
         Floats sums[R][V] = {};
         for (i64 index = 0, first = 0; first < values.length; ++index, first += size) {
-            const T *page = values.at(index) + d, *ahead = values.after(index) + d;
+            const T *page = values.at(index) + d, *ahead = values.prefetch_target(index) + d;
             for (i64 t = 0; t < std::min(size, values.length - first); ++t) {
                 Floats value[V];
                 UNROLL for (int v = 0; v < V; ++v) {
                     if (v * LANES * sizeof(T) % 64 == 0)
-                        __builtin_prefetch(ahead + t * dim + v * LANES);
-                    value[v] = widen(page + t * dim + v * LANES);
+                        __builtin_prefetch(ahead + t * head_dim + v * LANES);
+                    value[v] = widen(page + t * head_dim + v * LANES);
                 }
                 UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
                     sums[r][v] = madd(value[v], splat(weights[r * stride + first + t]), sums[r][v]);
             }
         }
-        float mixed[R][V * LANES];
+        float results[R][V * LANES];
         UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
-            store(mixed[r] + v * LANES, sums[r][v] * factors[r]);
+            store(results[r] + v * LANES, sums[r][v] * factors[r]);
         for (int r = 0; r < R; ++r)
-            for (i64 i = 0; i < std::min<i64>(V * LANES, dim - d); ++i)
-                outs[r][d + i] = narrow<T>(mixed[r][i]);
+            for (i64 i = 0; i < std::min<i64>(V * LANES, head_dim - d); ++i)
+                outs[r][d + i] = narrow<T>(results[r][i]);
     }
 }
 
-// `spans` holds (first row, count) of consecutive rows of one sequence.
+// Runs attention with one task for each KV head and query tile. A query tile is (first row, number
+// of rows), all of one sequence. Its queries are gathered and computed TILE_QUERIES at a time.
 template <class T>
-void attend(T* out, const float* qkv, const T* keys, const T* values, const int32_t* positions,
-            const int32_t* tables, const int32_t* blocks, const int32_t* spans, i64 span_count,
-            i64 query_heads, i64 kv_heads, i64 dim, i64 block_size, float scale) {
-    const Heads heads{query_heads, kv_heads, dim, block_size};
-    const i64 group = query_heads / kv_heads;
-    pool().run(kv_heads * span_count, [&](i64 task) {
-        const i64 head = task / span_count;
-        const int32_t* span = spans + 2 * (task % span_count);
-        const float* queries[QUERIES];
-        T* outs[QUERIES];
-        i64 seen[QUERIES];
+void attend(T* out, const float* qkv, const T* keys, const T* values, const int32_t* last_visible,
+            const int32_t* block_table_offsets, const int32_t* block_tables,
+            const int32_t* query_tiles, i64 num_tiles, i64 num_heads, i64 num_kv_heads,
+            i64 head_dim, i64 block_size, float scale) {
+    const AttentionShape shape{num_heads, num_kv_heads, head_dim, block_size};
+    const i64 queries_per_kv = num_heads / num_kv_heads;
+    pool().run(num_kv_heads * num_tiles, [&](i64 task) {
+        const i64 head = task / num_tiles;
+        const int32_t* tile = query_tiles + 2 * (task % num_tiles);
+        const float* queries[TILE_QUERIES];
+        T* outs[TILE_QUERIES];
+        i64 num_visible[TILE_QUERIES];
         int count = 0;
         auto flush = [&] {
-            const i64 length = *std::max_element(seen, seen + count);
-            // An odd number of cache lines apart, so that the rows fall in different cache sets.
-            const i64 stride = ((ceil_div(length, KEYS) + 1) | 1) * KEYS;
-            float* scores = workspace<float, struct Scores>(QUERIES * stride);
-            Pages<T> pages{keys, blocks + tables[span[0]], heads, head, length};
-            with_count<QUERIES>(count, [&](auto constant) {
+            const i64 length = *std::max_element(num_visible, num_visible + count);
+            // Rows of scores are an odd number of cache lines apart, so they fall in different
+            // cache sets.
+            const i64 stride = ((ceil_div(length, TILE_KEYS) + 1) | 1) * TILE_KEYS;
+            float* scores = workspace<float, struct Scores>(TILE_QUERIES * stride);
+            Pages<T> pages{keys, block_tables + block_table_offsets[tile[0]], shape, head, length};
+            with_constant<TILE_QUERIES>(count, [&](auto constant) {
                 constexpr int R = decltype(constant)::value;
-                score<T, R>(scores, stride, queries, pages);
+                query_key_scores<T, R>(scores, stride, queries, pages);
                 float factors[R];
                 for (int r = 0; r < R; ++r)
-                    factors[r] = soften(scores + r * stride, seen[r], length, scale);
+                    factors[r] = softmax(scores + r * stride, num_visible[r], length, scale);
                 pages.cache = values;
-                mix<T, R>(outs, scores, stride, factors, pages);
+                weighted_sum<T, R>(outs, scores, stride, factors, pages);
             });
             count = 0;
         };
-        for (i64 row = span[0]; row < span[0] + span[1]; ++row)
-            for (i64 query = head * group; query < (head + 1) * group; ++query) {
-                T* to = out + (row * query_heads + query) * dim;
-                if (positions[row] < 0) {
-                    std::fill_n(to, dim, T{});
+        for (i64 row = tile[0]; row < tile[0] + tile[1]; ++row)
+            for (i64 query = head * queries_per_kv; query < (head + 1) * queries_per_kv; ++query) {
+                T* to = out + (row * num_heads + query) * head_dim;
+                if (last_visible[row] < 0) {
+                    std::fill_n(to, head_dim, T{});
                     continue;
                 }
-                queries[count] = qkv + row * heads.row_width() + query * dim;
+                queries[count] = qkv + row * shape.qkv_size() + query * head_dim;
                 outs[count] = to;
-                seen[count] = positions[row] + 1;
-                if (++count == QUERIES) flush();
+                num_visible[count] = last_visible[row] + 1;
+                if (++count == TILE_QUERIES) flush();
             }
         if (count) flush();
     });

@@ -1,38 +1,43 @@
-// Weights of 8 and 4 bits, and how their codes become floats.
+// The quantised weight formats, and how their values are converted to float32 in registers.
 //
-// A line of a panel holds STEP inputs of each column. `expand` takes two vectors' worth of columns
-// of one line, and calls use(input, first, second) for each of those inputs in turn.
-// CODE mirrors `Format.code`.
+// Each format is a struct with the same members (gemm_panel.h explains panels and lines):
+//   FORMAT_CODE      equals `WeightFormat.code`.
+//   INPUTS_PER_LINE  is how many input features one line holds for each column,
+//   COLUMN_BYTES     and how many bytes those take.
+//   scales           loads the scales of LANES columns, which are SCALE_BYTES each.
+//   dequantize       reads 2 * LANES columns of one line, and calls use(input, first, second)
+//                    with two vectors of unscaled weights for each input feature in turn.
 #pragma once
 
 #include "half.h"
 
-typedef int16_t Pairs __attribute__((vector_size(LANES * 4)));  // Two vectors' worth of halves.
+typedef int16_t HalfPairs __attribute__((vector_size(LANES * 4)));  // 2 * LANES float16 values.
 
-INLINE void widen_halves(Pairs halves, Floats& first, Floats& second) {
+INLINE void widen_halves(HalfPairs halves, Floats& first, Floats& second) {
 #if defined(__AVX512F__)
     first = _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_extracti64x4_epi64(0xf, (__m512i)halves, 0));
-    second = _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_extracti64x4_epi64(0xf, (__m512i)halves, 1));
+    second =
+        _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_extracti64x4_epi64(0xf, (__m512i)halves, 1));
 #elif defined(__AVX2__)
     first = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)halves));
     second = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)halves, 1));
 #else
-    first = load_some(reinterpret_cast<const f16*>(&halves), LANES);
-    second = load_some(reinterpret_cast<const f16*>(&halves) + LANES, LANES);
+    first = load_masked(reinterpret_cast<const f16*>(&halves), LANES);
+    second = load_masked(reinterpret_cast<const f16*>(&halves) + LANES, LANES);
 #endif
 }
 
-// E4M3, with a float32 scale for each group of inputs. Shifted into a half's bits, a code is its
-// value over 256, subnormals included.
+// FP8 (E4M3), with a float32 scale for each group of inputs. Shifting an FP8 value into the bits of
+// a float16 gives that value / 256, subnormals included, so `scales` multiplies by 256.
 struct Fp8 {
-    static constexpr int CODE = 8, STEP = 2, COLUMN_BYTES = 2, SCALE_BYTES = 4;
+    static constexpr int FORMAT_CODE = 8, INPUTS_PER_LINE = 2, COLUMN_BYTES = 2, SCALE_BYTES = 4;
 
     static INLINE Floats scales(const char* from) { return load<Floats>(from) * 0x1p8f; }
 
     template <class Use>
-    static INLINE void expand(const char* at, const Use& use) {
-        const Pairs pairs = load<Pairs>(at);
-        UNROLL for (int input = 0; input < STEP; ++input) {
+    static INLINE void dequantize(const char* at, const Use& use) {
+        const HalfPairs pairs = load<HalfPairs>(at);
+        UNROLL for (int input = 0; input < INPUTS_PER_LINE; ++input) {
             Floats first, second;
             widen_halves((input ? pairs : pairs << 8) >> 1 & int16_t(0xbf80), first, second);
             use(input, first, second);
@@ -42,13 +47,14 @@ struct Fp8 {
 
 // Signed bytes, with a float32 scale for each group of inputs.
 struct Int8 {
-    static constexpr int CODE = 9, STEP = 1, COLUMN_BYTES = 1, SCALE_BYTES = 4;
+    static constexpr int FORMAT_CODE = 9, INPUTS_PER_LINE = 1, COLUMN_BYTES = 1, SCALE_BYTES = 4;
 
     static INLINE Floats scales(const char* from) { return load<Floats>(from); }
 
     static INLINE Floats values(const char* at) {
 #if defined(__AVX512F__)
-        return _mm512_maskz_cvtepi32_ps(0xffff, _mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(at)));
+        return _mm512_maskz_cvtepi32_ps(0xffff,
+                                        _mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(at)));
 #elif defined(__AVX2__)
         return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)at)));
 #else
@@ -58,7 +64,7 @@ struct Int8 {
     }
 
     template <class Use>
-    static INLINE void expand(const char* at, const Use& use) {
+    static INLINE void dequantize(const char* at, const Use& use) {
         use(0, values(at), values(at + LANES));
     }
 };
@@ -69,36 +75,38 @@ alignas(16) constexpr uint8_t E2M1[2][16] = {
     {0, 0x3f, 0x3f, 0x3f, 0x40, 0x40, 0x40, 0x40, 0x80, 0xbf, 0xbf, 0xbf, 0xc0, 0xc0, 0xc0, 0xc0},
 };
 
-// From a code in each byte to pairs of bf16: those of the first, and of the last, 8 of each 16.
-INLINE void look_up(Words codes, Words (&pairs)[2]) {
+// Converts one FP4 value in each byte to bf16, by table lookup. Of every 16 bytes, pairs[0] gets
+// the first 8 and pairs[1] the last 8.
+INLINE void e2m1_to_bf16(Words nibbles, Words (&pairs)[2]) {
 #if defined(__AVX512F__)
     auto part = [=](int half) {
         const __m512i table = _mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(E2M1[half]));
-        return _mm512_shuffle_epi8(table, (__m512i)codes);
+        return _mm512_shuffle_epi8(table, (__m512i)nibbles);
     };
     pairs[0] = (Words)_mm512_unpacklo_epi8(part(0), part(1));
     pairs[1] = (Words)_mm512_unpackhi_epi8(part(0), part(1));
 #elif defined(__AVX2__)
     auto part = [=](int half) {
         const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(E2M1[half]));
-        return _mm256_shuffle_epi8(table, (__m256i)codes);
+        return _mm256_shuffle_epi8(table, (__m256i)nibbles);
     };
     pairs[0] = (Words)_mm256_unpacklo_epi8(part(0), part(1));
     pairs[1] = (Words)_mm256_unpackhi_epi8(part(0), part(1));
 #else
     uint8_t bytes[16], values[32];
-    store(bytes, codes);
+    store(bytes, nibbles);
     for (int i = 0; i < 32; ++i) values[i] = E2M1[i % 2][bytes[i / 2]];
     std::memcpy(pairs, values, sizeof values);
 #endif
 }
 
-// E2M1, with an E8M0 scale for each group of inputs.
+// FP4 (E2M1), with an E8M0 scale for each group of inputs.
 struct Fp4 {
-    static constexpr int CODE = 4, STEP = 8, COLUMN_BYTES = 4, SCALE_BYTES = 1;
+    static constexpr int FORMAT_CODE = 4, INPUTS_PER_LINE = 8, COLUMN_BYTES = 4, SCALE_BYTES = 1;
 
-    // The byte of a line that holds a column's input, in the half that `input / 4` names.
-    static INLINE int place(int column, int input) {
+    // Returns which byte of a line holds a column's input. Inputs 0-3 are in low nibbles, and
+    // inputs 4-7 in high nibbles.
+    static INLINE int byte_offset(int column, int input) {
         return column / 4 * 16 + input % 4 / 2 * 8 + column % 4 * 2 + input % 2;
     }
 
@@ -115,11 +123,11 @@ struct Fp4 {
     }
 
     template <class Use>
-    static INLINE void expand(const char* at, const Use& use) {
+    static INLINE void dequantize(const char* at, const Use& use) {
         UNROLL for (int half = 0; half < 2; ++half) {
             Words a[2], b[2];
-            look_up(load<Words>(at) >> 4 * half & 0x0f0f0f0f, a);
-            look_up(load<Words>(at + sizeof(Words)) >> 4 * half & 0x0f0f0f0f, b);
+            e2m1_to_bf16(load<Words>(at) >> 4 * half & 0x0f0f0f0f, a);
+            e2m1_to_bf16(load<Words>(at + sizeof(Words)) >> 4 * half & 0x0f0f0f0f, b);
             UNROLL for (int pair = 0; pair < 2; ++pair) {
                 const int input = 4 * half + 2 * pair;
                 use(input, (Floats)(a[pair] << 16), (Floats)(b[pair] << 16));
@@ -130,4 +138,4 @@ struct Fp4 {
 };
 
 template <class W>
-constexpr bool CODED = std::is_class_v<W>;
+constexpr bool IS_QUANTIZED = std::is_class_v<W>;

@@ -1,11 +1,15 @@
-// The product of some rows with one panel of packed weights.
+// The GEMM micro-kernel: some input rows times one panel of packed weights.
 //
-// A panel holds 64 output columns, as strips that are each contiguous. Each line of a strip has,
-// for every column, one float32 input or a pair of bf16 inputs. Every output is one chain of
-// multiply-adds in input order, so its bits do not depend on how many rows or columns are computed
-// beside it.
+// Layout. A weight matrix is cut into panels of 64 output columns. A panel is cut into strips of
+// STRIP columns, and each strip is contiguous. A strip is a series of lines along the input
+// features: a line holds, for each column, one float32 weight or two bf16 weights. In a quantised
+// strip each group of input features has its columns' scales first, and then its lines.
 //
-// A strip of codes has, for each group of inputs, its columns' scales and then their lines.
+// Batch invariance. Vector lanes run across output columns, and the input features are never split
+// between lanes or threads. So each output is one chain of multiply-adds in input order, and its
+// bits do not depend on how many rows or columns are computed beside it.
+//
+// In the templates, a tile is R rows by V vectors of columns, and W is the type of the weights.
 #pragma once
 
 #include <algorithm>
@@ -13,42 +17,45 @@
 #include "dequantize.h"
 
 constexpr int PANEL = 64;
-// Narrow vectors leave registers for only 16 columns of a tall tile. One row then reads four strips
-// at once, which the processor's own prefetchers fetch a third faster than any one stream.
+// Without AVX-512 there are registers for only 16 columns of a full-height tile. A single row then
+// reads four strips at once, which the hardware prefetchers fetch a third faster than one stream.
 constexpr int STRIP = LANES == 16 ? PANEL : 16;
-constexpr int LINE = 4 * STRIP;
+constexpr int LINE_BYTES = 4 * STRIP;
 constexpr int TILE_ROWS = 6;
-constexpr i64 AHEAD_BYTES = 4096;  // Shared between the strips that are read at once.
+// The prefetch distance, which is divided between the strips that are read at once.
+constexpr i64 PREFETCH_BYTES = 4096;
 
+// Operand<W> is the type in which input rows are multiplied with weights of type W.
 #if defined(__AVX512BF16__)
 template <class W>
 using Operand = std::conditional_t<std::is_same_v<W, bf16>, bf16, float>;
 #else
-// Without a bf16 dot product, rows are widened once rather than once for every panel.
+// Without a bf16 dot product, rows are converted to float32 once, and not again for every panel.
 template <class T>
 using Operand = float;
 #endif
 
 template <class T>
-INLINE i64 lines_of(i64 inputs) {
-    return inputs * sizeof(T) / 4;
+INLINE i64 num_lines(i64 in_features) {
+    return in_features * sizeof(T) / 4;
 }
 
-// A matrix's panels, or those of several matrices end to end. It mirrors `Format.row_bytes`.
-struct Panels {
+// The panels of one matrix, or of several matrices end to end. `row_bytes` is the size of one
+// output's weights, and equals `WeightFormat.row_bytes` for quantised ones.
+struct PackedWeight {
     const char* data;
-    i64 inputs, code, group, row_bytes;
+    i64 in_features, format_code, group_size, row_bytes;
 
     const char* operator[](i64 panel) const { return data + panel * PANEL * row_bytes; }
     i64 strip_bytes() const { return STRIP * row_bytes; }
 };
 
-// Calls body(W{}) with the type of the weights, where T is that of unquantised ones.
+// Calls body(W{}), where W is the format's struct, or T for unquantised weights.
 template <class T, class Body>
-void with_weights(i64 code, const Body& body) {
-    if (code == Int8::CODE) body(Int8{});
-    else if (code == Fp8::CODE) body(Fp8{});
-    else if (code == Fp4::CODE) body(Fp4{});
+void with_weight_type(i64 format_code, const Body& body) {
+    if (format_code == Int8::FORMAT_CODE) body(Int8{});
+    else if (format_code == Fp8::FORMAT_CODE) body(Fp8{});
+    else if (format_code == Fp4::FORMAT_CODE) body(Fp4{});
     else body(T{});
 }
 
@@ -57,42 +64,48 @@ template <int V>
 struct Strips {
     static constexpr int COUNT = (V * LANES + STRIP - 1) / STRIP;
     const char* starts[COUNT];
-    int within;
-    i64 bytes, onward;  // A strip's size, and the way from this panel to the next.
+    int first_column;
+    // The size of a strip, and the distance in bytes from this panel to the next one to be read.
+    i64 bytes, next_panel_offset;
 
-    Strips(const Panels panels, i64 panel, i64 next, int column)
-        : within(COUNT > 1 ? 0 : column % STRIP), bytes(panels.strip_bytes()),
-          onward(panels[next] - panels[panel]) {
-        UNROLL for (int i = 0; i < COUNT; ++i) starts[i] = panels[panel] + (column / STRIP + i) * bytes;
+    Strips(const PackedWeight weight, i64 panel, i64 next, int column)
+        : first_column(COUNT > 1 ? 0 : column % STRIP),
+          bytes(weight.strip_bytes()),
+          next_panel_offset(weight[next] - weight[panel]) {
+        UNROLL for (int i = 0; i < COUNT; ++i)
+            starts[i] = weight[panel] + (column / STRIP + i) * bytes;
     }
 
-    // Prefetches SIZE bytes of each strip, some way past `at`. A strip ends too soon for the
-    // processor's own prefetchers to get up to speed, so this runs on into the next panel.
+    // Prefetches SIZE bytes of each strip, some way past offset `at`. A strip ends too soon for the
+    // hardware prefetchers to get up to speed, so this continues into the next panel.
     template <int SIZE>
-    INLINE void fetch(i64 at) const {
-        i64 far = at + AHEAD_BYTES / COUNT;
-        if (COUNT * STRIP == PANEL && far >= bytes) far += onward - bytes;
+    INLINE void prefetch(i64 at) const {
+        i64 target = at + PREFETCH_BYTES / COUNT;
+        if (COUNT * STRIP == PANEL && target >= bytes) target += next_panel_offset - bytes;
         for (int i = 0; i < COUNT; ++i)
-            for (int part = 0; part < SIZE; part += 64) __builtin_prefetch(starts[i] + far + part);
+            for (int part = 0; part < SIZE; part += 64)
+                __builtin_prefetch(starts[i] + target + part);
     }
 
-    // Of vector v, in a first line that has `size` bytes for a column.
+    // Returns the address of vector v in the strip's first line, if a column takes `size` bytes.
     INLINE const char* at(int v, int size) const {
-        return starts[v * LANES / STRIP] + (within + v * LANES % STRIP) * size;
+        return starts[v * LANES / STRIP] + (first_column + v * LANES % STRIP) * size;
     }
 };
 
-// A full tile needs all 16 registers. Left free to reorder it, the compiler spills a sum.
-INLINE void settle(Floats& a, Floats& b) {
+// Stops the compiler from reordering across this point. A full AVX2 tile needs all 16 registers,
+// and reordering makes the compiler spill an accumulator.
+INLINE void pin_registers(Floats& a, Floats& b) {
 #if defined(__AVX2__)
     asm volatile("" : "+x"(a), "+x"(b) : : "memory");
 #endif
 }
 
+// Accumulates one line of unquantised weights into the tile.
 template <class T, int R, int V>
 INLINE void add_line(Floats (&sums)[R][V], const Operand<T>* const* rows, i64 line,
                      const Strips<V>& strips) {
-    auto at = [&](int v) { return strips.at(v, 4) + line * LINE; };
+    auto at = [&](int v) { return strips.at(v, 4) + line * LINE_BYTES; };
     if constexpr (std::is_same_v<T, float>) {
         Floats weights[V];
         UNROLL for (int v = 0; v < V; ++v) weights[v] = load<Floats>(at(v));
@@ -119,42 +132,44 @@ INLINE void add_line(Floats (&sums)[R][V], const Operand<T>* const* rows, i64 li
             UNROLL for (int r = 0; r < R; ++r) {
                 Floats input = splat(rows[r][2 * line + half]);
                 UNROLL for (int v = 0; v < V; ++v) sums[r][v] = madd(weights[v], input, sums[r][v]);
-                if constexpr (LANES == 8 && R == TILE_ROWS) settle(sums[r][0], sums[r][1]);
+                if constexpr (LANES == 8 && R == TILE_ROWS) pin_registers(sums[r][0], sums[r][1]);
             }
         }
 #endif
     }
 }
 
-// A pass over several strips, or the `first` over a whole panel, prefetches just ahead of itself.
-// Any other finds its strip in cache, and meanwhile fetches `stride` bytes of the next panel for
-// each line, from `ahead` on.
+// Computes one tile over all input features, for unquantised weights.
+//
+// A tile that reads several strips, or is the `first` to read a whole panel, prefetches just ahead
+// of itself. Any other tile finds its strip in cache. It prefetches the next panel instead:
+// `stride` bytes for each line, from `ahead` on.
 template <class T, int R, int V>
-void pass(const Operand<T>* const* inputs, const Strips<V> strips, i64 lines, bool first,
-          const char*& ahead, i64 stride, float (*out)[PANEL], int column) {
+void gemm_tile(const Operand<T>* const* input_rows, const Strips<V> strips, i64 lines, bool first,
+               const char*& ahead, i64 stride, float (*out)[PANEL], int column) {
     Floats sums[R][V] = {};
     const Operand<T>* rows[R];
-    UNROLL for (int r = 0; r < R; ++r) rows[r] = inputs[r];
+    UNROLL for (int r = 0; r < R; ++r) rows[r] = input_rows[r];
     if (Strips<V>::COUNT > 1 || (STRIP == PANEL && first)) {
         for (i64 line = 0; line < lines; ++line) {
-            strips.template fetch<LINE>(line * LINE);
+            strips.template prefetch<LINE_BYTES>(line * LINE_BYTES);
             add_line<T, R, V>(sums, rows, line, strips);
         }
     } else {
-        const char* far = ahead;
-        for (i64 line = 0; line < lines; ++line, far += stride) {
-            __builtin_prefetch(far, 0, 2);
+        const char* target = ahead;
+        for (i64 line = 0; line < lines; ++line, target += stride) {
+            __builtin_prefetch(target, 0, 2);
             add_line<T, R, V>(sums, rows, line, strips);
         }
-        ahead = far;
+        ahead = target;
     }
     UNROLL for (int r = 0; r < R; ++r)
         UNROLL for (int v = 0; v < V; ++v) store(out[r] + column + v * LANES, sums[r][v]);
 }
 
 template <class W, int R, int V>
-INLINE void add_codes(Floats (&sums)[R][V], const float* const* rows, i64 input,
-                      const Strips<V>& strips, i64 at) {
+INLINE void add_quantized_line(Floats (&sums)[R][V], const float* const* rows, i64 input,
+                               const Strips<V>& strips, i64 at) {
     UNROLL for (int v = 0; v < V; v += 2) {
         auto use = [&](int offset, Floats a, Floats b) __attribute__((always_inline)) {
             UNROLL for (int r = 0; r < R; ++r) {
@@ -163,34 +178,39 @@ INLINE void add_codes(Floats (&sums)[R][V], const float* const* rows, i64 input,
                 sums[r][v + 1] = madd(b, x, sums[r][v + 1]);
             }
         };
-        W::expand(strips.at(v, W::COLUMN_BYTES) + at, use);
+        W::dequantize(strips.at(v, W::COLUMN_BYTES) + at, use);
     }
 }
 
-// The same for codes, which every pass expands. Each group's sum is scaled, and joins the total.
+// Computes one tile over all input features, for quantised weights, which every tile dequantises
+// again. Each group's sum is multiplied by the group's scale, and then added to the total.
 template <class W, int R, int V>
-void coded_pass(const float* const* inputs, const Strips<V> strips, const Panels shape,
-                float (*out)[PANEL], int column) {
-    constexpr int WIDTH = STRIP * W::COLUMN_BYTES;
-    constexpr int TURN = R <= 2 ? std::max(64 / WIDTH, 1) : 1;  // Lines to a prefetch.
+void quantized_gemm_tile(const float* const* input_rows, const Strips<V> strips,
+                         const PackedWeight weight, float (*out)[PANEL], int column) {
+    constexpr int STRIP_LINE_BYTES = STRIP * W::COLUMN_BYTES;
+    constexpr int LINES_PER_PREFETCH = R <= 2 ? std::max(64 / STRIP_LINE_BYTES, 1) : 1;
     const float* rows[R];
     UNROLL for (int r = 0; r < R; ++r) {
-        rows[r] = inputs[r];
+        rows[r] = input_rows[r];
         std::fill_n(out[r] + column, V * LANES, 0.0f);
     }
     i64 at = 0;
-    for (i64 first = 0; first < shape.inputs; first += shape.group) {
-        const i64 scales = at, last = std::min(first + shape.group, shape.inputs);
+    for (i64 first = 0; first < weight.in_features; first += weight.group_size) {
+        const i64 scales = at, last = std::min(first + weight.group_size, weight.in_features);
         at += STRIP * W::SCALE_BYTES;
         Floats sums[R][V] = {};
         i64 input = first;
-        for (; input + TURN * W::STEP <= last; input += TURN * W::STEP, at += TURN * WIDTH) {
-            strips.template fetch<TURN * WIDTH>(at);
-            for (int line = 0; line < TURN; ++line)
-                add_codes<W, R, V>(sums, rows, input + line * W::STEP, strips, at + line * WIDTH);
+        for (; input + LINES_PER_PREFETCH * W::INPUTS_PER_LINE <= last;
+             input += LINES_PER_PREFETCH * W::INPUTS_PER_LINE,
+             at += LINES_PER_PREFETCH * STRIP_LINE_BYTES) {
+            strips.template prefetch<LINES_PER_PREFETCH * STRIP_LINE_BYTES>(at);
+            for (int line = 0; line < LINES_PER_PREFETCH; ++line)
+                add_quantized_line<W, R, V>(sums, rows, input + line * W::INPUTS_PER_LINE, strips,
+                                            at + line * STRIP_LINE_BYTES);
         }
-        for (; TURN > 1 && input < last; input += W::STEP, at += WIDTH)
-            add_codes<W, R, V>(sums, rows, input, strips, at);
+        for (; LINES_PER_PREFETCH > 1 && input < last;
+             input += W::INPUTS_PER_LINE, at += STRIP_LINE_BYTES)
+            add_quantized_line<W, R, V>(sums, rows, input, strips, at);
         UNROLL for (int v = 0; v < V; ++v) {
             const Floats scale = W::scales(strips.at(v, W::SCALE_BYTES) + scales);
             UNROLL for (int r = 0; r < R; ++r) {
@@ -201,33 +221,35 @@ void coded_pass(const float* const* inputs, const Strips<V> strips, const Panels
     }
 }
 
-// Calls finish(row, sums) with a panel's 64 sums for each of `count` rows, read from input(row).
-// `next` is the panel that will probably be read after it.
-template <class W, class Input, class Finish>
-void multiply_panel(i64 count, const Input& input, const Panels panels, i64 panel, i64 next,
-                    const Finish& finish) {
+// Multiplies `count` rows by one panel. It reads each row from input(row), and passes the row's 64
+// sums to epilogue(row, sums). `next` is the panel that will probably be read next, for
+// prefetching.
+template <class W, class Input, class Epilogue>
+void gemm_panel(i64 count, const Input& input, const PackedWeight weight, i64 panel, i64 next,
+                const Epilogue& epilogue) {
     alignas(64) float sums[TILE_ROWS][PANEL];
-    const i64 all_tiles = ceil_div(count, TILE_ROWS), lines = lines_of<W>(panels.inputs);
-    const char* ahead = panels[next];
-    for (i64 first = 0, tiles = all_tiles; tiles > 0; --tiles) {
-        // Tiles of even height: a last tile of one row would wait on its own additions.
-        const int height = ceil_div(count - first, tiles);
+    const i64 num_tiles = ceil_div(count, TILE_ROWS), lines = num_lines<W>(weight.in_features);
+    const char* ahead = weight[next];
+    for (i64 first = 0, tiles_left = num_tiles; tiles_left > 0; --tiles_left) {
+        // The rows are spread evenly over the tiles, because a last tile of one row would be bound
+        // by the latency of its own additions.
+        const int height = ceil_div(count - first, tiles_left);
         const Operand<W>* rows[TILE_ROWS];
         for (int r = 0; r < height; ++r) rows[r] = input(first + r);
-        with_count<TILE_ROWS>(height, [&](auto constant) {
+        with_constant<TILE_ROWS>(height, [&](auto constant) {
             constexpr int R = decltype(constant)::value;
             constexpr int V = LANES == 16 ? 4 : R == 1 ? 8 : R == 2 ? 4 : 2;
             for (int column = 0; column < PANEL; column += V * LANES) {
-                const Strips<V> strips(panels, panel, next, column);
-                if constexpr (CODED<W>) {
-                    coded_pass<W, R, V>(rows, strips, panels, sums, column);
+                const Strips<V> strips(weight, panel, next, column);
+                if constexpr (IS_QUANTIZED<W>) {
+                    quantized_gemm_tile<W, R, V>(rows, strips, weight, sums, column);
                 } else {
-                    const i64 stride = std::min<i64>(ceil_div(V * LANES * 4, all_tiles), 64);
-                    pass<W, R, V>(rows, strips, lines, !first, ahead, stride, sums, column);
+                    const i64 stride = std::min<i64>(ceil_div(V * LANES * 4, num_tiles), 64);
+                    gemm_tile<W, R, V>(rows, strips, lines, !first, ahead, stride, sums, column);
                 }
             }
         });
-        for (int r = 0; r < height; ++r) finish(first + r, sums[r]);
+        for (int r = 0; r < height; ++r) epilogue(first + r, sums[r]);
         first += height;
     }
 }

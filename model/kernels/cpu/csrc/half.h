@@ -1,4 +1,5 @@
-// IEEE half precision, in integer arithmetic, so that every instruction set rounds alike.
+// Conversions between float32 and float16. They use integer arithmetic, so that every instruction
+// set rounds in the same way.
 #pragma once
 
 #include "simd.h"
@@ -6,29 +7,33 @@
 enum class f16 : uint16_t {};
 
 constexpr uint32_t REBIAS = (127 - 15) << 23;
-// Beside 0.5, a float's last place is that of a subnormal half.
+// The bits of 0.5f. Its ulp equals that of a subnormal float16, so adding 0.5f rounds to one.
 constexpr uint32_t ONE_HALF = 126 << 23;
 
-// Rounds to nearest even. Each lane holds a half's bits.
+// Rounds to nearest even. Each lane of the result holds the bits of one float16.
 INLINE Words to_half(Floats values) {
-    const Words size = (Words)values & 0x7fffffff, sign = ((Words)values >> 16) & 0x8000;
-    const Words small = (Words)((Floats)size + 0.5f) - ONE_HALF;
-    const Words usual = (size - REBIAS + 0xfff + ((size >> 13) & 1)) >> 13;
-    const Words huge = size > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
-    return sign | (size < (113 << 23) ? small : size < (143u << 23) ? usual : huge);
+    const Words magnitude = (Words)values & 0x7fffffff, sign = ((Words)values >> 16) & 0x8000;
+    const Words subnormal = (Words)((Floats)magnitude + 0.5f) - ONE_HALF;
+    const Words normal = (magnitude - REBIAS + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+    const Words inf_or_nan = magnitude > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+    return sign | (magnitude < (113 << 23)    ? subnormal
+                   : magnitude < (143u << 23) ? normal
+                                              : inf_or_nan);
 }
 
 INLINE Floats from_half(Words bits) {
-    const Words size = bits & 0x7fff;
-    const Words small = (Words)((Floats)(size + ONE_HALF) - 0.5f), usual = (size << 13) + REBIAS;
-    return (Floats)((bits & 0x8000) << 16 |
-                    (size < 0x400 ? small : size < 0x7c00 ? usual : usual + REBIAS));
+    const Words magnitude = bits & 0x7fff;
+    const Words subnormal = (Words)((Floats)(magnitude + ONE_HALF) - 0.5f),
+                normal = (magnitude << 13) + REBIAS;
+    return (Floats)((bits & 0x8000) << 16 | (magnitude < 0x400    ? subnormal
+                                             : magnitude < 0x7c00 ? normal
+                                                                  : normal + REBIAS));
 }
 
-INLINE Floats load_some(const f16* from, i64 count) {
-    return from_half(__builtin_convertvector(load_part<Halves>(from, count), Words));
+INLINE Floats load_masked(const f16* from, i64 count) {
+    return from_half(__builtin_convertvector(load_lanes<Halves>(from, count), Words));
 }
 
-INLINE void store_some(f16* to, Floats values, i64 count) {
-    store_part(to, __builtin_convertvector(to_half(values), Halves), count);
+INLINE void store_masked(f16* to, Floats values, i64 count) {
+    store_lanes(to, __builtin_convertvector(to_half(values), Halves), count);
 }

@@ -1,134 +1,163 @@
-// What latent attention does to single rows, and keeps of a sequence's last ones. See `Latent`.
+// What latent attention does before it attends: norm and RoPE, the ring buffers of recent rows, and
+// the compression of rows into cache entries. See `MLAKernels` for each operation.
 #pragma once
 
-#include "rowwise.h"
 #include "recurrent_metadata.h"
+#include "rowwise.h"
 
-struct Rotation {
+struct RoPE {
     const float* frequencies;
     i64 half;
     float magnitude;
-    bool paired;
+    bool interleaved;
 
-    // Cosines, then sines. The angles round to float32, as they did in training.
+    // Returns a position's cosines, followed by its sines. The angles are rounded to float32, as
+    // they were in training.
     const float* at(i64 position) const {
-        float* factors = workspace<float, Rotation>(2 * half);
+        float* cos_sin = workspace<float, RoPE>(2 * half);
         for (i64 i = 0; i < half; ++i) {
             const double angle = float(position) * frequencies[i];
-            factors[i] = float(std::cos(angle)) * magnitude;
-            factors[half + i] = float(std::sin(angle)) * magnitude;
+            cos_sin[i] = float(std::cos(angle)) * magnitude;
+            cos_sin[half + i] = float(std::sin(angle)) * magnitude;
         }
-        return factors;
+        return cos_sin;
     }
 
-    // Normalises `x` if there is a weight, rotates its last values, and narrows it into `out`.
+    // Normalises `x` if there is a weight, rotates its last 2 * `half` values, and writes it to
+    // `out`.
     template <class T>
-    void finish(T* out, float* x, i64 dim, const float* weight, float eps, const float* factors) const {
+    void norm_and_rotate(T* out, float* x, i64 dim, const float* weight, float eps,
+                         const float* cos_sin) const {
         if (weight) {
             const float factor = inverse_rms(x, dim, eps);
             for (i64 i = 0; i < dim; ++i) x[i] = x[i] * factor * weight[i];
         }
-        float* turned = x + dim - 2 * half;
+        float* rotated = x + dim - 2 * half;
         for (i64 i = 0; i < half; ++i) {
-            float &first = turned[paired ? 2 * i : i], &second = turned[paired ? 2 * i + 1 : half + i];
+            float &first = rotated[interleaved ? 2 * i : i],
+                  &second = rotated[interleaved ? 2 * i + 1 : half + i];
             const float a = first, b = second;
-            first = a * factors[i] - b * factors[half + i];
-            second = b * factors[i] + a * factors[half + i];
+            first = a * cos_sin[i] - b * cos_sin[half + i];
+            second = b * cos_sin[i] + a * cos_sin[half + i];
         }
         for (i64 i = 0; i < dim; ++i) out[i] = narrow<T>(x[i]);
     }
 };
 
-// `x` is float32 if `wide`, and otherwise has the type of `out`.
+// Normalises and rotates every head of every row. `x` is float32 or has the type of `out`.
 template <class T>
-void turn(T* out, const void* x, bool wide, const float* weight, float eps,
-          const int32_t* positions, i64 sign, i64 rows, i64 heads, i64 dim, i64 out_row,
-          i64 out_head, i64 x_row, i64 x_head, const float* frequencies, i64 half, float magnitude,
-          bool paired) {
-    const Rotation rotation{frequencies, half, magnitude, paired};
+void norm_and_rope(T* out, const void* x, bool x_is_fp32, const float* weight, float eps,
+                   const int32_t* positions, i64 sign, i64 rows, i64 heads, i64 dim,
+                   i64 out_row_stride, i64 out_head_stride, i64 x_row_stride, i64 x_head_stride,
+                   const float* frequencies, i64 half, float magnitude, bool interleaved) {
+    const RoPE rope{frequencies, half, magnitude, interleaved};
     for_rows(rows, [=](i64 row) {
-        const float* factors = rotation.at(sign * positions[row]);
-        float* values = workspace<float, struct Turned>(dim);
+        const float* cos_sin = rope.at(sign * positions[row]);
+        float* values = workspace<float, struct HeadValues>(dim);
         for (i64 head = 0; head < heads; ++head) {
-            const i64 at = row * x_row + head * x_head;
-            if (wide) std::copy_n(static_cast<const float*>(x) + at, dim, values);
-            else for (i64 i = 0; i < dim; ++i) values[i] = to_float(static_cast<const T*>(x)[at + i]);
-            rotation.finish(out + row * out_row + head * out_head, values, dim, weight, eps, factors);
+            const i64 at = row * x_row_stride + head * x_head_stride;
+            if (x_is_fp32) std::copy_n(static_cast<const float*>(x) + at, dim, values);
+            else
+                for (i64 i = 0; i < dim; ++i)
+                    values[i] = to_float(static_cast<const T*>(x)[at + i]);
+            rope.norm_and_rotate(out + row * out_row_stride + head * out_head_stride, values, dim,
+                                 weight, eps, cos_sin);
         }
     });
 }
 
-// A ring holds position p at p mod `size`. Sizes and strides are in bytes.
-inline void keep(char* rings, const char* x, i64 size, i64 width, i64 stride, const Walk* walks,
-                 const int32_t* sources, const int32_t* counts, const Stop* stops, i64 sequences) {
-    pool().run(sequences, [=](i64 sequence) {
-        const Walk& walk = walks[sequence];
-        i64 first = walk.first_row, source = sources[sequence];
-        for (i64 index = 0; index < counts[sequence]; ++index) {
-            const Stop& stop = stops[walk.first_stop + index];
-            if (stop.state < 0) continue;
-            char* ring = rings + stop.state * size * width;
-            if (stop.state != source) std::memcpy(ring, rings + source * size * width, size * width);
-            for (i64 row = std::max(first, stop.end - size); row < stop.end; ++row) {
-                const i64 position = walk.position + row - walk.first_row;
-                std::memcpy(ring + position % size * width, x + row * stride, width);
+// Saves each sequence's ring buffer at each of its state writes. A ring holds position p at index p
+// mod `ring_size`.
+inline void update_ring(char* rings, const char* x, i64 ring_size, i64 row_bytes, i64 stride_bytes,
+                        const SequenceInfo* sequences, const int32_t* initial_states,
+                        const int32_t* num_writes, const StateWrite* state_writes,
+                        i64 num_sequences) {
+    pool().run(num_sequences, [=](i64 sequence) {
+        const SequenceInfo& info = sequences[sequence];
+        i64 first = info.first_row, source = initial_states[sequence];
+        for (i64 index = 0; index < num_writes[sequence]; ++index) {
+            const StateWrite& state_write = state_writes[info.first_write + index];
+            if (state_write.state < 0) continue;
+            char* ring = rings + state_write.state * ring_size * row_bytes;
+            if (state_write.state != source)
+                std::memcpy(ring, rings + source * ring_size * row_bytes, ring_size * row_bytes);
+            for (i64 row = std::max(first, state_write.before_row - ring_size);
+                 row < state_write.before_row; ++row) {
+                const i64 position = info.first_position + row - info.first_row;
+                std::memcpy(ring + position % ring_size * row_bytes, x + row * stride_bytes,
+                            row_bytes);
             }
-            first = stop.end;
-            source = stop.state;
+            first = state_write.before_row;
+            source = state_write.state;
         }
     });
 }
 
-// A sequence's rows by position: this step's, and before them those in its ring.
+// Looks up a sequence's rows by position: in this step's rows, or for earlier ones in its ring.
 template <class T>
-struct Recent {
-    const T *fresh, *ring;  // The first is at the walk's first row.
-    i64 start, size, width, stride;
+struct RecentRows {
+    // `step_rows` points at the sequence's first row of this step, whose position is `start`.
+    const T *step_rows, *ring;
+    i64 start, ring_size, row_size, stride;
 
-    Recent(const T* x, const T* rings, const Walk& walk, i64 source, i64 size, i64 width, i64 stride)
-        : fresh(x + walk.first_row * stride), ring(rings + source * size * width),
-          start(walk.position), size(size), width(width), stride(stride) {}
+    RecentRows(const T* x, const T* rings, const SequenceInfo& info, i64 source, i64 ring_size,
+               i64 row_size, i64 stride)
+        : step_rows(x + info.first_row * stride),
+          ring(rings + source * ring_size * row_size),
+          start(info.first_position),
+          ring_size(ring_size),
+          row_size(row_size),
+          stride(stride) {}
 
     const T* operator[](i64 position) const {
-        return position >= start ? fresh + (position - start) * stride
-                                 : ring + (position + size) % size * width;
+        return position >= start ? step_rows + (position - start) * stride
+                                 : ring + (position + ring_size) % ring_size * row_size;
     }
 };
 
-// The cached row of the group that ends at `position`, within the block that holds that position.
-INLINE i64 page_row(i64 block, i64 position, i64 block_size, i64 ratio) {
+// Returns the cache index of the entry for the group of tokens that ends at `position`. The entry
+// is in the block that holds that position.
+INLINE i64 entry_index(i64 block, i64 position, i64 block_size, i64 ratio) {
     return block * ceil_div(block_size, ratio) + position % block_size / ratio;
 }
 
+// Writes a cache entry for each row that ends a group of `ratio` tokens. The entry pools the last
+// `ring_size` rows: one group, or two if groups overlap. See `Compressor`.
 template <class T>
-void compress(T* pages, const float* x, const float* rings, const float* bias, const float* weight,
-              float eps, const int32_t* positions, const int32_t* slots, const int32_t* owners,
-              const Walk* walks, const int32_t* sources, i64 rows, i64 stride, i64 dim, i64 ratio,
-              i64 span, i64 block_size, const float* frequencies, i64 half, float magnitude,
-              bool paired) {
-    const Rotation rotation{frequencies, half, magnitude, paired};
-    const i64 width = span / ratio * dim;
+void compress(T* entries, const float* x, const float* rings, const float* bias,
+              const float* weight, float eps, const int32_t* positions, const int32_t* slot_mapping,
+              const int32_t* sequence_ids, const SequenceInfo* sequences,
+              const int32_t* initial_states, i64 rows, i64 stride, i64 dim, i64 ratio,
+              i64 ring_size, i64 block_size, const float* frequencies, i64 half, float magnitude,
+              bool interleaved) {
+    const RoPE rope{frequencies, half, magnitude, interleaved};
+    const i64 values_size = ring_size / ratio * dim;
     for_rows(rows, [=](i64 row) {
-        const i64 position = positions[row], owner = owners[row];
+        const i64 position = positions[row], sequence = sequence_ids[row];
         if (position < 0 || (position + 1) % ratio) return;
-        const Recent<float> recent(x, rings, walks[owner], sources[owner], span, 2 * width, stride);
+        const RecentRows<float> recent(x, rings, sequences[sequence], initial_states[sequence],
+                                       ring_size, 2 * values_size, stride);
         float* pooled = workspace<float, struct Pooled>(dim);
         for (i64 d = 0; d < dim; d += LANES) {
-            auto value = [&](i64 j) { return recent[position + 1 - span + j] + j / ratio * dim + d; };
-            auto score = [&](i64 j) {
-                return load_some(value(j) + width, dim - d) +
-                       load_some(bias + j % ratio * width + j / ratio * dim + d, dim - d);
+            auto value = [&](i64 j) {
+                return recent[position + 1 - ring_size + j] + j / ratio * dim + d;
             };
-            Floats top = splat(-INFINITE), weights = {}, total = {};
-            for (i64 j = 0; j < span; ++j) top = score(j) > top ? score(j) : top;
-            for (i64 j = 0; j < span; ++j) {
-                const Floats share = exponential(score(j) - top);
-                weights += share;
-                total = madd(share, load_some(value(j), dim - d), total);
+            auto score = [&](i64 j) {
+                return load_masked(value(j) + values_size, dim - d) +
+                       load_masked(bias + j % ratio * values_size + j / ratio * dim + d, dim - d);
+            };
+            Floats max_score = splat(-INFINITE), denominator = {}, total = {};
+            for (i64 j = 0; j < ring_size; ++j)
+                max_score = score(j) > max_score ? score(j) : max_score;
+            for (i64 j = 0; j < ring_size; ++j) {
+                const Floats probability = exponential(score(j) - max_score);
+                denominator += probability;
+                total = madd(probability, load_masked(value(j), dim - d), total);
             }
-            store_some(pooled + d, total / weights, dim - d);
+            store_masked(pooled + d, total / denominator, dim - d);
         }
-        T* out = pages + page_row(slots[row] / block_size, position, block_size, ratio) * dim;
-        rotation.finish(out, pooled, dim, weight, eps, rotation.at(position + 1 - ratio));
+        T* out = entries +
+                 entry_index(slot_mapping[row] / block_size, position, block_size, ratio) * dim;
+        rope.norm_and_rotate(out, pooled, dim, weight, eps, rope.at(position + 1 - ratio));
     });
 }

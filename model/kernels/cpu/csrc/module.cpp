@@ -1,7 +1,7 @@
-// The Python face of the CPU kernels. setup.py builds it once for each instruction set.
+// The Python bindings of the CPU kernels. setup.py builds them once for each instruction set.
 //
-// Tensors arrive as addresses, so nothing here depends on torch. The native back end owns the
-// shapes and types, and is the only caller.
+// Tensors arrive as addresses, so nothing here depends on torch. Nothing is checked either: the
+// only callers, ops.py and mla.py, are responsible for shapes and dtypes.
 #include <Python.h>
 
 #include <new>
@@ -9,10 +9,15 @@
 #include <utility>
 
 #include "attention.h"
-#include "mla_attention.h"
+#include "experts.h"
 #include "gemm.h"
-#include "recurrent.h"
 #include "hyper_connections.h"
+#include "mla_attention.h"
+#include "mla_indexer.h"
+#include "recurrent.h"
+#include "routing.h"
+#include "rowwise.h"
+#include "verify.h"
 
 namespace {
 
@@ -23,39 +28,42 @@ T unbox(PyObject* object) {
     else return T(PyLong_AsLongLong(object));
 }
 
+// Converts the Python arguments to the kernel's parameter types, and runs it without the GIL.
 template <class... Args, size_t... I>
 PyObject* call(void (*kernel)(Args...), PyObject* const* objects, std::index_sequence<I...>) {
     std::tuple<Args...> arguments{unbox<Args>(objects[I])...};
     if (PyErr_Occurred()) return nullptr;
-    bool exhausted = false;
+    bool out_of_memory = false;
     Py_BEGIN_ALLOW_THREADS
     try {
         std::apply(kernel, arguments);
     } catch (const std::bad_alloc&) {
-        exhausted = true;
+        out_of_memory = true;
     }
     Py_END_ALLOW_THREADS
-    return exhausted ? PyErr_NoMemory() : Py_BuildValue("");
+    return out_of_memory ? PyErr_NoMemory() : Py_BuildValue("");
 }
 
 template <class... Args>
 PyObject* call(void (*kernel)(Args...), PyObject* const* objects, Py_ssize_t count) {
     if (count != sizeof...(Args))
-        return PyErr_Format(PyExc_TypeError, "expected %zu arguments, got %zd", sizeof...(Args), count);
+        return PyErr_Format(PyExc_TypeError, "expected %zu arguments, got %zd", sizeof...(Args),
+                            count);
     return call(kernel, objects, std::index_sequence_for<Args...>{});
 }
 
 template <auto kernel>
-PyObject* bound(PyObject*, PyObject* const* objects, Py_ssize_t count) {
+PyObject* binding(PyObject*, PyObject* const* objects, Py_ssize_t count) {
     return call(kernel, objects, count);
 }
 
 void set_threads(i64 threads) { pool().resize(threads); }
 
-// The instruction sets that this processor runs, best first.
+// Returns the names of the instruction sets that this processor supports, fastest first.
 PyObject* supported(PyObject*, PyObject*) {
 #if defined(__x86_64__)
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // So F16C too.
+    // Every processor with AVX2 and FMA also has F16C.
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                         __builtin_cpu_supports("avx512dq");
@@ -67,18 +75,39 @@ PyObject* supported(PyObject*, PyObject*) {
     return Py_BuildValue("(s)", "portable");
 }
 
-#define NAMED(name, kernel) {name, (PyCFunction)(void (*)())bound<kernel>, METH_FASTCALL, nullptr}
+// A TYPED kernel is exported once for each model dtype, with the dtype's name as a suffix.
+#define NAMED(name, kernel) {name, (PyCFunction)(void (*)())binding<kernel>, METH_FASTCALL, nullptr}
 #define PLAIN(kernel) NAMED(#kernel, kernel)
-#define TYPED(kernel) NAMED(#kernel "_bfloat16", kernel<bf16>), NAMED(#kernel "_float32", kernel<float>)
+#define TYPED(kernel) \
+    NAMED(#kernel "_bfloat16", kernel<bf16>), NAMED(#kernel "_float32", kernel<float>)
 
 PyMethodDef methods[] = {
-    TYPED(pack),     TYPED(linear),           TYPED(gated),  TYPED(experts),
-    TYPED(add_norm), TYPED(rotate_and_store), TYPED(attend), PLAIN(route),
-    PLAIN(best),     PLAIN(fingerprint),      TYPED(gate),   TYPED(gated_norm),
-    PLAIN(convolve), PLAIN(pack_coded),       TYPED(turn),   TYPED(diagonal),
-    TYPED(compress), TYPED(attend_latent),    PLAIN(keep),   TYPED(choose),
-    TYPED(connect),  PLAIN(set_threads),      PLAIN(judge),  PLAIN(token_of),
-    NAMED("scan_float32", scan<float>),       NAMED("scan_float16", scan<f16>),
+    TYPED(pack),
+    TYPED(linear),
+    TYPED(swiglu),
+    TYPED(batched_gemm),
+    TYPED(experts),
+    TYPED(add_norm),
+    TYPED(sigmoid_gate),
+    TYPED(gated_norm),
+    TYPED(store_kv),
+    TYPED(attend),
+    TYPED(norm_and_rope),
+    TYPED(compress),
+    TYPED(select_entries),
+    TYPED(mla_attend),
+    TYPED(hyper_connect),
+    PLAIN(set_threads),
+    PLAIN(pack_quantized),
+    PLAIN(route),
+    PLAIN(local_argmax),
+    PLAIN(global_argmax),
+    PLAIN(accept_drafts),
+    PLAIN(fingerprint),
+    PLAIN(update_ring),
+    PLAIN(causal_conv),
+    NAMED("recurrent_scan_fp32_state", recurrent_scan<float>),
+    NAMED("recurrent_scan_fp16_state", recurrent_scan<f16>),
     {"supported", supported, METH_NOARGS, nullptr},
     {},
 };

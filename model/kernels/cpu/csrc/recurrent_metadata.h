@@ -1,12 +1,15 @@
-// How a step's rows go through each sequence's state: see `Scan`.
+// The rows of the tensors in `RecurrentMetadata`, as structs. An index of -1 means none.
 #pragma once
 
 #include <cstdint>
 
-// These two mirror the columns of `Scan.walks` and `Scan.stops`.
-struct Walk {
-    int32_t first_row, stage, first_stop, position;
+// One row of `RecurrentMetadata.sequences`.
+struct SequenceInfo {
+    int32_t first_row, fp32_buffer, first_write, first_position;
 };
-struct Stop {
-    int32_t end, state, stage, rounds;
+
+// One row of `RecurrentMetadata.state_writes`. If `rounds` is set, the scan continues from the
+// state as it is stored, which for float16 is rounded.
+struct StateWrite {
+    int32_t before_row, state, fp32_buffer, rounds;
 };

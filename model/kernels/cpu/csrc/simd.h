@@ -1,7 +1,7 @@
-// Vectors of the widest kind that the compiler was told to use, and arithmetic on them.
+// Portable SIMD vectors, as wide as the target instruction set allows, and arithmetic on them.
 //
-// The build turns contraction off and every fused multiply-add is spelled out, so a value's bits
-// never depend on which template instance or loop tail computed it.
+// The build turns off floating-point contraction, and every fused multiply-add is written as
+// `madd`. So a value's bits never depend on which template instance or loop tail computed it.
 #pragma once
 
 #include <cmath>
@@ -41,9 +41,9 @@ INLINE void store(void* to, V value) {
     std::memcpy(to, &value, sizeof value);
 }
 
-// The first `count` lanes, or all of them if that is more. The other lanes are zero.
+// Loads min(count, LANES) values. The remaining lanes are zero.
 template <class V, class T>
-INLINE V load_part(const T* from, i64 count) {
+INLINE V load_lanes(const T* from, i64 count) {
     if (__builtin_expect(count >= LANES, 1)) return load<V>(from);
     V value = {};
     if (count > 0) std::memcpy(&value, from, count * sizeof(T));
@@ -51,15 +51,15 @@ INLINE V load_part(const T* from, i64 count) {
 }
 
 template <class V, class T>
-INLINE void store_part(T* to, V value, i64 count) {
+INLINE void store_lanes(T* to, V value, i64 count) {
     if (__builtin_expect(count >= LANES, 1)) return store(to, value);
     const V copy = value;  // Taking the argument's address would keep it out of registers.
     if (count > 0) std::memcpy(to, &copy, count * sizeof(T));
 }
 
-INLINE Floats load_some(const float* from, i64 count) { return load_part<Floats>(from, count); }
+INLINE Floats load_masked(const float* from, i64 count) { return load_lanes<Floats>(from, count); }
 
-INLINE void store_some(float* to, Floats values, i64 count) { store_part(to, values, count); }
+INLINE void store_masked(float* to, Floats values, i64 count) { store_lanes(to, values, count); }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
@@ -73,6 +73,7 @@ INLINE Floats madd(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// Loads one vector of float32 or bf16 values as float32.
 INLINE Floats widen(const float* from) { return load<Floats>(from); }
 
 INLINE Floats widen(const bf16* from) {
@@ -92,7 +93,7 @@ INLINE float to_float(bf16 value) {
     return load<float>(&bits);
 }
 
-// Rounds to nearest even, and keeps a NaN a NaN.
+// Converts a float32 to T. For bf16 it rounds to nearest even, and a NaN stays a NaN.
 template <class T>
 INLINE T narrow(float value) {
     if constexpr (std::is_same_v<T, float>) {
@@ -104,14 +105,15 @@ INLINE T narrow(float value) {
     }
 }
 
+// Adds up the lanes, always in the same order.
 INLINE float lane_sum(Floats values) {
     float sum = 0;
     UNROLL for (int lane = 0; lane < LANES; ++lane) sum += values[lane];
     return sum;
 }
 
-// e^x = 2^n e^r with |r| <= ln(2)/2, where the Taylor series to r^7 is within an ulp.
-// Exactly 0 below -87, so that a masked score weighs nothing.
+// Computes e^x as 2^n e^r with |r| <= ln(2)/2, where the Taylor series to r^7 is within an ulp. The
+// result is exactly 0 below -87, so that a masked attention score has no weight.
 INLINE Floats exponential(Floats x) {
     const Floats low = splat(-87.0f), high = splat(88.0f), rounder = splat(12582912.0f);
     Floats clamped = x < low ? low : (x > high ? high : x);
@@ -127,7 +129,8 @@ INLINE Floats exponential(Floats x) {
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 
-// ln(1 + e^x) = max(x, 0) + 2 atanh(s), with s <= 1/3. libm's would vary between hosts.
+// Computes ln(1 + e^x) as max(x, 0) + 2 atanh(s), with s <= 1/3. It avoids libm, whose results vary
+// between hosts.
 INLINE Floats softplus(Floats x) {
     const Floats y = exponential(x > 0 ? -x : x), s = y / (y + 2.0f);
     Floats series = {};
@@ -137,9 +140,9 @@ INLINE Floats softplus(Floats x) {
 
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
-// Calls body(integral_constant<int, count>) for a run-time count in 1..MOST.
-template <int MOST, class Body>
-INLINE void with_count(int count, Body&& body) {
-    if (count == MOST) return body(std::integral_constant<int, MOST>{});
-    if constexpr (MOST > 1) with_count<MOST - 1>(count, body);
+// Turns a run-time `count` in 1..MAX into a compile-time constant, and calls `body` with it.
+template <int MAX, class Body>
+INLINE void with_constant(int count, Body&& body) {
+    if (count == MAX) return body(std::integral_constant<int, MAX>{});
+    if constexpr (MAX > 1) with_constant<MAX - 1>(count, body);
 }

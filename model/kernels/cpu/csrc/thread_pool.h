@@ -1,8 +1,9 @@
-// The threads that share a kernel's tasks. A task's result never depends on who runs it.
+// A work-stealing thread pool for the kernels. A task's result never depends on which thread runs
+// it.
 //
-// Each thread starts on its own run of consecutive tasks, which lets a task prefetch the next
-// one's weights, and then steals from the far end of the others' runs. The caller waits for tasks,
-// not for threads, so a thread that has lost its core holds up only the task that it has begun.
+// Each thread starts on its own range of consecutive tasks, which lets a task prefetch the next
+// one's weights. It then steals from the far end of the other threads' ranges. The caller waits for
+// tasks and not for threads, so a descheduled thread holds up only the task that it has begun.
 #pragma once
 
 #include <algorithm>
@@ -15,17 +16,18 @@
 
 #include "simd.h"
 
-class Pool {
+class ThreadPool {
   public:
-    static constexpr int MOST_THREADS = 256;
+    static constexpr int MAX_THREADS = 256;
 
     void resize(int threads) {
-        threads = std::clamp(threads, 1, MOST_THREADS);
+        threads = std::clamp(threads, 1, MAX_THREADS);
         for (; started_ < threads; ++started_)
-            std::thread([this, self = started_] { serve(self); }).detach();
+            std::thread([this, self = started_] { worker_loop(self); }).detach();
         threads_ = threads;
     }
 
+    // Runs task(0) to task(count - 1), on this thread too, and returns when all have finished.
     template <class Task>
     void run(i64 count, const Task& task) {
         const int threads = threads_;
@@ -37,8 +39,9 @@ class Pool {
         call_ = [](const void* task, i64 index) { (*static_cast<const Task*>(task))(index); };
         unfinished_ = count;
         for (int thread = 0; thread < threads; ++thread)
-            runs_[thread].span = span(count * thread / threads, count * (thread + 1) / threads);
-        ++round_;
+            ranges_[thread].bounds =
+                pack_bounds(count * thread / threads, count * (thread + 1) / threads);
+        ++generation_;
         if (sleepers_ > 0) {
             std::lock_guard<std::mutex> guard(mutex_);
             wake_.notify_all();
@@ -48,14 +51,15 @@ class Pool {
     }
 
   private:
-    // Long enough to bridge the Python between two kernels or two steps.
-    static constexpr std::chrono::microseconds SPIN{2000};
+    // An idle thread spins this long before it sleeps, which is enough to cover the Python between
+    // two kernels or two steps.
+    static constexpr std::chrono::microseconds SPIN_TIME{2000};
 
-    struct alignas(64) Run {
-        std::atomic<uint64_t> span{0};
+    struct alignas(64) TaskRange {
+        std::atomic<uint64_t> bounds{0};
     };
 
-    static uint64_t span(uint64_t first, uint64_t end) { return first << 32 | end; }
+    static uint64_t pack_bounds(uint64_t first, uint64_t end) { return first << 32 | end; }
 
     static void relax(int spins) {
         if (spins % 256 == 255) std::this_thread::yield();
@@ -64,18 +68,20 @@ class Pool {
 #endif
     }
 
+    // Takes one task from a thread's range, or returns -1 if the range is empty.
     i64 claim(int owner, bool from_front) {
-        uint64_t seen = runs_[owner].span;
+        uint64_t seen = ranges_[owner].bounds;
         while (true) {
             uint64_t first = seen >> 32, end = uint32_t(seen);
             if (first >= end) return -1;
-            uint64_t rest = from_front ? span(first + 1, end) : span(first, end - 1);
-            if (runs_[owner].span.compare_exchange_weak(seen, rest))
+            uint64_t rest = from_front ? pack_bounds(first + 1, end) : pack_bounds(first, end - 1);
+            if (ranges_[owner].bounds.compare_exchange_weak(seen, rest))
                 return from_front ? first : end - 1;
         }
     }
 
-    // `task_` is read only after a claim: it cannot change while a claimed task is unfinished.
+    // Runs tasks until none is left to claim. `task_` is read only after a claim, because it cannot
+    // change while a claimed task is unfinished.
     void drain(int self) {
         const int threads = threads_;
         i64 done = 0;
@@ -85,24 +91,24 @@ class Pool {
         if (done) unfinished_ -= done;
     }
 
-    void serve(int self) {
-        for (uint64_t seen = round_;;) {
-            auto deadline = std::chrono::steady_clock::now() + SPIN;
-            for (int spins = 0; round_ == seen; ++spins) {
+    void worker_loop(int self) {
+        for (uint64_t seen = generation_;;) {
+            auto deadline = std::chrono::steady_clock::now() + SPIN_TIME;
+            for (int spins = 0; generation_ == seen; ++spins) {
                 relax(spins);
                 if (spins % 256 || std::chrono::steady_clock::now() < deadline) continue;
                 std::unique_lock<std::mutex> lock(mutex_);
                 ++sleepers_;
-                wake_.wait(lock, [&] { return round_ != seen; });
+                wake_.wait(lock, [&] { return generation_ != seen; });
                 --sleepers_;
             }
-            seen = round_;
+            seen = generation_;
             if (self < threads_) drain(self);
         }
     }
 
-    Run runs_[MOST_THREADS];
-    alignas(64) std::atomic<uint64_t> round_{0};
+    TaskRange ranges_[MAX_THREADS];
+    alignas(64) std::atomic<uint64_t> generation_{0};
     const void* task_ = nullptr;
     void (*call_)(const void*, i64) = nullptr;
     std::atomic<int> threads_{1}, sleepers_{0};
@@ -112,23 +118,26 @@ class Pool {
     std::condition_variable wake_;
 };
 
-// Never destroyed: its threads may be asleep in it when the process exits.
-inline Pool& pool() {
-    static Pool* instance = new Pool;
+// The pool is never destroyed, because its threads may be asleep in it when the process exits.
+inline ThreadPool& pool() {
+    static ThreadPool* instance = new ThreadPool;
     return *instance;
 }
 
 // Runs body(row) for every row, in tasks large enough to be worth handing out.
 template <class Body>
 void for_rows(i64 rows, const Body& body) {
-    constexpr i64 GRAIN = 8;
-    pool().run(ceil_div(rows, GRAIN), [&](i64 task) {
-        for (i64 row = task * GRAIN; row < std::min(rows, (task + 1) * GRAIN); ++row) body(row);
+    constexpr i64 ROWS_PER_TASK = 8;
+    pool().run(ceil_div(rows, ROWS_PER_TASK), [&](i64 task) {
+        for (i64 row = task * ROWS_PER_TASK; row < std::min(rows, (task + 1) * ROWS_PER_TASK);
+             ++row)
+            body(row);
     });
 }
 
-// Working memory of the calling thread, aligned to a cache line, that only ever grows.
-template <class T, class Purpose>
+// Returns the calling thread's scratch memory, aligned to a cache line. Each `Tag` type names a
+// separate buffer, which only ever grows.
+template <class T, class Tag>
 T* workspace(i64 count) {
     struct alignas(64) Line {
         char bytes[64];
@@ -136,7 +145,7 @@ T* workspace(i64 count) {
     thread_local std::vector<Line> lines;
     size_t needed = ceil_div(count * sizeof(T), sizeof(Line));
     if (lines.size() < needed) {
-        lines = std::vector<Line>();  // Freed first: the memory plan counts it once.
+        lines = std::vector<Line>();  // Free first: the memory plan counts only one copy.
         lines.resize(needed);
     }
     return reinterpret_cast<T*>(lines.data());

@@ -1,0 +1,119 @@
+// The routed experts of this rank, as two grouped GEMMs. See `Kernels.experts`.
+#pragma once
+
+#include <vector>
+
+#include "gemm.h"
+
+// The (row, expert) choices that go to this rank's experts, sorted by expert. Each group is one
+// expert's range in `rows` and `weights`.
+struct SortedChoices {
+    struct Group {
+        i64 expert, first, count;
+    };
+    std::vector<Group> groups;
+    std::vector<i64> rows;
+    std::vector<float> weights;
+
+    SortedChoices(const int32_t* ids, const float* routing_weights, i64 num_rows, i64 top_k,
+                  i64 first_expert, i64 num_local_experts) {
+        std::vector<i64> cursor(num_local_experts);
+        for (i64 i = 0; i < num_rows * top_k; ++i)
+            if (ids[i] >= first_expert && ids[i] < first_expert + num_local_experts)
+                ++cursor[ids[i] - first_expert];
+        i64 total = 0;
+        for (i64 expert = 0; expert < num_local_experts; ++expert) {
+            const i64 size = cursor[expert];
+            if (size) groups.push_back({expert, total, size});
+            cursor[expert] = total;
+            total += size;
+        }
+        rows.resize(total);
+        weights.resize(total);
+        for (i64 i = 0; i < num_rows * top_k; ++i) {
+            if (ids[i] < first_expert || ids[i] >= first_expert + num_local_experts) continue;
+            const i64 index = cursor[ids[i] - first_expert]++;
+            rows[index] = i / top_k;
+            weights[index] = routing_weights[i];
+        }
+    }
+
+    // Returns the expert whose weights are read after those of `group`, for prefetching.
+    i64 next_expert(size_t group) const { return groups[(group + 1) % groups.size()].expert; }
+};
+
+// Writes one row of SwiGLU activations for each choice.
+template <class W, class T>
+void experts_gate_up(T* activations, const T* x, const SortedChoices& choices,
+                     const PackedWeight weight, i64 rows, i64 intermediate_size, float limit) {
+    const Operand<W>* operand = as_operand<Inputs, W>(x, rows, weight.in_features);
+    const i64 panels = ceil_div(intermediate_size, SWIGLU_COLUMNS);
+    pool().run(choices.groups.size() * panels, [&](i64 task) {
+        const i64 index = task / panels, panel = task % panels;
+        const auto& group = choices.groups[index];
+        const i64 this_panel = group.expert * panels + panel;
+        gemm_panel<W>(
+            group.count,
+            [&](i64 i) { return operand + choices.rows[group.first + i] * weight.in_features; },
+            weight, this_panel,
+            panel + 1 < panels ? this_panel + 1 : choices.next_expert(index) * panels,
+            [&](i64 i, float* sums) {
+                T* to =
+                    activations + (group.first + i) * intermediate_size + panel * SWIGLU_COLUMNS;
+                store_swiglu(to, sums, intermediate_size - panel * SWIGLU_COLUMNS, limit);
+            });
+    });
+}
+
+// Applies the down projections, and adds each choice's weighted output to its row of `out`.
+template <class W, class T>
+void experts_down(double* out, const T* activations, const SortedChoices& choices,
+                  const PackedWeight weight, i64 rows, i64 hidden_size, double grid) {
+    const i64 intermediate_size = weight.in_features, panels = ceil_div(hidden_size, PANEL);
+    const Operand<W>* operand =
+        as_operand<DownInputs, W>(activations, choices.rows.size(), intermediate_size);
+    // Adding this constant and subtracting it again rounds a double to a multiple of `grid`.
+    const double rounder = 0x1.8p52 * grid;
+    pool().run(panels, [&](i64 panel) {
+        double* totals = workspace<double, Totals>(rows * PANEL);
+        std::fill_n(totals, rows * PANEL, 0.0);
+        for (size_t index = 0; index < choices.groups.size(); ++index) {
+            const auto& group = choices.groups[index];
+            const bool last = index + 1 == choices.groups.size();
+            gemm_panel<W>(
+                group.count, [&](i64 i) { return operand + (group.first + i) * intermediate_size; },
+                weight, group.expert * panels + panel,
+                choices.next_expert(index) * panels + panel + last,
+                [&](i64 i, float* sums) {
+                    double* total = totals + choices.rows[group.first + i] * PANEL;
+                    const float routing_weight = choices.weights[group.first + i];
+                    for (int c = 0; c < PANEL; ++c)
+                        total[c] += (double(sums[c] * routing_weight) + rounder) - rounder;
+                });
+        }
+        const i64 count = std::min<i64>(PANEL, hidden_size - panel * PANEL);
+        for (i64 row = 0; row < rows; ++row)
+            std::copy_n(totals + row * PANEL, count, out + row * hidden_size + panel * PANEL);
+    });
+}
+
+// Sets each row of `out` to the sum of this rank's weighted expert outputs. Each term is first
+// rounded to a multiple of `grid`. Such sums are exact in float64, so their order does not matter.
+template <class T>
+void experts(double* out, const T* x, const int32_t* ids, const float* routing_weights, i64 rows,
+             i64 top_k, i64 first_expert, i64 num_local_experts, float limit, double grid,
+             const char* gate_up, i64 hidden_size, i64 up_code, i64 up_group, i64 up_bytes,
+             const char* down, i64 intermediate_size, i64 down_code, i64 down_group,
+             i64 down_bytes) {
+    const SortedChoices choices(ids, routing_weights, rows, top_k, first_expert, num_local_experts);
+    T* activations = workspace<T, Activations>(choices.rows.size() * intermediate_size);
+    with_weight_type<T>(up_code, [&](auto type) {
+        const PackedWeight weight{gate_up, hidden_size, up_code, up_group, up_bytes};
+        experts_gate_up<decltype(type)>(activations, x, choices, weight, rows, intermediate_size,
+                                        limit);
+    });
+    with_weight_type<T>(down_code, [&](auto type) {
+        const PackedWeight weight{down, intermediate_size, down_code, down_group, down_bytes};
+        experts_down<decltype(type)>(out, activations, choices, weight, rows, hidden_size, grid);
+    });
+}

@@ -1,0 +1,59 @@
+// The indexer of sparse attention, which selects the cache entries that a row attends to.
+#pragma once
+
+#include "mla_attention.h"
+
+// Workspace tags.
+struct IndexerQueries;
+struct SortKeys;
+
+// Writes each row's `top_k` highest-scoring entries, in ascending position. Ties go to the earlier
+// entry. See `MLAKernels.select_entries`.
+template <class T>
+void select_entries(int32_t* selected, const T* q, const float* weights, const T* entries,
+                    const int32_t* positions, const int32_t* block_table_offsets,
+                    const int32_t* block_tables, i64 rows, i64 heads, i64 dim, i64 weights_stride,
+                    i64 ratio, i64 block_size, i64 top_k) {
+    const i64 tiles = ceil_div(heads, HEAD_TILE);
+    for (i64 row = 0; row < rows; ++row, selected += top_k) {
+        const i64 num_entries = (positions[row] + 1) / ratio;
+        if (num_entries <= top_k) {
+            std::iota(selected, selected + num_entries, 0);
+            continue;
+        }
+        const PagedEntries<T> paged{entries, block_tables + block_table_offsets[row], dim, ratio,
+                                    block_size};
+        HeadTile* queries = workspace<HeadTile, IndexerQueries>(tiles * dim);
+        for (i64 head = 0; head < heads; head += HEAD_TILE)
+            transpose(queries + head / HEAD_TILE * dim, q + (row * heads + head) * dim,
+                      heads - head, dim);
+        i64* sort_keys = workspace<i64, SortKeys>(num_entries);
+        pool().run(ceil_div(num_entries, CHUNK_KEYS), [&](i64 task) {
+            const i64 first = task * CHUNK_KEYS,
+                      count = std::min<i64>(CHUNK_KEYS, num_entries - first);
+            const KeyChunk chunk(dim);
+            chunk.read(count, [&](i64 k) { return paged[first + k]; });
+            HeadTile scores[CHUNK_KEYS];
+            Floats sums[CHUNK_KEYS] = {};
+            for (i64 head = 0; head < heads; head += LANES) {
+                const int h = head / LANES % 2;
+                if (!h) chunk.score(scores, queries + head / HEAD_TILE * dim, count);
+                const Floats weight =
+                    load_masked(weights + row * weights_stride + head, heads - head);
+                for (i64 k = 0; k < count; ++k)
+                    sums[k] =
+                        madd(scores[k].half[h] < 0 ? Floats{} : scores[k].half[h], weight, sums[k]);
+            }
+            for (i64 k = 0; k < count; ++k) {
+                const float score = lane_sum(sums[k]) + 0.0f;
+                const int32_t bits = load<int32_t>(&score);
+                // Keys sort by descending score, and then by ascending position.
+                sort_keys[first + k] =
+                    ~i64(bits ^ ((bits >> 31) & 0x7fffffff)) * (i64(1) << 32) + first + k;
+            }
+        });
+        std::nth_element(sort_keys, sort_keys + top_k, sort_keys + num_entries);
+        for (i64 k = 0; k < top_k; ++k) selected[k] = int32_t(sort_keys[k] & 0x7fffffff);
+        std::sort(selected, selected + top_k);
+    }
+}
