@@ -1,5 +1,6 @@
 """The Triton back end.
 
-Tiles and reduction orders depend on the model alone. Counts that vary with the batch are never
-specialised on, so one compiled kernel serves every step, and a row's bits ignore the batch.
+Tile sizes and reduction orders depend on the model alone. No kernel is specialised on a count that
+varies with the batch. So one compiled kernel serves every step, and a row's bits do not depend on
+the batch.
 """

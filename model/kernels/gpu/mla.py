@@ -1,4 +1,4 @@
-"""Shapes, grids and buffers for DeepSeek's Triton kernels."""
+"""Allocates scratch tensors and launches the Triton kernels of DeepSeek's operations."""
 
 from collections.abc import Callable
 
@@ -6,9 +6,14 @@ import torch
 from torch import Tensor
 
 from model.batch import AttentionMetadata, RecurrentMetadata
-from model.kernels.gpu.grids import blocks_of, lanes_for
-from model.kernels.gpu.triton import attention, hyper_connections, mla_attention
-from model.kernels.gpu.triton import mla_cache as ring_kernels
+from model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
+from model.kernels.gpu.triton import (
+    attention,
+    hyper_connections,
+    mla_attention,
+    mla_cache,
+    mla_indexer,
+)
 from model.kernels.interface import MLAKernels
 from model.kernels.mla_types import (
     ALL_ENTRIES,
@@ -22,11 +27,15 @@ from model.kernels.mla_types import (
 )
 from model.kernels.types import Norm
 
-PROGRAMS = 512
-RING_VALUES = 4096
+# A kernel that splits a row's keys between programs aims for this many programs in all.
+SPLIT_PROGRAMS = 512
+# About how many values of a ring buffer one program copies.
+RING_TILE_VALUES = 4096
 
 
 class TritonMLAKernels(MLAKernels):
+    """DeepSeek's operations for `TritonKernels`, whose `launch` it is given."""
+
     def __init__(self, dtype: torch.dtype, launch: Callable[..., None], interpreted: bool) -> None:
         super().__init__(dtype)
         self._launch = launch
@@ -41,16 +50,16 @@ class TritonMLAKernels(MLAKernels):
         metadata: AttentionMetadata,
         sign: int = 1,
     ) -> None:
-        count, heads, dim = x.shape
-        # A dimension of one may have any stride, and each would be compiled for.
-        strides = [(each.stride(0), each.stride(1) * (heads > 1)) for each in (out, x)]
+        num_rows, heads, dim = x.shape
+        # A dimension of size one may have any stride, and each would be compiled separately.
+        strides = [(each.stride(0), each.stride(1) if heads > 1 else 0) for each in (out, x)]
         self._launch(
-            ring_kernels.turn,
-            (count, blocks_of(heads, ring_kernels.HEAD_LANES)),
+            mla_cache.norm_and_rope,
+            (num_rows, ceil_div(heads, mla_cache.TILE_HEADS)),
             out,
             x,
             metadata.positions,
-            *_finishing(norm, rope, dim),
+            *_norm_and_rope_arguments(norm, rope, dim),
             sign,
             heads,
             *strides[0],
@@ -58,22 +67,24 @@ class TritonMLAKernels(MLAKernels):
         )
 
     def update_ring(self, rings: Tensor, x: Tensor, metadata: RecurrentMetadata) -> None:
-        _, size, width = rings.shape
-        places = min(max(RING_VALUES // lanes_for(width), 1), lanes_for(size))
+        _, ring_size, row_size = rings.shape
+        tile_rows = min(
+            max(RING_TILE_VALUES // next_power_of_2(row_size), 1), next_power_of_2(ring_size)
+        )
         self._launch(
-            ring_kernels.keep,
-            (len(metadata.num_writes), blocks_of(size, places)),
+            mla_cache.update_ring,
+            (len(metadata.num_writes), ceil_div(ring_size, tile_rows)),
             rings,
             x,
             metadata.sequences,
             metadata.initial_states,
             metadata.num_writes,
             metadata.state_writes,
-            size,
-            width,
+            ring_size,
+            row_size,
             x.stride(0),
-            lanes_for(width),
-            places,
+            next_power_of_2(row_size),
+            tile_rows,
         )
 
     def compress(
@@ -86,7 +97,7 @@ class TritonMLAKernels(MLAKernels):
     ) -> None:
         assert metadata.recurrent
         self._launch(
-            ring_kernels.compress,
+            mla_cache.compress,
             (len(x),),
             pages.entries,
             x,
@@ -97,7 +108,7 @@ class TritonMLAKernels(MLAKernels):
             metadata.sequence_ids,
             metadata.recurrent.sequences,
             metadata.recurrent.initial_states,
-            *_finishing(compressor.norm, compressor.turn, pages.entries.shape[1]),
+            *_norm_and_rope_arguments(compressor.norm, compressor.turn, pages.entries.shape[1]),
             x.stride(0),
             pages.ratio,
             rings.shape[1],
@@ -112,16 +123,20 @@ class TritonMLAKernels(MLAKernels):
         pages: PagedEntries,
         metadata: AttentionMetadata,
     ) -> None:
-        (count, heads, dim), most = q.shape, out.shape[1]
-        entries = max(pages.positions // pages.ratio, 1)
-        piece = min(max(INDEX_SCORES // entries, 1), count)
-        scores = out.new_empty(piece, entries)
-        for first in range(0, count, piece):
-            some = min(piece, count - first)
-            shares = min(blocks_of(entries, mla_attention.ENTRIES), blocks_of(PROGRAMS, some))
+        (num_rows, heads, dim), top_k = q.shape, out.shape[1]
+        max_entries = max(pages.positions // pages.ratio, 1)
+        # Rows are scored in chunks, so that at most INDEX_SCORES scores exist at once.
+        chunk_rows = min(max(INDEX_SCORES // max_entries, 1), num_rows)
+        scores = out.new_empty(chunk_rows, max_entries)
+        for first_row in range(0, num_rows, chunk_rows):
+            rows_in_chunk = min(chunk_rows, num_rows - first_row)
+            num_splits = min(
+                ceil_div(max_entries, mla_indexer.TILE_ENTRIES),
+                ceil_div(SPLIT_PROGRAMS, rows_in_chunk),
+            )
             self._launch(
-                mla_attention.index_scores,
-                (some, shares),
+                mla_indexer.score_entries,
+                (rows_in_chunk, num_splits),
                 scores,
                 q,
                 weights,
@@ -129,29 +144,29 @@ class TritonMLAKernels(MLAKernels):
                 metadata.positions,
                 metadata.block_table_offsets,
                 metadata.block_tables,
-                first,
-                entries,
+                first_row,
+                max_entries,
                 heads,
                 dim,
-                _wide(heads),
-                _wide(dim),
+                dot_size(heads),
+                dot_size(dim),
                 weights.stride(0),
-                most,
+                top_k,
                 pages.block_size,
                 pages.ratio,
                 self._interpreted,
                 num_stages=2,
             )
             self._launch(
-                mla_attention.best_entries,
-                (some,),
+                mla_indexer.select_entries,
+                (rows_in_chunk,),
                 out,
                 scores,
                 metadata.positions,
-                first,
-                entries,
-                most,
-                lanes_for(most),
+                first_row,
+                max_entries,
+                top_k,
+                next_power_of_2(top_k),
                 pages.ratio,
             )
 
@@ -167,33 +182,34 @@ class TritonMLAKernels(MLAKernels):
         window: Window | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        (count, heads, dim), values = q.shape, out.shape[2]
-        near: tuple[Tensor | None, ...] = (None,) * 5
-        size = 0
+        (num_rows, heads, dim), value_dim = q.shape, out.shape[2]
+        window_arguments: tuple[Tensor | None, ...] = (None,) * 5
+        window_size = 0
         if window and metadata.recurrent:
-            near = (
+            window_arguments = (
                 window.fresh,
                 window.rings,
                 metadata.sequence_ids,
                 metadata.recurrent.sequences,
                 metadata.recurrent.initial_states,
             )
-            size = window.rings.shape[1]
-        most = min(pages.positions // pages.ratio, reach) if pages else 0
-        most = most if chosen is None else chosen.shape[1]
-        tiles, segments = (
-            blocks_of(heads, mla_attention.HEAD_LANES),
-            blocks_of(size + most, attention.SEGMENT),
-        )
-        splits = min(segments, blocks_of(PROGRAMS, count * tiles)) if count <= SPLIT_ROWS else 1
-        shape = (count, heads, segments, _wide(values) + 4) if splits > 1 else (1,)
-        parts, lasts = q.new_empty(shape, dtype=torch.float32), torch.empty_like(metadata.positions)
+            window_size = window.rings.shape[1]
+        max_entries = min(pages.positions // pages.ratio, reach) if pages else 0
+        max_entries = max_entries if chosen is None else chosen.shape[1]
+        head_tiles = ceil_div(heads, mla_attention.TILE_HEADS)
+        num_segments = ceil_div(window_size + max_entries, attention.SEGMENT_KEYS)
+        num_splits = 1
+        if num_rows <= SPLIT_ROWS:
+            num_splits = min(num_segments, ceil_div(SPLIT_PROGRAMS, num_rows * head_tiles))
+        shape = (num_rows, heads, num_segments, dot_size(value_dim) + 4) if num_splits > 1 else (1,)
+        partials = q.new_empty(shape, dtype=torch.float32)
+        last_keys = torch.empty_like(metadata.positions)
         self._launch(
-            mla_attention.attend_latent,
-            (count, tiles, splits),
+            mla_attention.mla_attend,
+            (num_rows, head_tiles, num_splits),
             out,
-            parts,
-            lasts,
+            partials,
+            last_keys,
             q,
             sinks,
             metadata.positions,
@@ -201,33 +217,33 @@ class TritonMLAKernels(MLAKernels):
             metadata.block_tables,
             pages and pages.entries,
             chosen,
-            *near,
+            *window_arguments,
             float(scale),
-            splits,
-            segments,
+            num_splits,
+            num_segments,
             heads,
             dim,
-            values,
-            _wide(values),
-            _wide(dim - values),
-            size,
-            most,
+            value_dim,
+            dot_size(value_dim),
+            dot_size(dim - value_dim),
+            window_size,
+            max_entries,
             *((pages.block_size, pages.ratio) if pages else (1, 1)),
             64 // self.dtype.itemsize,
             self._interpreted,
             num_stages=1,
         )
-        if splits > 1:
+        if num_splits > 1:
             self._launch(
                 attention.merge_segments,
-                (count, heads),
+                (num_rows, heads),
                 out,
-                parts,
-                lasts,
-                segments,
+                partials,
+                last_keys,
+                num_segments,
                 heads,
-                values,
-                _wide(values),
+                value_dim,
+                dot_size(value_dim),
                 num_warps=1,
             )
 
@@ -240,15 +256,15 @@ class TritonMLAKernels(MLAKernels):
         connection: HyperConnection,
         norm: Norm,
     ) -> None:
-        (count, width), n, outputs = out.shape, connection.num_residuals, len(connection.base)
-        blocks, lanes = blocks_of(width, hyper_connections.COLUMNS), lanes_for(outputs + 1)
-        sums, sizes = (
-            residual.new_empty(count, blocks, lanes),
-            (n, lanes_for(n), width, outputs, lanes),
-        )
+        num_rows, hidden_size = out.shape
+        n, num_logits = connection.num_residuals, len(connection.base)
+        num_tiles = ceil_div(hidden_size, hyper_connections.TILE_COLUMNS)
+        sums_padded = next_power_of_2(num_logits + 1)
+        sums = residual.new_empty(num_rows, num_tiles, sums_padded)
+        sizes = (n, next_power_of_2(n), hidden_size, num_logits, sums_padded)
         self._launch(
             hyper_connections.mix_and_project,
-            (count, blocks),
+            (num_rows, num_tiles),
             sums,
             residual,
             delta,
@@ -257,8 +273,8 @@ class TritonMLAKernels(MLAKernels):
             *sizes,
         )
         self._launch(
-            hyper_connections.read_streams,
-            (count,),
+            hyper_connections.read_residuals,
+            (num_rows,),
             out,
             sums,
             residual,
@@ -269,21 +285,25 @@ class TritonMLAKernels(MLAKernels):
             connection.eps,
             norm.eps,
             *sizes,
-            lanes_for(width),
-            blocks,
+            next_power_of_2(hidden_size),
+            num_tiles,
             connection.sinkhorn_iterations,
             num_warps=8,
         )
 
 
-def _wide(count: int) -> int:
-    """Lanes enough for a side of a matrix product."""
-    return max(lanes_for(count), 16)
-
-
-def _finishing(norm: Norm | None, rope: RoPE | None, dim: int) -> tuple[object, ...]:
-    normed = (norm.weight, norm.eps) if norm else (None, 0.0)
+def _norm_and_rope_arguments(norm: Norm | None, rope: RoPE | None, dim: int) -> tuple[object, ...]:
+    """Return the kernel arguments from `weight` to `DIM_PADDED`, which two kernels share."""
+    norm_arguments = (norm.weight, norm.eps) if norm else (None, 0.0)
     if not rope:
-        return *normed, None, 1.0, dim, 0, False, lanes_for(dim)
+        return *norm_arguments, None, 1.0, dim, 0, False, next_power_of_2(dim)
     half = len(rope.frequencies)
-    return *normed, rope.frequencies, rope.magnitude, dim, half, rope.interleaved, lanes_for(dim)
+    return (
+        *norm_arguments,
+        rope.frequencies,
+        rope.magnitude,
+        dim,
+        half,
+        rope.interleaved,
+        next_power_of_2(dim),
+    )

@@ -1,4 +1,4 @@
-"""Shapes, grids and buffers for the Triton kernels. No launch depends on a tensor's values."""
+"""Allocates outputs and launches the Triton kernels. No launch depends on a tensor's values."""
 
 import math
 from typing import Any
@@ -9,9 +9,11 @@ from torch import Tensor
 
 from collectives.dispatch import GRID
 from model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, RecurrentMetadata, Verdicts
-from model.kernels.gpu.grids import blocks_of, lanes_for
+from model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
 from model.kernels.gpu.mla import TritonMLAKernels
-from model.kernels.gpu.triton import attention, gemm, recurrent, rowwise
+from model.kernels.gpu.triton import attention, gemm, recurrent, rowwise, verify
+from model.kernels.gpu.triton import experts as expert_kernels
+from model.kernels.gpu.triton import routing as routing_kernels
 from model.kernels.interface import Kernels
 from model.kernels.reference.ops import token_from_keys
 from model.kernels.types import (
@@ -25,24 +27,28 @@ from model.kernels.types import (
     Routing,
 )
 
-# Up to this many rows, attention shares a sequence's keys out between programs. Bits are the same.
+# In a batch of up to this many rows, attention splits each sequence's keys between programs, and
+# aims for SPLIT_PROGRAMS programs in all. The bits are the same with and without splits.
 SPLIT_ROWS = 16
 SPLIT_PROGRAMS = 512
-# Without fusion, an expression rounds the same way in whichever kernel it stands.
+# With multiply-add fusion off, an expression rounds in the same way in every kernel.
 OPTIONS = {"enable_fp_fusion": False}
 
 
 def _attention_sizes(heads: AttentionConfig, cache: KVCache) -> tuple[int, ...]:
+    """Return the compile-time sizes that `store_kv` and `attend` both take."""
     return (
         heads.num_heads,
         heads.num_kv_heads,
         heads.head_dim,
-        max(lanes_for(heads.head_dim), 16),
+        dot_size(heads.head_dim),
         cache.block_size,
     )
 
 
 class TritonKernels(Kernels):
+    """The back end for GPUs. On a CPU it runs through Triton's interpreter, for tests."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._interpreted = device.type == "cpu"
         super().__init__(device, dtype, TritonMLAKernels(dtype, self.launch, self._interpreted))
@@ -51,147 +57,162 @@ class TritonKernels(Kernels):
             target = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         self.variant = f"triton-{triton.__version__}-{target}"
         self.capturable = device.type == "cuda"
-        # Three stages of these tiles fit the 99 KB of shared memory of the smallest Ampere cards.
-        self._depth = 128 if dtype is torch.bfloat16 else 32
-        self._keys = 64 if dtype is torch.bfloat16 else 16
+        # Three pipeline stages of these tiles fit in 99 KB, the shared memory of the smallest
+        # Ampere GPUs.
+        self._tile_k = 128 if dtype is torch.bfloat16 else 32
+        self._tile_keys = 64 if dtype is torch.bfloat16 else 16
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        """Launch a kernel. Every launch goes through here, so that tests can record them."""
         kernel[grid](*arguments, **options, **OPTIONS)
 
     def _new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
-        count, width = residual.shape
-        out = self._new(count, width)
-        arguments = (
+        num_rows, hidden_size = residual.shape
+        out = self._new(num_rows, hidden_size)
+        self.launch(
+            rowwise.add_norm,
+            (num_rows,),
             out,
             residual,
             delta,
             norm.weight,
             float(scale),
             norm.eps,
-            width,
-            lanes_for(width),
+            hidden_size,
+            next_power_of_2(hidden_size),
         )
-        self.launch(rowwise.add_norm, (count,), *arguments)
         return out
 
     def linear(self, x: Tensor, weight: PackedWeight, name: str = "linear") -> Tensor:
         out = self._new(x.shape[0], weight.total_out_features, dtype=torch.float32)
         part: PackedWeight | None = weight
         while part:
-            self._product(
-                out[:, None, weight.total_out_features - part.total_out_features :], x, part
-            )
+            first_column = weight.total_out_features - part.total_out_features
+            self._gemm(out[:, None, first_column:], x, part)
             part = part.next_part
         return out
 
     def swiglu(self, x: Tensor, weight: PackedWeight) -> Tensor:
         out = self._new(x.shape[0], weight.out_features)
-        self._product(out[:, None], x, weight, gated=True)
+        self._gemm(out[:, None], x, weight, swiglu=True)
         return out
 
     def batched_gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
-        self._product(out, x, weight)
+        self._gemm(out, x, weight)
 
-    def _tiling(self, weight: PackedWeight, gated: bool) -> tuple[int, tuple[object, ...]]:
-        """The number of column tiles, and the arguments that every product ends with."""
-        form, limit = (
-            weight.format,
-            None if math.isinf(weight.swiglu_limit) else weight.swiglu_limit,
-        )
-        return blocks_of(weight.out_features * (1 + gated), gemm.TILE_COLUMNS), (
+    def _gemm_arguments(self, weight: PackedWeight, swiglu: bool) -> tuple[int, tuple[object, ...]]:
+        """Return the number of column tiles, and the last arguments of both GEMM kernels."""
+        weight_format = weight.format
+        limit = None if math.isinf(weight.swiglu_limit) else weight.swiglu_limit
+        columns = 2 * weight.out_features if swiglu else weight.out_features
+        return ceil_div(columns, gemm.TILE_COLUMNS), (
             weight.out_features,
             weight.in_features,
-            gated,
+            swiglu,
             limit,
-            form.code,
-            form.group,
+            weight_format.code,
+            weight_format.group,
             weight.data.shape[-1],
-            form.scales_at(weight.in_features),
-            min(self._depth, form.group or self._depth),
+            weight_format.scales_at(weight.in_features),
+            min(self._tile_k, weight_format.group or self._tile_k),
             self._interpreted,
         )
 
-    def _product(self, out: Tensor, x: Tensor, weight: PackedWeight, gated: bool = False) -> None:
-        count, blocks, _ = out.shape
-        tiles, sizes = self._tiling(weight, gated)
+    def _gemm(self, out: Tensor, x: Tensor, weight: PackedWeight, swiglu: bool = False) -> None:
+        """Multiply `x` by `weight` into `out`, which is [rows, matrices, out_features]."""
+        num_rows, num_matrices, _ = out.shape
+        column_tiles, arguments = self._gemm_arguments(weight, swiglu)
         self.launch(
-            gemm.product,
-            (blocks_of(count, gemm.TILE_ROWS), tiles, blocks),
+            gemm.gemm,
+            (ceil_div(num_rows, gemm.TILE_ROWS), column_tiles, num_matrices),
             out,
             x,
             weight.data,
             weight.bias,
-            count,
-            blocks,
-            out.stride(0) // blocks,
-            *sizes,
+            num_rows,
+            num_matrices,
+            out.stride(0) // num_matrices,
+            *arguments,
         )
 
     def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
-        (count, top_k), first, held = ids.shape, experts.shard.start, len(experts.shard)
-        lists, sizes = self._new(held, count, dtype=torch.int32), self._new(held, dtype=torch.int32)
-        self.launch(gemm.dispatch, (held,), lists, sizes, ids, count, first, top_k)
-        hidden = self._new(count * top_k, experts.intermediate_size)
-        y = self._new(count * top_k, experts.hidden_size, dtype=torch.float32)
-        for out, source, weights, gated in (
-            (hidden, x, experts.gate_up, True),
-            (y, hidden, experts.down, False),
+        num_rows, top_k = ids.shape
+        first_expert, num_local_experts = experts.shard.start, len(experts.shard)
+        expert_choices = self._new(num_local_experts, num_rows, dtype=torch.int32)
+        expert_counts = self._new(num_local_experts, dtype=torch.int32)
+        self.launch(
+            expert_kernels.sort_choices,
+            (num_local_experts,),
+            expert_choices,
+            expert_counts,
+            ids,
+            num_rows,
+            first_expert,
+            top_k,
+        )
+        activations = self._new(num_rows * top_k, experts.intermediate_size)
+        outputs = self._new(num_rows * top_k, experts.hidden_size, dtype=torch.float32)
+        for out, source, weights, swiglu in (
+            (activations, x, experts.gate_up, True),
+            (outputs, activations, experts.down, False),
         ):
-            tiles, shape = self._tiling(weights, gated)
+            column_tiles, arguments = self._gemm_arguments(weights, swiglu)
             self.launch(
-                gemm.expert_product,
-                (tiles, min(held, count * top_k)),
+                expert_kernels.expert_gemm,
+                (column_tiles, min(num_local_experts, num_rows * top_k)),
                 out,
                 source,
                 weights.data,
-                lists,
-                sizes,
-                count,
-                held,
-                lanes_for(held),
-                top_k if gated else 1,
-                *shape,
+                expert_choices,
+                expert_counts,
+                num_rows,
+                num_local_experts,
+                next_power_of_2(num_local_experts),
+                top_k if swiglu else 1,
+                *arguments,
             )
-        total = self._new(count, experts.hidden_size, dtype=torch.float64)
+        total = self._new(num_rows, experts.hidden_size, dtype=torch.float64)
         self.launch(
-            gemm.combine,
-            (count, blocks_of(experts.hidden_size, gemm.COMBINE_COLUMNS)),
+            expert_kernels.sum_experts,
+            (num_rows, ceil_div(experts.hidden_size, expert_kernels.COMBINE_COLUMNS)),
             total,
-            y,
+            outputs,
             ids,
             routing_weights,
-            first,
-            held,
+            first_expert,
+            num_local_experts,
             experts.hidden_size,
             top_k,
-            lanes_for(top_k),
+            next_power_of_2(top_k),
             GRID,
         )
         return total
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        count, width = x.shape
-        self.launch(rowwise.gate, (count,), x, gates, width, gates.shape[1], lanes_for(width))
+        num_rows, dim = x.shape
+        self.launch(
+            rowwise.sigmoid_gate, (num_rows,), x, gates, dim, gates.shape[1], next_power_of_2(dim)
+        )
         return x
 
     def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
-        count, width = x.shape
-        out = self._new(count, width)
+        num_rows, dim = x.shape
+        out = self._new(num_rows, dim)
         self.launch(
             rowwise.gated_norm,
-            (count, width // size),
+            (num_rows, dim // size),
             out,
             x,
             row,
             norm.weight,
             norm.eps,
-            width,
+            dim,
             row.shape[1],
             size,
-            lanes_for(size),
+            next_power_of_2(size),
             gate_first,
             num_warps=1 if size <= 256 else 4,
         )
@@ -204,46 +225,45 @@ class TritonKernels(Kernels):
         layer: RecurrentWeights,
         states: RecurrentState,
     ) -> Tensor:
-        (count, stride), (width, channels) = x.shape, layer.conv_weight.shape
-        mixed = self._new(count, layer.mixed, dtype=torch.float32)
-        # Padding is on no walk, and every rank must find the same bytes in it.
-        out = self._new(count, layer.values, dtype=torch.float32).zero_()
-        walks, sequences = (
-            (
-                metadata.sequences,
-                metadata.initial_states,
-                metadata.num_writes,
-                metadata.state_writes,
-            ),
-            len(metadata.num_writes),
+        (num_rows, stride), (kernel_size, channels) = x.shape, layer.conv_weight.shape
+        conv_out = self._new(num_rows, layer.mixed, dtype=torch.float32)
+        # Padding rows belong to no sequence, so the scan leaves them alone. They are zeroed because
+        # every rank must find the same bytes in them.
+        out = self._new(num_rows, layer.values, dtype=torch.float32).zero_()
+        scan_metadata = (
+            metadata.sequences,
+            metadata.initial_states,
+            metadata.num_writes,
+            metadata.state_writes,
         )
-        sizes = (*layer.sizes, lanes_for(layer.key_dim))
+        num_sequences = len(metadata.num_writes)
+        sizes = (*layer.sizes, next_power_of_2(layer.key_dim))
         self.launch(
-            recurrent.convolve,
-            (sequences, blocks_of(channels, layer.key_dim) + 1),
-            mixed,
+            recurrent.causal_conv,
+            (num_sequences, ceil_div(channels, layer.key_dim) + 1),
+            conv_out,
             x,
             states.conv_state,
             layer.conv_weight,
             layer.conv_bias,
             layer.log_decay,
             layer.step_bias,
-            *walks,
+            *scan_metadata,
             stride,
-            width,
+            kernel_size,
             *sizes,
-            lanes_for(layer.heads),
+            next_power_of_2(layer.heads),
             layer.skip is None,
         )
         self.launch(
-            recurrent.scan,
-            (sequences, layer.heads, blocks_of(layer.value_dim, recurrent.COLUMNS)),
+            recurrent.recurrent_scan,
+            (num_sequences, layer.heads, ceil_div(layer.value_dim, recurrent.TILE_COLUMNS)),
             out,
-            mixed,
+            conv_out,
             states.h,
             states.fp32_buffers,
             layer.skip,
-            *walks,
+            *scan_metadata,
             *sizes,
             num_warps=1,
         )
@@ -257,13 +277,12 @@ class TritonKernels(Kernels):
         norms: tuple[Norm, Norm] | None,
         cache: KVCache,
     ) -> Tensor:
-        count, sizes = qkv.shape[0], _attention_sizes(heads, cache)
-        q = self._new(
-            count, max(heads.num_heads, 1) * heads.head_dim
-        )  # An empty one has no address.
+        num_rows, sizes = qkv.shape[0], _attention_sizes(heads, cache)
+        # `q` gets at least one head, because an empty tensor has no address to pass.
+        q = self._new(num_rows, max(heads.num_heads, 1) * heads.head_dim)
         self.launch(
-            attention.rotate_and_store,
-            (count, blocks_of(heads.num_heads + 2 * heads.num_kv_heads, attention.HEAD_LANES)),
+            attention.store_kv,
+            (num_rows, ceil_div(heads.num_heads + 2 * heads.num_kv_heads, attention.TILE_HEADS)),
             q,
             cache.keys,
             cache.values,
@@ -281,26 +300,29 @@ class TritonKernels(Kernels):
     def attend(
         self, q: Tensor, metadata: AttentionMetadata, heads: AttentionConfig, cache: KVCache
     ) -> Tensor:
-        count, sizes, out = q.shape[0], _attention_sizes(heads, cache), torch.empty_like(q)
-        lanes = sizes[3]
-        spans, segments = (
-            metadata.query_tiles.shape[0],
-            blocks_of(len(cache.rotary), attention.SEGMENT),
+        num_rows, sizes, out = q.shape[0], _attention_sizes(heads, cache), torch.empty_like(q)
+        dim_padded = dot_size(heads.head_dim)
+        num_tiles = metadata.query_tiles.shape[0]
+        num_segments = ceil_div(len(cache.rotary), attention.SEGMENT_KEYS)
+        num_splits = 1
+        if num_rows <= SPLIT_ROWS:
+            num_splits = min(num_segments, ceil_div(SPLIT_PROGRAMS, num_tiles * heads.num_kv_heads))
+        partials = self._new(
+            num_rows if num_splits > 1 else 1,
+            heads.num_heads,
+            num_segments,
+            dim_padded + 4,
+            dtype=torch.float32,
         )
-        splits = 1
-        if count <= SPLIT_ROWS:
-            splits = min(segments, blocks_of(SPLIT_PROGRAMS, spans * heads.num_kv_heads))
-        parts = self._new(
-            count if splits > 1 else 1, heads.num_heads, segments, lanes + 4, dtype=torch.float32
-        )
-        tiles = blocks_of(
-            min(count, QUERY_TILE_ROWS) * heads.num_heads // heads.num_kv_heads, attention.QUERIES
+        programs_per_tile = ceil_div(
+            min(num_rows, QUERY_TILE_ROWS) * heads.num_heads // heads.num_kv_heads,
+            attention.TILE_QUERIES,
         )
         self.launch(
             attention.attend,
-            (spans, heads.num_kv_heads, tiles * splits),
+            (num_tiles, heads.num_kv_heads, programs_per_tile * num_splits),
             out,
-            parts,
+            partials,
             q,
             cache.keys,
             cache.values,
@@ -309,24 +331,24 @@ class TritonKernels(Kernels):
             metadata.block_tables,
             metadata.query_tiles,
             heads.scale * math.log2(math.e),
-            splits,
-            segments,
+            num_splits,
+            num_segments,
             *sizes,
-            self._keys if lanes <= 128 else 16,
+            self._tile_keys if dim_padded <= 128 else 16,
             self._interpreted,
-            num_stages=2 if lanes * self.dtype.itemsize <= 512 else 1,
+            num_stages=2 if dim_padded * self.dtype.itemsize <= 512 else 1,
         )
-        if splits > 1:
+        if num_splits > 1:
             self.launch(
                 attention.merge_segments,
-                (count, heads.num_heads),
+                (num_rows, heads.num_heads),
                 out,
-                parts,
+                partials,
                 metadata.last_visible,
-                segments,
+                num_segments,
                 heads.num_heads,
                 heads.head_dim,
-                lanes,
+                dim_padded,
                 num_warps=1,
             )
         return out
@@ -334,13 +356,13 @@ class TritonKernels(Kernels):
     def route(
         self, logits: Tensor, metadata: AttentionMetadata, routing: Routing
     ) -> tuple[Tensor, Tensor]:
-        count, top_k, groups = logits.shape[0], routing.top_k, routing.num_groups
-        size = logits.shape[1] // groups
-        ids = self._new(count, top_k, dtype=torch.int32)
-        routing_weights = self._new(count, top_k, dtype=torch.float32)
+        num_rows, top_k, num_groups = logits.shape[0], routing.top_k, routing.num_groups
+        group_size = logits.shape[1] // num_groups
+        ids = self._new(num_rows, top_k, dtype=torch.int32)
+        routing_weights = self._new(num_rows, top_k, dtype=torch.float32)
         self.launch(
-            rowwise.route,
-            (count,),
+            routing_kernels.route,
+            (num_rows,),
             ids,
             routing_weights,
             logits,
@@ -351,40 +373,49 @@ class TritonKernels(Kernels):
             metadata.tokens,
             metadata.positions,
             float(routing.scale),
-            groups,
-            size,
+            num_groups,
+            group_size,
             routing.top_k_groups,
             routing.sqrt_softplus,
             top_k,
             routing.normalize,
-            lanes_for(groups),
-            lanes_for(size),
-            lanes_for(top_k),
+            next_power_of_2(num_groups),
+            next_power_of_2(group_size),
+            next_power_of_2(top_k),
             num_warps=1,
         )
         return ids, routing_weights
 
     def local_argmax(self, logits: Tensor, first_id: int) -> Tensor:
-        count, width = logits.shape
-        keys = self._new(count, blocks_of(width, rowwise.LOGIT_LANES), dtype=torch.int64)
-        self.launch(rowwise.best, tuple(keys.shape), keys, logits, first_id, width)
+        num_rows, num_logits = logits.shape
+        keys = self._new(num_rows, ceil_div(num_logits, verify.TILE_LOGITS), dtype=torch.int64)
+        self.launch(verify.local_argmax, tuple(keys.shape), keys, logits, first_id, num_logits)
         return keys.amax(1)
 
     def global_argmax(self, keys: Tensor) -> Tensor:
         return token_from_keys(keys)
 
     def fingerprint(self, residual: Tensor) -> Tensor:
-        count, width = residual.shape
-        out = self._new(count, dtype=torch.int64)
-        self.launch(rowwise.fingerprint, (count,), out, residual, width, lanes_for(width))
+        num_rows, hidden_size = residual.shape
+        out = self._new(num_rows, dtype=torch.int64)
+        self.launch(
+            rowwise.fingerprint,
+            (num_rows,),
+            out,
+            residual,
+            hidden_size,
+            next_power_of_2(hidden_size),
+        )
         return out
 
     def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
-        count = batch.num_drafts.shape[0]
-        verdicts = Verdicts(*(self._new(count, dtype=torch.int32) for _ in Verdicts._fields))
+        num_sequences = batch.num_drafts.shape[0]
+        verdicts = Verdicts(
+            *(self._new(num_sequences, dtype=torch.int32) for _ in Verdicts._fields)
+        )
         self.launch(
-            rowwise.judge,
-            (count,),
+            verify.accept_drafts,
+            (num_sequences,),
             *verdicts,
             sampled_tokens,
             batch.metadata.tokens,

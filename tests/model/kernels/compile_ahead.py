@@ -1,4 +1,7 @@
-"""Run by test_triton_compiles.py: compiles, without a card, every launch that a step makes."""
+"""Compiles every Triton launch that a step makes, without a GPU.
+
+test_triton_compiles.py runs it, with a dtype and some compute capabilities as arguments.
+"""
 
 import sys
 
@@ -34,13 +37,17 @@ for kernel, arguments, options in ops.launches:
             signature[parameter.name] = TYPES[argument.dtype]
             aligned[parameter.num,] = [["tt.divisibility", 16]]
         else:
-            # Triton would otherwise compile again, perhaps to other bits, for 1 or 16 rows.
+            # Triton compiles a separate kernel for an integer that is 1 or a multiple of 16, unless
+            # told not to, and that kernel might give other bits.
             assert type(argument) is float or parameter.do_not_specialize, parameter.name
             signature[parameter.name] = TYPES[type(argument)]
-    # Widths change only a loop's length, so the first, which is the larger model's, stands for all.
-    variant = (kernel.__name__, *signature.values(), constants.get("GATED"), constants.get("CODE"))
-    if kernel.__name__ in ("rotate_and_store", "attend"):  # Heads may be wide, or not rotated.
-        variant += (constants["LANES"] > 128, constants.get("ROTARY") == 0)
+    # Sizes change only the lengths of loops, so each variant is compiled once, for the first and
+    # larger model.
+    variant = (kernel.__name__, *signature.values())
+    variant += (constants.get("SWIGLU"), constants.get("FORMAT_CODE"))
+    # Heads may be wide or have no RoPE, and a layer may have no query heads.
+    if kernel.__name__ in ("store_kv", "attend"):
+        variant += (constants["DIM_PADDED"] > 128, constants.get("ROTARY_DIM") == 0)
         variant += (constants["HEADS"] == 0,)
     if variant in seen:
         continue

@@ -1,3 +1,5 @@
+"""Checks that the Triton kernels compile for real GPUs, and fit in their shared memory."""
+
 import json
 import sys
 
@@ -7,13 +9,16 @@ from tests.support.processes import Command
 
 pytest.importorskip("triton")
 
-# The most that one program may use. Code for sm_80 is held to what sm_86 and sm_89 cards have.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+# The shared memory that one program may use, by compute capability. Code for sm_80 also runs on
+# sm_86 and sm_89 GPUs, so it is held to their smaller limit.
+MAX_SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {
-    "product", "dispatch", "expert_product", "combine", "rotate_and_store", "attend",
-    "merge_segments", "add_norm", "route", "best", "fingerprint", "judge", "gate", "gated_norm",
-    "convolve", "scan", "turn", "keep", "compress", "attend_latent", "index_scores",
-    "best_entries", "mix_and_project", "read_streams",
+    "gemm", "sort_choices", "expert_gemm", "sum_experts", "route",
+    "store_kv", "attend", "merge_segments",
+    "add_norm", "sigmoid_gate", "gated_norm", "fingerprint", "local_argmax", "accept_drafts",
+    "causal_conv", "recurrent_scan",
+    "norm_and_rope", "update_ring", "compress", "mla_attend", "score_entries", "select_entries",
+    "mix_and_project", "read_residuals",
 }  # fmt: skip
 
 
@@ -32,7 +37,7 @@ def test_every_kernel_compiles_for_ampere_and_hopper(dtype, capabilities):
         assert run.finish(280) == 0
         compiled = [json.loads(line) for line in run.output.splitlines()]
     for capability in capabilities:
-        most = SHARED_BYTES[capability]
-        mine = [record for record in compiled if record["capability"] == capability]
-        assert {record["kernel"] for record in mine} == KERNELS
-        assert [record for record in mine if record["shared"] > most] == []
+        limit = MAX_SHARED_BYTES[capability]
+        records = [record for record in compiled if record["capability"] == capability]
+        assert {record["kernel"] for record in records} == KERNELS
+        assert [record for record in records if record["shared"] > limit] == []

@@ -1,8 +1,10 @@
-"""Paged attention. One kernel serves prefill and decode, so a row gets the same bits in both.
+"""Grouped-query attention over the paged KV cache, which is [blocks, KV heads, block size, dim].
 
-Keys are taken in segments at fixed positions. Each segment's softmax starts afresh, and segments
-are merged in order. A large batch does that within one program. A small one, which could not fill
-the card, gives segments to different programs and merges afterwards, with the same arithmetic.
+One kernel serves prefill and decode, so a row gets the same bits in both. Keys are divided into
+segments at fixed positions. Each segment has an online softmax of its own, and segments are merged
+in order. For a large batch one program does all of that. A small batch could not fill the GPU that
+way, so its segments are split between programs and merged by a second kernel, as in flash decoding.
+The arithmetic is the same either way.
 """
 
 import triton
@@ -10,15 +12,15 @@ import triton.language as tl
 
 from model.kernels.gpu.triton.gemm import dot
 
-HEAD_LANES = tl.constexpr(16)
-QUERIES = tl.constexpr(64)
-SEGMENT = tl.constexpr(256)
-# Finite, so that a query which sees none of a tile gets weights of 0 and not NaN.
-LOWEST = tl.constexpr(-1e30)
+TILE_HEADS = tl.constexpr(16)
+TILE_QUERIES = tl.constexpr(64)
+SEGMENT_KEYS = tl.constexpr(256)
+# The initial maximum is finite, so a query that sees none of a tile gets weights of 0, not NaN.
+INITIAL_MAX = tl.constexpr(-1e30)
 
 
 @triton.jit
-def rotate_and_store(
+def store_kv(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -27,166 +29,207 @@ def rotate_and_store(
     q_norm: tl.tensor,
     k_norm: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
+    slot_mapping: tl.tensor,
     eps: float,
     HEADS: tl.constexpr,
-    KV: tl.constexpr,
-    DIM: tl.constexpr,
-    LANES: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROTARY: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
 ) -> None:
-    """Grid: (rows, blocks of heads), over the query, key and value heads end to end."""
+    """Normalise and rotate queries and keys. Write queries to `q`, and the rest to the cache.
+
+    Grid: (rows, tiles of heads), over the query, key and value heads end to end.
+    """
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + row)
     if position < 0:
         return
-    head = (tl.program_id(1) * HEAD_LANES + tl.arange(0, HEAD_LANES))[:, None]
-    d = tl.arange(0, LANES)[None, :]
-    there = (head < HEADS + 2 * KV) & (d < DIM)
-    turns = d < ROTARY
-    partner = tl.where(d < ROTARY // 2, d + ROTARY // 2, tl.where(turns, d - ROTARY // 2, d))
-    source = qkv + (row * (HEADS + 2 * KV) + head) * DIM
-    raw = tl.load(source + d, there, 0.0)
-    x, other = raw, tl.load(source + partner, there, 0.0)
+    head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    d = tl.arange(0, DIM_PADDED)[None, :]
+    mask = (head < HEADS + 2 * KV_HEADS) & (d < HEAD_DIM)
+    is_rotated = d < ROTARY_DIM
+    partner = tl.where(
+        d < ROTARY_DIM // 2, d + ROTARY_DIM // 2, tl.where(is_rotated, d - ROTARY_DIM // 2, d)
+    )
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
+    raw = tl.load(source + d, mask, 0.0)
+    x, x_partner = raw, tl.load(source + partner, mask, 0.0)
     if q_norm is not None:
-        factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
+        factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps)
         is_query = head < HEADS
-        mine = tl.where(is_query, tl.load(q_norm + d, d < DIM), tl.load(k_norm + d, d < DIM))
-        theirs = tl.where(
-            is_query, tl.load(q_norm + partner, d < DIM), tl.load(k_norm + partner, d < DIM)
+        norm_weight = tl.where(
+            is_query, tl.load(q_norm + d, d < HEAD_DIM), tl.load(k_norm + d, d < HEAD_DIM)
         )
-        x, other = x * factor * mine, other * factor * theirs
-    if ROTARY:
-        angles = rotary + position.to(tl.int64) * ROTARY + d % (ROTARY // 2)
-        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + ROTARY // 2, turns, 0.0)
-        x = x * cos + other * tl.where(d < ROTARY // 2, -sin, sin)
+        partner_weight = tl.where(
+            is_query,
+            tl.load(q_norm + partner, d < HEAD_DIM),
+            tl.load(k_norm + partner, d < HEAD_DIM),
+        )
+        x, x_partner = x * factor * norm_weight, x_partner * factor * partner_weight
+    if ROTARY_DIM:
+        cos_sin = rotary + position.to(tl.int64) * ROTARY_DIM + d % (ROTARY_DIM // 2)
+        cos = tl.load(cos_sin, is_rotated, 1.0)
+        sin = tl.load(cos_sin + ROTARY_DIM // 2, is_rotated, 0.0)
+        x = x * cos + x_partner * tl.where(d < ROTARY_DIM // 2, -sin, sin)
 
-    tl.store(q + (row * HEADS + head) * DIM + d, x, there & (head < HEADS))
-    slot = tl.load(slots + row).to(tl.int64)
-    cached = (
-        (slot // BLOCK * KV + (head - HEADS + KV * HEADS) % KV) * BLOCK + slot % BLOCK
-    ) * DIM + d
-    tl.store(keys + cached, x, there & (head >= HEADS) & (head < HEADS + KV))
-    tl.store(values + cached, raw, there & (head >= HEADS + KV))
+    tl.store(q + (row * HEADS + head) * HEAD_DIM + d, x, mask & (head < HEADS))
+    slot = tl.load(slot_mapping + row).to(tl.int64)
+    cache_offsets = (
+        (slot // BLOCK_SIZE * KV_HEADS + (head - HEADS + KV_HEADS * HEADS) % KV_HEADS) * BLOCK_SIZE
+        + slot % BLOCK_SIZE
+    ) * HEAD_DIM + d
+    tl.store(keys + cache_offsets, x, mask & (head >= HEADS) & (head < HEADS + KV_HEADS))
+    tl.store(values + cache_offsets, raw, mask & (head >= HEADS + KV_HEADS))
 
 
 @triton.jit
-def merge(
-    top: tl.tensor,
-    weight: tl.tensor,
-    total: tl.tensor,
-    its_top: tl.tensor,
-    its_weight: tl.tensor,
-    its_total: tl.tensor,
+def merge_segment(
+    running_max: tl.tensor,
+    running_sum: tl.tensor,
+    acc: tl.tensor,
+    segment_max: tl.tensor,
+    segment_sum: tl.tensor,
+    segment_acc: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Adds a segment. One that the query did not see changes no bit."""
-    new_top = tl.maximum(top, its_top)
-    old, new = tl.exp2(top - new_top), tl.exp2(its_top - new_top)
-    return new_top, weight * old + its_weight * new, total * old[:, None] + its_total * new[:, None]
+    """Merge a segment into the running softmax. One that the query cannot see changes no bit."""
+    new_max = tl.maximum(running_max, segment_max)
+    old_scale, segment_scale = tl.exp2(running_max - new_max), tl.exp2(segment_max - new_max)
+    return (
+        new_max,
+        running_sum * old_scale + segment_sum * segment_scale,
+        acc * old_scale[:, None] + segment_acc * segment_scale[:, None],
+    )
 
 
 @triton.jit
-def normalised(weight: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """A masked row has no weight, and gets zeros."""
-    return total * (1.0 / tl.where(weight == 0, 1.0, weight))[:, None]
+def normalize_output(running_sum: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """Divide by the softmax's denominator. A masked row has none, and gets zeros."""
+    return acc * (1.0 / tl.where(running_sum == 0, 1.0, running_sum))[:, None]
 
 
-@triton.jit(do_not_specialize=["splits", "segments"])
+@triton.jit(do_not_specialize=["num_splits", "num_segments"])
 def attend(
     out: tl.tensor,
-    parts: tl.tensor,
+    partials: tl.tensor,
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    positions: tl.tensor,
-    tables: tl.tensor,
-    blocks: tl.tensor,
-    spans: tl.tensor,
+    last_visible: tl.tensor,
+    block_table_offsets: tl.tensor,
+    block_tables: tl.tensor,
+    query_tiles: tl.tensor,
     scale: float,
-    splits: int,
-    segments: int,
+    num_splits: int,
+    num_segments: int,
     HEADS: tl.constexpr,
-    KV: tl.constexpr,
-    DIM: tl.constexpr,
-    LANES: tl.constexpr,
-    BLOCK: tl.constexpr,
-    KEYS: tl.constexpr,
-    WIDEN: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    INTERPRETED: tl.constexpr,
 ) -> None:
-    """Grid: (spans, KV heads, tiles of a span's queries * splits). `scale` is in base 2.
+    """Run attention for some queries of one KV head. `scale` includes the factor log2(e).
 
-    With several splits, segments go to `parts`, [rows, heads, segments, LANES + 4], unmerged.
+    Grid: (query tiles, KV heads, programs for a query tile's queries * splits). With several
+    splits, each segment's accumulator, maximum and sum go unmerged to `partials`, whose shape is
+    [rows, heads, segments, DIM_PADDED + 4].
     """
-    first_row, count = (
-        tl.load(spans + 2 * tl.program_id(0)),
-        tl.load(spans + 2 * tl.program_id(0) + 1),
-    )
-    kv_head, first_query = tl.program_id(1), tl.program_id(2) // splits * QUERIES
-    group: tl.constexpr = HEADS // KV
-    if first_query >= count * group:
+    first_row = tl.load(query_tiles + 2 * tl.program_id(0))
+    num_rows = tl.load(query_tiles + 2 * tl.program_id(0) + 1)
+    kv_head, first_query = tl.program_id(1), tl.program_id(2) // num_splits * TILE_QUERIES
+    queries_per_kv: tl.constexpr = HEADS // KV_HEADS
+    if first_query >= num_rows * queries_per_kv:
         return
-    queries = first_query + tl.arange(0, QUERIES)
-    live = queries < count * group
-    row = first_row + queries // group
-    place = row.to(tl.int64) * HEADS + kv_head * group + queries % group
-    position = tl.load(positions + row, live, -1)
-    length = tl.max(position, 0) + 1
-    d = tl.arange(0, LANES)
+    queries = first_query + tl.arange(0, TILE_QUERIES)
+    query_mask = queries < num_rows * queries_per_kv
+    row = first_row + queries // queries_per_kv
+    q_index = row.to(tl.int64) * HEADS + kv_head * queries_per_kv + queries % queries_per_kv
+    last_pos = tl.load(last_visible + row, query_mask, -1)
+    length = tl.max(last_pos, 0) + 1
+    d = tl.arange(0, DIM_PADDED)
     query = tl.load(
-        q + place[:, None] * DIM + d[None, :], (position >= 0)[:, None] & (d < DIM)[None, :], 0.0
+        q + q_index[:, None] * HEAD_DIM + d[None, :],
+        (last_pos >= 0)[:, None] & (d < HEAD_DIM)[None, :],
+        0.0,
     )
-    table = blocks + tl.load(tables + first_row)
+    block_table = block_tables + tl.load(block_table_offsets + first_row)
 
-    top, weight = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    total = tl.zeros((QUERIES, LANES), tl.float32)
-    for start in range(tl.program_id(2) % splits * SEGMENT, length, splits * SEGMENT):
-        its_top, its_weight = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros_like(weight)
-        its_total = tl.zeros_like(total)
-        for first in range(start, tl.minimum(start + SEGMENT, length), KEYS):
-            at = first + tl.arange(0, KEYS)
-            block = tl.load(table + at // BLOCK, at < length, 0).to(tl.int64)
-            cached = (((block * KV + kv_head) * BLOCK + at % BLOCK) * DIM)[:, None] + d[None, :]
-            there = (at < length)[:, None] & (d < DIM)[None, :]
-            key = tl.trans(tl.load(keys + cached, there, 0.0))
-            scores = dot(query, key, tl.zeros((QUERIES, KEYS), tl.float32), WIDEN) * scale
-            scores = tl.where(at[None, :] <= position[:, None], scores, float("-inf"))
-            new_top = tl.maximum(its_top, tl.max(scores, 1))
-            shrink, weights = tl.exp2(its_top - new_top), tl.exp2(scores - new_top[:, None])
-            its_top, its_weight = new_top, its_weight * shrink + tl.sum(weights, 1)
-            value = tl.load(values + cached, there, 0.0)
-            its_total = dot(weights.to(value.dtype), value, its_total * shrink[:, None], WIDEN)
-        if splits > 1:
-            part = parts + (place * segments + start // SEGMENT) * (LANES + 4)
-            tl.store(part[:, None] + d[None, :], its_total, live[:, None])
-            tl.store(part + LANES, its_top, live)
-            tl.store(part + LANES + 1, its_weight, live)
+    running_max = tl.full((TILE_QUERIES,), INITIAL_MAX, tl.float32)
+    running_sum = tl.zeros((TILE_QUERIES,), tl.float32)
+    acc = tl.zeros((TILE_QUERIES, DIM_PADDED), tl.float32)
+    for start in range(
+        tl.program_id(2) % num_splits * SEGMENT_KEYS, length, num_splits * SEGMENT_KEYS
+    ):
+        segment_max = tl.full((TILE_QUERIES,), INITIAL_MAX, tl.float32)
+        segment_sum = tl.zeros_like(running_sum)
+        segment_acc = tl.zeros_like(acc)
+        for first in range(start, tl.minimum(start + SEGMENT_KEYS, length), TILE_KEYS):
+            key_pos = first + tl.arange(0, TILE_KEYS)
+            block = tl.load(block_table + key_pos // BLOCK_SIZE, key_pos < length, 0).to(tl.int64)
+            cache_offsets = (
+                ((block * KV_HEADS + kv_head) * BLOCK_SIZE + key_pos % BLOCK_SIZE) * HEAD_DIM
+            )[:, None] + d[None, :]
+            mask = (key_pos < length)[:, None] & (d < HEAD_DIM)[None, :]
+            key = tl.trans(tl.load(keys + cache_offsets, mask, 0.0))
+            scores = (
+                dot(query, key, tl.zeros((TILE_QUERIES, TILE_KEYS), tl.float32), INTERPRETED)
+                * scale
+            )
+            scores = tl.where(key_pos[None, :] <= last_pos[:, None], scores, float("-inf"))
+            new_max = tl.maximum(segment_max, tl.max(scores, 1))
+            rescale, weights = tl.exp2(segment_max - new_max), tl.exp2(scores - new_max[:, None])
+            segment_max, segment_sum = new_max, segment_sum * rescale + tl.sum(weights, 1)
+            value = tl.load(values + cache_offsets, mask, 0.0)
+            segment_acc = dot(
+                weights.to(value.dtype), value, segment_acc * rescale[:, None], INTERPRETED
+            )
+        if num_splits > 1:
+            partial = partials + (q_index * num_segments + start // SEGMENT_KEYS) * (DIM_PADDED + 4)
+            tl.store(partial[:, None] + d[None, :], segment_acc, query_mask[:, None])
+            tl.store(partial + DIM_PADDED, segment_max, query_mask)
+            tl.store(partial + DIM_PADDED + 1, segment_sum, query_mask)
         else:
-            top, weight, total = merge(top, weight, total, its_top, its_weight, its_total)
-    if splits == 1:
-        to = out + place[:, None] * DIM + d[None, :]
-        tl.store(to, normalised(weight, total), live[:, None] & (d < DIM)[None, :])
+            running_max, running_sum, acc = merge_segment(
+                running_max, running_sum, acc, segment_max, segment_sum, segment_acc
+            )
+    if num_splits == 1:
+        out_pointers = out + q_index[:, None] * HEAD_DIM + d[None, :]
+        tl.store(
+            out_pointers,
+            normalize_output(running_sum, acc),
+            query_mask[:, None] & (d < HEAD_DIM)[None, :],
+        )
 
 
-@triton.jit(do_not_specialize=["segments"])
+@triton.jit(do_not_specialize=["num_segments"])
 def merge_segments(
     out: tl.tensor,
-    parts: tl.tensor,
-    positions: tl.tensor,
-    segments: int,
+    partials: tl.tensor,
+    last_visible: tl.tensor,
+    num_segments: int,
     HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    LANES: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_PADDED: tl.constexpr,
 ) -> None:
-    """Grid: (rows, heads)."""
-    place = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1) + tl.arange(0, 1)
-    d = tl.arange(0, LANES)[None, :]
-    top, weight = tl.full((1,), LOWEST, tl.float32), tl.zeros((1,), tl.float32)
-    total = tl.zeros((1, LANES), tl.float32)
-    seen = tl.cdiv(tl.load(positions + tl.program_id(0)) + 1, SEGMENT)
-    for segment in tl.range(0, seen, loop_unroll_factor=8):
-        part = parts + (place * segments + segment) * (LANES + 4)
-        its_top, its_weight = tl.load(part + LANES), tl.load(part + LANES + 1)
-        its_total = tl.load(part[:, None] + d)
-        top, weight, total = merge(top, weight, total, its_top, its_weight, its_total)
-    tl.store(out + place[:, None] * DIM + d, normalised(weight, total), d < DIM)
+    """Merge, in order, the segments that a split attention left in `partials`.
+
+    Grid: (rows, heads).
+    """
+    q_index = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1) + tl.arange(0, 1)
+    d = tl.arange(0, DIM_PADDED)[None, :]
+    running_max, running_sum = tl.full((1,), INITIAL_MAX, tl.float32), tl.zeros((1,), tl.float32)
+    acc = tl.zeros((1, DIM_PADDED), tl.float32)
+    num_visible_segments = tl.cdiv(tl.load(last_visible + tl.program_id(0)) + 1, SEGMENT_KEYS)
+    for segment in tl.range(0, num_visible_segments, loop_unroll_factor=8):
+        partial = partials + (q_index * num_segments + segment) * (DIM_PADDED + 4)
+        segment_max, segment_sum = tl.load(partial + DIM_PADDED), tl.load(partial + DIM_PADDED + 1)
+        segment_acc = tl.load(partial[:, None] + d)
+        running_max, running_sum, acc = merge_segment(
+            running_max, running_sum, acc, segment_max, segment_sum, segment_acc
+        )
+    tl.store(
+        out + q_index[:, None] * HEAD_DIM + d, normalize_output(running_sum, acc), d < HEAD_DIM
+    )

@@ -1,26 +1,29 @@
-"""What latent attention does to single rows, and keeps of a sequence's last ones."""
+"""What latent attention does before it attends: norm and RoPE, ring buffers, and compression.
+
+`sequences` and `state_writes` have four columns each, which `RecurrentMetadata` describes.
+"""
 
 import triton
 import triton.language as tl
 
-HEAD_LANES = tl.constexpr(4)
-POOLED = tl.constexpr(4)
+TILE_HEADS = tl.constexpr(4)
+TILE_POOLED_ROWS = tl.constexpr(4)
 
 
 @triton.jit
 def _partner(
-    d: tl.tensor, DIM: tl.constexpr, HALF: tl.constexpr, PAIRED: tl.constexpr
+    d: tl.tensor, DIM: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tl.tensor:
-    """The place of the value that each one is rotated with."""
+    """Return the index that RoPE pairs with each of `d`, or `d` itself where it is not rotated."""
     at = d - (DIM - 2 * HALF)
-    other = (at ^ 1) if PAIRED else tl.where(at < HALF, at + HALF, at - HALF)
+    other = (at ^ 1) if INTERLEAVED else tl.where(at < HALF, at + HALF, at - HALF)
     return tl.where((at >= 0) & (d < DIM), other + (DIM - 2 * HALF), d)
 
 
 @triton.jit
-def _finished(
+def _norm_and_rotate(
     x: tl.tensor,
-    other: tl.tensor,
+    partner_values: tl.tensor,
     d: tl.tensor,
     position: tl.tensor,
     weight: tl.tensor,
@@ -29,26 +32,28 @@ def _finished(
     magnitude: float,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
-    PAIRED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
-    """`x` and its partners' values are [heads, lanes]."""
-    partner = _partner(d, DIM, HALF, PAIRED)
+    """Normalise each head of `x` if there is a weight, and rotate its last 2 * HALF values."""
+    partner = _partner(d, DIM, HALF, INTERLEAVED)
     if weight is not None:
         factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
         x = x * factor * tl.load(weight + d, d < DIM, 0.0)
-        other = other * factor * tl.load(weight + partner, d < DIM, 0.0)
+        partner_values = partner_values * factor * tl.load(weight + partner, d < DIM, 0.0)
     if HALF:
-        at, turns = tl.minimum(d, partner) - (DIM - 2 * HALF), partner != d
-        frequency = tl.load(frequencies + (at // 2 if PAIRED else at), turns, 0.0)
+        at, is_rotated = tl.minimum(d, partner) - (DIM - 2 * HALF), partner != d
+        frequency = tl.load(frequencies + (at // 2 if INTERLEAVED else at), is_rotated, 0.0)
         angle = (position.to(tl.float32) * frequency).to(tl.float64)
         cos, sin = tl.cos(angle).to(tl.float32), tl.sin(angle).to(tl.float32)
-        turned = x * (cos * magnitude) + other * (tl.where(d < partner, -sin, sin) * magnitude)
-        x = tl.where(turns, turned, x)
+        rotated = x * (cos * magnitude) + partner_values * (
+            tl.where(d < partner, -sin, sin) * magnitude
+        )
+        x = tl.where(is_rotated, rotated, x)
     return x
 
 
 @triton.jit
-def turn(
+def norm_and_rope(
     out: tl.tensor,
     x: tl.tensor,
     positions: tl.tensor,
@@ -58,135 +63,215 @@ def turn(
     magnitude: float,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
-    PAIRED: tl.constexpr,
-    LANES: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    DIM_PADDED: tl.constexpr,
     SIGN: tl.constexpr,
     HEADS: tl.constexpr,
-    OUT_ROW: tl.constexpr,
-    OUT_HEAD: tl.constexpr,
-    X_ROW: tl.constexpr,
-    X_HEAD: tl.constexpr,
+    OUT_ROW_STRIDE: tl.constexpr,
+    OUT_HEAD_STRIDE: tl.constexpr,
+    X_ROW_STRIDE: tl.constexpr,
+    X_HEAD_STRIDE: tl.constexpr,
 ) -> None:
-    """Grid: (rows, blocks of heads)."""
-    row, d = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[None, :]
-    head = (tl.program_id(1) * HEAD_LANES + tl.arange(0, HEAD_LANES))[:, None]
-    there, source = (head < HEADS) & (d < DIM), x + row * X_ROW + head * X_HEAD
-    mine = tl.load(source + d, there, 0.0).to(tl.float32)
-    other = tl.load(source + _partner(d, DIM, HALF, PAIRED), there, 0.0).to(tl.float32)
+    """Normalise and rotate a row's heads. Grid: (rows, tiles of heads)."""
+    row, d = tl.program_id(0).to(tl.int64), tl.arange(0, DIM_PADDED)[None, :]
+    head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    mask, source = (head < HEADS) & (d < DIM), x + row * X_ROW_STRIDE + head * X_HEAD_STRIDE
+    values = tl.load(source + d, mask, 0.0).to(tl.float32)
+    partner_values = tl.load(source + _partner(d, DIM, HALF, INTERLEAVED), mask, 0.0).to(tl.float32)
     position = tl.load(positions + row) * SIGN
-    y = _finished(mine, other, d, position, weight, eps, frequencies, magnitude, DIM, HALF, PAIRED)
-    tl.debug_barrier()  # `out` may be `x`.
-    tl.store(out + row * OUT_ROW + head * OUT_HEAD + d, y, there)
+    y = _norm_and_rotate(
+        values,
+        partner_values,
+        d,
+        position,
+        weight,
+        eps,
+        frequencies,
+        magnitude,
+        DIM,
+        HALF,
+        INTERLEAVED,
+    )
+    tl.debug_barrier()  # `out` may be `x`, so all loads must finish before any store.
+    tl.store(out + row * OUT_ROW_STRIDE + head * OUT_HEAD_STRIDE + d, y, mask)
 
 
 @triton.jit
-def keep(
+def update_ring(
     rings: tl.tensor,
     x: tl.tensor,
-    walks: tl.tensor,
-    sources: tl.tensor,
-    counts: tl.tensor,
-    stops: tl.tensor,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    sequences: tl.tensor,
+    initial_states: tl.tensor,
+    num_writes: tl.tensor,
+    state_writes: tl.tensor,
+    RING_SIZE: tl.constexpr,
+    ROW_SIZE: tl.constexpr,
     STRIDE: tl.constexpr,
-    LANES: tl.constexpr,
-    PLACES: tl.constexpr,
+    ROW_PADDED: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
 ) -> None:
-    """Grid: (sequences, blocks of a ring's places)."""
+    """Save a sequence's ring buffer at each of its state writes.
+
+    Grid: (sequences, tiles of a ring's rows). A ring holds position p at index p mod RING_SIZE.
+    """
     sequence = tl.program_id(0)
-    count = tl.load(counts + sequence)
+    count = tl.load(num_writes + sequence)
     if count == 0:
         return
-    place = (tl.program_id(1) * PLACES + tl.arange(0, PLACES))[:, None]
-    d = tl.arange(0, LANES)[None, :]
-    there = (place < SIZE) & (d < WIDTH)
-    first, start = tl.load(walks + 4 * sequence), tl.load(walks + 4 * sequence + 3)
-    stops += 4 * tl.load(walks + 4 * sequence + 2)
-    source = tl.load(sources + sequence).to(tl.int64)
-    line = tl.load(rings + (source * SIZE + place) * WIDTH + d, there)
+    ring_index = (tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    d = tl.arange(0, ROW_PADDED)[None, :]
+    mask = (ring_index < RING_SIZE) & (d < ROW_SIZE)
+    first_row = tl.load(sequences + 4 * sequence)
+    first_position = tl.load(sequences + 4 * sequence + 3)
+    state_writes += 4 * tl.load(sequences + 4 * sequence + 2)
+    initial_state = tl.load(initial_states + sequence).to(tl.int64)
+    ring_rows = tl.load(rings + (initial_state * RING_SIZE + ring_index) * ROW_SIZE + d, mask)
     for index in range(count):
-        end, state = tl.load(stops + 4 * index), tl.load(stops + 4 * index + 1).to(tl.int64)
-        row = end - 1 - (start + end - 1 - first + SIZE - place) % SIZE
-        new = there & (row >= first)
-        line = tl.where(new, tl.load(x + row.to(tl.int64) * STRIDE + d, new), line)
+        before_row = tl.load(state_writes + 4 * index)
+        state = tl.load(state_writes + 4 * index + 1).to(tl.int64)
+        row = (
+            before_row
+            - 1
+            - (first_position + before_row - 1 - first_row + RING_SIZE - ring_index) % RING_SIZE
+        )
+        is_new = mask & (row >= first_row)
+        ring_rows = tl.where(is_new, tl.load(x + row.to(tl.int64) * STRIDE + d, is_new), ring_rows)
         if state >= 0:
-            tl.store(rings + (state * SIZE + place) * WIDTH + d, line, there)
+            tl.store(rings + (state * RING_SIZE + ring_index) * ROW_SIZE + d, ring_rows, mask)
 
 
 @triton.jit
-def recent(
-    fresh: tl.tensor,
+def recent_row_pointers(
+    step_rows: tl.tensor,
     rings: tl.tensor,
     row: tl.tensor,
-    at: tl.tensor,
-    owners: tl.tensor,
-    walks: tl.tensor,
-    sources: tl.tensor,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    key_positions: tl.tensor,
+    sequence_ids: tl.tensor,
+    sequences: tl.tensor,
+    initial_states: tl.tensor,
+    RING_SIZE: tl.constexpr,
+    ROW_SIZE: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Where the positions `at` of this row's sequence are: in this step, or in its ring."""
-    owner = tl.load(owners + row)
-    first, start = tl.load(walks + 4 * owner).to(tl.int64), tl.load(walks + 4 * owner + 3)
-    ring = rings + (tl.load(sources + owner).to(tl.int64) * SIZE + (at + SIZE) % SIZE) * WIDTH
-    return tl.where(at >= start, fresh + (first + at - start) * STRIDE, ring)
+    """Point at some positions of this row's sequence: in this step's rows, or else in its ring."""
+    sequence = tl.load(sequence_ids + row)
+    first_row = tl.load(sequences + 4 * sequence).to(tl.int64)
+    first_position = tl.load(sequences + 4 * sequence + 3)
+    ring = (
+        rings
+        + (
+            tl.load(initial_states + sequence).to(tl.int64) * RING_SIZE
+            + (key_positions + RING_SIZE) % RING_SIZE
+        )
+        * ROW_SIZE
+    )
+    return tl.where(
+        key_positions >= first_position,
+        step_rows + (first_row + key_positions - first_position) * STRIDE,
+        ring,
+    )
 
 
 @triton.jit
-def page_row(
-    block: tl.tensor, last: tl.tensor, BLOCK: tl.constexpr, RATIO: tl.constexpr
+def entry_index(
+    block: tl.tensor, last: tl.tensor, BLOCK_SIZE: tl.constexpr, RATIO: tl.constexpr
 ) -> tl.tensor:
-    return block.to(tl.int64) * ((BLOCK + RATIO - 1) // RATIO) + last % BLOCK // RATIO
+    """Return the cache index of the entry whose group of tokens ends at position `last`."""
+    return block.to(tl.int64) * ((BLOCK_SIZE + RATIO - 1) // RATIO) + last % BLOCK_SIZE // RATIO
+
+
+@triton.jit
+def entry_pointers(
+    entries: tl.tensor,
+    block_table: tl.tensor,
+    entry: tl.tensor,
+    mask: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    RATIO: tl.constexpr,
+) -> tl.tensor:
+    """Point at some of a sequence's cache entries, through its block table."""
+    last = entry * RATIO + RATIO - 1
+    return (
+        entries
+        + entry_index(tl.load(block_table + last // BLOCK_SIZE, mask, 0), last, BLOCK_SIZE, RATIO)
+        * DIM
+    )
 
 
 @triton.jit
 def compress(
-    pages: tl.tensor,
+    entries: tl.tensor,
     x: tl.tensor,
     rings: tl.tensor,
     bias: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
-    owners: tl.tensor,
-    walks: tl.tensor,
-    sources: tl.tensor,
+    slot_mapping: tl.tensor,
+    sequence_ids: tl.tensor,
+    sequences: tl.tensor,
+    initial_states: tl.tensor,
     weight: tl.tensor,
     eps: float,
     frequencies: tl.tensor,
     magnitude: float,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
-    PAIRED: tl.constexpr,
-    LANES: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    DIM_PADDED: tl.constexpr,
     STRIDE: tl.constexpr,
     RATIO: tl.constexpr,
-    SPAN: tl.constexpr,
-    BLOCK: tl.constexpr,
+    RING_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Grid: (rows,)."""
-    width: tl.constexpr = SPAN // RATIO * DIM
+    """Write a cache entry, if this row ends a group of RATIO tokens. Grid: (rows,).
+
+    The entry pools the last RING_SIZE rows with an online softmax. See `Compressor`.
+    """
+    values_size: tl.constexpr = RING_SIZE // RATIO * DIM
     row = tl.program_id(0)
     position = tl.load(positions + row)
     if (position < 0) | ((position + 1) % RATIO != 0):
         return
-    d = tl.arange(0, LANES)[None, :]
-    top = tl.full((1, LANES), -1e30, tl.float32)
-    weights, total = tl.zeros_like(top), tl.zeros_like(top)
-    for first in range(0, SPAN, POOLED):
-        j = (first + tl.arange(0, POOLED))[:, None]
-        at, column = position + 1 - SPAN + j, j // RATIO * DIM + d
-        lines = recent(x, rings, row, at, owners, walks, sources, SPAN, 2 * width, STRIDE)
-        scores = tl.load(lines + width + column, d < DIM, 0.0)
-        scores += tl.load(bias + j % RATIO * width + column, d < DIM, 0.0)
-        new_top = tl.maximum(top, tl.max(scores, 0, keep_dims=True))
-        shrink, shares = tl.exp(top - new_top), tl.exp(scores - new_top)
-        values = tl.load(lines + column, d < DIM, 0.0)
-        top, weights = new_top, weights * shrink + tl.sum(shares, 0, keep_dims=True)
-        total = total * shrink + tl.sum(shares * values, 0, keep_dims=True)
-    pooled, began = total / weights, position + 1 - RATIO
-    other = tl.gather(pooled, _partner(d, DIM, HALF, PAIRED), 1)
-    y = _finished(pooled, other, d, began, weight, eps, frequencies, magnitude, DIM, HALF, PAIRED)
-    place = page_row(tl.load(slots + row) // BLOCK, position, BLOCK, RATIO)
-    tl.store(pages + place * DIM + d, y, d < DIM)
+    d = tl.arange(0, DIM_PADDED)[None, :]
+    running_max = tl.full((1, DIM_PADDED), -1e30, tl.float32)
+    running_sum, acc = tl.zeros_like(running_max), tl.zeros_like(running_max)
+    for first in range(0, RING_SIZE, TILE_POOLED_ROWS):
+        j = (first + tl.arange(0, TILE_POOLED_ROWS))[:, None]
+        row_positions, column = position + 1 - RING_SIZE + j, j // RATIO * DIM + d
+        row_pointers = recent_row_pointers(
+            x,
+            rings,
+            row,
+            row_positions,
+            sequence_ids,
+            sequences,
+            initial_states,
+            RING_SIZE,
+            2 * values_size,
+            STRIDE,
+        )
+        scores = tl.load(row_pointers + values_size + column, d < DIM, 0.0)
+        scores += tl.load(bias + j % RATIO * values_size + column, d < DIM, 0.0)
+        new_max = tl.maximum(running_max, tl.max(scores, 0, keep_dims=True))
+        rescale, weights = tl.exp(running_max - new_max), tl.exp(scores - new_max)
+        values = tl.load(row_pointers + column, d < DIM, 0.0)
+        running_max = new_max
+        running_sum = running_sum * rescale + tl.sum(weights, 0, keep_dims=True)
+        acc = acc * rescale + tl.sum(weights * values, 0, keep_dims=True)
+    pooled, group_start = acc / running_sum, position + 1 - RATIO
+    partner_values = tl.gather(pooled, _partner(d, DIM, HALF, INTERLEAVED), 1)
+    y = _norm_and_rotate(
+        pooled,
+        partner_values,
+        d,
+        group_start,
+        weight,
+        eps,
+        frequencies,
+        magnitude,
+        DIM,
+        HALF,
+        INTERLEAVED,
+    )
+    entry = entry_index(tl.load(slot_mapping + row) // BLOCK_SIZE, position, BLOCK_SIZE, RATIO)
+    tl.store(entries + entry * DIM + d, y, d < DIM)

@@ -1,7 +1,9 @@
-"""The recurrent layers: see `Kernels.recur`.
+"""Recurrent layers (Mamba-2 and the gated delta rule): a causal convolution, and then a scan.
 
-Prefill walks the rows one at a time as decode does, with the state in registers. A chunked form
-would use the tensor cores, but its bits would depend on where chunks begin.
+Prefill scans the rows one at a time, as decode does, with the state in registers. A chunked scan
+would use the tensor cores, but its bits would depend on where the chunks begin.
+
+`sequences` and `state_writes` have four columns each, which `RecurrentMetadata` describes.
 """
 
 import triton
@@ -9,168 +11,190 @@ import triton.language as tl
 
 from model.kernels.gpu.triton.rowwise import softplus
 
-ROWS = tl.constexpr(16)
-COLUMNS = tl.constexpr(16)
+TILE_ROWS = tl.constexpr(16)
+TILE_COLUMNS = tl.constexpr(16)
 
 
 @triton.jit
-def _gates(
+def _decay_and_rate(
     out: tl.tensor,
     x: tl.tensor,
     log_decay: tl.tensor,
     step_bias: tl.tensor,
-    live: tl.tensor,
+    row_mask: tl.tensor,
     HEADS: tl.constexpr,
-    LANES: tl.constexpr,
-    DELTA: tl.constexpr,
+    HEADS_PADDED: tl.constexpr,
+    DELTA_RULE: tl.constexpr,
 ) -> None:
-    """`out` and `x` point at the first gate of each of some rows."""
-    head = tl.arange(0, LANES)[None, :]
-    there = live & (head < HEADS)
-    raw = tl.load(x + head, there, 0.0) + tl.load(step_bias + head, head < HEADS, 0.0)
+    """Compute each head's decay and update rate, for a tile of rows.
+
+    `out` and `x` point just past the convolution's channels in each row.
+    """
+    head = tl.arange(0, HEADS_PADDED)[None, :]
+    mask = row_mask & (head < HEADS)
+    raw = tl.load(x + head, mask, 0.0) + tl.load(step_bias + head, head < HEADS, 0.0)
     step = softplus(raw)
-    tl.store(out + head, tl.exp(step * tl.load(log_decay + head, head < HEADS, 0.0)), there)
-    if DELTA:
-        step = tl.sigmoid(tl.load(x + HEADS + head, there, 0.0))
-    tl.store(out + HEADS + head, step, there)
+    tl.store(out + head, tl.exp(step * tl.load(log_decay + head, head < HEADS, 0.0)), mask)
+    if DELTA_RULE:
+        step = tl.sigmoid(tl.load(x + HEADS + head, mask, 0.0))
+    tl.store(out + HEADS + head, step, mask)
 
 
 @triton.jit
-def convolve(
-    mixed: tl.tensor,
+def causal_conv(
+    conv_out: tl.tensor,
     x: tl.tensor,
-    windows: tl.tensor,
-    taps: tl.tensor,
+    conv_states: tl.tensor,
+    conv_weight: tl.tensor,
     bias: tl.tensor,
     log_decay: tl.tensor,
     step_bias: tl.tensor,
-    walks: tl.tensor,
-    sources: tl.tensor,
-    counts: tl.tensor,
-    stops: tl.tensor,
+    sequences: tl.tensor,
+    initial_states: tl.tensor,
+    num_writes: tl.tensor,
+    state_writes: tl.tensor,
     STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    KERNEL_SIZE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    LANES: tl.constexpr,
-    HEAD_LANES: tl.constexpr,
-    DELTA: tl.constexpr,
+    KEY_DIM_PADDED: tl.constexpr,
+    HEADS_PADDED: tl.constexpr,
+    DELTA_RULE: tl.constexpr,
 ) -> None:
-    """Grid: (sequences, tiles of KEY_DIM channels and one more for the gates)."""
+    """Run the depthwise convolution and its SiLU, and save its last inputs at each state write.
+
+    Grid: (sequences, tiles of KEY_DIM channels and one more program for the decays and rates). For
+    the delta rule it also L2-normalises queries and keys.
+    """
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     sequence, tile = tl.program_id(0), tl.program_id(1)
-    count = tl.load(counts + sequence)
+    count = tl.load(num_writes + sequence)
     if count == 0:
         return
-    first = tl.load(walks + 4 * sequence).to(tl.int64)
-    stops += 4 * tl.load(walks + 4 * sequence + 2)
-    end = tl.load(stops + 4 * (count - 1))
+    first = tl.load(sequences + 4 * sequence).to(tl.int64)
+    state_writes += 4 * tl.load(sequences + 4 * sequence + 2)
+    end = tl.load(state_writes + 4 * (count - 1))
     if tile == tl.num_programs(1) - 1:
-        for begin in range(first, end, ROWS):
-            row = (begin + tl.arange(0, ROWS).to(tl.int64))[:, None]
-            _gates(
-                mixed + row * (channels + 2 * HEADS) + channels,
+        for begin in range(first, end, TILE_ROWS):
+            row = (begin + tl.arange(0, TILE_ROWS).to(tl.int64))[:, None]
+            _decay_and_rate(
+                conv_out + row * (channels + 2 * HEADS) + channels,
                 x + row * STRIDE + channels,
                 log_decay,
                 step_bias,
                 row < end,
                 HEADS,
-                HEAD_LANES,
-                DELTA,
+                HEADS_PADDED,
+                DELTA_RULE,
             )
         return
 
-    lanes = tl.arange(0, LANES)[None, :]
+    lanes = tl.arange(0, KEY_DIM_PADDED)[None, :]
     channel = tile * KEY_DIM + lanes
-    there = (lanes < KEY_DIM) & (channel < channels)
-    source = tl.load(sources + sequence).to(tl.int64)
-    for begin in range(first, end, ROWS):
-        row = (begin + tl.arange(0, ROWS).to(tl.int64))[:, None]
-        live = there & (row < end)
-        total = tl.zeros((ROWS, LANES), tl.float32)
+    mask = (lanes < KEY_DIM) & (channel < channels)
+    source_state = tl.load(initial_states + sequence).to(tl.int64)
+    for begin in range(first, end, TILE_ROWS):
+        row = (begin + tl.arange(0, TILE_ROWS).to(tl.int64))[:, None]
+        row_mask = mask & (row < end)
+        total = tl.zeros((TILE_ROWS, KEY_DIM_PADDED), tl.float32)
         if bias is not None:
-            total += tl.load(bias + channel, there, 0.0)
-        for tap in tl.static_range(WIDTH):
-            past = row - (WIDTH - 1 - tap)
-            kept = windows + ((source + 1) * WIDTH + past - first) * channels + channel
+            total += tl.load(bias + channel, mask, 0.0)
+        for tap in tl.static_range(KERNEL_SIZE):
+            past = row - (KERNEL_SIZE - 1 - tap)
+            saved = (
+                conv_states + ((source_state + 1) * KERNEL_SIZE + past - first) * channels + channel
+            )
             value = tl.where(
                 past < first,
-                tl.load(kept, live & (past < first), 0.0),
-                tl.load(x + past * STRIDE + channel, live & (past >= first), 0.0),
+                tl.load(saved, row_mask & (past < first), 0.0),
+                tl.load(x + past * STRIDE + channel, row_mask & (past >= first), 0.0),
             )
-            total += value * tl.load(taps + tap * channels + channel, there, 0.0)
+            total += value * tl.load(conv_weight + tap * channels + channel, mask, 0.0)
         total *= tl.sigmoid(total)
-        if DELTA:
+        if DELTA_RULE:
             factor = tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) + 1e-6)
             factor *= tl.where(tile < KEY_HEADS, KEY_DIM**-0.5, 1.0)
             total *= tl.where(tile < 2 * KEY_HEADS, factor, 1.0)
-        tl.store(mixed + row * (channels + 2 * HEADS) + channel, total, live)
+        tl.store(conv_out + row * (channels + 2 * HEADS) + channel, total, row_mask)
 
-    # Each window follows from the one kept before it, since a stop may overwrite the source.
+    # Each saved state is built from the one saved before it, because a state write may overwrite
+    # the initial state.
     for index in range(count):
-        until = tl.load(stops + 4 * index).to(tl.int64)
-        state = tl.load(stops + 4 * index + 1).to(tl.int64)
+        before_row = tl.load(state_writes + 4 * index).to(tl.int64)
+        state = tl.load(state_writes + 4 * index + 1).to(tl.int64)
         if state >= 0:
-            for tap in tl.static_range(WIDTH):
-                old = until - WIDTH + tap + tl.zeros((1, 1), tl.int64)
-                before = windows + ((source + 1) * WIDTH + old - first) * channels + channel
-                tl.debug_barrier()
-                line = tl.where(
-                    old < first,
-                    tl.load(before, there & (old < first), 0.0),
-                    tl.load(x + old * STRIDE + channel, there & (old >= first), 0.0),
+            for tap in tl.static_range(KERNEL_SIZE):
+                input_row = before_row - KERNEL_SIZE + tap + tl.zeros((1, 1), tl.int64)
+                previous = (
+                    conv_states
+                    + ((source_state + 1) * KERNEL_SIZE + input_row - first) * channels
+                    + channel
                 )
-                tl.store(windows + (state * WIDTH + tap) * channels + channel, line, there)
-            source, first = state, until
+                tl.debug_barrier()
+                input_value = tl.where(
+                    input_row < first,
+                    tl.load(previous, mask & (input_row < first), 0.0),
+                    tl.load(x + input_row * STRIDE + channel, mask & (input_row >= first), 0.0),
+                )
+                tl.store(
+                    conv_states + (state * KERNEL_SIZE + tap) * channels + channel,
+                    input_value,
+                    mask,
+                )
+            source_state, first = state, before_row
 
 
 @triton.jit
-def scan(
+def recurrent_scan(
     out: tl.tensor,
-    mixed: tl.tensor,
+    conv_out: tl.tensor,
     states: tl.tensor,
-    stages: tl.tensor,
+    fp32_buffers: tl.tensor,
     skip: tl.tensor,
-    walks: tl.tensor,
-    sources: tl.tensor,
-    counts: tl.tensor,
-    stops: tl.tensor,
+    sequences: tl.tensor,
+    initial_states: tl.tensor,
+    num_writes: tl.tensor,
+    state_writes: tl.tensor,
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    LANES: tl.constexpr,
+    KEY_DIM_PADDED: tl.constexpr,
 ) -> None:
-    """Grid: (sequences, heads, tiles of a head's columns). One warp, so no sum leaves registers."""
-    keys: tl.constexpr = KEY_HEADS * KEY_DIM
-    channels: tl.constexpr = 2 * keys + HEADS * VALUE_DIM
-    size: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
+    """Advance some columns of one head's state through a sequence's rows.
+
+    Grid: (sequences, heads, tiles of a head's columns). A program is one warp, so no sum leaves the
+    registers. `skip` is None for the delta rule.
+    """
+    keys_size: tl.constexpr = KEY_HEADS * KEY_DIM
+    channels: tl.constexpr = 2 * keys_size + HEADS * VALUE_DIM
+    state_size: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
     sequence, head = tl.program_id(0), tl.program_id(1)
-    count = tl.load(counts + sequence)
+    count = tl.load(num_writes + sequence)
     if count == 0:
         return
-    d = tl.arange(0, LANES)[:, None]
-    column = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    at, there = (head * KEY_DIM + d) * VALUE_DIM + column, (d < KEY_DIM) & (column < VALUE_DIM)
-    source = tl.load(sources + sequence).to(tl.int64)
-    h = tl.load(states + source * size + at, there, 0.0).to(tl.float32)
-    if stages is not None:
-        staged = tl.load(walks + 4 * sequence + 1)
-        if staged >= 0:
-            h = tl.load(stages + staged * size + at, there, 0.0)
+    d = tl.arange(0, KEY_DIM_PADDED)[:, None]
+    column = (tl.program_id(2) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
+    offsets, mask = (head * KEY_DIM + d) * VALUE_DIM + column, (d < KEY_DIM) & (column < VALUE_DIM)
+    initial_state = tl.load(initial_states + sequence).to(tl.int64)
+    h = tl.load(states + initial_state * state_size + offsets, mask, 0.0).to(tl.float32)
+    if fp32_buffers is not None:
+        initial_buffer = tl.load(sequences + 4 * sequence + 1)
+        if initial_buffer >= 0:
+            h = tl.load(fp32_buffers + initial_buffer * state_size + offsets, mask, 0.0)
 
-    first = tl.load(walks + 4 * sequence)
-    stops += 4 * tl.load(walks + 4 * sequence + 2)
-    query_at, place = head // (HEADS // KEY_HEADS) * KEY_DIM + d, head * VALUE_DIM + column
+    first = tl.load(sequences + 4 * sequence)
+    state_writes += 4 * tl.load(sequences + 4 * sequence + 2)
+    query_at, value_at = head // (HEADS // KEY_HEADS) * KEY_DIM + d, head * VALUE_DIM + column
     for index in range(count):
-        end = tl.load(stops + 4 * index)
+        end = tl.load(state_writes + 4 * index)
         for row in range(first, end):
-            x = mixed + tl.cast(row, tl.int64) * (channels + 2 * HEADS)
+            x = conv_out + tl.cast(row, tl.int64) * (channels + 2 * HEADS)
             query = tl.load(x + query_at, d < KEY_DIM, 0.0)
-            key = tl.load(x + keys + query_at, d < KEY_DIM, 0.0)
-            value = tl.load(x + 2 * keys + place, column < VALUE_DIM, 0.0)
+            key = tl.load(x + keys_size + query_at, d < KEY_DIM, 0.0)
+            value = tl.load(x + 2 * keys_size + value_at, column < VALUE_DIM, 0.0)
             h *= tl.load(x + channels + head)
             update = value
             if skip is None:
@@ -179,16 +203,16 @@ def scan(
             y = tl.sum(h * query, 0, keep_dims=True)
             if skip is not None:
                 y += value * tl.load(skip + head)
-            to = out + tl.cast(row, tl.int64) * (HEADS * VALUE_DIM) + place
-            tl.store(to, y, column < VALUE_DIM)
+            out_pointers = out + tl.cast(row, tl.int64) * (HEADS * VALUE_DIM) + value_at
+            tl.store(out_pointers, y, column < VALUE_DIM)
         first = end
-        state = tl.load(stops + 4 * index + 1).to(tl.int64)
+        state = tl.load(state_writes + 4 * index + 1).to(tl.int64)
         stored = h.to(states.dtype.element_ty)
         if state >= 0:
-            tl.store(states + state * size + at, stored, there)
-        if stages is not None:
-            stage = tl.load(stops + 4 * index + 2)
-            if stage >= 0:
-                tl.store(stages + stage * size + at, h, there)
-            if tl.load(stops + 4 * index + 3) != 0:
+            tl.store(states + state * state_size + offsets, stored, mask)
+        if fp32_buffers is not None:
+            fp32_buffer = tl.load(state_writes + 4 * index + 2)
+            if fp32_buffer >= 0:
+                tl.store(fp32_buffers + fp32_buffer * state_size + offsets, h, mask)
+            if tl.load(state_writes + 4 * index + 3) != 0:
                 h = stored.to(tl.float32)
