@@ -110,9 +110,11 @@ class MLAKernels(ABC):
         window: Window | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        """Attend over the sliding window, and over the `chosen` entries or the last `reach`.
+        """Attend over the sliding window, and over some of the cached entries.
 
-        `out` may be narrower than `q`. A sink is one more score in the softmax, with no value.
+        Those are the entries that `chosen` lists if it is given, and otherwise the last `reach`.
+        If `out` is narrower than `q`, only an entry's first values serve as its value. A sink is
+        one more score in the softmax, with no value.
         """
 
     @abstractmethod
@@ -238,7 +240,7 @@ class Kernels(Packer, ABC):
     # The defaults below suit a back end that neither reuses buffers nor replays calls.
 
     def buffer(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        """Return room for a result, valid until the next one of that name and width."""
+        """Return a tensor for a result, valid until the next one of that name and width."""
         return torch.empty(rows, width, dtype=dtype, device=self.device)
 
     def reserve(self, buffers: dict[Buffer, int]) -> None:

@@ -6,16 +6,21 @@ from torch import Tensor
 
 from model.kernels.types import Norm
 
+# A limit on the number of visible entries that excludes none.
 ALL_ENTRIES = 2**31 - 1
-# These bound a card's working memory: the indexer's scores that exist at once, and the rows up to
-# which attention shares a row's keys out between programs.
+# The most indexer scores that exist at once on a GPU, which bounds its working memory.
 INDEX_SCORES = 1 << 25
+# In a batch of up to this many rows, GPU attention splits each row's keys between programs. The
+# partial results need working memory too.
 SPLIT_ROWS = 4
 
 
 @dataclass(frozen=True, slots=True)
 class RoPE:
-    """Rotary embedding of a head's last values: of neighbours if `paired`, else of two halves."""
+    """Rotary embedding of a head's last `2 * len(frequencies)` values.
+
+    It pairs neighbouring values if `interleaved`, and otherwise the first half with the second.
+    """
 
     frequencies: Tensor
     magnitude: float
@@ -24,24 +29,33 @@ class RoPE:
 
 @dataclass(frozen=True, slots=True)
 class PagedEntries:
-    """An entry for every `ratio` positions, in the block that holds the last of them."""
+    """A paged cache with one entry for each group of `ratio` positions.
+
+    An entry is stored in the block that holds its group's last position.
+    """
 
     entries: Tensor  # [(blocks + 1) * entries in a block, dim]
     ratio: int
     block_size: int
-    positions: int  # The most that a sequence has.
+    positions: int  # The most positions that a sequence can have.
 
 
 @dataclass(frozen=True, slots=True)
 class Window:
+    """The keys of a sliding window: this step's rows, and ring buffers of the earlier ones."""
+
     fresh: Tensor  # [rows, dim], of this step
     rings: Tensor  # [states, size, dim]: position p is at p mod size
 
 
 @dataclass(frozen=True, slots=True)
 class Compressor:
-    """An input row is values, then their scores. If those are twice as wide as an entry, it pools
-    the first halves of the group before with the second halves of its own."""
+    """The weights that pool a group of tokens into one cache entry.
+
+    An input row holds values, and then their scores. If the values are twice as wide as an entry,
+    the groups overlap: an entry pools the first halves of the previous group's rows with the second
+    halves of its own.
+    """
 
     bias: Tensor  # [ratio, values]
     norm: Norm
@@ -50,12 +64,15 @@ class Compressor:
 
 @dataclass(frozen=True, slots=True)
 class HyperConnection:
-    """Reads one row from n streams. Unless it has only n outputs, it also sets how the next
-    layer's output and the streams will be mixed into the new streams."""
+    """The weights that read one layer's input from n residual streams.
+
+    A projection with more than n outputs also sets how that layer's output and the old streams are
+    mixed into the new streams.
+    """
 
     num_residuals: int
-    projection: Tensor  # [n or 2n + n * n, n * width]
+    projection: Tensor  # [n or 2n + n * n, n * hidden size]
     base: Tensor
-    scales: Tensor  # For reading, for writing, and for mixing.
+    scales: Tensor  # [3], of the logits for reading, for writing and for mixing the streams
     sinkhorn_iterations: int
     eps: float

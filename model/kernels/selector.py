@@ -1,4 +1,4 @@
-"""Which back end a rank uses."""
+"""Selects the back end that a rank uses."""
 
 import importlib.util
 import os
@@ -14,25 +14,29 @@ from model.kernels.reference.ops import TorchKernels
 
 log = structlog.get_logger()
 
-OLDEST_CARD = (8, 0)
+MIN_COMPUTE_CAPABILITY = (8, 0)
 
 
 def resolve_back_end(name: str, device: torch.device) -> tuple[str, str | None]:
-    """What a value of --kernels comes to, and what keeps it from the tuned ones, if anything."""
+    """Return the back end that a value of --kernels selects, and the reason for any fallback.
+
+    Only `auto` falls back to plain torch. A back end that is named but unavailable is an error.
+    """
     tuned = "triton" if device.type == "cuda" else "native"
     wanted = tuned if name == "auto" else name
-    obstacle = _obstacle(wanted, device)
-    if obstacle and name != "auto":
-        raise ModelError(f"--kernels {name} is not available: {obstacle}.")
-    return "torch" if obstacle else wanted, obstacle
+    reason = _why_unavailable(wanted, device)
+    if reason and name != "auto":
+        raise ModelError(f"--kernels {name} is not available: {reason}.")
+    return "torch" if reason else wanted, reason
 
 
 def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
-    wanted, obstacle = resolve_back_end(name, device)
+    """Create the back end that a value of --kernels selects, and set torch's thread count."""
+    wanted, reason = resolve_back_end(name, device)
     if wanted == "torch":
         log.warning(
             "on the slow path: plain torch kernels, whose bits can depend on the batch",
-            reason=obstacle or "--kernels torch",
+            reason=reason or "--kernels torch",
         )
         torch.set_num_threads(threads)
         return TorchKernels(device, dtype)
@@ -48,7 +52,7 @@ def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads:
     return TritonKernels(device, dtype)
 
 
-def _obstacle(name: str, device: torch.device) -> str | None:
+def _why_unavailable(name: str, device: torch.device) -> str | None:
     if name == "native" and device.type != "cpu":
         return f"they run on the CPU, but the device is {device}"
     if name == "native" and not cpu_ops.variants():
@@ -57,7 +61,7 @@ def _obstacle(name: str, device: torch.device) -> str | None:
         return "Triton is not installed"
     if name == "triton" and device.type == "cpu" and version("triton").startswith("3.6."):
         return "on a CPU they need Triton 3.7 or later, whose interpreter runs on current NumPy"
-    on_card = name == "triton" and device.type == "cuda"
-    if on_card and torch.cuda.get_device_capability(device) < OLDEST_CARD:
-        return "the Triton kernels need a card of compute capability 8.0 or later"
+    on_gpu = name == "triton" and device.type == "cuda"
+    if on_gpu and torch.cuda.get_device_capability(device) < MIN_COMPUTE_CAPABILITY:
+        return "the Triton kernels need a GPU of compute capability 8.0 or later"
     return None

@@ -11,7 +11,7 @@ from model.quantization.formats import PLAIN, WeightFormat
 
 
 class Buffer(NamedTuple):
-    """Where an operation's results of one width go."""
+    """Identifies the reusable output buffer of one operation, for rows of one width and dtype."""
 
     operation: str
     width: int
@@ -24,13 +24,18 @@ class Buffer(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
-    data: Tensor  # [..., rows, a row], in the back end's own layout.
+    """A weight matrix on the device, in the layout of the back end that packed it."""
+
+    # The shape is [..., rows, row size], whatever the back end's order of the values.
+    data: Tensor
     out_features: int
     in_features: int
     format: WeightFormat = PLAIN
     bias: Tensor | None = None
-    swiglu_limit: float = math.inf  # For a gated one: gate and up are held within it.
-    next_part: "PackedWeight | None" = None  # More outputs, in another format.
+    # For a SwiGLU weight: the gate is clamped from above, and up from both sides, to this limit.
+    swiglu_limit: float = math.inf
+    # Further output features, which are stored in another format.
+    next_part: "PackedWeight | None" = None
 
     @property
     def total_out_features(self) -> int:
@@ -39,7 +44,12 @@ class PackedWeight:
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    gate_up: PackedWeight  # The data of both begins with a dimension for the experts held.
+    """The weights of the routed experts in `shard`, which are those that this rank holds.
+
+    The data of `gate_up` and `down` has a leading dimension for those experts.
+    """
+
+    gate_up: PackedWeight
     down: PackedWeight
     shard: range
 
@@ -54,17 +64,20 @@ class Experts:
 
 @dataclass(frozen=True, slots=True)
 class Norm:
+    """The parameters of an RMS norm."""
+
     weight: Tensor
     eps: float
 
 
 @dataclass(frozen=True, slots=True)
 class Routing:
-    """With neither `bias` nor `table`: the top of a softmax.
+    """How a router's logits become expert ids and routing weights.
 
-    Otherwise scores are sigmoids or, if `rooted`, square roots of softplus. A `table` gives each
-    token's experts. With `bias` they are chosen by score + bias, from the `kept_groups` groups
-    whose two best experts are strongest.
+    With neither `bias` nor `hash_table`, a row takes the top-k of a softmax. Otherwise the scores
+    are sigmoids, or square roots of softplus if `sqrt_softplus` is set. A `hash_table` fixes each
+    token's experts. With `bias`, the experts are the top-k by score + bias, within the
+    `top_k_groups` groups whose two best experts score highest.
     """
 
     top_k: int
@@ -75,17 +88,23 @@ class Routing:
     scale: float = 1.0
     sqrt_softplus: bool = False
     hash_table: Tensor | None = None  # [vocabulary, top_k]
-    expert_load: Tensor | None = None  # [experts] of int64, which counts the rows that choose each.
-    expert_map: Tensor | None = None  # [experts] of int32, to give out in place of their numbers.
+    # [experts] of int64. Routing adds to it the number of rows that choose each expert.
+    expert_load: Tensor | None = None
+    # [experts] of int32. Routing returns `expert_map[id]` in place of each expert's id.
+    expert_map: Tensor | None = None
 
 
 class Rotary(NamedTuple):
+    """RoPE's frequencies, on the host. A layer without RoPE has none."""
+
     frequencies: tuple[float, ...] = ()
     magnitude: float = 1.0  # YaRN scales the cosines and sines.
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionConfig:
+    """The shape and settings of a grouped-query attention layer."""
+
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -99,9 +118,13 @@ class AttentionConfig:
 
 @dataclass(frozen=True, slots=True)
 class KVCache:
-    """The last block holds the padding slot. Order within a block and head is the back end's."""
+    """One layer's paged KV cache.
 
-    keys: Tensor  # [blocks + 1, kv heads, block_size, dim]
+    The extra last block takes the writes of padding rows. Each back end chooses its own order of
+    the values within one block and head.
+    """
+
+    keys: Tensor  # [blocks + 1, kv heads, block_size, head_dim]
     values: Tensor
     rotary: Tensor  # [positions, rotary_dim]: cosines, then sines.
     block_size: int
@@ -109,19 +132,19 @@ class KVCache:
 
 @dataclass(frozen=True, slots=True)
 class RecurrentWeights:
-    """With `skip` it is Mamba-2, and without it the gated delta rule.
+    """The weights of a recurrent layer: Mamba-2 if it has `skip`, or else the gated delta rule.
 
-    An input row is queries, keys, values, each head's step, and for the delta rule each head's
-    rate. Whatever follows is ignored.
+    An input row holds queries, keys, values, each head's time step, and for the delta rule each
+    head's update rate. Anything after those is ignored.
     """
 
     key_heads: int
     key_dim: int
     heads: int
     value_dim: int
-    conv_weight: Tensor  # [width, channels] of the convolution, oldest input first
+    conv_weight: Tensor  # [kernel size, channels], oldest input first
     conv_bias: Tensor | None
-    log_decay: Tensor  # [heads], for a step of 1
+    log_decay: Tensor  # [heads], for a time step of 1
     step_bias: Tensor
     skip: Tensor | None
 
@@ -131,18 +154,21 @@ class RecurrentWeights:
 
     @property
     def values(self) -> int:
+        """The size of a row's values, over all heads, and so of the scan's output."""
         return self.heads * self.value_dim
 
     @property
     def mixed(self) -> int:
-        """The width of a row between the convolution and the scan."""
+        """The size of a row of the convolution's output, with each head's decay and rate."""
         return self.conv_weight.shape[1] + 2 * self.heads
 
 
 @dataclass(frozen=True, slots=True)
 class RecurrentState:
-    """Order within a head is the back end's."""
+    """One recurrent layer's pool of states. Each back end orders a head's values its own way."""
 
-    conv_state: Tensor  # [states, width, channels]: the convolution's last inputs
+    conv_state: Tensor  # [states, kernel size, channels]: the convolution's last inputs
     h: Tensor  # [states, heads, key_dim, value_dim], in float32 or float16
-    fp32_buffers: Tensor | None  # [2, heads, key_dim, value_dim], for float16
+    # [2, heads, key_dim, value_dim]. If `h` is float16, these carry a prompt's state between its
+    # chunks without rounding.
+    fp32_buffers: Tensor | None

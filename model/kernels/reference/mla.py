@@ -17,6 +17,8 @@ from model.kernels.types import Norm
 
 
 class TorchMLAKernels(MLAKernels):
+    """The reference for DeepSeek's operations, which computes most of them row by row."""
+
     def norm_and_rope(
         self,
         out: Tensor,
@@ -26,21 +28,23 @@ class TorchMLAKernels(MLAKernels):
         metadata: AttentionMetadata,
         sign: int = 1,
     ) -> None:
-        out.copy_(_finished(x.float(), norm, rope, sign * metadata.positions[:, None]))
+        out.copy_(_norm_and_rotate(x.float(), norm, rope, sign * metadata.positions[:, None]))
 
     def update_ring(self, rings: Tensor, x: Tensor, metadata: RecurrentMetadata) -> None:
-        stops = metadata.state_writes.tolist()
-        columns = (
+        writes = metadata.state_writes.tolist()
+        by_sequence = (
             metadata.sequences.tolist(),
             metadata.initial_states.tolist(),
             metadata.num_writes.tolist(),
         )
-        for (first, _, stop, position), source, count in zip(*columns, strict=True):
-            ring, shift = rings[source].clone(), position - first
-            for end, state, _, _ in stops[stop : stop + count]:
-                for row in range(first, end):
+        for (first_row, _, first_write, first_position), initial_state, num_writes in zip(
+            *by_sequence, strict=True
+        ):
+            ring, shift = rings[initial_state].clone(), first_position - first_row
+            for before_row, state, _, _ in writes[first_write : first_write + num_writes]:
+                for row in range(first_row, before_row):
                     ring[(row + shift) % len(ring)] = x[row]
-                first = end
+                first_row = before_row
                 if state >= 0:
                     rings[state] = ring
 
@@ -52,21 +56,20 @@ class TorchMLAKernels(MLAKernels):
         pages: PagedEntries,
         metadata: AttentionMetadata,
     ) -> None:
-        ratio, span, dim = pages.ratio, rings.shape[1], pages.entries.shape[1]
+        ratio, ring_size, dim = pages.ratio, rings.shape[1], pages.entries.shape[1]
         for row, position in enumerate(metadata.positions.tolist()):
             if position < 0 or (position + 1) % ratio:
                 continue
-            values, scores = _recent(Window(x, rings), metadata, row, span).chunk(2, 1)
-            scores = scores + compressor.bias.repeat(span // ratio, 1)
-            if span > ratio:
+            values, scores = _recent_rows(Window(x, rings), metadata, row, ring_size).chunk(2, 1)
+            scores = scores + compressor.bias.repeat(ring_size // ratio, 1)
+            if ring_size > ratio:
                 values, scores = (
                     torch.cat([part[:ratio, :dim], part[ratio:, dim:]]) for part in (values, scores)
                 )
-            began = metadata.positions[row] + 1 - ratio
-            entry = _finished(
-                (values * scores.softmax(0)).sum(0), compressor.norm, compressor.turn, began
-            )
-            pages.entries[_places(pages, metadata, row)[-1]] = entry.to(self.dtype)
+            group_start = metadata.positions[row] + 1 - ratio
+            pooled = (values * scores.softmax(0)).sum(0)
+            entry = _norm_and_rotate(pooled, compressor.norm, compressor.turn, group_start)
+            pages.entries[_entry_indices(pages, metadata, row)[-1]] = entry.to(self.dtype)
 
     def select_entries(
         self,
@@ -77,10 +80,10 @@ class TorchMLAKernels(MLAKernels):
         metadata: AttentionMetadata,
     ) -> None:
         for row in range(len(q)):
-            entries = pages.entries[_places(pages, metadata, row)].float()
+            entries = pages.entries[_entry_indices(pages, metadata, row)].float()
             scores = (entries @ q[row].float().T).relu() @ weights[row]
-            best = scores.sort(descending=True, stable=True).indices[: out.shape[1]]
-            out[row, : len(best)] = best.sort().values
+            top_k = scores.sort(descending=True, stable=True).indices[: out.shape[1]]
+            out[row, : len(top_k)] = top_k.sort().values
 
     def attend(
         self,
@@ -100,13 +103,15 @@ class TorchMLAKernels(MLAKernels):
                 continue
             parts = []
             if window:
-                parts.append(
-                    _recent(window, metadata, row, min(position + 1, window.rings.shape[1]))
-                )
+                count = min(position + 1, window.rings.shape[1])
+                parts.append(_recent_rows(window, metadata, row, count))
             if pages:
-                places = _places(pages, metadata, row)
-                places = places[-reach:] if chosen is None else places[chosen[row, : len(places)]]
-                parts.append(pages.entries[places])
+                indices = _entry_indices(pages, metadata, row)
+                if chosen is None:
+                    indices = indices[-reach:]
+                else:
+                    indices = indices[chosen[row, : len(indices)]]
+                parts.append(pages.entries[indices])
             keys = torch.cat(parts).float()
             scores = q[row].float() @ keys.T * scale
             if sinks is not None:
@@ -136,6 +141,7 @@ class TorchMLAKernels(MLAKernels):
         mix[:, :n] = 2 * (raw[:, n : 2 * n] * scales[1] + connection.base[n : 2 * n]).sigmoid()
         logits = raw[:, 2 * n :] * scales[2] + connection.base[2 * n :]
         matrix = logits.unflatten(1, (n, n)).softmax(2) + eps
+        # Sinkhorn's iterations normalise the columns and the rows in turn.
         for axis in [1, *[2, 1] * (connection.sinkhorn_iterations - 1)]:
             matrix = matrix / (matrix.sum(axis, keepdim=True) + eps)
         mix[:, n:] = matrix.flatten(1)
@@ -145,7 +151,7 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
     return torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 
-def _finished(x: Tensor, norm: Norm | None, rope: RoPE | None, positions: Tensor) -> Tensor:
+def _norm_and_rotate(x: Tensor, norm: Norm | None, rope: RoPE | None, positions: Tensor) -> Tensor:
     if norm:
         x = x * _inverse_rms(x, norm.eps) * norm.weight
     if not rope:
@@ -153,29 +159,27 @@ def _finished(x: Tensor, norm: Norm | None, rope: RoPE | None, positions: Tensor
     half = len(rope.frequencies)
     angles = (positions[..., None].float() * rope.frequencies).double()
     cos, sin = angles.cos().float() * rope.magnitude, angles.sin().float() * rope.magnitude
-    rest, turned = x.split([x.shape[-1] - 2 * half, 2 * half], -1)
+    rest, rotated = x.split([x.shape[-1] - 2 * half, 2 * half], -1)
     axis = -1 if rope.interleaved else -2
-    a, b = turned.unflatten(-1, (half, 2) if rope.interleaved else (2, half)).unbind(axis)
-    return torch.cat(
-        [rest, torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)], -1
-    )
+    a, b = rotated.unflatten(-1, (half, 2) if rope.interleaved else (2, half)).unbind(axis)
+    rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+    return torch.cat([rest, rotated], -1)
 
 
-def _recent(window: Window, metadata: AttentionMetadata, row: int, count: int) -> Tensor:
-    """The `count` rows that end with this one."""
+def _recent_rows(window: Window, metadata: AttentionMetadata, row: int, count: int) -> Tensor:
+    """Return the last `count` rows of this row's sequence, up to and including this one."""
     assert metadata.recurrent
-    owner = metadata.sequence_ids[row]
-    first, _, _, start = metadata.recurrent.sequences[owner].tolist()
-    ring = window.rings[metadata.recurrent.initial_states[owner]]
+    sequence = metadata.sequence_ids[row]
+    first, _, _, start = metadata.recurrent.sequences[sequence].tolist()
+    ring = window.rings[metadata.recurrent.initial_states[sequence]]
     return torch.cat([ring.roll(-start, 0), window.fresh[first : row + 1]])[-count:]
 
 
-def _places(pages: PagedEntries, metadata: AttentionMetadata, row: int) -> Tensor:
-    """Where the entries are that are complete at this row."""
-    ratio, size = pages.ratio, pages.block_size
+def _entry_indices(pages: PagedEntries, metadata: AttentionMetadata, row: int) -> Tensor:
+    """Return the cache indices of this row's entries: those whose groups have ended by now."""
+    ratio, block_size = pages.ratio, pages.block_size
     count = (int(metadata.positions[row]) + 1) // ratio
     last = torch.arange(count, device=metadata.block_tables.device) * ratio + ratio - 1
-    return (
-        metadata.block_tables[metadata.block_table_offsets[row] + last // size] * -(-size // ratio)
-        + last % size // ratio
-    )
+    blocks = metadata.block_tables[metadata.block_table_offsets[row] + last // block_size]
+    entries_per_block = -(-block_size // ratio)
+    return blocks * entries_per_block + last % block_size // ratio

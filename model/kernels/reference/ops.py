@@ -29,6 +29,8 @@ FINGERPRINT_FACTOR = 0x9E3779B1
 
 
 class TorchKernels(Kernels):
+    """The reference back end. It is slow, and its bits can depend on the batch."""
+
     variant = "torch"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -40,15 +42,17 @@ class TorchKernels(Kernels):
         return _rms_norm(residual, norm).to(self.dtype)
 
     def linear(self, x: Tensor, weight: PackedWeight, name: str = "linear") -> Tensor:
-        y = _product(x, weight) if weight.bias is None else _product(x, weight) + weight.bias
+        y = _gemm(x, weight)
+        if weight.bias is not None:
+            y = y + weight.bias
         return torch.cat([y, self.linear(x, weight.next_part)], 1) if weight.next_part else y
 
     def swiglu(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return _swiglu(x, weight)
 
     def batched_gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
-        for block in range(x.shape[1]):
-            out[:, block] = _product(x[:, block], weight, block)
+        for matrix in range(x.shape[1]):
+            out[:, matrix] = _gemm(x[:, matrix], weight, matrix)
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         return x.copy_(x.float() * gates.sigmoid())
@@ -66,30 +70,36 @@ class TorchKernels(Kernels):
         layer: RecurrentWeights,
         states: RecurrentState,
     ) -> Tensor:
-        out, stops = x.new_zeros(len(x), layer.values), metadata.state_writes.tolist()
-        columns = (
+        out = x.new_zeros(len(x), layer.values)
+        writes = metadata.state_writes.tolist()
+        by_sequence = (
             metadata.sequences.tolist(),
             metadata.initial_states.tolist(),
             metadata.num_writes.tolist(),
         )
-        for (first, staged, stop, _), source, count in zip(*columns, strict=True):
-            window = states.conv_state[source].clone()
-            h = (
-                states.h[source]
-                if states.fp32_buffers is None or staged < 0
-                else states.fp32_buffers[staged]
-            )
+        for (first_row, initial_buffer, first_write, _), initial_state, num_writes in zip(
+            *by_sequence, strict=True
+        ):
+            conv_state = states.conv_state[initial_state].clone()
+            h = states.h[initial_state]
+            if states.fp32_buffers is not None and initial_buffer >= 0:
+                h = states.fp32_buffers[initial_buffer]
             h = h.to(torch.float32, copy=True)
-            for end, state, stage, rounds in stops[stop : stop + count]:
-                for row in range(first, end):
-                    window = torch.cat([window[1:], x[row, None, : window.shape[1]]])
-                    h, out[row] = _recur_once(h, window, x[row, window.shape[1] :], layer)
-                first = end
+            for before_row, state, fp32_buffer, rounds in writes[
+                first_write : first_write + num_writes
+            ]:
+                for row in range(first_row, before_row):
+                    conv_state = torch.cat([conv_state[1:], x[row, None, : conv_state.shape[1]]])
+                    h, out[row] = _recurrent_step(
+                        h, conv_state, x[row, conv_state.shape[1] :], layer
+                    )
+                first_row = before_row
                 if state >= 0:
-                    states.conv_state[state], states.h[state] = window, h
-                if states.fp32_buffers is not None and stage >= 0:
-                    states.fp32_buffers[stage] = h
-                h = h.to(states.h.dtype).float() if rounds else h
+                    states.conv_state[state], states.h[state] = conv_state, h
+                if states.fp32_buffers is not None and fp32_buffer >= 0:
+                    states.fp32_buffers[fp32_buffer] = h
+                if rounds:
+                    h = h.to(states.h.dtype).float()
         return out
 
     def store_kv(
@@ -105,8 +115,8 @@ class TorchKernels(Kernels):
         )
         if norms:
             q, k = _rms_norm(q, norms[0]), _rms_norm(k, norms[1])
-        angles = cache.rotary[metadata.positions.clamp(min=0)]
-        q, k = _rotate(q, angles), _rotate(k, angles)
+        cos_sin = cache.rotary[metadata.positions.clamp(min=0)]
+        q, k = _apply_rope(q, cos_sin), _apply_rope(k, cos_sin)
         padding = (len(cache.keys) - 1) * cache.block_size
         slots = torch.where(metadata.positions < 0, padding, metadata.slot_mapping)
         block, offset = slots // cache.block_size, slots % cache.block_size
@@ -118,49 +128,59 @@ class TorchKernels(Kernels):
         self, q: Tensor, metadata: AttentionMetadata, heads: AttentionConfig, cache: KVCache
     ) -> Tensor:
         out = torch.zeros_like(q)
-        for run in metadata.sequences:
-            mine = slice(run.rows.start, run.rows.stop)
-            table = metadata.block_tables[run.block_table.start : run.block_table.stop]
-            length = len(run.block_table) * cache.block_size
-            seen = torch.arange(length, device=self.device) <= metadata.last_visible[mine, None]
-            # Slots that were never written may hold anything, and 0 * NaN is NaN.
+        for sequence in metadata.sequences:
+            rows = slice(sequence.rows.start, sequence.rows.stop)
+            table_range = sequence.block_table
+            block_table = metadata.block_tables[table_range.start : table_range.stop]
+            length = len(sequence.block_table) * cache.block_size
+            visible = torch.arange(length, device=self.device) <= metadata.last_visible[rows, None]
+            # Slots that were never written may hold anything, and 0 * NaN is NaN, so they are
+            # zeroed.
             keys, values = (
-                pages[table].transpose(0, 1).flatten(1, 2).float().where(seen.any(0)[:, None], 0)
+                pages[block_table]
+                .transpose(0, 1)
+                .flatten(1, 2)
+                .float()
+                .where(visible.any(0)[:, None], 0)
                 for pages in (cache.keys, cache.values)
             )
-            queries = q[mine].unflatten(1, (heads.num_kv_heads, -1))
+            queries = q[rows].unflatten(1, (heads.num_kv_heads, -1))
             scores = torch.einsum("rhgd,htd->hgrt", queries, keys) * heads.scale
-            weights = scores.where(seen, -torch.inf).softmax(-1).where(seen, 0)
-            out[mine] = torch.einsum("hgrt,htd->rhgd", weights, values).flatten(1, 2)
+            weights = scores.where(visible, -torch.inf).softmax(-1).where(visible, 0)
+            out[rows] = torch.einsum("hgrt,htd->rhgd", weights, values).flatten(1, 2)
         return out.flatten(1).to(self.dtype)
 
     def route(
         self, logits: Tensor, metadata: AttentionMetadata, routing: Routing
     ) -> tuple[Tensor, Tensor]:
         if routing.bias is None and routing.hash_table is None:
-            ids = _largest(logits, routing.top_k)
+            ids = _top_k_indices(logits, routing.top_k)
             routing_weights = logits.gather(1, ids).softmax(1)
             if not routing.normalize:
                 routing_weights = logits.softmax(1).gather(1, ids)
         else:
             scores = F.softplus(logits).sqrt() if routing.sqrt_softplus else logits.sigmoid()
-            ids = _chosen(scores, metadata, routing)
+            ids = _select_experts(scores, metadata, routing)
             routing_weights = scores.gather(1, ids)
             if routing.normalize:
                 routing_weights = routing_weights / (routing_weights.sum(1, keepdim=True) + 1e-20)
-        live = metadata.positions[:, None] >= 0
+        is_real_row = metadata.positions[:, None] >= 0
         if routing.expert_load is not None:
-            routing.expert_load.index_add_(0, ids.flatten(), live.expand_as(ids).flatten().long())
+            routing.expert_load.index_add_(
+                0, ids.flatten(), is_real_row.expand_as(ids).flatten().long()
+            )
         ids = ids if routing.expert_map is None else routing.expert_map[ids]
-        return ids.where(live, -1).int(), (routing_weights * routing.scale).where(live, 0)
+        return ids.where(is_real_row, -1).int(), (routing_weights * routing.scale).where(
+            is_real_row, 0
+        )
 
     def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float64)
         for index, expert in enumerate(experts.shard):
             chosen = ids == expert
-            # Finding the rows that chose it is a read, which is free only on the host.
+            # Listing the expert's rows reads values back to the host, which is free only on a CPU.
             rows = chosen.any(1).nonzero()[:, 0] if x.is_cpu else slice(None)
-            y = _product(_swiglu(x[rows], experts.gate_up, index), experts.down, index)
+            y = _gemm(_swiglu(x[rows], experts.gate_up, index), experts.down, index)
             y *= routing_weights.where(chosen, 0).sum(1, keepdim=True)[rows]
             y = y.where(chosen.any(1, keepdim=True)[rows], 0)
             total[rows] += (y.double() / GRID).round() * GRID
@@ -168,9 +188,9 @@ class TorchKernels(Kernels):
 
     def local_argmax(self, logits: Tensor, first_id: int) -> Tensor:
         bits = (logits + 0.0).view(torch.int32).where(logits.isfinite(), INFINITY_BITS).long()
-        order = bits ^ ((bits >> 31) & INT31)
+        sortable = bits ^ ((bits >> 31) & INT31)
         ids = torch.arange(logits.shape[1], device=self.device) + first_id
-        return (order * 2**32 + (INT31 - ids)).amax(1)
+        return (sortable * 2**32 + (INT31 - ids)).amax(1)
 
     def global_argmax(self, keys: Tensor) -> Tensor:
         return token_from_keys(keys)
@@ -183,13 +203,12 @@ class TorchKernels(Kernels):
 
     def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
         tokens = batch.metadata.tokens
-        ahead = torch.arange(batch.max_drafts + 1, device=self.device)
-        picked = sampled_tokens[
-            (batch.first_logits_index[:, None] + ahead).clamp(0, len(sampled_tokens) - 1)
-        ]
-        drafted = tokens[(batch.last_known_row[:, None] + 1 + ahead).clamp(max=len(tokens) - 1)]
-        accepted = ((picked == drafted) & (ahead < batch.num_drafts[:, None])).cumprod(1).sum(1)
-        next_token = picked.gather(1, accepted[:, None])[:, 0]
+        offsets = torch.arange(batch.max_drafts + 1, device=self.device)
+        logits_indices = batch.first_logits_index[:, None] + offsets
+        sampled = sampled_tokens[logits_indices.clamp(0, len(sampled_tokens) - 1)]
+        drafted = tokens[(batch.last_known_row[:, None] + 1 + offsets).clamp(max=len(tokens) - 1)]
+        accepted = ((sampled == drafted) & (offsets < batch.num_drafts[:, None])).cumprod(1).sum(1)
+        next_token = sampled.gather(1, accepted[:, None])[:, 0]
         return Verdicts(
             accepted.int(),
             next_token.where(batch.first_logits_index >= 0, batch.next_prompt_token),
@@ -201,39 +220,39 @@ def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def _product(x: Tensor, weight: PackedWeight, index: int | None = None) -> Tensor:
+def _gemm(x: Tensor, weight: PackedWeight, index: int | None = None) -> Tensor:
+    """Multiply `x` by a weight, or by its `index`-th matrix, and return float32."""
     data = weight.data if index is None else weight.data[index]
-    return F.linear(
-        x, HostWeight(data, weight.in_features, weight.format).dequantize().to(x.dtype)
-    ).float()
+    matrix = HostWeight(data, weight.in_features, weight.format).dequantize()
+    return F.linear(x, matrix.to(x.dtype)).float()
 
 
 def _swiglu(x: Tensor, weight: PackedWeight, index: int | None = None) -> Tensor:
-    gate, up = _product(x, weight, index).clamp(max=weight.swiglu_limit).chunk(2, 1)
+    gate, up = _gemm(x, weight, index).clamp(max=weight.swiglu_limit).chunk(2, 1)
     return (F.silu(gate) * up.clamp(min=-weight.swiglu_limit)).to(x.dtype)
 
 
-def _chosen(scores: Tensor, metadata: AttentionMetadata, routing: Routing) -> Tensor:
+def _select_experts(scores: Tensor, metadata: AttentionMetadata, routing: Routing) -> Tensor:
+    """Return each row's expert ids, for routing with a hash table or a bias."""
     if routing.hash_table is not None:
         return routing.hash_table[metadata.tokens].long()
     assert routing.bias is not None
-    choice = (scores + routing.bias).unflatten(1, (routing.num_groups, -1))
+    biased_scores = (scores + routing.bias).unflatten(1, (routing.num_groups, -1))
     if routing.top_k_groups < routing.num_groups:
-        strength = choice.topk(2).values.sum(2)
-        kept = torch.zeros_like(strength, dtype=torch.bool)
-        kept.scatter_(1, _largest(strength, routing.top_k_groups), True)
-        choice = choice.where(kept[:, :, None], -torch.inf)
-    return _largest(choice.flatten(1), routing.top_k)
+        group_scores = biased_scores.topk(2).values.sum(2)
+        kept = torch.zeros_like(group_scores, dtype=torch.bool)
+        kept.scatter_(1, _top_k_indices(group_scores, routing.top_k_groups), True)
+        biased_scores = biased_scores.where(kept[:, :, None], -torch.inf)
+    return _top_k_indices(biased_scores.flatten(1), routing.top_k)
 
 
-def _recur_once(
-    h: Tensor, window: Tensor, gates: Tensor, layer: RecurrentWeights
+def _recurrent_step(
+    h: Tensor, conv_state: Tensor, gates: Tensor, layer: RecurrentWeights
 ) -> tuple[Tensor, Tensor]:
-    """The state after one row, and that row's output."""
-    mixed = F.silu(
-        (window * layer.conv_weight).sum(0) + (0 if layer.conv_bias is None else layer.conv_bias)
-    )
-    qk, v = mixed[: -layer.values], mixed[-layer.values :].view(layer.heads, 1, -1)
+    """Advance the state `h` by one row. Return the new state, and that row's output."""
+    bias = 0 if layer.conv_bias is None else layer.conv_bias
+    conv_out = F.silu((conv_state * layer.conv_weight).sum(0) + bias)
+    qk, v = conv_out[: -layer.values], conv_out[-layer.values :].view(layer.heads, 1, -1)
     qk = qk.view(2, -1, layer.key_dim, 1).repeat_interleave(layer.heads // layer.key_heads, 1)
     step = F.softplus(gates[: layer.heads] + layer.step_bias)[:, None, None]
     h = h * (step * layer.log_decay[:, None, None]).exp()
@@ -246,17 +265,18 @@ def _recur_once(
     return h, (q * h).sum(1).flatten() * layer.key_dim**-0.5
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles[:, None].chunk(2, 2)
+def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].chunk(2, 2)
     half = cos.shape[2]
     a, b, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], 2)
 
 
-def _largest(values: Tensor, count: int) -> Tensor:
+def _top_k_indices(values: Tensor, count: int) -> Tensor:
     return values.sort(dim=1, descending=True, stable=True).indices[:, :count]
 
 
 def token_from_keys(keys: Tensor) -> Tensor:
+    """Decode the largest of the ranks' `local_argmax` keys. See `Kernels.global_argmax`."""
     top = keys.amax(0)
     return (INT31 - (top & INT31)).where(top < INFINITY_BITS << 32, -1).int()
