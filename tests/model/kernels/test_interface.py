@@ -1,0 +1,65 @@
+"""Checks that the abstract interface holds every back end to all of its operations."""
+
+import inspect
+import pkgutil
+
+import pytest
+import torch
+
+from model.kernels.interface import Kernels, MLAKernels
+from model.kernels.reference.mla import TorchMLAKernels
+from model.kernels.reference.ops import TorchKernels
+
+BACK_ENDS = [
+    (Kernels, "model.kernels.reference.ops:TorchKernels"),
+    (Kernels, "model.kernels.cpu.ops:CpuKernels"),
+    (Kernels, "model.kernels.gpu.ops:TritonKernels"),
+    (MLAKernels, "model.kernels.reference.mla:TorchMLAKernels"),
+    (MLAKernels, "model.kernels.cpu.mla:CpuMLAKernels"),
+    (MLAKernels, "model.kernels.gpu.mla:TritonMLAKernels"),
+]
+# The methods that a back end may leave as they are. Every other one is an operation.
+OPTIONAL = {"buffer", "reserve", "run_recorded", "call"}
+
+
+def public_methods(interface):
+    members = vars(interface).items()
+    return {name for name, value in members if inspect.isfunction(value) and name[0] != "_"}
+
+
+@pytest.mark.parametrize(
+    ("interface", "reference", "arguments"),
+    [
+        (
+            Kernels,
+            TorchKernels,
+            (torch.device("cpu"), torch.float32, TorchMLAKernels(torch.float32)),
+        ),
+        (MLAKernels, TorchMLAKernels, (torch.float32,)),
+    ],
+    ids=["Kernels", "MLAKernels"],
+)
+def test_a_back_end_that_lacks_an_operation_cannot_be_instantiated(interface, reference, arguments):
+    def back_end_with(names):
+        return type("BackEnd", (interface,), {name: getattr(reference, name) for name in names})
+
+    operations = public_methods(interface) - OPTIONAL
+    assert operations
+    back_end_with(operations)(*arguments)
+    for missing in operations:
+        with pytest.raises(TypeError, match=rf"abstract method '?{missing}\b"):
+            back_end_with(operations - {missing})(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("interface", "path"), BACK_ENDS, ids=[path.partition(":")[2] for _, path in BACK_ENDS]
+)
+def test_a_back_end_has_every_operation_with_the_interfaces_signature(interface, path):
+    if ".gpu." in path:
+        pytest.importorskip("triton")
+    back_end = pkgutil.resolve_name(path)
+    assert issubclass(back_end, interface)
+    assert not inspect.isabstract(back_end)
+    for name in public_methods(interface):
+        expected = inspect.signature(getattr(interface, name))
+        assert inspect.signature(getattr(back_end, name)) == expected, name
