@@ -1,4 +1,7 @@
-"""What every tuned back end owes: the reference's values, and bits that ignore the batch."""
+"""Tests that every tuned back end must pass.
+
+Its values must agree with the reference, and a row's bits must not depend on the batch.
+"""
 
 from functools import partial
 
@@ -10,93 +13,103 @@ from collectives.expert_placement import shard_range
 from model.kernels.reference.ops import TorchKernels
 from model.quantization.formats import HostWeight, WeightFormat
 from tests.support import latent_operands, operands
-from tests.support.operands import HEADS, batch_of, entry, normal
+from tests.support.operands import ATTENTION_CONFIGS, batch_of, entry, normal
 
-ROWWISE = {
+ROWWISE_OPERATIONS = {
     "linear": operands.linear,
-    "long linear": partial(operands.linear, outputs=70, inputs=600),
-    "gated": operands.gated,
+    "long linear": partial(operands.linear, out_features=70, in_features=600),
+    "swiglu": operands.swiglu,
     "add_norm": operands.add_norm,
-    "add_norm of a sum": partial(operands.add_norm, wide=True),
-    "linear in three formats": partial(operands.linear, outputs=70, inputs=96, formats=(8, 0, 4)),
-    "gated in FP8, with a limit": partial(operands.gated, bits=8, limit=0.5),
-    "linear in int8": partial(operands.linear, outputs=70, inputs=301, formats=(9,)),
+    "add_norm of a float64 delta": partial(operands.add_norm, delta_dtype=torch.float64),
+    "linear in three formats": partial(
+        operands.linear, out_features=70, in_features=96, formats=(8, 0, 4)
+    ),
+    "swiglu in FP8, with a limit": partial(operands.swiglu, format_code=8, limit=0.5),
+    "linear in int8": partial(operands.linear, out_features=70, in_features=301, formats=(9,)),
     "experts in int8": partial(operands.experts, formats=(9, 9, 9)),
-    "diagonal": operands.diagonal,
-    "diagonal in FP8": partial(operands.diagonal, bits=8),
-    "quantised experts": partial(operands.experts, width=64, formats=(4, 4, 8), limit=0.5),
-    "gate": operands.gate,
-    "one gate for a row": partial(operands.gate, count=1),
+    "batched_gemm": operands.batched_gemm,
+    "batched_gemm in FP8": partial(operands.batched_gemm, format_code=8),
+    "quantised experts": partial(operands.experts, hidden_size=64, formats=(4, 4, 8), limit=0.5),
+    "sigmoid_gate": operands.sigmoid_gate,
+    "one gate for a row": partial(operands.sigmoid_gate, num_gates=1),
     "norm, then gate": operands.gated_norm,
     "gate, then norm": partial(operands.gated_norm, gate_first=True),
     "experts": operands.experts,
-    "a share of experts": partial(operands.experts, held=range(2, 5)),
+    "a shard of experts": partial(operands.experts, shard=range(2, 5)),
 }
 
 
-def assert_close(ops, got, wanted):
-    error = (got.cpu().double() - wanted.double()).abs().max() / wanted.abs().max()
+def assert_close(ops, actual, expected):
+    error = (actual.cpu().double() - expected.double()).abs().max() / expected.abs().max()
     assert error < (2e-2 if ops.dtype is torch.bfloat16 else 1e-5)
 
 
 class KernelContract:
-    """A subclass provides the `ops` fixture."""
+    """A subclass provides the back end as the `ops` fixture, and may reduce the sizes below."""
 
-    rows = 203
-    slices = ((0, 1), (5, 1), (9, 2), (30, 3), (40, 5), (7, 7), (100, 70))
-    chunks = (1, 23)
-    long = 1170
-    latent = 302  # Its last chunk has two rows, whose keys a card shares out.
-    recurrence = (2, 20, 4, 37)
+    num_rows = 203
+    # Each of these (first row, count) runs as a batch of its own.
+    row_slices = ((0, 1), (5, 1), (9, 2), (30, 3), (40, 5), (7, 7), (100, 70))
+    chunk_sizes = (1, 23)
+    long_context = 1170
+    # The last chunk of this context has two rows, so a GPU splits their keys between programs.
+    mla_context = 302
+    # Key heads, key dimension, heads and value dimension.
+    recurrent_sizes = (2, 20, 4, 37)
 
     @pytest.fixture
     def reference(self, ops):
         return TorchKernels(torch.device("cpu"), ops.dtype)
 
-    @pytest.mark.parametrize("name", ROWWISE)
+    @pytest.mark.parametrize("name", ROWWISE_OPERATIONS)
     def test_values_agree_and_bits_ignore_the_other_rows(self, ops, reference, name):
-        whole = ROWWISE[name](ops, slice(0, self.rows)).clone()
-        assert_close(ops, whole, ROWWISE[name](reference, slice(0, self.rows)))
-        for first, count in self.slices:
+        whole = ROWWISE_OPERATIONS[name](ops, slice(0, self.num_rows)).clone()
+        assert_close(ops, whole, ROWWISE_OPERATIONS[name](reference, slice(0, self.num_rows)))
+        for first, count in self.row_slices:
             rows = slice(first, first + count)
-            assert torch.equal(ROWWISE[name](ops, rows), whole[rows]), rows
+            assert torch.equal(ROWWISE_OPERATIONS[name](ops, rows), whole[rows]), rows
 
     @pytest.mark.parametrize("world_size", [2, 3, 7])
     def test_the_expert_sum_ignores_placement(self, ops, world_size):
         whole = operands.experts(ops, slice(0, 20)).clone()
         assert not (whole / GRID).frac().any()
-        shares = [shard_range(7, rank, world_size) for rank in reversed(range(world_size))]
-        assert torch.equal(sum(operands.experts(ops, slice(0, 20), held) for held in shares), whole)
+        shards = [shard_range(7, rank, world_size) for rank in reversed(range(world_size))]
+        assert torch.equal(
+            sum(operands.experts(ops, slice(0, 20), shard) for shard in shards), whole
+        )
 
     @pytest.mark.parametrize(
-        ("heads", "block_size"), list(zip(HEADS, [1, 20, 16, 16], strict=True))
+        ("heads", "block_size"), list(zip(ATTENTION_CONFIGS, [1, 20, 16, 16], strict=True))
     )
     def test_attention_agrees_and_ignores_chunks(self, ops, reference, heads, block_size):
         whole = operands.attention(ops, heads, block_size, chunk=70)
         assert_close(ops, whole, operands.attention(reference, heads, block_size, chunk=70))
-        for chunk in self.chunks:
+        for chunk in self.chunk_sizes:
             assert torch.equal(operands.attention(ops, heads, block_size, chunk), whole)
         assert torch.equal(operands.attention(ops, heads, 5, chunk=33), whole)
 
-    @pytest.mark.parametrize("halved", [False, True])
+    @pytest.mark.parametrize("fp16_state", [False, True])
     @pytest.mark.parametrize("mamba", [False, True])
-    def test_a_recurrence_agrees_and_ignores_chunks(self, ops, reference, mamba, halved):
+    def test_a_recurrence_agrees_and_ignores_chunks(self, ops, reference, mamba, fp16_state):
         if ops.dtype is not torch.float32:
             pytest.skip("it computes in float32 whatever the model's dtype")
-        run = partial(operands.recur, mamba=mamba, halved=halved, sizes=self.recurrence)
-        whole, wanted = run(ops, chunk=19), run(reference, chunk=19)
-        assert_close(ops, whole[:-1], wanted[:-1])
-        torch.testing.assert_close(whole[-1].cpu(), wanted[-1], atol=1e-4 + 3e-3 * halved, rtol=0)
+        run = partial(
+            operands.recurrent_scan, mamba=mamba, fp16_state=fp16_state, sizes=self.recurrent_sizes
+        )
+        whole, expected = run(ops, chunk=19), run(reference, chunk=19)
+        assert_close(ops, whole[:-1], expected[:-1])
+        tolerance = 3.1e-3 if fp16_state else 1e-4
+        torch.testing.assert_close(whole[-1].cpu(), expected[-1], atol=tolerance, rtol=0)
         assert torch.equal(run(ops, chunk=3), whole)
 
     @pytest.mark.parametrize(
         "run",
         [
-            partial(latent_operands.turn, paired=True),
-            partial(latent_operands.turn, paired=False),
-            latent_operands.connect,
+            partial(latent_operands.norm_and_rope, interleaved=True),
+            partial(latent_operands.norm_and_rope, interleaved=False),
+            latent_operands.hyper_connect,
         ],
-        ids=["pairs", "halves", "connect"],
+        ids=["interleaved RoPE", "RoPE of halves", "hyper_connect"],
     )
     def test_rows_of_latent_layers_agree_and_ignore_the_others(self, ops, reference, run):
         whole = run(ops, slice(0, 9))
@@ -106,47 +119,52 @@ class KernelContract:
     @pytest.mark.parametrize(
         "run",
         [
-            latent_operands.paged,
-            partial(latent_operands.paged, reach=5, heads=2, values=28),
-            partial(latent_operands.compressed, ratio=4),
-            partial(latent_operands.compressed, ratio=8),
+            latent_operands.mla_attention,
+            partial(latent_operands.mla_attention, reach=5, heads=2, value_dim=28),
+            partial(latent_operands.compressed_attention, ratio=4),
+            partial(latent_operands.compressed_attention, ratio=8),
         ],
-        ids=["latent", "within reach", "indexed", "compressed"],
+        ids=["all entries", "last entries", "indexed", "compressed"],
     )
     def test_latent_attention_agrees_and_ignores_chunks(self, ops, reference, run):
-        whole = run(ops, 200, self.latent)
-        assert_close(ops, whole, run(reference, 200, self.latent))
-        assert torch.equal(run(ops, self.latent // 2 - 1, self.latent), whole)
+        whole = run(ops, 200, self.mla_context)
+        assert_close(ops, whole, run(reference, 200, self.mla_context))
+        assert torch.equal(run(ops, self.mla_context // 2 - 1, self.mla_context), whole)
 
-    def test_routing_counts_its_choices_and_gives_out_their_places(self, ops):
+    def test_routing_counts_expert_load_and_applies_the_expert_map(self, ops):
         ids = operands.route(ops, 9)[0].cpu().clone()
         load = torch.ones(12, dtype=torch.int64, device=ops.device)
-        places = torch.arange(12, dtype=torch.int32, device=ops.device).roll(5)
-        placed = operands.route(ops, 9, expert_load=load, expert_map=places)[0].cpu()
-        assert placed.equal(places.cpu()[ids].where(ids >= 0, -1))
+        expert_map = torch.arange(12, dtype=torch.int32, device=ops.device).roll(5)
+        mapped = operands.route(ops, 9, expert_load=load, expert_map=expert_map)[0].cpu()
+        assert mapped.equal(expert_map.cpu()[ids].where(ids >= 0, -1))
         assert load.cpu().equal(1 + ids[ids >= 0].bincount(minlength=12))
 
-    def test_every_code_expands_to_its_value(self, ops):
-        codes = torch.arange(256, dtype=torch.uint8)
+    def test_every_fp8_and_fp4_value_dequantizes_exactly(self, ops):
+        all_bytes = torch.arange(256, dtype=torch.uint8)
         fp8 = HostWeight.quantized(
-            codes[:, None].repeat(1, 32), torch.ones(256, 1), WeightFormat(8, 32)
+            all_bytes[:, None].repeat(1, 32), torch.ones(256, 1), WeightFormat(8, 32)
         )
         fp4 = HostWeight.quantized(
-            codes[:, None].repeat(1, 16), torch.full((256, 1), 128), WeightFormat(4, 32)
+            all_bytes[:, None].repeat(1, 16), torch.full((256, 1), 128), WeightFormat(4, 32)
         )
         x = torch.eye(2, 32, dtype=ops.dtype, device=ops.device)
         e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-        wanted = torch.stack([e2m1.repeat(16), e2m1.repeat_interleave(16)]) * 2
-        assert ops.linear(x, ops.pack(fp4)).cpu().equal(wanted)
-        wanted = codes.view(torch.float8_e4m3fn).float()
-        got = ops.linear(x, ops.pack(fp8))[0].cpu()
-        torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+        expected = torch.stack([e2m1.repeat(16), e2m1.repeat_interleave(16)]) * 2
+        assert ops.linear(x, ops.pack(fp4)).cpu().equal(expected)
+        expected = all_bytes.view(torch.float8_e4m3fn).float()
+        actual = ops.linear(x, ops.pack(fp8))[0].cpu()
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
-    def test_a_long_context_gives_a_few_rows_the_bits_of_many(self, ops, reference):
-        run = partial(operands.attention, heads=HEADS[0], block_size=16, lengths=[self.long])
+    def test_a_long_context_has_the_same_bits_with_and_without_split_keys(self, ops, reference):
+        run = partial(
+            operands.attention,
+            heads=ATTENTION_CONFIGS[0],
+            block_size=16,
+            lengths=[self.long_context],
+        )
         whole = run(ops, chunk=130)
         assert_close(ops, whole, run(reference, chunk=130))
-        assert torch.equal(run(ops, chunk=145), whole)  # Its last step has ten rows.
+        assert torch.equal(run(ops, chunk=145), whole)  # The last step has ten rows.
 
     @pytest.mark.parametrize(
         "settings",
@@ -161,12 +179,12 @@ class KernelContract:
         ],
     )
     def test_routing_agrees(self, ops, reference, settings):
-        ids, shares = operands.route(ops, 21, **settings)
-        wanted_ids, wanted_shares = operands.route(reference, 21, **settings)
-        assert ids.tolist() == wanted_ids.tolist()
-        torch.testing.assert_close(shares.cpu(), wanted_shares)
+        ids, weights = operands.route(ops, 21, **settings)
+        expected_ids, expected_weights = operands.route(reference, 21, **settings)
+        assert ids.tolist() == expected_ids.tolist()
+        torch.testing.assert_close(weights.cpu(), expected_weights)
 
-    def test_ties_go_to_the_lowest_token_across_shares(self, ops, reference):
+    def test_ties_go_to_the_lowest_token_across_shards(self, ops, reference):
         logits = -normal(7, 9001).abs() - 1
         logits[0, [8000, 4500, 6000]] = 3.0
         logits[1, [8999, 17]] = -0.5
@@ -174,32 +192,25 @@ class KernelContract:
         logits[3, 9000] = 1e30
         logits[4, 77], logits[5, 8000], logits[6, 0] = torch.nan, torch.inf, -torch.inf
         for back_end in (ops, reference):
-            parts = [(logits[:, :4600], 0), (logits[:, 4600:], 4600)]
+            shards = [(logits[:, :4600], 0), (logits[:, 4600:], 4600)]
             keys = [
                 back_end.local_argmax(x.contiguous().to(back_end.device), first)
-                for x, first in parts
+                for x, first in shards
             ]
-            assert back_end.global_argmax(torch.stack(keys)).tolist() == [
-                4500,
-                17,
-                3,
-                9000,
-                -1,
-                -1,
-                -1,
-            ]
+            tokens = back_end.global_argmax(torch.stack(keys))
+            assert tokens.tolist() == [4500, 17, 3, 9000, -1, -1, -1]
 
-    def test_the_fingerprint_sees_one_bit(self, ops, reference):
-        stream = normal(1, 75).repeat(77, 1)
-        stream.view(torch.int32)[:75].diagonal().bitwise_xor_(1)
-        stream[76, 40] = torch.inf
-        prints = ops.fingerprint(stream.to(ops.device)).tolist()
-        assert prints == reference.fingerprint(stream).tolist()
-        assert len(set(prints)) == 77
-        assert prints.index(-1) == 76
+    def test_the_fingerprint_changes_with_any_one_flipped_bit(self, ops, reference):
+        residual = normal(1, 75).repeat(77, 1)
+        residual.view(torch.int32)[:75].diagonal().bitwise_xor_(1)
+        residual[76, 40] = torch.inf
+        fingerprints = ops.fingerprint(residual.to(ops.device)).tolist()
+        assert fingerprints == reference.fingerprint(residual).tolist()
+        assert len(set(fingerprints)) == 77
+        assert fingerprints.index(-1) == 76
 
-    def test_verdicts(self, ops):
-        cases = [  # drafts, picks, then accepted and the next token
+    def test_drafts_are_accepted_up_to_the_first_mismatch(self, ops):
+        cases = [  # drafts, sampled tokens, number accepted, next token
             ([7], [7, 9], 1, 9),
             ([9], [7, 9], 0, 7),
             ([], [4], 0, 4),
@@ -208,8 +219,8 @@ class KernelContract:
         ]
         entries = [entry(0, [3, 3], [0], 16, next_prompt_token=6)]
         entries += [entry(10, [1, 2], [0], 16, drafts) for drafts, *_ in cases]
-        picks = torch.tensor([pick for case in cases for pick in case[1]], dtype=torch.int32)
-        verdicts = ops.accept_drafts(picks.to(ops.device), batch_of(ops, entries))
+        sampled = torch.tensor([token for case in cases for token in case[1]], dtype=torch.int32)
+        verdicts = ops.accept_drafts(sampled.to(ops.device), batch_of(ops, entries))
         assert torch.stack(verdicts, 1).tolist() == [
             [0, 6, 2],
             *([accepted, token, 12 + accepted] for *_, accepted, token in cases),

@@ -1,4 +1,4 @@
-"""Random inputs for DeepSeek's operations, at sizes that fit no tile."""
+"""Runs DeepSeek's operations on seeded random inputs, as operands.py does for the others."""
 
 import random
 
@@ -7,64 +7,65 @@ import torch
 from model.kernels.mla_types import Compressor, HyperConnection, PagedEntries, RoPE, Window
 from model.kernels.types import Norm
 from scheduler.config import StateLayout
-from tests.support.operands import batch_of, entry, normal, rotary, rows_of
+from tests.support.operands import batch_of, entry, metadata_of, normal, rotary
 
 
-def _turn(ops, dim, paired=True):
-    return RoPE(ops.pack_floats(torch.tensor(rotary(dim, 1e4).frequencies)), 1.1, paired)
+def _rope(ops, dim, interleaved=True):
+    return RoPE(ops.pack_floats(torch.tensor(rotary(dim, 1e4).frequencies)), 1.1, interleaved)
 
 
 def _norm(ops, dim):
     return Norm(ops.pack_floats(normal(dim, seed=9)), 1e-5)
 
 
-def turn(ops, rows, paired):
+def norm_and_rope(ops, rows, interleaved):
     x = normal(250, 5, 30)[rows].to(ops.device)
-    placed = rows_of(ops, len(x))
-    placed.positions.copy_(torch.arange(250)[rows] * 4001)
+    metadata = metadata_of(ops, len(x))
+    metadata.positions.copy_(torch.arange(250)[rows] * 4001)
     out = x.new_zeros(len(x), 5, 26, dtype=ops.dtype)
     ops.mla.norm_and_rope(
-        out[..., :22], x[..., 3:25], _norm(ops, 22), _turn(ops, 8, paired), placed
+        out[..., :22], x[..., 3:25], _norm(ops, 22), _rope(ops, 8, interleaved), metadata
     )
-    ops.mla.norm_and_rope(out, out, None, _turn(ops, 6, paired), placed, -1)
+    ops.mla.norm_and_rope(out, out, None, _rope(ops, 6, interleaved), metadata, sign=-1)
     return out
 
 
-def connect(ops, rows, n=3, width=270):
-    """Through two layers and out: the streams, and the last row that is read."""
-    stream = normal(250, n * width)[rows].to(ops.device)
-    out, mix = (
-        stream.new_empty(len(stream), width, dtype=ops.dtype),
-        stream.new_empty(len(stream), n * n + n),
-    )
+def hyper_connect(ops, rows, n=3, hidden_size=270):
+    """Run the connections around two layers. Return the streams, and the final output."""
+    residual = normal(250, n * hidden_size)[rows].to(ops.device)
+    out = residual.new_empty(len(residual), hidden_size, dtype=ops.dtype)
+    mix = residual.new_empty(len(residual), n * n + n)
     deltas = (
-        normal(250, width, seed=1)[rows].to(ops.device, kind)
-        for kind in (torch.float32, torch.float64)
+        normal(250, hidden_size, seed=1)[rows].to(ops.device, dtype)
+        for dtype in (torch.float32, torch.float64)
     )
-    for delta, outputs in zip([None, *deltas], [n * (n + 2)] * 2 + [n], strict=True):
+    for delta, num_logits in zip([None, *deltas], [n * (n + 2)] * 2 + [n], strict=True):
         weights = (
-            normal(outputs, n * width, scale=0.05),
-            normal(outputs, seed=2),
+            normal(num_logits, n * hidden_size, scale=0.05),
+            normal(num_logits, seed=2),
             normal(3, seed=3),
         )
         connection = HyperConnection(
             n, *map(ops.pack_floats, weights), sinkhorn_iterations=4, eps=1e-6
         )
-        ops.mla.hyper_connect(out, stream, delta, mix, connection, _norm(ops, width))
-    return torch.cat([stream, out.float()], 1)
+        ops.mla.hyper_connect(out, residual, delta, mix, connection, _norm(ops, hidden_size))
+    return torch.cat([residual, out.float()], 1)
 
 
 def _steps(ops, length, chunk, block_size):
-    """A sequence in chunks, in shuffled blocks, behind another's row."""
+    """Yield the positions and metadata of each step that prefills a sequence in chunks.
+
+    Its blocks are shuffled, and each step begins with one row of another sequence.
+    """
     blocks, layout = random.Random(0).sample(range(1, 200), 199), StateLayout(slots=2)
     for start in range(0, length, chunk):
         count = min(chunk, length - start)
-        mine = entry(
+        sequence = entry(
             start, [0] * count, blocks, block_size, slot=1, starts_slot=not start, initial_state=2
         )
-        entries = [entry(0, [0], [0], block_size, initial_state=2), mine]
-        places = torch.tensor([0, *range(start, start + count)])
-        yield places, batch_of(ops, entries, block_size, layout).metadata
+        entries = [entry(0, [0], [0], block_size, initial_state=2), sequence]
+        positions = torch.tensor([0, *range(start, start + count)])
+        yield positions, batch_of(ops, entries, block_size, layout).metadata
 
 
 def _pages(ops, dim, ratio, block_size, length):
@@ -73,46 +74,54 @@ def _pages(ops, dim, ratio, block_size, length):
     return PagedEntries(entries, ratio, block_size, length)
 
 
-def paged(ops, chunk, length, reach=2**31 - 1, heads=19, dim=28, values=20):
-    """As DeepSeek-V3 attends."""
+def mla_attention(ops, chunk, length, reach=2**31 - 1, heads=19, dim=28, value_dim=20):
+    """Attend as DeepSeek-V3 does, over one cache entry for each token."""
     pages, outputs = _pages(ops, dim, 1, 7, length), []
-    for places, rows in _steps(ops, length, chunk, 7):
+    for positions, metadata in _steps(ops, length, chunk, 7):
         q, x = (
-            t[places].to(ops.device, ops.dtype)
+            t[positions].to(ops.device, ops.dtype)
             for t in (normal(length, heads, dim), normal(length, dim))
         )
-        pages.entries[rows.slot_mapping.long()] = x
-        rows.positions[0] = -1
-        outputs.append(q.new_empty(len(q), heads, values))
-        ops.mla.attend(outputs[-1], q, 0.3, rows, pages, reach)
+        pages.entries[metadata.slot_mapping.long()] = x
+        metadata.positions[0] = -1
+        outputs.append(q.new_empty(len(q), heads, value_dim))
+        ops.mla.attend(outputs[-1], q, 0.3, metadata, pages, reach)
         assert not outputs[-1][0].any()
     return torch.cat([out[1:] for out in outputs])
 
 
-def compressed(ops, chunk, length, ratio, heads=3, dim=20, window=6):
-    """As DeepSeek-V4 does, with a small window. At ratio 4 groups overlap, and five are chosen."""
-    spread, latent, outputs = 2 if ratio == 4 else 1, ops.mla, []
+def compressed_attention(ops, chunk, length, ratio, heads=3, dim=20, window=6):
+    """Attend as DeepSeek-V4 does, over a small window and compressed entries.
+
+    At ratio 4 the groups overlap, and the indexer selects five entries.
+    """
+    groups_pooled = 2 if ratio == 4 else 1
+    outputs = []
     pages, sinks = _pages(ops, dim, ratio, 6, length), ops.pack_floats(normal(heads, seed=1))
     compressor = Compressor(
-        ops.pack_floats(normal(ratio, spread * dim)), _norm(ops, dim), _turn(ops, 8)
+        ops.pack_floats(normal(ratio, groups_pooled * dim)), _norm(ops, dim), _rope(ops, 8)
     )
-    rings = torch.full((3, spread * ratio, 2 * spread * dim), torch.nan, device=ops.device)
-    rings[2, :, : spread * dim], rings[2, :, spread * dim :] = 0, -torch.inf
+    rings = torch.full(
+        (3, groups_pooled * ratio, 2 * groups_pooled * dim), torch.nan, device=ops.device
+    )
+    rings[2, :, : groups_pooled * dim], rings[2, :, groups_pooled * dim :] = 0, -torch.inf
     windows = torch.full((3, window, dim), torch.nan, dtype=ops.dtype, device=ops.device)
     inputs = normal(length, rings.shape[2] + heads, seed=2)
-    for places, rows in _steps(ops, length, chunk, 6):
-        x, weights = inputs[places].to(ops.device).split([rings.shape[2], heads], 1)
-        q, fresh = (
-            t[places].to(ops.device, ops.dtype)
+    for positions, metadata in _steps(ops, length, chunk, 6):
+        x, weights = inputs[positions].to(ops.device).split([rings.shape[2], heads], 1)
+        q, window_rows = (
+            t[positions].to(ops.device, ops.dtype)
             for t in (normal(length, heads, dim), normal(length, dim, seed=3))
         )
-        latent.compress(x, rings, compressor, pages, rows)
-        chosen = rows.tokens.new_zeros(len(q), 5) if ratio == 4 else None
+        ops.mla.compress(x, rings, compressor, pages, metadata)
+        chosen = metadata.tokens.new_zeros(len(q), 5) if ratio == 4 else None
         if ratio == 4:
-            latent.select_entries(chosen, q, weights, pages, rows)
+            ops.mla.select_entries(chosen, q, weights, pages, metadata)
         outputs.append(torch.empty_like(q))
-        near = Window(fresh, windows)
-        latent.attend(outputs[-1], q, 0.3, rows, pages, chosen=chosen, window=near, sinks=sinks)
-        latent.update_ring(rings, x, rows.recurrent)
-        latent.update_ring(windows, fresh, rows.recurrent)
+        sliding_window = Window(window_rows, windows)
+        ops.mla.attend(
+            outputs[-1], q, 0.3, metadata, pages, chosen=chosen, window=sliding_window, sinks=sinks
+        )
+        ops.mla.update_ring(rings, x, metadata.recurrent)
+        ops.mla.update_ring(windows, window_rows, metadata.recurrent)
     return torch.cat([out[1:] for out in outputs])

@@ -1,4 +1,7 @@
-"""Random inputs for every kernel, at sizes that fit no tile."""
+"""Runs each operation of a back end on seeded random inputs, at sizes that fit no tile exactly.
+
+A function that takes `rows` runs on that slice of a fixed batch of 250 rows.
+"""
 
 import math
 import random
@@ -28,24 +31,28 @@ def normal(*shape, seed=0, scale=1.0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale
 
 
-def stored(values, bits=0, group=32):
-    """With `bits`, random codes and scales that give values of about that size."""
-    if not bits:
+def host_weight(values, format_code=0, group=32):
+    """Return `values` as a weight in the format whose `WeightFormat.code` is `format_code`.
+
+    An FP8 or FP4 weight only has random values and scales of about the same magnitude.
+    """
+    if not format_code:
         return HostWeight.plain(values)
-    if bits == INT8.code:
+    if format_code == INT8.code:
         return HostWeight.plain(values).to_int8()
-    (outputs, inputs), size = values.shape, float(values.std())
-    spread = normal(outputs, -(-inputs // group), seed=inputs).sigmoid() * 4
-    if bits == 8:
-        codes = (values / size * 3).pow(3).clamp(-448, 448).to(torch.float8_e4m3fn)
-        return HostWeight.quantized(codes, spread * size / 200, WeightFormat(8, group))
-    codes = values.contiguous().view(torch.uint8)[:, 1::8]
+    (out_features, in_features), size = values.shape, float(values.std())
+    scales = normal(out_features, -(-in_features // group), seed=in_features).sigmoid() * 4
+    if format_code == 8:
+        quantized = (values / size * 3).pow(3).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return HostWeight.quantized(quantized, scales * size / 200, WeightFormat(8, group))
+    quantized = values.contiguous().view(torch.uint8)[:, 1::8]
     return HostWeight.quantized(
-        codes, (spread + 124 + math.log2(size)).byte(), WeightFormat(4, group)
+        quantized, (scales + 124 + math.log2(size)).byte(), WeightFormat(4, group)
     )
 
 
 def entry(start, tokens, blocks, block_size, drafts=(), **changes):
+    """Return a `ScheduledSequence` that has its whole block table in `new_blocks`."""
     table = BlockTable(block_size, list(blocks), start)
     fields = {
         "request_id": "r", "admission": 1, "slot": 0, "starts_slot": True, "decoding": False,
@@ -57,83 +64,98 @@ def entry(start, tokens, blocks, block_size, drafts=(), **changes):
 
 
 def batch_of(ops, entries, block_size=16, states=None, step=1):
-    """Each entry has its whole block table in `new_blocks`, and a slot of its own."""
+    """Return the batch for some entries, each of which must have a slot of its own."""
     num_slots = max(entry.slot for entry in entries) + 1
     tables = BlockTables(num_slots, max(len(entry.new_blocks) for entry in entries), ops.device)
     return prepare_inputs(StepPlan(step, entries), tables, block_size, states).to_device()
 
 
-def rows_of(ops, count, masked=()):
-    rows = batch_of(ops, [entry(0, [0] * count, range(64), 16)]).metadata
-    rows.positions[list(masked)] = -1
-    return rows
+def metadata_of(ops, count, masked=()):
+    """Return the metadata of one sequence of `count` rows, with the `masked` ones masked."""
+    metadata = batch_of(ops, [entry(0, [0] * count, range(64), 16)]).metadata
+    metadata.positions[list(masked)] = -1
+    return metadata
 
 
-def linear(ops, rows, outputs=150, inputs=74, formats=(0,)):
-    """A part in each of the formats."""
+def linear(ops, rows, out_features=150, in_features=74, formats=(0,)):
+    """Run a weight that has one part in each of `formats`."""
     parts = [
-        stored(normal(outputs, inputs, seed=seed, scale=inputs**-0.5), bits)
-        for seed, bits in enumerate(formats, 1)
+        host_weight(
+            normal(out_features, in_features, seed=seed, scale=in_features**-0.5), format_code
+        )
+        for seed, format_code in enumerate(formats, 1)
     ]
-    matrix = ops.pack(*parts, bias=normal(outputs * len(parts), seed=2))
-    return ops.linear(normal(250, inputs)[rows].to(ops.device, ops.dtype), matrix)
+    weight = ops.pack(*parts, bias=normal(out_features * len(parts), seed=2))
+    return ops.linear(normal(250, in_features)[rows].to(ops.device, ops.dtype), weight)
 
 
-def gated(ops, rows, outputs=45, inputs=74, bits=0, limit=math.inf):
-    gate, up = (stored(w, bits, 64) for w in normal(2, outputs, inputs, seed=1, scale=inputs**-0.5))
-    x = normal(250, inputs)[rows].to(ops.device, ops.dtype)
+def swiglu(ops, rows, out_features=45, in_features=74, format_code=0, limit=math.inf):
+    gate, up = (
+        host_weight(w, format_code, 64)
+        for w in normal(2, out_features, in_features, seed=1, scale=in_features**-0.5)
+    )
+    x = normal(250, in_features)[rows].to(ops.device, ops.dtype)
     return ops.swiglu(x, ops.pack_swiglu(gate, up, limit))
 
 
-def diagonal(ops, rows, bits=0):
-    matrix = ops.pack_batched([stored(w, bits) for w in normal(3, 70, 38, seed=1, scale=0.2)])
+def batched_gemm(ops, rows, format_code=0):
+    weight = ops.pack_batched(
+        [host_weight(w, format_code) for w in normal(3, 70, 38, seed=1, scale=0.2)]
+    )
     x = normal(250, 3, 38)[rows].to(ops.device, ops.dtype)
     out = x.new_zeros(len(x), 3, 75)
-    ops.batched_gemm(out[..., :70], x, matrix)
+    ops.batched_gemm(out[..., :70], x, weight)
     return out
 
 
-def add_norm(ops, rows, wide=False, width=74):
-    stream = normal(250, width)[rows].to(ops.device)
-    delta = normal(250, width, seed=1)[rows].to(
-        ops.device, torch.float64 if wide else torch.float32
-    )
-    out = ops.add_norm(stream, delta, 0.3, Norm(normal(width, seed=2).to(ops.device), 1e-5))
-    return torch.cat([out.float(), stream], 1)
+def add_norm(ops, rows, delta_dtype=torch.float32, hidden_size=74):
+    residual = normal(250, hidden_size)[rows].to(ops.device)
+    delta = normal(250, hidden_size, seed=1)[rows].to(ops.device, delta_dtype)
+    out = ops.add_norm(residual, delta, 0.3, Norm(normal(hidden_size, seed=2).to(ops.device), 1e-5))
+    return torch.cat([out.float(), residual], 1)
 
 
-def experts(ops, rows, held=range(7), width=70, inner=38, formats=(0, 0, 0), limit=math.inf):
+def experts(
+    ops,
+    rows,
+    shard=range(7),
+    hidden_size=70,
+    intermediate_size=38,
+    formats=(0, 0, 0),
+    limit=math.inf,
+):
     def read(expert):
-        gate, up = normal(2, inner, width, seed=expert, scale=width**-0.5)
-        down = normal(width, inner, seed=100 + expert, scale=inner**-0.5)
-        return list(map(stored, (gate, up, down), formats))
+        gate, up = normal(2, intermediate_size, hidden_size, seed=expert, scale=hidden_size**-0.5)
+        down = normal(
+            hidden_size, intermediate_size, seed=100 + expert, scale=intermediate_size**-0.5
+        )
+        return list(map(host_weight, (gate, up, down), formats))
 
     ids = normal(250, 7, seed=1).topk(3).indices.int()
     ids[5] = -1
-    shares = normal(250, 3, seed=2).abs()
-    x = normal(250, width)[rows].to(ops.device, ops.dtype)
-    packed = ops.pack_experts(held, read, limit)
-    return ops.experts(x, ids[rows].to(ops.device), shares[rows].to(ops.device), packed)
+    routing_weights = normal(250, 3, seed=2).abs()
+    x = normal(250, hidden_size)[rows].to(ops.device, ops.dtype)
+    packed = ops.pack_experts(shard, read, limit)
+    return ops.experts(x, ids[rows].to(ops.device), routing_weights[rows].to(ops.device), packed)
 
 
 def route(ops, count, experts=12, sigmoid=False, hashed=False, **settings):
     bias = normal(experts, seed=1, scale=0.2).to(ops.device) if sigmoid else None
     logits = normal(count, experts)
     logits[1] = 0.5
-    rows = rows_of(ops, count, masked=[2])
+    metadata = metadata_of(ops, count, masked=[2])
     if hashed:
-        rows.tokens.copy_(torch.arange(count) % 5)
-        settings["hash_table"] = ops.pack_routing_table(
-            "table", normal(5, experts).topk(3).indices, experts
-        )
-    return ops.route(logits.to(ops.device), rows, Routing(3, bias, **settings))
+        metadata.tokens.copy_(torch.arange(count) % 5)
+        table = normal(5, experts).topk(3).indices
+        settings["hash_table"] = ops.pack_routing_table("table", table, experts)
+    return ops.route(logits.to(ops.device), metadata, Routing(3, bias, **settings))
 
 
 def rotary(dim, theta):
     return Rotary(tuple((theta ** -(torch.arange(0, dim, 2) / dim)).tolist()))
 
 
-HEADS = [
+ATTENTION_CONFIGS = [
     AttentionConfig(num_heads=6, num_kv_heads=2, head_dim=24, rotary=rotary(12, 1e4), scale=0.3),
     AttentionConfig(num_heads=2, num_kv_heads=2, head_dim=80, rotary=rotary(80, 1e6), scale=0.1),
     AttentionConfig(num_heads=12, num_kv_heads=1, head_dim=128, rotary=rotary(64, 1e6), scale=0.1),
@@ -142,7 +164,10 @@ HEADS = [
 
 
 def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19)):
-    """Each sequence's output rows, prefilled `chunk` rows a step into shuffled, poisoned blocks."""
+    """Prefill some sequences, `chunk` rows a step, and return their outputs end to end.
+
+    The blocks are shuffled and the cache starts as NaN, so that a read of a wrong slot shows.
+    """
     blocks = random.Random(0).sample(range(300), 300)
     norms = None
     if heads.rotary_dim < heads.head_dim:
@@ -166,18 +191,18 @@ def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19)):
             )
             for i, x in parts.items()
         ]
-        rows = batch_of(ops, entries, block_size).metadata
+        metadata = batch_of(ops, entries, block_size).metadata
         qkv = torch.cat(list(parts.values())).to(ops.device)
-        q = ops.store_kv(qkv, rows, heads, norms, layer.cache)
-        out = ops.attend(q, rows, heads, layer.cache).clone()
+        q = ops.store_kv(qkv, metadata, heads, norms, layer.cache)
+        out = ops.attend(q, metadata, heads, layer.cache).clone()
         for i, part in zip(parts, out.split([len(x) for x in parts.values()]), strict=True):
             outputs[i].append(part)
     return torch.cat([part for parts in outputs for part in parts])
 
 
-def gate(ops, rows, count=74):
+def sigmoid_gate(ops, rows, num_gates=74):
     x = normal(250, 74)[rows].to(ops.device, ops.dtype)
-    return ops.sigmoid_gate(x, normal(250, count, seed=1, scale=3)[rows].to(ops.device))
+    return ops.sigmoid_gate(x, normal(250, num_gates, seed=1, scale=3)[rows].to(ops.device))
 
 
 def gated_norm(ops, rows, gate_first=False):
@@ -185,42 +210,42 @@ def gated_norm(ops, rows, gate_first=False):
     return ops.gated_norm(x, row, Norm(normal(75, seed=2).to(ops.device), 1e-5), 25, gate_first)
 
 
-def recur(ops, mamba, chunk, halved, sizes, length=19):
-    """A prompt in chunks, beside a sequence that decodes: its outputs, and one more."""
+def recurrent_scan(ops, mamba, chunk, fp16_state, sizes, length=19):
+    """Prefill a prompt in chunks, beside a sequence that decodes.
+
+    Returns the prompt's outputs, and the output of one more row.
+    """
     key_heads, key_dim, heads, value_dim = sizes
     channels = 2 * key_heads * key_dim + heads * value_dim
-    width = channels + 2 * heads + 3
+    row_size = channels + 2 * heads + 3
 
     def weight(*shape, seed):
         return ops.pack_floats(normal(*shape, seed=seed, scale=0.5))
 
     bias, skip = (weight(channels, seed=2), weight(heads, seed=3)) if mamba else (None, None)
-    taps, decay = weight(4, channels, seed=1), -weight(heads, seed=4).abs()
-    layer = RecurrentWeights(*sizes, taps, bias, decay, weight(heads, seed=5), skip)
-    layout = StateLayout(slots=2, fp16_state=halved)
-    mixer = Recurrent(ops, PackedWeight(None, width, 0), layer, None, 0, None)
-    dtype = torch.float16 if halved else torch.float32
-    mixer.allocate(Pools(0, 0, 0, states=layout.count, h_dtype=dtype))
-    mixer.states.h[:2] = mixer.states.conv_state[:2] = torch.nan
-    inputs, outputs = normal(length, width, seed=6), []
+    conv_weight, decay = weight(4, channels, seed=1), -weight(heads, seed=4).abs()
+    layer = RecurrentWeights(*sizes, conv_weight, bias, decay, weight(heads, seed=5), skip)
+    layout = StateLayout(slots=2, fp16_state=fp16_state)
+    module = Recurrent(ops, PackedWeight(None, row_size, 0), layer, None, 0, None)
+    dtype = torch.float16 if fp16_state else torch.float32
+    module.allocate(Pools(0, 0, 0, states=layout.count, h_dtype=dtype))
+    module.states.h[:2] = module.states.conv_state[:2] = torch.nan
+    inputs, outputs = normal(length, row_size, seed=6), []
     for step, start in enumerate(range(0, length, chunk)):
-        x, common = (
-            inputs[start : start + chunk],
-            {"starts_slot": not start, "initial_state": layout.zero_state},
-        )
-        following = None if start + chunk >= length else 0
+        x = inputs[start : start + chunk]
+        common = {"starts_slot": not start, "initial_state": layout.zero_state}
+        next_token = None if start + chunk >= length else 0
         entries = [
             entry(step, [0], range(9), 16, decoding=True, **common),
-            entry(start, [0] * len(x), range(9), 16, slot=1, next_prompt_token=following, **common),
+            entry(
+                start, [0] * len(x), range(9), 16, slot=1, next_prompt_token=next_token, **common
+            ),
         ]
-        scan = batch_of(ops, entries, states=layout, step=step).metadata.recurrent
-        x = torch.cat([normal(1, width, seed=step), x]).to(ops.device)
-        outputs.append(ops.recurrent_scan(x, scan, layer, mixer.states)[1:].clone())
-    # The order within a state is the back end's, so one more row reads it.
-    scan = batch_of(
-        ops, [entry(0, [0], [0], 16, slot=1, starts_slot=False, decoding=True)], states=layout
-    )
-    outputs.append(
-        ops.recurrent_scan(inputs[:1].to(ops.device), scan.metadata.recurrent, layer, mixer.states)
-    )
+        metadata = batch_of(ops, entries, states=layout, step=step).metadata.recurrent
+        x = torch.cat([normal(1, row_size, seed=step), x]).to(ops.device)
+        outputs.append(ops.recurrent_scan(x, metadata, layer, module.states)[1:].clone())
+    # Each back end has its own layout of a state, so the final state is read through one more row.
+    last = entry(0, [0], [0], 16, slot=1, starts_slot=False, decoding=True)
+    metadata = batch_of(ops, [last], states=layout).metadata.recurrent
+    outputs.append(ops.recurrent_scan(inputs[:1].to(ops.device), metadata, layer, module.states))
     return torch.cat(outputs)

@@ -1,3 +1,5 @@
+"""Tests the C++ kernels for each instruction set, and the fallback if they are not built."""
+
 import pytest
 import torch
 from structlog.testing import capture_logs
@@ -10,8 +12,8 @@ from tests.support.kernel_contract import KernelContract
 CPU = torch.device("cpu")
 
 
-class AnyBuffer(dict):
-    """In place of the buffers that a memory plan would reserve."""
+class BuffersOnDemand(dict):
+    """Allocates any buffer at its first use, in place of those that a memory plan reserves."""
 
     def __missing__(self, buffer):
         return self.setdefault(buffer, torch.empty(256, buffer.width, dtype=buffer.dtype))
@@ -27,7 +29,7 @@ class TestNative(KernelContract):
         if request.param not in cpu_ops.variants():
             pytest.skip(f"this processor does not run {request.param}")
         ops = cpu_ops.CpuKernels(dtype, request.param, threads=2)
-        ops._scratch.buffers = AnyBuffer()
+        ops._scratch.buffers = BuffersOnDemand()
         return ops
 
 

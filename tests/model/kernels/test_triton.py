@@ -1,4 +1,4 @@
-"""The real Triton kernels, through Triton's interpreter."""
+"""Runs the real Triton kernels on a CPU, through Triton's interpreter."""
 
 from functools import partial
 
@@ -15,20 +15,20 @@ from tests.support.rig import Rig, prompt
 
 pytest.importorskip("triton", minversion="3.7")
 pytestmark = [
-    pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them on the card"),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them on the GPU"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
 CPU = torch.device("cpu")
 
 
 class TestInterpreted(KernelContract):
-    # The interpreter is slow: these only just reach a second tile of rows and a second segment.
-    rows = 67
-    slices = ((60, 7),)
-    chunks = ()
-    long = 300
-    latent = 30
-    recurrence = (1, 12, 2, 17)
+    # The interpreter is slow, so these sizes only just reach a second row tile and key segment.
+    num_rows = 67
+    row_slices = ((60, 7),)
+    chunk_sizes = ()
+    long_context = 300
+    mla_context = 30
+    recurrent_sizes = (1, 12, 2, 17)
 
     @pytest.fixture
     def ops(self):
@@ -38,11 +38,11 @@ class TestInterpreted(KernelContract):
 @pytest.mark.parametrize(
     "run",
     [
-        partial(operands.linear, rows=slice(9), inputs=96, formats=(8, 0, 4)),
+        partial(operands.linear, rows=slice(9), in_features=96, formats=(8, 0, 4)),
         partial(operands.experts, rows=slice(9)),
         partial(operands.add_norm, rows=slice(9)),
-        partial(operands.attention, heads=operands.HEADS[0], block_size=16, chunk=70),
-        partial(latent_operands.compressed, chunk=9, length=9, ratio=4),
+        partial(operands.attention, heads=operands.ATTENTION_CONFIGS[0], block_size=16, chunk=70),
+        partial(latent_operands.compressed_attention, chunk=9, length=9, ratio=4),
     ],
 )
 def test_bfloat16_agrees_too(run):
