@@ -1,3 +1,3 @@
-"""The command line, the HTTP front end and the benchmark."""
+"""Lockstep's public face: the command line, launcher, monitors, HTTP front end and benchmark."""
 
 __version__ = "0.1.0"

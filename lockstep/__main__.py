@@ -1,3 +1,5 @@
+"""The entry point of `python -m lockstep`."""
+
 import os
 import sys
 

@@ -1,31 +1,37 @@
-"""What the processes beside the ranks are to do."""
+"""The configuration of the front end and the monitors. That of the ranks is in ranks/options.py."""
 
 import msgspec
 
 from lockstep.logs import LogSettings
 
 
-class Serve(msgspec.Struct, frozen=True, tag=True):
+class ServeTask(msgspec.Struct, frozen=True, tag=True):
+    """`lockstep serve`: answer HTTP requests until told to stop."""
+
     host: str
     port: int
     api_keys: list[str]
 
 
-class Answer(msgspec.Struct, frozen=True, tag=True):
+class PromptTask(msgspec.Struct, frozen=True, tag=True):
+    """`lockstep generate PROMPT`: print the answer to one prompt."""
+
     prompt: str
-    raw: bool
+    raw: bool  # Whether to continue the text as it is, without the chat template.
     max_tokens: int | None
     temperature: float
     seed: int | None
 
 
-class BatchJob(msgspec.Struct, frozen=True, tag=True):
-    input: str
-    output: str
+class BatchTask(msgspec.Struct, frozen=True, tag=True):
+    """`lockstep generate --input`: run a file of requests."""
+
+    input_path: str
+    output_path: str
 
 
 class Habits(msgspec.Struct, frozen=True):
-    """How requests are read and answered. Each field is the option of the same name."""
+    """How requests are parsed and answered. Each field is filled from the flag of the same name."""
 
     served_model_name: list[str]
     chat_template: str | None = None
@@ -35,8 +41,8 @@ class Habits(msgspec.Struct, frozen=True):
     content_loop_watchdog: bool = False
 
 
-class Oversight(msgspec.Struct, frozen=True):
-    """What the sentries go by. Each field is the option of the same name."""
+class MonitorConfig(msgspec.Struct, frozen=True):
+    """Probes, timeouts and flight records. Each field is filled from the flag of the same name."""
 
     host: str = "127.0.0.1"
     probe_port: int | None = None
@@ -47,17 +53,21 @@ class Oversight(msgspec.Struct, frozen=True):
 
 
 class Job(msgspec.Struct, frozen=True):
-    task: Serve | Answer | BatchJob
-    habits: Habits
-    oversight: Oversight
+    """Everything that a command asks for, apart from the ranks' own options."""
+
+    task: ServeTask | PromptTask | BatchTask
+    frontend: Habits
+    monitor: MonitorConfig
     logs: LogSettings
 
 
-class Briefing(msgspec.Struct, frozen=True):
+class FrontendArgs(msgspec.Struct, frozen=True):
+    """What rank 0 writes to the front-end process's standard input, as one line of JSON."""
+
     job: Job
-    folder: str
-    address: str
-    listener: int | None  # The descriptor of a socket that is listening already.
-    sentry: int  # That of one whose other end rank 0's sentry holds.
-    sentry_pid: int
+    model_folder: str
+    channel_address: str  # The ZeroMQ address at which rank 0 takes requests.
+    http_fd: int | None  # The HTTP socket, which is already listening. None unless serving.
+    monitor_fd: int  # A socket that is connected to rank 0's monitor.
+    monitor_pid: int
     step_timeout: float

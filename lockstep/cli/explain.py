@@ -1,4 +1,4 @@
-"""`lockstep explain`: compares the ranks' flight records, and names where they part."""
+"""`lockstep explain`: compares the ranks' flight records, and says where they first differ."""
 
 import sys
 from collections import Counter, defaultdict
@@ -8,118 +8,158 @@ from pathlib import Path
 import msgspec
 
 from collectives.rank_info import name_numbers
-from lockstep.monitor.flight_records import FORMAT, PATTERN, Flight, Step, Verdict, usual_folder
+from lockstep.monitor.flight_records import (
+    FILE_PATTERN,
+    FORMAT,
+    FlightRecord,
+    StepRecord,
+    VerdictRecord,
+    default_folder,
+)
 
-LARGEST_FILE = 256 << 20
+MAX_FILE_BYTES = 256 << 20
+# A damaged record may claim any number of ranks.
+MAX_RANKS = 4096
 
 
-class Unreadable(Exception):
-    pass
+class UnreadableRecord(Exception):
+    """A file cannot be read as a flight record. The message says why."""
 
 
-class _Versioned(msgspec.Struct):
+class _FormatOnly(msgspec.Struct):
+    """The one field that flight records of every format have."""
+
     format: int
 
 
 def explain(paths: list[Path]) -> int:
-    """The exit status is 0 if there was a record, and every file could be read."""
-    paths = paths or [usual_folder()]
-    incidents: dict[tuple[str, float], dict[int, Flight]] = defaultdict(dict)
-    problems = []
+    """Print an account of each incident in these files and folders, and return the exit status.
+
+    The status is 0 if there was at least one record, and every file could be read.
+    """
+    paths = paths or [default_folder()]
+    # An incident is a run's mismatch in one step, or its stop. It has a record for each rank.
+    incidents: dict[tuple[str, float], dict[int, FlightRecord]] = defaultdict(dict)
+    errors = []
     for path in paths:
-        for file in sorted(path.rglob(PATTERN.format("*"))) if path.is_dir() else [path]:
+        for file in sorted(path.rglob(FILE_PATTERN.format("*"))) if path.is_dir() else [path]:
             try:
-                flight = _read(file)
-            except Unreadable as error:
-                problems.append(f"cannot read {file}: {error}")
+                record = _read_record(file)
+            except UnreadableRecord as error:
+                errors.append(f"cannot read {file}: {error}")
                 continue
-            step = float("inf") if flight.mismatch is None else flight.mismatch
-            incidents[flight.run, step][flight.rank] = flight
-    if not (incidents or problems):
-        problems.append(f"there is no flight record in {', '.join(map(str, paths))}")
+            step = float("inf") if record.mismatch is None else record.mismatch
+            incidents[record.run, step][record.rank] = record
+    if not (incidents or errors):
+        errors.append(f"there is no flight record in {', '.join(map(str, paths))}")
     for key in sorted(incidents):
-        for line in _account(dict(sorted(incidents[key].items()))):
+        for line in _describe_incident(dict(sorted(incidents[key].items()))):
             print(line if line.isprintable() else ascii(line))
         print()
-    for problem in problems:
-        print(f"lockstep: {problem}", file=sys.stderr)
-    return int(bool(problems))
+    for message in errors:
+        print(f"lockstep: {message}", file=sys.stderr)
+    return 1 if errors else 0
 
 
-def _read(path: Path) -> Flight:
+def _read_record(path: Path) -> FlightRecord:
     try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise Unreadable(f"it is over {LARGEST_FILE} bytes")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UnreadableRecord(f"it is over {MAX_FILE_BYTES} bytes")
         data = path.read_bytes()
-        if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
-            raise Unreadable(f"it has format {found}, and this release reads format {FORMAT}")
-        return msgspec.json.decode(data, type=Flight)
+        if (found := msgspec.json.decode(data, type=_FormatOnly).format) != FORMAT:
+            raise UnreadableRecord(f"it has format {found}, and this release reads format {FORMAT}")
+        return msgspec.json.decode(data, type=FlightRecord)
     except OSError as error:
-        raise Unreadable(error.strerror) from None
+        raise UnreadableRecord(error.strerror) from None
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        raise Unreadable(f"it is not a flight record ({error})") from None
+        raise UnreadableRecord(f"it is not a flight record ({error})") from None
 
 
-def _account(flights: dict[int, Flight]) -> Iterator[str]:
-    first = next(iter(flights.values()))
+def _describe_incident(records: dict[int, FlightRecord]) -> Iterator[str]:
+    """Yield the lines to print for one incident, given its records by rank."""
+    first = next(iter(records.values()))
     when = "" if first.mismatch is None else f" in step {first.mismatch}"
     yield f"Run {first.run}: {first.cause}{when}"
-    for cause in sorted({flight.cause for flight in flights.values()} - {first.cause}):
+    for cause in sorted({record.cause for record in records.values()} - {first.cause}):
         yield f"  Also reported: {cause}"
-    if missing := [rank for rank in range(min(first.ranks, 4096)) if rank not in flights]:
+    if missing := [rank for rank in range(min(first.ranks, MAX_RANKS)) if rank not in records]:
         yield f"  No record from {name_numbers('rank', missing)}. Each host keeps its own."
 
-    by_step: dict[int, dict[int, Step]] = defaultdict(dict)
-    for rank, flight in flights.items():
-        for step in flight.steps:
+    by_step: dict[int, dict[int, StepRecord]] = defaultdict(dict)
+    for rank, record in records.items():
+        for step in record.steps:
             by_step[step.step][rank] = step
-    found = [f"step {n}: {each}" for n in sorted(by_step) for each in _differences(by_step[n])]
-    for number, difference in enumerate(found):
-        yield f"  {'Then in' if number else 'First difference in'} {difference}"
-    if not found:
+    differences = [
+        f"step {number}: {difference}"
+        for number in sorted(by_step)
+        for difference in _compare_step(by_step[number])
+    ]
+    for index, difference in enumerate(differences):
+        yield f"  {'Then in' if index else 'First difference in'} {difference}"
+    if not differences:
         yield f"  No difference in the {len(by_step)} recorded steps."
-    for rank, flight in flights.items() if first.mismatch is None else ():
-        yield f"  Rank {rank} was {flight.position}."
+    if first.mismatch is None:
+        for rank, record in records.items():
+            yield f"  Rank {rank} was {record.position}."
 
 
-def _differences(steps: dict[int, Step]) -> Iterator[str]:
-    if odd := _odd({rank: step.plan_digest for rank, step in steps.items()}):
-        yield f"rank {odd[0]} had another plan than rank {odd[1]}."
+def _compare_step(steps: dict[int, StepRecord]) -> Iterator[str]:
+    """Yield how the ranks' records of one step differ: in the plan, collectives or verdicts."""
+    if pair := _find_outlier({rank: step.plan_digest for rank, step in steps.items()}):
+        outlier, reference = pair
+        yield f"rank {outlier} had another plan than rank {reference}."
         return
-    lengths = {rank: len(step.collectives) for rank, step in steps.items()}
-    for index in range(max(lengths.values())):
-        reached = {rank: s.collectives[index] for rank, s in steps.items() if index < lengths[rank]}
-        if odd := _odd(reached):
-            yield f"rank {odd[0]} ran {reached[odd[0]]} where rank {odd[1]} ran {reached[odd[1]]}."
-            return
-        if late := [rank for rank in steps if rank not in reached]:
-            tag = next(iter(reached.values()))
-            yield f"{name_numbers('rank', late)} did not reach collective {index + 1}, {tag}."
-            return
-    verdicts = (step.verdicts for step in steps.values() if step.verdicts)
-    ranks = [rank for rank, step in steps.items() if step.verdicts]
-    for planned, *claims in zip(next(iter(steps.values())).plan, *verdicts, strict=False):
-        if said := _disagreement(dict(zip(ranks, claims, strict=True))):
-            yield f"{said}, for request {planned.request}."
+    if difference := _compare_collectives(steps):
+        yield difference
+        return
+    verdicts = {rank: step.verdicts for rank, step in steps.items() if step.verdicts}
+    plan = next(iter(steps.values())).plan
+    for sequence, *by_rank in zip(plan, *verdicts.values(), strict=False):
+        if difference := _compare_verdicts(dict(zip(verdicts, by_rank, strict=True))):
+            yield f"{difference}, for request {sequence.request}."
 
 
-def _disagreement(claims: dict[int, Verdict]) -> str | None:
-    values = {rank: msgspec.structs.astuple(claim) for rank, claim in claims.items()}
-    if odd := _odd(values):
-        fields = zip(Verdict.__struct_fields__, values[odd[0]], values[odd[1]], strict=True)
-        parts = [
-            f"{name} ({ours} against {usual})" for name, ours, usual in fields if ours != usual
+def _compare_collectives(steps: dict[int, StepRecord]) -> str | None:
+    for index in range(max(len(step.collectives) for step in steps.values())):
+        ran = {
+            rank: step.collectives[index]
+            for rank, step in steps.items()
+            if index < len(step.collectives)
+        }
+        if pair := _find_outlier(ran):
+            outlier, reference = pair
+            return f"rank {outlier} ran {ran[outlier]} where rank {reference} ran {ran[reference]}."
+        if late := [rank for rank in steps if rank not in ran]:
+            tag = next(iter(ran.values()))
+            return f"{name_numbers('rank', late)} did not reach collective {index + 1}, {tag}."
+    return None
+
+
+def _compare_verdicts(verdicts: dict[int, VerdictRecord]) -> str | None:
+    values = {rank: msgspec.structs.astuple(verdict) for rank, verdict in verdicts.items()}
+    if pair := _find_outlier(values):
+        outlier, reference = pair
+        names = VerdictRecord.__struct_fields__
+        fields = [
+            f"{name} ({found} against {expected})"
+            for name, found, expected in zip(names, values[outlier], values[reference], strict=True)
+            if found != expected
         ]
-        return f"rank {odd[0]} differs from rank {odd[1]} in {', '.join(parts)}"
-    faulty = (f"rank {r} found a fault ({c.fault})" for r, c in claims.items() if c.fault != "none")
-    return next(faulty, None)
+        return f"rank {outlier} differs from rank {reference} in {', '.join(fields)}"
+    for rank, verdict in verdicts.items():
+        if verdict.fault != "none":
+            return f"rank {rank} found a fault ({verdict.fault})"
+    return None
 
 
-def _odd(values: Mapping[int, object]) -> tuple[int, int] | None:
-    """A rank outside the majority, and one inside it. A tie goes to the lowest rank's side."""
+def _find_outlier(values: Mapping[int, object]) -> tuple[int, int] | None:
+    """Return a rank outside the majority and a rank inside it, or None if all values are equal.
+
+    In a tie, the side with the lowest rank counts as the majority.
+    """
     counts = Counter(values.values())
     if len(counts) < 2:
         return None
-    usual = counts.most_common(1)[0][0]
-    inside = [rank for rank, value in values.items() if value == usual]
-    return next(rank for rank in values if rank not in inside), inside[0]
+    most_common = counts.most_common(1)[0][0]
+    majority = [rank for rank, value in values.items() if value == most_common]
+    return next(rank for rank in values if rank not in majority), majority[0]

@@ -1,4 +1,4 @@
-"""The `lockstep` command. Torch is imported only once the arguments are known to be good."""
+"""The `lockstep` command. It imports torch only after the arguments have been validated."""
 
 import argparse
 import gc
@@ -14,31 +14,33 @@ import structlog
 from collectives.rank_info import RankInfo
 from lockstep import logs
 from lockstep.cli.arguments import SUITES, build_parser, options_from
-from lockstep.config import Answer, BatchJob, Habits, Job, Oversight, Serve
-from lockstep.launch.hosts import Hosts, gather_hosts
-from lockstep.launch.signals import Interrupted, raise_on_signals, status_after
-from lockstep.monitor.client import Guard
+from lockstep.config import BatchTask, Habits, Job, MonitorConfig, PromptTask, ServeTask
+from lockstep.launch.hosts import HostsConfig, gather_hosts
+from lockstep.launch.signals import Interrupted, exit_status_for, raise_on_signals
+from lockstep.monitor.client import MonitorClient
 from model.errors import ModelError
 from ranks.options import Options
 
 log = structlog.get_logger()
 
-# More than a large step's plan makes, so that no step pays for walking every sequence's tokens.
-YOUNG_OBJECTS = 25_000
+# The garbage collector runs after this many new objects. A large step's plan allocates fewer, so
+# no step has to wait while the collector walks every sequence's tokens.
+GC_THRESHOLD = 25_000
 
 
 def main() -> NoReturn:
+    """Run the command in `sys.argv`, and exit with its status."""
     parser = build_parser()
     arguments = parser.parse_args()
     raise_on_signals()
-    gc.set_threshold(YOUNG_OBJECTS)
+    gc.set_threshold(GC_THRESHOLD)
     try:
         status = _run(parser, arguments)
-    except Interrupted as signalled:
-        status = status_after(signalled.number, arguments.command == "serve")
+    except Interrupted as interrupt:
+        status = exit_status_for(interrupt.signum, is_server=arguments.command == "serve")
     sys.stdout.flush()
     sys.stderr.flush()
-    # A communicator's destructor can wait for ever on a rank that has gone.
+    # In a normal exit, a communicator's destructor can wait for ever on a rank that has gone.
     os._exit(status)
 
 
@@ -55,48 +57,52 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         return explain(arguments.records)
 
     options = options_from(arguments)
-    hosts = _hosts(parser, arguments)
-    _check_drafting(parser, options)
+    hosts = _hosts_config(parser, arguments)
+    _check_speculation(parser, options)
     if arguments.command == "plan":
         return _plan(parser, arguments, options, hosts)
+    is_server = arguments.command == "serve"
+    flags = {"served_model_name": [options.model]} | vars(arguments)
     job = Job(
-        _serving(arguments) if arguments.command == "serve" else _generating(parser, arguments),
-        msgspec.convert({"served_model_name": [options.model]} | vars(arguments), Habits),
-        msgspec.convert(vars(arguments), Oversight),
-        logs.LogSettings(arguments.log_level, arguments.log_format),
+        task=_serve_task(arguments) if is_server else _generate_task(parser, arguments),
+        frontend=msgspec.convert(flags, Habits),
+        monitor=msgspec.convert(flags, MonitorConfig),
+        logs=logs.LogSettings(arguments.log_level, arguments.log_format),
     )
     rank_info, ranks = RankInfo.from_environment(), arguments.ranks or hosts.nnodes
-    launched = "LOCAL_WORLD_SIZE" in os.environ
-    if launched and arguments.ranks not in (None, rank_info.world_size):
+    under_torchrun = "LOCAL_WORLD_SIZE" in os.environ
+    if under_torchrun and arguments.ranks not in (None, rank_info.world_size):
         parser.error(
             f"--ranks is {arguments.ranks}, but torchrun has started {rank_info.world_size}"
         )
     try:
-        if ranks > 1 and not launched:
+        if ranks > 1 and not under_torchrun:
             return _launch(job, hosts, ranks)
-        _be_rank(options, job, rank_info)
+        _run_rank(options, job, rank_info)
     except ModelError as error:
         log.error(f"cannot start: {error}")
         return 1
 
 
-def _launch(job: Job, hosts: Hosts, ranks: int) -> int:
+def _launch(job: Job, hosts: HostsConfig, ranks: int) -> int:
+    """Wait for the other hosts, and then start this host's ranks under torchrun."""
     logs.configure(job.logs, process="launcher")
-    listener = gather_hosts(hosts, ranks, job.oversight.join_timeout)
-    with _permanent():
+    listener = gather_hosts(hosts, ranks, job.monitor.join_timeout)
+    with _freeze_imports():
         from lockstep.launch.torchrun import launch
 
     return launch(hosts, ranks, listener, sys.argv[1:])
 
 
-def _be_rank(options: Options, job: Job, rank_info: RankInfo) -> NoReturn:
+def _run_rank(options: Options, job: Job, rank_info: RankInfo) -> NoReturn:
+    """Run as one rank. The monitor starts first, so that it covers the slow import of torch."""
     logs.configure(job.logs, rank=rank_info.rank)
-    guard = Guard(rank_info, job, options.step_timeout)
-    with _permanent():
+    monitor = MonitorClient(rank_info, job, options.step_timeout)
+    with _freeze_imports():
         from lockstep.launch.rank_main import run_rank
 
     logs.adopt_library_logs()
-    run_rank(options, job, rank_info, guard)
+    run_rank(options, job, rank_info, monitor)
 
 
 def _check_bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
@@ -112,7 +118,7 @@ def _check_bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
         parser.error("--plot draws the latency suite, so name it in --suite")
 
 
-def _check_drafting(parser: argparse.ArgumentParser, options: Options) -> None:
+def _check_speculation(parser: argparse.ArgumentParser, options: Options) -> None:
     method = options.speculative
     if options.num_drafts and method == "off":
         parser.error("--num-drafts cannot go with --speculative off")
@@ -124,8 +130,8 @@ def _check_drafting(parser: argparse.ArgumentParser, options: Options) -> None:
         parser.error("for DFlash, --num-drafts and --dflash-gamma are the same thing: give one")
 
 
-def _hosts(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Hosts:
-    hosts = msgspec.convert(vars(arguments), Hosts)
+def _hosts_config(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> HostsConfig:
+    hosts = msgspec.convert(vars(arguments), HostsConfig)
     if hosts.node_rank >= hosts.nnodes:
         parser.error(f"--node-rank is {hosts.node_rank}, but must be below --nnodes {hosts.nnodes}")
     if (arguments.ranks or 0) % hosts.nnodes:
@@ -136,12 +142,15 @@ def _hosts(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Ho
 
 
 def _plan(
-    parser: argparse.ArgumentParser, arguments: argparse.Namespace, options: Options, hosts: Hosts
+    parser: argparse.ArgumentParser,
+    arguments: argparse.Namespace,
+    options: Options,
+    hosts: HostsConfig,
 ) -> int:
     if arguments.device_memory and (options.device == "cpu" or options.kernels == "native"):
-        parser.error("--device-memory plans for cards, so not for --device cpu or --kernels native")
+        parser.error("--device-memory plans for GPUs, so not for --device cpu or --kernels native")
     logs.configure(logs.LogSettings(arguments.log_level, arguments.log_format))
-    with _permanent():
+    with _freeze_imports():
         from lockstep.cli.plan import show_plan
 
     return show_plan(
@@ -154,34 +163,40 @@ def _plan(
 
 
 @contextmanager
-def _permanent() -> Iterator[None]:
-    """Keeps the collector off torch's modules. Walking them slows start-up, and stalls steps."""
+def _freeze_imports() -> Iterator[None]:
+    """Exempt the modules imported inside this block from garbage collection.
+
+    Walking torch's many objects would slow start-up, and later stall steps.
+    """
     gc.disable()
     yield
     gc.freeze()
     gc.enable()
 
 
-def _serving(arguments: argparse.Namespace) -> Serve:
-    given = [os.environ.get(name, "").strip() for name in ("LOCKSTEP_API_KEY", "VLLM_API_KEY")]
-    return Serve(
-        arguments.host, arguments.port, arguments.api_key or [key for key in given if key][:1]
-    )
+def _serve_task(arguments: argparse.Namespace) -> ServeTask:
+    from_env = [os.environ.get(name, "").strip() for name in ("LOCKSTEP_API_KEY", "VLLM_API_KEY")]
+    api_keys = arguments.api_key or [key for key in from_env if key][:1]
+    return ServeTask(arguments.host, arguments.port, api_keys)
 
 
-def _generating(
+def _generate_task(
     parser: argparse.ArgumentParser, arguments: argparse.Namespace
-) -> Answer | BatchJob:
+) -> PromptTask | BatchTask:
     files = (arguments.input, arguments.output)
     if arguments.prompt is not None and not any(files):
-        prompt = os.fsencode(arguments.prompt).decode(errors="replace")
-        temperature = arguments.temperature or 0.0
-        return Answer(prompt, arguments.raw, arguments.max_tokens, temperature, arguments.seed)
+        return PromptTask(
+            prompt=os.fsencode(arguments.prompt).decode(errors="replace"),
+            raw=arguments.raw,
+            max_tokens=arguments.max_tokens,
+            temperature=arguments.temperature or 0.0,
+            seed=arguments.seed,
+        )
     if arguments.prompt is not None or not all(files):
         parser.error("generate takes either a PROMPT, or both --input and --output")
     if arguments.raw or {arguments.max_tokens, arguments.temperature, arguments.seed} != {None}:
         parser.error("with --input, sampling parameters go in each request's body")
-    leads = os.environ.get("RANK", str(getattr(arguments, "node_rank", 0))) == "0"
-    if leads and not os.path.isfile(arguments.input):
+    is_leader = os.environ.get("RANK", str(getattr(arguments, "node_rank", 0))) == "0"
+    if is_leader and not os.path.isfile(arguments.input):
         parser.error(f"--input {arguments.input} is not a file")
-    return BatchJob(*files)
+    return BatchTask(*files)

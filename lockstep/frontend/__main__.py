@@ -1,4 +1,4 @@
-"""Rank 0 starts this process, and briefs it on standard input."""
+"""The entry point of the front-end process. Rank 0 sends it `FrontendArgs` on standard input."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ import msgspec
 import uvloop
 
 from lockstep import logs
-from lockstep.config import Briefing
+from lockstep.config import FrontendArgs
 
 # Transformers imports torch if it can find it, which would cost this process seconds and hundreds
 # of megabytes for nothing.
@@ -17,8 +17,8 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 from lockstep.frontend.main import main  # noqa: E402
 
-briefing = msgspec.json.decode(sys.stdin.buffer.readline(), type=Briefing)
-logs.configure(briefing.job.logs, process="front end")
+args = msgspec.json.decode(sys.stdin.buffer.readline(), type=FrontendArgs)
+logs.configure(args.job.logs, process="front end")
 logs.adopt_library_logs()
-uvloop.run(main(briefing))
+uvloop.run(main(args))
 os._exit(0)

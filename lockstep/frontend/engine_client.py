@@ -1,13 +1,14 @@
-"""The front end's view of the ranks: it submits requests, and knows whether they can be served."""
+"""The front end's client of rank 0, which submits requests and routes their outputs back."""
 
 import asyncio
+from typing import NamedTuple
 
 import msgspec
 import zmq
 import zmq.asyncio
 
 from lockstep.frontend.errors import ApiError
-from lockstep.frontend.request_metrics import Timings
+from lockstep.frontend.request_metrics import RequestMetrics
 from ranks.leader.protocol import (
     Abort,
     EngineReady,
@@ -20,24 +21,35 @@ from ranks.leader.protocol import (
 from scheduler.config import SchedulerStats
 from scheduler.request import ErrorCode, Failure, Request, RequestOutput
 
-BACKLOG_STEPS = 1024
+# A request is aborted if its client falls this many steps behind.
+MAX_BACKLOG_STEPS = 1024
 SHUTTING_DOWN = Failure(ErrorCode.UNAVAILABLE, "The server is shutting down.")
 
 
-class Engine:
+class _OpenRequest(NamedTuple):
+    queue: asyncio.Queue[RequestOutput]
+    max_backlog: int
+
+
+class EngineClient:
+    """Talks to rank 0 over ZeroMQ, and tracks whether the server can take requests."""
+
     def __init__(self, address: str) -> None:
-        self.counts = SchedulerStats()
-        self.seconds: dict[str, float] = {}
-        self.load = ExpertLoad()
-        self.timings = Timings()
+        # The latest that rank 0 has reported.
+        self.limits = EngineReady()
+        self.stats = SchedulerStats()
+        self.phase_seconds: dict[str, float] = {}
+        self.expert_load = ExpertLoad()
+
+        self.request_metrics = RequestMetrics()
         self.ready = asyncio.Event()
         self.draining = asyncio.Event()
         self.closed = asyncio.Event()
-        self.unavailable: Failure | None = Failure(
+        # Why new requests are refused, or None while they are accepted.
+        self._unavailable: Failure | None = Failure(
             ErrorCode.UNAVAILABLE, "The model is still loading."
         )
-        self.limits = EngineReady()
-        self._open: dict[str, tuple[asyncio.Queue[RequestOutput], int]] = {}
+        self._open: dict[str, _OpenRequest] = {}
         self._socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
         self._socket.set_hwm(0)
         self._socket.connect(address)
@@ -46,84 +58,94 @@ class Engine:
         self._socket.send(msgspec.msgpack.encode(message))
 
     def check_available(self) -> None:
-        if self.unavailable:
-            raise ApiError.of(self.unavailable)
+        """Raise an ApiError with status 503 if the server is loading, draining or stopped."""
+        if self._unavailable:
+            raise ApiError.from_failure(self._unavailable)
 
     def submit(self, requests: list[Request]) -> asyncio.Queue[RequestOutput]:
-        """One queue gets all their outputs. The caller aborts those that it does not see out."""
-        if self.closed.is_set():  # A drain lets a request through that had come in before it.
+        """Send requests to rank 0, and return the one queue that gets all their outputs.
+
+        The caller must abort any request that it does not read to its end.
+        """
+        # Draining is no reason to refuse here: this request arrived before the drain began.
+        if self.closed.is_set():
             self.check_available()
-        limits = self.limits
-        if len(requests) > (most := limits.max_batch_size + limits.max_queue_size):
-            raise ApiError(f"{len(requests)} choices are more than the server holds ({most}).")
+        capacity = self.limits.max_batch_size + self.limits.max_queue_size
+        if len(requests) > capacity:
+            raise ApiError(f"{len(requests)} choices are more than the server holds ({capacity}).")
         tokens = sum(len(request.prompt) for request in requests)
-        if tokens > (most := limits.max_queue_tokens or tokens):
+        max_tokens = self.limits.max_queue_tokens
+        if max_tokens and tokens > max_tokens:
             raise ApiError(
-                f"These choices have {tokens} prompt tokens in all, and the queue holds {most}. "
-                "Send fewer prompts at once, or lower `n`."
+                f"These choices have {tokens} prompt tokens in all, and the queue holds "
+                f"{max_tokens}. Send fewer prompts at once, or lower `n`."
             )
         queue: asyncio.Queue[RequestOutput] = asyncio.Queue()
         for request in requests:
-            self._open[request.id] = queue, BACKLOG_STEPS * len(requests)
-            self.timings.submitted(request)
+            self._open[request.id] = _OpenRequest(queue, MAX_BACKLOG_STEPS * len(requests))
+            self.request_metrics.on_submit(request)
         self.send(Submit(requests))
         return queue
 
-    def abort(self, request: str, answered: bool = False) -> None:
-        if self._open.pop(request, None):
-            self.send(Abort(request, answered))
-            self.timings.ended(request, answered)
+    def abort(self, request_id: str, answered: bool = False) -> None:
+        """Stop a request if it is still open. `answered` means that it has met a stop string."""
+        if self._open.pop(request_id, None):
+            self.send(Abort(request_id, answered))
+            self.request_metrics.on_finish(request_id, answered)
 
     def drain(self, seconds: float) -> None:
-        """Refuse new requests, and after that long end the open ones."""
-        self.unavailable = Failure(ErrorCode.UNAVAILABLE, "The server is draining.")
+        """Refuse new requests from now on, and fail those that are still open after `seconds`."""
+        self._unavailable = Failure(ErrorCode.UNAVAILABLE, "The server is draining.")
         self.draining.set()
         asyncio.get_running_loop().call_later(seconds, self.close, SHUTTING_DOWN)
 
     def close(self, failure: Failure) -> None:
+        """End all open requests with `failure`, and refuse any new ones with it."""
         if self.closed.is_set():
             return
-        self.unavailable = failure
-        for request in list(self._open):
-            self._deliver(RequestOutput(request, failure=failure))
+        self._unavailable = failure
+        for request_id in list(self._open):
+            self._deliver(RequestOutput(request_id, failure=failure))
         self.draining.set()
         self.closed.set()
 
-    async def started(self) -> bool:
-        """Waits for start-up to end, and says whether it went well."""
+    async def wait_for_startup(self) -> bool:
+        """Wait until start-up has ended, and return whether it succeeded."""
         waits = [asyncio.create_task(event.wait()) for event in (self.ready, self.closed)]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         return self.ready.is_set()
 
-    async def listen(self) -> None:
+    async def receive_loop(self) -> None:
+        """Handle rank 0's messages until the client is closed."""
         decoder = msgspec.msgpack.Decoder(ToFrontend)
         while not self.closed.is_set():
             match message := decoder.decode(await self._socket.recv()):
                 case StepUpdate():
-                    self.counts, self.seconds = message.stats, message.phase_seconds
-                    self.timings.started(message.started, message.began)
+                    self.stats, self.phase_seconds = message.stats, message.phase_seconds
+                    self.request_metrics.on_scheduled(message.started, message.began)
                     for output in message.outputs:
                         self._deliver(output)
                 case ExpertLoad():
-                    self.load = message
+                    self.expert_load = message
                 case EngineReady():
                     self.limits = message
-                    self.unavailable = self.unavailable if self.draining.is_set() else None
+                    if not self.draining.is_set():
+                        self._unavailable = None
                     self.ready.set()
-            await asyncio.sleep(0)  # A backlog must not keep the clients waiting.
+            # `recv` does not yield while messages are waiting, which would starve the streams.
+            await asyncio.sleep(0)
 
     def _deliver(self, output: RequestOutput) -> None:
-        if output.request_id not in self._open:
+        request_id = output.request_id
+        if request_id not in self._open:
             return
-        queue, most = self._open[output.request_id]
-        self.timings.heard(output)
-        if queue.qsize() >= most:
-            self.abort(output.request_id)
-            message = f"The client fell more than {BACKLOG_STEPS} steps behind its stream."
-            output = RequestOutput(
-                output.request_id, failure=Failure(ErrorCode.CLIENT_TOO_SLOW, message)
-            )
+        queue, max_backlog = self._open[request_id]
+        self.request_metrics.on_output(output)
+        if queue.qsize() >= max_backlog:
+            self.abort(request_id)
+            message = f"The client fell more than {MAX_BACKLOG_STEPS} steps behind its stream."
+            output = RequestOutput(request_id, failure=Failure(ErrorCode.CLIENT_TOO_SLOW, message))
         elif output.finish_reason or output.failure:
-            del self._open[output.request_id]
-            self.timings.ended(output.request_id, not output.failure)
+            del self._open[request_id]
+            self.request_metrics.on_finish(request_id, answered=not output.failure)
         queue.put_nowait(output)

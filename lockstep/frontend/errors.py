@@ -1,8 +1,8 @@
-"""Errors in OpenAI's form."""
+"""Errors for clients, in OpenAI's format."""
 
 from scheduler.request import ErrorCode, Failure
 
-STATUSES = {
+HTTP_STATUSES = {
     ErrorCode.INVALID_PROMPT: 400,
     ErrorCode.CONTEXT_LENGTH: 400,
     ErrorCode.INVALID_GRAMMAR: 400,
@@ -10,25 +10,34 @@ STATUSES = {
     ErrorCode.QUEUE_FULL: 429,
     ErrorCode.UNAVAILABLE: 503,
 }
-LONGEST_MESSAGE = 500  # A message may quote what the client sent.
+# Messages are cut to this length, because they may quote what the client sent.
+MAX_MESSAGE_LENGTH = 500
 
 
 class ApiError(Exception):
+    """An error for a client, with its HTTP status and the `code` and `param` of its body."""
+
     def __init__(
         self, message: str, status: int = 400, code: str | None = None, param: str | None = None
     ) -> None:
-        super().__init__(message[:LONGEST_MESSAGE])
+        super().__init__(message[:MAX_MESSAGE_LENGTH])
         self.status = status
         self.code = code
-        self.param = param and param[:LONGEST_MESSAGE]
+        self.param = param and param[:MAX_MESSAGE_LENGTH]
 
     @classmethod
-    def of(cls, failure: Failure) -> "ApiError":
-        return cls(failure.message, STATUSES.get(failure.code, 500), failure.code.value)
+    def from_failure(cls, failure: Failure) -> "ApiError":
+        """Return the error for a failure such as the ranks report."""
+        return cls(failure.message, HTTP_STATUSES.get(failure.code, 500), failure.code.value)
 
     def body(self) -> dict[str, object]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = "rate_limit_error" if self.status == 429 else kind
+        """Return the JSON body of the error response."""
+        if self.status == 429:
+            kind = "rate_limit_error"
+        elif self.status >= 500:
+            kind = "server_error"
+        else:
+            kind = "invalid_request_error"
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }

@@ -1,4 +1,4 @@
-"""The front end's life: it does its one task, for as long as rank 0's sentry lets it."""
+"""The front end's main function, which runs one task: a server, a prompt or a batch job."""
 
 import asyncio
 import contextlib
@@ -12,12 +12,12 @@ from typing import Any
 import structlog
 import uvicorn
 
-from lockstep.config import Answer, BatchJob, Briefing, Serve
-from lockstep.frontend.batch.files import Results
+from lockstep.config import BatchTask, FrontendArgs, PromptTask, ServeTask
+from lockstep.frontend.batch.files import OutputFile
 from lockstep.frontend.batch.job import run_batch
-from lockstep.frontend.engine_client import Engine
+from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
-from lockstep.frontend.heartbeat import Lifeline
+from lockstep.frontend.heartbeat import HeartbeatClient
 from lockstep.frontend.http.app import build_app
 from lockstep.frontend.served_model import Profile
 from lockstep.frontend.service import CHAT, COMPLETIONS, Service
@@ -25,16 +25,20 @@ from ranks.leader.protocol import FrontendReady, Shutdown
 
 log = structlog.get_logger()
 
+# Once the server has stopped, the last errors get this long to reach the clients.
 FLUSH_SECONDS = 2
 POLL_SECONDS = 0.05
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that leaves signals alone, since the monitor decides what they mean."""
+
     def capture_signals(self) -> Any:
-        return contextlib.nullcontext()  # They go to the sentry.
+        return contextlib.nullcontext()
 
 
-async def serve(service: Service, task: Serve, listener: socket.socket) -> int:
+async def serve(service: Service, task: ServeTask, listener: socket.socket) -> int:
+    """Answer HTTP requests until the server has drained or stopped. Returns the exit status."""
     engine = service.engine
     app = build_app(service, task.api_keys)
     server = _Server(
@@ -45,20 +49,22 @@ async def serve(service: Service, task: Serve, listener: socket.socket) -> int:
     serving = asyncio.create_task(server.serve([listener]))
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    if await engine.started():
-        log.info("serving", model=service.profile.names[0], url=url)
-    # The port stays open through a drain, so that newcomers are told why they are refused.
+    if await engine.wait_for_startup():
+        log.info("serving", model=service.model.names[0], url=url)
+    # The port stays open during a drain, so that new clients are told why they are refused.
     await engine.draining.wait()
     while server.server_state.tasks and not engine.closed.is_set():
         await asyncio.sleep(POLL_SECONDS)
     server.should_exit = True
-    while not (serving.done() or engine.closed.is_set()):  # A slow client gets all of its answer.
+    # uvicorn finishes only when even a slow client has received all of its answer.
+    while not (serving.done() or engine.closed.is_set()):
         await asyncio.sleep(POLL_SECONDS)
     await asyncio.wait([serving], timeout=FLUSH_SECONDS)
     return 0
 
 
-async def answer(service: Service, task: Answer) -> int:
+async def answer_prompt(service: Service, task: PromptTask) -> int:
+    """Stream one answer to standard output, and its reasoning to standard error."""
     fields = {
         "max_tokens": task.max_tokens,
         "temperature": task.temperature,
@@ -67,16 +73,17 @@ async def answer(service: Service, task: Answer) -> int:
     }
     try:
         if task.raw:
-            tokens = await service.profile.tokenizer.encode(task.prompt)
-            room = max(service.engine.limits.max_seq_len - len(tokens), 1)
-            raw = {"prompt": tokens, "max_tokens": task.max_tokens or room}
-            reply = await service.prepare(COMPLETIONS, fields | raw)
+            tokens = await service.model.tokenizer.encode(task.prompt)
+            tokens_left = max(service.engine.limits.max_seq_len - len(tokens), 1)
+            raw = {"prompt": tokens, "max_tokens": task.max_tokens or tokens_left}
+            generation = await service.prepare(COMPLETIONS, fields | raw)
         else:
             chat = {"messages": [{"role": "user", "content": task.prompt}]}
-            reply = await service.prepare(CHAT, fields | chat)
-        async for delta in service.deltas(reply):
+            generation = await service.prepare(CHAT, fields | chat)
+        async for delta in service.stream(generation):
+            text = delta.text + "\n" if delta.finish_reason else delta.text
             os.write(2, delta.reasoning.encode())
-            os.write(1, (delta.text + "\n" * bool(delta.finish)).encode())
+            os.write(1, text.encode())
     except ApiError as error:
         log.error(f"no answer: {error}", code=error.code)
         return 1
@@ -85,39 +92,46 @@ async def answer(service: Service, task: Answer) -> int:
     return 0
 
 
-async def once(engine: Engine, work: Callable[[], Awaitable[int]]) -> int:
-    return await work() if await engine.started() else 1
+async def _after_startup(engine: EngineClient, work: Callable[[], Awaitable[int]]) -> int:
+    return await work() if await engine.wait_for_startup() else 1
 
 
-def _task(briefing: Briefing, service: Service) -> Awaitable[int]:
-    match task := briefing.job.task:
-        case Serve():
-            return serve(service, task, socket.socket(fileno=briefing.listener))
-        case Answer():
-            return once(service.engine, partial(answer, service, task))
-        case BatchJob():
-            results = Results(task.output, task.input)
-            return once(service.engine, partial(run_batch, service, task.input, results))
+def _prepare_task(args: FrontendArgs, service: Service) -> Awaitable[int]:
+    """Return the job's task, which gives the exit status when it is awaited."""
+    match task := args.job.task:
+        case ServeTask():
+            return serve(service, task, socket.socket(fileno=args.http_fd))
+        case PromptTask():
+            return _after_startup(service.engine, partial(answer_prompt, service, task))
+        case BatchTask():
+            output = OutputFile(task.output_path, task.input_path)
+            work = partial(run_batch, service, task.input_path, output)
+            return _after_startup(service.engine, work)
 
 
-async def main(briefing: Briefing) -> None:
-    engine, job = Engine(briefing.address), briefing.job
-    # A helper that fails takes the process with it, and the sentry then the server.
+async def main(args: FrontendArgs) -> None:
+    """Load the tokenizer, report to rank 0, run the task, and wait for the monitor's stop."""
+    engine, job = EngineClient(args.channel_address), args.job
+    # If a background task fails this process exits, and the monitor then stops the server.
     async with asyncio.TaskGroup() as group:
-        lifeline = group.create_task(Lifeline(engine, briefing).hold())
-        listening = group.create_task(engine.listen())
-        doing = f"load the tokenizer and defaults in {briefing.folder}"
+        heartbeats = group.create_task(HeartbeatClient(engine, args).run())
+        receiving = group.create_task(engine.receive_loop())
+        action = f"load the tokenizer and defaults in {args.model_folder}"
         try:
-            profile = Profile(Path(briefing.folder), job.habits)
-            doing = "begin the job"
-            task = _task(briefing, Service(engine, profile, isinstance(job.task, Serve)))
-        except Exception as error:  # Tokenizers raises the bare Exception.
-            engine.send(FrontendReady(f"Cannot {doing}: {error}"))
+            model = Profile(Path(args.model_folder), job.frontend)
+            action = "begin the job"
+            service = Service(engine, model, log_requests=isinstance(job.task, ServeTask))
+            task = _prepare_task(args, service)
+        except Exception as error:  # The tokenizers library raises plain `Exception`.
+            engine.send(FrontendReady(error=f"Cannot {action}: {error}"))
         else:
-            ends = sorted(profile.eos_tokens)
             engine.send(
-                FrontendReady("", profile.tokenizer.to_json(), ends, profile.sentence_end_tokens)
+                FrontendReady(
+                    tokenizer_json=model.tokenizer.to_json(),
+                    eos_tokens=sorted(model.eos_tokens),
+                    sentence_end_tokens=model.sentence_end_tokens,
+                )
             )
             engine.send(Shutdown(await task))
-        await lifeline
-        listening.cancel()
+        await heartbeats
+        receiving.cancel()

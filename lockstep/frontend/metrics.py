@@ -7,89 +7,112 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from lockstep.frontend.engine_client import Engine
+from lockstep.frontend.engine_client import EngineClient
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine, model: str) -> None:
+    """Builds the text of /metrics from rank 0's latest statistics and the front end's counts."""
+
+    def __init__(self, engine: EngineClient, model_name: str) -> None:
         self._engine = engine
-        self._model = model
+        self._model_name = model_name
         self._prompt_tokens = 0
         self._generation_tokens = 0
         self._finished = Counter({"stop": 0, "length": 0})
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
-    def count(self, prompt_tokens: int, generation_tokens: int, finish: str | None) -> None:
+    def count(self, prompt_tokens: int, generation_tokens: int, finish_reason: str | None) -> None:
+        """Count the tokens of one delta, and the choice's finish reason if it has finished."""
         self._prompt_tokens += prompt_tokens
         self._generation_tokens += generation_tokens
-        if finish:
-            self._finished["stop" if finish == "tool_calls" else finish] += 1
+        if finish_reason:
+            self._finished["stop" if finish_reason == "tool_calls" else finish_reason] += 1
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        counts, gauge, total = self._engine.counts, GaugeMetricFamily, CounterMetricFamily
+        yield from self._scheduler_metrics()
+        yield from self._histograms()
+        yield from self._step_metrics()
+
+    def _scheduler_metrics(self) -> Iterator[Metric]:
+        stats = self._engine.stats
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, text, value in (
-            (gauge, "num_requests_running", "Requests in the batch.", counts.running),
-            (gauge, "num_requests_waiting", "Requests in the queue.", counts.waiting),
-            (gauge, "kv_cache_usage_perc", "Share of KV blocks held, to 1.", counts.kv_usage),
-            (total, "prompt_tokens", "Prompt tokens.", self._prompt_tokens),
-            (total, "generation_tokens", "Tokens generated.", self._generation_tokens),
-            (total, "steps", "Steps run.", counts.steps),
-            (total, "num_preemptions", "Sequences put back in the queue.", counts.preemptions),
-            (total, "prefix_cache_queries", "Prompt tokens looked up.", counts.prefix_queries),
-            (total, "prefix_cache_hits", "Prompt tokens found cached.", counts.prefix_hits),
-            (total, "spec_decode_num_drafts", "Runs of drafts verified.", counts.draft_runs),
-            (total, "spec_decode_num_draft_tokens", "Drafts verified.", counts.draft_tokens),
-            (total, "spec_decode_num_accepted_tokens", "Drafts accepted.", counts.accepted_tokens),
+            (gauge, "num_requests_running", "Requests in the batch.", stats.running),
+            (gauge, "num_requests_waiting", "Requests in the queue.", stats.waiting),
+            (gauge, "kv_cache_usage_perc", "KV blocks in use, from 0 to 1.", stats.kv_usage),
+            (counter, "prompt_tokens", "Prompt tokens.", self._prompt_tokens),
+            (counter, "generation_tokens", "Tokens generated.", self._generation_tokens),
+            (counter, "steps", "Steps run.", stats.steps),
+            (counter, "num_preemptions", "Sequences put back in the queue.", stats.preemptions),
+            (counter, "prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queries),
+            (counter, "prefix_cache_hits", "Prompt tokens found cached.", stats.prefix_hits),
+            (counter, "spec_decode_num_drafts", "Runs of drafts verified.", stats.draft_runs),
+            (counter, "spec_decode_num_draft_tokens", "Drafts verified.", stats.draft_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Drafts accepted.", stats.accepted_tokens),
         ):
             family = kind(f"lockstep:{name}", text, labels=["model_name"])
-            family.add_metric([self._model], value)
+            family.add_metric([self._model_name], value)
             yield family
 
         labels = ["model_name", "finished_reason"]
-        finished = total("lockstep:request_success", "Requests answered.", labels=labels)
+        finished = counter("lockstep:request_success", "Requests answered.", labels=labels)
         for reason, count in list(self._finished.items()):
-            finished.add_metric([self._model, reason], count)
+            finished.add_metric([self._model_name, reason], count)
         yield finished
 
-        verdicts = total("lockstep:verdicts", "Verdicts, by where the pick was.", labels=["path"])
-        verdicts.add_metric(["device"], counts.device_verdicts)
-        verdicts.add_metric(["host"], counts.host_verdicts)
+        verdicts = counter(
+            "lockstep:verdicts", "Verdicts, by where the token was sampled.", labels=["path"]
+        )
+        verdicts.add_metric(["device"], stats.device_verdicts)
+        verdicts.add_metric(["host"], stats.host_verdicts)
         yield verdicts
-        loops = total("lockstep:content_loops", "Loops the watchdog found.", labels=["outcome"])
-        for outcome, count in counts.loops.items():
+        loops = counter(
+            "lockstep:content_loops", "Repetition loops detected in answers.", labels=["outcome"]
+        )
+        for outcome, count in stats.loops.items():
             loops.add_metric([outcome], count)
         yield loops
-        yield total(
-            "lockstep:verdict_mismatches", "Sequences ranks disagreed on.", counts.mismatches
+        yield counter(
+            "lockstep:verdict_mismatches",
+            "Sequences on which the ranks disagreed.",
+            stats.mismatches,
         )
-        yield from self._histograms()
-        yield from self._inside()
 
     def _histograms(self) -> Iterator[Metric]:
-        for histogram in self._engine.timings.histograms.values():
+        """Yield the request histograms, with the `model_name` label added."""
+        for histogram in self._engine.request_metrics.histograms.values():
             (family,) = histogram.collect()
             family.samples = [
-                sample._replace(labels=sample.labels | {"model_name": self._model})
+                sample._replace(labels=sample.labels | {"model_name": self._model_name})
                 for sample in family.samples
                 if not sample.name.endswith("_created")
             ]
             yield family
 
-    def _inside(self) -> Iterator[Metric]:
-        total, load = CounterMetricFamily, self._engine.load
-        phases = total("lockstep:step_phase_seconds", "Rank 0's time.", labels=["phase"])
-        for phase, seconds in self._engine.seconds.items():
+    def _step_metrics(self) -> Iterator[Metric]:
+        """Yield where the steps spend their time, and how the load spreads over the experts."""
+        counter, load = CounterMetricFamily, self._engine.expert_load
+        phases = counter(
+            "lockstep:step_phase_seconds",
+            "Rank 0's time in each phase of the step.",
+            labels=["phase"],
+        )
+        for phase, seconds in self._engine.phase_seconds.items():
             phases.add_metric([phase], seconds)
         yield phases
-        ranks = total("lockstep:rank_expert_rows", "Rows for a rank's experts.", labels=["rank"])
+        ranks = counter(
+            "lockstep:rank_expert_rows", "Rows routed to a rank's experts.", labels=["rank"]
+        )
         for rank, rows in enumerate(load.by_rank):
             ranks.add_metric([str(rank)], rows)
         yield ranks
-        experts = total("lockstep:expert_rows", "Rows for an expert.", labels=["layer", "expert"])
+        experts = counter(
+            "lockstep:expert_rows", "Rows routed to an expert.", labels=["layer", "expert"]
+        )
         for layer, counts in enumerate(load.by_expert):
             for expert, rows in enumerate(counts):
                 experts.add_metric([str(layer), str(expert)], rows)

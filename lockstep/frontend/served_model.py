@@ -1,4 +1,4 @@
-"""What the front end needs to know of the model: its tokens, defaults and formats."""
+"""What the front end knows about the model: its tokenizer, defaults and output formats."""
 
 import json
 from pathlib import Path
@@ -7,45 +7,67 @@ from typing import Any
 import msgspec
 
 from lockstep.config import Habits
-from lockstep.frontend.openai.schema import Parameters
+from lockstep.frontend.openai.schema import GenerationRequest
 from lockstep.frontend.text.tokenizer import Tokenizer
-from lockstep.frontend.tools import FORMATS, USUAL_FORMATS
+from lockstep.frontend.tools import DEFAULT_TOOL_FORMATS, TOOL_FORMATS
 
-DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-THINKING_MARKERS = ("<think>", "</think>")
+# The sampling parameters whose defaults a checkpoint can set in its generation_config.json.
+DEFAULTED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+REASONING_MARKERS = ("<think>", "</think>")
 
 
 class Profile:
-    def __init__(self, folder: Path, habits: Habits) -> None:
-        config, generation = _read(folder / "config.json"), _read(folder / "generation_config.json")
-        self.names = habits.served_model_name
-        self.force_greedy = habits.force_greedy
-        self.tokenizer = Tokenizer(folder, habits.chat_template)
+    """Read from the checkpoint's config and tokenizer files. It holds no weights."""
+
+    def __init__(self, folder: Path, config: Habits) -> None:
+        model_config = _read_json(folder / "config.json")
+        generation_config = _read_json(folder / "generation_config.json")
+        self.names = config.served_model_name
+        self.force_greedy = config.force_greedy
+        self.tokenizer = Tokenizer(folder, config.chat_template)
         self.sentence_end_tokens = (
-            self.tokenizer.sentence_end_tokens() if habits.content_loop_watchdog else None
+            self.tokenizer.sentence_end_tokens() if config.content_loop_watchdog else None
         )
+        self.eos_tokens = _eos_tokens(self.tokenizer, model_config, generation_config)
 
-        usual = config.get("text_config", {}).get("eos_token_id") or config.get("eos_token_id")
-        declared = generation.get("eos_token_id", usual)
-        ends = [self.tokenizer.eos_token, *(declared if isinstance(declared, list) else [declared])]
-        self.eos_tokens = frozenset(token for token in ends if token is not None)
-
-        self.defaults = {key: generation[key] for key in DEFAULTED if key in generation}
-        self.max_new_tokens = generation.get("max_new_tokens")
+        self.defaults = {
+            key: generation_config[key] for key in DEFAULTED_PARAMETERS if key in generation_config
+        }
+        self.max_new_tokens = generation_config.get("max_new_tokens")
         try:
-            msgspec.convert(self.defaults | {"max_tokens": self.max_new_tokens}, Parameters)
+            msgspec.convert(self.defaults | {"max_tokens": self.max_new_tokens}, GenerationRequest)
         except msgspec.ValidationError as error:
             raise ValueError(f"generation_config.json has a bad default: {error}") from None
 
-        self.tool_format = FORMATS[habits.tool_call_parser or USUAL_FORMATS[config["model_type"]]]
-        opener, closer = map(self.tokenizer.added_token, THINKING_MARKERS)
-        self.thinking_markers: tuple[int, int] | None = None
-        if habits.reasoning_parser != "none" and opener is not None and closer is not None:
-            self.thinking_markers = opener, closer
-        elif habits.reasoning_parser not in (None, "none"):
-            raise ValueError("--reasoning-parser needs the tokens <think> and </think>")
+        format_name = config.tool_call_parser or DEFAULT_TOOL_FORMATS[model_config["model_type"]]
+        self.tool_format = TOOL_FORMATS[format_name]
+        self.reasoning_tokens = _reasoning_tokens(self.tokenizer, config.reasoning_parser)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
+    """Return a config file's values other than null. A missing file counts as empty."""
     values = json.loads(path.read_bytes()) if path.exists() else {}
     return {key: value for key, value in values.items() if value is not None}
+
+
+def _eos_tokens(
+    tokenizer: Tokenizer, model_config: dict[str, Any], generation_config: dict[str, Any]
+) -> frozenset[int]:
+    """Return the tokenizer's end token, together with those that the config files declare."""
+    text_config = model_config.get("text_config", {})
+    fallback = text_config.get("eos_token_id") or model_config.get("eos_token_id")
+    declared = generation_config.get("eos_token_id", fallback)
+    tokens = [tokenizer.eos_token, *(declared if isinstance(declared, list) else [declared])]
+    return frozenset(token for token in tokens if token is not None)
+
+
+def _reasoning_tokens(tokenizer: Tokenizer, parser: str | None) -> tuple[int, int] | None:
+    """Return the tokens that start and end reasoning, or None if reasoning is not parsed."""
+    if parser == "none":
+        return None
+    start, end = map(tokenizer.added_token, REASONING_MARKERS)
+    if start is not None and end is not None:
+        return start, end
+    if parser is not None:
+        raise ValueError("--reasoning-parser needs the tokens <think> and </think>")
+    return None

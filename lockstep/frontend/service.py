@@ -7,14 +7,14 @@ from typing import Any
 
 import structlog
 
-from lockstep.frontend.engine_client import Engine
+from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
-from lockstep.frontend.grammar.validator import Vetting
-from lockstep.frontend.http.body import Body, parse
+from lockstep.frontend.grammar.validator import GrammarValidator
+from lockstep.frontend.http.body import Body, parse_body
 from lockstep.frontend.metrics import Metrics
 from lockstep.frontend.openai.requests import prepare_chat, prepare_completion
 from lockstep.frontend.openai.schema import ChatRequest, CompletionRequest
-from lockstep.frontend.openai.serialize import Reply
+from lockstep.frontend.openai.serialize import Generation
 from lockstep.frontend.served_model import Profile
 from lockstep.frontend.text.output import Delta
 
@@ -25,73 +25,88 @@ COMPLETIONS = "/v1/completions"
 
 
 class Service:
-    def __init__(self, engine: Engine, profile: Profile, log_requests: bool) -> None:
+    """A caller turns a request into a `Generation` with `prepare`, and then runs that with
+    `stream` or `full_response`.
+    """
+
+    def __init__(self, engine: EngineClient, model: Profile, log_requests: bool) -> None:
         self.engine = engine
-        self.profile = profile
-        self.metrics = Metrics(engine, profile.names[0])
-        self._vetting = Vetting(profile)
+        self.model = model
+        self.metrics = Metrics(engine, model.names[0])
+        self._validator = GrammarValidator(model)
         self._log = log.info if log_requests else log.debug
 
     def check_model(self, name: str | None) -> None:
-        if name is not None and name not in self.profile.names:
-            message = f"This server serves `{self.profile.names[0]}`; `{name}` does not exist."
-            raise ApiError(message, 404, "model_not_found", "model")
+        """Raise an ApiError unless this model is served and ready. None means the served model."""
+        if name is not None and name not in self.model.names:
+            message = f"This server serves `{self.model.names[0]}`; `{name}` does not exist."
+            raise ApiError(message, 404, code="model_not_found", param="model")
         self.engine.check_available()
 
-    def parse(self, fields: dict[str, Any], kind: type[Body]) -> Body:
-        body = parse(fields, kind, self.profile.defaults)
+    def parse(self, fields: dict[str, Any], body_type: type[Body]) -> Body:
+        """Convert a request's JSON to `body_type`, with the checkpoint's defaults filled in."""
+        body = parse_body(fields, body_type, self.model.defaults)
         self.check_model(fields.get("model"))
         return body
 
-    async def prepare(self, route: str, fields: dict[str, Any]) -> Reply:
-        context = self.profile, self.engine.limits, self._vetting
+    async def prepare(self, route: str, fields: dict[str, Any]) -> Generation:
+        """Validate and tokenize a request to CHAT or COMPLETIONS. Nothing is submitted yet."""
+        context = self.model, self.engine.limits, self._validator
         if route == CHAT:
             return await prepare_chat(self.parse(fields, ChatRequest), *context)
         return await prepare_completion(self.parse(fields, CompletionRequest), *context)
 
-    async def deltas(self, reply: Reply) -> AsyncGenerator[Delta, None]:
-        """Closing this early aborts the choices that are still running."""
-        running = {choice.request.id: choice for choice in reply.choices}
-        outputs = self.engine.submit([choice.request for choice in reply.choices])
-        ending = "abort"
+    async def stream(self, generation: Generation) -> AsyncGenerator[Delta, None]:
+        """Submit a generation, and yield what each step adds to each of its choices.
+
+        Closing the generator early aborts the choices that are still running.
+        """
+        running = {choice.request.id: choice for choice in generation.choices}
+        outputs = self.engine.submit([choice.request for choice in generation.choices])
+        end_reason = "abort"
         try:
             while running:
                 output = await outputs.get()
                 if not (choice := running.get(output.request_id)):
-                    continue  # It has met a stop string.
+                    continue  # This choice has met a stop string, and its abort is on its way.
                 if output.failure:
-                    ending = output.failure.code.value
-                    raise ApiError.of(output.failure)
-                delta = choice.read(output)
-                prompt_tokens = len(choice.request.prompt) * delta.first
-                self.metrics.count(prompt_tokens, len(delta.tokens), delta.finish)
-                if delta.finish:
-                    self.engine.abort(running.pop(output.request_id).request.id, answered=True)
-                    ending = ending if running else delta.finish
+                    end_reason = output.failure.code.value
+                    raise ApiError.from_failure(output.failure)
+                delta = choice.process(output)
+                prompt_tokens = len(choice.request.prompt) if delta.first else 0
+                self.metrics.count(prompt_tokens, len(delta.tokens), delta.finish_reason)
+                if delta.finish_reason:
+                    # Rank 0 does not see stop strings, so it may still be running this choice.
+                    self.engine.abort(output.request_id, answered=True)
+                    del running[output.request_id]
+                    if not running:
+                        end_reason = delta.finish_reason
                 yield delta
         finally:
-            for request in running:
-                self.engine.abort(request)
+            for request_id in running:
+                self.engine.abort(request_id)
             self._log(
                 "request ended",
-                request=reply.id,
-                reason=ending,
-                prompt_tokens=sum(len(c.request.prompt) for c in reply.choices[:: reply.body.n]),
-                completion_tokens=sum(choice.generated for choice in reply.choices),
+                request=generation.id,
+                reason=end_reason,
+                prompt_tokens=generation.num_prompt_tokens,
+                completion_tokens=generation.num_completion_tokens,
             )
 
-    async def whole(self, reply: Reply) -> dict[str, Any]:
-        joined: dict[int, Delta] = {}
-        async with aclosing(self.deltas(reply)) as deltas:
+    async def full_response(self, generation: Generation) -> dict[str, Any]:
+        """Run a generation to its end, and return the body of a response that is not streamed."""
+        merged: dict[int, Delta] = {}
+        async with aclosing(self.stream(generation)) as deltas:
             async for delta in deltas:
                 if delta.first:
-                    joined[delta.index] = delta
+                    merged[delta.index] = delta
                 else:
-                    joined[delta.index].extend(delta)
+                    merged[delta.index].extend(delta)
                 if delta.rewound_to:
-                    choice = reply.choices[delta.index]
-                    joined[delta.index] = choice.reread(joined[delta.index], delta.rewound_to)
-        choices = [joined[index] for index in sorted(joined)]
-        if any(choice.scores or choice.prompt_scores for choice in choices):
-            return await asyncio.to_thread(reply.whole, choices)  # Spelling them out can take long.
-        return reply.whole(choices)
+                    choice = generation.choices[delta.index]
+                    merged[delta.index] = choice.rewind(merged[delta.index], delta.rewound_to)
+        choices = [merged[index] for index in sorted(merged)]
+        if any(choice.logprobs or choice.prompt_logprobs for choice in choices):
+            # Decoding the tokens of many log-probabilities would block the event loop.
+            return await asyncio.to_thread(generation.full_response, choices)
+        return generation.full_response(choices)

@@ -1,4 +1,4 @@
-"""Rank 0's handle on the front-end process. The sentry watches it, and ends it."""
+"""Starts the front-end process from rank 0. Rank 0's monitor then watches it, and ends it."""
 
 import subprocess
 import sys
@@ -7,60 +7,66 @@ from pathlib import Path
 
 import msgspec
 
-from lockstep.config import Briefing, Job, Serve
+from lockstep.config import FrontendArgs, Job, ServeTask
 from lockstep.launch.sockets import listen
-from lockstep.monitor.client import Guard
-from lockstep.monitor.protocol import FrontEndStarted
+from lockstep.monitor.client import MonitorClient
+from lockstep.monitor.protocol import FrontendStarted
 from model.errors import ModelError
 from ranks.leader.channel import FrontendChannel
 from ranks.leader.protocol import FrontendReady
 
-HELLO_SECONDS = 300
+READY_TIMEOUT_SECONDS = 300
 
 
-class FrontEnd:
-    def __init__(self, job: Job, guard: Guard) -> None:
-        """Takes the port at once, so that a busy one is refused before anything is loaded."""
-        self._job, self._guard = job, guard
-        self._listener = (
-            listen(job.task.host, job.task.port) if isinstance(job.task, Serve) else None
+class FrontendProcess:
+    """Rank 0's handle on the front-end process, and on the channel to it."""
+
+    def __init__(self, job: Job, monitor: MonitorClient) -> None:
+        self._job = job
+        self._monitor = monitor
+        # The port is bound now, so that a busy one is reported before anything is loaded.
+        self._http_socket = (
+            listen(job.task.host, job.task.port) if isinstance(job.task, ServeTask) else None
         )
 
-    def start(self, folder: Path) -> None:
-        if not (folder / "tokenizer.json").exists():
-            raise ModelError(f"{folder} has no tokenizer.json.")
-        sockets = [each for each in (self._guard.front_end, self._listener) if each]
-        # In a session of its own it gets no signal meant for the ranks.
+    def start(self, model_folder: Path) -> None:
+        """Start the process, which loads the tokenizer while the ranks load the weights."""
+        if not (model_folder / "tokenizer.json").exists():
+            raise ModelError(f"{model_folder} has no tokenizer.json.")
+        monitor = self._monitor
+        inherited = [sock for sock in (monitor.frontend_socket, self._http_socket) if sock]
+        # A session of its own keeps the front end from getting signals meant for the ranks.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "lockstep.frontend"],
             stdin=subprocess.PIPE,
             bufsize=0,
-            pass_fds=[each.fileno() for each in sockets],
+            pass_fds=[sock.fileno() for sock in inherited],
             start_new_session=True,
         )
-        self.link = FrontendChannel()
-        self._guard.tell(FrontEndStarted(self._process.pid, self.link.folder))
-        briefing = Briefing(
+        self.channel = FrontendChannel()
+        monitor.send(FrontendStarted(self._process.pid, self.channel.folder))
+        args = FrontendArgs(
             job=self._job,
-            folder=str(folder),
-            address=self.link.address,
-            listener=self._listener.fileno() if self._listener else None,
-            sentry=self._guard.front_end.fileno(),
-            sentry_pid=self._guard.process.pid,
-            step_timeout=self._guard.step_timeout,
+            model_folder=str(model_folder),
+            channel_address=self.channel.address,
+            http_fd=self._http_socket.fileno() if self._http_socket else None,
+            monitor_fd=monitor.frontend_socket.fileno(),
+            monitor_pid=monitor.process.pid,
+            step_timeout=monitor.step_timeout,
         )
         assert self._process.stdin
-        self._process.stdin.write(msgspec.json.encode(briefing) + b"\n")
-        for each in sockets:
-            each.close()
+        self._process.stdin.write(msgspec.json.encode(args) + b"\n")
+        for sock in inherited:
+            sock.close()
 
-    def await_hello(self) -> FrontendReady:
-        deadline = time.monotonic() + HELLO_SECONDS
+    def wait_until_ready(self) -> FrontendReady:
+        """Return the front end's first message. Raises ModelError if it could not start."""
+        deadline = time.monotonic() + READY_TIMEOUT_SECONDS
         while time.monotonic() < deadline:
-            messages = self.link.receive(wait=1)
-            if messages and isinstance(hello := messages[0], FrontendReady):
-                self.link.unlink()
-                if hello.error:
-                    raise ModelError(hello.error)
-                return hello
+            messages = self.channel.receive(wait=1)
+            if messages and isinstance(ready := messages[0], FrontendReady):
+                self.channel.unlink()
+                if ready.error:
+                    raise ModelError(ready.error)
+                return ready
         raise ModelError("The front end did not start.")

@@ -1,7 +1,8 @@
-"""`--nnodes`: the hosts find each other, in any order, before torchrun starts on any.
+"""The hosts' rendezvous for `--nnodes`: they find each other before torchrun starts on any.
 
-torchrun's own wait can say only how many are missing. Here each host keeps a connection to host 0
-and is told who is, so one that restarts meanwhile is simply counted again.
+torchrun's own rendezvous can only say how many hosts are missing. Here each host keeps a connection
+to host 0, which tells it which hosts those are. The hosts may start in any order, and one that
+restarts during the wait is simply counted again.
 """
 
 import asyncio
@@ -13,18 +14,19 @@ import msgspec
 import structlog
 
 from collectives.rank_info import name_numbers
-from lockstep.launch.sockets import everywhere, listen
+from lockstep.launch.sockets import all_interfaces, listen
 from model.errors import ModelError
 
 log = structlog.get_logger()
 
 RETRY_SECONDS = 0.5
-ANSWER_SECONDS = 10
-REMINDER_SECONDS = 30
+SOCKET_TIMEOUT_SECONDS = 10
+LOG_INTERVAL_SECONDS = 30
+MAX_LINE_BYTES = 1 << 16
 
 
-class Hosts(msgspec.Struct, frozen=True):
-    """Each field is the option of the same name."""
+class HostsConfig(msgspec.Struct, frozen=True):
+    """The hosts that take part. Each field is filled from the flag of the same name."""
 
     nnodes: int = 1
     node_rank: int = 0
@@ -32,109 +34,130 @@ class Hosts(msgspec.Struct, frozen=True):
     master_port: int = 29500
 
 
-class _Here(msgspec.Struct, frozen=True, tag=True):
+class _JoinRequest(msgspec.Struct, frozen=True, tag=True):
+    """How a host was started. Every other host sends this to host 0 once it has connected."""
+
     node_rank: int
     nnodes: int
     ranks: int
 
 
-class _Roll(msgspec.Struct, frozen=True, tag=True):
+class _JoinStatus(msgspec.Struct, frozen=True, tag=True):
+    """Host 0's reply, which it repeats until no host is missing."""
+
     missing: list[int]
-    refusal: str = ""
+    error: str = ""  # Why host 0 refuses this host.
 
 
-class _Wait:
-    """Says now and then what is being waited for, and at the deadline gives up with it."""
+class _JoinTimer:
+    """Logs now and then what the rendezvous is waiting for, and enforces its timeout."""
 
     def __init__(self, timeout: float) -> None:
-        self._timeout, self._began = timeout, time.monotonic()
-        self._said = ("", self._began)
+        self._timeout = timeout
+        self._start_time = self._log_time = time.monotonic()
+        self._logged_reason = ""
 
-    def note(self, reason: str) -> None:
+    def still_waiting(self, reason: str) -> None:
+        """Note why the wait goes on. Raises ModelError with that reason after the timeout."""
         now = time.monotonic()
-        if now - self._began > self._timeout:
+        if now - self._start_time > self._timeout:
             raise ModelError(f"The hosts did not join within {self._timeout:g} s: {reason}.")
-        if reason != self._said[0] or now - self._said[1] > REMINDER_SECONDS:
+        if reason != self._logged_reason or now - self._log_time > LOG_INTERVAL_SECONDS:
             log.info(f"waiting to join: {reason}")
-            self._said = reason, now
+            self._logged_reason, self._log_time = reason, now
 
 
-def gather_hosts(hosts: Hosts, ranks: int, timeout: float) -> socket.socket | None:
-    """Returns when all are there. Host 0 gets the port back, for torchrun's store."""
-    mine = _Here(hosts.node_rank, hosts.nnodes, ranks)
+def gather_hosts(hosts: HostsConfig, ranks: int, timeout: float) -> socket.socket | None:
+    """Wait until all hosts are present.
+
+    On host 0 this returns the listening socket, for torchrun's store to take over.
+    """
+    request = _JoinRequest(hosts.node_rank, hosts.nnodes, ranks)
     if hosts.node_rank:
-        _answer(hosts, mine, _Wait(timeout))
+        _join(hosts, request, _JoinTimer(timeout))
         return None
     if hosts.nnodes == 1:
         return listen("127.0.0.1", 0)
-    with listen(everywhere(), hosts.master_port, "--master-port") as listener:
-        with listener.dup() as calling:
-            asyncio.run(_call(calling, mine, _Wait(timeout)))
+    with listen(all_interfaces(), hosts.master_port, "--master-port") as listener:
+        with listener.dup() as duplicate:  # asyncio closes the socket that it is given.
+            asyncio.run(_accept_hosts(duplicate, request, _JoinTimer(timeout)))
         return listener.dup()
 
 
-def _absent(missing: list[int]) -> str:
-    return f"{name_numbers('host', missing)} {'are' if missing[1:] else 'is'} missing"
+def _describe_missing(missing: list[int]) -> str:
+    return f"{name_numbers('host', missing)} {'are' if len(missing) > 1 else 'is'} missing"
 
 
-async def _call(listener: socket.socket, mine: _Here, wait: _Wait) -> None:
+def _encode(message: _JoinRequest | _JoinStatus) -> bytes:
+    return msgspec.json.encode(message) + b"\n"
+
+
+async def _accept_hosts(listener: socket.socket, ours: _JoinRequest, timer: _JoinTimer) -> None:
+    """Run host 0's side: accept the other hosts, and keep telling them which are missing."""
     present: dict[int, asyncio.StreamWriter] = {}
 
-    async def hear(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         errors = (OSError, ValueError, RecursionError, msgspec.MsgspecError, asyncio.CancelledError)
         with contextlib.suppress(*errors), contextlib.closing(writer):
-            data = await asyncio.wait_for(reader.readline(), ANSWER_SECONDS)
-            theirs = msgspec.json.decode(data, type=_Here)
-            if refusal := _objection(mine, theirs):
-                log.warning(f"a host was refused: {refusal}")
-                writer.write(msgspec.json.encode(_Roll([], refusal)) + b"\n")
+            data = await asyncio.wait_for(reader.readline(), SOCKET_TIMEOUT_SECONDS)
+            theirs = msgspec.json.decode(data, type=_JoinRequest)
+            if error := _validate_join(ours, theirs):
+                log.warning(f"a host was refused: {error}")
+                writer.write(_encode(_JoinStatus([], error)))
                 return
-            if earlier := present.get(theirs.node_rank):  # Its host may have died without a word.
-                refusal = f"Another host has taken --node-rank {theirs.node_rank}."
-                earlier.write(msgspec.json.encode(_Roll([], refusal)) + b"\n")
+            # The newer connection wins, because the earlier host may have died without closing.
+            if earlier := present.get(theirs.node_rank):
+                error = f"Another host has taken --node-rank {theirs.node_rank}."
+                earlier.write(_encode(_JoinStatus([], error)))
             present[theirs.node_rank] = writer
-            await reader.read(1)
+            await reader.read(1)  # This returns when the host disconnects.
 
-    server = await asyncio.start_server(hear, sock=listener)
+    server = await asyncio.start_server(handle, sock=listener)
     while True:
-        missing = [n for n in range(1, mine.nnodes) if n not in present or present[n].is_closing()]
+        missing = [n for n in range(1, ours.nnodes) if n not in present or present[n].is_closing()]
         if not missing:
-            server.close()  # First, so that the next connection is left for torchrun.
+            # Stop accepting before the hosts are told, since their next connection is for torchrun.
+            server.close()
         for writer in present.values():
             if not writer.is_closing():
-                writer.write(msgspec.json.encode(_Roll(missing)) + b"\n")
+                writer.write(_encode(_JoinStatus(missing)))
         if not missing:
             return
-        wait.note(_absent(missing))
+        timer.still_waiting(_describe_missing(missing))
         await asyncio.sleep(RETRY_SECONDS)
 
 
-def _objection(mine: _Here, theirs: _Here) -> str:
-    if (theirs.nnodes, theirs.ranks) != (mine.nnodes, mine.ranks):
+def _validate_join(ours: _JoinRequest, theirs: _JoinRequest) -> str | None:
+    """Return the reason why a host cannot join, or None if it can."""
+    if (theirs.nnodes, theirs.ranks) != (ours.nnodes, ours.ranks):
         return (
-            f"Host 0 has --nnodes {mine.nnodes} and --ranks {mine.ranks}, but host "
+            f"Host 0 has --nnodes {ours.nnodes} and --ranks {ours.ranks}, but host "
             f"{theirs.node_rank} has {theirs.nnodes} and {theirs.ranks}. Start all hosts alike."
         )
-    return "" if 0 < theirs.node_rank < mine.nnodes else "Its --node-rank is out of range."
+    return None if 0 < theirs.node_rank < ours.nnodes else "Its --node-rank is out of range."
 
 
-def _answer(hosts: Hosts, mine: _Here, wait: _Wait) -> None:
-    address, absent = (hosts.master_addr, hosts.master_port), ""
+def _join(hosts: HostsConfig, request: _JoinRequest, timer: _JoinTimer) -> None:
+    """Run another host's side: connect to host 0, with retries, and wait until none is missing."""
+    address = hosts.master_addr, hosts.master_port
+    last_status = ""
     while True:
         problem = "it closed the connection"
         try:
-            with socket.create_connection(address, ANSWER_SECONDS) as connection:
-                connection.sendall(msgspec.json.encode(mine) + b"\n")
+            with socket.create_connection(address, SOCKET_TIMEOUT_SECONDS) as connection:
+                connection.sendall(_encode(request))
                 lines = connection.makefile("rb")
-                while data := lines.readline(1 << 16):
-                    roll = msgspec.json.decode(data, type=_Roll)
-                    if roll.refusal:
-                        raise ModelError(roll.refusal)
-                    if not roll.missing:
+                while data := lines.readline(MAX_LINE_BYTES):
+                    status = msgspec.json.decode(data, type=_JoinStatus)
+                    if status.error:
+                        raise ModelError(status.error)
+                    if not status.missing:
                         return
-                    wait.note(_absent(roll.missing))
-                    absent = f", and before that {_absent(roll.missing)}"
+                    timer.still_waiting(_describe_missing(status.missing))
+                    last_status = f", and before that {_describe_missing(status.missing)}"
         except (OSError, UnicodeError, msgspec.MsgspecError) as error:
             problem = str(getattr(error, "strerror", None) or error)
-        wait.note(f"host 0 is missing at {address[0]} port {address[1]} ({problem}){absent}")
+        timer.still_waiting(
+            f"host 0 is missing at {address[0]} port {address[1]} ({problem}){last_status}"
+        )
         time.sleep(RETRY_SECONDS)

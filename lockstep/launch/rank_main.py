@@ -1,4 +1,4 @@
-"""One rank's process, from start-up to the end that it proposes to its sentry."""
+"""The main function of a rank's process: start up, serve, and tell the monitor how it ended."""
 
 from typing import NoReturn
 
@@ -9,8 +9,8 @@ from collectives.order import CollectiveError, Disagreement
 from collectives.rank_info import RankInfo
 from collectives.rendezvous import rendezvous
 from lockstep.config import Job
-from lockstep.launch.frontend_process import FrontEnd
-from lockstep.monitor.client import Guard
+from lockstep.launch.frontend_process import FrontendProcess
+from lockstep.monitor.client import MonitorClient
 from lockstep.monitor.protocol import Mismatch, Stop
 from ranks.leader.loop import Leader, follow
 from ranks.leader.protocol import EngineReady
@@ -21,56 +21,66 @@ from scheduler.scheduler import Scheduler
 
 log = structlog.get_logger()
 
-# How torch's CPU allocator, and C++ code under torch, say it.
-NO_MEMORY = ("can't allocate memory", "bad_alloc")
+# torch's CPU allocator, and C++ code under torch, report a lack of memory only by these words.
+OUT_OF_MEMORY_TEXTS = ("can't allocate memory", "bad_alloc")
 
 
-def run_rank(options: Options, job: Job, rank_info: RankInfo, guard: Guard) -> NoReturn:
+def run_rank(options: Options, job: Job, rank_info: RankInfo, monitor: MonitorClient) -> NoReturn:
+    """Run this rank until the server stops. Any exception becomes a `Stop` for the monitor."""
     stop: Stop | None
     try:
-        group = rendezvous(rank_info, job.oversight.join_timeout, guard.invitation, guard.meet)
-        stop = _serve(Startup(options, rank_info, group, guard.recorder), job, guard)
-    except StartupError:
+        group = rendezvous(
+            rank_info, job.monitor.join_timeout, monitor.connection_token, monitor.connect_to_leader
+        )
+        stop = _serve(Startup(options, rank_info, group, monitor.recorder), job, monitor)
+    except StartupError:  # Start-up has already logged the reason.
         stop = Stop(1)
     except Disagreement as error:
         stop = Stop(1, str(error))
     except (CollectiveError, torch.distributed.DistError) as error:
-        stop = Stop(1, str(error).partition("\n")[0], symptom=True)
+        stop = Stop(1, str(error).partition("\n")[0], secondary=True)
     except Exception as error:
-        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if exhausted or any(words in str(error) for words in NO_MEMORY):
-            stop = guard.fault("ran out of memory")
+        if _is_out_of_memory(error):
+            stop = monitor.fault("ran out of memory")
         else:
-            stop = guard.fault("failed", f"{type(error).__name__}, which its log has in full")
-        guard.tell(stop)  # First, since a traceback takes memory too.
+            stop = monitor.fault("failed", f"{type(error).__name__}, which its log has in full")
+        # The monitor is told before the log, because formatting a traceback needs memory too.
+        monitor.send(stop)
         log.exception("the rank cannot go on")
-    guard.end(stop)
+    monitor.exit(stop)
 
 
-def _serve(startup: Startup, job: Job, guard: Guard) -> Stop | None:
-    leads = startup.rank_info.rank == 0
-    front = startup.on_all_ranks(lambda: FrontEnd(job, guard) if leads else None)
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return any(text in str(error) for text in OUT_OF_MEMORY_TEXTS)
+
+
+def _serve(startup: Startup, job: Job, monitor: MonitorClient) -> Stop | None:
+    """Load the model and run steps. Rank 0 returns how to stop, and the other ranks None."""
+    is_leader = startup.rank_info.rank == 0
+    frontend = startup.on_all_ranks(lambda: FrontendProcess(job, monitor) if is_leader else None)
     folder = startup.read_config()
-    startup.on_all_ranks(lambda: front.start(folder) if front else None)
+    startup.on_all_ranks(lambda: frontend.start(folder) if frontend else None)
     executor = startup.load()
-    executor.cross_check.on_mismatch = lambda step: guard.tell(Mismatch(step))
+    executor.cross_check.on_mismatch = lambda step: monitor.send(Mismatch(step))
     scheduler_config = startup.scheduler_config
 
-    def greet(front: FrontEnd) -> tuple[GrammarCompiler, Scheduler]:
-        hello = front.await_hello()
+    def prepare_leader(frontend: FrontendProcess) -> tuple[GrammarCompiler, Scheduler]:
+        ready = frontend.wait_until_ready()
         compiler = GrammarCompiler(
-            hello.tokenizer_json, hello.eos_tokens, scheduler_config.vocab_size
+            ready.tokenizer_json, ready.eos_tokens, scheduler_config.vocab_size
         )
-        return compiler, startup.scheduler(hello.sentence_end_tokens)
+        return compiler, startup.scheduler(ready.sentence_end_tokens)
 
-    greeted = startup.on_all_ranks(lambda: greet(front) if front else None)
+    prepared = startup.on_all_ranks(lambda: prepare_leader(frontend) if frontend else None)
     startup.finish()
-    if front is None or greeted is None:
+    if frontend is None or prepared is None:
         follow(executor)
         return None
-    compiler, scheduler = greeted
-    leader = Leader(executor, scheduler, compiler, front.link, startup.options.step_timeout)
-    front.link.send(
+    compiler, scheduler = prepared
+    leader = Leader(executor, scheduler, compiler, frontend.channel, startup.options.step_timeout)
+    frontend.channel.send(
         EngineReady(*(getattr(scheduler_config, name) for name in EngineReady.__struct_fields__))
     )
     return Stop(leader.run())

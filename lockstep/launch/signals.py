@@ -1,27 +1,35 @@
-"""SIGINT and SIGTERM, for as long as there is no sentry to take them."""
+"""Handles SIGINT and SIGTERM until a monitor takes them over, and maps them to exit statuses."""
 
 import signal
 from types import FrameType
 from typing import NoReturn
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Interrupted(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        self.number = number
+    """Raised in the main thread when a stop signal arrives."""
+
+    def __init__(self, signum: int) -> None:
+        self.signum = signum
 
 
 def raise_on_signals() -> None:
-    """A container's first process would otherwise ignore SIGTERM."""
+    """Make the stop signals raise `Interrupted`.
 
-    def interrupt(number: int, frame: FrameType | None) -> NoReturn:
-        raise Interrupted(number)
+    Without a handler, the first process in a container would ignore SIGTERM.
+    """
 
-    for number in SIGNALS:
-        signal.signal(number, interrupt)
+    def interrupt(signum: int, frame: FrameType | None) -> NoReturn:
+        raise Interrupted(signum)
+
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, interrupt)
 
 
-def status_after(number: int, serving: bool) -> int:
-    """SIGTERM is how a server is meant to end, but it leaves a job unfinished."""
-    return 0 if serving and number == signal.SIGTERM else 128 + number
+def exit_status_for(signum: int, is_server: bool) -> int:
+    """Return the exit status after a signal.
+
+    SIGTERM is the normal way to stop a server, but it leaves `lockstep generate` unfinished.
+    """
+    return 0 if is_server and signum == signal.SIGTERM else 128 + signum

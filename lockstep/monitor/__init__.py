@@ -1,4 +1,5 @@
-"""A small process beside each rank, which turns every fault into one named end for all of them.
+"""The monitor: a small process beside each rank that detects faults and stops the whole server.
 
-It holds no torch and does no work of the step, so it acts whatever has become of its rank.
+A monitor imports no torch and takes no part in the step, so it still works when its rank is frozen
+or dead. Rank 0's monitor hears from all the others, and gives every process the same cause.
 """

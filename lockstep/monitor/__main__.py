@@ -1,4 +1,7 @@
-"""A rank starts this process, with its orders and then a socket as standard input."""
+"""The entry point of a monitor process.
+
+Standard input is a socket to the rank that started it. The first line on it is `MonitorArgs`.
+"""
 
 import asyncio
 import os
@@ -7,18 +10,19 @@ import socket
 import msgspec
 
 from lockstep import logs
-from lockstep.monitor.leader import Hub
-from lockstep.monitor.protocol import Orders
-from lockstep.monitor.worker import Worker
+from lockstep.monitor.leader import LeaderMonitor
+from lockstep.monitor.protocol import MonitorArgs
+from lockstep.monitor.worker import WorkerMonitor
 
 
 async def main() -> None:
-    channel = socket.socket(fileno=0)
-    # Unbuffered, so that nothing past the line is taken.
-    orders = msgspec.json.decode(channel.makefile("rb", 0).readline(), type=Orders)
-    logs.configure(orders.logs, rank=orders.rank, process="sentry")
-    await (Worker if orders.rank else Hub)(orders).run(channel)
-    os._exit(0)  # Without waiting for a thread that a disk holds up.
+    rank_socket = socket.socket(fileno=0)
+    # The read is unbuffered, so that the messages after the first line stay in the socket.
+    args = msgspec.json.decode(rank_socket.makefile("rb", 0).readline(), type=MonitorArgs)
+    logs.configure(args.logs, rank=args.rank, process="monitor")
+    monitor = LeaderMonitor(args) if args.rank == 0 else WorkerMonitor(args)
+    await monitor.run(rank_socket)
+    os._exit(0)  # A normal exit would wait for any thread that is stuck writing to a disk.
 
 
 asyncio.run(main())

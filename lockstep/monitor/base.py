@@ -1,4 +1,4 @@
-"""What every sentry does: it watches its own rank, answers probes, and sees that the rank ends."""
+"""What every monitor does: it watches its own rank, answers probes, and ends the rank."""
 
 import asyncio
 import contextlib
@@ -14,18 +14,18 @@ from typing import Any
 import psutil
 import structlog
 
-from lockstep.launch.signals import SIGNALS
+from lockstep.launch.signals import STOP_SIGNALS
 from lockstep.monitor import flight_records, probes
 from lockstep.monitor.protocol import (
     Message,
     Mismatch,
-    Orders,
-    Sighting,
-    Signalled,
+    MonitorArgs,
+    RankHeartbeat,
+    SignalReceived,
     Stop,
-    fault,
-    heard,
-    tell,
+    rank_fault,
+    receive,
+    send,
     ticks,
 )
 from ranks.tracing.flight_recorder import FlightRecorder
@@ -33,147 +33,164 @@ from ranks.tracing.progress import RankState
 
 log = structlog.get_logger()
 
-# A full disk or a blocked log must not hold up the end.
-RECORD_SECONDS = 3
-EXIT_SECONDS = 1
+# The last log line and flight record get this long, so that a full disk or a blocked log cannot
+# keep the server from stopping.
+RECORD_TIMEOUT_SECONDS = 3
+# A rank that has been told to exit is killed after this long.
+EXIT_TIMEOUT_SECONDS = 1
 
 
-class Sentry(ABC):
-    def __init__(self, orders: Orders) -> None:
-        self.orders = orders
-        self.recorder = FlightRecorder(mmap.mmap(orders.recorder, 0, prot=mmap.PROT_READ))
+class Monitor(ABC):
+    """The part that `LeaderMonitor` and `WorkerMonitor` have in common."""
+
+    def __init__(self, args: MonitorArgs) -> None:
+        self.args = args
+        self.recorder = FlightRecorder(mmap.mmap(args.recorder_fd, 0, prot=mmap.PROT_READ))
         self.ready = False
-        self._rank = os.getppid()
+        self._rank_pid = os.getppid()
         self._stop: asyncio.Future[Stop] = asyncio.Future()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._recording = asyncio.Lock()
+        self._record_lock = asyncio.Lock()
 
-    async def open(self) -> None:  # noqa: B027
-        """Begin to listen to others."""
-
-    @abstractmethod
-    def report(self, message: Signalled | Stop) -> None:
-        """Bring it to the one who decides."""
+    async def listen(self) -> None:  # noqa: B027
+        """Start accepting connections from the other monitors."""
 
     @abstractmethod
-    def tick(self, seconds: float, sighting: Sighting) -> None: ...
+    def report(self, message: SignalReceived | Stop) -> None:
+        """Pass a signal or a proposed stop to the monitor that decides, which may be this one."""
 
-    def spread(self, stop: Stop) -> None:  # noqa: B027
-        """Tell others of the end."""
+    @abstractmethod
+    def tick(self, seconds: float, heartbeat: RankHeartbeat) -> None:
+        """Send heartbeats and check timeouts. `heartbeat` describes this monitor's own rank."""
 
-    async def clear_up(self) -> None:  # noqa: B027
-        """End whatever else this sentry answers for."""
+    def broadcast_stop(self, stop: Stop) -> None:  # noqa: B027
+        """Tell the other processes that the server is stopping."""
 
-    def from_rank(self, message: Message) -> None:
+    async def clean_up(self) -> None:  # noqa: B027
+        """End any process, apart from the rank, that this monitor is responsible for."""
+
+    def on_rank_message(self, message: Message) -> None:
+        """Handle a message from this monitor's own rank."""
         if isinstance(message, Stop):
             self.report(message)
         elif isinstance(message, Mismatch):
-            self.start(self._record("the ranks disagreed", message.step))
+            self.spawn(self._write_flight_record("the ranks disagreed", message.step))
 
     def stop(self, stop: Stop) -> None:
-        """The first cause stands."""
+        """Begin to stop. Only the first call counts, so the first cause is the one reported."""
         if not self._stop.done():
             self._stop.set_result(stop)
-            self.spread(stop)
+            self.broadcast_stop(stop)
 
-    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run a background task. If it raises, the server stops."""
+        task = asyncio.create_task(coroutine)
         self._tasks.add(task)
-        task.add_done_callback(self._on_done)
+        task.add_done_callback(self._on_task_done)
         return task
 
-    async def run(self, channel: socket.socket) -> None:
-        orders, loop = self.orders, asyncio.get_running_loop()
-        loop.add_reader(orders.signals, self._on_signals)
-        for number in SIGNALS:
-            loop.add_signal_handler(number, self.report, Signalled(number))
-        if orders.probes is not None:
-            await probes.answer(socket.socket(fileno=orders.probes), self._state)
-        await self.open()
-        reader, writer = await asyncio.open_connection(sock=channel)
-        rank = self.start(self._hear_rank(reader))
-        keeping_time = self.start(self._keep_time())
+    async def run(self, rank_socket: socket.socket) -> None:
+        """Watch the rank until the server stops, and then make sure that the rank exits."""
+        args, loop = self.args, asyncio.get_running_loop()
+        loop.add_reader(args.signals_fd, self._on_rank_signals)
+        for signum in STOP_SIGNALS:
+            loop.add_signal_handler(signum, self.report, SignalReceived(signum))
+        if args.probe_fd is not None:
+            await probes.start_server(socket.socket(fileno=args.probe_fd), self._live_and_ready)
+        await self.listen()
+        reader, writer = await asyncio.open_connection(sock=rank_socket)
+        rank_connection = self.spawn(self._receive_from_rank(reader))
+        ticking = self.spawn(self._tick_forever())
 
         stop = await self._stop
-        keeping_time.cancel()
-        ends = [self.start(self._account_for(stop)), self.start(self.clear_up())]
-        await asyncio.wait(ends[:1], timeout=RECORD_SECONDS)
-        await asyncio.wait(ends[1:])
-        tell(writer, stop)
-        await asyncio.wait([rank], timeout=0 if is_frozen(self._rank) else EXIT_SECONDS)
-        if os.getppid() == self._rank and not rank.done():
-            os.kill(self._rank, signal.SIGKILL)
+        ticking.cancel()
+        recording = self.spawn(self._log_and_record(stop))
+        cleaning = self.spawn(self.clean_up())
+        await asyncio.wait([recording], timeout=RECORD_TIMEOUT_SECONDS)
+        await asyncio.wait([cleaning])
+        send(writer, stop)
+        timeout = 0 if is_frozen(self._rank_pid) else EXIT_TIMEOUT_SECONDS
+        await asyncio.wait([rank_connection], timeout=timeout)
+        # If the rank is no longer our parent it has exited, and its id may have been reused.
+        if os.getppid() == self._rank_pid and not rank_connection.done():
+            os.kill(self._rank_pid, signal.SIGKILL)
 
-    def _state(self) -> tuple[bool, bool]:
-        return not self._stop.done(), self.ready and not self._stop.done()
+    def _live_and_ready(self) -> tuple[bool, bool]:
+        live = not self._stop.done()
+        return live, live and self.ready
 
-    def _on_done(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            self.stop(Stop(1, f"the sentry of rank {self.orders.rank} failed: {error!r}"))
+            self.stop(Stop(1, f"the monitor of rank {self.args.rank} failed: {error!r}"))
 
-    def _on_signals(self) -> None:
-        numbers = os.read(self.orders.signals, 64)
-        if not numbers:
-            asyncio.get_running_loop().remove_reader(self.orders.signals)
-        for number in set(numbers).intersection(SIGNALS):
-            self.report(Signalled(number))
+    def _on_rank_signals(self) -> None:
+        signums = os.read(self.args.signals_fd, 64)
+        if not signums:
+            asyncio.get_running_loop().remove_reader(self.args.signals_fd)
+        for signum in set(signums).intersection(STOP_SIGNALS):
+            self.report(SignalReceived(signum))
 
-    async def _hear_rank(self, reader: asyncio.StreamReader) -> None:
-        kills = _kills_for_memory()
-        async for message in heard(reader):
-            self.from_rank(message)
-        hint = "the kernel has killed a process for lack of memory" * (_kills_for_memory() > kills)
-        self.report(fault(self.orders.rank, "exited", self.recorder.progress(), hint))
+    async def _receive_from_rank(self, reader: asyncio.StreamReader) -> None:
+        """Handle the rank's messages. The connection closes only when the rank has exited."""
+        oom_kills_before = _count_oom_kills()
+        async for message in receive(reader):
+            self.on_rank_message(message)
+        hint = ""
+        if _count_oom_kills() > oom_kills_before:
+            hint = "the kernel has killed a process for lack of memory"
+        self.report(rank_fault(self.args.rank, "exited", self.recorder.progress(), hint))
 
-    async def _keep_time(self) -> None:
-        orders = self.orders
+    async def _tick_forever(self) -> None:
+        args = self.args
         async for seconds in ticks():
-            position = self.recorder.progress()
-            self.tick(seconds, Sighting(position, is_frozen(self._rank)))
+            progress = self.recorder.progress()
+            self.tick(seconds, RankHeartbeat(progress, is_frozen(self._rank_pid)))
             with contextlib.suppress(psutil.Error):
-                if orders.launcher not in (None, psutil.Process(self._rank).ppid()):
-                    self.report(fault(orders.rank, "lost its torchrun", position))
+                if args.launcher_pid not in (None, psutil.Process(self._rank_pid).ppid()):
+                    self.report(rank_fault(args.rank, "lost its torchrun", progress))
 
-    async def _account_for(self, stop: Stop) -> None:
+    async def _log_and_record(self, stop: Stop) -> None:
+        """If the stop is a fault, log its cause and write a flight record."""
         if stop.cause:
-            where = {}
-            if stop.position:
-                where = {"step": stop.position.step, "phase": stop.position.phase}
-            event = f"stopping: {stop.cause}"
-            await asyncio.to_thread(log.critical, event, culprit=stop.culprit, **where)
-        if stop.cause and self.recorder.progress().state is RankState.SERVING:
-            await self._record(stop.cause, None)
-        async with self._recording:  # A mismatch may be on its way to the disk.
+            # The keys `culprit`, `step` and `phase` are part of the JSON log's public format.
+            fields: dict[str, object] = {"culprit": stop.faulty_rank}
+            if stop.progress:
+                fields |= {"step": stop.progress.step, "phase": stop.progress.phase}
+            await asyncio.to_thread(log.critical, f"stopping: {stop.cause}", **fields)
+            if self.recorder.progress().state is RankState.SERVING:
+                await self._write_flight_record(stop.cause, None)
+        # The record of an earlier mismatch may still be being written, so wait for it.
+        async with self._record_lock:
             pass
 
-    async def _record(self, cause: str, mismatch: int | None) -> None:
-        # The steps are fetched at once, before the rank has gone far.
-        steps, position = self.recorder.steps(), self.recorder.progress()
-        orders = self.orders
-        head = flight_records.Flight(
-            flight_records.FORMAT,
-            orders.run,
-            orders.rank,
-            orders.world_size,
-            cause,
-            mismatch,
-            str(position),
+    async def _write_flight_record(self, cause: str, mismatch_step: int | None) -> None:
+        # The steps are copied before taking the lock, because a live rank keeps overwriting them.
+        steps, progress = self.recorder.steps(), self.recorder.progress()
+        args = self.args
+        header = flight_records.FlightRecord(
+            format=flight_records.FORMAT,
+            run=args.run_id,
+            rank=args.rank,
+            ranks=args.world_size,
+            cause=cause,
+            mismatch=mismatch_step,
+            position=str(progress),
         )
-        async with self._recording:
-            await asyncio.to_thread(
-                flight_records.write, head, steps, orders.secret, orders.oversight
-            )
+        async with self._record_lock:
+            await asyncio.to_thread(flight_records.write, header, steps, args.secret, args.config)
 
 
 def is_frozen(pid: int) -> bool:
+    """Return whether a process is stopped, by a signal such as SIGSTOP or by a debugger."""
     try:
         return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     except psutil.Error:
         return False
 
 
-def _kills_for_memory() -> int:
+def _count_oom_kills() -> int:
+    """Return how many processes this host's kernel has killed for lack of memory."""
     with contextlib.suppress(OSError):
         counters = dict(map(str.split, Path("/proc/vmstat").read_text().splitlines()))
         return int(counters.get("oom_kill", 0))

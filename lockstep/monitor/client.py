@@ -1,4 +1,4 @@
-"""A rank's handle on its sentry. From here on the rank exits when the sentry says so."""
+"""The rank's side of the connection to its monitor."""
 
 import contextlib
 import mmap
@@ -16,93 +16,138 @@ import msgspec
 import structlog
 
 from collectives.rank_info import RankInfo
-from lockstep.config import Job, Serve
-from lockstep.launch.signals import SIGNALS
-from lockstep.launch.sockets import everywhere, listen
-from lockstep.monitor.protocol import Meet, Message, Orders, Stop, fault, line
+from lockstep.config import Job, ServeTask
+from lockstep.launch.signals import STOP_SIGNALS
+from lockstep.launch.sockets import all_interfaces, listen
+from lockstep.monitor.protocol import (
+    LeaderAddress,
+    Message,
+    MonitorArgs,
+    Stop,
+    encode_line,
+    rank_fault,
+)
 from ranks.tracing import flight_recorder
 
 log = structlog.get_logger()
 
-# For the sentry's own deadlines to pass, after which it must be frozen.
-ANSWER_SECONDS = 8
+# This is longer than all the monitor's own timeouts for stopping, so a monitor that has not
+# replied by then must be frozen.
+REPLY_TIMEOUT_SECONDS = 8
 
 
-class Guard:
+class MonitorClient:
+    """Starts a rank's monitor process, and sends it messages.
+
+    Once this exists, SIGINT and SIGTERM go to the monitor, and the rank exits when the monitor
+    tells it to.
+    """
+
     def __init__(self, rank_info: RankInfo, job: Job, step_timeout: float) -> None:
         self._rank = rank_info.rank
         self.step_timeout = step_timeout
-        memory = os.memfd_create("lockstep-recorder")
-        os.ftruncate(memory, flight_recorder.SIZE)
-        self.recorder = flight_recorder.FlightRecorder(mmap.mmap(memory, 0))
-        signals, wakeup = os.pipe()
-        self._channel, theirs = socket.socketpair()
-        self.front_end, to_front_end = socket.socketpair()
+        recorder_fd = os.memfd_create("lockstep-recorder")
+        os.ftruncate(recorder_fd, flight_recorder.SIZE)
+        self.recorder = flight_recorder.FlightRecorder(mmap.mmap(recorder_fd, 0))
+        signals_fd, wakeup_fd = os.pipe()
+        self._socket, monitor_stdin = socket.socketpair()
+        # Rank 0 hands `frontend_socket` to the front end, which talks to the monitor through it.
+        self.frontend_socket, to_frontend = socket.socketpair()
 
-        leads, oversight = rank_info.rank == 0, job.oversight
-        probes = hub = None
-        if oversight.probe_port is not None and rank_info.local_rank == 0:
-            probes = listen(oversight.host, oversight.probe_port, "--probe-port").detach()
-        run, secret = time.strftime("%Y%m%dT%H%M%S-", time.gmtime()), secrets.token_hex(16)
-        run += secrets.token_hex(2)
-        self.invitation = ""
-        if leads and rank_info.world_size > 1:
-            listener = listen("127.0.0.1" if rank_info.one_host else everywhere(), 0)
-            self.invitation = f"{listener.getsockname()[1]} {run} {secret}"
-            hub = listener.detach()
+        config = job.monitor
+        probe_fd = leader_fd = None
+        if config.probe_port is not None and rank_info.local_rank == 0:
+            probe_fd = listen(config.host, config.probe_port, "--probe-port").detach()
+        run_id = time.strftime("%Y%m%dT%H%M%S-", time.gmtime()) + secrets.token_hex(2)
+        secret = secrets.token_hex(16)
+        # The rendezvous passes rank 0's token to `connect_to_leader` on every rank.
+        self.connection_token = ""
+        if rank_info.rank == 0 and rank_info.world_size > 1:
+            listener = listen("127.0.0.1" if rank_info.one_host else all_interfaces(), 0)
+            self.connection_token = f"{listener.getsockname()[1]} {run_id} {secret}"
+            leader_fd = listener.detach()
 
-        descriptors = (memory, signals, probes, hub, to_front_end.detach())
-        given = [descriptor for descriptor in descriptors if descriptor is not None]
-        # In a session of its own, it outlives whatever is done to the rank's process group.
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "lockstep.monitor"],
-            stdin=theirs.fileno(),
-            pass_fds=given,
-            start_new_session=True,
+        args = MonitorArgs(
+            rank=rank_info.rank,
+            world_size=rank_info.world_size,
+            launcher_pid=os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None,
+            run_id=run_id,
+            secret=secret,
+            step_timeout=step_timeout,
+            is_server=isinstance(job.task, ServeTask),
+            config=config,
+            logs=job.logs,
+            recorder_fd=recorder_fd,
+            signals_fd=signals_fd,
+            probe_fd=probe_fd,
+            leader_fd=leader_fd,
+            frontend_fd=to_frontend.detach(),
         )
-        for descriptor in (*given, theirs.detach()):
-            os.close(descriptor)
-        launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        serving = isinstance(job.task, Serve)
-        orders = Orders(
-            rank_info.rank, rank_info.world_size, launcher, run, secret, step_timeout, serving,
-            oversight, job.logs, *descriptors,
-        )  # fmt: skip
-        self._channel.sendall(line(orders))
+        self.process = _start_monitor(args, monitor_stdin.detach())
+        self._socket.sendall(encode_line(args))
+        _redirect_signals(wakeup_fd)
+        threading.Thread(target=self._exit_when_told, daemon=True).start()
 
-        # Python's own handlers wait while a rank is inside Gloo. This write does not.
-        os.set_blocking(wakeup, False)
-        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        for number in SIGNALS:
-            signal.signal(number, lambda number, frame: None)
-        threading.Thread(target=self._obey, daemon=True).start()
+    def send(self, message: Message) -> None:
+        """Send a message to the monitor without blocking."""
+        with contextlib.suppress(OSError):  # `_exit_when_told` deals with a monitor that has gone.
+            self._socket.sendall(encode_line(message), socket.MSG_DONTWAIT)
 
-    def tell(self, message: Message) -> None:
-        with contextlib.suppress(OSError):  # `_obey` deals with a sentry that has gone.
-            self._channel.sendall(line(message), socket.MSG_DONTWAIT)
-
-    def meet(self, address: str, invitation: str) -> None:
-        port, run, secret = invitation.split()
-        self.tell(Meet(address, int(port), run, secret))
+    def connect_to_leader(self, address: str, connection_token: str) -> None:
+        """Have the monitor connect to rank 0's monitor, which is on the host at `address`."""
+        port, run_id, secret = connection_token.split()
+        self.send(LeaderAddress(address, int(port), run_id, secret))
 
     def fault(self, what: str, detail: str = "") -> Stop:
-        return fault(self._rank, what, self.recorder.progress(), detail)
+        """Return a `Stop` that blames this rank, at the point that it has reached."""
+        return rank_fault(self._rank, what, self.recorder.progress(), detail)
 
-    def end(self, stop: Stop | None) -> NoReturn:
-        """Propose an end, or with None wait for rank 0's."""
+    def exit(self, stop: Stop | None) -> NoReturn:
+        """Propose `stop` to the monitor, and wait to be told to exit.
+
+        With None the rank proposes nothing, and waits for the stop that rank 0 proposes.
+        """
         if stop:
-            self.tell(stop)
-        time.sleep(ANSWER_SECONDS)
-        self._abandon(stop.cause if stop else "")
+            self.send(stop)
+        time.sleep(REPLY_TIMEOUT_SECONDS)
+        self._exit_without_monitor(stop.cause if stop else "")
 
-    def _obey(self) -> None:
+    def _exit_when_told(self) -> None:
         try:
-            stop = msgspec.json.decode(self._channel.makefile("rb").readline(), type=Stop)
+            stop = msgspec.json.decode(self._socket.makefile("rb").readline(), type=Stop)
         except (OSError, msgspec.MsgspecError):
-            self._abandon("")
-        os._exit(stop.status)  # A communicator's destructor can wait for ever.
+            self._exit_without_monitor("")
+        os._exit(stop.status)  # In a normal exit, a communicator's destructor can wait for ever.
 
-    def _abandon(self, cause: str) -> NoReturn:
-        log.critical(f"stopping: {cause or self.fault('lost its sentry').cause}", rank=self._rank)
-        self.process.kill()  # The front end takes this as its sign to stop.
+    def _exit_without_monitor(self, cause: str) -> NoReturn:
+        log.critical(f"stopping: {cause or self.fault('lost its monitor').cause}", rank=self._rank)
+        self.process.kill()  # The front end stops when its connection to the monitor closes.
         os._exit(1)
+
+
+def _start_monitor(args: MonitorArgs, stdin_fd: int) -> subprocess.Popen[bytes]:
+    """Start the monitor process, and hand over the file descriptors that `args` names."""
+    fds = (args.recorder_fd, args.signals_fd, args.probe_fd, args.leader_fd, args.frontend_fd)
+    inherited = [fd for fd in fds if fd is not None]
+    # In a session of its own, the monitor outlives whatever is done to the rank's process group.
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "lockstep.monitor"],
+        stdin=stdin_fd,
+        pass_fds=inherited,
+        start_new_session=True,
+    )
+    for fd in (*inherited, stdin_fd):
+        os.close(fd)
+    return process
+
+
+def _redirect_signals(wakeup_fd: int) -> None:
+    """Make the stop signals do nothing but write their number to the monitor's pipe.
+
+    A handler in Python cannot run while the rank is blocked inside Gloo, but the interpreter
+    writes to its wakeup descriptor at once.
+    """
+    os.set_blocking(wakeup_fd, False)
+    signal.set_wakeup_fd(wakeup_fd, warn_on_full_buffer=False)
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, lambda signum, frame: None)

@@ -1,79 +1,94 @@
-"""Decides from what the sentries see whether the ranks have stopped, and whose fault it is.
-
-It reads no clock. Its caller says how much time has passed, and leaves out its own pauses.
-"""
+"""Decides from the ranks' heartbeats whether the server is stuck, and which rank is at fault."""
 
 from dataclasses import dataclass, field
 
 from collectives.rank_info import name_numbers
-from lockstep.monitor.protocol import Sighting, Stop, fault
+from lockstep.monitor.protocol import RankHeartbeat, Stop, rank_fault
 from ranks.tracing.progress import Progress, RankState
 
 
 @dataclass
-class Seen:
-    """The last three are seconds."""
+class RankHealth:
+    """A rank's last heartbeat, and how long each sign of trouble has lasted."""
 
-    sighting: Sighting = field(default_factory=lambda: Sighting(Progress(), False))
-    connected: bool = False
-    silent: float = 0.0
-    frozen: float = 0.0
-    still: float = 0.0
+    heartbeat: RankHeartbeat = field(default_factory=lambda: RankHeartbeat(Progress(), False))
+    connected: bool = False  # Whether any heartbeat has arrived yet.
+    silent_seconds: float = 0.0  # Since the last heartbeat.
+    frozen_seconds: float = 0.0  # Since the rank's process was stopped.
+    stalled_seconds: float = 0.0  # Since the rank's progress last changed.
 
     @property
-    def position(self) -> Progress:
-        return self.sighting.position
+    def progress(self) -> Progress:
+        return self.heartbeat.progress
 
 
-class Watch:
+class FailureDetector:
+    """Tracks the health of all ranks, for rank 0's monitor.
+
+    It reads no clock. The caller says how much time has passed, and leaves out its own pauses.
+    """
+
     def __init__(self, world_size: int, step_timeout: float, join_timeout: float) -> None:
-        self.ranks = [Seen() for _ in range(world_size)]
-        self._patience = step_timeout
+        self.ranks = [RankHealth() for _ in range(world_size)]
+        self._step_timeout = step_timeout
         self._join_timeout = join_timeout
-        self._joining = 0.0
+        self._joining_seconds = 0.0
 
-    @property
-    def serving(self) -> bool:
-        return all(seen.position.state is RankState.SERVING for seen in self.ranks)
-
-    def see(self, rank: int, sighting: Sighting) -> None:
-        seen = self.ranks[rank]
-        if sighting.position != seen.position:
-            seen.still = 0
-        seen.sighting, seen.connected, seen.silent = sighting, True, 0
+    def on_heartbeat(self, rank: int, heartbeat: RankHeartbeat) -> None:
+        health = self.ranks[rank]
+        if heartbeat.progress != health.progress:
+            health.stalled_seconds = 0
+        health.heartbeat = heartbeat
+        health.connected = True
+        health.silent_seconds = 0
 
     def tick(self, seconds: float) -> Stop | None:
-        for seen in self.ranks:
-            seen.silent += seconds * seen.connected
-            seen.frozen = seen.frozen + seconds if seen.sighting.frozen else 0
-            # Loading has no bound: one rank may download for hours while the others wait.
-            seen.still = seen.still + seconds if self.serving else 0
-        if any(max(seen.silent, seen.frozen, seen.still) > self._patience for seen in self.ranks):
+        """Advance the time by `seconds`, and return the fault if a timeout has passed."""
+        all_serving = all(health.progress.state is RankState.SERVING for health in self.ranks)
+        longest = 0.0
+        for health in self.ranks:
+            if health.connected:
+                health.silent_seconds += seconds
+            frozen = health.heartbeat.frozen
+            health.frozen_seconds = health.frozen_seconds + seconds if frozen else 0
+            # Loading has no timeout: one rank may download for hours while the others wait.
+            health.stalled_seconds = health.stalled_seconds + seconds if all_serving else 0
+            longest = max(
+                longest, health.silent_seconds, health.frozen_seconds, health.stalled_seconds
+            )
+        if longest > self._step_timeout:
             return self._blame()
         return self._check_joining(seconds)
 
     def _blame(self) -> Stop:
+        """Name the faulty rank. One bad rank stalls all the others, so a stall is checked last."""
         ranks = list(enumerate(self.ranks))
-        for rank, seen in ranks:
-            if seen.silent > self._patience / 2:
-                return fault(rank, "was cut off", seen.position, "its host does not answer")
-        for rank, seen in ranks:
-            if seen.sighting.frozen:
-                return fault(rank, "froze", seen.position, "its process is stopped")
-        # The others wait in a collective that the one furthest behind has not reached.
-        rank, seen = min(ranks, key=lambda pair: pair[1].position.collectives)
-        detail = f"no progress for {self._patience:g} s"
-        if len(ranks) > 1 and len({each.position.collectives for each in self.ranks}) == 1:
+        for rank, health in ranks:
+            if health.silent_seconds > self._step_timeout / 2:
+                return rank_fault(rank, "was cut off", health.progress, "its host does not answer")
+        for rank, health in ranks:
+            if health.heartbeat.frozen:
+                return rank_fault(rank, "froze", health.progress, "its process is stopped")
+        # The other ranks are waiting in a collective that the one furthest behind has not reached.
+        rank, health = min(ranks, key=lambda pair: pair[1].progress.collectives)
+        detail = f"no progress for {self._step_timeout:g} s"
+        if len(ranks) > 1 and len({each.progress.collectives for each in self.ranks}) == 1:
             detail += ", and no rank is ahead of it, so a link or a device may be at fault"
-        return fault(rank, "stalled", seen.position, detail)
+        return rank_fault(rank, "stalled", health.progress, detail)
 
     def _check_joining(self, seconds: float) -> Stop | None:
-        """The roll call has its own limit. This one runs from its end to the last connection."""
-        late = [r for r, seen in enumerate(self.ranks) if seen.position.state is RankState.JOINING]
-        self._joining += seconds * any(seen.connected for seen in self.ranks[1:])
-        if late and self._joining > self._join_timeout:
-            limit = f"{self._join_timeout:g} s"
-            return Stop(
-                1, f"{name_numbers('rank', late)} could not connect to the others within {limit}"
-            )
+        """Limit the time from the end of the rendezvous until all ranks are connected.
+
+        The rendezvous enforces its own timeout. It has ended once any worker's monitor is here.
+        """
+        if any(health.connected for health in self.ranks[1:]):
+            self._joining_seconds += seconds
+        late = [
+            rank
+            for rank, health in enumerate(self.ranks)
+            if health.progress.state is RankState.JOINING
+        ]
+        if late and self._joining_seconds > self._join_timeout:
+            names, timeout = name_numbers("rank", late), self._join_timeout
+            return Stop(1, f"{names} could not connect to the others within {timeout:g} s")
         return None

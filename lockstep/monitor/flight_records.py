@@ -1,4 +1,7 @@
-"""Flight records: the files in which a rank's last steps are kept after a fault."""
+"""Flight records: the JSON files that hold a rank's last steps after a mismatch or a fault.
+
+The structs here are the file format, so renaming or reordering a field changes that format.
+"""
 
 import hashlib
 import os
@@ -9,7 +12,7 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from lockstep.config import Oversight
+from lockstep.config import MonitorConfig
 from ranks.crosscheck.results import ResultLayout
 from ranks.crosscheck.verdict import Fault
 from ranks.tracing.flight_recorder import RecordedStep
@@ -17,74 +20,90 @@ from ranks.tracing.flight_recorder import RecordedStep
 log = structlog.get_logger()
 
 FORMAT = 1
-STEPS = 32
-KEPT_FILES = 20  # For each rank, so that a crash loop fills no disk.
-PATTERN = "flight-*-rank{}.json"
+MAX_STEPS = 32
+# Only each rank's newest files are kept, so that a crash loop cannot fill the disk.
+MAX_FILES_PER_RANK = 20
+FILE_PATTERN = "flight-*-rank{}.json"
 
 
-class Planned(msgspec.Struct, omit_defaults=True):
+class SequenceRecord(msgspec.Struct, omit_defaults=True):
+    """One sequence in a step's plan."""
+
     request: str
     slot: int
     start: int
     rows: int
-    drafts: int
+    drafts: int  # How many drafts the step verifies.
     armed: bool
-    propose: int
-    token_ids: list[int] | None = None
+    propose: int  # How many drafts it proposes for the next step.
+    token_ids: list[int] | None = None  # Only with --flight-tokens.
 
 
-class Verdict(msgspec.Struct):
+class VerdictRecord(msgspec.Struct):
+    """This rank's verdict on one sequence, with its fingerprint and any fault that it found."""
+
     accepted: int
-    next_token: int | str  # A keyed hash, unless token ids were asked for.
+    next_token: int | str  # A keyed hash of the id, or with --flight-tokens the id itself.
     num_drafts: int
     position: int
     fingerprint: str
     fault: str
 
 
-class Step(msgspec.Struct):
+class StepRecord(msgspec.Struct):
+    """As much of one step as the rank got through."""
+
     step: int
-    plan: list[Planned]
+    plan: list[SequenceRecord]
     plan_digest: str
     collectives: list[str]
-    verdicts: list[Verdict] | None  # None if the rank did not get that far.
+    verdicts: list[VerdictRecord] | None  # None if the rank did not get that far.
 
 
-class Flight(msgspec.Struct):
+class FlightRecord(msgspec.Struct):
+    """The contents of one file."""
+
     format: int
     run: str
     rank: int
     ranks: int
     cause: str
-    mismatch: int | None  # The step; None if the server stopped.
-    position: str
-    steps: list[Step] = []
+    mismatch: int | None  # The step in which the ranks disagreed, or None if the server stopped.
+    position: str  # The rank's `Progress`, in words.
+    steps: list[StepRecord] = []
 
 
-def usual_folder() -> Path:
+def default_folder() -> Path:
+    """Return the folder for flight records when --flight-dir is not given."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(state, "lockstep", "flights")
 
 
-def write(head: Flight, recorded: list[RecordedStep], secret: str, oversight: Oversight) -> None:
-    def keyed(value: object) -> str:
-        """Equal on all ranks. Without the key, which is not kept, no guess can be tried on it."""
+def write(
+    header: FlightRecord, recorded: list[RecordedStep], secret: str, config: MonitorConfig
+) -> None:
+    """Write a flight record from `header` and the last recorded steps. A failure is only logged."""
+
+    def keyed_hash(value: object) -> str:
+        # The ranks share the key, so their hashes can be compared. The key is never saved, so
+        # nobody can recover a token from its hash by trying all ids.
         data = msgspec.msgpack.encode(value)
         return hashlib.blake2b(data, digest_size=6, key=secret.encode()).hexdigest()
 
-    wanted = [each for each in recorded if head.mismatch is None or each.plan.step <= head.mismatch]
-    steps = [_step(each, keyed, oversight.flight_tokens) for each in wanted[-STEPS:]]
-    data = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(head, steps=steps)))
-    folder = Path(oversight.flight_dir).expanduser() if oversight.flight_dir else usual_folder()
-    event = "stop" if head.mismatch is None else f"step{head.mismatch:09}"
-    path = folder / f"flight-{head.run}-{event}-rank{head.rank}.json"
+    if header.mismatch is not None:
+        recorded = [step for step in recorded if step.plan.step <= header.mismatch]
+    steps = [_step_record(step, keyed_hash, config.flight_tokens) for step in recorded[-MAX_STEPS:]]
+    data = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(header, steps=steps)))
+    folder = Path(config.flight_dir).expanduser() if config.flight_dir else default_folder()
+    event = "stop" if header.mismatch is None else f"step{header.mismatch:09}"
+    path = folder / f"flight-{header.run}-{event}-rank{header.rank}.json"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         partial = path.with_suffix(".part")
         partial.touch(0o600)
         partial.write_bytes(data)
         partial.replace(path)
-        for old in sorted(folder.glob(PATTERN.format(head.rank)))[:-KEPT_FILES]:
+        for old in sorted(folder.glob(FILE_PATTERN.format(header.rank)))[:-MAX_FILES_PER_RANK]:
             old.unlink(missing_ok=True)
     except OSError as error:
         log.error(f"cannot write a flight record: {error}")
@@ -92,23 +111,54 @@ def write(head: Flight, recorded: list[RecordedStep], secret: str, oversight: Ov
         log.warning("flight record written", path=str(path))
 
 
-def _step(recorded: RecordedStep, keyed: Callable[[object], str], tokens: bool) -> Step:
-    plan, verdicts = recorded.plan, None
-    planned = [
-        Planned(
-            e.request_id, e.slot, e.start, e.num_rows, len(e.drafts), e.armed, e.num_to_propose,
-            e.tokens + e.drafts if tokens else None,
+def _step_record(
+    recorded: RecordedStep, keyed_hash: Callable[[object], str], with_tokens: bool
+) -> StepRecord:
+    plan = recorded.plan
+    sequences = [
+        SequenceRecord(
+            request=entry.request_id,
+            slot=entry.slot,
+            start=entry.start,
+            rows=entry.num_rows,
+            drafts=len(entry.drafts),
+            armed=entry.armed,
+            propose=entry.num_to_propose,
+            token_ids=entry.tokens + entry.drafts if with_tokens else None,
         )
-        for e in plan.entries
-    ]  # fmt: skip
-    if recorded.results:
-        extent, report = recorded.results
-        layout, values, verdicts = ResultLayout(plan, extent), array("q", report.results), []
-        for index in range(len(planned)):
-            claim = layout.rank_verdict(index, values, report.faults.get(index, Fault.NONE))
-            accepted, token, drafts, position = msgspec.structs.astuple(claim.verdict)
-            # With its place, so that equal tokens elsewhere do not show as equal.
-            token = token if tokens else keyed((plan.step, index, token))
-            fingerprint, fault = keyed((plan.step, index, claim.fingerprint)), claim.fault.name
-            verdicts.append(Verdict(accepted, token, drafts, position, fingerprint, fault.lower()))
-    return Step(plan.step, planned, keyed(plan), list(map(str, recorded.collectives)), verdicts)
+        for entry in plan.entries
+    ]
+    return StepRecord(
+        step=plan.step,
+        plan=sequences,
+        plan_digest=keyed_hash(plan),
+        collectives=[str(tag) for tag in recorded.collectives],
+        verdicts=_verdict_records(recorded, keyed_hash, with_tokens),
+    )
+
+
+def _verdict_records(
+    recorded: RecordedStep, keyed_hash: Callable[[object], str], with_tokens: bool
+) -> list[VerdictRecord] | None:
+    if not recorded.results:
+        return None
+    plan, (shape, results) = recorded.plan, recorded.results
+    layout, values = ResultLayout(plan, shape), array("q", results.results)
+    records = []
+    for index in range(len(plan.entries)):
+        rank_verdict = layout.rank_verdict(index, values, results.faults.get(index, Fault.NONE))
+        verdict = rank_verdict.verdict
+        # The hashes include the step and the index, so that a record does not reveal where the
+        # same token occurs twice.
+        token_hash = keyed_hash((plan.step, index, verdict.next_token))
+        records.append(
+            VerdictRecord(
+                accepted=verdict.accepted,
+                next_token=verdict.next_token if with_tokens else token_hash,
+                num_drafts=verdict.num_drafts,
+                position=verdict.position,
+                fingerprint=keyed_hash((plan.step, index, rank_verdict.fingerprint)),
+                fault=rank_verdict.fault.name.lower(),
+            )
+        )
+    return records

@@ -1,4 +1,4 @@
-"""Rank 0's sentry is the hub. It hears all the others and the front end, and decides for all."""
+"""Rank 0's monitor, which watches all ranks and the front end, and decides when they stop."""
 
 import asyncio
 import contextlib
@@ -10,136 +10,144 @@ import socket
 
 import structlog
 
-from lockstep.launch.signals import status_after
-from lockstep.monitor.base import Sentry, is_frozen
-from lockstep.monitor.failure_detector import Watch
+from lockstep.launch.signals import exit_status_for
+from lockstep.monitor.base import Monitor, is_frozen
+from lockstep.monitor.failure_detector import FailureDetector
 from lockstep.monitor.protocol import (
-    Beat,
     Drain,
-    FrontEndStarted,
-    Greeting,
+    FrontendStarted,
+    Heartbeat,
     Message,
-    Orders,
-    Sighting,
-    Signalled,
+    MonitorArgs,
+    RankHeartbeat,
+    Register,
+    SignalReceived,
     Stop,
-    fault,
-    heard,
-    tell,
+    rank_fault,
+    receive,
+    send,
 )
 from ranks.tracing.progress import RankState
 
 log = structlog.get_logger()
 
-GREETING_SECONDS = 10
-SYMPTOM_SECONDS = 0.5
-# For the front end to send its last errors.
-FLUSH_SECONDS = 3
-# A front end that runs but says nothing may only be busy.
-BUSY_SECONDS = 30
+REGISTER_TIMEOUT_SECONDS = 10
+# A secondary error waits this long, so that a report of the real cause can overtake it.
+SECONDARY_ERROR_DELAY_SECONDS = 0.5
+# The front end gets this long to send its last errors to the clients before it is killed.
+FRONTEND_FLUSH_SECONDS = 3
+# A front end that is running but sends no heartbeats may only be busy, so it gets this long.
+FRONTEND_BUSY_SECONDS = 30
 
 
-class Hub(Sentry):
-    def __init__(self, orders: Orders) -> None:
-        super().__init__(orders)
-        self._watch = Watch(orders.world_size, orders.step_timeout, orders.oversight.join_timeout)
+class LeaderMonitor(Monitor):
+    """The monitor to which the other monitors and the front end connect."""
+
+    def __init__(self, args: MonitorArgs) -> None:
+        super().__init__(args)
+        self._detector = FailureDetector(
+            args.world_size, args.step_timeout, args.config.join_timeout
+        )
         self._workers: dict[int, asyncio.StreamWriter] = {}
-        self._front_end: FrontEndStarted | None = None
-        self._to_front_end: asyncio.StreamWriter | None = None
-        self._front_end_gone = asyncio.Event()
-        self._front_end_silent = 0.0
+        self._frontend: FrontendStarted | None = None
+        self._frontend_writer: asyncio.StreamWriter | None = None
+        self._frontend_exited = asyncio.Event()
+        self._frontend_silent_seconds = 0.0
         self._draining = False
 
     @property
-    def _served(self) -> bool:
+    def _has_loaded(self) -> bool:
         return self.recorder.progress().state is RankState.SERVING
 
-    async def open(self) -> None:
-        if self.orders.hub is not None:
-            await asyncio.start_server(
-                self._hear_worker, sock=socket.socket(fileno=self.orders.hub)
-            )
+    async def listen(self) -> None:
+        if self.args.leader_fd is not None:
+            listener = socket.socket(fileno=self.args.leader_fd)
+            await asyncio.start_server(self._receive_from_worker, sock=listener)
 
-    def from_rank(self, message: Message) -> None:
-        if isinstance(message, FrontEndStarted):
-            self._front_end = message
-            self.start(self._hear_front_end())
+    def on_rank_message(self, message: Message) -> None:
+        if isinstance(message, FrontendStarted):
+            self._frontend = message
+            self.spawn(self._receive_from_frontend())
         else:
-            super().from_rank(message)
+            super().on_rank_message(message)
 
-    def report(self, message: Signalled | Stop) -> None:
+    def report(self, message: SignalReceived | Stop) -> None:
         match message:
-            case Stop(symptom=True):
-                asyncio.get_running_loop().call_later(SYMPTOM_SECONDS, self.stop, message)
+            case Stop(secondary=True):
+                loop = asyncio.get_running_loop()
+                loop.call_later(SECONDARY_ERROR_DELAY_SECONDS, self.stop, message)
             case Stop():
                 self.stop(message)
-            case Signalled(number) if number == signal.SIGINT or not self._served:
-                self.stop(Stop(status_after(number, self.orders.serving)))
-            case Signalled() if not self._draining:
+            case SignalReceived(signum) if signum == signal.SIGINT or not self._has_loaded:
+                self.stop(Stop(exit_status_for(signum, self.args.is_server)))
+            case SignalReceived() if not self._draining:
                 self._draining, self.ready = True, False
-                log.info("draining", seconds=self.orders.oversight.shutdown_timeout)
-                tell(self._to_front_end, Drain(self.orders.oversight.shutdown_timeout))
+                log.info("draining", seconds=self.args.config.shutdown_timeout)
+                send(self._frontend_writer, Drain(self.args.config.shutdown_timeout))
 
-    def tick(self, seconds: float, sighting: Sighting) -> None:
-        self._watch.see(0, sighting)
-        if stop := self._watch.tick(seconds) or self._check_front_end(seconds):
+    def tick(self, seconds: float, heartbeat: RankHeartbeat) -> None:
+        self._detector.on_heartbeat(0, heartbeat)
+        if stop := self._detector.tick(seconds) or self._check_frontend(seconds):
             self.stop(stop)
-        for writer in (self._to_front_end, *self._workers.values()):
-            tell(writer, Beat(self.ready))
+        self._broadcast(Heartbeat(self.ready))
 
-    def spread(self, stop: Stop) -> None:
-        for writer in (self._to_front_end, *self._workers.values()):
-            tell(writer, stop)
+    def broadcast_stop(self, stop: Stop) -> None:
+        self._broadcast(stop)
 
-    async def clear_up(self) -> None:
-        if not (front_end := self._front_end):
+    async def clean_up(self) -> None:
+        if not (frontend := self._frontend):
             return
-        if self._served and not is_frozen(front_end.pid):
+        if self._has_loaded and not is_frozen(frontend.pid):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._front_end_gone.wait(), FLUSH_SECONDS)
+                await asyncio.wait_for(self._frontend_exited.wait(), FRONTEND_FLUSH_SECONDS)
         with contextlib.suppress(OSError):
-            os.killpg(front_end.pid, signal.SIGKILL)
-        shutil.rmtree(front_end.folder, ignore_errors=True)
+            os.killpg(frontend.pid, signal.SIGKILL)
+        shutil.rmtree(frontend.socket_folder, ignore_errors=True)
 
-    def _check_front_end(self, seconds: float) -> Stop | None:
-        self._front_end_silent += seconds * self._served
-        silent, patience = self._front_end_silent, self.orders.step_timeout
-        if not self._front_end or silent <= patience:
+    def _broadcast(self, message: Message) -> None:
+        for writer in (self._frontend_writer, *self._workers.values()):
+            send(writer, message)
+
+    def _check_frontend(self, seconds: float) -> Stop | None:
+        if self._has_loaded:
+            self._frontend_silent_seconds += seconds
+        silent_seconds = self._frontend_silent_seconds
+        if not self._frontend or silent_seconds <= self.args.step_timeout:
             return None
-        if is_frozen(self._front_end.pid) or silent > BUSY_SECONDS:
+        if is_frozen(self._frontend.pid) or silent_seconds > FRONTEND_BUSY_SECONDS:
             return Stop(1, f"the front end froze, with rank 0 {self.recorder.progress()}")
         return None
 
-    async def _hear_front_end(self) -> None:
-        channel = socket.socket(fileno=self.orders.front_end)
-        reader, self._to_front_end = await asyncio.open_connection(sock=channel)
-        async for message in heard(reader):
-            self._front_end_silent = 0
-            if isinstance(message, Signalled):
+    async def _receive_from_frontend(self) -> None:
+        frontend_socket = socket.socket(fileno=self.args.frontend_fd)
+        reader, self._frontend_writer = await asyncio.open_connection(sock=frontend_socket)
+        async for message in receive(reader):
+            self._frontend_silent_seconds = 0
+            if isinstance(message, SignalReceived):
                 self.report(message)
-            elif isinstance(message, Beat):
+            elif isinstance(message, Heartbeat):
                 self.ready = message.ready and not self._draining
-        self._front_end_gone.set()
+        self._frontend_exited.set()
         self.stop(Stop(1, f"the front end exited, with rank 0 {self.recorder.progress()}"))
 
-    async def _hear_worker(
+    async def _receive_from_worker(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        messages, greeting = heard(reader), None
+        messages, first = receive(reader), None
         with contextlib.suppress(TimeoutError):
-            greeting = await asyncio.wait_for(anext(messages, None), GREETING_SECONDS)
+            first = await asyncio.wait_for(anext(messages, None), REGISTER_TIMEOUT_SECONDS)
         if not (
-            isinstance(greeting, Greeting)
-            and hmac.compare_digest(greeting.secret.encode(), self.orders.secret.encode())
+            isinstance(first, Register)
+            and hmac.compare_digest(first.secret.encode(), self.args.secret.encode())
         ):
-            writer.close()  # A stray, such as a port scan, must not bring the server down.
+            writer.close()  # A stray connection, such as a port scan, must not stop the server.
             return
-        rank = greeting.rank
+        rank = first.rank
         self._workers[rank] = writer
         async for message in messages:
-            if isinstance(message, Sighting):
-                self._watch.see(rank, message)
-            elif isinstance(message, Signalled | Stop):
+            if isinstance(message, RankHeartbeat):
+                self._detector.on_heartbeat(rank, message)
+            elif isinstance(message, SignalReceived | Stop):
                 self.report(message)
-        position = self._watch.ranks[rank].position
-        self.stop(fault(rank, "was cut off", position, "its sentry has gone"))
+        progress = self._detector.ranks[rank].progress
+        self.stop(rank_fault(rank, "was cut off", progress, "its monitor has gone"))

@@ -1,4 +1,7 @@
-"""What sentries hear and say: to their rank, to each other, and to the front end."""
+"""The messages between a monitor and its rank, the other monitors and the front end.
+
+Each message is one line of JSON.
+"""
 
 import asyncio
 import contextlib
@@ -7,107 +10,131 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from lockstep.config import Oversight
+from lockstep.config import MonitorConfig
 from lockstep.logs import LogSettings
 from ranks.tracing.progress import Progress
 
 TICK_SECONDS = 0.25
 
 
-class Orders(msgspec.Struct, frozen=True):
-    """A rank's first line to its sentry. The last five are descriptors."""
+class MonitorArgs(msgspec.Struct, frozen=True):
+    """The first line that a rank sends to its monitor."""
 
     rank: int
     world_size: int
-    launcher: int | None  # torchrun's process id.
-    run: str  # Names the flight records.
-    secret: str  # Tells the sentries from strays, and keys the records' hashes.
+    launcher_pid: int | None  # torchrun's process id, or None without torchrun.
+    run_id: str  # It is part of the flight records' file names.
+    # The secret authenticates the monitors to each other, and keys the flight records' hashes.
+    secret: str
     step_timeout: float
-    serving: bool  # Rather than doing a job.
-    oversight: Oversight
+    is_server: bool  # True for `lockstep serve`, and false for `lockstep generate`.
+    config: MonitorConfig
     logs: LogSettings
-    recorder: int
-    signals: int
-    probes: int | None
-    hub: int | None
-    front_end: int
+    recorder_fd: int  # The shared memory of the rank's flight recorder.
+    signals_fd: int  # A pipe that carries the number of each signal that the rank receives.
+    probe_fd: int | None  # The listening socket of --probe-port, for a host's first rank.
+    leader_fd: int | None  # The socket on which rank 0's monitor listens for the others.
+    frontend_fd: int  # A socket to the front end. Only rank 0's monitor uses it.
 
 
-class Meet(msgspec.Struct, frozen=True, tag=True):
-    """Where rank 0's sentry is, and its names for this run."""
+class LeaderAddress(msgspec.Struct, frozen=True, tag=True):
+    """A rank tells its monitor where rank 0's monitor listens, and the run's id and secret."""
 
     address: str
     port: int
-    run: str
+    run_id: str
     secret: str
 
 
-class FrontEndStarted(msgspec.Struct, frozen=True, tag=True):
+class FrontendStarted(msgspec.Struct, frozen=True, tag=True):
+    """Rank 0 tells its monitor that there is a front-end process to watch."""
+
     pid: int
-    folder: str  # To remove.
+    socket_folder: str  # The monitor removes this temporary folder when the server stops.
 
 
 class Mismatch(msgspec.Struct, frozen=True, tag=True):
+    """A rank asks its monitor for a flight record, because the ranks disagreed in this step."""
+
     step: int
 
 
-class Greeting(msgspec.Struct, frozen=True, tag=True):
+class Register(msgspec.Struct, frozen=True, tag=True):
+    """A worker's monitor sends this first, once it has connected to rank 0's monitor."""
+
     rank: int
     secret: str
 
 
-class Sighting(msgspec.Struct, frozen=True, tag=True):
-    """A sentry's heartbeat, with what it sees of its rank."""
+class RankHeartbeat(msgspec.Struct, frozen=True, tag=True):
+    """What a monitor sees of its own rank. Rank 0's monitor gets one for each rank and tick."""
 
-    position: Progress
+    progress: Progress
     frozen: bool
 
 
-class Beat(msgspec.Struct, frozen=True, tag=True):
-    """The heartbeat of the hub, and of the front end."""
+class Heartbeat(msgspec.Struct, frozen=True, tag=True):
+    """The heartbeat of rank 0's monitor, and of the front end."""
 
-    ready: bool
+    ready: bool  # Whether the server takes requests.
 
 
-class Signalled(msgspec.Struct, frozen=True, tag=True):
-    number: int
+class SignalReceived(msgspec.Struct, frozen=True, tag=True):
+    """One of the server's processes has received SIGINT or SIGTERM."""
+
+    signum: int
 
 
 class Drain(msgspec.Struct, frozen=True, tag=True):
-    """Take no more requests, and give the open ones this long."""
+    """The front end is to refuse new requests, and give the open ones this long to finish."""
 
     seconds: float
 
 
 class Stop(msgspec.Struct, frozen=True, tag=True):
-    """Every process is to exit with `status`. With a `cause`, it is a fault."""
+    """Every process is to exit with `status`. If there is a `cause`, the stop is a fault."""
 
     status: int = 1
     cause: str = ""
-    culprit: int | None = None
-    position: Progress | None = None  # The culprit's.
-    symptom: bool = False  # A transport's complaint, for which a better cause may be on its way.
+    faulty_rank: int | None = None
+    progress: Progress | None = None  # How far the faulty rank had come.
+    # A transport's error usually follows from a fault elsewhere, whose report may be on its way.
+    secondary: bool = False
 
 
-Message = Meet | FrontEndStarted | Mismatch | Greeting | Sighting | Beat | Signalled | Drain | Stop
+Message = (
+    LeaderAddress
+    | FrontendStarted
+    | Mismatch
+    | Register
+    | RankHeartbeat
+    | Heartbeat
+    | SignalReceived
+    | Drain
+    | Stop
+)
 
 
-def fault(rank: int, what: str, position: Progress, detail: str = "") -> Stop:
-    cause = f"rank {rank} {what} {position}" + f": {detail}" * bool(detail)
-    return Stop(1, cause, rank, position)
+def rank_fault(rank: int, what: str, progress: Progress, detail: str = "") -> Stop:
+    """Return a `Stop` that blames a rank, as in "rank 1 froze in verify of step 7: detail"."""
+    cause = f"rank {rank} {what} {progress}"
+    if detail:
+        cause += f": {detail}"
+    return Stop(1, cause, faulty_rank=rank, progress=progress)
 
 
-def line(message: Message | Orders) -> bytes:
+def encode_line(message: Message | MonitorArgs) -> bytes:
     return msgspec.json.encode(message) + b"\n"
 
 
-def tell(writer: asyncio.StreamWriter | None, message: Message) -> None:
+def send(writer: asyncio.StreamWriter | None, message: Message) -> None:
+    """Send a message without waiting. It is dropped if the connection is not open."""
     if writer and not writer.is_closing():
-        writer.write(line(message))
+        writer.write(encode_line(message))
 
 
-async def heard(reader: asyncio.StreamReader) -> AsyncIterator[Message]:
-    """Until the other side goes, or says something that is no message."""
+async def receive(reader: asyncio.StreamReader) -> AsyncIterator[Message]:
+    """Yield messages until the peer disconnects, or sends something that is not a message."""
     decoder = msgspec.json.Decoder(Message)
     with contextlib.suppress(OSError, ValueError, RecursionError, msgspec.MsgspecError):
         while data := await reader.readline():
@@ -115,11 +142,12 @@ async def heard(reader: asyncio.StreamReader) -> AsyncIterator[Message]:
 
 
 async def ticks() -> AsyncIterator[float]:
-    """The seconds since the last one, without any pause of this process or of its whole host.
+    """Yield at a regular interval, each time with the seconds since the last tick.
 
-    That is no evidence against anyone else.
+    The value is capped, because a pause of this process or of its whole host must not count
+    towards the timeout of another process.
     """
     while True:
-        began = time.monotonic()
+        start = time.monotonic()
         await asyncio.sleep(TICK_SECONDS)
-        yield min(time.monotonic() - began, 2 * TICK_SECONDS)
+        yield min(time.monotonic() - start, 2 * TICK_SECONDS)

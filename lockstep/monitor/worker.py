@@ -1,74 +1,79 @@
-"""A worker's sentry reports to the hub, and decides for itself only when the hub is lost."""
+"""The monitor of every rank but rank 0."""
 
 import asyncio
 
 import msgspec
 
-from lockstep.launch.signals import status_after
-from lockstep.monitor.base import Sentry
+from lockstep.launch.signals import exit_status_for
+from lockstep.monitor.base import Monitor
 from lockstep.monitor.protocol import (
-    Beat,
-    Greeting,
-    Meet,
+    Heartbeat,
+    LeaderAddress,
     Message,
-    Orders,
-    Sighting,
-    Signalled,
+    MonitorArgs,
+    RankHeartbeat,
+    Register,
+    SignalReceived,
     Stop,
-    heard,
-    tell,
+    receive,
+    send,
 )
 
-# For the hub to answer a fault with its own account.
-ANSWER_SECONDS = 1.0
+# After a fault is reported, the leader gets this long to reply with the cause that it has chosen.
+REPLY_TIMEOUT_SECONDS = 1.0
 
 
-class Worker(Sentry):
-    def __init__(self, orders: Orders) -> None:
-        super().__init__(orders)
-        self._hub: asyncio.StreamWriter | None = None
-        self._silent = 0.0
+class WorkerMonitor(Monitor):
+    """Reports to the leader, rank 0's monitor, and decides alone only when that does not answer."""
 
-    def from_rank(self, message: Message) -> None:
-        if isinstance(message, Meet):
-            self.orders = msgspec.structs.replace(
-                self.orders, run=message.run, secret=message.secret
+    def __init__(self, args: MonitorArgs) -> None:
+        super().__init__(args)
+        self._leader: asyncio.StreamWriter | None = None
+        self._leader_silent_seconds = 0.0
+
+    def on_rank_message(self, message: Message) -> None:
+        if isinstance(message, LeaderAddress):
+            # With rank 0's id and secret, all flight records of this run can be compared.
+            self.args = msgspec.structs.replace(
+                self.args, run_id=message.run_id, secret=message.secret
             )
-            self.start(self._hear_hub(message))
+            self.spawn(self._receive_from_leader(message))
         else:
-            super().from_rank(message)
+            super().on_rank_message(message)
 
-    def report(self, message: Signalled | Stop) -> None:
-        tell(self._hub, message)
+    def report(self, message: SignalReceived | Stop) -> None:
+        send(self._leader, message)
         if isinstance(message, Stop):
-            wait = ANSWER_SECONDS if self._hub else 0
-            asyncio.get_running_loop().call_later(wait, self.stop, message)
-        elif not self._hub:
-            self.stop(Stop(status_after(message.number, self.orders.serving)))
+            delay = REPLY_TIMEOUT_SECONDS if self._leader else 0
+            asyncio.get_running_loop().call_later(delay, self.stop, message)
+        elif not self._leader:
+            self.stop(Stop(exit_status_for(message.signum, self.args.is_server)))
 
-    def tick(self, seconds: float, sighting: Sighting) -> None:
-        tell(self._hub, sighting)
-        self._silent += seconds * bool(self._hub)
-        if self._silent > self.orders.step_timeout:
-            self._lost("its host does not answer")
+    def tick(self, seconds: float, heartbeat: RankHeartbeat) -> None:
+        send(self._leader, heartbeat)
+        if self._leader:
+            self._leader_silent_seconds += seconds
+        if self._leader_silent_seconds > self.args.step_timeout:
+            self._on_leader_lost("its host does not answer")
 
-    async def _hear_hub(self, meet: Meet) -> None:
+    async def _receive_from_leader(self, leader: LeaderAddress) -> None:
         try:
-            async with asyncio.timeout(self.orders.oversight.join_timeout):
-                reader, self._hub = await asyncio.open_connection(meet.address, meet.port)
+            async with asyncio.timeout(self.args.config.join_timeout):
+                reader, self._leader = await asyncio.open_connection(leader.address, leader.port)
         except OSError as error:
-            self._lost(f"{meet.address} port {meet.port}: {error.strerror or 'timed out'}")
+            reason = error.strerror or "timed out"
+            self._on_leader_lost(f"{leader.address} port {leader.port}: {reason}")
             return
-        tell(self._hub, Greeting(self.orders.rank, meet.secret))
-        async for message in heard(reader):
-            self._silent = 0
-            if isinstance(message, Beat):
+        send(self._leader, Register(self.args.rank, leader.secret))
+        async for message in receive(reader):
+            self._leader_silent_seconds = 0
+            if isinstance(message, Heartbeat):
                 self.ready = message.ready
             elif isinstance(message, Stop):
                 self.stop(message)
-        self._lost("its sentry has gone")
+        self._on_leader_lost("its monitor has gone")
 
-    def _lost(self, detail: str) -> None:
-        position = self.recorder.progress()
-        cause = f"rank 0 was cut off from rank {self.orders.rank} {position}: {detail}"
-        self.stop(Stop(1, cause, 0, position))
+    def _on_leader_lost(self, detail: str) -> None:
+        progress = self.recorder.progress()
+        cause = f"rank 0 was cut off from rank {self.args.rank} {progress}: {detail}"
+        self.stop(Stop(1, cause, faulty_rank=0, progress=progress))

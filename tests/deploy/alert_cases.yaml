@@ -14,7 +14,7 @@ tests:
       - eval_time: 55m
         expr: count(ALERTS{alertname="LockstepVerdictMismatch", alertstate="firing"}) or vector(0)
         exp_samples: [{labels: '{}', value: 0}]
-  # The first scrape of a server already has one.
+  # This server already has a mismatch when it is first scraped.
   - interval: 1m
     input_series:
       - series: 'lockstep:verdict_mismatches_total'

@@ -1,4 +1,4 @@
-"""Reads the manifests, and does with a pod what a controller and a kubelet would."""
+"""Reads the manifests, and runs their pods locally as a controller and a kubelet would."""
 
 import json
 import re
@@ -26,7 +26,7 @@ def of_kind(folder, kind):
 
 
 def workload(folder):
-    """Its object, its pod template, and how many pods it has."""
+    """Return a folder's workload object, its pod template, and its number of pods."""
     found = objects(folder)[0]
     spec = found["spec"]
     if group := spec.get("leaderWorkerTemplate"):
@@ -35,23 +35,29 @@ def workload(folder):
 
 
 def labels(folder, index):
+    """Return a pod's labels, including the one that its controller adds."""
     found, template, _ = workload(folder)
     added = {"Job": {INDEX: str(index)}, "LeaderWorkerSet": {WORKER_INDEX: str(index)}}
     return template["metadata"]["labels"] | added.get(found["kind"], {})
 
 
 def expand(text, env):
+    """Replace each $(NAME) in `text`, as Kubernetes does."""
     return re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], text)
 
 
 def queries():
+    """Return every PromQL query in the alerts and the dashboard."""
     rules = yaml.safe_load((DEPLOY / "monitoring/alerts.yaml").read_text())["groups"][0]["rules"]
     panels = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())["panels"]
     return [each["expr"] for each in (*rules, *(t for panel in panels for t in panel["targets"]))]
 
 
 class Pod(Command):
-    """Only what would collide on one machine is changed: paths, names, ports and the model."""
+    """Runs a pod's container command as a local process.
+
+    It changes only what would collide on one machine: paths, host names, ports and the model.
+    """
 
     def __init__(self, folder, index, model, volumes, master_port, more=()):
         found, template, size = workload(folder)
@@ -94,5 +100,6 @@ class Pod(Command):
         return f"http://127.0.0.1:{self.ports[str(number)]}"
 
     def probe(self, kind):
+        """Return the status of the startup, liveness or readiness probe."""
         request = self.container[f"{kind}Probe"]["httpGet"]
         return status_of(self.url(request["port"]) + request["path"])

@@ -1,3 +1,5 @@
+"""The manifests in deploy/ are valid and consistent, and their commands really run."""
+
 import json
 import signal
 from contextlib import ExitStack
@@ -94,7 +96,7 @@ def test_its_pods_answer_a_request_and_drain(folder, signalled, granite, tmp_pat
         count = TOKENS * (1 if size > 1 else 10)
         stream = ask(KEY, count)
         for pod in pods:
-            pod.note_family()
+            pod.track_descendants()
         for index in signalled:
             pods[index].process.send_signal(signal.SIGTERM)
         wait_for(lambda: all(pod.probe("readiness") == 503 for pod in pods))

@@ -1,4 +1,4 @@
-"""Checks by Kubernetes' and Prometheus' own programs. Each skips without them on PATH."""
+"""Checks with Kubernetes' and Prometheus' own programs, which skip unless those are on PATH."""
 
 import shutil
 import subprocess

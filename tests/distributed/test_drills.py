@@ -1,3 +1,5 @@
+"""`--drill` causes real faults on a running server, which the cross-check must catch."""
+
 import itertools
 
 import openai
@@ -8,12 +10,13 @@ from tests.support.processes import Server, wait_for
 from tests.support.rig import plain_tokens, prompt
 
 CASES = list(itertools.product(["token", "accept", "state"], [1, 0], [False, True]))
+CORRUPTED_FIELD = {"token": "next_token", "accept": "accepted", "state": "fingerprint"}
 MTP = "--speculative mtp --num-drafts 1"
-MATE_TOKENS = 4000
+BYSTANDER_TOKENS = 4000
 
 
-def refused_tokens(server, victim, stream):
-    """The tokens that came before the mismatch."""
+def tokens_before_mismatch(server, victim, stream):
+    """Send a request that must fail with a mismatch, and return the tokens that came first."""
     tokens = []
     with pytest.raises(openai.APIError) as caught:
         for chunk in server.complete(victim, 30, stream=stream):
@@ -24,53 +27,51 @@ def refused_tokens(server, victim, stream):
 
 
 def test_each_drill_fails_one_request_and_nothing_else(glm, subtests, capsys):
-    # Each case admits a batch-mate, the victim, and the request after it.
+    # Each case admits three requests: a bystander in the same batch, the victim, and its retry.
     drills = [f"--drill {kind}:{rank}:{3 * n + 2}" for n, (kind, rank, _) in enumerate(CASES)]
-    mates = []
+    bystander_tokens = []
     with Server(glm, " ".join([MTP, *drills])) as server:
         for number, (kind, rank, stream) in enumerate(CASES):
             with subtests.test(kind=kind, rank=rank, stream=stream):
                 victim = prompt(37, seed=number)
-                wanted = plain_tokens(glm, victim, 30)
+                expected = plain_tokens(glm, victim, 30)
                 before = server.metric("generation_tokens_total")
-                with server.complete(prompt(5), MATE_TOKENS, stream=True) as mate:
+                with server.complete(prompt(5), BYSTANDER_TOKENS, stream=True) as bystander:
                     # The fault is in the first step after the prefill's token.
-                    assert refused_tokens(server, victim, stream) == wanted[: int(stream)]
+                    assert tokens_before_mismatch(server, victim, stream) == expected[: int(stream)]
                     assert server.metric("num_requests_running") == 1
-                    beyond = int(server.metric("generation_tokens_total") - before) + 10
-                    tokens = (token for chunk in mate for token in chunk.choices[0].token_ids)
-                    mates.append(list(itertools.islice(tokens, beyond)))
+                    count = int(server.metric("generation_tokens_total") - before) + 10
+                    tokens = (token for chunk in bystander for token in chunk.choices[0].token_ids)
+                    bystander_tokens.append(list(itertools.islice(tokens, count)))
 
                 again = server.complete(victim, 30)
-                assert again.choices[0].token_ids == wanted
+                assert again.choices[0].token_ids == expected
                 assert again.usage.prompt_tokens_details.cached_tokens == 0
                 assert server.metric("verdict_mismatches_total") == number + 1
 
                 fired = server.events("drill fired")[number]
                 assert (fired["kind"], fired["rank"]) == (kind, rank)
-                alarms = [
+                mismatches = [
                     e for e in server.events("verdict mismatch") if e["step"] == fired["step"]
                 ]
-                assert sorted(alarm["rank"] for alarm in alarms) == [0, 1]
-                alarm = alarms[0]
-                assert (alarm["request"], alarm["dissenting_rank"]) == (fired["request"], 1)
+                assert sorted(mismatch["rank"] for mismatch in mismatches) == [0, 1]
+                mismatch = mismatches[0]
+                assert (mismatch["request"], mismatch["dissenting_rank"]) == (fired["request"], 1)
                 differing = {
-                    k for k, value in alarm["rank0"].items() if alarm["dissenter"][k] != value
+                    k for k, value in mismatch["rank0"].items() if mismatch["dissenter"][k] != value
                 }
-                assert {"token": "next_token", "accept": "accepted"}.get(
-                    kind, "fingerprint"
-                ) in differing
+                assert CORRUPTED_FIELD[kind] in differing
                 assert kind != "token" or differing == {"next_token"}
-                assert "fault" not in alarm["rank0"] | alarm["dissenter"]
+                assert "fault" not in mismatch["rank0"] | mismatch["dissenter"]
 
                 name = f"*step{fired['step']:09}-rank*.json"
-                wait_for(lambda name=name: len(list(server.flights.glob(name))) == 2)
-                assert explain(list(server.flights.glob(name))) == 0
-                said = capsys.readouterr().out.strip().splitlines()[-1]
-                assert f"step {fired['step']}: rank 1 differs from rank 0 in " in said
-                assert all(field in said for field in [*differing, fired["request"]])
-    undisturbed = plain_tokens(glm, prompt(5), max(map(len, mates)))
-    assert all(tokens == undisturbed[: len(tokens)] for tokens in mates)
+                wait_for(lambda name=name: len(list(server.flight_dir.glob(name))) == 2)
+                assert explain(list(server.flight_dir.glob(name))) == 0
+                last_line = capsys.readouterr().out.strip().splitlines()[-1]
+                assert f"step {fired['step']}: rank 1 differs from rank 0 in " in last_line
+                assert all(field in last_line for field in [*differing, fired["request"]])
+    undisturbed = plain_tokens(glm, prompt(5), max(map(len, bystander_tokens)))
+    assert all(tokens == undisturbed[: len(tokens)] for tokens in bystander_tokens)
 
 
 def test_five_disagreements_in_a_row_take_the_server_down(granite):

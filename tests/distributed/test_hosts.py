@@ -1,9 +1,11 @@
+"""Serving from several hosts: their rendezvous, equal results, and a broken link."""
+
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from lockstep.launch.hosts import Hosts, gather_hosts
+from lockstep.launch.hosts import HostsConfig, gather_hosts
 from model.errors import ModelError
 from scheduler.request import Request, SamplingParams
 from tests.support.faults import expect_loud_end
@@ -13,56 +15,62 @@ from tests.support.rig import Rig, prompt
 
 
 def test_two_hosts_give_one_hosts_bits_until_their_link_is_cut(glm):
-    wanted = Rig(glm).run([Request("r", prompt(50), 30, sampling=SamplingParams(logprobs=0))])["r"]
-    both = f"--nnodes 2 --master-addr {LEADER} --step-timeout 2"
+    expected = Rig(glm).run([Request("r", prompt(50), 30, sampling=SamplingParams(logprobs=0))])[
+        "r"
+    ]
+    options = f"--nnodes 2 --master-addr {LEADER} --step-timeout 2"
     with two_hosts() as hosts, ExitStack() as stack:
-        worker = Server(glm, f"{both} --node-rank 1", python=hosts.python(1))
+        worker = Server(glm, f"{options} --node-rank 1", python=hosts.python(1))
         stack.push(worker)
         wait_for(lambda: f"host 0 is missing at {LEADER}" in worker.log)
-        leader = Server(glm, both, python=hosts.python(0))
+        leader = Server(glm, options, python=hosts.python(0))
         stack.push(leader)
         wait_for(lambda: "host 1 is missing" in leader.log)
         hosts.publish_name()
-        leader.await_serving()
+        leader.wait_until_serving()
         assert worker.events("rank ready")[0]["transport"] == "gloo"
 
         (choice,) = leader.complete(prompt(50), 30, logprobs=0).choices
-        assert choice.token_ids == wanted.tokens
-        assert choice.logprobs.token_logprobs == [score.logprob for score in wanted.logprobs]
+        assert choice.token_ids == expected.tokens
+        assert choice.logprobs.token_logprobs == [
+            logprobs.logprob for logprobs in expected.logprobs
+        ]
 
-        expect_loud_end(leader, hosts.truncate, "rank 1 was cut off", 2, [worker])
+        expect_loud_end(leader, hosts.cut, "rank 1 was cut off", 2, [worker])
         assert "rank 0 was cut off from rank 1 in " in worker.log
-        assert [len(list(host.flights.iterdir())) for host in (leader, worker)] == [1, 1]
+        assert [len(list(host.flight_dir.iterdir())) for host in (leader, worker)] == [1, 1]
 
 
-def outcomes(*callers):
-    """Each is a node rank, --nnodes and a timeout."""
+def rendezvous_errors(*hosts):
+    """Return each host's error from one rendezvous. A host is (node rank, --nnodes, timeout)."""
 
     def call(node_rank, nnodes, timeout):
         try:
-            listener = gather_hosts(Hosts(nnodes, node_rank, "127.0.0.1", port), nnodes, timeout)
+            listener = gather_hosts(
+                HostsConfig(nnodes, node_rank, "127.0.0.1", port), nnodes, timeout
+            )
         except ModelError as error:
             return str(error)
         return listener and listener.close()
 
     port = free_port()
-    with ThreadPoolExecutor(len(callers)) as pool:
-        return list(pool.map(call, *zip(*callers, strict=True), timeout=30))
+    with ThreadPoolExecutor(len(hosts)) as pool:
+        return list(pool.map(call, *zip(*hosts, strict=True), timeout=30))
 
 
 def test_every_host_that_came_names_those_that_did_not():
-    worker, leader = outcomes((2, 4, 4), (0, 4, 3))
+    worker, leader = rendezvous_errors((2, 4, 4), (0, 4, 3))
     assert leader == "The hosts did not join within 3 s: hosts 1 and 3 are missing."
     assert "hosts 1 and 3 are missing" in worker
 
 
 def test_a_host_that_was_started_differently_is_refused_and_not_counted():
-    odd, leader = outcomes((1, 5, 9), (0, 2, 3))
+    refused, leader = rendezvous_errors((1, 5, 9), (0, 2, 3))
     assert "host 1 is missing" in leader
-    assert "Host 0 has --nnodes 2 and --ranks 2, but host 1 has 5 and 5" in odd
+    assert "Host 0 has --nnodes 2 and --ranks 2, but host 1 has 5 and 5" in refused
 
 
-def test_under_torchrun_the_join_names_a_rank_that_never_came(granite):
+def test_under_torchrun_the_rendezvous_names_a_rank_that_never_came(granite):
     script = '[ "$RANK" = 1 ] && exec sleep 100; exec "$@"'
     ranks = [*torchrun(2), "--no-python", "--", "sh", "-c", script, "sh", sys.executable]
     options = ["--join-timeout", 3, "--log-format", "json"]

@@ -1,3 +1,5 @@
+"""Each reason why a server cannot start must end it with one clear message."""
+
 import json
 import os
 import shutil
@@ -14,8 +16,8 @@ from tests.support.processes import LOCKSTEP, Command, torchrun
 from tests.support.rig import Rig
 
 
-def refusal(command):
-    """The one message with which start-up ended."""
+def startup_error(command):
+    """Run a command that must fail to start, and return the one error that it logs."""
     with Command([*command, "--log-format", "json"]) as run:
         assert run.finish() == 1
         (error,) = [event for event in run.events() if event["level"] != "info"]
@@ -28,10 +30,10 @@ def serve(model, *options, ranks=2):
 
 
 def on_two_ranks(first, second):
-    """Under torchrun, with different arguments on each rank."""
+    """Return a torchrun command line that gives each of two ranks its own arguments."""
     script = (
-        f'if [ "$RANK" = 0 ]; then mine="{first}"; else mine="{second}"; fi; '
-        f'exec {sys.executable} -m lockstep serve $mine --device cpu --port 0 "$@"'
+        f'if [ "$RANK" = 0 ]; then own="{first}"; else own="{second}"; fi; '
+        f'exec {sys.executable} -m lockstep serve $own --device cpu --port 0 "$@"'
     )
     return [*torchrun(2), "--no-python", "--", "sh", "-c", script, "sh"]
 
@@ -42,15 +44,17 @@ def copy(glm, tmp_path):
 
 
 def test_a_missing_folder(tmp_path):
-    assert f"{tmp_path}/nothing does not exist" in refusal(serve(tmp_path / "nothing"))
+    assert f"{tmp_path}/nothing does not exist" in startup_error(serve(tmp_path / "nothing"))
 
 
 def test_a_checkpoint_truncated_on_one_rank(glm, copy):
     os.truncate(copy / "model.safetensors", 100_000)
-    assert f"{copy}/model.safetensors is missing, truncated" in refusal(on_two_ranks(glm, copy))
+    assert f"{copy}/model.safetensors is missing, truncated" in startup_error(
+        on_two_ranks(glm, copy)
+    )
 
 
-def refusal_in_process(folder, **options):
+def startup_error_in_process(folder, **options):
     with pytest.raises(StartupError) as caught:
         Rig(folder, **options)
     return str(caught.value)
@@ -58,16 +62,16 @@ def refusal_in_process(folder, **options):
 
 def test_an_unsupported_family(copy):
     (copy / "config.json").write_text(json.dumps({"model_type": "llama"}))
-    assert "'llama' is not supported. Supported: deepseek_v3" in refusal_in_process(copy)
+    assert "'llama' is not supported. Supported: deepseek_v3" in startup_error_in_process(copy)
 
 
 def test_more_ranks_than_experts(granite):
-    assert "8 ranks but only 7 experts" in refusal_in_process(granite, group=Group(0, 8))
+    assert "8 ranks but only 7 experts" in startup_error_in_process(granite, group=Group(0, 8))
 
 
 def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_looked_for(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "qwen3_next", "num_experts": 262144}')
-    message = refusal_in_process(tmp_path)
+    message = startup_error_in_process(tmp_path)
     assert "for a context of 4096 tokens, but its budget is" in message
     assert "No flags would make it fit" in message
 
@@ -75,25 +79,25 @@ def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_looked_for(
 def test_a_busy_port(glm):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert f"port {port}: Address already in use" in refusal(
+        assert f"port {port}: Address already in use" in startup_error(
             serve(glm, "--port", port, ranks=1)
         )
 
 
 def test_ranks_with_different_options(glm):
-    message = refusal(on_two_ranks(glm, f"{glm} --block-size 8"))
+    message = startup_error(on_two_ranks(glm, f"{glm} --block-size 8"))
     assert "--block-size: rank 0 has the default, but rank 1 has 8" in message
 
 
 def test_ranks_with_different_weights(glm, tmp_path):
     other = checkpoints.build("glm4_moe", tmp_path, seed=1)
-    assert "differ in checkpoint" in refusal(on_two_ranks(glm, other))
+    assert "differ in checkpoint" in startup_error(on_two_ranks(glm, other))
 
 
 def test_a_damaged_tokenizer(copy):
     (copy / "tokenizer.json").write_text("{}")
-    assert "Cannot load the tokenizer" in refusal(serve(copy, ranks=1))
+    assert "Cannot load the tokenizer" in startup_error(serve(copy, ranks=1))
 
 
 def test_a_drill_on_one_rank_alone(glm):
-    assert "at least two ranks" in refusal_in_process(glm, drill=(Drill("token", 0, 1),))
+    assert "at least two ranks" in startup_error_in_process(glm, drill=(Drill("token", 0, 1),))

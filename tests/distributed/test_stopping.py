@@ -1,3 +1,5 @@
+"""How a real server stops: on signals, after a drain, and after each kind of fault."""
+
 import json
 import os
 import signal
@@ -13,6 +15,7 @@ from lockstep.cli.explain import explain
 from tests.support.faults import FAULTS, OPTIONS, expect_loud_end
 from tests.support.processes import (
     LOCKSTEP,
+    MONITOR,
     Command,
     Server,
     free_port,
@@ -22,18 +25,18 @@ from tests.support.processes import (
 from tests.support.rig import prompt
 
 
-def test_idleness_load_a_pause_and_strays_are_no_fault_and_ctrl_c_leaves_nothing(granite):
+def test_idling_load_pauses_and_stray_connections_are_no_fault_and_ctrl_c_cleans_up(granite):
     shared_before = set(Path("/dev/shm").iterdir())
     with Server(granite, "--step-timeout 1") as server:
-        ports = [c.laddr for p in server.family if p.is_running() for c in p.net_connections()]
+        ports = [c.laddr for p in server.processes if p.is_running() for c in p.net_connections()]
         assert {port.ip for port in ports} <= {"127.0.0.1", "::ffff:127.0.0.1"}
-        for stray in (c.laddr for c in server.helper("lockstep.monitor").net_connections()):
-            for words in (b"", b"GET / HTTP/1.1\r\n\r\n", b'{"type": "Stop"}\n'):
-                with socket.create_connection(stray, 5) as connection:
-                    connection.sendall(words)
+        for address in (c.laddr for c in server.child(MONITOR).net_connections()):
+            for data in (b"", b"GET / HTTP/1.1\r\n\r\n", b'{"type": "Stop"}\n'):
+                with socket.create_connection(address, 5) as connection:
+                    connection.sendall(data)
         time.sleep(2.5)
         for action in ("suspend", "resume"):  # As when a laptop sleeps.
-            for process in filter(lambda p: p.is_running(), server.family):
+            for process in filter(lambda p: p.is_running(), server.processes):
                 getattr(process, action)()
             time.sleep(1.5)
         assert len(server.complete([prompt(4000, seed) for seed in range(6)], 9).choices) == 6
@@ -43,7 +46,7 @@ def test_idleness_load_a_pause_and_strays_are_no_fault_and_ctrl_c_leaves_nothing
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
         assert {event["level"] for event in server.events()} == {"info"}
-        assert not server.flights.exists()
+        assert not server.flight_dir.exists()
     assert set(Path("/dev/shm").iterdir()) <= shared_before
 
 
@@ -63,7 +66,7 @@ def test_sigterm_while_loading_is_no_failure(granite):
     with Command([*LOCKSTEP, "serve", granite, "--port", 0]) as server:
         wait_for(server.process.children)
         time.sleep(0.2)
-        server.note_family()
+        server.track_descendants()
         os.kill(server.process.pid, signal.SIGTERM)
         assert (server.finish(10), server.log) == (0, "")
 
@@ -78,15 +81,15 @@ def test_sigterm_while_loading_is_no_failure(granite):
         ("out of memory", 1, 2, ""),
         ("front end killed", 0, 1, ""),
         ("front end frozen", 0, 1, ""),
-        ("frozen with its sentry", 0, 1, ""),
+        ("frozen with its monitor", 0, 1, ""),
     ],
 )
 def test_a_fault_ends_loudly_and_in_time(granite, capsys, fault, rank, ranks, options):
-    make, cause = FAULTS[fault]
+    make_fault, cause = FAULTS[fault]
     with Server(granite, f"{OPTIONS} {options}", ranks) as server:
-        expect_loud_end(server, partial(make, server, rank), cause.format(rank), 2)
+        expect_loud_end(server, partial(make_fault, server, rank), cause.format(rank), 2)
         assert all(json.loads(line)["level"] for line in server.log.splitlines())
-        if "sentry" not in fault:
-            assert len(list(server.flights.iterdir())) == ranks
-            assert explain([server.flights]) == 0
+        if "monitor" not in fault:
+            assert len(list(server.flight_dir.iterdir())) == ranks
+            assert explain([server.flight_dir]) == 0
             assert f"Rank {rank} was in " in capsys.readouterr().out

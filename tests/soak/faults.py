@@ -17,11 +17,12 @@ CUT = "link cut"
 
 
 def real_faults(model, count, seed):
+    """Cause `count` faults, each on a new server, and return the worst times for each kind."""
     rng, kinds, times = random.Random(seed), [*FAULTS, CUT], defaultdict(list)
     for number in trange(count):
         kind = kinds[number % len(kinds)]
         try:
-            times[kind].append(_one(model, kind, rng))
+            times[kind].append(_run_one_fault(model, kind, rng))
         except BaseException as error:
             error.add_note(f"In fault {number} ({kind}) of seed {seed}")
             raise
@@ -33,7 +34,7 @@ def real_faults(model, count, seed):
     }
 
 
-def _one(model, kind, rng):
+def _run_one_fault(model, kind, rng):
     options, others, rank = OPTIONS, [], rng.randrange(2)
     with ExitStack() as stack:
         if kind == CUT:
@@ -42,12 +43,12 @@ def _one(model, kind, rng):
             others.append(Server(model, f"{options} --node-rank 1", python=hosts.python(1)))
             stack.push(others[0])
             server = stack.enter_context(Server(model, options, python=hosts.python(0)))
-            make, cause = hosts.truncate, "rank 1 was cut off"
+            make_fault, cause = hosts.cut, "rank 1 was cut off"
         else:
             server = stack.enter_context(
                 Server(model, options + rng.choice(["", " --no-shared-memory"]))
             )
-            make, cause = partial(FAULTS[kind][0], server, rank), FAULTS[kind][1].format(rank)
+            make_fault, cause = partial(FAULTS[kind][0], server, rank), FAULTS[kind][1].format(rank)
         time.sleep(rng.random() * 0.3)
         busy, delay = rng.random() < 0.75, rng.random() * 0.5
-        return expect_loud_end(server, make, cause, TIMEOUT, others, busy, delay)
+        return expect_loud_end(server, make_fault, cause, TIMEOUT, others, busy, delay)

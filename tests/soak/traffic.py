@@ -22,24 +22,26 @@ SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": [
 
 
 class Traffic:
-    def __init__(self, server, prompts, wanted):
-        self.server, self.prompts, self.wanted = server, prompts, wanted
+    """Each method sends one kind of request for prompt `n`, and checks the answer."""
+
+    def __init__(self, server, prompts, expected):
+        self.server, self.prompts, self.expected = server, prompts, expected
 
     def greedy(self, n, count):
-        assert self.server.tokens(self.prompts[n], count) == self.wanted[f"greedy {n}"][:count]
+        assert self.server.tokens(self.prompts[n], count) == self.expected[f"greedy {n}"][:count]
 
     def streamed(self, n, count):
         chunks = self.server.complete(self.prompts[n], count, stream=True)
         tokens = [token for chunk in chunks for token in chunk.choices[0].token_ids]
-        assert tokens == self.wanted[f"greedy {n}"][:count]
+        assert tokens == self.expected[f"greedy {n}"][:count]
 
     def sampled(self, n, count):
         tokens = self.server.tokens(self.prompts[n], count, temperature=0.8, seed=n)
-        assert tokens == self.wanted[f"sampled {n}"][:count]
+        assert tokens == self.expected[f"sampled {n}"][:count]
 
-    def scored_twice(self, n, count):
+    def two_choices_with_logprobs(self, n, count):
         for choice in self.server.complete(self.prompts[n], count, logprobs=2, n=2).choices:
-            assert choice.token_ids == self.wanted[f"greedy {n}"][:count]
+            assert choice.token_ids == self.expected[f"greedy {n}"][:count]
             assert len(choice.logprobs.token_logprobs) == count
 
     def structured(self, n, count):
@@ -67,33 +69,41 @@ class Traffic:
             client.sendall((head + body).encode())
 
     def send(self, seed):
+        """Send one request of a random kind, and return that kind."""
         rng = random.Random(seed)
-        kinds = ["greedy", "streamed", "sampled"] * 2 + ["scored_twice", "structured", "refused"]
+        kinds = ["greedy", "streamed", "sampled"] * 2 + [
+            "two_choices_with_logprobs",
+            "structured",
+            "refused",
+        ]
         kind = rng.choice([*kinds, "left_mid_stream", "left_at_once"])
         getattr(self, kind)(rng.randrange(PROMPTS), rng.randint(1, TOKENS))
         return kind
 
 
 def mixed_traffic(model, count, seed):
+    """Send `count` requests, check that memory does not grow, and return the statistics."""
     rng = random.Random(seed)
-    stems = [prompt(32, stem) for stem in range(5)]
-    prompts = [rng.choice([[], *stems]) + prompt(rng.randint(1, 60), n) for n in range(PROMPTS)]
+    prefixes = [prompt(32, n) for n in range(5)]
+    prompts = [rng.choice([[], *prefixes]) + prompt(rng.randint(1, 60), n) for n in range(PROMPTS)]
     requests = [
-        Request(f"{name} {n}", tokens, TOKENS, sampling=SamplingParams(heat, seed=n))
+        Request(f"{name} {n}", tokens, TOKENS, sampling=SamplingParams(temperature, seed=n))
         for n, tokens in enumerate(prompts)
-        for name, heat in (("greedy", 0), ("sampled", 0.8))
+        for name, temperature in (("greedy", 0), ("sampled", 0.8))
     ]
     rig = Rig(model, speculative="mtp")
-    wanted = {name: answer.tokens for name, answer in rig.run(requests, together=False).items()}
-    room = f"--kv-cache-memory-bytes {30 * rig.plan.sizes.inputs.block_bytes}"
+    expected = {name: answer.tokens for name, answer in rig.run(requests, together=False).items()}
+    cache_size = f"--kv-cache-memory-bytes {30 * rig.plan.sizes.inputs.block_bytes}"
     kinds, memory = Counter(), []
-    with Server(model, f"{OPTIONS} {room}") as server, ThreadPoolExecutor(CLIENTS) as pool:
-        traffic = Traffic(server, prompts, wanted)
+    with Server(model, f"{OPTIONS} {cache_size}") as server, ThreadPoolExecutor(CLIENTS) as pool:
+        traffic = Traffic(server, prompts, expected)
         for part in range(READINGS):
             kinds += Counter(pool.map(traffic.send, range(seed + part, seed + count, READINGS)))
             wait_for(partial(_idle, server))
-            server.note_family()
-            memory.append(sum(_held(process) for process in server.family if alive(process)))
+            server.track_descendants()
+            memory.append(
+                sum(_private_memory(process) for process in server.processes if alive(process))
+            )
         counters = ("verdict_mismatches", "num_preemptions", "prefix_cache_hits", "steps")
         counts = {name: int(server.metric(f"{name}_total")) for name in counters}
         assert counts["verdict_mismatches"] == 0
@@ -105,10 +115,10 @@ def mixed_traffic(model, count, seed):
 
 
 def _idle(server):
-    levels = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-    return not any(map(server.metric, levels))
+    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    return not any(map(server.metric, gauges))
 
 
-def _held(process):
+def _private_memory(process):
     info = process.memory_info()
     return info.rss - info.shared

@@ -1,4 +1,4 @@
-"""Real faults, and all that must follow from each. The tests and the soak share them."""
+"""Real faults, and the checks of how a server must end after one, for the tests and the soak."""
 
 import re
 import resource
@@ -9,16 +9,16 @@ import httpx
 import openai
 import pytest
 
-from tests.support.processes import FRONT_END, SENTRY, status_of
+from tests.support.processes import FRONT_END, MONITOR, status_of
 
-GRACE = 2
-# With room for a step that needs more memory than the last one left free.
+GRACE_SECONDS = 2
+# The large prefill limit lets `exhaust_memory` cause a step that needs more than any before it.
 OPTIONS = "--step-timeout 2 --max-prefill-tokens 32000"
-WHERE = r"in (announce|verify|propose|verdict) of step \d+"
+PROGRESS = r"in (announce|verify|propose|verdict) of step \d+"
 
 
-def starve(server, rank):
-    """No more memory, and then a request that needs some."""
+def exhaust_memory(server, rank):
+    """Forbid a rank any more memory, and then send a request that needs some."""
     process = server.rank(rank)
     process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data,) * 2)
     body = {"prompt": [[5 + n] * 4000 for n in range(8)], "max_tokens": 1}
@@ -26,34 +26,38 @@ def starve(server, rank):
         server.http.post("/v1/completions", json=body, timeout=0.2)
 
 
-def freeze_both(server, rank):
-    for process in (server.helper(SENTRY, rank), server.rank(rank)):
+def freeze_with_monitor(server, rank):
+    for process in (server.child(MONITOR, rank), server.rank(rank)):
         process.suspend()
 
 
-# Each with what the log must say. A rank is given where one is meant.
+# Each fault has a function that causes it, and a pattern for the cause that the log must give.
+# In the pattern, {} stands for the faulty rank.
 FAULTS = {
     "killed": (lambda s, rank: s.rank(rank).kill(), "rank {} exited"),
     "frozen": (lambda s, rank: s.rank(rank).suspend(), "rank {} froze"),
-    "out of memory": (starve, "rank {} (ran out of memory|exited)"),
-    "sentry killed": (lambda s, rank: s.helper(SENTRY, rank).kill(), "rank {} (was cut|lost its)"),
-    "frozen with its sentry": (freeze_both, "rank {}( was cut off|'s sentry froze)"),
+    "out of memory": (exhaust_memory, "rank {} (ran out of memory|exited)"),
+    "monitor killed": (lambda s, rank: s.child(MONITOR, rank).kill(), "rank {} (was cut|lost its)"),
+    "frozen with its monitor": (freeze_with_monitor, "rank {}( was cut off|'s monitor froze)"),
     "torchrun killed": (lambda s, rank: s.process.kill(), "lost its torchrun"),
-    "front end killed": (lambda s, rank: s.helper(FRONT_END).kill(), "the front end exited"),
-    "front end frozen": (lambda s, rank: s.helper(FRONT_END).suspend(), "the front end froze"),
+    "front end killed": (lambda s, rank: s.child(FRONT_END).kill(), "the front end exited"),
+    "front end frozen": (lambda s, rank: s.child(FRONT_END).suspend(), "the front end froze"),
 }
 
 
 def open_stream(server):
-    """One that takes far longer than any fault does to show."""
+    """Start a stream that lasts far longer than any fault takes to be detected."""
     return server.complete([3], 4000, stream=True, n=24)
 
 
 def expect_loud_end(server, make_fault, cause, timeout, others=(), stream=True, delay=0):
-    """Returns the seconds from the fault to the client's error, and to the last process's exit."""
+    """Cause a fault, and check that every host stops in time and that the cause is reported.
+
+    Returns the seconds from the fault to the client's error, and to the last process's exit.
+    """
     hosts = [server, *others]
     for host in hosts:
-        host.note_family()
+        host.track_descendants()
     chunks = open_stream(server) if stream else None
     time.sleep(delay)
     began = time.monotonic()
@@ -64,13 +68,16 @@ def expect_loud_end(server, make_fault, cause, timeout, others=(), stream=True, 
                 pass
         if "front end" not in cause:
             assert caught.value.code == "unavailable"
-            assert re.search(f"{cause}|sentry has gone", caught.value.message), caught.value
-    while status_of(f"{server.url}/health") == 200 and time.monotonic() - began < timeout + GRACE:
+            assert re.search(f"{cause}|monitor has gone", caught.value.message), caught.value
+    while (
+        status_of(f"{server.url}/health") == 200
+        and time.monotonic() - began < timeout + GRACE_SECONDS
+    ):
         time.sleep(0.02)
     noticed = time.monotonic() - began
-    assert noticed < timeout + GRACE
+    assert noticed < timeout + GRACE_SECONDS
     assert all(host.finish(timeout + 15) != 0 for host in hosts)
     ended = time.monotonic() - began
     assert re.search(f"stopping: .*{cause}", server.log)
-    assert re.search(f"stopping: .*({WHERE}|sentry froze)", server.log)
+    assert re.search(f"stopping: .*({PROGRESS}|monitor froze)", server.log)
     return noticed, ended

@@ -1,4 +1,4 @@
-"""Two hosts, as network namespaces joined by one link and by nothing else."""
+"""Simulates two hosts, as network namespaces that are joined by a single link."""
 
 import ctypes
 import os
@@ -24,24 +24,29 @@ def _enter(namespace):
 
 
 class TwoHosts:
+    """The two namespaces. Host 0 is the leader."""
+
     def __init__(self, folder):
         self.names = [f"lockstep-{folder.name}-{number}" for number in range(2)]
         self._files = [folder / name for name in self.names]
-        # As on Debian, a host's own name means loopback. The other does not know it yet.
+        # Each host has its own /etc/hosts, in which its own name means loopback, as on Debian.
+        # The second host cannot resolve the leader's name until `publish_name`.
         self._files[0].write_text(f"127.0.0.1 localhost\n127.0.1.1 {LEADER} {os.uname()[1]}\n")
         self._files[1].write_text(f"127.0.0.1 localhost\n127.0.1.1 {os.uname()[1]}\n")
 
     def python(self, number):
+        """Return the start of a command line that runs Python on this host."""
         script = 'mount --bind "$0" /etc/hosts && exec "$@"'
         inside = ["ip", "netns", "exec", self.names[number]]
         return [*inside, "sh", "-c", script, self._files[number], sys.executable]
 
     def publish_name(self):
+        """Let the second host resolve the leader's name."""
         with self._files[1].open("a") as file:
             file.write(f"{ADDRESSES[0]} {LEADER}\n")
 
     def cut(self):
-        """Packets are lost without a word to either side."""
+        """Drop all packets on the link, without either host being told."""
         for name in self.names:
             command = f"tc -n {name} qdisc add dev link0 root pfifo limit 0"
             if subprocess.run(command.split(), capture_output=True, timeout=30).returncode:
@@ -50,7 +55,7 @@ class TwoHosts:
 
 @contextmanager
 def two_hosts():
-    """Meanwhile this thread is on the first."""
+    """Create the hosts, or skip the test. Inside the block, this thread is on host 0."""
     with ExitStack() as stack:
         hosts = TwoHosts(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         first, second = hosts.names

@@ -1,4 +1,4 @@
-"""Real servers and real torchrun groups, on loopback."""
+"""Runs real servers and real torchrun groups for the tests, on loopback."""
 
 import http.client
 import json
@@ -19,16 +19,18 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 LOCKSTEP = [sys.executable, "-m", "lockstep"]
-PATIENCE = 200
-HELPERS = FRONT_END, SENTRY = "lockstep.frontend", "lockstep.monitor"
+TIMEOUT_SECONDS = 200
+CHILD_MODULES = FRONT_END, MONITOR = "lockstep.frontend", "lockstep.monitor"
 
 
 def torchrun(ranks):
+    """Return the start of a command line that runs this many ranks under torchrun."""
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     return [sys.executable, "-m", "torch.distributed.run", *options]
 
 
 def wait_for(condition, seconds=30):
+    """Poll `condition` until it returns something true, and return that."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still not true after {seconds} s"
@@ -42,7 +44,7 @@ def free_port():
 
 
 def status_of(url):
-    """None if nothing answers."""
+    """Return the HTTP status of a GET, or None if nothing answers."""
     with (
         suppress(OSError),
         closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=1)) as c,
@@ -59,7 +61,10 @@ def alive(process):
 
 
 class Command:
-    """A process with its output in files, and a temporary folder of its own to check afterwards."""
+    """A process whose output goes to files. On exit, it and its descendants are killed.
+
+    It gets a temporary folder of its own, so that `finish` can check that it left nothing there.
+    """
 
     def __init__(self, command, cwd=ROOT, env=None):
         self._folder = tempfile.TemporaryDirectory()
@@ -71,20 +76,20 @@ class Command:
             | {"TMPDIR": str(self.temp), "XDG_STATE_HOME": self._folder.name}
             | (env or {})
         )
-        self.flights = Path(self._folder.name, "lockstep", "flights")
+        self.flight_dir = Path(self._folder.name, "lockstep", "flights")
         env.pop("TRITON_INTERPRET", None)
         with self._out.open("a") as out, self._err.open("a") as err:
             self.process = psutil.Popen(
                 list(map(str, command)), stdout=out, stderr=err, cwd=cwd, env=env
             )
-        self.family = {self.process}
+        self.processes = {self.process}
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
-        self.note_family()
-        for process in filter(alive, self.family):
+        self.track_descendants()
+        for process in filter(alive, self.processes):
             process.kill()
         self.process.wait(30)
         if error[0]:
@@ -100,58 +105,67 @@ class Command:
         return self._err.read_text(errors="replace")
 
     def events(self, name=None):
+        """Return the lines of the JSON log, or only those whose event is `name`."""
         lines = self.log.split("\n")[:-1]
         records = [json.loads(line[line.index("{") :]) for line in lines if '"event": ' in line]
         return [record for record in records if name in (None, record["event"])]
 
-    def note_family(self):
+    def track_descendants(self):
+        """Add the current descendants to `processes`, so they are known after their parent dies."""
         with suppress(psutil.NoSuchProcess):
-            self.family |= set(self.process.children(recursive=True))
+            self.processes |= set(self.process.children(recursive=True))
 
     def rank(self, number):
-        ranks = (p for p in self.process.children() if p.cmdline()[-1] not in HELPERS)
+        """Return a rank's process. Without a launcher, that is the command's own process."""
+        ranks = (p for p in self.process.children() if p.cmdline()[-1] not in CHILD_MODULES)
         return next((p for p in ranks if p.environ()["RANK"] == str(number)), self.process)
 
-    def helper(self, module, rank=0):
+    def child(self, module, rank=0):
+        """Return a rank's MONITOR, or rank 0's FRONT_END."""
         return next(p for p in self.rank(rank).children() if p.cmdline()[-1] == module)
 
-    def finish(self, seconds=PATIENCE):
-        """The exit status, once nothing that it started is left."""
-        wait_for(lambda: self.note_family() or not alive(self.process), seconds)
-        wait_for(lambda: not any(map(alive, self.family)), 10)
+    def finish(self, seconds=TIMEOUT_SECONDS):
+        """Wait until the command and all its descendants have exited, and return its status."""
+        wait_for(lambda: self.track_descendants() or not alive(self.process), seconds)
+        wait_for(lambda: not any(map(alive, self.processes)), 10)
         assert not list(self.temp.glob("lockstep*"))
         return self.process.wait(5)
 
 
 class Server(Command):
+    """`lockstep serve` on a free port. Entering it waits until it is serving."""
+
     def __init__(self, model, options="", ranks=2, python=LOCKSTEP[:1], device="cpu", **kwargs):
         options = f"--ranks {ranks} --device {device} --port 0 --log-format json {options}"
-        options += " --kv-cache-memory-bytes 100MB" * (device == "cuda")  # Ranks may share a card.
+        if device == "cuda":  # Several ranks may share a GPU, so none may take all its memory.
+            options += " --kv-cache-memory-bytes 100MB"
         super().__init__([*python, "-m", "lockstep", "serve", model, *options.split()], **kwargs)
         self.model = str(model)
 
     def __enter__(self):
         try:
-            self.await_serving()
+            self.wait_until_serving()
         except BaseException:
             self.__exit__(*sys.exc_info())
             raise
         return self
 
-    def await_serving(self):
-        wait_for(lambda: self.events("serving") or not alive(self.process), PATIENCE)
+    def wait_until_serving(self):
+        wait_for(lambda: self.events("serving") or not alive(self.process), TIMEOUT_SECONDS)
         self.url = self.events("serving")[0]["url"]
-        self.note_family()
+        self.track_descendants()
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key="-", max_retries=0, timeout=90
         )
 
     def interrupt(self):
+        """Send SIGINT, and return the exit status."""
         self.process.send_signal(signal.SIGINT)
         return self.finish(30)
 
     def complete(self, prompt, max_tokens, temperature=0, ignore_eos=True, extra=None, **more):
+        """Request a completion with its token ids. By default it is greedy and ignores EOS."""
         return self.client.completions.create(
             model=self.model,
             prompt=prompt,
@@ -165,6 +179,7 @@ class Server(Command):
         return self.complete(prompt, max_tokens, **more).choices[0].token_ids
 
     def metric(self, name, **labels):
+        """Return the value of the one sample with this name and these labels."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         (value,) = [
             sample.value
@@ -183,5 +198,5 @@ def run_on_ranks(ranks, module, *arguments, env=None):
 
 
 def report(**fields):
-    """In one write, so that the ranks' lines stay whole."""
+    """Print a line of JSON for `run_on_ranks`, in one write so that ranks' lines do not mix."""
     os.write(1, json.dumps(fields).encode() + b"\n")

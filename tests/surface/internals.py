@@ -10,7 +10,7 @@ from lockstep.cli import main as cli
 from lockstep.cli.arguments import build_parser
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.http.app import build_app
-from lockstep.frontend.http.body import NEUTRAL
+from lockstep.frontend.http.body import NEUTRAL_VALUES
 from lockstep.frontend.openai.schema import (
     ChatRequest,
     CompletionRequest,
@@ -36,14 +36,14 @@ def parser():
 
 def run_command(words):
     """Run a command in this process, and return its exit status."""
-    grammar = build_parser()
+    parser = build_parser()
     with mock.patch.object(cli.logs, "configure"):
-        return cli._run(grammar, grammar.parse_args(words))
+        return cli._run(parser, parser.parse_args(words))
 
 
 def configuration(words):
     """Return what a command would start its rank, or its launcher, with. Nothing is started."""
-    with mock.patch.object(cli, "_be_rank") as start, mock.patch.object(cli, "_launch", start):
+    with mock.patch.object(cli, "_run_rank") as start, mock.patch.object(cli, "_launch", start):
         run_command(words)
     return msgspec.to_builtins(start.call_args.args)
 
@@ -63,12 +63,12 @@ def probe_routes():
 
 
 def neutral_parameters():
-    return NEUTRAL
+    return NEUTRAL_VALUES
 
 
 def engine_errors():
     """Return the HTTP status and the body of each failure that the ranks can report."""
-    errors = [ApiError.of(Failure(code, "why")) for code in ErrorCode]
+    errors = [ApiError.from_failure(Failure(code, "why")) for code in ErrorCode]
     return [(error.status, error.body()) for error in errors]
 
 
@@ -77,7 +77,7 @@ def collective_texts(step, size):
 
 
 def position_texts(step):
-    return {str(Progress(stage, step=step)) for stage in RankState}
+    return {str(Progress(state, step=step)) for state in RankState}
 
 
 def fault_texts():

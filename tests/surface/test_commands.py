@@ -290,9 +290,10 @@ def test_exit_statuses(line, status, output):
         assert "Traceback" not in run.log
 
 
-@pytest.mark.parametrize(("card", "status"), [("80GiB", 0), ("1GiB", 1)])
-def test_the_fields_and_exit_status_of_plan(card, status, qwen, capsys):
-    assert internals.run_command(["plan", str(qwen), "--json", "--device-memory", card]) == status
+@pytest.mark.parametrize(("gpu_memory", "status"), [("80GiB", 0), ("1GiB", 1)])
+def test_the_fields_and_exit_status_of_plan(gpu_memory, status, qwen, capsys):
+    command = ["plan", str(qwen), "--json", "--device-memory", gpu_memory]
+    assert internals.run_command(command) == status
     plan = json.loads(capsys.readouterr().out)
     assert_listed("fields of plan --json", fields(plan, ["runtime_parts"]), PLAN)
     assert plan["fits"] is (status == 0)

@@ -212,7 +212,7 @@ def long_stream(server, choices):
 def flight_records(server, pattern):
     """Wait for both ranks' records. They are under XDG_STATE_HOME, in lockstep/flights."""
     paths = [
-        wait_for(lambda r=rank: min(server.flights.glob(f"*{pattern}*{r}.json"), default=None))
+        wait_for(lambda r=rank: min(server.flight_dir.glob(f"*{pattern}*{r}.json"), default=None))
         for rank in range(2)
     ]
     return [(path.name, json.loads(path.read_text())) for path in paths]
@@ -324,7 +324,7 @@ def test_the_flight_record_of_a_mismatch(server):
         assert re.fullmatch(r"the sum of \d+ bytes in verify of step 0", first["collectives"][0])
         assert first["collectives"][-1] == "the exchange in verdict of step 0"
         assert first["verdicts"][0]["fault"] == "none"
-    with Command([*LOCKSTEP, "explain", server.flights]) as run:
+    with Command([*LOCKSTEP, "explain", server.flight_dir]) as run:
         assert run.finish(60) == 0
 
 

@@ -1,11 +1,11 @@
-"""`lockstep generate --input`: runs what the output file does not hold yet."""
+"""`lockstep generate --input`: runs the requests that have no result in the output file yet."""
 
 import asyncio
 
 import structlog
 from tqdm import tqdm
 
-from lockstep.frontend.batch.files import Line, Results, read_lines
+from lockstep.frontend.batch.files import InputLine, OutputFile, read_input
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.service import Service
 
@@ -14,30 +14,34 @@ log = structlog.get_logger()
 RETRY_SECONDS = 0.5
 
 
-async def run_batch(service: Service, path: str, results: Results) -> int:
-    """The exit status is 0 once every line has a record, be it a result or an error."""
-    done = await asyncio.to_thread(lambda: [line in results for line in read_lines(path)])
-    lines = (line for line in read_lines(path) if line not in results)
+async def run_batch(service: Service, input_path: str, output: OutputFile) -> int:
+    """Run a batch job, and return its exit status.
+
+    The status is 0 once every line has a record in the output, whether of a result or of an error.
+    """
+    done = await asyncio.to_thread(lambda: [line in output for line in read_input(input_path)])
+    lines = (line for line in read_input(input_path) if line not in output)
     progress = tqdm(total=len(done), initial=sum(done), desc="Requests", unit="request")
     new = errors = 0
 
-    async def work() -> None:
+    async def worker() -> None:
         nonlocal new, errors
         for line in lines:
             try:
-                response, error = await _answer(service, line)
+                response, error = await _run_line(service, line)
             except ApiError:
                 return  # The server is stopping. The line is left for the next run.
-            results.append(line, response, error)
+            output.append(line, response, error)
             new += 1
             errors += error is not None
             progress.update()
-            await asyncio.sleep(0)  # A run of bad lines must not starve the link to rank 0.
+            await asyncio.sleep(0)  # Invalid lines never wait, so many would block the loop.
 
-    # Twice the batch, so that a slot never waits for a prompt to be read.
+    # With twice as many workers as slots, a free slot never waits for a prompt to be tokenized.
+    num_workers = 2 * service.engine.limits.max_batch_size
     try:
-        await asyncio.gather(*(work() for _ in range(2 * service.engine.limits.max_batch_size)))
-        results.sync()
+        await asyncio.gather(*(worker() for _ in range(num_workers)))
+        output.sync()
     except OSError as error:
         log.error(f"the job cannot go on: {error}")
         return 1
@@ -45,20 +49,23 @@ async def run_batch(service: Service, path: str, results: Results) -> int:
         progress.close()
     left = len(done) - sum(done) - new
     log.info("job ended", resumed=sum(done), new=new, errors=errors, left=left)
-    return int(left > 0)
+    return 1 if left > 0 else 0
 
 
-async def _answer(service: Service, line: Line) -> tuple[object, object]:
-    """The record's `response` and `error`. Raises only if the server is unavailable."""
-    if line.problem:
-        return None, {"code": line.problem.code, "message": str(line.problem)}
+async def _run_line(service: Service, line: InputLine) -> tuple[object, object]:
+    """Run one line, and return the `response` and `error` of its output record.
+
+    A request that finds the queue full is retried. This raises only if the server is unavailable.
+    """
+    if line.error:
+        return None, {"code": line.error.code, "message": str(line.error)}
     while True:
         try:
-            reply = await service.prepare(line.url, line.body or {})
-            if reply.body.stream:
+            generation = await service.prepare(line.url, line.body or {})
+            if generation.body.stream:
                 raise ApiError("A request in a batch cannot be streamed.", param="stream")
-            body = await service.whole(reply)
-            return {"status_code": 200, "request_id": reply.id, "body": body}, None
+            body = await service.full_response(generation)
+            return {"status_code": 200, "request_id": generation.id, "body": body}, None
         except ApiError as error:
             if error.status == 503:
                 raise

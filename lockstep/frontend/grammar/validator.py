@@ -1,4 +1,4 @@
-"""Sends each new grammar through the trial process, and replaces that process when it dies."""
+"""Checks each new grammar in a subprocess, so that a bad one cannot crash or hang rank 0."""
 
 import asyncio
 import json
@@ -11,62 +11,70 @@ from lockstep.frontend.served_model import Profile
 from scheduler.request import ErrorCode, Failure
 
 MAX_WAITING = 256
-REMEMBERED = 128
-LONGEST_LINE = 16 << 20
+CACHE_SIZE = 128
+MAX_LINE_BYTES = 16 << 20
+
+# What `validator_process.try_grammar` returns: either a "source" or an "error".
+Result = dict[str, str]
 
 
-class Vetting:
-    def __init__(self, profile: Profile) -> None:
-        self._profile = profile
+class GrammarValidator:
+    """Sends one grammar at a time to the validation subprocess, and caches the results.
+
+    The subprocess starts when it is first needed, and again whenever a grammar has killed it.
+    """
+
+    def __init__(self, model: Profile) -> None:
+        self._model = model
         self._process: Process | None = None
-        self._turn = asyncio.Lock()
-        self._waiting = 0
-        self._verdicts: dict[str, dict[str, str]] = {}
+        self._lock = asyncio.Lock()
+        self._num_waiting = 0
+        self._cache: dict[str, Result] = {}
 
-    async def approve(self, text: str | None, vocab_size: int) -> str | None:
-        """The grammar as rank 0 should compile it."""
+    async def validate(self, text: str | None, vocab_size: int) -> str | None:
+        """Return the grammar in the form that rank 0 compiles, or raise an ApiError."""
         if text is None:
             return None
-        verdict = self._verdicts.get(text) or await self._queue(text, vocab_size)
-        if "problem" in verdict:
-            message = f"The grammar or schema cannot be used: {verdict['problem']}"
-            raise ApiError.of(Failure(ErrorCode.INVALID_GRAMMAR, message))
-        return verdict["source"]
+        result = self._cache.get(text) or await self._enqueue(text, vocab_size)
+        if "error" in result:
+            message = f"The grammar or schema cannot be used: {result['error']}"
+            raise ApiError.from_failure(Failure(ErrorCode.INVALID_GRAMMAR, message))
+        return result["source"]
 
-    async def _queue(self, text: str, vocab_size: int) -> dict[str, str]:
-        if self._waiting >= MAX_WAITING:
+    async def _enqueue(self, text: str, vocab_size: int) -> Result:
+        if self._num_waiting >= MAX_WAITING:
             message = f"{MAX_WAITING} grammars are waiting to be compiled. Try again shortly."
-            raise ApiError.of(Failure(ErrorCode.QUEUE_FULL, message))
-        self._waiting += 1
+            raise ApiError.from_failure(Failure(ErrorCode.QUEUE_FULL, message))
+        self._num_waiting += 1
         try:
-            # Shielded: a caller that left mid-trial would leave its verdict for the next to read.
-            return await asyncio.shield(self._try(text, vocab_size))
+            # Without the shield, a cancelled caller would leave its result in the pipe, and the
+            # next caller would take it for its own.
+            return await asyncio.shield(self._check_and_cache(text, vocab_size))
         finally:
-            self._waiting -= 1
+            self._num_waiting -= 1
 
-    async def _try(self, text: str, vocab_size: int) -> dict[str, str]:
-        async with self._turn:
-            if text not in self._verdicts:
-                if len(self._verdicts) >= REMEMBERED:
-                    del self._verdicts[next(iter(self._verdicts))]
-                self._verdicts[text] = await self._ask(text, vocab_size)
-            return self._verdicts[text]
+    async def _check_and_cache(self, text: str, vocab_size: int) -> Result:
+        async with self._lock:
+            if text not in self._cache:
+                if len(self._cache) >= CACHE_SIZE:
+                    del self._cache[next(iter(self._cache))]
+                self._cache[text] = await self._check_in_subprocess(text, vocab_size)
+            return self._cache[text]
 
-    async def _ask(self, text: str, vocab_size: int) -> dict[str, str]:
+    async def _check_in_subprocess(self, text: str, vocab_size: int) -> Result:
         messages: list[object] = [text]
         if self._process is None or self._process.returncode is not None:
+            command = [sys.executable, "-P", "-m", validator_process.__name__]
             self._process = await asyncio.create_subprocess_exec(
-                sys.executable, "-P", "-m", validator_process.__name__,
-                stdin=PIPE, stdout=PIPE, limit=LONGEST_LINE,
-            )  # fmt: skip
-            ends = sorted(self._profile.eos_tokens)
-            messages.insert(0, [self._profile.tokenizer.to_json(), ends, vocab_size])
+                *command, stdin=PIPE, stdout=PIPE, limit=MAX_LINE_BYTES
+            )
+            eos_tokens = sorted(self._model.eos_tokens)
+            messages.insert(0, [self._model.tokenizer.to_json(), eos_tokens, vocab_size])
         process = self._process
         assert process.stdin and process.stdout
         process.stdin.writelines(json.dumps(message).encode() + b"\n" for message in messages)
         if line := await process.stdout.readline():
             return dict(json.loads(line))
         await process.wait()
-        return {
-            "problem": f"it is too deep, or takes over {validator_process.CPU_SECONDS} s to compile"
-        }
+        seconds = validator_process.MAX_CPU_SECONDS
+        return {"error": f"it is too deep, or takes over {seconds} s to compile"}

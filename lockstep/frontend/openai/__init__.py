@@ -1,1 +1,1 @@
-"""OpenAI's protocol: request schemas, and replies in its format."""
+"""OpenAI's protocol: request schemas, preprocessing, and responses in its format."""

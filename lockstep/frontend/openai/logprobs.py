@@ -1,4 +1,4 @@
-"""Log-probabilities in the three forms that clients read them in."""
+"""Formats log-probabilities for chats, for completions and for prompts."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -6,51 +6,61 @@ from itertools import accumulate
 from lockstep.frontend.text.tokenizer import Tokenizer
 from scheduler.request import TokenLogprobs
 
-Scored = Sequence[tuple[int, TokenLogprobs | None]]  # A prompt's first token has no score.
+# Token ids with their log-probabilities. Those of a prompt's first token are None.
+TokensWithLogprobs = Sequence[tuple[int, TokenLogprobs | None]]
 
 
-def for_chat(scored: Scored, tokenizer: Tokenizer) -> dict[str, object]:
-    def described(token: int, logprob: float) -> dict[str, object]:
+def for_chat(tokens: TokensWithLogprobs, tokenizer: Tokenizer) -> dict[str, object]:
+    """Return the `logprobs` of a chat's choice."""
+
+    def describe(token: int, logprob: float) -> dict[str, object]:
         data = tokenizer.token_bytes(token)
         return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
     content = [
-        described(token, score.logprob) | {"top_logprobs": [described(*top) for top in score.top]}
-        for token, score in scored
-        if score
+        describe(token, logprobs.logprob)
+        | {"top_logprobs": [describe(*top) for top in logprobs.top]}
+        for token, logprobs in tokens
+        if logprobs
     ]
     return {"content": content}
 
 
 def for_completion(
-    scored: Scored, tokenizer: Tokenizer, offset: int
+    tokens: TokensWithLogprobs, tokenizer: Tokenizer, offset: int
 ) -> tuple[dict[str, object], int]:
-    """Also returns the text offset of the token after these."""
+    """Return the `logprobs` of a completion's choice, and the text offset after these tokens."""
 
-    def alternatives(token: int, score: TokenLogprobs) -> dict[str, float]:
-        # Different tokens can read the same. Backwards, so that the likeliest is the one kept.
-        pairs = reversed([*score.top, (token, score.logprob)])
-        by_text = {tokenizer.decode([other], special=True): logprob for other, logprob in pairs}
+    def alternatives(token: int, logprobs: TokenLogprobs) -> dict[str, float]:
+        # Different tokens can have the same text. In reverse order, the likeliest one is kept.
+        candidates = reversed([*logprobs.top, (token, logprobs.logprob)])
+        by_text = {
+            tokenizer.decode([other], keep_special=True): logprob for other, logprob in candidates
+        }
         return dict(sorted(by_text.items(), key=lambda pair: -pair[1]))
 
-    texts = [tokenizer.decode([token], special=True) for token, _ in scored]
+    texts = [tokenizer.decode([token], keep_special=True) for token, _ in tokens]
     *offsets, end = accumulate(map(len, texts), initial=offset)
     return {
         "tokens": texts,
-        "token_logprobs": [score and score.logprob for _, score in scored],
-        "top_logprobs": [score and alternatives(token, score) for token, score in scored],
+        "token_logprobs": [logprobs and logprobs.logprob for _, logprobs in tokens],
+        "top_logprobs": [logprobs and alternatives(token, logprobs) for token, logprobs in tokens],
         "text_offset": offsets,
     }, end
 
 
-def for_prompt(scored: Scored, tokenizer: Tokenizer) -> list[object]:
-    """vLLM's `prompt_logprobs`."""
+def for_prompt(tokens: TokensWithLogprobs, tokenizer: Tokenizer) -> list[object]:
+    """Return `prompt_logprobs`, in vLLM's format."""
 
-    def by_id(token: int, score: TokenLogprobs) -> dict[str, object]:
-        ranked = [(other, logprob, rank) for rank, (other, logprob) in enumerate(score.top, 1)]
+    def by_id(token: int, logprobs: TokenLogprobs) -> dict[str, object]:
+        ranked = [(other, logprob, rank) for rank, (other, logprob) in enumerate(logprobs.top, 1)]
         return {
-            str(id_): {"logprob": p, "rank": rank, "decoded_token": tokenizer.decode([id_], True)}
-            for id_, p, rank in [*ranked, (token, score.logprob, score.rank)]
+            str(id_): {
+                "logprob": logprob,
+                "rank": rank,
+                "decoded_token": tokenizer.decode([id_], keep_special=True),
+            }
+            for id_, logprob, rank in [*ranked, (token, logprobs.logprob, logprobs.rank)]
         }
 
-    return [score and by_id(token, score) for token, score in scored]
+    return [logprobs and by_id(token, logprobs) for token, logprobs in tokens]

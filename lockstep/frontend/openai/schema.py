@@ -1,4 +1,4 @@
-"""Request bodies. A parameter is honoured or refused, never ignored."""
+"""The types of request bodies. Each parameter is either honoured or refused, never ignored."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,23 +6,23 @@ from msgspec import Meta, Struct
 
 MAX_CHOICES = 128
 MAX_STOPS = 16
-LONGEST_STOP = 256
+MAX_STOP_LENGTH = 256
 MAX_LISTED_TOKENS = 1024
 MAX_TOOLS = 128
 
-Stop = Annotated[str, Meta(min_length=1, max_length=LONGEST_STOP)]
-Count = Annotated[int, Meta(ge=0, lt=2**31)]
+StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+NonNegative = Annotated[int, Meta(ge=0, lt=2**31)]
 Positive = Annotated[int, Meta(ge=1)]
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
+NumLogprobs = Annotated[int, Meta(ge=0, le=20)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 TokenKey = Annotated[str, Meta(pattern=r"^[0-9]{1,9}\Z")]
-Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}\Z")]
+ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}\Z")]
 Json = dict[str, Any]
 
 
 class Strict(Struct, forbid_unknown_fields=True):
-    pass
+    """A base for the nested objects in which an unknown field is an error."""
 
 
 class StreamOptions(Strict):
@@ -34,7 +34,7 @@ class NamedSchema(Strict):
     schema: Json
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # The schema is always enforced.
+    strict: bool | None = None  # The schema is enforced whatever this says.
 
 
 class ResponseFormat(Strict):
@@ -43,6 +43,8 @@ class ResponseFormat(Strict):
 
 
 class StructuredOutputs(Strict):
+    """vLLM's options for structured output, of which a request may set one."""
+
     json: Json | str | None = None
     json_object: bool | None = None
     regex: str | None = None
@@ -50,13 +52,15 @@ class StructuredOutputs(Strict):
     grammar: str | None = None
 
 
-class Parameters(Struct, kw_only=True):
+class GenerationRequest(Struct, kw_only=True):
+    """The parameters that chat and completion requests have in common."""
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Positive | None = None
-    min_tokens: Count = 0
+    min_tokens: NonNegative = 0
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
@@ -66,11 +70,11 @@ class Parameters(Struct, kw_only=True):
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     logit_bias: Annotated[dict[TokenKey, Bias], Meta(max_length=MAX_LISTED_TOKENS)] = {}
-    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
-    stop_token_ids: Annotated[list[Count], Meta(max_length=MAX_LISTED_TOKENS)] = []
+    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOPS)] = []
+    stop_token_ids: Annotated[list[NonNegative], Meta(max_length=MAX_LISTED_TOKENS)] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    prompt_logprobs: Alternatives | None = None
+    prompt_logprobs: NumLogprobs | None = None
     return_token_ids: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -79,7 +83,7 @@ class Parameters(Struct, kw_only=True):
     guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
     guided_grammar: str | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
-    # Labels for the caller's own records. They ask for nothing.
+    # These two are labels for the client's own records, and have no effect.
     user: str | None = None
     metadata: Json | None = None
 
@@ -88,16 +92,18 @@ class Parameters(Struct, kw_only=True):
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
 
-class CompletionRequest(Parameters, kw_only=True):
+class CompletionRequest(GenerationRequest, kw_only=True):
+    """The body of POST /v1/completions."""
+
     prompt: str | list[Any]
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
-    logprobs: Alternatives | None = None
+    logprobs: NumLogprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True
 
 
 class Function(Strict):
-    name: Name
+    name: ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -108,13 +114,15 @@ class Tool(Strict):
     type: Literal["function"] = "function"
 
 
-class Called(Struct):
+class FunctionCall(Struct):
     name: str
     arguments: str = "{}"
 
 
 class ToolCall(Struct):
-    function: Called
+    """A call in an earlier message, or the tool that `tool_choice` names."""
+
+    function: FunctionCall
     id: str = ""
     type: Literal["function"] = "function"
 
@@ -132,7 +140,7 @@ class Message(Strict):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    # Clients send a reply back as they parsed it.
+    # These are accepted because clients send an earlier response's message back unchanged.
     parsed: Any = None
     refusal: None = None
     audio: None = None
@@ -140,22 +148,26 @@ class Message(Strict):
     annotations: tuple[()] | None = None
 
 
-class ChatRequest(Parameters):
+class ChatRequest(GenerationRequest):
+    """The body of POST /v1/chat/completions."""
+
     messages: Annotated[list[Message], Meta(min_length=1)]
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: NumLogprobs = 0
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | ToolCall = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    thinking_token_budget: Count | None = None
-    min_thinking_tokens: Count = 0
+    thinking_token_budget: NonNegative | None = None
+    min_thinking_tokens: NonNegative = 0
 
 
 class TokenizeRequest(Struct):
+    """The body of POST /tokenize, which has either a `prompt` or `messages`."""
+
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool = True
@@ -168,5 +180,7 @@ class TokenizeRequest(Struct):
 
 
 class DetokenizeRequest(Struct):
-    tokens: list[Count]
+    """The body of POST /detokenize."""
+
+    tokens: list[NonNegative]
     model: str | None = None

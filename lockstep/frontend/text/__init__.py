@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizer, chat templates, detokenizing and stop strings."""
+"""Converts between text and tokens: tokenizer, chat templates, detokenizer and stop strings."""

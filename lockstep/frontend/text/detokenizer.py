@@ -1,54 +1,59 @@
-"""From tokens to text, one token at a time, so that the split into steps cannot change it."""
+"""Incremental detokenization, and the detection of stop strings in a stream of text."""
 
 from collections.abc import Callable
 
-INCOMPLETE = "\ufffd"
+REPLACEMENT_CHARACTER = "\ufffd"
 
 
 class Detokenizer:
-    """Decodes new tokens behind the ones before them, since spacing can depend on those."""
+    """Decodes one token at a time, so that the text does not depend on the split into steps.
+
+    New tokens are decoded together with those just before them, since spacing can depend on those.
+    """
 
     def __init__(self, decode: Callable[[list[int]], str]) -> None:
         self._decode = decode
         self._context: list[int] = []
-        self._unsent: list[int] = []
+        self._pending: list[int] = []
 
     def push(self, token: int) -> str:
-        """The new text, which waits while it ends inside a character."""
-        self._unsent.append(token)
-        text = self.rest()
-        if not text or text.endswith(INCOMPLETE):
+        """Add a token and return the new text. Text that ends inside a character is held back."""
+        self._pending.append(token)
+        text = self.pending_text()
+        if not text or text.endswith(REPLACEMENT_CHARACTER):
             return ""
-        self._context, self._unsent = self._unsent, []
+        self._context, self._pending = self._pending, []
         return text
 
-    def rest(self) -> str:
-        return self._decode(self._context + self._unsent)[len(self._decode(self._context)) :]
+    def pending_text(self) -> str:
+        """Return the text that is being held back."""
+        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
 
 
 class StopStrings:
-    """Passes text on, except for an ending that may yet turn out to begin a stop string."""
+    """Passes text on until a stop string, holding back any ending that could begin one."""
 
     def __init__(self, stops: list[str]) -> None:
         self._stops = stops
-        self.held = ""
+        self.pending = ""  # The text that is being held back.
         self.stopped = False
-        self.rest = ""  # Once stopped: the stop string, and what had followed it.
+        self.remainder = ""  # After a stop, this holds the stop string and what followed it.
 
     def push(self, text: str) -> str:
-        text = self.held + text
+        """Add text, and return the part that is now known to come before any stop string."""
+        text = self.pending + text
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            cut = min(found)[1]
-            self.held, self.stopped, self.rest = "", True, text[cut:]
+            cut = min(found)[1]  # The match that ends first wins, as it would token by token.
+            self.pending, self.stopped, self.remainder = "", True, text[cut:]
             return text[:cut]
-        cut = min((_first_overlap(text, stop) for stop in self._stops), default=len(text))
-        self.held = text[cut:]
+        cut = min((_partial_match_start(text, stop) for stop in self._stops), default=len(text))
+        self.pending = text[cut:]
         return text[:cut]
 
 
-def _first_overlap(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts."""
+def _partial_match_start(text: str, stop: str) -> int:
+    """Return where the longest suffix of `text` that is a prefix of `stop` starts."""
     at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -1,137 +1,150 @@
-"""One choice, from tokens to reasoning, text and calls. It reads one token at a time."""
+"""Turns the tokens of one choice into reasoning, text and tool calls."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from lockstep.frontend.openai.schema import Parameters
+from lockstep.frontend.openai.schema import GenerationRequest
 from lockstep.frontend.served_model import Profile
 from lockstep.frontend.text.detokenizer import Detokenizer, StopStrings
-from lockstep.frontend.tools.parser import CallReader
+from lockstep.frontend.tools.parser import ToolCallParser
 from scheduler.reasoning import ReasoningStage, initial_reasoning_state
 from scheduler.request import Request, RequestOutput, TokenLogprobs
 
 
 @dataclass(slots=True)
 class Delta:
-    """What a step added to a choice. Text, token ids, scores and usage end at the same token."""
+    """What one step has added to a choice.
+
+    After a stop string, the text, token ids, log-probabilities and usage all end at the same token.
+    """
 
     index: int
-    first: bool
+    first: bool  # Whether this is the choice's first delta.
     text: str = ""
     reasoning: str = ""
-    calls: list[tuple[str, str]] = field(default_factory=list)
+    tool_calls: list[tuple[str, str]] = field(default_factory=list)  # Names and JSON arguments.
     tokens: list[int] = field(default_factory=list)
-    scores: list[TokenLogprobs] = field(default_factory=list)
-    prompt_scores: list[TokenLogprobs] = field(default_factory=list)
-    finish: str | None = None
-    rewound_to: int | None = None  # If so, see `Choice.reread`. It never is on a stream.
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    finish_reason: str | None = None
+    # If the loop detector has cut the answer back, this many tokens remain and the caller must
+    # call `OutputProcessor.rewind`. That never happens to a streamed request.
+    rewound_to: int | None = None
 
     def extend(self, later: "Delta") -> None:
+        """Append a later delta of the same choice to this one."""
         self.text += later.text
         self.reasoning += later.reasoning
-        self.calls += later.calls
+        self.tool_calls += later.tool_calls
         self.tokens += later.tokens
-        self.scores += later.scores
-        self.finish = later.finish
+        self.logprobs += later.logprobs
+        self.finish_reason = later.finish_reason
 
 
-class Choice:
+class OutputProcessor:
+    """Detokenizes one choice, applies its stop strings, and separates reasoning and tool calls.
+
+    It takes one token at a time, so the result does not depend on how many tokens each step gave.
+    """
+
     def __init__(
         self,
         index: int,
         request: Request,
-        body: Parameters,
-        profile: Profile,
-        new_reader: Callable[[], CallReader] | None,
+        body: GenerationRequest,
+        model: Profile,
+        new_tool_parser: Callable[[], ToolCallParser] | None,
     ) -> None:
         self.index = index
         self.request = request
         self.cached_tokens = 0
-        self.finish: str | None = None
         self._body = body
-        self._silent = body.max_tokens == 0  # Only its prompt is wanted.
-        self._new_reader = new_reader
-        tokenizer = profile.tokenizer
-        markup = profile.tool_format.markup if new_reader else ()
-        self._markup = {tokenizer.added_token(text): text for text in markup}
-        self._decode = partial(tokenizer.decode, special=not body.skip_special_tokens)
-        self._begin()
+        self._prompt_only = body.max_tokens == 0
+        self._new_tool_parser = new_tool_parser
+        tokenizer = model.tokenizer
+        # The tool parser needs the text of these tokens, even where decoding would skip them.
+        special_tokens = model.tool_format.special_tokens if new_tool_parser else ()
+        self._tool_token_texts = {tokenizer.added_token(text): text for text in special_tokens}
+        self._decode = partial(tokenizer.decode, keep_special=not body.skip_special_tokens)
+        self._reset()
 
-    def _begin(self) -> None:
+    def _reset(self) -> None:
         sampling = self.request.sampling
-        self.generated = 0
-        self.thought = initial_reasoning_state(sampling.reasoning)
-        self._calls = self._new_reader() if self._new_reader else None
+        self.num_generated = 0
+        self.reasoning_state = initial_reasoning_state(sampling.reasoning)
+        self._tool_parser = self._new_tool_parser() if self._new_tool_parser else None
         self._detokenizer = Detokenizer(self._decode)
         self._stops = StopStrings(self._body.stops)
-        # White space that sets off thinking or a call is not part of the answer.
-        self._trimming = bool(self._calls or (sampling.reasoning and sampling.grammar is None))
+        # White space that only sets off the reasoning or a tool call is not part of the answer.
+        self._strip_leading_space = bool(
+            self._tool_parser or (sampling.reasoning and sampling.grammar is None)
+        )
 
-    def read(self, output: RequestOutput) -> Delta:
-        delta = Delta(self.index, not self.generated, prompt_scores=output.prompt_logprobs)
+    def process(self, output: RequestOutput) -> Delta:
+        """Take one step's output for this choice, and return what it adds to the response."""
+        delta = Delta(self.index, not self.num_generated, prompt_logprobs=output.prompt_logprobs)
         self.cached_tokens = output.cached_tokens
-        for token in () if self._silent else output.tokens:
+        for token in () if self._prompt_only else output.tokens:
             delta.tokens.append(token)
-            self._take(token, delta)
+            self._add_token(token, delta)
             if self._stops.stopped:
                 break
-        delta.scores = output.logprobs[: len(delta.tokens)]
+        delta.logprobs = output.logprobs[: len(delta.tokens)]
         if output.finish_reason and not self._stops.stopped:
             self._flush(delta)
-            self._answer(self._stops.held, delta)
-        delta.finish = "stop" if self._stops.stopped else output.finish_reason
-        if self._silent:
-            delta.finish = "length"
-        if delta.finish and self._calls:
-            rest, delta.calls = self._calls.finish()
+            self._add_answer_text(self._stops.pending, delta)
+        delta.finish_reason = "stop" if self._stops.stopped else output.finish_reason
+        if self._prompt_only:
+            delta.finish_reason = "length"
+        if delta.finish_reason and self._tool_parser:
+            rest, delta.tool_calls = self._tool_parser.finish()
             delta.text += rest
-            if delta.calls and delta.finish == "stop":
-                delta.finish = "tool_calls"
-        self.finish = delta.finish
-        delta.rewound_to = None if delta.finish else output.rewound_to
+            if delta.tool_calls and delta.finish_reason == "stop":
+                delta.finish_reason = "tool_calls"
+        delta.rewound_to = None if delta.finish_reason else output.rewound_to
         return delta
 
-    def reread(self, whole: Delta, count: int) -> Delta:
-        """All of the choice so far, once the watchdog has left only `count` tokens of it."""
-        self._begin()
+    def rewind(self, so_far: Delta, num_tokens: int) -> Delta:
+        """Start again from the first `num_tokens` of `so_far`, and return what replaces it."""
+        self._reset()
         output = RequestOutput(
             self.request.id,
-            whole.tokens[:count],
+            so_far.tokens[:num_tokens],
             self.cached_tokens,
-            logprobs=whole.scores,
-            prompt_logprobs=whole.prompt_scores,
+            logprobs=so_far.logprobs,
+            prompt_logprobs=so_far.prompt_logprobs,
         )
-        return self.read(output)
+        return self.process(output)
 
-    def _take(self, token: int, delta: Delta) -> None:
-        self.generated += 1
-        thinking = self.request.sampling.reasoning
-        thought = thinking.advance(self.thought, token) if thinking else self.thought
-        if (thought.stage is ReasoningStage.THINKING) != (
-            self.thought.stage is ReasoningStage.THINKING
-        ):
-            self._flush(delta)
-        elif token in self._markup:
-            self._flush(delta, self._markup[token])
+    def _add_token(self, token: int, delta: Delta) -> None:
+        self.num_generated += 1
+        reasoning, before = self.request.sampling.reasoning, self.reasoning_state
+        after = reasoning.advance(before, token) if reasoning else before
+        if (after.stage is ReasoningStage.THINKING) != (before.stage is ReasoningStage.THINKING):
+            self._flush(delta)  # The token starts or ends the reasoning, and is not shown.
+        elif token in self._tool_token_texts:
+            self._flush(delta, self._tool_token_texts[token])
         elif token not in self.request.stop_tokens:
-            self._write(self._detokenizer.push(token), delta)
-        self.thought = thought
+            self._add_text(self._detokenizer.push(token), delta)
+        self.reasoning_state = after
 
-    def _flush(self, delta: Delta, more: str = "") -> None:
-        self._write(self._detokenizer.rest() + more, delta)
+    def _flush(self, delta: Delta, suffix: str = "") -> None:
+        """Add any text that the detokenizer is holding back, followed by `suffix`."""
+        self._add_text(self._detokenizer.pending_text() + suffix, delta)
         self._detokenizer = Detokenizer(self._decode)
 
-    def _write(self, text: str, delta: Delta) -> None:
-        if self.thought.stage is ReasoningStage.THINKING:
+    def _add_text(self, text: str, delta: Delta) -> None:
+        """Add text to the reasoning or the answer. Stop strings apply to the answer alone."""
+        if self.reasoning_state.stage is ReasoningStage.THINKING:
             delta.reasoning += text
-        elif self.generated < self.request.sampling.min_tokens:
-            self._answer(text, delta)
+        elif self.num_generated < self.request.sampling.min_tokens:
+            self._add_answer_text(text, delta)
         else:
-            self._answer(self._stops.push(text), delta)
+            self._add_answer_text(self._stops.push(text), delta)
 
-    def _answer(self, text: str, delta: Delta) -> None:
-        if self._trimming:
+    def _add_answer_text(self, text: str, delta: Delta) -> None:
+        if self._strip_leading_space:
             text = text.lstrip()
-            self._trimming = not text
-        delta.text += self._calls.push(text) if self._calls else text
+            self._strip_leading_space = not text
+        delta.text += self._tool_parser.push(text) if self._tool_parser else text

@@ -1,6 +1,6 @@
-"""Tool calls, as each family writes them."""
+"""The formats in which the model families write tool calls."""
 
-from lockstep.frontend.tools.base import Format
+from lockstep.frontend.tools.base import ToolFormat
 from lockstep.frontend.tools.deepseek import DeepSeek
 from lockstep.frontend.tools.dsml import Dsml
 from lockstep.frontend.tools.glm import Glm
@@ -8,7 +8,8 @@ from lockstep.frontend.tools.granite import Granite
 from lockstep.frontend.tools.hermes import Hermes
 from lockstep.frontend.tools.qwen_coder import QwenCoder
 
-FORMATS: dict[str, Format] = {
+# The keys are the choices of --tool-call-parser.
+TOOL_FORMATS: dict[str, ToolFormat] = {
     "granite": Granite(),
     "glm45": Glm(),
     "hermes": Hermes(),
@@ -17,7 +18,8 @@ FORMATS: dict[str, Format] = {
     "deepseek_v31": DeepSeek(fenced=False),
     "deepseek_v4": Dsml(),
 }
-USUAL_FORMATS = {
+# The format of each `model_type`, for when --tool-call-parser is not given.
+DEFAULT_TOOL_FORMATS = {
     "granitemoe": "granite",
     "granitemoehybrid": "hermes",
     "qwen3_moe": "hermes",

@@ -1,4 +1,4 @@
-"""What a family's way of writing tool calls must provide."""
+"""The interface of a tool-call format, and helpers for parsing the formats that use tags."""
 
 import re
 from abc import ABC, abstractmethod
@@ -10,39 +10,51 @@ Schemas = dict[str, dict[str, Any]]
 
 
 class Call(NamedTuple):
+    """A tool call, with its arguments decoded."""
+
     name: str
     arguments: dict[str, Any]
 
 
-class Format(ABC):
-    openers: tuple[str, ...]  # Any of these begins the calls, which last to the answer's end.
-    markup: tuple[str, ...]  # Where these are special tokens, their text is still needed.
+class ToolFormat(ABC):
+    """How one model family writes tool calls."""
+
+    # Any of these strings starts the calls, which then run to the end of the answer.
+    start_markers: tuple[str, ...]
+    # The tokenizer may have these as special tokens. Their text is kept even so, for `parse`.
+    special_tokens: tuple[str, ...]
 
     @abstractmethod
-    def read(self, text: str, schemas: Schemas) -> list[Call]:
-        """The calls in `text`, which begins with an opener. Raises ValueError if it has none."""
+    def parse(self, text: str, schemas: Schemas) -> list[Call]:
+        """Return the calls in `text`, which begins with a start marker, or raise ValueError."""
 
     @abstractmethod
-    def write(self, calls: list[Call]) -> str:
-        """Earlier calls, for a chat template that does not know of them."""
+    def render(self, calls: list[Call]) -> str:
+        """Write earlier calls as the model would, for a chat template that ignores them."""
 
     @abstractmethod
-    def grammar(self, schemas: Schemas, several: bool, token: Callable[[str], str]) -> str:
-        """Lark that allows only calls. `token` gives the expression for a piece of markup."""
+    def grammar(self, schemas: Schemas, parallel: bool, token_rule: Callable[[str], str]) -> str:
+        """Return a Lark grammar that allows one call, or with `parallel` one or more.
+
+        `token_rule` gives the Lark expression for one of `special_tokens`.
+        """
 
 
-def tagged_calls(text: str) -> list[str]:
-    """What stands between each <tool_call> and its </tool_call>."""
+def split_tagged_calls(text: str) -> list[str]:
+    """Return the text between each <tool_call> and its </tool_call>."""
     *closed, rest = text.split("</tool_call>")
     if "<tool_call>" in rest:
         raise ValueError("the last call is not closed")
     return [call.partition("<tool_call>")[2] for call in closed]
 
 
-def elements(text: str, closer: str, pattern: re.Pattern[str]) -> list[re.Match[str]]:
-    """`text` must be nothing but matches of `pattern`, each followed by `closer`."""
-    *parts, rest = text.split(closer)
+def split_elements(text: str, closing_tag: str, pattern: re.Pattern[str]) -> list[re.Match[str]]:
+    """Split `text` into matches of `pattern`, each followed by `closing_tag`.
+
+    Raises ValueError if the text holds anything else.
+    """
+    *parts, rest = text.split(closing_tag)
     matches = [match for part in parts if (match := pattern.fullmatch(part))]
     if rest.strip() or len(matches) < len(parts):
-        raise ValueError(f"what comes before {closer} is malformed")
+        raise ValueError(f"what comes before {closing_tag} is malformed")
     return matches

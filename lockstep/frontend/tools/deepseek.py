@@ -1,4 +1,4 @@
-"""DeepSeek-V3: a name and JSON between special tokens. Before 3.1 the JSON is also fenced."""
+"""DeepSeek-V3's tool calls: a name and JSON arguments between special tokens."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from collections.abc import Callable
 import msgspec
 
 from lockstep.frontend.grammar.build import json_rule, literal
-from lockstep.frontend.tools.base import Call, Format, Schemas
+from lockstep.frontend.tools.base import Call, Schemas, ToolFormat
 
 OPEN, CLOSE, BEGIN, END, SEPARATOR = (
     f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")
@@ -16,16 +16,19 @@ OPEN, CLOSE, BEGIN, END, SEPARATOR = (
 FENCED = re.compile(r"([^\n]*)\n```json\n(.*)\n```\s*", re.DOTALL)
 
 
-class DeepSeek(Format):
-    """It reads both forms, whichever it writes."""
+class DeepSeek(ToolFormat):
+    """Parses both forms of call, and writes the one that `fenced` selects.
 
-    openers = (OPEN,)
-    markup = (OPEN, CLOSE, BEGIN, END, SEPARATOR)
+    Before V3.1, the JSON also stands inside a Markdown code fence.
+    """
+
+    start_markers = (OPEN,)
+    special_tokens = (OPEN, CLOSE, BEGIN, END, SEPARATOR)
 
     def __init__(self, fenced: bool) -> None:
         self._fenced = fenced
 
-    def read(self, text: str, schemas: Schemas) -> list[Call]:
+    def parse(self, text: str, schemas: Schemas) -> list[Call]:
         *closed, rest = text.split(END)
         if BEGIN in rest or CLOSE not in rest:
             raise ValueError("the calls are not closed")
@@ -37,25 +40,25 @@ class DeepSeek(Format):
             calls.append(Call(name, msgspec.json.decode(arguments, type=dict[str, object])))
         return calls
 
-    def write(self, calls: list[Call]) -> str:
+    def render(self, calls: list[Call]) -> str:
         parts = []
         for call in calls:
-            first, second, last = self._around(call.name)
+            first, second, last = self._call_texts(call.name)
             arguments = json.dumps(call.arguments, ensure_ascii=False)
             parts.append(f"{BEGIN}{first}{SEPARATOR}{second}{arguments}{last}{END}")
         return OPEN + ("\n" * self._fenced).join(parts) + CLOSE
 
-    def grammar(self, schemas: Schemas, several: bool, token: Callable[[str], str]) -> str:
-        opening, closing, begin, end, separator = map(token, self.markup)
+    def grammar(self, schemas: Schemas, parallel: bool, token_rule: Callable[[str], str]) -> str:
+        opening, closing, begin, end, separator = map(token_rule, self.special_tokens)
         calls, rules = [], []
         for number, (name, schema) in enumerate(schemas.items()):
-            first, second, last = (literal(text) if text else "" for text in self._around(name))
+            first, second, last = (literal(text) if text else "" for text in self._call_texts(name))
             calls.append(f"{begin} {first} {separator} {second} tool{number} {last} {end}")
             rules.append(f"tool{number}: {json_rule(schema)}")
-        more = '("\\n"? call)*' if several else ""
-        start = f"start: {opening} call {more} {closing}"
+        more_calls = '("\\n"? call)*' if parallel else ""
+        start = f"start: {opening} call {more_calls} {closing}"
         return "\n".join([start, "call: " + " | ".join(calls), *rules])
 
-    def _around(self, name: str) -> tuple[str, str, str]:
-        """The text before the separator, after it, and after the arguments."""
+    def _call_texts(self, name: str) -> tuple[str, str, str]:
+        """Return the text before the separator, that after it, and that after the arguments."""
         return ("function", f"{name}\n```json\n", "\n```") if self._fenced else (name, "", "")

@@ -1,40 +1,43 @@
-"""Separates an answer's calls from its text, in a way that no split of the text can change."""
+"""Separates an answer's tool calls from its text, however that text is split into pieces."""
 
 import json
 
 from lockstep.frontend.text.detokenizer import StopStrings
-from lockstep.frontend.tools.base import Format, Schemas
+from lockstep.frontend.tools.base import Schemas, ToolFormat
 
 
-class CallReader:
-    """For one choice. Calls are given out whole, when the answer has ended."""
+class ToolCallParser:
+    """Parses the tool calls of one choice. They are returned whole, once the answer has ended."""
 
-    def __init__(self, form: Format, schemas: Schemas, several: bool) -> None:
-        self._format = form
+    def __init__(self, tool_format: ToolFormat, schemas: Schemas, parallel: bool) -> None:
+        self._format = tool_format
         self._schemas = schemas
-        self._several = several
-        self._opening = StopStrings(list(form.openers))
-        self._written: list[str] = []
+        self._several = parallel
+        self._marker_finder = StopStrings(list(tool_format.start_markers))
+        self._call_text: list[str] = []
 
     def push(self, text: str) -> str:
-        """The part of `text` that is known to come before any call."""
-        if not self._opening.stopped:
-            return self._opening.push(text)
-        self._written.append(text)
+        """Add text, and return the part that is known to come before any call."""
+        if not self._marker_finder.stopped:
+            return self._marker_finder.push(text)
+        self._call_text.append(text)
         return ""
 
     def finish(self) -> tuple[str, list[tuple[str, str]]]:
-        """The rest of the text, and each call's name and JSON. What is no valid call stays text."""
-        if not self._opening.stopped:
-            return self._opening.held, []
-        text = self._opening.rest + "".join(self._written)
+        """Return the remaining text, and each call's name and JSON arguments.
+
+        If the calls are malformed or name an unknown tool, they are returned as text.
+        """
+        if not self._marker_finder.stopped:
+            return self._marker_finder.pending, []
+        text = self._marker_finder.remainder + "".join(self._call_text)
         try:
             calls = [
                 (call.name, json.dumps(call.arguments, ensure_ascii=False, allow_nan=False))
-                for call in self._format.read(text, self._schemas)
+                for call in self._format.parse(text, self._schemas)
             ]
             for _, arguments in calls:
-                arguments.encode()  # An escape may have left half a character.
+                arguments.encode()  # This raises if a JSON escape has left a lone surrogate.
         except (ValueError, RecursionError):
             return text, []
         if not calls or any(name not in self._schemas for name, _ in calls):

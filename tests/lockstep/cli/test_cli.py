@@ -1,11 +1,13 @@
+"""Parsing and validating the command line, and `lockstep generate` with one prompt."""
+
 import re
 
 import pytest
 from transformers import AutoTokenizer
 
 from lockstep.cli import main
-from lockstep.cli.arguments import TOOL_FORMATS, build_parser, options_from
-from lockstep.frontend.tools import FORMATS, USUAL_FORMATS
+from lockstep.cli.arguments import TOOL_CALL_PARSERS, build_parser, options_from
+from lockstep.frontend.tools import DEFAULT_TOOL_FORMATS, TOOL_FORMATS
 from model.families import FAMILIES
 from ranks.options import Drill
 from tests.support.processes import LOCKSTEP, Command
@@ -17,14 +19,14 @@ def options(line):
 
 
 def test_vllms_names_mean_the_same():
-    theirs = options("m --max-model-len 9 --max-num-seqs 3 --max-num-batched-tokens 5")
-    assert theirs == options("m --max-seq-len 9 --max-batch-size 3 --max-prefill-tokens 5")
-    assert (theirs.max_seq_len, theirs.max_batch_size, theirs.max_prefill_tokens) == (9, 3, 5)
+    vllm = options("m --max-model-len 9 --max-num-seqs 3 --max-num-batched-tokens 5")
+    assert vllm == options("m --max-seq-len 9 --max-batch-size 3 --max-prefill-tokens 5")
+    assert (vllm.max_seq_len, vllm.max_batch_size, vllm.max_prefill_tokens) == (9, 3, 5)
 
 
 def test_every_tool_format_can_be_named_and_every_family_has_one():
-    assert set(TOOL_FORMATS) == FORMATS.keys() >= set(USUAL_FORMATS.values())
-    assert USUAL_FORMATS.keys() == FAMILIES.keys()
+    assert set(TOOL_CALL_PARSERS) == TOOL_FORMATS.keys() >= set(DEFAULT_TOOL_FORMATS.values())
+    assert DEFAULT_TOOL_FORMATS.keys() == FAMILIES.keys()
 
 
 def test_sizes_and_drills_are_parsed():
@@ -43,7 +45,7 @@ def test_a_bad_value_is_named(line, capsys):
 
 
 @pytest.mark.parametrize(
-    ("line", "complaint"),
+    ("line", "message"),
     [
         ("serve --nnodes 2", "needs --master-addr"),
         ("serve --nnodes 2 --node-rank 2", "must be below --nnodes 2"),
@@ -55,11 +57,11 @@ def test_a_bad_value_is_named(line, capsys):
         ("bench --suite speed --plot a.svg", "draws the latency suite"),
     ],
 )
-def test_options_that_do_not_go_together_are_named(line, complaint, capsys):
+def test_options_that_do_not_go_together_are_named(line, message, capsys):
     parser = build_parser()
     with pytest.raises(SystemExit):
         main._run(parser, parser.parse_args(line.split()))
-    assert complaint in capsys.readouterr().err
+    assert message in capsys.readouterr().err
 
 
 def test_generate_works_beside_a_users_own_model_py(granite, tmp_path):

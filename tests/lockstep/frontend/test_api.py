@@ -1,4 +1,4 @@
-"""Two real ranks, through the real client."""
+"""The HTTP API on two real ranks, through OpenAI's client."""
 
 import json
 import re
@@ -36,10 +36,10 @@ def tokenizer(glm):
 
 
 def test_a_chat_is_the_same_streamed_or_not(server, glm, tokenizer):
-    asked = {"model": server.model, "messages": HELLO, "temperature": 0, "extra_body": IDS}
-    whole = server.client.chat.completions.create(**asked, max_tokens=40)
+    params = {"model": server.model, "messages": HELLO, "temperature": 0, "extra_body": IDS}
+    whole = server.client.chat.completions.create(**params, max_tokens=40)
     *chunks, last = server.client.chat.completions.create(
-        **asked, max_completion_tokens=40, stream=True, stream_options={"include_usage": True}
+        **params, max_completion_tokens=40, stream=True, stream_options={"include_usage": True}
     )
     ids = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
     (choice,) = whole.choices
@@ -130,7 +130,7 @@ def test_models_health_and_metrics(server):
 
 def test_latencies_phases_and_expert_load_add_up(server, glm):
     def read():
-        time.sleep(0.2)  # For the load, which follows the last tokens.
+        time.sleep(0.2)  # Rank 0 reports the expert load shortly after the last tokens.
         families = text_string_to_metric_families(server.http.get("/metrics").text)
         sums = Counter()
         for sample in (sample for family in families for sample in family.samples):
@@ -141,23 +141,28 @@ def test_latencies_phases_and_expert_load_add_up(server, glm):
     before, began = read(), time.monotonic()
     server.tokens(prompt(40, seed=77), 30)
     took, after = time.monotonic() - began, read()
-    rise = {name: after[name] - before[name] for name in after}
+    increase = {name: after[name] - before[name] for name in after}
     for name in ("time_to_first_token", "request_queue_time", "e2e_request_latency"):
-        assert rise[f"{name}_seconds_count"] == 1
-    assert rise["inter_token_latency_seconds_count"] == rise["steps_total"] - 1
-    assert (rise["request_prompt_tokens_sum"], rise["request_generation_tokens_sum"]) == (40, 30)
-    parts = [rise[f"request_{part}_time_seconds_sum"] for part in ("queue", "prefill", "decode")]
+        assert increase[f"{name}_seconds_count"] == 1
+    assert increase["inter_token_latency_seconds_count"] == increase["steps_total"] - 1
+    assert (increase["request_prompt_tokens_sum"], increase["request_generation_tokens_sum"]) == (
+        40,
+        30,
+    )
+    parts = [
+        increase[f"request_{part}_time_seconds_sum"] for part in ("queue", "prefill", "decode")
+    ]
     assert min(parts) > 0
-    assert sum(parts) == pytest.approx(rise["e2e_request_latency_seconds_sum"])
-    assert rise["inter_token_latency_seconds_sum"] == pytest.approx(parts[2])
+    assert sum(parts) == pytest.approx(increase["e2e_request_latency_seconds_sum"])
+    assert increase["inter_token_latency_seconds_sum"] == pytest.approx(parts[2])
     phases = [f"step_phase_seconds_total{p}" for p in ("schedule", "verify", "propose", "verdict")]
-    assert all(0 < rise[phase] < took for phase in phases)
+    assert all(0 < increase[phase] < took for phase in phases)
 
-    rows = 40 + rise["steps_total"] - 1 + rise["spec_decode_num_draft_tokens_total"]
+    rows = 40 + increase["steps_total"] - 1 + increase["spec_decode_num_draft_tokens_total"]
     top_k = json.loads((glm / "config.json").read_text())["num_experts_per_tok"]
-    assert rise["expert_rows_total0"] == rows * top_k
-    layers = sum(value for name, value in rise.items() if name.startswith("expert_rows"))
-    assert rise["rank_expert_rows_total"] == layers
+    assert increase["expert_rows_total0"] == rows * top_k
+    layers = sum(value for name, value in increase.items() if name.startswith("expert_rows"))
+    assert increase["rank_expert_rows_total"] == layers
     assert all(server.metric("rank_expert_rows_total", rank=r) > 0 for r in "01")
 
     profile = server.http.get("/expert-profile").json()
@@ -169,7 +174,8 @@ def test_latencies_phases_and_expert_load_add_up(server, glm):
 
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-BAD = {
+# Each case has a route, a body, the status, and words that the error message must contain.
+BAD_REQUESTS = {
     "malformed": (COMPLETIONS, b'{"prompt": ', 400, "not a valid JSON"),
     "not an object": (COMPLETIONS, b"[1]", 400, "JSON object"),
     "not UTF-8": (COMPLETIONS, b'{"prompt": "\xff"}', 400, "not a valid JSON"),
@@ -180,7 +186,7 @@ BAD = {
     "empty text": (COMPLETIONS, {"prompt": ""}, 400, "empty"),
     "empty ids": (COMPLETIONS, {"prompt": [], "stream": True}, 400, "empty"),
     "overlong": (COMPLETIONS, {"prompt": "x" * 9000, "stream": True}, 400, "9000 tokens"),
-    "no room": (COMPLETIONS, {"prompt": "x", "max_tokens": 10**18}, 400, "length of 4096"),
+    "too many tokens": (COMPLETIONS, {"prompt": "x", "max_tokens": 10**18}, 400, "length of 4096"),
     "outside": (COMPLETIONS, {"prompt": [1, VOCAB]}, 400, "outside the vocabulary"),
     "negative": (COMPLETIONS, {"prompt": [-1]}, 400, "outside the vocabulary"),
     "enormous": (COMPLETIONS, {"prompt": [10**30]}, 400, "outside the vocabulary"),
@@ -193,10 +199,10 @@ BAD = {
     "many stops": (COMPLETIONS, {"prompt": "x", "stop": ["a"] * 17}, 400, "16"),
     "n": (COMPLETIONS, {"prompt": "x", "n": 129}, 400, "128"),
     "prompts": (COMPLETIONS, {"prompt": ["x"] * 65, "n": 2}, 400, "at most 128"),
-    "no space": (COMPLETIONS, {"prompt": "x", "n": 5}, 400, "more than the server holds"),
+    "too many choices": (COMPLETIONS, {"prompt": "x", "n": 5}, 400, "more than the server holds"),
     "nesting": (CHAT, b'{"metadata": ' + b"[" * 64 + b"]" * 64 + b"}", 400, "64 levels"),
     "logprobs": (COMPLETIONS, {"prompt": "x", "logprobs": 21}, 400, "logprobs"),
-    "scores": (
+    "too many logprobs": (
         CHAT,
         {"messages": HELLO, "n": 99, "logprobs": True, "top_logprobs": 9},
         400,
@@ -264,9 +270,9 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize("name", BAD)
+@pytest.mark.parametrize("name", BAD_REQUESTS)
 def test_bad_input_is_named_and_the_server_goes_on(server, name):
-    route, body, status, cause = BAD[name]
+    route, body, status, cause = BAD_REQUESTS[name]
     response = server.http.post(
         route, content=body if isinstance(body, bytes) else json.dumps(body)
     )
@@ -283,6 +289,7 @@ def test_neutral_values_are_accepted(server):
 
 
 def open_request(server, stream):
+    """Start a long request on a raw socket, so that the test can disconnect at any time."""
     body = json.dumps({"prompt": [3], "max_tokens": 4000, "stream": stream} | IDS).encode()
     connection = socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=30)
     connection.sendall(b"POST /v1/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % len(body))
@@ -296,15 +303,15 @@ def test_a_full_queue_gets_429_and_clients_that_leave_free_their_places(server):
 
     finished = server.metric("request_success_total", finished_reason="length")
     connections = []
-    for stream, wanted in [(True, [1, 0]), (False, [2, 0]), (True, [2, 1]), (False, [2, 2])]:
+    for stream, expected in [(True, [1, 0]), (False, [2, 0]), (True, [2, 1]), (False, [2, 2])]:
         connections.append(open_request(server, stream))
-        wait_for(lambda wanted=wanted: load() == wanted)
+        wait_for(lambda expected=expected: load() == expected)
     with pytest.raises(openai.RateLimitError) as caught:
         server.tokens([3], 1)
     assert caught.value.response.headers["retry-after"] == "1"
-    for wanted in ([2, 1], [2, 0], [1, 0], [0, 0]):
+    for expected in ([2, 1], [2, 0], [1, 0], [0, 0]):
         connections.pop().close()
-        wait_for(lambda wanted=wanted: load() == wanted)
+        wait_for(lambda expected=expected: load() == expected)
     assert server.metric("request_success_total", finished_reason="length") == finished
     assert server.metric("kv_cache_usage_perc") == 0
 

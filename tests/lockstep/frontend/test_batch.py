@@ -1,8 +1,10 @@
+"""Batch jobs: reading the input, protecting the output, and resuming after a kill."""
+
 import json
 
 import pytest
 
-from lockstep.frontend.batch.files import Line, Results, read_lines
+from lockstep.frontend.batch.files import InputLine, OutputFile, read_input
 from scheduler.request import Request
 from tests.support.processes import LOCKSTEP, Command, torchrun, wait_for
 from tests.support.rig import Rig, prompt
@@ -29,9 +31,9 @@ CLEAN = request("é", prompt="a\u2028b\x85c") + "\n" + request("b", prompt="d") 
 )
 def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, saved):
     (path := tmp_path / "in").write_bytes(saved)
-    assert list(read_lines(path)) == [
-        Line(1, "é", "/v1/completions", {"prompt": "a\u2028b\x85c"}),
-        Line(2, "b", "/v1/completions", {"prompt": "d"}),
+    assert list(read_input(path)) == [
+        InputLine(1, "é", "/v1/completions", {"prompt": "a\u2028b\x85c"}),
+        InputLine(2, "b", "/v1/completions", {"prompt": "d"}),
     ]
 
 
@@ -39,14 +41,14 @@ def test_an_output_that_is_not_ours_is_left_alone(tmp_path):
     (source := tmp_path / "in").write_text(CLEAN)
     (notes := tmp_path / "notes").write_text("my notes")
     with pytest.raises(ValueError, match=r"line 1 of .* is not a result"):
-        Results(notes, source)
+        OutputFile(notes, source)
     with pytest.raises(ValueError, match="same file"):
-        Results(source, source)
+        OutputFile(source, source)
     assert (notes.read_text(), source.read_text()) == ("my notes", CLEAN)
-    first = Results(tmp_path / "out", source)
+    first = OutputFile(tmp_path / "out", source)
     with pytest.raises(ValueError, match="another job"):
-        Results(tmp_path / "out", source)
-    assert Line(1, "b") not in first
+        OutputFile(tmp_path / "out", source)
+    assert InputLine(1, "b") not in first
 
 
 def test_a_killed_job_resumes_without_losing_or_repeating_a_result(granite, tmp_path):
@@ -66,7 +68,7 @@ def test_a_killed_job_resumes_without_losing_or_repeating_a_result(granite, tmp_
 
     with Command([*LOCKSTEP, *options]) as first:
         wait_for(lambda: output.exists() and output.read_bytes().count(b"\n") > 10, 100)
-        first.note_family()
+        first.track_descendants()
         first.process.kill()
         first.finish()
     kept = output.read_bytes()
@@ -93,7 +95,7 @@ def test_a_killed_job_resumes_without_losing_or_repeating_a_result(granite, tmp_
     }
     assert errors.keys() == causes.keys()
     assert all(cause in errors[number] for number, cause in causes.items())
-    wanted = Rig(granite).run([Request(str(n), prompt(5, seed=n), 40) for n in range(count)])
+    expected = Rig(granite).run([Request(str(n), prompt(5, seed=n), 40) for n in range(count)])
     for record in (record for record in records if not record["error"]):
         (choice,) = record["response"]["body"]["choices"]
-        assert choice["token_ids"] == wanted[record["custom_id"]].tokens
+        assert choice["token_ids"] == expected[record["custom_id"]].tokens

@@ -1,3 +1,5 @@
+"""Incremental detokenization and stop strings."""
+
 import random
 
 from lockstep.frontend.text.detokenizer import Detokenizer, StopStrings
@@ -7,7 +9,7 @@ from lockstep.frontend.text.tokenizer import Tokenizer
 def test_text_never_breaks_inside_a_character(granite):
     tokenizer, text = Tokenizer(granite), "naïve 世界 🙂!"
     detokenizer = Detokenizer(tokenizer.decode)
-    pieces = [detokenizer.push(token) for token in tokenizer._encode(text, special=False)]
+    pieces = [detokenizer.push(token) for token in tokenizer._encode(text, add_special=False)]
     assert [piece for piece in pieces if piece] == list(text)
 
 
@@ -16,7 +18,7 @@ def test_pieces_add_up_to_the_whole_even_for_invalid_bytes(granite):
     for seed in range(50):
         tokens = random.Random(seed).choices(range(515), k=200)
         detokenizer = Detokenizer(tokenizer.decode)
-        pieces = [*map(detokenizer.push, tokens), detokenizer.rest()]
+        pieces = [*map(detokenizer.push, tokens), detokenizer.pending_text()]
         assert "".join(pieces) == tokenizer.decode(tokens)
 
 
@@ -30,11 +32,11 @@ def test_stop_strings_cut_at_the_same_place_at_any_split():
             for end in range(21)
             if text[:end].endswith(tuple(stops))
         )
-        wanted = next(matches, text)
-        filter_, sent, at = StopStrings(stops), "", 0
-        while at < len(text) and not filter_.stopped:
+        expected = next(matches, text)
+        stop_strings, sent, at = StopStrings(stops), "", 0
+        while at < len(text) and not stop_strings.stopped:
             size = rng.randint(1, 6)
-            sent += filter_.push(text[at : at + size])
+            sent += stop_strings.push(text[at : at + size])
             at += size
-            assert wanted.startswith(sent)
-        assert sent + filter_.held == wanted
+            assert expected.startswith(sent)
+        assert sent + stop_strings.pending == expected

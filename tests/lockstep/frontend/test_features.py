@@ -1,4 +1,4 @@
-"""What a client that moves from vLLM sends, on two real ranks."""
+"""The features that a client of vLLM expects, on two real ranks."""
 
 import json
 import re
@@ -63,7 +63,7 @@ def test_the_key_guards_all_but_health_and_metrics(server):
     assert [card.id for card in server.client.models.list()] == ["tiny", "alias"]
 
 
-def test_a_request_id_comes_back_and_is_logged_unless_it_is_markup(server):
+def test_a_request_id_comes_back_and_is_logged_unless_it_is_unsafe(server):
     assert (
         chat(server, max_tokens=1, extra_headers={"x-request-id": "job-7"})._request_id == "job-7"
     )
@@ -77,14 +77,14 @@ def test_defaults_come_from_the_checkpoint(server, glm):
 
 
 def test_choices_and_prompts_are_independent(server):
-    asked = {"temperature": 1, "extra": SAMPLED}
+    params = {"temperature": 1, "extra": SAMPLED}
     prompts = [prompt(4), prompt(7, seed=1)]
-    wanted = [server.tokens(ids, 12, seed=5 + n, **asked) for ids in prompts for n in range(3)]
-    whole = server.complete(prompts, 12, n=3, seed=5, **asked)
-    assert [(c.index, c.token_ids) for c in whole.choices] == list(enumerate(wanted))
+    expected = [server.tokens(ids, 12, seed=5 + n, **params) for ids in prompts for n in range(3)]
+    whole = server.complete(prompts, 12, n=3, seed=5, **params)
+    assert [(c.index, c.token_ids) for c in whole.choices] == list(enumerate(expected))
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (11, 72)
     texts = [""] * 6
-    for chunk in server.complete(prompts, 12, n=3, seed=5, stream=True, **asked):
+    for chunk in server.complete(prompts, 12, n=3, seed=5, stream=True, **params):
         texts[chunk.choices[0].index] += chunk.choices[0].text
     assert texts == [choice.text for choice in whole.choices]
     assert len(set(texts)) == 6
@@ -98,7 +98,7 @@ def test_stop_token_ids_min_tokens_and_bias(server):
     assert server.tokens(prompt(5), 3, logit_bias={"77": 100}) == [77] * 3
 
 
-def test_echo_scores_a_prompt_as_generation_scored_it(server):
+def test_echo_gives_a_prompt_the_logprobs_that_generation_gave_it(server):
     first = server.complete("Hi", 8, logprobs=2).choices[0]
     assert first.logprobs.token_logprobs == [
         max(top.values()) for top in first.logprobs.top_logprobs
@@ -115,9 +115,9 @@ def test_echo_scores_a_prompt_as_generation_scored_it(server):
 
 
 def test_chat_log_probabilities_are_the_same_streamed(server):
-    asked = {"logprobs": True, "top_logprobs": 3, "max_tokens": 15}
-    whole = chat(server, **asked).choices[0].logprobs.content
-    chunks = chat(server, **asked, stream=True)
+    params = {"logprobs": True, "top_logprobs": 3, "max_tokens": 15}
+    whole = chat(server, **params).choices[0].logprobs.content
+    chunks = chat(server, **params, stream=True)
     assert [item for chunk in chunks for item in chunk.choices[0].logprobs.content] == whole
     assert all(
         len(item.top_logprobs) == 3 and item.top_logprobs[0].bytes == item.bytes for item in whole
@@ -150,7 +150,7 @@ def test_structured_output(server, extra, pattern):
 
 
 @pytest.mark.parametrize("budget", range(5))
-def test_a_schema_holds_wherever_thinking_ends(server, budget):
+def test_a_schema_holds_wherever_reasoning_ends(server, budget):
     thinking = {"chat_template_kwargs": {"enable_thinking": True}}
     thinking |= {"thinking_token_budget": budget, "min_thinking_tokens": budget}
     reply = server.client.chat.completions.parse(
@@ -166,17 +166,19 @@ CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(3000)} | {"3000": {
 
 
 @pytest.mark.parametrize(
-    "fatal",
+    "bad_grammar",
     [{"guided_regex": "a?b*" * 30000}, {"guided_json": {"$ref": "#/$defs/0", "$defs": CHAIN}}],
 )
-def test_a_grammar_that_would_hang_or_crash_its_compiler_harms_nobody(server, fatal):
+def test_a_grammar_that_would_hang_or_crash_its_compiler_harms_nobody(server, bad_grammar):
     with ThreadPoolExecutor(1) as pool:
-        compiling = pool.submit(server.http.post, "/v1/completions", json={"prompt": "a"} | fatal)
+        compiling = pool.submit(
+            server.http.post, "/v1/completions", json={"prompt": "a"} | bad_grammar
+        )
         answered = 0
         while not compiling.done():
             answered += len(server.tokens([3], 2))
     assert "too deep, or takes over 3 s" in compiling.result().json()["error"]["message"]
-    assert answered > (10 if "guided_regex" in fatal else 0)
+    assert answered > (10 if "guided_regex" in bad_grammar else 0)
     fresh = uuid.uuid4().hex
     assert chat(server, {"guided_choice": [fresh]}).choices[0].message.content == fresh
 
@@ -188,10 +190,10 @@ def test_required_and_named_calls(server):
         assert Reading.model_validate_json(call.function.arguments)
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
 
-    asked = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 2000, "seed": 3}
-    asked |= {"model": "tiny", "messages": HELLO, "n": 4, "extra_body": SAMPLED}
-    whole = server.client.chat.completions.create(**asked)
-    with server.client.chat.completions.stream(**asked | {"tools": TOOLS[:1]}) as stream:
+    params = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 2000, "seed": 3}
+    params |= {"model": "tiny", "messages": HELLO, "n": 4, "extra_body": SAMPLED}
+    whole = server.client.chat.completions.create(**params)
+    with server.client.chat.completions.stream(**params | {"tools": TOOLS[:1]}) as stream:
         streamed = stream.get_final_completion()
     assert max(len(choice.message.tool_calls) for choice in whole.choices) > 1
     for choice in streamed.choices:
@@ -213,7 +215,7 @@ def test_a_template_cannot_leave_its_sandbox(server):
 
 
 def test_a_client_that_stops_reading_loses_its_slot(server):
-    # The first chunk, with the prompt's scores, is more than the sockets hold.
+    # The first chunk, with the prompt's log-probabilities, overfills the sockets' buffers.
     body = {"prompt": prompt(2000), "max_tokens": 2000, "ignore_eos": True, "stream": True}
     body |= {"echo": True, "logprobs": 20, "prompt_logprobs": 20, "temperature": 2} | SAMPLED
     data = json.dumps(body).encode()

@@ -1,24 +1,30 @@
+"""The failure detector, on made-up heartbeats from three ranks."""
+
 import pytest
 
-from lockstep.monitor.failure_detector import Watch
-from lockstep.monitor.protocol import Sighting
+from lockstep.monitor.failure_detector import FailureDetector
+from lockstep.monitor.protocol import RankHeartbeat
 from ranks.tracing.progress import Progress, RankState
 
 TICK = 0.25
 
 
-def at(collectives, frozen=False, stage=RankState.SERVING):
-    return Sighting(Progress(stage, collectives, 7, "verify"), frozen)
+def at(collectives, frozen=False, state=RankState.SERVING):
+    """Return the heartbeat of a rank that has reached this many collectives."""
+    return RankHeartbeat(Progress(state, collectives, 7, "verify"), frozen)
 
 
-def verdict(sightings, seconds=100):
-    """`sightings` gives each rank's at a tick, or None. Returns the time and the cause."""
-    watch = Watch(3, step_timeout=2, join_timeout=10)
+def detect(heartbeats, seconds=100):
+    """Return when a fault is detected and its cause, or None if there is none.
+
+    `heartbeats(tick)` returns each rank's heartbeat, or None for a rank that is silent.
+    """
+    detector = FailureDetector(3, step_timeout=2, join_timeout=10)
     for tick in range(int(seconds / TICK)):
-        for rank, sighting in enumerate(sightings(tick)):
-            if sighting:
-                watch.see(rank, sighting)
-        if stop := watch.tick(TICK):
+        for rank, heartbeat in enumerate(heartbeats(tick)):
+            if heartbeat:
+                detector.on_heartbeat(rank, heartbeat)
+        if stop := detector.tick(TICK):
             return (tick + 1) * TICK, stop.cause
     return None
 
@@ -28,20 +34,20 @@ def loading(frozen=False):
 
 
 @pytest.mark.parametrize(
-    "sightings",
+    "heartbeats",
     [
-        lambda tick: [at(tick // 7)] * 3,  # One step that takes for ever, a slow layer at a time.
+        lambda tick: [at(tick // 7)] * 3,  # One endless step, in which each layer is slow.
         lambda tick: [loading()] * 3,
         lambda tick: [at(4), at(4), loading()],
         lambda tick: [at(tick), at(tick, frozen=tick % 8 < 6), None if tick % 6 else at(tick)],
     ],
 )
-def test_progress_however_slow_is_no_fault(sightings):
-    assert verdict(sightings) is None
+def test_progress_however_slow_is_no_fault(heartbeats):
+    assert detect(heartbeats) is None
 
 
 @pytest.mark.parametrize(
-    ("sightings", "seconds", "cause"),
+    ("heartbeats", "seconds", "cause"),
     [
         (lambda t: [at(9), at(9), at(8)], 2.25, "rank 2 stalled in verify of step 7: no progress"),
         (lambda t: [at(8), at(9), at(9)], 2.25, "rank 0 stalled"),
@@ -52,7 +58,7 @@ def test_progress_however_slow_is_no_fault(sightings):
         (lambda t: [loading(), loading(), None], 10.25, "rank 2 could not connect"),
     ],
 )
-def test_the_culprit_is_named_in_time(sightings, seconds, cause):
-    when, found = verdict(sightings)
+def test_the_faulty_rank_is_named_in_time(heartbeats, seconds, cause):
+    when, found = detect(heartbeats)
     assert when == seconds
     assert cause in found

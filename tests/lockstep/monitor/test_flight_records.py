@@ -1,3 +1,5 @@
+"""Recording steps, writing flight records, and reading them with `lockstep explain`."""
+
 import json
 import random
 import re
@@ -9,7 +11,7 @@ import pytest
 
 from collectives.order import Kind, Phase, Tag
 from lockstep.cli.explain import explain
-from lockstep.config import Oversight
+from lockstep.config import MonitorConfig
 from lockstep.monitor import flight_records
 from ranks.tracing.flight_recorder import HEADER_BYTES, FlightRecorder
 from scheduler.request import Request
@@ -22,16 +24,18 @@ SECRET_TOKENS = [497, 498, 499]
 
 @pytest.fixture(scope="module")
 def recorded(granite):
+    """The recorded steps of one request, and the tokens of its answer."""
     rig = Rig(granite)
     answer = rig.run([Request("r", SECRET_TOKENS, 40)])["r"]
     return rig.executor._recorder.steps(), answer.tokens
 
 
-def written(folder, steps, rank=0, mismatch=None, run="run", **options):
-    head = flight_records.Flight(
+def write_record(folder, steps, rank=0, mismatch=None, run="run", **options):
+    """Write one of three ranks' flight records, and return its path."""
+    header = flight_records.FlightRecord(
         flight_records.FORMAT, run, rank, 3, "a cause", mismatch, "somewhere"
     )
-    flight_records.write(head, steps, "key", Oversight(flight_dir=str(folder), **options))
+    flight_records.write(header, steps, "key", MonitorConfig(flight_dir=str(folder), **options))
     return max(folder.glob(f"*rank{rank}.json"))
 
 
@@ -52,24 +56,23 @@ def test_the_ring_gives_back_the_newest_steps_whole():
 
 def test_a_record_holds_token_ids_only_when_asked(recorded, tmp_path):
     steps, answer = recorded
-    path = written(tmp_path, steps, mismatch=3)
+    path = write_record(tmp_path, steps, mismatch=3)
     assert path.stat().st_mode & 0o777 == 0o600
     plain = json.loads(path.read_text())["steps"]
     assert [step["step"] for step in plain] == [0, 1, 2, 3]
     assert "token_ids" not in path.read_text()
     assert all(isinstance(step["verdicts"][0]["next_token"], str) for step in plain)
-    asked = json.loads(written(tmp_path, steps, mismatch=3, flight_tokens=True).read_text())[
-        "steps"
-    ]
-    assert asked[1]["plan"][0]["token_ids"] == SECRET_TOKENS
-    assert [step["verdicts"][0]["next_token"] for step in asked[1:]] == answer[:3]
+    path = write_record(tmp_path, steps, mismatch=3, flight_tokens=True)
+    with_tokens = json.loads(path.read_text())["steps"]
+    assert with_tokens[1]["plan"][0]["token_ids"] == SECRET_TOKENS
+    assert [step["verdicts"][0]["next_token"] for step in with_tokens[1:]] == answer[:3]
 
 
 def test_only_the_newest_records_are_kept(recorded, tmp_path):
     (notes := tmp_path / "notes.json").write_text("mine")
     for step in range(25):
-        written(tmp_path, recorded[0], mismatch=step)
-    assert len(list(tmp_path.iterdir())) == flight_records.KEPT_FILES + 1
+        write_record(tmp_path, recorded[0], mismatch=step)
+    assert len(list(tmp_path.iterdir())) == flight_records.MAX_FILES_PER_RANK + 1
     assert notes.exists()
     assert "step000000005" in min(tmp_path.iterdir()).name
 
@@ -79,7 +82,7 @@ def cut_short(step):
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
+    ("change", "pattern"),
     [
         (lambda step: None, "No difference in the 32 recorded steps"),
         (lambda step: step.update(plan_digest="x"), "step 40: rank 0 had another plan than rank 1"),
@@ -91,13 +94,13 @@ def cut_short(step):
         ),
     ],
 )
-def test_explain_names_the_rank_outside_the_majority(recorded, tmp_path, capsys, change, said):
-    path, *_ = (written(tmp_path, recorded[0], rank) for rank in range(3))
+def test_explain_names_the_rank_outside_the_majority(recorded, tmp_path, capsys, change, pattern):
+    path, *_ = (write_record(tmp_path, recorded[0], rank) for rank in range(3))
     record = json.loads(path.read_text())
     change(record["steps"][-1])
     path.write_text(json.dumps(record))
     assert explain([tmp_path]) == 0
-    assert re.search(said, capsys.readouterr().out)
+    assert re.search(pattern, capsys.readouterr().out)
 
 
 def test_explain_says_what_it_cannot_read_and_goes_on(tmp_path, capsys):
@@ -107,10 +110,10 @@ def test_explain_says_what_it_cannot_read_and_goes_on(tmp_path, capsys):
     for rank, text in enumerate([b'{"format": 2}', b'{"format": 1', b"\xff", b"[" * 10**6]):
         (tmp_path / f"flight-x-rank{rank}.json").write_bytes(text)
     assert explain([tmp_path, tmp_path / "absent"]) == 1
-    said = capsys.readouterr()
-    assert "No record from rank 1" in said.out
-    assert said.err.count("cannot read") == 5
-    assert "it has format 2" in said.err
+    output = capsys.readouterr()
+    assert "No record from rank 1" in output.out
+    assert output.err.count("cannot read") == 5
+    assert "it has format 2" in output.err
 
 
 def test_records_of_format_1_open(capsys):
