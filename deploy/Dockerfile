@@ -23,7 +23,7 @@ RUN python -m venv /opt/lockstep
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-cache-dir /wheels/*.whl
-# The extensions are optional to an install, but an image without them would be slow for ever.
+# An install succeeds without the C++ extensions, but would be slow, so the build checks for them.
 RUN python -c "import collectives.transports._shm, model.kernels.cpu._portable"
 USER 10001
 

@@ -3,7 +3,7 @@ kind: Job
 metadata:
   name: lockstep-batch
 spec:
-  backoffLimit: 6  # Each attempt goes on from the results that are there.
+  backoffLimit: 6  # Each attempt resumes from the results already written.
   podReplacementPolicy: Failed
   template:
     metadata:
@@ -12,7 +12,7 @@ spec:
         app.kubernetes.io/instance: lockstep-batch
     spec:
       restartPolicy: Never
-      terminationGracePeriodSeconds: 330  # More than --shutdown-timeout.
+      terminationGracePeriodSeconds: 330  # This must be longer than --shutdown-timeout.
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -27,7 +27,7 @@ spec:
           args:
             - generate
             - --model=$(MODEL)
-            - --ranks=2  # One for each card.
+            - --ranks=2  # One rank for each GPU.
             - --input=/data/requests.jsonl
             - --output=/data/results.jsonl
             - --host=0.0.0.0
@@ -48,7 +48,7 @@ spec:
                 secretKeyRef: {name: lockstep, key: api-key, optional: true}
           ports:
             - {name: probes, containerPort: 8001}
-          startupProbe:  # Two hours to join, download and load.
+          startupProbe:  # Allow two hours for the rendezvous, download and loading.
             httpGet: {path: /ready, port: probes}
             periodSeconds: 5
             failureThreshold: 1440
@@ -75,7 +75,7 @@ spec:
       volumes:
         - name: cache
           persistentVolumeClaim: {claimName: lockstep-batch-cache}
-        - name: shm  # For NCCL.
+        - name: shm  # NCCL needs shared memory.
           emptyDir: {medium: Memory, sizeLimit: 2Gi}
         - name: tmp
           emptyDir: {}

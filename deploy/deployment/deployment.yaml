@@ -4,7 +4,7 @@ metadata:
   name: lockstep
 spec:
   replicas: 1
-  strategy: {type: Recreate}  # The new pod needs the old one's cards and cache.
+  strategy: {type: Recreate}  # The new pod needs the old one's GPUs and cache.
   progressDeadlineSeconds: 7500
   selector:
     matchLabels: {app.kubernetes.io/instance: lockstep}
@@ -14,7 +14,7 @@ spec:
         app.kubernetes.io/name: lockstep
         app.kubernetes.io/instance: lockstep
     spec:
-      terminationGracePeriodSeconds: 330  # More than --shutdown-timeout.
+      terminationGracePeriodSeconds: 330  # This must be longer than --shutdown-timeout.
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -29,7 +29,7 @@ spec:
           args:
             - serve
             - $(MODEL)
-            - --ranks=2  # One for each card.
+            - --ranks=2  # One rank for each GPU.
             - --port=8000
             - --host=0.0.0.0
             - --probe-port=8001
@@ -50,7 +50,7 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: probes, containerPort: 8001}
-          startupProbe:  # Two hours to join, download and load.
+          startupProbe:  # Allow two hours for the rendezvous, download and loading.
             httpGet: {path: /ready, port: probes}
             periodSeconds: 5
             failureThreshold: 1440
@@ -63,7 +63,7 @@ spec:
             timeoutSeconds: 2
             failureThreshold: 2
           lifecycle:
-            preStop:  # Until the Service has stopped sending requests here.
+            preStop:  # Wait until the Service has stopped sending requests here.
               sleep: {seconds: 5}
           resources:
             requests: {cpu: "4", memory: 16Gi}
@@ -79,7 +79,7 @@ spec:
       volumes:
         - name: cache
           persistentVolumeClaim: {claimName: lockstep-cache}
-        - name: shm  # For NCCL.
+        - name: shm  # NCCL needs shared memory.
           emptyDir: {medium: Memory, sizeLimit: 2Gi}
         - name: tmp
           emptyDir: {}

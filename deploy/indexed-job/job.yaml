@@ -4,9 +4,9 @@ metadata:
   name: lockstep-job
 spec:
   completionMode: Indexed
-  completions: 2  # This and the next are --nnodes.
+  completions: 2  # Both completions and parallelism must equal --nnodes.
   parallelism: 2
-  backoffLimit: 1000  # A fault ends every pod, and each counts.
+  backoffLimit: 1000  # A fault ends every pod, and each pod counts as one failure.
   podReplacementPolicy: Failed
   template:
     metadata:
@@ -16,7 +16,7 @@ spec:
     spec:
       subdomain: lockstep-job
       restartPolicy: Never
-      terminationGracePeriodSeconds: 330  # More than --shutdown-timeout.
+      terminationGracePeriodSeconds: 330  # This must be longer than --shutdown-timeout.
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -31,7 +31,7 @@ spec:
           args:
             - serve
             - $(MODEL)
-            - --ranks=4  # One for each card, on all hosts together.
+            - --ranks=4  # One rank for each GPU, counting all hosts.
             - --nnodes=2
             - --node-rank=$(NODE_RANK)
             - --master-addr=lockstep-job-0.lockstep-job
@@ -60,7 +60,7 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: probes, containerPort: 8001}
-          startupProbe:  # Two hours to join, download and load.
+          startupProbe:  # Allow two hours for the rendezvous, download and loading.
             httpGet: {path: /ready, port: probes}
             periodSeconds: 5
             failureThreshold: 1440
@@ -73,7 +73,7 @@ spec:
             timeoutSeconds: 2
             failureThreshold: 2
           lifecycle:
-            preStop:  # Until the Service has stopped sending requests here.
+            preStop:  # Wait until the Service has stopped sending requests here.
               sleep: {seconds: 5}
           resources:
             requests: {cpu: "4", memory: 16Gi}
@@ -89,7 +89,7 @@ spec:
       volumes:
         - name: cache
           persistentVolumeClaim: {claimName: lockstep-job-cache}
-        - name: shm  # For NCCL.
+        - name: shm  # NCCL needs shared memory.
           emptyDir: {medium: Memory, sizeLimit: 2Gi}
         - name: tmp
           emptyDir: {}

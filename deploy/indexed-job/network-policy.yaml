@@ -1,4 +1,5 @@
-# The rendezvous and the ranks' ports have no authentication, and NCCL's are not fixed.
+# The ports of the rendezvous and the ranks have no authentication, so they must not be reachable
+# from outside. NCCL picks its ports at run time, so they cannot be listed.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

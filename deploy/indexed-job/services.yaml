@@ -1,4 +1,5 @@
-# Gives each pod its name. No pod is ready until they have found each other.
+# This headless Service gives each pod a DNS name. It includes pods that are not ready, because none
+# becomes ready until they have found each other.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,4 @@
-# Its controller makes the headless Service, and sets the LWS_ variables.
+# The LeaderWorkerSet controller creates the headless Service, and sets the LWS_ variables.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -15,7 +15,7 @@ spec:
           app.kubernetes.io/name: lockstep
           app.kubernetes.io/instance: lockstep-group
       spec:
-        terminationGracePeriodSeconds: 330  # More than --shutdown-timeout.
+        terminationGracePeriodSeconds: 330  # This must be longer than --shutdown-timeout.
         automountServiceAccountToken: false
         enableServiceLinks: false
         securityContext:
@@ -30,7 +30,7 @@ spec:
             args:
               - serve
               - $(MODEL)
-              - --ranks=4  # One for each card, on all hosts together.
+              - --ranks=4  # One rank for each GPU, counting all hosts.
               - --nnodes=$(LWS_GROUP_SIZE)
               - --node-rank=$(LWS_WORKER_INDEX)
               - --master-addr=$(LWS_LEADER_ADDRESS)
@@ -55,7 +55,7 @@ spec:
             ports:
               - {name: http, containerPort: 8000}
               - {name: probes, containerPort: 8001}
-            startupProbe:  # Two hours to join, download and load.
+            startupProbe:  # Allow two hours for the rendezvous, download and loading.
               httpGet: {path: /ready, port: probes}
               periodSeconds: 5
               failureThreshold: 1440
@@ -68,7 +68,7 @@ spec:
               timeoutSeconds: 2
               failureThreshold: 2
             lifecycle:
-              preStop:  # Until the Service has stopped sending requests here.
+              preStop:  # Wait until the Service has stopped sending requests here.
                 sleep: {seconds: 5}
             resources:
               requests: {cpu: "4", memory: 16Gi}
@@ -84,7 +84,7 @@ spec:
         volumes:
           - name: cache
             persistentVolumeClaim: {claimName: lockstep-group-cache}
-          - name: shm  # For NCCL.
+          - name: shm  # NCCL needs shared memory.
             emptyDir: {medium: Memory, sizeLimit: 2Gi}
           - name: tmp
             emptyDir: {}

@@ -1,4 +1,4 @@
-# What to do about each is in docs/runbook.md.
+# docs/runbook.md says what to do about each alert.
 groups:
   - name: lockstep
     rules:
@@ -9,7 +9,7 @@ groups:
             unless lockstep:verdict_mismatches_total offset 15m)
         labels: {severity: critical}
         annotations:
-          summary: Ranks disagreed on a sequence. A card or a host may be faulty.
+          summary: Ranks disagreed on a sequence. A GPU or a host may be faulty.
       - alert: LockstepDown
         expr: >-
           count by (job, namespace) (last_over_time(lockstep:steps_total[6h]))

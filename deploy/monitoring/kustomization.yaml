@@ -8,4 +8,4 @@ configMapGenerator:
   - name: lockstep-dashboard
     files: [lockstep.json=dashboard.json]
     options:
-      labels: {grafana_dashboard: "1"}  # What Grafana's sidecar looks for.
+      labels: {grafana_dashboard: "1"}  # Grafana's sidecar looks for this label.
