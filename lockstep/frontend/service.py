@@ -25,8 +25,9 @@ COMPLETIONS = "/v1/completions"
 
 
 class Service:
-    """A caller turns a request into a `Generation` with `prepare`, and then runs that with
-    `stream` or `full_response`.
+    """Runs chat and completion requests on the ranks.
+
+    `prepare` turns a request into a `Generation`, which `stream` or `full_response` then runs.
     """
 
     def __init__(self, engine: EngineClient, model: Profile, log_requests: bool) -> None:

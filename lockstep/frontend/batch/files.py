@@ -102,7 +102,7 @@ class OutputFile:
         self._resume(path)
 
     def __contains__(self, line: InputLine) -> bool:
-        """Return whether an earlier run has written the result of this line."""
+        """Return whether an earlier run wrote the result of this line."""
         if line.custom_id is None:
             return line.id in self._done_line_ids
         return line.custom_id in self._done_custom_ids

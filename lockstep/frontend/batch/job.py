@@ -33,7 +33,8 @@ async def run_batch(service: Service, input_path: str, output: OutputFile) -> in
                 return  # The server is stopping. The line is left for the next run.
             output.append(line, response, error)
             new += 1
-            errors += error is not None
+            if error is not None:
+                errors += 1
             progress.update()
             await asyncio.sleep(0)  # Invalid lines never wait, so many would block the loop.
 

@@ -75,11 +75,10 @@ class GenerationResponse(Response):
                         await write(_encode_events(*generation.first_chunks()))
                     # Decoding a whole prompt's log-probabilities would block the event loop.
                     if delta.prompt_logprobs:
-                        await write(
-                            _encode_events(await asyncio.to_thread(generation.chunk, delta))
-                        )
+                        chunk = await asyncio.to_thread(generation.chunk, delta)
                     else:
-                        await write(_encode_events(generation.chunk(delta)))
+                        chunk = generation.chunk(delta)
+                    await write(_encode_events(chunk))
             last = _encode_events(*generation.last_chunks())
         except ApiError as error:
             if not started:

@@ -12,7 +12,7 @@ class ToolCallParser:
     def __init__(self, tool_format: ToolFormat, schemas: Schemas, parallel: bool) -> None:
         self._format = tool_format
         self._schemas = schemas
-        self._several = parallel
+        self._parallel = parallel
         self._marker_finder = StopStrings(list(tool_format.start_markers))
         self._call_text: list[str] = []
 
@@ -42,4 +42,4 @@ class ToolCallParser:
             return text, []
         if not calls or any(name not in self._schemas for name, _ in calls):
             return text, []
-        return "", calls if self._several else calls[:1]
+        return "", calls if self._parallel else calls[:1]
