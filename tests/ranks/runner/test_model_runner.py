@@ -40,7 +40,7 @@ def test_no_drafter_needs_a_value_on_the_host(build_options):
 def test_undoing_drafts_needs_no_value_on_the_host(undo):
     ops = Recorder(META, torch.bfloat16)
     assert run_armed_step(ops, "qwen3_next", undo)[0].is_meta
-    assert [kernel.__name__ for kernel, *_ in ops.launches].count("scan") == 2
+    assert [kernel.__name__ for kernel, *_ in ops.launches].count("recurrent_scan") == 2
 
 
 class Replayed(CudaGraphRunner):
