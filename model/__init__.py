@@ -1,1 +1,1 @@
-"""Computes: families, layers, kernels, checkpoints and drafters."""
+"""All that computes: model families, layers, kernels, checkpoint loading and drafters."""

@@ -1,79 +1,91 @@
-"""A step's rows and sequences, as int32 tensors on the device."""
+"""The inputs of one step, as int32 tensors on the device.
+
+A row is one token that goes through the model. The rows of all sequences stand end to end.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
-QUERY_TILE_ROWS = 16
+QUERY_TILE_ROWS = 16  # The most rows that attention handles together.
 
 
 class SequenceRows(NamedTuple):
-    """One sequence's rows, and its block table's place in `AttentionMetadata.blocks`. Known on the host."""
+    """Where one sequence is in the batch, as the host knows it."""
 
     rows: range
-    block_table: range
+    block_table: range  # Its part of `AttentionMetadata.block_tables`.
 
 
 @dataclass(frozen=True)
 class RecurrentMetadata:
-    """How recurrent layers walk each sequence's rows, from stop to stop.
+    """Tells recurrent layers which state each sequence starts from, and where to write states.
 
-    A state is a place in the layers' pools. Where those hold float16, a stage is one of two
-    float32 places that carry a prompt's state between its chunks. -1 means none.
+    A state is an index into the layers' state pools. If those hold float16, one of two float32
+    buffers carries a prompt's state between its chunks. An index of -1 means none.
     """
 
-    sequences: Tensor  # [sequences, 4] first row, stage to start from, first stop, first position
-    initial_states: Tensor  # [sequences] the state to start from
-    num_writes: Tensor  # [sequences] how many stops; with none, the sequence is left alone
-    # [stops, 4] the row that it comes before, the state and the stage to write, and whether the
-    # walk goes on from the state as it is stored.
+    # [sequences, 4]: first row, float32 buffer to start from, first state write, first position.
+    sequences: Tensor
+    initial_states: Tensor  # [sequences]: the state to start from.
+    num_writes: Tensor  # [sequences]: its state writes. A sequence with none is left alone.
+    # [writes, 4]: the row that the write comes before, the state and the float32 buffer to write,
+    # and whether the scan goes on from the state as it was stored.
     state_writes: Tensor
 
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """A row at position -1 is masked: it attends to nothing, caches nothing and uses no expert."""
+    """What the layers need to know of the rows.
+
+    A row at position -1 is masked: it attends to nothing, caches nothing and uses no expert.
+    """
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
-    slot_mapping: Tensor  # [rows] block * block_size + offset
-    block_table_offsets: Tensor  # [rows] where the row's block table starts in `blocks`
-    sequence_ids: Tensor  # [rows] the row's sequence
-    query_tiles: Tensor  # [spans, 2] first row and count: at most SPAN_ROWS rows of one sequence
-    block_tables: Tensor  # The block tables, end to end.
+    slot_mapping: Tensor  # [rows]: its place in the KV cache, block * block_size + offset.
+    block_table_offsets: Tensor  # [rows]: where its block table starts in `block_tables`.
+    sequence_ids: Tensor  # [rows]: its sequence's index in the batch.
+    # [tiles, 2]: first row and row count. A tile is up to QUERY_TILE_ROWS rows of one sequence.
+    query_tiles: Tensor
+    block_tables: Tensor  # All block tables, end to end.
     sequences: list[SequenceRows]
-    recurrent: RecurrentMetadata | None = None  # For a model with recurrent layers.
+    recurrent: RecurrentMetadata | None = None  # Only for a model with recurrent layers.
     replay_rows: Tensor | None = None  # The drafts' rows, if those layers replay accepted drafts.
-    visible_until: Tensor | None = None  # [rows] the last position that each sees, if not its own
+    visible_until: Tensor | None = None  # [rows]: set only if attention is not causal.
 
     @property
     def last_visible(self) -> Tensor:
+        """The last position that each row attends to."""
         return self.positions if self.visible_until is None else self.visible_until
 
 
 @dataclass(frozen=True)
 class Batch:
+    """A step's rows, with what it takes to verify their drafts and to propose the next ones."""
+
     metadata: AttentionMetadata
-    logits_indices: Tensor  # [picks] the rows that go through the output head
-    # Each of these is [sequences].
+    logits_indices: Tensor  # The rows that go through the LM head.
+
+    # Each of these six is [sequences].
     last_known_row: Tensor  # The last row that is not a draft.
-    first_logits_index: Tensor  # That row's place in `scored`, or -1 while the prompt goes on...
-    next_prompt_token: Tensor  # ...in which case this is its next token.
+    first_logits_index: Tensor  # That row's place in `logits_indices`; -1 in mid-prompt.
+    next_prompt_token: Tensor  # In mid-prompt, the token that follows the step's rows.
     num_drafts: Tensor
     num_to_propose: Tensor
-    capacity: Tensor  # Positions that its block table has room for.
+    capacity: Tensor  # The positions that its block table has room for.
+
     max_drafts: int
     max_proposed: int
     block_size: int
-    rollback: RecurrentMetadata | None = (
-        None  # What the verdicts complete into a commit: see `Decoder.commit`.
-    )
+    # How to take rejected drafts out of recurrent state. `Decoder.commit` completes it.
+    rollback: RecurrentMetadata | None = None
 
 
 class Verdicts(NamedTuple):
-    """Each is [sequences], and stays on the device until the step's exchange."""
+    """The outcome of verification. Each is [sequences], and on the device until the exchange."""
 
-    accepted: Tensor
+    accepted: Tensor  # How many drafts were accepted.
     next_token: Tensor
-    position: Tensor
+    position: Tensor  # The position of `next_token`.

@@ -1,4 +1,4 @@
-"""A loaded model, as the step sees it: the same for every family."""
+"""A loaded model, as the step sees it. It is the same for every family."""
 
 from dataclasses import dataclass, field, replace
 
@@ -16,25 +16,25 @@ from model.layers.stack import Layer, Stack
 
 @dataclass
 class Decoder:
+    """This rank's part of a model, with its caches and its drafter."""
+
     embedding: Embedding
     stack: Stack
     lm_head: LMHead
     drafter: Drafter | None = None
-    expert_load: Tensor = field(init=False)  # [MoE layers, experts] rows routed so far
+    expert_load: Tensor = field(init=False)  # [MoE layers, experts]: the rows routed so far.
 
     def __call__(self, metadata: AttentionMetadata) -> ForwardOutput:
-        residual, wanted = (
-            self.embedding(metadata.tokens),
-            self.drafter.aux_layers if self.drafter else (),
-        )
-        taps = dict.fromkeys(wanted, residual)
-        return ForwardOutput(
-            residual, self.stack(residual, metadata, taps), [taps[layer] for layer in wanted]
-        )
+        """Run the forward pass, up to but not including the LM head."""
+        residual = self.embedding(metadata.tokens)
+        aux_layers = self.drafter.aux_layers if self.drafter else ()
+        aux = dict.fromkeys(aux_layers, residual)  # The stack replaces these values.
+        hidden = self.stack(residual, metadata, aux)
+        return ForwardOutput(residual, hidden, [aux[layer] for layer in aux_layers])
 
     @property
     def layers(self) -> list[Layer]:
-        """The drafter's are included."""
+        """The model's layers, followed by the drafter's."""
         return self.stack.layers + (self.drafter.layers if self.drafter else [])
 
     @property
@@ -46,16 +46,17 @@ class Decoder:
         return [layer.mlp for layer in self.layers if isinstance(layer.mlp, MoE)]
 
     def rows_by_rank(self, load: list[list[int]]) -> list[int]:
-        """What each rank's experts took of `load`."""
-        shares = [
+        """Add up the rows that each rank's experts took, from `load` by layer and expert."""
+        by_layer = [
             moe.dispatcher.rows_by_rank(rows) for moe, rows in zip(self.moes, load, strict=True)
         ]
-        return [sum(layers) for layers in zip(*shares, strict=True)]
+        return [sum(layers) for layers in zip(*by_layer, strict=True)]
 
     def footprint(self) -> Footprint:
         return self.stack.footprint() + (self.drafter.footprint() if self.drafter else Footprint())
 
     def allocate(self, pools: Pools) -> None:
+        """Allocate every layer's caches and state, and the counters of expert load."""
         for mixer in self.mixers:
             mixer.allocate(pools)
         experts = max((moe.router.out_features for moe in self.moes), default=0)
@@ -66,21 +67,23 @@ class Decoder:
     def commit(self, batch: Batch, accepted: Tensor) -> None:
         """Take the rejected drafts out of recurrent state, without reading `accepted` on the host.
 
-        To replay, the slot was left before the drafts, and now walks the accepted ones. Otherwise
-        it was left after them all, and on a reject takes the state kept before that draft.
+        In replay mode, the forward pass left each slot's state as it was before the drafts, and
+        the accepted drafts are now run again. In snapshot mode, it left the state as it was after
+        all drafts, and a rejection restores the snapshot from before the rejected draft.
         """
-        if (scan := batch.rollback) is None:
+        if (rollback := batch.rollback) is None:
             return
         if batch.metadata.replay_rows is not None:
-            scan = replace(scan, num_writes=accepted)
+            rollback = replace(rollback, num_writes=accepted)
         else:
             rejected = (accepted < batch.num_drafts).int()
-            scan = replace(scan, initial_states=scan.initial_states + accepted, num_writes=rejected)
+            snapshots = rollback.initial_states + accepted
+            rollback = replace(rollback, initial_states=snapshots, num_writes=rejected)
         for mixer in self.mixers:
-            mixer.commit(scan)
+            mixer.commit(rollback)
 
     def corrupt(self, block: int, state: int) -> None:
-        """For a drill: recurrent state if there is any, and otherwise a block of KV cache."""
+        """For a drill, corrupt that recurrent state, or that KV block if the model has no state."""
         recurrent = [mixer for mixer in self.mixers if mixer.footprint().recurrent_layers]
         for mixer in recurrent or self.mixers:
             mixer.corrupt(block, state)

@@ -1,4 +1,4 @@
-"""What layers need beside their weights. Each declares its own, and the memory plan sums them."""
+"""The memory that layers need beside their weights. Each declares its own, and the plan adds up."""
 
 from dataclasses import dataclass, field, fields
 from operator import add, or_
@@ -7,53 +7,62 @@ import torch
 
 from model.kernels.types import Buffer, PackedWeight
 
-_GREATEST = {"join": max}
-_UNION = {"join": or_}
+_MAX = {"combine": max}
+_UNION = {"combine": or_}
 
 
 @dataclass(frozen=True)
 class Footprint:
-    token_bytes: int = 0  # Of KV cache.
-    grouped: tuple[tuple[int, int], ...] = ()  # So many tokens take so many bytes of it.
-    slack_bytes: int = 0  # Behind the KV cache's last block.
+    """What one or more layers need. `+` gives the needs of both operands together."""
+
+    # The KV cache.
+    token_bytes: int = 0  # For each token.
+    grouped: tuple[tuple[int, int], ...] = ()  # (n, bytes): one compressed entry for n tokens.
+    slack_bytes: int = 0  # After the last block.
+
     # One sequence's recurrent state.
     recurrent_layers: int = 0
-    h_values: int = 0
-    window_bytes: int = 0  # All of it that is not h.
-    replay_bytes: int = 0  # What it takes to replay one row.
-    draft_rotary_dim: int = 0  # A draft model has a table of its own...
-    aux_layers: int = 0  # ...and keeps this many layers' outputs through the step.
-    # Layers take turns with all that follows.
-    rotary_dim: int = field(default=0, metadata=_GREATEST)
-    # A card's working memory: for each row, for each position of the context, and in any case.
-    gpu_row_bytes: int = field(default=0, metadata=_GREATEST)
-    split_bytes: int = field(default=0, metadata=_GREATEST)
-    fixed_bytes: int = field(default=0, metadata=_GREATEST)
-    max_in_features: int = field(default=0, metadata=_GREATEST)  # Of a matrix product.
-    top_k: int = field(default=0, metadata=_GREATEST)  # Experts for a row...
-    expert_intermediate_size: int = field(
-        default=0, metadata=_GREATEST
-    )  # ...and each one's inner width.
+    h_values: int = 0  # Values in the state matrices h, whose dtype is an option.
+    window_bytes: int = 0  # All the state that is not h.
+    replay_bytes: int = 0  # What is kept of one draft row, in order to replay it.
+
+    # A draft model.
+    draft_rotary_dim: int = 0  # It has a RoPE table of its own.
+    aux_layers: int = 0  # The layers whose outputs are kept for it through the step.
+
+    # Layers share all that follows, so the largest need counts, and not the sum.
+    rotary_dim: int = field(default=0, metadata=_MAX)
+    # A GPU's workspace: for each row, for each position of the context, and a fixed part.
+    gpu_row_bytes: int = field(default=0, metadata=_MAX)
+    split_bytes: int = field(default=0, metadata=_MAX)
+    fixed_bytes: int = field(default=0, metadata=_MAX)
+    max_in_features: int = field(default=0, metadata=_MAX)  # Of any GEMM.
+    top_k: int = field(default=0, metadata=_MAX)  # Experts for each row.
+    expert_intermediate_size: int = field(default=0, metadata=_MAX)
+    # The buffers that a back end may reuse for results. The recurrent scan's are counted apart.
     buffers: frozenset[Buffer] = field(default=frozenset(), metadata=_UNION)
     scan_buffers: frozenset[Buffer] = field(default=frozenset(), metadata=_UNION)
 
     def block_bytes(self, size: int) -> int:
+        """Return the bytes of a KV block of `size` tokens."""
         return size * self.token_bytes + sum(-(-size // n) * each for n, each in self.grouped)
 
     def __add__(self, other: "Footprint") -> "Footprint":
-        joins = {each.name: each.metadata.get("join", add) for each in fields(self)}
-        return Footprint(
-            **{key: join(getattr(self, key), getattr(other, key)) for key, join in joins.items()}
-        )
+        combined = {}
+        for each in fields(self):
+            combine = each.metadata.get("combine", add)
+            combined[each.name] = combine(getattr(self, each.name), getattr(other, each.name))
+        return Footprint(**combined)
 
 
 def buffer_footprint(operation: str, width: int, dtype: torch.dtype) -> Footprint:
+    """Return the need for one result buffer, with rows of `width` values."""
     return Footprint(buffers=frozenset({Buffer(operation, width, dtype)}))
 
 
-def gemm_footprint(matrix: PackedWeight | None, name: str = "linear") -> Footprint:
-    if matrix is None:
+def gemm_footprint(weight: PackedWeight | None, name: str = "linear") -> Footprint:
+    """Return what `Kernels.linear` needs for this weight, if there is one."""
+    if weight is None:
         return Footprint()
-    return Footprint(max_in_features=matrix.in_features) + buffer_footprint(
-        name, matrix.total_out_features, torch.float32
-    )
+    result = buffer_footprint(name, weight.total_out_features, torch.float32)
+    return result + Footprint(max_in_features=weight.in_features)

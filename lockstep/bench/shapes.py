@@ -1,4 +1,8 @@
-"""Published models' widths, with fewer layers and experts. The rest are transformers' defaults."""
+"""Configs for benchmarks with random weights.
+
+Each has a published model's layer sizes, but fewer layers and experts. A key that is left out takes
+transformers' default.
+"""
 
 from typing import Any
 
@@ -34,11 +38,11 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3_next": {"num_hidden_layers": 12, "num_experts": 20},
 }  # fmt: skip
 
-# Granite 3.1 1B's sizes, in a family that has an MTP head.
+# Granite 3.1 1B's sizes, in a family that has an MTP module.
 GRANITE_SIZED: dict[str, Any] = {
     "model_type": "glm4_moe", "vocab_size": 49155, "hidden_size": 1024, "num_hidden_layers": 24,
     "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 64, "n_routed_experts": 32,
     "num_experts_per_tok": 8, "moe_intermediate_size": 512, "n_shared_experts": 0,
     "first_k_dense_replace": 0,
 }  # fmt: skip
-DRAFT_LAYERS = 5
+DRAFT_LAYERS = 5  # In the DFlash model that drafts for it.

@@ -6,26 +6,27 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from model.loading.checkpoint import FLOATS, Checkpoint
+from model.loading.checkpoint import Checkpoint
+from model.quantization.formats import FLOATS
 
 
 class RandomCheckpoint(Checkpoint):
-    """Has every tensor that is asked for, the same on every rank."""
+    """Makes up each tensor that is asked for. Its name is the seed, so all ranks agree."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.folder = folder
         self._device = device
         self._tensors = {}
 
-    def locate(self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...]) -> None:
-        pass
+    def check(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
+        """Accept any name, shape and type."""
 
     def read(
         self,
         name: str,
         shape: tuple[int, ...],
         part: int | slice = slice(None),
-        kinds: tuple[str, ...] = FLOATS,
+        dtypes: tuple[str, ...] = FLOATS,
     ) -> Tensor:
         if len(shape) == 1:
             return torch.full(shape, float("norm" in name), device=self._device)[part]

@@ -1,1 +1,1 @@
-"""Guesses at the next tokens, for the step to verify."""
+"""Drafters for speculative decoding: they propose tokens for the next step to verify."""

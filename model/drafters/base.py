@@ -1,4 +1,4 @@
-"""What the step asks of a drafter that runs on the device."""
+"""The interface of a drafter that runs on the device."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -12,66 +12,79 @@ from model.layers.stack import Layer
 
 
 class ForwardOutput(NamedTuple):
-    """What the model's own pass leaves, for every planned row."""
+    """What the model's forward pass gives, for every row of the step."""
 
-    residual: Tensor  # The final residual stream...
-    hidden: Tensor  # ...and its norm.
-    aux_hidden_states: list[Tensor]  # The outputs of the layers that the drafter `taps`.
+    residual: Tensor  # After the last layer.
+    hidden: Tensor  # The residual after the final norm.
+    aux_hidden_states: list[Tensor]  # The outputs of the drafter's `aux_layers`.
 
 
 class Drafter(ABC):
-    """Verdicts change values only. Shapes and collectives follow from the plan, so ranks that
-    disagree still get through a drafter together."""
+    """Proposes the tokens that the next step verifies.
+
+    Verdicts may change only values. Shapes and collectives must follow from the plan alone, so
+    that ranks which disagree still get through the drafter together.
+    """
 
     @property
     def layers(self) -> list[Layer]:
-        """Those with a cache or experts of their own."""
+        """The drafter's layers that have a cache or experts of their own."""
         return []
 
     @property
     def aux_layers(self) -> tuple[int, ...]:
+        """The indices of the model's layers whose outputs the drafter reads."""
         return ()
 
     @abstractmethod
     def __call__(self, forward: ForwardOutput, batch: Batch, verdicts: Verdicts) -> list[Tensor]:
-        """One [sequences] tensor of drafts for each depth; -1 where a draft failed."""
+        """Return one [sequences] tensor of drafts for each depth, with -1 where a draft failed."""
 
     @abstractmethod
     def update_cache(self, forward: ForwardOutput, batch: Batch, verdicts: Verdicts) -> None:
-        """The least that lets it draft again in a later step."""
+        """In a step without drafts, do the least that lets a later step draft again."""
 
     @abstractmethod
-    def footprint(self) -> Footprint: ...
+    def footprint(self) -> Footprint:
+        """Return the memory that it needs beside its weights."""
 
 
-def rows_ahead(batch: Batch, tokens: Tensor, first: Tensor, depth: int) -> AttentionMetadata:
-    """`tokens` is [sequences, rows], from each sequence's position `first` on.
+def lookahead_metadata(
+    batch: Batch, tokens: Tensor, first_positions: Tensor, depth: int
+) -> AttentionMetadata:
+    """Describe rows past each sequence's end, without reading anything on the host.
 
-    A row is masked if it has no block, or if its sequence wants no draft of that depth.
+    `tokens` is [sequences, rows], and each sequence's rows start at its `first_positions`. A row
+    is masked if it has no KV block, or if its sequence wants no draft at this `depth`.
     """
-    rows, size, (sequences, count) = batch.metadata, batch.block_size, tokens.shape
+    metadata, block_size = batch.metadata, batch.block_size
+    num_sequences, num_rows = tokens.shape
 
-    def steps(*bounds: int) -> Tensor:
+    def arange(*bounds: int) -> Tensor:
         return torch.arange(*bounds, dtype=torch.int32, device=tokens.device)
 
-    positions = first[:, None] + steps(count)
+    positions = first_positions[:, None] + arange(num_rows)
     wanted = (depth < batch.num_to_propose)[:, None] & (positions < batch.capacity[:, None])
     positions = positions.where(wanted, -1).flatten()
-    owners = steps(sequences * count) // count
-    tables, safe = rows.block_table_offsets[batch.last_known_row][owners], positions.clamp(min=0)
-    offsets = steps(0, count, QUERY_TILE_ROWS)
-    firsts = steps(sequences)[:, None] * count + offsets
-    lengths = (count - offsets).clamp(max=QUERY_TILE_ROWS).expand_as(firsts)
+    sequence_ids = arange(num_sequences * num_rows) // num_rows
+
+    table_offsets = metadata.block_table_offsets[batch.last_known_row][sequence_ids]
+    clamped = positions.clamp(min=0)
+    blocks = metadata.block_tables[table_offsets + clamped // block_size]
+
+    tile_offsets = arange(0, num_rows, QUERY_TILE_ROWS)
+    tile_starts = arange(num_sequences)[:, None] * num_rows + tile_offsets
+    tile_lengths = (num_rows - tile_offsets).clamp(max=QUERY_TILE_ROWS).expand_as(tile_starts)
     return AttentionMetadata(
         tokens=tokens.flatten(),
         positions=positions,
-        slot_mapping=rows.block_tables[tables + safe // size] * size + safe % size,
-        block_table_offsets=tables,
-        sequence_ids=owners,
-        query_tiles=torch.stack([firsts, lengths], 2).view(-1, 2),
-        block_tables=rows.block_tables,
+        slot_mapping=blocks * block_size + clamped % block_size,
+        block_table_offsets=table_offsets,
+        sequence_ids=sequence_ids,
+        query_tiles=torch.stack([tile_starts, tile_lengths], 2).view(-1, 2),
+        block_tables=metadata.block_tables,
         sequences=[
-            SequenceRows(range(n * count, (n + 1) * count), r.block_table)
-            for n, r in enumerate(rows.sequences)
+            SequenceRows(range(index * num_rows, (index + 1) * num_rows), sequence.block_table)
+            for index, sequence in enumerate(metadata.sequences)
         ],
     )

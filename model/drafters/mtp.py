@@ -1,6 +1,6 @@
-"""Drafting with a checkpoint's multi-token prediction head.
+"""Drafting with a checkpoint's multi-token prediction (MTP) module.
 
-The head's row at position i takes the model's hidden row i and token i + 1, and guesses token
+The module's row at position i takes the model's hidden state i and token i + 1, and predicts token
 i + 2. It has its own KV cache, under the same block tables as the model's.
 """
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from model.batch import AttentionMetadata, Batch, Verdicts
-from model.drafters.base import Drafter, ForwardOutput, rows_ahead
+from model.drafters.base import Drafter, ForwardOutput, lookahead_metadata
 from model.footprint import Footprint, buffer_footprint, gemm_footprint
 from model.kernels.interface import Kernels
 from model.kernels.types import Norm, PackedWeight
@@ -21,40 +21,45 @@ from model.layers.stack import Layer, Stack
 
 @dataclass
 class MTP(Drafter):
+    """An MTP module of one layer. For each deeper draft it is run again on its own output."""
+
     ops: Kernels
     embedding: Embedding
     embedding_norm: Norm
     hidden_norm: Norm
     stack: Stack
-    head: LMHead
+    lm_head: LMHead
 
     @property
     def layers(self) -> list[Layer]:
         return self.stack.layers
 
     def __call__(self, forward: ForwardOutput, batch: Batch, verdicts: Verdicts) -> list[Tensor]:
-        last = batch.last_known_row + verdicts.accepted
-        ends = self._forward(forward.residual, forward.hidden, self._kept_rows(batch, verdicts))
-        residual, hidden = (each.index_select(0, last) for each in ends)
+        last_rows = batch.last_known_row + verdicts.accepted
+        outputs = self._forward(forward.residual, forward.hidden, _shifted_rows(batch, verdicts))
+        residual, hidden = (output.index_select(0, last_rows) for output in outputs)
         drafts: list[Tensor] = []
         for depth in range(batch.max_proposed):
             if depth:
-                rows = rows_ahead(batch, drafts[-1][:, None], verdicts.position + depth - 1, depth)
-                residual, hidden = self._forward(residual, hidden, rows)
-            drafts.append(self.head.argmax(self.head(hidden)))
+                positions = verdicts.position + depth - 1
+                metadata = lookahead_metadata(batch, drafts[-1][:, None], positions, depth)
+                residual, hidden = self._forward(residual, hidden, metadata)
+            drafts.append(self.lm_head.argmax(self.lm_head(hidden)))
         return drafts
 
     def update_cache(self, forward: ForwardOutput, batch: Batch, verdicts: Verdicts) -> None:
-        """The head has one layer, so its cache needs neither its experts nor the output head."""
-        rows = self._kept_rows(batch, verdicts)
-        self.stack.first_mixer(self._input(forward.residual, forward.hidden, rows), rows)
+        """Run only the attention. With one layer, the cache needs neither experts nor LM head."""
+        metadata = _shifted_rows(batch, verdicts)
+        self.stack.run_first_mixer(
+            self._input(forward.residual, forward.hidden, metadata), metadata
+        )
 
     @abstractmethod
-    def _join(self, embedded: Tensor, residual: Tensor, hidden: Tensor) -> Tensor:
-        """The head's own stream, from the next tokens' embeddings and the rows before them."""
+    def _combine(self, embedded: Tensor, residual: Tensor, hidden: Tensor) -> Tensor:
+        """Make the module's residual from the next tokens' embeddings and the rows before them."""
 
     def _input(self, residual: Tensor, hidden: Tensor, metadata: AttentionMetadata) -> Tensor:
-        return self._join(self.embedding(metadata.tokens.clamp(min=0)), residual, hidden)
+        return self._combine(self.embedding(metadata.tokens.clamp(min=0)), residual, hidden)
 
     def _forward(
         self, residual: Tensor, hidden: Tensor, metadata: AttentionMetadata
@@ -62,28 +67,27 @@ class MTP(Drafter):
         residual = self._input(residual, hidden, metadata)
         return residual, self.stack(residual, metadata)
 
-    def _kept_rows(self, batch: Batch, verdicts: Verdicts) -> AttentionMetadata:
-        """Every planned row with the token after it, and the rejected ones masked."""
-        rows = batch.metadata
-        last = verdicts.position[rows.sequence_ids] - 1
-        tokens = rows.tokens.roll(-1).where(
-            rows.positions < last, verdicts.next_token[rows.sequence_ids]
-        )
-        return replace(
-            rows, tokens=tokens, positions=rows.positions.where(rows.positions <= last, -1)
-        )
+
+def _shifted_rows(batch: Batch, verdicts: Verdicts) -> AttentionMetadata:
+    """Give each of the step's rows the token that follows it, and mask the rejected rows."""
+    metadata = batch.metadata
+    positions, sequence_ids = metadata.positions, metadata.sequence_ids
+    last = verdicts.position[sequence_ids] - 1
+    tokens = metadata.tokens.roll(-1).where(positions < last, verdicts.next_token[sequence_ids])
+    return replace(metadata, tokens=tokens, positions=positions.where(positions <= last, -1))
 
 
 @dataclass
-class JoinedMTP(MTP):
-    """Projects the embedding and the hidden row, end to end."""
+class ConcatMTP(MTP):
+    """Concatenates the embedding and the hidden state, and projects them to one row."""
 
     projection: PackedWeight
 
     def footprint(self) -> Footprint:
         return self.stack.footprint() + gemm_footprint(self.projection)
 
-    def _join(self, embedded: Tensor, residual: Tensor, hidden: Tensor) -> Tensor:
+    def _combine(self, embedded: Tensor, residual: Tensor, hidden: Tensor) -> Tensor:
+        # Results are cloned because the next operation of the same kind reuses their buffer.
         norm = self.ops.add_norm
         previous = norm(hidden.float(), None, 0.0, self.hidden_norm).clone()
         both = torch.cat([norm(embedded, None, 0.0, self.embedding_norm), previous], 1)
@@ -91,22 +95,22 @@ class JoinedMTP(MTP):
 
 
 @dataclass
-class SummedMTP(MTP):
-    """Adds the projected embedding to each of the residual streams, each projected."""
+class SumMTP(MTP):
+    """Projects each residual stream, and adds the projected embedding to each."""
 
-    from_embedding: PackedWeight
-    from_stream: PackedWeight
+    embedding_projection: PackedWeight
+    residual_projection: PackedWeight
 
     def footprint(self) -> Footprint:
-        normed = buffer_footprint("add_norm", self.from_stream.in_features, self.ops.dtype)
-        return self.stack.footprint() + normed + gemm_footprint(self.from_stream)
+        normed = buffer_footprint("add_norm", self.residual_projection.in_features, self.ops.dtype)
+        return self.stack.footprint() + normed + gemm_footprint(self.residual_projection)
 
-    def _join(self, embedded: Tensor, residual: Tensor, hidden: Tensor) -> Tensor:
-        def projected(x: Tensor, norm: Norm, weight: PackedWeight) -> Tensor:
+    def _combine(self, embedded: Tensor, residual: Tensor, hidden: Tensor) -> Tensor:
+        def project(x: Tensor, norm: Norm, weight: PackedWeight) -> Tensor:
             return self.ops.linear(self.ops.add_norm(x.contiguous(), None, 0.0, norm), weight)
 
-        token = projected(embedded, self.embedding_norm, self.from_embedding).clone()
-        parts = residual.split(token.shape[1], 1)
+        token = project(embedded, self.embedding_norm, self.embedding_projection).clone()
+        streams = residual.split(token.shape[1], 1)
         return torch.cat(
-            [projected(x, self.hidden_norm, self.from_stream) + token for x in parts], 1
+            [project(x, self.hidden_norm, self.residual_projection) + token for x in streams], 1
         )

@@ -1,46 +1,89 @@
-"""DeepSeek-V3 and R1: latent attention, and otherwise as GLM-4.5 is built."""
+"""DeepSeek-V3 and R1: multi-head latent attention (MLA), and everything else as in GLM-4.5."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, ClassVar
 
 from transformers.modeling_rope_utils import yarn_apply_mscale
 
+from model.config import Computed, ConfigSource
 from model.decoder import Decoder
 from model.drafters.mtp import MTP
 from model.families import glm4_moe
+from model.families.base import Family
+from model.kernels.types import Rotary
 from model.layers.mla import LatentAttention
 from model.loading.loader import Loader
 
 
-def build(loader: Loader) -> Decoder:
-    return glm4_moe.build(loader, _attention)
+def _rope(source: ConfigSource) -> Rotary:
+    return source.rope(head_dim=source["qk_rope_head_dim"])
 
 
-def find_mtp(loader: Loader) -> Callable[[Decoder], MTP] | None:
-    return glm4_moe.find_mtp(loader, _attention)
+def _softmax_scale(source: ConfigSource) -> float:
+    qk_dim = source["qk_nope_head_dim"] + source["qk_rope_head_dim"]
+    return float(yarn_apply_mscale(source["rope_parameters"], qk_dim**-0.5))
 
 
-def _attention(loader: Loader, prefix: str) -> LatentAttention:
-    config, bias = loader.config, loader.config.attention_bias
-    heads, rank, query_rank = config.num_attention_heads, config.kv_lora_rank, config.q_lora_rank
-    plain, rotary, values = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-    name = f"{prefix}.q_b_proj" if query_rank else f"{prefix}.q_proj"
-    by_head = loader.slices(name, [plain, rotary] * heads, inputs=query_rank)
-    queries, query_up = by_head[0::2] + by_head[1::2], None
-    if query_rank:
-        query_up = loader.norm(f"{prefix}.q_a_layernorm", query_rank), loader.joined(queries)
-        queries = loader.slices(f"{prefix}.q_a_proj", [query_rank], bias)
-    latent = loader.slices(f"{prefix}.kv_a_proj_with_mqa", [rank + rotary], bias)
-    up = loader.weight(f"{prefix}.kv_b_proj", heads * (plain + values), rank)
-    parts, (rows, columns) = up.split([plain, values] * heads), loader.block
-    whole_blocks = rows == columns and plain % rows == values % rows == 0
+@dataclass(frozen=True, kw_only=True)
+class DeepseekV3Config(glm4_moe.GroupedMoeConfig):
+    required_values: ClassVar[dict[str, object]] = {
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "moe_layer_freq": 1,
+    }
+
+    q_lora_rank: int | None  # None if the queries are projected in one step.
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    rope: Annotated[Rotary, Computed(_rope)]
+    rope_interleave: bool
+    softmax_scale: Annotated[float, Computed(_softmax_scale)]
+
+
+def build(loader: Loader[DeepseekV3Config]) -> Decoder:
+    return glm4_moe.assemble(loader, partial(_attention, loader))
+
+
+def find_mtp(loader: Loader[DeepseekV3Config], decoder: Decoder) -> MTP | None:
+    return glm4_moe.assemble_mtp(loader, decoder, partial(_attention, loader))
+
+
+def _attention(loader: Loader[DeepseekV3Config], prefix: str) -> LatentAttention:
+    config, ops, bias = loader.config, loader.ops, loader.config.attention_bias
+    heads, q_rank, kv_rank = config.num_attention_heads, config.q_lora_rank, config.kv_lora_rank
+    nope_dim, rope_dim, v_dim = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+
+    # Regroup the queries: every head's part without RoPE, and then every head's part with it.
+    q_name = f"{prefix}.q_b_proj" if q_rank else f"{prefix}.q_proj"
+    q_by_head = loader.slices(q_name, [nope_dim, rope_dim] * heads, in_features=q_rank)
+    q = q_by_head[0::2] + q_by_head[1::2]
+    query_up = None
+    if q_rank:
+        query_up = loader.norm(f"{prefix}.q_a_layernorm", q_rank), loader.fuse(q)
+        q = [loader.whole(f"{prefix}.q_a_proj", q_rank, bias)]
+
+    kv_down = loader.whole(f"{prefix}.kv_a_proj_with_mqa", kv_rank + rope_dim, bias)
+    kv_up = loader.host_weight(f"{prefix}.kv_b_proj", heads * (nope_dim + v_dim), kv_rank)
+    kv_by_head = kv_up.split([nope_dim, v_dim] * heads)
+    k_up, v_up = kv_by_head[0::2], kv_by_head[1::2]
+    # The keys' projection is applied to the queries, transposed. It can stay quantised only if
+    # no scale is shared between two of the parts above.
+    rows, columns = loader.scale_block
+    whole_blocks = rows == columns and nope_dim % rows == v_dim % rows == 0
     return LatentAttention(
-        loader.ops,
-        down=loader.joined(queries + latent),
+        ops,
+        down=loader.fuse([*q, kv_down]),
         query_up=query_up,
-        norm=loader.norm(f"{prefix}.kv_a_layernorm", rank),
-        turn=loader.rope(rotary, paired=config.rope_interleave),
-        to_latent=loader.ops.pack_batched([keys.transposed(whole_blocks) for keys in parts[0::2]]),
-        from_latent=loader.ops.pack_batched(parts[1::2]),
-        out=loader.matrix(f"{prefix}.o_proj", loader.hidden_size, heads * values, bias),
-        scale=yarn_apply_mscale(config.rope_parameters, (plain + rotary) ** -0.5),
+        norm=loader.norm(f"{prefix}.kv_a_layernorm", kv_rank),
+        rope=loader.rope(config.rope, interleaved=config.rope_interleave),
+        to_latent=ops.pack_batched([weight.transposed(whole_blocks) for weight in k_up]),
+        from_latent=ops.pack_batched(v_up),
+        out=loader.linear(f"{prefix}.o_proj", config.hidden_size, heads * v_dim, bias),
+        scale=config.softmax_scale,
     )
+
+
+FAMILY = Family(DeepseekV3Config, build, find_mtp)

@@ -1,150 +1,236 @@
-"""DeepSeek-V4: compressed attention, several residual streams, and routing by token id."""
+"""DeepSeek-V4: compressed attention, hyper-connections, and hash routing in its first layers."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar
 
 import torch
 
+from model.config import Computed, ConfigSource, Key, ModelConfig, check_at_most
 from model.decoder import Decoder
-from model.drafters.mtp import MTP, SummedMTP
+from model.drafters.mtp import MTP, SumMTP
+from model.families.base import Family
 from model.kernels.mla_types import Compressor, HyperConnection, RoPE
-from model.kernels.types import Norm, Routing
-from model.layers.compressed_attention import CompressedAttention, PagedWindow, Projections
-from model.layers.compressed_cache import INDEXED, CacheShape, plan_cache
+from model.kernels.types import Norm, Rotary, Routing
+from model.layers.compressed_attention import CompressedAttention, PagedWindowAttention, Projections
+from model.layers.compressed_cache import INDEXED_RATIO, CacheShape, check_ratios, plan_cache
 from model.layers.moe import MoE
-from model.layers.stack import HyperConnectedStack, Layer
+from model.layers.stack import MAX_RESIDUALS, HyperConnectedStack, Layer
 from model.loading.checkpoint import INTEGERS
 from model.loading.loader import Loader, WeightSlice
 
+# These cover the hub's names, and the mixture of those and its own that transformers saves.
+ALIASES = (
+    (r"^(?=(layers|norm)\.|hc_head_)", "model."),
+    (r"^(model\.)?embed\.", "model.embed_tokens."),
+    (r"^head\.", "lm_head."),
+    (r"\.hc_head\.hc_", ".hc_head_"),
+    (r"\.attn\.norm\.", ".attn.kv_norm."),
+    (r"\.attn_norm\.", ".input_layernorm."),
+    (r"\.ffn_norm\.", ".post_attention_layernorm."),
+    (r"\.w1\.", ".gate_proj."),
+    (r"\.w3\.", ".up_proj."),
+    (r"\.w2\.", ".down_proj."),
+)
 
-def check_ratios(stored: dict[str, Any]) -> None:
-    """Transformers would cut the hub's list to size. It may go on, with zeros, for MTP heads."""
-    if "compress_ratios" in stored and "layer_types" not in stored:
-        ratios, layers = stored["compress_ratios"], stored["num_hidden_layers"]
-        if stored.get("num_nextn_predict_layers", 1) and not any(ratios[layers:]):
-            ratios = ratios[:layers]
-        CacheShape(layers, tuple(ratios), 0, 0, 0)
+
+def _compress_ratios(source: ConfigSource) -> tuple[int, ...]:
+    return tuple(source["compress_rates"].get(kind, 0) for kind in source["layer_types"])
 
 
-def cache_shape(config: Any, dtype: torch.dtype) -> CacheShape:
-    ratios = tuple(config.compress_rates.get(kind, 0) for kind in config.layer_types)
-    sizes = (config.head_dim, config.index_head_dim, config.max_position_embeddings)
-    return CacheShape(config.num_hidden_layers, ratios, *sizes, config.sliding_window, dtype)
+@dataclass(frozen=True, kw_only=True)
+class DeepseekV4Config(ModelConfig):
+    required_values: ClassVar[dict[str, object]] = {
+        "scoring_func": "sqrtsoftplus",
+        "n_shared_experts": 1,
+        "num_key_value_heads": 1,
+    }
+    supported_layer_types: ClassVar[tuple[str, ...]] = (
+        "sliding_attention",
+        "compressed_sparse_attention",
+        "heavily_compressed_attention",
+    )
+
+    # For each layer, the tokens that make one compressed entry; 0 if it has only the window.
+    compress_ratios: Annotated[tuple[int, ...], Computed(_compress_ratios)]
+    sliding_window: int
+    rope: Annotated[Rotary, Computed(lambda source: source.rope("main"))]
+    compress_rope: Annotated[Rotary, Computed(lambda source: source.rope("compress"))]
+    q_lora_rank: int
+    o_groups: int
+    o_lora_rank: int
+    index_n_heads: int
+    index_head_dim: int
+    index_topk: int
+
+    num_experts: Annotated[int, Key("n_routed_experts")]
+    mlp_layer_types: tuple[str, ...]
+    moe_intermediate_size: int
+    routed_scaling_factor: float
+    swiglu_limit: float
+
+    hc_mult: int  # The number of residual streams.
+    hc_sinkhorn_iters: int
+    hc_eps: float
+
+    @classmethod
+    def check_stored(cls, stored: dict[str, Any]) -> None:
+        """Check the hub's list of ratios, which transformers would silently cut to length.
+
+        The list may go on past the last layer with zeros, for MTP modules.
+        """
+        if "compress_ratios" in stored and "layer_types" not in stored:
+            ratios, num_layers = stored["compress_ratios"], stored["num_hidden_layers"]
+            if stored.get("num_nextn_predict_layers", 1) and not any(ratios[num_layers:]):
+                ratios = ratios[:num_layers]
+            check_ratios(ratios, num_layers)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_at_most("hc_mult", self.hc_mult, MAX_RESIDUALS)
+        self.cache_shape(torch.bfloat16)  # A CacheShape checks the window and the ratios.
+
+    def cache_shape(self, dtype: torch.dtype) -> CacheShape:
+        return CacheShape(
+            layers=self.num_hidden_layers,
+            ratios=self.compress_ratios,
+            head_dim=self.head_dim,
+            index_dim=self.index_head_dim,
+            model_limit=self.max_position_embeddings,
+            window=self.sliding_window,
+            dtype=dtype,
+        )
 
 
-def build(loader: Loader) -> Decoder:
-    shape = cache_shape(loader.config, loader.ops.dtype)
-    plan_cache(shape, shape.model_limit)
-    layers = (_layer(loader, shape, number) for number in loader.layer_numbers())
+def build(loader: Loader[DeepseekV4Config]) -> Decoder:
+    shape = loader.config.cache_shape(loader.ops.dtype)
+    plan_cache(shape, shape.model_limit)  # Refuses a cache whose size would overflow.
     embedding = replace(loader.embedding(), num_residuals=loader.config.hc_mult)
+    layers = {}
+    for index in loader.layer_indices():
+        prefix, hashed = f"model.layers.{index}", loader.config.mlp_layer_types[index] == "hash_moe"
+        mixer = _attention(loader, f"{prefix}.attn", shape, index)
+        layers[prefix] = loader.layer(prefix, mixer, _moe(loader, f"{prefix}.ffn", hashed))
     return Decoder(embedding, _stack(loader, "model", layers), loader.lm_head())
 
 
-def find_mtp(loader: Loader) -> Callable[[Decoder], MTP] | None:
-    """Some checkpoints keep another kind of drafter under the same prefix."""
-    return partial(_mtp, loader, "mtp.0") if "mtp.0.e_proj.weight" in loader.checkpoint else None
-
-
-def _mtp(loader: Loader, prefix: str, decoder: Decoder) -> MTP:
-    mixer = PagedWindow(
-        loader.ops, _projections(loader, f"{prefix}.attn", _turn(loader, 0), [], [])
-    )
+def find_mtp(loader: Loader[DeepseekV4Config], decoder: Decoder) -> MTP | None:
+    prefix, hidden_size = "mtp.0", loader.config.hidden_size
+    # The prefix alone is not enough: some checkpoints keep another kind of drafter under it.
+    if f"{prefix}.e_proj.weight" not in loader.checkpoint:
+        return None
+    weights = _projections(loader, f"{prefix}.attn", loader.rope(loader.config.rope), [], [])
+    mixer = PagedWindowAttention(loader.ops, weights)
     layer = loader.layer(prefix, mixer, _moe(loader, f"{prefix}.ffn", hashed=False))
-    return SummedMTP(
+    return SumMTP(
         loader.ops,
         replace(decoder.embedding, num_residuals=1),
         embedding_norm=loader.norm(f"{prefix}.enorm"),
         hidden_norm=loader.norm(f"{prefix}.hnorm"),
-        stack=_stack(loader, prefix, [(prefix, layer)]),
-        head=decoder.lm_head,
-        from_embedding=loader.matrix(f"{prefix}.e_proj", loader.hidden_size, loader.hidden_size),
-        from_stream=loader.matrix(f"{prefix}.h_proj", loader.hidden_size, loader.hidden_size),
+        stack=_stack(loader, prefix, {prefix: layer}),
+        lm_head=decoder.lm_head,
+        embedding_projection=loader.linear(f"{prefix}.e_proj", hidden_size, hidden_size),
+        residual_projection=loader.linear(f"{prefix}.h_proj", hidden_size, hidden_size),
     )
 
 
-def _stack(loader: Loader, prefix: str, named: Iterable[tuple[str, Layer]]) -> HyperConnectedStack:
-    config, n, layers = loader.config, loader.config.hc_mult, dict(named)
+def _stack(
+    loader: Loader[DeepseekV4Config], prefix: str, layers: dict[str, Layer]
+) -> HyperConnectedStack:
+    """Put a hyper-connection before each attention, each MoE, and the final norm.
 
-    def connection(name: str, outputs: int, scales: int) -> HyperConnection:
-        projection = loader.ops.pack_floats(
-            loader.values(f"{name}_fn", outputs, n * loader.hidden_size)
+    `layers` maps each layer's tensor prefix to the layer.
+    """
+    config, n = loader.config, loader.config.hc_mult
+
+    def connection(name: str, out_features: int, num_scales: int) -> HyperConnection:
+        projection = loader.host_tensor(f"{name}_fn", out_features, n * config.hidden_size)
+        return HyperConnection(
+            num_residuals=n,
+            projection=loader.ops.pack_floats(projection),
+            base=loader.vector(f"{name}_base", out_features),
+            scales=loader.vector(f"{name}_scale", num_scales),
+            sinkhorn_iterations=config.hc_sinkhorn_iters,
+            eps=config.hc_eps,
         )
-        vectors = loader.vector(f"{name}_base", outputs), loader.vector(f"{name}_scale", scales)
-        return HyperConnection(n, projection, *vectors, config.hc_sinkhorn_iters, config.hc_eps)
 
-    names = (f"{name}.hc_{part}" for name in layers for part in ("attn", "ffn"))
-    connections = [connection(name, n * (n + 2), 3) for name in names]
-    connections.append(connection(f"{prefix}.hc_head", n, 1))
+    # A layer's connection has n weights to read the streams, n to write, and n * n to mix them.
+    names = (f"{layer}.hc_{part}" for layer in layers for part in ("attn", "ffn"))
+    connections = [connection(name, n * (n + 2), num_scales=3) for name in names]
+    connections.append(connection(f"{prefix}.hc_head", n, num_scales=1))
     norm = loader.norm(f"{prefix}.norm")
     return HyperConnectedStack(loader.ops, list(layers.values()), norm, connections=connections)
 
 
-def _turn(loader: Loader, ratio: int) -> RoPE:
-    return loader.rope(loader.config.head_dim, "compress" if ratio else "main")
+def _attention(
+    loader: Loader[DeepseekV4Config], prefix: str, shape: CacheShape, index: int
+) -> CompressedAttention:
+    config, ratio = loader.config, shape.ratios[index]
+    indexed = ratio == INDEXED_RATIO
+    rope = loader.rope(config.compress_rope if ratio else config.rope)
+    entry_dims = {}
+    if ratio:
+        entry_dims[f"{prefix}.compressor"] = config.head_dim
+    if indexed:
+        entry_dims[f"{prefix}.indexer.compressor"] = config.index_head_dim
 
-
-def _layer(loader: Loader, shape: CacheShape, number: int) -> tuple[str, Layer]:
-    config, prefix, ratio = loader.config, f"model.layers.{number}", shape.ratios[number]
-    name, turn = f"{prefix}.attn", _turn(loader, ratio)
-    dims = {f"{name}.compressor": shape.head_dim} if ratio else {}
     down: list[WeightSlice] = []
     up: list[WeightSlice] = []
     compressors = []
-    if ratio == INDEXED:
-        dims[f"{name}.indexer.compressor"] = shape.index_dim
-    for part, dim in dims.items():
-        width = dim * (2 if ratio == INDEXED else 1)
-        down += loader.slices(f"{part}.wkv", [width]) + loader.slices(f"{part}.wgate", [width])
-        bias = loader.ops.pack_floats(loader.values(f"{part}.ape", ratio, width))
-        compressors.append(Compressor(bias, loader.norm(f"{part}.norm", dim), turn))
-    if ratio == INDEXED:
-        heads, rank = config.index_n_heads, config.q_lora_rank
-        down += loader.slices(f"{name}.indexer.weights_proj", [heads])
-        up += loader.slices(f"{name}.indexer.wq_b", [heads * shape.index_dim], inputs=rank)
-    weights = _projections(loader, name, turn, down, up)
-    mixer = CompressedAttention(loader.ops, weights, shape, number, compressors, config.index_topk)
-    moe = _moe(loader, f"{prefix}.ffn", config.mlp_layer_types[number] == "hash_moe")
-    return prefix, loader.layer(prefix, mixer, moe)
+    for name, dim in entry_dims.items():
+        size = 2 * dim if indexed else dim  # Where groups overlap, a token feeds two entries.
+        down += [loader.whole(f"{name}.wkv", size), loader.whole(f"{name}.wgate", size)]
+        bias = loader.ops.pack_floats(loader.host_tensor(f"{name}.ape", ratio, size))
+        compressors.append(Compressor(bias, loader.norm(f"{name}.norm", dim), rope))
+    if indexed:
+        q_size = config.index_n_heads * config.index_head_dim
+        down.append(loader.whole(f"{prefix}.indexer.weights_proj", config.index_n_heads))
+        up.append(loader.whole(f"{prefix}.indexer.wq_b", q_size, in_features=config.q_lora_rank))
+    weights = _projections(loader, prefix, rope, down, up)
+    return CompressedAttention(loader.ops, weights, shape, index, compressors, config.index_topk)
 
 
 def _projections(
-    loader: Loader, prefix: str, rope: RoPE, down: list[WeightSlice], up: list[WeightSlice]
+    loader: Loader[DeepseekV4Config],
+    prefix: str,
+    rope: RoPE,
+    extra_down: list[WeightSlice],
+    extra_up: list[WeightSlice],
 ) -> Projections:
+    """Read the attention's projections, and fuse the compressors' and the indexer's into them."""
     config = loader.config
-    rank, heads, dim = config.q_lora_rank, config.num_attention_heads, config.head_dim
-    groups, each = config.o_groups, config.o_lora_rank
-    own = loader.slices(f"{prefix}.wq_a", [rank]) + loader.slices(f"{prefix}.wkv", [dim])
-    grouped = loader.weight(f"{prefix}.wo_a", groups * each, heads * dim // groups)
+    q_rank, heads, dim = config.q_lora_rank, config.num_attention_heads, config.head_dim
+    groups, o_rank = config.o_groups, config.o_lora_rank
+    q_down, kv = loader.whole(f"{prefix}.wq_a", q_rank), loader.whole(f"{prefix}.wkv", dim)
+    o_down = loader.host_weight(f"{prefix}.wo_a", groups * o_rank, heads * dim // groups)
+    q_up = loader.whole(f"{prefix}.wq_b", heads * dim, in_features=q_rank)
     return Projections(
-        down=loader.joined(own + down),
-        up=loader.joined(loader.slices(f"{prefix}.wq_b", [heads * dim], inputs=rank) + up),
-        latent_norm=loader.norm(f"{prefix}.q_norm", rank),
+        down=loader.fuse([q_down, kv, *extra_down]),
+        up=loader.fuse([q_up, *extra_up]),
+        latent_norm=loader.norm(f"{prefix}.q_norm", q_rank),
         query_norm=Norm(loader.ops.pack_floats(torch.ones(dim)), config.rms_norm_eps),
         entry_norm=loader.norm(f"{prefix}.kv_norm", dim),
-        turn=rope,
+        rope=rope,
         sinks=loader.vector(f"{prefix}.attn_sink", heads),
-        grouped=loader.ops.pack_batched(grouped.split([each] * groups)),
-        out=loader.matrix(f"{prefix}.wo_b", loader.hidden_size, groups * each),
+        grouped=loader.ops.pack_batched(o_down.split([o_rank] * groups)),
+        out=loader.linear(f"{prefix}.wo_b", config.hidden_size, groups * o_rank),
     )
 
 
-def _moe(loader: Loader, prefix: str, hashed: bool) -> MoE:
+def _moe(loader: Loader[DeepseekV4Config], prefix: str, hashed: bool) -> MoE:
+    """Build an MoE layer. If it is `hashed`, a table gives the experts for each token id."""
     config = loader.config
-    count, inner, top_k = (
-        config.n_routed_experts,
-        config.moe_intermediate_size,
-        config.num_experts_per_tok,
-    )
+    num_experts, top_k = config.num_experts, config.num_experts_per_tok
     routing = Routing(top_k, scale=config.routed_scaling_factor, sqrt_softplus=True)
     if hashed:
         name = f"{prefix}.gate.tid2eid"
-        table = loader.checkpoint.read(name, (config.vocab_size, top_k), kinds=INTEGERS)
-        routing = replace(routing, hash_table=loader.ops.pack_routing_table(name, table, count))
+        ids = loader.checkpoint.read(name, (config.vocab_size, top_k), dtypes=INTEGERS)
+        routing = replace(routing, hash_table=loader.ops.pack_routing_table(name, ids, num_experts))
     else:
-        routing = replace(routing, bias=loader.vector(f"{prefix}.gate.bias", count))
-    limit = config.swiglu_limit or math.inf
-    shared = loader.mlp(f"{prefix}.shared_experts", inner, limit=limit)
-    return loader.moe(prefix, routing, count, inner, shared, limit)
+        routing = replace(routing, bias=loader.vector(f"{prefix}.gate.bias", num_experts))
+    size, limit = config.moe_intermediate_size, config.swiglu_limit or math.inf
+    shared = loader.mlp(f"{prefix}.shared_experts", size, swiglu_limit=limit)
+    return loader.moe(prefix, routing, num_experts, size, shared, swiglu_limit=limit)
+
+
+FAMILY = Family(DeepseekV4Config, build, find_mtp, ALIASES, fp4_experts=True)

@@ -1,67 +1,110 @@
-"""GLM-4.5 and its kin: leading dense layers, sigmoid routing, a shared expert, an MTP head."""
+"""GLM-4.5 and its kin: leading dense layers, sigmoid routing, a shared expert, an MTP module.
+
+DeepSeek-V3 differs only in its attention, so the builders here take the attention as an argument.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Annotated
 
+from model.config import Key, ModelConfig
 from model.decoder import Decoder
-from model.drafters.mtp import MTP, JoinedMTP
+from model.drafters.mtp import MTP, ConcatMTP
+from model.errors import ConfigError
+from model.families.base import Family
 from model.kernels.types import Routing
 from model.layers.base import Mixer
 from model.layers.moe import MoE
-from model.layers.stack import Layer, Stack
+from model.layers.stack import Layer
 from model.loading.loader import Loader
 
-Attend = Callable[[Loader, str], Mixer]
+# Builds the attention whose tensors have that prefix.
+AttentionBuilder = Callable[[str], Mixer]
 
 
-def _attention(loader: Loader, prefix: str) -> Mixer:
-    bias, normed = loader.config.attention_bias, loader.config.use_qk_norm
-    return loader.attention(
-        prefix, loader.attention_config(), qkv_bias=bias, out_bias=False, qk_norm=normed
-    )
+@dataclass(frozen=True, kw_only=True)
+class GroupedMoeConfig(ModelConfig):
+    """The experts form `n_group` groups, and a token uses only its `topk_group` best groups."""
+
+    num_experts: Annotated[int, Key("n_routed_experts")]
+    intermediate_size: int
+    moe_intermediate_size: int
+    first_k_dense_replace: int
+    n_shared_experts: int
+    n_group: int
+    topk_group: int
+    norm_topk_prob: bool
+    routed_scaling_factor: float
+
+    def __post_init__(self) -> None:
+        experts, groups, kept = self.num_experts, self.n_group, self.topk_group
+        # A group is ranked by its two best experts.
+        too_small = kept < groups and 0 < experts < 2 * groups
+        if not 1 <= kept <= groups or experts % groups or too_small:
+            raise ConfigError(f"keeps {kept} of {groups} groups of {experts} experts in all.")
+        super().__post_init__()
+
+    def num_eligible_experts(self) -> int:
+        return self.num_experts // self.n_group * self.topk_group
 
 
-def build(loader: Loader, attention: Attend = _attention) -> Decoder:
-    layers = [_layer(loader, number, attention) for number in loader.layer_numbers()]
-    return Decoder(
-        loader.embedding(), Stack(loader.ops, layers, loader.norm("model.norm")), loader.lm_head()
-    )
+@dataclass(frozen=True, kw_only=True)
+class Glm4MoeConfig(GroupedMoeConfig):
+    use_qk_norm: bool
 
 
-def find_mtp(loader: Loader, attention: Attend = _attention) -> Callable[[Decoder], MTP] | None:
-    """The head is stored as one more layer. Configs announce heads that are not there."""
-    number = loader.config.num_hidden_layers
-    present = f"model.layers.{number}.eh_proj.weight" in loader.checkpoint
-    return partial(_mtp, loader, number, attention) if present else None
+def build(loader: Loader[Glm4MoeConfig]) -> Decoder:
+    return assemble(loader, partial(_attention, loader))
 
 
-def _mtp(loader: Loader, number: int, attention: Attend, decoder: Decoder) -> MTP:
-    prefix, layer = f"model.layers.{number}", _layer(loader, number, attention)
-    return JoinedMTP(
+def find_mtp(loader: Loader[Glm4MoeConfig], decoder: Decoder) -> MTP | None:
+    return assemble_mtp(loader, decoder, partial(_attention, loader))
+
+
+def _attention(loader: Loader[Glm4MoeConfig], prefix: str) -> Mixer:
+    config = loader.config
+    return loader.attention(prefix, qkv_bias=config.attention_bias, qk_norm=config.use_qk_norm)
+
+
+def assemble(loader: Loader[GroupedMoeConfig], attention: AttentionBuilder) -> Decoder:
+    layers = [_layer(loader, index, attention) for index in loader.layer_indices()]
+    return Decoder(loader.embedding(), loader.stack(layers), loader.lm_head())
+
+
+def assemble_mtp(
+    loader: Loader[GroupedMoeConfig], decoder: Decoder, attention: AttentionBuilder
+) -> MTP | None:
+    """Build the MTP module, which a checkpoint stores as one more layer, if it is there."""
+    index, hidden_size = loader.config.num_hidden_layers, loader.config.hidden_size
+    prefix = f"model.layers.{index}"
+    if f"{prefix}.eh_proj.weight" not in loader.checkpoint:
+        return None
+    layer = _layer(loader, index, attention)
+    return ConcatMTP(
         loader.ops,
         decoder.embedding,
         embedding_norm=loader.norm(f"{prefix}.enorm"),
         hidden_norm=loader.norm(f"{prefix}.hnorm"),
-        projection=loader.matrix(f"{prefix}.eh_proj", loader.hidden_size, 2 * loader.hidden_size),
-        stack=Stack(loader.ops, [layer], loader.norm(f"{prefix}.shared_head.norm")),
-        head=decoder.lm_head,
+        projection=loader.linear(f"{prefix}.eh_proj", hidden_size, 2 * hidden_size),
+        stack=loader.stack([layer], norm=f"{prefix}.shared_head.norm"),
+        lm_head=decoder.lm_head,
     )
 
 
-def _layer(loader: Loader, number: int, attention: Attend) -> Layer:
-    config, prefix = loader.config, f"model.layers.{number}"
-    mixer = attention(loader, f"{prefix}.self_attn")
-    if number < config.first_k_dense_replace:
+def _layer(loader: Loader[GroupedMoeConfig], index: int, attention: AttentionBuilder) -> Layer:
+    config, prefix = loader.config, f"model.layers.{index}"
+    mixer = attention(f"{prefix}.self_attn")
+    if index < config.first_k_dense_replace:
         return loader.layer(prefix, mixer, loader.mlp(f"{prefix}.mlp", config.intermediate_size))
     return loader.layer(prefix, mixer, _moe(loader, f"{prefix}.mlp"))
 
 
-def _moe(loader: Loader, prefix: str) -> MoE:
-    config = loader.config
-    count, inner = config.n_routed_experts, config.moe_intermediate_size
+def _moe(loader: Loader[GroupedMoeConfig], prefix: str) -> MoE:
+    config, size = loader.config, loader.config.moe_intermediate_size
     routing = Routing(
         top_k=config.num_experts_per_tok,
-        bias=loader.vector(f"{prefix}.gate.e_score_correction_bias", count),
+        bias=loader.vector(f"{prefix}.gate.e_score_correction_bias", config.num_experts),
         num_groups=config.n_group,
         top_k_groups=config.topk_group,
         normalize=config.norm_topk_prob,
@@ -69,5 +112,8 @@ def _moe(loader: Loader, prefix: str) -> MoE:
     )
     shared = None
     if config.n_shared_experts:
-        shared = loader.mlp(f"{prefix}.shared_experts", inner * config.n_shared_experts)
-    return loader.moe(prefix, routing, count, inner, shared)
+        shared = loader.mlp(f"{prefix}.shared_experts", size * config.n_shared_experts)
+    return loader.moe(prefix, routing, config.num_experts, size, shared)
+
+
+FAMILY = Family(Glm4MoeConfig, build, find_mtp)

@@ -1,46 +1,65 @@
 """IBM Granite MoE: grouped-query attention, a softmax over the top experts, four multipliers."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
 
+from model.config import Key, ModelConfig
 from model.decoder import Decoder
+from model.families.base import Family
 from model.kernels.types import Routing
 from model.layers.attention import Attention
 from model.layers.moe import MLP, MoE
-from model.layers.stack import Layer, Stack
+from model.layers.stack import Layer
 from model.loading.loader import Loader
 
+ALIASES = (
+    (r"block_sparse_moe\.input_linear\.weight$", "block_sparse_moe.experts.gate_up_proj"),
+    (r"block_sparse_moe\.output_linear\.weight$", "block_sparse_moe.experts.down_proj"),
+    (r"router\.layer\.", "router."),
+)
 
-def build(loader: Loader) -> Decoder:
-    return assemble(loader, _layer)
+
+@dataclass(frozen=True, kw_only=True)
+class GraniteMoeConfig(ModelConfig):
+    num_experts: Annotated[int, Key("num_local_experts")]
+    intermediate_size: int
+    embedding_multiplier: float
+    attention_multiplier: float | None
+    residual_multiplier: float
+    logits_scaling: float
 
 
-def assemble(loader: Loader, layer: Callable[[Loader, int], Layer]) -> Decoder:
+def build(loader: Loader[GraniteMoeConfig]) -> Decoder:
+    return assemble(loader, [_layer(loader, index) for index in loader.layer_indices()])
+
+
+def assemble(loader: Loader[GraniteMoeConfig], layers: list[Layer]) -> Decoder:
+    """Put the layers between the embedding and the LM head, each with Granite's multiplier."""
     config = loader.config
-    layers = [layer(loader, number) for number in loader.layer_numbers()]
     return Decoder(
-        loader.embedding(config.embedding_multiplier),
-        Stack(loader.ops, layers, loader.norm("model.norm"), config.residual_multiplier),
-        loader.lm_head(1 / config.logits_scaling),
+        loader.embedding(scale=config.embedding_multiplier),
+        loader.stack(layers, residual_scale=config.residual_multiplier),
+        loader.lm_head(scale=1 / config.logits_scaling),
     )
 
 
-def attention(loader: Loader, prefix: str, rotary: bool = True) -> Attention:
-    return loader.attention(
-        f"{prefix}.self_attn",
-        loader.attention_config(loader.config.attention_multiplier, rotary),
-        qkv_bias=loader.config.attention_bias,
-        out_bias=loader.config.attention_bias,
-        qk_norm=False,
-    )
+def _layer(loader: Loader[GraniteMoeConfig], index: int) -> Layer:
+    prefix = f"model.layers.{index}"
+    mixer = attention(loader, f"{prefix}.self_attn")
+    return loader.layer(prefix, mixer, moe(loader, f"{prefix}.block_sparse_moe"))
 
 
-def moe(loader: Loader, prefix: str, shared: MLP | None = None) -> MoE:
-    config, name = loader.config, f"{prefix}.block_sparse_moe"
-    count, inner = config.num_local_experts, config.intermediate_size
+def attention(loader: Loader[GraniteMoeConfig], prefix: str) -> Attention:
+    bias, scale = loader.config.attention_bias, loader.config.attention_multiplier
+    return loader.attention(prefix, qkv_bias=bias, out_bias=bias, scale=scale)
+
+
+def moe(loader: Loader[GraniteMoeConfig], prefix: str, shared: MLP | None = None) -> MoE:
+    config = loader.config
     routing = Routing(config.num_experts_per_tok)
-    return loader.moe(name, routing, count, inner, shared, router="router")
+    return loader.moe(
+        prefix, routing, config.num_experts, config.intermediate_size, shared, router_name="router"
+    )
 
 
-def _layer(loader: Loader, number: int) -> Layer:
-    prefix = f"model.layers.{number}"
-    return loader.layer(prefix, attention(loader, prefix), moe(loader, prefix))
+FAMILY = Family(GraniteMoeConfig, build, aliases=ALIASES)

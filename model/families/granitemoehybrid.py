@@ -1,64 +1,100 @@
 """IBM Granite 4.0-H: Granite MoE with Mamba-2 in most layers, and a shared MLP in all."""
 
+import math
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
 import torch
 from torch import Tensor
 
+from model.config import Computed, ConfigSource, check_at_most, check_divides
 from model.decoder import Decoder
 from model.families import granitemoe
+from model.families.base import Family
+from model.kernels.types import Rotary
 from model.layers.base import Mixer
 from model.layers.moe import MLP
-from model.layers.recurrent import Recurrent
+from model.layers.recurrent import MAX_CONV_WIDTH, Recurrent
 from model.layers.stack import Layer
 from model.loading.loader import Loader
 
 
-def build(loader: Loader) -> Decoder:
-    return granitemoe.assemble(loader, _layer)
+def _rope_if_used(source: ConfigSource) -> Rotary:
+    return source.rope() if source["position_embedding_type"] == "rope" else Rotary()
 
 
-def _layer(loader: Loader, number: int) -> Layer:
-    config, prefix = loader.config, f"model.layers.{number}"
+@dataclass(frozen=True, kw_only=True)
+class GraniteMoeHybridConfig(granitemoe.GraniteMoeConfig):
+    required_values: ClassVar[dict[str, object]] = {"time_step_limit": (0.0, math.inf)}
+
+    rope: Annotated[Rotary, Computed(_rope_if_used)]
+    shared_intermediate_size: int
+    mamba_n_groups: int
+    mamba_d_state: int
+    mamba_n_heads: int
+    mamba_d_head: int
+    mamba_d_conv: int
+    mamba_conv_bias: bool
+    mamba_proj_bias: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_divides("mamba_n_groups", self.mamba_n_groups, "mamba_n_heads", self.mamba_n_heads)
+        check_at_most("mamba_d_conv", self.mamba_d_conv, MAX_CONV_WIDTH)
+
+
+def build(loader: Loader[GraniteMoeHybridConfig]) -> Decoder:
+    return granitemoe.assemble(loader, [_layer(loader, index) for index in loader.layer_indices()])
+
+
+def _layer(loader: Loader[GraniteMoeHybridConfig], index: int) -> Layer:
+    prefix = f"model.layers.{index}"
     mixer: Mixer
-    if config.layer_types[number] == "linear_attention":
+    if loader.config.layer_types[index] == "linear_attention":
         mixer = _mamba(loader, f"{prefix}.mamba")
     else:
-        mixer = granitemoe.attention(loader, prefix, config.position_embedding_type == "rope")
-    shared = _shared(loader, f"{prefix}.shared_mlp")
-    return loader.layer(prefix, mixer, granitemoe.moe(loader, prefix, shared))
+        mixer = granitemoe.attention(loader, f"{prefix}.self_attn")
+    shared = _shared_mlp(loader, f"{prefix}.shared_mlp")
+    return loader.layer(prefix, mixer, granitemoe.moe(loader, f"{prefix}.block_sparse_moe", shared))
 
 
-def _shared(loader: Loader, prefix: str) -> MLP:
-    inner = loader.config.shared_intermediate_size
-    gate, up = loader.slices(f"{prefix}.input_linear", [inner, inner])
-    down = loader.matrix(f"{prefix}.output_linear", loader.hidden_size, inner)
+def _shared_mlp(loader: Loader[GraniteMoeHybridConfig], prefix: str) -> MLP:
+    size = loader.config.shared_intermediate_size
+    gate, up = loader.slices(f"{prefix}.input_linear", [size, size])
+    down = loader.linear(f"{prefix}.output_linear", loader.config.hidden_size, size)
     return MLP(loader.ops, loader.ops.pack_swiglu(gate.weight, up.weight), down)
 
 
-def _mamba(loader: Loader, prefix: str) -> Recurrent:
-    """Mamba's C, B and x are the recurrence's queries, keys and values."""
+def _mamba(loader: Loader[GraniteMoeHybridConfig], prefix: str) -> Recurrent:
+    """Build a Mamba-2 layer. Its C, B and x are the recurrence's queries, keys and values."""
     config = loader.config
-    groups, heads, biased = config.mamba_n_groups, config.mamba_n_heads, config.mamba_proj_bias
+    groups, heads, bias = config.mamba_n_groups, config.mamba_n_heads, config.mamba_proj_bias
     keys, values = groups * config.mamba_d_state, heads * config.mamba_d_head
 
-    def by_channel(name: str, *shape: int) -> Tensor:
-        stored = loader.values(f"{prefix}.conv1d.{name}", values + 2 * keys, *shape)
-        return torch.cat(stored.split([values, keys, keys])[::-1])
+    def conv_tensor(name: str, *shape: int) -> Tensor:
+        stored = loader.host_tensor(f"{prefix}.conv1d.{name}", values + 2 * keys, *shape)
+        x, b, c = stored.split([values, keys, keys])
+        return torch.cat([c, b, x])
 
-    z, x, b, c, step = loader.slices(
-        f"{prefix}.in_proj", [values, values, keys, keys, heads], biased
-    )
+    z, x, b, c, dt = loader.slices(f"{prefix}.in_proj", [values, values, keys, keys, heads], bias)
     recurrence = loader.recurrence(
         prefix,
-        (groups, config.mamba_d_state, heads, config.mamba_d_head),
-        taps=by_channel("weight", 1, config.mamba_d_conv),
-        bias=by_channel("bias") if config.mamba_conv_bias else None,
+        key_heads=groups,
+        key_dim=config.mamba_d_state,
+        heads=heads,
+        value_dim=config.mamba_d_head,
+        conv_weight=conv_tensor("weight", 1, config.mamba_d_conv),
+        conv_bias=conv_tensor("bias") if config.mamba_conv_bias else None,
         skip=loader.vector(f"{prefix}.D", heads),
     )
     return Recurrent(
         loader.ops,
-        loader.joined([c, b, x, step, z]),
+        loader.fuse([c, b, x, dt, z]),
         recurrence,
         loader.norm(f"{prefix}.norm", values),
         norm_size=values // groups,
-        out=loader.matrix(f"{prefix}.out_proj", loader.hidden_size, values, biased),
+        out=loader.linear(f"{prefix}.out_proj", config.hidden_size, values, bias),
     )
+
+
+FAMILY = Family(GraniteMoeHybridConfig, build, aliases=granitemoe.ALIASES)

@@ -1,47 +1,55 @@
 """Qwen3-MoE: grouped-query attention with normalised queries and keys, and softmax routing."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import ClassVar
 
+from model.config import ModelConfig
 from model.decoder import Decoder
+from model.families.base import Family
 from model.kernels.types import Routing
 from model.layers.attention import Attention
 from model.layers.moe import MLP, MoE
-from model.layers.stack import Layer, Stack
+from model.layers.stack import Layer
 from model.loading.loader import Loader
 
 
-def build(loader: Loader) -> Decoder:
-    layers = [_layer(loader, number) for number in loader.layer_numbers()]
-    return Decoder(
-        loader.embedding(), Stack(loader.ops, layers, loader.norm("model.norm")), loader.lm_head()
-    )
+@dataclass(frozen=True, kw_only=True)
+class Qwen3MoeConfig(ModelConfig):
+    required_values: ClassVar[dict[str, object]] = {"use_sliding_window": False}
+
+    intermediate_size: int
+    moe_intermediate_size: int
+    norm_topk_prob: bool
+    mlp_only_layers: tuple[int, ...]
+    decoder_sparse_step: int
+
+    def is_dense(self, index: int) -> bool:
+        """Return whether that layer has a dense MLP instead of experts."""
+        return index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step != 0
 
 
-def is_dense(config: Any, number: int) -> bool:
-    return number in config.mlp_only_layers or (number + 1) % config.decoder_sparse_step != 0
+def build(loader: Loader[Qwen3MoeConfig]) -> Decoder:
+    layers = [_layer(loader, index) for index in loader.layer_indices()]
+    return Decoder(loader.embedding(), loader.stack(layers), loader.lm_head())
 
 
-def attention(loader: Loader, prefix: str, gated: bool = False) -> Attention:
+def _layer(loader: Loader[Qwen3MoeConfig], index: int) -> Layer:
+    config, prefix = loader.config, f"model.layers.{index}"
+    mixer = attention(loader, f"{prefix}.self_attn")
+    if config.is_dense(index):
+        return loader.layer(prefix, mixer, loader.mlp(f"{prefix}.mlp", config.intermediate_size))
+    return loader.layer(prefix, mixer, moe(loader, f"{prefix}.mlp"))
+
+
+def attention(loader: Loader[Qwen3MoeConfig], prefix: str, gated: bool = False) -> Attention:
     bias = loader.config.attention_bias
-    return loader.attention(
-        f"{prefix}.self_attn",
-        loader.attention_config(),
-        qkv_bias=bias,
-        out_bias=bias,
-        qk_norm=True,
-        gated=gated,
-    )
+    return loader.attention(prefix, qkv_bias=bias, out_bias=bias, qk_norm=True, gated=gated)
 
 
-def moe(loader: Loader, prefix: str, normalize: bool, shared: MLP | None = None) -> MoE:
+def moe(loader: Loader[Qwen3MoeConfig], prefix: str, shared: MLP | None = None) -> MoE:
     config = loader.config
-    routing = Routing(config.num_experts_per_tok, normalize=normalize)
+    routing = Routing(config.num_experts_per_tok, normalize=config.norm_topk_prob)
     return loader.moe(prefix, routing, config.num_experts, config.moe_intermediate_size, shared)
 
 
-def _layer(loader: Loader, number: int) -> Layer:
-    config, prefix = loader.config, f"model.layers.{number}"
-    mixer, name = attention(loader, prefix), f"{prefix}.mlp"
-    if is_dense(config, number):
-        return loader.layer(prefix, mixer, loader.mlp(name, config.intermediate_size))
-    return loader.layer(prefix, mixer, moe(loader, name, config.norm_topk_prob))
+FAMILY = Family(Qwen3MoeConfig, build)

@@ -1,101 +1,140 @@
-"""Qwen3-Next and Qwen3.5-MoE: gated delta nets between gated attention, and an MTP head."""
+"""Qwen3-Next: gated delta nets between layers of gated attention, and an MTP module."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass
+from typing import ClassVar
 
+from model.config import check_at_most, check_divides
 from model.decoder import Decoder
-from model.drafters.mtp import MTP, JoinedMTP
+from model.drafters.mtp import MTP, ConcatMTP
 from model.families import qwen3_moe
+from model.families.base import Family
 from model.kernels.types import Norm
 from model.layers.base import Mixer
 from model.layers.moe import MLP, MoE
-from model.layers.recurrent import Recurrent
-from model.layers.stack import Layer, Stack
+from model.layers.recurrent import MAX_CONV_WIDTH, Recurrent
+from model.layers.stack import Layer
 from model.loading.loader import Loader, WeightSlice
 
 
-def build(loader: Loader) -> Decoder:
-    loader = _adapted(loader)
-    layers = [
-        _layer(loader, f"model.layers.{number}", loader.config.layer_types[number], number)
-        for number in loader.layer_numbers()
-    ]
-    stack = Stack(loader.ops, layers, loader.norm("model.norm"))
-    return Decoder(loader.embedding(), stack, loader.lm_head())
+@dataclass(frozen=True, kw_only=True)
+class Qwen3NextConfig(qwen3_moe.Qwen3MoeConfig):
+    required_values: ClassVar[dict[str, object]] = {}
+    norm_offset: ClassVar[float] = 1.0
+
+    shared_expert_intermediate_size: int
+    linear_num_key_heads: int
+    linear_key_head_dim: int
+    linear_num_value_heads: int
+    linear_value_head_dim: int
+    linear_conv_kernel_dim: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        key_heads, value_heads = self.linear_num_key_heads, self.linear_num_value_heads
+        check_divides("linear_num_key_heads", key_heads, "linear_num_value_heads", value_heads)
+        check_at_most("linear_conv_kernel_dim", self.linear_conv_kernel_dim, MAX_CONV_WIDTH)
+
+    @property
+    def value_size(self) -> int:
+        """The delta net's values, over all its heads."""
+        return self.linear_num_value_heads * self.linear_value_head_dim
+
+    @property
+    def conv_channels(self) -> int:
+        """The delta net's queries, keys and values, which all go through its convolution."""
+        return 2 * self.linear_num_key_heads * self.linear_key_head_dim + self.value_size
 
 
-def find_mtp(loader: Loader) -> Callable[[Decoder], MTP] | None:
-    return partial(_mtp, _adapted(loader)) if "mtp.fc.weight" in loader.checkpoint else None
+# Reads a delta net's input projection, in the order q, k, v, a, b, z.
+InProjection = Callable[[Loader[Qwen3NextConfig], str], list[WeightSlice]]
 
 
-def _adapted(loader: Loader) -> Loader:
-    return replace(loader, norm_offset=1.0)
+def build(loader: Loader[Qwen3NextConfig]) -> Decoder:
+    return assemble(loader, _in_projection)
 
 
-def _mtp(loader: Loader, decoder: Decoder) -> MTP:
-    layer = _layer(loader, "mtp.layers.0", "full_attention", 0)
-    return JoinedMTP(
+def assemble(loader: Loader[Qwen3NextConfig], in_projection: InProjection) -> Decoder:
+    """Build a model whose delta nets' input projections are read by `in_projection`."""
+    layers = [_layer(loader, index, in_projection) for index in loader.layer_indices()]
+    return Decoder(loader.embedding(), loader.stack(layers), loader.lm_head())
+
+
+def find_mtp(loader: Loader[Qwen3NextConfig], decoder: Decoder) -> MTP | None:
+    if "mtp.fc.weight" not in loader.checkpoint:
+        return None
+    prefix, hidden_size = "mtp.layers.0", loader.config.hidden_size
+    mixer = qwen3_moe.attention(loader, f"{prefix}.self_attn", gated=True)
+    layer = loader.layer(prefix, mixer, _mlp(loader, f"{prefix}.mlp", 0))
+    return ConcatMTP(
         loader.ops,
         decoder.embedding,
         embedding_norm=loader.norm("mtp.pre_fc_norm_embedding"),
         hidden_norm=loader.norm("mtp.pre_fc_norm_hidden"),
-        projection=loader.matrix("mtp.fc", loader.hidden_size, 2 * loader.hidden_size),
-        stack=Stack(loader.ops, [layer], loader.norm("mtp.norm")),
-        head=decoder.lm_head,
+        projection=loader.linear("mtp.fc", hidden_size, 2 * hidden_size),
+        stack=loader.stack([layer], norm="mtp.norm"),
+        lm_head=decoder.lm_head,
     )
 
 
-def _layer(loader: Loader, prefix: str, kind: str, number: int) -> Layer:
+def _layer(loader: Loader[Qwen3NextConfig], index: int, in_projection: InProjection) -> Layer:
+    prefix = f"model.layers.{index}"
     mixer: Mixer
-    if kind == "linear_attention":
-        mixer = _delta_net(loader, f"{prefix}.linear_attn")
+    if loader.config.layer_types[index] == "linear_attention":
+        mixer = _delta_net(loader, f"{prefix}.linear_attn", in_projection)
     else:
-        mixer = qwen3_moe.attention(loader, prefix, gated=True)
-    return loader.layer(prefix, mixer, _mlp(loader, f"{prefix}.mlp", number))
+        mixer = qwen3_moe.attention(loader, f"{prefix}.self_attn", gated=True)
+    return loader.layer(prefix, mixer, _mlp(loader, f"{prefix}.mlp", index))
 
 
-def _delta_net(loader: Loader, prefix: str) -> Recurrent:
+def _delta_net(
+    loader: Loader[Qwen3NextConfig], prefix: str, in_projection: InProjection
+) -> Recurrent:
     config = loader.config
-    key_heads, key_dim = config.linear_num_key_heads, config.linear_key_head_dim
     heads, value_dim = config.linear_num_value_heads, config.linear_value_head_dim
-    sizes, values = (key_heads, key_dim, heads, value_dim), heads * value_dim
-    channels = 2 * key_heads * key_dim + values
-    if config.model_type == "qwen3_next":
-        pieces = _interleaved(loader, prefix, *sizes)
-    else:
-        parts = {"qkv": channels, "a": heads, "b": heads, "z": values}
-        pieces = [loader.slices(f"{prefix}.in_proj_{p}", [size])[0] for p, size in parts.items()]
-    taps = loader.values(f"{prefix}.conv1d.weight", channels, 1, config.linear_conv_kernel_dim)
-    # The heads share one weight, and this norm alone adds nothing to it.
-    weight = loader.values(f"{prefix}.norm.weight", value_dim).repeat(heads)
+    projection = loader.fuse(in_projection(loader, prefix))
+    recurrence = loader.recurrence(
+        prefix,
+        key_heads=config.linear_num_key_heads,
+        key_dim=config.linear_key_head_dim,
+        heads=heads,
+        value_dim=value_dim,
+        conv_weight=loader.host_tensor(
+            f"{prefix}.conv1d.weight", config.conv_channels, 1, config.linear_conv_kernel_dim
+        ),
+    )
+    # All heads share one norm weight. Unlike the model's other norms, this one has no offset.
+    norm_weight = loader.host_tensor(f"{prefix}.norm.weight", value_dim).repeat(heads)
     return Recurrent(
         loader.ops,
-        loader.joined(pieces),
-        loader.recurrence(prefix, sizes, taps),
-        Norm(loader.ops.pack_floats(weight), config.rms_norm_eps),
+        projection,
+        recurrence,
+        Norm(loader.ops.pack_floats(norm_weight), config.rms_norm_eps),
         norm_size=value_dim,
-        out=loader.matrix(f"{prefix}.out_proj", loader.hidden_size, values),
+        out=loader.linear(f"{prefix}.out_proj", config.hidden_size, config.value_size),
     )
 
 
-def _interleaved(
-    loader: Loader, prefix: str, key_heads: int, key_dim: int, heads: int, value_dim: int
-) -> list[WeightSlice]:
-    """Qwen3-Next stores everything that belongs to one key head together."""
-    each = heads // key_heads
-    sizes = [key_dim, key_dim, each * value_dim, each * value_dim]
-    qkvz = loader.slices(f"{prefix}.in_proj_qkvz", sizes * key_heads)
-    ba = loader.slices(f"{prefix}.in_proj_ba", [each, each] * key_heads)
-    return qkvz[0::4] + qkvz[1::4] + qkvz[2::4] + ba[1::2] + ba[0::2] + qkvz[3::4]
+def _in_projection(loader: Loader[Qwen3NextConfig], prefix: str) -> list[WeightSlice]:
+    """Regroup the checkpoint's rows, in which all that belongs to one key head stands together."""
+    config = loader.config
+    key_heads, key_dim = config.linear_num_key_heads, config.linear_key_head_dim
+    group = config.linear_num_value_heads // key_heads
+    values = group * config.linear_value_head_dim
+    qkvz = loader.slices(f"{prefix}.in_proj_qkvz", [key_dim, key_dim, values, values] * key_heads)
+    ba = loader.slices(f"{prefix}.in_proj_ba", [group, group] * key_heads)
+    q, k, v, z = (qkvz[first::4] for first in range(4))
+    b, a = ba[0::2], ba[1::2]
+    return q + k + v + a + b + z
 
 
-def _mlp(loader: Loader, prefix: str, number: int) -> MLP | MoE:
-    config, normalize = loader.config, True
-    if config.model_type == "qwen3_next":
-        if qwen3_moe.is_dense(config, number):
-            return loader.mlp(prefix, config.intermediate_size)
-        normalize = config.norm_topk_prob
-    gate = loader.matrix(f"{prefix}.shared_expert_gate", 1, loader.hidden_size)
+def _mlp(loader: Loader[Qwen3NextConfig], prefix: str, index: int) -> MLP | MoE:
+    config = loader.config
+    if config.is_dense(index):
+        return loader.mlp(prefix, config.intermediate_size)
+    gate = loader.linear(f"{prefix}.shared_expert_gate", 1, config.hidden_size)
     shared = loader.mlp(f"{prefix}.shared_expert", config.shared_expert_intermediate_size, gate)
-    return qwen3_moe.moe(loader, prefix, normalize, shared)
+    return qwen3_moe.moe(loader, prefix, shared)
+
+
+FAMILY = Family(Qwen3NextConfig, build, find_mtp)

@@ -1,4 +1,4 @@
-"""The layers that carry something from token to token. Each kind keeps its own state."""
+"""Grouped-query attention over a paged KV cache."""
 
 from dataclasses import dataclass, field
 
@@ -12,29 +12,31 @@ from model.kernels.types import AttentionConfig, KVCache, Norm, PackedWeight
 from model.layers.base import Mixer, Pools
 from model.layers.rotary import rotary_table
 
-# Vector loads may run this many values past the last block.
+# The kernels' vector loads may read this many values past the cache's last block.
 CACHE_SLACK = 64
 
 
 @dataclass
 class Attention(Mixer):
+    """Grouped-query attention with RoPE. Every rank holds all of its heads."""
+
     recordable = True
 
     ops: Kernels
     heads: AttentionConfig
     qkv: PackedWeight
     out: PackedWeight
-    norms: tuple[Norm, Norm] | None
-    gate: PackedWeight | None = None
+    norms: tuple[Norm, Norm] | None  # For each head's query and key.
+    gate: PackedWeight | None = None  # The sigmoids of its outputs scale the attention's result.
     cache: KVCache = field(init=False)
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
         ops = self.ops
         q = ops.store_kv(ops.linear(x, self.qkv), metadata, self.heads, self.norms, self.cache)
-        mixed = ops.attend(q, metadata, self.heads, self.cache)
+        attended = ops.attend(q, metadata, self.heads, self.cache)
         if self.gate:
-            mixed = ops.sigmoid_gate(mixed, ops.linear(x, self.gate))
-        return ops.linear(mixed, self.out)
+            attended = ops.sigmoid_gate(attended, ops.linear(x, self.gate))
+        return ops.linear(attended, self.out)
 
     def footprint(self) -> Footprint:
         heads, dtype = self.heads, self.ops.dtype
@@ -43,14 +45,15 @@ class Attention(Mixer):
             slack_bytes=CACHE_SLACK * dtype.itemsize,
             rotary_dim=heads.rotary_dim,
             gpu_row_bytes=self.out.in_features * dtype.itemsize,
-            # A small step keeps a partial result for each 256 keys of each of its 16 rows.
+            # In a small step a GPU splits the keys, and keeps a partial result for every 256 keys
+            # of each of up to 16 rows.
             split_bytes=self.out.in_features // 3,
         )
         own += buffer_footprint("attention", self.out.in_features, dtype)
         return own + gemm_footprint(self.qkv) + gemm_footprint(self.gate) + gemm_footprint(self.out)
 
     def allocate(self, pools: Pools) -> None:
-        """Nothing is written, so on the host a block costs memory only once it is used."""
+        # The cache is left unwritten, so that on a CPU a block costs memory only once it is used.
         heads, ops = self.heads, self.ops
         shape = torch.Size(
             (2, pools.blocks + 1, heads.num_kv_heads, pools.block_size, heads.head_dim)
@@ -61,7 +64,7 @@ class Attention(Mixer):
         self.cache = KVCache(keys, values, rotary, pools.block_size)
 
     def commit(self, metadata: RecurrentMetadata) -> None:
-        """Nothing attends to a rejected row, and the next step overwrites it."""
+        """Do nothing: no row attends to a rejected one, and the next step overwrites it."""
 
     def corrupt(self, block: int, state: int) -> None:
         self.cache.keys[block].neg_()

@@ -15,25 +15,31 @@ from model.footprint import Footprint
 class Pools:
     """How much of each kind of state to make room for."""
 
-    blocks: int
+    blocks: int  # KV blocks. Each layer adds one more, to which masked rows write.
     block_size: int
-    positions: int
-    states: int = 0
-    h_dtype: torch.dtype = torch.float32
-    replay_rows: int = 0
+    positions: int  # The most that one sequence can have.
+    states: int = 0  # Recurrent states, with all their snapshots.
+    h_dtype: torch.dtype = torch.float32  # Of the recurrent state matrices.
+    replay_rows: int = 0  # The draft rows that are kept in a step, in order to replay them.
 
 
 class Mixer(ABC):
-    recordable: ClassVar[bool] = False  # See `Kernels.repeated`.
+    """Attention or a recurrent layer. Each declares, allocates and rolls back its own state."""
+
+    # Whether it touches tensors only through the kernels, which `Kernels.run_recorded` requires.
+    recordable: ClassVar[bool] = False
 
     @abstractmethod
-    def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor: ...
+    def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """Return the layer's output for the normalised rows `x`, and add them to its state."""
 
     @abstractmethod
-    def footprint(self) -> Footprint: ...
+    def footprint(self) -> Footprint:
+        """Return the memory that it needs beside its weights."""
 
     @abstractmethod
-    def allocate(self, pools: Pools) -> None: ...
+    def allocate(self, pools: Pools) -> None:
+        """Allocate its caches and state, which must take what `footprint` declares."""
 
     @abstractmethod
     def commit(self, metadata: RecurrentMetadata) -> None:
@@ -41,4 +47,4 @@ class Mixer(ABC):
 
     @abstractmethod
     def corrupt(self, block: int, state: int) -> None:
-        """Corrupt what is kept in that block or that state, for a drill."""
+        """Corrupt what it keeps in that KV block or that recurrent state, for a drill."""

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's attention: a window of the last tokens, and compressed entries of all before."""
+"""DeepSeek-V4's attention: a sliding window of tokens, and compressed entries for all before it."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
@@ -13,44 +13,52 @@ from model.kernels.mla_types import INDEX_SCORES, SPLIT_ROWS, Compressor, RoPE, 
 from model.kernels.types import Norm, PackedWeight
 from model.layers.base import Pools
 from model.layers.compressed_cache import WINDOW, CacheShape, LayerCache, allocate_layer, plan_layer
-from model.layers.mla import Buffered, Paged
+from model.layers.mla import BufferedMixer, PagedMixer
 
 
 @dataclass(frozen=True)
 class Projections:
-    down: PackedWeight  # To the queries' latent, the entry, each compressor's row, the indexer's weights.
-    up: PackedWeight  # To the queries, then the indexer's.
+    """The weights that every kind of DeepSeek-V4 attention layer has."""
+
+    # Gives the queries' latent, the KV entry, each compressor's input, and the indexer's weights.
+    down: PackedWeight
+    up: PackedWeight  # From the queries' latent to the queries, then the indexer's queries.
     latent_norm: Norm
     query_norm: Norm
     entry_norm: Norm
-    turn: RoPE
-    sinks: Tensor
-    grouped: PackedWeight
+    rope: RoPE
+    sinks: Tensor  # [heads]
+    grouped: PackedWeight  # The output's first projection: one matrix for each group of heads.
     out: PackedWeight
 
 
 @dataclass
-class SharedEntries(Buffered):
-    """All that surrounds the attention itself. An entry is both key and value, so the result
-    carries the keys' rotation, and is turned back."""
+class SharedKVAttention(BufferedMixer):
+    """The projections around the attention itself, which a subclass supplies.
+
+    One entry is both key and value for all heads. So the result carries the keys' RoPE, which has
+    to be undone.
+    """
 
     ops: Kernels
     weights: Projections
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
-        ops, turn, w, count = self.ops, self.ops.mla.norm_and_rope, self.weights, len(x)
+        ops, norm_and_rope, w, rows = self.ops, self.ops.mla.norm_and_rope, self.weights, len(x)
         rank, heads, dim = w.up.in_features, len(w.sinks), len(w.entry_norm.weight)
-        latent, entry, q, attended, grouped = self._room(count).values()
+        latent, entry, q, attended, grouped = self._buffers(rows).values()
+
         down = ops.linear(x, w.down, "down")
-        turn(latent, down[:, None, :rank], w.latent_norm, None, metadata)
-        turn(entry, down[:, None, rank : rank + dim], w.entry_norm, w.turn, metadata)
+        norm_and_rope(latent, down[:, None, :rank], w.latent_norm, None, metadata)
+        norm_and_rope(entry, down[:, None, rank : rank + dim], w.entry_norm, w.rope, metadata)
         up = ops.linear(latent[:, 0], w.up)
-        turn(q, up[:, : heads * dim].unflatten(1, (heads, dim)), w.query_norm, w.turn, metadata)
-        self._attend(
-            attended, q, entry[:, 0], down[:, rank + dim :], up[:, heads * dim :], metadata
-        )
-        turn(attended, attended, None, w.turn, metadata, -1)
-        ops.batched_gemm(grouped, attended.view(count, grouped.shape[1], -1), w.grouped)
+        q_by_head = up[:, : heads * dim].unflatten(1, (heads, dim))
+        norm_and_rope(q, q_by_head, w.query_norm, w.rope, metadata)
+
+        extra_down, extra_up = down[:, rank + dim :], up[:, heads * dim :]
+        self._attend(attended, q, entry[:, 0], extra_down, extra_up, metadata)
+        norm_and_rope(attended, attended, None, w.rope, metadata, sign=-1)
+        ops.batched_gemm(grouped, attended.view(rows, grouped.shape[1], -1), w.grouped)
         return ops.linear(grouped.flatten(1), w.out)
 
     @abstractmethod
@@ -59,13 +67,16 @@ class SharedEntries(Buffered):
         out: Tensor,
         q: Tensor,
         entry: Tensor,
-        down: Tensor,
-        up: Tensor,
+        extra_down: Tensor,
+        extra_up: Tensor,
         metadata: AttentionMetadata,
     ) -> None:
-        """`down` and `up` are what is left of those projections."""
+        """Cache the rows' entries, and write their attention to `out`.
 
-    def _shapes(self) -> dict[str, tuple[int, int]]:
+        `extra_down` and `extra_up` are the projections' outputs for compressors and the indexer.
+        """
+
+    def _describe_buffers(self) -> dict[str, tuple[int, int]]:
         w = self.weights
         heads, dim = len(w.sinks), len(w.entry_norm.weight)
         return {
@@ -78,86 +89,94 @@ class SharedEntries(Buffered):
 
     def footprint(self) -> Footprint:
         w = self.weights
-        own = super().footprint() + Footprint(
-            max_in_features=len(w.grouped.data) * w.grouped.in_features
-        )
+        own = Footprint(max_in_features=len(w.grouped.data) * w.grouped.in_features)
+        own += super().footprint()
         return own + gemm_footprint(w.down, "down") + gemm_footprint(w.up) + gemm_footprint(w.out)
 
 
 @dataclass
-class CompressedAttention(SharedEntries):
+class CompressedAttention(SharedKVAttention):
+    """A layer of the model. It attends to its window, and to its compressed entries if it has any.
+
+    With an indexer, each row attends to only the `index_topk` entries that the indexer selects.
+    """
+
     shape: CacheShape
     layer: int
     compressors: list[Compressor]  # The attention's own, then the indexer's.
-    chosen: int  # How many entries an indexer chooses.
+    index_topk: int
     cache: LayerCache = field(init=False)
-    drafted: list[Tensor] = field(init=False)  # The drafts' rows for each ring, for a replay.
+    drafted: list[Tensor] = field(init=False)  # For each ring buffer, the drafts' rows to replay.
 
     def _attend(
         self,
         out: Tensor,
         q: Tensor,
         entry: Tensor,
-        down: Tensor,
-        up: Tensor,
+        extra_down: Tensor,
+        extra_up: Tensor,
         metadata: AttentionMetadata,
     ) -> None:
         assert metadata.recurrent
-        ops, latent, streams, count = self.ops, self.ops.mla, self.cache.streams, len(q)
-        *inputs, weights = down.split([*(s.rings.shape[2] for s in streams), self._index_heads], 1)
-        for x, compressor, stream in zip(inputs, self.compressors, streams, strict=True):
-            latent.compress(x, stream.rings, compressor, stream.pages, metadata)
-        chosen = None
-        if self._index_heads:
-            up = up.unflatten(1, (self._index_heads, -1))
-            asking = ops.buffer("index queries", count, up[0].numel(), ops.dtype).view(up.shape)
-            latent.norm_and_rope(asking, up, None, self.weights.turn, metadata)
-            chosen = ops.buffer("chosen", count, self.chosen, torch.int32)
-            latent.select_entries(chosen, asking, weights, streams[1].pages, metadata)
-        latent.attend(
+        mla, caches = self.ops.mla, self.cache.streams
+        sizes = [*(cache.rings.shape[2] for cache in caches), self._index_heads]
+        *inputs, index_weights = extra_down.split(sizes, 1)
+        for x, compressor, cache in zip(inputs, self.compressors, caches, strict=True):
+            mla.compress(x, cache.rings, compressor, cache.pages, metadata)
+        mla.attend(
             out,
             q,
             q.shape[2] ** -0.5,
             metadata,
-            streams[0].pages if streams else None,
-            chosen=chosen,
+            caches[0].pages if caches else None,
+            chosen=self._select(extra_up, index_weights, metadata) if self._index_heads else None,
             window=Window(entry, self.cache.windows),
             sinks=self.weights.sinks,
         )
+        replay_rows = metadata.replay_rows
         for rings, x, drafted in zip(self._rings, [entry, *inputs], self.drafted, strict=True):
-            latent.update_ring(rings, x, metadata.recurrent)
-            if metadata.replay_rows is not None:
-                torch.index_select(
-                    x, 0, metadata.replay_rows, out=drafted[: len(metadata.replay_rows)]
-                )
+            mla.update_ring(rings, x, metadata.recurrent)
+            if replay_rows is not None:
+                torch.index_select(x, 0, replay_rows, out=drafted[: len(replay_rows)])
+
+    def _select(self, projected: Tensor, weights: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """Run the indexer, and return the compressed entries that each row attends to."""
+        ops, (rows, size) = self.ops, projected.shape
+        projected = projected.unflatten(1, (self._index_heads, -1))
+        q = ops.buffer("index queries", rows, size, ops.dtype).view(projected.shape)
+        ops.mla.norm_and_rope(q, projected, None, self.weights.rope, metadata)
+        selected = ops.buffer("selected", rows, self.index_topk, torch.int32)
+        ops.mla.select_entries(selected, q, weights, self.cache.streams[1].pages, metadata)
+        return selected
 
     @property
     def _index_heads(self) -> int:
-        queries = len(self.weights.sinks) * self.shape.head_dim
-        return (self.weights.up.total_out_features - queries) // self.shape.index_dim
+        """The indexer's heads, or 0 in a layer without one."""
+        q_size = len(self.weights.sinks) * self.shape.head_dim
+        return (self.weights.up.total_out_features - q_size) // self.shape.index_dim
 
     @property
     def _rings(self) -> list[Tensor]:
-        return [self.cache.windows, *(stream.rings for stream in self.cache.streams)]
+        """The ring buffers that are this layer's recurrent state."""
+        return [self.cache.windows, *(cache.rings for cache in self.cache.streams)]
 
     def footprint(self) -> Footprint:
         shape, ratio = self.shape, self.shape.ratios[self.layer]
         plan = plan_layer(shape, self.layer, WINDOW).values()
         state = [each for each in plan if each.initial is not None or each.name == "window KV"]
-        entry = sum(each.bytes // each.shape[0] for each in plan if each not in state)
+        entry_bytes = sum(each.bytes // each.shape[0] for each in plan if each not in state)
         attended = len(self.weights.sinks) * shape.head_dim
         own = super().footprint() + Footprint(
-            grouped=((ratio, entry),) if ratio else (),
+            grouped=((ratio, entry_bytes),) if ratio else (),
             recurrent_layers=1,
             window_bytes=sum(each.bytes for each in state),
             replay_bytes=sum(each.bytes // each.shape[-2] for each in state),
             split_bytes=attended * SPLIT_ROWS // (48 * WINDOW),
         )
         if self._index_heads:
-            own += buffer_footprint(
-                "index queries", self._index_heads * shape.index_dim, shape.dtype
-            )
-            own += buffer_footprint("chosen", self.chosen, torch.int32)
+            index_q_size = self._index_heads * shape.index_dim
+            own += buffer_footprint("index queries", index_q_size, shape.dtype)
+            own += buffer_footprint("selected", self.index_topk, torch.int32)
             own += Footprint(fixed_bytes=4 * INDEX_SCORES)
         return own
 
@@ -166,7 +185,8 @@ class CompressedAttention(SharedEntries):
         self.drafted = [rings.new_zeros(pools.replay_rows, rings.shape[2]) for rings in self._rings]
 
     def commit(self, metadata: RecurrentMetadata) -> None:
-        """An entry that a rejected row completed is not counted, and is written again later."""
+        # Only the ring buffers need it. A compressed entry that a rejected row completed lies past
+        # the sequence's end, so it is not read until it has been written again.
         for rings, drafted in zip(self._rings, self.drafted, strict=True):
             self.ops.mla.update_ring(rings, drafted, metadata)
 
@@ -175,16 +195,19 @@ class CompressedAttention(SharedEntries):
 
 
 @dataclass
-class PagedWindow(SharedEntries, Paged):
-    """For an MTP head, whose deeper drafts need rows that no verdict will ever keep or undo."""
+class PagedWindowAttention(SharedKVAttention, PagedMixer):
+    """The MTP module's layer: sliding-window attention with its entries in KV blocks.
+
+    A ring buffer would not do, because deeper drafts write rows that no verdict keeps or undoes.
+    """
 
     def _attend(
         self,
         out: Tensor,
         q: Tensor,
         entry: Tensor,
-        down: Tensor,
-        up: Tensor,
+        extra_down: Tensor,
+        extra_up: Tensor,
         metadata: AttentionMetadata,
     ) -> None:
         self._store(entry, metadata)

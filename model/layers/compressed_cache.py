@@ -1,10 +1,12 @@
-"""DeepSeek-V4's cache: a pure plan of each buffer, and the pools that are allocated from it.
+"""DeepSeek-V4's cache: a plan of each of its buffers, and the pools allocated from that plan.
 
-A sequence's window and compressor states are its recurrent state, and so its snapshot. Its
-compressed and indexer rows only ever grow, and are in KV blocks.
+A sequence's sliding window and its compressors' states are overwritten as it grows, so they are
+handled as recurrent state, with snapshots. Its compressed entries and the indexer's entries are
+only ever appended, so they are kept in KV blocks.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,13 +17,15 @@ from model.errors import ModelError
 from model.kernels.mla_types import PagedEntries
 from model.layers.base import Pools
 
-WINDOW = 128
-RATIOS = (0, 4, 128)
-INDEXED = 4  # The ratio whose groups overlap, and whose entries an indexer chooses from.
+WINDOW = 128  # Tokens in the sliding window.
+RATIOS = (0, 4, 128)  # Tokens for each compressed entry. A layer with 0 has only the window.
+INDEXED_RATIO = 4  # At this ratio the groups of tokens overlap, and an indexer selects the entries.
 MAX_BYTES = 2**63 - 1
 
 
 class CacheError(ModelError):
+    """The cache cannot be planned or allocated. It names the layer and buffer, where known."""
+
     def __init__(self, problem: str, layer: int | None = None, buffer: str | None = None) -> None:
         self.layer, self.buffer = layer, buffer
         place = "" if layer is None else f", layer {layer}" + (f", {buffer}" if buffer else "")
@@ -29,85 +33,95 @@ class CacheError(ModelError):
 
 
 class EmptyContext(CacheError):
-    pass
+    """The context has no tokens."""
 
 
 class ContextTooLong(CacheError):
-    pass
+    """The context is longer than the model allows."""
 
 
 class WrongWindow(CacheError):
-    pass
+    """The sliding window is not the size that the kernels implement."""
 
 
 class WrongRatioCount(CacheError):
-    pass
+    """There is not exactly one compression ratio for each layer."""
 
 
 class WrongRatio(CacheError):
-    pass
+    """A compression ratio is not one that the kernels implement."""
 
 
 class TooLarge(CacheError):
-    pass
+    """A size in bytes overflows a 64-bit integer."""
 
 
 class AllocationFailed(CacheError):
-    pass
+    """The device has no room for a buffer."""
+
+
+def check_ratios(ratios: Sequence[int], num_layers: int) -> None:
+    if len(ratios) != num_layers:
+        raise WrongRatioCount(f"{len(ratios)} ratios are given for {num_layers} layers")
+    for layer, ratio in enumerate(ratios):
+        if ratio not in RATIOS:
+            raise WrongRatio(f"the compression ratio is {ratio}, not 0, 4 or 128", layer)
 
 
 @dataclass(frozen=True)
 class CacheShape:
+    """The sizes from which the cache is planned."""
+
     layers: int
     ratios: tuple[int, ...]
     head_dim: int
-    index_dim: int
-    model_limit: int
+    index_dim: int  # The size of an indexer's head.
+    model_limit: int  # The model's longest context.
     window: int = WINDOW
     dtype: torch.dtype = torch.bfloat16
 
     def __post_init__(self) -> None:
         if self.window != WINDOW:
             raise WrongWindow(f"sliding_window is {self.window}, but must be {WINDOW}")
-        if len(self.ratios) != self.layers:
-            raise WrongRatioCount(f"{len(self.ratios)} ratios are given for {self.layers} layers")
-        for layer, ratio in enumerate(self.ratios):
-            if ratio not in RATIOS:
-                raise WrongRatio(f"the compression ratio is {ratio}, not 0, 4 or 128", layer)
+        check_ratios(self.ratios, self.layers)
 
 
-class Planned(NamedTuple):
+class BufferPlan(NamedTuple):
+    """One buffer of one layer, for one sequence."""
+
     layer: int
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    initial: float | None = None  # None leaves it unwritten.
+    initial: float | None = None  # The value that it is filled with. None leaves it unwritten.
 
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def plan_layer(shape: CacheShape, layer: int, context: int) -> dict[str, Planned]:
+def plan_layer(shape: CacheShape, layer: int, context: int) -> dict[str, BufferPlan]:
+    """Plan one layer's buffers for a sequence of `context` tokens, leaving out empty ones."""
     ratio = shape.ratios[layer]
-    found = [Planned(layer, "window KV", (min(context, WINDOW), shape.head_dim), shape.dtype)]
-    streams = [
-        ("compressed", "compressor", shape.head_dim),
-        ("indexer", "indexer", shape.index_dim),
-    ]
-    spread = 2 if ratio == INDEXED else 1
-    for rows, state, dim in streams[: spread * bool(ratio)]:
-        ring = (1, spread * ratio, spread * dim)
-        found += (
-            Planned(layer, f"{rows} KV", (context // ratio, dim), shape.dtype),
-            Planned(layer, f"{state} values", ring, torch.float32, 0.0),
-            Planned(layer, f"{state} scores", ring, torch.float32, -math.inf),
+    buffers = [BufferPlan(layer, "window KV", (min(context, WINDOW), shape.head_dim), shape.dtype)]
+    compressors = []
+    if ratio:
+        compressors.append(("compressed", "compressor", shape.head_dim))
+    if ratio == INDEXED_RATIO:
+        compressors.append(("indexer", "indexer", shape.index_dim))
+    overlap = 2 if ratio == INDEXED_RATIO else 1
+    for entries, state, dim in compressors:
+        ring = (1, overlap * ratio, overlap * dim)
+        buffers += (
+            BufferPlan(layer, f"{entries} KV", (context // ratio, dim), shape.dtype),
+            BufferPlan(layer, f"{state} values", ring, torch.float32, 0.0),
+            BufferPlan(layer, f"{state} scores", ring, torch.float32, -math.inf),
         )
-    return {each.name: each for each in found if all(each.shape)}
+    return {each.name: each for each in buffers if all(each.shape)}
 
 
-def plan_cache(shape: CacheShape, context: int) -> list[Planned]:
-    """Every buffer of one sequence of that length."""
+def plan_cache(shape: CacheShape, context: int) -> list[BufferPlan]:
+    """Plan every buffer of a sequence of `context` tokens."""
     if context < 1:
         raise EmptyContext("the context is empty")
     if context > shape.model_limit:
@@ -121,22 +135,29 @@ def plan_cache(shape: CacheShape, context: int) -> list[Planned]:
     return buffers
 
 
-class Compressed(NamedTuple):
+class CompressorCache(NamedTuple):
+    """One compressor's finished entries, and its ring buffers of the tokens for the next."""
+
     pages: PagedEntries
-    rings: Tensor  # [states, span, values and then scores]
+    rings: Tensor  # [states, tokens, values followed by scores]
 
 
 class LayerCache(NamedTuple):
+    """One layer's cache, for all sequences."""
+
     windows: Tensor  # [states, WINDOW, dim]
-    streams: list[Compressed]  # The compressor's, then the indexer's.
+    streams: list[CompressorCache]  # The attention's compressor, then the indexer's.
 
 
 def allocate_layer(shape: CacheShape, layer: int, pools: Pools, device: torch.device) -> LayerCache:
-    """Only the compressors' states are written. Positions tell which other rows are valid."""
+    """Allocate one layer's cache.
+
+    Only the compressors' states are initialised. Elsewhere, positions tell which rows are valid.
+    """
     plan, ratio = plan_layer(shape, layer, WINDOW), shape.ratios[layer]
     entries = (pools.blocks + 1) * -(-pools.block_size // ratio) if ratio else 0
 
-    def empty(like: Planned, *sizes: int) -> Tensor:
+    def empty(like: BufferPlan, *sizes: int) -> Tensor:
         size = math.prod(sizes) * like.dtype.itemsize
         if size > MAX_BYTES:
             raise TooLarge("its size does not fit in 64 bits", layer, like.name)
@@ -145,18 +166,20 @@ def allocate_layer(shape: CacheShape, layer: int, pools: Pools, device: torch.de
         except RuntimeError:
             raise AllocationFailed(f"{size} bytes cannot be allocated", layer, like.name) from None
 
-    def stream(rows: Tensor, state: str) -> Compressed:
+    def compressor_cache(rows: Tensor, state: str) -> CompressorCache:
         values, scores = plan[f"{state} values"], plan[f"{state} scores"]
         rings = empty(values, pools.states, values.shape[1], 2 * values.shape[2])
         for half, planned in zip(rings.chunk(2, 2), (values, scores), strict=True):
             assert planned.initial is not None
             half.fill_(planned.initial)
-        return Compressed(PagedEntries(rows, ratio, pools.block_size, pools.positions), rings)
+        return CompressorCache(PagedEntries(rows, ratio, pools.block_size, pools.positions), rings)
 
+    # The windows and the compressed entries share one allocation.
     both = plan.get("compressed KV", plan["window KV"])
     sizes = [pools.states * WINDOW, entries]
     windows, compressed = empty(both, sum(sizes), shape.head_dim).split(sizes)
-    streams = [stream(compressed, "compressor")] if ratio else []
-    if ratio == INDEXED:
-        streams.append(stream(empty(plan["indexer KV"], entries, shape.index_dim), "indexer"))
-    return LayerCache(windows.view(pools.states, WINDOW, shape.head_dim), streams)
+    caches = [compressor_cache(compressed, "compressor")] if ratio else []
+    if ratio == INDEXED_RATIO:
+        index_entries = empty(plan["indexer KV"], entries, shape.index_dim)
+        caches.append(compressor_cache(index_entries, "indexer"))
+    return LayerCache(windows.view(pools.states, WINDOW, shape.head_dim), caches)

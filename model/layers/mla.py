@@ -1,4 +1,7 @@
-"""DeepSeek-V3's attention, which caches one latent row for each token."""
+"""Multi-head latent attention (MLA), which caches one latent entry for each token.
+
+DeepSeek-V4's compressed attention shares the two base classes.
+"""
 
 import math
 from abc import abstractmethod
@@ -16,57 +19,59 @@ from model.kernels.types import Norm, PackedWeight
 from model.layers.base import Mixer, Pools
 
 
-class Buffered(Mixer):
-    """What DeepSeek's attentions share: named buffers, each a number of parts of some width."""
+class BufferedMixer(Mixer):
+    """A mixer that names the buffers for its results, because the MLA kernels allocate none."""
 
     ops: Kernels
 
     @abstractmethod
-    def _shapes(self) -> dict[str, tuple[int, int]]: ...
+    def _describe_buffers(self) -> dict[str, tuple[int, int]]:
+        """Return the shape of one row of each buffer, as (heads, values in a head)."""
 
     @cached_property
-    def _buffers(self) -> dict[str, tuple[int, int]]:
-        return self._shapes()
+    def _buffer_shapes(self) -> dict[str, tuple[int, int]]:
+        return self._describe_buffers()
 
-    def _room(self, count: int) -> dict[str, Tensor]:
+    def _buffers(self, rows: int) -> dict[str, Tensor]:
         ops = self.ops
         return {
-            name: ops.buffer(name, count, parts * width, ops.dtype).view(count, parts, width)
-            for name, (parts, width) in self._buffers.items()
+            name: ops.buffer(name, rows, heads * dim, ops.dtype).view(rows, heads, dim)
+            for name, (heads, dim) in self._buffer_shapes.items()
         }
 
     def footprint(self) -> Footprint:
-        each = (
-            buffer_footprint(name, math.prod(size), self.ops.dtype)
-            for name, size in self._buffers.items()
+        buffers = (
+            buffer_footprint(name, math.prod(shape), self.ops.dtype)
+            for name, shape in self._buffer_shapes.items()
         )
-        return sum(each, Footprint())
+        return sum(buffers, Footprint())
 
 
-class Paged(Buffered):
-    """Keeps the buffer named "entry" for each token, in the KV cache's blocks."""
+class PagedMixer(BufferedMixer):
+    """A mixer that caches each token's row of the buffer named "entry" in the KV blocks."""
 
     pages: PagedEntries
 
     @property
-    def _dim(self) -> int:
-        return self._buffers["entry"][1]
+    def _entry_dim(self) -> int:
+        return self._buffer_shapes["entry"][1]
 
     def _store(self, entries: Tensor, metadata: AttentionMetadata) -> None:
-        """Masked rows go to the padding block."""
+        """Write the entries to the cache. Masked rows go to the padding block."""
         slots = metadata.slot_mapping.where(metadata.positions >= 0, len(self.pages.entries) - 1)
         self.pages.entries.index_copy_(0, slots.long(), entries)
 
     def footprint(self) -> Footprint:
-        return super().footprint() + Footprint(token_bytes=self._dim * self.ops.dtype.itemsize)
+        token_bytes = self._entry_dim * self.ops.dtype.itemsize
+        return super().footprint() + Footprint(token_bytes=token_bytes)
 
     def allocate(self, pools: Pools) -> None:
         ops, slots = self.ops, (pools.blocks + 1) * pools.block_size
-        entries = torch.empty(slots, self._dim, dtype=ops.dtype, device=ops.device)
+        entries = torch.empty(slots, self._entry_dim, dtype=ops.dtype, device=ops.device)
         self.pages = PagedEntries(entries, 1, pools.block_size, pools.positions)
 
     def commit(self, metadata: RecurrentMetadata) -> None:
-        """Nothing attends to a rejected row, and the next step overwrites it."""
+        """Do nothing: no row attends to a rejected one, and the next step overwrites it."""
 
     def corrupt(self, block: int, state: int) -> None:
         size = self.pages.block_size
@@ -74,53 +79,64 @@ class Paged(Buffered):
 
 
 @dataclass
-class LatentAttention(Paged):
-    """Keys and values are never expanded: each head's query is taken into the latent's space
-    instead, and its result out of it."""
+class LatentAttention(PagedMixer):
+    """MLA with its up-projections absorbed, so that keys and values are never expanded.
+
+    Instead, each head's query is projected into the latent space, and its result out of it. A
+    cached entry is the normalised KV latent, followed by the key's RoPE part.
+    """
 
     ops: Kernels
-    down: PackedWeight  # To the queries or their latent, then the latent, then the rotary key.
-    query_up: (
-        tuple[Norm, PackedWeight] | None
-    )  # To all heads' plain parts, then their rotary parts.
-    norm: Norm
-    turn: RoPE
-    to_latent: PackedWeight
-    from_latent: PackedWeight
+    down: PackedWeight  # Gives the queries (or their latent), the KV latent, the key's RoPE part.
+    # From the queries' latent to every head's part without RoPE, then every head's part with it.
+    query_up: tuple[Norm, PackedWeight] | None
+    norm: Norm  # Of the KV latent.
+    rope: RoPE
+    to_latent: PackedWeight  # For each head, the keys' up-projection, transposed.
+    from_latent: PackedWeight  # For each head, the values' up-projection.
     out: PackedWeight
     scale: float
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
-        ops, turn, room = self.ops, self.ops.mla.norm_and_rope, self._room(len(x))
-        heads, rank, dim = len(self.to_latent.data), self.to_latent.out_features, self._dim
+        ops, norm_and_rope, buffers = self.ops, self.ops.mla.norm_and_rope, self._buffers(len(x))
+        heads, rank, dim = len(self.to_latent.data), self.to_latent.out_features, self._entry_dim
         projected = ops.linear(x, self.down, "down")[:, None]
-        q, entry = projected[..., :-dim], room["entry"]
-        turn(entry[..., :rank], projected[..., -dim : rank - dim], self.norm, None, metadata)
-        turn(entry[..., rank:], projected[..., rank - dim :], None, self.turn, metadata)
-        self._store(entry[:, 0], metadata)
-        if self.query_up:
-            turn(room["query latent"], q, self.query_up[0], None, metadata)
-            q = ops.linear(room["query latent"][:, 0], self.query_up[1])[:, None]
-        plain, rotary = q[:, 0].tensor_split([heads * self.to_latent.in_features], 1)
-        turn(room["plain"], plain.unflatten(1, (heads, -1)), None, None, metadata)
-        ops.batched_gemm(room["queries"][..., :rank], room["plain"], self.to_latent)
-        turn(
-            room["queries"][..., rank:], rotary.unflatten(1, (heads, -1)), None, self.turn, metadata
-        )
-        ops.mla.attend(room["attended"], room["queries"], self.scale, metadata, self.pages)
-        ops.batched_gemm(room["values"], room["attended"], self.from_latent)
-        return ops.linear(room["values"].flatten(1), self.out)
 
-    def _shapes(self) -> dict[str, tuple[int, int]]:
+        entry = buffers["entry"]
+        kv_latent, k_rope = projected[..., -dim : rank - dim], projected[..., rank - dim :]
+        norm_and_rope(entry[..., :rank], kv_latent, self.norm, None, metadata)
+        norm_and_rope(entry[..., rank:], k_rope, None, self.rope, metadata)
+        self._store(entry[:, 0], metadata)
+
+        q, queries = projected[..., :-dim], buffers["queries"]
+        if self.query_up:
+            q_norm, q_up = self.query_up
+            norm_and_rope(buffers["query latent"], q, q_norm, None, metadata)
+            q = ops.linear(buffers["query latent"][:, 0], q_up)[:, None]
+        q_nope, q_rope = q[:, 0].tensor_split([heads * self.to_latent.in_features], 1)
+        # With neither a norm nor RoPE, this only converts to the model's dtype.
+        norm_and_rope(buffers["q_nope"], q_nope.unflatten(1, (heads, -1)), None, None, metadata)
+        ops.batched_gemm(queries[..., :rank], buffers["q_nope"], self.to_latent)
+        q_rope = q_rope.unflatten(1, (heads, -1))
+        norm_and_rope(queries[..., rank:], q_rope, None, self.rope, metadata)
+
+        ops.mla.attend(buffers["attended"], queries, self.scale, metadata, self.pages)
+        ops.batched_gemm(buffers["values"], buffers["attended"], self.from_latent)
+        return ops.linear(buffers["values"].flatten(1), self.out)
+
+    def _describe_buffers(self) -> dict[str, tuple[int, int]]:
         heads = len(self.to_latent.data)
-        dim = self.to_latent.out_features + 2 * len(self.turn.frequencies)
-        return {
+        dim = self.to_latent.out_features + 2 * len(self.rope.frequencies)
+        shapes = {
             "entry": (1, dim),
-            "plain": (heads, self.to_latent.in_features),
+            "q_nope": (heads, self.to_latent.in_features),
             "queries": (heads, dim),
             "attended": (heads, self.from_latent.in_features),
             "values": (heads, self.from_latent.out_features),
-        } | ({"query latent": (1, self.query_up[1].in_features)} if self.query_up else {})
+        }
+        if self.query_up:
+            shapes["query latent"] = (1, self.query_up[1].in_features)
+        return shapes
 
     def footprint(self) -> Footprint:
         attended = len(self.from_latent.data) * self.from_latent.in_features

@@ -14,30 +14,35 @@ from model.kernels.types import Experts, PackedWeight, Routing
 
 @dataclass(slots=True)
 class MLP:
+    """A SwiGLU feed-forward layer, which every rank computes in full."""
+
     ops: Kernels
     gate_up: PackedWeight
     down: PackedWeight
-    gate: PackedWeight | None = None  # To one value, whose sigmoid scales the whole output.
+    # Gives one value for each row, whose sigmoid scales the row's whole output.
+    output_gate: PackedWeight | None = None
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
-        inner = self.ops.swiglu(x, self.gate_up)
-        if self.gate:
-            inner = self.ops.sigmoid_gate(inner, self.ops.linear(x, self.gate))
-        return self.ops.linear(inner, self.down)
+        intermediate = self.ops.swiglu(x, self.gate_up)
+        if self.output_gate:
+            intermediate = self.ops.sigmoid_gate(intermediate, self.ops.linear(x, self.output_gate))
+        return self.ops.linear(intermediate, self.down)
 
     def footprint(self) -> Footprint:
-        inner = buffer_footprint("gated", self.gate_up.out_features, self.ops.dtype)
-        return inner + gemm_footprint(self.gate) + gemm_footprint(self.down)
+        intermediate = buffer_footprint("gated", self.gate_up.out_features, self.ops.dtype)
+        return intermediate + gemm_footprint(self.output_gate) + gemm_footprint(self.down)
 
 
 @dataclass(slots=True)
 class MoE:
+    """A mixture of experts. Every rank routes every row, and computes only the experts it holds."""
+
     ops: Kernels
     dispatcher: ExpertDispatcher
     router: PackedWeight
     routing: Routing
     experts: Experts
-    shared: MLP | None = None
+    shared: MLP | None = None  # The shared experts, through which every row goes.
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
         router_logits = self.ops.linear(x, self.router)
@@ -50,11 +55,9 @@ class MoE:
 
     def footprint(self) -> Footprint:
         top_k = self.routing.top_k
-        own = Footprint(
-            top_k=top_k, expert_intermediate_size=self.experts.intermediate_size
-        ) + gemm_footprint(self.router)
-        own += buffer_footprint("route", top_k, torch.int32) + buffer_footprint(
-            "route", top_k, torch.float32
-        )
+        own = Footprint(top_k=top_k, expert_intermediate_size=self.experts.intermediate_size)
+        own += gemm_footprint(self.router)
+        own += buffer_footprint("route", top_k, torch.int32)
+        own += buffer_footprint("route", top_k, torch.float32)
         own += buffer_footprint("experts", self.experts.hidden_size, torch.float64)
         return own + self.shared.footprint() if self.shared else own

@@ -11,43 +11,44 @@ from model.kernels.interface import Kernels
 from model.kernels.types import Buffer, Norm, PackedWeight, RecurrentState, RecurrentWeights
 from model.layers.base import Mixer, Pools
 
+MAX_CONV_WIDTH = 16  # Mirrored in csrc/recurrent.h.
+# With float16 state, these buffers carry a prompt's state between its chunks without rounding.
 NUM_FP32_BUFFERS = 2
 
 
 @dataclass
 class Recurrent(Mixer):
-    """A gated delta net, or Mamba-2."""
+    """A gated delta net or a Mamba-2 layer, whose state has a fixed size for each sequence."""
 
     ops: Kernels
-    projection: PackedWeight  # To the recurrence's inputs, and then the output's gate.
+    projection: PackedWeight  # Gives the recurrence's inputs, followed by the output's gate.
     recurrence: RecurrentWeights
     norm: Norm
-    norm_size: int
+    norm_size: int  # The output is normalised in groups of this many values.
     out: PackedWeight
     states: RecurrentState = field(init=False)
-    drafted: Tensor = field(init=False)  # The drafts' projected rows, for a replay.
+    drafted: Tensor = field(init=False)  # The drafts' projected rows, kept to replay them.
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
         assert metadata.recurrent
         ops, layer = self.ops, self.recurrence
         projected = ops.linear(x, self.projection)
-        if metadata.replay_rows is not None:
-            torch.index_select(
-                projected, 0, metadata.replay_rows, out=self.drafted[: len(metadata.replay_rows)]
-            )
+        if (replay_rows := metadata.replay_rows) is not None:
+            torch.index_select(projected, 0, replay_rows, out=self.drafted[: len(replay_rows)])
         y = ops.recurrent_scan(projected, metadata.recurrent, layer, self.states)
-        y = ops.gated_norm(y, projected, self.norm, self.norm_size, layer.skip is not None)
+        is_mamba = layer.skip is not None
+        y = ops.gated_norm(y, projected, self.norm, self.norm_size, gate_first=is_mamba)
         return ops.linear(y, self.out)
 
     def footprint(self) -> Footprint:
         layer = self.recurrence
-        scanned = {"convolve": layer.mixed, "recur": layer.values}
+        scan_widths = {"convolve": layer.mixed, "recur": layer.values}
         own = Footprint(
             recurrent_layers=1,
             h_values=layer.values * layer.key_dim,
             window_bytes=layer.conv_weight.nbytes,
             replay_bytes=4 * self.projection.total_out_features,
-            scan_buffers=frozenset(Buffer(*each, torch.float32) for each in scanned.items()),
+            scan_buffers=frozenset(Buffer(*each, torch.float32) for each in scan_widths.items()),
         )
         own += buffer_footprint("gated_norm", layer.values, self.ops.dtype)
         return own + gemm_footprint(self.projection) + gemm_footprint(self.out)
@@ -57,11 +58,11 @@ class Recurrent(Mixer):
             return self.ops.empty(*shape, dtype=dtype).zero_()
 
         layer = self.recurrence
-        h = (layer.heads, layer.key_dim, layer.value_dim)
+        h_shape = (layer.heads, layer.key_dim, layer.value_dim)
         self.states = RecurrentState(
             zeros(pools.states, *layer.conv_weight.shape),
-            zeros(pools.states, *h, dtype=pools.h_dtype),
-            None if pools.h_dtype is torch.float32 else zeros(NUM_FP32_BUFFERS, *h),
+            zeros(pools.states, *h_shape, dtype=pools.h_dtype),
+            None if pools.h_dtype is torch.float32 else zeros(NUM_FP32_BUFFERS, *h_shape),
         )
         self.drafted = zeros(pools.replay_rows, self.projection.total_out_features)
 

@@ -1,4 +1,4 @@
-"""The layers that families are put together from."""
+"""A stack of decoder layers, with one residual stream or with hyper-connections."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,16 +14,21 @@ from model.kernels.types import Norm
 from model.layers.base import Mixer
 from model.layers.moe import MLP, MoE
 
-Taps = dict[int, Tensor] | None
+MAX_RESIDUALS = 8  # Mirrored in csrc/hyper_connections.h.
+
+# Auxiliary hidden states: the residual after some of the layers, by layer index.
+AuxStates = dict[int, Tensor] | None
 
 
 @dataclass(slots=True)
 class Layer:
+    """A decoder layer: attention or a recurrent layer, then an MLP or experts."""
+
     mixer_norm: Norm
     mixer: Mixer
     mlp_norm: Norm
     mlp: MLP | MoE
-    skips_mixer: bool = False
+    skips_mixer: bool = False  # For self-speculation.
 
 
 @dataclass
@@ -35,31 +40,35 @@ class Stack:
     norm: Norm
     residual_scale: float = 1.0
 
-    def __call__(self, residual: Tensor, metadata: AttentionMetadata, taps: Taps = None) -> Tensor:
-        """Adds each layer's output to `residual`, in place, and returns the hidden rows.
+    def __call__(
+        self, residual: Tensor, metadata: AttentionMetadata, aux: AuxStates = None
+    ) -> Tensor:
+        """Add each layer's output to `residual` in place, and return the final hidden states.
 
-        `taps` gets the stream as it is after each layer that it names, which is not the last.
+        For each layer that is a key of `aux`, the residual after that layer is stored there. The
+        last layer cannot be one of them.
         """
-        if self._repeatable and not taps:
+        if self._recordable and not aux:
             return self.ops.run_recorded(self, self._run, residual, metadata)
-        return self._run(residual, metadata, taps)
+        return self._run(residual, metadata, aux)
 
     @cached_property
-    def _repeatable(self) -> bool:
+    def _recordable(self) -> bool:
         return all(layer.skips_mixer or layer.mixer.recordable for layer in self.layers)
 
-    def _run(self, residual: Tensor, metadata: AttentionMetadata, taps: Taps = None) -> Tensor:
+    def _run(self, residual: Tensor, metadata: AttentionMetadata, aux: AuxStates = None) -> Tensor:
         add_norm, scale, delta = self.ops.add_norm, self.residual_scale, None
-        for before, layer in enumerate(self.layers, -1):
+        for previous, layer in enumerate(self.layers, -1):
+            # Adding the previous layer's output is fused with this layer's norm.
             x = add_norm(residual, delta, scale, layer.mixer_norm)
-            if taps and before in taps:
-                taps[before] = residual.to(self.ops.dtype, copy=True)
+            if aux and previous in aux:
+                aux[previous] = residual.to(self.ops.dtype, copy=True)
             delta = None if layer.skips_mixer else layer.mixer(x, metadata)
             delta = layer.mlp(add_norm(residual, delta, scale, layer.mlp_norm), metadata)
         return add_norm(residual, delta, scale, self.norm)
 
-    def first_mixer(self, residual: Tensor, metadata: AttentionMetadata) -> None:
-        """Go only as far as the first layer's cache needs."""
+    def run_first_mixer(self, residual: Tensor, metadata: AttentionMetadata) -> None:
+        """Run only as much as it takes to update the first layer's cache."""
         layer = self.layers[0]
         layer.mixer(self.ops.add_norm(residual, None, 0.0, layer.mixer_norm), metadata)
 
@@ -73,12 +82,15 @@ class Stack:
 
 @dataclass
 class HyperConnectedStack(Stack):
-    """Layers that read from several residual streams, and write to them all."""
+    """Layers joined by hyper-connections: each reads from and writes to several residuals."""
 
-    connections: list[HyperConnection] = field(default_factory=list)  # Before each norm, in order.
+    # One for each norm, in the order in which the norms are applied.
+    connections: list[HyperConnection] = field(default_factory=list)
 
-    def __call__(self, residual: Tensor, metadata: AttentionMetadata, taps: Taps = None) -> Tensor:
-        assert not taps
+    def __call__(
+        self, residual: Tensor, metadata: AttentionMetadata, aux: AuxStates = None
+    ) -> Tensor:
+        assert not aux
         ops, connections, delta = self.ops, iter(self.connections), None
         x, mix = self._buffers(len(residual))
         for layer in self.layers:
@@ -89,19 +101,20 @@ class HyperConnectedStack(Stack):
         ops.mla.hyper_connect(x, residual, delta, mix, next(connections), self.norm)
         return x
 
-    def first_mixer(self, residual: Tensor, metadata: AttentionMetadata) -> None:
+    def run_first_mixer(self, residual: Tensor, metadata: AttentionMetadata) -> None:
         (x, mix), layer = self._buffers(len(residual)), self.layers[0]
         self.ops.mla.hyper_connect(x, residual, None, mix, self.connections[0], layer.mixer_norm)
         layer.mixer(x, metadata)
 
     def _buffers(self, rows: int) -> tuple[Tensor, Tensor]:
         x = self.ops.buffer("connect", rows, len(self.norm.weight), self.ops.dtype)
-        return x, self.ops.buffer("mix", rows, self._mixed, torch.float32)
+        return x, self.ops.buffer("mix", rows, self._mix_size, torch.float32)
 
     @property
-    def _mixed(self) -> int:
+    def _mix_size(self) -> int:
+        """For n residuals, a row has n weights for the layer's output and n * n to mix them."""
         return self.connections[0].num_residuals * (self.connections[0].num_residuals + 1)
 
     def _own_footprint(self) -> Footprint:
         own = buffer_footprint("connect", len(self.norm.weight), self.ops.dtype)
-        return own + buffer_footprint("mix", self._mixed, torch.float32)
+        return own + buffer_footprint("mix", self._mix_size, torch.float32)

@@ -1,9 +1,10 @@
-"""What to build beside a family's own layers. The survey and the real load both go by it."""
+"""Builds a model with its drafter. The dry run and the real load both go through here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
+from model.config import ModelConfig
 from model.decoder import Decoder
 from model.drafters.dflash import DFlash, DraftModel
 from model.drafters.self_draft import SelfDrafter
@@ -14,19 +15,25 @@ from model.loading.loader import Loader
 
 @dataclass(frozen=True)
 class BuildOptions:
+    """The options that change which weights are loaded, or how they are stored."""
+
     speculative: str = "off"  # A value of --speculative.
     draft: DraftModel | None = None
     int8: bool = False
 
-    def build(self, loader: Loader, open_draft: Callable[[Path], Checkpoint]) -> Decoder:
+    def build(
+        self, loader: Loader[ModelConfig], open_draft: Callable[[Path], Checkpoint]
+    ) -> Decoder:
+        """Build the decoder. `open_draft` opens the draft model's checkpoint, if there is one."""
         loader.ops.int8 = self.int8
-        with_mtp = self.speculative in ("auto", "mtp") and not self.draft
-        decoder = FAMILIES[loader.config.model_type].load(loader, with_mtp)
-        parts = decoder.embedding, decoder.stack, decoder.lm_head
+        family = FAMILIES[loader.config.model_type]
+        decoder = family.build(loader)
+        target = decoder.embedding, decoder.stack, decoder.lm_head
         if draft := self.draft:
-            checkpoint = open_draft(draft.folder)
-            own = replace(loader, checkpoint=checkpoint, config=draft.config, norm_offset=0.0)
-            decoder.drafter = DFlash.load(own, draft, *parts)
+            draft_loader = Loader(open_draft(draft.folder), draft.config, loader.ops, loader.group)
+            decoder.drafter = DFlash.load(draft_loader, draft.gamma, *target)
         elif self.speculative == "self":
-            decoder.drafter = SelfDrafter.of(*parts)
+            decoder.drafter = SelfDrafter.of(*target)
+        elif self.speculative in ("auto", "mtp") and family.find_mtp:
+            decoder.drafter = family.find_mtp(loader, decoder)
         return decoder

@@ -1,93 +1,100 @@
-"""What a model will need, found by building it without its weights.
+"""Finds what a model will need, by building it without its weights.
 
-The family's own code does the building, so the sizes cannot differ from those that loading gives.
+The family's own code does the building, so the sizes cannot differ from those of a real load.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from collectives.expert_placement import shard_range
 from collectives.group import Group
+from model.config import ModelConfig
 from model.errors import ModelError
 from model.families import FAMILIES
 from model.footprint import Footprint
 from model.kernels.cpu import ops as cpu_ops
 from model.layers.moe import MoE
 from model.loading.build import BuildOptions
-from model.loading.checkpoint import Checkpoint, has_weights, read_index, renamed
-from model.loading.config import announces_mtp
-from model.loading.loader import Loader
+from model.loading.checkpoint import Checkpoint, apply_aliases, has_weights, read_index
+from model.loading.loader import LM_HEAD, Loader
 from model.loading.meta import MetaCheckpoint, SizeCounter
 
-VISION = re.compile(r"(model\.)?visual\.")
+VISION_TENSOR = re.compile(r"(model\.)?visual\.")
 # A drafter's tensors, which may not be wanted, and buffers that older checkpoints hold.
-SPARE = re.compile(r"mtp\.|.*\.rotary_emb\.inv_freq")
-# A draft model uses the target's, even if it has copies.
-BORROWED = ("embed_tokens.weight", "lm_head.weight")
-LAYER = re.compile(r"model\.layers\.(\d+)\.")
+OPTIONAL_TENSOR = re.compile(r"mtp\.|.*\.rotary_emb\.inv_freq")
+LAYER_PREFIX = re.compile(r"model\.layers\.\d+\.")
+# A draft model uses the target model's copies of these, even if it has its own.
+SHARED_WITH_TARGET = ("embed_tokens.weight", LM_HEAD)
 
 
 @dataclass(frozen=True)
 class ModelSizes:
+    """All that the memory plan knows of a model."""
+
     footprint: Footprint
     back_end: str
-    itemsize: int
+    itemsize: int  # Bytes in a value of the model's dtype.
     hidden_size: int
     vocab_size: int
     max_context: int
     num_experts: int
     has_drafter: bool
-    gamma: int  # With a draft model, the drafts in its block.
-    moe_layers: int  # Without a drafter's.
-    weights_known: bool
-    replicated_bytes: int
-    head_row_bytes: int
+    gamma: int  # With a draft model, the drafts in its block; otherwise 0.
+    moe_layers: int  # A drafter's are not counted.
+    weights_known: bool  # False for a quantised model whose files' headers are not at hand.
+    replicated_bytes: int  # The weights that every rank holds.
+    head_row_bytes: int  # One row of the LM head.
     expert_bytes: int  # One expert of each layer.
-    panel: int
-    packing_bytes: int  # The most that a matrix takes on the host while it is packed.
+    panel: int  # The back end pads a weight's rows to a multiple of this.
+    packing_bytes: int  # The most that one weight takes on the host while it is packed.
     num_residuals: int
-    vision_tensors: int
+    vision_tensors: int  # How many of the checkpoint's tensors are skipped as a vision tower's.
 
     def head_rows(self, rank: int, world_size: int) -> int:
+        """Return the number of rows in that rank's shard of the LM head."""
         return len(shard_range(self.vocab_size, rank, world_size))
 
     def weights(self, rank: int, world_size: int) -> int:
-        """0 if their size is not known."""
+        """Return the bytes of that rank's weights, or 0 if they are not known."""
+        if not self.weights_known:
+            return 0
         rows = self.head_rows(rank, world_size)
-        head = (rows + -rows % self.panel) * self.head_row_bytes
+        lm_head = (rows + -rows % self.panel) * self.head_row_bytes
         experts = len(shard_range(self.num_experts, rank, world_size)) * self.expert_bytes
-        return (self.replicated_bytes + head + experts) * self.weights_known
+        return self.replicated_bytes + lm_head + experts
 
 
 def dry_run(
     folder: Path,
-    config: Any,
+    config: ModelConfig,
     headers: Checkpoint | None,
     back_end: str,
     dtype: torch.dtype,
     build_options: BuildOptions,
 ) -> ModelSizes:
-    """Without `headers` it trusts the index's names, and without those, the config."""
-    family = FAMILIES[config.model_type]
-    names = headers or {renamed(name, family.aliases) for name in read_index(folder)}
-    trusted = build_options.speculative == "mtp" or announces_mtp(config)
-    outline = MetaCheckpoint(headers, names.__contains__ if names else lambda name: trusted)
-    ops = SizeCounter(dtype, cpu_ops.PANEL if back_end == "native" else 1, thorough=bool(headers))
+    """Size the model. With the checkpoint's `headers`, also check every tensor's shape and type."""
+    panel = cpu_ops.PANEL if back_end == "native" else 1
+    ops = SizeCounter(dtype, panel, read_every_expert=headers is not None)
+    checkpoint = MetaCheckpoint(headers, _tensor_test(folder, config, headers, build_options))
     draft = build_options.draft
     draft_headers = Checkpoint(draft.folder) if draft and has_weights(draft.folder) else None
-    draft_outline = MetaCheckpoint(draft_headers, lambda name: False)
+    draft_checkpoint = MetaCheckpoint(draft_headers, lambda name: False)
+
     decoder = build_options.build(
-        Loader(outline, config, ops, Group()), lambda folder: draft_outline
+        Loader(checkpoint, config, ops, Group()), lambda folder: draft_checkpoint
     )
-    if draft_headers and (rest := draft_headers.others({*draft_outline.asked, *BORROWED})):
-        raise ModelError(f"The draft model has a tensor {min(rest)} that DFlash has no use for.")
-    head = decoder.lm_head.matrix.data
+    if draft_headers and (
+        unused := draft_headers.all_except({*draft_checkpoint.requested, *SHARED_WITH_TARGET})
+    ):
+        raise ModelError(f"The draft model has a tensor {min(unused)} that DFlash has no use for.")
     if build_options.speculative == "mtp" and not decoder.drafter:
         raise ModelError("--speculative mtp needs an MTP head, and this checkpoint has none.")
+
+    lm_head = decoder.lm_head.matrix.data
     return ModelSizes(
         footprint=decoder.footprint(),
         back_end=back_end,
@@ -95,31 +102,49 @@ def dry_run(
         hidden_size=config.hidden_size,
         vocab_size=config.vocab_size,
         max_context=config.max_position_embeddings,
-        num_experts=getattr(config, family.experts_key),
+        num_experts=config.num_experts,
         has_drafter=decoder.drafter is not None,
         gamma=draft.gamma if draft else 0,
         moe_layers=sum(isinstance(layer.mlp, MoE) for layer in decoder.stack.layers),
-        weights_known=bool(headers) or not config.quantization_config,
-        replicated_bytes=ops.total - ops.in_experts - head.nbytes,
-        head_row_bytes=head[0].nbytes,
-        expert_bytes=ops.in_experts,
-        panel=ops.panel,
+        weights_known=headers is not None or not config.quantization_config,
+        replicated_bytes=ops.total_bytes - ops.expert_bytes - lm_head.nbytes,
+        head_row_bytes=lm_head[0].nbytes,
+        expert_bytes=ops.expert_bytes,
+        panel=panel,
         packing_bytes=ops.packing_bytes,
         num_residuals=decoder.embedding.num_residuals,
-        vision_tensors=_check_rest(headers, outline, config) if headers else 0,
+        vision_tensors=_check_unused(headers, set(checkpoint.requested), config) if headers else 0,
     )
 
 
-def _check_rest(headers: Checkpoint, outline: MetaCheckpoint, config: Any) -> int:
-    """Refuse a tensor that nothing asked for. Returns how many are a vision tower's."""
-    rest = headers.others(set(outline.asked) | {"lm_head.weight"})
-    for name, stored in rest.items():
-        layer = LAYER.match(name)
-        # One more layer is an MTP head. Others mean that the config has too few.
-        head = layer and f"{layer[0]}eh_proj.weight" in headers
-        if not (head or VISION.match(name) or SPARE.match(name)):
+def _tensor_test(
+    folder: Path, config: ModelConfig, headers: Checkpoint | None, build_options: BuildOptions
+) -> Callable[[str], bool]:
+    """Return a test of whether the checkpoint has a tensor, from the best evidence at hand.
+
+    That is the files' headers, or else the index. With neither, the only tensors that matter to
+    the sizes are an MTP module's, so the config and the options decide.
+    """
+    if headers:
+        return headers.__contains__
+    aliases = FAMILIES[config.model_type].aliases
+    if names := {apply_aliases(name, aliases) for name in read_index(folder)}:
+        return names.__contains__
+    has_mtp = build_options.speculative == "mtp" or config.announces_mtp
+    return lambda name: has_mtp
+
+
+def _check_unused(headers: Checkpoint, used: set[str], config: ModelConfig) -> int:
+    """Refuse a tensor that nothing asked for, and return how many belong to a vision tower."""
+    unused = headers.all_except(used | {LM_HEAD})
+    for name, stored_name in unused.items():
+        layer = LAYER_PREFIX.match(name)
+        # An extra layer may be an MTP module. Any other means that the config has too few layers.
+        is_mtp = layer and f"{layer[0]}eh_proj.weight" in headers
+        if not (is_mtp or VISION_TENSOR.match(name) or OPTIONAL_TENSOR.match(name)):
             raise ModelError(
-                f"The checkpoint has a tensor {stored} that a {config.model_type} model with its "
-                "config.json has no use for, so the model would not be the one that was trained."
+                f"The checkpoint has a tensor {stored_name} that a {config.model_type} model with "
+                "its config.json has no use for, so the model would not be the one that was "
+                "trained."
             )
-    return sum(bool(VISION.match(name)) for name in rest)
+    return sum(bool(VISION_TENSOR.match(name)) for name in unused)

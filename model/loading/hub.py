@@ -1,4 +1,4 @@
-"""From a hub id or a folder to files on disk."""
+"""Finds a model's files, and downloads them if it is given as a Hugging Face hub id."""
 
 from pathlib import Path
 
@@ -19,7 +19,10 @@ def fetch_config_files(
     cache: str | None = None,
     files: list[str] = CONFIG_AND_TOKENIZER_FILES,
 ) -> Path:
-    """The folder with everything but the weights, so that a refusal costs no long download."""
+    """Return the model's folder, after downloading `files` into it if the model is on the hub.
+
+    The weights come later, so that a model which is refused costs no long download.
+    """
     path = Path(model).expanduser()
     if path.is_dir():
         if revision:
@@ -33,8 +36,10 @@ def fetch_config_files(
 
 
 def fetch_weights(model: str, folder: Path, cache: str | None = None) -> None:
+    """Download the weights into `folder`, from the same commit as its config."""
     if not Path(model).expanduser().is_dir():
-        _download(model, WEIGHT_FILES, folder.name, cache)  # A snapshot is named for its commit.
+        commit = folder.name  # The hub's cache names a snapshot's folder after its commit.
+        _download(model, WEIGHT_FILES, commit, cache)
 
 
 def _download(model: str, patterns: list[str], revision: str | None, cache: str | None) -> Path:

@@ -1,10 +1,10 @@
-"""Turns a checkpoint's named tensors into this rank's layers."""
+"""Turns a checkpoint's named tensors into this rank's layers. Families are written with it."""
 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from tqdm import tqdm
 from collectives.dispatch import AllReduceDispatcher, ExpertDispatcher
 from collectives.expert_placement import balanced_placement, shard_range
 from collectives.group import Group
+from model.config import TransformerConfig
 from model.errors import ModelError
 from model.kernels.interface import Kernels
 from model.kernels.mla_types import RoPE
@@ -29,212 +30,255 @@ from model.layers.attention import Attention
 from model.layers.base import Mixer
 from model.layers.embedding import Embedding, LMHead
 from model.layers.moe import MLP, MoE
-from model.layers.rotary import rotary_of
-from model.layers.stack import Layer
+from model.layers.stack import Layer, Stack
 from model.loading.checkpoint import Checkpoint
-from model.quantization.formats import HostWeight
+from model.quantization.formats import HostWeight, WeightFormat
+from model.quantization.readers import QuantizationConfig, read_weight
 
 EMBEDDING = "model.embed_tokens.weight"
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-FP8_BLOCK = (128, 128)
+LM_HEAD = "lm_head.weight"
+
+Config_co = TypeVar("Config_co", bound=TransformerConfig, covariant=True)
 
 
 class WeightSlice(NamedTuple):
-    """Some of a stored matrix's outputs, not yet read."""
+    """Some output rows of a linear layer, still on the host. `Loader.fuse` packs them."""
 
     weight: HostWeight
     bias: Tensor | None
 
 
 @dataclass
-class Loader:
+class Loader(Generic[Config_co]):
+    """Reads tensors by name, checks their shapes, and has `ops` pack them onto the device.
+
+    A `prefix` is a module's name in the checkpoint, such as "model.layers.0.self_attn".
+    """
+
     checkpoint: Checkpoint
-    config: Any
+    config: Config_co
     ops: Kernels
     group: Group
-    progress: bool = False
-    norm_offset: float = 0.0  # A norm scales by its stored weight plus this.
-    expert_loads: Iterator[list[int]] = field(
-        default_factory=lambda: iter(())
-    )  # For the next MoE layers.
+    progress: bool = False  # Whether to show a progress bar.
+    # From an expert profile: the rows that each expert took, for each MoE layer yet to be built.
+    expert_loads: Iterator[list[int]] = field(default_factory=lambda: iter(()))
 
-    @property
-    def hidden_size(self) -> int:
-        return int(self.config.hidden_size)
+    def layer_indices(self) -> Iterable[int]:
+        indices = range(self.config.num_hidden_layers)
+        return tqdm(indices, desc="Loading weights", unit="layer") if self.progress else indices
 
-    def layer_numbers(self) -> Iterable[int]:
-        layers = range(self.config.num_hidden_layers)
-        return tqdm(layers, desc="Loading weights", unit="layer") if self.progress else layers
+    # Small tensors.
 
-    def values(self, name: str, *shape: int) -> Tensor:
-        """A small tensor, still on the host."""
+    def host_tensor(self, name: str, *shape: int) -> Tensor:
+        """Read a small tensor as float32, and leave it on the host."""
         return self.checkpoint.read(name, shape).float()
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self.ops.pack_floats(self.values(name, size))
+        """Read a vector onto the device, as float32."""
+        return self.ops.pack_floats(self.host_tensor(name, size))
 
     def norm(self, prefix: str, size: int | None = None) -> Norm:
-        weight = self.values(f"{prefix}.weight", size or self.hidden_size) + self.norm_offset
-        return Norm(self.ops.pack_floats(weight), self.config.rms_norm_eps)
+        """Read an RMS norm, which is over the hidden size unless `size` is given."""
+        config = self.config
+        weight = self.host_tensor(f"{prefix}.weight", size or config.hidden_size)
+        return Norm(self.ops.pack_floats(weight + config.norm_offset), config.rms_norm_eps)
+
+    def rope(self, rotary: Rotary, interleaved: bool = True) -> RoPE:
+        """Put RoPE's frequencies on the device, as the MLA kernels take them."""
+        frequencies = self.ops.pack_floats(torch.tensor(rotary.frequencies))
+        return RoPE(frequencies, rotary.magnitude, interleaved)
+
+    # Linear layers.
 
     @property
-    def block(self) -> tuple[int, int]:
-        """The outputs and inputs that share a scale in FP8."""
-        quantisation = self.config.quantization_config or {}
-        rows, columns = quantisation.get("weight_block_size") or FP8_BLOCK
-        return rows, columns
+    def scale_block(self) -> tuple[int, int]:
+        """The out and in features that share one scale, where a weight is stored in FP8."""
+        return self._quantization.block
 
-    def weight(self, prefix: str, outputs: int, inputs: int) -> HostWeight:
-        return self.checkpoint.weight(prefix, outputs, inputs, self.block)
+    @property
+    def _quantization(self) -> QuantizationConfig:
+        return self.config.quantization_config or QuantizationConfig()
 
-    def rope(self, head_dim: int, label: str | None = None, paired: bool = True) -> RoPE:
-        frequencies, magnitude = rotary_of(self.config, head_dim, label)
-        return RoPE(self.ops.pack_floats(torch.tensor(frequencies)), magnitude, paired)
+    def host_weight(self, prefix: str, out_features: int, in_features: int) -> HostWeight:
+        """Read a linear layer's weight, in whichever format it is stored."""
+        return read_weight(self.checkpoint, prefix, (out_features, in_features), self._quantization)
 
     def slices(
-        self, prefix: str, sizes: list[int], bias: bool = False, inputs: int | None = None
+        self, prefix: str, sizes: list[int], bias: bool = False, in_features: int | None = None
     ) -> list[WeightSlice]:
-        """A stored matrix, cut along its outputs."""
-        weight = self.weight(prefix, sum(sizes), inputs or self.hidden_size)
-        biases = self.values(f"{prefix}.bias", sum(sizes)).split(sizes) if bias else repeat(None)
+        """Read a linear layer and split its outputs. `in_features` defaults to the hidden size."""
+        weight = self.host_weight(prefix, sum(sizes), in_features or self.config.hidden_size)
+        biases: Iterable[Tensor | None] = repeat(None)
+        if bias:
+            biases = self.host_tensor(f"{prefix}.bias", sum(sizes)).split(sizes)
         return list(map(WeightSlice, weight.split(sizes), biases))
 
-    def joined(self, pieces: list[WeightSlice]) -> PackedWeight:
-        bias = None
-        if any(piece.bias is not None for piece in pieces):
-            bias = torch.cat([torch.zeros(len(w)) if b is None else b for w, b in pieces])
-        return self.ops.pack(*(piece.weight for piece in pieces), bias=bias)
+    def whole(
+        self, prefix: str, out_features: int, bias: bool = False, in_features: int | None = None
+    ) -> WeightSlice:
+        """Read a linear layer as a single slice, to be fused with others."""
+        return self.slices(prefix, [out_features], bias, in_features)[0]
 
-    def matrix(self, prefix: str, outputs: int, inputs: int, bias: bool = False) -> PackedWeight:
-        return self.joined(self.slices(prefix, [outputs], bias, inputs))
+    def fuse(self, slices: list[WeightSlice]) -> PackedWeight:
+        """Pack slices that take the same input into one weight, with their outputs in order."""
+        bias = None
+        if any(part.bias is not None for part in slices):
+            bias = torch.cat([torch.zeros(len(w)) if b is None else b for w, b in slices])
+        return self.ops.pack(*(part.weight for part in slices), bias=bias)
+
+    def linear(
+        self, prefix: str, out_features: int, in_features: int, bias: bool = False
+    ) -> PackedWeight:
+        """Read a linear layer onto the device."""
+        return self.fuse([self.whole(prefix, out_features, bias, in_features)])
+
+    # The parts of a decoder.
 
     def embedding(self, scale: float = 1.0) -> Embedding:
-        shape = (self.config.vocab_size, self.hidden_size)
+        shape = (self.config.vocab_size, self.config.hidden_size)
         table = self.ops.pack_embedding(
             *shape, lambda rows: self.checkpoint.read(EMBEDDING, shape, rows)
         )
         return Embedding(table, scale)
 
     def lm_head(self, scale: float = 1.0) -> LMHead:
-        vocab_size, tied = self.config.vocab_size, self.config.tie_word_embeddings
-        mine = shard_range(vocab_size, self.group.rank, self.group.world_size)
-        name = EMBEDDING if tied else "lm_head.weight"
+        """Read this rank's shard of the LM head."""
+        vocab_size, hidden_size = self.config.vocab_size, self.config.hidden_size
+        shard = shard_range(vocab_size, self.group.rank, self.group.world_size)
+        name = EMBEDDING if self.config.tie_word_embeddings else LM_HEAD
 
         def read(rows: slice) -> Tensor:
-            part = slice(mine.start + rows.start, mine.start + rows.stop)
-            return self.checkpoint.read(name, (vocab_size, self.hidden_size), part)
+            part = slice(shard.start + rows.start, shard.start + rows.stop)
+            return self.checkpoint.read(name, (vocab_size, hidden_size), part)
 
-        matrix = self.ops.pack_in_pieces(len(mine), self.hidden_size, read)
-        return LMHead(self.ops, self.group, matrix, vocab_size, scale)
+        weight = self.ops.pack_in_pieces(len(shard), hidden_size, read)
+        return LMHead(self.ops, self.group, weight, vocab_size, scale)
 
-    def attention_config(self, scale: float | None = None, rotary: bool = True) -> AttentionConfig:
-        config = self.config
-        dim = getattr(config, "head_dim", None) or self.hidden_size // config.num_attention_heads
-        return AttentionConfig(
-            num_heads=config.num_attention_heads,
-            num_kv_heads=config.num_key_value_heads,
-            head_dim=dim,
-            rotary=rotary_of(config, dim) if rotary else Rotary(),
-            scale=dim**-0.5 if scale is None else scale,
-        )
+    def stack(
+        self, layers: list[Layer], norm: str = "model.norm", residual_scale: float = 1.0
+    ) -> Stack:
+        """Follow the layers with the final norm that has the prefix `norm`."""
+        return Stack(self.ops, layers, self.norm(norm), residual_scale)
+
+    def layer(self, prefix: str, mixer: Mixer, mlp: MLP | MoE) -> Layer:
+        """Make a layer of a mixer and an MLP, by reading the norm that stands before each."""
+        mixer_norm = self.norm(f"{prefix}.input_layernorm")
+        return Layer(mixer_norm, mixer, self.norm(f"{prefix}.post_attention_layernorm"), mlp)
 
     def attention(
         self,
         prefix: str,
-        heads: AttentionConfig,
         *,
-        qkv_bias: bool,
-        out_bias: bool,
-        qk_norm: bool,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        qk_norm: bool = False,
         gated: bool = False,
+        scale: float | None = None,
     ) -> Attention:
-        """If `gated`, each head's query is stored with its output's gate behind it."""
-        sizes = (
-            [heads.head_dim] * 2 * heads.num_heads if gated else [heads.head_dim * heads.num_heads]
+        """Read grouped-query attention. The softmax's `scale` defaults to 1 / sqrt(head_dim).
+
+        If it is `gated`, q_proj holds each head's query followed by the gate for its output.
+        """
+        config, dim = self.config, self.config.head_dim
+        heads = AttentionConfig(
+            num_heads=config.num_attention_heads,
+            num_kv_heads=config.num_key_value_heads,
+            head_dim=dim,
+            rotary=config.rope,
+            scale=dim**-0.5 if scale is None else scale,
         )
-        queries = self.slices(f"{prefix}.q_proj", sizes, qkv_bias)
-        keys = self.slices(f"{prefix}.k_proj", [heads.num_kv_heads * heads.head_dim], qkv_bias)
-        values = self.slices(f"{prefix}.v_proj", [heads.num_kv_heads * heads.head_dim], qkv_bias)
-        qkv = self.joined(queries[::2] + keys + values)
-        gate = self.joined(queries[1::2]) if gated else None
+        q_size, kv_size = heads.num_heads * dim, heads.num_kv_heads * dim
+        q_sizes = [dim, dim] * heads.num_heads if gated else [q_size]
+        q = self.slices(f"{prefix}.q_proj", q_sizes, qkv_bias)
+        k = self.whole(f"{prefix}.k_proj", kv_size, qkv_bias)
+        v = self.whole(f"{prefix}.v_proj", kv_size, qkv_bias)
+        qkv = self.fuse([*q[0::2], k, v])
+        gate = self.fuse(q[1::2]) if gated else None
         norms = None
         if qk_norm:
-            norms = (
-                self.norm(f"{prefix}.q_norm", heads.head_dim),
-                self.norm(f"{prefix}.k_norm", heads.head_dim),
-            )
-        out = self.matrix(
-            f"{prefix}.o_proj", self.hidden_size, heads.num_heads * heads.head_dim, out_bias
-        )
+            norms = self.norm(f"{prefix}.q_norm", dim), self.norm(f"{prefix}.k_norm", dim)
+        out = self.linear(f"{prefix}.o_proj", config.hidden_size, q_size, out_bias)
         return Attention(self.ops, heads, qkv, out, norms, gate)
 
     def recurrence(
         self,
         prefix: str,
-        sizes: tuple[int, int, int, int],
-        taps: Tensor,
-        bias: Tensor | None = None,
+        *,
+        key_heads: int,
+        key_dim: int,
+        heads: int,
+        value_dim: int,
+        conv_weight: Tensor,
+        conv_bias: Tensor | None = None,
         skip: Tensor | None = None,
     ) -> RecurrentWeights:
-        """`taps` are [channels, 1, width], as a convolution stores them."""
-        floats, heads = self.ops.pack_floats, sizes[2]
+        """Read a recurrent layer's decay and step bias, and pack them with its convolution.
+
+        `conv_weight` is [channels, 1, kernel size], as a Conv1d stores it.
+        """
+        pack = self.ops.pack_floats
         return RecurrentWeights(
-            *sizes,
-            conv_weight=floats(taps[:, 0].T),
-            conv_bias=None if bias is None else floats(bias),
-            log_decay=floats(-self.values(f"{prefix}.A_log", heads).double().exp()),
+            key_heads,
+            key_dim,
+            heads,
+            value_dim,
+            conv_weight=pack(conv_weight[:, 0].T),
+            conv_bias=None if conv_bias is None else pack(conv_bias),
+            log_decay=pack(-self.host_tensor(f"{prefix}.A_log", heads).double().exp()),
             step_bias=self.vector(f"{prefix}.dt_bias", heads),
             skip=skip,
         )
 
-    def layer(self, prefix: str, mixer: Mixer, mlp: MLP | MoE) -> Layer:
-        before, after = f"{prefix}.input_layernorm", f"{prefix}.post_attention_layernorm"
-        return Layer(self.norm(before), mixer, self.norm(after), mlp)
-
     def mlp(
-        self, prefix: str, inner: int, gate: PackedWeight | None = None, limit: float = math.inf
+        self,
+        prefix: str,
+        intermediate_size: int,
+        output_gate: PackedWeight | None = None,
+        swiglu_limit: float = math.inf,
     ) -> MLP:
-        gating, up, down = self._projections(prefix, inner)
-        return MLP(self.ops, self.ops.pack_swiglu(gating, up, limit), self.ops.pack(down), gate)
+        gate, up, down = self._mlp_weights(prefix, intermediate_size)
+        gate_up = self.ops.pack_swiglu(gate, up, swiglu_limit)
+        return MLP(self.ops, gate_up, self.ops.pack(down), output_gate)
 
     def moe(
         self,
         prefix: str,
         routing: Routing,
-        count: int,
-        inner: int,
+        num_experts: int,
+        intermediate_size: int,
         shared: MLP | None = None,
-        limit: float = math.inf,
-        router: str = "gate",
+        swiglu_limit: float = math.inf,
+        router_name: str = "gate",
     ) -> MoE:
-        # A router's rounding would change which experts are chosen, and it is small.
-        scores = self.ops.pack(
-            self.weight(f"{prefix}.{router}", count, self.hidden_size), exact=True
-        )
-        load = next(self.expert_loads, None)
-        placement = list(range(count))
-        if load:
+        """Read an MoE layer's router, and the experts that are placed on this rank."""
+        weight = self.host_weight(f"{prefix}.{router_name}", num_experts, self.config.hidden_size)
+        # A router is never quantised: it is small, and rounding would change the chosen experts.
+        router = self.ops.pack(weight, exact=True)
+        placement = list(range(num_experts))
+        if load := next(self.expert_loads, None):
             placement = balanced_placement(load, self.group.world_size)
-            places = torch.tensor(placement).argsort().to(self.ops.device, torch.int32)
-            routing = replace(routing, expert_map=places)
+            expert_map = torch.tensor(placement).argsort().to(self.ops.device, torch.int32)
+            routing = replace(routing, expert_map=expert_map)
         dispatcher = AllReduceDispatcher(self.group, placement, self.ops.call)
-        experts = self._experts(f"{prefix}.experts", dispatcher, inner, limit)
-        return MoE(self.ops, dispatcher, scores, routing, experts, shared)
+        experts = self._experts(f"{prefix}.experts", dispatcher, intermediate_size, swiglu_limit)
+        return MoE(self.ops, dispatcher, router, routing, experts, shared)
 
     def _experts(
-        self, prefix: str, dispatcher: ExpertDispatcher, inner: int, limit: float
+        self, prefix: str, dispatcher: ExpertDispatcher, intermediate_size: int, swiglu_limit: float
     ) -> Experts:
-        """They are stored one by one, or in two tensors with the gates' rows before the ups'."""
-        read, width, count = self.checkpoint.read, self.hidden_size, len(dispatcher.placement)
-        formats: list[object] = []
+        """Read this rank's experts, which are stored one by one or stacked in two tensors."""
+        hidden_size, num_experts = self.config.hidden_size, len(dispatcher.placement)
+        formats: list[list[WeightFormat]] = []
 
-        def fused(expert: int) -> list[HostWeight]:
-            both = read(f"{prefix}.gate_up_proj", (count, 2 * inner, width), expert)
-            down = read(f"{prefix}.down_proj", (count, width, inner), expert)
-            return list(map(HostWeight.plain, [*both.chunk(2), down]))
+        def read_stacked(expert: int) -> list[HostWeight]:
+            gate_up_shape = (num_experts, 2 * intermediate_size, hidden_size)
+            down_shape = (num_experts, hidden_size, intermediate_size)
+            gate_up = self.checkpoint.read(f"{prefix}.gate_up_proj", gate_up_shape, expert)
+            down = self.checkpoint.read(f"{prefix}.down_proj", down_shape, expert)
+            return list(map(HostWeight.plain, [*gate_up.chunk(2), down]))
 
-        def separate(expert: int) -> list[HostWeight]:
-            weights = self._projections(f"{prefix}.{expert}", inner)
+        def read_separate(expert: int) -> list[HostWeight]:
+            weights = self._mlp_weights(f"{prefix}.{expert}", intermediate_size)
             formats.append([weight.format for weight in weights])
             if formats[-1] != formats[0]:
                 raise ModelError(
@@ -242,17 +286,16 @@ class Loader:
                 )
             return weights
 
-        layout = fused if f"{prefix}.gate_up_proj" in self.checkpoint else separate
+        read = read_stacked if f"{prefix}.gate_up_proj" in self.checkpoint else read_separate
         return self.ops.pack_experts(
-            dispatcher.local_shard, lambda index: layout(dispatcher.placement[index]), limit
+            dispatcher.local_shard, lambda index: read(dispatcher.placement[index]), swiglu_limit
         )
 
-    def _projections(self, prefix: str, inner: int) -> list[HostWeight]:
-        shapes = ((inner, self.hidden_size), (inner, self.hidden_size), (self.hidden_size, inner))
-        weights = [
-            self.weight(f"{prefix}.{name}", *shape)
-            for name, shape in zip(PROJECTIONS, shapes, strict=True)
-        ]
-        if weights[0].format != weights[1].format:
+    def _mlp_weights(self, prefix: str, intermediate_size: int) -> list[HostWeight]:
+        hidden_size = self.config.hidden_size
+        gate = self.host_weight(f"{prefix}.gate_proj", intermediate_size, hidden_size)
+        up = self.host_weight(f"{prefix}.up_proj", intermediate_size, hidden_size)
+        down = self.host_weight(f"{prefix}.down_proj", hidden_size, intermediate_size)
+        if gate.format != up.format:
             raise ModelError(f"The gate and up projections of {prefix} are not quantised alike.")
-        return weights
+        return [gate, up, down]

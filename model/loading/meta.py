@@ -8,62 +8,60 @@ from torch import Tensor
 
 from model.kernels.reference.ops import TorchKernels
 from model.kernels.types import Experts
-from model.loading.checkpoint import FLOATS, Checkpoint
-from model.quantization.formats import INT8, HostWeight, WeightFormat
+from model.loading.checkpoint import Checkpoint
+from model.quantization.formats import FLOATS, INT8, HostWeight
 
 ZERO = torch.zeros(())
 
 
 class MetaCheckpoint(Checkpoint):
-    """Tensors without values. It checks them against the headers, where those are at hand."""
+    """Gives tensors that have a shape but no values, and records which were asked for.
 
-    def __init__(self, headers: Checkpoint | None, has: Callable[[str], bool]) -> None:
+    Each request is checked against the real checkpoint's `headers`, if those are at hand.
+    `contains` answers whether a tensor that a checkpoint may or may not have is there.
+    """
+
+    has_values = False
+
+    def __init__(self, headers: Checkpoint | None, contains: Callable[[str], bool]) -> None:
         self._headers = headers
-        self._has = has
-        self.asked: dict[str, tuple[int, ...]] = {}
+        self._contains = contains
+        self.requested: dict[str, tuple[int, ...]] = {}
 
     def __contains__(self, name: str) -> bool:
-        return self._has(name)
+        return self._contains(name)
 
-    def kind(self, name: str) -> str | None:
-        return self._headers.kind(name) if self._headers else None
+    def dtype_of(self, name: str) -> str | None:
+        return self._headers.dtype_of(name) if self._headers else None
 
     def read(
         self,
         name: str,
         shape: tuple[int, ...],
         part: int | slice = slice(None),
-        kinds: tuple[str, ...] = FLOATS,
+        dtypes: tuple[str, ...] = FLOATS,
     ) -> Tensor:
         if self._headers:
-            self._headers.locate(name, shape, kinds)
-        self.asked[name] = shape
-        # Not on the meta device, whose arithmetic takes seconds to import.
+            self._headers.check(name, shape, dtypes)
+        self.requested[name] = shape
+        # An expanded scalar is used because arithmetic on the meta device takes seconds to import.
         return ZERO.expand(shape)[part]
-
-    def _coded(self, codes: Tensor, scales: Tensor, rows: int, form: WeightFormat) -> HostWeight:
-        return _without_values(len(codes), codes.shape[1] * 8 // form.bits, form)
-
-
-def _without_values(outputs: int, inputs: int, form: WeightFormat) -> HostWeight:
-    return HostWeight(ZERO.byte().expand(outputs, form.row_bytes(inputs)), inputs, form)
 
 
 class SizeCounter(TorchKernels):
-    """Counts what a back end with this panel would allocate.
+    """Counts the bytes of weights that a back end with this panel size would allocate."""
 
-    If `thorough`, it asks for every expert.
-    """
-
-    def __init__(self, dtype: torch.dtype, panel: int, thorough: bool) -> None:
+    def __init__(self, dtype: torch.dtype, panel: int, read_every_expert: bool) -> None:
         super().__init__(torch.device("meta"), dtype)
         self.panel = panel
-        self._thorough = thorough
-        self.total = self.in_experts = self.packing_bytes = 0
+        self._read_every_expert = read_every_expert
+        self.total_bytes = 0
+        self.expert_bytes = 0  # The part of the total that is experts: one from each MoE layer.
+        self.packing_bytes = 0  # The most host memory that packing any one weight takes.
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         tensor = super().empty(*shape, dtype=dtype)
-        self.total += tensor.nbytes
+        self.total_bytes += tensor.nbytes
         return tensor
 
     def pack_routing_table(self, name: str, ids: Tensor, count: int) -> Tensor:
@@ -72,19 +70,23 @@ class SizeCounter(TorchKernels):
     def pack_experts(
         self, held: range, read: Callable[[int], list[HostWeight]], limit: float = math.inf
     ) -> Experts:
-        """The last expert's size stands for them all."""
-        for expert in held[:-1] if self._thorough else ():
-            read(expert)
-        before = self.total
+        """Count only the last expert, whose size stands for them all."""
+        if self._read_every_expert:
+            for expert in held[:-1]:
+                read(expert)
+        before = self.total_bytes
         experts = super().pack_experts(held[-1:], read, limit)
-        self.in_experts += self.total - before
+        self.expert_bytes += self.total_bytes - before
         return experts
 
     def _in_int8(self, weight: HostWeight) -> HostWeight:
-        # As it is mapped, in pieces, and joined.
+        # The host holds the weight three times: mapped from its file, as quantised pieces, and
+        # with those pieces joined. That is at most 7 bytes for each value.
         self.packing_bytes = max(self.packing_bytes, len(weight) * weight.in_features * 7)
-        return _without_values(len(weight), weight.in_features, INT8)
+        return HostWeight.placeholder(len(weight), weight.in_features, INT8)
 
     def _lay_out(self, data: Tensor, *weights: list[HostWeight]) -> None:
-        # Mapped, and then joined or converted. Codes are joined with their scales too.
-        self.packing_bytes = max(self.packing_bytes, data.nbytes * (3 if data.itemsize == 1 else 2))
+        # The host holds the weight as mapped from its file, and again fused or converted. A
+        # quantised weight has a third copy, in which its values are joined with their scales.
+        copies = 3 if weights[0][0].format.quantized else 2
+        self.packing_bytes = max(self.packing_bytes, data.nbytes * copies)

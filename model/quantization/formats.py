@@ -1,48 +1,137 @@
-"""A matrix as a checkpoint has it, quantised or not.
+"""The table of weight formats, and a weight in any of them. The loader, the memory plan and the
+kernels all read from here.
 
-Quantised weights are rows of bytes: the row's codes, then its own copy of each scale that it uses.
-So rows can be cut and joined without regard to the checkpoint's blocks.
+In memory a quantised weight is a matrix of bytes, with one row for each output feature:
+
+    | quantised values | padding | one scale for each group of inputs | padding |
+
+Each row has its own copy of every scale that it uses. So in every format a shard may be cut at any
+row, and rows may be fused, without regard to the blocks that share a scale in the checkpoint.
+
+A new format is an entry in the table below, a reader in readers.py, and a decoder in the kernels.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-ALIGNMENT = 16
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+ALIGNMENT = 16  # Bytes. Each row and its scales start at a multiple of this.
+E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+# Types as safetensors headers name them.
+FLOATS = ("BF16", "F16", "F32", "F64")
+E8M0 = ("F8_E8M0", "U8")
 
 
-class WeightFormat(NamedTuple):
-    """8 bits is E4M3 or an integer, with float32 scales; 4 is E2M1 with E8M0 scales; 0 is plain."""
+def decode_e8m0(exponents: Tensor) -> Tensor:
+    """Convert E8M0 bytes, which are powers of two, to float32."""
+    return (exponents.view(torch.uint8).int() << 23).view(torch.float32)
 
-    bits: int = 0
-    group: int = 0  # Inputs that share a scale.
-    integer: bool = False
+
+def _decode_e4m3(values: Tensor) -> Tensor:
+    return values.view(torch.float8_e4m3fn).float()
+
+
+def _decode_e2m1(values: Tensor) -> Tensor:
+    """Each byte holds two values, the first in its low four bits."""
+    table = torch.tensor([*E2M1_MAGNITUDES, *(-x for x in E2M1_MAGNITUDES)], device=values.device)
+    return table[torch.stack([values & 15, values >> 4], 2).flatten(1).long()]
+
+
+def _decode_int8(values: Tensor) -> Tensor:
+    return values.view(torch.int8).float()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WeightFormat:
+    """How a weight is stored in a checkpoint and in memory, and how the kernels decode it."""
+
+    name: str
+
+    # In a checkpoint: the types that the values and the scales may have.
+    stored_values: tuple[str, ...] = ()
+    stored_scales: tuple[str, ...] = ()
+
+    # In memory.
+    bits: int = 0  # Of one value. 0 is for values in the model's dtype, without scales.
+    group: int = 0  # The inputs that share a scale.
+    scale_dtype: torch.dtype = torch.float32
+    # Whether a part that is made of whole square blocks can be transposed and stay quantised.
+    transposable: bool = False
+
+    # In the kernels.
+    code: int  # Selects the decoder in cpu/csrc/dequantize.h and gpu/triton/gemm.py.
+    paired_inputs: bool = False  # Whether the CPU's decoder needs an even number of inputs.
+    # The reference decoder: these give float32 from the values' bytes, and from the scales.
+    decode_values: Callable[[Tensor], Tensor] = Tensor.float
+    decode_scales: Callable[[Tensor], Tensor] = Tensor.float
 
     @property
-    def code(self) -> int:
-        """How the kernels know it."""
-        return self.bits + self.integer
+    def quantized(self) -> bool:
+        return self.bits > 0
 
-    def scales_at(self, inputs: int) -> int:
-        return _aligned(inputs * self.bits // 8)
+    @property
+    def integer(self) -> bool:
+        return self.code == 9
 
-    def scale_bytes(self, inputs: int) -> int:
-        return -(-inputs // self.group) * (4 if self.bits == 8 else 1)
+    def with_group(self, group: int) -> "WeightFormat":
+        """Return this format with another number of inputs for each scale."""
+        return replace(self, group=group)
 
-    def row_bytes(self, inputs: int) -> int:
-        return self.scales_at(inputs) + _aligned(self.scale_bytes(inputs))
+    def value_bytes(self, in_features: int) -> int:
+        return in_features * self.bits // 8
+
+    def scale_bytes(self, in_features: int) -> int:
+        return -(-in_features // self.group) * self.scale_dtype.itemsize
+
+    def scales_at(self, in_features: int) -> int:
+        """Return the byte at which a quantised row's scales start."""
+        return _aligned(self.value_bytes(in_features))
+
+    def row_bytes(self, in_features: int) -> int:
+        """Return the size of a quantised row, with its scales and padding."""
+        return self.scales_at(in_features) + _aligned(self.scale_bytes(in_features))
 
 
-PLAIN = WeightFormat()
-INT8 = WeightFormat(8, 128, integer=True)
+PLAIN = WeightFormat(name="plain", stored_values=FLOATS, code=0)
+# E4M3 values, with one scale for each block of outputs and inputs. config.json gives the block.
+FP8 = WeightFormat(
+    name="FP8",
+    stored_values=("F8_E4M3",),
+    stored_scales=E8M0 + FLOATS,
+    bits=8,
+    group=128,
+    transposable=True,
+    code=8,
+    paired_inputs=True,
+    decode_values=_decode_e4m3,
+)
+# E2M1 values, with an E8M0 scale for each 32 inputs of a row.
+FP4 = WeightFormat(
+    name="FP4",
+    stored_values=("I8", "U8"),
+    stored_scales=E8M0,
+    bits=4,
+    group=32,
+    scale_dtype=torch.uint8,
+    code=4,
+    paired_inputs=True,
+    decode_values=_decode_e2m1,
+    decode_scales=decode_e8m0,
+)
+# Never read from a checkpoint: --quantization int8 makes it from plain weights as they load.
+INT8 = WeightFormat(name="int8", bits=8, group=128, code=9, decode_values=_decode_int8)
+
+FORMATS = (PLAIN, FP8, FP4, INT8)
 
 
 @dataclass(frozen=True)
 class HostWeight:
-    data: Tensor  # [outputs, inputs], or if quantised [outputs, row bytes]
+    """A linear layer's weight, after it is read and before a back end packs it."""
+
+    data: Tensor  # [out_features, in_features], or if quantised [out_features, row bytes]
     in_features: int
     format: WeightFormat = PLAIN
 
@@ -51,65 +140,63 @@ class HostWeight:
         return cls(values, values.shape[1])
 
     @classmethod
-    def quantized(cls, codes: Tensor, scales: Tensor, form: WeightFormat) -> "HostWeight":
-        """Both have a row for each output."""
-        inputs = codes.shape[1] * 8 // form.bits
-        rows = torch.zeros(len(codes), form.row_bytes(inputs), dtype=torch.uint8)
-        rows[:, : codes.shape[1]] = codes.view(torch.uint8)
-        weight = cls(rows, inputs, form)
+    def quantized(cls, values: Tensor, scales: Tensor, format: WeightFormat) -> "HostWeight":
+        """Lay out quantised values with their scales. Both have a row for each output feature."""
+        in_features = values.shape[1] * 8 // format.bits
+        rows = torch.zeros(len(values), format.row_bytes(in_features), dtype=torch.uint8)
+        rows[:, : values.shape[1]] = values.view(torch.uint8)
+        weight = cls(rows, in_features, format)
         weight._scales().copy_(scales)
         return weight
 
-    def to_int8(self) -> "HostWeight":
-        """Each group of a row's inputs is scaled so that its largest is 127, and rounded."""
-        padded = torch.nn.functional.pad(self.data, (0, -self.in_features % INT8.group))
-        groups = padded.unflatten(1, (-1, INT8.group)).to(torch.float32, copy=True)
-        scales = groups.abs().amax(2, keepdim=True) / 127
-        codes = groups.div_(scales.clamp(min=torch.finfo().tiny)).round_().to(torch.int8)
-        return HostWeight.quantized(codes.flatten(1)[:, : self.in_features], scales[..., 0], INT8)
+    @classmethod
+    def placeholder(cls, out_features: int, in_features: int, format: WeightFormat) -> "HostWeight":
+        """Make a quantised weight that has the right shape but takes no memory, for a dry run."""
+        zero = torch.zeros((), dtype=torch.uint8)
+        return cls(zero.expand(out_features, format.row_bytes(in_features)), in_features, format)
 
     def __len__(self) -> int:
         return len(self.data)
 
     def split(self, sizes: list[int]) -> list["HostWeight"]:
+        """Cut the weight along its output features."""
         return [replace(self, data=rows) for rows in self.data.split(sizes)]
 
+    def to_int8(self) -> "HostWeight":
+        """Quantise a plain weight: scale each group so that its largest value is 127, and round."""
+        padded = torch.nn.functional.pad(self.data, (0, -self.in_features % INT8.group))
+        groups = padded.unflatten(1, (-1, INT8.group)).to(torch.float32, copy=True)
+        scales = groups.abs().amax(2, keepdim=True) / 127
+        values = groups.div_(scales.clamp(min=torch.finfo().tiny)).round_().to(torch.int8)
+        return HostWeight.quantized(values.flatten(1)[:, : self.in_features], scales[..., 0], INT8)
+
     def dequantize(self) -> Tensor:
-        if not self.format.bits:
+        format = self.format
+        if not format.quantized:
             return self.data
-        codes, scales = self._codes(), self._scales()
-        if self.format.bits == 8:
-            values = codes.view(torch.int8 if self.format.integer else torch.float8_e4m3fn).float()
-        else:
-            table = torch.tensor([*E2M1, *(-value for value in E2M1)], device=codes.device)
-            values = table[torch.stack([codes & 15, codes >> 4], 2).flatten(1).long()]
-            scales = powers_of_two(scales)
-        return values * scales.repeat_interleave(self.format.group, 1)[:, : self.in_features]
+        scales = format.decode_scales(self._scales()).repeat_interleave(format.group, 1)
+        return format.decode_values(self._values()) * scales[:, : self.in_features]
 
     def transposed(self, whole_blocks: bool) -> "HostWeight":
-        """It stays quantised if these rows are `whole_blocks` of square FP8 blocks."""
-        if self.format.bits != 8 or not whole_blocks:
+        """Swap the in and out features, dequantising unless the format allows otherwise.
+
+        `whole_blocks` says that these rows are whole square blocks of the checkpoint's scales.
+        """
+        if not (self.format.transposable and whole_blocks):
             return HostWeight.plain(self.dequantize().T)
         size = self.format.group
         scales = self._scales()[::size].T.repeat_interleave(size, 0)[: self.in_features]
-        return HostWeight.quantized(self._codes().T, scales, self.format)
+        return HostWeight.quantized(self._values().T, scales, self.format)
 
-    def _codes(self) -> Tensor:
-        return self.data[:, : self.in_features * self.format.bits // 8]
+    def _values(self) -> Tensor:
+        return self.data[:, : self.format.value_bytes(self.in_features)]
 
     def _scales(self) -> Tensor:
-        form = self.format
-        scales = self.data.narrow(
-            1, form.scales_at(self.in_features), form.scale_bytes(self.in_features)
-        )
-        if form.bits != 8:
-            return scales
-        return (scales if scales.stride(1) == 1 else scales.contiguous()).view(torch.float32)
-
-
-def powers_of_two(exponents: Tensor) -> Tensor:
-    """E8M0 bytes as float32."""
-    return (exponents.view(torch.uint8).int() << 23).view(torch.float32)
+        format, in_features = self.format, self.in_features
+        scales = self.data.narrow(1, format.scales_at(in_features), format.scale_bytes(in_features))
+        if scales.stride(1) != 1:  # A placeholder's bytes cannot be viewed as a wider type.
+            scales = scales.contiguous()
+        return scales.view(format.scale_dtype)
 
 
 def _aligned(size: int) -> int:

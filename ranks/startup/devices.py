@@ -1,17 +1,17 @@
-"""What options leave open or must agree with: the device, the threads and the model's config."""
+"""Resolves the options against this host and the model: device, threads, config and drafter."""
 
 import contextlib
 import math
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
 import psutil
 import structlog
 import torch
 
 from collectives.rank_info import RankInfo
+from model.config import ModelConfig
 from model.drafters.dflash import read_draft_model
 from model.errors import ModelError
 from model.loading import hub
@@ -21,46 +21,52 @@ from ranks.options import Options
 
 log = structlog.get_logger()
 
-# In cgroup v2, and in v1.
+# The files that hold the CPU quota and its period, in cgroup v2 and in cgroup v1.
 QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 
 def choose_device(name: str, rank_info: RankInfo) -> torch.device:
-    cards = 0 if name == "cpu" else torch.cuda.device_count()
-    if name != "cuda" and not cards:
+    """Return this rank's device for a value of --device. A GPU also becomes the current device."""
+    num_gpus = 0 if name == "cpu" else torch.cuda.device_count()
+    if name != "cuda" and not num_gpus:
         if name == "auto" and not torch.version.cuda and shutil.which("nvidia-smi"):
             log.warning("using the CPU: this host has an NVIDIA driver, but torch is a CPU build")
         return torch.device("cpu")
-    if rank_info.local_world_size > cards:
+    if rank_info.local_world_size > num_gpus:
         raise ModelError(
-            f"This host has {rank_info.local_world_size} rank(s) but torch sees {cards} CUDA card(s). "
-            "Start one rank for each card, or use --device cpu."
+            f"This host has {rank_info.local_world_size} rank(s) but torch sees {num_gpus} CUDA "
+            "GPU(s). Start one rank for each GPU, or use --device cpu."
         )
     try:
         torch.cuda.set_device(rank_info.local_rank)
     except RuntimeError as error:
-        raise ModelError(f"CUDA card {rank_info.local_rank} cannot be used: {error}") from None
+        raise ModelError(f"GPU {rank_info.local_rank} cannot be used: {error}") from None
     return torch.device("cuda", rank_info.local_rank)
 
 
 def usable_cores() -> int:
+    """Count the physical cores, within this process's CPU affinity and its cgroup's quota."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
     for files in QUOTA_FILES:
-        with contextlib.suppress(OSError, ValueError):  # No such cgroup, or "max".
+        # The files may not exist, and a quota of "max" means that there is none.
+        with contextlib.suppress(OSError, ValueError):
             text = " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files)
             quota, period = map(int, text.split())
-            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
     return cores
 
 
 def threads(options: Options, ranks_on_host: int) -> int:
+    """Return each rank's number of threads: by default, an equal part of the usable cores."""
     return options.threads or max(usable_cores() // ranks_on_host, 1)
 
 
-def checked_config(folder: Path, options: Options, ranks: int) -> Any:
-    config = read_config(folder, ranks)
+def checked_config(folder: Path, options: Options, world_size: int) -> ModelConfig:
+    """Read the model's config, and check the options against it."""
+    config = read_config(folder, world_size)
     limit = config.max_position_embeddings
     if (options.max_seq_len or 0) > limit:
         raise ModelError(f"--max-seq-len {options.max_seq_len} is over the model's {limit}.")
@@ -68,10 +74,11 @@ def checked_config(folder: Path, options: Options, ranks: int) -> Any:
 
 
 def build_options(
-    options: Options, config: Any, files: list[str] = hub.CONFIG_AND_TOKENIZER_FILES
+    options: Options, config: ModelConfig, files: list[str] = hub.CONFIG_AND_TOKENIZER_FILES
 ) -> BuildOptions:
+    """Gather the options for building the model. A draft model's `files` are fetched and read."""
     draft = None
     if options.draft_model:
         folder = hub.fetch_config_files(options.draft_model, None, options.download_dir, files)
         draft = read_draft_model(folder, config, options.dflash_gamma or options.num_drafts)
-    return BuildOptions(options.speculative, draft, options.quantization == "int8")
+    return BuildOptions(options.speculative, draft, int8=options.quantization == "int8")

@@ -1,7 +1,10 @@
-"""Tiny random checkpoints, built by transformers, and transformers as their oracle."""
+"""Tiny random checkpoints, built by transformers, and transformers as the reference for them."""
 
+import json
 import re
 from copy import deepcopy
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,10 +12,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.modeling_layers import MtpLayer
 
+from model.loading.config import read_config
+
 VOCAB = 515  # No rank count from 2 to 4 divides it.
 LAYERS = 3
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
-# Large enough that the last token decides about half of the picks, so that a head can guess them.
+# With embeddings this large, the last token alone decides about half of the next tokens, so an MTP
+# module with random weights can predict them.
 MTP_EMBEDDING_STD = 16.0
 
 COMMON = {
@@ -72,13 +78,13 @@ FAMILIES = {
         "num_mtp_layers": 1,
     },
 }  # fmt: skip
-NEXT = f"model.layers.{LAYERS}"
+MTP_LAYER = f"model.layers.{LAYERS}"
 GLM_MTP = {
-    "mtp_block": NEXT,
-    "enorm": f"{NEXT}.enorm",
-    "hnorm": f"{NEXT}.hnorm",
-    "eh_proj": f"{NEXT}.eh_proj",
-    "post_norm": f"{NEXT}.shared_head.norm",
+    "mtp_block": MTP_LAYER,
+    "enorm": f"{MTP_LAYER}.enorm",
+    "hnorm": f"{MTP_LAYER}.hnorm",
+    "eh_proj": f"{MTP_LAYER}.eh_proj",
+    "post_norm": f"{MTP_LAYER}.shared_head.norm",
 }
 QWEN_MTP = {
     "mtp_block": "mtp.layers.0",
@@ -87,6 +93,7 @@ QWEN_MTP = {
     "eh_proj": "mtp.fc",
     "post_norm": "mtp.norm",
 }
+# For each family, the hub's names for the parts of transformers' MTP layer.
 MTP_NAMES = {
     "glm4_moe": GLM_MTP,
     "deepseek_v3": GLM_MTP,
@@ -95,9 +102,24 @@ MTP_NAMES = {
 }
 
 
+def config_of(model_type, **fields):
+    """Return the typed config for a config.json with these fields."""
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps({"model_type": model_type} | fields))
+        return read_config(Path(folder), 1)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 @torch.no_grad()
 def build(family, folder, seed=0, **changes):
-    """A family with an MTP head is saved in one file with one; the others in shards."""
+    """Write a tiny checkpoint of that family, with `changes` to its config.
+
+    A family that has an MTP module is saved with one, in a single file. The others are sharded.
+    """
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **deepcopy(COMMON | FAMILIES[family] | changes))
     model = AutoModelForCausalLM.from_config(config, **EAGER)
@@ -109,7 +131,7 @@ def build(family, folder, seed=0, **changes):
     elif family == "deepseek_v4":
         model.get_input_embeddings().weight.normal_(0.0, MTP_EMBEDDING_STD)
         model.save_pretrained(folder)
-        edit(folder, _add_v4_head)
+        edit(folder, _add_v4_mtp)
     else:
         model.save_pretrained(folder, max_shard_size="300KB")
     save_tokenizer(folder)
@@ -117,6 +139,7 @@ def build(family, folder, seed=0, **changes):
 
 
 def edit(folder, change):
+    """Let `change` modify the dict of tensors of a checkpoint that is in a single file."""
     path = folder / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     change(tensors)
@@ -125,27 +148,29 @@ def edit(folder, change):
 
 
 def oracle(folder):
+    """Load the checkpoint with transformers, in float32."""
     return _with_mtp(
         AutoModelForCausalLM.from_pretrained(folder, **EAGER, use_kernels=False).eval()
     )
 
 
 def _with_mtp(model):
-    """transformers knows where the head is only for the published GLM models."""
+    """Tell transformers where the MTP module is, which it knows only for published GLM models."""
     if MTP_NAMES.get(model.config.model_type) is QWEN_MTP:
         model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
     else:
-        model._keys_to_ignore_on_load_unexpected = [re.escape(NEXT + ".")]
+        model._keys_to_ignore_on_load_unexpected = [re.escape(MTP_LAYER + ".")]
     return model
 
 
 @torch.no_grad()
 def oracle_logits(model, prompt, tokens):
-    """The logits from which each of `tokens` would be picked."""
+    """Return the logits from which each of `tokens` would be sampled."""
     return model(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :]
 
 
 def assert_agrees(folder, requests, answers, tolerance):
+    """Check each answer's logits and greedy tokens against transformers."""
     model = oracle(folder)
     for request in requests:
         answer = answers[request.id]
@@ -155,7 +180,7 @@ def assert_agrees(folder, requests, answers, tolerance):
 
 
 def save_tokenizer(folder, markers=()):
-    """Token 0 ends a turn, 1 starts one, then come the bytes; the last ids are unused."""
+    """Write a tokenizer: 0 ends a turn, 1 starts one, bytes follow, and the last ids are unused."""
     pieces = ["<|end|>", "<|turn|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     pieces += markers
     pieces += [f"w{index}" for index in range(len(pieces), VOCAB - 8)]
@@ -190,14 +215,14 @@ def _randomize(module):
 
 
 def _mtp_tensors(model):
-    """A head whose drafts are often accepted and often rejected, under the hub's names."""
-    decoder, width = model.model, model.config.hidden_size
-    head = MtpLayer(model.config.get_mtp_config(), type(decoder.layers[-1]), type(decoder.norm), 0)
-    _randomize(head)
-    head.eh_proj.weight[:, :width] += MTP_EMBEDDING_STD * torch.eye(width)
-    head.post_norm.weight.copy_(decoder.norm.weight)
+    """Make an MTP module whose drafts are often accepted and often rejected, with hub names."""
+    decoder, hidden_size = model.model, model.config.hidden_size
+    mtp = MtpLayer(model.config.get_mtp_config(), type(decoder.layers[-1]), type(decoder.norm), 0)
+    _randomize(mtp)
+    mtp.eh_proj.weight[:, :hidden_size] += MTP_EMBEDDING_STD * torch.eye(hidden_size)
+    mtp.post_norm.weight.copy_(decoder.norm.weight)
     tensors, names = {}, MTP_NAMES[model.config.model_type]
-    for name, tensor in head.state_dict().items():
+    for name, tensor in mtp.state_dict().items():
         part, rest = name.split(".", 1)
         if not rest.startswith("mlp.experts."):
             tensors[f"{names[part]}.{rest}"] = tensor.clone()
@@ -210,9 +235,9 @@ def _mtp_tensors(model):
     return tensors
 
 
-def _add_v4_head(tensors):
-    """Under the hub's names: attention like the first layer's, and experts like the second's."""
-    width = tensors["model.norm.weight"].shape[0]
+def _add_v4_mtp(tensors):
+    """Add an MTP module with attention like the first layer's, and experts like the second's."""
+    hidden_size = tensors["model.norm.weight"].shape[0]
     for name, tensor in list(tensors.items()):
         if re.match(r"model\.layers\.(0\.(?!ffn\.)|1\.ffn\.)|model\.hc_head\.", name):
             name = re.sub(r"^model\.(layers\.\d|hc_head)", "mtp.0", name)
@@ -220,7 +245,9 @@ def _add_v4_head(tensors):
             name = re.sub(r"hc_(fn|base|scale)$", r"hc_head_\1", name)
             tensors[name] = tensor + 0.05 * torch.randn_like(tensor)
     for name in ("enorm", "hnorm"):
-        tensors[f"mtp.0.{name}.weight"] = 1 + 0.1 * torch.randn(width)
+        tensors[f"mtp.0.{name}.weight"] = 1 + 0.1 * torch.randn(hidden_size)
     tensors["mtp.0.norm.weight"] = tensors["model.norm.weight"].clone()
-    tensors["mtp.0.h_proj.weight"] = 0.2 * torch.randn(width, width)
-    tensors["mtp.0.e_proj.weight"] = 0.2 * torch.randn(width, width) + 16 * torch.eye(width)
+    tensors["mtp.0.h_proj.weight"] = 0.2 * torch.randn(hidden_size, hidden_size)
+    tensors["mtp.0.e_proj.weight"] = 0.2 * torch.randn(hidden_size, hidden_size) + 16 * torch.eye(
+        hidden_size
+    )

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-# As on the hub, the gates of recurrent layers, routers, compressors and embeddings are not.
+# The weights to quantise. As on the hub, that leaves out routers, compressors, embeddings and the
+# gates of recurrent layers.
 QUANTISED = re.compile(
     r"(proj(_qkvz?|_z|_with_mqa)?|attn\.w(q_.|kv|o_.)|wq_b|\.w[123]|mlp\.\w+_linear)\.weight"
 )
@@ -21,7 +22,7 @@ def tensors_of(folder):
 
 
 def rewritten(source, folder, tensors, change=dict):
-    """In two shards."""
+    """Copy a checkpoint with these tensors, in two files, and with `change` made to its config."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
     files = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(tensors)}
     for file in set(files.values()):
@@ -35,22 +36,27 @@ def rewritten(source, folder, tensors, change=dict):
     return folder
 
 
-def fp8(weight, size, powers):
-    """Codes, scales, and what they stand for."""
+def to_fp8(weight, size, e8m0):
+    """Quantise in square blocks. Return the values, their scales, and the dequantised weight."""
     grid = [-(-side // size) for side in weight.shape]
     scales = weight.abs().max() / 448 * (1 + 3 * torch.rand(grid))
-    scales = scales.log2().ceil().exp2() if powers else scales
-    spread = scales.repeat_interleave(size, 0).repeat_interleave(size, 1)
-    spread = spread[: weight.shape[0], : weight.shape[1]]
-    codes = (weight / spread).to(torch.float8_e4m3fn)
-    return codes, scales.to(torch.float8_e8m0fnu) if powers else scales, codes.float() * spread
+    scales = scales.log2().ceil().exp2() if e8m0 else scales
+    value_scales = scales.repeat_interleave(size, 0).repeat_interleave(size, 1)
+    value_scales = value_scales[: weight.shape[0], : weight.shape[1]]
+    values = (weight / value_scales).to(torch.float8_e4m3fn)
+    return (
+        values,
+        scales.to(torch.float8_e8m0fnu) if e8m0 else scales,
+        values.float() * value_scales,
+    )
 
 
-def fp4(weight):
-    codes = torch.randint(-128, 128, (weight.shape[0], weight.shape[1] // 2), dtype=torch.int8)
+def random_fp4(weight):
+    """Like `to_fp8`, but with random FP4 values in the shape of `weight`."""
+    values = torch.randint(-128, 128, (weight.shape[0], weight.shape[1] // 2), dtype=torch.int8)
     scales = torch.randint(122, 125, (weight.shape[0], weight.shape[1] // 32), dtype=torch.uint8)
-    expanded = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
-    return codes, scales.view(torch.float8_e8m0fnu), expanded
+    dequantized = Fp8Dequantize(None)._dequantize_one(values, scales, torch.float32)
+    return values, scales.view(torch.float8_e8m0fnu), dequantized
 
 
 def hub_name(name, family):
@@ -61,6 +67,7 @@ def hub_name(name, family):
 
 
 def old_spellings(config):
+    """Rewrite a config with the keys that older releases of transformers saved."""
     rope, config["torch_dtype"] = config.pop("rope_parameters"), config.pop("dtype")
     if config["model_type"] == "deepseek_v4":
         rope = rope["compress"]
@@ -81,13 +88,13 @@ def old_spellings(config):
 
 
 def quantised(source, folder, size):
-    """A checkpoint as the hub would have it, and one of its expanded weights."""
+    """Write a checkpoint quantised as on the hub, in blocks of `size`, and its dequantised twin."""
     torch.manual_seed(0)
     family = json.loads((source / "config.json").read_text())["model_type"]
     plain, stored, v4 = tensors_of(source), {}, family == "deepseek_v4"
     for name, tensor in plain.items():
         if QUANTISED.search(name) and "weights_proj" not in name:
-            parts = fp4(tensor) if v4 and ".experts." in name else fp8(tensor, size, v4)
+            parts = random_fp4(tensor) if v4 and ".experts." in name else to_fp8(tensor, size, v4)
             tensor, scales, plain[name] = parts
             scale = name.removesuffix("weight") + ("scale" if v4 else "weight_scale_inv")
             stored[hub_name(scale, family)] = scales
@@ -101,6 +108,5 @@ def quantised(source, folder, size):
             config = old_spellings(config)
         return config | {"quantization_config": method | {"weight_block_size": [size, size]}}
 
-    return rewritten(source, folder / "hub", stored, change), rewritten(
-        source, folder / "plain", plain
-    )
+    hub = rewritten(source, folder / "hub", stored, change)
+    return hub, rewritten(source, folder / "plain", plain)

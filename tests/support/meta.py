@@ -1,12 +1,14 @@
-"""Steps on the meta device, whose tensors have shapes but no values, at a real model's widths."""
+"""Runs a step at a real model's sizes on the meta device, whose tensors have no values."""
 
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import torch
-from transformers import AutoConfig
 
 from collectives.group import Group
-from model.drafters.dflash import DraftModel
+from model.drafters.dflash import read_draft_model
 from model.kernels.gpu.ops import TritonKernels
 from model.layers.base import Pools
 from model.loading.build import BuildOptions
@@ -15,6 +17,7 @@ from model.loading.meta import MetaCheckpoint
 from ranks.runner.model_runner import ModelRunner
 from scheduler.config import StateLayout
 from scheduler.step_plan import StepPlan
+from tests.support.checkpoints import config_of
 from tests.support.fake_ranks import limits
 from tests.support.operands import entry
 
@@ -45,10 +48,10 @@ CONFIGS = {
 }  # fmt: skip
 
 
-class Stored(MetaCheckpoint):
-    """DeepSeek-V4's matrices are quantised as on the hub."""
+class HubLikeCheckpoint(MetaCheckpoint):
+    """Reports DeepSeek-V4's weights as quantised, as they are on the hub."""
 
-    def kind(self, name):
+    def dtype_of(self, name):
         if ".ffn.experts." in name:
             return "I8"
         return "F8_E4M3" if ".attn.w" in name or ".ffn.shared" in name else "BF16"
@@ -60,7 +63,7 @@ class Stored(MetaCheckpoint):
 
 
 class Recorder(TritonKernels):
-    """Notes each launch instead of making it."""
+    """Records each Triton launch instead of making it."""
 
     def __init__(self, device, dtype):
         super().__init__(device, dtype)
@@ -74,29 +77,43 @@ class Recorder(TritonKernels):
 
 
 def with_dflash():
-    """For the Granite above."""
-    config = AutoConfig.for_model("qwen3", hidden_size=1024, num_hidden_layers=1)
-    config.quantization_config = None
-    return BuildOptions("dflash", DraftModel(None, config, (0,), 7, 1.0, 2), int8=True)
+    """Return build options for the Granite in CONFIGS, with a DFlash model and int8 weights."""
+    fields = {
+        "model_type": "qwen3",
+        "hidden_size": 1024,
+        "num_hidden_layers": 1,
+        "block_size": 3,
+        "dflash_config": {"target_layer_ids": [0], "mask_token_id": 7},
+    }
+    target = config_of("granitemoe", **CONFIGS["granitemoe"])
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(fields))
+        draft = read_draft_model(Path(folder), target, gamma=2)
+    return BuildOptions("dflash", draft, int8=True)
 
 
 def run_armed_step(ops, family, undo=2, halved=False, build_options=BuildOptions("auto")):  # noqa: B008
-    """As rank 1 of 2. Returns the results, and the group with its trace."""
+    """Run one step as rank 1 of 2. Return its results, and the group with its trace.
+
+    Recurrent layers keep `undo` rollback states, or replay if it is 0. With `halved`, their state
+    is float16.
+    """
     group = Group(rank=1, world_size=2)
     group.tensors = SimpleNamespace(
         all_reduce=lambda tag, x: None, all_gather=lambda tag, x: torch.stack([x, x])
     )
-    config = AutoConfig.for_model(family, **CONFIGS[family], quantization_config=None)
-    load = Loader(Stored(None, lambda name: "gate_up_proj" not in name), config, ops, group)
-    decoder = build_options.build(load, lambda folder: MetaCheckpoint(None, lambda name: False))
+    config = config_of(family, **CONFIGS[family])
+    checkpoint = HubLikeCheckpoint(None, lambda name: "gate_up_proj" not in name)
+    loader = Loader(checkpoint, config, ops, group)
+    decoder = build_options.build(loader, lambda folder: MetaCheckpoint(None, lambda name: False))
     states = StateLayout(slots=2, rollback_states=undo, fp16_state=halved)
     h_dtype = torch.float16 if halved else torch.float32
     decoder.allocate(Pools(64, 16, 1024, states.count, h_dtype, replay_rows=0 if undo else 4))
     states = states if decoder.footprint().recurrent_layers else None
-    step = ModelRunner(group, decoder, limits(block_size=16, state_layout=states))
+    runner = ModelRunner(group, decoder, limits(block_size=16, state_layout=states))
     entries = [
         entry(4, [1], [0], 16, [2, 3], num_to_propose=2),
         entry(0, [1] * 9, [1], 16, slot=1, next_prompt_token=2),
     ]
-    batch = step.prepare_batch(StepPlan(1, entries))
-    return step.propose(batch, step.verify(batch)), group
+    batch = runner.prepare_batch(StepPlan(1, entries))
+    return runner.propose(batch, runner.verify(batch)), group

@@ -1,4 +1,4 @@
-"""Equal tokens do not show that a drafter is right, so draft logits are held to a reference."""
+"""Equal tokens do not show that a drafter is right, so its logits are checked as well."""
 
 import pytest
 import torch
@@ -13,15 +13,15 @@ from tests.support.rig import Answer, Rig, alone, prompt, varied, workload
 
 
 def drafting_steps(rig, monkeypatch, count):
-    """For each step that drafts: the text so far, the drafts, and every call of the head's."""
+    """For each step that drafts, yield the tokens so far, the drafts, and all draft logits yet."""
     seen, argmax = [], LMHead.argmax
     monkeypatch.setattr(LMHead, "argmax", lambda head, x: seen.append(x.clone()) or argmax(head, x))
     answers = {"r": Answer()}
     rig.add(Request("r", prompt(21), count))
     while not rig.scheduler.idle:
-        _, (outcome,) = rig.step(answers)
-        if outcome.tokens and not rig.scheduler.idle:
-            yield prompt(21) + answers["r"].tokens, outcome.drafts, seen
+        _, (result,) = rig.step(answers)
+        if result.tokens and not rig.scheduler.idle:
+            yield prompt(21) + answers["r"].tokens, result.drafts, seen
 
 
 @pytest.mark.parametrize(
@@ -49,20 +49,22 @@ def test_dflash_agrees_with_a_plain_reference(
 
 
 @torch.no_grad()
-def test_self_drafts_are_the_models_with_fewer_experts(qwen3, monkeypatch):
+def test_self_drafts_are_those_of_the_model_with_fewer_experts(qwen3, monkeypatch):
     rig, model = Rig(qwen3, speculative="self", num_drafts=2), oracle(qwen3)
     routers = [module for module in model.modules() if hasattr(module, "top_k")]
     for tokens, drafts, seen in drafting_steps(rig, monkeypatch, 25):
         cache = DynamicCache()
-        model(torch.tensor([tokens[:-1]]), None, None, cache)  # Its name varies by release.
+        model(
+            torch.tensor([tokens[:-1]]), None, None, cache
+        )  # The cache's keyword varies by release.
         with monkeypatch.context() as patch:
             for router in routers:
                 patch.setattr(router, "top_k", 1)
             for token, logits in zip([tokens[-1], drafts[0]], seen[-2:], strict=True):
                 wanted = model(torch.tensor([[token]]), None, None, cache).logits[0]
                 torch.testing.assert_close(logits, wanted, atol=3e-4, rtol=0)
-    counts = rig.scheduler.stats()
-    assert 0 < counts.accepted_tokens < counts.draft_tokens
+    stats = rig.scheduler.stats()
+    assert 0 < stats.accepted_tokens < stats.draft_tokens
 
 
 @pytest.mark.parametrize("method", ["self", "dflash"])
@@ -76,12 +78,12 @@ def test_drafts_change_no_bit(request, draft, name, method):
 
 
 @pytest.mark.parametrize("name", ["glm", "v4", "granite"])
-def test_a_drafter_that_has_rested_drafts_as_if_it_had_not(request, draft, monkeypatch, name):
+def test_a_drafter_that_was_paused_drafts_as_if_it_had_not(request, draft, monkeypatch, name):
     folder, found = request.getfixturevalue(name), []
     options = {"draft_model": str(draft)} if name == "granite" else {}
-    for rests in (False, True):
+    for paused in (False, True):
         rig = Rig(folder, speculative="auto", num_drafts=2, **options)
-        depths = iter([0 if rests else 2] * 6 + [2])
+        depths = iter([0 if paused else 2] * 6 + [2])
 
         def choose(running, depths=depths):
             for sequence in running:

@@ -1,3 +1,5 @@
+"""Each family's logits, and its MTP module's, against transformers on tiny checkpoints."""
+
 import pytest
 import torch
 from transformers.modeling_layers import MtpModel
@@ -57,26 +59,26 @@ def test_bfloat16_stays_near_float32(tiny, kernels):
     ],
 )
 @torch.no_grad()
-def test_mtp_draft_logits_agree_with_their_oracle(request, name, kernels, monkeypatch):
+def test_mtp_draft_logits_agree_with_transformers(request, name, kernels, monkeypatch):
     depth, folder = 3, request.getfixturevalue(name)
     rig = Rig(folder, kernels=kernels, speculative="mtp", num_drafts=depth, max_prefill_tokens=8)
     seen, argmax = [], LMHead.argmax
     monkeypatch.setattr(LMHead, "argmax", lambda head, x: seen.append(x.clone()) or argmax(head, x))
     model = oracle(folder)
-    head = MtpModel.from_pretrained(model)
+    mtp = MtpModel.from_pretrained(model)
 
     answers, accepted = {"r": Answer()}, set()
     rig.add(Request("r", prompt(21), 60))
     while not rig.scheduler.idle:
-        _, (outcome,) = rig.step(answers)
-        if not outcome.tokens:
+        _, (result,) = rig.step(answers)
+        if not result.tokens:
             continue
-        accepted.add(len(outcome.tokens) - 1)
+        accepted.add(len(result.tokens) - 1)
         tokens = torch.tensor([prompt(21) + answers["r"].tokens])
         hidden = model.model(tokens[:, :-1]).last_hidden_state
-        for logits, draft in zip(seen[-depth:], outcome.drafts, strict=True):
+        for logits, draft in zip(seen[-depth:], result.drafts, strict=True):
             positions = torch.arange(1, tokens.shape[1])[None]
-            out = head.forward_layer(0, hidden, positions, None, input_ids=tokens[:, 1:])[:, -1:]
+            out = mtp.forward_layer(0, hidden, positions, None, input_ids=tokens[:, 1:])[:, -1:]
             torch.testing.assert_close(logits, model.lm_head(out)[0], atol=2e-4, rtol=0)
             assert draft == logits.argmax()
             hidden = torch.cat([hidden, out], 1)

@@ -1,5 +1,8 @@
-"""Transformers has no MTP head for DeepSeek-V4. This one follows its description, and is put
-together from transformers' own layer, final mix and norm."""
+"""DeepSeek-V4's MTP module against a reference.
+
+transformers has none, so the reference follows the published description, and is put together from
+transformers' own layer, final hyper-connection and norm.
+"""
 
 import json
 import re
@@ -14,8 +17,8 @@ from tests.support.checkpoints import oracle
 from tests.support.rig import Answer, Rig, prompt
 
 
-def streams_of(model, tokens, given=None):
-    """The last layer's streams and the logits, with the first layer's input replaced if `given`."""
+def residuals_of(model, tokens, given=None):
+    """Return the last residuals and the logits. `given` replaces the first layer's input."""
     layers, seen = model.model.layers, []
     hooks = [layers[-1].register_forward_hook(lambda _, inputs, output: seen.append(output))]
     if given is not None:
@@ -27,9 +30,9 @@ def streams_of(model, tokens, given=None):
 
 
 @pytest.fixture(scope="module")
-def head(v4, tmp_path_factory):
-    """From the next tokens and the streams before them, to the head's streams and logits."""
-    folder, stored = tmp_path_factory.mktemp("head"), load_file(v4 / "model.safetensors")
+def reference_mtp(v4, tmp_path_factory):
+    """A function from the next tokens and the residuals before them, to residuals and logits."""
+    folder, stored = tmp_path_factory.mktemp("mtp"), load_file(v4 / "model.safetensors")
     tensors = {name: stored[name] for name in ("head.weight", "model.embed_tokens.weight")}
     for name in stored:
         if re.match(r"mtp\.0\.(attn|ffn|hc_|norm)", name):
@@ -37,12 +40,12 @@ def head(v4, tmp_path_factory):
             renamed = renamed.replace("mtp.0.norm", "model.norm").replace("mtp.0", "model.layers.0")
             tensors[renamed] = stored[name]
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    alone = {
+    one_layer = {
         "num_hidden_layers": 1,
         "layer_types": ["sliding_attention"],
         "mlp_layer_types": ["moe"],
     }
-    config = json.loads((v4 / "config.json").read_text()) | alone
+    config = json.loads((v4 / "config.json").read_text()) | one_layer
     (folder / "config.json").write_text(json.dumps(config))
     block = oracle(folder)
 
@@ -50,15 +53,15 @@ def head(v4, tmp_path_factory):
         normed = torch.rms_norm(x, x.shape[-1:], stored[f"mtp.0.{letter}norm.weight"], 1e-6)
         return normed @ stored[f"mtp.0.{letter}_proj.weight"].T
 
-    def run(tokens, streams):
+    def run(tokens, residuals):
         embedded = projected(stored["model.embed_tokens.weight"][tokens], "e")
-        return streams_of(block, tokens, embedded[:, :, None] + projected(streams, "h"))
+        return residuals_of(block, tokens, embedded[:, :, None] + projected(residuals, "h"))
 
     return run
 
 
 @torch.no_grad()
-def test_draft_logits_agree_across_the_wrap_of_the_window(v4, head, monkeypatch):
+def test_draft_logits_agree_across_the_wrap_of_the_window(v4, reference_mtp, monkeypatch):
     depth, model = 3, oracle(v4)
     rig = Rig(v4, speculative="mtp", num_drafts=depth, max_prefill_tokens=50)
     seen, argmax = [], LMHead.argmax
@@ -66,15 +69,15 @@ def test_draft_logits_agree_across_the_wrap_of_the_window(v4, head, monkeypatch)
     answers, accepted = {"r": Answer()}, set()
     rig.add(Request("r", prompt(115), 40))
     while not rig.scheduler.idle:
-        _, (outcome,) = rig.step(answers)
-        if not outcome.tokens:
+        _, (result,) = rig.step(answers)
+        if not result.tokens:
             continue
-        accepted.add(len(outcome.tokens) - 1)
+        accepted.add(len(result.tokens) - 1)
         tokens = torch.tensor([prompt(115) + answers["r"].tokens])
-        streams, _ = streams_of(model, tokens[:, :-1])
-        for logits, draft in zip(seen[-depth:], outcome.drafts, strict=True):
-            own, wanted = head(tokens[:, 1:], streams)
+        residuals, _ = residuals_of(model, tokens[:, :-1])
+        for logits, draft in zip(seen[-depth:], result.drafts, strict=True):
+            own, wanted = reference_mtp(tokens[:, 1:], residuals)
             torch.testing.assert_close(logits[0], wanted[0, -1], atol=3e-4, rtol=0)
-            streams = torch.cat([streams, own[:, -1:]], 1)
+            residuals = torch.cat([residuals, own[:, -1:]], 1)
             tokens = torch.cat([tokens, torch.tensor([[draft]])], 1)
     assert {0, 1, 2} <= accepted

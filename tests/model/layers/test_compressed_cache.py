@@ -1,3 +1,5 @@
+"""The plan of DeepSeek-V4's cache, its errors, and what is allocated from it."""
+
 import json
 import math
 from dataclasses import replace
@@ -26,12 +28,12 @@ def total(shape, context):
     return sum(buffer.bytes for buffer in plan_cache(shape, context))
 
 
-def test_the_known_totals():
+def test_the_plan_gives_the_known_totals():
     assert total(SMALL, 128) == 66_624
     assert total(FLASH, MILLION) == 7_232_045_056
 
 
-def test_each_buffer_of_a_short_context():
+def test_the_plan_lists_each_buffer_of_a_short_context():
     bf16, f32 = torch.bfloat16, torch.float32
     assert plan_cache(SMALL, 7) == [
         (0, "window KV", (7, 32), bf16, None),
@@ -86,18 +88,18 @@ def test_each_error_has_its_type_and_names_its_place(action, error, place):
 def test_a_config_meets_the_same_errors(tmp_path, changes, error):
     fields = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128]} | changes
     with pytest.raises(getattr(compressed_cache, error)):
-        surveyed(tmp_path, **fields)
+        model_sizes(tmp_path, **fields)
 
 
-def surveyed(folder, **fields):
+def model_sizes(folder, **fields):
     (folder / "config.json").write_text(json.dumps({"model_type": "deepseek_v4"} | fields))
     return dry_run(folder, read_config(folder, 1), None, "triton", torch.bfloat16, BuildOptions())
 
 
 def test_the_preflight_counts_what_the_cache_plan_does(tmp_path):
-    model = surveyed(tmp_path, num_hidden_layers=43, compress_ratios=[*FLASH.ratios, 0])
-    case = PlanInputs(model, Options(), (empty_gpu(1),))
-    assert PoolSizes(case, 1, MILLION).sequence_bytes == 7_232_045_056
+    model = model_sizes(tmp_path, num_hidden_layers=43, compress_ratios=[*FLASH.ratios, 0])
+    inputs = PlanInputs(model, Options(), (empty_gpu(1),))
+    assert PoolSizes(inputs, 1, MILLION).sequence_bytes == 7_232_045_056
 
 
 def test_a_million_tokens_cost_only_their_initialised_state():
@@ -110,6 +112,6 @@ def test_a_million_tokens_cost_only_their_initialised_state():
     entries = compressed.pages.entries
     assert entries.untyped_storage().data_ptr() == windows.data_ptr()
     assert entries.data_ptr() == windows.data_ptr() + windows.nbytes
-    for stream in (compressed, indexer):
-        values, scores = stream.rings.chunk(2, 2)
+    for cache in (compressed, indexer):
+        values, scores = cache.rings.chunk(2, 2)
         assert not values.any() and scores.isneginf().all()

@@ -1,3 +1,5 @@
+"""What a rank reads of a checkpoint, and which checkpoints it refuses."""
+
 import json
 import re
 import shutil
@@ -15,7 +17,7 @@ from model.loading.config import read_config
 from model.loading.loader import Loader
 from ranks.startup.startup import StartupError
 from scheduler.request import Request
-from tests.support.checkpoints import edit, oracle
+from tests.support.checkpoints import edit, edit_config, oracle
 from tests.support.rig import Rig, prompt
 
 NORM = "model.norm.weight"
@@ -39,11 +41,7 @@ def test_a_rank_reads_only_its_own_experts(tiny):
 
 
 def configured(**changes):
-    def change(folder):
-        path = folder / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-    return change
+    return lambda folder: edit_config(folder, **changes)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +76,7 @@ def test_a_missing_shard_is_named(granite, tmp_path):
         Rig(folder)
 
 
-def test_auto_finds_a_head_by_its_tensors(glm, tmp_path):
+def test_auto_finds_an_mtp_module_by_its_tensors(glm, tmp_path):
     assert Rig(glm, speculative="auto").executor.runner.decoder.drafter
     folder = shutil.copytree(glm, tmp_path / "copy")
     edit(folder, lambda tensors: [tensors.pop(n) for n in list(tensors) if "layers.3." in n])
@@ -98,19 +96,19 @@ def test_auto_finds_a_head_by_its_tensors(glm, tmp_path):
     ],
 )
 def test_a_hybrid_that_would_be_computed_wrongly_is_refused(mamba, tmp_path, changes, cause):
-    configured(**changes)(folder := shutil.copytree(mamba, tmp_path / "copy"))
+    edit_config(folder := shutil.copytree(mamba, tmp_path / "copy"), **changes)
     with pytest.raises(StartupError, match=cause):
         Rig(folder)
 
 
-def test_granites_older_names_for_layers(mamba, tmp_path):
+def test_granites_older_names_for_layer_types_are_understood(mamba, tmp_path):
     folder = shutil.copytree(mamba, tmp_path / "copy")
-    configured(layer_types=["mamba", "mamba", "attention"])(folder)
+    edit_config(folder, layer_types=["mamba", "mamba", "attention"])
     assert Rig(folder).bits([REQUEST]) == Rig(mamba).bits([REQUEST])
 
 
-def test_qwen35_as_the_hub_has_it(qwen35, tmp_path):
-    """Beside a vision tower, with each layer's experts in two tensors."""
+def test_qwen35_loads_as_the_hub_has_it(qwen35, tmp_path):
+    """There it is nested beside a vision tower, and each layer's experts are in two tensors."""
     folder = shutil.copytree(qwen35, tmp_path / "copy")
     text = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(

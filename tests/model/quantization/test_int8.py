@@ -1,3 +1,5 @@
+"""Weights that are quantised to int8 as they load."""
+
 import pytest
 import torch
 
@@ -24,7 +26,7 @@ def test_int8_stays_near_the_weights_as_stored(tiny):
     assert 1e-4 < errors.median() < 0.06
     decoder = rig.executor.runner.decoder
     assert decoder.lm_head.matrix.format == decoder.moes[0].experts.down.format == INT8
-    assert not decoder.moes[0].router.format.bits
+    assert not decoder.moes[0].router.format.quantized
 
 
 @pytest.mark.parametrize("name", ["granite", "glm", "qwen", "v4"])

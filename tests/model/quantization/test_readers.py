@@ -1,7 +1,10 @@
+"""Checkpoints that are quantised as on the hub, and those that must be refused."""
+
 import pytest
 import torch
 from structlog.testing import capture_logs
 
+from model.quantization.formats import FP8
 from ranks.startup.startup import StartupError
 from scheduler.request import Request
 from tests.support.checkpoints import assert_agrees
@@ -22,7 +25,7 @@ REQUESTS = [Request("r", prompt(135), 10)]
         ("v4", 128, "native"),
     ],
 )
-def test_a_hub_checkpoint_gives_the_logits_of_its_expanded_weights(
+def test_a_hub_checkpoint_gives_the_logits_of_its_dequantised_weights(
     request, tmp_path, name, size, kernels
 ):
     hub, plain = quantised(request.getfixturevalue(name), tmp_path, size)
@@ -30,14 +33,14 @@ def test_a_hub_checkpoint_gives_the_logits_of_its_expanded_weights(
     assert_agrees(plain, REQUESTS, rig.run(REQUESTS), tolerance=4e-4)
     twin = Rig(plain, kernels=kernels, speculative="auto")
     assert rig.plan.sizes.inputs.method == twin.plan.sizes.inputs.method
-    # Granite's experts are stored fused, and stay as they are.
-    share = 0.95 if name in ("granite", "mamba") else 0.7
-    assert rig.plan.breakdown(0).weights < share * twin.plan.breakdown(0).weights
+    # Granite's experts are stored stacked, and stay as they are.
+    fraction = 0.95 if name in ("granite", "mamba") else 0.7
+    assert rig.plan.breakdown(0).weights < fraction * twin.plan.breakdown(0).weights
 
 
 def test_whole_blocks_of_v3s_keys_stay_quantised(v3, tmp_path):
     decoder = Rig(quantised(v3, tmp_path, 32)[0]).executor.runner.decoder
-    assert decoder.mixers[0].to_latent.format.bits == 8
+    assert decoder.mixers[0].to_latent.format == FP8.with_group(32)
 
 
 EXPERT = "layers.1.ffn.experts.5.w1"

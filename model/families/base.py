@@ -1,0 +1,27 @@
+"""What each family's file gives to the rest of the code."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from model.config import ModelConfig
+from model.decoder import Decoder
+from model.drafters.mtp import MTP
+from model.loading.checkpoint import Aliases
+from model.loading.loader import Loader
+
+Config = TypeVar("Config", bound=ModelConfig)
+
+
+@dataclass(frozen=True)
+class Family(Generic[Config]):
+    """A model architecture: how to read its config, and how to build it from a checkpoint."""
+
+    config: type[Config]
+    build: Callable[[Loader[Config]], Decoder]
+    # Builds the decoder's MTP module, or returns None if the checkpoint has no tensors for one.
+    find_mtp: Callable[[Loader[Config], Decoder], MTP | None] | None = None
+    # Rewrites the names in checkpoints to those that `build` asks for.
+    aliases: Aliases = ()
+    # Whether its published FP8 checkpoints hold the routed experts in FP4. Benchmarks copy that.
+    fp4_experts: bool = False
