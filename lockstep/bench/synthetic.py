@@ -135,7 +135,7 @@ def _fp4_tensors(prefix: str, shape: Shape, noise: Tensor) -> dict[str, Tensor]:
     random_bytes = noise.view(torch.int8)[1::4]
     values = _tiled(random_bytes, (out_features, FP4.value_bytes(in_features)))
     exponent = 127 + round(math.log2(_std(prefix, shape) / 3))
-    scales = torch.full((out_features, in_features // FP4.group), exponent, dtype=torch.uint8)
+    scales = torch.full((out_features, in_features // FP4.group_size), exponent, dtype=torch.uint8)
     return {f"{prefix}.weight": values, f"{prefix}.scale": scales.view(torch.float8_e8m0fnu)}
 
 

@@ -59,7 +59,7 @@ class Compressor:
 
     bias: Tensor  # [ratio, values]
     norm: Norm
-    turn: RoPE
+    rope: RoPE
 
 
 @dataclass(frozen=True, slots=True)

@@ -119,7 +119,7 @@ class Packer:
         return Experts(replace(gate_ups, swiglu_limit=limit), downs, held)
 
     def _maybe_quantize(self, weight: HostWeight) -> HostWeight:
-        return self._in_int8(weight) if self.int8 and not weight.format.bits else weight
+        return self._in_int8(weight) if self.int8 and not weight.format.quantized else weight
 
     def _in_int8(self, weight: HostWeight) -> HostWeight:
         """Quantise a few rows at a time, so that they stay in cache and take little memory."""
@@ -141,14 +141,16 @@ class Packer:
         self, num_matrices: int, rows: int, in_features: int, fmt: WeightFormat
     ) -> Tensor:
         rows += -rows % self.panel
-        read_in_pairs = not fmt.integer and (fmt.bits or self.dtype is torch.bfloat16)
+        read_in_pairs = fmt.paired_inputs if fmt.quantized else self.dtype is torch.bfloat16
         if self.panel > 1 and in_features % 2 and read_in_pairs:
-            kind, remedy = ("FP8", "--kernels torch") if fmt.bits else ("bf16", "--dtype float32")
+            kind, remedy = (
+                (fmt.name, "--kernels torch") if fmt.quantized else ("bf16", "--dtype float32")
+            )
             raise ModelError(
                 f"The native kernels take {kind} inputs in pairs, but a matrix has "
                 f"{in_features}. Use {remedy}."
             )
-        if fmt.bits:
+        if fmt.quantized:
             return self.empty(num_matrices, rows, fmt.row_bytes(in_features), dtype=torch.uint8)
         return self.empty(num_matrices, rows, in_features, dtype=self.dtype)
 

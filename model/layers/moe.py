@@ -29,7 +29,7 @@ class MLP:
         return self.ops.linear(intermediate, self.down)
 
     def footprint(self) -> Footprint:
-        intermediate = buffer_footprint("gated", self.gate_up.out_features, self.ops.dtype)
+        intermediate = buffer_footprint("swiglu", self.gate_up.out_features, self.ops.dtype)
         return intermediate + gemm_footprint(self.output_gate) + gemm_footprint(self.down)
 
 

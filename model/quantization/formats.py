@@ -56,14 +56,14 @@ class WeightFormat:
 
     # In memory.
     bits: int = 0  # Of one value. 0 is for values in the model's dtype, without scales.
-    group: int = 0  # The inputs that share a scale.
+    group_size: int = 0  # The inputs that share a scale.
     scale_dtype: torch.dtype = torch.float32
     # Whether a part that is made of whole square blocks can be transposed and stay quantised.
     transposable: bool = False
 
     # In the kernels.
     code: int  # Selects the decoder in cpu/csrc/dequantize.h and gpu/triton/gemm.py.
-    paired_inputs: bool = False  # Whether the CPU's decoder needs an even number of inputs.
+    paired_inputs: bool = False  # Whether the CPU's decoder takes inputs two at a time.
     # The reference decoder: these give float32 from the values' bytes, and from the scales.
     decode_values: Callable[[Tensor], Tensor] = Tensor.float
     decode_scales: Callable[[Tensor], Tensor] = Tensor.float
@@ -72,27 +72,23 @@ class WeightFormat:
     def quantized(self) -> bool:
         return self.bits > 0
 
-    @property
-    def integer(self) -> bool:
-        return self.code == 9
-
-    def with_group(self, group: int) -> "WeightFormat":
+    def with_group_size(self, group_size: int) -> "WeightFormat":
         """Return this format with another number of inputs for each scale."""
-        return replace(self, group=group)
+        return replace(self, group_size=group_size)
 
     def value_bytes(self, in_features: int) -> int:
         return in_features * self.bits // 8
 
     def scale_bytes(self, in_features: int) -> int:
-        return -(-in_features // self.group) * self.scale_dtype.itemsize
+        return -(-in_features // self.group_size) * self.scale_dtype.itemsize
 
-    def scales_at(self, in_features: int) -> int:
+    def scales_offset(self, in_features: int) -> int:
         """Return the byte at which a quantised row's scales start."""
         return _aligned(self.value_bytes(in_features))
 
     def row_bytes(self, in_features: int) -> int:
         """Return the size of a quantised row, with its scales and padding."""
-        return self.scales_at(in_features) + _aligned(self.scale_bytes(in_features))
+        return self.scales_offset(in_features) + _aligned(self.scale_bytes(in_features))
 
 
 PLAIN = WeightFormat(name="plain", stored_values=FLOATS, code=0)
@@ -102,7 +98,7 @@ FP8 = WeightFormat(
     stored_values=("F8_E4M3",),
     stored_scales=E8M0 + FLOATS,
     bits=8,
-    group=128,
+    group_size=128,
     transposable=True,
     code=8,
     paired_inputs=True,
@@ -114,7 +110,7 @@ FP4 = WeightFormat(
     stored_values=("I8", "U8"),
     stored_scales=E8M0,
     bits=4,
-    group=32,
+    group_size=32,
     scale_dtype=torch.uint8,
     code=4,
     paired_inputs=True,
@@ -122,7 +118,7 @@ FP4 = WeightFormat(
     decode_scales=decode_e8m0,
 )
 # Never read from a checkpoint: --quantization int8 makes it from plain weights as they load.
-INT8 = WeightFormat(name="int8", bits=8, group=128, code=9, decode_values=_decode_int8)
+INT8 = WeightFormat(name="int8", bits=8, group_size=128, code=9, decode_values=_decode_int8)
 
 FORMATS = (PLAIN, FP8, FP4, INT8)
 
@@ -140,20 +136,20 @@ class HostWeight:
         return cls(values, values.shape[1])
 
     @classmethod
-    def quantized(cls, values: Tensor, scales: Tensor, format: WeightFormat) -> "HostWeight":
+    def quantized(cls, values: Tensor, scales: Tensor, fmt: WeightFormat) -> "HostWeight":
         """Lay out quantised values with their scales. Both have a row for each output feature."""
-        in_features = values.shape[1] * 8 // format.bits
-        rows = torch.zeros(len(values), format.row_bytes(in_features), dtype=torch.uint8)
+        in_features = values.shape[1] * 8 // fmt.bits
+        rows = torch.zeros(len(values), fmt.row_bytes(in_features), dtype=torch.uint8)
         rows[:, : values.shape[1]] = values.view(torch.uint8)
-        weight = cls(rows, in_features, format)
+        weight = cls(rows, in_features, fmt)
         weight._scales().copy_(scales)
         return weight
 
     @classmethod
-    def placeholder(cls, out_features: int, in_features: int, format: WeightFormat) -> "HostWeight":
+    def placeholder(cls, out_features: int, in_features: int, fmt: WeightFormat) -> "HostWeight":
         """Make a quantised weight that has the right shape but takes no memory, for a dry run."""
         zero = torch.zeros((), dtype=torch.uint8)
-        return cls(zero.expand(out_features, format.row_bytes(in_features)), in_features, format)
+        return cls(zero.expand(out_features, fmt.row_bytes(in_features)), in_features, fmt)
 
     def __len__(self) -> int:
         return len(self.data)
@@ -164,18 +160,18 @@ class HostWeight:
 
     def to_int8(self) -> "HostWeight":
         """Quantise a plain weight: scale each group so that its largest value is 127, and round."""
-        padded = torch.nn.functional.pad(self.data, (0, -self.in_features % INT8.group))
-        groups = padded.unflatten(1, (-1, INT8.group)).to(torch.float32, copy=True)
+        padded = torch.nn.functional.pad(self.data, (0, -self.in_features % INT8.group_size))
+        groups = padded.unflatten(1, (-1, INT8.group_size)).to(torch.float32, copy=True)
         scales = groups.abs().amax(2, keepdim=True) / 127
         values = groups.div_(scales.clamp(min=torch.finfo().tiny)).round_().to(torch.int8)
         return HostWeight.quantized(values.flatten(1)[:, : self.in_features], scales[..., 0], INT8)
 
     def dequantize(self) -> Tensor:
-        format = self.format
-        if not format.quantized:
+        fmt = self.format
+        if not fmt.quantized:
             return self.data
-        scales = format.decode_scales(self._scales()).repeat_interleave(format.group, 1)
-        return format.decode_values(self._values()) * scales[:, : self.in_features]
+        scales = fmt.decode_scales(self._scales()).repeat_interleave(fmt.group_size, 1)
+        return fmt.decode_values(self._values()) * scales[:, : self.in_features]
 
     def transposed(self, whole_blocks: bool) -> "HostWeight":
         """Swap the in and out features, dequantising unless the format allows otherwise.
@@ -184,7 +180,7 @@ class HostWeight:
         """
         if not (self.format.transposable and whole_blocks):
             return HostWeight.plain(self.dequantize().T)
-        size = self.format.group
+        size = self.format.group_size
         scales = self._scales()[::size].T.repeat_interleave(size, 0)[: self.in_features]
         return HostWeight.quantized(self._values().T, scales, self.format)
 
@@ -192,11 +188,11 @@ class HostWeight:
         return self.data[:, : self.format.value_bytes(self.in_features)]
 
     def _scales(self) -> Tensor:
-        format, in_features = self.format, self.in_features
-        scales = self.data.narrow(1, format.scales_at(in_features), format.scale_bytes(in_features))
+        fmt, in_features = self.format, self.in_features
+        scales = self.data.narrow(1, fmt.scales_offset(in_features), fmt.scale_bytes(in_features))
         if scales.stride(1) != 1:  # A placeholder's bytes cannot be viewed as a wider type.
             scales = scales.contiguous()
-        return scales.view(format.scale_dtype)
+        return scales.view(fmt.scale_dtype)
 
 
 def _aligned(size: int) -> int:

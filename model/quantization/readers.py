@@ -59,14 +59,14 @@ def _read_fp8(
     if checkpoint.dtype_of(f"{prefix}.weight") not in FP8.stored_values:
         return None
     block_rows, group_size = config.block
-    format = FP8.with_group(group_size)
-    values, scales = _read_values_and_scales(checkpoint, prefix, shape, format, block_rows)
+    fmt = FP8.with_group_size(group_size)
+    values, scales = _read_values_and_scales(checkpoint, prefix, shape, fmt, block_rows)
     if not checkpoint.has_values:
-        return HostWeight.placeholder(*shape, format)
+        return HostWeight.placeholder(*shape, fmt)
     if scales.itemsize == 1:
         scales = decode_e8m0(scales)
     row_scales = scales.repeat_interleave(block_rows, 0)[: len(values)]
-    return HostWeight.quantized(values, row_scales, format)
+    return HostWeight.quantized(values, row_scales, fmt)
 
 
 def _read_fp4(
@@ -76,7 +76,7 @@ def _read_fp4(
     if (
         checkpoint.dtype_of(f"{prefix}.weight") not in FP4.stored_values
         or _scale_name(checkpoint, prefix) not in checkpoint
-        or shape[1] % FP4.group
+        or shape[1] % FP4.group_size
     ):
         return None
     values, scales = _read_values_and_scales(checkpoint, prefix, shape, FP4, block_rows=1)
@@ -92,15 +92,15 @@ READERS: tuple[Reader, ...] = (_read_fp8, _read_fp4)
 
 
 def _read_values_and_scales(
-    checkpoint: Checkpoint, prefix: str, shape: Shape, format: WeightFormat, block_rows: int
+    checkpoint: Checkpoint, prefix: str, shape: Shape, fmt: WeightFormat, block_rows: int
 ) -> tuple[Tensor, Tensor]:
     """Read quantised values, and one scale for each `block_rows` outputs and group of inputs."""
     out_features, in_features = shape
-    values_shape = (out_features, format.value_bytes(in_features))
-    scales_shape = (-(-out_features // block_rows), -(-in_features // format.group))
+    values_shape = (out_features, fmt.value_bytes(in_features))
+    scales_shape = (-(-out_features // block_rows), -(-in_features // fmt.group_size))
     return (
-        checkpoint.read(f"{prefix}.weight", values_shape, dtypes=format.stored_values),
-        checkpoint.read(_scale_name(checkpoint, prefix), scales_shape, dtypes=format.stored_scales),
+        checkpoint.read(f"{prefix}.weight", values_shape, dtypes=fmt.stored_values),
+        checkpoint.read(_scale_name(checkpoint, prefix), scales_shape, dtypes=fmt.stored_scales),
     )
 
 

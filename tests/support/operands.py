@@ -19,7 +19,7 @@ from model.kernels.types import (
 from model.layers.attention import Attention
 from model.layers.base import Pools
 from model.layers.recurrent import Recurrent
-from model.quantization.formats import INT8, HostWeight, WeightFormat
+from model.quantization.formats import FP4, FP8, INT8, HostWeight
 from ranks.runner.block_tables import BlockTables
 from ranks.runner.inputs import prepare_inputs
 from scheduler.cache.block_table import BlockTable, extend
@@ -42,12 +42,12 @@ def host_weight(values, format_code=0, group=32):
         return HostWeight.plain(values).to_int8()
     (out_features, in_features), size = values.shape, float(values.std())
     scales = normal(out_features, -(-in_features // group), seed=in_features).sigmoid() * 4
-    if format_code == 8:
+    if format_code == FP8.code:
         quantized = (values / size * 3).pow(3).clamp(-448, 448).to(torch.float8_e4m3fn)
-        return HostWeight.quantized(quantized, scales * size / 200, WeightFormat(8, group))
+        return HostWeight.quantized(quantized, scales * size / 200, FP8.with_group_size(group))
     quantized = values.contiguous().view(torch.uint8)[:, 1::8]
     return HostWeight.quantized(
-        quantized, (scales + 124 + math.log2(size)).byte(), WeightFormat(4, group)
+        quantized, (scales + 124 + math.log2(size)).byte(), FP4.with_group_size(group)
     )
 
 

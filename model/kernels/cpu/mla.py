@@ -83,7 +83,7 @@ class CpuMLAKernels(MLAKernels):
             pages.ratio,
             rings.shape[1],
             pages.block_size,
-            *_rope_arguments(compressor.turn),
+            *_rope_arguments(compressor.rope),
         )
 
     def select_entries(

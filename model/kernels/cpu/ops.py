@@ -60,7 +60,7 @@ def _weight_arguments(weight: PackedWeight) -> tuple[int, ...]:
         data.data_ptr(),
         weight.in_features,
         weight_format.code,
-        weight_format.group,
+        weight_format.group_size,
         data.shape[-1] * data.itemsize,
     )
 
@@ -112,11 +112,11 @@ class CpuKernels(Kernels):
         first, *up = (_joined(parts).to(data.dtype).contiguous() for parts in weights)
         up_address = up[0].data_ptr() if up else 0
         arguments = (data.data_ptr(), first.data_ptr(), up_address, len(first), in_features)
-        if weight_format.bits:
+        if weight_format.quantized:
             sizes = (
-                weight_format.group,
+                weight_format.group_size,
                 weight_format.row_bytes(in_features),
-                weight_format.scales_at(in_features),
+                weight_format.scales_offset(in_features),
             )
             self._extension.pack_quantized(*arguments, weight_format.code, *sizes)
         else:
@@ -165,7 +165,7 @@ class CpuKernels(Kernels):
 
     def swiglu(self, x: Tensor, weight: PackedWeight) -> Tensor:
         num_rows = x.shape[0]
-        out = self._scratch["gated", num_rows, weight.out_features, self.dtype]
+        out = self._scratch["swiglu", num_rows, weight.out_features, self.dtype]
         self._kernels["swiglu"](
             out.data_ptr(),
             x.data_ptr(),

@@ -108,7 +108,7 @@ class TritonMLAKernels(MLAKernels):
             metadata.sequence_ids,
             metadata.recurrent.sequences,
             metadata.recurrent.initial_states,
-            *_norm_and_rope_arguments(compressor.norm, compressor.turn, pages.entries.shape[1]),
+            *_norm_and_rope_arguments(compressor.norm, compressor.rope, pages.entries.shape[1]),
             x.stride(0),
             pages.ratio,
             rings.shape[1],

@@ -114,10 +114,10 @@ class TritonKernels(Kernels):
             swiglu,
             limit,
             weight_format.code,
-            weight_format.group,
+            weight_format.group_size,
             weight.data.shape[-1],
-            weight_format.scales_at(weight.in_features),
-            min(self._tile_k, weight_format.group or self._tile_k),
+            weight_format.scales_offset(weight.in_features),
+            min(self._tile_k, weight_format.group_size or self._tile_k),
             self._interpreted,
         )
 

@@ -68,7 +68,7 @@ class TorchMLAKernels(MLAKernels):
                 )
             group_start = metadata.positions[row] + 1 - ratio
             pooled = (values * scores.softmax(0)).sum(0)
-            entry = _norm_and_rotate(pooled, compressor.norm, compressor.turn, group_start)
+            entry = _norm_and_rotate(pooled, compressor.norm, compressor.rope, group_start)
             pages.entries[_entry_indices(pages, metadata, row)[-1]] = entry.to(self.dtype)
 
     def select_entries(

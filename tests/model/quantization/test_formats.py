@@ -16,7 +16,7 @@ def weight(request):
         return torch.randint(low, high, (OUT_FEATURES, columns), generator=generator).byte()
 
     values = random_bytes(weight_format.value_bytes(IN_FEATURES), 1, 127)
-    scales = random_bytes(-(-IN_FEATURES // weight_format.group), 120, 130)
+    scales = random_bytes(-(-IN_FEATURES // weight_format.group_size), 120, 130)
     return HostWeight.quantized(values, scales, weight_format)
 
 

@@ -40,7 +40,7 @@ def test_a_hub_checkpoint_gives_the_logits_of_its_dequantised_weights(
 
 def test_whole_blocks_of_v3s_keys_stay_quantised(v3, tmp_path):
     decoder = Rig(quantised(v3, tmp_path, 32)[0]).executor.runner.decoder
-    assert decoder.mixers[0].to_latent.format == FP8.with_group(32)
+    assert decoder.mixers[0].to_latent.format == FP8.with_group_size(32)
 
 
 EXPERT = "layers.1.ffn.experts.5.w1"

@@ -8,10 +8,14 @@ same order, and its bits do not depend on the batch.
 import triton
 import triton.language as tl
 
+from model.quantization import formats
+
 TILE_ROWS = tl.constexpr(64)
 TILE_COLUMNS = tl.constexpr(64)
-# The values of `WeightFormat.code`. Unquantised weights have code 0.
-FP4, FP8, INT8 = tl.constexpr(4), tl.constexpr(8), tl.constexpr(9)
+# The formats that are decoded here. Unquantised weights have code 0.
+FP4 = tl.constexpr(formats.FP4.code)
+FP8 = tl.constexpr(formats.FP8.code)
+INT8 = tl.constexpr(formats.INT8.code)
 
 
 @triton.jit
