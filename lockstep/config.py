@@ -30,7 +30,7 @@ class BatchTask(msgspec.Struct, frozen=True, tag=True):
     output_path: str
 
 
-class Habits(msgspec.Struct, frozen=True):
+class FrontendConfig(msgspec.Struct, frozen=True):
     """How requests are parsed and answered. Each field is filled from the flag of the same name."""
 
     served_model_name: list[str]
@@ -56,7 +56,7 @@ class Job(msgspec.Struct, frozen=True):
     """Everything that a command asks for, apart from the ranks' own options."""
 
     task: ServeTask | PromptTask | BatchTask
-    frontend: Habits
+    frontend: FrontendConfig
     monitor: MonitorConfig
     logs: LogSettings
 

@@ -14,6 +14,8 @@ from lockstep.frontend.tools.dsml import Dsml
 from lockstep.frontend.tools.glm import Glm
 from tests.support import checkpoints, dflash
 
+pytest_plugins = ["tests.support.selection"]
+
 torch.set_num_threads(1)
 structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("info"))
 

@@ -21,9 +21,9 @@ from lockstep.bench.client import (
     STREAMS,
     BenchError,
 )
+from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
-from lockstep.bench.server import ON_CPU, PLAIN
-from lockstep.bench.setting import Setting
+from lockstep.bench.server import BASELINE_FLAGS, ON_CPU
 from lockstep.bench.trials import Trials, interleaved, ratios
 from model.families import FAMILIES
 from model.kernels.selector import choose_kernels
@@ -71,16 +71,16 @@ def bytes_read(folder: Path) -> tuple[int, int]:
     return weights, weights - unread + state + kv_cache
 
 
-def limit_suite(setting: Setting) -> list[Table]:
+def limit_suite(bench: BenchContext) -> list[Table]:
     """Compare one stream's rate with the most that memory bandwidth allows."""
-    client, folder = setting.client(f"{PLAIN} {ON_CPU}"), hub.fetch_config_files(setting.model)
+    client, folder = bench.client(f"{BASELINE_FLAGS} {ON_CPU}"), hub.fetch_config_files(bench.model)
     weights, read = bytes_read(folder)
-    probe = BandwidthProbe(setting.threads)
+    probe = BandwidthProbe(bench.threads)
     trials: Trials = {
         ("decode", "ours"): partial(client.decode_one, _random_prompts(folder)),
         ("decode", "limit"): lambda: probe.measure() / read,
     }
-    ours, limit = interleaved(trials, setting.runs).values()
+    ours, limit = interleaved(trials, bench.runs).values()
     # The limit is the best of any run, so that a slow probe cannot flatter Lockstep.
     row: Row = {
         "Weights, GB": weights / 1e9,
@@ -92,13 +92,13 @@ def limit_suite(setting: Setting) -> list[Table]:
     return [Table("One stream, against the time to read its bytes.", [row])]
 
 
-def prefill_suite(setting: Setting) -> list[Table]:
+def prefill_suite(bench: BenchContext) -> list[Table]:
     """Compare the rate of prefill with that of `transformers`, run in this process."""
-    client, folder = setting.client(f"{PLAIN} {ON_CPU}"), hub.fetch_config_files(setting.model)
+    client, folder = bench.client(f"{BASELINE_FLAGS} {ON_CPU}"), hub.fetch_config_files(bench.model)
     prompts, config = _random_prompts(folder), read_config(folder, 1)
     if config.quantization_config:
         raise BenchError("transformers does not run quantised weights on a CPU")
-    torch.set_num_threads(setting.threads)
+    torch.set_num_threads(bench.threads)
     tokens = torch.tensor([list(itertools.chain(*prompts))[:PREFILL_TOKENS]])
     trials: Trials = {("prefill", "Lockstep"): partial(client.prefill, prompts)}
     # Without bf16 instructions torch is far quicker in float32, so `transformers` gets both.
@@ -108,7 +108,7 @@ def prefill_suite(setting: Setting) -> list[Table]:
         trials["prefill", name] = partial(_prefill_rate, model, tokens)
         # Warm up, because the first use of each page of memory is a page fault.
         _prefill_rate(model, tokens[:, :64])
-    rates = interleaved(trials, setting.runs)
+    rates = interleaved(trials, bench.runs)
     ours = rates["prefill", "Lockstep"]
     rows: list[Row] = [
         {"Engine": name, "Tokens/s": theirs, "Lockstep's ratio": ratios(ours, theirs)}

@@ -158,7 +158,7 @@ class Client:
         with self._open("/v1/completions", body) as response:
             return list(json.load(response)["choices"][0]["logprobs"]["token_logprobs"][1:])
 
-    def counted(self, prompts: list[list[int]], batch: int) -> dict[str, float]:
+    def metric_increases(self, prompts: list[list[int]], batch: int) -> dict[str, float]:
         """Return how much each metric rises over a few steps in which `batch` sequences decode."""
         text = list(itertools.chain(*prompts))
         short_prompts = [text[7 * n : 7 * n + 4] for n in range(batch)]

@@ -146,7 +146,7 @@ class Bench:
             for _ in range(COUNTED_STEPS):
                 tokens = sum(entry.start for entry in self.step().entries)
                 total += (
-                    decoder.lm_head.matrix.data.nbytes + tokens * decoder.footprint().token_bytes
+                    decoder.lm_head.weight.data.nbytes + tokens * decoder.footprint().token_bytes
                 )
                 for layer in decoder.stack.layers:
                     assert isinstance(layer.mlp, MoE) and isinstance(layer.mixer, Attention)

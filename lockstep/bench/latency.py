@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from lockstep.bench.client import BenchError
+from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
-from lockstep.bench.setting import Setting
 
 CLIENTS = (1, 2, 4, 8, 16)
 MIN_REQUESTS = 8
@@ -16,12 +16,12 @@ PERCENTILES = (50, 99)
 LATENCIES = ("First token", "Between tokens")
 
 
-def latency_suite(setting: Setting) -> list[Table]:
+def latency_suite(bench: BenchContext) -> list[Table]:
     """Measure throughput, the time to the first token, and the time between tokens."""
-    client, rows = setting.client(), []
+    client, rows = bench.client(), []
     for clients in CLIENTS:
         requests = max(3 * clients, MIN_REQUESTS)
-        streams = client.closed_loop(setting.prompts(client), clients, requests)
+        streams = client.closed_loop(bench.prompts(client), clients, requests)
         elapsed = max(each.arrivals[-1] for each in streams) - min(each.sent for each in streams)
         first_tokens = [stream.arrivals[0] - stream.sent for stream in streams]
         gaps = [b - a for stream in streams for a, b in pairwise(stream.arrivals)]

@@ -9,9 +9,9 @@ from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
 from lockstep.bench.client import SCHEMA, TIMEOUT_SECONDS, BenchError, Client
+from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import ON_CPU, Server
-from lockstep.bench.setting import Setting
 from model.loading import hub
 from model.loading.config import read_config
 from ranks.options import Options
@@ -31,13 +31,13 @@ ARRIVAL_TIMEOUT_SECONDS = 300
 REQUEST_METRICS = ("num_requests", "request_success")
 
 
-def memory_suite(setting: Setting) -> list[Table]:
+def memory_suite(bench: BenchContext) -> list[Table]:
     """Compare peak resident memory with the plan's total, on one rank and on two."""
-    vocab_size = read_config(hub.fetch_config_files(setting.model), 1).vocab_size
+    vocab_size = read_config(hub.fetch_config_files(bench.model), 1).vocab_size
     rows: list[Row] = []
     for ranks in (1, 2):
-        with setting.stack:
-            server = setting.server(f"{OPTIONS} {ON_CPU}", ranks)
+        with bench.stack:
+            server = bench.server(f"{OPTIONS} {ON_CPU}", ranks)
             _apply_worst_load(server, vocab_size)
             totals = {event["rank"]: event["total"] for event in server.events("memory plan")}
             for rank, total in sorted(totals.items()):

@@ -11,9 +11,9 @@ import numpy as np
 from collectives.expert_placement import balanced_placement, rows_by_rank
 from lockstep.bench import host_time
 from lockstep.bench.client import STREAMS, Client
+from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
-from lockstep.bench.server import PLAIN
-from lockstep.bench.setting import Setting
+from lockstep.bench.server import BASELINE_FLAGS
 from lockstep.bench.trials import Trials, interleaved, ratios
 
 BATCHES = (1, 16, 64, 256)
@@ -22,14 +22,14 @@ PHASES = ("schedule", "announce", "verify", "propose", "verdict")
 CONTEXT, LONG_CONTEXT = 512, 128 * 1024
 
 
-def overheads(setting: Setting) -> list[Table]:
+def overheads_suite(bench: BenchContext) -> list[Table]:
     """Measure what the cross-check, the scheduler and the plan add to a decoding step."""
     rows: list[Row] = []
     options = f"--speculative off --max-batch-size {BATCHES[-1]} --max-seq-len {CONTEXT}"
     for ranks, batches in ((1, BATCHES), (2, BATCHES[:2])):
-        client = setting.client(options, ranks)
+        client = bench.client(options, ranks)
         for batch in batches:
-            counts = client.counted(setting.prompts(client), batch)
+            counts = client.metric_increases(bench.prompts(client), batch)
             spent = {p: counts[f"step_phase_seconds_total {p}"] for p in PHASES}
             ms_per_step = 1000 / counts["steps_total"]
             rows.append(
@@ -49,10 +49,10 @@ def overheads(setting: Setting) -> list[Table]:
     ]
 
 
-def placement(setting: Setting) -> list[Table]:
+def placement_suite(bench: BenchContext) -> list[Table]:
     """Place experts by a profile of some prompts, and measure balance and speed on others."""
-    plain = setting.client(ranks=2)
-    prompts = setting.prompts(setting.client())
+    plain = bench.client(ranks=2)
+    prompts = bench.prompts(bench.client())
     seen, unseen = prompts[: STREAMS // 2], prompts[STREAMS // 2 :]
     profile = _profile_after(plain, seen)
     loads = (np.array(_profile_after(plain, unseen)) - profile).tolist()
@@ -67,9 +67,12 @@ def placement(setting: Setting) -> list[Table]:
             )
             balance[-1][name] = busiest / even
 
-    file = Path(setting.stack.enter_context(tempfile.TemporaryDirectory()), "profile.json")
+    file = Path(bench.stack.enter_context(tempfile.TemporaryDirectory()), "profile.json")
     file.write_text(json.dumps({"format": 1, "rows": profile}))
-    clients = {"plain": plain, "placed": setting.client(f"{PLAIN} --expert-profile {file}", 2)}
+    clients = {
+        "plain": plain,
+        "placed": bench.client(f"{BASELINE_FLAGS} --expert-profile {file}", 2),
+    }
     workloads = {"Prefill": Client.prefill, "Decode, 1 stream": Client.decode_one}
     trials: Trials = {
         (label, name): partial(workload, client, unseen)
@@ -77,7 +80,7 @@ def placement(setting: Setting) -> list[Table]:
         for name, client in clients.items()
     }
     interleaved(trials, 1)  # The first use of a page of memory is a fault.
-    rates = interleaved(trials, setting.runs)
+    rates = interleaved(trials, bench.runs)
     speeds: list[Row] = [
         {
             "Workload": each,

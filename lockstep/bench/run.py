@@ -11,9 +11,9 @@ import msgspec
 from lockstep import __version__
 from lockstep.bench import bandwidth, drafts, latency, memory, overheads, speed
 from lockstep.bench.client import BenchError
+from lockstep.bench.context import BenchContext
 from lockstep.bench.llama_cpp import LlamaCpp
 from lockstep.bench.report import Report, Table
-from lockstep.bench.setting import Setting
 from lockstep.bench.shapes import SHAPES
 from lockstep.bench.synthetic import write_random
 from model.errors import ModelError
@@ -21,7 +21,7 @@ from ranks.startup.devices import usable_cores
 
 # The version of the JSON file's format.
 FORMAT = 1
-SUITES: dict[str, Callable[[Setting], list[Table]]] = {
+SUITES: dict[str, Callable[[BenchContext], list[Table]]] = {
     "speed": speed.speed_suite,
     "sampling": speed.sampling_suite,
     "latency": latency.latency_suite,
@@ -29,8 +29,8 @@ SUITES: dict[str, Callable[[Setting], list[Table]]] = {
     "int8": speed.int8_suite,
     "drafts": drafts.drafts_suite,
     "drafters": drafts.drafters_suite,
-    "placement": overheads.placement,
-    "overheads": overheads.overheads,
+    "placement": overheads.placement_suite,
+    "overheads": overheads.overheads_suite,
     "limit": bandwidth.limit_suite,
     "prefill": bandwidth.prefill_suite,
     "memory": memory.memory_suite,
@@ -67,13 +67,13 @@ def _run_suites(arguments: argparse.Namespace, folder: Path) -> None:
         config = SHAPES[arguments.random] | {"model_type": arguments.random}
         write_random(folder, config, arguments.fp8)
 
-    setting = Setting(model, threads, arguments.runs, arguments.url, llama_cpp, llama_cpp_q8)
+    context = BenchContext(model, threads, arguments.runs, arguments.url, llama_cpp, llama_cpp_q8)
     name = arguments.url or arguments.random or model
     report = Report(FORMAT, __version__, name, threads, {})
     print("A figure with a range is the median of the runs, with the least and the most.\n")
     for suite in arguments.suite:
-        with setting.stack:
-            report.suites[suite] = SUITES[suite](setting)
+        with context.stack:
+            report.suites[suite] = SUITES[suite](context)
         print(*(table.markdown() for table in report.suites[suite]), sep="\n", flush=True)
         if arguments.json:
             arguments.json.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")

@@ -20,7 +20,7 @@ IDLE_SECONDS = 10
 EXIT_TIMEOUT_SECONDS = 40
 ON_CPU = "--device cpu"
 # With these flags every token is computed, so a rate does not depend on the text.
-PLAIN = "--speculative off --no-enable-prefix-caching"
+BASELINE_FLAGS = "--speculative off --no-enable-prefix-caching"
 
 
 @dataclass
@@ -58,7 +58,9 @@ class Server:
 
 
 @contextmanager
-def run_server(model: str, ranks: int, threads: int, options: str = PLAIN) -> Iterator[Server]:
+def run_server(
+    model: str, ranks: int, threads: int, options: str = BASELINE_FLAGS
+) -> Iterator[Server]:
     """Start a server on a free port, wait until it serves, and stop it afterwards."""
     options += f" --ranks {ranks} --threads {threads} --port 0 --log-format json"
     command = [sys.executable, "-P", "-m", "lockstep", "serve", model, *options.split()]

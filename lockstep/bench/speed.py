@@ -17,9 +17,9 @@ from lockstep.bench.client import (
     STREAMS,
     Client,
 )
+from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
-from lockstep.bench.server import PLAIN, Server
-from lockstep.bench.setting import Setting
+from lockstep.bench.server import BASELINE_FLAGS, Server
 from lockstep.bench.trials import Rates, Trials, interleaved, ratio_of_medians, ratios
 
 # Each workload's label, by the name of its method on both `Client` and `LlamaCpp`.
@@ -32,56 +32,56 @@ LLAMA_CPP = "llama.cpp"
 PERPLEXITY_TEXTS = 8
 
 
-def speed_suite(setting: Setting) -> list[Table]:
+def speed_suite(bench: BenchContext) -> list[Table]:
     """Time each workload on one rank and on two, or else on the server at `--url`."""
-    clients = {setting.url or f"1 x {setting.threads}": setting.client()}
+    clients = {bench.url or f"1 x {bench.threads}": bench.client()}
     tables = []
-    if not setting.url:
-        server = setting.server(ranks=2)
-        two_ranks = clients[f"2 x {max(setting.threads // 2, 1)}"] = Client(server.url)
+    if not bench.url:
+        server = bench.server(ranks=2)
+        two_ranks = clients[f"2 x {max(bench.threads // 2, 1)}"] = Client(server.url)
         tables.append(_resource_table(server, two_ranks))
-    prompts = setting.prompts(next(iter(clients.values())))
+    prompts = bench.prompts(next(iter(clients.values())))
     trials: Trials = {}
     for workload, label in WORKLOADS.items():
         for name, client in clients.items():
             trials[label, name] = partial(getattr(client, workload), prompts)
             # Warm up, because the first use of each page of memory is a page fault.
             trials[label, name]()
-        if setting.llama_cpp:
-            trials[label, LLAMA_CPP] = getattr(setting.llama_cpp, workload)
-    heading = "Server" if setting.url else "Ranks x threads"
-    return [_comparison_table(interleaved(trials, setting.runs), heading), *tables]
+        if bench.llama_cpp:
+            trials[label, LLAMA_CPP] = getattr(bench.llama_cpp, workload)
+    heading = "Server" if bench.url else "Ranks x threads"
+    return [_comparison_table(interleaved(trials, bench.runs), heading), *tables]
 
 
-def long_context_suite(setting: Setting) -> list[Table]:
+def long_context_suite(bench: BenchContext) -> list[Table]:
     """Time the prefill of a long prompt, and the decoding after it."""
-    client = setting.client()
-    prompts = setting.prompts(client)
+    client = bench.client()
+    prompts = bench.prompts(client)
     engines: dict[str, Callable[[], tuple[float, float]]]
     engines = {"as stored": partial(client.long_context, prompts)}
-    if setting.llama_cpp:
-        engines[LLAMA_CPP] = setting.llama_cpp.long_context
+    if bench.llama_cpp:
+        engines[LLAMA_CPP] = bench.llama_cpp.long_context
     labels = f"Prefill, {LONG_PROMPT_TOKENS} tokens", f"Decode after {LONG_PROMPT_TOKENS} tokens"
     rates: Rates = {(label, name): [] for label in labels for name in engines}
-    for name in list(engines) * setting.runs:
+    for name in list(engines) * bench.runs:
         for label, rate in zip(labels, engines[name](), strict=True):
             rates[label, name].append(rate)
     return [_comparison_table(rates, "Weights")]
 
 
-def int8_suite(setting: Setting) -> list[Table]:
+def int8_suite(bench: BenchContext) -> list[Table]:
     """Measure what `--quantization int8` gains in speed, and what it costs in perplexity."""
     clients = {
-        "as stored": setting.client(),
-        "int8": setting.client(f"{PLAIN} --quantization int8"),
+        "as stored": bench.client(),
+        "int8": bench.client(f"{BASELINE_FLAGS} --quantization int8"),
     }
-    prompts, label = setting.prompts(clients["as stored"]), WORKLOADS["decode_one"]
+    prompts, label = bench.prompts(clients["as stored"]), WORKLOADS["decode_one"]
     trials: Trials = {
         (label, name): partial(client.decode_one, prompts) for name, client in clients.items()
     }
-    if setting.llama_cpp_q8:
-        trials[label, LLAMA_CPP] = setting.llama_cpp_q8.decode_one
-    rates = interleaved(trials, setting.runs)
+    if bench.llama_cpp_q8:
+        trials[label, LLAMA_CPP] = bench.llama_cpp_q8.decode_one
+    rates = interleaved(trials, bench.runs)
     return [_comparison_table(rates, "Weights", " The peer has Q8_0."), _perplexity_table(clients)]
 
 
@@ -102,18 +102,16 @@ def _perplexity_table(clients: dict[str, Client]) -> Table:
     return Table("Perplexity.", rows)
 
 
-def sampling_suite(setting: Setting) -> list[Table]:
+def sampling_suite(bench: BenchContext) -> list[Table]:
     """Compare the speed of sampling, and of following a JSON schema, with greedy decoding."""
-    client = setting.client()
+    client = bench.client()
     modes = {"Sampled": SAMPLED, "Greedy": GREEDY, "JSON schema": SCHEMA}
     trials: Trials = {
-        (str(streams), mode): partial(
-            client.decode_with, sampling, streams, setting.prompts(client)
-        )
+        (str(streams), mode): partial(client.decode_with, sampling, streams, bench.prompts(client))
         for streams in (1, STREAMS)
         for mode, sampling in modes.items()
     }
-    rates = interleaved(trials, setting.runs)
+    rates = interleaved(trials, bench.runs)
     rows: list[Row] = [
         {
             "Picking": mode,

@@ -14,7 +14,7 @@ import structlog
 from collectives.rank_info import RankInfo
 from lockstep import logs
 from lockstep.cli.arguments import SUITES, build_parser, options_from
-from lockstep.config import BatchTask, Habits, Job, MonitorConfig, PromptTask, ServeTask
+from lockstep.config import BatchTask, FrontendConfig, Job, MonitorConfig, PromptTask, ServeTask
 from lockstep.launch.hosts import HostsConfig, gather_hosts
 from lockstep.launch.signals import Interrupted, exit_status_for, raise_on_signals
 from lockstep.monitor.client import MonitorClient
@@ -65,7 +65,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     flags = {"served_model_name": [options.model]} | vars(arguments)
     job = Job(
         task=_serve_task(arguments) if is_server else _generate_task(parser, arguments),
-        frontend=msgspec.convert(flags, Habits),
+        frontend=msgspec.convert(flags, FrontendConfig),
         monitor=msgspec.convert(flags, MonitorConfig),
         logs=logs.LogSettings(arguments.log_level, arguments.log_format),
     )

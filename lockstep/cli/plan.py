@@ -92,7 +92,7 @@ def _describe_host(
 def _heading(plan: MemoryPlan) -> str:
     inputs, rank = plan.sizes.inputs, plan.tightest_rank
     memory = inputs.memories[rank]
-    drafts = f"{inputs.drafts} by {inputs.method}" if inputs.drafts else "none"
+    drafts = f"{inputs.max_drafts} by {inputs.speculative_method}" if inputs.max_drafts else "none"
     return (
         f"{inputs.world_size} x {format_bytes(memory.total)} ({memory.device}); "
         f"batch size {plan.sizes.batch_size}; drafts: {drafts}. Rank {rank} is the tightest."

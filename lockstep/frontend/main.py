@@ -19,7 +19,7 @@ from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.heartbeat import HeartbeatClient
 from lockstep.frontend.http.app import build_app
-from lockstep.frontend.served_model import Profile
+from lockstep.frontend.served_model import ServedModel
 from lockstep.frontend.service import CHAT, COMPLETIONS, Service
 from ranks.leader.protocol import FrontendReady, Shutdown
 from ranks.tokenizer_info import TokenizerInfo
@@ -119,7 +119,7 @@ async def main(args: FrontendArgs) -> None:
         receiving = group.create_task(engine.receive_loop())
         action = f"load the tokenizer and defaults in {args.model_folder}"
         try:
-            model = Profile(Path(args.model_folder), job.frontend)
+            model = ServedModel(Path(args.model_folder), job.frontend)
             action = "begin the job"
             service = Service(engine, model, log_requests=isinstance(job.task, ServeTask))
             task = _prepare_task(args, service)

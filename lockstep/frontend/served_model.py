@@ -6,20 +6,20 @@ from typing import Any
 
 import msgspec
 
-from lockstep.config import Habits
+from lockstep.config import FrontendConfig
 from lockstep.frontend.openai.schema import GenerationRequest
 from lockstep.frontend.text.tokenizer import Tokenizer
-from lockstep.frontend.tools import DEFAULT_TOOL_FORMATS, TOOL_FORMATS
+from lockstep.frontend.tools import COMMON_TOOL_FORMAT, DEFAULT_TOOL_FORMATS, TOOL_FORMATS
 
 # The sampling parameters whose defaults a checkpoint can set in its generation_config.json.
 DEFAULTED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 REASONING_MARKERS = ("<think>", "</think>")
 
 
-class Profile:
+class ServedModel:
     """Read from the checkpoint's config and tokenizer files. It holds no weights."""
 
-    def __init__(self, folder: Path, config: Habits) -> None:
+    def __init__(self, folder: Path, config: FrontendConfig) -> None:
         model_config = _read_json(folder / "config.json")
         generation_config = _read_json(folder / "generation_config.json")
         self.names = config.served_model_name
@@ -39,8 +39,8 @@ class Profile:
         except msgspec.ValidationError as error:
             raise ValueError(f"generation_config.json has a bad default: {error}") from None
 
-        format_name = config.tool_call_parser or DEFAULT_TOOL_FORMATS[model_config["model_type"]]
-        self.tool_format = TOOL_FORMATS[format_name]
+        default_format = DEFAULT_TOOL_FORMATS.get(model_config["model_type"], COMMON_TOOL_FORMAT)
+        self.tool_format = TOOL_FORMATS[config.tool_call_parser or default_format]
         self.reasoning_tokens = _reasoning_tokens(self.tokenizer, config.reasoning_parser)
 
 

@@ -15,7 +15,7 @@ from lockstep.frontend.metrics import Metrics
 from lockstep.frontend.openai.requests import prepare_chat, prepare_completion
 from lockstep.frontend.openai.schema import ChatRequest, CompletionRequest
 from lockstep.frontend.openai.serialize import Generation
-from lockstep.frontend.served_model import Profile
+from lockstep.frontend.served_model import ServedModel
 from lockstep.frontend.text.output import Delta
 
 log = structlog.get_logger()
@@ -30,7 +30,7 @@ class Service:
     `prepare` turns a request into a `Generation`, which `stream` or `full_response` then runs.
     """
 
-    def __init__(self, engine: EngineClient, model: Profile, log_requests: bool) -> None:
+    def __init__(self, engine: EngineClient, model: ServedModel, log_requests: bool) -> None:
         self.engine = engine
         self.model = model
         self.metrics = Metrics(engine, model.names[0])

@@ -105,16 +105,16 @@ class MLAKernels(ABC):
         scale: float,
         metadata: AttentionMetadata,
         pages: PagedEntries | None,
-        reach: int = ALL_ENTRIES,
-        chosen: Tensor | None = None,
+        max_recent_entries: int = ALL_ENTRIES,
+        selected: Tensor | None = None,
         window: Window | None = None,
         sinks: Tensor | None = None,
     ) -> None:
         """Attend over the sliding window, and over some of the cached entries.
 
-        Those are the entries that `chosen` lists if it is given, and otherwise the last `reach`.
-        If `out` is narrower than `q`, only an entry's first values serve as its value. A sink is
-        one more score in the softmax, with no value.
+        Those are the entries that `selected` lists if it is given, and otherwise the last
+        `max_recent_entries`. If `out` is narrower than `q`, only an entry's first values serve as
+        its value. A sink is one more score in the softmax, with no value.
         """
 
     @abstractmethod

@@ -44,7 +44,7 @@ class PagedEntries:
 class Window:
     """The keys of a sliding window: this step's rows, and ring buffers of the earlier ones."""
 
-    fresh: Tensor  # [rows, dim], of this step
+    step_rows: Tensor  # [rows, dim]
     rings: Tensor  # [states, size, dim]: position p is at p mod size
 
 
@@ -59,7 +59,7 @@ class Compressor:
 
     bias: Tensor  # [ratio, values]
     norm: Norm
-    turn: RoPE
+    rope: RoPE
 
 
 @dataclass(frozen=True, slots=True)

@@ -103,25 +103,25 @@ class Packer:
         return packed
 
     def pack_experts(
-        self, held: range, read: Callable[[int], list[HostWeight]], limit: float = math.inf
+        self, shard: range, read: Callable[[int], list[HostWeight]], limit: float = math.inf
     ) -> Experts:
-        """Pack the experts in `held`.
+        """Pack the experts in `shard`.
 
         `read` returns one expert's gate, up and down weights, so only one is unpacked at a time.
         """
-        for index, expert in enumerate(held):
+        for index, expert in enumerate(shard):
             gate, up, down = map(self._maybe_quantize, read(expert))
             if index == 0:
-                gate_ups = self._allocate_like(len(held), gate, up)
-                downs = self._allocate_like(len(held), down)
+                gate_ups = self._allocate_like(len(shard), gate, up)
+                downs = self._allocate_like(len(shard), down)
             self._fill(gate_ups, index, gate, up)
             self._fill(downs, index, down)
-        return Experts(replace(gate_ups, swiglu_limit=limit), downs, held)
+        return Experts(replace(gate_ups, swiglu_limit=limit), downs, shard)
 
     def _maybe_quantize(self, weight: HostWeight) -> HostWeight:
-        return self._in_int8(weight) if self.int8 and not weight.format.bits else weight
+        return self._quantize_int8(weight) if self.int8 and not weight.format.quantized else weight
 
-    def _in_int8(self, weight: HostWeight) -> HostWeight:
+    def _quantize_int8(self, weight: HostWeight) -> HostWeight:
         """Quantise a few rows at a time, so that they stay in cache and take little memory."""
         rows = weight.data.split(max(QUANTIZE_CHUNK_VALUES // weight.in_features, 1))
         pieces = [HostWeight.plain(each).to_int8().data for each in rows]
@@ -141,14 +141,16 @@ class Packer:
         self, num_matrices: int, rows: int, in_features: int, fmt: WeightFormat
     ) -> Tensor:
         rows += -rows % self.panel
-        read_in_pairs = not fmt.integer and (fmt.bits or self.dtype is torch.bfloat16)
+        read_in_pairs = fmt.paired_inputs if fmt.quantized else self.dtype is torch.bfloat16
         if self.panel > 1 and in_features % 2 and read_in_pairs:
-            kind, remedy = ("FP8", "--kernels torch") if fmt.bits else ("bf16", "--dtype float32")
+            kind, remedy = (
+                (fmt.name, "--kernels torch") if fmt.quantized else ("bf16", "--dtype float32")
+            )
             raise ModelError(
                 f"The native kernels take {kind} inputs in pairs, but a matrix has "
                 f"{in_features}. Use {remedy}."
             )
-        if fmt.bits:
+        if fmt.quantized:
             return self.empty(num_matrices, rows, fmt.row_bytes(in_features), dtype=torch.uint8)
         return self.empty(num_matrices, rows, in_features, dtype=self.dtype)
 

@@ -153,12 +153,12 @@ class RecurrentWeights:
         return self.key_heads, self.key_dim, self.heads, self.value_dim
 
     @property
-    def values(self) -> int:
+    def values_size(self) -> int:
         """The size of a row's values, over all heads, and so of the scan's output."""
         return self.heads * self.value_dim
 
     @property
-    def mixed(self) -> int:
+    def conv_out_size(self) -> int:
         """The size of a row of the convolution's output, with each head's decay and rate."""
         return self.conv_weight.shape[1] + 2 * self.heads
 

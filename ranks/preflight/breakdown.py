@@ -39,7 +39,7 @@ class MemoryBreakdown(NamedTuple):
 
 def breakdown_of(sizes: PoolSizes, rank: int) -> MemoryBreakdown:
     """Count the bytes that a rank needs with pools of these sizes."""
-    inputs, states = sizes.inputs, sizes.states
+    inputs, states = sizes.inputs, sizes.state_layout
     footprint = inputs.model.footprint
     fp32_buffers = NUM_FP32_BUFFERS if inputs.fp16_state else 0
     return MemoryBreakdown(
@@ -50,7 +50,7 @@ def breakdown_of(sizes: PoolSizes, rank: int) -> MemoryBreakdown:
         replay_ring=sizes.pools().replay_rows * footprint.replay_bytes,
         ssm_h_stage=fp32_buffers * footprint.h_values * FLOAT32_BYTES,
         prefix_snapshots=states.snapshots * inputs.state_bytes,
-        gdn_scratch=_buffer_bytes(sizes.scan_scratch()),
+        gdn_scratch=_buffer_bytes(sizes.recurrent_scratch()),
         runtime=sum(runtime_parts(sizes, rank).values()),
         per_sequence=_ngram_bytes(sizes, rank),
         decode_ring=states.ring_depth * states.slots * inputs.state_bytes,
@@ -67,6 +67,6 @@ def _ngram_bytes(sizes: PoolSizes, rank: int) -> int:
 
     The strings are in rank 0's host memory, which is part of the plan only on a CPU.
     """
-    if sizes.inputs.method == "lookup" and sizes.inputs.on_cpu and rank == 0:
+    if sizes.inputs.speculative_method == "lookup" and sizes.inputs.on_cpu and rank == 0:
         return sizes.batch_size * sizes.max_seq_len * CHARACTER_BYTES
     return 0

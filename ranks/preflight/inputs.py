@@ -41,7 +41,7 @@ class PlanInputs:
         return self.model.footprint.recurrent_layers > 0
 
     @property
-    def method(self) -> str:
+    def speculative_method(self) -> str:
         """The speculative method, with `auto` resolved."""
         if self.options.speculative != "auto":
             return self.options.speculative
@@ -52,16 +52,16 @@ class PlanInputs:
     @property
     def drafts_on_device(self) -> bool:
         """Whether a model makes the drafts. Prompt lookup makes them on rank 0's host."""
-        return self.method in EXTRA_LOOKAHEAD_SLOTS
+        return self.speculative_method in EXTRA_LOOKAHEAD_SLOTS
 
     @property
-    def drafts(self) -> int:
+    def max_drafts(self) -> int:
         """The most drafts that a sequence has in one step."""
         if requested := self.model.gamma or self.options.num_drafts:
             return requested
-        if self.method == "lookup" and not self.recurrent:
+        if self.speculative_method == "lookup" and not self.recurrent:
             return STATELESS_LOOKUP_DRAFTS
-        return DEFAULT_DRAFTS[self.method]
+        return DEFAULT_DRAFTS[self.speculative_method]
 
     @property
     def fp16_state(self) -> bool:
@@ -80,7 +80,7 @@ class PlanInputs:
 
         Some layers compress a group of tokens into one entry. The default holds whole groups.
         """
-        group_sizes = (tokens for tokens, _ in self.model.footprint.grouped)
+        group_sizes = (tokens for tokens, _ in self.model.footprint.compressed_entries)
         return self.options.block_size or math.lcm(DEFAULT_BLOCK_SIZE, *group_sizes)
 
     @cached_property

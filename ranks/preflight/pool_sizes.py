@@ -41,7 +41,7 @@ class PoolSizes:
     @property
     def max_logits(self) -> int:
         """The most rows that go through the LM head in a step: each sequence's token and drafts."""
-        return self.batch_size * (self.inputs.drafts + 1)
+        return self.batch_size * (self.inputs.max_drafts + 1)
 
     @property
     def token_budget(self) -> int:
@@ -78,22 +78,22 @@ class PoolSizes:
         """Return the number of rows in each of the rank's activation buffers."""
         model = self.inputs.model
         rows = dict.fromkeys(model.footprint.buffers, self.token_budget)
-        logits = self.logits_buffer._replace(width=model.head_rows(rank, self.inputs.world_size))
+        logits = self.logits_buffer._replace(width=model.lm_head_rows(rank, self.inputs.world_size))
         # The LM head shares its buffer with any other GEMM of the same width.
         rows[logits] = max(self.max_logits, LOGIT_ROWS, rows.get(logits, 0))
         return rows
 
-    def scan_scratch(self) -> dict[Buffer, int]:
+    def recurrent_scratch(self) -> dict[Buffer, int]:
         """Return the number of rows in each of the recurrent kernels' working buffers."""
-        return dict.fromkeys(self.inputs.model.footprint.scan_buffers, self.token_budget)
+        return dict.fromkeys(self.inputs.model.footprint.recurrent_buffers, self.token_budget)
 
     @cached_property
-    def states(self) -> StateLayout:
+    def state_layout(self) -> StateLayout:
         """The layout of the pool of recurrent states."""
         inputs, options = self.inputs, self.inputs.options
         return StateLayout(
             slots=self.batch_size,
-            rollback_states=inputs.drafts if options.ssm_rollback_mode == "snapshot" else 0,
+            rollback_states=inputs.max_drafts if options.ssm_rollback_mode == "snapshot" else 0,
             snapshots=options.ssm_cache_slots if options.enable_prefix_caching else 0,
             ring_depth=self.ring_depth,
             fp16_state=inputs.fp16_state,
@@ -106,9 +106,11 @@ class PoolSizes:
             blocks=self.num_blocks,
             block_size=inputs.block_size,
             positions=self.blocks_per_sequence * inputs.block_size,
-            states=self.states.count,
+            states=self.state_layout.count,
             h_dtype=torch.float16 if inputs.fp16_state else torch.float32,
-            replay_rows=0 if self.states.rollback_states else self.batch_size * inputs.drafts,
+            replay_rows=0
+            if self.state_layout.rollback_states
+            else self.batch_size * inputs.max_drafts,
         )
 
     def scheduler_config(self) -> SchedulerConfig:
@@ -125,10 +127,10 @@ class PoolSizes:
             block_size=inputs.block_size,
             num_blocks=self.num_blocks,
             prefix_caching=options.enable_prefix_caching,
-            max_proposed=inputs.drafts if inputs.drafts_on_device else 0,
-            extra_lookahead_slots=EXTRA_LOOKAHEAD_SLOTS.get(inputs.method, 0),
-            block_drafter=inputs.method == "dflash",
+            max_proposed=inputs.max_drafts if inputs.drafts_on_device else 0,
+            extra_lookahead_slots=EXTRA_LOOKAHEAD_SLOTS.get(inputs.speculative_method, 0),
+            block_drafter=inputs.speculative_method == "dflash",
             adaptive_drafts=options.speculative == "auto" or not drafts_were_given,
-            state_layout=self.states if inputs.recurrent else None,
+            state_layout=self.state_layout if inputs.recurrent else None,
             max_queue_tokens=self.max_queue_tokens,
         )

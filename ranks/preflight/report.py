@@ -25,7 +25,9 @@ def warnings(plan: MemoryPlan) -> list[str]:
     """List the ways in which the plan gives less than the user would expect."""
     sizes, inputs, options = plan.sizes, plan.sizes.inputs, plan.sizes.inputs.options
     lines = [plan.ring.warning] if plan.ring.warning else []
-    no_ring_with_mtp = inputs.recurrent and inputs.method == "mtp" and not plan.ring.pinned
+    no_ring_with_mtp = (
+        inputs.recurrent and inputs.speculative_method == "mtp" and not plan.ring.pinned
+    )
     if options.content_loop_watchdog and no_ring_with_mtp:
         lines.append(
             "with MTP there is no decode ring, so the watchdog can end a loop but not undo it; "

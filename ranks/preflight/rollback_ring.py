@@ -21,7 +21,9 @@ def requested_depth(inputs: PlanInputs) -> int:
         return 0
     if options.ssm_decode_ring_slots is not None:
         return options.ssm_decode_ring_slots
-    return DEFAULT_DEPTH if options.content_loop_watchdog and inputs.method != "mtp" else 0
+    return (
+        DEFAULT_DEPTH if options.content_loop_watchdog and inputs.speculative_method != "mtp" else 0
+    )
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def _huge_page_waste(sizes: PoolSizes, rank: int) -> int:
     if inputs.model.back_end != "native":
         return 0
     weights = inputs.model.weights(rank, inputs.world_size)
-    states = sizes.states.count * inputs.state_bytes
+    states = sizes.state_layout.count * inputs.state_bytes
     # On average a slab is at least half full.
     num_slabs = 1 + 2 * (weights + states) // SLAB
     return num_slabs * HUGE_PAGE
@@ -146,7 +146,7 @@ def _cuda_graph_bytes(sizes: PoolSizes) -> int:
 def _activation_row_bytes(sizes: PoolSizes) -> int:
     """Return what one row takes in all the layers' output buffers together."""
     footprint = sizes.inputs.model.footprint
-    return sum(buffer.row_bytes for buffer in footprint.buffers | footprint.scan_buffers)
+    return sum(buffer.row_bytes for buffer in footprint.buffers | footprint.recurrent_buffers)
 
 
 def _temporaries(sizes: PoolSizes, rows: int) -> int:

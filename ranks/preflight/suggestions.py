@@ -50,11 +50,11 @@ def _candidates(plan: MemoryPlan) -> Candidates:
     seq_len = _wanted_seq_len(inputs)
     candidates: Candidates = {}
     if inputs.recurrent:
-        if sizes.states.rollback_states:
+        if sizes.state_layout.rollback_states:
             candidates["ssm_rollback_mode"] = ["replay"]
         if plan.ring.pinned:
             candidates["ssm_decode_ring_slots"] = _lower_values(sizes.ring_depth, 0)
-        candidates["ssm_cache_slots"] = _lower_values(sizes.states.snapshots, 0)
+        candidates["ssm_cache_slots"] = _lower_values(sizes.state_layout.snapshots, 0)
     prefill_budget = replace(sizes, max_seq_len=seq_len).prefill_budget
     candidates["max_prefill_tokens"] = _lower_values(prefill_budget, MIN_TOKENS)
     candidates["gpu_memory_utilization"] = [

@@ -11,6 +11,7 @@ import structlog
 from collectives.group import Group
 from collectives.rank_info import RankInfo
 from collectives.rendezvous import upgrade_transports
+from model.config import ModelConfig
 from model.decoder import Decoder
 from model.errors import ModelError
 from model.families import FAMILIES
@@ -121,7 +122,11 @@ class Startup:
 
     def make_scheduler(self, sentence_end_tokens: frozenset[int] | None = None) -> Scheduler:
         inputs = self.plan.sizes.inputs
-        new_proposer = partial(NgramProposer, inputs.drafts) if inputs.method == "lookup" else None
+        new_proposer = (
+            partial(NgramProposer, inputs.max_drafts)
+            if inputs.speculative_method == "lookup"
+            else None
+        )
         return Scheduler(self.scheduler_config, new_proposer, sentence_end_tokens)
 
     def finish(self) -> None:
@@ -164,7 +169,7 @@ class Startup:
             if draft and options.draft_model:
                 hub.fetch_weights(options.draft_model, draft.folder, options.download_dir)
 
-    def _make_loader(self, open_checkpoint: OpenCheckpoint) -> Loader:
+    def _make_loader(self, open_checkpoint: OpenCheckpoint) -> Loader[ModelConfig]:
         checkpoint = open_checkpoint(self._folder, FAMILIES[self._config.model_type].aliases)
         ops = choose_kernels(self.options.kernels, self._device, self._dtype, self._threads)
         return Loader(checkpoint, self._config, ops, self.group, self.rank_info.local_rank == 0)
@@ -176,7 +181,7 @@ class Startup:
         except ValueError as error:
             raise ModelError(str(error)) from None
 
-    def _load_weights(self, loader: Loader) -> Decoder:
+    def _load_weights(self, loader: Loader[ModelConfig]) -> Decoder:
         before = allocated_bytes(self._device)
         decoder = self.consensus.run(partial(self._build_options.build, loader, Checkpoint))
 
@@ -189,7 +194,7 @@ class Startup:
 
     def _allocate_pools(self, decoder: Decoder) -> None:
         sizes = self.plan.sizes
-        decoder.stack.ops.reserve(sizes.arena(self.group.rank) | sizes.scan_scratch())
+        decoder.stack.ops.reserve(sizes.arena(self.group.rank) | sizes.recurrent_scratch())
         decoder.allocate(sizes.pools())
 
     def _make_executor(self, decoder: Decoder) -> Executor:
@@ -197,7 +202,7 @@ class Startup:
         upgrade_transports(group, self._device, options.shared_memory and self.rank_info.one_host)
         runner: ModelRunner
         if decoder.stack.ops.capturable and not options.enforce_eager:
-            runner = CudaGraphRunner(group, decoder, config, self.plan.sizes.inputs.drafts)
+            runner = CudaGraphRunner(group, decoder, config, self.plan.sizes.inputs.max_drafts)
         else:
             runner = ModelRunner(group, decoder, config)
         drills = [drill for drill in options.drill if drill.rank == group.rank]
@@ -219,7 +224,7 @@ class Startup:
             writes=[BlockWrite(0, 0, 1)],
             armed=True,
             num_to_propose=self.scheduler_config.max_proposed,
-            initial_state=self.plan.sizes.states.zero_state,
+            initial_state=self.plan.sizes.state_layout.zero_state,
         )
         _, (result,) = executor.step(StepPlan(0, [entry]) if self.group.rank == 0 else None)
 
@@ -255,7 +260,7 @@ class Startup:
             threads=self._threads,
             transport=transport.name if transport else None,
             graphs=isinstance(runner, CudaGraphRunner),
-            speculative=self.plan.sizes.inputs.method,
+            speculative=self.plan.sizes.inputs.speculative_method,
             max_batch_size=config.max_batch_size,
             max_seq_len=config.max_seq_len,
             kv_blocks=config.num_blocks,

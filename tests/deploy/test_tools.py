@@ -4,11 +4,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
 import yaml
 
 from tests.deploy.manifests import DEPLOY, FOLDERS, objects, queries, workload
 from tests.support.processes import Command, free_port, wait_for
+from tests.support.selection import needs
 
 # A stand-in for the controller's definition, with the fields of its v1 API that we use.
 GROUPS = """
@@ -42,9 +42,8 @@ spec:
 """
 
 
-def needs(*programs):
-    missing = [program for program in programs if not shutil.which(program)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+def needs_programs(*programs):
+    return needs(", ".join(programs), all(map(shutil.which, programs)))
 
 
 def run(*command, text=None):
@@ -57,7 +56,7 @@ def succeeds(done):
     return done
 
 
-@needs("promtool")
+@needs_programs("promtool")
 def test_promtool_accepts_every_query_and_the_alerts_fire(tmp_path):
     succeeds(run("promtool", "check", "rules", DEPLOY / "monitoring/alerts.yaml"))
     succeeds(run("promtool", "test", "rules", Path(__file__).with_name("alert_cases.yaml")))
@@ -71,7 +70,7 @@ def test_promtool_accepts_every_query_and_the_alerts_fire(tmp_path):
     succeeds(run("promtool", "check", "rules", file))
 
 
-@needs("etcd", "kube-apiserver", "kubectl", "openssl")
+@needs_programs("etcd", "kube-apiserver", "kubectl", "openssl")
 def test_an_api_server_takes_every_folder_under_the_restricted_policy(tmp_path):
     store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     port, key, tokens = free_port(), tmp_path / "key", tmp_path / "tokens"

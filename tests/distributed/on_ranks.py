@@ -17,7 +17,7 @@ from tests.support.rig import varied, workload
 def busiest(rig):
     decoder = rig.executor.runner.decoder
     pairs = zip(decoder.moes, decoder.expert_load.tolist(), strict=True)
-    return sum(max(moe.rows_by_rank(load)) for moe, load in pairs)
+    return sum(max(moe.dispatcher.rows_by_rank(load)) for moe, load in pairs)
 
 
 logs.configure(logs.LogSettings("warning"))

@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from model.errors import ModelError
 from model.loading import hub
 from ranks.options import DEFAULT_MODEL
 from scheduler.request import Request
@@ -30,11 +29,9 @@ TOOL_INSTRUCTION = (
 
 @pytest.fixture(scope="module")
 def folder():
-    try:
-        folder = hub.fetch_config_files(DEFAULT_MODEL)
-        hub.fetch_weights(DEFAULT_MODEL, folder)
-    except ModelError as error:
-        pytest.skip(str(error))
+    """A failed download is a failure. A skip would hide that the only real weights never ran."""
+    folder = hub.fetch_config_files(DEFAULT_MODEL)
+    hub.fetch_weights(DEFAULT_MODEL, folder)
     return folder
 
 

@@ -15,9 +15,8 @@ from tests.support.rig import Rig, prompt
 
 
 def test_two_hosts_give_one_hosts_bits_until_their_link_is_cut(glm):
-    expected = Rig(glm).run([Request("r", prompt(50), 30, sampling=SamplingParams(logprobs=0))])[
-        "r"
-    ]
+    request = Request("r", prompt(50), 30, sampling=SamplingParams(logprobs=0))
+    expected = Rig(glm).run([request])["r"]
     options = f"--nnodes 2 --master-addr {LEADER} --step-timeout 2"
     with two_hosts() as hosts, ExitStack() as stack:
         worker = Server(glm, f"{options} --node-rank 1", python=hosts.python(1))

@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 
 import torch
 
-from tests.gpu.cards import CARDS, RANKS
+from tests.gpu.gpus import NUM_GPUS, RANKS
 from tests.support.processes import torchrun
 
-ONE_CARD = (
-    "One card: two ranks shared it, and NCCL joined them through sockets. Not covered: binding "
-    "ranks to different cards, NVLink and peer-to-peer transports, and the speed of several ranks."
+ONE_GPU = (
+    "One GPU: two ranks shared it, and NCCL joined them through sockets. Not covered: binding "
+    "ranks to different GPUs, NVLink and peer-to-peer transports, and the speed of several ranks."
 )
 
 
@@ -24,8 +24,8 @@ def outcome(case):
 
 
 def main(path):
-    if not CARDS:
-        print("Skipped: the GPU tests need a CUDA card, and torch sees none.")
+    if not NUM_GPUS:
+        print("Skipped: the GPU tests need a GPU, and torch sees none.")
         return 0
     began, results = time.monotonic(), path.with_suffix(".xml")
     tests = [
@@ -39,7 +39,7 @@ def main(path):
     ]
     failed = subprocess.run(tests, timeout=900).returncode
     bench = subprocess.run(
-        [*torchrun(CARDS), "-m", "lockstep.bench.gpu"],
+        [*torchrun(NUM_GPUS), "-m", "lockstep.bench.gpu"],
         stdout=subprocess.PIPE,
         text=True,
         timeout=600,
@@ -50,10 +50,10 @@ def main(path):
     results.unlink()
     lines = [
         "# GPU report\n",
-        f"{CARDS} x {torch.cuda.get_device_name()}; torch {torch.__version__}; Triton "
+        f"{NUM_GPUS} x {torch.cuda.get_device_name()}; torch {torch.__version__}; Triton "
         f"{version('triton')}; NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}; "
         f"{time.monotonic() - began:.0f} s in all.\n",
-        f"NCCL tests ran on {RANKS} cards.\n" if CARDS > 1 else ONE_CARD + "\n",
+        f"NCCL tests ran on {RANKS} GPUs.\n" if NUM_GPUS > 1 else ONE_GPU + "\n",
         "| Test | Cases |\n|---|---|",
         *(
             f"| {name} | {', '.join(f'{cases.count(o)} {o}' for o in sorted(set(cases)))} |"

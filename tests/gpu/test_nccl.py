@@ -5,21 +5,23 @@ from functools import partial
 import openai
 import pytest
 
-from tests.gpu.cards import RANKS, python_on_cards
+from tests.gpu.gpus import RANKS, needs_gpu, python_on_gpus
 from tests.support.faults import FAULTS, expect_loud_end
 from tests.support.processes import Command, Server
 from tests.support.rig import alone, plain_tokens, prompt
+
+pytestmark = needs_gpu
 
 MTP = "--speculative mtp --num-drafts 1"
 
 
 def serve(folder, options):
-    return Server(folder, options, RANKS, python=python_on_cards(), device="cuda")
+    return Server(folder, options, RANKS, python=python_on_gpus(), device="cuda")
 
 
 def test_several_ranks_give_one_ranks_bits(glm):
     runs = [f"{glm}:bfloat16:everything", f"{glm}:float32:batched"]
-    with Command([*python_on_cards(), "-m", "tests.distributed.on_ranks", "nccl", *runs]) as run:
+    with Command([*python_on_gpus(), "-m", "tests.distributed.on_ranks", "nccl", *runs]) as run:
         assert run.finish() == 0
         reports = [json.loads(line) for line in run.output.splitlines() if line.startswith("{")]
     assert [report["transport"] for report in reports] == ["nccl"] * 2

@@ -11,7 +11,7 @@ import torch
 from collectives.dispatch import GRID
 from collectives.expert_placement import shard_range
 from model.kernels.reference.ops import TorchKernels
-from model.quantization.formats import HostWeight, WeightFormat
+from model.quantization.formats import FP4, FP8, HostWeight
 from tests.support import latent_operands, operands
 from tests.support.operands import ATTENTION_CONFIGS, batch_of, entry, normal
 
@@ -91,8 +91,6 @@ class KernelContract:
     @pytest.mark.parametrize("fp16_state", [False, True])
     @pytest.mark.parametrize("mamba", [False, True])
     def test_a_recurrence_agrees_and_ignores_chunks(self, ops, reference, mamba, fp16_state):
-        if ops.dtype is not torch.float32:
-            pytest.skip("it computes in float32 whatever the model's dtype")
         run = partial(
             operands.recurrent_scan, mamba=mamba, fp16_state=fp16_state, sizes=self.recurrent_sizes
         )
@@ -120,7 +118,7 @@ class KernelContract:
         "run",
         [
             latent_operands.mla_attention,
-            partial(latent_operands.mla_attention, reach=5, heads=2, value_dim=28),
+            partial(latent_operands.mla_attention, max_recent_entries=5, heads=2, value_dim=28),
             partial(latent_operands.compressed_attention, ratio=4),
             partial(latent_operands.compressed_attention, ratio=8),
         ],
@@ -142,11 +140,9 @@ class KernelContract:
     def test_every_fp8_and_fp4_value_dequantizes_exactly(self, ops):
         all_bytes = torch.arange(256, dtype=torch.uint8)
         fp8 = HostWeight.quantized(
-            all_bytes[:, None].repeat(1, 32), torch.ones(256, 1), WeightFormat(8, 32)
+            all_bytes[:, None].repeat(1, 32), torch.ones(256, 1), FP8.with_group_size(32)
         )
-        fp4 = HostWeight.quantized(
-            all_bytes[:, None].repeat(1, 16), torch.full((256, 1), 128), WeightFormat(4, 32)
-        )
+        fp4 = HostWeight.quantized(all_bytes[:, None].repeat(1, 16), torch.full((256, 1), 128), FP4)
         x = torch.eye(2, 32, dtype=ops.dtype, device=ops.device)
         e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
         expected = torch.stack([e2m1.repeat(16), e2m1.repeat_interleave(16)]) * 2

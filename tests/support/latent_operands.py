@@ -74,7 +74,7 @@ def _pages(ops, dim, ratio, block_size, length):
     return PagedEntries(entries, ratio, block_size, length)
 
 
-def mla_attention(ops, chunk, length, reach=2**31 - 1, heads=19, dim=28, value_dim=20):
+def mla_attention(ops, chunk, length, max_recent_entries=2**31 - 1, heads=19, dim=28, value_dim=20):
     """Attend as DeepSeek-V3 does, over one cache entry for each token."""
     pages, outputs = _pages(ops, dim, 1, 7, length), []
     for positions, metadata in _steps(ops, length, chunk, 7):
@@ -85,7 +85,7 @@ def mla_attention(ops, chunk, length, reach=2**31 - 1, heads=19, dim=28, value_d
         pages.entries[metadata.slot_mapping.long()] = x
         metadata.positions[0] = -1
         outputs.append(q.new_empty(len(q), heads, value_dim))
-        ops.mla.attend(outputs[-1], q, 0.3, metadata, pages, reach)
+        ops.mla.attend(outputs[-1], q, 0.3, metadata, pages, max_recent_entries)
         assert not outputs[-1][0].any()
     return torch.cat([out[1:] for out in outputs])
 
@@ -114,13 +114,20 @@ def compressed_attention(ops, chunk, length, ratio, heads=3, dim=20, window=6):
             for t in (normal(length, heads, dim), normal(length, dim, seed=3))
         )
         ops.mla.compress(x, rings, compressor, pages, metadata)
-        chosen = metadata.tokens.new_zeros(len(q), 5) if ratio == 4 else None
+        selected = metadata.tokens.new_zeros(len(q), 5) if ratio == 4 else None
         if ratio == 4:
-            ops.mla.select_entries(chosen, q, weights, pages, metadata)
+            ops.mla.select_entries(selected, q, weights, pages, metadata)
         outputs.append(torch.empty_like(q))
         sliding_window = Window(window_rows, windows)
         ops.mla.attend(
-            outputs[-1], q, 0.3, metadata, pages, chosen=chosen, window=sliding_window, sinks=sinks
+            outputs[-1],
+            q,
+            0.3,
+            metadata,
+            pages,
+            selected=selected,
+            window=sliding_window,
+            sinks=sinks,
         )
         ops.mla.update_ring(rings, x, metadata.recurrent)
         ops.mla.update_ring(windows, window_rows, metadata.recurrent)

@@ -62,7 +62,7 @@ def by_block(mixer):
         return [mixer.cache.keys, mixer.cache.values]
     pages = [mixer.pages] if hasattr(mixer, "pages") else []
     if isinstance(mixer, CompressedAttention):
-        pages = [stream.pages for stream in mixer.cache.streams]
+        pages = [compressor.pages for compressor in mixer.cache.compressors]
     return [p.entries.unflatten(0, (-1, -(-p.block_size // p.ratio))) for p in pages]
 
 

@@ -7,7 +7,7 @@ from asyncio.subprocess import PIPE, Process
 
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.grammar import validator_process
-from lockstep.frontend.served_model import Profile
+from lockstep.frontend.served_model import ServedModel
 from scheduler.request import ErrorCode, Failure
 
 MAX_WAITING = 256
@@ -24,7 +24,7 @@ class GrammarValidator:
     The subprocess starts when it is first needed, and again whenever a grammar has killed it.
     """
 
-    def __init__(self, model: Profile) -> None:
+    def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._process: Process | None = None
         self._lock = asyncio.Lock()

@@ -16,7 +16,7 @@ from lockstep.frontend.openai.schema import (
     GenerationRequest,
 )
 from lockstep.frontend.openai.serialize import Generation
-from lockstep.frontend.served_model import Profile
+from lockstep.frontend.served_model import ServedModel
 from lockstep.frontend.text.chat_template import chat_prompt, prepare_tools, reasoning_params
 from lockstep.frontend.text.output import OutputProcessor
 from lockstep.frontend.tools.parser import ToolCallParser
@@ -29,7 +29,7 @@ MAX_LOGPROBS = 1_000_000
 
 
 async def prepare_chat(
-    body: ChatRequest, model: Profile, limits: EngineReady, validator: GrammarValidator
+    body: ChatRequest, model: ServedModel, limits: EngineReady, validator: GrammarValidator
 ) -> Generation:
     """Validate a chat request, and render and tokenize its prompt."""
     if body.top_logprobs and not body.logprobs:
@@ -65,7 +65,7 @@ async def prepare_chat(
 
 
 async def prepare_completion(
-    body: CompletionRequest, model: Profile, limits: EngineReady, validator: GrammarValidator
+    body: CompletionRequest, model: ServedModel, limits: EngineReady, validator: GrammarValidator
 ) -> Generation:
     """Validate a completion request, and tokenize its prompts."""
     if body.max_tokens == 0 and not body.echo:
@@ -121,7 +121,7 @@ def _list_prompts(body: CompletionRequest) -> list[str | list[int]]:
     return prompts
 
 
-def _sampling_params(body: GenerationRequest, model: Profile, **extra: Any) -> SamplingParams:
+def _sampling_params(body: GenerationRequest, model: ServedModel, **extra: Any) -> SamplingParams:
     return SamplingParams(
         temperature=0.0 if model.force_greedy else body.temperature,
         top_p=body.top_p,
@@ -141,7 +141,7 @@ def _build_generation(
     body: ChatRequest | CompletionRequest,
     prompts: list[list[int]],
     sampling: SamplingParams,
-    model: Profile,
+    model: ServedModel,
     limits: EngineReady,
     requested_max_tokens: int | None,
     default_max_tokens: int,

@@ -7,7 +7,7 @@ from typing import Any
 
 from lockstep.frontend.openai import logprobs
 from lockstep.frontend.openai.schema import ChatRequest, CompletionRequest, StreamOptions
-from lockstep.frontend.served_model import Profile
+from lockstep.frontend.served_model import ServedModel
 from lockstep.frontend.text.output import Delta, OutputProcessor
 
 Json = dict[str, Any]
@@ -19,7 +19,7 @@ class Generation:
     There are `n` choices for each prompt, numbered prompt by prompt.
     """
 
-    def __init__(self, body: ChatRequest | CompletionRequest, model: Profile) -> None:
+    def __init__(self, body: ChatRequest | CompletionRequest, model: ServedModel) -> None:
         self.body = body
         self.choices: list[OutputProcessor] = []
         self.echo_texts: list[str] = []  # Each prompt's text, if the request has `echo`.

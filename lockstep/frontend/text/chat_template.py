@@ -10,7 +10,7 @@ from lockstep.frontend.errors import ApiError
 from lockstep.frontend.grammar.build import check_grammar_size, literal
 from lockstep.frontend.http.body import parse_json_object
 from lockstep.frontend.openai.schema import ChatRequest, Message, TokenizeRequest, ToolCall
-from lockstep.frontend.served_model import Profile
+from lockstep.frontend.served_model import ServedModel
 from lockstep.frontend.tools.base import Call, Schemas
 from lockstep.frontend.tools.parser import ToolCallParser
 from scheduler.reasoning import ReasoningParams, ReasoningStage
@@ -21,7 +21,7 @@ NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fals
 MARKER_SEARCH_TOKENS = 3
 
 
-async def chat_prompt(body: ChatRequest | TokenizeRequest, model: Profile) -> list[int]:
+async def chat_prompt(body: ChatRequest | TokenizeRequest, model: ServedModel) -> list[int]:
     """Render the messages with the model's chat template, and return the token ids."""
     messages = body.messages or []
     tools = [_without_nulls(msgspec.to_builtins(tool)) for tool in body.tools]
@@ -36,7 +36,7 @@ async def chat_prompt(body: ChatRequest | TokenizeRequest, model: Profile) -> li
 
 
 def prepare_tools(
-    body: ChatRequest, model: Profile
+    body: ChatRequest, model: ServedModel
 ) -> tuple[Callable[[], ToolCallParser] | None, str | None]:
     """Return a factory for each choice's tool-call parser, and a grammar that forces a call.
 
@@ -67,7 +67,7 @@ def prepare_tools(
 
 
 def reasoning_params(
-    body: ChatRequest, prompt: list[int], model: Profile, has_grammar: bool
+    body: ChatRequest, prompt: list[int], model: ServedModel, has_grammar: bool
 ) -> ReasoningParams | None:
     """Return the request's reasoning settings, or None if the model does not reason."""
     min_tokens, max_tokens = body.min_thinking_tokens, body.thinking_token_budget
@@ -92,7 +92,7 @@ def reasoning_params(
     )
 
 
-def _template_message(message: Message, model: Profile) -> dict[str, Any]:
+def _template_message(message: Message, model: ServedModel) -> dict[str, Any]:
     """Convert a message to the dictionary that chat templates expect."""
     content = message.content
     if content is None and message.role != "assistant":

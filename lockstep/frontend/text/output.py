@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from lockstep.frontend.openai.schema import GenerationRequest
-from lockstep.frontend.served_model import Profile
+from lockstep.frontend.served_model import ServedModel
 from lockstep.frontend.text.detokenizer import Detokenizer, StopStrings
 from lockstep.frontend.tools.parser import ToolCallParser
 from scheduler.reasoning import ReasoningStage, initial_reasoning_state
@@ -53,7 +53,7 @@ class OutputProcessor:
         index: int,
         request: Request,
         body: GenerationRequest,
-        model: Profile,
+        model: ServedModel,
         new_tool_parser: Callable[[], ToolCallParser] | None,
     ) -> None:
         self.index = index

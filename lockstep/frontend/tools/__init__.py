@@ -18,15 +18,13 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "deepseek_v31": DeepSeek(fenced=False),
     "deepseek_v4": Dsml(),
 }
-# The format of each `model_type`, for when --tool-call-parser is not given.
+# Without --tool-call-parser, a `model_type` gets its format here, or else the most common one.
+COMMON_TOOL_FORMAT = "hermes"
 DEFAULT_TOOL_FORMATS = {
     "granitemoe": "granite",
-    "granitemoehybrid": "hermes",
-    "qwen3_moe": "hermes",
     "deepseek_v3": "deepseek_v3",
     "deepseek_v4": "deepseek_v4",
     "glm4_moe": "glm45",
-    "qwen3_next": "hermes",
     "qwen3_5_moe": "qwen3_coder",
     "qwen3_5_moe_text": "qwen3_coder",
 }

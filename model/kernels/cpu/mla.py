@@ -83,7 +83,7 @@ class CpuMLAKernels(MLAKernels):
             pages.ratio,
             rings.shape[1],
             pages.block_size,
-            *_rope_arguments(compressor.turn),
+            *_rope_arguments(compressor.rope),
         )
 
     def select_entries(
@@ -119,8 +119,8 @@ class CpuMLAKernels(MLAKernels):
         scale: float,
         metadata: AttentionMetadata,
         pages: PagedEntries | None,
-        reach: int = ALL_ENTRIES,
-        chosen: Tensor | None = None,
+        max_recent_entries: int = ALL_ENTRIES,
+        selected: Tensor | None = None,
         window: Window | None = None,
         sinks: Tensor | None = None,
     ) -> None:
@@ -130,7 +130,7 @@ class CpuMLAKernels(MLAKernels):
         window_arguments = (0, 0, 0, 0, 0, 0)
         if window and metadata.recurrent:
             window_arguments = (
-                window.fresh.data_ptr(),
+                window.step_rows.data_ptr(),
                 window.rings.data_ptr(),
                 window.rings.shape[1],
                 metadata.sequence_ids.data_ptr(),
@@ -148,8 +148,8 @@ class CpuMLAKernels(MLAKernels):
             out.shape[2],
             scale,
             *entry_arguments,
-            address(chosen),
-            reach if chosen is None else chosen.shape[1],
+            address(selected),
+            max_recent_entries if selected is None else selected.shape[1],
             *window_arguments,
         )
 

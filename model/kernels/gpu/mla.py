@@ -108,7 +108,7 @@ class TritonMLAKernels(MLAKernels):
             metadata.sequence_ids,
             metadata.recurrent.sequences,
             metadata.recurrent.initial_states,
-            *_norm_and_rope_arguments(compressor.norm, compressor.turn, pages.entries.shape[1]),
+            *_norm_and_rope_arguments(compressor.norm, compressor.rope, pages.entries.shape[1]),
             x.stride(0),
             pages.ratio,
             rings.shape[1],
@@ -177,8 +177,8 @@ class TritonMLAKernels(MLAKernels):
         scale: float,
         metadata: AttentionMetadata,
         pages: PagedEntries | None,
-        reach: int = ALL_ENTRIES,
-        chosen: Tensor | None = None,
+        max_recent_entries: int = ALL_ENTRIES,
+        selected: Tensor | None = None,
         window: Window | None = None,
         sinks: Tensor | None = None,
     ) -> None:
@@ -187,15 +187,15 @@ class TritonMLAKernels(MLAKernels):
         window_size = 0
         if window and metadata.recurrent:
             window_arguments = (
-                window.fresh,
+                window.step_rows,
                 window.rings,
                 metadata.sequence_ids,
                 metadata.recurrent.sequences,
                 metadata.recurrent.initial_states,
             )
             window_size = window.rings.shape[1]
-        max_entries = min(pages.positions // pages.ratio, reach) if pages else 0
-        max_entries = max_entries if chosen is None else chosen.shape[1]
+        max_entries = min(pages.positions // pages.ratio, max_recent_entries) if pages else 0
+        max_entries = max_entries if selected is None else selected.shape[1]
         head_tiles = ceil_div(heads, mla_attention.TILE_HEADS)
         num_segments = ceil_div(window_size + max_entries, attention.SEGMENT_KEYS)
         num_splits = 1
@@ -216,7 +216,7 @@ class TritonMLAKernels(MLAKernels):
             metadata.block_table_offsets,
             metadata.block_tables,
             pages and pages.entries,
-            chosen,
+            selected,
             *window_arguments,
             float(scale),
             num_splits,

@@ -114,10 +114,10 @@ class TritonKernels(Kernels):
             swiglu,
             limit,
             weight_format.code,
-            weight_format.group,
+            weight_format.group_size,
             weight.data.shape[-1],
-            weight_format.scales_at(weight.in_features),
-            min(self._tile_k, weight_format.group or self._tile_k),
+            weight_format.scales_offset(weight.in_features),
+            min(self._tile_k, weight_format.group_size or self._tile_k),
             self._interpreted,
         )
 
@@ -226,10 +226,10 @@ class TritonKernels(Kernels):
         states: RecurrentState,
     ) -> Tensor:
         (num_rows, stride), (kernel_size, channels) = x.shape, layer.conv_weight.shape
-        conv_out = self._new(num_rows, layer.mixed, dtype=torch.float32)
+        conv_out = self._new(num_rows, layer.conv_out_size, dtype=torch.float32)
         # Padding rows belong to no sequence, so the scan leaves them alone. They are zeroed because
         # every rank must find the same bytes in them.
-        out = self._new(num_rows, layer.values, dtype=torch.float32).zero_()
+        out = self._new(num_rows, layer.values_size, dtype=torch.float32).zero_()
         scan_metadata = (
             metadata.sequences,
             metadata.initial_states,

@@ -68,7 +68,7 @@ class TorchMLAKernels(MLAKernels):
                 )
             group_start = metadata.positions[row] + 1 - ratio
             pooled = (values * scores.softmax(0)).sum(0)
-            entry = _norm_and_rotate(pooled, compressor.norm, compressor.turn, group_start)
+            entry = _norm_and_rotate(pooled, compressor.norm, compressor.rope, group_start)
             pages.entries[_entry_indices(pages, metadata, row)[-1]] = entry.to(self.dtype)
 
     def select_entries(
@@ -92,8 +92,8 @@ class TorchMLAKernels(MLAKernels):
         scale: float,
         metadata: AttentionMetadata,
         pages: PagedEntries | None,
-        reach: int = ALL_ENTRIES,
-        chosen: Tensor | None = None,
+        max_recent_entries: int = ALL_ENTRIES,
+        selected: Tensor | None = None,
         window: Window | None = None,
         sinks: Tensor | None = None,
     ) -> None:
@@ -107,10 +107,10 @@ class TorchMLAKernels(MLAKernels):
                 parts.append(_recent_rows(window, metadata, row, count))
             if pages:
                 indices = _entry_indices(pages, metadata, row)
-                if chosen is None:
-                    indices = indices[-reach:]
+                if selected is None:
+                    indices = indices[-max_recent_entries:]
                 else:
-                    indices = indices[chosen[row, : len(indices)]]
+                    indices = indices[selected[row, : len(indices)]]
                 parts.append(pages.entries[indices])
             keys = torch.cat(parts).float()
             scores = q[row].float() @ keys.T * scale
@@ -172,7 +172,7 @@ def _recent_rows(window: Window, metadata: AttentionMetadata, row: int, count: i
     sequence = metadata.sequence_ids[row]
     first, _, _, start = metadata.recurrent.sequences[sequence].tolist()
     ring = window.rings[metadata.recurrent.initial_states[sequence]]
-    return torch.cat([ring.roll(-start, 0), window.fresh[first : row + 1]])[-count:]
+    return torch.cat([ring.roll(-start, 0), window.step_rows[first : row + 1]])[-count:]
 
 
 def _entry_indices(pages: PagedEntries, metadata: AttentionMetadata, row: int) -> Tensor:

@@ -70,7 +70,7 @@ class TorchKernels(Kernels):
         layer: RecurrentWeights,
         states: RecurrentState,
     ) -> Tensor:
-        out = x.new_zeros(len(x), layer.values)
+        out = x.new_zeros(len(x), layer.values_size)
         writes = metadata.state_writes.tolist()
         by_sequence = (
             metadata.sequences.tolist(),
@@ -252,7 +252,7 @@ def _recurrent_step(
     """Advance the state `h` by one row. Return the new state, and that row's output."""
     bias = 0 if layer.conv_bias is None else layer.conv_bias
     conv_out = F.silu((conv_state * layer.conv_weight).sum(0) + bias)
-    qk, v = conv_out[: -layer.values], conv_out[-layer.values :].view(layer.heads, 1, -1)
+    qk, v = conv_out[: -layer.values_size], conv_out[-layer.values_size :].view(layer.heads, 1, -1)
     qk = qk.view(2, -1, layer.key_dim, 1).repeat_interleave(layer.heads // layer.key_heads, 1)
     step = F.softplus(gates[: layer.heads] + layer.step_bias)[:, None, None]
     h = h * (step * layer.log_decay[:, None, None]).exp()

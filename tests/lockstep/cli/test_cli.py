@@ -24,9 +24,9 @@ def test_vllms_names_mean_the_same():
     assert (vllm.max_seq_len, vllm.max_batch_size, vllm.max_prefill_tokens) == (9, 3, 5)
 
 
-def test_every_tool_format_can_be_named_and_every_family_has_one():
+def test_every_tool_format_can_be_named_and_every_default_is_for_a_family():
     assert set(TOOL_CALL_PARSERS) == TOOL_FORMATS.keys() >= set(DEFAULT_TOOL_FORMATS.values())
-    assert DEFAULT_TOOL_FORMATS.keys() == FAMILIES.keys()
+    assert DEFAULT_TOOL_FORMATS.keys() <= FAMILIES.keys()
 
 
 def test_sizes_and_drills_are_parsed():

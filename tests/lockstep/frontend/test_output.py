@@ -6,12 +6,12 @@ import random
 
 import pytest
 
-from lockstep.config import Habits
+from lockstep.config import FrontendConfig
 from lockstep.frontend.grammar.validator import GrammarValidator
 from lockstep.frontend.http.body import parse_body
 from lockstep.frontend.openai.requests import prepare_chat
 from lockstep.frontend.openai.schema import ChatRequest
-from lockstep.frontend.served_model import Profile
+from lockstep.frontend.served_model import ServedModel
 from lockstep.frontend.text.chat_template import prepare_tools
 from lockstep.frontend.text.tokenizer import Tokenizer
 from lockstep.frontend.tools import TOOL_FORMATS
@@ -31,7 +31,7 @@ CALLS = [Call("weather", {"city": "12", "days": 3, "tags": ["é", '"<b>"']}), Ca
 
 @pytest.fixture(scope="module", params=TOOL_FORMATS)
 def model(request, thinker):
-    return Profile(thinker, Habits(["m"], tool_call_parser=request.param))
+    return ServedModel(thinker, FrontendConfig(["m"], tool_call_parser=request.param))
 
 
 def process(model, text, finish="stop", **fields):

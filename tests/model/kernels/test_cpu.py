@@ -8,8 +8,13 @@ from model.errors import ModelError
 from model.kernels.cpu import ops as cpu_ops
 from model.kernels.selector import choose_kernels
 from tests.support.kernel_contract import KernelContract
+from tests.support.selection import needs
 
 CPU = torch.device("cpu")
+VARIANTS = [
+    pytest.param(name, marks=needs(f"a processor with {name}", name in cpu_ops.variants()))
+    for name in ("avx512bf16", "avx512", "avx2")
+] + ["portable"]
 
 
 class BuffersOnDemand(dict):
@@ -24,10 +29,8 @@ class TestNative(KernelContract):
     def dtype(self, request):
         return request.param
 
-    @pytest.fixture(params=["avx512bf16", "avx512", "avx2", "portable"])
+    @pytest.fixture(params=VARIANTS)
     def ops(self, request, dtype):
-        if request.param not in cpu_ops.variants():
-            pytest.skip(f"this processor does not run {request.param}")
         ops = cpu_ops.CpuKernels(dtype, request.param, threads=2)
         ops._scratch.buffers = BuffersOnDemand()
         return ops

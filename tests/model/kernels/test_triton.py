@@ -12,10 +12,11 @@ from tests.support import latent_operands, operands
 from tests.support.checkpoints import assert_agrees
 from tests.support.kernel_contract import KernelContract, assert_close
 from tests.support.rig import Rig, prompt
+from tests.support.selection import needs
 
 pytest.importorskip("triton", minversion="3.7")
 pytestmark = [
-    pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them on the GPU"),
+    needs("a machine without a GPU", not torch.cuda.is_available()),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
 CPU = torch.device("cpu")

@@ -1,3 +1,5 @@
+"""Weights that are quantised to int8 as they load."""
+
 import pytest
 import torch
 
@@ -23,8 +25,8 @@ def test_int8_stays_near_the_weights_as_stored(tiny):
     errors = (torch.stack(answer.logits) - wanted).norm(dim=1) / wanted.norm(dim=1)
     assert 1e-4 < errors.median() < 0.06
     decoder = rig.executor.runner.decoder
-    assert decoder.lm_head.matrix.format == decoder.moes[0].experts.down.format == INT8
-    assert not decoder.moes[0].router.format.bits
+    assert decoder.lm_head.weight.format == decoder.moes[0].experts.down.format == INT8
+    assert not decoder.moes[0].router.format.quantized
 
 
 @pytest.mark.parametrize("name", ["granite", "glm", "qwen", "v4"])

@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig
 
 from model.loading.build import BuildOptions
 from model.loading.dry_run import dry_run
@@ -13,6 +12,7 @@ from ranks.options import Options
 from ranks.preflight.available import AvailableMemory, empty_gpu
 from ranks.preflight.inputs import PlanInputs
 from ranks.preflight.planner import make_plan
+from tests.support.checkpoints import config_of
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -26,7 +26,7 @@ CONFIGS = {
 
 @cache
 def model_sizes(name, speculative="off"):
-    config = AutoConfig.for_model(CONFIGS[name][0], **CONFIGS[name][1], quantization_config=None)
+    config = config_of(CONFIGS[name][0], **CONFIGS[name][1])
     return dry_run(
         Path("nowhere"), config, None, "triton", torch.bfloat16, BuildOptions(speculative)
     )

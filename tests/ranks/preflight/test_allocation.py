@@ -44,7 +44,7 @@ def tensors_in(value, found):
 def test_each_ranks_weights_take_what_the_config_alone_predicts(tiny, kernels, dtype, int8):
     config = read_config(tiny, 3)
     family = FAMILIES[config.model_type]
-    build_options = BuildOptions("mtp" if family.find_mtp else "off", int8=int8)
+    build_options = BuildOptions("mtp" if family.load_mtp else "off", int8=int8)
     model = dry_run(tiny, config, None, kernels, dtype, build_options)
     for rank in range(3):
         ops = choose_kernels(kernels, torch.device("cpu"), dtype, 1)
@@ -65,7 +65,7 @@ def test_each_ranks_weights_take_what_the_config_alone_predicts(tiny, kernels, d
 def test_each_pool_takes_its_term(tiny, options):
     rig = Rig(tiny, speculative="auto", num_drafts=2, **options)
     breakdown, decoder = rig.plan.breakdown(0), rig.executor.runner.decoder
-    parts, layout = runtime_parts(rig.plan.sizes, 0), rig.plan.sizes.states
+    parts, layout = runtime_parts(rig.plan.sizes, 0), rig.plan.sizes.state_layout
     mixers = decoder.mixers
     paged = [tensor for mixer in mixers for tensor in by_block(mixer)]
     caches = [mixer.cache for mixer in mixers if isinstance(mixer, Attention)]
@@ -84,7 +84,9 @@ def test_each_pool_takes_its_term(tiny, options):
     assert parts["kv_padding"] == sum(tensor[-1].nbytes for tensor in paged) + slack
     assert parts["rotary"] == sum(t.nbytes for t in tensors_in([c.rotary for c in caches], {}))
     buffers = decoder.stack.ops._scratch.buffers
-    scans = sum(t.nbytes for key, t in buffers.items() if key.operation in ("convolve", "recur"))
+    scans = sum(
+        t.nbytes for key, t in buffers.items() if key.operation in ("causal_conv", "recurrent_scan")
+    )
     assert breakdown.gdn_scratch == scans
     assert breakdown.arena == sum(tensor.nbytes for tensor in buffers.values()) - scans
 

@@ -14,10 +14,10 @@ from ranks.startup import devices
 from tests.support.rig import alone, varied, workload
 
 pytest.importorskip("triton")
-from tests.support.meta import META, Recorder, run_armed_step, with_dflash
+from tests.support.meta import META, LaunchRecorder, run_armed_step, with_dflash
 
 
-@pytest.mark.parametrize("back_end", [TorchKernels, Recorder])
+@pytest.mark.parametrize("back_end", [TorchKernels, LaunchRecorder])
 def test_an_armed_step_needs_no_value_on_the_host(back_end):
     """A read, a shape that depends on data, or a tensor left on the host would each raise."""
     results, group = run_armed_step(back_end(META, torch.bfloat16), "glm4_moe")
@@ -31,15 +31,15 @@ def test_an_armed_step_needs_no_value_on_the_host(back_end):
 )
 def test_no_drafter_needs_a_value_on_the_host(build_options):
     results, _ = run_armed_step(
-        Recorder(META, torch.bfloat16), "granitemoe", build_options=build_options
+        LaunchRecorder(META, torch.bfloat16), "granitemoe", build_options=build_options
     )
     assert results.shape == (12 + 3 + 2 * 5,)
 
 
-@pytest.mark.parametrize("undo", [0, 2])
-def test_undoing_drafts_needs_no_value_on_the_host(undo):
-    ops = Recorder(META, torch.bfloat16)
-    assert run_armed_step(ops, "qwen3_next", undo)[0].is_meta
+@pytest.mark.parametrize("rollback_states", [0, 2])
+def test_undoing_drafts_needs_no_value_on_the_host(rollback_states):
+    ops = LaunchRecorder(META, torch.bfloat16)
+    assert run_armed_step(ops, "qwen3_next", rollback_states)[0].is_meta
     assert [kernel.__name__ for kernel, *_ in ops.launches].count("recurrent_scan") == 2
 
 
@@ -66,7 +66,7 @@ def test_padding_to_a_graphs_size_changes_no_bit(tiny, variation):
     rig = varied(tiny, "bfloat16", variation, max_batch_size=6)
     eager = rig.executor.runner
     graphs = Replayed(
-        eager.group, eager.decoder, rig.scheduler.config, rig.plan.sizes.inputs.drafts
+        eager.group, eager.decoder, rig.scheduler.config, rig.plan.sizes.inputs.max_drafts
     )
     rig.use(graphs)
     graphs.replays = 0

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from lockstep.bench.client import Client
 from lockstep.bench.llama_cpp import LlamaCpp
-from lockstep.bench.server import PLAIN, Server, run_server
+from lockstep.bench.server import BASELINE_FLAGS, Server, run_server
 
 
 @dataclass
-class Setting:
+class BenchContext:
     """The context in which the suites run."""
 
     model: str
@@ -22,12 +22,16 @@ class Setting:
     stack: ExitStack = field(default_factory=ExitStack)
     _prompts: list[list[int]] = field(default_factory=list)
 
-    def server(self, options: str = PLAIN, ranks: int = 1, model: str | None = None) -> Server:
+    def server(
+        self, options: str = BASELINE_FLAGS, ranks: int = 1, model: str | None = None
+    ) -> Server:
         """Start a server that runs until `stack` is closed."""
         threads = max(self.threads // ranks, 1)
         return self.stack.enter_context(run_server(model or self.model, ranks, threads, options))
 
-    def client(self, options: str = PLAIN, ranks: int = 1, model: str | None = None) -> Client:
+    def client(
+        self, options: str = BASELINE_FLAGS, ranks: int = 1, model: str | None = None
+    ) -> Client:
         """Return a client of the server at `url` if there is one, or else of a new server."""
         return Client(self.url or self.server(options, ranks, model).url)
 

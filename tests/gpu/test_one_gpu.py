@@ -6,10 +6,13 @@ import torch
 from model.kernels.selector import choose_kernels
 from ranks.runner.cuda_graphs import CudaGraphRunner
 from scheduler.request import Request, SamplingParams
+from tests.gpu.gpus import needs_gpu
 from tests.support.checkpoints import assert_agrees
 from tests.support.hub import quantised
 from tests.support.kernel_contract import KernelContract
 from tests.support.rig import Answer, Rig, alone, prompt, varied, workload
+
+pytestmark = needs_gpu
 
 
 class TestKernels(KernelContract):
@@ -43,13 +46,13 @@ def test_replayed_drafts_give_the_bits_of_eager_steps_alone(hybrid, h_dtype):
 
 
 @pytest.mark.parametrize("name", ["v3", "v4"])
-def test_quantised_weights_give_the_logits_of_their_expansion(request, name, tmp_path):
+def test_quantised_weights_give_the_logits_of_their_dequantised_form(request, name, tmp_path):
     hub, plain = quantised(request.getfixturevalue(name), tmp_path, 32)
     requests = [Request("r", prompt(135), 10)]
     assert_agrees(plain, requests, Rig(hub, device="cuda").run(requests), tolerance=1e-3)
 
 
-def test_prompt_scores_ignore_graphs_and_chunks(tiny):
+def test_prompt_logprobs_ignore_graphs_and_chunks(tiny):
     request = Request("r", prompt(150), 3, sampling=SamplingParams(logprobs=2, prompt_logprobs=2))
     settings = ({"enforce_eager": True}, {}, {"max_prefill_tokens": 7})
     answers = [Rig(tiny, device="cuda", **options).run([request])["r"] for options in settings]
@@ -66,12 +69,12 @@ def test_an_armed_step_synchronises_only_for_the_exchange(glm, eager):
     rig = Rig(glm, device="cuda", speculative="mtp", num_drafts=2, enforce_eager=eager)
     rig.add(Request("r", prompt(9), 20))
     rig.step(defaultdict(Answer))
-    device, plan = rig.executor.runner, rig.scheduler.schedule()
+    runner, plan = rig.executor.runner, rig.scheduler.schedule()
     torch.cuda.set_sync_debug_mode("error")
     try:
         with torch.inference_mode():
-            batch = device.prepare_batch(plan)
-            results = device.propose(batch, type(device).verify(device, batch))
+            batch = runner.prepare_batch(plan)
+            results = runner.propose(batch, type(runner).verify(runner, batch))
             with pytest.raises(RuntimeError, match="synchronizing"):
                 results.tolist()
     finally:
