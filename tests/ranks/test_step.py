@@ -24,6 +24,15 @@ def test_a_row_that_is_not_finite_fails_only_its_own_sequence(glm, sampling):
     assert answers["good"].bits() == wanted
 
 
+def test_a_prompt_fails_in_the_first_chunk_that_is_not_finite(granite):
+    """That step samples nothing, so only its fingerprints can show the fault."""
+    rig, answers = Rig(granite, max_prefill_tokens=16), defaultdict(Answer)
+    rig.executor.runner.decoder.embedding.table[1] = torch.nan
+    rig.add(Request("bad", [1, *prompt(40)], 8))
+    rig.step(answers)
+    assert answers["bad"].failure.code is ErrorCode.NOT_FINITE
+
+
 def test_a_failed_draft_is_dropped_and_decoding_goes_on(glm):
     rig = Rig(glm, speculative="mtp", num_drafts=1)
     rig.executor.runner.decoder.drafter.hidden_norm.weight.fill_(torch.nan)
@@ -33,12 +42,21 @@ def test_a_failed_draft_is_dropped_and_decoding_goes_on(glm):
     assert "draft dropped" in [record["event"] for record in logs]
 
 
-def test_a_plan_that_departs_from_the_ranks_own_verdict_fails_to_commit(granite):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda entry: {"tokens": [entry.tokens[0] ^ 1]},
+        lambda entry: {"start": entry.start - 1},
+        lambda entry: {"request_id": "another"},
+    ],
+    ids=["token", "position", "request"],
+)
+def test_a_plan_that_departs_from_the_ranks_own_verdict_fails_to_commit(granite, change):
     rig = Rig(granite)
     rig.add(GOOD)
     rig.step(defaultdict(Answer))
     plan = rig.scheduler.schedule()
-    wrong = replace(plan.entries[0], tokens=[plan.entries[0].tokens[0] ^ 1])
+    wrong = replace(plan.entries[0], **change(plan.entries[0]))
     _, (result,) = rig.executor.step(replace(plan, entries=[wrong]))
     assert result.failure.code is ErrorCode.COMMIT_FAILED
 
@@ -51,6 +69,20 @@ def test_the_host_checks_the_device_verdict(granite, monkeypatch):
         ops, "accept_drafts", lambda tokens, batch: accept_drafts(tokens ^ 1, batch)
     )
     assert rig.run([GOOD])["good"].failure.code is ErrorCode.VERDICT_MISMATCH
+
+
+def test_the_host_checks_the_devices_position(granite, monkeypatch):
+    rig = Rig(granite)
+    ops = rig.executor.runner.ops
+    accept_drafts = ops.accept_drafts
+
+    def one_too_far(tokens, batch):
+        verdicts = accept_drafts(tokens, batch)
+        return verdicts._replace(position=verdicts.position + 1)
+
+    monkeypatch.setattr(ops, "accept_drafts", one_too_far)
+    answer = rig.run([GOOD])["good"]
+    assert (answer.tokens, answer.failure.code) == ([], ErrorCode.VERDICT_MISMATCH)
 
 
 def test_the_context_shrinks_to_the_cache_unless_it_was_asked_for(granite):

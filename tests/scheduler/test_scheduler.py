@@ -123,13 +123,17 @@ def test_a_failed_sequences_blocks_leave_the_prefix_cache():
     assert ranks.scheduler.stats().mismatches == 1
 
 
+def run_until_preempted(ranks):
+    while not ranks.scheduler.stats().preemptions:
+        plan = ranks.step()
+    return plan
+
+
 def test_the_newest_sequence_is_preempted():
     ranks = FakeRanks(Scheduler(scheduler_config(num_blocks=10, prefix_caching=False)))
     for name in "ab":
         ranks.add(Request(name, [1] * 8, 30))
-    while not ranks.scheduler.stats().preemptions:
-        plan = ranks.step()
-    assert [entry.request_id for entry in plan.entries] == ["a"]
+    assert [entry.request_id for entry in run_until_preempted(ranks).entries] == ["a"]
     ranks.drain()
     assert ranks.texts["a"] == ranks.texts["b"]
 
@@ -157,7 +161,7 @@ def test_the_plain_decode_shortcut_changes_no_plan(seed):
         sizes = scheduler_config(
             num_blocks=rng.choice([11, 40]), max_proposed=seed % 3, adaptive_drafts=seed % 2
         )
-        ranks = FakeRanks(Scheduler(sizes), rng, right=0.3)
+        ranks = FakeRanks(Scheduler(sizes), rng, acceptance=0.3)
         if not shortcut:
             ranks.scheduler._planner.plan_plain_decode = lambda *arguments: None
         for name in "abcdef":
@@ -173,3 +177,64 @@ def test_a_plan_carries_each_block_to_the_ranks_once():
     ranks.add(Request("r", [1] * 10, 9))
     sent = [len(ranks.step().entries[0].new_blocks) for _ in range(9)]
     assert sent == [3, 0, 0, 1, 0, 0, 0, 1, 0]
+
+
+def test_a_preempted_sequence_goes_before_those_that_never_ran():
+    ranks = FakeRanks(Scheduler(scheduler_config(num_blocks=10, max_batch_size=2)))
+    for token, name in enumerate("abc"):
+        ranks.add(Request(name, [token] * 8, 30))
+    run_until_preempted(ranks)
+    while (first := ranks.step().entries[0].request_id) == "a":
+        pass
+    assert first == "b"
+
+
+def test_nothing_is_admitted_in_a_step_that_preempts():
+    """Here the preempted sequence would fit again at once, through the other's cached blocks."""
+    ranks = FakeRanks(Scheduler(scheduler_config(num_blocks=10)))
+    for name in "ab":
+        ranks.add(Request(name, [1] * 8, 30))
+    assert [entry.request_id for entry in run_until_preempted(ranks).entries] == ["a"]
+
+
+def test_an_older_sequences_drafts_leave_a_row_for_each_newer_one():
+    ranks = FakeRanks(Scheduler(scheduler_config(token_budget=5, max_proposed=3)))
+    for name in "abcd":
+        ranks.add(Request(name, [1], 20))
+    ranks.step()
+    assert [entry.num_rows for entry in ranks.step().entries] == [2, 1, 1, 1]
+
+
+@pytest.mark.parametrize(("extra", "num_blocks"), [(-1, 2), (0, 3)])
+def test_the_drafter_gets_blocks_for_the_positions_that_it_writes(extra, num_blocks):
+    config = scheduler_config(max_proposed=3, extra_lookahead_slots=extra)
+    scheduler = Scheduler(config)
+    scheduler.add_request(Request("r", [1] * 6))
+    assert len(scheduler.schedule().entries[0].new_blocks) == num_blocks
+
+
+@pytest.mark.parametrize(
+    ("second", "cached_tokens"),
+    [
+        ({"cache_salt": "mine"}, 8),
+        ({"cache_salt": "theirs"}, 0),
+        ({}, 0),
+        ({"cache_salt": "mine", "sampling": SamplingParams(prompt_logprobs=0)}, 0),
+    ],
+)
+def test_a_hit_needs_the_same_salt_and_no_prompt_logprobs(second, cached_tokens):
+    ranks = FakeRanks(Scheduler(scheduler_config()))
+    for name, fields in (("a", {"cache_salt": "mine"}), ("b", second)):
+        ranks.add(Request(name, [1, 2, 3, 4] * 3, 1, **fields))
+        ranks.drain()
+    assert ranks.outputs["b"][0].cached_tokens == cached_tokens
+
+
+@pytest.mark.parametrize(("acceptance", "accepted"), [(1, 6), (0, 0)])
+def test_drafts_are_counted(acceptance, accepted):
+    ranks = FakeRanks(Scheduler(scheduler_config(max_proposed=2)), acceptance=acceptance)
+    ranks.add(Request("r", [1], 30))
+    for _ in range(4):
+        ranks.step()
+    stats = ranks.scheduler.stats()
+    assert (stats.draft_runs, stats.draft_tokens, stats.accepted_tokens) == (3, 6, accepted)

@@ -108,7 +108,7 @@ def _random_config(rng):
 
 @torch.inference_mode()  # Here too, since the ranks leave it in another order than they enter.
 def simulate(seed):
-    """Raises if anything is wrong. Returns stats of what happened."""
+    """Raises if anything is wrong. Returns counts of what happened."""
     rng = random.Random(seed)
     world_size = (
         rng.choice([16, 33, 64]) if seed % 40 == 0 else rng.choice([1, 2, 2, 2, 3, 3, 4, 7])

@@ -34,8 +34,8 @@ def scheduler_config(**changes):
 
 
 class FakeRanks:
-    def __init__(self, scheduler, rng=None, right=0.6, model=true_next):
-        self.scheduler, self.rng, self.right = scheduler, rng or random.Random(0), right
+    def __init__(self, scheduler, rng=None, acceptance=0.6, model=true_next):
+        self.scheduler, self.rng, self.acceptance = scheduler, rng or random.Random(0), acceptance
         self.model, self.states, self.block_tables = model, {}, {}
         self.memory, self.texts, self.outputs = {}, {}, defaultdict(list)
 
@@ -98,7 +98,9 @@ class FakeRanks:
             return SequenceResult(failure=MISMATCH)
         drafts = []
         for _ in range(entry.num_to_propose):
-            drafts.append((self.model(after + drafts) + (self.rng.random() > self.right)) % VOCAB)
+            drafts.append(
+                (self.model(after + drafts) + (self.rng.random() > self.acceptance)) % VOCAB
+            )
         return SequenceResult(tokens, drafts)
 
     def next_token(self, entry, text):
