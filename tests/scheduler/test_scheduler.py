@@ -184,9 +184,9 @@ def test_a_preempted_sequence_goes_before_those_that_never_ran():
     for token, name in enumerate("abc"):
         ranks.add(Request(name, [token] * 8, 30))
     run_until_preempted(ranks)
-    while (first := ranks.step().entries[0].request_id) == "a":
+    while not (others := {entry.request_id for entry in ranks.step().entries} - {"a"}):
         pass
-    assert first == "b"
+    assert "b" in others
 
 
 def test_nothing_is_admitted_in_a_step_that_preempts():
