@@ -3,14 +3,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 NATIVE := $(wildcard model/kernels/cpu/csrc/* collectives/transports/*.cpp)
-CARDS := $(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU)
+GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU)
 # PyPI's torch is a CUDA build. On a GPU machine `===` also passes over any local +cpu build.
-TORCH ?= $(if $(filter 0,$(CARDS)),torch==2.13.0,torch===2.13.0)
-# Two ranks, unless there is just one card to put them on.
-RANKS ?= $(if $(filter 1,$(CARDS)),1,2)
+TORCH ?= $(if $(filter 0,$(GPUS)),torch==2.13.0,torch===2.13.0)
+# Two ranks, unless there is just one GPU to put them on.
+RANKS ?= $(if $(filter 1,$(GPUS)),1,2)
 REPORT ?= build/gpu-report.md
 
-.PHONY: setup serve lint pytest test test-gpu soak bench
+.PHONY: setup serve lint pytest test test-all test-extended test-gpu soak bench
 
 setup: $(READY)
 
@@ -31,11 +31,16 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-test: $(READY)
-	$(MAKE) --no-print-directory --jobs 2 lint pytest
+test: MARKERS = not slow and not extended
+test-all: MARKERS = not extended
+test test-all: $(READY)
+	$(MAKE) --no-print-directory --jobs 2 lint pytest MARKERS='$(MARKERS)'
+
+test-extended: MARKERS = extended
+test-extended: pytest
 
 pytest: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m '$(MARKERS)' $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/python -m tests.gpu.report $(REPORT)

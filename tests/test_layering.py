@@ -55,6 +55,9 @@ def test_nothing_is_pickled(package):
 
 
 def test_the_front_end_loads_no_model_code():
-    code = "import sys, lockstep.frontend.main; print({'model', 'collectives'} & set(sys.modules))"
+    code = """import sys
+sys.modules["torch"] = None  # As the front end's entry point does. Importing it now raises.
+import lockstep.frontend.main
+print({"model", "collectives"} & set(sys.modules))"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=ROOT, timeout=100)
     assert done.stdout == b"set()\n", done.stderr

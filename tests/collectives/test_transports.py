@@ -5,6 +5,7 @@ from tests.support.processes import run_on_ranks
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.slow
 def test_data_arrives_and_a_wrong_order_names_both_sides(transport):
     reports = run_on_ranks(3, "tests.collectives.on_ranks", transport)
     assert len(reports) == 3

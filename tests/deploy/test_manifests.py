@@ -67,8 +67,13 @@ def test_a_folder_is_consistent(folder):
 
 @pytest.mark.parametrize(
     ("folder", "signalled"),
-    [("deployment", [0]), ("indexed-job", [0, 1]), ("leader-worker-set", [1])],
+    [
+        ("deployment", [0]),
+        pytest.param("indexed-job", [0, 1], marks=pytest.mark.extended),
+        ("leader-worker-set", [1]),
+    ],
 )
+@pytest.mark.slow
 def test_its_pods_answer_a_request_and_drain(folder, signalled, granite, tmp_path):
     size, port = workload(folder)[2], free_port()
     # One of them also runs with a single rank on each host, which starts sooner.
@@ -111,6 +116,7 @@ def test_its_pods_answer_a_request_and_drain(folder, signalled, granite, tmp_pat
             assert {json.loads(line)["level"] for line in pod.log.splitlines()} == {"info"}
 
 
+@pytest.mark.slow
 def test_the_batch_job_finishes(granite, tmp_path):
     body = {"prompt": prompt(9), "max_tokens": 300, "temperature": 0, "return_token_ids": True}
     line = {"custom_id": "a", "method": "POST", "url": "/v1/completions"}

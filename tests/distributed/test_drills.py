@@ -9,6 +9,8 @@ from lockstep.cli.explain import explain
 from tests.support.processes import Server, wait_for
 from tests.support.rig import plain_tokens, prompt
 
+pytestmark = pytest.mark.slow
+
 CASES = list(itertools.product(["token", "accept", "state"], [1, 0], [False, True]))
 CORRUPTED_FIELD = {"token": "next_token", "accept": "accepted", "state": "fingerprint"}
 MTP = "--speculative mtp --num-drafts 1"

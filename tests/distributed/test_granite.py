@@ -14,7 +14,7 @@ from tests.support.checkpoints import oracle, oracle_logits
 from tests.support.processes import Server
 from tests.support.rig import Rig
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 # Without a system message the template would put today's date in the prompt.
 QUESTION = [

@@ -5,6 +5,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import pytest
+
 from lockstep.launch.hosts import HostsConfig, gather_hosts
 from model.errors import ModelError
 from scheduler.request import Request, SamplingParams
@@ -12,6 +14,8 @@ from tests.support.faults import expect_loud_end
 from tests.support.hosts import LEADER, two_hosts
 from tests.support.processes import Command, Server, free_port, torchrun, wait_for
 from tests.support.rig import Rig, prompt
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_hosts_give_one_hosts_bits_until_their_link_is_cut(glm):

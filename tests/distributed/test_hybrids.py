@@ -6,6 +6,8 @@ from scheduler.loop_detector import loop_period
 from tests.support.processes import Server
 from tests.support.rig import looping, plain_tokens, prompt
 
+pytestmark = pytest.mark.slow
+
 
 def first_loop(tokens):
     return next((n for n in range(1, len(tokens) + 1) if loop_period(tokens[:n], n)), None)

@@ -2,8 +2,12 @@ import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.processes import Server, torchrun
 from tests.support.rig import plain_tokens, prompt
+
+pytestmark = pytest.mark.slow
 
 CONTEXT = 64
 

@@ -5,8 +5,13 @@ import pytest
 from tests.support.processes import run_on_ranks
 from tests.support.rig import alone, varied, workload
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize(("ranks", "transport"), [(2, "shm"), (3, "shm"), (4, "shm"), (3, "gloo")])
+
+@pytest.mark.parametrize(
+    ("ranks", "transport"),
+    [(2, "shm"), (3, "shm"), pytest.param(4, "shm", marks=pytest.mark.extended), (3, "gloo")],
+)
 def test_any_number_of_ranks_gives_one_ranks_bits(
     granite, glm, draft, request, tmp_path, ranks, transport
 ):

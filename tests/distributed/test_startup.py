@@ -43,10 +43,12 @@ def copy(glm, tmp_path):
     return shutil.copytree(glm, tmp_path / "copy")
 
 
+@pytest.mark.slow
 def test_a_missing_folder(tmp_path):
     assert f"{tmp_path}/nothing does not exist" in startup_error(serve(tmp_path / "nothing"))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_truncated_on_one_rank(glm, copy):
     os.truncate(copy / "model.safetensors", 100_000)
     assert f"{copy}/model.safetensors is missing, truncated" in startup_error(
@@ -76,6 +78,7 @@ def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_looked_for(
     assert "No flags would make it fit" in message
 
 
+@pytest.mark.slow
 def test_a_busy_port(glm):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -84,16 +87,19 @@ def test_a_busy_port(glm):
         )
 
 
+@pytest.mark.slow
 def test_ranks_with_different_options(glm):
     message = startup_error(on_two_ranks(glm, f"{glm} --block-size 8"))
     assert "--block-size: rank 0 has the default, but rank 1 has 8" in message
 
 
+@pytest.mark.slow
 def test_ranks_with_different_weights(glm, tmp_path):
     other = checkpoints.build("glm4_moe", tmp_path, seed=1)
     assert "differ in checkpoint" in startup_error(on_two_ranks(glm, other))
 
 
+@pytest.mark.slow
 def test_a_damaged_tokenizer(copy):
     (copy / "tokenizer.json").write_text("{}")
     assert "Cannot load the tokenizer" in startup_error(serve(copy, ranks=1))

@@ -24,6 +24,8 @@ from tests.support.processes import (
 )
 from tests.support.rig import prompt
 
+pytestmark = pytest.mark.slow
+
 
 def test_idling_load_pauses_and_stray_connections_are_no_fault_and_ctrl_c_cleans_up(granite):
     shared_before = set(Path("/dev/shm").iterdir())

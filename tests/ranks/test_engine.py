@@ -84,6 +84,7 @@ def test_a_model_that_cannot_load_says_why(tmp_path):
         load(tmp_path)
 
 
+@pytest.mark.slow
 def test_it_imports_no_server_code():
     code = "import sys, ranks.engine; print({'lockstep', 'starlette', 'zmq'} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=ROOT, timeout=100)

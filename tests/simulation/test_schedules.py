@@ -7,6 +7,7 @@ from scheduler.step_plan import SequenceResult
 from tests.simulation.schedule import simulate, simulate_all
 
 
+@pytest.mark.slow
 def test_no_schedule_hangs_breaks_the_order_leaks_or_sends_an_unchecked_token():
     seen = simulate_all(range(200))
     assert seen["64 ranks"]
@@ -14,8 +15,8 @@ def test_no_schedule_hangs_breaks_the_order_leaks_or_sends_an_unchecked_token():
     assert all(seen[kind] > 20 for kind in (*kinds, "aborts", "failed drafts")), seen
 
 
-def test_a_seed_replays():
-    assert [simulate(seed) for seed in range(1, 9)] == [simulate(seed) for seed in range(1, 9)]
+def test_a_few_schedules_hold_and_each_replays_from_its_seed():
+    assert [simulate(seed) for seed in range(1, 20)] == [simulate(seed) for seed in range(1, 20)]
 
 
 def only_rank_0_samples(plan, verified, runner, sampler, real=step.sample_on_host):

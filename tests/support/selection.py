@@ -42,5 +42,5 @@ def pytest_testnodedown(node):
 
 def pytest_terminal_summary(terminalreporter, config):
     if left_out := config.stash[LEFT_OUT]:
-        parts = (f"{count} that need {what}" for what, count in left_out.most_common())
-        terminalreporter.write_line(f"Cases not collected on this machine: {'; '.join(parts)}.")
+        parts = (f"{what} ({count})" for what, count in left_out.most_common())
+        terminalreporter.write_line(f"Cases not collected, because they need: {'; '.join(parts)}.")

@@ -32,6 +32,7 @@ def test_the_acceptance_that_breaks_even(tokens, drafts, acceptance):
     assert acceptance_for(tokens, drafts) == acceptance
 
 
+@pytest.mark.slow
 def test_bench_reports_every_workload_as_text_json_and_a_plot(granite, tmp_path):
     files = ["--json", tmp_path / "all.json", "--plot", tmp_path / "plot.svg"]
     with Server(granite, "--no-enable-prefix-caching", ranks=1) as server:
@@ -50,6 +51,7 @@ def test_bench_reports_every_workload_as_text_json_and_a_plot(granite, tmp_path)
     assert "Between tokens, ms" in (tmp_path / "plot.svg").read_text()
 
 
+@pytest.mark.extended
 def test_bench_starts_its_own_servers_and_scores_int8(granite):
     command = [*LOCKSTEP, "bench", granite, "--runs", 1, "--suite", "int8"]
     with Command(command, env={"CUDA_VISIBLE_DEVICES": ""}) as run:

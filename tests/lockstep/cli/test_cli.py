@@ -64,6 +64,7 @@ def test_options_that_do_not_go_together_are_named(line, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_generate_works_beside_a_users_own_model_py(granite, tmp_path):
     for name in ("model.py", "scheduler.py", "ranks.py", "collectives.py"):
         (tmp_path / name).write_text("raise SystemExit('the wrong module')")
@@ -76,6 +77,7 @@ def test_generate_works_beside_a_users_own_model_py(granite, tmp_path):
         assert "Loading weights" in run.log
 
 
+@pytest.mark.slow
 def test_generate_fails_when_there_is_no_answer(granite):
     options = f"--model {granite} --max-seq-len 8 --device cpu"
     with Command([*LOCKSTEP, "generate", "Far too long", *options.split()]) as run:

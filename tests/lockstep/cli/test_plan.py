@@ -28,6 +28,7 @@ def plan(tmp_path, capsys, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_command_plans_from_the_config_alone(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN))
     options = ["--ranks", 4, "--device-memory", "80GiB", "--port", 8001]

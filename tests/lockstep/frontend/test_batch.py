@@ -51,6 +51,7 @@ def test_an_output_that_is_not_ours_is_left_alone(tmp_path):
     assert InputLine(1, "b") not in first
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_without_losing_or_repeating_a_result(granite, tmp_path):
     count, source, output = 60, tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     settings = {"max_tokens": 40, "ignore_eos": True, "return_token_ids": True}

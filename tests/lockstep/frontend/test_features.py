@@ -14,6 +14,8 @@ import pytest
 from tests.support.processes import Server, wait_for
 from tests.support.rig import plain_tokens, prompt
 
+pytestmark = pytest.mark.slow
+
 KEY = "s3cret"
 SAMPLED = {"top_k": 0}  # The checkpoint's default is 1.
 HELLO = [{"role": "user", "content": "a private word"}]

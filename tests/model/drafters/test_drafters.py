@@ -30,7 +30,7 @@ def drafting_steps(rig, monkeypatch, count):
         ("granite", "native", 19, 9),
         ("qwen3", "native", 3, 20),
         ("qwen", "torch", 3, 9),
-        ("granite", "triton", 2, 3),
+        pytest.param("granite", "triton", 2, 3, marks=pytest.mark.extended),
     ],
 )
 def test_dflash_agrees_with_a_plain_reference(
@@ -54,9 +54,8 @@ def test_self_drafts_are_those_of_the_model_with_fewer_experts(qwen3, monkeypatc
     routers = [module for module in model.modules() if hasattr(module, "top_k")]
     for tokens, drafts, seen in drafting_steps(rig, monkeypatch, 25):
         cache = DynamicCache()
-        model(
-            torch.tensor([tokens[:-1]]), None, None, cache
-        )  # The cache's keyword varies by release.
+        # The cache is passed by position, because its keyword varies by release.
+        model(torch.tensor([tokens[:-1]]), None, None, cache)
         with monkeypatch.context() as patch:
             for router in routers:
                 patch.setattr(router, "top_k", 1)
@@ -90,7 +89,7 @@ def test_a_drafter_that_was_paused_drafts_as_if_it_had_not(request, draft, monke
                 sequence.drafts_to_verify = 0
             return next(depths)
 
-        rig.scheduler._drafting.choose = choose
+        rig.scheduler._draft_policy.choose = choose
         steps = drafting_steps(rig, monkeypatch, 30)
         *_, (_, drafts, seen) = (next(steps) for _ in range(7))
         found.append((drafts, seen[-1].tolist()))

@@ -16,6 +16,7 @@ from tests.support.selection import needs
 
 pytest.importorskip("triton", minversion="3.7")
 pytestmark = [
+    pytest.mark.slow,
     needs("a machine without a GPU", not torch.cuda.is_available()),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
@@ -52,7 +53,12 @@ def test_bfloat16_agrees_too(run):
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"), [("qwen", "snapshot"), ("v3", "snapshot"), ("v4", "replay")]
+    ("name", "mode"),
+    [
+        pytest.param("qwen", "snapshot", marks=pytest.mark.extended),
+        pytest.param("v3", "snapshot", marks=pytest.mark.extended),
+        ("v4", "replay"),
+    ],
 )
 def test_a_whole_model_with_drafts_agrees_with_transformers(request, name, mode):
     folder, requests = request.getfixturevalue(name), [Request("r", prompt(3), 4)]

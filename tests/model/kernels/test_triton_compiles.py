@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.processes import Command
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("triton")
 
 # The shared memory that one program may use, by compute capability. Code for sm_80 also runs on
@@ -26,8 +28,8 @@ KERNELS = {
     ("dtype", "capabilities"),
     [
         ("bfloat16", [80]),
-        pytest.param("bfloat16", [90], marks=pytest.mark.slow),
-        pytest.param("float32", [80], marks=pytest.mark.slow),
+        pytest.param("bfloat16", [90], marks=pytest.mark.extended),
+        pytest.param("float32", [80], marks=pytest.mark.extended),
     ],
 )
 def test_every_kernel_compiles_for_ampere_and_hopper(dtype, capabilities):

@@ -18,6 +18,7 @@ from model.loading.dry_run import dry_run
 from model.loading.loader import Loader
 from ranks.preflight.runtime_overhead import runtime_parts
 from ranks.startup import startup
+from ranks.startup.consensus import StartupError
 from tests.support.rig import Rig, by_block, by_state, drafted
 
 
@@ -101,7 +102,7 @@ def test_the_runners_block_tables_take_their_part(granite, block_size, blocks_pe
 def test_the_post_load_check_refuses_when_the_memory_has_gone_meanwhile(qwen, monkeypatch):
     measure, shrunk = startup.measure_memory, iter([{}, {"free": 10**6}])
     monkeypatch.setattr(startup, "measure_memory", lambda *a: replace(measure(*a), **next(shrunk)))
-    with capture_logs() as logs, pytest.raises(startup.StartupError, match="After loading, rank 0"):
+    with capture_logs() as logs, pytest.raises(StartupError, match="After loading, rank 0"):
         Rig(qwen)
     (event,) = [record for record in logs if record["event"] == "memory after loading"]
     assert event["free_measured"] < event["free_predicted"]

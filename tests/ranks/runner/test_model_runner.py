@@ -61,7 +61,14 @@ class Replayed(CudaGraphRunner):
         return replay, result
 
 
-@pytest.mark.parametrize("variation", ["batched", "four drafts", "everything, replayed"])
+@pytest.mark.parametrize(
+    "variation",
+    [
+        pytest.param("batched", marks=pytest.mark.slow),
+        pytest.param("four drafts", marks=pytest.mark.slow),
+        "everything, replayed",
+    ],
+)
 def test_padding_to_a_graphs_size_changes_no_bit(tiny, variation):
     rig = varied(tiny, "bfloat16", variation, max_batch_size=6)
     eager = rig.executor.runner
