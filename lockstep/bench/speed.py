@@ -114,14 +114,14 @@ def sampling_suite(bench: BenchContext) -> list[Table]:
     rates = interleaved(trials, bench.runs)
     rows: list[Row] = [
         {
-            "Picking": mode,
+            "Decoding": mode,
             "Streams": int(streams),
             "Tokens/s": ours,
             "Against greedy": ratios(ours, rates[streams, "Greedy"]),
         }
         for (streams, mode), ours in rates.items()
     ]
-    return [Table("Ways to pick tokens.", rows)]
+    return [Table("Sampling and schemas, against greedy decoding.", rows)]
 
 
 def _resource_table(server: Server, client: Client) -> Table:

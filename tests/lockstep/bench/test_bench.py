@@ -44,7 +44,7 @@ def test_bench_reports_every_workload_as_text_json_and_a_plot(granite, tmp_path)
     speed, sampling, latency = (tables[0]["rows"] for tables in suites.values())
     assert [(row["Lockstep"][0] > 0, row["Ratio"]) for row in speed] == [(True, None)] * 3
     assert printed.count("| not run | not run |") == 3
-    assert [row["Picking"] for row in sampling] == ["Sampled", "Greedy", "JSON schema"] * 2
+    assert [row["Decoding"] for row in sampling] == ["Sampled", "Greedy", "JSON schema"] * 2
     assert [row["Clients"] for row in latency] == [1, 2, 4, 8, 16]
     for row, name in itertools.product(latency, ("First token", "Between tokens")):
         assert 0 < row[f"{name}, p50 ms"] <= row[f"{name}, p99 ms"]
