@@ -11,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model.errors import ModelError
-from model.quantization.formats import FLOATS
+from model.loading.finite import value_fault
+from model.quantization.formats import FLOATS, FP8
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -89,6 +90,8 @@ class Checkpoint:
     ) -> Tensor:
         """Check a tensor, and read `part` of its first dimension and nothing else of the file.
 
+        Floats must be finite. Scales are bytes in some formats, so their readers check those.
+
         The file is mapped only while the result lives. One mapping kept for the whole load would
         leave every page that was read resident, beside its packed copy.
         """
@@ -96,7 +99,17 @@ class Checkpoint:
         stored = self._tensors[name]
         with safe_open(stored.path, "pt") as file:
             tensor: Tensor = file.get_slice(stored.name)[part]
+        if stored.dtype in FLOATS + FP8.stored_values and (fault := value_fault(tensor)):
+            raise self.damaged(name, fault)
         return tensor
+
+    def damaged(self, name: str, fault: str) -> ModelError:
+        """Return the error for a tensor that holds the value that `fault` describes."""
+        stored = self._tensors[name]
+        return ModelError(
+            f"{stored.name} in {stored.path} holds {fault}. The checkpoint is damaged: fetch or "
+            "convert it again."
+        )
 
     def identity(self) -> str:
         """Hash the config and samples from all over each file, to tell checkpoints apart."""

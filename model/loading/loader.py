@@ -32,6 +32,7 @@ from model.layers.embedding import Embedding, LMHead
 from model.layers.moe import MLP, MoE
 from model.layers.stack import Layer, Stack
 from model.loading.checkpoint import Checkpoint
+from model.loading.finite import MAX_WEIGHT, value_fault
 from model.quantization.formats import HostWeight, WeightFormat
 from model.quantization.readers import QuantizationConfig, read_weight
 
@@ -216,7 +217,11 @@ class Loader(Generic[Config_co]):
 
         `conv_weight` is [channels, 1, kernel size], as a Conv1d stores it.
         """
-        pack = self.ops.pack_floats
+        pack, decay_name = self.ops.pack_floats, f"{prefix}.A_log"
+        a_log = self.host_tensor(decay_name, heads)
+        # Only the upper end can overflow: a very negative A_log gives a decay rate of 0.
+        if fault := value_fault(a_log.clamp(min=0), math.log(MAX_WEIGHT)):
+            raise self.checkpoint.damaged(decay_name, fault)
         return RecurrentWeights(
             key_heads,
             key_dim,
@@ -224,7 +229,7 @@ class Loader(Generic[Config_co]):
             value_dim,
             conv_weight=pack(conv_weight[:, 0].T),
             conv_bias=None if conv_bias is None else pack(conv_bias),
-            log_decay=pack(-self.host_tensor(f"{prefix}.A_log", heads).double().exp()),
+            log_decay=pack(-a_log.double().exp()),
             step_bias=self.vector(f"{prefix}.dt_bias", heads),
             skip=skip,
         )

@@ -53,6 +53,7 @@ class WeightFormat:
     # In a checkpoint: the types that the values and the scales may have.
     stored_values: tuple[str, ...] = ()
     stored_scales: tuple[str, ...] = ()
+    max_value: float = 1.0  # The largest magnitude of a stored value, before it is scaled.
 
     # In memory.
     bits: int = 0  # Of one value. 0 is for values in the model's dtype, without scales.
@@ -97,6 +98,7 @@ FP8 = WeightFormat(
     name="FP8",
     stored_values=("F8_E4M3",),
     stored_scales=E8M0 + FLOATS,
+    max_value=torch.finfo(torch.float8_e4m3fn).max,
     bits=8,
     group_size=128,
     transposable=True,
@@ -109,6 +111,7 @@ FP4 = WeightFormat(
     name="FP4",
     stored_values=("I8", "U8"),
     stored_scales=E8M0,
+    max_value=E2M1_MAGNITUDES[-1],
     bits=4,
     group_size=32,
     scale_dtype=torch.uint8,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from model.errors import ConfigError
 from model.loading.checkpoint import Checkpoint
+from model.loading.finite import scale_fault
 from model.quantization.formats import FP4, FP8, PLAIN, HostWeight, WeightFormat, decode_e8m0
 
 FP8_GROUP_SIZES = (32, 64, 128)  # Those that the kernels can decode.
@@ -98,10 +99,12 @@ def _read_values_and_scales(
     out_features, in_features = shape
     values_shape = (out_features, fmt.value_bytes(in_features))
     scales_shape = (-(-out_features // block_rows), -(-in_features // fmt.group_size))
-    return (
-        checkpoint.read(f"{prefix}.weight", values_shape, dtypes=fmt.stored_values),
-        checkpoint.read(_scale_name(checkpoint, prefix), scales_shape, dtypes=fmt.stored_scales),
-    )
+    scale_name = _scale_name(checkpoint, prefix)
+    values = checkpoint.read(f"{prefix}.weight", values_shape, dtypes=fmt.stored_values)
+    scales = checkpoint.read(scale_name, scales_shape, dtypes=fmt.stored_scales)
+    if checkpoint.has_values and (fault := scale_fault(scales, fmt.max_value)):
+        raise checkpoint.damaged(scale_name, fault)
+    return values, scales
 
 
 def _scale_name(checkpoint: Checkpoint, prefix: str) -> str:

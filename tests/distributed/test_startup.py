@@ -56,6 +56,13 @@ def test_a_checkpoint_truncated_on_one_rank(glm, copy):
     )
 
 
+@pytest.mark.slow
+def test_a_nan_in_an_expert_that_only_one_rank_reads(copy):
+    name = "model.layers.1.mlp.experts.7.down_proj.weight"
+    checkpoints.edit(copy, lambda tensors: tensors[name][3, 5].fill_(float("nan")))
+    assert startup_error(serve(copy)).startswith(f"cannot start: {name} in {copy}")
+
+
 def startup_error_in_process(folder, **options):
     with pytest.raises(StartupError) as caught:
         Rig(folder, **options)
