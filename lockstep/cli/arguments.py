@@ -182,7 +182,8 @@ def _add_operation_flags(add: AddArgument) -> None:
     add("--headless", action="store_true",
         help="Only host 0 ever serves the API. " + VLLM_ONLY_HELP)
     add("--join-timeout", type=float_range(1, 86400), metavar="SECONDS",
-        help=f"Wait this long for the other hosts and ranks (default: {defaults.join_timeout:g}).")
+        help="Wait this long for the other hosts and ranks, and for progress in NCCL's set-up, "
+             f"graph capture and the warm-up step (default: {defaults.join_timeout:g}).")
     add("--shutdown-timeout", type=float_range(0, 86400), metavar="SECONDS",
         help="After SIGTERM, give open requests this long to finish "
              f"(default: {defaults.shutdown_timeout:g}).")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from collectives.rank_info import name_numbers
 from lockstep.monitor.protocol import RankHeartbeat, Stop, rank_fault
-from ranks.tracing.progress import Progress, RankState
+from ranks.tracing.progress import JOINT_STAGES, Progress, RankState
 
 
 @dataclass
@@ -33,11 +33,12 @@ class FailureDetector:
         self._step_timeout = step_timeout
         self._join_timeout = join_timeout
         self._joining_seconds = 0.0
+        self._start_up_stalled_seconds = 0.0  # Since any rank's progress last changed.
 
     def on_heartbeat(self, rank: int, heartbeat: RankHeartbeat) -> None:
         health = self.ranks[rank]
         if heartbeat.progress != health.progress:
-            health.stalled_seconds = 0
+            health.stalled_seconds = self._start_up_stalled_seconds = 0
         health.heartbeat = heartbeat
         health.connected = True
         health.silent_seconds = 0
@@ -58,7 +59,7 @@ class FailureDetector:
             )
         if longest > self._step_timeout:
             return self._blame()
-        return self._check_joining(seconds)
+        return self._check_joining(seconds) or self._check_joint_stages(seconds)
 
     def _blame(self) -> Stop:
         """Name the faulty rank. One bad rank stalls all the others, so a stall is checked last."""
@@ -92,3 +93,27 @@ class FailureDetector:
             names, timeout = name_numbers("rank", late), self._join_timeout
             return Stop(1, f"{names} could not connect to the others within {timeout:g} s")
         return None
+
+    def _check_joint_stages(self, seconds: float) -> Stop | None:
+        """Limit the time without progress from the end of loading to the end of the warm-up step.
+
+        Kernels are compiled in these stages, so the step timeout alone would be too short.
+        """
+        reached = {
+            rank: health.progress
+            for rank, health in enumerate(self.ranks)
+            if health.progress.state in JOINT_STAGES
+        }
+        if not reached:
+            return None
+        self._start_up_stalled_seconds += seconds
+        timeout = max(self._join_timeout, self._step_timeout)
+        if self._start_up_stalled_seconds <= timeout:
+            return None
+        positions = {rank: (each.state, each.collectives) for rank, each in reached.items()}
+        rank = min(positions, key=positions.__getitem__)
+        detail = f"no progress for {timeout:g} s"
+        if len(reached) == len(self.ranks) > 1 and len(set(positions.values())) == 1:
+            detail += ", and no rank is ahead, so a link or a device may be at fault"
+            return Stop(1, f"all ranks stalled {reached[rank]}: {detail}")
+        return rank_fault(rank, "stalled", reached[rank], detail)

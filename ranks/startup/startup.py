@@ -115,7 +115,9 @@ class Startup:
         decoder = self._load_weights(loader)
         consensus.run(partial(self._allocate_pools, decoder))
         executor = self._make_executor(decoder)
+        self._recorder.set_state(RankState.WARMING_UP)
         self._warm_up(executor)
+        self._recorder.set_state(RankState.LOADING)  # The front end may still be loading.
         decoder.expert_load.zero_()
         self._log_ready(executor.runner)
         return executor
@@ -199,9 +201,12 @@ class Startup:
 
     def _make_executor(self, decoder: Decoder) -> Executor:
         options, group, config = self.options, self.group, self.scheduler_config
+        self._recorder.set_state(RankState.CONNECTING)
+        group.on_collective = self._recorder.collective  # Capturing a layer counts as progress.
         upgrade_transports(group, self._device, options.shared_memory and self.rank_info.one_host)
         runner: ModelRunner
         if decoder.stack.ops.capturable and not options.enforce_eager:
+            self._recorder.set_state(RankState.CAPTURING)
             runner = CudaGraphRunner(group, decoder, config, self.plan.sizes.inputs.max_drafts)
         else:
             runner = ModelRunner(group, decoder, config)

@@ -8,7 +8,18 @@ import msgspec
 class RankState(enum.IntEnum):
     JOINING = 0
     LOADING = 1
-    SERVING = 2
+    CONNECTING = 2
+    CAPTURING = 3
+    WARMING_UP = 4
+    SERVING = 5
+
+
+# The stages of start-up that follow loading. The ranks go through them together, and so can hang.
+JOINT_STAGES = {
+    RankState.CONNECTING: "setting up NCCL or shared memory",
+    RankState.CAPTURING: "capturing CUDA graphs",
+    RankState.WARMING_UP: "running the warm-up step",
+}
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -19,5 +30,5 @@ class Progress(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         if self.state is not RankState.SERVING:
-            return f"while {self.state.name.lower()}"
+            return f"while {JOINT_STAGES.get(self.state, self.state.name.lower())}"
         return f"in {self.phase} of step {self.step}"

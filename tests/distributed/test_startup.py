@@ -114,3 +114,13 @@ def test_a_damaged_tokenizer(copy):
 
 def test_a_drill_on_one_rank_alone(glm):
     assert "at least two ranks" in startup_error_in_process(glm, drill=(Drill("token", 0, 1),))
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_in_the_warm_up_step_ends_the_server(glm, tmp_path):
+    options = "--device cpu --port 0 --log-format json --join-timeout 5 --step-timeout 5"
+    module = ["-m", "tests.distributed.hanging_rank", tmp_path]
+    with Command([*torchrun(2), *module, "serve", glm, *options.split()]) as run:
+        assert run.finish() == 1
+        cause = "stopping: rank 1 stalled while running the warm-up step: no progress for 5 s"
+        assert {event["culprit"] for event in run.events(cause)} == {1}

@@ -7,6 +7,7 @@ from lockstep.monitor.protocol import RankHeartbeat
 from ranks.tracing.progress import Progress, RankState
 
 TICK = 0.25
+CONNECTING, CAPTURING, WARMING_UP = RankState.CONNECTING, RankState.CAPTURING, RankState.WARMING_UP
 
 
 def at(collectives, frozen=False, state=RankState.SERVING):
@@ -39,6 +40,8 @@ def loading(frozen=False):
         lambda tick: [at(tick // 7)] * 3,  # One endless step, in which each layer is slow.
         lambda tick: [loading()] * 3,
         lambda tick: [at(4), at(4), loading()],
+        lambda tick: [at(tick // 39, state=CAPTURING)] * 3,  # Each layer takes long to compile.
+        lambda tick: [at(0, state=CAPTURING) if 360 < tick < 399 else loading()] * 3,
         lambda tick: [at(tick), at(tick, frozen=tick % 8 < 6), None if tick % 6 else at(tick)],
     ],
 )
@@ -62,3 +65,19 @@ def test_the_faulty_rank_is_named_in_time(heartbeats, seconds, cause):
     when, found = detect(heartbeats)
     assert when == seconds
     assert cause in found
+
+
+@pytest.mark.parametrize(
+    ("positions", "cause"),
+    [
+        ([(CONNECTING, 0)] * 3, "all ranks stalled while setting up NCCL or shared memory: no"),
+        ([(CAPTURING, 0), (CONNECTING, 0), (CAPTURING, 0)], "rank 1 stalled while setting up NCCL"),
+        ([(CAPTURING, 6), (CAPTURING, 6), (CAPTURING, 5)], "rank 2 stalled while capturing CUDA"),
+        ([(WARMING_UP, 1), (WARMING_UP, 2), (WARMING_UP, 2)], "rank 0 stalled while running the"),
+        ([(RankState.LOADING, 0), (WARMING_UP, 2), (WARMING_UP, 2)], "rank 1 stalled"),
+    ],
+)
+def test_a_hang_after_loading_names_its_stage_after_the_join_timeout(positions, cause):
+    when, found = detect(lambda tick: [at(count, state=state) for state, count in positions])
+    assert when == 10.25
+    assert found.startswith(cause)
