@@ -1,4 +1,7 @@
-"""The memory that layers need beside their weights. Each declares its own, and the plan adds up."""
+"""What layers need beside their weights: memory, and arithmetic that grows with the context.
+
+Each layer declares its own, and the plan adds them up.
+"""
 
 from dataclasses import dataclass, field, fields
 from operator import add, or_
@@ -31,6 +34,11 @@ class Footprint:
     draft_rotary_dim: int = 0  # It has a RoPE table of its own.
     aux_layers: int = 0  # The layers whose outputs are kept for it through the step.
 
+    # Attention's operations for one row and one position of its context: in all layers, and in
+    # the costliest one.
+    attention_flops: int = 0
+    layer_attention_flops: int = field(default=0, metadata=_MAX)
+
     # Layers share all that follows, so the largest need counts, and not the sum.
     rotary_dim: int = field(default=0, metadata=_MAX)
     # A GPU's workspace: for each row, for each position of the context, and a fixed part.
@@ -56,6 +64,11 @@ class Footprint:
             combine = each.metadata.get("combine", add)
             combined[each.name] = combine(getattr(self, each.name), getattr(other, each.name))
         return Footprint(**combined)
+
+
+def attention_footprint(multiply_adds: int) -> Footprint:
+    """Return the need of a layer that does this much for each row and position of its context."""
+    return Footprint(attention_flops=2 * multiply_adds, layer_attention_flops=2 * multiply_adds)
 
 
 def buffer_footprint(operation: str, width: int, dtype: torch.dtype) -> Footprint:

@@ -64,6 +64,9 @@ class SchedulerConfig:
     # None unless the model has recurrent layers.
     state_layout: StateLayout | None = None
     max_queue_tokens: int | None = None
+    # The most positions that a step's prompt rows attend to, summed over the rows. None if a row
+    # costs the same at any position.
+    attention_budget: int | None = None
 
     def lookahead_slots(self, num_to_propose: int) -> int:
         """Return how many positions of KV cache the drafter needs past the verified rows."""

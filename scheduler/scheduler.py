@@ -17,6 +17,7 @@ from scheduler.cache.block_table import BlockTable
 from scheduler.cache.prefix_cache import PrefixCache
 from scheduler.config import SchedulerConfig, SchedulerStats
 from scheduler.loop_detector import Boundary, LoopDetector, LoopOutcome
+from scheduler.prefill_budget import PrefillBudget
 from scheduler.reasoning import initial_reasoning_state
 from scheduler.request import ErrorCode, Failure, Request, RequestOutput, validate_request
 from scheduler.rules import apply_stops
@@ -109,13 +110,14 @@ class Scheduler:
         config, running, policy = self.config, self._running, self._draft_policy
         num_to_propose = policy.choose(running) if policy else config.max_proposed
         lookahead_slots = config.lookahead_slots(num_to_propose)
-        rows_left, prompt_rows_left = config.token_budget, config.prefill_budget
+        rows_left = config.token_budget
+        prefill = PrefillBudget(config.prefill_budget, config.attention_budget)
         entries: list[ScheduledSequence] = []
         preempted = False
         while rows_left > 0:
             index = len(entries)
             # Admitting right after a preemption would only cause the next one.
-            if index == len(running) and (preempted or not prompt_rows_left or not self._admit()):
+            if index == len(running) and (preempted or not prefill.rows or not self._admit()):
                 break
             sequence = running[index]
             if entry := self._planner.plan_plain_decode(sequence, num_to_propose, lookahead_slots):
@@ -123,7 +125,8 @@ class Scheduler:
                 rows_left -= 1
                 continue
             max_rows = rows_left - (len(running) - index - 1)  # Each newer sequence needs a row.
-            entry = self._planner.plan(sequence, max_rows, prompt_rows_left, num_to_propose, index)
+            max_prompt_rows = prefill.max_rows(sequence.block_table.length)
+            entry = self._planner.plan(sequence, max_rows, max_prompt_rows, num_to_propose, index)
             if entry is None:
                 preempted = True
                 self._stats.preemptions += 1
@@ -132,12 +135,13 @@ class Scheduler:
             entries.append(entry)
             rows_left -= entry.num_rows
             if not entry.decoding:
-                prompt_rows_left -= len(entry.tokens)
+                goes_on = entry.next_prompt_token is not None
+                prefill = prefill.after(entry.start, len(entry.tokens), goes_on)
 
         self._last_shape = None
         if entries:
             self._step += 1
-            if policy and prompt_rows_left == config.prefill_budget:
+            if policy and prefill.rows == config.prefill_budget:
                 num_drafts = config.token_budget - rows_left - len(entries)
                 passes = policy.passes(num_to_propose)
                 self._last_shape = StepShape(len(entries), num_drafts, passes)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from model.batch import AttentionMetadata, RecurrentMetadata
-from model.footprint import Footprint, buffer_footprint, gemm_footprint
+from model.footprint import Footprint, attention_footprint, buffer_footprint, gemm_footprint
 from model.kernels.interface import Kernels
 from model.kernels.types import AttentionConfig, KVCache, Norm, PackedWeight
 from model.layers.base import Mixer, Pools
@@ -49,6 +49,7 @@ class Attention(Mixer):
             # of each of up to 16 rows.
             split_bytes=self.out.in_features // 3,
         )
+        own += attention_footprint(2 * heads.num_heads * heads.head_dim)
         own += buffer_footprint("attention", self.out.in_features, dtype)
         return own + gemm_footprint(self.qkv) + gemm_footprint(self.gate) + gemm_footprint(self.out)
 

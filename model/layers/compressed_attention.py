@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from model.batch import AttentionMetadata, RecurrentMetadata
-from model.footprint import Footprint, buffer_footprint, gemm_footprint
+from model.footprint import Footprint, attention_footprint, buffer_footprint, gemm_footprint
 from model.kernels.interface import Kernels
 from model.kernels.mla_types import INDEX_SCORES, SPLIT_ROWS, Compressor, RoPE, Window
 from model.kernels.types import Norm, PackedWeight
@@ -178,6 +178,10 @@ class CompressedAttention(SharedKVAttention):
             own += buffer_footprint("index queries", index_q_size, shape.dtype)
             own += buffer_footprint("selected", self.index_topk, torch.int32)
             own += Footprint(fixed_bytes=4 * INDEX_SCORES)
+            # The indexer scores every entry, but attention reads only a fixed number of them.
+            own += attention_footprint(index_q_size // ratio)
+        elif ratio:
+            own += attention_footprint(2 * attended // ratio)
         return own
 
     def allocate(self, pools: Pools) -> None:

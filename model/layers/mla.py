@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from model.batch import AttentionMetadata, RecurrentMetadata
-from model.footprint import Footprint, buffer_footprint, gemm_footprint
+from model.footprint import Footprint, attention_footprint, buffer_footprint, gemm_footprint
 from model.kernels.interface import Kernels
 from model.kernels.mla_types import SPLIT_ROWS, PagedEntries, RoPE
 from model.kernels.types import Norm, PackedWeight
@@ -141,5 +141,6 @@ class LatentAttention(PagedMixer):
     def footprint(self) -> Footprint:
         attended = len(self.from_latent.data) * self.from_latent.in_features
         own = Footprint(max_in_features=attended, split_bytes=attended * SPLIT_ROWS // 48)
+        own += attention_footprint(math.prod(self._buffer_shapes["queries"]) + attended)
         own += super().footprint() + gemm_footprint(self.query_up[1] if self.query_up else None)
         return own + gemm_footprint(self.down, "down") + gemm_footprint(self.out)

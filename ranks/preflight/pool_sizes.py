@@ -7,6 +7,7 @@ import torch
 
 from model.kernels.types import Buffer
 from model.layers.base import Pools
+from ranks.preflight.attention_budget import attention_budget
 from ranks.preflight.inputs import EXTRA_LOOKAHEAD_SLOTS, PlanInputs
 from ranks.sampling.gather_logits import LOGIT_ROWS
 from scheduler.config import SchedulerConfig, StateLayout
@@ -133,4 +134,5 @@ class PoolSizes:
             adaptive_drafts=options.speculative == "auto" or not drafts_were_given,
             state_layout=self.state_layout if inputs.recurrent else None,
             max_queue_tokens=self.max_queue_tokens,
+            attention_budget=attention_budget(inputs),
         )

@@ -35,6 +35,7 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
             state_layout=states if seed % 2 else None,
             max_proposed=rng.choice([0, 1, 3]),
             adaptive_drafts=rng.random() < 0.3,
+            attention_budget=rng.choice([None, None, 0, 25, 90]),
         )
     )
     ranks, stem = FakeRanks(scheduler, rng), rng.choices(range(VOCAB), k=20)

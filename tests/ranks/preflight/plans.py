@@ -21,6 +21,8 @@ CONFIGS = {
     "small": ("qwen3_next", {"num_hidden_layers": 4, "num_experts": 16, "num_mtp_layers": 1}),
     "mamba": ("granitemoehybrid", {"num_hidden_layers": 2, "intermediate_size": 256}),
     "granite": ("granitemoe", {"num_hidden_layers": 4, "intermediate_size": 256}),
+    "V3": ("deepseek_v3", {"max_position_embeddings": 163840}),
+    "V4": ("deepseek_v4", {}),
 }
 
 
