@@ -30,6 +30,11 @@ USER 10001
 # PyPI's torch brings CUDA, NCCL and Triton with it. Triton compiles its launchers at run time.
 FROM compiler AS cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and tells neither the dynamic linker nor Triton.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+# NCCL loads these at run time. Without them it cannot use RDMA.
+RUN apt-get update && apt-get install --yes --no-install-recommends libibverbs1 ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
 RUN python -m venv /opt/lockstep
 RUN pip install --no-cache-dir torch==2.13.0
 COPY --from=wheel /wheels /wheels

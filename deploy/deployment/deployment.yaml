@@ -31,6 +31,7 @@ spec:
             - $(MODEL)
             - --ranks=2  # One rank for each GPU.
             - --port=8000
+            - --device=cuda  # Without a working GPU, fail instead of serving from the CPU.
             - --host=0.0.0.0
             - --probe-port=8001
             - --shutdown-timeout=300
@@ -41,6 +42,11 @@ spec:
               value: ibm-granite/granite-3.1-1b-a400m-instruct
             - name: HF_HOME
               value: /cache/huggingface
+            - name: TRITON_CACHE_DIR  # Compiled kernels outlast the pod.
+              value: /cache/triton
+            - name: NODE_NAME  # For the log, which outlasts a failed pod.
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: lockstep, key: hf-token, optional: true}

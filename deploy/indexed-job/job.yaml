@@ -37,6 +37,7 @@ spec:
             - --master-addr=lockstep-job-0.lockstep-job
             - --master-port=29500
             - --port=8000
+            - --device=cuda  # Without a working GPU, fail instead of serving from the CPU.
             - --host=0.0.0.0
             - --probe-port=8001
             - --shutdown-timeout=300
@@ -47,6 +48,11 @@ spec:
               value: ibm-granite/granite-3.1-1b-a400m-instruct
             - name: HF_HOME
               value: /cache/huggingface
+            - name: TRITON_CACHE_DIR  # Not in /cache, where all hosts would write the same files.
+              value: /tmp/triton
+            - name: NODE_NAME  # For the log, which outlasts a failed pod.
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: lockstep, key: hf-token, optional: true}

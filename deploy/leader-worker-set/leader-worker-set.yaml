@@ -1,4 +1,5 @@
 # The LeaderWorkerSet controller creates the headless Service, and sets the LWS_ variables.
+# It must be 0.6.0 or later: earlier releases do not set LWS_WORKER_INDEX.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -36,6 +37,7 @@ spec:
               - --master-addr=$(LWS_LEADER_ADDRESS)
               - --master-port=29500
               - --port=8000
+              - --device=cuda  # Without a working GPU, fail instead of serving from the CPU.
               - --host=0.0.0.0
               - --probe-port=8001
               - --shutdown-timeout=300
@@ -46,6 +48,11 @@ spec:
                 value: ibm-granite/granite-3.1-1b-a400m-instruct
               - name: HF_HOME
                 value: /cache/huggingface
+              - name: TRITON_CACHE_DIR  # Not in /cache, where all hosts would write the same files.
+                value: /tmp/triton
+              - name: NODE_NAME  # For the log, which outlasts a failed pod.
+                valueFrom:
+                  fieldRef: {fieldPath: spec.nodeName}
               - name: HF_TOKEN
                 valueFrom:
                   secretKeyRef: {name: lockstep, key: hf-token, optional: true}

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import shutil
+import socket
 from pathlib import Path
 
 import psutil
@@ -42,6 +43,12 @@ def choose_device(name: str, rank_info: RankInfo) -> torch.device:
     except RuntimeError as error:
         raise ModelError(f"GPU {rank_info.local_rank} cannot be used: {error}") from None
     return torch.device("cuda", rank_info.local_rank)
+
+
+def log_location(device: torch.device) -> None:
+    """Log where this rank runs, so that a fault can be traced after its pod has gone."""
+    gpu = f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+    log.info("rank location", host=socket.gethostname(), node=os.environ.get("NODE_NAME"), gpu=gpu)
 
 
 def usable_cores() -> int:

@@ -141,6 +141,7 @@ class Startup:
         if error := validate_drills(options, world_size):
             raise ModelError(error)
         self._device = devices.choose_device(options.device, self.rank_info)
+        devices.log_location(self._device)
         self._folder = hub.fetch_config_files(options.model, options.revision, options.download_dir)
         self._config = devices.checked_config(self._folder, options, world_size)
         self._build_options = devices.build_options(options, self._config)

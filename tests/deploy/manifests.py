@@ -12,6 +12,7 @@ from tests.support.processes import ROOT, Command, free_port, status_of
 DEPLOY = ROOT / "deploy"
 FOLDERS = ["deployment", "indexed-job", "leader-worker-set", "batch"]
 KEY = "a key"
+NODE = "a-node"
 INDEX = "batch.kubernetes.io/job-completion-index"
 WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 
@@ -57,9 +58,10 @@ class Pod(Command):
     """Runs a pod's container command as a local process.
 
     It changes only what would collide on one machine: paths, host names, ports and the model.
+    It also runs on `device`, unless that is None.
     """
 
-    def __init__(self, folder, index, model, volumes, master_port, more=()):
+    def __init__(self, folder, index, model, volumes, master_port, more=(), device="cpu"):
         found, template, size = workload(folder)
         (self.container,) = template["spec"]["containers"]
         self.ports = {"8000": free_port(), "8001": free_port(), "29500": master_port}
@@ -84,13 +86,15 @@ class Pod(Command):
             if "value" in variable:
                 env[variable["name"]] = local(variable["value"])
             elif "fieldRef" in source:
-                assert source["fieldRef"]["fieldPath"] == f"metadata.annotations['{INDEX}']"
-                env[variable["name"]] = str(index)
+                fields = {f"metadata.annotations['{INDEX}']": str(index), "spec.nodeName": NODE}
+                env[variable["name"]] = fields[source["fieldRef"]["fieldPath"]]
             elif source["secretKeyRef"]["key"] == "api-key":
                 env[variable["name"]] = KEY
         env["MODEL"] = str(model)
         words = [expand(word, env).partition("=") for word in self.container["args"]]
         arguments = [flag + equals + local(value) for flag, equals, value in words]
+        if device:
+            arguments.append(f"--device={device}")
         (program,) = self.container["command"]
         command = [Path(sys.executable).with_name(program), *arguments, *more]
         super().__init__(command, cwd=volumes, env=env)

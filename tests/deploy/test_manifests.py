@@ -3,6 +3,7 @@
 import json
 import signal
 from contextlib import ExitStack
+from pathlib import Path
 
 import kubernetes_validate
 import openai
@@ -11,6 +12,7 @@ import pytest
 from tests.deploy.manifests import (
     FOLDERS,
     KEY,
+    NODE,
     Pod,
     labels,
     objects,
@@ -49,6 +51,10 @@ def test_a_folder_is_consistent(folder):
     volumes = {volume["name"]: volume for volume in pod["volumes"]}
     mounted = {each["mountPath"]: volumes[each["name"]] for each in container["volumeMounts"]}
     assert mounted["/dev/shm"]["emptyDir"]["medium"] == "Memory"
+    assert given["--device"] == "cuda"
+    env = {each["name"]: each.get("value") for each in container["env"]}
+    for written in (env["HF_HOME"], env["TRITON_CACHE_DIR"], given["--flight-dir"]):
+        assert str(Path(written).parent) in mounted  # The root file system is read-only.
     claims = {each["metadata"]["name"]: each for each in of_kind(folder, "PersistentVolumeClaim")}
     cache = claims[mounted["/cache"]["persistentVolumeClaim"]["claimName"]]
     assert size == 1 or cache["spec"]["accessModes"] == ["ReadWriteMany"]
@@ -114,6 +120,15 @@ def test_its_pods_answer_a_request_and_drain(folder, signalled, granite, tmp_pat
         assert [pod.finish(30) for pod in pods] == [0] * size
         for pod in pods:
             assert {json.loads(line)["level"] for line in pod.log.splitlines()} == {"info"}
+        located = [(e["rank"], e["node"]) for pod in pods for e in pod.events("rank location")]
+        assert sorted(located) == [(rank, NODE) for rank in range(2 if more else 2 * size)]
+
+
+@pytest.mark.slow
+def test_a_pod_without_a_gpu_does_not_start(granite, tmp_path):
+    with Pod("deployment", 0, granite, tmp_path, 0, ["--ranks=1"], device=None) as pod:
+        assert pod.finish() == 1
+        assert "cannot start: This host has 1 rank(s) but torch sees 0 CUDA" in pod.log
 
 
 @pytest.mark.slow

@@ -70,6 +70,19 @@ def test_promtool_accepts_every_query_and_the_alerts_fire(tmp_path):
     succeeds(run("promtool", "check", "rules", file))
 
 
+@needs_programs("kubectl")
+def test_the_rdma_overlay_adds_to_its_base_and_changes_nothing_else():
+    base, overlay = (
+        list(yaml.safe_load_all(succeeds(run("kubectl", "kustomize", DEPLOY / folder)).stdout))
+        for folder in ("leader-worker-set", "rdma")
+    )
+    (group,) = (each for each in overlay if each["kind"] == "LeaderWorkerSet")
+    (container,) = group["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]["containers"]
+    assert container["resources"]["limits"].pop("rdma/hca_shared_devices_a") == 1
+    assert container["env"].pop() == {"name": "NCCL_NET", "value": "IB"}
+    assert overlay == base
+
+
 @needs_programs("etcd", "kube-apiserver", "kubectl", "openssl")
 def test_an_api_server_takes_every_folder_under_the_restricted_policy(tmp_path):
     store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
@@ -98,4 +111,5 @@ def test_an_api_server_takes_every_folder_under_the_restricted_policy(tmp_path):
             pod = {"apiVersion": "v1", "kind": "Pod"} | workload(folder)[1]
             pod["metadata"]["name"] = folder
             succeeds(run(*kubectl, *strictly, "-f", "-", text=yaml.dump(pod)))
-        succeeds(run(*kubectl, *strictly, "-k", DEPLOY / "monitoring"))
+        for folder in ("rdma", "monitoring"):
+            succeeds(run(*kubectl, *strictly, "-k", DEPLOY / folder))
