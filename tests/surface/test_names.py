@@ -156,7 +156,14 @@ def test_how_a_flight_record_names_a_collective(size, words):
 
 
 def test_how_a_flight_record_names_a_position():
-    positions = ["while joining", "while loading", "in start of step 3"]
+    positions = [
+        "while joining",
+        "while loading",
+        "while setting up NCCL or shared memory",
+        "while capturing CUDA graphs",
+        "while running the warm-up step",
+        "in start of step 3",
+    ]
     assert_listed("positions", internals.position_texts(3), positions)
 
 
