@@ -13,6 +13,8 @@ from collectives.group import Group
 # multiples are exact in float64 up to 2**25, so neither the placement of the experts nor a
 # transport's order can change a bit of them. A NaN still spreads, which an integer sum would hide.
 GRID = 2.0**-28
+# The checksum of a sum is exact for values below this.
+MAX_CHECKED_SUM = 2.0**51 * GRID
 
 
 class RoutedRows(NamedTuple):
@@ -36,7 +38,7 @@ class ExpertDispatcher(ABC):
     def __init__(self, group: Group, placement: list[int], call: Callable[..., None]) -> None:
         self.group = group
         self.placement = placement
-        self._call = call
+        self.call = call
 
     @property
     def local_shard(self) -> range:
@@ -68,5 +70,5 @@ class AllReduceDispatcher(ExpertDispatcher):
         return rows
 
     def combine(self, partial_sums: Tensor) -> Tensor:
-        self._call(self.group.all_reduce, partial_sums)
+        self.call(self.group.all_reduce, partial_sums)
         return partial_sums

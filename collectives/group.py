@@ -37,6 +37,11 @@ class Group:
             if transport:
                 transport.set_timeout(seconds)
 
+    @property
+    def sent_words(self) -> int | None:
+        """See `TensorTransport.sent_words`."""
+        return self.tensors.sent_words if self.tensors else None
+
     def check_timeout(self, waited: float) -> None:
         """Raise if a rank has exited, or the device has been busy for longer than the timeout."""
         if exited := self.host.exited_ranks() if self.host else []:

@@ -55,6 +55,10 @@ class CollectiveError(RuntimeError):
 class Disagreement(CollectiveError):
     """All ranks are alive, but they are not computing the same thing."""
 
+    def __init__(self, message: str, faulty_rank: int | None = None) -> None:
+        super().__init__(message)
+        self.faulty_rank = faulty_rank
+
 
 class OrderError(Disagreement):
     """The ranks are in different collectives."""

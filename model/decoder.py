@@ -7,6 +7,8 @@ from torch import Tensor
 
 from model.batch import AttentionMetadata, Batch
 from model.drafters.base import Drafter, ForwardOutput
+from model.evidence.fields import LayerField
+from model.evidence.tables import Evidence
 from model.footprint import Footprint
 from model.layers.base import Mixer, Pools
 from model.layers.embedding import Embedding, LMHead
@@ -23,13 +25,17 @@ class Decoder:
     lm_head: LMHead
     drafter: Drafter | None = None
     expert_load: Tensor = field(init=False)  # [MoE layers, experts]: the rows routed so far.
+    evidence: Evidence = field(init=False)  # Of the last forward pass.
 
     def __call__(self, metadata: AttentionMetadata) -> ForwardOutput:
         """Run the forward pass, up to but not including the LM head."""
+        self.evidence.clear(len(metadata.tokens))
         residual = self.embedding(metadata.tokens)
         aux_layers = self.drafter.aux_layers if self.drafter else ()
         aux = dict.fromkeys(aux_layers, residual)  # The stack replaces these values.
         hidden = self.stack(residual, metadata, aux)
+        final = self.evidence.by_layer[-1]
+        self.stack.ops.evidence.fingerprint(final, metadata.positions, residual, hidden)
         return ForwardOutput(residual, hidden, [aux[layer] for layer in aux_layers])
 
     @property
@@ -64,6 +70,20 @@ class Decoder:
         for moe, load in zip(self.moes, self.expert_load, strict=True):
             moe.routing = replace(moe.routing, expert_load=load)
 
+    def start_checks(self, max_rows: int) -> None:
+        """Allocate the evidence, and record the known answers of the experts and the LM head.
+
+        A drafter's own layers are not checked. Their faults can cost drafts, but never a token.
+        """
+        layers = self.stack.layers
+        self.evidence = Evidence(
+            self.stack.ops.device, max_rows, len(layers), self.expert_load.shape[1]
+        )
+        for layer, evidence in zip(layers, self.evidence.by_layer, strict=False):
+            if isinstance(layer.mlp, MoE):
+                layer.mlp.start_checks(evidence)
+        self.lm_head.start_checks(self.evidence.layers[-1, LayerField.WRONG_ANSWER, None])
+
     def commit(self, batch: Batch, accepted: Tensor) -> None:
         """Take the rejected drafts out of recurrent state, without reading `accepted` on the host.
 
@@ -86,4 +106,5 @@ class Decoder:
         """For a drill, corrupt that recurrent state, or that KV block if the model has no state."""
         recurrent = [mixer for mixer in self.mixers if mixer.footprint().recurrent_layers]
         for mixer in recurrent or self.mixers:
-            mixer.corrupt(block, state)
+            for tensor in mixer.stored(block, state):
+                tensor.neg_()

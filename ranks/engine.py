@@ -1,4 +1,4 @@
-"""The engine: rank 0's scheduler, sampler and step, with no HTTP, launcher or monitor.
+"""The engine: rank 0's scheduler, grammars and step, with no HTTP, launcher or monitor.
 
     engine = Engine.load(Options(model="..."))
     engine.add_request(Request("a", prompt_tokens, max_tokens=16))
@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ranks.options import Options
 from ranks.sampling.grammar import Grammar, GrammarCompiler
 from ranks.sampling.grammar_queue import GrammarQueue
-from ranks.sampling.sampler import Sampler
+from ranks.sampling.masks import MaskMaker
 from ranks.startup.startup import Startup
 from ranks.step import Executor
 from ranks.tokenizer_info import TokenizerInfo
@@ -41,11 +41,12 @@ class Engine:
         self.scheduler = scheduler
         # Called in each step while the device works. It may add and abort requests.
         self.poll_requests: Callable[[], None] = lambda: None
-        self._sampler = executor.sampler = Sampler(scheduler)
+        self._mask_maker = MaskMaker(scheduler)
         self._grammar_queue = GrammarQueue(compiler)
         self._refusals: list[RequestOutput] = []
         self._in_step = False
         self._aborts_after_step: list[str] = []
+        executor.sampler.make_masks = self._mask_maker.make_masks
         executor.while_device_works = self._prepare_next_step
         executor.timer = PhaseTimer()  # A new one, so that start-up is not counted.
 
@@ -88,7 +89,7 @@ class Engine:
         `answered` says that it ended well, at a stop string, and did not just lose its client.
         """
         if answered:
-            self.executor.cross_check.clear_strikes()
+            self.executor.cross_check.strikes.note_answer()
         self._grammar_queue.abort(request_id)
         if self._in_step:
             self._aborts_after_step.append(request_id)
@@ -114,11 +115,13 @@ class Engine:
 
         executor.timer.enter("schedule")
         scheduler.record_step_time(time.monotonic() - began)
-        outputs = self._sampler.annotate(scheduler.update(plan, results))
+        self._mask_maker.apply_failures(results)
+        outputs = scheduler.update(plan, results)
+        self._mask_maker.follow_rewinds(outputs)
         while self._aborts_after_step:
             scheduler.abort_request(self._aborts_after_step.pop())
         if any(output.finish_reason for output in outputs):
-            executor.cross_check.clear_strikes()
+            executor.cross_check.strikes.note_answer()
         # Refusals go first, so that one refused choice of a request stops the others' tokens too.
         outputs, self._refusals = self._refusals + outputs, []
         return StepOutput(outputs, plan, results, began)
@@ -128,7 +131,7 @@ class Engine:
 
         It is apart from `step`, so that the caller can first deliver that step's failures.
         """
-        self.executor.cross_check.raise_for_strikes()
+        self.executor.cross_check.strikes.raise_at_limit()
 
     def expert_load(self) -> tuple[list[list[int]], list[int]]:
         """Count the rows routed since start-up: to each layer's experts, and to each rank."""
@@ -144,7 +147,7 @@ class Engine:
         if failure := self.scheduler.add_request(request):
             self._refuse(request, failure)
         else:
-            self._sampler.add_sequence(self.scheduler.sequence(request.id), grammar)
+            self._mask_maker.add_sequence(self.scheduler.sequence(request.id), grammar)
 
     def _refuse(self, request: Request, failure: Failure) -> None:
         self._refusals.append(RequestOutput(request.id, failure=failure))

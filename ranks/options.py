@@ -6,11 +6,15 @@ import msgspec
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
+DrillKind = Literal[
+    "token", "accept", "state", "router", "norm", "expert", "head", "sum", "sampler", "nan"
+]
+
 
 class Drill(msgspec.Struct, frozen=True):
     """A fault to inject on one rank, into the Nth request admitted: see `Drills`."""
 
-    kind: Literal["token", "accept", "state"]
+    kind: DrillKind
     rank: int
     admission: int
 

@@ -3,7 +3,6 @@
 Every rank runs this same code, and the plan alone decides which collectives run.
 """
 
-import logging
 from collections.abc import Callable
 
 import msgspec
@@ -11,17 +10,16 @@ import structlog
 import torch
 
 from collectives.order import Phase
+from ranks.crosscheck.argmax_audit import ArgmaxAudit
 from ranks.crosscheck.drills import Drills
 from ranks.crosscheck.exchange import CrossCheck
 from ranks.crosscheck.results import ResultLayout
 from ranks.runner.model_runner import ModelRunner
-from ranks.sampling.gather_logits import compute_prompt_logprobs, sample_on_host
+from ranks.sampling.logprobs import add_logprobs
 from ranks.sampling.sampler import Sampler
 from ranks.tracing.flight_recorder import FlightRecorder
 from ranks.tracing.phase_timer import PhaseTimer
 from scheduler.step_plan import SequenceResult, StepPlan
-
-log = structlog.get_logger()
 
 
 class Executor:
@@ -33,18 +31,18 @@ class Executor:
         self.group.on_collective = recorder.collective
         self.cross_check = CrossCheck(self.group, recorder)
         self.timer = PhaseTimer()
-        # Rank 0's engine sets these two.
-        self.sampler: Sampler | None = None
+        self.sampler = Sampler(runner.decoder, runner.scheduler_config.max_batch_size)
+        self.sampler.before_sampling = drills.corrupt_logits
+        # Rank 0's engine sets this.
         self.while_device_works: Callable[[], None] = lambda: None
         self._drills = drills
         self._recorder = recorder
-        self._log_steps = log.is_enabled_for(logging.DEBUG)
         self._plan_decoder = msgspec.msgpack.Decoder(StepPlan)
         self._next_step = 0
 
     @torch.inference_mode()
     def step(self, plan: StepPlan | None) -> tuple[StepPlan, list[SequenceResult]]:
-        """Run the plan that rank 0 passes. All ranks return that plan and the same results."""
+        """Run the plan that rank 0 passes. All ranks return that plan and the same tokens."""
         self.group.begin(self._next_step)
         self._enter(Phase.ANNOUNCE)
         plan = self._announce(plan)
@@ -53,10 +51,10 @@ class Executor:
         batch = self.runner.prepare_batch(plan)
 
         self._enter(Phase.VERIFY)
-        self._drills.corrupt_state(plan)
-        verified = self.runner.verify(batch)
-        sample_on_host(plan, verified, self.runner, self.sampler)
-        compute_prompt_logprobs(plan, verified, self.runner, self.sampler)
+        with self._drills.damaging(plan), self.cross_check.counting_sent_words():
+            verified = self.runner.verify(batch)
+        audit = ArgmaxAudit.begin(plan, verified)
+        scores = self.sampler.sample(plan, batch, verified)
         self._drills.corrupt_sampled_tokens(plan, verified.sampled_tokens)
 
         self._enter(Phase.PROPOSE)
@@ -66,11 +64,14 @@ class Executor:
         layout, digest = ResultLayout(plan, self.runner.result_shape(batch)), self.group.digest()
         self.while_device_works()
         on_host = self.runner.read(on_device)
-        results = self.cross_check.exchange(layout, digest, on_host)
+        faults = audit.faults(self.runner.decoder.lm_head.shard.start) if audit else {}
+        results = self.cross_check.exchange(layout, digest, on_host, faults)
 
+        self.sampler.slots.commit(plan, results)
+        self._drills.end_step(plan, results)
+        if scores and self.group.rank == 0:
+            add_logprobs(results, scores, self.runner.read)
         self._next_step = plan.step + 1
-        if self._log_steps:
-            self._log_step(layout, on_host.tolist())
         return plan, results
 
     def run_worker(self) -> None:
@@ -92,8 +93,3 @@ class Executor:
             self._recorder.plan(message)
             structlog.contextvars.bind_contextvars(step=plan.step)
         return plan
-
-    def _log_step(self, layout: ResultLayout, values: list[int]) -> None:
-        indexes = range(len(layout.plan.entries))
-        verdicts = [layout.rank_verdict(index, values).verdict for index in indexes]
-        log.debug("step", collectives=self.group.trace, verdicts=verdicts)

@@ -97,4 +97,6 @@ class SchedulerStats(msgspec.Struct):
     device_verdicts: int = 0
     host_verdicts: int = 0
     mismatches: int = 0
+    faults: dict[tuple[str, str], int] = {}  # Mismatches, by rank or "none", and by part.
+    not_finite: int = 0
     loops: dict[str, int] = {}  # By `LoopOutcome`.

@@ -25,6 +25,10 @@ class SamplingParams(msgspec.Struct, frozen=True):
     grammar: str | None = None
     reasoning: ReasoningParams | None = None
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
 
 class Request(msgspec.Struct, frozen=True):
     id: str
@@ -53,6 +57,9 @@ class ErrorCode(enum.StrEnum):
 class Failure(msgspec.Struct, frozen=True):
     code: ErrorCode
     message: str
+    # For a mismatch: the ranks at fault, if any can be named, and the part of the step.
+    faulty_ranks: tuple[int, ...] = ()
+    part: str = ""
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):

@@ -7,7 +7,7 @@ from scheduler.request import SamplingParams
 def is_armed(
     sampling: SamplingParams, num_generated: int, stage: ReasoningStage, has_bans: bool = False
 ) -> bool:
-    """Return whether the next token must be the argmax, so that each rank can take it by itself.
+    """Return whether the next token must be the argmax, so that it needs no sampler.
 
     A required tool call is enforced by a grammar, so it needs no condition of its own. A sequence
     whose reasoning budget is spent still counts as thinking, since its end token is forced.
@@ -18,8 +18,7 @@ def is_armed(
         and sampling.grammar is None
         and sampling.logprobs is None
         and not (sampling.prompt_logprobs is not None and num_generated == 0)
-        and sampling.presence_penalty == sampling.frequency_penalty == 0
-        and sampling.repetition_penalty == 1
+        and not sampling.has_penalties
         and not any(sampling.logit_bias.values())
         and num_generated >= sampling.min_tokens
         and stage not in (ReasoningStage.THINKING, ReasoningStage.JUST_OUT)

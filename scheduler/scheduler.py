@@ -168,12 +168,12 @@ class Scheduler:
         for entry, result in zip(plan.entries, results, strict=True):
             sequence = self._sequences[entry.request_id]
             if result.failure:
-                if result.failure.code is ErrorCode.VERDICT_MISMATCH:
-                    stats.mismatches += 1
-                self.prefix_cache.invalidate(sequence)
-                self.abort_request(entry.request_id)
-                outputs.append(RequestOutput(entry.request_id, failure=result.failure))
-            elif entry.next_prompt_token is None:
+                outputs.append(self._fail(sequence, result.failure))
+                continue
+            if result.prompt_logprobs:
+                # This replaces and does not append, because a preempted prompt is computed again.
+                sequence.prompt_logprobs[entry.start :] = result.prompt_logprobs
+            if entry.next_prompt_token is None:
                 if entry.armed:
                     stats.device_verdicts += 1
                 else:
@@ -187,6 +187,20 @@ class Scheduler:
                 self.prefix_cache.cache(sequence)
         self.prefix_cache.end_step()
         return outputs
+
+    def _fail(self, sequence: Sequence, failure: Failure) -> RequestOutput:
+        stats = self._stats
+        if failure.code is ErrorCode.VERDICT_MISMATCH:
+            stats.mismatches += 1
+            for rank in failure.faulty_ranks or ("none",):
+                key = str(rank), failure.part
+                stats.faults[key] = stats.faults.get(key, 0) + 1
+        elif failure.code is ErrorCode.NOT_FINITE:
+            stats.not_finite += 1
+        if failure.code is not ErrorCode.INVALID_GRAMMAR:  # That says nothing against its blocks.
+            self.prefix_cache.invalidate(sequence)
+        self.abort_request(sequence.request.id)
+        return RequestOutput(sequence.request.id, failure=failure)
 
     def _new_sequence(self, request: Request) -> Sequence:
         config, detector = self.config, None
@@ -256,8 +270,15 @@ class Scheduler:
             self.abort_request(request.id)
         elif sequence.proposer:
             sequence.drafts = sequence.proposer(tokens)
+        prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
         return RequestOutput(
-            request.id, new_tokens, sequence.cached_tokens, finish_reason, rewound_to=rewound_to
+            request.id,
+            new_tokens,
+            sequence.cached_tokens,
+            finish_reason,
+            logprobs=result.logprobs,
+            prompt_logprobs=prompt_logprobs,
+            rewound_to=rewound_to,
         )
 
     def _leave_loop(self, sequence: Sequence, loop_start: int) -> int | None:

@@ -9,7 +9,7 @@ from scheduler.cache.block_pool import hash_block, root_hash
 from scheduler.cache.block_table import BlockTable
 from scheduler.loop_detector import LoopDetector
 from scheduler.reasoning import ReasoningStage, ReasoningState, initial_reasoning_state
-from scheduler.request import Request
+from scheduler.request import Request, TokenLogprobs
 
 # Given a sequence's tokens so far, returns drafts without running a model.
 Proposer = Callable[[list[int]], list[int]]
@@ -26,6 +26,7 @@ class Sequence:
     proposer: Proposer | None
     reasoning_state: ReasoningState
     loop_detector: LoopDetector | None = None
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # Until the first token.
 
     # These four go into the plan: see `ScheduledSequence`.
     admission: int = 0  # 0 until it is first admitted.

@@ -1,12 +1,14 @@
 """Makes one running sequence's entry in a plan: its rows, its drafts and the blocks they need."""
 
+import msgspec
+
 from scheduler.cache.block_pool import BlockPool
 from scheduler.cache.block_table import BlockTable, extend
 from scheduler.cache.prefix_cache import PrefixCache
 from scheduler.config import SchedulerConfig
 from scheduler.rules import armed_drafts, is_armed
 from scheduler.sequence import Sequence
-from scheduler.step_plan import BlockWrite, ScheduledSequence, SnapshotWrite
+from scheduler.step_plan import BlockWrite, ScheduledSequence, SlotSampling, SnapshotWrite
 
 
 class SequencePlanner:
@@ -69,6 +71,7 @@ class SequencePlanner:
             num_prompt_logits=num_prompt_logits,
             initial_state=sequence.initial_state,
             snapshot_writes=snapshot_writes,
+            sampling=_slot_sampling(sequence) if starts_slot else None,
         )
 
     def plan_plain_decode(
@@ -132,6 +135,16 @@ def _is_armed(sequence: Sequence) -> bool:
     has_bans = detector is not None and detector.bans_from(len(sequence.tokens))
     stage = sequence.reasoning_state.stage
     return is_armed(sequence.request.sampling, sequence.num_generated, stage, has_bans)
+
+
+def _slot_sampling(sequence: Sequence) -> SlotSampling:
+    prompt, params = sequence.request.prompt, sequence.request.sampling
+    return SlotSampling(
+        # Rank 0 follows these two by itself, and sends masks.
+        msgspec.structs.replace(params, grammar=None, reasoning=None),
+        prompt_tokens=list(set(prompt)) if params.repetition_penalty != 1 else [],
+        answer_tokens=sequence.tokens[len(prompt) :] if params.has_penalties else [],
+    )
 
 
 def _drafts_to_verify(sequence: Sequence, max_rows: int, armed: bool) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from scheduler.request import Failure
+from scheduler.request import Failure, SamplingParams, TokenLogprobs
 
 
 class BlockWrite(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -20,6 +20,15 @@ class SnapshotWrite(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     length: int
     state: int
+
+
+class SlotSampling(msgspec.Struct, frozen=True, array_like=True):
+    """What the ranks need to sample for a sequence. It is sent once, with `starts_slot`."""
+
+    params: SamplingParams = msgspec.field(default_factory=SamplingParams)
+    # These are filled in only where a penalty needs them.
+    prompt_tokens: list[int] = []  # Each once.
+    answer_tokens: list[int] = []  # Those from before a preemption or a rewind.
 
 
 class ScheduledSequence(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -48,10 +57,16 @@ class ScheduledSequence(msgspec.Struct, frozen=True, array_like=True, gc=False):
     # With `starts_slot`, the index of the recurrent state to start from.
     initial_state: int = 0
     snapshot_writes: list[SnapshotWrite] = []
+    sampling: SlotSampling | None = None
 
     @property
     def num_rows(self) -> int:
         return len(self.tokens) + len(self.drafts)
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether it needs the sampler in this step, and not just the argmax."""
+        return not self.armed and self.next_prompt_token is None
 
     @property
     def num_logits(self) -> int:
@@ -83,3 +98,6 @@ class SequenceResult(msgspec.Struct, frozen=True, gc=False):
     tokens: list[int] = []
     drafts: list[int] = []
     failure: Failure | None = None
+    # Only rank 0 fills these in: for the tokens, and for the prompt's tokens after the step's rows.
+    logprobs: list[TokenLogprobs] = []
+    prompt_logprobs: list[TokenLogprobs] = []

@@ -14,6 +14,7 @@
 #include <climits>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 
 namespace {
 
@@ -28,6 +29,7 @@ constexpr long SLEEP_NANOSECONDS = 250'000'000;
 
 struct Header {
     std::atomic<uint32_t> round, sleepers;
+    uint64_t sent_words;  // See `TensorTransport.sent_words`.
 };
 
 struct Segment {
@@ -83,6 +85,11 @@ void sum_over_ranks(const Segment& segment, uint32_t round, double* total, size_
     }
 }
 
+void count_sent_words(const Segment& segment, int rank, uint32_t round, size_t count) {
+    const uint64_t* words = reinterpret_cast<const uint64_t*>(segment.data(rank, round));
+    segment.header(rank).sent_words += std::accumulate(words, words + count, uint64_t(0));
+}
+
 // run_round(base, capacity, world_size, rank, round, label, tag_bytes, address, size, add)
 //
 // Posts this rank's data and waits for the others'. A call that gave up waiting can be repeated,
@@ -111,8 +118,10 @@ PyObject* run_round(PyObject*, PyObject* args) {
         if (!wait_for_round(segment.header(other), round, first_try)) outcome = other;
     for (int other = 0; other < segment.world_size && outcome < 0; ++other)
         if (std::memcmp(segment.label(other, round), label, tag_bytes)) outcome = segment.world_size;
-    if (outcome < 0 && add)
+    if (outcome < 0 && add) {
         sum_over_ranks(segment, round, static_cast<double*>(data), size / sizeof(double));
+        count_sent_words(segment, rank, round, size / sizeof(double));
+    }
     Py_END_ALLOW_THREADS
     return PyLong_FromLong(outcome);
 }

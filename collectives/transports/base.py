@@ -11,6 +11,15 @@ from collectives.order import Tag
 class TensorTransport(ABC):
     name: str
 
+    @property
+    def sent_words(self) -> int | None:
+        """The sum of the 64-bit words that this rank has put into all-reduces, modulo 2**64.
+
+        A damaged part reaches all ranks alike, so only this can show whose part it was. A transport
+        that cannot tell returns None.
+        """
+        return None
+
     @abstractmethod
     def set_timeout(self, seconds: float) -> None: ...
 

@@ -8,6 +8,7 @@ import ctypes
 import importlib
 import mmap
 import os
+import struct
 import time
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from collectives.transports.base import HostTransport
 # Each rank's area is a header and two mailboxes. _shm.cpp has the same layout.
 HEADER_BYTES = 64
 LABEL_BYTES = 64
+SENT_WORDS = struct.Struct("<8xQ")  # In the header.
 # Small enough that what one rank has just written is still in cache when another reads it.
 CAPACITY = 256 * 1024
 AREA_BYTES = HEADER_BYTES + 2 * (LABEL_BYTES + CAPACITY)
@@ -37,10 +39,16 @@ class SharedMemory(HostTransport):
         self.timeout = timeout
         self._memory = memory
         self._pids = pids
+        self._own_area = rank * AREA_BYTES
         self._round = 0
         self._native_round = importlib.import_module("collectives.transports._shm").run_round
         base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._segment = (base, CAPACITY, len(pids), rank)
+
+    @property
+    def sent_words(self) -> int:
+        """They are read back from this rank's mailbox, after each sum."""
+        return int(SENT_WORDS.unpack_from(self._memory, self._own_area)[0])
 
     def all_gather_bytes(self, tag: Tag, message: bytes) -> list[bytes]:
         label = LABEL.pack(*tag, len(message))

@@ -11,23 +11,21 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from msgspec.structs import replace
 
 from collectives.rank_info import RankInfo
 from collectives.rendezvous import rendezvous
 from lockstep import logs
 from lockstep.bench.weights import RandomCheckpoint
+from model.kernels.types import RouterOutput
 from model.layers.attention import Attention
 from model.layers.moe import MoE
 from ranks.options import Options
 from ranks.runner.model_runner import ModelRunner
-from ranks.sampling.sampler import Sampler
 from ranks.startup.startup import Startup
 from scheduler.request import Request, SamplingParams
 from scheduler.step_plan import StepPlan
@@ -62,7 +60,7 @@ class Timings:
 class Bench:
     """Every rank calls the same methods, with a scheduler of its own. Rank 0's plans are run.
 
-    It drives the executor directly, not through an `Engine`, so that it can edit the plans.
+    It drives the executor directly, not through an `Engine`, so that all ranks can run this code.
     """
 
     def __init__(self, folder: Path, rank_info: RankInfo) -> None:
@@ -75,9 +73,6 @@ class Bench:
         self.executor = startup.load(lambda path, _: RandomCheckpoint(path, torch.device("cuda")))
         startup.finish()
         self.scheduler = startup.make_scheduler()
-        self.sampler = Sampler(self.scheduler)
-        if rank_info.rank == 0:
-            self.executor.sampler = self.sampler
         self.runner = self.executor.runner
         self.streams: list[str] = []
 
@@ -90,24 +85,21 @@ class Bench:
         for name in self.streams:
             prompt = rng.choices(vocabulary, k=context)
             self.scheduler.add_request(Request(name, prompt, sampling=sampling))
-            self.sampler.add_sequence(self.scheduler.sequence(name))
         began = time.perf_counter()
         while sum(entry.num_logits for entry in self.step().entries) < streams:
             pass
         return time.perf_counter() - began
 
-    def step(self, disarm: bool = False) -> StepPlan:
+    def step(self) -> StepPlan:
         plan = self.scheduler.schedule()
-        if disarm:
-            plan = replace(plan, entries=[replace(entry, armed=False) for entry in plan.entries])
-        plan, results = self.executor.step(plan if self.executor.sampler else None)
+        plan, results = self.executor.step(None if self.runner.group.rank else plan)
         self.checked = time.perf_counter()
         if failures := [result.failure for result in results if result.failure]:
             raise RuntimeError(failures[0].message)
         self.scheduler.update(plan, results)
         return plan
 
-    def time(self, steps: int, disarm: bool = False) -> Timings:
+    def time(self, steps: int) -> Timings:
         timings, read, arrivals = Timings(), self.runner.read, []
 
         def timed_read(tensor: torch.Tensor) -> torch.Tensor:
@@ -118,7 +110,7 @@ class Bench:
         with patch.object(self.runner, "read", timed_read):
             for _ in range(steps):
                 began = time.perf_counter()
-                self.step(disarm)
+                self.step()
                 timings.steps.append(time.perf_counter() - began)
                 timings.checks.append(self.checked - arrivals[-1])
         return timings
@@ -154,6 +146,21 @@ class Bench:
                     total += sum(m.data.nbytes for m in matrices)
         return total / COUNTED_STEPS
 
+    def fingerprint_seconds(self, rows: int) -> float:
+        """Time the fingerprint kernels of a step of that many rows."""
+        ops, decoder, moe = self.runner.ops, self.runner.decoder, self.runner.decoder.moes[0]
+        residual = torch.randn(rows, moe.experts.hidden_size, device=ops.device)
+        positions, normed = (
+            torch.zeros_like(residual[:, 0], dtype=torch.int32),
+            residual.to(ops.dtype),
+        )
+        logits = ops.linear(normed, moe.router)
+        weights, ids = logits.topk(moe.routing.top_k)
+        router, evidence = RouterOutput(logits, ids.int(), weights), decoder.evidence.by_layer
+        return len(evidence) * device_seconds(
+            lambda: ops.evidence.fingerprint(evidence[0], positions, residual, normed, router)
+        )
+
 
 def device_seconds(work: Callable[[], object], repeats: int = 20) -> float:
     """Time work on the GPU, as a graph, so that launches are not counted."""
@@ -182,29 +189,26 @@ def bandwidth() -> float:
 def measure(bench: Bench, rate: float) -> list[str]:
     lines = [
         "| Streams | Prompt | Prefill, tokens/s | Step, ms (least to most) | Tokens/s | GB read "
-        "| Share of limit | Cross-check | Host argmax, ms | Sampled, ms | Eager, ms |",
+        "| Share of limit | Cross-check | Sampled, ms | Top-p, ms | Eager, ms |",
         "|---" * 11 + "|",
     ]
     for streams, context in ((1, 128), (64, 128), (1, 16384)):
         bench.start(streams, context, SamplingParams(temperature=1.0))
         sampled = bench.time(STEPS // 4)
+        bench.start(streams, context, SamplingParams(temperature=0.8, top_p=0.95))
+        top_p = bench.time(STEPS // 4)
         prefill = bench.start(streams, context, SamplingParams())
         armed = bench.time(STEPS // 2)
         read = bench.bytes_read()
         armed.steps += bench.time(STEPS // 2).steps
-        host = bench.time(STEPS // 2, disarm=True)
         with bench.eagerly(), patch.object(bench, "runner", bench.executor.runner):
             eager = bench.time(STEPS // 4)
-        residual = torch.randn(
-            streams, bench.runner.decoder.embedding.table.shape[1], device="cuda"
-        )
-        fingerprint_seconds = device_seconds(partial(bench.runner.ops.fingerprint, residual))
-        check = (statistics.median(armed.checks) + fingerprint_seconds) / armed.step
+        check = (statistics.median(armed.checks) + bench.fingerprint_seconds(streams)) / armed.step
         lines.append(
             f"| {streams} | {context} | {streams * context / prefill:.0f} | {armed.step * 1e3:.2f} "
             f"({min(armed.steps) * 1e3:.2f} to {max(armed.steps) * 1e3:.2f}) "
             f"| {streams / armed.step:.0f} | {read / 1e9:.1f} | {read / rate / armed.step:.0%} "
-            f"| {check:.1%} | {host.step * 1e3:.2f} | {sampled.step * 1e3:.2f} "
+            f"| {check:.1%} | {sampled.step * 1e3:.2f} | {top_p.step * 1e3:.2f} "
             f"| {eager.step * 1e3:.2f} |"
         )
     return lines

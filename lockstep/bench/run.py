@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from lockstep import __version__
-from lockstep.bench import bandwidth, drafts, latency, memory, overheads, speed
+from lockstep.bench import bandwidth, check_cost, drafts, faults, latency, memory, overheads, speed
 from lockstep.bench.client import BenchError
 from lockstep.bench.context import BenchContext
 from lockstep.bench.llama_cpp import LlamaCpp
@@ -34,6 +34,8 @@ SUITES: dict[str, Callable[[BenchContext], list[Table]]] = {
     "limit": bandwidth.limit_suite,
     "prefill": bandwidth.prefill_suite,
     "memory": memory.memory_suite,
+    "crosscheck": check_cost.crosscheck_suite,
+    "faults": faults.faults_suite,
 }
 
 

@@ -38,6 +38,41 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3_next": {"num_hidden_layers": 12, "num_experts": 20},
 }  # fmt: skip
 
+_TINY = {
+    "vocab_size": 515, "hidden_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "num_experts_per_tok": 3, "max_position_embeddings": 512,
+    "intermediate_size": 64,
+}  # fmt: skip
+_MOE = _TINY | {"head_dim": 32, "moe_intermediate_size": 64}
+_GROUPED = _MOE | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+_HYBRID = {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+_DELTA_NET = _MOE | _HYBRID | {
+    "num_experts": 8, "shared_expert_intermediate_size": 64, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32,
+}  # fmt: skip
+# Every family at a size where a step takes about a millisecond.
+TINY_SHAPES: dict[str, dict[str, Any]] = {
+    "deepseek_v3": _GROUPED | {
+        "num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 8, "v_head_dim": 32, "head_dim": None,
+    },
+    "deepseek_v4": _MOE | {
+        "num_key_value_heads": 1, "qk_rope_head_dim": 8, "q_lora_rank": 64, "o_groups": 2,
+        "o_lora_rank": 32, "n_routed_experts": 8, "index_n_heads": 4, "index_head_dim": 16,
+        "index_topk": 6, "compress_ratios": [0, 4, 128], "num_hash_layers": 1,
+        "num_nextn_predict_layers": 0,
+    },
+    "glm4_moe": _GROUPED,
+    "granitemoe": _TINY | {"num_local_experts": 8},
+    "granitemoehybrid": _TINY | _HYBRID | {
+        "num_local_experts": 8, "shared_intermediate_size": 64, "mamba_n_heads": 4,
+        "mamba_d_state": 16,
+    },
+    "qwen3_5_moe_text": _DELTA_NET,
+    "qwen3_moe": _MOE | {"num_experts": 8},
+    "qwen3_next": _DELTA_NET,
+}  # fmt: skip
+
 # Granite 3.1 1B's sizes, in a family that has an MTP module.
 GRANITE_SIZED: dict[str, Any] = {
     "model_type": "glm4_moe", "vocab_size": 49155, "hidden_size": 1024, "num_hidden_layers": 24,

@@ -5,13 +5,14 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
 from lockstep import __version__
 from lockstep.bench.shapes import SHAPES
 from lockstep.config import MonitorConfig
-from ranks.options import DEFAULT_MODEL, Drill, Options
+from ranks.options import DEFAULT_MODEL, Drill, DrillKind, Options
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 # The keys of `frontend.tools.TOOL_FORMATS`, which is too slow to import for parsing arguments.
@@ -21,8 +22,9 @@ TOOL_CALL_PARSERS = [
 # The benchmark's suites. The first four can also measure a server that is already running.
 SUITES = (
     "speed", "sampling", "latency", "long", "int8", "drafts", "drafters", "placement", "overheads",
-    "limit", "prefill", "memory",
+    "limit", "prefill", "memory", "crosscheck", "faults",
 )  # fmt: skip
+DRILL_KINDS = get_args(DrillKind)
 MODEL_HELP = f"The model, as a Hugging Face id or a folder (default: {DEFAULT_MODEL})."
 VLLM_ONLY_HELP = "This flag changes nothing, and is accepted so that vLLM's command lines work."
 
@@ -87,10 +89,11 @@ def api_key(text: str) -> str:
 
 
 def drill(text: str) -> Drill:
-    match = re.fullmatch(r"(token|accept|state):(\d{1,9}):([1-9]\d{0,8})", text)
-    if not match:
+    match = re.fullmatch(r"(\w+):(\d{1,9}):([1-9]\d{0,8})", text)
+    if not match or match[1] not in DRILL_KINDS:
         raise argparse.ArgumentTypeError(
-            "expected KIND:RANK:N, where KIND is token, accept or state, and N counts from 1"
+            f"expected KIND:RANK:N, where N counts from 1 and KIND is one of "
+            f"{', '.join(DRILL_KINDS)}"
         )
     fields = {"kind": match[1], "rank": int(match[2]), "admission": int(match[3])}
     return msgspec.convert(fields, Drill)
@@ -161,7 +164,7 @@ def _add_engine_flags(add: AddArgument) -> None:
              f"(default: {defaults.step_timeout:g}).")
     add("--drill", type=drill, action="append", metavar="KIND:RANK:N",
         help="Test the cross-check by causing a real fault on RANK while the Nth request decodes. "
-             "KIND is token, accept or state. The flag may be repeated.")
+             f"KIND is one of {', '.join(DRILL_KINDS)}. The flag may be repeated.")
     add("--log-level", choices=["debug", "info", "warning", "error"], default="info",
         help="Log messages of this level and above (default: %(default)s).")
     add("--log-format", choices=["text", "json"], default="text",

@@ -1,4 +1,4 @@
-"""`lockstep explain`: compares the ranks' flight records, and says where they first differ."""
+"""`lockstep explain`: compares the ranks' flight records, and says which rank went wrong where."""
 
 import sys
 from collections import Counter, defaultdict
@@ -16,6 +16,7 @@ from lockstep.monitor.flight_records import (
     VerdictRecord,
     default_folder,
 )
+from ranks.crosscheck.blame import blame
 
 MAX_FILE_BYTES = 256 << 20
 # A damaged record may claim any number of ranks.
@@ -114,9 +115,11 @@ def _compare_step(steps: dict[int, StepRecord]) -> Iterator[str]:
         return
     verdicts = {rank: step.verdicts for rank, step in steps.items() if step.verdicts}
     plan = next(iter(steps.values())).plan
-    for sequence, *by_rank in zip(plan, *verdicts.values(), strict=False):
-        if difference := _compare_verdicts(dict(zip(verdicts, by_rank, strict=True))):
-            yield f"{difference}, for request {sequence.request}."
+    for sequence, *by_rank in zip(plan if verdicts else (), *verdicts.values(), strict=False):
+        records = dict(zip(verdicts, by_rank, strict=True))
+        found = blame({rank: each.for_blame(steps[rank].layers) for rank, each in records.items()})
+        if difference := _compare_verdicts(records, found.ranks if found else ()):
+            yield f"{difference}, for request {sequence.request}." + (f" {found}." if found else "")
 
 
 def _compare_collectives(steps: dict[int, StepRecord]) -> str | None:
@@ -135,9 +138,10 @@ def _compare_collectives(steps: dict[int, StepRecord]) -> str | None:
     return None
 
 
-def _compare_verdicts(verdicts: dict[int, VerdictRecord]) -> str | None:
+def _compare_verdicts(verdicts: dict[int, VerdictRecord], blamed: tuple[int, ...]) -> str | None:
     values = {rank: msgspec.structs.astuple(verdict) for rank, verdict in verdicts.items()}
-    if pair := _find_outlier(values):
+    sound = [rank for rank in verdicts if rank not in blamed]
+    if pair := (blamed[0], sound[0]) if blamed and sound else _find_outlier(values):
         outlier, reference = pair
         names = VerdictRecord.__struct_fields__
         fields = [

@@ -34,6 +34,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._scheduler_metrics()
+        yield from self._fault_metrics()
         yield from self._histograms()
         yield from self._step_metrics()
 
@@ -65,7 +66,9 @@ class Metrics(Collector):
         yield finished
 
         verdicts = counter(
-            "lockstep:verdicts", "Verdicts, by where the token was sampled.", labels=["path"]
+            "lockstep:verdicts",
+            "Verdicts: armed (device), or through the sampler (host).",
+            labels=["path"],
         )
         verdicts.add_metric(["device"], stats.device_verdicts)
         verdicts.add_metric(["host"], stats.host_verdicts)
@@ -76,10 +79,24 @@ class Metrics(Collector):
         for outcome, count in stats.loops.items():
             loops.add_metric([outcome], count)
         yield loops
+
+    def _fault_metrics(self) -> Iterator[Metric]:
+        counter, stats = CounterMetricFamily, self._engine.stats
         yield counter(
             "lockstep:verdict_mismatches",
-            "Sequences on which the ranks disagreed.",
+            "Sequences that failed the cross-check.",
             stats.mismatches,
+        )
+        faults = counter(
+            "lockstep:rank_faults",
+            "Those sequences, by the rank and the part at fault.",
+            labels=["rank", "part"],
+        )
+        for labels, count in stats.faults.items():
+            faults.add_metric(labels, count)
+        yield faults
+        yield counter(
+            "lockstep:not_finite", "Sequences with NaN or infinity on all ranks.", stats.not_finite
         )
 
     def _histograms(self) -> Iterator[Metric]:

@@ -36,7 +36,7 @@ def run_rank(options: Options, job: Job, rank_info: RankInfo, monitor: MonitorCl
     except StartupError:  # Start-up has already logged the reason.
         stop = Stop(1)
     except Disagreement as error:
-        stop = Stop(1, str(error))
+        stop = Stop(1, str(error), error.faulty_rank)
     except (CollectiveError, torch.distributed.DistError) as error:
         stop = Stop(1, str(error).partition("\n")[0], secondary=True)
     except Exception as error:

@@ -1,11 +1,11 @@
 """Flight records: the JSON files that hold a rank's last steps after a mismatch or a fault.
 
-The structs here are the file format, so renaming or reordering a field changes that format.
+The structs here are the file format, so renaming or reordering a field changes that format. A
+field may be added if it has a default, so that older files still open.
 """
 
 import hashlib
 import os
-from array import array
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,9 +13,10 @@ import msgspec
 import structlog
 
 from lockstep.config import MonitorConfig
-from ranks.crosscheck.results import ResultLayout
-from ranks.crosscheck.verdict import Fault
+from ranks.crosscheck.results import RankReport, ResultLayout
+from ranks.crosscheck.verdict import Fault, K2Verdict, LayerHashes, RankVerdict
 from ranks.tracing.flight_recorder import RecordedStep
+from scheduler.step_plan import StepPlan
 
 log = structlog.get_logger()
 
@@ -48,6 +49,15 @@ class VerdictRecord(msgspec.Struct):
     position: int
     fingerprint: str
     fault: str
+    layer: int | None = None  # Where the fault is, if that is known.
+    not_finite: int = 0  # Greater on the rank that computed NaN or infinity sooner.
+
+    def for_blame(self, layers: list[LayerHashes]) -> RankVerdict:
+        """Return the verdict as the step had it, but with hashes for its token and its evidence."""
+        token = self.next_token if isinstance(self.next_token, int) else hash(self.next_token)
+        verdict = K2Verdict(self.accepted, token, self.num_drafts, self.position)
+        fault = Fault.__members__.get(self.fault.upper(), Fault.NONE)
+        return RankVerdict(verdict, self.fingerprint, fault, self.layer, self.not_finite, layers)
 
 
 class StepRecord(msgspec.Struct):
@@ -58,6 +68,7 @@ class StepRecord(msgspec.Struct):
     plan_digest: str
     collectives: list[str]
     verdicts: list[VerdictRecord] | None  # None if the rank did not get that far.
+    layers: list[LayerHashes] = []
 
 
 class FlightRecord(msgspec.Struct):
@@ -128,25 +139,25 @@ def _step_record(
         )
         for entry in plan.entries
     ]
-    return StepRecord(
-        step=plan.step,
-        plan=sequences,
-        plan_digest=keyed_hash(plan),
-        collectives=[str(tag) for tag in recorded.collectives],
-        verdicts=_verdict_records(recorded, keyed_hash, with_tokens),
-    )
+    collectives = [str(tag) for tag in recorded.collectives]
+    record = StepRecord(plan.step, sequences, keyed_hash(plan), collectives, verdicts=None)
+    if recorded.results:
+        shape, results = recorded.results
+        report = RankReport(ResultLayout(plan, shape), results)
+        record.verdicts = _verdict_records(plan, report, keyed_hash, with_tokens)
+        record.layers = [
+            LayerHashes(*(keyed_hash((plan.step, each)) for each in msgspec.structs.astuple(layer)))
+            for layer in report.layer_hashes
+        ]
+    return record
 
 
 def _verdict_records(
-    recorded: RecordedStep, keyed_hash: Callable[[object], str], with_tokens: bool
-) -> list[VerdictRecord] | None:
-    if not recorded.results:
-        return None
-    plan, (shape, results) = recorded.plan, recorded.results
-    layout, values = ResultLayout(plan, shape), array("q", results.results)
+    plan: StepPlan, report: RankReport, keyed_hash: Callable[[object], str], with_tokens: bool
+) -> list[VerdictRecord]:
     records = []
     for index in range(len(plan.entries)):
-        rank_verdict = layout.rank_verdict(index, values, results.faults.get(index, Fault.NONE))
+        rank_verdict = report.verdict(index)
         verdict = rank_verdict.verdict
         # The hashes include the step and the index, so that a record does not reveal where the
         # same token occurs twice.
@@ -159,6 +170,8 @@ def _verdict_records(
                 position=verdict.position,
                 fingerprint=keyed_hash((plan.step, index, rank_verdict.fingerprint)),
                 fault=rank_verdict.fault.name.lower(),
+                layer=rank_verdict.layer,
+                not_finite=rank_verdict.not_finite,
             )
         )
     return records

@@ -24,15 +24,18 @@ from model.kernels.mla_types import (
     Window,
 )
 from model.kernels.packing import Packer
+from model.kernels.sampling_types import SamplingTables
 from model.kernels.types import (
     AttentionConfig,
     Buffer,
     Experts,
     KVCache,
+    LayerEvidence,
     Norm,
     PackedWeight,
     RecurrentState,
     RecurrentWeights,
+    RouterOutput,
     Routing,
 )
 
@@ -134,15 +137,74 @@ class MLAKernels(ABC):
         """
 
 
+class EvidenceKernels(ABC):
+    """The operations that collect evidence for the cross-check. They skip masked rows."""
+
+    @abstractmethod
+    def fingerprint(
+        self,
+        evidence: LayerEvidence,
+        positions: Tensor,
+        residual: Tensor,
+        normed: Tensor,
+        router: RouterOutput | None = None,
+    ) -> None:
+        """Hash each row of these tensors into the evidence. Any one changed value changes it.
+
+        With `router`, also mark the rows that went to an expert which missed its known answer.
+        """
+
+    @abstractmethod
+    def checksum(
+        self, evidence: LayerEvidence, positions: Tensor, sums: Tensor, limit: float, sent: bool
+    ) -> None:
+        """Add a linear checksum of each row of `sums` to the evidence, as SENT or as RECEIVED.
+
+        A value that is not a multiple of GRID, or not below `limit`, marks a sent row as INEXACT,
+        and spoils the checksum of a received one.
+        """
+
+
+class SamplingKernels(ABC):
+    """The operations on logits of the whole vocabulary. `settings` is [rows, Setting]."""
+
+    @abstractmethod
+    def process_logits(self, logits: Tensor, settings: Tensor, tables: SamplingTables) -> Tensor:
+        """Return the logits after bias and penalties, with -inf where a mask forbids the token."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        """Draw a token from each row. Logits of NaN or +inf give any token, or -1.
+
+        min_p, top_k and then top_p decide which tokens are kept, and ties keep the lowest ids. The
+        result is the kept token with the largest weight / noise, where the noise is exponentially
+        distributed and follows from the row's noise keys and the token's id alone. That is the
+        argmax of logit / temperature + Gumbel noise.
+        """
+
+    @abstractmethod
+    def score_tokens(self, logits: Tensor, tokens: Tensor, num_top: int) -> Tensor:
+        """Return the `Score` values of each row's token, with `num_top` top keys: at least one."""
+
+
 class Kernels(Packer, ABC):
     """A back end: the operations below, and from `Packer` the way it stores weights."""
 
     variant: str  # Names the implementation. Bits are the same only within one variant.
     capturable = False  # Whether its launches can be captured in a CUDA graph.
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, mla: MLAKernels) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        mla: MLAKernels,
+        evidence: EvidenceKernels,
+        sampling: SamplingKernels,
+    ) -> None:
         super().__init__(device, dtype)
         self.mla = mla
+        self.evidence = evidence
+        self.sampling = sampling
 
     @abstractmethod
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
@@ -198,6 +260,9 @@ class Kernels(Packer, ABC):
     ) -> Tensor:
         """Normalise queries and keys, apply RoPE, and write keys and values to the cache.
 
+        A value that is not finite is cached as 0, and its key as NaN. It then reaches only the rows
+        that attend to it, where otherwise a weight of 0 would carry it to earlier rows too.
+
         Returns the queries, in the form that this back end's `attend` takes.
         """
 
@@ -226,12 +291,11 @@ class Kernels(Packer, ABC):
         """
 
     @abstractmethod
-    def global_argmax(self, keys: Tensor) -> Tensor:
-        """Return each row's token from all ranks' keys, or -1 where a logit was not finite."""
+    def global_argmax(self, keys: Tensor, vocab_size: int) -> Tensor:
+        """Return each row's token from all ranks' keys, or -1 where a logit was not finite.
 
-    @abstractmethod
-    def fingerprint(self, residual: Tensor) -> Tensor:
-        """Hash each row's bits so that any one changed value changes it; -1 if not finite."""
+        A key that was damaged so that it names no token gives -1 too.
+        """
 
     @abstractmethod
     def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:

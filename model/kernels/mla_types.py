@@ -39,6 +39,10 @@ class PagedEntries:
     block_size: int
     positions: int  # The most positions that a sequence can have.
 
+    def in_block(self, block: int) -> Tensor:
+        size = -(-self.block_size // self.ratio)
+        return self.entries.narrow(0, block * size, size)
+
 
 @dataclass(frozen=True, slots=True)
 class Window:

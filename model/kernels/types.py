@@ -9,6 +9,9 @@ from torch import Tensor
 
 from model.quantization.formats import PLAIN, WeightFormat
 
+# A known answer covers this many outputs: a panel on a CPU, and a tile of columns on a GPU.
+ANSWER_TILE = 64
+
 
 class Buffer(NamedTuple):
     """Identifies the reusable output buffer of one operation, for rows of one width and dtype."""
@@ -20,6 +23,38 @@ class Buffer(NamedTuple):
     @property
     def row_bytes(self) -> int:
         return self.width * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class KnownAnswers:
+    """What a weight gave when it was loaded. Every GEMM with that weight checks it again.
+
+    A row's bits do not depend on its batch, so a fixed probe row that runs beside the real rows
+    must always give the same float32 sums. That tests the stored values and the arithmetic, with
+    no second copy and no tolerance. A checksum of the bytes tests only the stored values, but
+    costs less where arithmetic is the limit. Each back end says which of the two it uses.
+    """
+
+    # [matrices, tiles of ANSWER_TILE outputs, 2] of int64: the checksum, and the hash of the
+    # probe's sums. Both are odd. A GEMM that finds a 0 records its own answer there.
+    answers: Tensor
+    probe: Tensor  # [in_features], in the model's dtype
+    wrong: Tensor  # [matrices] of int64. A GEMM writes 1 for a matrix that misses an answer.
+
+
+@dataclass(frozen=True, slots=True)
+class LayerEvidence:
+    """Where one layer leaves its evidence. `model/evidence/fields.py` describes the values."""
+
+    rows: Tensor  # [rows, RowField], shared by all layers
+    layer: Tensor  # [LayerField]
+    wrong_experts: Tensor  # [experts]: this rank's shard of it is their `KnownAnswers.wrong`.
+
+
+class RouterOutput(NamedTuple):
+    logits: Tensor  # [rows, experts]
+    ids: Tensor  # [rows, top_k]
+    weights: Tensor  # [rows, top_k]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +71,7 @@ class PackedWeight:
     swiglu_limit: float = math.inf
     # Further output features, which are stored in another format.
     next_part: "PackedWeight | None" = None
+    known: KnownAnswers | None = None  # `linear` and `experts` check it.
 
     @property
     def total_out_features(self) -> int:

@@ -67,6 +67,5 @@ class Attention(Mixer):
     def commit(self, metadata: RecurrentMetadata) -> None:
         """Do nothing: no row attends to a rejected one, and the next step overwrites it."""
 
-    def corrupt(self, block: int, state: int) -> None:
-        self.cache.keys[block].neg_()
-        self.cache.values[block].neg_()
+    def stored(self, block: int, state: int) -> list[Tensor]:
+        return [self.cache.keys[block], self.cache.values[block]]

@@ -46,5 +46,5 @@ class Mixer(ABC):
         """Leave each sequence's state as it was after its last accepted row."""
 
     @abstractmethod
-    def corrupt(self, block: int, state: int) -> None:
-        """Corrupt what it keeps in that KV block or that recurrent state, for a drill."""
+    def stored(self, block: int, state: int) -> list[Tensor]:
+        """Return views of what it keeps in that KV block and that state, for injecting faults."""

@@ -194,8 +194,9 @@ class CompressedAttention(SharedKVAttention):
         for rings, drafted in zip(self._rings, self.drafted, strict=True):
             self.ops.mla.update_ring(rings, drafted, metadata)
 
-    def corrupt(self, block: int, state: int) -> None:
-        self.cache.windows[state].neg_()
+    def stored(self, block: int, state: int) -> list[Tensor]:
+        entries = [cache.pages.in_block(block) for cache in self.cache.compressors]
+        return [rings[state] for rings in self._rings] + entries
 
 
 @dataclass

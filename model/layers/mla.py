@@ -73,9 +73,8 @@ class PagedMixer(BufferedMixer):
     def commit(self, metadata: RecurrentMetadata) -> None:
         """Do nothing: no row attends to a rejected one, and the next step overwrites it."""
 
-    def corrupt(self, block: int, state: int) -> None:
-        size = self.pages.block_size
-        self.pages.entries.narrow(0, block * size, size).neg_()
+    def stored(self, block: int, state: int) -> list[Tensor]:
+        return [self.pages.in_block(block)]
 
 
 @dataclass

@@ -1,15 +1,16 @@
 """Feed-forward layers: the dense MLP, and the mixture of experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from collectives.dispatch import ExpertDispatcher, RoutedRows
+from collectives.dispatch import MAX_CHECKED_SUM, ExpertDispatcher, RoutedRows
 from model.batch import AttentionMetadata
+from model.evidence.tables import with_known_answers
 from model.footprint import Footprint, buffer_footprint, gemm_footprint
 from model.kernels.interface import Kernels
-from model.kernels.types import Experts, PackedWeight, Routing
+from model.kernels.types import Experts, LayerEvidence, PackedWeight, RouterOutput, Routing
 
 
 @dataclass(slots=True)
@@ -22,7 +23,7 @@ class MLP:
     # Gives one value for each row, whose sigmoid scales the row's whole output.
     output_gate: PackedWeight | None = None
 
-    def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         intermediate = self.ops.swiglu(x, self.gate_up)
         if self.output_gate:
             intermediate = self.ops.sigmoid_gate(intermediate, self.ops.linear(x, self.output_gate))
@@ -43,15 +44,44 @@ class MoE:
     routing: Routing
     experts: Experts
     shared: MLP | None = None  # The shared experts, through which every row goes.
+    evidence: LayerEvidence | None = None  # A drafter's layers leave none.
 
-    def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
-        router_logits = self.ops.linear(x, self.router)
-        routed = RoutedRows(x, *self.ops.route(router_logits, metadata, self.routing))
-        local = self.dispatcher.dispatch(routed)
-        total = self.dispatcher.combine(self.ops.experts(*local, self.experts))
+    def __call__(self, x: Tensor, metadata: AttentionMetadata, residual: Tensor) -> Tensor:
+        """Return the output for `x`, which is the norm of `residual`."""
+        ops, positions = self.ops, metadata.positions
+        logits = ops.linear(x, self.router)
+        router = RouterOutput(logits, *ops.route(logits, metadata, self.routing))
+        local = self.dispatcher.dispatch(RoutedRows(x, router.ids, router.weights))
+        total = self._combine(ops.experts(*local, self.experts), positions)
+        if self.evidence:
+            # The sum makes the ranks equal again, so what went into it has to be hashed.
+            ops.evidence.fingerprint(self.evidence, positions, residual, x, router)
         if self.shared:
-            self.ops.call(total.add_, self.shared(x, metadata))
+            ops.call(total.add_, self.shared(x))
         return total
+
+    def _combine(self, partial_sums: Tensor, positions: Tensor) -> Tensor:
+        """Sum over the ranks, with checksums of what this rank sends and what it receives."""
+        checksum, world_size = self.ops.evidence.checksum, self.dispatcher.group.world_size
+        if not self.evidence or world_size == 1:
+            return self.dispatcher.combine(partial_sums)
+        checksum(self.evidence, positions, partial_sums, MAX_CHECKED_SUM / world_size, sent=True)
+        total = self.dispatcher.combine(partial_sums)
+        checksum(self.evidence, positions, total, MAX_CHECKED_SUM, sent=False)
+        return total
+
+    def start_checks(self, evidence: LayerEvidence) -> None:
+        """Leave evidence from now on, and run each of this rank's experts to record its answers."""
+        ops, shard, top_k = self.ops, self.experts.shard, self.routing.top_k
+        wrong = evidence.wrong_experts[shard.start : shard.stop]
+        gate_up = with_known_answers(self.experts.gate_up, ops.dtype, wrong)
+        down = with_known_answers(self.experts.down, ops.dtype, wrong)
+        self.experts, self.evidence = replace(self.experts, gate_up=gate_up, down=down), evidence
+        x = torch.zeros(1, self.experts.hidden_size, dtype=ops.dtype, device=ops.device)
+        routing_weights = torch.zeros(1, top_k, device=ops.device)
+        for first in shard[::top_k]:  # Ids past the shard's end are skipped.
+            ids = torch.arange(first, first + top_k, dtype=torch.int32, device=ops.device)
+            ops.experts(x, ids[None], routing_weights, self.experts)
 
     def footprint(self) -> Footprint:
         top_k = self.routing.top_k

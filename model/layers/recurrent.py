@@ -71,5 +71,5 @@ class Recurrent(Mixer):
     def commit(self, metadata: RecurrentMetadata) -> None:
         self.ops.recurrent_scan(self.drafted, metadata, self.recurrence, self.states)
 
-    def corrupt(self, block: int, state: int) -> None:
-        self.states.h[state].neg_()
+    def stored(self, block: int, state: int) -> list[Tensor]:
+        return [self.states.h[state], self.states.conv_state[state]]

@@ -30,6 +30,9 @@ class Layer:
     mlp: MLP | MoE
     skips_mixer: bool = False  # For self-speculation.
 
+    def feed_forward(self, x: Tensor, metadata: AttentionMetadata, residual: Tensor) -> Tensor:
+        return self.mlp(x, metadata, residual) if isinstance(self.mlp, MoE) else self.mlp(x)
+
 
 @dataclass
 class Stack:
@@ -64,7 +67,8 @@ class Stack:
             if aux and previous in aux:
                 aux[previous] = residual.to(self.ops.dtype, copy=True)
             delta = None if layer.skips_mixer else layer.mixer(x, metadata)
-            delta = layer.mlp(add_norm(residual, delta, scale, layer.mlp_norm), metadata)
+            x = add_norm(residual, delta, scale, layer.mlp_norm)
+            delta = layer.feed_forward(x, metadata, residual)
         return add_norm(residual, delta, scale, self.norm)
 
     def run_first_mixer(self, residual: Tensor, metadata: AttentionMetadata) -> None:
@@ -97,7 +101,7 @@ class HyperConnectedStack(Stack):
             ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mixer_norm)
             delta = layer.mixer(x, metadata)
             ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mlp_norm)
-            delta = layer.mlp(x, metadata)
+            delta = layer.feed_forward(x, metadata, residual)
         ops.mla.hyper_connect(x, residual, delta, mix, next(connections), self.norm)
         return x
 

@@ -44,7 +44,8 @@ class ModelSizes:
     num_experts: int
     has_drafter: bool
     gamma: int  # With a draft model, the drafts in its block; otherwise 0.
-    moe_layers: int  # A drafter's are not counted.
+    num_layers: int  # A drafter's are not counted, here or in `moe_layers`.
+    moe_layers: int
     weights_known: bool  # False for a quantised model whose files' headers are not at hand.
     replicated_bytes: int  # The weights that every rank holds.
     lm_head_row_bytes: int  # One row of the LM head.
@@ -105,6 +106,7 @@ def dry_run(
         num_experts=config.num_experts,
         has_drafter=decoder.drafter is not None,
         gamma=draft.gamma if draft else 0,
+        num_layers=len(decoder.stack.layers),
         moe_layers=sum(isinstance(layer.mlp, MoE) for layer in decoder.stack.layers),
         weights_known=headers is not None or not config.quantization_config,
         replicated_bytes=ops.total_bytes - ops.expert_bytes - lm_head.nbytes,

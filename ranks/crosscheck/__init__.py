@@ -1,1 +1,1 @@
-"""Compares the ranks' verdicts in every step, and fails a sequence when they differ."""
+"""Compares the ranks' verdicts and evidence in every step, and blames the rank at fault."""

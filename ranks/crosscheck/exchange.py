@@ -4,85 +4,94 @@ One collective both publishes rank 0's verdicts and gathers everyone else's. Eve
 them, and so all ranks reach the same result without a second round.
 """
 
-from array import array
-from collections import Counter
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import msgspec
+import numpy as np
 import structlog
 from torch import Tensor
 
 from collectives.group import Group
-from collectives.order import Disagreement, OrderError
-from ranks.crosscheck.results import INVALID, ResultLayout, SlotTracker
-from ranks.crosscheck.verdict import (
-    Fault,
-    RankResults,
-    RankVerdict,
-    mismatched_ranks,
-    sequence_failure,
-)
+from collectives.order import OrderError
+from model.evidence.fields import RowField
+from ranks.crosscheck.blame import blame
+from ranks.crosscheck.results import INVALID, RankReport, ResultLayout, SlotTracker
+from ranks.crosscheck.strikes import Strikes
+from ranks.crosscheck.sums import MODULUS, add_sum_faults
+from ranks.crosscheck.verdict import Fault, RankResults, RankVerdict
 from ranks.tracing.flight_recorder import FlightRecorder
-from scheduler.request import ErrorCode
+from scheduler.request import ErrorCode, Failure
 from scheduler.step_plan import ScheduledSequence, SequenceResult
 
 log = structlog.get_logger()
-
-# The server stops when one rank has disagreed on this many requests in a row.
-MAX_STRIKES = 5
 
 
 class CrossCheck:
     def __init__(self, group: Group, recorder: FlightRecorder) -> None:
         self.on_mismatch: Callable[[int], None] = lambda step: None
+        self.strikes = Strikes()
         self._group = group
         self._recorder = recorder
         self._slots = SlotTracker()
         self._encoder = msgspec.msgpack.Encoder()
-        self._strikes: Counter[int] = Counter()  # By rank.
+        self._decoder = msgspec.msgpack.Decoder(RankResults)
+        self._log_steps = log.is_enabled_for(logging.DEBUG)
+        self._sent_words: int | None = None
 
-    def exchange(self, layout: ResultLayout, digest: bytes, output: Tensor) -> list[SequenceResult]:
+    @contextmanager
+    def counting_sent_words(self) -> Iterator[None]:
+        """Note what the transport sends in the forward pass. A drafter's sums are not checked."""
+        before = self._group.sent_words or 0
+        yield
+        after = self._group.sent_words
+        self._sent_words = None if after is None else (after - before) % MODULUS
+
+    def exchange(
+        self, layout: ResultLayout, digest: bytes, output: Tensor, host_faults: dict[int, Fault]
+    ) -> list[SequenceResult]:
         """Commit this rank's own verdicts, and compare them with every other rank's.
 
-        `digest` stands for the collectives that this rank has run, and `output` is what
-        `ModelRunner.propose` returned.
+        `digest` stands for the collectives that this rank has run, `output` is what
+        `ModelRunner.propose` returned, and `host_faults` are those found so far, by entry.
         """
-        raw = output.numpy().tobytes()
-        values = array("q", raw).tolist()
-        results, faults = self._slots.commit(layout, values)
-        mine = self._encoder.encode(RankResults(digest, raw, faults))
-        self._recorder.results(layout.shape, mine)
-        messages = self._group.all_gather_bytes(mine)
-        if messages.count(mine) == len(messages) and not faults and INVALID not in values:
-            return results
-
-        everyone = [msgspec.msgpack.decode(message, type=RankResults) for message in messages]
+        values = output.numpy()
+        results, faults = self._slots.commit(layout, values.tolist())
+        mine = RankResults(digest, values.tobytes(), faults | host_faults, self._sent_words)
+        message = self._encoder.encode(mine)
+        self._recorder.results(layout.shape, message)
+        everyone = list(map(self._decoder.decode, self._group.all_gather_bytes(message)))
+        if self._log_steps:
+            report = RankReport(layout, mine)
+            verdicts = [report.verdict(index).verdict for index in range(len(results))]
+            log.debug("step", collectives=self._group.trace, verdicts=verdicts)
         if any(theirs.digest != digest for theirs in everyone):
             self._raise_order_error(layout.plan.step)
+        if _all_is_well(layout, everyone):
+            return results
         return self._compare_by_sequence(layout, everyone, results)
-
-    def clear_strikes(self) -> None:
-        """Note that a request has ended well."""
-        self._strikes.clear()
-
-    def raise_for_strikes(self) -> None:
-        for rank, strikes in self._strikes.items():
-            if strikes >= MAX_STRIKES:
-                raise Disagreement(f"rank {rank} disagreed on {strikes} requests in a row")
 
     def _compare_by_sequence(
         self, layout: ResultLayout, everyone: list[RankResults], mine: list[SequenceResult]
     ) -> list[SequenceResult]:
-        plan, results = layout.plan, []
-        by_rank = [(array("q", theirs.results), theirs.faults) for theirs in everyone]
-        for index, entry in enumerate(plan.entries):
-            verdicts = [
-                layout.rank_verdict(index, values, faults.get(index, Fault.NONE))
-                for values, faults in by_rank
-            ]
-            results.append(self._compare(plan.step, entry, verdicts, mine[index]))
-        codes = {result.failure.code for result in results if result.failure}
-        if ErrorCode.VERDICT_MISMATCH in codes:
+        plan, reports = layout.plan, [RankReport(layout, theirs) for theirs in everyone]
+        add_sum_faults(reports, len(plan.entries))
+        self._recorder.results(
+            layout.shape, self._encoder.encode(reports[self._group.rank].results)
+        )
+        results = [
+            self._compare(plan.step, entry, [each.verdict(index) for each in reports], mine[index])
+            for index, entry in enumerate(plan.entries)
+        ]
+        blamed = {
+            rank
+            for result in results
+            if result.failure and result.failure.code is ErrorCode.VERDICT_MISMATCH
+            for rank in result.failure.faulty_ranks or (None,)
+        }
+        if blamed:
+            self.strikes.add(plan.step, blamed)
             self.on_mismatch(plan.step)
         return results
 
@@ -90,24 +99,36 @@ class CrossCheck:
         self, step: int, entry: ScheduledSequence, verdicts: list[RankVerdict], mine: SequenceResult
     ) -> SequenceResult:
         """Decide one sequence's result from all ranks' verdicts, and log what went wrong."""
-        mismatched = mismatched_ranks(verdicts)
-        for rank in mismatched:
+        faults = [theirs.fault for theirs in verdicts]
+        if found := blame(dict(enumerate(verdicts))):
             log.error(
                 "verdict mismatch",
                 request=entry.request_id,
-                dissenting_rank=rank,
-                rank0=_log_fields(verdicts[0]),
-                dissenter=_log_fields(verdicts[rank]),
+                blame=str(found),
+                faulty_ranks=list(found.ranks),
+                part=found.part.value,
+                layer=found.layer,
+                mine=_log_fields(verdicts[self._group.rank]),
             )
-        if mismatched:  # A rank that agreed this time loses its strikes.
-            self._strikes = Counter({rank: self._strikes[rank] + 1 for rank in mismatched})
-        if failure := sequence_failure(step, verdicts, mismatched):
-            log.error("sequence failed", request=entry.request_id, code=failure.code.value)
-            return SequenceResult(failure=failure)
-        if faulty := [rank for rank, each in enumerate(verdicts) if each.fault is Fault.DRAFT]:
+            message = (
+                f"{found}. None of the tokens of step {step} was sent, and the request can be "
+                "retried."
+            )
+            failure = Failure(ErrorCode.VERDICT_MISMATCH, message, found.ranks, found.part.value)
+        elif Fault.NOT_FINITE in faults:
+            message = f"The model computed NaN or infinity in step {step}."
+            failure = Failure(ErrorCode.NOT_FINITE, message)
+        elif Fault.COMMIT in faults:
+            message = f"Rank {faults.index(Fault.COMMIT)} could not commit step {step}."
+            failure = Failure(ErrorCode.COMMIT_FAILED, message)
+        elif Fault.DRAFT in faults:
+            faulty = [rank for rank, fault in enumerate(faults) if fault is Fault.DRAFT]
             log.warning("draft dropped", request=entry.request_id, failed_on=faulty)
             return SequenceResult(mine.tokens)
-        return mine
+        else:
+            return mine
+        log.error("sequence failed", request=entry.request_id, code=failure.code.value)
+        return SequenceResult(failure=failure)
 
     def _raise_order_error(self, step: int) -> None:
         """Find the first collective in which the ranks differed.
@@ -122,6 +143,24 @@ class CrossCheck:
                 if expected != found:
                     raise OrderError(f"rank 0 ran {expected} where rank {rank} ran {found}")
         raise OrderError(f"the ranks ran different collectives in step {step}")
+
+
+def _all_is_well(layout: ResultLayout, everyone: list[RankResults]) -> bool:
+    """Check all sequences at once. False only means that they need a closer look."""
+    if any(theirs.faults for theirs in everyone):
+        return False
+    joined = np.frombuffer(b"".join([theirs.results for theirs in everyone]), np.int64)
+    values = joined.reshape(len(everyone), -1)
+    evidence = values[:, layout.evidence].reshape(len(everyone), -1, len(RowField))
+    tokens = values[:, layout.evidence.stop :]
+    expected = np.zeros_like(evidence[0, :, : RowField.SENT])
+    expected[:, RowField.FINGERPRINT] = evidence[0, :, RowField.FINGERPRINT]
+    expected[:, RowField.RECEIVED] = evidence[:, :, RowField.SENT].sum(0)
+    return not (
+        np.count_nonzero(evidence[:, :, : RowField.SENT] != expected)
+        or np.count_nonzero(values[:, layout.wrong_head])
+        or np.count_nonzero((tokens != tokens[0]) | (tokens == INVALID))
+    )
 
 
 def _log_fields(theirs: RankVerdict) -> dict[str, object]:

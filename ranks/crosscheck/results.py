@@ -1,26 +1,36 @@
 """Reads the one tensor in which the device returns a step's results.
 
-The tensor holds each row's fingerprint, then the sampled tokens, and then each sequence's verdict
-and drafts. Ranks compare it whole, and split it by sequence only if it differs.
+The tensor holds the evidence by layer and by sequence, then the sampled tokens, and then each
+sequence's verdict and drafts.
 """
 
-import hashlib
 from array import array
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
-from ranks.crosscheck.verdict import Fault, K2Verdict, RankVerdict, accept_drafts
+from model.evidence.fields import LayerField, RowField
+from ranks.crosscheck.verdict import (
+    Fault,
+    K2Verdict,
+    LayerHashes,
+    RankResults,
+    RankVerdict,
+    accept_drafts,
+)
 from scheduler.step_plan import SequenceResult, StepPlan
 
 VERDICT_FIELDS = 3  # Accepted, next token and position.
-# Stands for a fingerprint, token or draft that was computed from values that are not finite.
+# Stands for a token or a draft that was computed from values that are not finite.
 INVALID = -1
+HASHED_FIELDS = (LayerField.RESIDUAL, LayerField.NORMED, LayerField.ROUTING, LayerField.RECEIVED)
 
 
 class ResultShape(NamedTuple):
     """What the tensor has room for. With a CUDA graph that is more than the plan holds."""
 
-    rows: int
+    layers: int  # With one for the final norm and the LM head.
+    sequences: int
     logits: int
     drafts: int  # For each sequence.
 
@@ -31,31 +41,66 @@ class ResultLayout:
     def __init__(self, plan: StepPlan, shape: ResultShape) -> None:
         self.plan = plan
         self.shape = shape
-        # For each entry: its fingerprints, its sampled tokens, and its verdict with its drafts.
-        self.slices: list[tuple[slice, slice, slice]] = []
-        row, token, verdict = 0, shape.rows, shape.rows + shape.logits
+        first = shape.layers * len(LayerField)
+        self.evidence = slice(first, first + shape.sequences * len(RowField))
+        self.wrong_head = first - len(LayerField) + LayerField.WRONG_ANSWER
+        # For each entry: its sampled tokens, and its verdict with its drafts.
+        self.slices: list[tuple[slice, slice]] = []
+        token, verdict = self.evidence.stop, self.evidence.stop + shape.logits
         for entry in plan.entries:
-            rows, tokens = slice(row, row + entry.num_rows), slice(token, token + entry.num_logits)
-            end = verdict + VERDICT_FIELDS
-            self.slices.append((rows, tokens, slice(verdict, end + entry.num_to_propose)))
-            row, token, verdict = rows.stop, tokens.stop, end + shape.drafts
+            tokens, end = slice(token, token + entry.num_logits), verdict + VERDICT_FIELDS
+            self.slices.append((tokens, slice(verdict, end + entry.num_to_propose)))
+            token, verdict = tokens.stop, end + shape.drafts
 
-    def rank_verdict(
-        self, index: int, values: Sequence[int], host_fault: Fault = Fault.NONE
-    ) -> RankVerdict:
-        """Return what the rank that computed `values` concluded about entry `index`."""
-        fingerprints, sampled_tokens, verdict = (values[part] for part in self.slices[index])
+
+class RankReport:
+    """One rank's results, split by layer and by sequence. That is needed only after a fault."""
+
+    def __init__(self, layout: ResultLayout, results: RankResults) -> None:
+        self.results = results
+        self._layout = layout
+        self._values = array("q", results.results)
+        self.layers = _split(self._values[: layout.evidence.start], len(LayerField))
+        self.sequences = _split(self._values[layout.evidence], len(RowField))
+
+    @cached_property
+    def layer_hashes(self) -> list[LayerHashes]:
+        return [LayerHashes(*(layer[field] for field in HASHED_FIELDS)) for layer in self.layers]
+
+    def verdict(self, index: int) -> RankVerdict:
+        """Return what the rank concluded about entry `index`."""
+        entry, evidence = self._layout.plan.entries[index], self.sequences[index]
+        sampled_tokens, verdict = (self._values[part] for part in self._layout.slices[index])
         accepted, next_token, position, *drafts = verdict
-        fault = host_fault
-        if INVALID in drafts:
-            fault, drafts = max(fault, Fault.DRAFT), []
-        if INVALID in fingerprints or INVALID in sampled_tokens:
-            fault = max(fault, Fault.NOT_FINITE)
+        uses_head = entry.num_logits or entry.num_prompt_logits
+        found = {
+            Fault.DRAFT: INVALID in drafts,
+            Fault.NOT_FINITE: evidence[RowField.NOT_FINITE]
+            or INVALID in sampled_tokens[: accepted + 1],
+            Fault.LOGITS: evidence[RowField.WRONG_LOGITS],
+            Fault.HEAD: uses_head and self._values[self._layout.wrong_head],
+            Fault.EXPERT: evidence[RowField.WRONG_EXPERT],
+        }
+        on_host = self.results.faults.get(index, Fault.NONE)
+        fault = max([on_host, *(fault for fault, applies in found.items() if applies)])
         return RankVerdict(
-            K2Verdict(accepted, next_token, len(drafts), position),
-            hashlib.blake2b(array("q", fingerprints), digest_size=8).hexdigest(),
+            K2Verdict(accepted, next_token, 0 if INVALID in drafts else len(drafts), position),
+            evidence[RowField.FINGERPRINT],
             fault,
+            self._layer_of(fault),
+            evidence[RowField.NOT_FINITE],
+            self.layer_hashes,
         )
+
+    def _layer_of(self, fault: Fault) -> int | None:
+        if fault is Fault.EXPERT:
+            wrong = (n for n, layer in enumerate(self.layers) if layer[LayerField.WRONG_ANSWER])
+            return next(wrong, None)
+        return self.results.sum_layer if fault is Fault.SUM else None
+
+
+def _split(values: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [values[first : first + size] for first in range(0, len(values), size)]
 
 
 class SlotTracker:
@@ -77,7 +122,7 @@ class SlotTracker:
         """
         results: list[SequenceResult] = []
         expected, faults = self._expected, {}
-        for entry, (_, tokens, verdict) in zip(layout.plan.entries, layout.slices, strict=True):
+        for entry, (tokens, verdict) in zip(layout.plan.entries, layout.slices, strict=True):
             index, sampled_tokens = len(results), values[tokens]
             accepted, next_token, position, *drafts = values[verdict]
 

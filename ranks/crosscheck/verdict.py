@@ -1,11 +1,9 @@
-"""What each rank concludes about a sequence in a step, and what follows when they compare."""
+"""What each rank concludes about a sequence in a step, and the evidence that goes with it."""
 
 import enum
 from collections.abc import Sequence
 
 import msgspec
-
-from scheduler.request import ErrorCode, Failure
 
 
 class K2Verdict(msgspec.Struct, frozen=True):
@@ -28,14 +26,30 @@ class Fault(enum.IntEnum):
     COMMIT = 2  # The plan does not go on from this rank's last verdict.
     NOT_FINITE = 3  # The model computed NaN or infinity.
     HOST_READING = 4  # From the same sampled tokens, the host got another verdict than the device.
+    LOGITS = 5  # The ranks gathered something else than what its shard of the LM head gave.
+    SUM = 6  # It sent or received a damaged sum over experts.
+    HEAD = 7  # Its shard of the LM head missed a known answer.
+    EXPERT = 8  # One of its experts missed a known answer.
+
+
+class LayerHashes(msgspec.Struct, frozen=True):
+    """What one layer held in a step, over all rows. Flight records have these fields."""
+
+    residual: int | str
+    normed: int | str
+    routing: int | str
+    sum: int | str
 
 
 class RankVerdict(msgspec.Struct, frozen=True):
     """One rank's verdict on one sequence, with its evidence."""
 
     verdict: K2Verdict
-    fingerprint: str
+    fingerprint: int | str
     fault: Fault = Fault.NONE
+    layer: int | None = None  # Where `fault` is, if that is known.
+    not_finite: int = 0  # See `RowField.NOT_FINITE`.
+    layers: Sequence[LayerHashes] = ()  # The last is for the final norm.
 
 
 class RankResults(msgspec.Struct, frozen=True, array_like=True):
@@ -44,6 +58,9 @@ class RankResults(msgspec.Struct, frozen=True, array_like=True):
     digest: bytes  # Of the collectives that it ran.
     results: bytes  # The tensor that `ResultLayout` describes.
     faults: dict[int, Fault]  # Those that its host found, by entry.
+    # Its transport's `sent_words` in the forward pass, modulo 2**64, if the transport counts them.
+    sent_words: int | None = None
+    sum_layer: int | None = None  # The first layer with a wrong sum. Known only after the exchange.
 
 
 def accept_drafts(drafts: Sequence[int], sampled_tokens: Sequence[int]) -> tuple[int, int]:
@@ -55,39 +72,3 @@ def accept_drafts(drafts: Sequence[int], sampled_tokens: Sequence[int]) -> tuple
     while accepted < len(drafts) and drafts[accepted] == sampled_tokens[accepted]:
         accepted += 1
     return accepted, sampled_tokens[accepted]
-
-
-def mismatched_ranks(verdicts: list[RankVerdict]) -> list[int]:
-    """List the ranks that disagree with rank 0, or whose host disagrees with their device."""
-    drafts_dropped = any(theirs.fault is Fault.DRAFT for theirs in verdicts)
-
-    def comparison_key(theirs: RankVerdict) -> tuple[object, ...]:
-        k2 = theirs.verdict
-        num_drafts = None if drafts_dropped else k2.num_drafts
-        return k2.accepted, k2.next_token, num_drafts, k2.position, theirs.fingerprint
-
-    expected = comparison_key(verdicts[0])
-    return [
-        rank
-        for rank, theirs in enumerate(verdicts)
-        if theirs.fault is Fault.HOST_READING or comparison_key(theirs) != expected
-    ]
-
-
-def sequence_failure(
-    step: int, verdicts: list[RankVerdict], mismatched: list[int]
-) -> Failure | None:
-    """Return the error that ends the sequence, or None if it can go on."""
-    if mismatched:
-        return Failure(
-            ErrorCode.VERDICT_MISMATCH,
-            f"Rank {mismatched[0]} disagreed with rank 0's verdict in step {step}, so none of that "
-            "step's tokens was sent. The request can be retried.",
-        )
-    faults = [theirs.fault for theirs in verdicts]
-    if Fault.NOT_FINITE in faults:
-        return Failure(ErrorCode.NOT_FINITE, f"The model computed NaN or infinity in step {step}.")
-    if Fault.COMMIT in faults:
-        rank = faults.index(Fault.COMMIT)
-        return Failure(ErrorCode.COMMIT_FAILED, f"Rank {rank} could not commit step {step}.")
-    return None

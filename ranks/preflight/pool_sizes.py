@@ -9,7 +9,7 @@ from model.kernels.types import Buffer
 from model.layers.base import Pools
 from ranks.preflight.attention_budget import attention_budget
 from ranks.preflight.inputs import EXTRA_LOOKAHEAD_SLOTS, PlanInputs
-from ranks.sampling.gather_logits import LOGIT_ROWS
+from ranks.sampling.sampler import LOGIT_ROWS
 from scheduler.config import SchedulerConfig, StateLayout
 
 # A step is never interrupted, so on a CPU a long one would stall every stream.

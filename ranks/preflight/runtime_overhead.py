@@ -4,11 +4,15 @@ The sizes of pools are exact. Most of these parts are upper bounds instead, whic
 `lockstep bench --suite memory` compares with real peaks.
 """
 
+from model.evidence.fields import LayerField, RowField
 from model.kernels.cpu.memory import HUGE_PAGE, SLAB
+from model.kernels.types import ANSWER_TILE
 from ranks.preflight.pool_sizes import PoolSizes
 from ranks.preflight.units import FLOAT32_BYTES, FLOAT64_BYTES, INT32_BYTES, INT64_BYTES, MIB
 from ranks.runner.cuda_graphs import graph_sizes
-from ranks.sampling.gather_logits import LOGIT_ROWS
+from ranks.sampling.sampler import LOGIT_ROWS
+
+MASK_COPIES = 6
 
 # On a CPU. A process grows after it is measured, by code that has yet to be paged in, the layers'
 # Python objects, and what malloc keeps.
@@ -42,7 +46,23 @@ def runtime_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
         "kv_padding": inputs.block_bytes + footprint.slack_bytes,
         # The runner's table of block ids, with a row of full length for each slot.
         "block_tables": sizes.batch_size * sizes.blocks_per_sequence * INT32_BYTES,
+        # Each slot's token counts and logit biases.
+        "sampler": sizes.batch_size * inputs.model.vocab_size * (INT32_BYTES + FLOAT32_BYTES),
+        "cross_check": _cross_check_bytes(sizes, rank),
     }
+
+
+def _cross_check_bytes(sizes: PoolSizes, rank: int) -> int:
+    """Bound the tables of evidence, the known answers, and the probe rows."""
+    model, world_size = sizes.inputs.model, sizes.inputs.world_size
+    intermediate_size = model.footprint.expert_intermediate_size
+    evidence = sizes.token_budget * len(RowField)
+    evidence += (model.num_layers + 1) * (len(LayerField) + model.num_experts + 1)
+    tiles_per_expert = (2 * intermediate_size + model.hidden_size) // ANSWER_TILE + 2
+    tiles = model.moe_layers * -(-model.num_experts // world_size) * tiles_per_expert
+    tiles += model.lm_head_rows(rank, world_size) // ANSWER_TILE + 1
+    probes = (model.hidden_size + intermediate_size) * model.itemsize
+    return (evidence + 2 * tiles) * INT64_BYTES + probes
 
 
 def _cpu_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
@@ -87,7 +107,9 @@ def _cpu_workspace(sizes: PoolSizes, threads: int) -> int:
     # Each thread sums one panel of the experts' outputs, and scores some queries against all keys.
     expert_sums = sizes.token_budget * model.panel * FLOAT64_BYTES
     attention_scores = QUERIES_PER_THREAD * sizes.max_seq_len * FLOAT32_BYTES
-    return sizes.token_budget * per_row + threads * (expert_sums + attention_scores)
+    # It also samples one row at a time, with a weight and a key for each token.
+    sampling = model.vocab_size * (FLOAT32_BYTES + INT64_BYTES)
+    return sizes.token_budget * per_row + threads * (expert_sums + attention_scores + sampling)
 
 
 def _request_bytes(sizes: PoolSizes) -> int:
@@ -158,8 +180,10 @@ def _temporaries(sizes: PoolSizes, rows: int) -> int:
     if inputs.drafts_on_device:
         hidden_tensors *= 3
     hidden_tensors += 2 * model.footprint.aux_layers
-    # Whole rows of logits are copied on their way to rank 0, more often if they must be gathered.
+    # Whole rows of logits are copied for the sampler, more often if they must be gathered.
     logits_copies = 2 if inputs.world_size == 1 else 4
     hidden_values = hidden_tensors * rows * model.hidden_size
     logits_values = logits_copies * LOGIT_ROWS * model.vocab_size
-    return (hidden_values + logits_values) * FLOAT32_BYTES
+    # Each row may have a mask of one bit for each token, which is copied on its way to the device.
+    masks = MASK_COPIES * sizes.max_logits * model.vocab_size // 8
+    return (hidden_values + logits_values) * FLOAT32_BYTES + masks

@@ -1,7 +1,7 @@
 """Runs small steps as CUDA graphs, which launch a whole phase's kernels and collectives at once.
 
 NCCL requires that all ranks capture and replay alike, so the plan alone selects the graph. Verify
-and propose are separate graphs, which leaves room between them for rank 0 to sample on the host.
+and propose are separate graphs, which leaves room between them for the sampler.
 """
 
 import gc

@@ -10,6 +10,7 @@ from collectives.group import Group
 from model.batch import Batch
 from model.decoder import Decoder
 from model.drafters.base import ForwardOutput
+from model.evidence.fields import RowField
 from ranks.crosscheck.results import ResultShape
 from ranks.runner.block_tables import BlockTables
 from ranks.runner.inputs import HostBatch, prepare_inputs
@@ -21,9 +22,9 @@ TIMEOUT_CHECK_SECONDS = 0.25
 
 class VerifyOutput(NamedTuple):
     forward: ForwardOutput
-    fingerprints: Tensor  # [rows]
     local_logits: Tensor  # [rows with logits, this rank's shard of the vocabulary]
-    sampled_tokens: Tensor  # [rows with logits]: the argmax, until rank 0's sampler replaces it
+    local_keys: Tensor  # [rows with logits]: the best of `local_logits`, as the ranks gathered it
+    sampled_tokens: Tensor  # [rows with logits]: the argmax, until the sampler replaces it
 
 
 class ModelRunner:
@@ -51,14 +52,19 @@ class ModelRunner:
     def verify(self, batch: Batch) -> VerifyOutput:
         """Run the model on all rows, and take the argmax of those that need logits."""
         forward = self.decoder(batch.metadata)
-        fingerprints = self.ops.fingerprint(forward.residual)
         if not len(batch.logits_indices):
             # The kernels that accept drafts index the sampled tokens, so there is always one.
             placeholder = batch.logits_indices.new_zeros(1)
-            return VerifyOutput(forward, fingerprints, forward.residual[:0], placeholder)
-        lm_head = self.decoder.lm_head
-        local_logits = lm_head(forward.hidden.index_select(0, batch.logits_indices))
-        return VerifyOutput(forward, fingerprints, local_logits, lm_head.argmax(local_logits))
+            return VerifyOutput(forward, forward.residual[:0], placeholder[:0], placeholder)
+        lm_head, rows = self.decoder.lm_head, batch.logits_indices
+        local_logits = lm_head(forward.hidden.index_select(0, rows))
+        keys = lm_head.gather_keys(local_logits)
+        # A wrong key would reach all ranks alike, so each rank finds its own a second time.
+        local_keys = keys[self.group.rank]
+        is_wrong = local_keys != lm_head.local_keys(local_logits)
+        self.decoder.evidence.add(RowField.WRONG_LOGITS, rows, is_wrong)
+        tokens = self.ops.global_argmax(keys, lm_head.vocab_size)
+        return VerifyOutput(forward, local_logits, local_keys, tokens)
 
     def propose(self, batch: Batch, verified: VerifyOutput) -> Tensor:
         """Take this rank's own verdicts, commit them, and draft from them.
@@ -72,13 +78,20 @@ class ModelRunner:
             drafter.update_cache(verified.forward, batch, verdicts)
         elif drafter:
             drafts = drafter(verified.forward, batch, verdicts)
-        by_sequence = torch.stack([*verdicts, *drafts], 1).flatten()
-        return torch.cat([verified.fingerprints, verified.sampled_tokens, by_sequence])
+        evidence = self.decoder.evidence
+        parts = (
+            evidence.layers,
+            evidence.by_sequence(batch.metadata, verdicts.position),
+            verified.sampled_tokens,
+            torch.stack([*verdicts, *drafts], 1),
+        )
+        return torch.cat([part.view(-1) for part in parts])
 
     def result_shape(self, batch: Batch) -> ResultShape:
         """Return the shape of what `propose` returns for this batch."""
         num_logits = max(len(batch.logits_indices), 1)
-        return ResultShape(len(batch.metadata.tokens), num_logits, batch.max_proposed)
+        num_layers = len(self.decoder.evidence.layers)
+        return ResultShape(num_layers, len(batch.num_drafts), num_logits, batch.max_proposed)
 
     def wait(self) -> None:
         """Wait for the device to finish its work, or raise when the step times out.

@@ -1,1 +1,1 @@
-"""Sampling on rank 0's host: penalties, grammars, random draws and log-probabilities."""
+"""Sampling on every rank's device, under masks that rank 0 makes from grammars and limits."""

@@ -1,6 +1,7 @@
 """Structured output through llguidance. Grammars compile in threads, never in the step."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 
 # More than one, so that a slow grammar does not hold up all the others.
 COMPILER_THREADS = 2
+
+Mask = NDArray[np.bool_]  # For each token, whether it is allowed.
 
 
 class GrammarError(Exception):
@@ -18,25 +21,38 @@ class Grammar:
     """Tracks how far one sequence has come in its grammar."""
 
     def __init__(self, tokenizer: LLTokenizer, source: str, vocab_size: int) -> None:
-        self._matcher = LLMatcher(tokenizer, source, log_level=0)
+        self._new_matcher = partial(LLMatcher, tokenizer, source, log_level=0)
+        self._matcher = self._new_matcher()
         self._eos_tokens = frozenset(tokenizer.eos_tokens)
         self._vocab_size = vocab_size
+        self._tokens: list[int] = []
         self.allowed()  # The first mask is the slowest, so the compiler's thread computes it.
 
-    def restart(self) -> None:
-        self._matcher.reset()
+    @property
+    def length(self) -> int:
+        return len(self._tokens)
 
     def push(self, token: int) -> None:
         if token not in self._eos_tokens:  # With ignore_eos, such a token can repeat.
             self._matcher.consume_token(token)
+            self._tokens.append(token)
 
-    def allowed(self) -> NDArray[np.bool_]:
-        """Return a mask over the vocabulary, of the tokens that may come next."""
-        words = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+    def truncate(self, length: int) -> None:
+        """Go back to where it had that length."""
+        surplus = self.length - length
+        del self._tokens[length:]
+        # A matcher that has failed stays so, and some grammars cannot be rolled back.
+        if surplus and not self._matcher.rollback(surplus):
+            self._matcher = self._new_matcher()
+            self._matcher.consume_tokens(self._tokens)
+
+    def allowed(self) -> Mask:
+        """Return the mask of the tokens that may come next."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             # What follows <state> can quote the answer, so it is left out.
             raise GrammarError(self._matcher.get_error().partition("<state>")[0].strip())
-        allowed = np.unpackbits(words, count=self._vocab_size, bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
         if not allowed.any():
             raise GrammarError("it allows no token of this model")
         return allowed

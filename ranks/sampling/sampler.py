@@ -1,111 +1,155 @@
-"""Samples tokens and computes log-probabilities on rank 0's host, for sequences not armed."""
+"""Samples the tokens of sequences that are not armed, and scores tokens for log-probabilities.
 
-from collections import defaultdict
-from weakref import WeakKeyDictionary
+Every rank gathers those rows' logits on its device and does all of this for itself, so the
+cross-check sees a sampler that goes wrong. Nothing here reads a value back to the host.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
+import torch
+from torch import Tensor
 
-from ranks.crosscheck.results import INVALID
-from ranks.sampling.grammar import Grammar, GrammarError
-from ranks.sampling.logits_processor import LogitsProcessor
-from ranks.sampling.sample import Logits, top_indices
-from scheduler.request import ErrorCode, Failure, RequestOutput, TokenLogprobs
-from scheduler.scheduler import Scheduler
-from scheduler.sequence import Sequence
-from scheduler.step_plan import ScheduledSequence
+from model.batch import Batch
+from model.decoder import Decoder
+from model.evidence.fields import RowField
+from model.kernels.sampling_types import SamplingTables
+from ranks.runner.model_runner import VerifyOutput
+from ranks.sampling.logprobs import Scores
+from ranks.sampling.masks import StepMasks
+from ranks.sampling.slots import SamplingSlots, to_device
+from scheduler.step_plan import StepPlan
+
+# Logits over the whole vocabulary exist for at most this many rows at a time.
+LOGIT_ROWS = 32
 
 
-def token_logprobs(logits: Logits, token: int, num_top: int) -> TokenLogprobs:
-    """Score a token under the model's own distribution, before any penalty, mask or temperature."""
-    logprobs = logits - logits.max()
-    logprobs -= np.log(np.exp(logprobs).sum())
-    top = top_indices(logprobs, num_top)
-    rank = int(np.count_nonzero(logprobs > logprobs[token])) + 1
-    top_ids, top_logprobs = top.astype(np.int32).tobytes(), logprobs[top].tobytes()
-    return TokenLogprobs(float(logprobs[token]), rank, top_ids, top_logprobs)
+class SampledRow(NamedTuple):
+    entry: int  # Its index in the plan.
+    logits_index: int
+    settings: bytes
+    needs_processing: bool  # Whether it has a bias, a penalty or a mask.
+    num_top: int | None  # Its `SamplingParams.logprobs`.
 
 
 class Sampler:
-    """Keeps each sequence's sampling state, for as long as the scheduler keeps the sequence.
+    def __init__(self, decoder: Decoder, num_slots: int) -> None:
+        self._decoder = decoder
+        self._lm_head = decoder.lm_head
+        self._ops = decoder.lm_head.ops
+        self.slots = SamplingSlots(num_slots, self._lm_head.vocab_size, self._ops.device)
+        # Rank 0's engine sets this.
+        self.make_masks: Callable[[StepPlan], StepMasks] = lambda plan: StepMasks()
+        # A drill sets this. It gets the logits that are about to be sampled from.
+        self.before_sampling: Callable[[Tensor, list[SampledRow]], Tensor] = lambda logits, _: (
+            logits
+        )
+        self._no_masks = self._pack_masks([b""])
 
-    That state moves on before the step's cross-check. This is safe because a sequence that fails
-    the check ends.
-    """
+    def sample(self, plan: StepPlan, batch: Batch, verified: VerifyOutput) -> list[Scores]:
+        """Replace the argmax of each row that is not armed, and score what was asked for."""
+        self.slots.start(plan)
+        scores = []
+        if any(entry.is_sampled for entry in plan.entries):
+            masks = self._broadcast_masks(plan)
+            rows = self._sampled_rows(plan, masks)
+            on_device = self._pack_masks(masks.masks) if masks.masks else self._no_masks
+            slots, tokens = self.slots, batch.metadata.tokens
+            tables = SamplingTables(slots.counts, slots.biases, tokens, on_device)
+            for first in range(0, len(rows), LOGIT_ROWS):
+                scores += self._sample_rows(rows[first:][:LOGIT_ROWS], tables, batch, verified)
+        # This comes last, because the LM head may overwrite `verified.local_logits`.
+        return scores + self._score_prompts(plan, verified.forward.hidden)
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._processors: WeakKeyDictionary[Sequence, LogitsProcessor] = WeakKeyDictionary()
-        self._prompt_logprobs: WeakKeyDictionary[Sequence, list[TokenLogprobs]]
-        self._prompt_logprobs = WeakKeyDictionary()
-        # By request id, the fields that `annotate` is to set in this step's output.
-        self._annotations: dict[str, dict[str, object]] = defaultdict(dict)
+    def _broadcast_masks(self, plan: StepPlan) -> StepMasks:
+        """Rank 0 makes the masks now, while a GPU is still busy with the forward pass."""
+        mine, group = self.make_masks(plan), self._lm_head.group
+        message = group.broadcast(msgspec.msgpack.encode(mine))
+        return mine if group.rank == 0 else msgspec.msgpack.decode(message, type=StepMasks)
 
-    def add_sequence(self, sequence: Sequence, grammar: Grammar | None = None) -> None:
-        self._processors[sequence] = LogitsProcessor(sequence.request, grammar)
+    def _pack_masks(self, masks: list[bytes]) -> Tensor:
+        size = -(-self._lm_head.vocab_size // 32) * 4
+        return self._upload([mask.ljust(size, b"\0") for mask in masks])
 
-    def sample(self, entry: ScheduledSequence, logits: Logits) -> list[int]:
-        """Return a token for each row of logits. Rows after a rejected draft repeat the last."""
-        if not (np.isfinite(logits.max()) and np.isfinite(logits.min())):
-            return [INVALID] * len(logits)
-        sequence = self._scheduler.sequence(entry.request_id)
-        if sequence.needs_prompt_logprobs:
-            # `add_prompt_logits` has yet to add this step's rows to this same list.
-            prompt_logprobs = self._prompt_logprobs.setdefault(sequence, [])
-            self._annotations[entry.request_id]["prompt_logprobs"] = prompt_logprobs
-        try:
-            tokens = self._sample_until_rejected(sequence, entry.drafts, logits)
-        except GrammarError as error:
-            failure = Failure(ErrorCode.INVALID_GRAMMAR, f"The grammar cannot go on: {error}")
-            fields: dict[str, object] = {"failure": failure, "tokens": [], "finish_reason": None}
-            self._annotations[entry.request_id] = fields
-            tokens = [0]  # The step goes on with any token, and then `annotate` ends the request.
-        return tokens + tokens[-1:] * (len(logits) - len(tokens))
+    def _upload(self, rows: list[bytes]) -> Tensor:
+        words = torch.frombuffer(bytearray().join(rows), dtype=torch.int32)
+        return to_device(words.view(len(rows), -1), self._ops.device)
 
-    def add_prompt_logits(self, entry: ScheduledSequence, start: int, logits: Logits) -> None:
-        """Score the prompt's tokens, from the logits of its rows from position `start` on."""
-        sequence = self._scheduler.sequence(entry.request_id)
-        request = sequence.request
-        tokens = request.prompt[start + 1 : start + 1 + len(logits)]
-        num_top = request.sampling.prompt_logprobs or 0
-        # This replaces and does not append, because a preempted prompt is computed again.
-        self._prompt_logprobs.setdefault(sequence, [])[start:] = [
-            token_logprobs(row, token, num_top) for row, token in zip(logits, tokens, strict=True)
-        ]
+    def _sampled_rows(self, plan: StepPlan, masks: StepMasks) -> list[SampledRow]:
+        rows, end, slots = [], 0, self.slots
+        for index, (entry, offset) in enumerate(plan.with_logits_offsets()):
+            end += entry.num_rows
+            first_draft, slot = end - len(entry.drafts), entry.slot
+            for depth in range(entry.num_logits if entry.is_sampled else 0):
+                position = entry.start + len(entry.tokens) + depth
+                mask = masks.by_row.get(offset + depth, -1)
+                drafts = range(first_draft, first_draft + depth)
+                settings = slots.settings(slot, position, drafts, mask)
+                processed = mask >= 0 or slots.uses_tables(slot)
+                num_top = slots.params[slot].logprobs
+                rows.append(SampledRow(index, offset + depth, settings, processed, num_top))
+        return rows
 
-    def annotate(self, outputs: list[RequestOutput]) -> list[RequestOutput]:
-        """Add log-probabilities and grammar failures to the scheduler's outputs for this step."""
-        annotations, self._annotations = self._annotations, defaultdict(dict)
-        for output in outputs:
-            if output.rewound_to:
-                self._processors[self._scheduler.sequence(output.request_id)].restart()
-        for request_id, fields in annotations.items():
-            if "failure" in fields:
-                self._scheduler.abort_request(request_id)
-        return [
-            msgspec.structs.replace(output, **annotations[output.request_id])
-            if output.request_id in annotations
-            else output
-            for output in outputs
-        ]
+    def _sample_rows(
+        self, rows: list[SampledRow], tables: SamplingTables, batch: Batch, verified: VerifyOutput
+    ) -> list[Scores]:
+        sampling, indexes = self._ops.sampling, [row.logits_index for row in rows]
+        wanted: slice | Tensor = slice(indexes[0], indexes[-1] + 1)  # A view saves a copy.
+        if indexes[-1] - indexes[0] >= len(indexes):
+            wanted = to_device(torch.tensor(indexes), self._ops.device)
+        batch_rows = batch.logits_indices[wanted]
+        logits = processed = self._gather(verified.local_logits[wanted], batch_rows)
+        settings = self._upload([row.settings for row in rows])
+        if any(row.needs_processing for row in rows):
+            processed = sampling.process_logits(logits, settings, tables)
+        tokens = sampling.sample(self.before_sampling(processed, rows), settings)
+        # An argmax of -1 says that the row's logits are not finite, and it has to stay.
+        argmax = verified.sampled_tokens[wanted]
+        verified.sampled_tokens[wanted] = tokens.where(argmax >= 0, argmax)
+        if all(row.num_top is None for row in rows):
+            return []
+        scored = [(row.entry, row.num_top) for row in rows]
+        return [self._score("logprobs", logits, tokens, batch_rows, scored)]
 
-    def _sample_until_rejected(
-        self, sequence: Sequence, drafts: list[int], logits: Logits
-    ) -> list[int]:
-        processor, num_top = self._processors[sequence], sequence.request.sampling.logprobs
-        for token in sequence.tokens[processor.length :]:  # From steps in which it was armed.
-            processor.push(token)
-        banned = sequence.loop_detector.banned if sequence.loop_detector else {}
-        tokens, logprobs = [], []
-        for row, draft in zip(logits, [*drafts, None], strict=True):
-            scratch = row if num_top is None else row.copy()
-            token = processor.next_token(scratch, banned.get(processor.length, []))
-            processor.push(token)
-            tokens.append(token)
-            if num_top is not None:
-                logprobs.append(token_logprobs(row, token, num_top))
-            if token != draft:
-                break
-        if logprobs:
-            self._annotations[sequence.request.id]["logprobs"] = logprobs
-        return tokens
+    def _score_prompts(self, plan: StepPlan, hidden: Tensor) -> list[Scores]:
+        """Score the token after each prompt row that needs log-probabilities."""
+        scores, first_row, device = [], 0, self._ops.device
+        for index, entry in enumerate(plan.entries):
+            for first in range(0, entry.num_prompt_logits, LOGIT_ROWS):
+                end = min(first + LOGIT_ROWS, entry.num_prompt_logits)
+                following = [*entry.tokens[first + 1 : end + 1], entry.next_prompt_token or 0]
+                tokens = to_device(
+                    torch.tensor(following[: end - first], dtype=torch.int32), device
+                )
+                rows = torch.arange(first_row + first, first_row + end, device=device)
+                logits = self._gather(self._lm_head(hidden[rows]), rows)
+                self._decoder.evidence.add(RowField.NOT_FINITE, rows, ~logits.sum(1).isfinite())
+                wanted = [(index, self.slots.params[entry.slot].prompt_logprobs)] * len(rows)
+                scores.append(self._score("prompt_logprobs", logits, tokens, rows, wanted))
+            first_row += entry.num_rows
+        return scores
+
+    def _gather(self, local_logits: Tensor, rows: Tensor) -> Tensor:
+        """Gather whole rows of logits, and check that this rank's part came through unchanged."""
+        logits, shard = self._lm_head.gather_logits(local_logits), self._lm_head.shard
+        if self._lm_head.group.world_size > 1:
+            # Comparing sums of the words is far quicker than comparing the words.
+            parts = local_logits, logits[:, shard.start : shard.stop]
+            sent, received = (part.view(torch.int32).sum(1, dtype=torch.int32) for part in parts)
+            self._decoder.evidence.add(RowField.WRONG_LOGITS, rows, sent != received)
+        return logits
+
+    def _score(
+        self,
+        field: str,
+        logits: Tensor,
+        tokens: Tensor,
+        rows: Tensor,
+        wanted: list[tuple[int, int | None]],
+    ) -> Scores:
+        num_top = min(max(num_top or 1 for _, num_top in wanted), logits.shape[1])
+        values = self._ops.sampling.score_tokens(logits, tokens, num_top)
+        # So that the ranks compare their log-probabilities too.
+        self._decoder.evidence.add(RowField.FINGERPRINT, rows, values.sum(1))
+        return Scores(field, values, wanted)

@@ -42,15 +42,16 @@ from ranks.startup.expert_profile import read_profile
 from ranks.step import Executor
 from ranks.tracing.flight_recorder import FlightRecorder
 from ranks.tracing.progress import RankState
+from scheduler.request import SamplingParams
 from scheduler.scheduler import Scheduler
 from scheduler.speculation.ngram import NgramProposer
-from scheduler.step_plan import BlockWrite, ScheduledSequence, StepPlan
+from scheduler.step_plan import BlockWrite, ScheduledSequence, SlotSampling, StepPlan
 
 log = structlog.get_logger()
 
 # The version of what ranks send each other. Raise it with any change to the step's collectives
 # or to what they carry.
-PROTOCOL = 4
+PROTOCOL = 5
 # The monitors can tell which rank is at fault and a transport cannot. So a transport's timeout
 # is this much longer than theirs.
 TRANSPORT_GRACE_SECONDS = 5
@@ -199,23 +200,25 @@ class Startup:
         sizes = self.plan.sizes
         decoder.stack.ops.reserve(sizes.arena(self.group.rank) | sizes.recurrent_scratch())
         decoder.allocate(sizes.pools())
+        decoder.start_checks(sizes.token_budget)
 
     def _make_executor(self, decoder: Decoder) -> Executor:
         options, group, config = self.options, self.group, self.scheduler_config
         self._recorder.set_state(RankState.CONNECTING)
         group.on_collective = self._recorder.collective  # Capturing a layer counts as progress.
         upgrade_transports(group, self._device, options.shared_memory and self.rank_info.one_host)
+        own_drills = [drill for drill in options.drill if drill.rank == group.rank]
+        drills = Drills(own_drills, decoder, config.block_size)
         runner: ModelRunner
         if decoder.stack.ops.capturable and not options.enforce_eager:
             self._recorder.set_state(RankState.CAPTURING)
             runner = CudaGraphRunner(group, decoder, config, self.plan.sizes.inputs.max_drafts)
         else:
             runner = ModelRunner(group, decoder, config)
-        drills = [drill for drill in options.drill if drill.rank == group.rank]
-        return Executor(runner, Drills(drills, decoder, config.block_size), self._recorder)
+        return Executor(runner, drills, self._recorder)
 
     def _warm_up(self, executor: Executor) -> None:
-        """Run step 0, of one token, to show that the ranks agree."""
+        """Run step 0, of one token, to show that the ranks agree. It uses the whole sampler."""
         entry = ScheduledSequence(
             request_id="warm-up",
             admission=0,
@@ -228,15 +231,16 @@ class Startup:
             next_prompt_token=None,
             new_blocks=[0],
             writes=[BlockWrite(0, 0, 1)],
-            armed=True,
+            armed=False,
             num_to_propose=self.scheduler_config.max_proposed,
             initial_state=self.plan.sizes.state_layout.zero_state,
+            sampling=SlotSampling(SamplingParams(1.0, presence_penalty=1.0, logprobs=0)),
         )
         _, (result,) = executor.step(StepPlan(0, [entry]) if self.group.rank == 0 else None)
 
         def check() -> None:
-            if result.failure:
-                raise ModelError(f"The warm-up step failed with {result.failure.code}.")
+            if failure := result.failure:
+                raise ModelError(f"The warm-up step failed with {failure.code}: {failure.message}")
 
         self.consensus.run(check)
 

@@ -30,7 +30,7 @@ SIZE = HEADER_BYTES + RING_BYTES
 FRAME_HEADER = struct.Struct("<cI")
 PLAN_FRAME, COLLECTIVE_FRAME, RESULTS_FRAME = b"p", b"c", b"r"
 TAG = struct.Struct("<4q")
-RESULT_SHAPE = struct.Struct("<3q")
+RESULT_SHAPE = struct.Struct("<4q")
 
 
 @dataclass
@@ -69,7 +69,7 @@ class FlightRecorder:
         header[STEPS_WRITTEN] += 1
 
     def results(self, shape: ResultShape, message: bytes) -> None:
-        """Record the step's encoded `RankResults`."""
+        """Record the step's encoded `RankResults`. A later call replaces them."""
         self._append(RESULTS_FRAME, RESULT_SHAPE.pack(*shape) + message)
 
     def progress(self) -> Progress:

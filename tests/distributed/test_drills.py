@@ -11,8 +11,10 @@ from tests.support.rig import plain_tokens, prompt
 
 pytestmark = pytest.mark.slow
 
-CASES = list(itertools.product(["token", "accept", "state"], [1, 0], [False, True]))
+CASES = list(itertools.product(["token", "accept", "state"], [1], [False]))
+CASES += itertools.product(["token", "accept", "state"], [0], [True])
 CORRUPTED_FIELD = {"token": "next_token", "accept": "accepted", "state": "fingerprint"}
+PART = {"token": "sampler", "accept": "sampler", "state": "attention"}
 MTP = "--speculative mtp --num-drafts 1"
 BYSTANDER_TOKENS = 4000
 
@@ -57,34 +59,50 @@ def test_each_drill_fails_one_request_and_nothing_else(glm, subtests, capsys):
                     e for e in server.events("verdict mismatch") if e["step"] == fired["step"]
                 ]
                 assert sorted(mismatch["rank"] for mismatch in mismatches) == [0, 1]
-                mismatch = mismatches[0]
-                assert (mismatch["request"], mismatch["dissenting_rank"]) == (fired["request"], 1)
-                differing = {
-                    k for k, value in mismatch["rank0"].items() if mismatch["dissenter"][k] != value
+                assert {(e["request"], e["part"]) for e in mismatches} == {
+                    (fired["request"], PART[kind])
                 }
+                assert all(e["blame"].startswith("It is a tie") for e in mismatches)
+                one, other = (e["mine"] for e in mismatches)
+                differing = {key for key, value in one.items() if other[key] != value}
                 assert CORRUPTED_FIELD[kind] in differing
                 assert kind != "token" or differing == {"next_token"}
-                assert "fault" not in mismatch["rank0"] | mismatch["dissenter"]
+                assert "fault" not in one | other
 
                 name = f"*step{fired['step']:09}-rank*.json"
                 wait_for(lambda name=name: len(list(server.flight_dir.glob(name))) == 2)
                 assert explain(list(server.flight_dir.glob(name))) == 0
                 last_line = capsys.readouterr().out.strip().splitlines()[-1]
                 assert f"step {fired['step']}: rank 1 differs from rank 0 in " in last_line
-                assert all(field in last_line for field in [*differing, fired["request"]])
+                assert all(field in last_line for field in [*differing, fired["request"], "a tie"])
     undisturbed = plain_tokens(glm, prompt(5), max(map(len, bystander_tokens)))
     assert all(tokens == undisturbed[: len(tokens)] for tokens in bystander_tokens)
 
 
-def test_five_disagreements_in_a_row_take_the_server_down(granite):
-    drills = [f"--drill token:2:{n}" for n in (1, 2, 3, 4, 6, 7, 8, 9, 10)]
+def test_the_client_the_log_and_the_metrics_name_a_rank_until_it_takes_the_server_down(granite):
+    kinds = {1: "router", 2: "norm", 3: "expert", 4: "head", 6: "sum", 7: "sampler", 8: "nan"}
+    kinds |= {9: "token", 10: "state"}
+    parts = {"nan": "attention", "token": "sampler", "state": "attention"}
+    drills = [f"--drill {kind}:0:{number}" for number, kind in kinds.items()]
     with Server(granite, " ".join(drills), ranks=3) as server:
         for number in range(1, 11):
             assert server.http.get("/health").status_code == 200
             if number == 5:
                 assert len(server.tokens([3], 4)) == 4
+                metrics = server.http.get("/metrics").text
+                assert 'lockstep:rank_faults_total{part="expert",rank="0"} 1.0' in metrics
                 continue
-            with pytest.raises(openai.InternalServerError, match="Rank 2 disagreed"):
-                server.tokens([3], 4, temperature=number % 2)
+            with pytest.raises(openai.InternalServerError) as caught:
+                server.tokens([3], 12, temperature=number % 2, extra_body={"ignore_eos": True})
+            event = server.events("verdict mismatch")[-1]
+            assert (event["faulty_ranks"], event["part"]) == (
+                [0],
+                parts.get(kinds[number], kinds[number]),
+            )
+            assert event["blame"].startswith("Rank 0 went wrong in ")
+            assert caught.value.body["message"].startswith(event["blame"])
         assert server.finish(30) == 1
-        assert wait_for(lambda: "rank 2 disagreed on 5 requests in a row" in server.log)
+        stop = (
+            "stopping: rank 0 failed the cross-check in 5 steps with no request answered in between"
+        )
+        assert wait_for(lambda: server.events(stop))[0]["culprit"] == 0

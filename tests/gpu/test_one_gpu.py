@@ -16,6 +16,8 @@ pytestmark = needs_gpu
 
 
 class TestKernels(KernelContract):
+    sums_bytes = False
+
     @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
     def ops(self, request):
         return choose_kernels("triton", torch.device("cuda", 0), request.param, 1)

@@ -92,3 +92,38 @@ def test_the_context_shrinks_to_the_cache_unless_it_was_asked_for(granite):
         Rig(granite, kv_cache_memory_bytes=100 * token_bytes, max_seq_len=100)
     with pytest.raises(StartupError, match="over the model's 4096"):
         Rig(granite, max_seq_len=4097)
+
+
+@pytest.mark.parametrize("sampling", [SamplingParams(), SamplingParams(1.0, logprobs=1)])
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+def test_a_rejected_draft_that_is_not_finite_fails_nothing(tiny, kernels, sampling):
+    request = replace(GOOD, sampling=sampling)
+    rig = Rig(tiny, kernels=kernels, speculative="lookup", num_drafts=2)
+    expected = rig.run([request])["good"].tokens
+    unused = min(set(range(2, 99)) - {*expected, *GOOD.prompt})
+    rig.executor.runner.decoder.embedding.table[unused] = torch.nan
+    rig.scheduler._new_proposer = lambda: lambda tokens: [unused, unused]
+    before = rig.scheduler.stats().draft_tokens
+    answer = rig.run([request])["good"]
+    assert (answer.failure, answer.tokens) == (None, expected)
+    assert rig.scheduler.stats().draft_tokens > before + 8
+
+
+def test_logits_that_scaling_rounds_to_one_give_one_token(granite):
+    """Two logits differ in their last bit, and the later token has the larger one."""
+    rig = Rig(granite)
+    lm_head = rig.executor.runner.decoder.lm_head
+    low = torch.linspace(1.6, 1.9, 99)
+    high = low.nextafter(torch.tensor(9.0))
+    pair = int((low * lm_head.scale == high * lm_head.scale).nonzero()[0])
+    linear = lm_head.ops.linear
+
+    def with_a_near_tie(x, weight, *name):
+        out = linear(x, weight, *name)
+        if weight is lm_head.weight:
+            out.zero_()[:, 5], out[:, 6] = low[pair], high[pair]
+        return out
+
+    lm_head.ops.linear = with_a_near_tie
+    for sampling in (SamplingParams(), SamplingParams(logprobs=0)):
+        assert rig.run([Request("r", [3], 1, sampling=sampling)])["r"].tokens == [5]

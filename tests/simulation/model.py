@@ -11,6 +11,7 @@ import torch
 
 from collectives.expert_placement import shard_range
 from model.drafters.base import ForwardOutput
+from model.evidence.tables import Evidence
 from model.kernels.reference.ops import TorchKernels
 from model.kernels.types import PackedWeight
 from model.layers.embedding import LMHead
@@ -54,6 +55,7 @@ class Model:
         self.stack = SimpleNamespace(ops=ops)
         columns = torch.eye(VOCAB)[mine.start : mine.stop]
         self.lm_head = LMHead(ops, group, PackedWeight(columns, len(mine), VOCAB), VOCAB)
+        self.evidence = Evidence(ops.device, scheduler_config.token_budget, 0, 0)
         self.drafter = Drafter(self._draft) if scheduler_config.max_proposed else None
         self._group, self._size, self._draft_fails = group, scheduler_config.block_size, draft_fails
         self._outputs = OUTPUTS[:, mine.start : mine.stop].sum(1).tolist()
@@ -67,7 +69,11 @@ class Model:
             before = self._cache[blocks[table + block] * size + offset] if position else 0
             self._cache[slot] = fold(before, token)
             states.append(self._cache[slot])
-        return ForwardOutput(torch.tensor(states).float()[:, None], self._hidden(states), [])
+        residual, hidden = torch.tensor(states).float()[:, None], self._hidden(states)
+        self.evidence.clear(len(states))
+        final = self.evidence.by_layer[-1]
+        self.stack.ops.evidence.fingerprint(final, rows.positions, residual, hidden)
+        return ForwardOutput(residual, hidden, [])
 
     def commit(self, batch, accepted):
         """A rejected row is simply overwritten."""

@@ -114,7 +114,7 @@ def simulate(seed):
         rng.choice([16, 33, 64]) if seed % 40 == 0 else rng.choice([1, 2, 2, 2, 3, 3, 4, 7])
     )
     config, clients, network = _random_config(rng), Clients(rng), Network(world_size, rng)
-    # Fewer than MAX_STRIKES, which would stop the server.
+    # Fewer than MAX_IN_A_ROW, which would stop the server.
     victims = rng.sample(range(1, 8), rng.randint(0, 3) * (world_size > 1))
     drills = [
         Drill(rng.choice(["token", "accept", "state"]), rng.randrange(world_size), n)

@@ -1,7 +1,7 @@
 import pytest
 
-from ranks import step
 from ranks.crosscheck.exchange import CrossCheck
+from ranks.sampling.sampler import Sampler
 from scheduler.cache.block_pool import BlockPool
 from scheduler.step_plan import SequenceResult
 from tests.simulation.schedule import simulate, simulate_all
@@ -19,9 +19,8 @@ def test_a_few_schedules_hold_and_each_replays_from_its_seed():
     assert [simulate(seed) for seed in range(1, 20)] == [simulate(seed) for seed in range(1, 20)]
 
 
-def only_rank_0_samples(plan, verified, runner, sampler, real=step.sample_on_host):
-    if sampler:
-        real(plan, verified, runner, sampler)
+def only_rank_0_samples(sampler, *arguments, real=Sampler.sample):
+    return [] if sampler._lm_head.group.rank else real(sampler, *arguments)
 
 
 def leaves_early(executor):
@@ -31,7 +30,7 @@ def leaves_early(executor):
 @pytest.mark.parametrize(
     ("target", "broken", "complaint"),
     [
-        ("ranks.step.sample_on_host", only_rank_0_samples, "but rank . is in"),
+        ((Sampler, "sample"), only_rank_0_samples, "but rank . is in"),
         ("ranks.step.Executor.run_worker", leaves_early, "wait for ever"),
         (
             (CrossCheck, "_compare"),

@@ -13,7 +13,9 @@ from collectives.expert_placement import shard_range
 from model.kernels.reference.ops import TorchKernels
 from model.quantization.formats import FP4, FP8, HostWeight
 from tests.support import latent_operands, operands
+from tests.support.evidence_contract import EvidenceContract
 from tests.support.operands import ATTENTION_CONFIGS, batch_of, entry, normal
+from tests.support.sampling_contract import SamplingContract
 
 ROWWISE_OPERATIONS = {
     "linear": operands.linear,
@@ -44,7 +46,7 @@ def assert_close(ops, actual, expected):
     assert error < (2e-2 if ops.dtype is torch.bfloat16 else 1e-5)
 
 
-class KernelContract:
+class KernelContract(EvidenceContract, SamplingContract):
     """A subclass provides the back end as the `ops` fixture, and may reduce the sizes below."""
 
     num_rows = 203
@@ -148,8 +150,8 @@ class KernelContract:
         expected = torch.stack([e2m1.repeat(16), e2m1.repeat_interleave(16)]) * 2
         assert ops.linear(x, ops.pack(fp4)).cpu().equal(expected)
         expected = all_bytes.view(torch.float8_e4m3fn).float()
-        actual = ops.linear(x, ops.pack(fp8))[0].cpu()
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+        loadable = expected.isfinite()
+        assert ops.linear(x, ops.pack(fp8))[0].cpu()[loadable].equal(expected[loadable])
 
     def test_a_long_context_has_the_same_bits_with_and_without_split_keys(self, ops, reference):
         run = partial(
@@ -193,17 +195,16 @@ class KernelContract:
                 back_end.local_argmax(x.contiguous().to(back_end.device), first)
                 for x, first in shards
             ]
-            tokens = back_end.global_argmax(torch.stack(keys))
+            tokens = back_end.global_argmax(torch.stack(keys), 9001)
             assert tokens.tolist() == [4500, 17, 3, 9000, -1, -1, -1]
+            assert back_end.global_argmax(torch.stack(keys), 9000)[3] == -1
 
-    def test_the_fingerprint_changes_with_any_one_flipped_bit(self, ops, reference):
-        residual = normal(1, 75).repeat(77, 1)
-        residual.view(torch.int32)[:75].diagonal().bitwise_xor_(1)
-        residual[76, 40] = torch.inf
-        fingerprints = ops.fingerprint(residual.to(ops.device)).tolist()
-        assert fingerprints == reference.fingerprint(residual).tolist()
-        assert len(set(fingerprints)) == 77
-        assert fingerprints.index(-1) == 76
+    def test_a_value_that_is_not_finite_reaches_only_the_rows_that_attend_to_it(self, ops):
+        heads = ATTENTION_CONFIGS[0]
+        run = partial(operands.attention, ops, heads, block_size=16, chunk=9, lengths=[9])
+        sound, damaged = run(), run(infinite_value_in_row=5)
+        assert damaged[:5].equal(sound[:5])
+        assert damaged[5:].isnan().any(1).all()
 
     def test_drafts_are_accepted_up_to_the_first_mismatch(self, ops):
         cases = [  # drafts, sampled tokens, number accepted, next token

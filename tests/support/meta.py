@@ -15,8 +15,10 @@ from model.loading.build import BuildOptions
 from model.loading.loader import Loader
 from model.loading.meta import MetaCheckpoint
 from ranks.runner.model_runner import ModelRunner
+from ranks.sampling.sampler import Sampler
 from scheduler.config import StateLayout
-from scheduler.step_plan import StepPlan
+from scheduler.request import SamplingParams
+from scheduler.step_plan import SlotSampling, StepPlan
 from tests.support.checkpoints import config_of
 from tests.support.fake_ranks import scheduler_config
 from tests.support.operands import entry
@@ -93,10 +95,13 @@ def with_dflash():
     return BuildOptions("dflash", draft, int8=True)
 
 
-def run_armed_step(ops, family, rollback_states=2, fp16_state=False, build_options=OWN_DRAFTER):
+def run_step(
+    ops, family, rollback_states=2, fp16_state=False, build_options=OWN_DRAFTER, sampled=False
+):
     """Run one step as rank 1 of 2. Return its results, and the group with its trace.
 
-    With no `rollback_states`, recurrent layers replay accepted drafts.
+    With no `rollback_states`, recurrent layers replay accepted drafts. With `sampled`, the step is
+    not armed after all, and uses the whole sampler.
     """
     group = Group(rank=1, world_size=2)
     group.tensors = SimpleNamespace(
@@ -111,11 +116,16 @@ def run_armed_step(ops, family, rollback_states=2, fp16_state=False, build_optio
     decoder.allocate(
         Pools(64, 16, 1024, states.count, h_dtype, replay_rows=0 if rollback_states else 4)
     )
+    decoder.start_checks(12)
     states = states if decoder.footprint().recurrent_layers else None
     runner = ModelRunner(group, decoder, scheduler_config(block_size=16, state_layout=states))
+    params = SamplingParams(0.7, 0.9, repetition_penalty=1.1, logprobs=2)
+    sampling = {"armed": False, "sampling": SlotSampling(params, [1])} if sampled else {}
     entries = [
-        entry(4, [1], [0], 16, [2, 3], num_to_propose=2),
+        entry(4, [1], [0], 16, [2, 3], num_to_propose=2, **sampling),
         entry(0, [1] * 9, [1], 16, slot=1, next_prompt_token=2),
     ]
-    batch = runner.prepare_batch(StepPlan(1, entries))
-    return runner.propose(batch, runner.verify(batch)), group
+    batch = runner.prepare_batch(plan := StepPlan(1, entries))
+    verified = runner.verify(batch)
+    Sampler(decoder, num_slots=2).sample(plan, batch, verified)
+    return runner.propose(batch, verified), group

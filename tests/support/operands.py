@@ -163,7 +163,7 @@ ATTENTION_CONFIGS = [
 ]
 
 
-def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19)):
+def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19), infinite_value_in_row=None):
     """Prefill some sequences, `chunk` rows a step, and return their outputs end to end.
 
     The blocks are shuffled and the cache starts as NaN, so that a read of a wrong slot shows.
@@ -178,6 +178,8 @@ def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19)):
     layer.cache.values.fill_(torch.nan)
     width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
     inputs = [normal(length, width, seed=length) for length in lengths]
+    if infinite_value_in_row:
+        inputs[0][infinite_value_in_row, -1] = torch.inf
     outputs = [[] for _ in lengths]
     for start in range(0, max(lengths), chunk):
         parts = {i: x[start : start + chunk] for i, x in enumerate(inputs) if len(x) > start}

@@ -112,7 +112,9 @@ class Rig:
         def recorded(batch):
             verified = verify(batch)
             if len(batch.logits_indices):
-                self._logits = runner.decoder.lm_head.logits(verified.local_logits).cpu()
+                self._logits = runner.decoder.lm_head.gather_logits(verified.local_logits).to(
+                    "cpu", copy=True
+                )
             return verified
 
         runner.verify, self.executor.runner = recorded, runner

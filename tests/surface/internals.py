@@ -18,6 +18,7 @@ from lockstep.frontend.openai.schema import (
     TokenizeRequest,
 )
 from lockstep.monitor.probes import ROUTES
+from ranks.crosscheck.blame import Part
 from ranks.crosscheck.verdict import Fault
 from ranks.tracing.progress import Progress, RankState
 from scheduler.request import ErrorCode, Failure
@@ -82,3 +83,7 @@ def position_texts(step):
 
 def fault_texts():
     return {fault.name.lower() for fault in Fault}
+
+
+def part_texts():
+    return {part.value for part in Part}

@@ -95,7 +95,8 @@ BENCH = HELP | {
     "--gguf-q8": VALUE,
     "--threads": VALUE,
     "--suite": one_of(
-        "speed sampling latency long int8 drafts drafters placement overheads limit prefill memory",
+        "speed sampling latency long int8 drafts drafters placement overheads limit prefill memory"
+        " crosscheck faults",
         VALUES,
     ),
     "--json": VALUE,
@@ -148,6 +149,10 @@ ARRIVALS = [
     ("serve", "--enforce-eager", [(False, True)]),
     ("serve", "--step-timeout 5", [(60.0, 5.0)]),
     ("serve", "--drill token:1:2", [([], [["token", 1, 2]])]),
+    *(
+        ("serve", f"--drill {kind}:1:2", [([], [[kind, 1, 2]])])
+        for kind in ("router", "norm", "expert", "head", "sum", "sampler", "nan")
+    ),
     ("serve", "--drill accept:0:1 --drill state:1:3", [([], [["accept", 0, 1], ["state", 1, 3]])]),
     ("serve", "--log-level debug", [("info", "debug")]),
     ("serve", "--log-format json", [("text", "json")]),

@@ -144,6 +144,8 @@ METRICS = {
     "verdicts_total": ("counter", {"path"}),
     "content_loops_total": ("counter", {"outcome"}),
     "verdict_mismatches_total": ("counter", set()),
+    "rank_faults_total": ("counter", {"rank", "part"}),
+    "not_finite_total": ("counter", set()),
 }
 LABEL_VALUES = {
     "model_name": "tiny",
@@ -166,6 +168,8 @@ FLIGHT_RECORD = (
     "format run rank ranks cause mismatch position steps.step steps.plan_digest steps.collectives"
     + under("steps.plan", "request slot start rows drafts armed propose token_ids")
     + under("steps.verdicts", "accepted next_token num_drafts position fingerprint fault")
+    + under("steps.verdicts", "layer not_finite")
+    + under("steps.layers", "residual normed routing sum")
 )
 POSITION = r"in (announce|verify|propose|verdict) of step \d+"
 

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from collectives.dispatch import GRID
 from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
+from model.kernels.cpu.evidence import CpuEvidenceKernels
 from model.kernels.cpu.memory import HugePages, Scratch, address, delta_addresses
 from model.kernels.cpu.mla import CpuMLAKernels
 from model.kernels.cpu.replay import MAX_ROWS, CallReplay
+from model.kernels.cpu.sampling import CpuSamplingKernels
 from model.kernels.interface import Forward, Kernels
 from model.kernels.types import (
     AttentionConfig,
@@ -65,6 +67,13 @@ def _weight_arguments(weight: PackedWeight) -> tuple[int, ...]:
     )
 
 
+def _answer_arguments(weight: PackedWeight) -> tuple[int, int, int]:
+    """Return the fields of the C++ `AnswerTensors`."""
+    if known := weight.known:
+        return known.answers.data_ptr(), known.probe.data_ptr(), known.wrong.data_ptr()
+    return 0, 0, 0
+
+
 def _joined(parts: list[HostWeight]) -> Tensor:
     return torch.cat([part.data for part in parts]) if len(parts) > 1 else parts[0].data
 
@@ -89,7 +98,13 @@ class CpuKernels(Kernels):
             for name, kernel in vars(self._extension).items()
             if callable(kernel)
         }
-        super().__init__(torch.device("cpu"), dtype, CpuMLAKernels(dtype, self._kernels))
+        super().__init__(
+            torch.device("cpu"),
+            dtype,
+            CpuMLAKernels(dtype, self._kernels),
+            CpuEvidenceKernels(self._kernels),
+            CpuSamplingKernels(self._kernels),
+        )
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         if self._replay.calls is not None:
@@ -159,6 +174,7 @@ class CpuKernels(Kernels):
                 part.out_features,
                 out_features,
                 *_weight_arguments(part),
+                *_answer_arguments(part),
             )
             part = part.next_part
         return out
@@ -340,7 +356,9 @@ class CpuKernels(Kernels):
             experts.gate_up.swiglu_limit,
             GRID,
             *_weight_arguments(experts.gate_up),
+            *_answer_arguments(experts.gate_up),
             *_weight_arguments(experts.down),
+            *_answer_arguments(experts.down),
         )
         return out
 
@@ -349,9 +367,9 @@ class CpuKernels(Kernels):
         self._extension.local_argmax(out.data_ptr(), logits.data_ptr(), *logits.shape, first_id)
         return out
 
-    def global_argmax(self, keys: Tensor) -> Tensor:
+    def global_argmax(self, keys: Tensor, vocab_size: int) -> Tensor:
         out = torch.empty(keys.shape[1], dtype=torch.int32)
-        self._extension.global_argmax(out.data_ptr(), keys.data_ptr(), *keys.shape)
+        self._extension.global_argmax(out.data_ptr(), keys.data_ptr(), *keys.shape, vocab_size)
         return out
 
     def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
@@ -369,8 +387,3 @@ class CpuKernels(Kernels):
             num_sequences,
         )
         return Verdicts(*out.unbind())
-
-    def fingerprint(self, residual: Tensor) -> Tensor:
-        out = torch.empty(residual.shape[0], dtype=torch.int64)
-        self._extension.fingerprint(out.data_ptr(), residual.data_ptr(), *residual.shape)
-        return out

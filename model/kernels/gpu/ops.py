@@ -9,13 +9,15 @@ from torch import Tensor
 
 from collectives.dispatch import GRID
 from model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, RecurrentMetadata, Verdicts
+from model.kernels.gpu.evidence import TritonEvidenceKernels
 from model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
 from model.kernels.gpu.mla import TritonMLAKernels
+from model.kernels.gpu.sampling import TritonSamplingKernels
 from model.kernels.gpu.triton import attention, gemm, recurrent, rowwise, verify
 from model.kernels.gpu.triton import experts as expert_kernels
 from model.kernels.gpu.triton import routing as routing_kernels
 from model.kernels.interface import Kernels
-from model.kernels.reference.ops import token_from_keys
+from model.kernels.reference.keys import best_tokens
 from model.kernels.types import (
     AttentionConfig,
     Experts,
@@ -51,7 +53,13 @@ class TritonKernels(Kernels):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._interpreted = device.type == "cpu"
-        super().__init__(device, dtype, TritonMLAKernels(dtype, self.launch, self._interpreted))
+        super().__init__(
+            device,
+            dtype,
+            TritonMLAKernels(dtype, self.launch, self._interpreted),
+            TritonEvidenceKernels(self.launch),
+            TritonSamplingKernels(self.launch),
+        )
         target = "interpreter"
         if device.type == "cuda":
             target = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
@@ -108,7 +116,9 @@ class TritonKernels(Kernels):
         weight_format = weight.format
         limit = None if math.isinf(weight.swiglu_limit) else weight.swiglu_limit
         columns = 2 * weight.out_features if swiglu else weight.out_features
+        known = weight.known
         return ceil_div(columns, gemm.TILE_COLUMNS), (
+            *((known.answers, known.probe, known.wrong) if known else (None, None, None)),
             weight.out_features,
             weight.in_features,
             swiglu,
@@ -127,7 +137,7 @@ class TritonKernels(Kernels):
         column_tiles, arguments = self._gemm_arguments(weight, swiglu)
         self.launch(
             gemm.gemm,
-            (ceil_div(num_rows, gemm.TILE_ROWS), column_tiles, num_matrices),
+            (ceil_div(num_rows + bool(weight.known), gemm.TILE_ROWS), column_tiles, num_matrices),
             out,
             x,
             weight.data,
@@ -392,21 +402,8 @@ class TritonKernels(Kernels):
         self.launch(verify.local_argmax, tuple(keys.shape), keys, logits, first_id, num_logits)
         return keys.amax(1)
 
-    def global_argmax(self, keys: Tensor) -> Tensor:
-        return token_from_keys(keys)
-
-    def fingerprint(self, residual: Tensor) -> Tensor:
-        num_rows, hidden_size = residual.shape
-        out = self._new(num_rows, dtype=torch.int64)
-        self.launch(
-            rowwise.fingerprint,
-            (num_rows,),
-            out,
-            residual,
-            hidden_size,
-            next_power_of_2(hidden_size),
-        )
-        return out
+    def global_argmax(self, keys: Tensor, vocab_size: int) -> Tensor:
+        return best_tokens(keys, vocab_size)
 
     def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
         num_sequences = batch.num_drafts.shape[0]

@@ -10,7 +10,10 @@ from torch import Tensor
 from collectives.dispatch import GRID
 from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
 from model.kernels.interface import Kernels
+from model.kernels.reference.evidence import TorchEvidenceKernels, check_known_answer
+from model.kernels.reference.keys import best_tokens, to_keys
 from model.kernels.reference.mla import TorchMLAKernels
+from model.kernels.reference.sampling import TorchSamplingKernels
 from model.kernels.types import (
     AttentionConfig,
     Experts,
@@ -23,9 +26,8 @@ from model.kernels.types import (
 )
 from model.quantization.formats import HostWeight
 
-INT31 = 0x7FFFFFFF
-INFINITY_BITS = 0x7F800000
-FINGERPRINT_FACTOR = 0x9E3779B1
+# The largest value that the KV cache takes as it is. bfloat16 rounds larger ones to infinity.
+MAX_CACHED_VALUE = 3.3e38
 
 
 class TorchKernels(Kernels):
@@ -34,7 +36,9 @@ class TorchKernels(Kernels):
     variant = "torch"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype, TorchMLAKernels(dtype))
+        super().__init__(
+            device, dtype, TorchMLAKernels(dtype), TorchEvidenceKernels(), TorchSamplingKernels()
+        )
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
         if delta is not None:
@@ -120,8 +124,9 @@ class TorchKernels(Kernels):
         padding = (len(cache.keys) - 1) * cache.block_size
         slots = torch.where(metadata.positions < 0, padding, metadata.slot_mapping)
         block, offset = slots // cache.block_size, slots % cache.block_size
-        cache.keys[block, :, offset] = k.to(self.dtype)
-        cache.values[block, :, offset] = v.to(self.dtype)
+        is_finite = v.abs() < MAX_CACHED_VALUE
+        cache.keys[block, :, offset] = k.where(is_finite, torch.nan).to(self.dtype)
+        cache.values[block, :, offset] = v.where(is_finite, 0).to(self.dtype)
         return q
 
     def attend(
@@ -187,19 +192,10 @@ class TorchKernels(Kernels):
         return total
 
     def local_argmax(self, logits: Tensor, first_id: int) -> Tensor:
-        bits = (logits + 0.0).view(torch.int32).where(logits.isfinite(), INFINITY_BITS).long()
-        sortable = bits ^ ((bits >> 31) & INT31)
-        ids = torch.arange(logits.shape[1], device=self.device) + first_id
-        return (sortable * 2**32 + (INT31 - ids)).amax(1)
+        return to_keys(logits.where(logits.isfinite(), torch.inf), first_id).amax(1)
 
-    def global_argmax(self, keys: Tensor) -> Tensor:
-        return token_from_keys(keys)
-
-    def fingerprint(self, residual: Tensor) -> Tensor:
-        odd = 2 * torch.arange(residual.shape[1], device=self.device) + 1
-        words = residual.view(torch.int32).long() & 0xFFFFFFFF
-        hashes = (words * (odd * FINGERPRINT_FACTOR & INT31)).sum(1) & (2**63 - 1)
-        return hashes.where(residual.isfinite().all(1), -1)
+    def global_argmax(self, keys: Tensor, vocab_size: int) -> Tensor:
+        return best_tokens(keys, vocab_size)
 
     def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
         tokens = batch.metadata.tokens
@@ -223,6 +219,8 @@ def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
 def _gemm(x: Tensor, weight: PackedWeight, index: int | None = None) -> Tensor:
     """Multiply `x` by a weight, or by its `index`-th matrix, and return float32."""
     data = weight.data if index is None else weight.data[index]
+    if weight.known:
+        check_known_answer(weight.known, index or 0, data)
     matrix = HostWeight(data, weight.in_features, weight.format).dequantize()
     return F.linear(x, matrix.to(x.dtype)).float()
 
@@ -235,7 +233,7 @@ def _swiglu(x: Tensor, weight: PackedWeight, index: int | None = None) -> Tensor
 def _select_experts(scores: Tensor, metadata: AttentionMetadata, routing: Routing) -> Tensor:
     """Return each row's expert ids, for routing with a hash table or a bias."""
     if routing.hash_table is not None:
-        return routing.hash_table[metadata.tokens].long()
+        return routing.hash_table[metadata.tokens].long().clamp(0, scores.shape[1] - 1)
     assert routing.bias is not None
     biased_scores = (scores + routing.bias).unflatten(1, (routing.num_groups, -1))
     if routing.top_k_groups < routing.num_groups:
@@ -274,9 +272,3 @@ def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
 
 def _top_k_indices(values: Tensor, count: int) -> Tensor:
     return values.sort(dim=1, descending=True, stable=True).indices[:, :count]
-
-
-def token_from_keys(keys: Tensor) -> Tensor:
-    """Decode the largest of the ranks' `local_argmax` keys. See `Kernels.global_argmax`."""
-    top = keys.amax(0)
-    return (INT31 - (top & INT31)).where(top < INFINITY_BITS << 32, -1).int()

@@ -6,8 +6,10 @@ import re
 
 import pytest
 
+from lockstep.bench import faults
 from lockstep.bench.bandwidth import bytes_read
 from lockstep.bench.client import BenchError, Stream, decode_rate
+from lockstep.bench.context import BenchContext
 from lockstep.bench.drafts import acceptance_for
 from lockstep.bench.run import SUITES as SUITE_FUNCTIONS
 from lockstep.bench.synthetic import write_random
@@ -76,3 +78,13 @@ def test_a_random_checkpoint_is_served_and_its_bytes_are_counted(family, tmp_pat
         assert read < weights == Rig(folder, kernels="torch").plan.breakdown(0).weights
         reads.append(read)
     assert reads[1] < 0.9 * reads[0]
+
+
+def test_the_faults_suite_sees_no_changed_token_and_names_every_faulty_rank():
+    bench = BenchContext("", threads=1, runs=1, url=None, llama_cpp=None, llama_cpp_q8=None)
+    with bench.stack:
+        (*places, total), (unseen,) = (table.rows for table in faults.faults_suite(bench))
+    assert total["Flips"] == total[faults.HARMLESS] + total[faults.NAMED] == 200
+    assert [row["Place"] for row in places if not row[faults.NAMED]] == ["Embedding", "Drafter"]
+    # So the suite can see a changed answer.
+    assert unseen[faults.WRONG_LOGPROB] + unseen[faults.WRONG_TOKEN] > 0

@@ -43,6 +43,7 @@ def test_dflash_agrees_with_a_plain_reference(
     rig, model = Rig(folder, kernels=kernels, speculative="dflash", **options), oracle(folder)
     for tokens, drafts, seen in drafting_steps(rig, monkeypatch, count):
         wanted = dflash.draft_logits(draft, model, tokens, gamma)
+        wanted /= getattr(model.config, "logits_scaling", 1)
         torch.testing.assert_close(seen[-1], wanted, atol=3e-4, rtol=0)
         assert drafts == wanted.argmax(1).tolist()
     assert rig.scheduler.stats().draft_tokens

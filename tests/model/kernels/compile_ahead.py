@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from model.kernels.gpu.ops import OPTIONS
-from tests.support.meta import META, LaunchRecorder, run_armed_step, with_dflash
+from tests.support.meta import META, LaunchRecorder, run_step, with_dflash
 from tests.support.processes import report
 
 TYPES = {
@@ -21,12 +21,12 @@ TYPES = {
 }  # fmt: skip
 
 ops = LaunchRecorder(META, getattr(torch, sys.argv[1]))
-run_armed_step(ops, "glm4_moe")
-run_armed_step(ops, "granitemoe", build_options=with_dflash())
-run_armed_step(ops, "qwen3_next", fp16_state=True)
-run_armed_step(ops, "granitemoehybrid")
-run_armed_step(ops, "deepseek_v3")
-run_armed_step(ops, "deepseek_v4")
+run_step(ops, "glm4_moe", sampled=True)
+run_step(ops, "granitemoe", build_options=with_dflash())
+run_step(ops, "qwen3_next", fp16_state=True)
+run_step(ops, "granitemoehybrid")
+run_step(ops, "deepseek_v3")
+run_step(ops, "deepseek_v4")
 seen = set()
 for kernel, arguments, options in ops.launches:
     signature, constants, aligned = {}, {}, {}

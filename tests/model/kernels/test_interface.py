@@ -6,7 +6,7 @@ import pkgutil
 import pytest
 import torch
 
-from model.kernels.interface import Kernels, MLAKernels
+from model.kernels.interface import EvidenceKernels, Kernels, MLAKernels, SamplingKernels
 from model.kernels.reference.mla import TorchMLAKernels
 from model.kernels.reference.ops import TorchKernels
 
@@ -17,6 +17,12 @@ BACK_ENDS = [
     (MLAKernels, "model.kernels.reference.mla:TorchMLAKernels"),
     (MLAKernels, "model.kernels.cpu.mla:CpuMLAKernels"),
     (MLAKernels, "model.kernels.gpu.mla:TritonMLAKernels"),
+    (EvidenceKernels, "model.kernels.reference.evidence:TorchEvidenceKernels"),
+    (EvidenceKernels, "model.kernels.cpu.evidence:CpuEvidenceKernels"),
+    (EvidenceKernels, "model.kernels.gpu.evidence:TritonEvidenceKernels"),
+    (SamplingKernels, "model.kernels.reference.sampling:TorchSamplingKernels"),
+    (SamplingKernels, "model.kernels.cpu.sampling:CpuSamplingKernels"),
+    (SamplingKernels, "model.kernels.gpu.sampling:TritonSamplingKernels"),
 ]
 # The methods that a back end may leave as they are. Every other one is an operation.
 OPTIONAL = {"buffer", "reserve", "run_recorded", "call"}
@@ -33,7 +39,7 @@ def public_methods(interface):
         (
             Kernels,
             TorchKernels,
-            (torch.device("cpu"), torch.float32, TorchMLAKernels(torch.float32)),
+            (torch.device("cpu"), torch.float32, None, None, None),
         ),
         (MLAKernels, TorchMLAKernels, (torch.float32,)),
     ],

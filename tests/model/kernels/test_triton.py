@@ -31,6 +31,9 @@ class TestInterpreted(KernelContract):
     long_context = 300
     mla_context = 30
     recurrent_sizes = (1, 12, 2, 17)
+    num_draws = 3
+    flips = 1
+    sums_bytes = False
 
     @pytest.fixture
     def ops(self):

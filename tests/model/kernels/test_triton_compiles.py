@@ -17,7 +17,8 @@ MAX_SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {
     "gemm", "sort_choices", "expert_gemm", "sum_experts", "route",
     "store_kv", "attend", "merge_segments",
-    "add_norm", "sigmoid_gate", "gated_norm", "fingerprint", "local_argmax", "accept_drafts",
+    "add_norm", "sigmoid_gate", "gated_norm", "local_argmax", "accept_drafts",
+    "fingerprint", "checksum", "process_logits", "sample", "score_tokens",
     "causal_conv", "recurrent_scan",
     "norm_and_rope", "update_ring", "compress", "mla_attend", "score_entries", "select_entries",
     "mix_and_project", "read_residuals",

@@ -58,8 +58,9 @@ class Cluster:
 
 def test_the_fifth_mismatch_in_a_row_stops_the_server():
     cluster = Cluster([2] * 6)
-    with pytest.raises(Disagreement, match="rank 2 disagreed on 5 requests in a row"):
+    with pytest.raises(Disagreement, match="rank 2 failed the cross-check in 5 steps") as caught:
         cluster.run()
+    assert caught.value.faulty_rank == 2
     assert cluster.endings == [MISMATCH] * 5
 
 
@@ -67,8 +68,15 @@ def test_an_answered_request_clears_the_strikes():
     assert Cluster([2] * 4 + [None] + [2] * 4).run() == [MISMATCH] * 4 + ["length"] + [MISMATCH] * 4
 
 
-def test_a_rank_that_agrees_loses_its_strikes():
-    assert Cluster([2] * 4 + [1] + [2] * 4).run() == [MISMATCH] * 9
+def test_each_rank_has_its_own_strikes():
+    assert Cluster([2, 0] * 4).run() == [MISMATCH] * 8
+
+
+def test_a_fault_that_comes_and_goes_stops_the_server_unless_it_is_rare(monkeypatch):
+    with pytest.raises(Disagreement, match="rank 0 failed the cross-check in 20 of the last 10000"):
+        Cluster([0, None] * 20).run()
+    monkeypatch.setattr("ranks.crosscheck.strikes.WINDOW_STEPS", 90)
+    assert Cluster([0, None] * 20).run() == [MISMATCH, "length"] * 20
 
 
 def test_every_rank_reports_the_step_of_a_mismatch():
@@ -82,12 +90,12 @@ def test_every_rank_reports_the_step_of_a_mismatch():
 @pytest.mark.parametrize("row", range(6))
 def test_a_drift_in_any_prompt_row_is_seen_though_no_token_changes(row):
     cluster = Cluster([None])
-    ops = cluster.executors[2].runner.ops
+    ops = cluster.executors[2].runner.ops.evidence
     fingerprint = ops.fingerprint
 
-    def after_a_drift(residual):
+    def after_a_drift(evidence, positions, residual, hidden):
         residual[row:][:1] += 1
-        return fingerprint(residual)
+        return fingerprint(evidence, positions, residual, hidden)
 
     ops.fingerprint = after_a_drift
     assert cluster.run() == [MISMATCH]

@@ -113,3 +113,17 @@ def test_start_up_says_why_there_are_no_snapshots(qwen):
         assert Rig(qwen, enable_prefix_caching=False).plan.breakdown(0).prefix_snapshots == 0
     assert any("prefix caching is off" in record["event"] for record in logs)
     assert {record["log_level"] for record in logs} == {"info"}
+
+
+def test_the_samplers_tables_and_the_evidence_are_within_their_parts(tiny):
+    rig = Rig(tiny)
+    parts, decoder = runtime_parts(rig.plan.sizes, 0), rig.executor.runner.decoder
+    slots = rig.executor.sampler.slots
+    assert parts["sampler"] == slots.counts.nbytes + slots.biases.nbytes
+    weights = [
+        decoder.lm_head.weight,
+        *(w for m in decoder.moes for w in (m.experts.gate_up, m.experts.down)),
+    ]
+    tensors = tensors_in([(weight.known.answers, weight.known.probe) for weight in weights], {})
+    allocated = decoder.evidence.rows.untyped_storage().nbytes() + sum(t.nbytes for t in tensors)
+    assert allocated <= parts["cross_check"] < 1.1 * allocated

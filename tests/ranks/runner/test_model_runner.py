@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from collectives.order import Kind
 from collectives.rank_info import RankInfo
 from model.errors import ModelError
+from model.evidence.fields import LayerField, RowField
 from model.kernels.reference.ops import TorchKernels
 from model.loading.build import BuildOptions
 from ranks.runner.cuda_graphs import CudaGraphRunner
@@ -14,32 +15,44 @@ from ranks.startup import devices
 from tests.support.rig import alone, varied, workload
 
 pytest.importorskip("triton")
-from tests.support.meta import META, LaunchRecorder, run_armed_step, with_dflash
+from tests.support.meta import META, LaunchRecorder, run_step, with_dflash
+
+
+def result_size(layers):
+    """Evidence for the layers and two sequences, three tokens, and two verdicts with two drafts."""
+    return (layers + 1) * len(LayerField) + 2 * len(RowField) + 3 + 2 * 5
 
 
 @pytest.mark.parametrize("back_end", [TorchKernels, LaunchRecorder])
 def test_an_armed_step_needs_no_value_on_the_host(back_end):
     """A read, a shape that depends on data, or a tensor left on the host would each raise."""
-    results, group = run_armed_step(back_end(META, torch.bfloat16), "glm4_moe")
+    results, group = run_step(back_end(META, torch.bfloat16), "glm4_moe")
     assert results.is_meta
-    assert results.shape == (12 + 3 + 2 * 5,)
+    assert results.shape == (result_size(layers=1),)
     assert [tag.kind for tag in group.trace] == [Kind.SUM, Kind.GATHER] * 3
+
+
+@pytest.mark.parametrize("back_end", [TorchKernels, LaunchRecorder])
+def test_sampling_needs_no_value_on_the_host_either(back_end):
+    results, group = run_step(back_end(META, torch.bfloat16), "glm4_moe", sampled=True)
+    assert results.is_meta
+    assert [tag.kind for tag in group.trace[2:4]] == [Kind.BROADCAST, Kind.GATHER]
 
 
 @pytest.mark.parametrize(
     "build_options", [BuildOptions("self"), with_dflash()], ids=["self", "dflash"]
 )
 def test_no_drafter_needs_a_value_on_the_host(build_options):
-    results, _ = run_armed_step(
+    results, _ = run_step(
         LaunchRecorder(META, torch.bfloat16), "granitemoe", build_options=build_options
     )
-    assert results.shape == (12 + 3 + 2 * 5,)
+    assert results.shape == (result_size(layers=2),)
 
 
 @pytest.mark.parametrize("rollback_states", [0, 2])
 def test_undoing_drafts_needs_no_value_on_the_host(rollback_states):
     ops = LaunchRecorder(META, torch.bfloat16)
-    assert run_armed_step(ops, "qwen3_next", rollback_states)[0].is_meta
+    assert run_step(ops, "qwen3_next", rollback_states)[0].is_meta
     assert [kernel.__name__ for kernel, *_ in ops.launches].count("recurrent_scan") == 2
 
 

@@ -75,7 +75,7 @@ def test_any_mix_of_parameters_gives_the_same_with_drafts(glm, mixed, options):
     assert bool(stats.preemptions) == ("block_size" in options)
 
 
-def test_an_armed_sequence_gets_the_tokens_that_the_host_would_sample(glm, mixed, monkeypatch):
+def test_an_armed_sequence_gets_the_tokens_that_the_sampler_would_give(glm, mixed, monkeypatch):
     monkeypatch.setattr(sequence_planner, "is_armed", lambda *facts: False)
     rig = Rig(glm)
     assert summary(rig.run(mixed[0])) == mixed[1]

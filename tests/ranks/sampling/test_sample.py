@@ -1,13 +1,32 @@
+"""The sampled distribution, against the exact one. Other back ends must give the same tokens."""
+
 import numpy as np
 import pytest
+import torch
 
-from ranks.sampling.sample import sample
+from model.kernels.selector import choose_kernels
 from scheduler.request import SamplingParams
+from tests.support.operands import normal
+from tests.support.sampling_contract import draws
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.25, 0.1, 0.1])
-TOKENS = [0, 255, 256, 300, 800, 999]
-LOGITS = np.full(1000, -1e4, np.float32)
-LOGITS[TOKENS] = np.log(CHANCES)
+TOKENS = [0, 15, 16, 30, 80, 99]
+LOGITS = torch.full((100,), -1e4)
+LOGITS[TOKENS] = torch.tensor(CHANCES).log().float()
+
+
+@pytest.fixture(scope="module")
+def ops():
+    return choose_kernels("native", torch.device("cpu"), torch.float32, 1)
+
+
+def assert_follows(tokens, chances):
+    """Apply Pearson's test, at five standard deviations."""
+    counts, expected = np.bincount(tokens, minlength=len(chances)), len(tokens) * chances
+    assert not counts[chances == 0].any()
+    statistic = ((counts - expected)[chances > 0] ** 2 / expected[chances > 0]).sum()
+    freedom = np.count_nonzero(chances) - 1
+    assert statistic <= freedom + 5 * (2 * freedom) ** 0.5
 
 
 @pytest.mark.parametrize(
@@ -26,22 +45,28 @@ LOGITS[TOKENS] = np.log(CHANCES)
         ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0, 0, 0]),
     ],
 )
-def test_frequencies_follow_the_distribution(settings, weights):
+def test_frequencies_follow_the_distribution(ops, settings, weights):
+    chances = np.zeros(len(LOGITS))
+    chances[TOKENS] = np.divide(weights, sum(weights))
     sampling = SamplingParams(**{"temperature": 1, "seed": 1} | settings)
-    picks = [TOKENS.index(sample(LOGITS, sampling, place)) for place in range(4000)]
-    found, wanted = np.bincount(picks, minlength=6) / len(picks), np.divide(weights, sum(weights))
-    assert np.abs(found - wanted).max() < 0.025
-    assert not found[wanted == 0].any()
+    assert_follows(draws(ops, LOGITS, sampling, 20_000), chances)
 
 
-def test_seeds_give_different_draws():
-    runs = {
-        tuple(sample(LOGITS, SamplingParams(1, 1, s), n) for n in range(20)) for s in range(-5, 5)
-    }
-    assert len(runs) == 10
+@pytest.mark.parametrize("top_p", [1.0, 0.9])
+def test_a_long_tail_gets_its_share(ops, top_p):
+    logits = normal(300).sort(descending=True).values
+    chances = (logits.double() / 0.8).softmax(0).numpy()
+    chances[chances.cumsum() - chances >= top_p] = 0
+    assert_follows(draws(ops, logits, SamplingParams(0.8, top_p), 100_000), chances / chances.sum())
 
 
-def test_a_flat_distribution_keeps_its_nucleus():
-    flat = np.zeros(49155, np.float32)
-    assert sample(flat, SamplingParams(1, 1e-12), 0) == 0
-    assert max(sample(flat, SamplingParams(1, 0.001), place) for place in range(300)) == 49
+def test_neighbouring_positions_and_seeds_draw_independently(ops):
+    first, second = (draws(ops, torch.zeros(8), SamplingParams(1, seed=s), 20_000) for s in (4, 5))
+    for other in (second, first.roll(1), second.roll(1)):
+        assert_follows(8 * first + other, np.full(64, 1 / 64))
+
+
+def test_a_flat_distribution_keeps_its_nucleus(ops):
+    flat = torch.zeros(49155)
+    assert draws(ops, flat, SamplingParams(1, 1e-12), 1) == 0
+    assert draws(ops, flat, SamplingParams(1, 0.001), 300).max() == 49

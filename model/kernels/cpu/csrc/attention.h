@@ -13,6 +13,7 @@
 
 constexpr int TILE_KEYS = 16;
 constexpr int TILE_QUERIES = LANES / 2;
+constexpr float MAX_CACHED_VALUE = 3.3e38f;  // As in reference/ops.py.
 
 struct AttentionShape {
     i64 num_heads, num_kv_heads, head_dim, block_size;
@@ -38,7 +39,7 @@ inline void norm_and_rope(float* __restrict x, const float* __restrict norm,
 }
 
 // Normalises and rotates queries and keys in place, and writes keys and values to their cache
-// slots.
+// slots. See `Kernels.store_kv`.
 template <class T>
 void store_kv(float* qkv, T* keys, T* values, const float* rotary, const float* q_norm,
               const float* k_norm, const int32_t* positions, const int32_t* slot_mapping, i64 rows,
@@ -57,10 +58,11 @@ void store_kv(float* qkv, T* keys, T* values, const float* rotary, const float* 
             const float* key = x + (num_heads + head) * head_dim;
             const float* value = key + num_kv_heads * head_dim;
             const i64 page = shape.page(block, head);
+            auto is_finite = [=](i64 d) { return std::fabs(value[d]) < MAX_CACHED_VALUE; };
             for (i64 d = 0; d < head_dim; ++d)
-                keys[page + d * block_size + offset] = narrow<T>(key[d]);
+                keys[page + d * block_size + offset] = narrow<T>(is_finite(d) ? key[d] : NAN);
             for (i64 d = 0; d < head_dim; ++d)
-                values[page + offset * head_dim + d] = narrow<T>(value[d]);
+                values[page + offset * head_dim + d] = narrow<T>(is_finite(d) ? value[d] : 0);
         }
     });
 }

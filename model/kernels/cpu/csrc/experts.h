@@ -45,9 +45,11 @@ struct SortedChoices {
 // Writes one row of SwiGLU activations for each choice.
 template <class W, class T>
 void experts_gate_up(T* activations, const T* x, const SortedChoices& choices,
-                     const PackedWeight weight, i64 rows, i64 intermediate_size, float limit) {
+                     const PackedWeight weight, const AnswerTensors<T> answers, i64 rows,
+                     i64 intermediate_size, float limit) {
     const Operand<W>* operand = as_operand<Inputs, W>(x, rows, weight.in_features);
     const i64 panels = ceil_div(intermediate_size, SWIGLU_COLUMNS);
+    const auto known = answers.template for_call<W>(weight.in_features, panels);
     pool().run(choices.groups.size() * panels, [&](i64 task) {
         const i64 index = task / panels, panel = task % panels;
         const auto& group = choices.groups[index];
@@ -56,7 +58,7 @@ void experts_gate_up(T* activations, const T* x, const SortedChoices& choices,
             group.count,
             [&](i64 i) { return operand + choices.rows[group.first + i] * weight.in_features; },
             weight, this_panel,
-            panel + 1 < panels ? this_panel + 1 : choices.next_expert(index) * panels,
+            panel + 1 < panels ? this_panel + 1 : choices.next_expert(index) * panels, known,
             [&](i64 i, float* sums) {
                 T* to =
                     activations + (group.first + i) * intermediate_size + panel * SWIGLU_COLUMNS;
@@ -68,10 +70,12 @@ void experts_gate_up(T* activations, const T* x, const SortedChoices& choices,
 // Applies the down projections, and adds each choice's weighted output to its row of `out`.
 template <class W, class T>
 void experts_down(double* out, const T* activations, const SortedChoices& choices,
-                  const PackedWeight weight, i64 rows, i64 hidden_size, double grid) {
+                  const PackedWeight weight, const AnswerTensors<T> answers, i64 rows,
+                  i64 hidden_size, double grid) {
     const i64 intermediate_size = weight.in_features, panels = ceil_div(hidden_size, PANEL);
     const Operand<W>* operand =
         as_operand<DownInputs, W>(activations, choices.rows.size(), intermediate_size);
+    const auto known = answers.template for_call<W>(intermediate_size, panels);
     // Adding this constant and subtracting it again rounds a double to a multiple of `grid`.
     const double rounder = 0x1.8p52 * grid;
     pool().run(panels, [&](i64 panel) {
@@ -83,7 +87,7 @@ void experts_down(double* out, const T* activations, const SortedChoices& choice
             gemm_panel<W>(
                 group.count, [&](i64 i) { return operand + (group.first + i) * intermediate_size; },
                 weight, group.expert * panels + panel,
-                choices.next_expert(index) * panels + panel + last,
+                choices.next_expert(index) * panels + panel + last, known,
                 [&](i64 i, float* sums) {
                     double* total = totals + choices.rows[group.first + i] * PANEL;
                     const float routing_weight = choices.weights[group.first + i];
@@ -103,17 +107,20 @@ template <class T>
 void experts(double* out, const T* x, const int32_t* ids, const float* routing_weights, i64 rows,
              i64 top_k, i64 first_expert, i64 num_local_experts, float limit, double grid,
              const char* gate_up, i64 hidden_size, i64 up_code, i64 up_group, i64 up_bytes,
-             const char* down, i64 intermediate_size, i64 down_code, i64 down_group,
-             i64 down_bytes) {
+             uint64_t* up_answers, const T* up_probe, i64* up_wrong, const char* down,
+             i64 intermediate_size, i64 down_code, i64 down_group, i64 down_bytes,
+             uint64_t* down_answers, const T* down_probe, i64* down_wrong) {
     const SortedChoices choices(ids, routing_weights, rows, top_k, first_expert, num_local_experts);
     T* activations = workspace<T, Activations>(choices.rows.size() * intermediate_size);
     with_weight_type<T>(up_code, [&](auto type) {
         const PackedWeight weight{gate_up, hidden_size, up_code, up_group, up_bytes};
-        experts_gate_up<decltype(type)>(activations, x, choices, weight, rows, intermediate_size,
+        experts_gate_up<decltype(type)>(activations, x, choices, weight,
+                                        {up_answers, up_probe, up_wrong}, rows, intermediate_size,
                                         limit);
     });
     with_weight_type<T>(down_code, [&](auto type) {
         const PackedWeight weight{down, intermediate_size, down_code, down_group, down_bytes};
-        experts_down<decltype(type)>(out, activations, choices, weight, rows, hidden_size, grid);
+        experts_down<decltype(type)>(out, activations, choices, weight,
+                                     {down_answers, down_probe, down_wrong}, rows, hidden_size, grid);
     });
 }

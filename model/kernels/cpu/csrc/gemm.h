@@ -1,6 +1,7 @@
 // GEMMs over packed weights: `linear`, `swiglu` and `batched_gemm`. See `Kernels` for each.
 //
-// The last five arguments of each kernel are the fields of `PackedWeight`.
+// Each kernel's last arguments are the five fields of `PackedWeight`. For `linear`, the three of
+// `AnswerTensors` follow them.
 #pragma once
 
 #include "pack.h"
@@ -12,6 +13,7 @@ struct Inputs;
 struct DownInputs;
 struct Activations;
 struct Totals;
+struct Probe;
 
 // Returns `x` in the type that weights of type W are multiplied with, converting it if necessary.
 template <class Tag, class W, class T>
@@ -27,6 +29,21 @@ const Operand<W>* as_operand(const T* x, i64 rows, i64 row_size) {
         return converted;
     }
 }
+
+// The tensors of Python's `KnownAnswers`. They are null for a weight that has none.
+template <class T>
+struct AnswerTensors {
+    uint64_t* answers = nullptr;
+    const T* probe = nullptr;
+    i64* wrong = nullptr;
+
+    template <class W>
+    KnownAnswers<Operand<W>> for_call(i64 in_features, i64 panels_per_matrix) const {
+        if (!answers) return {};
+        const Operand<W>* operand = as_operand<Probe, W>(probe, 1, in_features);
+        return {answers, operand, wrong, panels_per_matrix, next_probe_turn()};
+    }
+};
 
 // Stores silu(gate) * up from the sums of one SwiGLU panel, with both clamped by `limit`.
 template <class T>
@@ -46,11 +63,12 @@ INLINE void store_swiglu(T* __restrict out, float* __restrict sums, i64 count, f
 // is one block of rows times one panel.
 template <class T, class Epilogue>
 void gemm(const T* x, const PackedWeight weight, i64 rows, i64 num_matrices, i64 num_panels,
-          const Epilogue& epilogue) {
+          const Epilogue& epilogue, const AnswerTensors<T> answers = {}) {
     with_weight_type<T>(weight.format_code, [&](auto type) {
         using W = decltype(type);
         const i64 row_size = num_matrices * weight.in_features, blocks = ceil_div(rows, ROW_BLOCK);
         const Operand<W>* operand = as_operand<Inputs, W>(x, rows, row_size);
+        const auto known = answers.template for_call<W>(weight.in_features, num_panels);
         pool().run(blocks * num_matrices * num_panels, [&](i64 task) {
             const i64 block = task / (num_matrices * num_panels),
                       panel = task % (num_matrices * num_panels);
@@ -59,7 +77,7 @@ void gemm(const T* x, const PackedWeight weight, i64 rows, i64 num_matrices, i64
                 operand + first * row_size + panel / num_panels * weight.in_features;
             gemm_panel<W>(
                 end - first, [&](i64 row) { return from + row * row_size; }, weight, panel,
-                panel + 1,
+                panel + 1, known,
                 [&](i64 row, float* sums) {
                     epilogue(first + row, panel / num_panels, panel % num_panels, sums);
                 });
@@ -69,7 +87,8 @@ void gemm(const T* x, const PackedWeight weight, i64 rows, i64 num_matrices, i64
 
 template <class T>
 void linear(float* out, const T* x, const float* bias, i64 rows, i64 out_features, i64 out_stride,
-            const char* data, i64 in_features, i64 format_code, i64 group_size, i64 row_bytes) {
+            const char* data, i64 in_features, i64 format_code, i64 group_size, i64 row_bytes,
+            uint64_t* answers, const T* probe, i64* wrong) {
     const PackedWeight weight{data, in_features, format_code, group_size, row_bytes};
     gemm(x, weight, rows, 1, ceil_div(out_features, PANEL),
          [=](i64 row, i64, i64 panel, float* sums) {
@@ -77,7 +96,8 @@ void linear(float* out, const T* x, const float* bias, i64 rows, i64 out_feature
              if (bias)
                  for (i64 i = 0; i < count; ++i) sums[i] += bias[first + i];
              std::copy_n(sums, count, out + row * out_stride + first);
-         });
+         },
+         AnswerTensors<T>{answers, probe, wrong});
 }
 
 template <class T>

@@ -15,6 +15,7 @@
 #include <algorithm>
 
 #include "dequantize.h"
+#include "known_answers.h"
 
 constexpr int PANEL = 64;
 // Without AVX-512 there are registers for only 16 columns of a full-height tile. A single row then
@@ -87,6 +88,12 @@ struct Strips {
                 __builtin_prefetch(starts[i] + target + part);
     }
 
+    // Adds SIZE bytes of each strip, from offset `at` on, to the checksum.
+    template <int SIZE>
+    INLINE void add_to(Checksum& checksum, i64 at) const {
+        UNROLL for (int i = 0; i < COUNT; ++i) checksum.add<SIZE>(starts[i] + at);
+    }
+
     // Returns the address of vector v in the strip's first line, if a column takes `size` bytes.
     INLINE const char* at(int v, int size) const {
         return starts[v * LANES / STRIP] + (first_column + v * LANES % STRIP) * size;
@@ -144,17 +151,31 @@ INLINE void add_line(Floats (&sums)[R][V], const Operand<T>* const* rows, i64 li
 // A tile that reads several strips, or is the `first` to read a whole panel, prefetches just ahead
 // of itself. Any other tile finds its strip in cache. It prefetches the next panel instead:
 // `stride` bytes for each line, from `ahead` on.
+//
+// If `bytes_sum` is given, the checksum of the tile's strips is added to it.
 template <class T, int R, int V>
 void gemm_tile(const Operand<T>* const* input_rows, const Strips<V> strips, i64 lines, bool first,
-               const char*& ahead, i64 stride, float (*out)[PANEL], int column) {
+               const char*& ahead, i64 stride, float (*out)[PANEL], int column,
+               uint64_t* bytes_sum) {
     Floats sums[R][V] = {};
+    Checksum checksum;
     const Operand<T>* rows[R];
     UNROLL for (int r = 0; r < R; ++r) rows[r] = input_rows[r];
     if (Strips<V>::COUNT > 1 || (STRIP == PANEL && first)) {
         for (i64 line = 0; line < lines; ++line) {
             strips.template prefetch<LINE_BYTES>(line * LINE_BYTES);
+            if (bytes_sum) strips.template add_to<LINE_BYTES>(checksum, line * LINE_BYTES);
             add_line<T, R, V>(sums, rows, line, strips);
         }
+    } else if (STRIP < PANEL && bytes_sum) {
+        // This is a loop of its own, so that the usual one keeps all its registers.
+        const char* target = ahead;
+        for (i64 line = 0; line < lines; ++line, target += stride) {
+            __builtin_prefetch(target, 0, 2);
+            strips.template add_to<LINE_BYTES>(checksum, line * LINE_BYTES);
+            add_line<T, R, V>(sums, rows, line, strips);
+        }
+        ahead = target;
     } else {
         const char* target = ahead;
         for (i64 line = 0; line < lines; ++line, target += stride) {
@@ -165,6 +186,7 @@ void gemm_tile(const Operand<T>* const* input_rows, const Strips<V> strips, i64 
     }
     UNROLL for (int r = 0; r < R; ++r)
         UNROLL for (int v = 0; v < V; ++v) store(out[r] + column + v * LANES, sums[r][v]);
+    if (bytes_sum) *bytes_sum += checksum.total();
 }
 
 template <class W, int R, int V>
@@ -186,7 +208,8 @@ INLINE void add_quantized_line(Floats (&sums)[R][V], const float* const* rows, i
 // again. Each group's sum is multiplied by the group's scale, and then added to the total.
 template <class W, int R, int V>
 void quantized_gemm_tile(const float* const* input_rows, const Strips<V> strips,
-                         const PackedWeight weight, float (*out)[PANEL], int column) {
+                         const PackedWeight weight, float (*out)[PANEL], int column,
+                         uint64_t* bytes_sum) {
     constexpr int STRIP_LINE_BYTES = STRIP * W::COLUMN_BYTES;
     constexpr int LINES_PER_PREFETCH = R <= 2 ? std::max(64 / STRIP_LINE_BYTES, 1) : 1;
     const float* rows[R];
@@ -195,8 +218,10 @@ void quantized_gemm_tile(const float* const* input_rows, const Strips<V> strips,
         std::fill_n(out[r] + column, V * LANES, 0.0f);
     }
     i64 at = 0;
+    Checksum checksum;
     for (i64 first = 0; first < weight.in_features; first += weight.group_size) {
         const i64 scales = at, last = std::min(first + weight.group_size, weight.in_features);
+        if (bytes_sum) strips.template add_to<STRIP * W::SCALE_BYTES>(checksum, at);
         at += STRIP * W::SCALE_BYTES;
         Floats sums[R][V] = {};
         i64 input = first;
@@ -204,13 +229,17 @@ void quantized_gemm_tile(const float* const* input_rows, const Strips<V> strips,
              input += LINES_PER_PREFETCH * W::INPUTS_PER_LINE,
              at += LINES_PER_PREFETCH * STRIP_LINE_BYTES) {
             strips.template prefetch<LINES_PER_PREFETCH * STRIP_LINE_BYTES>(at);
+            if (bytes_sum)
+                strips.template add_to<LINES_PER_PREFETCH * STRIP_LINE_BYTES>(checksum, at);
             for (int line = 0; line < LINES_PER_PREFETCH; ++line)
                 add_quantized_line<W, R, V>(sums, rows, input + line * W::INPUTS_PER_LINE, strips,
                                             at + line * STRIP_LINE_BYTES);
         }
         for (; LINES_PER_PREFETCH > 1 && input < last;
-             input += W::INPUTS_PER_LINE, at += STRIP_LINE_BYTES)
+             input += W::INPUTS_PER_LINE, at += STRIP_LINE_BYTES) {
+            if (bytes_sum) strips.template add_to<STRIP_LINE_BYTES>(checksum, at);
             add_quantized_line<W, R, V>(sums, rows, input, strips, at);
+        }
         UNROLL for (int v = 0; v < V; ++v) {
             const Floats scale = W::scales(strips.at(v, W::SCALE_BYTES) + scales);
             UNROLL for (int r = 0; r < R; ++r) {
@@ -219,37 +248,46 @@ void quantized_gemm_tile(const float* const* input_rows, const Strips<V> strips,
             }
         }
     }
+    if (bytes_sum) *bytes_sum += checksum.total();
 }
 
 // Multiplies `count` rows by one panel. It reads each row from input(row), and passes the row's 64
 // sums to epilogue(row, sums). `next` is the panel that will probably be read next, for
-// prefetching.
+// prefetching. The panel is checked against its `known` answers, if it has any.
 template <class W, class Input, class Epilogue>
 void gemm_panel(i64 count, const Input& input, const PackedWeight weight, i64 panel, i64 next,
-                const Epilogue& epilogue) {
+                const KnownAnswers<Operand<W>>& known, const Epilogue& epilogue) {
     alignas(64) float sums[TILE_ROWS][PANEL];
-    const i64 num_tiles = ceil_div(count, TILE_ROWS), lines = num_lines<W>(weight.in_features);
+    const i64 all_rows = count + known.probes(panel);  // The probe row comes last.
+    const i64 num_tiles = ceil_div(all_rows, TILE_ROWS), lines = num_lines<W>(weight.in_features);
     const char* ahead = weight[next];
+    uint64_t panel_sum = 0;
     for (i64 first = 0, tiles_left = num_tiles; tiles_left > 0; --tiles_left) {
         // The rows are spread evenly over the tiles, because a last tile of one row would be bound
         // by the latency of its own additions.
-        const int height = ceil_div(count - first, tiles_left);
+        const int height = ceil_div(all_rows - first, tiles_left);
         const Operand<W>* rows[TILE_ROWS];
-        for (int r = 0; r < height; ++r) rows[r] = input(first + r);
+        for (int r = 0; r < height; ++r) rows[r] = first + r < count ? input(first + r) : known.probe;
         with_constant<TILE_ROWS>(height, [&](auto constant) {
             constexpr int R = decltype(constant)::value;
             constexpr int V = LANES == 16 ? 4 : R == 1 ? 8 : R == 2 ? 4 : 2;
             for (int column = 0; column < PANEL; column += V * LANES) {
                 const Strips<V> strips(weight, panel, next, column);
+                // The first tile to read a strip adds up its bytes.
+                uint64_t* sum = known.answers && !first && column % STRIP == 0 ? &panel_sum : nullptr;
                 if constexpr (IS_QUANTIZED<W>) {
-                    quantized_gemm_tile<W, R, V>(rows, strips, weight, sums, column);
+                    quantized_gemm_tile<W, R, V>(rows, strips, weight, sums, column, sum);
                 } else {
                     const i64 stride = std::min<i64>(ceil_div(V * LANES * 4, num_tiles), 64);
-                    gemm_tile<W, R, V>(rows, strips, lines, !first, ahead, stride, sums, column);
+                    gemm_tile<W, R, V>(rows, strips, lines, !first, ahead, stride, sums, column, sum);
                 }
             }
         });
-        for (int r = 0; r < height; ++r) epilogue(first + r, sums[r]);
+        for (int r = 0; r < height; ++r) {
+            if (first + r < count) epilogue(first + r, sums[r]);
+            else known.check_probe(panel, sums[r], PANEL);
+        }
         first += height;
     }
+    if (known.answers) known.check_bytes(panel, panel_sum);
 }

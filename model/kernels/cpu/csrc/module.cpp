@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "attention.h"
+#include "evidence.h"
 #include "experts.h"
 #include "gemm.h"
 #include "hyper_connections.h"
@@ -17,6 +18,7 @@
 #include "recurrent.h"
 #include "routing.h"
 #include "rowwise.h"
+#include "sampling.h"
 #include "verify.h"
 
 namespace {
@@ -97,13 +99,17 @@ PyMethodDef methods[] = {
     TYPED(select_entries),
     TYPED(mla_attend),
     TYPED(hyper_connect),
+    TYPED(fingerprint),
     PLAIN(set_threads),
     PLAIN(pack_quantized),
     PLAIN(route),
     PLAIN(local_argmax),
     PLAIN(global_argmax),
     PLAIN(accept_drafts),
-    PLAIN(fingerprint),
+    PLAIN(checksum),
+    PLAIN(process_logits),
+    PLAIN(sample),
+    PLAIN(score_tokens),
     PLAIN(update_ring),
     PLAIN(causal_conv),
     NAMED("recurrent_scan_fp32_state", recurrent_scan<float>),

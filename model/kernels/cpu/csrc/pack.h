@@ -26,14 +26,9 @@ void pack(char* out, const T* weight, const T* up, i64 out_features, i64 in_feat
     });
 }
 
-// Writes `count` bytes of FP8 weights into one column of a strip. Returns false if any is a NaN.
-inline bool pack_fp8(char* lines, const char* from, i64 count, int column) {
-    bool invalid = false;
-    for (i64 i = 0; i < count; ++i) {
-        lines[i / 2 * 2 * STRIP + 2 * column + i % 2] = from[i];
-        invalid |= (from[i] & 0x7f) == 0x7f;
-    }
-    return !invalid;
+// Writes `count` bytes of FP8 weights into one column of a strip. The loader has refused any NaN.
+inline void pack_fp8(char* lines, const char* from, i64 count, int column) {
+    for (i64 i = 0; i < count; ++i) lines[i / 2 * 2 * STRIP + 2 * column + i % 2] = from[i];
 }
 
 // Writes `count` bytes of FP4 weights into one column of a strip. In a checkpoint, the low nibble
@@ -73,10 +68,7 @@ inline void pack_quantized(char* out, const char* weight, const char* up, i64 ou
                 if (format_code == Fp4::FORMAT_CODE) pack_fp4(values, from, count, column);
                 else if (format_code == Int8::FORMAT_CODE)
                     for (i64 i = 0; i < count; ++i) values[i * STRIP + column] = from[i];
-                // `Fp8::dequantize` would turn a NaN into a number, so the group's scale becomes
-                // NaN instead.
-                else if (!pack_fp8(values, from, count, column))
-                    store(to + column * scale_bytes, NAN);
+                else pack_fp8(values, from, count, column);
             }
             to = values + count * STRIP;
         }

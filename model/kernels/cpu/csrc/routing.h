@@ -54,8 +54,11 @@ inline void route(int32_t* ids, float* routing_weights, const float* logits, con
         }
         float divisor = 1;
         if (hash_table) {
-            std::copy_n(hash_table + tokens[row] * top_k, top_k, id);
-            for (i64 k = 0; k < top_k; ++k) weights[k] = score_of(logit[id[k]]);
+            for (i64 k = 0; k < top_k; ++k) {
+                // A damaged table must give a wrong expert, which the cross-check sees, and no crash.
+                id[k] = std::clamp<i64>(hash_table[tokens[row] * top_k + k], 0, num_experts - 1);
+                weights[k] = score_of(logit[id[k]]);
+            }
         } else if (bias) {
             float* score = workspace<float, struct Score>(2 * num_experts);
             float* biased_scores = score + num_experts;

@@ -1,5 +1,4 @@
-// Norms, gates and the fingerprint. Each row is computed alone, so the batch cannot affect its
-// bits.
+// Norms and gates. Each row is computed alone, so the batch cannot affect its bits.
 #pragma once
 
 #include <limits>
@@ -70,19 +69,5 @@ void gated_norm(T* out, const float* x, const float* gates, const float* weight,
             for (i64 i = 0; i < group_size; ++i)
                 out[row * dim + first + i] = narrow<T>(gated[i] * factor * weight[first + i]);
         }
-    });
-}
-
-// Hashes each row as a sum of its words times odd factors. See `Kernels.fingerprint`.
-inline void fingerprint(i64* out, const uint32_t* bits, i64 rows, i64 hidden_size) {
-    for_rows(rows, [=](i64 row) {
-        uint64_t sum = 0;
-        uint32_t largest = 0;
-        for (i64 i = 0; i < hidden_size; ++i) {
-            const uint32_t word = bits[row * hidden_size + i];
-            sum += uint64_t(word) * (uint32_t(2 * i + 1) * 0x9e3779b1u & 0x7fffffff);
-            largest = std::max(largest, word & 0x7fffffff);
-        }
-        out[row] = largest >= 0x7f800000 ? -1 : i64(sum & ~(uint64_t(1) << 63));
     });
 }

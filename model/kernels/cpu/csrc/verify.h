@@ -3,31 +3,43 @@
 
 #include "rowwise.h"
 
-// Packs each row's largest logit and its token id into one key. The high 32 bits sort as the logit
-// does, and the low 32 bits are larger for a lower id. See `Kernels.local_argmax`.
+// Packs a value and a token id into one key. The high 32 bits sort as the value does, and the low
+// 32 bits are larger for a lower id.
+INLINE i64 to_key(int32_t bits, i64 id) {
+    const i64 sortable = bits ^ ((bits >> 31) & 0x7fffffff);
+    return sortable * (i64(1) << 32) + (0x7fffffff - id);
+}
+
+// Returns a value's bits for `to_key`. Adding zero turns -0 into +0, so that the two tie.
+INLINE int32_t key_bits(float value) {
+    value += 0.0f;
+    return load<int32_t>(&value);
+}
+
+INLINE int32_t key_token(i64 key) { return 0x7fffffff - (key & 0x7fffffff); }
+
+// Finds each row's largest key. See `Kernels.local_argmax`.
 inline void local_argmax(i64* out, const float* logits, i64 rows, i64 num_logits, i64 first_id) {
     pool().run(rows, [=](i64 row) {
         const float* logit = logits + row * num_logits;
         i64 max_key = std::numeric_limits<i64>::min();
         for (i64 i = 0; i < num_logits; ++i) {
-            // Adding zero turns -0 into +0, so that the two tie.
-            const float value = logit[i] + 0.0f;
-            int32_t bits = load<int32_t>(&value);
+            int32_t bits = key_bits(logit[i]);
             bits = (bits & 0x7fffffff) >= 0x7f800000 ? 0x7f800000 : bits;
-            const i64 sortable = bits ^ ((bits >> 31) & 0x7fffffff);
-            max_key = std::max(max_key, sortable * (i64(1) << 32) + (0x7fffffff - first_id - i));
+            max_key = std::max(max_key, to_key(bits, first_id + i));
         }
         out[row] = max_key;
     });
 }
 
 // Finds each row's token in `keys` [num_ranks, rows]. See `Kernels.global_argmax`.
-inline void global_argmax(int32_t* out, const i64* keys, i64 num_ranks, i64 rows) {
+inline void global_argmax(int32_t* out, const i64* keys, i64 num_ranks, i64 rows, i64 vocab_size) {
     for (i64 row = 0; row < rows; ++row) {
         i64 max_key = keys[row];
         for (i64 rank = 1; rank < num_ranks; ++rank)
             max_key = std::max(max_key, keys[rank * rows + row]);
-        out[row] = max_key >> 32 < 0x7f800000 ? 0x7fffffff - (max_key & 0x7fffffff) : -1;
+        const int32_t token = key_token(max_key);
+        out[row] = max_key >> 32 < 0x7f800000 && token < vocab_size ? token : -1;
     }
 }
 

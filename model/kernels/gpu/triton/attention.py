@@ -11,10 +11,12 @@ import triton
 import triton.language as tl
 
 from model.kernels.gpu.triton.gemm import dot
+from model.kernels.reference import ops
 
 TILE_HEADS = tl.constexpr(16)
 TILE_QUERIES = tl.constexpr(64)
 SEGMENT_KEYS = tl.constexpr(256)
+MAX_CACHED_VALUE = tl.constexpr(ops.MAX_CACHED_VALUE)
 # The initial maximum is finite, so a query that sees none of a tile gets weights of 0, not NaN.
 INITIAL_MAX = tl.constexpr(-1e30)
 
@@ -80,8 +82,12 @@ def store_kv(
         (slot // BLOCK_SIZE * KV_HEADS + (head - HEADS + KV_HEADS * HEADS) % KV_HEADS) * BLOCK_SIZE
         + slot % BLOCK_SIZE
     ) * HEAD_DIM + d
-    tl.store(keys + cache_offsets, x, mask & (head >= HEADS) & (head < HEADS + KV_HEADS))
-    tl.store(values + cache_offsets, raw, mask & (head >= HEADS + KV_HEADS))
+    is_key = mask & (head >= HEADS) & (head < HEADS + KV_HEADS)
+    value_of_key = tl.load(source + KV_HEADS * HEAD_DIM + d, is_key, 0.0)
+    key = tl.where(tl.abs(value_of_key) < MAX_CACHED_VALUE, x, float("nan"))
+    tl.store(keys + cache_offsets, key, is_key)
+    value = tl.where(tl.abs(raw) < MAX_CACHED_VALUE, raw, 0.0)
+    tl.store(values + cache_offsets, value, mask & (head >= HEADS + KV_HEADS))
 
 
 @triton.jit

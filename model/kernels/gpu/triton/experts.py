@@ -47,6 +47,9 @@ def expert_gemm(
     num_local_experts: int,
     EXPERTS_PADDED: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,
+    answers: tl.tensor,
+    probe: tl.tensor,
+    wrong: tl.tensor,
     OUT_FEATURES: tl.constexpr,
     IN_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
@@ -69,16 +72,23 @@ def expert_gemm(
     expert = tl.sum(tl.where(is_served, experts, 0), 0)
     num_choices = tl.sum(tl.where(is_served, counts, 0), 0)
     weight = weights + expert.to(tl.int64) * (OUT_FEATURES * WEIGHT_STRIDE * (2 if SWIGLU else 1))
-    for start in range(0, num_choices, TILE_ROWS):
+    all_rows = num_choices
+    if probe is not None:
+        all_rows += (num_choices > 0).to(tl.int32)
+    for start in range(0, all_rows, TILE_ROWS):
         indices = start + tl.arange(0, TILE_ROWS)
         row_mask = indices < num_choices
         choices = tl.load(expert_choices + expert * num_rows + indices, row_mask, 0)
         y, columns = gemm_tile(
             x,
             choices // CHOICES_PER_ROW,
-            row_mask,
+            num_choices - start,
             weight,
             tl.program_id(0),
+            answers,
+            probe,
+            wrong,
+            expert,
             OUT_FEATURES,
             IN_FEATURES,
             SWIGLU,

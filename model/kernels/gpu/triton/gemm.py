@@ -3,15 +3,20 @@
 Weights are row-major, [out_features, in_features]. The tile sizes never depend on the number of
 rows, and the K dimension is never split between programs. So a row's sums are always taken in the
 same order, and its bits do not depend on the batch.
+
+A weight with known answers gets its probe row in the first spare row after the real ones. A tile
+has the same cost however many of its rows are used.
 """
 
 import triton
 import triton.language as tl
 
+from model.kernels.gpu.triton.bits import weighted_sum
+from model.kernels.types import ANSWER_TILE
 from model.quantization import formats
 
 TILE_ROWS = tl.constexpr(64)
-TILE_COLUMNS = tl.constexpr(64)
+TILE_COLUMNS = tl.constexpr(ANSWER_TILE)
 # The formats that are decoded here. Unquantised weights have code 0.
 FP4 = tl.constexpr(formats.FP4.code)
 FP8 = tl.constexpr(formats.FP8.code)
@@ -46,7 +51,7 @@ def _load_quantized(
         value = ((byte ^ 0x80) - 0x80).to(tl.float32)
     else:
         if FORMAT_CODE == FP8:
-            half = tl.where(byte & 0x7F == 0x7F, 0x7E00, (byte & 0x7F) << 7 | (byte & 0x80) << 8)
+            half = (byte & 0x7F) << 7 | (byte & 0x80) << 8
         else:
             nibble = byte >> (k % 2 * 4)
             half = (nibble & 7) << 9 | (nibble & 8) << 12
@@ -68,12 +73,26 @@ def _load_scales(
 
 
 @triton.jit
+def _check_answer(acc: tl.tensor, is_probe: tl.tensor, answer: tl.tensor, wrong: tl.tensor) -> None:
+    """Compare the hash of the probe's sums with the known one, or record it if there is none."""
+    bits = tl.sum(tl.where(is_probe[:, None], acc.to(tl.int32, bitcast=True), 0), 0)
+    found = weighted_sum(bits.to(tl.int64), tl.arange(0, TILE_COLUMNS)) << 1 | 1
+    known = tl.load(answer)
+    tl.store(answer, found, known == 0)
+    tl.store(wrong, 1, (known != 0) & (known != found))
+
+
+@triton.jit
 def gemm_tile(
     x: tl.tensor,
     rows: tl.tensor,
-    row_mask: tl.tensor,
+    num_real: tl.tensor,
     weight: tl.tensor,
     tile: tl.tensor,
+    answers: tl.tensor,
+    probe: tl.tensor,
+    wrong: tl.tensor,
+    matrix: tl.tensor,
     OUT_FEATURES: tl.constexpr,
     IN_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
@@ -87,18 +106,27 @@ def gemm_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Compute one tile of outputs, and return it with the indices of its columns.
 
+    The first `num_real` of `rows` are real. `weight` is the `matrix`-th of those that the known
+    answers are for.
+
     With SWIGLU the tile's columns alternate between gate and up, so the result is half as wide. For
     quantised weights TILE_K divides GROUP_SIZE, so each step of K needs one scale per column.
     """
     tile_columns = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     if SWIGLU:
         column_mask = tile_columns // 2 < OUT_FEATURES
-        initial_states = tile_columns // 2 + tile_columns % 2 * OUT_FEATURES
+        weight_rows = tile_columns // 2 + tile_columns % 2 * OUT_FEATURES
     else:
-        column_mask, initial_states = tile_columns < OUT_FEATURES, tile_columns
+        column_mask, weight_rows = tile_columns < OUT_FEATURES, tile_columns
     k = tl.arange(0, TILE_K)
-    a_pointers = x + rows.to(tl.int64)[:, None] * IN_FEATURES + k[None, :]
-    b_pointers = weight + initial_states.to(tl.int64)[None, :] * WEIGHT_STRIDE
+    row_mask = tl.arange(0, TILE_ROWS) < num_real
+    if probe is not None:
+        is_probe = tl.arange(0, TILE_ROWS) == num_real
+        a_pointers = tl.where(is_probe, probe, x + rows.to(tl.int64) * IN_FEATURES)[:, None] + k
+        row_mask |= is_probe
+    else:
+        a_pointers = x + rows.to(tl.int64)[:, None] * IN_FEATURES + k[None, :]
+    b_pointers = weight + weight_rows.to(tl.int64)[None, :] * WEIGHT_STRIDE
     acc = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     for first in range(0, IN_FEATURES, TILE_K):
         k_mask = first + k < IN_FEATURES
@@ -112,6 +140,10 @@ def gemm_tile(
             acc += dot(a, b, tl.zeros_like(acc), INTERPRETED) * scales
         else:
             acc = dot(a, tl.load(b_pointers + k[:, None] + first, mask, 0.0), acc, INTERPRETED)
+    if probe is not None:  # noqa: SIM102 (only the outer test is made when compiling)
+        if num_real < TILE_ROWS:
+            tiles = (OUT_FEATURES * (2 if SWIGLU else 1) + TILE_COLUMNS - 1) // TILE_COLUMNS
+            _check_answer(acc, is_probe, answers + 2 * (matrix * tiles + tile) + 1, wrong + matrix)
     if SWIGLU:
         gate, up = tl.split(tl.reshape(acc, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
         if LIMIT is not None:
@@ -133,6 +165,9 @@ def gemm(
     num_rows: int,
     NUM_MATRICES: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
+    answers: tl.tensor,
+    probe: tl.tensor,
+    wrong: tl.tensor,
     OUT_FEATURES: tl.constexpr,
     IN_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
@@ -157,9 +192,13 @@ def gemm(
     y, columns = gemm_tile(
         x,
         rows,
-        row_mask,
+        num_rows - tl.program_id(0) * TILE_ROWS,
         weight,
         tl.program_id(1),
+        answers,
+        probe,
+        wrong,
+        tl.program_id(2),
         OUT_FEATURES,
         IN_FEATURES,
         SWIGLU,

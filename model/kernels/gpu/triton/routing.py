@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from model.kernels.gpu.triton.rowwise import INT31, softplus
+from model.kernels.gpu.triton.bits import INT31
+from model.kernels.gpu.triton.rowwise import softplus
 
 
 @triton.jit
@@ -80,6 +81,8 @@ def route(
             winner = _first_argmax(biased_score, available, expert)
         else:
             winner = tl.load(hash_table + tl.load(tokens + row) * TOP_K + k)
+            # A damaged table must give a wrong expert, which the cross-check sees, and no crash.
+            winner = tl.minimum(tl.maximum(winner, 0), NUM_GROUPS * GROUP_SIZE - 1)
         winner_score = tl.sum(tl.where(available & (expert == winner), score, 0.0))
         chosen = tl.where(ks == k, winner, chosen)
         weights = tl.where(ks == k, winner_score, weights)

@@ -1,13 +1,7 @@
-"""Norms, gates and the fingerprint. No program reads more than one row."""
+"""Norms and gates. No program reads more than one row."""
 
 import triton
 import triton.language as tl
-
-from model.kernels.reference import ops
-
-INT31 = tl.constexpr(ops.INT31)
-INFINITY_BITS = tl.constexpr(ops.INFINITY_BITS)
-FINGERPRINT_FACTOR = tl.constexpr(ops.FINGERPRINT_FACTOR)
 
 
 @triton.jit
@@ -84,15 +78,3 @@ def softplus(x: tl.tensor) -> tl.tensor:
     for term in tl.static_range(8):
         series = series * (s * s) + 2.0 / (15 - 2 * term)
     return series * s + tl.where(x > 0, x, 0.0)
-
-
-@triton.jit
-def fingerprint(
-    out: tl.tensor, residual: tl.tensor, HIDDEN_SIZE: tl.constexpr, HIDDEN_PADDED: tl.constexpr
-) -> None:
-    """Hash each row as the sum of its words times odd factors. Grid: (rows,)."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, HIDDEN_PADDED).to(tl.int64)
-    x = tl.load(residual + row * HIDDEN_SIZE + columns, columns < HIDDEN_SIZE, 0.0)
-    words = x.to(tl.uint32, bitcast=True).to(tl.int64)
-    hashed = tl.sum(words * ((2 * columns + 1) * FINGERPRINT_FACTOR & INT31), 0) & (2**63 - 1)
-    tl.store(out + row, tl.where(tl.max(words & INT31, 0) >= INFINITY_BITS, -1, hashed))

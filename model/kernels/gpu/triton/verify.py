@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from model.kernels.gpu.triton.rowwise import INFINITY_BITS, INT31
+from model.kernels.gpu.triton.bits import to_keys
 
 TILE_LOGITS = tl.constexpr(4096)
 # This exceeds the number of rows with logits that a sequence can have in a step.
@@ -16,16 +16,14 @@ def local_argmax(
 ) -> None:
     """Write the largest key of each tile of logits. See `Kernels.local_argmax`.
 
-    Grid: (rows, tiles of logits). A key's high 32 bits sort as the logit does, and its low 32 bits
-    are larger for a lower token id.
+    Grid: (rows, tiles of logits).
     """
     row = tl.program_id(0).to(tl.int64)
     columns = tl.minimum(tl.program_id(1) * TILE_LOGITS + tl.arange(0, TILE_LOGITS), NUM_LOGITS - 1)
-    bits = tl.load(logits + row * NUM_LOGITS + columns).to(tl.int32, bitcast=True)
-    magnitude = bits & INT31
-    bits = tl.where(magnitude >= INFINITY_BITS, INFINITY_BITS, tl.where(magnitude == 0, 0, bits))
-    sortable = (bits ^ ((bits >> 31) & INT31)).to(tl.int64)
-    keys = (sortable << 32) + (INT31 - first_id - columns)
+    values = tl.load(logits + row * NUM_LOGITS + columns)
+    keys = to_keys(
+        tl.where(tl.abs(values) < float("inf"), values, float("inf")), first_id + columns
+    )
     tl.store(out + row * tl.num_programs(1) + tl.program_id(1), tl.max(keys, 0))
 
 

@@ -1,0 +1,134 @@
+"""The `crosscheck` suite: what the whole cross-check costs, against a step that has none of it.
+
+Two engines share one copy of the weights, run the same requests, and take turns step by step. So
+whatever else slows the machine slows both. They compute the same bits, so they share a KV cache.
+"""
+
+import statistics
+import time
+from dataclasses import replace
+from itertools import cycle
+from pydoc_data.topics import topics
+
+import torch
+from tokenizers import Tokenizer
+
+from lockstep.bench.client import PREFILL_TOKENS, STREAMS, BenchError
+from lockstep.bench.context import BenchContext
+from lockstep.bench.on_ranks import Load, rank_main, run_on_ranks
+from lockstep.bench.report import Row, Table
+from lockstep.bench.speed import WORKLOADS
+from model.layers.moe import MoE
+from model.layers.stack import Layer
+from model.loading import hub
+from ranks.crosscheck.drills import Drills
+from ranks.engine import Engine
+from ranks.options import Options
+from ranks.runner.model_runner import ModelRunner
+from ranks.step import Executor
+from ranks.tracing.flight_recorder import FlightRecorder
+from scheduler.request import Request
+from scheduler.step_plan import SequenceResult, StepPlan
+
+# For each workload: its streams, the tokens of each prompt, and the tokens of each answer.
+SIZES = {
+    "decode_one": (1, 16, 65),
+    "prefill": (1, PREFILL_TOKENS, 1),
+    "decode_many": (STREAMS, 16, 17),
+}
+
+
+class UncheckedExecutor(Executor):
+    """Runs greedy steps without evidence, known answers or an exchange."""
+
+    def __init__(self, checked: ModelRunner) -> None:
+        decoder, config = checked.decoder, checked.scheduler_config
+        runner = ModelRunner(checked.group, decoder, config)
+        super().__init__(runner, Drills([], decoder, config.block_size), FlightRecorder())
+        self._stack = replace(decoder.stack, layers=list(map(_unchecked, decoder.stack.layers)))
+        self._lm_head = replace(decoder.lm_head, weight=replace(decoder.lm_head.weight, known=None))
+
+    @torch.inference_mode()
+    def step(self, plan: StepPlan | None) -> tuple[StepPlan, list[SequenceResult]]:
+        self.group.begin(0)
+        plan = self._announce(plan)
+        if not plan.entries:
+            return plan, []
+        batch = self.runner.prepare_batch(plan)
+        hidden = self._stack(self.runner.decoder.embedding(batch.metadata.tokens), batch.metadata)
+        tokens = self._lm_head.argmax(self._lm_head(hidden.index_select(0, batch.logits_indices)))
+        return plan, [SequenceResult([token]) for token in tokens.tolist()]
+
+
+def _unchecked(layer: Layer) -> Layer:
+    if not isinstance(moe := layer.mlp, MoE):
+        return layer
+    gate_up, down = (replace(each, known=None) for each in (moe.experts.gate_up, moe.experts.down))
+    experts = replace(moe.experts, gate_up=gate_up, down=down)
+    return replace(layer, mlp=replace(moe, experts=experts, evidence=None))
+
+
+def crosscheck_suite(bench: BenchContext) -> list[Table]:
+    """Time each workload with and without the cross-check, on one rank and on two."""
+    rows: list[Row] = []
+    for ranks in (1, 2):
+        threads = max(bench.threads // ranks, 1)
+        costs = run_on_ranks(__name__, ranks, model=bench.model, threads=threads, runs=bench.runs)
+        rows += (
+            {"Workload": WORKLOADS[name], "Ranks": ranks, "Time added, %": by_run}
+            for name, by_run in costs.items()
+        )
+    return [Table("The cost of the whole cross-check.", rows)]
+
+
+def _measure(load: Load, model: str, threads: int, runs: int) -> dict[str, list[float]]:
+    options = Options(
+        model, threads=threads, speculative="off", enable_prefix_caching=False, max_seq_len=1024
+    )
+    startup, checked = load(options)
+    if startup.scheduler_config.state_layout:
+        raise BenchError("the crosscheck suite needs a model without recurrent state")
+    executors = checked, UncheckedExecutor(checked.runner)
+    if checked.group.rank:
+        turns, stopped = cycle(executors), 0
+        while stopped < len(executors):
+            plan, _ = next(turns).step(None)
+            stopped += plan.shutdown
+        return {}
+    engines = [Engine.from_startup(startup, executor) for executor in executors]
+    tokenizer = Tokenizer.from_file(str(hub.fetch_config_files(model) / "tokenizer.json"))
+    # Python's language reference is natural text that every installation has.
+    texts = sorted(set(topics.values()), key=len, reverse=True)[:STREAMS]
+    prompts = [tokenizer.encode(text).ids for text in texts]
+    costs = {
+        # The first run warms up, because the first use of a page of memory is a fault.
+        name: [_percent_added(engines, prompts, *sizes) for _ in range(runs + 1)][1:]
+        for name, sizes in SIZES.items()
+    }
+    for engine in engines:
+        engine.stop_workers()
+    return costs
+
+
+def _percent_added(
+    engines: list[Engine], prompts: list[list[int]], streams: int, prompt_tokens: int, tokens: int
+) -> float:
+    """Return the median over the steps that decode, or else that of the one that prefills."""
+    for engine in engines:
+        for number, prompt in enumerate(prompts[:streams]):
+            engine.add_request(Request(str(number), prompt[:prompt_tokens], tokens))
+    ratios = []
+    while engines[0].has_unfinished_requests:
+        seconds, results = [], []
+        for engine in engines:
+            began = time.perf_counter()
+            results.append(engine.step().results)
+            seconds.append(time.perf_counter() - began)
+        if results[0] != results[1]:
+            raise BenchError("the steps with and without the cross-check gave different tokens")
+        ratios.append(seconds[0] / seconds[1])
+    return 100 * (statistics.median(ratios[1:] or ratios) - 1)
+
+
+if __name__ == "__main__":
+    rank_main(_measure)

@@ -1,0 +1,132 @@
+"""The `faults` suite: flips single bits in live ranks, and counts what the cross-check sees.
+
+Three ranks serve a tiny model of each family, with random weights. Each trial damages one rank
+while a request decodes, and compares what comes out with the same request's undamaged answer.
+"""
+
+import random
+import tempfile
+from collections import Counter, defaultdict
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from lockstep.bench.bit_flips import EXPERT_OUTPUT, PLACES, WEIGHTS, BitFlip, weights_in
+from lockstep.bench.context import BenchContext
+from lockstep.bench.on_ranks import Load, rank_main, run_on_ranks
+from lockstep.bench.report import Row, Table
+from lockstep.bench.shapes import TINY_SHAPES
+from lockstep.bench.synthetic import write_random
+from ranks.engine import Engine
+from ranks.options import Options
+from ranks.step import Executor
+from scheduler.request import Failure, Request, SamplingParams
+
+RANKS = 3
+FLIPS_PER_RUN = 200
+UNSEEN_FLIPS_PER_RUN = 40
+PROMPT_TOKENS, ANSWER_TOKENS, LAST_DAMAGED_STEP = 20, 12, 3
+# Between them, the models cover every weight format.
+FP8_FAMILIES = ("deepseek_v3", "deepseek_v4")
+OPTIONS: dict[str, dict[str, Any]] = {
+    "qwen3_moe": {"quantization": "int8"},
+    "qwen3_next": {"dtype": "float32"},
+}
+# Log-probabilities show changes that are far too small to change a token.
+SAMPLINGS = (
+    SamplingParams(),
+    SamplingParams(temperature=1.0, top_p=0.9, seed=1),
+    SamplingParams(temperature=0.7, seed=2, repetition_penalty=1.1, logprobs=2),
+)
+HARMLESS, NAMED, NOT_NAMED, WRONG_LOGPROB, WRONG_TOKEN = OUTCOMES = (
+    "Harmless", "Caught, right rank named", "Caught, not so", "Changed log-probability sent",
+    "Changed token sent",
+)  # fmt: skip
+
+
+class Answer(NamedTuple):
+    tokens: list[int]
+    logprobs: list[object]
+    failure: Failure | None
+
+
+def faults_suite(bench: BenchContext) -> list[Table]:
+    """Flip 200 bits for each run, and 40 more in the one place that is known to be unseen."""
+    folder = Path(bench.stack.enter_context(tempfile.TemporaryDirectory()))
+    for family, fields in TINY_SHAPES.items():
+        (folder / family).mkdir()
+        fp8, with_mtp = family in FP8_FAMILIES, family == "glm4_moe"
+        write_random(folder / family, fields | {"model_type": family}, fp8, with_mtp)
+    counts = run_on_ranks(__name__, RANKS, folder=str(folder), runs=bench.runs)
+    counts["All"] = sum((Counter(counts.get(place)) for place in PLACES), Counter())
+
+    def row(place: str) -> Row:
+        own = Counter(counts.get(place))
+        return {"Place": place, "Flips": own.total(), **{each: own[each] for each in OUTCOMES}}
+
+    return [
+        Table(f"Single flipped bits, on one of {RANKS} ranks.", [*map(row, PLACES), row("All")]),
+        Table("Flipped bits in a result that only one rank computes.", [row(EXPERT_OUTPUT)]),
+    ]
+
+
+@torch.inference_mode()
+def _run_trials(load: Load, folder: str, runs: int) -> dict[str, Counter[str]]:
+    """Every rank goes through the same seeded trials. Only rank 0 learns their outcomes."""
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for family in TINY_SHAPES:
+        options = Options(
+            str(Path(folder, family)), threads=1, num_drafts=2, max_seq_len=64, max_batch_size=1,
+            enable_prefix_caching=False, **OPTIONS.get(family, {}),
+        )  # fmt: skip
+        startup, executor = load(options)
+        rank, decoder = executor.group.rank, executor.runner.decoder
+        engine = Engine.from_startup(startup, executor) if rank == 0 else None
+        rng = random.Random(family)
+        # The prompt repeats, so that lookup has drafts to offer.
+        prompt = rng.choices(range(decoder.lm_head.vocab_size), k=PROMPT_TOKENS // 2) * 2
+        requests = [Request("r", prompt, ANSWER_TOKENS, sampling=each) for each in SAMPLINGS]
+        expected = [_serve(executor, engine, request) for request in requests]
+
+        present = [each for each in PLACES if each not in WEIGHTS or weights_in(decoder, each)]
+        places = rng.choices(present, k=runs * FLIPS_PER_RUN // len(TINY_SHAPES))
+        for place in places + [EXPERT_OUTPUT] * (runs * UNSEEN_FLIPS_PER_RUN // len(TINY_SHAPES)):
+            faulty_rank, which = rng.randrange(RANKS), rng.randrange(len(requests))
+            step, own_rng = rng.randint(1, LAST_DAMAGED_STEP), random.Random(rng.random())
+            flip = BitFlip(executor.runner, place, step, own_rng) if rank == faulty_rank else None
+            with flip or nullcontext():
+                answer = _serve(executor, engine, requests[which])
+            assert flip is None or flip.flipped
+            counts[place][_outcome(answer, expected[which], faulty_rank)] += 1
+    return counts
+
+
+def _serve(executor: Executor, engine: Engine | None, request: Request) -> Answer:
+    """Run one request, and return what its client would get. A worker returns nothing of it."""
+    answer = Answer([], [], None)
+    if engine is None:
+        executor.run_worker()
+        return answer
+    engine.add_request(request)
+    while engine.has_unfinished_requests:
+        for output in engine.step().outputs:
+            logprobs = [*answer.logprobs, *output.logprobs[: len(output.tokens)]]
+            answer = Answer(answer.tokens + output.tokens, logprobs, output.failure)
+    engine.stop_workers()
+    return answer
+
+
+def _outcome(answer: Answer, expected: Answer, faulty_rank: int) -> str:
+    if answer.tokens != expected.tokens[: len(answer.tokens)]:
+        return WRONG_TOKEN
+    if answer.logprobs != expected.logprobs[: len(answer.logprobs)]:
+        return WRONG_LOGPROB
+    if answer.failure is None:
+        return HARMLESS
+    return NAMED if answer.failure.faulty_ranks == (faulty_rank,) else NOT_NAMED
+
+
+if __name__ == "__main__":
+    rank_main(_run_trials)

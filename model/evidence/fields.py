@@ -1,0 +1,37 @@
+"""The columns of the tables of evidence. csrc/evidence.h mirrors them.
+
+Every value is an int64 that wraps round, and that means something when it is summed over rows.
+"""
+
+import enum
+
+
+class RowField(enum.IntEnum):
+    """What a step finds out about one row. The cross-check gets the sums over each sequence."""
+
+    # Sound ranks have the same values in these.
+    FINGERPRINT = 0  # A running hash of the row, at each MoE layer and after the final norm.
+    NOT_FINITE = 1  # How many of the hashed tensors had NaN or infinity. More means sooner.
+    RECEIVED = 2  # A linear checksum of the sums over experts, as they came back.
+    # These are above 0 only on a faulty rank.
+    WRONG_EXPERT = 3  # One of the row's experts missed its known answer.
+    WRONG_LOGITS = 4  # What the ranks gathered is not what this rank's shard of the LM head gave.
+    # These differ between ranks.
+    SENT = 5  # The same checksum, of this rank's part of the sums. The ranks' add up to RECEIVED.
+    INEXACT = 6  # That part was too large, or not finite, so the checksums need not add up.
+
+
+class LayerField(enum.IntEnum):
+    """The same evidence by layer, over all rows. It only serves to say where a fault began.
+
+    The table has one more row than the model has layers, for the final norm and the LM head.
+    """
+
+    RESIDUAL = 0  # A hash of the residual, after the layer's attention.
+    NORMED = 1  # A hash of the experts' input.
+    ROUTING = 2  # A hash of the router's logits, the expert ids and the routing weights.
+    RECEIVED = 3
+    WRONG_ANSWER = 4  # An expert, or in the last row the LM head, missed its known answer.
+    SENT = 5
+    INEXACT = 6
+    SENT_WORDS = 7  # The plain sum of the 64-bit words that this rank gave to the transport.

@@ -1,0 +1,66 @@
+"""The tensors in which a step's evidence collects on the device."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from model.batch import AttentionMetadata
+from model.evidence.fields import LayerField, RowField
+from model.kernels.types import ANSWER_TILE, KnownAnswers, LayerEvidence, PackedWeight
+
+
+class Evidence:
+    """Holds all the tables in one tensor that never moves, so graphs and replays can use it."""
+
+    def __init__(
+        self, device: torch.device, max_rows: int, num_layers: int, num_experts: int
+    ) -> None:
+        # Triton compiles a kernel again for a tensor that does not start on 16 bytes.
+        num_experts += num_experts % 2
+        shapes = (
+            torch.Size((num_layers + 1, len(LayerField))),
+            torch.Size((num_layers + 1, num_experts)),
+            torch.Size((max_rows, len(RowField))),
+        )
+        sizes = [shape.numel() for shape in shapes]
+        self._values = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
+        self._first_row = sum(sizes[:2])
+        parts = map(Tensor.view, self._values.split(sizes), shapes)
+        self.layers, wrong_experts, self.rows = parts
+        self.by_layer = [
+            LayerEvidence(self.rows, *own) for own in zip(self.layers, wrong_experts, strict=True)
+        ]
+
+    def clear(self, num_rows: int) -> None:
+        self._values[: self._first_row + num_rows * len(RowField)].zero_()
+
+    def add(self, field: RowField, rows: Tensor, values: Tensor) -> None:
+        """Add one value to that field of each of `rows`."""
+        self.rows[:, field].index_add_(0, rows, values.long())
+
+    def by_sequence(self, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
+        """Sum the rows of each sequence, up to its new length.
+
+        That leaves out rejected drafts. No token depends on them, so they must not fail a request.
+        """
+        sequence_ids = metadata.sequence_ids
+        kept = metadata.positions < lengths.index_select(0, sequence_ids)
+        sums = self.rows.new_zeros(len(lengths), len(RowField))
+        return sums.index_add_(0, sequence_ids, self.rows[: len(kept)] * kept[:, None])
+
+
+def with_known_answers(weight: PackedWeight, dtype: torch.dtype, wrong: Tensor) -> PackedWeight:
+    """Return the weight with empty known answers, which its next use will record."""
+    *matrices, rows, _ = weight.data.shape
+    answers = wrong.new_zeros(*(matrices or [1]), -(-rows // ANSWER_TILE), 2)
+    probe = _probe_row(weight.in_features, dtype, wrong.device)
+    return replace(weight, known=KnownAnswers(answers, probe, wrong))
+
+
+@lru_cache
+def _probe_row(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Make a fixed row with no value near 0, so that every weight counts in its result."""
+    values = torch.rand(size, generator=torch.Generator().manual_seed(0)) - 0.5
+    return (values + values.sign()).to(device, dtype)

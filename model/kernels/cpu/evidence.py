@@ -1,0 +1,50 @@
+"""The cross-check's evidence on a CPU. csrc/evidence.h has the arithmetic."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from collectives.dispatch import GRID
+from model.kernels.cpu.memory import address
+from model.kernels.interface import EvidenceKernels
+from model.kernels.types import LayerEvidence, RouterOutput
+
+
+class CpuEvidenceKernels(EvidenceKernels):
+    def __init__(self, kernels: dict[str, Callable[..., None]]) -> None:
+        self._kernels = kernels
+
+    def fingerprint(
+        self,
+        evidence: LayerEvidence,
+        positions: Tensor,
+        residual: Tensor,
+        normed: Tensor,
+        router: RouterOutput | None = None,
+    ) -> None:
+        self._kernels["fingerprint"](
+            evidence.rows.data_ptr(),
+            evidence.layer.data_ptr(),
+            evidence.wrong_experts.data_ptr(),
+            positions.data_ptr(),
+            residual.data_ptr(),
+            normed.data_ptr(),
+            *map(address, router or (None, None, None)),
+            *residual.shape,
+            normed.shape[1],
+            *((router.logits.shape[1], router.ids.shape[1]) if router else (0, 0)),
+        )
+
+    def checksum(
+        self, evidence: LayerEvidence, positions: Tensor, sums: Tensor, limit: float, sent: bool
+    ) -> None:
+        self._kernels["checksum"](
+            evidence.rows.data_ptr(),
+            evidence.layer.data_ptr(),
+            positions.data_ptr(),
+            sums.data_ptr(),
+            *sums.shape,
+            GRID,
+            limit,
+            sent,
+        )

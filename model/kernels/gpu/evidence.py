@@ -1,0 +1,60 @@
+"""Launches the Triton kernels that collect the cross-check's evidence."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from collectives.dispatch import GRID
+from model.kernels.gpu.grids import next_power_of_2
+from model.kernels.gpu.triton import evidence as kernels
+from model.kernels.interface import EvidenceKernels
+from model.kernels.types import LayerEvidence, RouterOutput
+
+
+class TritonEvidenceKernels(EvidenceKernels):
+    def __init__(self, launch: Callable[..., None]) -> None:
+        self._launch = launch
+
+    def fingerprint(
+        self,
+        evidence: LayerEvidence,
+        positions: Tensor,
+        residual: Tensor,
+        normed: Tensor,
+        router: RouterOutput | None = None,
+    ) -> None:
+        num_experts, top_k = (router.logits.shape[1], router.ids.shape[1]) if router else (0, 1)
+        self._launch(
+            kernels.fingerprint,
+            (len(positions),),
+            evidence.rows,
+            evidence.layer,
+            evidence.wrong_experts,
+            positions,
+            residual,
+            normed,
+            *(router or (None, None, None)),
+            residual.shape[1],
+            normed.shape[1],
+            num_experts,
+            top_k,
+            next_power_of_2(top_k),
+        )
+
+    def checksum(
+        self, evidence: LayerEvidence, positions: Tensor, sums: Tensor, limit: float, sent: bool
+    ) -> None:
+        num_rows, hidden_size = sums.shape
+        self._launch(
+            kernels.checksum,
+            (num_rows,),
+            evidence.rows,
+            evidence.layer,
+            positions,
+            sums,
+            limit,
+            GRID,
+            sent,
+            hidden_size,
+            next_power_of_2(hidden_size),
+        )

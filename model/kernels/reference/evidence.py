@@ -1,0 +1,79 @@
+"""The cross-check's evidence in plain torch. All integer arithmetic here wraps round."""
+
+import torch
+from torch import Tensor
+
+from collectives.dispatch import GRID
+from model.evidence.fields import LayerField, RowField
+from model.kernels.interface import EvidenceKernels
+from model.kernels.reference.keys import INT31, WORD
+from model.kernels.types import KnownAnswers, LayerEvidence, RouterOutput
+
+COLUMN_FACTOR = 0x9E3779B1
+MIX_FACTOR = 0x2545F4914F6CDD1D
+
+
+class TorchEvidenceKernels(EvidenceKernels):
+    def fingerprint(
+        self,
+        evidence: LayerEvidence,
+        positions: Tensor,
+        residual: Tensor,
+        normed: Tensor,
+        router: RouterOutput | None = None,
+    ) -> None:
+        rows, is_real = evidence.rows[: len(positions)], positions >= 0
+        parts = {LayerField.RESIDUAL: [residual], LayerField.NORMED: [normed]}
+        if router:
+            parts[LayerField.ROUTING] = list(router)
+            wrong = (evidence.wrong_experts[router.ids.clamp(min=0)].any(1) & is_real).long()
+            rows[:, RowField.WRONG_EXPERT] += wrong
+            evidence.layer[LayerField.WRONG_ANSWER] += wrong.sum()
+        for field, tensors in parts.items():
+            values = torch.cat([tensor.float() for tensor in tensors], 1)
+            # The bits of a NaN mean nothing, so such a row is counted and not hashed.
+            is_finite = values.isfinite().all(1)
+            words = values.view(torch.int32).long() & WORD
+            hashes = _mix(_weighted_sum(words)) * (is_finite & is_real)
+            evidence.layer[field] += hashes.sum()
+            rows[:, RowField.FINGERPRINT] = _mix(rows[:, RowField.FINGERPRINT] + hashes)
+            rows[:, RowField.NOT_FINITE] += ~is_finite & is_real
+
+    def checksum(
+        self, evidence: LayerEvidence, positions: Tensor, sums: Tensor, limit: float, sent: bool
+    ) -> None:
+        rows, layer, is_real = evidence.rows[: len(positions)], evidence.layer, positions >= 0
+        steps = sums / GRID
+        is_exact = (sums.abs() < limit) & (steps == steps.round())
+        inexact = (~is_exact.all(1) & is_real).long()
+        checksums = (_weighted_sum(steps.where(is_exact, 0).long()) + inexact) * is_real
+        checksums *= 2 * positions + 1  # So that errors in two rows do not cancel.
+        field = RowField.SENT if sent else RowField.RECEIVED
+        rows[:, field] = rows[:, field] * MIX_FACTOR + checksums
+        layer[LayerField[field.name]] += checksums.sum()
+        if sent:
+            rows[:, RowField.INEXACT] += inexact
+            layer[LayerField.INEXACT] += inexact.sum()
+            layer[LayerField.SENT_WORDS] += (sums.view(torch.int64).sum(1) * is_real).sum()
+
+
+def check_known_answer(known: KnownAnswers, matrix: int, data: Tensor) -> None:
+    """Check one matrix by a checksum of its bytes.
+
+    This back end runs no probe row, because torch does not promise a product the same bits twice.
+    """
+    found, answer = 2 * data.view(torch.int16).sum() + 1, known.answers[matrix, 0, 0]
+    answer.copy_(answer.where(answer != 0, found))
+    known.wrong[matrix] |= answer != found
+
+
+def _weighted_sum(values: Tensor) -> Tensor:
+    """Sum each row with an odd factor for each column, so that one change cannot vanish."""
+    odd = 2 * torch.arange(values.shape[1], device=values.device) + 1
+    return (values * (odd * COLUMN_FACTOR & INT31)).sum(1)
+
+
+def _mix(values: Tensor) -> Tensor:
+    """Scramble 64 bits. Without this, opposite changes to two rows would cancel in their sum."""
+    values = (values ^ (values >> 32 & WORD)) * MIX_FACTOR
+    return values ^ (values >> 32 & WORD)

@@ -1,0 +1,121 @@
+"""Decides which rank is at fault, and in which part. The step and `lockstep explain` share it."""
+
+import enum
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from collectives.rank_info import name_numbers
+from ranks.crosscheck.verdict import Fault, RankVerdict
+
+
+class Part(enum.StrEnum):
+    """Where in the step a fault is. A metric's label shows these values."""
+
+    ATTENTION = "attention"  # With all else that adds to the residual on every rank.
+    NORM = "norm"
+    ROUTER = "router"
+    EXPERT = "expert"
+    SUM = "sum"
+    HEAD = "head"
+    LOGITS = "logits"
+    SAMPLER = "sampler"
+    VERDICT = "verdict"
+
+
+# The faults that a rank can pin on itself, with no comparison.
+OWN_FAULTS = {
+    Fault.EXPERT: Part.EXPERT,
+    Fault.HEAD: Part.HEAD,
+    Fault.SUM: Part.SUM,
+    Fault.LOGITS: Part.LOGITS,
+    Fault.HOST_READING: Part.VERDICT,
+}
+# The fields of `LayerHashes`, in the order in which a layer computes them.
+HASHED_PARTS = {
+    "residual": Part.ATTENTION,
+    "normed": Part.NORM,
+    "routing": Part.ROUTER,
+    "sum": Part.SUM,
+}
+# How a message names each part, without a layer and with one.
+PART_NAMES = {
+    Part.ATTENTION: ("attention", "attention, at or before layer {}"),
+    Part.NORM: ("the final norm", "the norm before the experts of layer {}"),
+    Part.ROUTER: ("a router", "the router of layer {}"),
+    Part.EXPERT: ("an expert", "an expert of layer {}"),
+    Part.SUM: ("the sum over experts", "the sum over experts of layer {}"),
+    Part.HEAD: ("the LM head", ""),
+    Part.LOGITS: ("the gathering of the logits", ""),
+    Part.SAMPLER: ("the sampler", ""),
+    Part.VERDICT: ("the acceptance of drafts", ""),
+}
+
+
+class Blame(NamedTuple):
+    ranks: tuple[int, ...]  # Those at fault. It is empty if none can be named.
+    part: Part
+    layer: int | None = None  # Counted from 0, as in a checkpoint's names.
+    tied: tuple[int, ...] = ()  # In a tie, the ranks that disagree.
+
+    def __str__(self) -> str:
+        """Return a sentence without its full stop, which starts with the ranks at fault."""
+        where = PART_NAMES[self.part][self.layer is not None].format(self.layer)
+        if self.ranks:
+            return f"{name_numbers('Rank', list(self.ranks))} went wrong in {where}"
+        if self.tied:
+            ranks = name_numbers("rank", list(self.tied))
+            return f"It is a tie, so no rank can be blamed: {ranks} disagreed in {where}"
+        return f"No rank can be blamed, but data was damaged between the ranks in {where}"
+
+
+def blame(verdicts: Mapping[int, RankVerdict]) -> Blame | None:
+    """Blame one sequence's fault, given its verdicts by rank. Return None if there is no fault.
+
+    A rank that failed a check of its own is at fault. Otherwise the minority is, even if rank 0 is
+    in it. Among sides of one size, the side that was first to compute NaN or infinity is.
+    """
+    worst = max(verdict.fault for verdict in verdicts.values())
+    if worst in OWN_FAULTS:
+        ranks = tuple(rank for rank, verdict in verdicts.items() if verdict.fault is worst)
+        layer = verdicts[ranks[0]].layer
+        if worst is Fault.SUM and len(ranks) == len(verdicts) > 1:
+            ranks = ()  # All received the same wrong sum, and its sender is not known.
+        return Blame(ranks, OWN_FAULTS[worst], layer)
+
+    sides = _sides(verdicts)
+    if len(sides) == 1:
+        return None
+
+    def standing(side: list[int]) -> tuple[int, int]:
+        return len(side), -verdicts[side[0]].not_finite
+
+    first, second, *_ = sorted(sides, key=standing, reverse=True)
+    part, layer = _first_difference(verdicts[first[0]], verdicts[second[0]])
+    if standing(first) == standing(second):
+        return Blame((), part, layer, tied=tuple(verdicts))
+    return Blame(tuple(rank for rank in verdicts if rank not in first), part, layer)
+
+
+def _sides(verdicts: Mapping[int, RankVerdict]) -> list[list[int]]:
+    """Group the ranks that agree with each other."""
+    drafts_dropped = any(theirs.fault is Fault.DRAFT for theirs in verdicts.values())
+    sides = defaultdict(list)
+    for rank, theirs in verdicts.items():
+        k2 = theirs.verdict
+        num_drafts = None if drafts_dropped else k2.num_drafts
+        evidence = theirs.fingerprint, theirs.not_finite
+        sides[k2.accepted, k2.next_token, num_drafts, k2.position, evidence].append(rank)
+    return list(sides.values())
+
+
+def _first_difference(one: RankVerdict, other: RankVerdict) -> tuple[Part, int | None]:
+    if one.fingerprint == other.fingerprint and one.not_finite == other.not_finite:
+        return Part.SAMPLER, None
+    final = len(one.layers) - 1
+    for layer, (mine, theirs) in enumerate(zip(one.layers, other.layers, strict=False)):
+        for name, part in HASHED_PARTS.items():
+            if getattr(mine, name) != getattr(theirs, name):
+                return part, layer if layer < final else None
+    # A fingerprint also takes in log-probabilities. Older flight records have no layers.
+    return Part.SAMPLER if one.layers else Part.ATTENTION, None

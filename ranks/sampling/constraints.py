@@ -1,0 +1,87 @@
+"""Which tokens one sequence may sample next: its grammar, reasoning limits and `min_tokens`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ranks.sampling.grammar import Grammar, Mask
+from scheduler.reasoning import ReasoningStage, ReasoningState, initial_reasoning_state
+from scheduler.request import Request
+
+Banned = Mapping[int, Sequence[int]]  # Tokens, by position.
+
+
+class Constraints:
+    """Serves one sequence, on rank 0. Every token of the answer must be pushed once, in order."""
+
+    def __init__(self, request: Request, vocab_size: int, grammar: Grammar | None = None) -> None:
+        self._request = request
+        self._reasoning = request.sampling.reasoning
+        self._vocab_size = vocab_size
+        self._grammar = grammar
+        self.length = len(request.prompt)  # Of the prompt and the pushed tokens together.
+        self._state = initial_reasoning_state(self._reasoning)
+
+    def restart(self) -> None:
+        """Go back to the end of the prompt. After a rewind, push the remaining answer again."""
+        self._return_to(len(self._request.prompt), initial_reasoning_state(self._reasoning), 0)
+
+    def push(self, token: int) -> None:
+        stage_before = self._state.stage
+        if self._reasoning:
+            self._state = self._reasoning.advance(self._state, token)
+        if self._grammar and ReasoningStage.THINKING not in (stage_before, self._state.stage):
+            self._grammar.push(token)
+        self.length += 1
+
+    def masks(self, drafts: Sequence[int], banned: Banned) -> Iterator[Mask | None]:
+        """Yield the mask for the next token, and then for the token after each draft.
+
+        A row counts only if the drafts before it are accepted, so its mask can be made before any
+        token is sampled. It stops at a draft that is not allowed. None allows every token.
+        """
+        before = self.length, self._state, self._grammar.length if self._grammar else 0
+        try:
+            for draft in [*drafts, None]:
+                yield (mask := self._mask(banned.get(self.length, ())))
+                if draft is None or (mask is not None and not mask[draft]):
+                    break
+                self.push(draft)
+        finally:
+            self._return_to(*before)
+
+    def _return_to(self, length: int, state: ReasoningState, grammar_length: int) -> None:
+        self.length, self._state = length, state
+        if self._grammar:
+            self._grammar.truncate(grammar_length)
+
+    def _mask(self, banned: Sequence[int]) -> Mask | None:
+        reasoning, state, allowed = self._reasoning, self._state, None
+        thinking = state.stage is ReasoningStage.THINKING
+        budget = reasoning.max_tokens if reasoning else None
+        if reasoning and thinking and budget is not None and state.length >= budget:
+            forced: Mask = np.arange(self._vocab_size) == reasoning.end_token
+            return forced
+        if self._grammar and not thinking:
+            allowed = self._grammar.allowed()
+            if reasoning and state.stage is ReasoningStage.BEFORE:
+                allowed[reasoning.start_token] = True
+        if suppressed := [*self._suppressed_tokens(), *banned]:
+            fewer = np.ones(self._vocab_size, np.bool_) if allowed is None else allowed.copy()
+            fewer[suppressed] = False
+            if fewer.any():  # A grammar that allows nothing else takes priority.
+                return fewer
+        return allowed
+
+    def _suppressed_tokens(self) -> list[int]:
+        """List the tokens that would end the reasoning or the answer too early."""
+        reasoning, state, request = self._reasoning, self._state, self._request
+        stop_tokens = list(request.stop_tokens)
+        thinking = state.stage is ReasoningStage.THINKING
+        if reasoning and thinking and state.length < reasoning.min_tokens:
+            return [*stop_tokens, reasoning.end_token]
+        # Under a grammar a sequence may not stop while it reasons, and after that the grammar
+        # decides. Without one, it may not stop directly after reasoning, with an empty answer.
+        answer_is_due = thinking if self._grammar else state.stage is ReasoningStage.JUST_OUT
+        too_short = self.length - len(request.prompt) < request.sampling.min_tokens
+        return stop_tokens if answer_is_due or too_short else []

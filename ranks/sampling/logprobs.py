@@ -1,0 +1,43 @@
+"""Turns the scores that the device computed into log-probabilities, on rank 0."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+import torch
+from torch import Tensor
+
+from model.kernels.reference.keys import key_tokens, key_values
+from model.kernels.sampling_types import MASS_SCALE, Score
+from scheduler.request import TokenLogprobs
+from scheduler.step_plan import SequenceResult
+
+
+class Scores(NamedTuple):
+    """Scores under the model's own distribution, before any penalty, mask or temperature."""
+
+    field: str  # The field of `SequenceResult` that they go to.
+    values: Tensor  # [rows, Score]
+    # For each row, its entry in the plan and how many top tokens it wants, or None for no score.
+    wanted: list[tuple[int, int | None]]
+
+
+def add_logprobs(
+    results: list[SequenceResult], all_scores: list[Scores], read: Callable[[Tensor], Tensor]
+) -> None:
+    """Replace each result by one with its log-probabilities. `read` copies a tensor to the host."""
+    fields: dict[int, dict[str, list[TokenLogprobs]]] = defaultdict(lambda: defaultdict(list))
+    for field, on_device, wanted in all_scores:
+        values = read(on_device)
+        logits = key_values(values[:, Score.TOKEN_KEY :]).double()
+        log_total = torch.log(values[:, Score.TOTAL_MASS, None].double() / MASS_SCALE)
+        logprobs = (logits - logits[:, 1, None] - log_total).float().numpy()
+        ids, ranks = key_tokens(values[:, Score.TOP_KEYS :]).numpy(), values[:, Score.RANK].tolist()
+        for (index, num_top), own, top, rank in zip(wanted, logprobs, ids, ranks, strict=True):
+            if num_top is not None:
+                packed = top[:num_top].tobytes(), own[1:][:num_top].tobytes()
+                fields[index][field].append(TokenLogprobs(float(own[0]), rank, *packed))
+    for index, own_fields in fields.items():
+        del own_fields["logprobs"][len(results[index].tokens) :]  # Those of rejected drafts.
+        results[index] = msgspec.structs.replace(results[index], **own_fields)

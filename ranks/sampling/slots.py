@@ -1,0 +1,89 @@
+"""Each slot's sampling parameters, and on the device its token counts and logit biases."""
+
+import hashlib
+import struct
+
+import torch
+from torch import Tensor
+
+from model.kernels.sampling_types import Setting
+from scheduler.request import SamplingParams
+from scheduler.step_plan import SequenceResult, SlotSampling, StepPlan
+
+SETTINGS = struct.Struct("=5i8s6f")  # The values of `Setting`. The eight bytes are the noise keys.
+assert SETTINGS.size == 4 * len(Setting)
+SEED_AND_POSITION = struct.Struct("<qq")
+MIN_TEMPERATURE = 1e-30  # So that its inverse fits a float32.
+IN_PROMPT, IN_ANSWER = 1, 2  # What a token adds to `counts`.
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without waiting for the device, which takes pinned memory on a GPU."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+class SamplingSlots:
+    """Follows the plans. `SamplingTables` describes `counts` and `biases`."""
+
+    def __init__(self, num_slots: int, vocab_size: int, device: torch.device) -> None:
+        self.params = [SamplingParams()] * num_slots
+        self.counts = torch.zeros(num_slots, vocab_size, dtype=torch.int32, device=device)
+        self.biases = torch.zeros(num_slots, vocab_size, device=device)
+
+    def start(self, plan: StepPlan) -> None:
+        """Take in the sequences that get their slots in this step."""
+        for entry in plan.entries:
+            if entry.sampling:
+                self._start_slot(entry.slot, entry.sampling)
+
+    def commit(self, plan: StepPlan, results: list[SequenceResult]) -> None:
+        """Count the step's tokens, for the sequences that have a penalty."""
+        vocab_size = self.counts.shape[1]
+        indexes = [
+            entry.slot * vocab_size + token
+            for entry, result in zip(plan.entries, results, strict=True)
+            if not entry.armed and self.params[entry.slot].has_penalties
+            for token in result.tokens
+        ]
+        self._add(self.counts.view(-1), indexes, [IN_ANSWER] * len(indexes))
+
+    def uses_tables(self, slot: int) -> bool:
+        return self.params[slot].has_penalties or bool(self.params[slot].logit_bias)
+
+    def settings(self, slot: int, position: int, drafts: range, mask: int) -> bytes:
+        """Pack the `Setting` values for the token at `position`, after those rows of drafts.
+
+        The noise depends on the seed and the position alone. So batching, drafts and preemption
+        cannot change which noise a token gets.
+        """
+        params = self.params[slot]
+        temperature = params.temperature
+        return SETTINGS.pack(
+            slot if self.uses_tables(slot) else -1,
+            drafts.start,
+            len(drafts),
+            mask,
+            params.top_k,
+            hashlib.blake2b(SEED_AND_POSITION.pack(params.seed, position), digest_size=8).digest(),
+            1 / max(temperature, MIN_TEMPERATURE) if temperature else 0.0,
+            params.top_p,
+            params.min_p,
+            params.repetition_penalty,
+            params.presence_penalty,
+            params.frequency_penalty,
+        )
+
+    def _start_slot(self, slot: int, sampling: SlotSampling) -> None:
+        params = self.params[slot] = sampling.params
+        if not self.uses_tables(slot):
+            return
+        prompt, answer = sampling.prompt_tokens, sampling.answer_tokens
+        amounts = [IN_PROMPT] * len(prompt) + [IN_ANSWER] * len(answer)
+        self._add(self.counts[slot].zero_(), prompt + answer, amounts)
+        bias = params.logit_bias
+        self._add(self.biases[slot].zero_(), list(bias), list(bias.values()))
+
+    def _add(self, table: Tensor, indexes: list[int], amounts: list[int] | list[float]) -> None:
+        if indexes:
+            on_host = torch.tensor(indexes), torch.tensor(amounts, dtype=table.dtype)
+            table.index_add_(0, *(to_device(tensor, table.device) for tensor in on_host))

@@ -1,0 +1,187 @@
+"""Real models on several ranks, with one rank's real data damaged."""
+
+from dataclasses import replace as replace_field
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from lockstep.cli.explain import explain
+from lockstep.config import MonitorConfig
+from lockstep.monitor import flight_records
+from ranks.crosscheck.argmax_audit import STEPS_PER_AUDIT
+from ranks.options import Drill
+from scheduler.request import ErrorCode, Request, SamplingParams
+from tests.ranks.runner.test_model_runner import Replayed
+from tests.support.cluster import Cluster
+from tests.support.rig import Rig, plain_tokens, prompt
+
+GREEDY = Request("r", prompt(9), 6)
+SAMPLED = replace(GREEDY, sampling=SamplingParams(1.0, 0.95, seed=3))
+# Each drill, and where the fault must be found, if the drill damages layer {}.
+DRILLS = {
+    "router": "the router of layer {}",
+    "norm": "the norm before the experts of layer {}",
+    "nan": "attention, at or before layer {}",
+    "expert": "an expert of layer {}",
+    "sum": "the sum over experts of layer {}",
+    "head": "the LM head",
+    "sampler": "the sampler",
+}
+
+
+def blame_of(answer):
+    assert answer.failure.code is ErrorCode.VERDICT_MISMATCH
+    return answer.failure.message.partition(". ")[0]
+
+
+def explained(cluster, folder, capsys):
+    for rank, rig in enumerate(cluster.rigs):
+        header = flight_records.FlightRecord(1, "run", rank, len(cluster.rigs), "", None, "")
+        steps = rig.executor._recorder.steps()[-1:]
+        flight_records.write(header, steps, "key", MonitorConfig(flight_dir=str(folder)))
+    assert explain([folder]) == 0
+    return capsys.readouterr().out
+
+
+def run_drills(folder, tmp_path, capsys, prepare=lambda cluster: None, **options):
+    # Each case admits two requests: the victim, and its retry.
+    cases = [(kind, n % 3, (GREEDY, SAMPLED)[n % 2]) for n, kind in enumerate([*DRILLS] * 2)]
+    drills = tuple(Drill(kind, rank, 2 * n + 1) for n, (kind, rank, _) in enumerate(cases))
+    cluster, sound = Cluster(folder, drill=drills, **options), Rig(folder, **options)
+    prepare(cluster)
+    drills = cluster.rigs[0].executor._drills
+    layer = [each is drills._layer for each in cluster.decoder(0).stack.layers].index(True)
+    for kind, rank, request in cases:
+        expected, answer = sound.run([request])["r"].tokens, cluster.run([request])["r"]
+        assert blame_of(answer) == f"Rank {rank} went wrong in {DRILLS[kind].format(layer)}"
+        assert answer.tokens == expected[: len(answer.tokens)]
+        assert blame_of(answer) in explained(cluster, tmp_path, capsys)
+        assert cluster.run([request])["r"].tokens == expected
+    assert cluster.engine.scheduler.stats().faults["0", "router"] == 1
+
+
+def test_each_drill_is_blamed_on_its_rank_part_and_layer(tiny, tmp_path, capsys):
+    run_drills(tiny, tmp_path, capsys, speculative="auto", num_drafts=2, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("options", [{"kernels": "torch"}, {"quantization": "int8"}], ids=str)
+def test_drills_on_other_kernels_and_weights(granite, tmp_path, capsys, options):
+    run_drills(granite, tmp_path, capsys, **options)
+
+
+@pytest.mark.slow
+def test_drills_inside_graphs(glm, tmp_path, capsys):
+    def use_graphs(cluster):
+        def capture(rank):
+            rig = cluster.rigs[rank]
+            eager = rig.executor.runner
+            rig.use(Replayed(eager.group, eager.decoder, eager.scheduler_config, 0))
+
+        cluster._on_all_ranks(capture)
+
+    run_drills(glm, tmp_path, capsys, use_graphs, max_prefill_tokens=16)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "kind", "expected"),
+    [
+        (1, "expert", "Rank 0 went wrong in an expert"),
+        (1, "head", "Rank 0 went wrong in the LM head"),
+        (2, "sum", "Rank 0 went wrong in the sum"),
+        (2, "nan", "Rank 0 went wrong in attention"),
+        (
+            2,
+            "router",
+            "It is a tie, so no rank can be blamed: ranks 0 and 1 disagreed in the router",
+        ),
+    ],
+)
+def test_what_one_rank_or_two_can_tell(granite, ranks, kind, expected):
+    answer = Cluster(granite, ranks, drill=(Drill(kind, 0, 1),)).run([GREEDY])["r"]
+    assert blame_of(answer).startswith(expected)
+
+
+@pytest.fixture
+def cluster(granite):
+    return Cluster(granite, block_size=4)
+
+
+@torch.inference_mode()
+def test_one_flipped_bit_of_the_final_norm_is_seen_even_if_rows_would_cancel(cluster):
+    cluster.decoder(1).stack.norm.weight[0].neg_()
+    for seed in range(8):
+        answer = cluster.run([Request("r", prompt(2, seed), 1)])["r"]
+        assert (answer.tokens, blame_of(answer)) == ([], "Rank 1 went wrong in the final norm")
+
+
+def test_a_bad_expert_fails_only_the_requests_that_use_it(cluster):
+    requests = [Request(str(token), [token], 1) for token in range(2, 8)]
+    load, users = cluster.decoder(2).expert_load, set()
+    for request in requests:
+        before = int(load[0, -1])
+        cluster.run([request])
+        users |= {request.id} if load[0, -1] > before else set()
+    cluster.decoder(2).moes[0].experts.gate_up.data[-1].view(torch.uint8)[0, 0] ^= 1
+    assert {name for name, answer in cluster.run(requests).items() if answer.failure} == users
+    assert 0 < len(users) < len(requests)
+
+
+def test_a_bad_block_that_five_requests_share_is_one_strike_and_is_dropped(granite, cluster):
+    shared = prompt(12)
+    cluster.run([Request("first", [*shared, 5], 1)])
+    block = next(iter(cluster.engine.scheduler.block_pool._hashes))
+    with torch.inference_mode():
+        cluster.decoder(1).corrupt(block, 0)
+    requests = [Request(str(n), [*shared, n], 3) for n in range(5)]
+    for answer in cluster.run(requests).values():
+        assert blame_of(answer) == "Rank 1 went wrong in attention, at or before layer 0"
+    cluster.engine.check_health()
+    assert cluster.run(requests)["3"].tokens == plain_tokens(granite, [*shared, 3], 3)
+
+
+@pytest.mark.parametrize("error", [2.0**-28, 2.0**-40, 1e30, torch.nan])
+def test_a_part_damaged_on_its_way_into_the_sum_is_seen_though_all_ranks_agree(cluster, error):
+    transport = cluster.rigs[1].executor.group.tensors
+    all_reduce = transport.all_reduce
+
+    def damaging(tag, tensor):
+        tensor[0, 0] += error
+        all_reduce(tag, tensor)
+
+    transport.all_reduce = damaging
+    assert blame_of(cluster.run([GREEDY])["r"]).startswith("No rank can be blamed")
+
+
+def test_sums_too_large_to_be_exact_raise_no_alarm(cluster):
+    for rank in range(3):
+        moe = cluster.decoder(rank).moes[1]
+        moe.routing = replace_field(moe.routing, scale=1e12)
+        cluster.decoder(rank).stack.ops._replay.recordings.clear()
+    assert len(cluster.run([GREEDY])["r"].tokens) == 6
+
+
+def test_an_argmax_kernel_that_is_always_wrong_is_seen_by_the_host(granite):
+    rig = Rig(granite)
+    ops = rig.executor.runner.ops
+    local_argmax = ops.local_argmax
+    ops.local_argmax = lambda logits, first_id: local_argmax(-logits, first_id)
+    answer = rig.run([Request("r", prompt(9), 100)])["r"]
+    assert blame_of(answer) == "Rank 0 went wrong in the gathering of the logits"
+    assert len(answer.tokens) < STEPS_PER_AUDIT
+
+
+def test_log_probabilities_are_compared_too(cluster):
+    sampling = cluster.decoder(0).stack.ops.sampling
+    score_tokens = sampling.score_tokens
+    sampling.score_tokens = lambda logits, *rest: score_tokens(logits * 1.01, *rest)
+    answer = cluster.run([replace(GREEDY, sampling=SamplingParams(logprobs=1))])["r"]
+    assert (answer.tokens, blame_of(answer)) == ([], "Rank 0 went wrong in the sampler")
+
+
+@torch.inference_mode()
+def test_a_drafters_fault_costs_no_token(glm):
+    cluster = Cluster(glm, speculative="mtp", num_drafts=2)
+    cluster.decoder(1).drafter.layers[0].mlp.experts.down.data.mul_(-30)
+    cluster.decoder(2).drafter.hidden_norm.weight.neg_()
+    assert cluster.run([GREEDY])["r"].tokens == plain_tokens(glm, GREEDY.prompt, 6)

@@ -1,0 +1,133 @@
+"""What every tuned back end's evidence must do. It is a part of `KernelContract`."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from collectives.dispatch import GRID, MAX_CHECKED_SUM
+from model.evidence.fields import LayerField, RowField
+from model.evidence.tables import Evidence, with_known_answers
+from model.kernels.types import RouterOutput
+from tests.support.operands import host_weight, normal
+
+ROWS = 5
+
+
+def fingerprints(ops, change=lambda tensors: None):
+    """Hash rows of which the last is masked, and return the tables by row and by layer."""
+    ids = normal(ROWS, 12).topk(3).indices.int()
+    normed = normal(ROWS, 75, seed=1).to(ops.dtype)
+    tensors = [normal(ROWS, 1100), normed, normal(ROWS, 12), ids, normal(ROWS, 3)]
+    change(tensors)
+    residual, normed, *router = (tensor.to(ops.device) for tensor in tensors)
+    evidence = Evidence(ops.device, ROWS, 1, 12)
+    evidence.by_layer[0].wrong_experts[ids[1, 2]] = 1
+    positions = torch.tensor([0, 1, 2, 3, -1], dtype=torch.int32, device=ops.device)
+    ops.evidence.fingerprint(
+        evidence.by_layer[0], positions, residual, normed, RouterOutput(*router)
+    )
+    ops.evidence.fingerprint(evidence.by_layer[1], positions, residual, normed)
+    return evidence.rows.cpu(), evidence.layers.cpu()
+
+
+def checksums(ops, sums, sent):
+    evidence = Evidence(ops.device, len(sums), 1, 2)
+    positions = torch.arange(len(sums), dtype=torch.int32, device=ops.device)
+    for layer in evidence.by_layer:
+        ops.evidence.checksum(layer, positions, sums.to(ops.device), MAX_CHECKED_SUM, sent)
+    return evidence.rows.cpu(), evidence.layers.cpu()
+
+
+class EvidenceContract:
+    flips = 40
+    # Whether a flip is always seen. A probe row alone misses one too small to change any sum.
+    sums_bytes = True
+
+    def test_fingerprints_agree_and_change_with_any_one_value(self, ops, reference):
+        rows, layers = fingerprints(ops)
+        assert all(map(torch.equal, (rows, layers), fingerprints(reference)))
+        assert rows[1, RowField.WRONG_EXPERT] and not rows[-1].any()
+        fields = [LayerField.RESIDUAL, LayerField.NORMED] + [LayerField.ROUTING] * 3
+        for index, field in enumerate(fields):
+            changed_rows, changed_layers = fingerprints(
+                ops,
+                lambda tensors, index=index: (
+                    tensors[index][2].view(torch.uint8)[-4].bitwise_xor_(1)
+                ),
+            )
+            differs = (changed_rows != rows)[:, RowField.FINGERPRINT]
+            assert differs.tolist() == [False, False, True, False, False]
+            assert (changed_layers != layers)[0, :3].nonzero().tolist() == [[field]]
+
+    def test_a_row_that_is_not_finite_is_counted_whatever_its_bits(self, ops):
+        with_nan = fingerprints(ops, lambda tensors: tensors[0][3, 1099].fill_(torch.nan))[0]
+        with_inf = fingerprints(ops, lambda tensors: tensors[0][3, 7].fill_(-torch.inf))[0]
+        assert with_nan.equal(with_inf)
+        assert with_nan[:, RowField.NOT_FINITE].tolist() == [0, 0, 0, 2, 0]
+
+    def test_the_checksums_of_the_parts_add_up_to_that_of_their_sum(self, ops, reference):
+        parts = (normal(3, 4, 75).double() * 1e4 / GRID).round() * GRID
+        sent = [checksums(ops, part, sent=True) for part in parts]
+        assert all(map(torch.equal, sent[0], checksums(reference, parts[0], sent=True)))
+        total = parts.sum(0)
+        total[1, 9] += GRID
+        total[2, 74] += GRID / 8
+        total[3, 0] = torch.nan
+        received, _ = checksums(ops, total, sent=False)
+        adds_up = sum(rows[:, RowField.SENT] for rows, _ in sent) == received[:, RowField.RECEIVED]
+        assert adds_up.tolist() == [True, False, False, False]
+        total[1, 9] = MAX_CHECKED_SUM
+        assert checksums(ops, total, sent=True)[0][:, RowField.INEXACT].tolist() == [0, 2, 2, 2]
+
+    @pytest.mark.parametrize("format_code", [0, 4, 8, 9])
+    def test_known_answers_hold_in_any_batch_and_see_a_flipped_bit(self, ops, format_code):
+        # No padding, so that every stored bit is in use.
+        values = normal(128, 512, seed=1, scale=0.05)
+        plain = ops.pack(host_weight(values, format_code, group=32))
+        wrong = torch.zeros(1, dtype=torch.int64, device=ops.device)
+        weight = with_known_answers(plain, ops.dtype, wrong)
+        x = normal(self.num_rows, 512).to(ops.device, ops.dtype)
+        ops.linear(x[:1], weight)
+        for count in (*(count for _, count in self.row_slices), 6, 64):
+            assert ops.linear(x[:count], weight).clone().equal(ops.linear(x[:count], plain))
+        assert not wrong
+
+        rng, data = random.Random(0), weight.data.view(torch.uint8).view(-1)
+        for _ in range(self.flips):
+            byte, bit = rng.randrange(len(data)), 1 << rng.randrange(8)
+            if not self.sums_bytes:  # The highest byte of a value, and not of a scale.
+                byte = rng.randrange(128) * weight.data[0].nbytes + 4 * rng.randrange(64) + 3
+                bit = 1 << rng.randrange(3)
+            data[byte] ^= bit
+            ops.linear(x[: rng.choice([1, 2, 5, 6, 13, 64])], weight)
+            assert wrong.item() == 1, (byte, bit)
+            data[byte] ^= bit
+            wrong.zero_()
+
+    def test_the_probe_row_sees_what_a_sum_of_bytes_cannot(self, ops):
+        wrong = torch.zeros(1, dtype=torch.int64, device=ops.device)
+        weight = with_known_answers(ops.pack(host_weight(normal(64, 64))), ops.dtype, wrong)
+        x = normal(1, 64).to(ops.device, ops.dtype)
+        ops.linear(x, weight)
+        weight.data[:2] = weight.data[:2].flip(0)
+        assert any(ops.linear(x, weight) is not None and wrong.item() for _ in range(500))
+
+    @pytest.mark.parametrize("matrix", ["gate_up", "down"])
+    def test_only_a_damaged_expert_misses_its_answer(self, ops, matrix):
+        def read(expert):
+            return [host_weight(weight) for weight in normal(3, 70, 70, seed=expert, scale=0.1)]
+
+        experts, wrong = (
+            ops.pack_experts(range(2, 5), read),
+            torch.zeros(3, device=ops.device).long(),
+        )
+        known = (with_known_answers(w, ops.dtype, wrong) for w in (experts.gate_up, experts.down))
+        checked = replace(experts, **dict(zip(("gate_up", "down"), known, strict=True)))
+        ids = torch.tensor([[2, 3, 4], [0, 4, 3]], dtype=torch.int32, device=ops.device)
+        inputs = normal(2, 70).to(ops.device, ops.dtype), ids, normal(2, 3).to(ops.device)
+        assert ops.experts(*inputs, checked).clone().equal(ops.experts(*inputs, experts))
+        getattr(checked, matrix).data[1, 0, 0] += 1
+        ops.experts(*inputs, checked)
+        assert wrong.tolist() == [0, 1, 0]
