@@ -144,10 +144,15 @@ async def receive(reader: asyncio.StreamReader) -> AsyncIterator[Message]:
 async def ticks() -> AsyncIterator[float]:
     """Yield at a regular interval, each time with the seconds since the last tick.
 
-    The value is capped, because a pause of this process or of its whole host must not count
-    towards the timeout of another process.
+    A pause of this process or of its whole host must not count towards the timeout of another
+    process. So one late tick counts as no time. Further late ones count up to a cap, so that
+    timeouts still pass on a host that is only slow.
     """
+    was_late = False
     while True:
         start = time.monotonic()
         await asyncio.sleep(TICK_SECONDS)
-        yield min(time.monotonic() - start, 2 * TICK_SECONDS)
+        seconds = time.monotonic() - start
+        is_late = seconds > 2 * TICK_SECONDS
+        yield 0.0 if is_late and not was_late else min(seconds, 2 * TICK_SECONDS)
+        was_late = is_late
