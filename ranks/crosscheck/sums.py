@@ -22,12 +22,13 @@ def add_sum_faults(reports: list[RankReport], num_entries: int) -> None:
     senders = [rank for rank, report in enumerate(reports) if _was_damaged_in_sending(report)]
     for index in range(num_entries):
         evidence = [report.sequences[index] for report in reports]
-        if _is_exact(evidence, RowField):
+        # Ranks that accepted different drafts have added up different rows.
+        lengths = {report.verdict(index).verdict.position for report in reports}
+        if len(lengths) == 1 and _is_exact(evidence, RowField):
             receivers = _wrong_receivers(evidence, RowField)
-        elif wrong_layers:  # A damaged sum can make the later ones inexact, which must not hide it.
-            receivers = _wrong_receivers(
-                [each.layers[wrong_layers[0]] for each in reports], LayerField
-            )
+        elif wrong_layers:  # A damaged sum can cause either of those, which must not hide it.
+            layer = [report.layers[wrong_layers[0]] for report in reports]
+            receivers = _wrong_receivers(layer, LayerField)
         else:
             continue
         # What is damaged on its way into the sum reaches all ranks alike.

@@ -28,7 +28,10 @@ for size in (0, 5, 20_000, 700_000):
     assert group.broadcast(messages[-1] if rank == 0 else b"") == messages[-1]
 for count in (1, 1000, 100_000):
     parts = torch.arange(world_size * count, dtype=torch.float64).view(world_size, count, 1)
+    before = group.sent_words
     assert group.all_reduce(parts[rank].clone()).equal(parts.sum(0))
+    if before is not None:
+        assert (group.sent_words - before - int(parts[rank].view(torch.int64).sum())) % 2**64 == 0
     assert group.all_gather(parts[rank].float()).equal(parts.float())
 
 
@@ -56,10 +59,10 @@ untagged.begin(8)
 untagged.enter(Phase.VERIFY)
 untagged.all_reduce(torch.zeros(2 if odd else 1, dtype=torch.float64))
 untagged.enter(Phase.VERDICT)
-nothing = ResultLayout(StepPlan(8), ResultShape(0, 0, 0))
+nothing = ResultLayout(StepPlan(8), ResultShape(0, 0, 0, 0))
 errors["digest"] = error_of(
     lambda: CrossCheck(untagged, FlightRecorder()).exchange(
-        nothing, untagged.digest(), torch.empty(0)
+        nothing, untagged.digest(), torch.empty(0), {}
     )
 )
 

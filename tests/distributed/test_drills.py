@@ -93,7 +93,7 @@ def test_the_client_the_log_and_the_metrics_name_a_rank_until_it_takes_the_serve
                 assert 'lockstep:rank_faults_total{part="expert",rank="0"} 1.0' in metrics
                 continue
             with pytest.raises(openai.InternalServerError) as caught:
-                server.tokens([3], 12, temperature=number % 2, extra_body={"ignore_eos": True})
+                server.tokens([3], 12, temperature=number % 2)
             event = server.events("verdict mismatch")[-1]
             assert (event["faulty_ranks"], event["part"]) == (
                 [0],

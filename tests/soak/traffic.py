@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import openai
 import pytest
+from msgspec.structs import replace
 
 from scheduler.request import Request, SamplingParams
 from tests.support.processes import Server, alive, wait_for
@@ -17,6 +18,11 @@ from tests.support.rig import Rig, prompt
 
 CLIENTS, PROMPTS, TOKENS, READINGS = 16, 150, 24, 5
 OPTIONS = "--speculative mtp --num-drafts 2 --max-batch-size 8 --max-seq-len 256"
+SAMPLINGS = {
+    "greedy": SamplingParams(),
+    "sampled": SamplingParams(0.8),
+    "penalised": SamplingParams(1, 0.9, top_k=20, presence_penalty=0.5, repetition_penalty=1.2),
+}
 MAX_GROWTH = 8 << 20
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
 
@@ -38,6 +44,12 @@ class Traffic:
     def sampled(self, n, count):
         tokens = self.server.tokens(self.prompts[n], count, temperature=0.8, seed=n)
         assert tokens == self.expected[f"sampled {n}"][:count]
+
+    def penalised(self, n, count):
+        extra = {"top_k": 20, "repetition_penalty": 1.2}
+        settings = {"temperature": 1, "top_p": 0.9, "presence_penalty": 0.5, "seed": n}
+        tokens = self.server.tokens(self.prompts[n], count, extra=extra, **settings)
+        assert tokens == self.expected[f"penalised {n}"][:count]
 
     def two_choices_with_logprobs(self, n, count):
         for choice in self.server.complete(self.prompts[n], count, logprobs=2, n=2).choices:
@@ -72,6 +84,7 @@ class Traffic:
         """Send one request of a random kind, and return that kind."""
         rng = random.Random(seed)
         kinds = ["greedy", "streamed", "sampled"] * 2 + [
+            "penalised",
             "two_choices_with_logprobs",
             "structured",
             "refused",
@@ -87,9 +100,9 @@ def mixed_traffic(model, count, seed):
     prefixes = [prompt(32, n) for n in range(5)]
     prompts = [rng.choice([[], *prefixes]) + prompt(rng.randint(1, 60), n) for n in range(PROMPTS)]
     requests = [
-        Request(f"{name} {n}", tokens, TOKENS, sampling=SamplingParams(temperature, seed=n))
+        Request(f"{name} {n}", tokens, TOKENS, sampling=replace(sampling, seed=n))
         for n, tokens in enumerate(prompts)
-        for name, temperature in (("greedy", 0), ("sampled", 0.8))
+        for name, sampling in SAMPLINGS.items()
     ]
     rig = Rig(model, speculative="mtp")
     expected = {name: answer.tokens for name, answer in rig.run(requests, together=False).items()}

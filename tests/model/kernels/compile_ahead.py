@@ -55,4 +55,10 @@ for kernel, arguments, options in ops.launches:
     for capability in map(int, sys.argv[2:]):
         source = ASTSource(kernel, signature, constants, aligned)
         compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | OPTIONS)
-        report(kernel=kernel.__name__, capability=capability, shared=compiled.metadata.shared)
+        report(
+            kernel=kernel.__name__,
+            capability=capability,
+            shared=compiled.metadata.shared,
+            has_probe=signature.get("probe", "constexpr") != "constexpr",
+            pipelined_loads=compiled.asm["ptx"].count("cp.async.cg"),
+        )

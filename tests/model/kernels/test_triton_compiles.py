@@ -44,3 +44,9 @@ def test_every_kernel_compiles_for_ampere_and_hopper(dtype, capabilities):
         records = [record for record in compiled if record["capability"] == capability]
         assert {record["kernel"] for record in records} == KERNELS
         assert [record for record in records if record["shared"] > limit] == []
+        # The probe row must not stop the compiler from loading the other rows ahead.
+        loads = {True: [], False: []}
+        for record in records:
+            if record["kernel"] == "expert_gemm":
+                loads[record["has_probe"]].append(record["pipelined_loads"])
+        assert loads[True][:2] == loads[False][:2]

@@ -185,3 +185,10 @@ def test_a_drafters_fault_costs_no_token(glm):
     cluster.decoder(1).drafter.layers[0].mlp.experts.down.data.mul_(-30)
     cluster.decoder(2).drafter.hidden_norm.weight.neg_()
     assert cluster.run([GREEDY])["r"].tokens == plain_tokens(glm, GREEDY.prompt, 6)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_rank_that_accepts_other_drafts_is_blamed_and_not_the_sum(glm, rank):
+    drill = (Drill("accept", rank, 1),)
+    answer = Cluster(glm, speculative="mtp", num_drafts=2, drill=drill).run([GREEDY])["r"]
+    assert blame_of(answer) == f"Rank {rank} went wrong in the sampler"

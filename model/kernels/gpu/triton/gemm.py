@@ -122,7 +122,11 @@ def gemm_tile(
     row_mask = tl.arange(0, TILE_ROWS) < num_real
     if probe is not None:
         is_probe = tl.arange(0, TILE_ROWS) == num_real
-        a_pointers = tl.where(is_probe, probe, x + rows.to(tl.int64) * IN_FEATURES)[:, None] + k
+        starts = tl.where(is_probe, probe, x + rows.to(tl.int64) * IN_FEATURES)
+        if IN_FEATURES % 8 == 0 and not INTERPRETED:
+            # The compiler loses sight of the alignment here, and would stop pipelining the loads.
+            starts = tl.multiple_of(starts, 16)
+        a_pointers = starts[:, None] + k[None, :]
         row_mask |= is_probe
     else:
         a_pointers = x + rows.to(tl.int64)[:, None] * IN_FEATURES + k[None, :]
