@@ -9,7 +9,13 @@ groups:
             unless lockstep:verdict_mismatches_total offset 15m)
         labels: {severity: critical}
         annotations:
-          summary: Ranks disagreed on a sequence. A GPU or a host may be faulty.
+          summary: A sequence failed the cross-check. lockstep:rank_faults_total names the rank.
+      - alert: LockstepNotFinite
+        expr: >-
+          increase(lockstep:not_finite_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The model computed NaN or infinity on all ranks.
       - alert: LockstepDown
         expr: >-
           count by (job, namespace) (last_over_time(lockstep:steps_total[6h]))

@@ -1,11 +1,16 @@
 """Rank 0's serving loop: feeds the front end's requests to the engine, and sends back outputs."""
 
+import time
+
+from collectives.order import Disagreement
 from ranks.engine import Engine
 from ranks.leader.channel import FrontendChannel
 from ranks.leader.protocol import Abort, ExpertLoad, Shutdown, StepUpdate, Submit
 
 GRAMMAR_POLL_SECONDS = 0.003
 EXPERT_LOAD_SECONDS = 1.0
+# News of a stop takes another way to the front end, and must not overtake the last step's errors.
+LAST_OUTPUTS_SECONDS = 0.25
 
 
 class Leader:
@@ -52,7 +57,11 @@ class Leader:
         stats, phase_seconds = engine.scheduler.stats(), engine.executor.timer.seconds
         self._channel.send(StepUpdate(outputs, stats, began, started, phase_seconds))
         self._send_expert_load(plan.step, began)
-        engine.check_health()
+        try:
+            engine.check_health()
+        except Disagreement:
+            time.sleep(LAST_OUTPUTS_SECONDS)
+            raise
 
     def _send_expert_load(self, step: int, now: float) -> None:
         """Send the counts now and then while busy, and once more on becoming idle."""

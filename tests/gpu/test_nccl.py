@@ -1,10 +1,12 @@
 import json
 import time
 from functools import partial
+from typing import get_args
 
 import openai
 import pytest
 
+from ranks.options import DrillKind
 from tests.gpu.gpus import RANKS, needs_gpu, python_on_gpus
 from tests.support.faults import FAULTS, expect_loud_end
 from tests.support.processes import Command, Server
@@ -31,14 +33,17 @@ def test_several_ranks_give_one_ranks_bits(glm):
 
 
 def test_drills_are_caught_and_idleness_is_no_fault(glm):
-    cases = [(kind, rank) for kind in ("token", "accept", "state") for rank in (RANKS - 1, 0)]
+    cases = [(kind, (RANKS - 1, 0)[n % 2]) for n, kind in enumerate(get_args(DrillKind))]
     drills = [f"--drill {kind}:{rank}:{2 * n + 1}" for n, (kind, rank) in enumerate(cases)]
     wanted = plain_tokens(glm, prompt(37), 20, device="cuda")
     with serve(glm, " ".join([MTP, "--step-timeout 3", *drills])) as server:
         ready = server.events("rank ready")[0]
         assert (ready["transport"], ready["graphs"]) == ("nccl", True)
-        for _ in cases:
-            with pytest.raises(openai.InternalServerError, match="disagreed with rank 0"):
+        for kind, rank in cases:
+            named = RANKS > 2 or kind in ("expert", "head", "sum", "nan")
+            with pytest.raises(
+                openai.InternalServerError, match=f"Rank {rank} went" if named else "a tie"
+            ):
                 server.tokens(prompt(37), 20)
             assert server.tokens(prompt(37), 20) == wanted
         assert server.metric("verdict_mismatches_total") == len(cases)

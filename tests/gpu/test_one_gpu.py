@@ -67,16 +67,21 @@ def test_prompt_logprobs_ignore_graphs_and_chunks(tiny):
 
 
 @pytest.mark.parametrize("eager", [False, True])
-def test_an_armed_step_synchronises_only_for_the_exchange(glm, eager):
+@pytest.mark.parametrize(
+    "sampling", [SamplingParams(), SamplingParams(1, 0.9, presence_penalty=1, logprobs=2)]
+)
+def test_a_step_synchronises_only_for_the_exchange(glm, eager, sampling):
     rig = Rig(glm, device="cuda", speculative="mtp", num_drafts=2, enforce_eager=eager)
-    rig.add(Request("r", prompt(9), 20))
+    rig.add(Request("r", prompt(9), 20, sampling=sampling))
     rig.step(defaultdict(Answer))
     runner, plan = rig.executor.runner, rig.scheduler.schedule()
     torch.cuda.set_sync_debug_mode("error")
     try:
         with torch.inference_mode():
             batch = runner.prepare_batch(plan)
-            results = runner.propose(batch, type(runner).verify(runner, batch))
+            verified = type(runner).verify(runner, batch)
+            rig.executor.sampler.sample(plan, batch, verified)
+            results = runner.propose(batch, verified)
             with pytest.raises(RuntimeError, match="synchronizing"):
                 results.tolist()
     finally:

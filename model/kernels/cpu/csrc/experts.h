@@ -121,6 +121,7 @@ void experts(double* out, const T* x, const int32_t* ids, const float* routing_w
     with_weight_type<T>(down_code, [&](auto type) {
         const PackedWeight weight{down, intermediate_size, down_code, down_group, down_bytes};
         experts_down<decltype(type)>(out, activations, choices, weight,
-                                     {down_answers, down_probe, down_wrong}, rows, hidden_size, grid);
+                                     {down_answers, down_probe, down_wrong}, rows, hidden_size,
+                                     grid);
     });
 }

@@ -267,19 +267,22 @@ void gemm_panel(i64 count, const Input& input, const PackedWeight weight, i64 pa
         // by the latency of its own additions.
         const int height = ceil_div(all_rows - first, tiles_left);
         const Operand<W>* rows[TILE_ROWS];
-        for (int r = 0; r < height; ++r) rows[r] = first + r < count ? input(first + r) : known.probe;
+        for (int r = 0; r < height; ++r)
+            rows[r] = first + r < count ? input(first + r) : known.probe;
         with_constant<TILE_ROWS>(height, [&](auto constant) {
             constexpr int R = decltype(constant)::value;
             constexpr int V = LANES == 16 ? 4 : R == 1 ? 8 : R == 2 ? 4 : 2;
             for (int column = 0; column < PANEL; column += V * LANES) {
                 const Strips<V> strips(weight, panel, next, column);
                 // The first tile to read a strip adds up its bytes.
-                uint64_t* sum = known.answers && !first && column % STRIP == 0 ? &panel_sum : nullptr;
+                uint64_t* sum =
+                    known.answers && !first && column % STRIP == 0 ? &panel_sum : nullptr;
                 if constexpr (IS_QUANTIZED<W>) {
                     quantized_gemm_tile<W, R, V>(rows, strips, weight, sums, column, sum);
                 } else {
                     const i64 stride = std::min<i64>(ceil_div(V * LANES * 4, num_tiles), 64);
-                    gemm_tile<W, R, V>(rows, strips, lines, !first, ahead, stride, sums, column, sum);
+                    gemm_tile<W, R, V>(rows, strips, lines, !first, ahead, stride, sums, column,
+                                       sum);
                 }
             }
         });

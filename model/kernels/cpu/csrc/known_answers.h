@@ -38,7 +38,9 @@ struct Checksum {
 };
 
 // The odd factor by which a hash multiplies the value in a column.
-INLINE uint32_t column_factor(uint32_t column) { return (2 * column + 1) * 0x9e3779b1u & 0x7fffffff; }
+INLINE uint32_t column_factor(uint32_t column) {
+    return (2 * column + 1) * 0x9e3779b1u & 0x7fffffff;
+}
 
 // The known answers of one call's weight. `answers` is null if it has none.
 template <class Operand>
@@ -59,7 +61,8 @@ struct KnownAnswers {
 
     void check_probe(i64 panel, const float* sums, int count) const {
         uint64_t hash = 0;
-        for (int i = 0; i < count; ++i) hash += uint64_t(load<uint32_t>(sums + i)) * column_factor(i);
+        for (int i = 0; i < count; ++i)
+            hash += uint64_t(load<uint32_t>(sums + i)) * column_factor(i);
         check(panel, 1, hash << 1 | 1);
     }
 
@@ -67,7 +70,8 @@ struct KnownAnswers {
     void check(i64 panel, int kind, uint64_t found) const {
         uint64_t& answer = answers[2 * panel + kind];
         if (!answer) answer = found;
-        if (answer != found) __atomic_store_n(wrong + panel / panels_per_matrix, 1, __ATOMIC_RELAXED);
+        if (answer != found)
+            __atomic_store_n(wrong + panel / panels_per_matrix, 1, __ATOMIC_RELAXED);
     }
 };
 

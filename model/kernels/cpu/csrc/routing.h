@@ -55,7 +55,8 @@ inline void route(int32_t* ids, float* routing_weights, const float* logits, con
         float divisor = 1;
         if (hash_table) {
             for (i64 k = 0; k < top_k; ++k) {
-                // A damaged table must give a wrong expert, which the cross-check sees, and no crash.
+                // A damaged table must give a wrong expert, which the cross-check sees, and no
+                // crash.
                 id[k] = std::clamp<i64>(hash_table[tokens[row] * top_k + k], 0, num_experts - 1);
                 weights[k] = score_of(logit[id[k]]);
             }

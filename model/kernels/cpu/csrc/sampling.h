@@ -24,18 +24,21 @@ inline void process_logits(float* out, const float* logits, const Settings* sett
         if (own.slot < 0) {
             std::copy_n(from, vocab_size, to);
         } else {
-            const int32_t *count = counts + own.slot * vocab_size, *drafts = tokens + own.first_draft;
+            const int32_t *count = counts + own.slot * vocab_size,
+                          *drafts = tokens + own.first_draft;
             const float* bias = biases + own.slot * vocab_size;
             auto penalize = [&](i64 id, int32_t seen) {
                 float x = from[id] + bias[id];
                 x = x > 0 ? x / own.repetition_penalty : x * own.repetition_penalty;
-                to[id] = seen > 1 ? x - (own.presence_penalty + own.frequency_penalty * (seen >> 1)) : x;
+                to[id] =
+                    seen > 1 ? x - (own.presence_penalty + own.frequency_penalty * (seen >> 1)) : x;
             };
             for (i64 id = 0; id < vocab_size; ++id) to[id] = from[id] + bias[id];
             for (i64 id = 0; id < vocab_size; ++id)
                 if (__builtin_expect(count[id], 0)) penalize(id, count[id]);
             for (const int32_t* draft = drafts; draft < drafts + own.num_drafts; ++draft)
-                penalize(*draft, count[*draft] + 2 * std::count(drafts, drafts + own.num_drafts, *draft));
+                penalize(*draft,
+                         count[*draft] + 2 * std::count(drafts, drafts + own.num_drafts, *draft));
         }
         if (own.mask < 0) return;
         const uint32_t* mask = masks + own.mask * ceil_div(vocab_size, 32);
@@ -44,7 +47,8 @@ inline void process_logits(float* out, const float* logits, const Settings* sett
             const uint32_t word = mask[first / 32];
             if (!word) std::fill_n(to + first, size, -INFINITE);
             else if (~word)
-                for (int i = 0; i < size; ++i) to[first + i] = word >> i & 1 ? to[first + i] : -INFINITE;
+                for (int i = 0; i < size; ++i)
+                    to[first + i] = word >> i & 1 ? to[first + i] : -INFINITE;
         }
     });
 }
@@ -82,7 +86,8 @@ inline float* token_weights(const float* logits, i64 vocab_size, float largest, 
                             float least) {
     float* weights = workspace<float, struct TokenWeights>(vocab_size + LANES);
     for (i64 id = 0; id < vocab_size; id += LANES) {
-        const Floats weight = exponential((load_masked(logits + id, vocab_size - id) - largest) * factor);
+        const Floats weight =
+            exponential((load_masked(logits + id, vocab_size - id) - largest) * factor);
         store(weights + id, weight >= least ? weight : Floats{});
     }
     return weights;
@@ -117,7 +122,8 @@ INLINE Words hash_words(Words words) {
 // Returns each token's noise, -log(1 - u) for a uniform u. It avoids libm, as `softplus` does.
 INLINE Floats exponential_noise(Words ids, const Settings& settings) {
     typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
-    const Words bits = hash_words(hash_words(ids ^ settings.noise_keys[0]) + settings.noise_keys[1]);
+    const Words bits =
+        hash_words(hash_words(ids ^ settings.noise_keys[0]) + settings.noise_keys[1]);
     const Floats u = (__builtin_convertvector(bits, Floats) + 0.5f) * 0x1p-32f;
     const Floats rest = 1.0f - u > 0x1p-24f ? 1.0f - u : splat(0x1p-24f);
     // With rest = m * 2^e and m within a factor of sqrt(2) of 1, log(m) is 2 atanh(s).
@@ -169,7 +175,8 @@ inline int32_t sample_row(const float* logits, i64 vocab_size, const Settings& o
         total = total_mass(weights, vocab_size);
         const float cut = (1 - own.top_p) * (total / MASS_SCALE) / (2 * vocab_size);
         for (i64 id = 0; id < vocab_size; ++id)
-            if (__builtin_expect(weights[id] > cut, 0)) keys[size++] = to_key(key_bits(logits[id]), id);
+            if (__builtin_expect(weights[id] > cut, 0))
+                keys[size++] = to_key(key_bits(logits[id]), id);
     }
     if (own.top_p < 1)
         size = nucleus(keys, size, weights, std::max(std::ceil(double(total) * own.top_p), 1.0));
@@ -191,7 +198,8 @@ inline void score_tokens(i64* out, const float* logits, const int32_t* tokens, i
         const int32_t token = std::max(tokens[row], 0);
         i64 *keys = workspace<i64, struct Keys>(vocab_size), *score = out + row * (3 + num_top);
         largest_keys(keys, logit, vocab_size, num_top);
-        std::partial_sort_copy(keys, keys + num_top, score + 3, score + 3 + num_top, std::greater<>());
+        std::partial_sort_copy(keys, keys + num_top, score + 3, score + 3 + num_top,
+                               std::greater<>());
         const float largest = logit[key_token(score[3])], own = logit[token];
         score[0] = total_mass(token_weights(logit, vocab_size, largest, 1, 0), vocab_size);
         score[1] = 1 + std::count_if(logit, logit + vocab_size, [=](float x) { return x > own; });
