@@ -32,7 +32,9 @@ struct Checksum {
 
     INLINE uint64_t total() const {
         uint64_t sum = narrow[0] + narrow[1];
-        for (int lane = 0; lane < LANES / 2; ++lane) sum += wide[lane];
+        // Indexing `wide` itself would keep it out of registers, in the GEMM's loop too.
+        const Wide copy = wide;
+        UNROLL for (int lane = 0; lane < LANES / 2; ++lane) sum += copy[lane];
         return sum;
     }
 };
