@@ -1,5 +1,6 @@
 """Faults that one rank can find by itself."""
 
+import dataclasses
 from collections import defaultdict
 
 import pytest
@@ -127,3 +128,13 @@ def test_logits_that_scaling_rounds_to_one_give_one_token(granite):
     lm_head.ops.linear = with_a_near_tie
     for sampling in (SamplingParams(), SamplingParams(logprobs=0)):
         assert rig.run([Request("r", [3], 1, sampling=sampling)])["r"].tokens == [5]
+
+
+@pytest.mark.parametrize("sampling", [SamplingParams(), SamplingParams(1.0)])
+def test_a_logit_that_is_not_finite_fails_the_request(granite, sampling):
+    rig = Rig(granite)
+    lm_head = rig.executor.runner.decoder.lm_head
+    bias = torch.zeros(lm_head.vocab_size)
+    bias[9] = -torch.inf  # The sampler would simply pass over it.
+    lm_head.weight = dataclasses.replace(lm_head.weight, bias=bias, known=None)
+    assert rig.run([replace(GOOD, sampling=sampling)])["good"].failure.code is ErrorCode.NOT_FINITE

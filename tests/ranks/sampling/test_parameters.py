@@ -120,3 +120,35 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_request(glm, monkeypatch)
     assert len(answers["bad"].tokens) == 1
     assert answers["bad"].failure.code is ErrorCode.INVALID_GRAMMAR
     assert answers["good"].tokens == plain_tokens(glm, [5], 9)
+
+
+def test_a_grammar_that_fails_leaves_its_prompt_in_the_prefix_cache(glm, monkeypatch):
+    rig = Rig(glm)
+    monkeypatch.setattr(Grammar, "push", lambda self, token: self._matcher.consume_token(9))
+    rig.run([Request("bad", prompt(40), 9, sampling=SamplingParams(grammar="start: /a+/"))])
+    rig.run([Request("next", prompt(40), 1)])
+    assert rig.scheduler.stats().prefix_hits == 32
+
+
+def test_a_grammar_that_fails_only_on_a_rejected_draft_goes_on(glm, monkeypatch):
+    a, b = 66, 67
+    sampling = SamplingParams(grammar="start: /[ab]{5}/", logit_bias={a: 50.0})
+    push = Grammar.push
+
+    def failing_on_b(grammar, token):
+        push(grammar, 9 if token == b else token)
+
+    monkeypatch.setattr(Grammar, "push", failing_on_b)
+    rig = Rig(glm, speculative="lookup", num_drafts=2)
+    rig.scheduler._new_proposer = lambda: lambda tokens: [b]
+    answer = rig.run([Request("r", [5], 9, frozenset({0}), sampling)])["r"]
+    assert (answer.failure, answer.tokens) == (None, [a] * 5 + [0])
+    assert rig.scheduler.stats().draft_tokens > 3
+
+
+def test_penalties_still_count_the_answer_after_a_preemption(granite):
+    sampling = SamplingParams(frequency_penalty=2.0, logit_bias={7: 20.0})
+    requests = [Request(str(n), prompt(8, n), 40, sampling=sampling) for n in range(3)]
+    rig = Rig(granite, kv_cache_memory_bytes=50_000, block_size=4)
+    assert rig.bits(requests) == Rig(granite).bits(requests)
+    assert rig.scheduler.stats().preemptions
