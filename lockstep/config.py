@@ -1,5 +1,7 @@
 """The configuration of the front end and the monitors. That of the ranks is in ranks/options.py."""
 
+from typing import Any
+
 import msgspec
 
 from lockstep.logs import LogSettings
@@ -39,6 +41,13 @@ class FrontendConfig(msgspec.Struct, frozen=True):
     reasoning_parser: str | None = None
     force_greedy: bool = False
     content_loop_watchdog: bool = False
+    strict_parameters: bool = False
+    disable_any_whitespace: bool = False
+    default_chat_template_kwargs: dict[str, Any] = {}
+    generation_config: str = "auto"  # "vllm" passes over the checkpoint's sampling defaults.
+    override_generation_config: dict[str, Any] = {}
+    allowed_origins: list[str] = []
+    disable_access_log_for_endpoints: list[str] = []
 
 
 class MonitorConfig(msgspec.Struct, frozen=True):

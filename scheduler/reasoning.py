@@ -28,6 +28,8 @@ class ReasoningParams(msgspec.Struct, frozen=True):
     max_tokens: int | None = None
     # Set under a grammar, where any first token but `start_token` begins the answer.
     only_as_first_token: bool = False
+    # White space that the model writes before `start_token`. It is no part of the answer.
+    lead_token: int | None = None
 
     def advance(self, state: ReasoningState, token: int) -> ReasoningState:
         """Return the state after one more token."""

@@ -19,6 +19,9 @@ class SamplingParams(msgspec.Struct, frozen=True):
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
     min_tokens: int = 0
+    # No run of tokens in this list may appear in the answer.
+    bad_words: list[list[int]] = []
+    allowed_token_ids: list[int] | None = None
     # How many alternatives to report beside each token. None reports no log-probabilities.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -38,6 +41,7 @@ class Request(msgspec.Struct, frozen=True):
     sampling: SamplingParams = msgspec.field(default_factory=SamplingParams)
     cache_salt: str = ""
     streamed: bool = False  # A streamed answer cannot be rewound: the client has its tokens.
+    priority: int = 0  # Lower values are served first.
 
 
 class ErrorCode(enum.StrEnum):
