@@ -16,6 +16,7 @@ class ReasoningStage(enum.IntEnum):
 class ReasoningState(NamedTuple):
     stage: ReasoningStage = ReasoningStage.ANSWERING
     length: int = 0  # How many tokens there are between the start and end tokens.
+    after_lead: bool = False  # The only token so far is `ReasoningParams.lead_token`.
 
 
 class ReasoningParams(msgspec.Struct, frozen=True):
@@ -31,6 +32,11 @@ class ReasoningParams(msgspec.Struct, frozen=True):
     # White space that the model writes before `start_token`. It is no part of the answer.
     lead_token: int | None = None
 
+    def allowed_lead(self, state: ReasoningState) -> int | None:
+        """Return `lead_token` where it may come without beginning the answer, or else None."""
+        is_first = state.stage is ReasoningStage.BEFORE and not state.after_lead
+        return self.lead_token if is_first and self.only_as_first_token else None
+
     def advance(self, state: ReasoningState, token: int) -> ReasoningState:
         """Return the state after one more token."""
         if state.stage is ReasoningStage.THINKING:
@@ -41,6 +47,8 @@ class ReasoningParams(msgspec.Struct, frozen=True):
             return ReasoningState(ReasoningStage.THINKING)
         if state.stage is ReasoningStage.BEFORE and not self.only_as_first_token:
             return state
+        if token == self.allowed_lead(state):
+            return ReasoningState(ReasoningStage.BEFORE, after_lead=True)
         return ReasoningState(ReasoningStage.ANSWERING, state.length)
 
 

@@ -2,10 +2,14 @@
 
 import enum
 from array import array
+from collections.abc import Collection
+from itertools import chain
 
 import msgspec
 
 from scheduler.reasoning import ReasoningParams
+
+MAX_BAD_WORDS_TOKENS = 1 << 15
 
 
 class SamplingParams(msgspec.Struct, frozen=True):
@@ -31,6 +35,10 @@ class SamplingParams(msgspec.Struct, frozen=True):
     @property
     def has_penalties(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def has_token_limits(self) -> bool:
+        return bool(self.bad_words) or self.allowed_token_ids is not None
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -105,14 +113,36 @@ def validate_request(request: Request, vocab_size: int, max_seq_len: int) -> Fai
     if length + max_tokens > max_seq_len:
         return Failure(
             ErrorCode.CONTEXT_LENGTH,
-            f"The prompt's {length} tokens and {max_tokens} more for the answer exceed the maximum "
-            f"context length of {max_seq_len}. Shorten the prompt or lower max_tokens.",
+            f"This model's maximum context length is {max_seq_len} tokens. The prompt's {length} "
+            f"tokens and {max_tokens} more for the answer exceed it. Shorten the prompt or lower "
+            "max_tokens.",
         )
-    other_tokens = (*request.sampling.logit_bias, *request.stop_tokens)
-    for token in (min(request.prompt), max(request.prompt), *other_tokens):
-        if not 0 <= token < vocab_size:
-            return Failure(
-                ErrorCode.INVALID_PROMPT,
-                f"Token id {token} is outside the vocabulary (0 to {vocab_size - 1}).",
-            )
+    sampling = request.sampling
+    if problem := _token_limits_problem(sampling):
+        return Failure(ErrorCode.INVALID_PROMPT, problem)
+    token_lists: dict[str, Collection[int]] = {
+        "the prompt": request.prompt,
+        "`stop_token_ids`": request.stop_tokens,
+        "`logit_bias`": sampling.logit_bias,
+        "`allowed_token_ids`": sampling.allowed_token_ids or (),
+        "`bad_words`": list(chain.from_iterable(sampling.bad_words)),
+    }
+    for name, tokens in token_lists.items():
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < vocab_size:
+                return Failure(
+                    ErrorCode.INVALID_PROMPT,
+                    f"Token id {token} is outside the vocabulary (0 to {vocab_size - 1}), "
+                    f"in {name}.",
+                )
+    return None
+
+
+def _token_limits_problem(sampling: SamplingParams) -> str | None:
+    if sampling.allowed_token_ids == []:
+        return "`allowed_token_ids` is empty, so it allows no token."
+    if not all(sampling.bad_words):
+        return "An entry of `bad_words` has no tokens."
+    if (length := sum(map(len, sampling.bad_words))) > MAX_BAD_WORDS_TOKENS:
+        return f"`bad_words` has {length} tokens in all, and the limit is {MAX_BAD_WORDS_TOKENS}."
     return None

@@ -11,11 +11,13 @@ def is_armed(
 
     A required tool call is enforced by a grammar, so it needs no condition of its own. A sequence
     whose reasoning budget is spent still counts as thinking, since its end token is forced.
+    `bad_words` and `allowed_token_ids` are masks, as a grammar is.
     `has_bans` says that the loop detector has banned a token at this position or a later one.
     """
     return (
         sampling.temperature == 0
         and sampling.grammar is None
+        and not sampling.has_token_limits
         and sampling.logprobs is None
         and not (sampling.prompt_logprobs is not None and num_generated == 0)
         and not sampling.has_penalties

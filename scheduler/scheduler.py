@@ -2,12 +2,12 @@
 
 There are no prefill and decode phases. Each step processes a limited number of tokens. Running
 sequences get their share oldest first: one token and its drafts when decoding, or the next part of
-the prompt. When the KV cache is full, the newest sequence is preempted and later recomputed.
+the prompt. When the KV cache is full, the least important sequence is preempted and later
+recomputed: of those with the highest `priority` value, the one that arrived last.
 """
 
-from collections import deque
 from collections.abc import Callable
-from itertools import chain, islice
+from itertools import chain, count
 
 import msgspec
 import structlog
@@ -26,6 +26,7 @@ from scheduler.sequence_planner import SequencePlanner
 from scheduler.speculation.cost_model import StepShape
 from scheduler.speculation.policy import DraftPolicy
 from scheduler.step_plan import ScheduledSequence, SequenceResult, StepPlan
+from scheduler.waiting_queue import WaitingQueue, precedence
 
 log = structlog.get_logger()
 
@@ -50,7 +51,8 @@ class Scheduler:
         self._last_shape: StepShape | None = None  # None if the last plan had prompt rows.
         self._queued_tokens = 0  # In the prompts that have never been admitted.
         self._sequences: dict[str, Sequence] = {}
-        self._waiting: deque[Sequence] = deque()
+        self._waiting = WaitingQueue()
+        self._arrivals = count()
         self._running: list[Sequence] = []  # Oldest first.
         self._free_slots = list(reversed(range(config.max_batch_size)))
         self._step = 0
@@ -87,7 +89,7 @@ class Scheduler:
             return Failure(ErrorCode.QUEUE_FULL, message)
         self._queued_tokens += len(request.prompt)
         self._sequences[request.id] = sequence = self._new_sequence(request)
-        self._waiting.append(sequence)
+        self._waiting.add(sequence)
         return None
 
     def abort_request(self, request_id: str) -> None:
@@ -130,7 +132,10 @@ class Scheduler:
             if entry is None:
                 preempted = True
                 self._stats.preemptions += 1
-                self._requeue(running[-1])
+                victim = max(running, key=precedence)
+                if (place := running.index(victim)) < index:
+                    rows_left += entries.pop(place).num_rows
+                self._requeue(victim)
                 continue
             entries.append(entry)
             rows_left -= entry.num_rows
@@ -152,7 +157,7 @@ class Scheduler:
         config = self.config
         if not config.prefix_caching:
             return
-        for sequence in chain(self._running, islice(self._waiting, len(self._free_slots) + 1)):
+        for sequence in chain(self._running, self._waiting.sequences[: len(self._free_slots) + 1]):
             full_blocks = (len(sequence.tokens) - 1) // config.block_size
             if full_blocks > len(sequence.block_hashes):
                 sequence.block_hash(full_blocks - 1, config.hash_lookahead)
@@ -197,7 +202,8 @@ class Scheduler:
                 stats.faults[key] = stats.faults.get(key, 0) + 1
         elif failure.code is ErrorCode.NOT_FINITE:
             stats.not_finite += 1
-        if failure.code is not ErrorCode.INVALID_GRAMMAR:  # That says nothing against its blocks.
+        # A request that left no token to sample says nothing against its blocks.
+        if failure.code not in (ErrorCode.INVALID_GRAMMAR, ErrorCode.INVALID_PROMPT):
             self.prefix_cache.invalidate(sequence)
         self.abort_request(sequence.request.id)
         return RequestOutput(sequence.request.id, failure=failure)
@@ -210,6 +216,7 @@ class Scheduler:
         max_tokens = request.max_tokens or config.max_seq_len - len(request.prompt)
         return Sequence(
             request=request,
+            precedence=(request.priority, next(self._arrivals)),
             tokens=list(request.prompt),
             max_length=len(request.prompt) + max_tokens,
             block_table=BlockTable(config.block_size),
@@ -222,7 +229,7 @@ class Scheduler:
         """Start the first waiting sequence, if a slot is free and all its known tokens fit."""
         if not (self._waiting and self._free_slots):
             return False
-        sequence = self._waiting[0]
+        sequence = self._waiting.sequences[0]
         if not self.prefix_cache.allocate(sequence):
             return False
         sequence.slot = self._free_slots.pop()
@@ -235,7 +242,8 @@ class Scheduler:
             if self.prefix_cache.applies_to(sequence):
                 self._stats.prefix_queries += len(sequence.tokens)
                 self._stats.prefix_hits += sequence.cached_tokens
-        self._running.append(self._waiting.popleft())
+        self._waiting.remove(sequence)
+        self._running.append(sequence)
         return True
 
     def _advance(self, sequence: Sequence, result: SequenceResult) -> RequestOutput:
@@ -247,11 +255,11 @@ class Scheduler:
         new_tokens, finish_reason = apply_stops(result.tokens, request.stop_tokens, tokens_left)
         loop_start = None
         if sequence.loop_detector or request.sampling.reasoning:
-            for count, token in enumerate(new_tokens, 1):
+            for kept, token in enumerate(new_tokens, 1):
                 began = sequence.append(token)
                 # An answer that ends with this very token is left alone.
-                if began is not None and (count < len(new_tokens) or not finish_reason):
-                    new_tokens, loop_start = new_tokens[:count], began
+                if began is not None and (kept < len(new_tokens) or not finish_reason):
+                    new_tokens, loop_start = new_tokens[:kept], began
                     break
         else:
             tokens += new_tokens
@@ -317,7 +325,7 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self._free_slot(sequence)
-        self._waiting.appendleft(sequence)
+        self._waiting.add(sequence)
         if sequence.loop_detector:
             sequence.loop_detector.forget_saved_states()
 

@@ -20,6 +20,7 @@ NO_SLOT = -1
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     request: Request
+    precedence: tuple[int, int]  # Its priority and its place in the order of arrival. Low wins.
     tokens: list[int]  # The prompt, and then the answer so far.
     max_length: int
     block_table: BlockTable

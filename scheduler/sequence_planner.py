@@ -140,8 +140,10 @@ def _is_armed(sequence: Sequence) -> bool:
 def _slot_sampling(sequence: Sequence) -> SlotSampling:
     prompt, params = sequence.request.prompt, sequence.request.sampling
     return SlotSampling(
-        # Rank 0 follows these two by itself, and sends masks.
-        msgspec.structs.replace(params, grammar=None, reasoning=None),
+        # Rank 0 follows these by itself, and sends masks.
+        msgspec.structs.replace(
+            params, grammar=None, reasoning=None, bad_words=[], allowed_token_ids=None
+        ),
         prompt_tokens=list(set(prompt)) if params.repetition_penalty != 1 else [],
         answer_tokens=sequence.tokens[len(prompt) :] if params.has_penalties else [],
     )

@@ -1,13 +1,14 @@
 """The masks of allowed tokens for a step. Rank 0 makes them, and broadcasts them to all ranks."""
 
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import msgspec
 import numpy as np
 
 from ranks.sampling.constraints import Constraints
 from ranks.sampling.grammar import Grammar, GrammarError
-from scheduler.request import ErrorCode, Failure, RequestOutput
+from ranks.sampling.token_limits import NoTokenLeft, TokenLimits
+from scheduler.request import ErrorCode, Failure, RequestOutput, SamplingParams
 from scheduler.scheduler import Scheduler
 from scheduler.sequence import Sequence
 from scheduler.step_plan import SequenceResult, StepPlan
@@ -24,12 +25,23 @@ class MaskMaker:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._constraints: WeakKeyDictionary[Sequence, Constraints] = WeakKeyDictionary()
-        # By entry of this step's plan: the first row whose grammar gave no mask, and why.
+        # By the identities of the two lists, which an entry keeps alive through its `params`.
+        self._limits: WeakValueDictionary[tuple[int, int], TokenLimits] = WeakValueDictionary()
+        # By entry of this step's plan: the first row that got no mask, and why.
         self._failures: dict[int, tuple[int, Failure]] = {}
 
     def add_sequence(self, sequence: Sequence, grammar: Grammar | None = None) -> None:
         vocab_size = self._scheduler.config.vocab_size
-        self._constraints[sequence] = Constraints(sequence.request, vocab_size, grammar)
+        limits = self._shared_limits(sequence.request.sampling)
+        self._constraints[sequence] = Constraints(sequence.request, vocab_size, grammar, limits)
+
+    def _shared_limits(self, params: SamplingParams) -> TokenLimits | None:
+        if not params.has_token_limits:
+            return None
+        key = id(params.bad_words), id(params.allowed_token_ids)
+        if (limits := self._limits.get(key)) is None:
+            limits = self._limits[key] = TokenLimits(params, self._scheduler.config.vocab_size)
+        return limits
 
     def make_masks(self, plan: StepPlan) -> StepMasks:
         indexes: dict[bytes, int] = {}
@@ -52,6 +64,8 @@ class MaskMaker:
             except GrammarError as error:
                 failure = Failure(ErrorCode.INVALID_GRAMMAR, f"The grammar cannot go on: {error}")
                 self._failures[index] = row, failure
+            except NoTokenLeft as error:
+                self._failures[index] = row, Failure(ErrorCode.INVALID_PROMPT, str(error))
         return StepMasks(list(indexes), by_row)
 
     def apply_failures(self, results: list[SequenceResult]) -> None:

@@ -1,6 +1,6 @@
 import pytest
 
-from scheduler.reasoning import ReasoningParams, ReasoningStage
+from scheduler.reasoning import ReasoningParams, ReasoningStage, initial_reasoning_state
 from scheduler.request import ErrorCode, Request, SamplingParams, validate_request
 from scheduler.rules import apply_stops, armed_drafts, is_armed
 
@@ -13,6 +13,8 @@ from scheduler.rules import apply_stops, armed_drafts, is_armed
         ({"logit_bias": {4: 0.0}}, 0, ReasoningStage.ANSWERING, True),
         ({"temperature": 1e-9}, 0, ReasoningStage.ANSWERING, False),
         ({"grammar": "start: /a/"}, 0, ReasoningStage.ANSWERING, False),
+        ({"bad_words": [[4, 5]]}, 0, ReasoningStage.ANSWERING, False),
+        ({"allowed_token_ids": [4]}, 0, ReasoningStage.ANSWERING, False),
         ({"logprobs": 0}, 9, ReasoningStage.ANSWERING, False),
         ({"prompt_logprobs": 0}, 0, ReasoningStage.ANSWERING, False),
         ({"prompt_logprobs": 0}, 1, ReasoningStage.ANSWERING, True),
@@ -69,3 +71,45 @@ def test_the_earliest_stop_wins(tokens, tokens_left, expected):
 def test_refusals(prompt, max_tokens, code):
     failure = validate_request(Request("r", prompt, max_tokens), vocab_size=10, max_seq_len=8)
     assert (failure and failure.code) == code
+
+
+def test_an_overlong_prompt_is_refused_in_the_words_that_litellm_matches():
+    message = validate_request(Request("r", [1] * 9), vocab_size=10, max_seq_len=8).message
+    assert "maximum context length is 8 tokens" in message
+    assert "9 tokens" in message
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"allowed_token_ids": [0, 10]}, "allowed_token_ids"),
+        ({"allowed_token_ids": []}, "is empty"),
+        ({"bad_words": [[1], [2, -1, 3]]}, "Token id -1"),
+        ({"bad_words": [[1], []]}, "no tokens"),
+        ({"bad_words": [[1] * 17] * 2048}, "34816 tokens"),
+        ({"logit_bias": {10: 1.0}}, "logit_bias"),
+    ],
+)
+def test_bad_token_lists_are_refused(settings, complaint):
+    failure = validate_request(Request("r", [1], sampling=SamplingParams(**settings)), 10, 8)
+    assert failure.code is ErrorCode.INVALID_PROMPT
+    assert complaint in failure.message
+
+
+@pytest.mark.parametrize(
+    ("tokens", "stage", "length"),
+    [
+        ([7], ReasoningStage.BEFORE, 0),
+        ([7, 7], ReasoningStage.ANSWERING, 0),
+        ([7, 1], ReasoningStage.ANSWERING, 0),
+        ([1, 7], ReasoningStage.ANSWERING, 0),
+        ([7, 8], ReasoningStage.THINKING, 0),
+        ([7, 8, 7, 9], ReasoningStage.JUST_OUT, 1),
+    ],
+)
+def test_the_lead_token_comes_once_and_first_and_is_no_reasoning(tokens, stage, length):
+    reasoning = ReasoningParams(8, 9, only_as_first_token=True, lead_token=7)
+    state = initial_reasoning_state(reasoning)
+    for token in tokens:
+        state = reasoning.advance(state, token)
+    assert (state.stage, state.length) == (stage, length)

@@ -43,7 +43,8 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
     for number in range(25):
         prompt = stem[: rng.randrange(20)] + rng.choices(range(VOCAB), k=rng.randint(1, 8))
         stops = frozenset(rng.choice([[], [], [0]]))
-        requests.append(Request(str(number), prompt, rng.choice([None, 1, 5, 12]), stops))
+        max_tokens, priority = rng.choice([None, 1, 5, 12]), rng.randint(-1, 1) * (seed % 3 > 0)
+        requests.append(Request(str(number), prompt, max_tokens, stops, priority=priority))
         ranks.add(requests[-1])
         if rng.random() < 0.15:
             aborted.add(victim := rng.choice(requests).id)
@@ -137,6 +138,23 @@ def test_the_newest_sequence_is_preempted():
     assert [entry.request_id for entry in run_until_preempted(ranks).entries] == ["a"]
     ranks.drain()
     assert ranks.texts["a"] == ranks.texts["b"]
+
+
+def test_the_least_important_sequence_is_preempted_even_if_it_is_the_oldest():
+    ranks = FakeRanks(Scheduler(scheduler_config(num_blocks=11, prefix_caching=False)))
+    ranks.add(Request("old", [1] * 8, 30, priority=1))
+    ranks.step()
+    ranks.add(Request("urgent", [1] * 8, 30))
+    assert [entry.request_id for entry in run_until_preempted(ranks).entries] == ["urgent"]
+    ranks.drain()
+    assert ranks.texts["old"] == ranks.texts["urgent"]
+
+
+def test_the_queue_is_served_by_priority_and_then_by_arrival():
+    ranks = FakeRanks(Scheduler(scheduler_config(max_batch_size=1)))
+    for name, priority in zip("abcde", [0, 5, -3, 0, -3], strict=True):
+        ranks.add(Request(name, [1], 1, priority=priority))
+    assert [ranks.step().entries[0].request_id for _ in range(5)] == list("ceadb")
 
 
 def test_a_long_prompt_shares_its_steps_with_decoding():

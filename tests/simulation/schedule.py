@@ -32,6 +32,7 @@ SAMPLINGS = [
     SamplingParams(),
     SamplingParams(0.5, seed=1),
     SamplingParams(logprobs=1),
+    SamplingParams(allowed_token_ids=WORDS, bad_words=[[WORDS[0], 1]]),
 ]
 
 
@@ -50,7 +51,8 @@ class Clients:
         rng = self._rng
         prompt = stem[: rng.choice([0, 4, 8])] + rng.choices(WORDS, k=rng.randint(1, 4))
         stops = frozenset(rng.sample(WORDS, rng.random() < 0.2))
-        return Request(name, prompt, rng.randint(1, 8), stops, rng.choice(SAMPLINGS))
+        sampling, priority = rng.choice(SAMPLINGS), rng.choice([0, 0, -1, 1])
+        return Request(name, prompt, rng.randint(1, 8), stops, sampling, priority=priority)
 
     def receive(self, wait):
         rng, messages = self._rng, []

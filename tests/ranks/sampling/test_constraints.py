@@ -1,13 +1,17 @@
 """Penalties, biases and masks, through a real engine whose LM head gives fixed logits."""
 
-import pytest
+import random
 
+import pytest
+from msgspec.structs import replace
+
+from ranks.sampling.token_limits import TokenLimits
 from scheduler.reasoning import ReasoningParams, ReasoningStage
-from scheduler.request import Request, SamplingParams
-from tests.support.rig import Rig
+from scheduler.request import ErrorCode, Request, SamplingParams
+from tests.support.rig import Rig, prompt, varied
 
 END, OPEN, CLOSE = 0, 258, 259
-A, B = 66, 67  # The tiny tokenizer's "a" and "b".
+A, B, C = 66, 67, 68  # The tiny tokenizer's "a", "b" and "c".
 
 
 @pytest.fixture(scope="module", params=["native", "torch"])
@@ -29,7 +33,8 @@ def greedy(thinker, request):
 
         lm_head.ops.linear = fixed
         asked = Request("r", list(prompt), count, frozenset({END}), SamplingParams(**settings))
-        return rig.run([asked])["r"].tokens
+        answer = rig.run([asked])["r"]
+        return answer.failure or answer.tokens
 
     return decode
 
@@ -83,3 +88,79 @@ def test_a_grammar_that_has_ended_outranks_min_tokens(greedy):
 def test_drafts_leave_a_grammar_that_cannot_be_rolled_back_where_it_was(greedy):
     grammar = 'start: text "a"\ntext[stop="b"]: /a*/'
     assert greedy({A: 3, B: 2}, 6, grammar=grammar, frequency_penalty=0.3) == [A] * 4 + [B, A]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"bad_words": [[A]]}, [B] * 6),
+        ({"bad_words": [[A, A, A]]}, [A, A, B, A, A, B]),
+        ({"bad_words": [[A, A], [B, A, B]]}, [A, B, A, C, A, B]),
+        ({"bad_words": [[B, A]], "prompt": [B]}, [A] * 6),
+        ({"allowed_token_ids": [C, B]}, [B] * 6),
+        ({"allowed_token_ids": [C, B], "bad_words": [[B, B]]}, [B, C] * 3),
+        ({"allowed_token_ids": [END], "min_tokens": 3}, [END]),
+        ({"bad_words": [[A]], "grammar": 'start: "a" | "c"'}, [C, END]),
+    ],
+)
+def test_bad_words_and_allowed_tokens(greedy, settings, expected):
+    assert greedy({A: 3, B: 2, C: 1}, 6, **settings) == expected
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"allowed_token_ids": [A], "grammar": ONLY_B},
+        {"allowed_token_ids": [A], "bad_words": [[A] * 5]},
+    ],
+)
+def test_a_request_that_leaves_no_token_fails(greedy, settings):
+    failure = greedy({A: 3}, 9, **settings)
+    assert failure.code is ErrorCode.INVALID_PROMPT
+    assert "No token can follow" in failure.message
+
+
+def test_a_dead_end_behind_a_drafted_stop_token_fails_nothing(greedy):
+    limits = {"allowed_token_ids": [A, END], "bad_words": [[A, A], [END, A], [END, END]]}
+    assert greedy({A: 3}, 9, prompt=[9, A, END, A, 9], **limits) == [A, END]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_index_of_bad_words_bans_what_a_scan_would(seed):
+    rng = random.Random(seed)
+    words = [rng.choices(range(4), k=rng.randint(2, 5)) for _ in range(25)]
+    limits = TokenLimits(SamplingParams(bad_words=words), 5)
+    for _ in range(200):
+        answer = rng.choices(range(4), k=rng.randrange(7))
+        banned = {word[-1] for word in words if answer[1 - len(word) :] == word[:-1]}
+        assert set((~limits.narrow(None, answer)).nonzero()[0]) == banned
+
+
+def test_token_limits_give_the_same_bits_with_drafts_and_preemption(granite):
+    limits = SamplingParams(1.0, allowed_token_ids=[A, B, C], bad_words=[[A, A], [B, C, B]])
+    requests = [
+        Request(str(n), prompt(30, n), 40, sampling=replace(limits, seed=n), priority=-n)
+        for n in range(4)
+    ]
+    rig = varied(granite, "float32", "everything")
+    bits = rig.bits(requests)
+    assert bits == varied(granite, "float32", "batched").bits(requests, together=False)
+    assert rig.scheduler.stats().preemptions
+    assert rig.scheduler.stats().accepted_tokens
+    for tokens, _ in bits.values():
+        assert set(tokens) <= {A, B, C}
+        assert bytes([A, A]) not in bytes(tokens)
+        assert bytes([B, C, B]) not in bytes(tokens)
+
+
+@pytest.mark.parametrize(
+    ("preferences", "expected"),
+    [
+        ({C: 9, OPEN: 5}, [C, OPEN, C, CLOSE, B, END]),
+        ({C: 9, B: 5}, [C, B, END]),
+        ({B: 9, C: 5}, [B, END]),
+    ],
+)
+def test_a_lead_token_may_come_before_thinking_under_a_grammar(greedy, preferences, expected):
+    thinking = ReasoningParams(OPEN, CLOSE, max_tokens=1, only_as_first_token=True, lead_token=C)
+    assert greedy(preferences, 9, grammar=ONLY_B, reasoning=thinking) == expected
