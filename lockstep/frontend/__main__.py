@@ -17,6 +17,9 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 from lockstep.frontend.main import main  # noqa: E402
 
+# The event loop gives up the GIL at each read and write, and by default waits 5 ms to get it back
+# from a worker thread.
+sys.setswitchinterval(0.0005)
 args = msgspec.json.decode(sys.stdin.buffer.readline(), type=FrontendArgs)
 logs.configure(args.job.logs, process="front end")
 logs.adopt_library_logs()

@@ -1,4 +1,4 @@
-"""Errors for clients, in OpenAI's format."""
+"""Errors for clients."""
 
 from scheduler.request import ErrorCode, Failure
 
@@ -9,6 +9,14 @@ HTTP_STATUSES = {
     ErrorCode.CLIENT_TOO_SLOW: 408,
     ErrorCode.QUEUE_FULL: 429,
     ErrorCode.UNAVAILABLE: 503,
+}
+UNCODED = {
+    404: "not_found",
+    405: "method_not_allowed",
+    408: "request_timeout",
+    409: "conflict",
+    413: "request_too_large",
+    500: "internal_error",
 }
 # Messages are cut to this length, because they may quote what the client sent.
 MAX_MESSAGE_LENGTH = 500
@@ -30,8 +38,17 @@ class ApiError(Exception):
         """Return the error for a failure such as the ranks report."""
         return cls(failure.message, HTTP_STATUSES.get(failure.code, 500), failure.code.value)
 
+    @property
+    def log_code(self) -> str:
+        """The error's code, or if it has none, a word for its status."""
+        return self.code or UNCODED.get(self.status, "invalid_request")
+
+    def without_traceback(self) -> "ApiError":
+        """Return a copy that keeps no frame alive, and so no parsed request either."""
+        return ApiError(str(self), self.status, self.code, self.param)
+
     def body(self) -> dict[str, object]:
-        """Return the JSON body of the error response."""
+        """Return the JSON body of the error response, in OpenAI's format."""
         if self.status == 429:
             kind = "rate_limit_error"
         elif self.status >= 500:

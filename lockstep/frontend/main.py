@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import structlog
 import uvicorn
 
@@ -66,7 +67,7 @@ async def serve(service: Service, task: ServeTask, listener: socket.socket) -> i
 
 async def answer_prompt(service: Service, task: PromptTask) -> int:
     """Stream one answer to standard output, and its reasoning to standard error."""
-    fields = {
+    fields: dict[str, object] = {
         "max_tokens": task.max_tokens,
         "temperature": task.temperature,
         "seed": task.seed,
@@ -74,14 +75,15 @@ async def answer_prompt(service: Service, task: PromptTask) -> int:
     }
     try:
         if task.raw:
-            tokens = await service.model.tokenizer.encode(task.prompt)
+            tokens = service.model.tokenizer.encode(task.prompt, add_special=True)
             tokens_left = max(service.engine.limits.max_seq_len - len(tokens), 1)
-            raw = {"prompt": tokens, "max_tokens": task.max_tokens or tokens_left}
-            generation = await service.prepare(COMPLETIONS, fields | raw)
+            fields |= {"prompt": tokens, "max_tokens": task.max_tokens or tokens_left}
         else:
-            chat = {"messages": [{"role": "user", "content": task.prompt}]}
-            generation = await service.prepare(CHAT, fields | chat)
-        async for delta in service.stream(generation):
+            fields |= {"messages": [{"role": "user", "content": task.prompt}]}
+        reply = await service.prepare(
+            COMPLETIONS if task.raw else CHAT, msgspec.json.encode(fields)
+        )
+        async for delta in service.stream(reply.generation):
             text = delta.text + "\n" if delta.finish_reason else delta.text
             os.write(2, delta.reasoning.encode())
             os.write(1, text.encode())
@@ -121,7 +123,7 @@ async def main(args: FrontendArgs) -> None:
         try:
             model = ServedModel(Path(args.model_folder), job.frontend)
             action = "begin the job"
-            service = Service(engine, model, log_requests=isinstance(job.task, ServeTask))
+            service = Service(engine, model, job.frontend)
             task = _prepare_task(args, service)
         except Exception as error:  # The tokenizers library raises plain `Exception`.
             engine.send(FrontendReady(error=f"Cannot {action}: {error}"))

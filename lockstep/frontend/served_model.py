@@ -7,7 +7,12 @@ from typing import Any
 import msgspec
 
 from lockstep.config import FrontendConfig
-from lockstep.frontend.openai.schema import GenerationRequest
+from lockstep.frontend.errors import ApiError
+from lockstep.frontend.protocol.options import GenerationOptions
+from lockstep.frontend.text.chat_template import ChatTemplate
+from lockstep.frontend.text.deepseek_v4 import DeepSeekV4Renderer
+from lockstep.frontend.text.renderers import JinjaRenderer, Renderer
+from lockstep.frontend.text.template_traits import read_traits
 from lockstep.frontend.text.tokenizer import Tokenizer
 from lockstep.frontend.tools import COMMON_TOOL_FORMAT, DEFAULT_TOOL_FORMATS, TOOL_FORMATS
 
@@ -24,24 +29,63 @@ class ServedModel:
         generation_config = _read_json(folder / "generation_config.json")
         self.names = config.served_model_name
         self.force_greedy = config.force_greedy
-        self.tokenizer = Tokenizer(folder, config.chat_template)
+        self.one_line_json = config.disable_any_whitespace
+        self.tokenizer = Tokenizer(folder)
         self.sentence_end_tokens = (
             self.tokenizer.sentence_end_tokens() if config.content_loop_watchdog else None
         )
         self.eos_tokens = _eos_tokens(self.tokenizer, model_config, generation_config)
 
-        self.defaults = {
-            key: generation_config[key] for key in DEFAULTED_PARAMETERS if key in generation_config
-        }
-        self.max_new_tokens = generation_config.get("max_new_tokens")
-        try:
-            msgspec.convert(self.defaults | {"max_tokens": self.max_new_tokens}, GenerationRequest)
-        except msgspec.ValidationError as error:
-            raise ValueError(f"generation_config.json has a bad default: {error}") from None
-
-        default_format = DEFAULT_TOOL_FORMATS.get(model_config["model_type"], COMMON_TOOL_FORMAT)
-        self.tool_format = TOOL_FORMATS[config.tool_call_parser or default_format]
+        self.defaults, self.max_new_tokens = _sampling_defaults(generation_config, config)
         self.reasoning_tokens = _reasoning_tokens(self.tokenizer, config.reasoning_parser)
+        self._read_template(folder, model_config["model_type"], config)
+
+    @property
+    def chat(self) -> ChatTemplate:
+        if self._chat is None:
+            raise ApiError("This model has no chat template. Give it one with --chat-template.")
+        return self._chat
+
+    def _read_template(self, folder: Path, model_type: str, config: FrontendConfig) -> None:
+        """Find the chat template, and let it decide the format of tool calls and of reasoning."""
+        default_format = DEFAULT_TOOL_FORMATS.get(model_type, COMMON_TOOL_FORMAT)
+        self.tool_format = TOOL_FORMATS[config.tool_call_parser or default_format]
+        self.reasoning_lead_token: int | None = None
+        self._chat: ChatTemplate | None = None
+        hf_tokenizer = self.tokenizer.hf_tokenizer
+        hf_tokenizer.chat_template = config.chat_template or hf_tokenizer.chat_template
+        renderer: Renderer
+        if hf_tokenizer.chat_template:
+            renderer = JinjaRenderer(hf_tokenizer)
+        elif model_type == "deepseek_v4":
+            renderer = DeepSeekV4Renderer(folder)
+        else:
+            return
+        traits = read_traits(renderer)
+        if traits.tool_format and not config.tool_call_parser:
+            self.tool_format = traits.tool_format
+        if len(lead := self.tokenizer.encode(traits.before_reasoning)) == 1:
+            self.reasoning_lead_token = lead[0]
+        variables = config.default_chat_template_kwargs
+        self._chat = ChatTemplate(renderer, traits, self.tool_format, variables)
+
+
+def _sampling_defaults(
+    generation_config: dict[str, Any], config: FrontendConfig
+) -> tuple[dict[str, Any], int | None]:
+    """Return the defaults of the sampling parameters, and that of a chat's `max_tokens`."""
+    overrides = config.override_generation_config
+    if unknown := overrides.keys() - {*DEFAULTED_PARAMETERS, "max_new_tokens"}:
+        raise ValueError(f"--override-generation-config cannot set `{min(unknown)}`")
+    values = (generation_config if config.generation_config == "auto" else {}) | overrides
+    defaults = {key: values[key] for key in DEFAULTED_PARAMETERS if key in values}
+    max_new_tokens = values.get("max_new_tokens")
+    try:
+        msgspec.convert(defaults | {"max_tokens": max_new_tokens}, GenerationOptions)
+    except msgspec.ValidationError as error:
+        source = "generation_config.json" + (" or its override" if overrides else "")
+        raise ValueError(f"{source} has a bad default: {error}") from None
+    return defaults, max_new_tokens
 
 
 def _read_json(path: Path) -> dict[str, Any]:

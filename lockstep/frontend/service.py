@@ -1,41 +1,64 @@
 """Answers requests, whether they came over HTTP, from a file or from the command line."""
 
-import asyncio
-from collections.abc import AsyncGenerator
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-import structlog
-
+from lockstep.config import FrontendConfig
+from lockstep.frontend.access_log import log_access
+from lockstep.frontend.anthropic.messages import MessagesEndpoint
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
+from lockstep.frontend.generation import Generation
 from lockstep.frontend.grammar.validator import GrammarValidator
-from lockstep.frontend.http.body import Body, parse_body
+from lockstep.frontend.http.body import parse_json_object, too_deep
 from lockstep.frontend.metrics import Metrics
-from lockstep.frontend.openai.requests import prepare_chat, prepare_completion
-from lockstep.frontend.openai.schema import ChatRequest, CompletionRequest
-from lockstep.frontend.openai.serialize import Generation
+from lockstep.frontend.openai.chat import ChatEndpoint
+from lockstep.frontend.openai.completions import CompletionsEndpoint
+from lockstep.frontend.openai.responses.endpoint import ResponsesEndpoint
+from lockstep.frontend.openai.responses.store import ResponseStore
+from lockstep.frontend.preprocess import PreparedRequest, Preprocessor
+from lockstep.frontend.protocol.endpoint import Endpoint, Reply
+from lockstep.frontend.protocol.events import Delta
+from lockstep.frontend.protocol.options import Json
+from lockstep.frontend.protocol.parameters import Body, ParameterParser
 from lockstep.frontend.served_model import ServedModel
-from lockstep.frontend.text.output import Delta
-
-log = structlog.get_logger()
+from lockstep.frontend.workers import MAX_SMALL_BYTES, Workers
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+LOGPROB_BYTES = 64  # About what one log-probability takes in a reply.
+
+Result = TypeVar("Result")
 
 
 class Service:
-    """Runs chat and completion requests on the ranks.
+    """Runs the requests of all protocols on the ranks.
 
-    `prepare` turns a request into a `Generation`, which `stream` or `full_response` then runs.
+    `prepare` turns a request into a `Reply`, which `stream` or `whole_reply` then fills.
     """
 
-    def __init__(self, engine: EngineClient, model: ServedModel, log_requests: bool) -> None:
+    def __init__(self, engine: EngineClient, model: ServedModel, config: FrontendConfig) -> None:
         self.engine = engine
         self.model = model
+        self.config = config
         self.metrics = Metrics(engine, model.names[0])
+        self.store = ResponseStore()
+        self._parameters = ParameterParser(model.defaults, config.strict_parameters)
+        self.messages = MessagesEndpoint(self._parameters)
+        self.endpoints: dict[str, Endpoint[Any]] = {
+            CHAT: ChatEndpoint(can_think=model.reasoning_tokens is not None),
+            COMPLETIONS: CompletionsEndpoint(),
+            RESPONSES: ResponsesEndpoint(self._parameters, self.store),
+            MESSAGES: self.messages,
+        }
+        self._workers = Workers()
         self._validator = GrammarValidator(model)
-        self._log = log.info if log_requests else log.debug
 
     def check_model(self, name: str | None) -> None:
         """Raise an ApiError unless this model is served and ready. None means the served model."""
@@ -44,18 +67,49 @@ class Service:
             raise ApiError(message, 404, code="model_not_found", param="model")
         self.engine.check_available()
 
-    def parse(self, fields: dict[str, Any], body_type: type[Body]) -> Body:
-        """Convert a request's JSON to `body_type`, with the checkpoint's defaults filled in."""
-        body = parse_body(fields, body_type, self.model.defaults)
-        self.check_model(fields.get("model"))
-        return body
+    async def read(
+        self, data: bytes, body_type: type[Body], use: Callable[[Body], Result], size: int = 0
+    ) -> Result:
+        """Parse a request's JSON and pass it to `use`, both on a worker thread."""
 
-    async def prepare(self, route: str, fields: dict[str, Any]) -> Generation:
-        """Validate and tokenize a request to CHAT or COMPLETIONS. Nothing is submitted yet."""
-        context = self.model, self.engine.limits, self._validator
-        if route == CHAT:
-            return await prepare_chat(self.parse(fields, ChatRequest), *context)
-        return await prepare_completion(self.parse(fields, CompletionRequest), *context)
+        def work() -> Result | ApiError:
+            try:
+                body = self._parameters.parse(parse_json_object(data), body_type)
+                self.check_model(getattr(body, "model", None))
+                return use(body)
+            except RecursionError:  # References can nest a schema deeper than its JSON is.
+                return too_deep("A schema")
+            except ApiError as error:
+                return error.without_traceback()
+
+        if isinstance(result := await self._workers.run(work, size or len(data)), ApiError):
+            raise result
+        return result
+
+    async def prepare(self, route: str, data: bytes) -> Reply:
+        """Validate and tokenize a request to one of `endpoints`. Nothing is submitted yet."""
+        endpoint = self.endpoints[route]
+
+        def use(body: Any) -> tuple[PreparedRequest, str | None, Callable[[Generation], Reply]]:
+            request, new_reply = endpoint.parse(body)
+            prepared = Preprocessor(self.model, self.engine.limits).prepare(request)
+            return prepared, request.options.model, new_reply
+
+        size = endpoint.input_size(data)
+        prepared, name, new_reply = await self.read(data, endpoint.body_type, use, size)
+        plan, limits = prepared.plan, self.engine.limits
+        grammar = await self._validator.validate(plan.grammar, limits.vocab_size, plan.alternative)
+        generation_id = endpoint.id_prefix + uuid.uuid4().hex
+        generation = Generation(
+            id=generation_id,
+            model_name=name or self.model.names[0],
+            created=int(time.time()),
+            tokenizer=self.model.tokenizer,
+            streamed=prepared.prompts[0].streamed,
+            n=prepared.n,
+            choices=prepared.choices(generation_id, grammar),
+        )
+        return new_reply(generation)
 
     async def stream(self, generation: Generation) -> AsyncGenerator[Delta, None]:
         """Submit a generation, and yield what each step adds to each of its choices.
@@ -86,7 +140,7 @@ class Service:
         finally:
             for request_id in running:
                 self.engine.abort(request_id)
-            self._log(
+            log_access(
                 "request ended",
                 request=generation.id,
                 reason=end_reason,
@@ -94,8 +148,9 @@ class Service:
                 completion_tokens=generation.num_completion_tokens,
             )
 
-    async def full_response(self, generation: Generation) -> dict[str, Any]:
+    async def whole_reply(self, reply: Reply) -> Json:
         """Run a generation to its end, and return the body of a response that is not streamed."""
+        generation = reply.generation
         merged: dict[int, Delta] = {}
         async with aclosing(self.stream(generation)) as deltas:
             async for delta in deltas:
@@ -107,7 +162,10 @@ class Service:
                     choice = generation.choices[delta.index]
                     merged[delta.index] = choice.rewind(merged[delta.index], delta.rewound_to)
         choices = [merged[index] for index in sorted(merged)]
-        if any(choice.logprobs or choice.prompt_logprobs for choice in choices):
-            # Decoding the tokens of many log-probabilities would block the event loop.
-            return await asyncio.to_thread(generation.full_response, choices)
-        return generation.full_response(choices)
+        return await self.word(partial(reply.whole, choices), choices)
+
+    async def word(self, work: Callable[[], Result], deltas: list[Delta]) -> Result:
+        """Run `work`, which words these deltas, on a worker if they have many log-probabilities."""
+        scored = (each for delta in deltas for each in (delta.logprobs, delta.prompt_logprobs))
+        size = LOGPROB_BYTES * sum(len(each) * (len(each[0].top) + 1) for each in scored if each)
+        return await self._workers.run(work, size) if size > MAX_SMALL_BYTES else work()

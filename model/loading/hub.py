@@ -8,7 +8,8 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from model.errors import ModelError
 
-CONFIG_AND_TOKENIZER_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+# The last holds the instructions in DeepSeek-V4's prompts. It is read as text, and never run.
+CONFIG_AND_TOKENIZER_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "encoding/encoding_dsv4.py"]
 CONFIG_FILES = ["config.json", "*.index.json"]
 WEIGHT_FILES = ["model*.safetensors"]
 

@@ -42,3 +42,7 @@ def fields(value, maps=(), path=""):
 
 def under(prefix, names):
     return "".join(f" {prefix}.{name} " for name in names.split())
+
+
+def values(name, listed):
+    return "".join(f" {name}:{value} " for value in listed.split())

@@ -8,15 +8,18 @@ from starlette.applications import Starlette
 from collectives.order import Kind, Phase, Tag
 from lockstep.cli import main as cli
 from lockstep.cli.arguments import build_parser
+from lockstep.config import FrontendConfig
+from lockstep.frontend.anthropic.schema import MessagesRequest
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.http.app import build_app
-from lockstep.frontend.http.body import NEUTRAL_VALUES
+from lockstep.frontend.openai.responses.schema import ResponsesRequest
 from lockstep.frontend.openai.schema import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
     TokenizeRequest,
 )
+from lockstep.frontend.protocol.parameters import ParameterParser
 from lockstep.monitor.probes import ROUTES
 from ranks.crosscheck.blame import Part
 from ranks.crosscheck.verdict import Fault
@@ -26,6 +29,8 @@ from scheduler.request import ErrorCode, Failure
 REQUEST_TYPES = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
+    "/v1/responses": ResponsesRequest,
+    "/v1/messages": MessagesRequest,
     "/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
 }
@@ -51,7 +56,7 @@ def configuration(words):
 
 def application(api_keys):
     """Return the HTTP application with no ranks behind it."""
-    return build_app(mock.Mock(), api_keys)
+    return build_app(mock.Mock(config=FrontendConfig(["m"])), api_keys)
 
 
 def routes():
@@ -63,8 +68,9 @@ def probe_routes():
     return [route.decode() for route in ROUTES]
 
 
-def neutral_parameters():
-    return NEUTRAL_VALUES
+def parse_strictly(route, fields):
+    """Raises ApiError if a server with --strict-parameters refuses these fields' names or types."""
+    ParameterParser({}, strict=True).parse(fields, REQUEST_TYPES[route])
 
 
 def engine_errors():

@@ -8,12 +8,16 @@ import pytest
 from msgspec import inspect
 
 from tests.surface import internals
-from tests.surface.compare import assert_listed, under
+from tests.surface.compare import assert_listed, under, values
 
 GET, POST = {"GET", "HEAD"}, {"POST"}
 ROUTES = {
     "/v1/chat/completions": POST,
     "/v1/completions": POST,
+    "/v1/responses": POST,
+    "/v1/responses/{id}": GET | {"DELETE"},
+    "/v1/messages": POST,
+    "/v1/messages/count_tokens": POST,
     "/tokenize": POST,
     "/detokenize": POST,
     "/v1/models": GET,
@@ -25,39 +29,94 @@ ROUTES = {
 
 # `name!` is required, `name=JSON` has that default, and the rest default to null. A field with a
 # fixed set of values has an entry `name:value` for each.
+SHARED = """
+    model stream=false max_tokens min_tokens=0 temperature=1.0 top_p=1.0 top_k=0 min_p=0.0 seed
+    presence_penalty=0.0 frequency_penalty=0.0 repetition_penalty=1.0 logit_bias={} stop=[]
+    stop_token_ids=[] ignore_eos=false skip_special_tokens=true structured_outputs guided_json
+    guided_regex guided_choice guided_grammar cache_salt="" bad_words=[] allowed_token_ids
+    include_stop_str_in_output=false priority=0 truncate_prompt_tokens truncation_side="left"
+    truncation_side:left truncation_side:right
+""" + under("structured_outputs", "json json_object regex choice grammar disable_any_whitespace")
 SAMPLING = (
-    """
-    model stream=false stream_options n=1 max_tokens min_tokens=0 temperature=1.0 top_p=1.0 top_k=0
-    min_p=0.0 seed presence_penalty=0.0 frequency_penalty=0.0 repetition_penalty=1.0 logit_bias={}
-    stop=[] stop_token_ids=[] ignore_eos=false skip_special_tokens=true prompt_logprobs
-    return_token_ids=false response_format structured_outputs guided_json guided_regex
-    guided_choice guided_grammar cache_salt="" user metadata
-    """
+    SHARED
+    + "stream_options n=1 prompt_logprobs return_token_ids=false response_format user metadata"
     + under("stream_options", "include_usage continuous_usage_stats")
     + under("response_format", "type! type:text type:json_object type:json_schema json_schema")
     + under("response_format.json_schema", "schema! name description strict")
-    + under("structured_outputs", "json json_object regex choice grammar")
 )
-CALL = 'id="" type="function" type:function function! function.name! function.arguments="{}"'
+CALLED = 'function.name! function.arguments="{}" type="function" type:function '
+TOOL = 'type="function" type:function function!' + under(
+    "function", "name! description parameters strict"
+)
 CONVERSATION = (
     " tools=[] chat_template_kwargs={} add_generation_prompt=true continue_final_message=false"
-    + under("messages", "role! role:system role:developer role:user role:assistant role:tool")
-    + under("messages", "content content.type! content.type:text content.text! name")
-    + under("messages", "tool_calls tool_call_id reasoning reasoning_content")
-    + under("messages", "parsed refusal audio function_call annotations")
-    + under("messages.tool_calls", CALL)
-    + under("tools", 'type="function" type:function function!')
-    + under("tools.function", "name! description parameters strict")
+    + under("messages", "role! content name tool_calls tool_call_id reasoning reasoning_content")
+    + under("messages", "refusal" + values("role", "system developer user assistant tool"))
+    + under("messages.content", "type! text refusal thinking")
+    + values("messages.content.type", "text input_text output_text refusal thinking")
+    + under("messages.tool_calls", CALLED + 'id="" function!')
+    + under("tools", TOOL)
 )
-CHAT = """
-    messages! max_completion_tokens logprobs=false top_logprobs=0 parallel_tool_calls=true
-    tool_choice="auto" tool_choice:auto tool_choice:none tool_choice:required
-    thinking_token_budget min_thinking_tokens=0
-"""
+EFFORTS = "none minimal low medium high xhigh max"
+TOOL_CHOICE = ' parallel_tool_calls=true tool_choice="auto"' + values(
+    "tool_choice", "auto none required"
+)
+CHAT = (
+    "messages! max_completion_tokens logprobs=false top_logprobs=0 thinking_token_budget "
+    "min_thinking_tokens=0 documents include_reasoning=true reasoning_effort"
+    + values("reasoning_effort", EFFORTS)
+    + TOOL_CHOICE
+    + under("tool_choice", CALLED + "function type:allowed_tools allowed_tools")
+    + under("tool_choice.allowed_tools", 'tools! mode="auto" mode:auto mode:required')
+    + under("tool_choice.allowed_tools.tools", TOOL)
+)
+PART = "type! text refusal" + values(
+    "type", "input_text output_text text refusal reasoning_text summary_text"
+)
+RESPONSES_TOOL = "type! name description parameters strict format tools"
+RESPONSES = (
+    "input=[] instructions previous_response_id store=true max_output_tokens tools=[] text "
+    "text.format reasoning reasoning.effort include=[] metadata={} chat_template_kwargs={}"
+    + values("reasoning.effort", EFFORTS)
+    + under("input", "type id role content summary call_id name namespace arguments input output")
+    + values("input.type", "message reasoning function_call function_call_output item_reference")
+    + values("input.type", "custom_tool_call custom_tool_call_output")
+    + values("input.role", "system developer user assistant")
+    + "".join(under(f"input.{name}", PART) for name in ("content", "summary", "output"))
+    + under("tools", RESPONSES_TOOL)
+    + TOOL_CHOICE
+    + under("tool_choice", "type! name mode mode:auto mode:required tools")
+    + values("tool_choice.type", "function custom allowed_tools")
+    + under("tool_choice.tools", RESPONSES_TOOL)
+    + under("text.format", "type! schema name description strict")
+    + values("text.format.type", "text json_object json_schema")
+)
+BLOCK = (
+    "type! text thinking id name input tool_use_id content is_error tool_name title source"
+    + values("type", "text thinking redacted_thinking tool_use tool_result tool_reference document")
+)
+OUTPUT_FORMAT = "type! type:json_schema schema!"
+MESSAGES = (
+    "messages! system=[] stop_sequences=[] tools=[] tool_choice thinking output_config "
+    "output_format chat_template_kwargs={}"
+    + under("messages", "role! content!" + values("role", "user assistant system"))
+    + under("messages.content", BLOCK)
+    + under("system", BLOCK)
+    + under("tools", "name type description input_schema strict")
+    + under("tool_choice", "type! name disable_parallel_tool_use")
+    + values("tool_choice.type", "auto any tool none")
+    + under("thinking", "type! budget_tokens display display:summarized display:omitted")
+    + values("thinking.type", "enabled adaptive between_tools disabled")
+    + under("output_config", "effort format" + values("effort", EFFORTS))
+    + under("output_config.format", OUTPUT_FORMAT)
+    + under("output_format", OUTPUT_FORMAT)
+)
 TOKENIZE = "model prompt messages add_special_tokens=true return_token_strs=false"
 REQUESTS = {
-    "/v1/chat/completions": SAMPLING + CONVERSATION + CHAT + under("tool_choice", CALL),
+    "/v1/chat/completions": SAMPLING + CONVERSATION + CHAT,
     "/v1/completions": SAMPLING + "prompt! logprobs echo=false add_special_tokens=true",
+    "/v1/responses": SHARED + RESPONSES,
+    "/v1/messages": SHARED + MESSAGES,
     "/tokenize": TOKENIZE + CONVERSATION,
     "/detokenize": "tokens! model",
 }
@@ -82,16 +141,16 @@ ENGINE_ERRORS = {
 }
 
 
-def accepted(kind, path=""):
+def accepted(kind, path="", inside=()):
     """Yield what a type accepts, in the notation of the lists above."""
     if isinstance(kind, inspect.UnionType):
         for member in kind.types:
-            yield from accepted(member, path)
+            yield from accepted(member, path, inside)
     elif isinstance(kind, inspect.ListType):
-        yield from accepted(kind.item_type, path)
+        yield from accepted(kind.item_type, path, inside)
     elif isinstance(kind, inspect.LiteralType):
         yield from (f"{path}:{value}" for value in kind.values)
-    elif isinstance(kind, inspect.StructType):
+    elif isinstance(kind, inspect.StructType) and kind.cls not in inside:
         for field in kind.fields:
             name = f"{path}.{field.encode_name}".lstrip(".")
             default = field.default
@@ -103,7 +162,7 @@ def accepted(kind, path=""):
                 yield name
             else:
                 yield f"{name}={msgspec.json.encode(default).decode()}"
-            yield from accepted(field.type, name)
+            yield from accepted(field.type, name, (*inside, kind.cls))
 
 
 def test_the_routes():
@@ -121,8 +180,16 @@ def test_the_fields_of_a_request(route):
     assert_listed(f"request fields of {route}", found, REQUESTS[route])
 
 
-def test_the_parameters_that_are_accepted_where_they_ask_for_nothing():
-    assert_listed("neutral parameters", internals.neutral_parameters(), NEUTRAL)
+@pytest.mark.parametrize(
+    "route", ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"]
+)
+def test_the_parameters_that_are_accepted_where_they_ask_for_nothing(route):
+    returned = {"parsed": {}, "audio": None, "function_call": None, "annotations": []}
+    messages = [{"role": "assistant"} | returned]
+    needed = {"/v1/completions": {"prompt": "a"}, "/detokenize": {"tokens": []}}
+    internals.parse_strictly(route, needed.get(route, {"messages": messages}) | NEUTRAL)
+    with pytest.raises(Exception, match="`best_of` is not supported"):
+        internals.parse_strictly(route, needed.get(route, {"messages": messages}) | {"best_of": 2})
 
 
 def test_the_errors_that_come_from_the_ranks():

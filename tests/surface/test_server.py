@@ -38,7 +38,7 @@ ENVELOPE = "id object created model choices.index choices.finish_reason" + under
 )
 PROMPT_LOGPROBS = under("prompt_logprobs.*", "logprob rank decoded_token")
 EXTRAS = under("choices", "token_ids" + PROMPT_LOGPROBS)
-CHAT_LOGPROBS = under(
+CHAT_LOGPROBS = " choices.logprobs.refusal" + under(
     "choices.logprobs.content", "token logprob bytes" + under("top_logprobs", "token logprob bytes")
 )
 MESSAGE = "role content reasoning reasoning_content" + under(
@@ -55,14 +55,14 @@ REPLIES = {
         {"messages": MESSAGES, "guided_choice": ["yes"], "logit_bias": {"258": -100}},
         "chat.completion",
         "stop",
-        "choices.logprobs choices.message.role choices.message.content",
+        "choices.logprobs" + under("choices.message", "role content refusal"),
     ),
     "full chat": (
         CHAT,
         FULL_CHAT,
         "chat.completion",
         "tool_calls",
-        EXTRAS + CHAT_LOGPROBS + PROMPT_LOGPROBS + under("choices.message", MESSAGE),
+        EXTRAS + CHAT_LOGPROBS + PROMPT_LOGPROBS + under("choices.message", MESSAGE + "refusal"),
     ),
     "streamed chat": (
         CHAT,
@@ -93,6 +93,33 @@ REPLIES = {
         EXTRAS + COMPLETION,
     ),
 }
+RESPONSE = """
+    id object created_at model status error incomplete_details instructions previous_response_id
+    store max_output_tokens temperature top_p tools tool_choice parallel_tool_calls metadata
+    text.format.type reasoning.effort reasoning.summary truncation
+    output.id output.type output.status output.summary output.role output.content.type
+    output.content.text output.content.annotations output.content.logprobs
+    usage.input_tokens usage.output_tokens usage.total_tokens
+    usage.input_tokens_details.cached_tokens usage.input_tokens_details.cache_write_tokens
+    usage.output_tokens_details.reasoning_tokens
+"""
+ANTHROPIC_MESSAGE = """
+    id type role model stop_reason stop_sequence
+    content.type content.thinking content.signature content.id content.name content.input
+    usage.input_tokens usage.output_tokens usage.cache_read_input_tokens
+    usage.cache_creation_input_tokens
+"""
+CALLING = {"tools": [{"name": "now"}], "tool_choice": {"type": "tool", "name": "now"}}
+THINKING = {"thinking": {"type": "enabled", "budget_tokens": 2}}
+OTHER_PROTOCOLS = [
+    (
+        "/v1/responses",
+        {"input": "Hi", "reasoning": {"effort": "minimal"}, "guided_choice": ["yes"]},
+        RESPONSE,
+    ),
+    ("/v1/messages", {"messages": MESSAGES} | CALLING | THINKING, ANTHROPIC_MESSAGE),
+    ("/v1/messages/count_tokens", {"messages": MESSAGES}, "input_tokens"),
+]
 MODEL_CARD = "id object created owned_by max_model_len"
 HEADERS = "date server x-request-id content-type"
 JSON_HEADERS = f"{HEADERS} content-length"
@@ -238,6 +265,13 @@ def test_the_fields_of_a_reply(server, name):
     assert parts[0]["id"].startswith("chatcmpl-" if route == CHAT else "cmpl-")
     reasons = [choice["finish_reason"] for part in parts for choice in part["choices"]]
     assert reasons == [None] * (len(reasons) - 1) + [finish]
+
+
+@pytest.mark.parametrize(("route", "body", "listed"), OTHER_PROTOCOLS)
+def test_the_fields_of_a_reply_in_another_protocol(server, route, body, listed):
+    forced = {"max_tokens": 400, "logit_bias": FULL_CHAT["logit_bias"] | {"259": -100}}
+    reply = server.http.post(route, json=body | forced).json()
+    assert_listed(f"fields of {route}", fields(reply), listed)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import msgspec
 import structlog
 from tqdm import tqdm
 
@@ -62,11 +63,11 @@ async def _run_line(service: Service, line: InputLine) -> tuple[object, object]:
         return None, {"code": line.error.code, "message": str(line.error)}
     while True:
         try:
-            generation = await service.prepare(line.url, line.body or {})
-            if generation.body.stream:
+            reply = await service.prepare(line.url, msgspec.json.encode(line.body))
+            if reply.generation.streamed:
                 raise ApiError("A request in a batch cannot be streamed.", param="stream")
-            body = await service.full_response(generation)
-            return {"status_code": 200, "request_id": generation.id, "body": body}, None
+            body = await service.whole_reply(reply)
+            return {"status_code": 200, "request_id": reply.generation.id, "body": body}, None
         except ApiError as error:
             if error.status == 503:
                 raise

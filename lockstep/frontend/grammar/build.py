@@ -6,23 +6,28 @@ from typing import Any
 import llguidance
 
 from lockstep.frontend.errors import ApiError
+from lockstep.frontend.grammar.schema import Schema
 from lockstep.frontend.http.body import parse_json_object
-from lockstep.frontend.openai.schema import GenerationRequest, StructuredOutputs
+from lockstep.frontend.protocol.request import GenerationRequest, JsonFormat
 
 MAX_GRAMMAR_BYTES = 128 << 10
-# The only white space allowed is one space after a comma or a colon. Given the choice, small models
-# fill the whole answer with white space.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+KINDS = ("json", "json_object", "regex", "choice", "grammar")
+# Models write JSON as they have learnt it, often indented, and a mask that forbids that makes them
+# write other keys. White space is bounded, because given the choice small models write only that.
+BOUNDED_WHITESPACE = {"whitespace_pattern": r" |\n\n?[ \t]{0,32}"}
+ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def json_rule(schema: dict[str, Any]) -> str:
-    """Return a Lark expression that matches the JSON that fits `schema`."""
-    return "%json " + json.dumps(schema | {"x-guidance": JSON_STYLE})
+def json_rule(schema: Schema, node: Any, one_line: bool) -> str:
+    """Return a Lark expression that matches the JSON that fits `node`, a part of `schema`."""
+    leniency = {"lenient": not schema.strict, "coerce_one_of": not schema.strict}
+    options = (ONE_LINE if one_line else BOUNDED_WHITESPACE) | leniency
+    return "%json " + json.dumps(schema.standalone(node) | {"x-guidance": options})
 
 
 def literal(text: str) -> str:
     """Return a Lark expression that matches exactly `text`."""
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def check_grammar_size(source: str) -> str:
@@ -32,37 +37,38 @@ def check_grammar_size(source: str) -> str:
     return source
 
 
-def requested_grammar(body: GenerationRequest) -> str | None:
+def requested_grammar(request: GenerationRequest, one_line: bool) -> str | None:
     """Return the grammar that a request asks for, or None.
 
-    It can ask through `structured_outputs`, a `guided_*` field or `response_format`.
+    It can ask through `structured_outputs`, a `guided_*` field or its protocol's JSON format.
     """
+    options = request.options
     requested: list[tuple[str, Any]] = []
-    for kind in StructuredOutputs.__struct_fields__:
+    for kind in KINDS:
         values = (
-            getattr(body.structured_outputs, kind, None),
-            getattr(body, f"guided_{kind}", None),
+            getattr(options.structured_outputs, kind, None),
+            getattr(options, f"guided_{kind}", None),
         )
         requested += [(kind, value) for value in values if value is not None and value is not False]
-    if (response_format := body.response_format) and response_format.type == "json_object":
-        requested.append(("json_object", True))
-    elif response_format and response_format.type == "json_schema":
-        if not response_format.json_schema:
-            raise ApiError("`response_format` needs a `json_schema`.", param="response_format")
-        requested.append(("json", response_format.json_schema.schema))
+    if request.json_format:
+        requested.append(("json", request.json_format))
     if len(requested) > 1:
-        raise ApiError("Only one kind of structured output can be requested for at a time.")
-    return check_grammar_size(_grammar_source(*requested[0])) if requested else None
+        raise ApiError("Only one kind of structured output can be requested at a time.")
+    return check_grammar_size(_grammar_source(*requested[0], one_line)) if requested else None
 
 
-def _grammar_source(kind: str, value: Any) -> str:
-    if kind == "json_object":
-        return "start: " + json_rule({"type": "object"})
-    if kind == "json":
-        schema = parse_json_object(value, "The schema") if isinstance(value, str) else value
-        return "start: " + json_rule(schema)
+def _grammar_source(kind: str, value: Any, one_line: bool) -> str:
     if kind == "choice":
         return "start: " + " | ".join(map(literal, value))
     if kind == "regex":
-        return f"start: /{llguidance.regex_to_lark(value)}/"
-    return str(value)
+        # As in a schema's pattern, \d and \w match only ASCII.
+        return f"start: /{llguidance.regex_to_lark(value, 'dw')}/"
+    if kind == "grammar":
+        return str(value)
+    if kind == "json_object":
+        value = {"type": "object"}
+    elif isinstance(value, str):
+        value = parse_json_object(value.encode(), "The schema")
+    wanted = value if isinstance(value, JsonFormat) else JsonFormat(value)
+    schema = Schema(wanted.schema, wanted.strict)
+    return "start: " + json_rule(schema, schema.root, one_line)

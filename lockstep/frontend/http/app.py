@@ -2,26 +2,33 @@
 
 import asyncio
 import time
-from typing import Any
+from collections.abc import Awaitable, Callable
+from functools import partial
 
+import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from lockstep.frontend.anthropic.schema import MessagesRequest
 from lockstep.frontend.errors import ApiError
+from lockstep.frontend.http import tokens
 from lockstep.frontend.http.auth import AuthMiddleware
-from lockstep.frontend.http.body import check_size, parse_json_object
-from lockstep.frontend.http.streaming import GenerationResponse, json_response
+from lockstep.frontend.http.body import BodyBuffer
+from lockstep.frontend.http.refusals import json_response, refuse
+from lockstep.frontend.http.streaming import GenerationResponse, while_connected
 from lockstep.frontend.openai.schema import DetokenizeRequest, TokenizeRequest
-from lockstep.frontend.service import CHAT, COMPLETIONS, Service
-from lockstep.frontend.text.chat_template import chat_prompt
+from lockstep.frontend.protocol.options import Json
+from lockstep.frontend.protocol.parameters import Body
+from lockstep.frontend.service import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Service
 from ranks.startup.expert_profile import FORMAT, ExpertProfile
 
-BODY_TIMEOUT_SECONDS = 60
+Handler = Callable[[Request], Awaitable[Response]]
 
 
 class Api:
@@ -30,39 +37,33 @@ class Api:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._engine = service.engine
-        self._tokenizer = service.model.tokenizer
+        self._bodies = BodyBuffer()
         self._start_time = int(time.time())
 
     async def generate(self, request: Request) -> Response:
-        generation = await self._service.prepare(request.scope["path"], await _read_body(request))
-        return GenerationResponse(self._service, generation)
+        async with self._bodies.receive(request) as data:
+            preparing = self._service.prepare(request.scope["path"], data)
+            reply = await while_connected(request.receive, preparing)
+        return GenerationResponse(self._service, reply)
 
-    async def tokenize(self, request: Request) -> Response:
-        body = self._service.parse(await _read_body(request), TokenizeRequest)
-        if (body.prompt is None) == (body.messages is None):
-            raise ApiError("Give either `prompt` or `messages`.")
-        if body.prompt is None:
-            tokens = await chat_prompt(body, self._service.model)
-        else:
-            tokens = await self._tokenizer.encode(body.prompt, body.add_special_tokens)
-        token_strings = self._tokenizer.token_strings(tokens) if body.return_token_strs else None
-        return json_response(
-            {
-                "count": len(tokens),
-                "max_model_len": self._engine.limits.max_seq_len,
-                "tokens": tokens,
-                "token_strs": token_strings,
-            }
-        )
+    def answering(self, body_type: type[Body], answer: Callable[[Service, Body], Json]) -> Handler:
+        """Return the handler of a route that needs no ranks."""
 
-    async def detokenize(self, request: Request) -> Response:
-        tokens = self._service.parse(await _read_body(request), DetokenizeRequest).tokens
-        limits = self._engine.limits
-        if len(tokens) > limits.max_seq_len:
-            raise ApiError(f"{len(tokens)} tokens exceed the context of {limits.max_seq_len}.")
-        if max(tokens, default=0) >= limits.vocab_size:
-            raise ApiError(f"Token id {max(tokens)} is outside the vocabulary.", param="tokens")
-        return json_response({"prompt": self._tokenizer.decode(tokens, keep_special=True)})
+        async def handle(request: Request) -> Response:
+            async with self._bodies.receive(request) as data:
+                reading = self._service.read(data, body_type, partial(answer, self._service))
+                return json_response(await while_connected(request.receive, reading))
+
+        return handle
+
+    async def stored_response(self, request: Request) -> Response:
+        store, response_id = self._service.store, request.path_params["id"]
+        if (stored := store.get(response_id)) is None:
+            raise ApiError(f"The response `{response_id}` is not stored here.", 404)
+        if request.method != "DELETE":
+            return json_response(msgspec.Raw(stored.response))
+        store.delete(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
 
     async def models(self, request: Request) -> Response:
         self._engine.check_available()
@@ -98,41 +99,43 @@ class Api:
         }
 
 
-async def _read_body(request: Request) -> dict[str, Any]:
-    """Return the request's JSON object, within the limits on its size and time."""
-    check_size(int(request.headers.get("content-length", 0)))
-    data = bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
-            async for chunk in request.stream():
-                data += chunk
-                check_size(len(data))
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(f"The body did not arrive within {BODY_TIMEOUT_SECONDS} s.", 408) from None
-    return parse_json_object(bytes(data))
-
-
 async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        error = ApiError("The client has left.", 408)
     if isinstance(error, HTTPException):
         error = ApiError(f"{error.detail}: {request.method} {request.url.path}", error.status_code)
     if not isinstance(error, ApiError):
         error = ApiError("An internal error occurred; the server's log has the details.", 500)
-    return json_response(error.body(), error.status)
+    return refuse(request.scope, error)
 
 
 def build_app(service: Service, api_keys: list[str]) -> ASGIApp:
     """Return the ASGI application. Without `api_keys` it requires no key."""
-    api = Api(service)
+    api, config = Api(service), service.config
+    posts = dict.fromkeys((CHAT, COMPLETIONS, RESPONSES, MESSAGES), api.generate) | {
+        f"{MESSAGES}/count_tokens": api.answering(MessagesRequest, tokens.count_tokens),
+        "/tokenize": api.answering(TokenizeRequest, tokens.tokenize),
+        "/detokenize": api.answering(DetokenizeRequest, tokens.detokenize),
+    }
     routes = [
-        Route(CHAT, api.generate, methods=["POST"]),
-        Route(COMPLETIONS, api.generate, methods=["POST"]),
-        Route("/tokenize", api.tokenize, methods=["POST"]),
-        Route("/detokenize", api.detokenize, methods=["POST"]),
+        *(Route(path, handler, methods=["POST"]) for path, handler in posts.items()),
+        Route(RESPONSES + "/{id}", api.stored_response, methods=["GET", "DELETE"]),
         Route("/v1/models", api.models),
         Route("/v1/models/{name:path}", api.model),
         Route("/health", api.health),
         Route("/metrics", api.metrics),
         Route("/expert-profile", api.expert_profile),
     ]
-    handlers = dict.fromkeys((ApiError, HTTPException, Exception), _on_error)
-    return AuthMiddleware(Starlette(routes=routes, exception_handlers=handlers), api_keys)
+    handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), _on_error)
+    routed = Starlette(routes=routes, exception_handlers=handlers)
+    app = AuthMiddleware(routed, api_keys, config.disable_access_log_for_endpoints)
+    if not config.allowed_origins:
+        return app
+    # This comes before the key is checked, because a browser sends none in its preflight request.
+    return CORSMiddleware(
+        app,
+        allow_origins=config.allowed_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "request-id", "retry-after"],
+    )

@@ -1,1 +1,1 @@
-"""OpenAI's protocol: request schemas, preprocessing, and responses in its format."""
+"""OpenAI's protocols: chat completions, text completions and responses."""

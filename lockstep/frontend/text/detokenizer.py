@@ -1,8 +1,10 @@
-"""Incremental detokenization, and the detection of stop strings in a stream of text."""
+"""Incremental detokenization, which takes constant time for each token."""
 
-from collections.abc import Callable
+from lockstep.frontend.text.tokenizer import Tokenizer
 
 REPLACEMENT_CHARACTER = "\ufffd"
+MAX_PENDING_TOKENS = 16
+MAX_CHARACTER_TOKENS = 4
 
 
 class Detokenizer:
@@ -11,50 +13,54 @@ class Detokenizer:
     New tokens are decoded together with those just before them, since spacing can depend on those.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str]) -> None:
-        self._decode = decode
-        self._context: list[int] = []
-        self._pending: list[int] = []
+    def __init__(self, tokenizer: Tokenizer, keep_special: bool) -> None:
+        self._tokenizer = tokenizer
+        self._keep_special = keep_special
+        self._window: list[int] = []
+        # How many of the window's tokens, and how many of its characters, have been returned.
+        self._num_done = 0
+        self._length_done = 0
+        self.pending_text = ""  # The text that is being held back.
 
     def push(self, token: int) -> str:
         """Add a token and return the new text. Text that ends inside a character is held back."""
-        self._pending.append(token)
-        text = self.pending_text()
-        if not text or text.endswith(REPLACEMENT_CHARACTER):
+        if not self._tokenizer.has_text(token, self._keep_special):
             return ""
-        self._context, self._pending = self._pending, []
+        self._window.append(token)
+        text = self.pending_text = self._decode()[self._length_done :]
+        num_pending = len(self._window) - self._num_done
+        if text and not text.endswith(REPLACEMENT_CHARACTER):
+            return self._release(num_pending, held="")
+        if num_pending > MAX_PENDING_TOKENS:
+            # Of a long run of invalid bytes, only the last few can still become a character.
+            return self._release(MAX_CHARACTER_TOKENS, held=text[-1:])
+        return ""
+
+    def _release(self, num_kept: int, held: str) -> str:
+        text = self.pending_text.removesuffix(held)
+        self._window = self._window[-num_kept:]
+        self._num_done, self._length_done = num_kept, len(self._decode()) - len(held)
+        self.pending_text = held
         return text
 
-    def pending_text(self) -> str:
-        """Return the text that is being held back."""
-        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+    def _decode(self) -> str:
+        return self._tokenizer.decode(self._window, self._keep_special)
 
 
-class StopStrings:
-    """Passes text on until a stop string, holding back any ending that could begin one."""
+class TextOffsets:
+    """Says where in the decoded text each token begins.
 
-    def __init__(self, stops: list[str]) -> None:
-        self._stops = stops
-        self.pending = ""  # The text that is being held back.
-        self.stopped = False
-        self.remainder = ""  # After a stop, this holds the stop string and what followed it.
+    All the tokens of a character that takes several have that character's offset.
+    """
 
-    def push(self, text: str) -> str:
-        """Add text, and return the part that is now known to come before any stop string."""
-        text = self.pending + text
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            cut = min(found)[1]  # The match that ends first wins, as it would token by token.
-            self.pending, self.stopped, self.remainder = "", True, text[cut:]
-            return text[:cut]
-        cut = min((_partial_match_start(text, stop) for stop in self._stops), default=len(text))
-        self.pending = text[cut:]
-        return text[:cut]
+    def __init__(self, tokenizer: Tokenizer, keep_special: bool, start: int) -> None:
+        self._detokenizer = Detokenizer(tokenizer, keep_special)
+        self._length = start
 
-
-def _partial_match_start(text: str, stop: str) -> int:
-    """Return where the longest suffix of `text` that is a prefix of `stop` starts."""
-    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
+    def push(self, token: int) -> int:
+        length, before = self._length, self._detokenizer.pending_text
+        text = self._detokenizer.push(token)
+        self._length += len(text)
+        if text.startswith(before) and len(text) > len(before):
+            return length + len(before)  # What was held back has turned out to be invalid.
+        return length + len(before.rstrip(REPLACEMENT_CHARACTER))

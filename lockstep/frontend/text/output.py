@@ -1,45 +1,40 @@
-"""Turns the tokens of one choice into reasoning, text and tool calls."""
+"""Turns the tokens of one choice into events: reasoning, text and tool calls."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from typing import NamedTuple
 
-from lockstep.frontend.openai.schema import GenerationRequest
-from lockstep.frontend.served_model import ServedModel
-from lockstep.frontend.text.detokenizer import Detokenizer, StopStrings
-from lockstep.frontend.tools.parser import ToolCallParser
+from lockstep.frontend.protocol.events import (
+    CallEnd,
+    CallStart,
+    Delta,
+    Event,
+    Finish,
+    Reasoning,
+    Text,
+    append_event,
+)
+from lockstep.frontend.text.detokenizer import Detokenizer
+from lockstep.frontend.text.stop_strings import HiddenStops, StopStrings
+from lockstep.frontend.text.tokenizer import Tokenizer
+from lockstep.frontend.tools.base import CallRules, ToolFormat
+from lockstep.frontend.tools.parser import ReasoningCalls, ToolCallParser
 from scheduler.reasoning import ReasoningStage, initial_reasoning_state
-from scheduler.request import Request, RequestOutput, TokenLogprobs
+from scheduler.request import Request, RequestOutput
 
 
-@dataclass(slots=True)
-class Delta:
-    """What one step has added to a choice.
+class OutputSettings(NamedTuple):
+    """How all choices of a request are read."""
 
-    After a stop string, the text, token ids, log-probabilities and usage all end at the same token.
-    """
-
-    index: int
-    first: bool  # Whether this is the choice's first delta.
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: list[tuple[str, str]] = field(default_factory=list)  # Names and JSON arguments.
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    finish_reason: str | None = None
-    # If the loop detector has cut the answer back, this many tokens remain and the caller must
-    # call `OutputProcessor.rewind`. That never happens to a streamed request.
-    rewound_to: int | None = None
-
-    def extend(self, later: "Delta") -> None:
-        """Append a later delta of the same choice to this one."""
-        self.text += later.text
-        self.reasoning += later.reasoning
-        self.tool_calls += later.tool_calls
-        self.tokens += later.tokens
-        self.logprobs += later.logprobs
-        self.finish_reason = later.finish_reason
+    tokenizer: Tokenizer
+    stops: HiddenStops
+    include_stop: bool
+    keep_special: bool
+    prompt_only: bool  # The ranks always generate a token, which such a request does not want.
+    tool_format: ToolFormat
+    call_rules: CallRules | None = None  # None if no tool may be called.
+    returns_reasoning: bool = True
+    # Whether blank lines at the start, and after the reasoning, only set the answer off.
+    trims_start: bool = False
+    trims_after_reasoning: bool = False
 
 
 class OutputProcessor:
@@ -48,61 +43,50 @@ class OutputProcessor:
     It takes one token at a time, so the result does not depend on how many tokens each step gave.
     """
 
-    def __init__(
-        self,
-        index: int,
-        request: Request,
-        body: GenerationRequest,
-        model: ServedModel,
-        new_tool_parser: Callable[[], ToolCallParser] | None,
-    ) -> None:
+    def __init__(self, index: int, request: Request, settings: OutputSettings) -> None:
         self.index = index
         self.request = request
+        self.settings = settings
         self.cached_tokens = 0
-        self._body = body
-        self._prompt_only = body.max_tokens == 0
-        self._new_tool_parser = new_tool_parser
-        tokenizer = model.tokenizer
         # The tool parser needs the text of these tokens, even where decoding would skip them.
-        special_tokens = model.tool_format.special_tokens if new_tool_parser else ()
-        self._tool_token_texts = {tokenizer.added_token(text): text for text in special_tokens}
-        self._decode = partial(tokenizer.decode, keep_special=not body.skip_special_tokens)
+        special_tokens = settings.tool_format.special_tokens if settings.call_rules else ()
+        self._tool_token_texts = {settings.tokenizer.added_token(t): t for t in special_tokens}
         self._reset()
 
     def _reset(self) -> None:
-        sampling = self.request.sampling
+        settings, sampling = self.settings, self.request.sampling
         self.num_generated = 0
         self.reasoning_state = initial_reasoning_state(sampling.reasoning)
-        self._tool_parser = self._new_tool_parser() if self._new_tool_parser else None
-        self._detokenizer = Detokenizer(self._decode)
-        self._stops = StopStrings(self._body.stops)
-        # White space that only sets off the reasoning or a tool call is not part of the answer.
-        self._strip_leading_space = bool(
-            self._tool_parser or (sampling.reasoning and sampling.grammar is None)
-        )
+        self._thinking = self.reasoning_state.stage is ReasoningStage.THINKING
+        self._detokenizer = Detokenizer(settings.tokenizer, settings.keep_special)
+        self._stops = StopStrings(settings.stops.stops)
+        # The white space that the answer has begun with. None once the answer is under way.
+        self._leading_space = "" if settings.trims_start else None
+        self._events: list[Event] = []
+        self._calls_complete: list[bool] = []
+        self._tool_parser = self._reasoning_calls = None
+        if rules := settings.call_rules:
+            self._tool_parser = ToolCallParser(settings.tool_format, rules)
+            if sampling.reasoning and not rules.by_grammar:
+                self._reasoning_calls = ReasoningCalls(settings.tool_format, rules)
 
     def process(self, output: RequestOutput) -> Delta:
         """Take one step's output for this choice, and return what it adds to the response."""
         delta = Delta(self.index, not self.num_generated, prompt_logprobs=output.prompt_logprobs)
-        self.cached_tokens = output.cached_tokens
-        for token in () if self._prompt_only else output.tokens:
+        self._events, self.cached_tokens = delta.events, output.cached_tokens
+        if self.settings.prompt_only:
+            self._emit(Finish("length"))
+            return delta
+        for token in output.tokens:
             delta.tokens.append(token)
-            self._add_token(token, delta)
-            if self._stops.stopped:
+            self._add_token(token)
+            if self._stops.found:
                 break
         delta.logprobs = output.logprobs[: len(delta.tokens)]
-        if output.finish_reason and not self._stops.stopped:
-            self._flush(delta)
-            self._add_answer_text(self._stops.pending, delta)
-        delta.finish_reason = "stop" if self._stops.stopped else output.finish_reason
-        if self._prompt_only:
-            delta.finish_reason = "length"
-        if delta.finish_reason and self._tool_parser:
-            rest, delta.tool_calls = self._tool_parser.finish()
-            delta.text += rest
-            if delta.tool_calls and delta.finish_reason == "stop":
-                delta.finish_reason = "tool_calls"
-        delta.rewound_to = None if delta.finish_reason else output.rewound_to
+        if self._stops.found or output.finish_reason:
+            self._finish(output.finish_reason or "stop")
+        else:
+            delta.rewound_to = output.rewound_to
         return delta
 
     def rewind(self, so_far: Delta, num_tokens: int) -> Delta:
@@ -117,34 +101,117 @@ class OutputProcessor:
         )
         return self.process(output)
 
-    def _add_token(self, token: int, delta: Delta) -> None:
+    def _add_token(self, token: int) -> None:
         self.num_generated += 1
-        reasoning, before = self.request.sampling.reasoning, self.reasoning_state
-        after = reasoning.advance(before, token) if reasoning else before
-        if (after.stage is ReasoningStage.THINKING) != (before.stage is ReasoningStage.THINKING):
-            self._flush(delta)  # The token starts or ends the reasoning, and is not shown.
+        if self._is_reasoning_marker(token):
+            self._flush()
+            self._add_hidden_token(token)
+            self._thinking = not self._thinking
+            if not self._thinking:
+                self._end_reasoning(cut_off=False)
+        elif self._is_lead_token():
+            return
+        elif token in self.request.stop_tokens and not self.settings.include_stop:
+            self._add_hidden_token(token)
         elif token in self._tool_token_texts:
-            self._flush(delta, self._tool_token_texts[token])
-        elif token not in self.request.stop_tokens:
-            self._add_text(self._detokenizer.push(token), delta)
-        self.reasoning_state = after
-
-    def _flush(self, delta: Delta, suffix: str = "") -> None:
-        """Add any text that the detokenizer is holding back, followed by `suffix`."""
-        self._add_text(self._detokenizer.pending_text() + suffix, delta)
-        self._detokenizer = Detokenizer(self._decode)
-
-    def _add_text(self, text: str, delta: Delta) -> None:
-        """Add text to the reasoning or the answer. Stop strings apply to the answer alone."""
-        if self.reasoning_state.stage is ReasoningStage.THINKING:
-            delta.reasoning += text
-        elif self.num_generated < self.request.sampling.min_tokens:
-            self._add_answer_text(text, delta)
+            self._flush(self._tool_token_texts[token])
         else:
-            self._add_answer_text(self._stops.push(text), delta)
+            if not self.settings.tokenizer.has_text(token, self.settings.keep_special):
+                self._add_hidden_token(token)
+            self._add_text(self._detokenizer.push(token))
 
-    def _add_answer_text(self, text: str, delta: Delta) -> None:
-        if self._strip_leading_space:
-            text = text.lstrip()
-            self._strip_leading_space = not text
-        delta.text += self._tool_parser.push(text) if self._tool_parser else text
+    def _is_reasoning_marker(self, token: int) -> bool:
+        """Advance the reasoning's state, and return whether this token starts or ends it."""
+        if not (reasoning := self.request.sampling.reasoning):
+            return False
+        was_thinking = self.reasoning_state.stage is ReasoningStage.THINKING
+        self.reasoning_state = reasoning.advance(self.reasoning_state, token)
+        is_thinking = self.reasoning_state.stage is ReasoningStage.THINKING
+        if was_thinking:
+            return self._thinking and not is_thinking
+        # Inside a call's arguments, such as a file to write, the marker is only text.
+        return is_thinking and not (self._tool_parser and self._tool_parser.in_call)
+
+    def _is_lead_token(self) -> bool:
+        """Return whether the last token was white space that a grammar let precede reasoning."""
+        reasoning = self.request.sampling.reasoning
+        before = self.reasoning_state.stage is ReasoningStage.BEFORE
+        return bool(reasoning and reasoning.only_as_first_token and before)
+
+    def _add_hidden_token(self, token: int) -> None:
+        """Let the stop strings see a token that is not shown, if one of them names it."""
+        placeholder = self.settings.stops.placeholders.get(token)
+        if not placeholder or self.num_generated < self.request.sampling.min_tokens:
+            return
+        self._flush()
+        if not self._thinking or placeholder in self.settings.stops.stops:
+            self._add_answer_text(self._stops.push(placeholder))
+
+    def _flush(self, suffix: str = "") -> None:
+        """Add any text that the detokenizer is holding back, followed by `suffix`."""
+        self._add_text(self._detokenizer.pending_text + suffix)
+        self._detokenizer = Detokenizer(self.settings.tokenizer, self.settings.keep_special)
+
+    def _add_text(self, text: str) -> None:
+        """Add text to the reasoning or the answer. Stop strings apply to the answer alone."""
+        if not text or self._stops.found:
+            return
+        if self._thinking:
+            calls = self._reasoning_calls
+            self._emit(Reasoning(calls.push(text) if calls else text))
+        elif self.num_generated < self.request.sampling.min_tokens:
+            self._add_answer_text(self._trim_start(text))
+        else:
+            self._add_answer_text(self._stops.push(self._trim_start(text)))
+
+    def _trim_start(self, text: str) -> str:
+        """Drop blank lines, or a lone space, before the answer. Indentation is kept."""
+        if self._leading_space is None:
+            return text
+        text = self._leading_space + text
+        rest = text.lstrip()
+        indentation = text[: len(text) - len(rest)].rpartition("\n")[2]
+        self._leading_space = None if rest else indentation
+        return rest if indentation == " " or not rest else indentation + rest
+
+    def _add_answer_text(self, text: str) -> None:
+        if text := self.settings.stops.hide(text):
+            self._emit_answer(self._tool_parser.push(text) if self._tool_parser else [Text(text)])
+
+    def _end_reasoning(self, cut_off: bool) -> None:
+        if self._reasoning_calls:
+            self._emit(Reasoning(self._reasoning_calls.finish(cut_off)))
+        if self.settings.trims_after_reasoning:
+            self._leading_space = ""
+
+    def _finish(self, reason: str) -> None:
+        stops = self.settings.stops
+        self._flush()
+        found = self._stops.found and stops.spell(self._stops.found)
+        reason, cut_off = ("stop", True) if found else (reason, reason != "stop")
+        if self._thinking:
+            self._end_reasoning(cut_off)
+        self._add_answer_text(
+            found if found and self.settings.include_stop else self._stops.pending
+        )
+        if self._tool_parser:
+            self._emit_answer(self._tool_parser.finish(cut_off))
+        if self._reasoning_calls:
+            for event in self._reasoning_calls.calls:
+                self._emit(event)
+        if reason == "stop" and self._calls_complete and all(self._calls_complete):
+            reason = "tool_calls"
+        self._emit(Finish(reason, found))
+
+    def _emit_answer(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, CallStart) and self._reasoning_calls:
+                # The answer makes a call of its own, so any in the reasoning was a draft.
+                self._emit(Reasoning(self._reasoning_calls.release()))
+            self._emit(event)
+
+    def _emit(self, event: Event) -> None:
+        if isinstance(event, CallEnd):
+            self._calls_complete.append(event.complete)
+        if self.settings.returns_reasoning or not isinstance(event, Reasoning):
+            append_event(self._events, event)

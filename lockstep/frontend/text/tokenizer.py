@@ -1,22 +1,15 @@
-"""The checkpoint's tokenizer, wrapped so that long inputs do not block the event loop."""
+"""The checkpoint's tokenizer."""
 
-import asyncio
-import inspect
 import re
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from tokenizers.decoders import ByteLevel
 from transformers import AutoTokenizer
 
-from lockstep.frontend.errors import ApiError
-from scheduler.request import ErrorCode, Failure
+from lockstep.frontend.text.long_text import encode_in_pieces
 
-# Longer inputs queue for one background thread, where they delay neither streams nor short prompts.
-MAX_INLINE_BYTES = 8192
-MAX_QUEUED = 64
 SENTENCE_END = re.compile(r"""[\n.!?\u3002\uff01\uff1f]["')\]*\u201d\u2019]*\s*\Z""")
 
 # Byte-level vocabularies write printable bytes as themselves, and the others as U+0100 onwards.
@@ -26,35 +19,47 @@ BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumera
 
 
 class Tokenizer:
-    """Encodes text and chats, and decodes token ids."""
+    """Encodes text, and decodes token ids."""
 
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        self._hf_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        self._hf_tokenizer.chat_template = chat_template or self._hf_tokenizer.chat_template
-        self._backend = self._hf_tokenizer.backend_tokenizer
+    def __init__(self, folder: Path) -> None:
+        self.hf_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        self.eos_token: int | None = self.hf_tokenizer.eos_token_id
+        self._backend = self.hf_tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._added_tokens = {
-            id_: token.content for id_, token in self._hf_tokenizer.added_tokens_decoder.items()
-        }
-        self._thread = ThreadPoolExecutor(1)
-        self._num_queued = 0
-        # A template variable with one of these names would not reach the template. It would set
-        # an option of transformers, or even replace the template.
-        parameters = inspect.signature(self._hf_tokenizer.apply_chat_template).parameters
-        self._reserved_names = {*parameters, "self", "messages", "conversations"} - {"documents"}
-        self.eos_token: int | None = self._hf_tokenizer.eos_token_id
-        self.template_renders_tool_calls = "tool_calls" in str(self._hf_tokenizer.chat_template)
+        added = self._backend.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {id_: token.content for id_, token in added.items()}
+        self._added_ids = {text: id_ for id_, text in self.added_tokens.items()}
+        self._special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        # The special tokens that the tokenizer puts before and after a text.
+        sample = self._backend.encode("a")
+        own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [0]
+        self._prefix, self._suffix = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
 
     def added_token(self, text: str) -> int | None:
         """Return the id of the added token with exactly this text, or None."""
-        return next((id_ for id_, content in self._added_tokens.items() if content == text), None)
+        return self._added_ids.get(text)
+
+    def encode(self, text: str, add_special: bool = False) -> list[int]:
+        return list(chain.from_iterable(self.encode_in_pieces(text, add_special)))
+
+    def encode_in_pieces(self, text: str, add_special: bool) -> Iterator[list[int]]:
+        """Yield the text's token ids a few thousand at a time, so that the caller can stop."""
+        yield self._prefix if add_special else []
+        yield from encode_in_pieces(self._encode_piece, text)
+        yield self._suffix if add_special else []
 
     def decode(self, tokens: list[int], keep_special: bool = False) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=not keep_special))
+
+    def has_text(self, token: int, keep_special: bool) -> bool:
+        """Return whether `decode` writes this token. Models have more rows than tokens."""
+        if token in self._special_ids:
+            return keep_special
+        return self._backend.id_to_token(token) is not None
 
     def sentence_end_tokens(self) -> frozenset[int]:
         """Return the tokens that end a line or a sentence."""
@@ -63,59 +68,18 @@ class Tokenizer:
         )
         return frozenset(token for token, text in enumerate(texts) if SENTENCE_END.search(text))
 
-    def token_strings(self, tokens: list[int]) -> list[str]:
-        """Return each token as it is written in the vocabulary."""
-        return [self._backend.id_to_token(token) for token in tokens]
+    def token_string(self, token: int) -> str:
+        """Return a token as it is written in the vocabulary."""
+        return str(self._backend.id_to_token(token) or "")
 
     def token_bytes(self, token: int) -> bytes:
         """Return a token's bytes, which are exact even if it is only part of a character."""
-        if token not in self._added_tokens and isinstance(self._backend.decoder, ByteLevel):
-            string = self._backend.id_to_token(token) or ""
+        if token not in self.added_tokens and isinstance(self._backend.decoder, ByteLevel):
+            string = self.token_string(token)
             if all(character in BYTE_OF for character in string):
                 return bytes(BYTE_OF[character] for character in string)
         return self.decode([token], keep_special=True).encode()
 
-    async def encode(self, text: str, add_special: bool = True) -> list[int]:
-        return await self._tokenize(lambda: self._encode(text, add_special), len(text))
-
-    async def encode_chat(
-        self, size: int, variables: dict[str, Any], **arguments: Any
-    ) -> list[int]:
-        """Render the chat template, and return the token ids.
-
-        `size` is the input's length in bytes. `variables` go to the template itself, and
-        `arguments` to `apply_chat_template`.
-        """
-        if not self._hf_tokenizer.chat_template:
-            raise ApiError("This model has no chat template. Give it one with --chat-template.")
-        if reserved := sorted(self._reserved_names & variables.keys()):
-            message = f"`{reserved[0]}` cannot be set through chat_template_kwargs."
-            raise ApiError(message, param="chat_template_kwargs")
-        return await self._tokenize(
-            lambda: self._encode(self._render(arguments | variables), add_special=False), size
-        )
-
-    async def _tokenize(self, work: Callable[[], list[int]], size: int) -> list[int]:
-        """Run `work` here if its input is small, and otherwise on the background thread."""
-        if size <= MAX_INLINE_BYTES:
-            await asyncio.sleep(0)  # One request may have many short prompts, so let others run.
-            return work()
-        if self._num_queued >= MAX_QUEUED:
-            message = f"{MAX_QUEUED} long prompts are waiting to be read. Try again shortly."
-            raise ApiError.from_failure(Failure(ErrorCode.QUEUE_FULL, message))
-        self._num_queued += 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-        finally:
-            self._num_queued -= 1
-
-    def _encode(self, text: str, add_special: bool) -> list[int]:
+    def _encode_piece(self, text: str) -> list[int]:
         # Only the batch form of this call releases the GIL.
-        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
-
-    def _render(self, arguments: dict[str, Any]) -> str:
-        try:  # Transformers runs the template in Jinja's immutable sandbox.
-            return str(self._hf_tokenizer.apply_chat_template(**arguments, tokenize=False))
-        except Exception as error:  # A template can raise any of Python's exceptions.
-            message = f"The model's chat template refused the messages: {error}"
-            raise ApiError(message, param="messages") from None
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)

@@ -11,14 +11,16 @@ from lockstep.frontend.tools.qwen_coder import QwenCoder
 # The keys are the choices of --tool-call-parser.
 TOOL_FORMATS: dict[str, ToolFormat] = {
     "granite": Granite(),
-    "glm45": Glm(),
+    "glm45": Glm(separator="\n"),
+    "glm47": Glm(separator=""),
     "hermes": Hermes(),
     "qwen3_coder": QwenCoder(),
     "deepseek_v3": DeepSeek(fenced=True),
     "deepseek_v31": DeepSeek(fenced=False),
     "deepseek_v4": Dsml(),
 }
-# Without --tool-call-parser, a `model_type` gets its format here, or else the most common one.
+# Where neither --tool-call-parser nor the chat template decides, a `model_type` gets its format
+# here, or else the most common one.
 COMMON_TOOL_FORMAT = "hermes"
 DEFAULT_TOOL_FORMATS = {
     "granitemoe": "granite",

@@ -1,12 +1,15 @@
-"""The interface of a tool-call format, and helpers for parsing the formats that use tags."""
+"""The interface of a tool-call format."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-# Each tool's name, and the JSON schema of its arguments.
-Schemas = dict[str, dict[str, Any]]
+from lockstep.frontend.protocol.events import CallArguments, CallEnd, CallStart, Event
+from lockstep.frontend.tools.reader import Malformed, Match, Parser, Pattern, Reader
+from lockstep.frontend.tools.rules import Rules
+from lockstep.frontend.tools.signature import ArgumentTypes, Signature
+
+NAME = r"[A-Za-z0-9_.-]{1,128}"
 
 
 class Call(NamedTuple):
@@ -16,45 +19,70 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
-class ToolFormat(ABC):
-    """How one model family writes tool calls."""
+class CallRules(NamedTuple):
+    """What one request may call."""
 
-    # Any of these strings starts the calls, which then run to the end of the answer.
-    start_markers: tuple[str, ...]
-    # The tokenizer may have these as special tokens. Their text is kept even so, for `parse`.
+    tools: dict[str, ArgumentTypes]
+    parallel: bool = True
+    by_grammar: bool = False  # Whether the calls were generated under the format's grammar.
+    only_at_start: bool = False  # An answer that does not begin with a call has none.
+
+
+class CallWriter:
+    """Takes the calls that a format reads, and turns them into events."""
+
+    def __init__(self, rules: CallRules, reader: Reader, emit: Callable[[Event], None]) -> None:
+        self.rules = rules
+        self.is_open = False
+        self.count = 0
+        self._reader = reader
+        self._emit = emit
+
+    def start(self, name: str) -> ArgumentTypes:
+        """Begin a call. From here on its text can no longer go back into the answer."""
+        if name not in self.rules.tools:
+            raise Malformed
+        self._reader.take_recorded()
+        self.is_open = True
+        self.count += 1
+        self._send(CallStart(name))
+        return self.rules.tools[name]
+
+    def write(self, text: str) -> None:
+        self._send(CallArguments(text))
+
+    def end(self, complete: bool = True) -> None:
+        self._send(CallEnd(complete))
+        self.is_open = False
+        self._reader.record()
+
+    def _send(self, event: Event) -> None:
+        if self.rules.parallel or self.count == 1:
+            self._emit(event)
+
+
+class ToolFormat(ABC):
+    """How one model family writes tool calls, in blocks that each begin with a marker."""
+
+    start: Pattern  # Matches the start of a block.
+    # The tokenizer may have these as special tokens. Their text is kept even so, for `read`.
     special_tokens: tuple[str, ...]
 
+    # For grammars. A block is `before_marker`, one of `markers`, and then `block_rule`.
+    markers: tuple[str, ...]
+    before_marker = ""
+    one_call_per_block = False
+    # `start` also matches these, where a model has left the marker out. A grammar forbids them.
+    loose_starts: tuple[str, ...] = ()
+
     @abstractmethod
-    def parse(self, text: str, schemas: Schemas) -> list[Call]:
-        """Return the calls in `text`, which begins with a start marker, or raise ValueError."""
+    def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:
+        """Read the rest of a block, after `start` has matched. Raises Malformed."""
 
     @abstractmethod
     def render(self, calls: list[Call]) -> str:
-        """Write earlier calls as the model would, for a chat template that ignores them."""
+        """Write calls as the model would."""
 
     @abstractmethod
-    def grammar(self, schemas: Schemas, parallel: bool, token_rule: Callable[[str], str]) -> str:
-        """Return a Lark grammar that allows one call, or with `parallel` one or more.
-
-        `token_rule` gives the Lark expression for one of `special_tokens`.
-        """
-
-
-def split_tagged_calls(text: str) -> list[str]:
-    """Return the text between each <tool_call> and its </tool_call>."""
-    *closed, rest = text.split("</tool_call>")
-    if "<tool_call>" in rest:
-        raise ValueError("the last call is not closed")
-    return [call.partition("<tool_call>")[2] for call in closed]
-
-
-def split_elements(text: str, closing_tag: str, pattern: re.Pattern[str]) -> list[re.Match[str]]:
-    """Split `text` into matches of `pattern`, each followed by `closing_tag`.
-
-    Raises ValueError if the text holds anything else.
-    """
-    *parts, rest = text.split(closing_tag)
-    matches = [match for part in parts if (match := pattern.fullmatch(part))]
-    if rest.strip() or len(matches) < len(parts):
-        raise ValueError(f"what comes before {closing_tag} is malformed")
-    return matches
+    def block_rule(self, tools: dict[str, Signature], parallel: bool, rules: Rules) -> str:
+        """Return the Lark expression for what follows a block's marker."""

@@ -1,19 +1,24 @@
 """DeepSeek-V3's tool calls: a name and JSON arguments between special tokens."""
 
 import json
-import re
-from collections.abc import Callable
 
-import msgspec
-
-from lockstep.frontend.grammar.build import json_rule, literal
-from lockstep.frontend.tools.base import Call, Schemas, ToolFormat
+from lockstep.frontend.grammar.build import literal
+from lockstep.frontend.tools.base import NAME, Call, CallWriter, ToolFormat
+from lockstep.frontend.tools.objects import read_arguments
+from lockstep.frontend.tools.reader import SPACE, Match, Parser, Pattern, Reader
+from lockstep.frontend.tools.rules import Rules
+from lockstep.frontend.tools.signature import Signature
 
 OPEN, CLOSE, BEGIN, END, SEPARATOR = (
     f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")
     for name in ("calls begin", "calls end", "call begin", "call end", "sep")
 )
-FENCED = re.compile(r"([^\n]*)\n```json\n(.*)\n```\s*", re.DOTALL)
+CALL_START, BLOCK_END = Pattern(SPACE + BEGIN), Pattern(SPACE + CLOSE)
+HEAD = Pattern(
+    rf"{SPACE}(?:function{SEPARATOR}(?P<name>{NAME})|(?P<name>{NAME}){SPACE}{SEPARATOR})"
+    rf"(?:{SPACE}```(?:json)?)?"
+)
+CALL_END = Pattern(f"(?:{SPACE}```)?(?:{SPACE}{END})?")
 
 
 class DeepSeek(ToolFormat):
@@ -22,23 +27,24 @@ class DeepSeek(ToolFormat):
     Before V3.1, the JSON also stands inside a Markdown code fence.
     """
 
-    start_markers = (OPEN,)
+    start = Pattern(f"{OPEN}|{BEGIN}")
     special_tokens = (OPEN, CLOSE, BEGIN, END, SEPARATOR)
+    markers = (OPEN,)
+    loose_starts = (BEGIN,)
 
     def __init__(self, fenced: bool) -> None:
         self._fenced = fenced
 
-    def parse(self, text: str, schemas: Schemas) -> list[Call]:
-        *closed, rest = text.split(END)
-        if BEGIN in rest or CLOSE not in rest:
-            raise ValueError("the calls are not closed")
-        calls = []
-        for call in closed:
-            name, _, arguments = call.partition(BEGIN)[2].partition(SEPARATOR)
-            if fenced := FENCED.fullmatch(arguments):
-                name, arguments = fenced.groups()
-            calls.append(Call(name, msgspec.json.decode(arguments, type=dict[str, object])))
-        return calls
+    def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:
+        if start[0] == OPEN:
+            yield from reader.expect(CALL_START)
+        while True:
+            yield from read_arguments((yield from reader.expect(HEAD))["name"], reader, calls)
+            yield from reader.accept(CALL_END)
+            reader.record()
+            if not (yield from reader.accept(CALL_START)):
+                break
+        yield from reader.accept(BLOCK_END)
 
     def render(self, calls: list[Call]) -> str:
         parts = []
@@ -46,18 +52,17 @@ class DeepSeek(ToolFormat):
             first, second, last = self._call_texts(call.name)
             arguments = json.dumps(call.arguments, ensure_ascii=False)
             parts.append(f"{BEGIN}{first}{SEPARATOR}{second}{arguments}{last}{END}")
-        return OPEN + ("\n" * self._fenced).join(parts) + CLOSE
+        return OPEN + ("\n" if self._fenced else "").join(parts) + CLOSE
 
-    def grammar(self, schemas: Schemas, parallel: bool, token_rule: Callable[[str], str]) -> str:
-        opening, closing, begin, end, separator = map(token_rule, self.special_tokens)
-        calls, rules = [], []
-        for number, (name, schema) in enumerate(schemas.items()):
+    def block_rule(self, tools: dict[str, Signature], parallel: bool, rules: Rules) -> str:
+        _, close, begin, end, separator = map(rules.token, self.special_tokens)
+        forms = []
+        for name, tool in tools.items():
             first, second, last = (literal(text) if text else "" for text in self._call_texts(name))
-            calls.append(f"{begin} {first} {separator} {second} tool{number} {last} {end}")
-            rules.append(f"tool{number}: {json_rule(schema)}")
-        more_calls = '("\\n"? call)*' if parallel else ""
-        start = f"start: {opening} call {more_calls} {closing}"
-        return "\n".join([start, "call: " + " | ".join(calls), *rules])
+            forms.append(f"{first} {separator} {second} {rules.json_object(tool.schema)} {last}")
+        call = f"{begin} {rules.one_of(forms)} {end}"
+        more_calls = f'("\\n"? {call})*' if parallel else ""
+        return f"{call} {more_calls} {close}"
 
     def _call_texts(self, name: str) -> tuple[str, str, str]:
         """Return the text before the separator, that after it, and that after the arguments."""

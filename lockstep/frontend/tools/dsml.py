@@ -1,74 +1,69 @@
 """DeepSeek-V4's tool calls, in DSML: XML-like tags whose names start with a special token."""
 
-import re
-from collections.abc import Callable
-
-import msgspec
-
 from lockstep.frontend.grammar.build import literal
-from lockstep.frontend.tools.base import Call, Schemas, ToolFormat, split_elements
-from lockstep.frontend.tools.values import (
-    is_bare,
-    properties,
-    render_value,
-    rule_with_closing_tag,
-    value_rule,
-)
+from lockstep.frontend.tools.base import NAME, Call, CallWriter, ToolFormat
+from lockstep.frontend.tools.reader import SPACE, Match, Parser, Pattern, Reader
+from lockstep.frontend.tools.rules import Rules
+from lockstep.frontend.tools.signature import Signature
+from lockstep.frontend.tools.values import ArgumentWriter, arguments_rule, render_value
 
 MARK = "\uff5cDSML\uff5c"
-INVOKE = re.compile(rf'\s*<{MARK}invoke name="([^"]*)">(.*)', re.DOTALL)
-PARAMETER = re.compile(rf'\s*<{MARK}parameter name="([^"]*)" string="(true|false)">(.*)', re.DOTALL)
+OPEN, CLOSE = f"<{MARK}tool_calls>", f"</{MARK}tool_calls>"
+INVOKE_TAG = f'<{MARK}invoke name="({NAME})">'
+INVOKE = Pattern(SPACE + INVOKE_TAG)
+PARAMETER = Pattern(rf'{SPACE}<{MARK}parameter name="([^"]{{0,256}})"(?: string="(true|false)")?>')
+VALUE_END = Pattern(f"</{MARK}parameter>")
+INVOKE_END, BLOCK_END = Pattern(f"{SPACE}</{MARK}invoke>"), Pattern(SPACE + CLOSE)
 
 
 class Dsml(ToolFormat):
     """Each parameter has a `string` attribute, which says whether it is bare text or JSON."""
 
-    start_markers = (f"<{MARK}tool_calls>",)
+    start = Pattern(rf"\n{{0,2}}(?:{OPEN}|{INVOKE_TAG})")
     special_tokens = (MARK,)
+    markers = (MARK,)
+    before_marker = "<"
 
-    def parse(self, text: str, schemas: Schemas) -> list[Call]:
-        body, closed, _ = text.removeprefix(self.start_markers[0]).partition(f"</{MARK}tool_calls>")
-        if not closed:
-            raise ValueError("the calls are not closed")
-        calls = []
-        for call in split_elements(body, f"</{MARK}invoke>", INVOKE):
-            arguments = {
-                found[1]: found[3] if found[2] == "true" else msgspec.json.decode(found[3])
-                for found in split_elements(call[2], f"</{MARK}parameter>", PARAMETER)
-            }
-            calls.append(Call(call[1], arguments))
-        return calls
+    def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:
+        invoke: Match | None = start if start[1] else (yield from reader.expect(INVOKE))
+        while invoke:
+            arguments = ArgumentWriter(invoke[1], reader, calls)
+            while parameter := (yield from reader.accept(PARAMETER)):
+                is_string = parameter[2] == "true" if parameter[2] else None
+                yield from arguments.read_value(parameter[1], VALUE_END, is_string)
+            yield from reader.expect(INVOKE_END)
+            arguments.end()
+            invoke = yield from reader.accept(INVOKE)
+        yield from reader.accept(BLOCK_END)
 
     def render(self, calls: list[Call]) -> str:
-        lines = [self.start_markers[0]]
+        lines = [OPEN]
         for call in calls:
-            lines.append(f'<{MARK}invoke name="{call.name}">')
-            for key, value in call.arguments.items():
-                opening = _opening_tag(key, isinstance(value, str))
-                lines.append(f"<{MARK}{opening}{render_value(value)}</{MARK}parameter>")
-            lines.append(f"</{MARK}invoke>")
-        return "\n".join([*lines, f"</{MARK}tool_calls>"])
+            parameters = "\n".join(
+                f'<{MARK}parameter name="{key}{_after_key(isinstance(value, str))}'
+                f"{render_value(value)}</{MARK}parameter>"
+                for key, value in call.arguments.items()
+            )
+            lines += f'<{MARK}invoke name="{call.name}">', parameters, f"</{MARK}invoke>"
+        return "\n".join([*lines, CLOSE])
 
-    def grammar(self, schemas: Schemas, parallel: bool, token_rule: Callable[[str], str]) -> str:
+    def block_rule(self, tools: dict[str, Signature], parallel: bool, rules: Rules) -> str:
         # Every line begins with "<". Each rule consumes the "<" of the following line, so that the
         # lexer never has to choose between two lexemes that start alike.
-        mark = token_rule(MARK)
-        calls: list[str] = []
-        rules: list[str] = []
-        for name, schema in schemas.items():
-            parts = [mark, literal(f'invoke name="{name}">\n<')]
-            required = schema.get("required")
-            for key, value_schema in properties(schema).items():
-                rule, value = f"value{len(rules)}", value_rule(value_schema, schema, MARK[0])
-                rules.append(rule_with_closing_tag(rule, value, literal("</")))
-                opening = literal(_opening_tag(key, is_bare(value_schema)))
-                optional = "" if isinstance(required, list) and key in required else "?"
-                parts.append(f'({mark} {opening} {rule} {mark} "parameter>\\n<"){optional}')
-            calls.append(" ".join([*parts, f'"/" {mark} "invoke>\\n<"']))
-        repeated = "call+" if parallel else "call"
-        start = f'start: "\\n\\n"? "<" {mark} "tool_calls>\\n<" {repeated} "/" {mark} "tool_calls>"'
-        return "\n".join([start, "call: " + " | ".join(calls), *rules])
+        mark = rules.token(MARK)
+
+        def opening(key: str, is_string: bool) -> str:
+            return f'{mark} "parameter name=\\"" {key} {literal(_after_key(is_string))}'
+
+        forms = (
+            literal(f'invoke name="{name}">\n')
+            + ' "\\n"? "<" '
+            + arguments_rule(tool, rules, opening, ("</", MARK), '"parameter>\\n<"')
+            for name, tool in tools.items()
+        )
+        call = f'({mark} {rules.one_of(forms)} "/" {mark} "invoke>\\n<")'
+        return f'"tool_calls>\\n<" {call}{"+" if parallel else ""} "/" {mark} "tool_calls>"'
 
 
-def _opening_tag(key: str, string: bool) -> str:
-    return f'parameter name="{key}" string="{str(string).lower()}">'
+def _after_key(is_string: bool) -> str:
+    return f'" string="{str(is_string).lower()}">'

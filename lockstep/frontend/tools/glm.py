@@ -1,25 +1,28 @@
-"""GLM-4.5's tool calls."""
-
-import re
-from collections.abc import Callable
+"""GLM's tool calls."""
 
 from lockstep.frontend.grammar.build import literal
-from lockstep.frontend.tools.base import (
-    Call,
-    Schemas,
-    ToolFormat,
-    split_elements,
-    split_tagged_calls,
-)
-from lockstep.frontend.tools.values import parse_value, properties, render_value, value_rule
+from lockstep.frontend.tools.base import NAME, Call, CallWriter, ToolFormat
+from lockstep.frontend.tools.reader import END, SPACE, Match, Parser, Pattern, Reader
+from lockstep.frontend.tools.rules import Rules
+from lockstep.frontend.tools.signature import Signature
+from lockstep.frontend.tools.values import ArgumentWriter, arguments_rule, render_value
 
-ARGUMENT = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*)", re.DOTALL)
+NEXT_PART = f"(?P<next>{SPACE}(?:<arg_key>|</tool_call>|{END}))"
+HEAD = Pattern(f"{SPACE}({NAME}){NEXT_PART}")
+KEY = Pattern(f"{SPACE}<arg_key>([^<]{{0,256}})</arg_key>{SPACE}<arg_value>")
+# A value may itself hold its closing tag, so what follows the tag decides.
+VALUE_END = Pattern(f"</arg_value>{NEXT_PART}")
+CALL_END = Pattern(f"{SPACE}(?:</tool_call>|(?P<next>{END}))")
+VALUE_CLOSING = "", "</arg_value>"
 
 
 class Glm(ToolFormat):
-    """Each call is the tool's name, followed by <arg_key> and <arg_value> elements."""
+    """Each call is the tool's name, followed by <arg_key> and <arg_value> elements.
 
-    start_markers = ("<tool_call>",)
+    It parses both forms. GLM-4.5 puts a line break after each part, and GLM-4.7 does not.
+    """
+
+    start = Pattern("<tool_call>")
     special_tokens = (
         "<tool_call>",
         "</tool_call>",
@@ -28,44 +31,41 @@ class Glm(ToolFormat):
         "<arg_value>",
         "</arg_value>",
     )
+    markers = ("<tool_call>",)
+    one_call_per_block = True
 
-    def parse(self, text: str, schemas: Schemas) -> list[Call]:
-        calls = []
-        for call in split_tagged_calls(text):
-            name, tag, body = call.partition("<arg_key>")
-            matches = split_elements(tag + body, "</arg_value>", ARGUMENT)
-            value_schemas = properties(schemas.get(name.strip(), {}))
-            arguments = {m[1]: parse_value(m[2], value_schemas.get(m[1], {})) for m in matches}
-            calls.append(Call(name.strip(), arguments))
-        return calls
+    def __init__(self, separator: str) -> None:
+        self._separator = separator
+
+    def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:
+        arguments = ArgumentWriter((yield from reader.expect(HEAD))[1], reader, calls)
+        while key := (yield from reader.accept(KEY)):
+            yield from arguments.read_value(key[1], VALUE_END)
+        yield from reader.expect(CALL_END)
+        arguments.end()
 
     def render(self, calls: list[Call]) -> str:
-        lines = []
+        parts = []
         for call in calls:
-            lines.append(f"<tool_call>{call.name}")
+            parts.append(f"<tool_call>{call.name}")
             for key, value in call.arguments.items():
-                lines += (
+                parts += (
                     f"<arg_key>{key}</arg_key>",
                     f"<arg_value>{render_value(value)}</arg_value>",
                 )
-            lines.append("</tool_call>")
-        return "\n".join(lines)
+            parts.append("</tool_call>")
+        return self._separator.join(parts)
 
-    def grammar(self, schemas: Schemas, parallel: bool, token_rule: Callable[[str], str]) -> str:
-        begin, end, key_begin, key_end, value_begin, value_end = map(
-            token_rule, self.special_tokens
+    def block_rule(self, tools: dict[str, Signature], parallel: bool, rules: Rules) -> str:
+        _, end, key_begin, key_end, value_begin, _ = map(rules.token, self.special_tokens)
+        # Either form is allowed, since a command line may name the one for the other's model.
+        gap = '"\\n"?'
+
+        def opening(key: str, is_string: bool) -> str:
+            return f"{key_begin} {key} {key_end} {gap} {value_begin}"
+
+        forms = (
+            f"{literal(name)} {gap} {arguments_rule(tool, rules, opening, VALUE_CLOSING, gap)}"
+            for name, tool in tools.items()
         )
-        calls: list[str] = []
-        rules: list[str] = []
-        for name, schema in schemas.items():
-            parts, required = [begin, literal(name + "\n")], schema.get("required")
-            for key, value_schema in properties(schema).items():
-                rules.append(f"value{len(rules)}: {value_rule(value_schema, schema, 'a')}")
-                optional = "" if isinstance(required, list) and key in required else "?"
-                parts.append(
-                    f'({key_begin} {literal(key)} {key_end} "\\n" '
-                    f'{value_begin} value{len(rules) - 1} {value_end} "\\n"){optional}'
-                )
-            calls.append(" ".join([*parts, end]))
-        more_calls = '("\\n" call)*' if parallel else ""
-        return "\n".join([f'start: "\\n"? call {more_calls}', "call: " + " | ".join(calls), *rules])
+        return f"{rules.one_of(forms)} {end}"

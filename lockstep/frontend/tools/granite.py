@@ -1,10 +1,13 @@
 """Granite 3's tool calls."""
 
 import json
-from collections.abc import Callable
 
-from lockstep.frontend.tools.base import Call, Schemas, ToolFormat
-from lockstep.frontend.tools.objects import object_rules, parse_objects
+from lockstep.frontend.tools.base import Call, CallWriter, ToolFormat
+from lockstep.frontend.tools.hermes import CLOSING
+from lockstep.frontend.tools.objects import object_rule, read_objects
+from lockstep.frontend.tools.reader import Match, Parser, Pattern, Reader
+from lockstep.frontend.tools.rules import GAP, Rules
+from lockstep.frontend.tools.signature import Signature
 
 MARKER = "<|tool_call|>"
 
@@ -13,18 +16,18 @@ class Granite(ToolFormat):
     """The calls are a marker, followed by a JSON list of objects with a name and arguments."""
 
     # Granite 3.1 usually writes "<tool_call>" as ordinary text instead of the special token.
-    start_markers = (MARKER, "<tool_call>")
+    start = Pattern(r"<\|tool_call\|>|<tool_call>")
     special_tokens = (MARKER,)
+    markers = (MARKER, "<tool_call>")
 
-    def parse(self, text: str, schemas: Schemas) -> list[Call]:
-        # `parse_constant=int` makes NaN and Infinity raise ValueError.
-        value, _ = json.JSONDecoder(parse_constant=int).raw_decode(text.partition(">")[2].lstrip())
-        return parse_objects(value if isinstance(value, list) else [value])
+    def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:
+        yield from read_objects(reader, calls)
+        yield from reader.accept(CLOSING)
 
     def render(self, calls: list[Call]) -> str:
         return MARKER + json.dumps([call._asdict() for call in calls], ensure_ascii=False)
 
-    def grammar(self, schemas: Schemas, parallel: bool, token_rule: Callable[[str], str]) -> str:
-        more_calls = '(", " call)*' if parallel else ""
-        start = f'start: {token_rule(MARKER)} "[" call {more_calls} "]"'
-        return "\n".join([start, *object_rules(schemas)])
+    def block_rule(self, tools: dict[str, Signature], parallel: bool, rules: Rules) -> str:
+        call = object_rule(tools, rules)
+        more_calls = f'(", " {call})*' if parallel else ""
+        return f'{GAP} "[" {call} {more_calls} "]"'

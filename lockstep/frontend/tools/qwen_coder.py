@@ -1,38 +1,45 @@
-"""Qwen3.5's tool calls, in the format of Qwen3-Coder."""
-
-import re
-from collections.abc import Callable
+"""The tool calls of Qwen3-Coder and Qwen3.5."""
 
 from lockstep.frontend.grammar.build import literal
-from lockstep.frontend.tools.base import (
-    Call,
-    Schemas,
-    ToolFormat,
-    split_elements,
-    split_tagged_calls,
-)
-from lockstep.frontend.tools.values import (
-    parse_value,
-    properties,
-    render_value,
-    rule_with_closing_tag,
-    value_rule,
-)
+from lockstep.frontend.tools.base import NAME, Call, CallWriter, ToolFormat
+from lockstep.frontend.tools.reader import END, SPACE, Match, Parser, Pattern, Reader
+from lockstep.frontend.tools.rules import GAP, Rules
+from lockstep.frontend.tools.signature import Signature
+from lockstep.frontend.tools.values import ArgumentWriter, arguments_rule, render_value
 
-FUNCTION = re.compile(r"\s*<function=([^>]*)>(.*)</function>\s*", re.DOTALL)
-PARAMETER = re.compile(r"\s*<parameter=([^>]*)>\n?(.*)", re.DOTALL)
-# The chat template writes earlier calls' values as Python does, and the model follows it.
-PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
+FUNCTION, HEAD = Pattern(f"{SPACE}<function="), Pattern(f"({NAME})>")
+KEY = Pattern(rf"{SPACE}<parameter=([^>]{{0,256}})>\n?")
+# A value may itself hold tags, and the model may leave its closing tag out. So a value ends only
+# where what follows can be the rest of a call.
+VALUE_END = Pattern(
+    rf"\n?</parameter>(?P<next>{SPACE}(?:<parameter=|</function>|</tool_call>|{END}))"
+    rf"|\n?(?P<next></function>{SPACE}(?:</tool_call>|<function=|{END})|</tool_call>{SPACE}{END}|{END})"
+    rf"|\n(?P<next><parameter=[^>]{{0,256}}>\n)"
+)
+FUNCTION_END = Pattern(f"{SPACE}(?:</function>|(?P<next></tool_call>|{END}))")
+BLOCK_END = Pattern(f"{SPACE}</tool_call>")
+VALUE_CLOSING, LINE_BREAK = ("\n", "</parameter>"), literal("\n")
 
 
 class QwenCoder(ToolFormat):
     """Each call is a <function> element around <parameter> elements, with one tag on a line."""
 
-    start_markers = ("<tool_call>",)
+    start = Pattern("<tool_call>|<function=")
     special_tokens = ("<tool_call>", "</tool_call>")
+    markers = ("<tool_call>",)
+    one_call_per_block = True
+    loose_starts = ("<function=",)
 
-    def parse(self, text: str, schemas: Schemas) -> list[Call]:
-        return [_parse_call(call, schemas) for call in split_tagged_calls(text)]
+    def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:
+        if start[0] == "<tool_call>":
+            yield from reader.expect(FUNCTION)
+        name = (yield from reader.expect(HEAD))[1]
+        arguments = ArgumentWriter(name, reader, calls, python=True)
+        while key := (yield from reader.accept(KEY)):
+            yield from arguments.read_value(key[1], VALUE_END)
+        yield from reader.expect(FUNCTION_END)
+        arguments.end()
+        yield from reader.accept(BLOCK_END)
 
     def render(self, calls: list[Call]) -> str:
         lines: list[str] = []
@@ -43,33 +50,13 @@ class QwenCoder(ToolFormat):
             lines += "</function>", "</tool_call>"
         return "\n".join(lines)
 
-    def grammar(self, schemas: Schemas, parallel: bool, token_rule: Callable[[str], str]) -> str:
-        begin, end = map(token_rule, self.special_tokens)
-        calls: list[str] = []
-        rules: list[str] = []
-        for name, schema in schemas.items():
-            parts, required = [begin, literal(f"\n<function={name}>\n")], schema.get("required")
-            for key, value_schema in properties(schema).items():
-                rule, opening = f"value{len(rules)}", literal(f"<parameter={key}>\n")
-                value, closing = value_rule(value_schema, schema, "p"), literal("\n</parameter>\n")
-                rules.append(rule_with_closing_tag(rule, value, closing))
-                optional = "" if isinstance(required, list) and key in required else "?"
-                parts.append(f"({opening} {rule}){optional}")
-            calls.append(" ".join([*parts, literal("</function>\n"), end]))
-        more_calls = '("\\n" call)*' if parallel else ""
-        return "\n".join(
-            [f'start: "\\n\\n"? call {more_calls}', "call: " + " | ".join(calls), *rules]
+    def block_rule(self, tools: dict[str, Signature], parallel: bool, rules: Rules) -> str:
+        def opening(key: str, is_string: bool) -> str:
+            return f'"<parameter=" {key} ">\\n"'
+
+        forms = (
+            literal(f"<function={name}>\n")
+            + f" {arguments_rule(tool, rules, opening, VALUE_CLOSING, LINE_BREAK)}"
+            for name, tool in tools.items()
         )
-
-
-def _parse_call(text: str, schemas: Schemas) -> Call:
-    if not (function := FUNCTION.fullmatch(text)):
-        raise ValueError("a call names no function")
-    matches = split_elements(function[2], "</parameter>", PARAMETER)
-    value_schemas, arguments = properties(schemas.get(function[1], {})), {}
-    for key, value in (match.groups() for match in matches):
-        schema, value = value_schemas.get(key, {}), value.removesuffix("\n")
-        if schema.get("type") != "string":
-            value = PYTHON_LITERALS.get(value, value)
-        arguments[key] = parse_value(value, schema)
-    return Call(function[1], arguments)
+        return f'{GAP} {rules.one_of(forms)} "</function>" {GAP} {rules.token("</tool_call>")}'

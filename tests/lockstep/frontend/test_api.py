@@ -76,7 +76,7 @@ def test_a_seed_fixes_a_sample(server):
 
     assert sample(seed=1) == sample(seed=1) != sample(seed=2)
     assert sample() != sample()
-    assert sample(top_p=1e-9) == server.tokens(prompt(6), 30)
+    assert sample(top_p=1e-9) == sample(top_p=0) == server.tokens(prompt(6), 30)
 
 
 def test_text_ids_and_usage_end_together_at_a_stop_string(server, tokenizer):
@@ -186,13 +186,13 @@ BAD_REQUESTS = {
     "empty text": (COMPLETIONS, {"prompt": ""}, 400, "empty"),
     "empty ids": (COMPLETIONS, {"prompt": [], "stream": True}, 400, "empty"),
     "overlong": (COMPLETIONS, {"prompt": "x" * 9000, "stream": True}, 400, "9000 tokens"),
-    "too many tokens": (COMPLETIONS, {"prompt": "x", "max_tokens": 10**18}, 400, "length of 4096"),
+    "too many tokens": (COMPLETIONS, {"prompt": "x", "max_tokens": 10**18}, 400, "length is 4096"),
     "outside": (COMPLETIONS, {"prompt": [1, VOCAB]}, 400, "outside the vocabulary"),
     "negative": (COMPLETIONS, {"prompt": [-1]}, 400, "outside the vocabulary"),
     "enormous": (COMPLETIONS, {"prompt": [10**30]}, 400, "outside the vocabulary"),
     "not ids": (COMPLETIONS, {"prompt": [1, True]}, 400, "token ids"),
     "temperature": (COMPLETIONS, {"prompt": "x", "temperature": -1}, 400, "temperature"),
-    "top_p": (COMPLETIONS, {"prompt": "x", "top_p": 0}, 400, "top_p"),
+    "top_p": (COMPLETIONS, {"prompt": "x", "top_p": -1}, 400, "top_p"),
     "seed": (COMPLETIONS, {"prompt": "x", "seed": 2**64}, 400, "seed"),
     "max_tokens": (COMPLETIONS, {"prompt": "x", "max_tokens": 0}, 400, "max_tokens"),
     "empty stop": (COMPLETIONS, {"prompt": "x", "stop": [""]}, 400, "stop"),
@@ -261,7 +261,10 @@ BAD_REQUESTS = {
         "cannot be set",
     ),
     "detokenize": ("/detokenize", {"tokens": [VOCAB]}, 400, "outside the vocabulary"),
-    "unknown": (CHAT, {"messages": HELLO, "colour": 1}, 400, "`colour` is not supported"),
+    "unsupported": (CHAT, {"messages": HELLO, "best_of": 2}, 400, "`best_of` is not supported"),
+    "allowed id": (COMPLETIONS, {"prompt": "x", "allowed_token_ids": [VOCAB]}, 400, "outside"),
+    "truncation": (COMPLETIONS, {"prompt": "x", "truncate_prompt_tokens": 0}, 400, "at least 1"),
+    "2 million ids": (COMPLETIONS, b'{"prompt": [' + b"1," * 2 * 10**6 + b"1]}", 400, "length is"),
     "no messages": (CHAT, {"messages": []}, 400, "messages"),
     "image": (CHAT, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "image"),
     "template": (CHAT, {"messages": [{"role": "assistant", "content": ""}]}, 400, "speaks first"),

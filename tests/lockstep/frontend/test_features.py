@@ -21,7 +21,7 @@ SAMPLED = {"top_k": 0}  # The checkpoint's default is 1.
 HELLO = [{"role": "user", "content": "a private word"}]
 TEMPLATE = """\ufeff{% if escape %}{{ ''.__class__.__mro__[1].__subclasses__() }}{% endif %}\r
 {% for m in messages %}<|turn|>{{ m.content }}{% for c in m.tool_calls %}\r
-{{ c.function.arguments.unit }}{% endfor %}{% endfor %}<|turn|>\r
+{{ c.function.arguments.unit or c.id }}{% endfor %}{% endfor %}<|turn|>\r
 {% if enable_thinking %}<think>{% else %}<think></think>{% endif %}"""
 
 
@@ -98,6 +98,22 @@ def test_stop_token_ids_min_tokens_and_bias(server):
     assert server.tokens(prompt(5), 9, extra=stop) == plain[:3]
     assert plain[2] not in server.tokens(prompt(5), 9, extra=stop | {"min_tokens": 9})
     assert server.tokens(prompt(5), 3, logit_bias={"77": 100}) == [77] * 3
+
+
+def test_bad_words_and_allowed_tokens_limit_the_answer(server):
+    ids = server.http.post("/tokenize", json={"prompt": "ab"}).json()["tokens"]
+    limited = {"allowed_token_ids": ids} | SAMPLED
+    texts = [
+        server.complete([9], 60, temperature=2, seed=1, extra=limited | more).choices[0].text
+        for more in ({}, {"bad_words": ["aa", "bbb"]})
+    ]
+    assert [set(text) for text in texts] == [{"a", "b"}] * 2
+    assert [bool(re.search("aa|bbb", text)) for text in texts] == [True, False]
+
+
+def test_offsets_point_into_an_echo_whose_characters_span_tokens(server):
+    (choice,) = server.complete("é世a", 2, echo=True, logprobs=0, logit_bias={"70": 100}).choices
+    assert (len(choice.text), choice.logprobs.text_offset) == (5, [0, 0, 1, 1, 1, 2, 3, 4])
 
 
 def test_echo_gives_a_prompt_the_logprobs_that_generation_gave_it(server):

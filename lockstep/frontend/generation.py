@@ -1,0 +1,36 @@
+"""One request in progress: its choices, and how many tokens they have used."""
+
+from dataclasses import dataclass
+
+from lockstep.frontend.text.output import OutputProcessor
+from lockstep.frontend.text.tokenizer import Tokenizer
+
+
+@dataclass
+class Generation:
+    """There are `n` choices for each prompt, numbered prompt by prompt."""
+
+    id: str
+    model_name: str
+    created: int  # In seconds since 1970.
+    tokenizer: Tokenizer
+    streamed: bool
+    n: int
+    choices: list[OutputProcessor]
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        """The length of all prompts. Each counts once, however many choices it has."""
+        return sum(len(choice.request.prompt) for choice in self.choices[:: self.n])
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return sum(choice.cached_tokens for choice in self.choices[:: self.n])
+
+    @property
+    def num_completion_tokens(self) -> int:
+        return sum(choice.num_generated for choice in self.choices)
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_state.length for choice in self.choices)

@@ -1,0 +1,197 @@
+"""Turns a neutral request into what the ranks run. All of this happens on a worker thread."""
+
+import secrets
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from lockstep.frontend.errors import ApiError
+from lockstep.frontend.grammar.build import requested_grammar
+from lockstep.frontend.protocol.options import GenerationOptions
+from lockstep.frontend.protocol.request import Conversation, GenerationRequest
+from lockstep.frontend.served_model import ServedModel
+from lockstep.frontend.text.output import OutputProcessor, OutputSettings
+from lockstep.frontend.text.reasoning import reasoning_params
+from lockstep.frontend.text.stop_strings import HiddenStops
+from lockstep.frontend.tools.plan import OutputPlan, plan_output
+from lockstep.frontend.tools.rules import Rules
+from ranks.leader.protocol import EngineReady
+from scheduler.request import ErrorCode, Request, SamplingParams, validate_request
+
+# This bounds the size of a response. It counts every alternative of every token of every choice.
+MAX_LOGPROBS = 1_000_000
+
+
+@dataclass
+class PreparedRequest:
+    """A request that lacks only the validation of its grammar."""
+
+    prompts: list[Request]  # One for each prompt, without an id or a grammar.
+    n: int
+    plan: OutputPlan
+    settings: OutputSettings
+
+    def choices(self, generation_id: str, grammar: str | None) -> list[OutputProcessor]:
+        choices: list[OutputProcessor] = []
+        for prompt in self.prompts:
+            for number in range(self.n):
+                # A prompt's choices have consecutive seeds, which wrap round in 64 signed bits.
+                seed = (prompt.sampling.seed + number + 2**63) % 2**64 - 2**63
+                sampling = replace(prompt.sampling, seed=seed, grammar=grammar)
+                request = replace(prompt, id=f"{generation_id}-{len(choices)}", sampling=sampling)
+                choices.append(OutputProcessor(len(choices), request, self.settings))
+        return choices
+
+
+class Preprocessor:
+    def __init__(self, model: ServedModel, limits: EngineReady) -> None:
+        self._model = model
+        self._limits = limits
+
+    def prepare(self, request: GenerationRequest) -> PreparedRequest:
+        """Validate a request, and render and tokenize its prompts."""
+        model, options, given = self._model, request.options, request.input
+        one_line = getattr(options.structured_outputs, "disable_any_whitespace", None)
+        one_line = model.one_line_json if one_line is None else one_line
+        plan = OutputPlan(requested_grammar(request, one_line))
+        sampling = self._sampling_params(request)
+        settings = OutputSettings(
+            tokenizer=model.tokenizer,
+            stops=HiddenStops(options.stops, model.tokenizer),
+            include_stop=options.include_stop_str_in_output,
+            keep_special=not options.skip_special_tokens,
+            prompt_only=request.max_tokens == 0,
+            tool_format=model.tool_format,
+        )
+        if isinstance(given, Conversation):
+            rules = Rules(model.tokenizer.added_token, one_line)
+            is_free_text = plan.grammar is None
+            plan = plan_output(given, plan.grammar, model.tool_format, rules)
+            text = self._render(given)
+            reasoning = reasoning_params(given, text, model, plan.grammar is not None)
+            sampling = replace(sampling, reasoning=reasoning)
+            trims = is_free_text and bool(reasoning or plan.call_rules)
+            settings = settings._replace(
+                call_rules=plan.call_rules,
+                returns_reasoning=given.thinking.returned,
+                trims_start=trims and not given.continue_final_message,
+                trims_after_reasoning=trims,
+            )
+            prompts = [self._tokens(text, False, request)]
+        else:
+            prompts = [
+                self._tokens(item, given.add_special_tokens, request) for item in given.items
+            ]
+        templates = [self._template(prompt, sampling, request) for prompt in prompts]
+        _check_logprobs(templates, request)
+        return PreparedRequest(templates, request.n, plan, settings)
+
+    def _render(self, conversation: Conversation) -> str:
+        # Rendering takes time, and each message will take a token at least.
+        if len(conversation.messages) > self._limits.max_seq_len:
+            raise self._too_long(f"{len(conversation.messages)} messages")
+        return self._model.chat.render(conversation)
+
+    def _tokens(
+        self, prompt: str | list[int], add_special: bool, request: GenerationRequest
+    ) -> list[int]:
+        """Tokenize and truncate a prompt. It stops as soon as the prompt is known not to fit."""
+        keep = self._tokens_to_keep(request)
+        keeps_end = keep is not None and request.options.truncation_side == "left"
+        tokens: list[int] = []
+        encode = self._model.tokenizer.encode_in_pieces
+        for piece in encode(prompt, add_special) if isinstance(prompt, str) else [prompt]:
+            if keep is None and piece and len(tokens) > self._limits.max_seq_len:
+                raise self._too_long(f"over {len(tokens)} tokens")
+            tokens += piece
+            if keep is not None and len(tokens) > keep:
+                if not keeps_end:
+                    return tokens[:keep]
+                del tokens[:-keep]
+        return tokens
+
+    def _tokens_to_keep(self, request: GenerationRequest) -> int | None:
+        keep, context = request.options.truncate_prompt_tokens, self._limits.max_seq_len
+        if keep == 0:
+            message = "`truncate_prompt_tokens` must be -1, or at least 1."
+            raise ApiError(message, param="truncate_prompt_tokens")
+        if keep == -1:
+            return max(context - (request.max_tokens or 1), 1)
+        return keep and min(keep, context)
+
+    def _too_long(self, size: str) -> ApiError:
+        return ApiError(
+            f"This model's maximum context length is {self._limits.max_seq_len} tokens, and the "
+            f"prompt has {size}. Shorten the prompt.",
+            code=ErrorCode.CONTEXT_LENGTH.value,
+        )
+
+    def _sampling_params(self, request: GenerationRequest) -> SamplingParams:
+        options = request.options
+        return SamplingParams(
+            temperature=0.0 if self._model.force_greedy else options.temperature,
+            # A `top_p` of 0 keeps only the likeliest token.
+            top_p=options.top_p or 1.0,
+            top_k=max(options.top_k, 0) if options.top_p else 1,
+            min_p=options.min_p,
+            seed=secrets.randbits(63) if options.seed is None else options.seed,
+            presence_penalty=options.presence_penalty,
+            frequency_penalty=options.frequency_penalty,
+            repetition_penalty=options.repetition_penalty,
+            logit_bias={int(token): bias for token, bias in options.logit_bias.items()},
+            min_tokens=options.min_tokens,
+            bad_words=self._bad_words(options),
+            allowed_token_ids=options.allowed_token_ids,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.prompt_logprobs,
+        )
+
+    def _bad_words(self, options: GenerationOptions) -> list[list[int]]:
+        """Return each word's tokens, as they are at the start of a line and after a space."""
+        words = (word.lstrip(" ") or word for word in options.bad_words)
+        runs = (self._model.tokenizer.encode(form) for word in words for form in (word, f" {word}"))
+        return [run for run in runs if run]
+
+    def _template(
+        self, prompt: list[int], sampling: SamplingParams, request: GenerationRequest
+    ) -> Request:
+        """Return the request that all choices of a prompt are copies of."""
+        options, limits, model = request.options, self._limits, self._model
+        default = request.default_max_tokens or model.max_new_tokens or limits.max_seq_len
+        max_tokens = request.max_tokens
+        if max_tokens is None:
+            max_tokens = min(default, limits.max_seq_len - len(prompt))
+        stop_tokens = frozenset(options.stop_token_ids)
+        template = Request(
+            id="",
+            prompt=prompt,
+            max_tokens=(max_tokens := max(max_tokens, 1)),
+            stop_tokens=stop_tokens if options.ignore_eos else stop_tokens | model.eos_tokens,
+            sampling=sampling,
+            cache_salt=options.cache_salt,
+            streamed=options.stream,
+            priority=options.priority,
+        )
+        if failure := validate_request(template, limits.vocab_size, limits.max_seq_len):
+            raise ApiError.from_failure(failure)
+        if options.min_tokens > max_tokens:
+            message = (
+                f"min_tokens ({options.min_tokens}) is more than the answer may have "
+                f"({max_tokens})."
+            )
+            raise ApiError(message, param="min_tokens")
+        return template
+
+
+def _check_logprobs(templates: list[Request], request: GenerationRequest) -> None:
+    count = 0
+    for template in templates:
+        if request.logprobs is not None:
+            count += request.n * (template.max_tokens or 0) * (request.logprobs + 1)
+        if request.prompt_logprobs is not None:
+            count += request.n * len(template.prompt) * (request.prompt_logprobs + 1)
+    if count > MAX_LOGPROBS:
+        raise ApiError(
+            f"This asks for up to {count} log-probabilities, and the limit is "
+            f"{MAX_LOGPROBS}. Lower max_tokens, n, or the number of alternatives."
+        )

@@ -1,0 +1,58 @@
+"""The two ways from messages to a prompt's text: a Jinja template, or a family's own encoding."""
+
+import inspect
+from typing import Any, Protocol
+
+from lockstep.frontend.protocol.options import Json
+
+
+class Renderer(Protocol):
+    """Renders messages and tools, given in the form that chat templates expect."""
+
+    reserved_names: set[str]  # These cannot be the names of variables.
+
+    def render(
+        self,
+        messages: list[Json],
+        tools: list[Json],
+        variables: Json,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+    ) -> str:
+        """Return the prompt's text. It may raise any exception, as a template can."""
+
+    def reads(self, name: str) -> bool:
+        """Return whether it mentions a variable or a message's field of this name."""
+
+
+class JinjaRenderer:
+    """Transformers runs the template in Jinja's immutable sandbox."""
+
+    def __init__(self, hf_tokenizer: Any) -> None:
+        self._apply = hf_tokenizer.apply_chat_template
+        self._source = str(hf_tokenizer.chat_template)
+        # A variable with one of these names would not reach the template. It would set an option
+        # of transformers, or even replace the template.
+        parameters = inspect.signature(self._apply).parameters
+        self.reserved_names = {*parameters, "self", "messages", "conversations"} - {"documents"}
+
+    def render(
+        self,
+        messages: list[Json],
+        tools: list[Json],
+        variables: Json,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+    ) -> str:
+        text = self._apply(
+            messages,
+            tools=tools or None,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tokenize=False,
+            **variables,
+        )
+        return str(text)
+
+    def reads(self, name: str) -> bool:
+        return name in self._source

@@ -1,0 +1,29 @@
+"""The grammars that make a model's tool calls fit their schemas."""
+
+from lockstep.frontend.grammar.build import literal
+from lockstep.frontend.tools.base import ToolFormat
+from lockstep.frontend.tools.rules import GAP, Rules
+from lockstep.frontend.tools.signature import Signature
+
+
+def calls_only(
+    tool_format: ToolFormat, tools: dict[str, Signature], parallel: bool, rules: Rules
+) -> str:
+    """Return a grammar for an answer that is one call, or with `parallel` one or more."""
+    markers = rules.one_of(map(rules.token, tool_format.markers))
+    before = literal(tool_format.before_marker) if tool_format.before_marker else ""
+    block = f"{GAP} {before} {markers} {tool_format.block_rule(tools, parallel, rules)}"
+    return rules.source(f"({block})+" if parallel and tool_format.one_call_per_block else block)
+
+
+def text_and_calls(
+    tool_format: ToolFormat, tools: dict[str, Signature], parallel: bool, rules: Rules
+) -> str:
+    """Return a grammar for any answer in which each call, if it has one, fits its schema."""
+    loose, before = tool_format.loose_starts, tool_format.before_marker
+    openings = [rules.text_through(before + marker, *loose) for marker in tool_format.markers]
+    for marker in filter(rules.has_token, tool_format.markers):
+        openings.append(f"{rules.text_without(*loose, then=before)} {rules.token(marker)}")
+    block = f"{rules.one_of(openings)} {tool_format.block_rule(tools, parallel, rules)}"
+    text = rules.text_without(*loose)
+    return rules.source(f"({block})* {text}" if parallel else f"{block} | {text}")

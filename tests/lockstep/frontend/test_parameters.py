@@ -1,0 +1,301 @@
+"""What becomes of each kind of parameter, what the log says, and the limits on a body."""
+
+import asyncio
+import json
+import socket
+import threading
+from contextlib import ExitStack
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+from openai.types.chat import ChatCompletion
+from structlog.contextvars import merge_contextvars
+from structlog.testing import capture_logs
+
+from lockstep.frontend.workers import MAX_SMALL_BYTES, Workers
+from tests.support.processes import wait_for
+from tests.support.scripted import ScriptedServer, text_model
+from tests.support.tool_loop import ARGUMENTS, CALLING, FUNCTION, calls
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+QUESTION = {"role": "user", "content": "a private word"}
+TOOL = {"type": "function", "function": FUNCTION}
+ASK = {"messages": [QUESTION]}
+CACHED = {"cache_control": {"type": "ephemeral"}}
+ORDINARY = [
+    {"reasoning_effort": "low"},
+    {"prompt_cache_key": "k", "safety_identifier": "s", "service_tier": "auto", "store": True},
+    {"verbosity": "low", "modalities": ["text"], "priority": 0, "top_p": 0, "bad_words": []},
+    {"stream": True, "stream_options": {"include_obfuscation": False}},
+    {"thinking_token_budget": -1, "best_of": 1, "length_penalty": 1.0, "colour": None},
+    {"messages": [QUESTION | CACHED | {"provider_specific_fields": {"a": 1}}]},
+    {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"} | CACHED]}]},
+    {"tools": [TOOL | CACHED | {"function": FUNCTION | {"examples": []}}]},
+    {
+        "tools": [TOOL],
+        "tool_choice": {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto", "tools": [TOOL]},
+        },
+    },
+]
+
+
+@pytest.fixture(scope="module")
+def strict(tmp_path_factory):
+    settings = {
+        "strict_parameters": True,
+        "allowed_origins": ["https://app.test"],
+        "disable_access_log_for_endpoints": ["/tokenize"],
+        "disable_any_whitespace": True,
+        "override_generation_config": {"temperature": 0.25, "max_new_tokens": 77},
+    }
+    with ScriptedServer(
+        *text_model(tmp_path_factory.mktemp("strict"), **settings), "key"
+    ) as server:
+        yield server
+
+
+def error_of(response):
+    return response.status_code, response.json()["error"]["code"], response.json()["error"]["param"]
+
+
+@pytest.mark.parametrize("fields", ORDINARY)
+def test_what_clients_send_is_taken_even_by_a_strict_server(strict, fields):
+    assert strict.http.post(CHAT, json=ASK | fields).status_code == 200
+
+
+def test_an_unknown_parameter_is_logged_once_or_refused(scripted, strict):
+    unknown = {"colour": "red", "stream_options": {"shape": 1}, "a private\nword": 1}
+    with capture_logs() as logs:
+        for _ in range(2):
+            assert scripted.http.post(CHAT, json=ASK | unknown).status_code == 200
+    names = [line["parameter"] for line in logs if "parameter" in line]
+    assert names == ["colour", "stream_options.shape", "(not a name)"]
+    refused = strict.http.post(CHAT, json=ASK | unknown)
+    assert error_of(refused) == (400, "unsupported_parameter", "colour")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"best_of": 2},
+        {"echo": True},
+        {"modalities": ["text", "audio"]},
+        {"functions": [FUNCTION]},
+        {"chat_template": "x"},
+        {"json_schema": {"type": "object"}},
+        {"structured_outputs": {"structural_tag": "{}"}},
+    ],
+)
+def test_a_known_parameter_that_would_change_the_answer_is_refused(scripted, fields):
+    status, code, param = error_of(scripted.http.post(CHAT, json=ASK | fields))
+    assert (status, code, param.partition(".")[0]) == (400, "unsupported_parameter", *fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"truncate_prompt_tokens": 4}, "cdef"),
+        ({"truncate_prompt_tokens": 4, "truncation_side": "right"}, "ab a"),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 19_997}, "def"),
+    ],
+)
+def test_a_prompt_can_be_truncated(scripted, fields, expected):
+    text = "ab " * 20_000 + "cdef"
+    for prompt in (text, scripted.model.tokenizer.encode(text)):
+        reply = scripted.http.post(COMPLETIONS, json={"prompt": prompt, "echo": True} | fields)
+        assert reply.json()["choices"][0]["text"] == expected + "Hello."
+
+
+def test_the_servers_defaults_apply_unless_a_request_says_otherwise(strict):
+    pretty = '{\n  "a": 1\n}'
+    asked = {"response_format": {"type": "json_object"}}
+    assert strict.allows(asked, '{"a": 1}', pretty) == [True, False]
+    assert (strict.request.sampling.temperature, strict.request.max_tokens) == (0.25, 77)
+    assert strict.allows(asked | {"structured_outputs": {"disable_any_whitespace": False}}, pretty)[
+        0
+    ]
+
+
+def test_a_whole_chat_is_the_clients_fold_of_its_stream(scripted):
+    asked = ASK | {"model": "m", "n": 2, "tools": [{"type": "function", "function": FUNCTION}]}
+    scripted.say(CALLING, "Four.", CALLING, "Four.")
+    whole = scripted.http.post(CHAT, json=asked).json()
+    with scripted.openai.chat.completions.stream(**asked) as stream:
+        parts = [event for event in stream if event.type == "tool_calls.function.arguments.delta"]
+        folded = stream.get_final_completion()
+    assert len(parts) > 15
+    for reply in (ChatCompletion.model_validate(whole), folded):
+        first, second = (choice.message for choice in reply.choices)
+        assert (first.reasoning, first.content) == ("Two cities.", "One moment.")
+        assert [json.loads(call.function.arguments) for call in first.tool_calls] == ARGUMENTS
+        assert (second.content, second.tool_calls) == ("Four.", None)
+        assert [choice.finish_reason for choice in reply.choices] == ["tool_calls", "stop"]
+    assert whole["choices"][1]["message"] == {
+        "role": "assistant",
+        "content": "Four.",
+        "refusal": None,
+    }
+
+
+@pytest.mark.parametrize(
+    "output", [{"response_format": {"type": "json_object"}}, {"guided_grammar": 'root ::= "{}"'}]
+)
+def test_tools_and_structured_output_allow_a_call_or_an_answer(scripted, output):
+    def reply(script):
+        scripted.say(script)
+        return scripted.http.post(CHAT, json=ASK | output | {"tools": [TOOL]})
+
+    assert reply(calls(*ARGUMENTS)).json()["choices"][0]["finish_reason"] == "tool_calls"
+    assert reply("{}").json()["choices"][0]["message"]["content"] == "{}"
+    assert scripted.allows(output | {"tools": [TOOL]}, "Neither.") == [False]
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+    age: int
+
+
+def schema_of(annotation):
+    return pydantic.TypeAdapter(annotation).json_schema()
+
+
+PETS = schema_of(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")])
+TAGGED = {
+    "oneOf": [{"$ref": f"#/$defs/{name}"} for name in "ab"],
+    "$defs": {
+        n: {"type": "object", "properties": {"k": {"const": n}}, "required": ["k"]} for n in "ab"
+    },
+}
+RECORD = {"type": "object", "additionalProperties": {"type": "integer"}}
+# A schema, a value that fits it, and one that does not.
+ENFORCED = [
+    (RECORD | {"propertyNames": {"type": "string"}}, {"a": 1}, {"a": "x"}),
+    (schema_of(dict[Literal["a", "b"], int]), {"b": 1}, {"c": 1}),
+    (RECORD | {"propertyNames": {"pattern": "^x"}}, {"xa": 1}, {"ax": 1}),
+    (schema_of(pydantic.FilePath), "/a b", 1),
+    (schema_of(set[Literal["a", "b", "c"]]), ["c", "a"], ["a", "a"]),
+    (PETS, {"kind": "dog", "age": 1}, {"kind": "dog"}),
+    (TAGGED, {"k": "b"}, {"k": "c"}),
+    ({"type": "number", "maximum": 1.7976931348623157e308}, 1.5, "x"),
+    ({"type": "string", "format": "date"}, "2026-01-02", "soon"),
+    ({"$id": "urn:a", "items": {"$ref": "urn:a#/$defs/n"}, "$defs": {"n": {"const": 1}}}, [1], [2]),
+]
+UNENFORCED = [
+    (schema_of(set[int]), [1, 2], ["x"]),
+    ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, 1.5, "x"),
+    ({"type": "string", "pattern": "^(?!\\.)[a-z]+$"}, "ab", 1),
+    ({"type": "integer", "not": {"const": 1}}, 2, "x"),
+    (RECORD | {"propertyNames": {"maxLength": 2}}, {"a": 1}, {"a": "x"}),
+]
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+@pytest.mark.parametrize("case", ENFORCED + UNENFORCED)
+def test_schemas_as_pydantic_and_zod_write_them(scripted, case, is_strict):
+    schema, fits, unfit = case
+    named = {"name": "s", "schema": schema, "strict": is_strict}
+    asked = ASK | {"response_format": {"type": "json_schema", "json_schema": named}}
+    if is_strict and case in UNENFORCED:
+        assert error_of(scripted.http.post(CHAT, json=asked)) == (400, "invalid_grammar", None)
+    else:
+        assert scripted.allows(asked, json.dumps(fits, indent=4), json.dumps(unfit)) == [
+            True,
+            False,
+        ]
+
+
+def test_white_space_is_bounded_and_digits_are_ascii(scripted):
+    for fields, fits, unfit in [
+        ({"guided_json": {"type": "object"}}, "{\n" + " " * 32 + "}", "{\n" + " " * 33 + "}"),
+        ({"guided_json": {"type": "object"}}, "{\n\n}", "{\n\n\n}"),
+        ({"guided_regex": r"\d[\d]"}, "12", "1\u0662"),
+        ({"guided_regex": r"[^\W]"}, "e", "é"),
+    ]:
+        assert scripted.allows(fields, fits, unfit) == [True, False]
+
+
+def test_a_refusal_is_logged_with_its_id_and_code_and_no_text(strict):
+    with capture_logs([merge_contextvars]) as logs:
+        for path, body, headers in [
+            (CHAT, ASK | {"max_tokens": 10**6}, {}),
+            (CHAT, ASK | {"tool_choice": "private"}, {}),
+            (CHAT, ASK, {"x-api-key": "private"}),
+            ("/private", {}, {}),
+            ("/tokenize", {}, {}),
+        ]:
+            strict.http.post(path, json=body, headers=headers | {"x-request-id": "job/7"})
+    assert [(line["request_id"], line["status"], line["code"]) for line in logs] == [
+        ("job/7", 400, "context_length_exceeded"),
+        ("job/7", 400, "invalid_request"),
+        ("job/7", 401, "invalid_api_key"),
+        ("job/7", 404, "not_found"),
+    ]
+    assert "private" not in str(logs)
+
+
+def test_only_the_listed_origins_may_call_from_a_browser(scripted, strict):
+    def allowed(server, origin):
+        asking = {"access-control-request-method": "POST", "origin": origin, "x-api-key": ""}
+        asking["access-control-request-headers"] = "authorization, x-stainless-os"
+        response = server.http.options(CHAT, headers=asking)
+        return response.is_success, response.headers.get("access-control-allow-origin")
+
+    assert allowed(strict, "https://app.test") == (True, "https://app.test")
+    assert allowed(strict, "https://other.test") == (False, None)
+    assert allowed(scripted, "https://app.test") == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "cause"),
+    [
+        ({"metadata": {"a": [[]] * 10**6}}, 413, "more than 262144 arrays, objects"),
+        ({"metadata": {"a": '[{\\"' * 500_000}}, 200, "Hello."),
+        ({"messages": [{"role": "user", "content": ""}] * 100_000}, 413, "more than 262144"),
+        ({"messages": [{"role": "user", "content": ""}] * 30_000}, 400, "has 30000 messages"),
+        ({"messages": [{"role": "user", "content": "a " * 2 * 10**6}]}, 400, "has over 32"),
+    ],
+)
+def test_a_heavy_body_is_refused_before_it_is_read_in_full(scripted, fields, status, cause):
+    response = scripted.http.post(CHAT, json=ASK | fields)
+    assert (response.status_code, cause in response.text) == (status, True), response.text
+
+
+def test_large_bodies_cannot_use_up_the_room_for_smaller_ones(scripted):
+    def status(size):
+        return scripted.http.post(CHAT, json=ASK | {"user": "x" * size}).status_code
+
+    def send_all_but_a_byte():
+        connection = socket.create_connection(("127.0.0.1", scripted.http.base_url.port), 30)
+        head = f"POST {CHAT} HTTP/1.1\r\nhost: a\r\nx-api-key: key\r\ncontent-length: {4 << 20}"
+        stack.enter_context(connection).sendall(f"{head}\r\n\r\n".encode() + b" " * ((4 << 20) - 1))
+
+    with ExitStack() as stack:
+        wait_for(lambda: send_all_but_a_byte() or status(4_000_000) == 429)
+        assert (status(1_000_000), status(1)) == (200, 200)
+    wait_for(lambda: status(4_000_000) == 200)
+
+
+def test_smaller_inputs_overtake_larger_ones_and_cancelled_work_never_runs():
+    async def run():
+        workers, order, release = Workers(), [], threading.Event()
+
+        def start(name, size):
+            return asyncio.create_task(workers.run(lambda: order.append(name), size))
+
+        first = asyncio.create_task(workers.run(lambda: release.wait(30), 4 << 20))
+        sizes = {"large": 4 << 20, "left": 1 << 20, "medium": MAX_SMALL_BYTES + 1}
+        tasks = {name: start(name, size) for name, size in sizes.items()}
+        await start("small", 100)
+        tasks.pop("left").cancel()
+        release.set()
+        await asyncio.gather(first, *tasks.values())
+        return order
+
+    assert asyncio.run(asyncio.wait_for(run(), 30)) == ["small", "medium", "large"]

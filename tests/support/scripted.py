@@ -1,0 +1,143 @@
+"""The real front end on loopback, in front of a model that says what a test tells it to.
+
+Random weights cannot decide to think, or to call a tool. Where a request has a grammar, every
+scripted token must be one that the grammar allows.
+"""
+
+import asyncio
+import json
+import socket
+import threading
+from functools import cache
+
+import anthropic
+import httpx
+import llguidance
+import openai
+import uvicorn
+
+from lockstep.config import FrontendConfig
+from lockstep.frontend.engine_client import EngineClient
+from lockstep.frontend.http.app import build_app
+from lockstep.frontend.served_model import REASONING_MARKERS, ServedModel
+from lockstep.frontend.service import Service
+from lockstep.frontend.tools import TOOL_FORMATS
+from ranks.leader.protocol import EngineReady
+from scheduler.reasoning import ReasoningStage, initial_reasoning_state
+from scheduler.request import ErrorCode, Failure, RequestOutput
+from tests.support import checkpoints
+
+END_TOKEN = 0
+FORBIDDEN = "The grammar forbids the script"
+MARKERS = [
+    *REASONING_MARKERS,
+    *dict.fromkeys(token for each in TOOL_FORMATS.values() for token in each.special_tokens),
+]
+
+
+def text_model(folder, template=None, model_type="qwen3_moe", markers=MARKERS, **config):
+    """Return a served model that has a tokenizer and a template, and no weights."""
+    checkpoints.save_tokenizer(folder, markers)
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    if model_type == "deepseek_v4":
+        (folder / "chat_template.jinja").unlink()
+    config = FrontendConfig(["m"], chat_template=template, **config)
+    return ServedModel(folder, config), config
+
+
+@cache
+def grammar_tokenizer(tokenizer):
+    return llguidance.LLTokenizer(tokenizer.to_json(), checkpoints.VOCAB, END_TOKEN)
+
+
+def matcher(model, source):
+    made = llguidance.LLMatcher(grammar_tokenizer(model.tokenizer), source, log_level=0)
+    assert not made.is_error(), made.get_error()
+    return made
+
+
+def grammar_failure(model, request, tokens):
+    """Return a failure if the request's grammar forbids one of these tokens."""
+    reasoning, grammar = request.sampling.reasoning, matcher(model, request.sampling.grammar)
+    state = initial_reasoning_state(reasoning)
+    for at, token in enumerate(tokens):
+        state = reasoning.advance(state, token) if reasoning else state
+        answers = state.stage is ReasoningStage.ANSWERING
+        if answers and not grammar.consume_token(token):
+            said = model.tokenizer.decode(tokens[: at + 1], True)
+            return Failure(ErrorCode.INVALID_GRAMMAR, f"{FORBIDDEN}: {said!r}")
+    return None
+
+
+class ScriptedEngine(EngineClient):
+    def __init__(self, model, context):
+        super().__init__("inproc://nobody")
+        self.limits, self._unavailable = EngineReady(checkpoints.VOCAB, context, 8, 8), None
+        self.scripts, self.requests = [], []
+        self._model = model
+
+    def submit(self, requests):
+        """Give each choice the next script: a text, or a text and then a failure."""
+        queue = asyncio.Queue()
+        for request in requests:
+            self.requests.append(request)
+            script = self.scripts.pop(0) if self.scripts else "Hello."
+            text, failure = (script, None) if isinstance(script, str) else script
+            tokens = [*self._model.tokenizer.encode(text), END_TOKEN][: request.max_tokens]
+            if request.sampling.grammar:
+                failure = grammar_failure(self._model, request, tokens) or failure
+            for at, token in enumerate(tokens, 1):
+                reason = None if at < len(tokens) else "stop" if token == END_TOKEN else "length"
+                output = RequestOutput(request.id, [token], finish_reason=reason)
+                if reason and failure:
+                    output = RequestOutput(request.id, failure=failure)
+                queue.put_nowait(output)
+        return queue
+
+
+class ScriptedServer:
+    def __init__(self, model, config, api_key=None, context=20_000):
+        self.model, self._config, self._key, self._context = model, config, api_key, context
+
+    def __enter__(self):
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.engine = ScriptedEngine(self.model, self._context)
+        self.service = Service(self.engine, self.model, self._config)
+        app = build_app(self.service, [self._key] if self._key else [])
+        self._server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
+        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
+        self._thread.start()
+        options = {"api_key": self._key or "-", "max_retries": 0, "timeout": 60}
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", **options)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, **options)
+        headers = {"x-api-key": self._key or ""}
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, headers=headers)
+        return self
+
+    def __exit__(self, *error):
+        self._server.should_exit = self._server.force_exit = True
+        self._thread.join(30)
+
+    def say(self, *scripts):
+        self.engine.scripts[:] = scripts
+
+    def allows(self, fields, *scripts):
+        """Return for each script whether the grammar of a chat with these fields allows it."""
+        allowed = []
+        for script in scripts:
+            self.say(script)
+            body = {"messages": [{"role": "user", "content": "?"}]} | fields
+            response = self.http.post("/v1/chat/completions", json=body)
+            assert response.is_success or FORBIDDEN in response.text, response.text
+            allowed.append(response.is_success)
+        return allowed
+
+    @property
+    def request(self):
+        """The last request that reached the engine."""
+        return self.engine.requests[-1]
+
+    @property
+    def prompt(self):
+        return self.model.tokenizer.decode(self.request.prompt, keep_special=True)
