@@ -14,8 +14,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ranks.options import Options
-from ranks.sampling.grammar import Grammar, GrammarCompiler
-from ranks.sampling.grammar_queue import GrammarQueue
+from ranks.sampling.grammar import GrammarCompiler
+from ranks.sampling.grammar_cache import GrammarCache
+from ranks.sampling.grammar_pacer import GrammarPacer, unusable_grammar
 from ranks.sampling.masks import MaskMaker
 from ranks.startup.startup import Startup
 from ranks.step import Executor
@@ -23,6 +24,7 @@ from ranks.tokenizer_info import TokenizerInfo
 from ranks.tracing.phase_timer import PhaseTimer
 from scheduler.request import Failure, Request, RequestOutput
 from scheduler.scheduler import Scheduler
+from scheduler.sequence import Sequence
 from scheduler.step_plan import SequenceResult, StepPlan
 
 
@@ -35,17 +37,18 @@ class StepOutput(NamedTuple):
 
 class Engine:
     def __init__(
-        self, executor: Executor, scheduler: Scheduler, compiler: GrammarCompiler | None = None
+        self, executor: Executor, scheduler: Scheduler, grammars: GrammarCache | None = None
     ) -> None:
         self.executor = executor
         self.scheduler = scheduler
         # Called in each step while the device works. It may add and abort requests.
         self.poll_requests: Callable[[], None] = lambda: None
-        self._mask_maker = MaskMaker(scheduler)
-        self._grammar_queue = GrammarQueue(compiler)
+        self._pacer = GrammarPacer(scheduler, grammars) if grammars else None
+        self._mask_maker = MaskMaker(scheduler, self._pacer)
         self._refusals: list[RequestOutput] = []
         self._in_step = False
         self._aborts_after_step: list[str] = []
+        scheduler.on_remove = self._forget
         executor.sampler.make_masks = self._mask_maker.make_masks
         executor.while_device_works = self._prepare_next_step
         executor.timer = PhaseTimer()  # A new one, so that start-up is not counted.
@@ -66,22 +69,22 @@ class Engine:
             return cls(executor, startup.make_scheduler())
         vocab_size = startup.scheduler_config.vocab_size
         compiler = GrammarCompiler(tokenizer.json, tokenizer.eos_tokens, vocab_size)
-        return cls(executor, startup.make_scheduler(tokenizer.sentence_end_tokens), compiler)
-
-    @property
-    def compiling_grammars(self) -> bool:
-        return len(self._grammar_queue) > 0
+        scheduler = startup.make_scheduler(tokenizer.sentence_end_tokens)
+        return cls(executor, scheduler, GrammarCache(compiler))
 
     @property
     def has_unfinished_requests(self) -> bool:
-        return not self.scheduler.idle or self.compiling_grammars or bool(self._refusals)
+        return not self.scheduler.idle or bool(self._refusals)
 
     def add_request(self, request: Request) -> None:
         """Queue a request, whose id must be unique. A refusal comes out of the next `step`."""
-        if request.sampling.grammar is None:
-            self._enqueue(request, None)
-        elif failure := self._grammar_queue.add(request, request.sampling.grammar):
+        source = request.sampling.grammar
+        if source is not None and self._pacer is None:
+            self._refuse(request, unusable_grammar("the engine was started without a tokenizer"))
+        elif failure := self.scheduler.add_request(request):
             self._refuse(request, failure)
+        elif source is not None and self._pacer:
+            self._pacer.add(self.scheduler.sequence(request.id), source)
 
     def abort_request(self, request_id: str, answered: bool = False) -> None:
         """Drop a request, at the end of the step if one is in flight.
@@ -90,7 +93,6 @@ class Engine:
         """
         if answered:
             self.executor.cross_check.strikes.note_answer()
-        self._grammar_queue.abort(request_id)
         if self._in_step:
             self._aborts_after_step.append(request_id)
         else:
@@ -103,11 +105,8 @@ class Engine:
         """
         scheduler, executor = self.scheduler, self.executor
         executor.timer.enter("schedule")
-        for request, grammar in self._grammar_queue.take_finished():
-            if isinstance(grammar, Failure):
-                self._refuse(request, grammar)
-            else:
-                self._enqueue(request, grammar)
+        if self._pacer:
+            self._refusals += self._pacer.before_step()
 
         began, self._in_step = time.monotonic(), True
         plan, results = executor.step(scheduler.schedule())
@@ -115,8 +114,7 @@ class Engine:
 
         executor.timer.enter("schedule")
         scheduler.record_step_time(time.monotonic() - began)
-        self._mask_maker.apply_failures(results)
-        outputs = scheduler.update(plan, results)
+        outputs = scheduler.update(*self._mask_maker.apply_failures(plan, results))
         self._mask_maker.follow_rewinds(outputs)
         while self._aborts_after_step:
             scheduler.abort_request(self._aborts_after_step.pop())
@@ -143,11 +141,10 @@ class Engine:
         """Make `Executor.run_worker` return on the other ranks."""
         self.executor.step(StepPlan(0, shutdown=True))
 
-    def _enqueue(self, request: Request, grammar: Grammar | None) -> None:
-        if failure := self.scheduler.add_request(request):
-            self._refuse(request, failure)
-        else:
-            self._mask_maker.add_sequence(self.scheduler.sequence(request.id), grammar)
+    def _forget(self, sequence: Sequence) -> None:
+        self._mask_maker.remove(sequence)
+        if self._pacer:
+            self._pacer.remove(sequence)
 
     def _refuse(self, request: Request, failure: Failure) -> None:
         self._refusals.append(RequestOutput(request.id, failure=failure))

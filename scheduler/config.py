@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from scheduler.request import ErrorCode, Failure
+from scheduler.step_plan import ScheduledSequence, SequenceResult
+
 
 @dataclass(frozen=True)
 class StateLayout:
@@ -100,3 +103,22 @@ class SchedulerStats(msgspec.Struct):
     faults: dict[tuple[str, str], int] = {}  # Mismatches, by rank or "none", and by part.
     not_finite: int = 0
     loops: dict[str, int] = {}  # By `LoopOutcome`.
+
+    def count_verdict(self, entry: ScheduledSequence, result: SequenceResult) -> None:
+        if entry.armed:
+            self.device_verdicts += 1
+        else:
+            self.host_verdicts += 1
+        if entry.drafts:
+            self.draft_runs += 1
+            self.draft_tokens += len(entry.drafts)
+            self.accepted_tokens += len(result.tokens) - 1
+
+    def count_failure(self, failure: Failure) -> None:
+        if failure.code is ErrorCode.VERDICT_MISMATCH:
+            self.mismatches += 1
+            for rank in failure.faulty_ranks or ("none",):
+                key = str(rank), failure.part
+                self.faults[key] = self.faults.get(key, 0) + 1
+        elif failure.code is ErrorCode.NOT_FINITE:
+            self.not_finite += 1

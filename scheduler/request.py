@@ -2,7 +2,7 @@
 
 import enum
 from array import array
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import chain
 
 import msgspec
@@ -50,6 +50,11 @@ class Request(msgspec.Struct, frozen=True):
     cache_salt: str = ""
     streamed: bool = False  # A streamed answer cannot be rewound: the client has its tokens.
     priority: int = 0  # Lower values are served first.
+
+
+# The fields that can be large. The choices of a request share them, as the same objects.
+LARGE_FIELDS = ("prompt", "stop_tokens", "cache_salt")
+LARGE_SAMPLING_FIELDS = ("logit_bias", "bad_words", "allowed_token_ids", "grammar")
 
 
 class ErrorCode(enum.StrEnum):
@@ -104,8 +109,16 @@ class RequestOutput(msgspec.Struct, frozen=True, array_like=True, gc=False):
     rewound_to: int | None = None
 
 
-def validate_request(request: Request, vocab_size: int, max_seq_len: int) -> Failure | None:
-    """Return why the request can never run, or None if it can."""
+def validate_request(
+    request: Request,
+    vocab_size: int,
+    max_seq_len: int,
+    is_checked: Callable[[object], bool] = lambda part: False,
+) -> Failure | None:
+    """Return why the request can never run, or None if it can.
+
+    `is_checked` says which of its lists have passed before, as parts of another choice.
+    """
     length = len(request.prompt)
     if length == 0:
         return Failure(ErrorCode.INVALID_PROMPT, "The prompt is empty.")
@@ -118,31 +131,27 @@ def validate_request(request: Request, vocab_size: int, max_seq_len: int) -> Fai
             "max_tokens.",
         )
     sampling = request.sampling
-    if problem := _token_limits_problem(sampling):
-        return Failure(ErrorCode.INVALID_PROMPT, problem)
+    if sampling.allowed_token_ids == []:
+        return _invalid("`allowed_token_ids` is empty, so it allows no token.")
     token_lists: dict[str, Collection[int]] = {
         "the prompt": request.prompt,
         "`stop_token_ids`": request.stop_tokens,
         "`logit_bias`": sampling.logit_bias,
         "`allowed_token_ids`": sampling.allowed_token_ids or (),
-        "`bad_words`": list(chain.from_iterable(sampling.bad_words)),
     }
+    if sampling.bad_words and not is_checked(sampling.bad_words):
+        if not all(sampling.bad_words):
+            return _invalid("An entry of `bad_words` has no tokens.")
+        if (total := sum(map(len, sampling.bad_words))) > MAX_BAD_WORDS_TOKENS:
+            return _invalid(f"`bad_words` has {total} tokens; the limit is {MAX_BAD_WORDS_TOKENS}.")
+        token_lists["`bad_words`"] = list(chain.from_iterable(sampling.bad_words))
     for name, tokens in token_lists.items():
-        for token in (min(tokens), max(tokens)) if tokens else ():
+        for token in (min(tokens), max(tokens)) if tokens and not is_checked(tokens) else ():
             if not 0 <= token < vocab_size:
-                return Failure(
-                    ErrorCode.INVALID_PROMPT,
-                    f"Token id {token} is outside the vocabulary (0 to {vocab_size - 1}), "
-                    f"in {name}.",
-                )
+                where = f"outside the vocabulary (0 to {vocab_size - 1}), in {name}"
+                return _invalid(f"Token id {token} is {where}.")
     return None
 
 
-def _token_limits_problem(sampling: SamplingParams) -> str | None:
-    if sampling.allowed_token_ids == []:
-        return "`allowed_token_ids` is empty, so it allows no token."
-    if not all(sampling.bad_words):
-        return "An entry of `bad_words` has no tokens."
-    if (length := sum(map(len, sampling.bad_words))) > MAX_BAD_WORDS_TOKENS:
-        return f"`bad_words` has {length} tokens in all, and the limit is {MAX_BAD_WORDS_TOKENS}."
-    return None
+def _invalid(message: str) -> Failure:
+    return Failure(ErrorCode.INVALID_PROMPT, message)

@@ -19,7 +19,7 @@ from scheduler.config import SchedulerConfig, SchedulerStats
 from scheduler.loop_detector import Boundary, LoopDetector, LoopOutcome
 from scheduler.prefill_budget import PrefillBudget
 from scheduler.reasoning import initial_reasoning_state
-from scheduler.request import ErrorCode, Failure, Request, RequestOutput, validate_request
+from scheduler.request import ErrorCode, Failure, Request, RequestOutput
 from scheduler.rules import apply_stops
 from scheduler.sequence import NO_SLOT, Proposer, Sequence
 from scheduler.sequence_planner import SequencePlanner
@@ -42,6 +42,7 @@ class Scheduler:
     ) -> None:
         """Giving `sentence_end_tokens`, which end a line or a sentence, turns loop detection on."""
         self.config = config
+        self.on_remove: Callable[[Sequence], None] = lambda sequence: None  # However it ends.
         self.block_pool = BlockPool(config.num_blocks)
         self.prefix_cache = PrefixCache(config, self.block_pool)
         self._planner = SequencePlanner(config, self.block_pool, self.prefix_cache)
@@ -49,11 +50,11 @@ class Scheduler:
         self._sentence_end_tokens = sentence_end_tokens
         self._draft_policy = DraftPolicy(config) if config.adaptive_drafts else None
         self._last_shape: StepShape | None = None  # None if the last plan had prompt rows.
-        self._queued_tokens = 0  # In the prompts that have never been admitted.
         self._sequences: dict[str, Sequence] = {}
-        self._waiting = WaitingQueue()
+        self._waiting = WaitingQueue(config)
         self._arrivals = count()
-        self._running: list[Sequence] = []  # Oldest first.
+        self._running: list[Sequence] = []  # In the order of their admission.
+        self._resting: set[Sequence] = set()
         self._free_slots = list(reversed(range(config.max_batch_size)))
         self._step = 0
         self._admissions = 0
@@ -62,6 +63,15 @@ class Scheduler:
     @property
     def idle(self) -> bool:
         return not self._sequences
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self._sequences)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether any sequence runs, or is free to."""
+        return bool(self._running or self._waiting.ready)
 
     def stats(self) -> SchedulerStats:
         return msgspec.structs.replace(
@@ -77,17 +87,8 @@ class Scheduler:
 
     def add_request(self, request: Request) -> Failure | None:
         """Queue a request, whose id must be unique, or return why it is refused."""
-        config = self.config
-        if failure := validate_request(request, config.vocab_size, config.max_seq_len):
+        if failure := self._waiting.refusal(request, len(self._free_slots)):
             return failure
-        if len(self._waiting) >= config.max_queue_size + len(self._free_slots):
-            message = f"The queue is full ({config.max_queue_size} requests). Try again shortly."
-            return Failure(ErrorCode.QUEUE_FULL, message)
-        max_tokens = config.max_queue_tokens
-        if max_tokens and self._queued_tokens + len(request.prompt) > max_tokens:
-            message = f"The queue is full ({max_tokens} prompt tokens). Try again shortly."
-            return Failure(ErrorCode.QUEUE_FULL, message)
-        self._queued_tokens += len(request.prompt)
         self._sequences[request.id] = sequence = self._new_sequence(request)
         self._waiting.add(sequence)
         return None
@@ -98,10 +99,23 @@ class Scheduler:
             return
         if sequence.slot != NO_SLOT:
             self._free_slot(sequence)
-            return
-        self._waiting.remove(sequence)
-        if not sequence.admission:
-            self._queued_tokens -= len(sequence.tokens)
+        else:
+            self._waiting.remove(sequence)
+        self.on_remove(sequence)
+
+    def hold(self, sequence: Sequence) -> None:
+        """Keep a sequence in the queue until `release`. One that runs is preempted."""
+        if sequence.slot != NO_SLOT:
+            self._stats.preemptions += 1
+            self._requeue(sequence)
+        self._waiting.hold(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        self._waiting.release(sequence)
+
+    def rest(self, sequences: list[Sequence]) -> None:
+        """Leave decoding sequences out of the next plan. They keep their slots and blocks."""
+        self._resting = set(sequences)
 
     def schedule(self) -> StepPlan:
         """Plan the next step.
@@ -109,7 +123,9 @@ class Scheduler:
         Only the last entry can be a prompt that goes on, and it will be in the next plan too.
         The runner relies on that to carry recurrent state between a prompt's chunks.
         """
-        config, running, policy = self.config, self._running, self._draft_policy
+        config, policy = self.config, self._draft_policy
+        resting, self._resting = self._resting, set()
+        running = [sequence for sequence in self._running if sequence not in resting]
         num_to_propose = policy.choose(running) if policy else config.max_proposed
         lookahead_slots = config.lookahead_slots(num_to_propose)
         rows_left = config.token_budget
@@ -119,8 +135,10 @@ class Scheduler:
         while rows_left > 0:
             index = len(entries)
             # Admitting right after a preemption would only cause the next one.
-            if index == len(running) and (preempted or not prefill.rows or not self._admit()):
-                break
+            if index == len(running):
+                if preempted or not prefill.rows or not self._admit():
+                    break
+                running.append(self._running[-1])
             sequence = running[index]
             if entry := self._planner.plan_plain_decode(sequence, num_to_propose, lookahead_slots):
                 entries.append(entry)
@@ -132,9 +150,11 @@ class Scheduler:
             if entry is None:
                 preempted = True
                 self._stats.preemptions += 1
-                victim = max(running, key=precedence)
-                if (place := running.index(victim)) < index:
-                    rows_left += entries.pop(place).num_rows
+                victim = max(self._running, key=precedence)
+                if victim not in resting:
+                    if (place := running.index(victim)) < index:
+                        rows_left += entries.pop(place).num_rows
+                    del running[place]
                 self._requeue(victim)
                 continue
             entries.append(entry)
@@ -157,7 +177,7 @@ class Scheduler:
         config = self.config
         if not config.prefix_caching:
             return
-        for sequence in chain(self._running, self._waiting.sequences[: len(self._free_slots) + 1]):
+        for sequence in chain(self._running, self._waiting.ready[: len(self._free_slots) + 1]):
             full_blocks = (len(sequence.tokens) - 1) // config.block_size
             if full_blocks > len(sequence.block_hashes):
                 sequence.block_hash(full_blocks - 1, config.hash_lookahead)
@@ -169,7 +189,7 @@ class Scheduler:
 
     def update(self, plan: StepPlan, results: list[SequenceResult]) -> list[RequestOutput]:
         """Apply a step's results. Returns an output for each request that got tokens or failed."""
-        outputs, stats = [], self._stats
+        outputs = []
         for entry, result in zip(plan.entries, results, strict=True):
             sequence = self._sequences[entry.request_id]
             if result.failure:
@@ -179,14 +199,7 @@ class Scheduler:
                 # This replaces and does not append, because a preempted prompt is computed again.
                 sequence.prompt_logprobs[entry.start :] = result.prompt_logprobs
             if entry.next_prompt_token is None:
-                if entry.armed:
-                    stats.device_verdicts += 1
-                else:
-                    stats.host_verdicts += 1
-                if entry.drafts:
-                    stats.draft_runs += 1
-                    stats.draft_tokens += len(entry.drafts)
-                    stats.accepted_tokens += len(result.tokens) - 1
+                self._stats.count_verdict(entry, result)
                 outputs.append(self._advance(sequence, result))
             else:
                 self.prefix_cache.cache(sequence)
@@ -194,14 +207,7 @@ class Scheduler:
         return outputs
 
     def _fail(self, sequence: Sequence, failure: Failure) -> RequestOutput:
-        stats = self._stats
-        if failure.code is ErrorCode.VERDICT_MISMATCH:
-            stats.mismatches += 1
-            for rank in failure.faulty_ranks or ("none",):
-                key = str(rank), failure.part
-                stats.faults[key] = stats.faults.get(key, 0) + 1
-        elif failure.code is ErrorCode.NOT_FINITE:
-            stats.not_finite += 1
+        self._stats.count_failure(failure)
         # A request that left no token to sample says nothing against its blocks.
         if failure.code not in (ErrorCode.INVALID_GRAMMAR, ErrorCode.INVALID_PROMPT):
             self.prefix_cache.invalidate(sequence)
@@ -217,7 +223,7 @@ class Scheduler:
         return Sequence(
             request=request,
             precedence=(request.priority, next(self._arrivals)),
-            tokens=list(request.prompt),
+            tokens=request.prompt,
             max_length=len(request.prompt) + max_tokens,
             block_table=BlockTable(config.block_size),
             proposer=self._new_proposer() if self._new_proposer else None,
@@ -227,22 +233,22 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Start the first waiting sequence, if a slot is free and all its known tokens fit."""
-        if not (self._waiting and self._free_slots):
+        if not (self._waiting.ready and self._free_slots):
             return False
-        sequence = self._waiting.sequences[0]
+        sequence = self._waiting.ready[0]
         if not self.prefix_cache.allocate(sequence):
             return False
+        self._waiting.remove(sequence)
         sequence.slot = self._free_slots.pop()
         sequence.starts_slot = True
         if not sequence.admission:
             self._admissions += 1
             sequence.admission = self._admissions
             sequence.cached_tokens = sequence.block_table.length
-            self._queued_tokens -= len(sequence.tokens)
+            sequence.tokens = list(sequence.tokens)
             if self.prefix_cache.applies_to(sequence):
                 self._stats.prefix_queries += len(sequence.tokens)
                 self._stats.prefix_hits += sequence.cached_tokens
-        self._waiting.remove(sequence)
         self._running.append(sequence)
         return True
 

@@ -21,7 +21,9 @@ NO_SLOT = -1
 class Sequence:
     request: Request
     precedence: tuple[int, int]  # Its priority and its place in the order of arrival. Low wins.
-    tokens: list[int]  # The prompt, and then the answer so far.
+    # The prompt, and then the answer so far. Until its admission this is the request's own list,
+    # which other choices share.
+    tokens: list[int]
     max_length: int
     block_table: BlockTable
     proposer: Proposer | None

@@ -1,24 +1,64 @@
-"""The sequences that wait for a slot, in the order in which they get one."""
+"""The sequences that wait for a slot: their order, and the limits on how many there may be."""
 
 from bisect import bisect_left, insort
 from operator import attrgetter
 
+from scheduler.config import SchedulerConfig
+from scheduler.queue_load import QueueLoad
+from scheduler.request import ErrorCode, Failure, Request, validate_request
 from scheduler.sequence import Sequence
 
 precedence = attrgetter("precedence")
 
 
 class WaitingQueue:
-    """Orders sequences by priority, and then by arrival. A preempted one gets its old place."""
+    """Orders sequences by priority, and then by arrival. A preempted one gets its old place.
 
-    def __init__(self) -> None:
-        self.sequences: list[Sequence] = []
+    A sequence that is held counts against the limits, but others pass it until it is released.
+    """
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.ready: list[Sequence] = []
+        self._config = config
+        self._held: set[Sequence] = set()
+        self._load = QueueLoad()
 
     def __len__(self) -> int:
-        return len(self.sequences)
+        return len(self.ready) + len(self._held)
+
+    def refusal(self, request: Request, free_slots: int) -> Failure | None:
+        """Return why a new request cannot join, or None."""
+        config = self._config
+        if len(self) >= config.max_queue_size + free_slots:
+            return queue_is_full(config.max_queue_size)
+        return self._load.refusal([request], config.max_queue_tokens) or validate_request(
+            request, config.vocab_size, config.max_seq_len, is_checked=self._load.holds
+        )
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.sequences, sequence, key=precedence)
+        insort(self.ready, sequence, key=precedence)
+        self._load.add(sequence.request, _own_tokens(sequence))
 
     def remove(self, sequence: Sequence) -> None:
-        del self.sequences[bisect_left(self.sequences, sequence.precedence, key=precedence)]
+        self.hold(sequence)
+        self._held.remove(sequence)
+        self._load.remove(sequence.request, _own_tokens(sequence))
+
+    def hold(self, sequence: Sequence) -> None:
+        if sequence not in self._held:
+            del self.ready[bisect_left(self.ready, sequence.precedence, key=precedence)]
+            self._held.add(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        self._held.remove(sequence)
+        insort(self.ready, sequence, key=precedence)
+
+
+def queue_is_full(max_queue_size: int) -> Failure:
+    message = f"The queue is full ({max_queue_size} requests). Try again shortly."
+    return Failure(ErrorCode.QUEUE_FULL, message)
+
+
+def _own_tokens(sequence: Sequence) -> int:
+    """A sequence that has been admitted before has a list of tokens to itself."""
+    return len(sequence.tokens) if sequence.admission else 0

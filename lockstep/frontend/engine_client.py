@@ -19,10 +19,15 @@ from ranks.leader.protocol import (
     ToRank,
 )
 from scheduler.config import SchedulerStats
+from scheduler.queue_load import QueueLoad
 from scheduler.request import ErrorCode, Failure, Request, RequestOutput
+from scheduler.waiting_queue import queue_is_full
 
 # A request is aborted if its client falls this many steps behind.
 MAX_BACKLOG_STEPS = 1024
+# One place of the queue in this many is kept for requests of one choice, so that a few requests of
+# many choices cannot shut out everyone else.
+SINGLE_CHOICE_SHARE = 16
 SHUTTING_DOWN = Failure(ErrorCode.UNAVAILABLE, "The server is shutting down.")
 
 
@@ -50,6 +55,9 @@ class EngineClient:
             ErrorCode.UNAVAILABLE, "The model is still loading."
         )
         self._open: dict[str, _OpenRequest] = {}
+        # The open requests that have not had a slot yet, and what they hold.
+        self._queued: dict[str, Request] = {}
+        self._queue_load = QueueLoad()
         self._socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
         self._socket.set_hwm(0)
         self._socket.connect(address)
@@ -65,31 +73,27 @@ class EngineClient:
     def submit(self, requests: list[Request]) -> asyncio.Queue[RequestOutput]:
         """Send requests to rank 0, and return the one queue that gets all their outputs.
 
+        The choices of one prompt should be neighbours, and share their large fields as the same
+        objects. What the queue cannot take is refused here, whole, with an ApiError.
         The caller must abort any request that it does not read to its end.
         """
         # Draining is no reason to refuse here: this request arrived before the drain began.
         if self.closed.is_set():
             self.check_available()
-        capacity = self.limits.max_batch_size + self.limits.max_queue_size
-        if len(requests) > capacity:
-            raise ApiError(f"{len(requests)} choices are more than the server holds ({capacity}).")
-        tokens = sum(len(request.prompt) for request in requests)
-        max_tokens = self.limits.max_queue_tokens
-        if max_tokens and tokens > max_tokens:
-            raise ApiError(
-                f"These choices have {tokens} prompt tokens in all, and the queue holds "
-                f"{max_tokens}. Send fewer prompts at once, or lower `n`."
-            )
+        self._check_room(requests)
         queue: asyncio.Queue[RequestOutput] = asyncio.Queue()
         for request in requests:
             self._open[request.id] = _OpenRequest(queue, MAX_BACKLOG_STEPS * len(requests))
+            self._queued[request.id] = request
+            self._queue_load.add(request)
             self.request_metrics.on_submit(request)
-        self.send(Submit(requests))
+        self.send(Submit.pack(requests))
         return queue
 
     def abort(self, request_id: str, answered: bool = False) -> None:
         """Stop a request if it is still open. `answered` means that it has met a stop string."""
         if self._open.pop(request_id, None):
+            self._leave_queue(request_id)
             self.send(Abort(request_id, answered))
             self.request_metrics.on_finish(request_id, answered)
 
@@ -123,6 +127,8 @@ class EngineClient:
                 case StepUpdate():
                     self.stats, self.phase_seconds = message.stats, message.phase_seconds
                     self.request_metrics.on_scheduled(message.started, message.began)
+                    for request_id in message.started:
+                        self._leave_queue(request_id)
                     for output in message.outputs:
                         self._deliver(output)
                 case ExpertLoad():
@@ -147,5 +153,28 @@ class EngineClient:
             output = RequestOutput(request_id, failure=Failure(ErrorCode.CLIENT_TOO_SLOW, message))
         elif output.finish_reason or output.failure:
             del self._open[request_id]
+            self._leave_queue(request_id)
             self.request_metrics.on_finish(request_id, answered=not output.failure)
         queue.put_nowait(output)
+
+    def _check_room(self, requests: list[Request]) -> None:
+        capacity = self.limits.max_batch_size + self.limits.max_queue_size
+        if len(requests) > capacity:
+            raise ApiError(f"{len(requests)} choices are more than the server holds ({capacity}).")
+        tokens = sum({id(request.prompt): len(request.prompt) for request in requests}.values())
+        max_tokens = self.limits.max_queue_tokens
+        if max_tokens and tokens > max_tokens:
+            raise ApiError(
+                f"These prompts have {tokens} prompt tokens in all, and the queue holds "
+                f"{max_tokens}. Send fewer prompts at once."
+            )
+        if len(requests) > 1 and self._open:
+            capacity -= self.limits.max_queue_size // SINGLE_CHOICE_SHARE
+        if len(self._open) + len(requests) > capacity:
+            raise ApiError.from_failure(queue_is_full(self.limits.max_queue_size))
+        if failure := self._queue_load.refusal(requests, max_tokens):
+            raise ApiError.from_failure(failure)
+
+    def _leave_queue(self, request_id: str) -> None:
+        if request := self._queued.pop(request_id, None):
+            self._queue_load.remove(request)

@@ -34,16 +34,16 @@ class Leader:
     def _begin_wait(self) -> float:
         """Return how long to wait for a message before the next step, and count that as idle."""
         engine = self._engine
-        if not engine.scheduler.idle:
+        if engine.scheduler.has_work:
             return 0
         engine.executor.timer.enter("idle")
-        return GRAMMAR_POLL_SECONDS if engine.compiling_grammars else self._heartbeat_seconds
+        return GRAMMAR_POLL_SECONDS if engine.has_unfinished_requests else self._heartbeat_seconds
 
     def _receive(self, wait: float) -> None:
         for message in self._channel.receive(wait):
             match message:
                 case Submit():
-                    for request in message.requests:
+                    for request in message.unpack():
                         self._engine.add_request(request)
                 case Abort():
                     self._engine.abort_request(message.request_id, message.answered)

@@ -1,10 +1,15 @@
 """The messages between rank 0 and the front end."""
 
+from itertools import pairwise
+
 import msgspec
+from msgspec.structs import replace
 
 from ranks.tokenizer_info import TokenizerInfo
 from scheduler.config import SchedulerStats
-from scheduler.request import Request, RequestOutput
+from scheduler.request import LARGE_FIELDS, LARGE_SAMPLING_FIELDS, Request, RequestOutput
+
+BLANK_REQUEST = Request("", [])
 
 
 class FrontendReady(msgspec.Struct, tag=True):
@@ -15,7 +20,38 @@ class FrontendReady(msgspec.Struct, tag=True):
 
 
 class Submit(msgspec.Struct, tag=True):
+    """Requests, in which a large field that neighbours share travels and is decoded once."""
+
     requests: list[Request]
+    # For each request after the first, the fields that are left blank and are the last one's.
+    repeated: list[list[str]] = []
+
+    @classmethod
+    def pack(cls, requests: list[Request]) -> "Submit":
+        packed, repeated = requests[:1], []
+        for last, request in pairwise(requests):
+            names = _shared(last, request, LARGE_FIELDS)
+            names += _shared(last.sampling, request.sampling, LARGE_SAMPLING_FIELDS)
+            packed.append(_copy_fields(request, BLANK_REQUEST, names))
+            repeated.append(names)
+        return cls(packed, repeated)
+
+    def unpack(self) -> list[Request]:
+        requests = self.requests[:1]
+        for request, names in zip(self.requests[1:], self.repeated, strict=True):
+            requests.append(_copy_fields(request, requests[-1], names))
+        return requests
+
+
+def _shared(first: object, second: object, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if getattr(first, name) is getattr(second, name)]
+
+
+def _copy_fields(request: Request, source: Request, names: list[str]) -> Request:
+    """Return the request with those of its fields, or of its sampling's, taken from `source`."""
+    own = {name: getattr(source, name) for name in names if name in LARGE_FIELDS}
+    sampling = {name: getattr(source.sampling, name) for name in names if name not in own}
+    return replace(request, sampling=replace(request.sampling, **sampling), **own)
 
 
 class Abort(msgspec.Struct, tag=True):

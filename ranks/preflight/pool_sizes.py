@@ -14,8 +14,8 @@ from scheduler.config import SchedulerConfig, StateLayout
 
 # A step is never interrupted, so on a CPU a long one would stall every stream.
 DEFAULT_PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
-# On a CPU the waiting prompts share memory with the model, so their tokens are limited.
-CPU_QUEUE_TOKENS = 1 << 19
+# On a CPU the waiting prompts share memory with the model. A GPU's host has room for 64 of 262,144.
+QUEUE_TOKENS = {"cpu": 1 << 19, "cuda": 1 << 24}
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,9 @@ class PoolSizes:
         return self.blocks_per_sequence * self.inputs.block_bytes + self.inputs.state_bytes
 
     @property
-    def max_queue_tokens(self) -> int | None:
-        """The most prompt tokens that may wait, or None if there is no limit."""
-        return max(CPU_QUEUE_TOKENS, self.max_seq_len) if self.inputs.on_cpu else None
+    def max_queue_tokens(self) -> int:
+        """The most prompt tokens that may wait."""
+        return max(QUEUE_TOKENS[self.inputs.memories[0].device], self.max_seq_len)
 
     def arena(self, rank: int) -> dict[Buffer, int]:
         """Return the number of rows in each of the rank's activation buffers."""

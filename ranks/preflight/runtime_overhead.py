@@ -10,6 +10,7 @@ from model.kernels.types import ANSWER_TILE
 from ranks.preflight.pool_sizes import PoolSizes
 from ranks.preflight.units import FLOAT32_BYTES, FLOAT64_BYTES, INT32_BYTES, INT64_BYTES, MIB
 from ranks.runner.cuda_graphs import graph_sizes
+from ranks.sampling.grammar_cache import GRAMMAR_MEMORY_BYTES
 from ranks.sampling.sampler import LOGIT_ROWS
 
 MASK_COPIES = 6
@@ -22,7 +23,10 @@ CPU_TRANSPORT_BYTES_PER_RANK = 1 * MIB
 QUERIES_PER_THREAD = 8
 
 # In the host memory of rank 0.
-GRAMMAR_BYTES_PER_VOCAB_TOKEN = 400
+# llguidance's tables exist twice: on the rank, and in the front end's grammar validator.
+GRAMMAR_BYTES_PER_VOCAB_TOKEN = 2 * 1400
+# A running sequence's parser remembers its whole answer.
+PARSER_BYTES_PER_TOKEN = 512
 REQUEST_BYTES_PER_TOKEN = 48
 LOGPROBS_BYTES_PER_PROMPT_TOKEN = 700
 PREFIX_CACHE_BYTES_PER_BLOCK = 400
@@ -79,6 +83,7 @@ def _cpu_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
     }
     if rank == 0:
         parts["grammar_tables"] = GRAMMAR_BYTES_PER_VOCAB_TOKEN * inputs.model.vocab_size
+        parts["grammars"] = _grammar_bytes(sizes)
         parts["requests"] = _request_bytes(sizes)
     return parts
 
@@ -112,15 +117,19 @@ def _cpu_workspace(sizes: PoolSizes, threads: int) -> int:
     return sizes.token_budget * per_row + threads * (expert_sums + attention_scores + sampling)
 
 
+def _grammar_bytes(sizes: PoolSizes) -> int:
+    """Bound the compiled grammars, and the parsers of as many tokens as the KV cache holds."""
+    tokens = min(sizes.batch_size * sizes.max_seq_len, sizes.max_blocks * sizes.inputs.block_size)
+    return GRAMMAR_MEMORY_BYTES + PARSER_BYTES_PER_TOKEN * tokens
+
+
 def _request_bytes(sizes: PoolSizes) -> int:
     """Bound rank 0's Python objects for a full batch, a full queue and a full prefix cache."""
-    full_queue = sizes.inputs.options.max_queue_size * sizes.max_seq_len
-    waiting_tokens = min(sizes.max_queue_tokens or 0, full_queue)
     running_tokens = sizes.batch_size * sizes.max_seq_len
     # Prompt log-probabilities are counted for one whole prompt, and one more step.
     scored_tokens = sizes.max_seq_len + sizes.token_budget
     return (
-        REQUEST_BYTES_PER_TOKEN * (waiting_tokens + running_tokens)
+        REQUEST_BYTES_PER_TOKEN * (sizes.max_queue_tokens + running_tokens)
         + LOGPROBS_BYTES_PER_PROMPT_TOKEN * scored_tokens
         + PREFIX_CACHE_BYTES_PER_BLOCK * sizes.max_blocks
     )

@@ -1,6 +1,6 @@
 """Which tokens one sequence may sample next: its grammar, and the limits of its request."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Constraints:
         self._request = request
         self._reasoning = request.sampling.reasoning
         self._vocab_size = vocab_size
-        self._grammar = grammar
+        self.grammar = grammar
         self._limits = limits
         self._answer: list[int] = []
         self._state = initial_reasoning_state(self._reasoning)
@@ -40,21 +40,23 @@ class Constraints:
         if self._reasoning:
             self._state = self._reasoning.advance(self._state, token)
         thinking = ReasoningStage.THINKING in (stage_before, self._state.stage)
-        if self._grammar and not thinking and not self._state.after_lead:
-            self._grammar.push(token)
+        if self.grammar and not thinking and not self._state.after_lead:
+            self.grammar.push(token)
         self._answer.append(token)
 
-    def masks(self, drafts: Sequence[int], banned: Banned) -> Iterator[Mask | None]:
+    def masks(
+        self, drafts: Sequence[int], banned: Banned, check_time: Callable[[], None]
+    ) -> Iterator[Mask | None]:
         """Yield the mask for the next token, and then for the token after each draft.
 
         A row counts only if the drafts before it are accepted, so its mask can be made before any
         token is sampled. It stops at a draft that is not allowed, or that would end the answer.
-        None allows every token.
+        None allows every token. `Grammar.allowed` explains `check_time`.
         """
-        before = len(self._answer), self._state, self._grammar.length if self._grammar else 0
+        before = len(self._answer), self._state, self.grammar.begin_drafts() if self.grammar else 0
         try:
             for draft in [*drafts, None]:
-                yield (mask := self._mask(banned.get(self.length, ())))
+                yield (mask := self._mask(banned.get(self.length, ()), check_time))
                 if draft is None or draft in self._request.stop_tokens:
                     break
                 if mask is not None and not mask[draft]:
@@ -66,11 +68,11 @@ class Constraints:
     def _return_to(self, answer_length: int, state: ReasoningState, grammar_length: int) -> None:
         del self._answer[answer_length:]
         self._state = state
-        if self._grammar:
-            self._grammar.truncate(grammar_length)
+        if self.grammar:
+            self.grammar.truncate(grammar_length)
 
-    def _mask(self, banned: Sequence[int]) -> Mask | None:
-        allowed = self._required_tokens()
+    def _mask(self, banned: Sequence[int], check_time: Callable[[], None]) -> Mask | None:
+        allowed = self._required_tokens(check_time)
         if self._limits:
             allowed = self._limits.narrow(allowed, self._answer)
         if suppressed := [*self._suppressed_tokens(), *banned]:
@@ -80,7 +82,7 @@ class Constraints:
                 return fewer
         return allowed
 
-    def _required_tokens(self) -> Mask | None:
+    def _required_tokens(self, check_time: Callable[[], None]) -> Mask | None:
         """Return what the reasoning budget or the grammar allows, or None if neither applies."""
         reasoning, state = self._reasoning, self._state
         thinking = state.stage is ReasoningStage.THINKING
@@ -88,9 +90,9 @@ class Constraints:
         if reasoning and thinking and budget is not None and state.length >= budget:
             forced: Mask = np.arange(self._vocab_size) == reasoning.end_token
             return forced
-        if self._grammar is None or thinking:
+        if self.grammar is None or thinking:
             return None
-        allowed = self._grammar.allowed()
+        allowed = self.grammar.allowed(check_time)
         if reasoning and state.stage is ReasoningStage.BEFORE:
             allowed[reasoning.start_token] = True
             if (lead_token := reasoning.allowed_lead(state)) is not None:
@@ -106,6 +108,6 @@ class Constraints:
             return [*stop_tokens, reasoning.end_token]
         # Under a grammar a sequence may not stop while it reasons, and after that the grammar
         # decides. Without one, it may not stop directly after reasoning, with an empty answer.
-        answer_is_due = thinking if self._grammar else state.stage is ReasoningStage.JUST_OUT
+        answer_is_due = thinking if self.grammar else state.stage is ReasoningStage.JUST_OUT
         too_short = len(self._answer) < request.sampling.min_tokens
         return stop_tokens if answer_is_due or too_short else []

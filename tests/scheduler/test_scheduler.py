@@ -19,6 +19,16 @@ def expected(request, max_seq_len):
     return text
 
 
+def hold_and_rest_some(scheduler, rng):
+    """Preempt one sequence now and then, and rest some, but never the most important one."""
+    running = scheduler._running
+    if running and rng.random() < 0.2:
+        scheduler.hold(victim := rng.choice(running))
+        scheduler.release(victim)
+    others = sorted(running, key=lambda sequence: sequence.precedence)[1:]
+    scheduler.rest([sequence for sequence in others if sequence.decoding and rng.random() < 0.4])
+
+
 @pytest.mark.parametrize("seed", range(300))
 def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
     rng = random.Random(seed)
@@ -51,12 +61,14 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
             scheduler.abort_request(victim)
         for _ in range(rng.randrange(6)):
             if not scheduler.idle:
+                if seed % 5 == 0:
+                    hold_and_rest_some(scheduler, rng)
                 ranks.step(failing={rng.choice(requests).id} if rng.random() < 0.1 else ())
     ranks.drain()
 
     for pool in (scheduler.block_pool, scheduler.prefix_cache.snapshots):
         assert pool.num_free == pool.size
-    assert scheduler._queued_tokens == 0
+    assert scheduler._waiting._load.tokens == 0
     for request in requests:
         text, outputs = ranks.texts[request.id], ranks.outputs[request.id]
         assert text == expected(request, 40)[: len(text)]
@@ -112,6 +124,42 @@ def test_the_queues_tokens_are_bounded():
     assert "50 prompt tokens" in scheduler.add_request(Request("b", [1] * 30)).message
     scheduler.schedule()
     assert scheduler.add_request(Request("b", [1] * 30)) is None
+
+
+def test_choices_share_one_prompt_while_they_wait_and_it_counts_once():
+    ranks = FakeRanks(Scheduler(scheduler_config(max_queue_tokens=50)))
+    prompt = [1] * 30
+    for name in "abcdefgh":
+        ranks.add(Request(name, prompt, 3))
+        assert ranks.scheduler.sequence(name).tokens is prompt
+    ranks.step()
+    assert ranks.scheduler.add_request(Request("z", [1] * 30)).code is ErrorCode.QUEUE_FULL
+    ranks.drain()
+    assert prompt == [1] * 30
+
+
+@pytest.mark.parametrize(
+    "large",
+    [{"allowed_token_ids": [1] * 45}, {"bad_words": [[1, 2]] * 9}, {"grammar": "x" * 450}],
+)
+def test_large_parameters_count_against_the_queues_limit_once(large):
+    scheduler = Scheduler(scheduler_config(max_queue_tokens=50))
+    for name in "abc":
+        assert scheduler.add_request(Request(name, [1], sampling=SamplingParams(**large))) is None
+    assert scheduler.add_request(Request("d", [1] * 5)).code is ErrorCode.QUEUE_FULL
+
+
+def test_others_pass_a_held_sequence_which_still_takes_a_place_in_the_queue():
+    ranks = FakeRanks(Scheduler(scheduler_config(max_batch_size=1, max_queue_size=1)))
+    scheduler = ranks.scheduler
+    for name in "ab":
+        ranks.add(Request(name, [1], 1))
+    scheduler.hold(scheduler.sequence("a"))
+    assert scheduler.add_request(Request("c", [1])).code is ErrorCode.QUEUE_FULL
+    assert ranks.step().entries[0].request_id == "b"
+    assert not scheduler.has_work
+    scheduler.release(scheduler.sequence("a"))
+    assert ranks.step().entries[0].request_id == "a"
 
 
 def test_a_failed_sequences_blocks_leave_the_prefix_cache():

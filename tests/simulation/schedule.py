@@ -59,7 +59,7 @@ class Clients:
         while self.waiting and rng.random() < 0.4:
             request = self.waiting.pop()
             self.open[request.id] = request
-            messages.append(Submit([request]))
+            messages.append(Submit.pack([request]))
         if self.open and rng.random() < 0.03:
             name = rng.choice(list(self.open))
             self.aborted.add(name)

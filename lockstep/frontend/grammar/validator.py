@@ -1,80 +1,160 @@
 """Checks each new grammar in a subprocess, so that a bad one cannot crash or hang rank 0."""
 
 import asyncio
-import json
+import hashlib
 import sys
-from asyncio.subprocess import PIPE, Process
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from itertools import count
 
-from lockstep.frontend.errors import ApiError
-from lockstep.frontend.grammar import validator_process
+import msgspec
+
+from lockstep.frontend.errors import MAX_MESSAGE_LENGTH, ApiError
+from lockstep.frontend.grammar.validator_client import ValidatorClient
+from lockstep.frontend.grammar.validator_protocol import Outcome, Report, Trial
 from lockstep.frontend.served_model import ServedModel
 from scheduler.request import ErrorCode, Failure
 
 MAX_WAITING = 256
-CACHE_SIZE = 128
-MAX_LINE_BYTES = 16 << 20
+CACHE_BYTES = 8 << 20
+CACHE_ENTRY_BYTES = 300  # Beside the text of its report.
+MAX_ATTEMPTS = 3
+# Each grammar has a quick trial first, and a full one only if that is over its limits. So slow
+# grammars wait for each other, and ordinary ones pass them.
+QUICK_SECONDS, QUICK_BYTES = 0.2, 32 << 20
+FULL_SECONDS, FULL_BYTES = 3, 96 << 20
+OVER_LIMIT = f"it is too deep, or takes over {FULL_SECONDS} s or {FULL_BYTES >> 20} MiB to compile"
 
-# What `validator_process.try_grammar` returns: either a "source" or an "error".
-Result = dict[str, str]
+
+class Lane:
+    """Runs one trial at a time, within its limits.
+
+    The oldest and the newest take turns. So one that comes after a burst does not wait for all of
+    it, and none waits for ever.
+    """
+
+    def __init__(self, max_seconds: float, max_bytes: int) -> None:
+        self.limits = max_seconds, max_bytes
+        self._waiting: deque[asyncio.Event] = deque()
+        self._current: asyncio.Event | None = None
+        self._newest_is_next = True
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        mine = asyncio.Event()
+        self._waiting.append(mine)
+        if self._current is None:
+            self._pass_on()
+        try:
+            await mine.wait()
+            yield
+        finally:
+            if self._current is mine:
+                self._pass_on()
+            else:
+                self._waiting.remove(mine)
+
+    def _pass_on(self) -> None:
+        self._current = None
+        if self._waiting:
+            self._current = self._waiting.pop() if self._newest_is_next else self._waiting.popleft()
+            self._newest_is_next = not self._newest_is_next
+            self._current.set()
+
+
+@dataclass
+class Check:
+    """The work on one grammar, which all who ask about it share."""
+
+    task: asyncio.Task[Report]
+    num_callers: int = 0
 
 
 class GrammarValidator:
-    """Sends one grammar at a time to the validation subprocess, and caches the results.
-
-    The subprocess starts when it is first needed, and again whenever a grammar has killed it.
-    """
+    """The subprocess starts when it is first needed, and again if it dies or stops."""
 
     def __init__(self, model: ServedModel) -> None:
         self._model = model
-        self._process: Process | None = None
-        self._lock = asyncio.Lock()
-        self._num_waiting = 0
-        self._cache: dict[str, Result] = {}
+        self._client: ValidatorClient | None = None
+        self._lanes = Lane(QUICK_SECONDS, QUICK_BYTES), Lane(FULL_SECONDS, FULL_BYTES)
+        self._trial_ids = count()
+        # Both are by the grammar's hash. In the cache, the least recently used comes first.
+        self._checks: dict[bytes, Check] = {}
+        self._cache: dict[bytes, Report] = {}
+        self._cache_bytes = 0
 
-    async def validate(self, text: str | None, vocab_size: int) -> str | None:
-        """Return the grammar in the form that rank 0 compiles, or raise an ApiError."""
+    async def validate(
+        self, text: str | None, vocab_size: int, alternative: str | None = None
+    ) -> str | None:
+        """Return the grammar in the form that rank 0 compiles, or raise an ApiError.
+
+        `text` is Lark or GBNF, and `alternative` is Lark. The result accepts what either does, and
+        is None without both. The work stops when all who wait for it have been cancelled.
+        """
+        if text is None:
+            text, alternative = alternative, None
         if text is None:
             return None
-        result = self._cache.get(text) or await self._enqueue(text, vocab_size)
-        if "error" in result:
-            message = f"The grammar or schema cannot be used: {result['error']}"
-            raise ApiError.from_failure(Failure(ErrorCode.INVALID_GRAMMAR, message))
-        return result["source"]
+        key = hashlib.sha256(msgspec.json.encode([text, alternative])).digest()
+        report = self._cache.get(key) or await self._join_check(key, text, alternative, vocab_size)
+        self._remember(key, report)
+        if report.outcome is Outcome.VALID:
+            return report.text
+        message = f"The grammar or schema cannot be used: {report.text}"
+        raise ApiError.from_failure(Failure(ErrorCode.INVALID_GRAMMAR, message))
 
-    async def _enqueue(self, text: str, vocab_size: int) -> Result:
-        if self._num_waiting >= MAX_WAITING:
-            message = f"{MAX_WAITING} grammars are waiting to be compiled. Try again shortly."
-            raise ApiError.from_failure(Failure(ErrorCode.QUEUE_FULL, message))
-        self._num_waiting += 1
+    async def _join_check(
+        self, key: bytes, text: str, alternative: str | None, vocab_size: int
+    ) -> Report:
+        if key not in self._checks:
+            if len(self._checks) >= MAX_WAITING:
+                message = f"{MAX_WAITING} grammars are waiting to be compiled. Try again shortly."
+                raise ApiError.from_failure(Failure(ErrorCode.QUEUE_FULL, message))
+            task = asyncio.create_task(self._check(text, alternative, vocab_size))
+            self._checks[key] = Check(task)
+        check = self._checks[key]
+        check.num_callers += 1
         try:
-            # Without the shield, a cancelled caller would leave its result in the pipe, and the
-            # next caller would take it for its own.
-            return await asyncio.shield(self._check_and_cache(text, vocab_size))
+            return await asyncio.shield(check.task)
         finally:
-            self._num_waiting -= 1
+            check.num_callers -= 1
+            if not check.num_callers:
+                del self._checks[key]
+                check.task.cancel()
 
-    async def _check_and_cache(self, text: str, vocab_size: int) -> Result:
-        async with self._lock:
-            if text not in self._cache:
-                if len(self._cache) >= CACHE_SIZE:
-                    del self._cache[next(iter(self._cache))]
-                self._cache[text] = await self._check_in_subprocess(text, vocab_size)
-            return self._cache[text]
+    async def _check(self, text: str, alternative: str | None, vocab_size: int) -> Report:
+        for lane in self._lanes:
+            async with lane.turn():
+                trial = Trial(next(self._trial_ids), text, alternative, *lane.limits)
+                report = await self._run_trial(trial, vocab_size)
+            if report.outcome is Outcome.VALID:
+                return report
+            if report.outcome is Outcome.INVALID:
+                return Report(report.id, report.outcome, report.text[:MAX_MESSAGE_LENGTH])
+        return Report(report.id, report.outcome, OVER_LIMIT)
 
-    async def _check_in_subprocess(self, text: str, vocab_size: int) -> Result:
-        messages: list[object] = [text]
-        if self._process is None or self._process.returncode is not None:
-            command = [sys.executable, "-P", "-m", validator_process.__name__]
-            self._process = await asyncio.create_subprocess_exec(
-                *command, stdin=PIPE, stdout=PIPE, limit=MAX_LINE_BYTES
-            )
-            eos_tokens = sorted(self._model.eos_tokens)
-            messages.insert(0, [self._model.tokenizer.to_json(), eos_tokens, vocab_size])
-        process = self._process
-        assert process.stdin and process.stdout
-        process.stdin.writelines(json.dumps(message).encode() + b"\n" for message in messages)
-        if line := await process.stdout.readline():
-            return dict(json.loads(line))
-        await process.wait()
-        seconds = validator_process.MAX_CPU_SECONDS
-        return {"error": f"it is too deep, or takes over {seconds} s to compile"}
+    async def _run_trial(self, trial: Trial, vocab_size: int) -> Report:
+        model = self._model
+        for _ in range(MAX_ATTEMPTS):
+            if self._client is None or self._client.ended:
+                self._client = ValidatorClient(
+                    lambda: [model.tokenizer.to_json(), sorted(model.eos_tokens), vocab_size]
+                )
+            report = await self._client.run_trial(trial)
+            if report.outcome is not Outcome.INTERRUPTED:
+                return report
+        message = f"The grammar's check was interrupted {MAX_ATTEMPTS} times. Try again shortly."
+        raise ApiError.from_failure(Failure(ErrorCode.UNAVAILABLE, message))
+
+    def _remember(self, key: bytes, report: Report) -> None:
+        if not self._cache.pop(key, None):
+            self._cache_bytes += _size(report)
+        self._cache[key] = report
+        while self._cache_bytes > CACHE_BYTES:
+            self._cache_bytes -= _size(self._cache.pop(next(iter(self._cache))))
+
+
+def _size(report: Report) -> int:
+    return CACHE_ENTRY_BYTES + sys.getsizeof(report.text)

@@ -39,6 +39,12 @@ def test_a_larger_step_needs_more_working_memory(plan_for):
 def test_on_a_cpu_only_rank_0_holds_requests_and_grammars():
     plan = planned_on_cpu()
     leader, worker = parts_of(plan, 0), parts_of(plan, 1)
-    assert leader.keys() - worker.keys() == {"requests", "grammar_tables"}
+    assert leader.keys() - worker.keys() == {"requests", "grammar_tables", "grammars"}
+    assert leader["grammars"] > 320 * MIB
     assert leader["requests"] > 0 and leader["grammar_tables"] > 0
     assert plan.breakdown(0).runtime == sum(leader.values())
+
+
+def test_the_queues_tokens_are_limited_on_every_device():
+    assert planned().sizes.scheduler_config().max_queue_tokens == 64 * 262_144
+    assert planned_on_cpu().sizes.scheduler_config().max_queue_tokens == 524_288

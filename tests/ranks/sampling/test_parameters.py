@@ -114,7 +114,7 @@ def test_log_probabilities_agree_with_transformers(tiny):
 
 def test_a_grammar_that_fails_midway_ends_only_its_own_request(glm, monkeypatch):
     rig = Rig(glm)
-    monkeypatch.setattr(Grammar, "push", lambda self, token: self._matcher.consume_token(9))
+    monkeypatch.setattr(Grammar, "push", lambda self, token: self._tokens.append(9))
     bad = Request("bad", [5], 9, sampling=SamplingParams(grammar="start: /a+/"))
     answers = rig.run([bad, Request("good", [5], 9)])
     assert len(answers["bad"].tokens) == 1
@@ -124,7 +124,7 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_request(glm, monkeypatch)
 
 def test_a_grammar_that_fails_leaves_its_prompt_in_the_prefix_cache(glm, monkeypatch):
     rig = Rig(glm)
-    monkeypatch.setattr(Grammar, "push", lambda self, token: self._matcher.consume_token(9))
+    monkeypatch.setattr(Grammar, "push", lambda self, token: self._tokens.append(9))
     rig.run([Request("bad", prompt(40), 9, sampling=SamplingParams(grammar="start: /a+/"))])
     rig.run([Request("next", prompt(40), 1)])
     assert rig.scheduler.stats().prefix_hits == 32
