@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sys
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from model.loading import hub
 from ranks.options import DEFAULT_MODEL
 from scheduler.request import Request
 from tests.support.checkpoints import oracle, oracle_logits
-from tests.support.processes import Server
+from tests.support.processes import Command, Server
 from tests.support.rig import Rig
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -21,10 +22,7 @@ QUESTION = [
     {"role": "system", "content": "Answer in one sentence."},
     {"role": "user", "content": "What is the capital of France, and its river?"},
 ]
-TOOL_INSTRUCTION = (
-    "You are a helpful AI assistant with access to the following tools. When a tool is required, "
-    "respond with <|tool_call|> followed by a JSON list of tools used."
-)
+PERSON = "Return a JSON object with keys name and age for: Bob is 31."
 
 
 @pytest.fixture(scope="module")
@@ -41,22 +39,22 @@ def answer(folder, dtype, request):
     return result
 
 
-def check_a_call_and_the_turn_after_it(client):
-    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-    function = {"name": "get_weather", "description": "The weather now.", "parameters": city}
-    asked = {"model": DEFAULT_MODEL, "temperature": 0, "max_tokens": 60}
-    asked["tools"] = [{"type": "function", "function": function}]
-    messages = [
-        {"role": "system", "content": TOOL_INSTRUCTION},
-        {"role": "user", "content": "What is the weather in Oslo?"},
-    ]
-    (choice,) = client.chat.completions.create(**asked, messages=messages).choices
-    (call,) = choice.message.tool_calls
-    assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
-    assert json.loads(call.function.arguments) == {"city": "Oslo"}
-    result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": -17, "sky": "snow"}'}
-    after = client.chat.completions.create(**asked, messages=[*messages, choice.message, result])
-    assert "17" in after.choices[0].message.content
+def check_json_mode_and_each_clients_tool_loop(server):
+    reply = server.client.chat.completions.create(
+        model=DEFAULT_MODEL,
+        messages=[QUESTION[0] | {"content": "Be helpful."}, {"role": "user", "content": PERSON}],
+        temperature=0,
+        max_tokens=40,
+        response_format={"type": "json_object"},
+    )
+    assert json.loads(reply.choices[0].message.content) == {"name": "Bob", "age": 31}
+    with Command([sys.executable, "-m", "tests.support.clients", server.url, DEFAULT_MODEL]) as run:
+        assert run.finish(400) == 0
+        loops = [json.loads(line) for line in run.output.splitlines() if line.startswith("{")]
+    assert len(loops) == 6
+    for loop in loops:
+        assert (loop["cities"], "Oslo" in loop["answer"]) == (["Oslo"], True), loop
+        assert "17" in loop["answer"], loop
 
 
 def test_real_granite_agrees_with_transformers_and_answers_on_two_ranks(folder):
@@ -73,7 +71,7 @@ def test_real_granite_agrees_with_transformers_and_answers_on_two_ranks(folder):
         )
         choices = [chunk.choices[0] for chunk in stream]
         assert server.events("rank ready")[0]["kernels"].startswith("native")
-        check_a_call_and_the_turn_after_it(server.client)
+        check_json_mode_and_each_clients_tool_loop(server)
         server.interrupt()
     text = "".join(choice.delta.content for choice in choices)
     assert "Paris" in text

@@ -98,7 +98,8 @@ BLOCK = (
 OUTPUT_FORMAT = "type! type:json_schema schema!"
 MESSAGES = (
     "messages! system=[] stop_sequences=[] tools=[] tool_choice thinking output_config "
-    "output_format chat_template_kwargs={}"
+    "output_format chat_template_kwargs={} thread thread.type!"
+    + values("thread.type", "create continue")
     + under("messages", "role! content!" + values("role", "user assistant system"))
     + under("messages.content", BLOCK)
     + under("system", BLOCK)

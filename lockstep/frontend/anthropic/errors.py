@@ -4,6 +4,8 @@ from lockstep.frontend.errors import ApiError
 from lockstep.frontend.protocol.options import Json
 from scheduler.request import ErrorCode
 
+# On this code, Anthropic's client sends the whole conversation again.
+THREAD_NOT_FOUND = "thread_not_found"
 ERROR_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -20,4 +22,5 @@ def error_body(error: ApiError) -> Json:
     if error.code == ErrorCode.CONTEXT_LENGTH:
         message = f"prompt is too long: {message}"  # On these words, agents shorten their history.
     kind = ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    details = {"details": {"error_code": error.code}} if error.code else {}
+    return {"type": "error", "error": {"type": kind, "message": message} | details}

@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 from lockstep.frontend.anthropic import schema
+from lockstep.frontend.anthropic.errors import THREAD_NOT_FOUND
 from lockstep.frontend.anthropic.reply import MessageReply
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.protocol.endpoint import Endpoint, ParsedRequest, shared_options
@@ -45,6 +46,9 @@ class MessagesEndpoint(Endpoint[schema.MessagesRequest]):
         return ParsedRequest(request, partial(MessageReply, body.max_tokens))
 
     def conversation(self, body: schema.MessagesRequest) -> Conversation:
+        if body.thread and body.thread.type == "continue":
+            advice = "This server keeps no threads. Send the whole conversation."
+            raise ApiError(advice, 404, THREAD_NOT_FOUND, "thread")
         system = [b for b in _blocks(body.system) if not (b.text or "").startswith(BILLING_BLOCK)]
         messages = [Message("system", text)] if (text := _text(system)) else []
         for message in body.messages:

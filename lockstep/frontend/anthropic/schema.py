@@ -76,6 +76,12 @@ class OutputConfig(Parameters):
     format: OutputFormat | None = None
 
 
+class Thread(Struct):
+    """With "continue", `messages` holds only what follows a reply that the server has kept."""
+
+    type: Literal["create", "continue"]
+
+
 class MessagesRequest(GenerationOptions):
     messages: Annotated[list[Message], Meta(min_length=1)]
     system: str | list[Block] = []
@@ -85,15 +91,19 @@ class MessagesRequest(GenerationOptions):
     thinking: ThinkingOptions | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # The older place of `output_config.format`.
+    thread: Thread | None = None
     chat_template_kwargs: Json = {}
 
+    # Whatever `context_management` allows, nothing is cleared, and too long an input is refused.
     without_effect = GenerationOptions.without_effect | {
+        "context_management",
         "metadata",
         "cache_control",
         "inference_geo",
         "speed",
     }
     unsupported = GenerationOptions.unsupported | {
+        "compaction": None,
         "container": None,
         "mcp_servers": [],
         "reasoning_effort": None,

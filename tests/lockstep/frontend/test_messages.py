@@ -85,6 +85,20 @@ def test_a_whole_tool_loop_with_thinking(scripted, create):
     assert counted.input_tokens == second.usage.input_tokens == len(scripted.request.prompt)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_clients_tool_runner_sends_the_whole_history_when_no_thread_is_kept(scripted, stream):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """The weather now."""
+        return f"Snow in {city}."
+
+    scripted.say(*map(calls, [*ARGUMENTS, {"city": "Rome"}]), "Cold.")
+    asked = ASK | {"tools": [weather], "stream": stream, "max_iterations": 4}
+    last = scripted.anthropic.beta.messages.tool_runner(**asked).until_done()
+    assert last.content[0].text == "Cold."
+    assert all(text in scripted.prompt for text in ("How is it?", "in Oslo", "in Bern", "in Rome"))
+
+
 def test_thinking_can_be_turned_off_or_hidden(scripted, create):
     create(thinking={"type": "disabled"})
     assert scripted.prompt.endswith("</think>\n\n")
