@@ -28,6 +28,7 @@ def run_on_ranks(module: str, ranks: int, **arguments: object) -> Any:
     """Run a module that calls `rank_main`, and return what its function returned on rank 0."""
     torchrun = (
         f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
+        f" --log-dir {os.devnull}"
     )
     command = [sys.executable, "-P", *torchrun.split(), "-m", module, json.dumps(arguments)]
     run = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)

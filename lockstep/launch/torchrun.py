@@ -56,7 +56,11 @@ def launch(
         f"--nproc-per-node={ranks // hosts.nnodes}",
         f"--rdzv-endpoint={f'[{address}]' if ':' in address else address}:{port}",
         f"--rdzv-conf=timeout={RENDEZVOUS_TIMEOUT_SECONDS}",
+        # With any other value torchrun makes a folder, which nothing would remove after a kill.
+        f"--log-dir={os.devnull}",
     ]
+    # torchrun expands its arguments as templates, in which $$ stands for $.
+    arguments = [argument.replace("$", "$$") for argument in arguments]
     # torchrun runs off the main thread, where it installs no signal handlers. Its handler for
     # SIGTERM would kill the ranks 30 seconds into their drain, and then report a failure.
     signals = _forward_signals()

@@ -26,7 +26,7 @@ CHILD_MODULES = FRONT_END, MONITOR = "lockstep.frontend", "lockstep.monitor"
 def torchrun(ranks):
     """Return the start of a command line that runs this many ranks under torchrun."""
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    return [sys.executable, "-m", "torch.distributed.run", *options]
+    return [sys.executable, "-m", "torch.distributed.run", *options, f"--log-dir={os.devnull}"]
 
 
 def wait_for(condition, seconds=30):
@@ -128,7 +128,7 @@ class Command:
         """Wait until the command and all its descendants have exited, and return its status."""
         wait_for(lambda: self.track_descendants() or not alive(self.process), seconds)
         wait_for(lambda: not any(map(alive, self.processes)), 10)
-        assert not list(self.temp.glob("lockstep*"))
+        assert not [*self.temp.glob("lockstep*"), *self.temp.glob("torchelastic*")]
         return self.process.wait(5)
 
 
