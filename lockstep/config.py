@@ -48,6 +48,7 @@ class FrontendConfig(msgspec.Struct, frozen=True):
     override_generation_config: dict[str, Any] = {}
     allowed_origins: list[str] = []
     disable_access_log_for_endpoints: list[str] = []
+    expert_metrics: bool = True
 
 
 class MonitorConfig(msgspec.Struct, frozen=True):

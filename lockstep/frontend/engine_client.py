@@ -83,7 +83,7 @@ class EngineClient:
         queue: asyncio.Queue[RequestOutput] = asyncio.Queue()
         for request in requests:
             self._open[request.id] = _OpenRequest(queue, MAX_BACKLOG_STEPS * len(requests))
-            self.request_metrics.on_submit(request)
+        self.request_metrics.on_submit(requests)
         self.send(Submit(requests))
         return queue
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import socket
 from collections.abc import Awaitable, Callable
@@ -128,6 +129,7 @@ async def main(args: FrontendArgs) -> None:
         else:
             eos_tokens = sorted(model.eos_tokens)
             info = TokenizerInfo(model.tokenizer.to_json(), eos_tokens, model.sentence_end_tokens)
+            gc.freeze()  # Collections would walk the libraries' objects, and hold up the streams.
             engine.send(FrontendReady(tokenizer=info))
             engine.send(Shutdown(await task))
         await heartbeats

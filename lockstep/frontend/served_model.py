@@ -24,6 +24,7 @@ class ServedModel:
         generation_config = _read_json(folder / "generation_config.json")
         self.names = config.served_model_name
         self.force_greedy = config.force_greedy
+        self.expert_metrics = config.expert_metrics
         self.tokenizer = Tokenizer(folder, config.chat_template)
         self.sentence_end_tokens = (
             self.tokenizer.sentence_end_tokens() if config.content_loop_watchdog else None

@@ -33,7 +33,7 @@ class Service:
     def __init__(self, engine: EngineClient, model: ServedModel, log_requests: bool) -> None:
         self.engine = engine
         self.model = model
-        self.metrics = Metrics(engine, model.names[0])
+        self.metrics = Metrics(engine, model.names[0], model.expert_metrics)
         self._validator = GrammarValidator(model)
         self._log = log.info if log_requests else log.debug
 

@@ -37,6 +37,9 @@ class EngineReady(msgspec.Struct, tag=True):
     max_batch_size: int = 0
     max_queue_size: int = 0
     max_queue_tokens: int | None = None
+    block_size: int = 0
+    num_blocks: int = 0
+    prefix_caching: bool = False
 
 
 class StepUpdate(msgspec.Struct, tag=True):

@@ -137,6 +137,11 @@ METRICS = {
     "request_inference_time_seconds": HISTOGRAM,
     "request_prompt_tokens": HISTOGRAM,
     "request_generation_tokens": HISTOGRAM,
+    "request_prefill_kv_computed_tokens": HISTOGRAM,
+    "request_params_max_tokens": HISTOGRAM,
+    "request_max_num_generation_tokens": HISTOGRAM,
+    "request_params_n": HISTOGRAM,
+    "prompt_tokens_cached_total": COUNTER,
     "steps_total": COUNTER,
     "step_phase_seconds_total": ("counter", {"phase"}),
     "expert_rows_total": ("counter", {"layer", "expert"}),
@@ -146,6 +151,14 @@ METRICS = {
     "verdict_mismatches_total": ("counter", set()),
     "rank_faults_total": ("counter", {"rank", "part"}),
     "not_finite_total": ("counter", set()),
+}
+# Those above `steps_total` are also served with the prefix `vllm:`, as are these.
+VLLM_METRICS = dict(list(METRICS.items())[: list(METRICS).index("steps_total")]) | {
+    "gpu_cache_usage_perc": GAUGE,
+    "gpu_prefix_cache_queries_total": COUNTER,
+    "gpu_prefix_cache_hits_total": COUNTER,
+    "time_per_output_token_seconds": HISTOGRAM,
+    "cache_config_info": ("gauge", {"block_size", "num_gpu_blocks", "enable_prefix_caching"}),
 }
 LABEL_VALUES = {
     "model_name": "tiny",
@@ -308,11 +321,13 @@ def test_the_metrics(server):
         for sample in family.samples:
             for label, value in sample.labels.items():
                 values[(name, label) if label == "le" else label].add(value)
-    assert_listed("metrics", found, {f"lockstep:{name}": kind for name, kind in METRICS.items()})
+    theirs = {f"vllm:{n}": (kind, {*tags, "engine"}) for n, (kind, tags) in VLLM_METRICS.items()}
+    assert_listed("metrics", found, theirs | {f"lockstep:{n}": kind for n, kind in METRICS.items()})
     for label, listed in LABEL_VALUES.items():
         assert_listed(f"values of the label {label}", values[label], listed)
     for name in (name for name, kind in METRICS.items() if kind == HISTOGRAM):
         listed = SECONDS_BUCKETS if name.endswith("seconds") else TOKENS_BUCKETS
+        listed = "1.0 2.0 5.0 10.0 20.0 +Inf" if name == "request_params_n" else listed
         assert_listed(f"buckets of {name}", values[f"lockstep:{name}", "le"], listed)
 
 

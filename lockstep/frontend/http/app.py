@@ -78,8 +78,7 @@ class Api:
         return Response()
 
     async def metrics(self, request: Request) -> Response:
-        # A large model has tens of thousands of series, which would hold up the streams.
-        text = await asyncio.to_thread(self._service.metrics.render)
+        text = await self._service.metrics.render()
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def expert_profile(self, request: Request) -> Response:
