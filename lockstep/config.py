@@ -30,6 +30,8 @@ class BatchTask(msgspec.Struct, frozen=True, tag=True):
 
     input_path: str
     output_path: str
+    retry_errors: bool
+    checkpoint: str  # The model, and any revision, as the records name it.
 
 
 class FrontendConfig(msgspec.Struct, frozen=True):

@@ -283,6 +283,8 @@ def _add_generate_arguments(add: AddArgument) -> None:
         help="Run the requests in this file, which is in OpenAI's batch format.")
     add("--output", "-o", metavar="FILE",
         help="Write the results of --input to this file. An unfinished file is resumed.")
+    add("--retry-errors", action="store_true",
+        help="Run the requests again whose records in --output are errors.")
     add("--model", default=DEFAULT_MODEL, help=MODEL_HELP)
     add("--raw", action="store_true", help="Continue the text, instead of answering it as a chat.")
     add("--max-tokens", type=int_range(1), metavar="N",

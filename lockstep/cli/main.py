@@ -64,7 +64,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     is_server = arguments.command == "serve"
     flags = {"served_model_name": [options.model]} | vars(arguments)
     job = Job(
-        task=_serve_task(arguments) if is_server else _generate_task(parser, arguments),
+        task=_serve_task(arguments) if is_server else _generate_task(parser, arguments, options),
         frontend=msgspec.convert(flags, FrontendConfig),
         monitor=msgspec.convert(flags, MonitorConfig),
         logs=logs.LogSettings(arguments.log_level, arguments.log_format),
@@ -181,9 +181,11 @@ def _serve_task(arguments: argparse.Namespace) -> ServeTask:
 
 
 def _generate_task(
-    parser: argparse.ArgumentParser, arguments: argparse.Namespace
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace, options: Options
 ) -> PromptTask | BatchTask:
     files = (arguments.input, arguments.output)
+    if arguments.retry_errors and not any(files):
+        parser.error("--retry-errors goes with --input and --output")
     if arguments.prompt is not None and not any(files):
         return PromptTask(
             prompt=os.fsencode(arguments.prompt).decode(errors="replace"),
@@ -199,4 +201,11 @@ def _generate_task(
     is_leader = os.environ.get("RANK", str(getattr(arguments, "node_rank", 0))) == "0"
     if is_leader and not os.path.isfile(arguments.input):
         parser.error(f"--input {arguments.input} is not a file")
-    return BatchTask(*files)
+    return BatchTask(*files, arguments.retry_errors, _checkpoint_name(options))
+
+
+def _checkpoint_name(options: Options) -> str:
+    """Name the model so that two runs agree, from whichever folder they are started."""
+    if os.path.isdir(folder := os.path.expanduser(options.model)):
+        return os.path.realpath(folder)
+    return f"{options.model}@{options.revision}" if options.revision else options.model

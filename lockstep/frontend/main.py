@@ -14,8 +14,8 @@ import structlog
 import uvicorn
 
 from lockstep.config import BatchTask, FrontendArgs, PromptTask, ServeTask
-from lockstep.frontend.batch.files import OutputFile
 from lockstep.frontend.batch.job import run_batch
+from lockstep.frontend.batch.output_file import OutputFile
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.heartbeat import HeartbeatClient
@@ -106,8 +106,8 @@ def _prepare_task(args: FrontendArgs, service: Service) -> Awaitable[int]:
         case PromptTask():
             return _after_startup(service.engine, partial(answer_prompt, service, task))
         case BatchTask():
-            output = OutputFile(task.output_path, task.input_path)
-            work = partial(run_batch, service, task.input_path, output)
+            output = OutputFile(task.output_path, task.input_path, task.checkpoint)
+            work = partial(run_batch, service, task, output)
             return _after_startup(service.engine, work)
 
 

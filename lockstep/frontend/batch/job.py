@@ -5,7 +5,9 @@ import asyncio
 import structlog
 from tqdm import tqdm
 
-from lockstep.frontend.batch.files import InputLine, OutputFile, read_input
+from lockstep.config import BatchTask
+from lockstep.frontend.batch.input_file import InputLine, read_input
+from lockstep.frontend.batch.output_file import OutputFile
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.service import Service
 
@@ -14,15 +16,30 @@ log = structlog.get_logger()
 RETRY_SECONDS = 0.5
 
 
-async def run_batch(service: Service, input_path: str, output: OutputFile) -> int:
+async def run_batch(service: Service, task: BatchTask, output: OutputFile) -> int:
     """Run a batch job, and return its exit status.
 
     The status is 0 once every line has a record in the output, whether of a result or of an error.
     """
-    done = await asyncio.to_thread(lambda: [line in output for line in read_input(input_path)])
-    lines = (line for line in read_input(input_path) if line not in output)
-    progress = tqdm(total=len(done), initial=sum(done), desc="Requests", unit="request")
-    new = errors = 0
+    try:
+        return await _run_job(service, task, output)
+    except OSError as error:
+        log.error(f"the job cannot go on: {error}. Run the same command again to resume it.")
+        return 1
+
+
+async def _run_job(service: Service, task: BatchTask, output: OutputFile) -> int:
+    keys = await asyncio.to_thread(lambda: {line.key for line in read_input(task.input_path)})
+    if task.retry_errors:
+        await asyncio.to_thread(output.drop_errors, keys)
+    if others := output.other_models(service.model.names):
+        log.warning(
+            "the output has records from another model", earlier=others, now=task.checkpoint
+        )
+    resumed = sum(key in output for key in keys)
+    errors = old_errors = sum(map(output.has_error, keys))
+    lines = (line for line in read_input(task.input_path) if line.key not in output)
+    new = 0
 
     async def worker() -> None:
         nonlocal new, errors
@@ -40,16 +57,18 @@ async def run_batch(service: Service, input_path: str, output: OutputFile) -> in
 
     # With twice as many workers as slots, a free slot never waits for a prompt to be tokenized.
     num_workers = 2 * service.engine.limits.max_batch_size
-    try:
-        await asyncio.gather(*(worker() for _ in range(num_workers)))
-        output.sync()
-    except OSError as error:
-        log.error(f"the job cannot go on: {error}")
-        return 1
-    finally:
-        progress.close()
-    left = len(done) - sum(done) - new
-    log.info("job ended", resumed=sum(done), new=new, errors=errors, left=left)
+    with tqdm(total=len(keys), initial=resumed, desc="Requests", unit="request") as progress:
+        workers = [asyncio.create_task(worker()) for _ in range(num_workers)]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for each in workers:
+                each.cancel()
+    output.sync()
+    if old_errors:
+        log.warning("errors of earlier runs were kept; --retry-errors runs them again")
+    left = len(keys) - resumed - new
+    log.info("job ended", resumed=resumed, new=new, errors=errors, left=left)
     return 1 if left > 0 else 0
 
 

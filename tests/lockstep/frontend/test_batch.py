@@ -1,12 +1,16 @@
 """Batch jobs: reading the input, protecting the output, and resuming after a kill."""
 
 import json
+import os
+import resource
+import shutil
 
 import pytest
 
-from lockstep.frontend.batch.files import InputLine, OutputFile, read_input
+from lockstep.frontend.batch.input_file import InputLine, read_input
+from lockstep.frontend.batch.output_file import OutputFile
 from scheduler.request import Request
-from tests.support.processes import LOCKSTEP, Command, torchrun, wait_for
+from tests.support.processes import FRONT_END, LOCKSTEP, Command, torchrun, wait_for
 from tests.support.rig import Rig, prompt
 
 
@@ -41,14 +45,139 @@ def test_an_output_that_is_not_ours_is_left_alone(tmp_path):
     (source := tmp_path / "in").write_text(CLEAN)
     (notes := tmp_path / "notes").write_text("my notes")
     with pytest.raises(ValueError, match=r"line 1 of .* is not a result"):
-        OutputFile(notes, source)
+        OutputFile(notes, source, "m")
     with pytest.raises(ValueError, match="same file"):
-        OutputFile(source, source)
+        OutputFile(source, source, "m")
     assert (notes.read_text(), source.read_text()) == ("my notes", CLEAN)
-    first = OutputFile(tmp_path / "out", source)
+    first = OutputFile(tmp_path / "out", source, "m")
     with pytest.raises(ValueError, match="another job"):
-        OutputFile(tmp_path / "out", source)
-    assert InputLine(1, "b") not in first
+        OutputFile(tmp_path / "out", source, "m")
+    assert InputLine(1, "b").key not in first
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "in").touch()
+    return tmp_path / "out"
+
+
+def reopen(path, checkpoint="m"):
+    return OutputFile(str(path), str(path.with_name("in")), checkpoint)
+
+
+def records_in(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def old_record(number, custom_id, error=None):
+    """Return a record as releases without the field `checkpoint` wrote it."""
+    response = None if error else {"status_code": 200, "request_id": "r", "body": {"model": "old"}}
+    record = {"id": f"batch_req_{number}", "custom_id": custom_id}
+    record |= {"response": response, "error": error and {"code": error, "message": ""}}
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+
+
+def test_nothing_is_written_after_the_disk_was_full(path):
+    output = reopen(path)
+    output.append(InputLine(1, "a"), {}, None)
+    whole, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) + 30, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"File too large: .*out"):
+            output.append(InputLine(2, "b"), {"text": "x" * 20_000}, None)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with pytest.raises(OSError, match="File too large"):
+        output.append(InputLine(3, "c"), {}, None)
+    assert path.read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda path: os.replace(shutil.copy(path, path.with_name("new")), path), "replaced"),
+        (lambda path: path.unlink(), "moved or deleted"),
+        (lambda path: path.write_bytes(b""), "changed by another program"),
+        (lambda path: path.write_bytes(2 * path.read_bytes()), "changed by another program"),
+    ],
+)
+def test_an_output_that_changes_under_the_job_is_an_error(path, change, message):
+    output = reopen(path)
+    output.append(InputLine(1, "a"), {}, None)
+    change(path)
+    with pytest.raises(OSError, match=message):
+        output.sync()
+    with pytest.raises(OSError, match=message):
+        output.append(InputLine(2, "b"), {}, None)
+
+
+@pytest.mark.parametrize("cut", [3, 40, -1])
+def test_a_file_that_an_earlier_release_broke_in_the_middle_resumes(path, cut):
+    a, b, c, d = (old_record(number, name) for number, name in enumerate("abcd", 1))
+    path.write_bytes(a + b[:cut] + c + d)
+    output = reopen(path)
+    assert [InputLine(0, name).key in output for name in "abcd"] == [True, False, False, True]
+    assert path.read_bytes() == a + d
+    assert (output.other_models(["new"]), output.other_models(["new", "old"])) == (["old"], [])
+
+
+def test_only_the_errors_to_retry_leave_the_file_and_it_stays_ours(path):
+    kept = old_record(1, "good") + old_record(2, "not in the input", "queue_full")
+    target = path.with_name("target")
+    target.write_bytes(old_record(3, "bad", "not_finite") + kept + old_record(4, None, "invalid"))
+    target.chmod(0o640)
+    path.symlink_to(target)
+    output, bad = reopen(path), InputLine(3, "bad")
+    assert output.has_error(bad.key)
+    output.drop_errors({bad.key, InputLine(1, "good").key})
+    assert bad.key not in output
+    assert (target.read_bytes(), target.stat().st_mode & 0o777) == (kept, 0o640)
+    assert sorted(each.name for each in path.parent.iterdir()) == ["in", "out", "target"]
+    with pytest.raises(ValueError, match="another job"):
+        reopen(path)
+    output.append(bad, {}, None)
+    assert records_in(target)[-1]["custom_id"] == "bad"
+
+
+@pytest.mark.slow
+def test_errors_are_retried_on_request_and_another_model_is_noticed(granite, path):
+    source = path.with_name("in")
+    source.write_text("\n".join(request(name, prompt="a", max_tokens=1) for name in "abc"))
+    earlier = reopen(path, "other/model")
+    earlier.append(InputLine(1, "a"), {"body": {"model": str(granite)}}, None)
+    earlier.append(InputLine(2, "b"), None, {"code": "not_finite"})
+    del earlier
+    options = f"generate -i {source} -o {path} --model {granite} --device cpu --log-format json"
+    with Command([*LOCKSTEP, *options.split(), "--retry-errors"]) as run:
+        assert run.finish() == 0
+        (ended,) = run.events("job ended")
+        (warning,) = run.events("the output has records from another model")
+    assert [ended[key] for key in ("resumed", "new", "errors")] == [1, 2, 0]
+    assert warning["earlier"] == ["other/model"]
+    found = sorted((r["custom_id"], r["checkpoint"], r["error"]) for r in records_in(path))
+    assert found == [("a", "other/model", None), *((n, str(granite), None) for n in "bc")]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("message", ["File too large", "was replaced"])
+def test_a_job_that_loses_its_output_fails_and_then_resumes(granite, path, message):
+    source, count = path.with_name("in"), 200
+    body = {"prompt": "a", "max_tokens": 30, "ignore_eos": True, "logprobs": 20}
+    source.write_text("\n".join(request(str(number), **body) for number in range(count)))
+    options = f"generate -i {source} -o {path} --model {granite} --device cpu --max-batch-size 2"
+    with Command([*LOCKSTEP, *options.split()]) as run:
+        wait_for(lambda: path.exists() and path.read_bytes().count(b"\n") > 5, 100)
+        if message == "was replaced":
+            os.replace(shutil.copy(path, path.with_name("copy")), path)
+        else:
+            limit = path.stat().st_size + 50_000
+            run.child(FRONT_END).rlimit(resource.RLIMIT_FSIZE, (limit, limit))
+        assert run.finish() == 1
+        assert message in run.log
+        assert "Traceback" not in run.log
+    with Command([*LOCKSTEP, *options.split()]) as run:
+        assert run.finish() == 0
+    assert sorted(int(record["custom_id"]) for record in records_in(path)) == list(range(count))
 
 
 @pytest.mark.slow
@@ -78,6 +207,9 @@ def test_a_killed_job_resumes_without_losing_or_repeating_a_result(granite, tmp_
     with Command([*torchrun(2), "-m", "lockstep", *options]) as second:
         assert second.finish() == 0
         assert "65/65" in second.log
+        assert "errors=5" in second.log
+        assert "--retry-errors" in second.log
+        assert "another model" not in second.log
 
     assert output.read_bytes().startswith(kept)
     records = [json.loads(line) for line in output.read_text().split("\n")[:-1]]
