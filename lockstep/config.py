@@ -1,10 +1,19 @@
 """The configuration of the front end and the monitors. That of the ranks is in ranks/options.py."""
 
+import os
 from typing import Any
 
 import msgspec
 
 from lockstep.logs import LogSettings
+
+API_KEY_VARIABLES = ("LOCKSTEP_API_KEY", "VLLM_API_KEY")
+
+
+def environment_api_key() -> str | None:
+    """Return the key in the first of `API_KEY_VARIABLES` that holds one."""
+    keys = (os.environ.get(name, "").strip() for name in API_KEY_VARIABLES)
+    return next(filter(None, keys), None)
 
 
 class ServeTask(msgspec.Struct, frozen=True, tag=True):

@@ -14,7 +14,16 @@ import structlog
 from collectives.rank_info import RankInfo
 from lockstep import logs
 from lockstep.cli.arguments import SUITES, build_parser, options_from
-from lockstep.config import BatchTask, FrontendConfig, Job, MonitorConfig, PromptTask, ServeTask
+from lockstep.cli.vllm_settings import Note, apply_vllm_settings
+from lockstep.config import (
+    BatchTask,
+    FrontendConfig,
+    Job,
+    MonitorConfig,
+    PromptTask,
+    ServeTask,
+    environment_api_key,
+)
 from lockstep.launch.hosts import HostsConfig, gather_hosts
 from lockstep.launch.signals import Interrupted, exit_status_for, raise_on_signals
 from lockstep.monitor.client import MonitorClient
@@ -56,10 +65,16 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
 
         return explain(arguments.records)
 
+    try:
+        notes = apply_vllm_settings(arguments)
+    except argparse.ArgumentTypeError as error:
+        parser.error(str(error))
     options = options_from(arguments)
     hosts = _hosts_config(parser, arguments)
     _check_speculation(parser, options)
     if arguments.command == "plan":
+        logs.configure(logs.LogSettings(arguments.log_level, arguments.log_format))
+        _log_notes(notes)
         return _plan(parser, arguments, options, hosts)
     is_server = arguments.command == "serve"
     flags = {"served_model_name": [options.model]} | vars(arguments)
@@ -78,10 +93,18 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     try:
         if ranks > 1 and not under_torchrun:
             return _launch(job, hosts, ranks)
+        logs.configure(job.logs, rank=rank_info.rank)
+        if rank_info.rank == 0:
+            _log_notes(notes)
         _run_rank(options, job, rank_info)
     except ModelError as error:
         log.error(f"cannot start: {error}")
         return 1
+
+
+def _log_notes(notes: list[Note]) -> None:
+    for note in notes:
+        log.warning(note.text, flags=note.flags)
 
 
 def _launch(job: Job, hosts: HostsConfig, ranks: int) -> int:
@@ -96,7 +119,6 @@ def _launch(job: Job, hosts: HostsConfig, ranks: int) -> int:
 
 def _run_rank(options: Options, job: Job, rank_info: RankInfo) -> NoReturn:
     """Run as one rank. The monitor starts first, so that it covers the slow import of torch."""
-    logs.configure(job.logs, rank=rank_info.rank)
     monitor = MonitorClient(rank_info, job, options.step_timeout)
     with _freeze_imports():
         from lockstep.launch.rank_main import run_rank
@@ -112,6 +134,8 @@ def _check_bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
         parser.error(
             f"--url goes only with the suites {', '.join(SUITES[:4])}, and not with --random"
         )
+    if arguments.api_key and not arguments.url:
+        parser.error("--api-key goes with --url")
     if arguments.fp8 and not arguments.random:
         parser.error("--fp8 goes with --random")
     if arguments.plot and "latency" not in arguments.suite:
@@ -149,7 +173,6 @@ def _plan(
 ) -> int:
     if arguments.device_memory and (options.device == "cpu" or options.kernels == "native"):
         parser.error("--device-memory plans for GPUs, so not for --device cpu or --kernels native")
-    logs.configure(logs.LogSettings(arguments.log_level, arguments.log_format))
     with _freeze_imports():
         from lockstep.cli.plan import show_plan
 
@@ -175,8 +198,8 @@ def _freeze_imports() -> Iterator[None]:
 
 
 def _serve_task(arguments: argparse.Namespace) -> ServeTask:
-    from_env = [os.environ.get(name, "").strip() for name in ("LOCKSTEP_API_KEY", "VLLM_API_KEY")]
-    api_keys = arguments.api_key or [key for key in from_env if key][:1]
+    from_environment = environment_api_key()
+    api_keys = arguments.api_key or ([from_environment] if from_environment else [])
     return ServeTask(arguments.host, arguments.port, api_keys)
 
 

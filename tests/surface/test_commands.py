@@ -22,8 +22,66 @@ def one_of(choices, arity=VALUE):
 
 
 HELP = {"-h --help": SWITCH}
+# vLLM's flags that are accepted, and change nothing.
+IGNORED_SWITCHES = """
+    --aggregate-engine-logging --async-scheduling --cudagraph-metrics --disable-cascade-attn
+    --disable-chunked-mm-input --disable-custom-all-reduce --disable-fastapi-docs
+    --disable-frontend-multiprocessing --disable-hybrid-kv-cache-manager --disable-log-requests
+    --disable-log-stats --disable-mm-preprocessor-cache --disable-nccl-for-dp-synchronization
+    --disable-uvicorn-access-log --enable-chunked-prefill --enable-dbo --enable-ep-weight-filter
+    --enable-eplb --enable-flashinfer-autotune --enable-log-requests --enable-mfu-metrics
+    --enable-prompt-tokens-details --enable-reasoning --enable-request-id-headers
+    --fully-sharded-loras --kv-cache-metrics --language-model-only --numa-bind
+    --skip-mm-profiling --trust-remote-code --use-tqdm-on-load
+"""
+IGNORED_WITH_VALUE = """
+    --additional-config --all2all-backend --api-server-count --attention-backend
+    --attention-config --compilation-config --cp-kv-cache-interleave-size --cpu-offload-gb
+    --data-parallel-backend --dbo-decode-token-threshold --dbo-prefill-token-threshold
+    --dcp-comm-backend --decode-context-parallel-size --distributed-executor-backend
+    --distributed-timeout-seconds --eplb-config --expert-placement-strategy
+    --gdn-prefill-backend --guided-decoding-backend --kernel-config --kv-offloading-backend
+    --kv-offloading-size --limit-mm-per-prompt --linear-backend --long-prefill-token-threshold
+    --lora-dtype --mamba-backend --mamba-block-size --mamba-cache-mode --max-cpu-loras
+    --max-cudagraph-capture-size --max-log-len --max-long-partial-prefills --max-lora-rank
+    --max-loras --max-num-partial-prefills --max-parallel-loading-workers
+    --max-seq-len-to-capture --media-io-kwargs --mm-encoder-attn-backend --mm-encoder-tp-mode
+    --mm-processor-cache-gb --mm-processor-cache-type --mm-processor-kwargs
+    --model-loader-extra-config --moe-backend --num-gpu-blocks-override --num-scheduler-steps
+    --optimization-level --performance-mode --prefix-caching-hash-algo
+    --safetensors-load-strategy --stream-interval --swap-space --ubatch-size --uvicorn-log-level
+"""
+IGNORED = {
+    **{f"{flag} --no-{flag[2:]}": SWITCH for flag in IGNORED_SWITCHES.split()},
+    **dict.fromkeys(IGNORED_WITH_VALUE.split(), VALUE),
+    "--no-enable-expert-parallel": SWITCH,
+    "--cuda-graph-sizes": VALUES,
+    "--cudagraph-capture-sizes": VALUES,
+    "--kv-transfer-config": VALUE,
+    "--chat-template-content-format": one_of("auto string"),
+    "--config-format": one_of("auto hf"),
+    "--convert": one_of("auto none"),
+    "--kv-cache-dtype": one_of("auto bfloat16"),
+    "--load-format": one_of("auto hf safetensors fastsafetensors instanttensor runai_streamer"),
+    "--logprobs-mode": one_of("raw_logprobs"),
+    "--mamba-cache-dtype": one_of("auto float32"),
+    "--mamba-ssm-cache-dtype": one_of("auto float32"),
+    "--max-logprobs": one_of("20"),
+    "--model-impl": one_of("auto vllm"),
+    "--prefill-context-parallel-size": one_of("1"),
+    "--response-role": one_of("assistant"),
+    "--runner": one_of("auto generate"),
+    "--scheduling-policy": one_of("fcfs priority"),
+    "--task": one_of("auto generate"),
+    "--tokenizer-mode": one_of("auto hf slow deepseek_v4"),
+}
 ENGINE = HELP | {
     "--ranks --tensor-parallel-size -tp": VALUE,
+    "--config": VALUE,
+    "--data-parallel-size": VALUE,
+    "--data-parallel-size-local": VALUE,
+    "--data-parallel-start-rank": VALUE,
+    "--pipeline-parallel-size": VALUE,
     "--enable-expert-parallel": SWITCH,
     "--model": VALUE,
     "--revision": VALUE,
@@ -38,6 +96,7 @@ ENGINE = HELP | {
     "--draft-model": VALUE,
     "--dflash-gamma": VALUE,
     "--num-drafts": VALUE,
+    "--speculative-config": VALUE,
     "--max-seq-len --max-model-len": VALUE,
     "--max-batch-size --max-num-seqs": VALUE,
     "--max-queue-size": VALUE,
@@ -47,7 +106,7 @@ ENGINE = HELP | {
     "--gpu-memory-utilization": VALUE,
     "--enable-prefix-caching --no-enable-prefix-caching": SWITCH,
     "--shared-memory --no-shared-memory": SWITCH,
-    "--enforce-eager": SWITCH,
+    "--enforce-eager --no-enforce-eager": SWITCH,
     "--step-timeout": VALUE,
     "--drill": VALUE,
     "--log-level": one_of("debug info warning error"),
@@ -71,17 +130,32 @@ ENGINE = HELP | {
     "--served-model-name": VALUES,
     "--chat-template": VALUE,
     "--tool-call-parser": one_of(
-        "granite glm45 hermes qwen3_coder deepseek_v3 deepseek_v31 deepseek_v4"
+        "granite glm45 glm47 hermes qwen3_coder deepseek_v3 deepseek_v31 deepseek_v4"
     ),
     "--enable-auto-tool-choice": SWITCH,
-    "--reasoning-parser": one_of("glm45 deepseek_r1 qwen3 none"),
+    "--reasoning-parser": one_of(
+        "deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 ernie45 glm45 glm47 holo2 hy_v3 "
+        "kimi_k2 ling3 mimo minimax_m2 nemotron_v3 olmo3 poolside_v1 qwen3 step3 step3p5 step5 "
+        "none"
+    ),
+    "--reasoning-config": VALUE,
     "--force-greedy": SWITCH,
+    "--default-chat-template-kwargs": VALUE,
+    "--generation-config": one_of("auto vllm"),
+    "--override-generation-config": VALUE,
+    "--disable-any-whitespace --no-disable-any-whitespace": SWITCH,
+    "--structured-outputs-config": VALUE,
+    "--strict-parameters --no-strict-parameters": SWITCH,
+    "--allowed-origins": VALUES,
+    "--disable-access-log-for-endpoints": VALUE,
+    "--expert-metrics --no-expert-metrics": SWITCH,
 }
 SERVE = ENGINE | {"MODEL": OPTIONAL, "--api-key": VALUES, "--port": VALUE}
 GENERATE = ENGINE | {
     "PROMPT": OPTIONAL,
     "--input -i": VALUE,
     "--output -o": VALUE,
+    "--retry-errors": SWITCH,
     "--raw": SWITCH,
     "--max-tokens": VALUE,
     "--temperature": VALUE,
@@ -90,13 +164,14 @@ GENERATE = ENGINE | {
 BENCH = HELP | {
     "MODEL": OPTIONAL,
     "--url": VALUE,
+    "--api-key": VALUE,
     "--llama-bin": VALUE,
     "--gguf": VALUE,
     "--gguf-q8": VALUE,
     "--threads": VALUE,
     "--suite": one_of(
         "speed sampling latency long int8 drafts drafters placement overheads limit prefill memory"
-        " crosscheck faults",
+        " crosscheck faults scrape",
         VALUES,
     ),
     "--json": VALUE,
@@ -108,9 +183,9 @@ BENCH = HELP | {
     "--runs": VALUE,
 }
 COMMANDS = {
-    "serve": SERVE,
-    "plan": SERVE | {"--device-memory": VALUE, "--json": SWITCH},
-    "generate": GENERATE,
+    "serve": SERVE | IGNORED,
+    "plan": SERVE | IGNORED | {"--device-memory": VALUE, "--json": SWITCH},
+    "generate": GENERATE | IGNORED,
     "explain": HELP | {"PATH": ANY_NUMBER},
     "bench": BENCH,
 }
@@ -177,10 +252,27 @@ ARRIVALS = [
     ("serve", "--tool-call-parser hermes", [(None, "hermes")]),
     ("serve", "--reasoning-parser none", [(None, "none")]),
     ("serve", "--force-greedy", [(False, True)]),
+    ("serve", "--strict-parameters", [(False, True)]),
+    ("serve", "--disable-any-whitespace", [(False, True)]),
+    ("serve", '--structured-outputs-config {"disable_any_whitespace":true}', [(False, True)]),
+    ("serve", '--reasoning-config {"reasoning_parser":"qwen3"}', [(None, "qwen3")]),
+    ("serve", '--default-chat-template-kwargs {"thinking":false}', [(None, False)]),
+    ("serve", "--generation-config vllm", [("auto", "vllm")]),
+    ("serve", '--override-generation-config {"top_k":5}', [(None, 5)]),
+    ("serve", "--allowed-origins http://a http://b", [([], ["http://a", "http://b"])]),
+    ("serve", "--disable-access-log-for-endpoints /a,/b", [([], ["/a", "/b"])]),
+    ("serve", "--no-expert-metrics", [(True, False)]),
+    ("serve", "--config port.yaml", [(8000, 8001)]),
+    ("serve", '--speculative-config {"method":"ngram"}', [("auto", "lookup")]),
+    ("serve -tp 2", "--data-parallel-size 3", [(2, 6)]),
+    ("serve -tp 2", "--pipeline-parallel-size 3", [(2, 6)]),
+    ("serve -dp 4 --master-addr host0", "--data-parallel-size-local 2", [(1, 2)]),
+    ("serve -dp 4 -dpl 2 --master-addr host0", "--data-parallel-start-rank 2", [(0, 1)]),
     ("serve", "--enable-expert-parallel", []),
     ("serve", "--enable-auto-tool-choice", []),
     ("serve", "--headless", []),
     ("generate Hi", "--model other", [(MODEL, "other"), ([MODEL], ["other"])]),
+    ("generate -i a -o out", "--retry-errors", [(False, True)]),
     ("generate Hi", "--raw", [(False, True)]),
     ("generate Hi", "--max-tokens 9", [(None, 9)]),
     ("generate Hi", "--temperature 0.5", [(0.0, 0.5)]),
@@ -239,7 +331,7 @@ def settings(line):
 
 
 def changes(before, after):
-    return [(before[path], value) for path, value in after.items() if value != before[path]]
+    return [(before.get(path), new) for path, new in after.items() if new != before.get(path)]
 
 
 def test_the_commands():
@@ -265,6 +357,7 @@ def test_a_flag_has_its_default_and_arrives(line, words, listed, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     for name in "ab":
         (tmp_path / name).touch()
+    (tmp_path / "port.yaml").write_text("port: 8001")
     found = changes(settings(line), settings(f"{line} {words}"))
     assert len(found) >= len(listed), f"{words} is accepted, but does not reach all its settings"
     assert sorted(found, key=repr) == sorted(listed, key=repr), f"{words}: (default, new value)"
@@ -326,7 +419,7 @@ def test_the_files_of_a_batch_job(granite, tmp_path):
 
     found = {}
     for record in map(json.loads, results.read_text().splitlines()):
-        assert_listed("fields of a result", record, "id custom_id response error")
+        assert_listed("fields of a result", record, "id custom_id response error checkpoint")
         status = code = None
         if response := record["response"]:
             assert_listed("fields of its response", response, "status_code request_id body")

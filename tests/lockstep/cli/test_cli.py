@@ -6,7 +6,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from lockstep.cli import main
-from lockstep.cli.arguments import TOOL_CALL_PARSERS, build_parser, options_from
+from lockstep.cli.arguments import build_parser, options_from
+from lockstep.cli.shared_flags import TOOL_CALL_PARSERS
 from lockstep.frontend.tools import DEFAULT_TOOL_FORMATS, TOOL_FORMATS
 from model.families import FAMILIES
 from ranks.options import Drill
@@ -54,6 +55,8 @@ def test_a_bad_value_is_named(line, capsys):
         ("serve --speculative mtp --draft-model d", "cannot go with --speculative mtp"),
         ("serve --draft-model d --dflash-gamma 3 --num-drafts 2", "give one"),
         ("bench --url u --suite int8", "--url goes only with"),
+        ("bench --api-key k", "--api-key goes with --url"),
+        ("generate Hi --retry-errors", "--retry-errors goes with --input"),
         ("bench --suite speed --plot a.svg", "draws the latency suite"),
     ],
 )
