@@ -85,7 +85,8 @@ class Stream:
 class Client:
     """Runs workloads on one server. Unless a method says otherwise, it returns tokens a second."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self._api_key = api_key
         self._url = url.rstrip("/").removesuffix("/v1")
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self._rotations = itertools.count()
@@ -127,6 +128,10 @@ class Client:
         """Return one stream's steps a second, however many tokens each step yields."""
         times = sorted(set(self._complete(prompt, STREAM_TOKENS).arrivals))
         return (len(times) - 1) / (times[-1] - times[0])
+
+    def token_times(self, tokens: int) -> list[float]:
+        """Return when each token of one stream arrives."""
+        return self._complete([1], tokens).arrivals
 
     def long_context(self, prompts: list[list[int]]) -> tuple[float, float]:
         """Return the rate of prefill for a long prompt, and the rate of decoding after it."""
@@ -200,10 +205,17 @@ class Client:
         request = urllib.request.Request(
             self._url + route, data, {"content-type": "application/json"}
         )
+        if self._api_key:
+            request.add_unredirected_header("authorization", f"Bearer {self._api_key}")
         try:
             with self._opener.open(request, timeout=TIMEOUT_SECONDS) as response:
                 yield response
         except urllib.error.HTTPError as error:
+            if error.code == 401:
+                problem = "refused the API key" if self._api_key else "needs an API key"
+                raise BenchError(
+                    f"the server {problem}: give --api-key, or set LOCKSTEP_API_KEY"
+                ) from None
             raise BenchError(f"the server answered {error.code}: {error.read(300)!r}") from None
 
     def _concurrent_rate(

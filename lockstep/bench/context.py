@@ -18,6 +18,7 @@ class BenchContext:
     url: str | None  # A running server to measure, instead of starting one.
     llama_cpp: LlamaCpp | None
     llama_cpp_q8: LlamaCpp | None
+    api_key: str | None = None  # For the server at `url`.
     # Holds a suite's servers and temporary files, and is closed after each suite.
     stack: ExitStack = field(default_factory=ExitStack)
     _prompts: list[list[int]] = field(default_factory=list)
@@ -33,7 +34,7 @@ class BenchContext:
         self, options: str = BASELINE_FLAGS, ranks: int = 1, model: str | None = None
     ) -> Client:
         """Return a client of the server at `url` if there is one, or else of a new server."""
-        return Client(self.url or self.server(options, ranks, model).url)
+        return Client(self.url or self.server(options, ranks, model).url, self.api_key)
 
     def prompts(self, client: Client) -> list[list[int]]:
         """Return the prompts that all suites share. The first call has the model write them."""

@@ -9,13 +9,24 @@ from pathlib import Path
 import msgspec
 
 from lockstep import __version__
-from lockstep.bench import bandwidth, check_cost, drafts, faults, latency, memory, overheads, speed
+from lockstep.bench import (
+    bandwidth,
+    check_cost,
+    drafts,
+    faults,
+    latency,
+    memory,
+    overheads,
+    scrape,
+    speed,
+)
 from lockstep.bench.client import BenchError
 from lockstep.bench.context import BenchContext
 from lockstep.bench.llama_cpp import LlamaCpp
 from lockstep.bench.report import Report, Table
 from lockstep.bench.shapes import SHAPES
 from lockstep.bench.synthetic import write_random
+from lockstep.config import environment_api_key
 from model.errors import ModelError
 from ranks.startup.devices import usable_cores
 
@@ -36,6 +47,7 @@ SUITES: dict[str, Callable[[BenchContext], list[Table]]] = {
     "memory": memory.memory_suite,
     "crosscheck": check_cost.crosscheck_suite,
     "faults": faults.faults_suite,
+    "scrape": scrape.scrape_suite,
 }
 
 
@@ -69,7 +81,10 @@ def _run_suites(arguments: argparse.Namespace, folder: Path) -> None:
         config = SHAPES[arguments.random] | {"model_type": arguments.random}
         write_random(folder, config, arguments.fp8)
 
-    context = BenchContext(model, threads, arguments.runs, arguments.url, llama_cpp, llama_cpp_q8)
+    api_key = (arguments.api_key or environment_api_key()) if arguments.url else None
+    context = BenchContext(
+        model, threads, arguments.runs, arguments.url, llama_cpp, llama_cpp_q8, api_key
+    )
     name = arguments.url or arguments.random or model
     report = Report(FORMAT, __version__, name, threads, {})
     print("A figure with a range is the median of the runs, with the least and the most.\n")

@@ -1,6 +1,7 @@
 """Starts a server for a benchmark, and measures the memory and CPU time that it uses."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 import psutil
 
 from lockstep.bench.client import TIMEOUT_SECONDS, BenchError
+from lockstep.config import API_KEY_VARIABLES
 
 IDLE_SECONDS = 10
 EXIT_TIMEOUT_SECONDS = 40
@@ -64,8 +66,10 @@ def run_server(
     """Start a server on a free port, wait until it serves, and stop it afterwards."""
     options += f" --ranks {ranks} --threads {threads} --port 0 --log-format json"
     command = [sys.executable, "-P", "-m", "lockstep", "serve", model, *options.split()]
+    # The suites send no key to the servers that they start, which listen only on loopback.
+    env = {name: value for name, value in os.environ.items() if name not in API_KEY_VARIABLES}
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command, stderr=log)
+        process = subprocess.Popen(command, stderr=log, env=env)
         try:
             server = Server(psutil.Process(process.pid), Path(log.name))
             server.url = _await_url(process, server)

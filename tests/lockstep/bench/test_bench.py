@@ -8,10 +8,11 @@ import pytest
 
 from lockstep.bench import faults
 from lockstep.bench.bandwidth import bytes_read
-from lockstep.bench.client import BenchError, Stream, decode_rate
+from lockstep.bench.client import BenchError, Client, Stream, decode_rate
 from lockstep.bench.context import BenchContext
 from lockstep.bench.drafts import acceptance_for
 from lockstep.bench.run import SUITES as SUITE_FUNCTIONS
+from lockstep.bench.scrape import delays
 from lockstep.bench.synthetic import write_random
 from lockstep.cli.arguments import SUITES
 from tests.support import checkpoints
@@ -37,9 +38,12 @@ def test_the_acceptance_that_breaks_even(tokens, drafts, acceptance):
 @pytest.mark.slow
 def test_bench_reports_every_workload_as_text_json_and_a_plot(granite, tmp_path):
     files = ["--json", tmp_path / "all.json", "--plot", tmp_path / "plot.svg"]
-    with Server(granite, "--no-enable-prefix-caching", ranks=1) as server:
+    with Server(granite, "--no-enable-prefix-caching --api-key key", ranks=1) as server:
+        for key, problem in ((None, "needs an API key"), ("wrong", "refused the API key")):
+            with pytest.raises(BenchError, match=problem):
+                Client(server.url, key).token_times(1)
         command = [*LOCKSTEP, "bench", "--url", server.url, "--runs", 1, *files]
-        with Command(command) as run:
+        with Command(command, env={"LOCKSTEP_API_KEY": "", "VLLM_API_KEY": "key"}) as run:
             assert run.finish() == 0
             printed = run.output
     suites = json.loads((tmp_path / "all.json").read_text())["suites"]
@@ -56,10 +60,25 @@ def test_bench_reports_every_workload_as_text_json_and_a_plot(granite, tmp_path)
 @pytest.mark.extended
 def test_bench_starts_its_own_servers_and_scores_int8(granite):
     command = [*LOCKSTEP, "bench", granite, "--runs", 1, "--suite", "int8"]
-    with Command(command, env={"CUDA_VISIBLE_DEVICES": ""}) as run:
+    with Command(command, env={"CUDA_VISIBLE_DEVICES": "", "LOCKSTEP_API_KEY": "key"}) as run:
         assert run.finish() == 0
         (change,) = re.findall(r"\| int8 \| 4088 \| .* \| (.*)% \|", run.output)
     assert 0 < abs(float(change)) < 2
+
+
+def test_a_scrape_is_charged_with_the_longest_gap_that_it_touches():
+    arrivals = [0, 10, 20, 37, 47, 57]
+    assert delays(arrivals, [(1, 2), (18, 21), (30, 31), (50, 60)]) == [0, 7, 7]
+
+
+@pytest.mark.extended
+def test_the_scrape_suite_has_deepseeks_number_of_series(tmp_path):
+    command = [*LOCKSTEP, "bench", "--runs", 1, "--suite", "scrape", "--json", tmp_path / "a"]
+    with Command(command) as run:
+        assert run.finish() == 0
+    (table,) = json.loads((tmp_path / "a").read_text())["suites"]["scrape"]
+    with_experts, without = (row["Series"] for row in table["rows"])
+    assert with_experts - without == 58 * 256
 
 
 def test_every_suite_can_be_asked_for():
