@@ -1,5 +1,6 @@
 """The `scrape` suite: how long a request for /metrics holds up a stream."""
 
+import asyncio
 import gc
 import statistics
 import tempfile
@@ -15,17 +16,22 @@ from lockstep.bench.report import Row, Table
 from lockstep.bench.server import BASELINE_FLAGS, ON_CPU, run_server
 from lockstep.bench.shapes import TINY_SHAPES
 from lockstep.bench.synthetic import write_random
+from lockstep.frontend.engine_client import EngineClient
+from lockstep.frontend.metrics import Metrics
+from ranks.leader.protocol import ExpertLoad
 
-# DeepSeek-V3's 58 MoE layers of 256 experts, so narrow that a step takes a few milliseconds.
+LAYERS, EXPERTS = 58, 256  # DeepSeek-V3's.
+# The layers are so narrow that a step takes a few milliseconds.
 # Granite stores a layer's experts together, which makes so many quick to write.
 SHAPE = TINY_SHAPES["granitemoe"] | {
-    "model_type": "granitemoe", "num_hidden_layers": 58, "num_local_experts": 256,
+    "model_type": "granitemoe", "num_hidden_layers": LAYERS, "num_local_experts": EXPERTS,
     "hidden_size": 32, "intermediate_size": 32, "num_experts_per_tok": 1, "num_attention_heads": 2,
     "max_position_embeddings": 2048,
 }  # fmt: skip
 STREAM_TOKENS = 2000
 PAUSE_SECONDS = 0.02
 NEARBY_GAPS = 50
+RENDERS_PER_RUN = 20
 
 Span = tuple[float, float]  # When something began, and when it ended.
 
@@ -44,7 +50,24 @@ def scrape_suite(bench: BenchContext) -> list[Table]:
         "How much longer than usual the longest gap between two tokens is, during a scrape and "
         "for as long after it."
     )
-    return [Table(title, rows)]
+    turns = asyncio.run(_longest_turns(folder, RENDERS_PER_RUN * bench.runs))
+    turn_title = "The most CPU time for which building the text keeps the event loop at once."
+    return [Table(title, rows), Table(turn_title, [{"Longest turn, ms": turns}])]
+
+
+async def _longest_turns(folder: str, renders: int) -> list[float]:
+    """Build the text in this process, and count CPU time, which other processes cannot add to."""
+    engine = EngineClient(f"ipc://{folder}/unused")
+    engine.expert_load = ExpertLoad([[10**9] * EXPERTS] * LAYERS)
+    metrics, longest = Metrics(engine, "model", expert_metrics=True), []
+    for _ in range(renders):
+        rendering, times = asyncio.create_task(metrics.render()), [time.thread_time()]
+        while not rendering.done():
+            await asyncio.sleep(0)
+            times.append(time.thread_time())
+        await rendering
+        longest.append(1000 * max(second - first for first, second in pairwise(times)))
+    return longest
 
 
 def _measure(client: Client, runs: int) -> Row:

@@ -76,9 +76,10 @@ def test_the_scrape_suite_has_deepseeks_number_of_series(tmp_path):
     command = [*LOCKSTEP, "bench", "--runs", 1, "--suite", "scrape", "--json", tmp_path / "a"]
     with Command(command) as run:
         assert run.finish() == 0
-    (table,) = json.loads((tmp_path / "a").read_text())["suites"]["scrape"]
+    table, turns = json.loads((tmp_path / "a").read_text())["suites"]["scrape"]
     with_experts, without = (row["Series"] for row in table["rows"])
     assert with_experts - without == 58 * 256
+    assert min(turns["rows"][0]["Longest turn, ms"]) > 0
 
 
 def test_every_suite_can_be_asked_for():
