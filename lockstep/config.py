@@ -1,10 +1,19 @@
 """The configuration of the front end and the monitors. That of the ranks is in ranks/options.py."""
 
+import os
 from typing import Any
 
 import msgspec
 
 from lockstep.logs import LogSettings
+
+API_KEY_VARIABLES = ("LOCKSTEP_API_KEY", "VLLM_API_KEY")
+
+
+def environment_api_key() -> str | None:
+    """Return the key in the first of `API_KEY_VARIABLES` that holds one."""
+    keys = (os.environ.get(name, "").strip() for name in API_KEY_VARIABLES)
+    return next(filter(None, keys), None)
 
 
 class ServeTask(msgspec.Struct, frozen=True, tag=True):
@@ -30,6 +39,8 @@ class BatchTask(msgspec.Struct, frozen=True, tag=True):
 
     input_path: str
     output_path: str
+    retry_errors: bool
+    checkpoint: str  # The model, and any revision, as the records name it.
 
 
 class FrontendConfig(msgspec.Struct, frozen=True):
@@ -48,6 +59,7 @@ class FrontendConfig(msgspec.Struct, frozen=True):
     override_generation_config: dict[str, Any] = {}
     allowed_origins: list[str] = []
     disable_access_log_for_endpoints: list[str] = []
+    expert_metrics: bool = True
 
 
 class MonitorConfig(msgspec.Struct, frozen=True):

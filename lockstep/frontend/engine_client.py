@@ -86,7 +86,7 @@ class EngineClient:
             self._open[request.id] = _OpenRequest(queue, MAX_BACKLOG_STEPS * len(requests))
             self._queued[request.id] = request
             self._queue_load.add(request)
-            self.request_metrics.on_submit(request)
+        self.request_metrics.on_submit(requests)
         self.send(Submit.pack(requests))
         return queue
 

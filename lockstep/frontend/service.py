@@ -47,7 +47,7 @@ class Service:
         self.engine = engine
         self.model = model
         self.config = config
-        self.metrics = Metrics(engine, model.names[0])
+        self.metrics = Metrics(engine, model.names[0], config.expert_metrics)
         self.store = ResponseStore()
         self._parameters = ParameterParser(model.defaults, config.strict_parameters)
         self.messages = MessagesEndpoint(self._parameters)
