@@ -146,7 +146,7 @@ class Grammar:
         if self._saved and self._saved[1] > length:
             self._saved = None
 
-    def allowed(self, check_time: Callable[[], None]) -> Mask:
+    def allowed(self, check_time: Callable[[], None] = lambda: None) -> Mask:
         """Return the mask of the tokens that may come next.
 
         `check_time` is called between the calls of llguidance, and may raise to interrupt.
@@ -201,3 +201,7 @@ class GrammarCompiler:
         if self._tokenizer is None:
             raise GrammarError(self._tokenizer_error)
         return CompiledGrammar(self._tokenizer, source, self._vocab_size)
+
+    def compile_now(self, source: str) -> Grammar:
+        """Compile a grammar for one sequence alone, outside any cache."""
+        return Grammar(self.compile(source))

@@ -98,9 +98,11 @@ class GrammarPacer:
         """Record by how much a sequence's masks in a step exceeded their free time."""
         group = self._group_of[sequence]
         group.debt = min(max(group.debt + excess, 0.0), MAX_DEBT_SECONDS)
-        group.last_excess = max(excess, 0.0)
+        excess = max(excess, 0.0)
+        if sequence.num_generated:  # The first mask comes ready-made, so it predicts nothing.
+            group.last_excess = excess
         if group.costly:
-            self._credit -= group.last_excess
+            self._credit -= excess
 
     def put_off(self, sequence: Sequence) -> None:
         """Preempt a sequence that got no mask. Its grammar is costly until its masks say not."""

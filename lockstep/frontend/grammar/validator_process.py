@@ -31,7 +31,7 @@ from lockstep.frontend.grammar.validator_protocol import (
     Report,
     Trial,
 )
-from ranks.sampling.grammar import Grammar, GrammarCompiler, PutOff
+from ranks.sampling.grammar import GrammarCompiler, PutOff
 from ranks.sampling.mask_thread import MaskClock
 
 # Below the ranks, but beside a busy one it still gets a quarter of a core.
@@ -60,7 +60,7 @@ def try_grammar(compiler: GrammarCompiler, trial: Trial) -> Report:
     """Compile a grammar, and follow it for a few tokens within rank 0's budget for a mask."""
     try:
         source = grammar_source(trial.text, trial.alternative)
-        grammar = Grammar(compiler.compile(source))
+        grammar = compiler.compile_now(source)
         clock = MaskClock()
         for _ in range(NUM_TEST_TOKENS):
             grammar.push(int(grammar.allowed(clock.check).nonzero()[0][-1]))

@@ -83,13 +83,18 @@ def test_it_accepts_a_grammar_or_its_alternative(run, granite):
     run(test)
 
 
-def test_it_refuses_what_is_over_a_limit_and_goes_on(run):
+def test_it_refuses_what_is_over_a_limit_and_then_takes_128_tools(run):
     async def test(validator):
         assert "96 MiB" in await refusal(validator, endless())
         wide = "start: e\ne: " + " | ".join("e " * n for n in range(2, 14)) + " | /[a-z0-9]/"
         assert "over 0.15 s" in await refusal(validator, wide)
         assert "cannot be used" in await refusal(validator, "start: (")
-        assert await validator.validate(GOOD, VOCAB)
+        fields = {f"field {n}": {"type": "string", "maxLength": 200} for n in range(10)}
+        tools = [
+            {"properties": {"name": {"const": f"tool {n}"}, "arguments": {"properties": fields}}}
+            for n in range(128)
+        ]
+        assert await validator.validate("start: %json " + json.dumps({"anyOf": tools}), VOCAB)
 
     run(test)
 

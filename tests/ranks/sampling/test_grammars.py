@@ -15,7 +15,7 @@ from tests.support.rig import Answer, Rig, compiler, prompt, varied
 
 A, B, C, X = 66, 67, 68, 89  # The tiny tokenizer's "a", "b", "c" and "x".
 LETTERS = "start: /[a-z]{60}/"
-AMBIGUOUS = "start: e\ne: e e e e | e e e | e e | /[a-z0-9]/"
+AMBIGUOUS = "start: e\ne: " + " | ".join("e " * n for n in range(2, 12)) + " | /[a-z0-9]/"
 
 
 def asking(name, source, count=20, seed=0):
@@ -63,28 +63,28 @@ def test_drafts_do_not_compile_or_replay_a_grammar_that_cannot_roll_back(granite
     for _ in range(5):
         length = place.begin_drafts()
         place.push(B)
-        assert not place.allowed(lambda: None)[B]
+        assert not place.allowed()[B]
         place.truncate(length)
         place.push(A)
-        assert place.allowed(lambda: None)[B]
+        assert place.allowed()[B]
     assert len(matchers) == 1
 
 
 def test_a_rejected_drafts_mask_is_not_given_for_another_token(granite):
     """After llguidance's own rollback it is: both are in the same terminal at the same length."""
     source = 'start: "a" X "b" | "c" X "a"\nX: /[xy]+/'
-    place = Grammar(compiler(granite).compile(source))
+    place = compiler(granite).compile_now(source)
     for first, last in [(A, B), (C, A)]:
         length = place.begin_drafts()
         place.push(first)
         place.push(X)
-        allowed = place.allowed(lambda: None)
+        allowed = place.allowed()
         assert [token for token in (A, B) if allowed[token]] == [last]
         place.truncate(length)
 
 
 def test_an_ambiguous_grammar_fails_alone_on_the_budget_for_a_mask(rig):
-    others = [asking("letters", LETTERS, 60), Request("plain", prompt(5), 200)]
+    others = [asking("letters", LETTERS, 60), Request("plain", prompt(5), 60)]
     wanted = rig.bits(others)
     answers = rig.run([asking("bad", AMBIGUOUS, 400), *others])
     failure = answers.pop("bad").failure
@@ -145,8 +145,8 @@ def test_costly_sequences_give_up_slots_and_steps_to_a_short_request(rig, monkey
     monkeypatch.setattr(mask_jobs, "FREE_SECONDS_PER_MASK", -0.03)
     answers = defaultdict(Answer)
     for n in range(12):
-        rig.add(asking(str(n), LETTERS, 25, n))
-    step_until(rig, answers, lambda: len(answers["3"].tokens) > 3)
+        rig.add(asking(str(n), LETTERS, 8, n))
+    step_until(rig, answers, lambda: len(answers["3"].tokens) > 2)
     rig.add(Request("short", prompt(5), 18))
     plans = [rig.step(answers)[0] for _ in range(18)]
     assert answers["short"].finish_reason == "length"
