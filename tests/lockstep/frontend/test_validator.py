@@ -1,6 +1,7 @@
 """The grammar validator, with its real subprocess and real signals."""
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -118,17 +119,19 @@ def test_a_good_grammar_is_tried_again_after_a_signal(run, monkeypatch, victim, 
 def test_the_work_ends_when_the_last_caller_leaves(run, monkeypatch):
     monkeypatch.setattr(validator_module, "QUICK_SECONDS", 600)
     monkeypatch.setattr(validator_module, "QUICK_BYTES", 1 << 30)
+    busy = f"start: /{'a?b*' * 30000}/"
 
     async def test(validator):
-        first, second = (asyncio.create_task(validator.validate(endless(), VOCAB)) for _ in "12")
+        first, second = (asyncio.create_task(validator.validate(busy, VOCAB)) for _ in "12")
         trial = await trial_process()
         first.cancel()
         await asyncio.sleep(0.05)
         assert trial.is_running() and not second.done()
         second.cancel()
-        while trial.is_running():
-            assert trial.memory_info().rss < 500 << 20
-            await asyncio.sleep(0.002)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while True:
+                assert trial.cpu_times().user < 2, "it goes on working"
+                await asyncio.sleep(0.002)
         assert not validator._cache
         assert await validator.validate(GOOD, VOCAB)
 
