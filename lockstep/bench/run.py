@@ -14,6 +14,7 @@ from lockstep.bench import (
     check_cost,
     drafts,
     faults,
+    isolation,
     latency,
     memory,
     overheads,
@@ -48,6 +49,7 @@ SUITES: dict[str, Callable[[BenchContext], list[Table]]] = {
     "crosscheck": check_cost.crosscheck_suite,
     "faults": faults.faults_suite,
     "scrape": scrape.scrape_suite,
+    "isolation": isolation.isolation_suite,
 }
 
 

@@ -38,6 +38,7 @@ class CostCurve:
     growth: float = 0.6
     pass_cost: float = 0.1
     updates: int = 0
+    plain_seconds: float = 0.0  # What the last step would have taken without drafts.
 
     def __call__(self, rows: float, passes: int) -> float:
         return math.pow(rows, self.growth) + self.pass_cost * passes
@@ -76,5 +77,8 @@ class CostModel:
     def record(self, shape: StepShape | None, seconds: float) -> None:
         """Learn from a step's time. `shape` is None for a step that had prompt rows."""
         (before, seconds_before), self._last = self._last, (shape, seconds)
+        if shape:
+            curve = self.curve(shape.sequences)
+            curve.plain_seconds = seconds / curve(shape.rows, shape.passes)
         if before and shape and before.sequences == shape.sequences and before != shape:
             self.curve(shape.sequences).learn(before, shape, seconds / seconds_before)

@@ -8,6 +8,9 @@ from scheduler.speculation.cost_model import CostModel
 
 # Drafts must promise at least this speed-up, since their gain and their cost are both estimates.
 MIN_SPEEDUP = 1.04
+# Every sequence in a batch waits for the others' drafts, and so does a request that arrives. So
+# drafts may make a batch's step this much slower, or take it to this many seconds, and no more.
+MAX_SLOWDOWN, SHORT_STEP_SECONDS = 1.25, 0.2
 NUM_BUCKETS = 64
 # How fast the acceptance rates follow what happens, and how fast one sequence's offset does.
 SHARED_LEARNING_RATE, OWN_LEARNING_RATE = 0.02, 0.1
@@ -55,11 +58,18 @@ class DraftPolicy:
         candidates = self._candidates(running, min_chance=cost.growth / 3)
         depth = self._choose_depth(count) if self._config.max_proposed else 0
         passes = self.passes(depth)  # These cost the same whatever is verified.
+        max_cost = math.inf
+        # A drafter on the ranks has few drafts for a sequence, and has already been paid for.
+        if count > 1 and cost.plain_seconds and not self._config.max_proposed:
+            max_cost = max(MAX_SLOWDOWN, SHORT_STEP_SECONDS / cost.plain_seconds)
 
         best_speed, best_count, expected_tokens = MIN_SPEEDUP / cost(1, passes), 0, float(count)
         for num_drafts, (chance, _) in enumerate(candidates, 1):
             expected_tokens += chance
-            speed = expected_tokens / count / cost(1 + num_drafts / count, passes)
+            step_cost = cost(1 + num_drafts / count, passes)
+            if step_cost > max_cost:
+                break
+            speed = expected_tokens / count / step_cost
             if speed > best_speed:
                 best_speed, best_count = speed, num_drafts
         for sequence in running:

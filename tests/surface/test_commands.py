@@ -171,7 +171,7 @@ BENCH = HELP | {
     "--threads": VALUE,
     "--suite": one_of(
         "speed sampling latency long int8 drafts drafters placement overheads limit prefill memory"
-        " crosscheck faults scrape",
+        " crosscheck faults scrape isolation",
         VALUES,
     ),
     "--json": VALUE,

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial

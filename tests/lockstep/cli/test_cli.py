@@ -85,4 +85,4 @@ def test_generate_fails_when_there_is_no_answer(granite):
     options = f"--model {granite} --max-seq-len 8 --device cpu"
     with Command([*LOCKSTEP, "generate", "Far too long", *options.split()]) as run:
         assert run.finish() == 1
-        assert "maximum context length of 8" in run.log
+        assert "maximum context length is 8" in run.log

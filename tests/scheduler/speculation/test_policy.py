@@ -13,7 +13,14 @@ TOKENS = 1500
 
 
 def speed(
-    acceptance, growth, pass_cost=0.0, max_drafts=4, streams=1, adaptive=True, block_drafter=False
+    acceptance,
+    growth,
+    pass_cost=0.0,
+    max_drafts=4,
+    streams=1,
+    adaptive=True,
+    block_drafter=False,
+    step_seconds=0.01,
 ):
     """Return the speed-up over no drafts. With no `pass_cost`, an n-gram proposer drafts."""
     rng, settings = random.Random(0), {"max_seq_len": 2000, "num_blocks": 8000, "token_budget": 200}
@@ -39,7 +46,7 @@ def speed(
         spent += cost * len(plan.entries)
         machine = rng.choice([0.5, 1, 2]) if rng.random() < 0.02 else machine
         scheduler.record_step_time(
-            cost * machine * rng.uniform(0.9, 1.1) * (1 + 5 * (rng.random() < 0.01))
+            step_seconds * cost * machine * rng.uniform(0.9, 1.1) * (1 + 5 * (rng.random() < 0.01))
         )
         accepted = ([*entry.drafts, 1].index(1) for entry in plan.entries)
         pairs = zip(accepted, plan.entries, strict=True)
@@ -80,3 +87,10 @@ def test_one_that_pays_comes_near_its_best_fixed_number_of_drafts(case):
     best = max(speed(**case, max_drafts=max_drafts, adaptive=False) for max_drafts in (1, 2, 4))
     assert best > 1.15
     assert speed(**case) > 0.94 * best
+
+
+def test_drafts_do_not_make_a_slow_batchs_steps_much_slower():
+    copying = {"acceptance": 1.0, "growth": 0.5}
+    unlimited = speed(**copying, streams=8)
+    assert speed(**copying, streams=8, step_seconds=0.5) < 1.4 < 2 < unlimited
+    assert speed(**copying, streams=1, step_seconds=0.5) == pytest.approx(unlimited, rel=0.05)
