@@ -48,7 +48,7 @@ def scrape_suite(bench: BenchContext) -> list[Table]:
             rows.append({"Server": flag} | _measure(Client(server.url), bench.runs))
     title = (
         "How much longer than usual the longest gap between two tokens is, during a scrape and "
-        "for as long after it."
+        "for as long between scrapes."
     )
     turns = asyncio.run(_longest_turns(folder, RENDERS_PER_RUN * bench.runs))
     turn_title = "The most CPU time for which building the text keeps the event loop at once."
@@ -99,7 +99,7 @@ def _measure(client: Client, runs: int) -> Row:
         "Scrapes": len(during),
         "Scrape, ms": 1000 * statistics.median(end - began for began, end in scrapes),
     }
-    for name, seconds in (("During", during), ("After", without)):
+    for name, seconds in (("During", during), ("Between", without)):
         row[f"{name}, p50 ms"] = 1000 * statistics.median(seconds)
         row[f"{name}, p99 ms"] = 1000 * statistics.quantiles(seconds, n=100, method="inclusive")[-1]
         row[f"{name}, most ms"] = 1000 * max(seconds)
