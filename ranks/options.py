@@ -1,6 +1,6 @@
 """The engine's settings. Each field is the command-line option of the same name."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -25,6 +25,7 @@ class Options(msgspec.Struct, frozen=True):
     model: str = DEFAULT_MODEL
     revision: str | None = None
     download_dir: str | None = None
+    hf_overrides: dict[str, Any] = {}
     device: str = "auto"
     kernels: str = "auto"
     threads: int | None = None

@@ -27,26 +27,36 @@ NUM_QUIET_RUNS = 5
 SHORT = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
 MIB = 1 << 20
 
+# Each one's route and body, by its name.
+HeavyRequests = dict[str, tuple[str, dict[str, object]]]
+
 
 def isolation_suite(context: BenchContext) -> list[Table]:
-    # A batch that the heavy requests filled with ordinary sequences would measure only queueing.
-    server = context.server(f"--max-num-seqs {CROWD + 16}")
+    tables = [_table(context, "", _heavy_requests())]
+    context.stack.close()
+    # These are ordinary sequences to the ranks. In a full batch, others would just wait in line.
+    special = {"prompt": "a", "ignore_eos": True, "logit_bias": {"0": 100}, "max_tokens": 32_000}
+    flags = f"--max-num-seqs {CROWD + 16}"
+    return [*tables, _table(context, flags, {"32,000 special tokens": (COMPLETIONS, special)})]
+
+
+def _table(context: BenchContext, flags: str, requests: HeavyRequests) -> Table:
+    server = context.server(flags)
     address = urlsplit(server.url).netloc
     quiet = statistics.median(_time_short(address)[0] for _ in range(NUM_QUIET_RUNS))
-    cases = [(name, case, n) for name, case in _heavy_requests().items() for n in (1, CROWD)]
+    cases = [(name, count) for name in requests for count in (1, CROWD)]
     rows: list[Row] = []
-    for name, case, count in tqdm(cases, desc="Measuring", unit="trial", disable=None):
-        rows.append(
-            {"Heavy request": name, "At once": count, **_measure(server, *case, count, quiet)}
-        )
+    for name, count in tqdm(cases, desc="Measuring", unit="trial", disable=None):
+        figures = _measure(server, *requests[name], count, quiet)
+        rows.append({"Heavy request": name, "At once": count, **figures})
     title = (
-        f"A short request beside heavy ones. Alone it takes {quiet:.2f} s. The front end's "
-        f"processes have {FRONT_END_BYTES // MIB} MiB in the plan."
+        f"A short request beside heavy ones, with {flags or 'the default flags'}. Alone it takes "
+        f"{quiet:.2f} s. The plan gives the front end's processes {FRONT_END_BYTES // MIB} MiB."
     )
-    return [Table(title, rows)]
+    return Table(title, rows)
 
 
-def _heavy_requests() -> dict[str, tuple[str, dict[str, object]]]:
+def _heavy_requests() -> HeavyRequests:
     hello, empty = {"role": "user", "content": "Hi"}, {"role": "user", "content": ""}
     ambiguous = "start: e\ne: e e e e | e e e | e e | /[a-z0-9]/"
     many_tokens = {"prompt": "a", "ignore_eos": True}
@@ -74,10 +84,6 @@ def _heavy_requests() -> dict[str, tuple[str, dict[str, object]]]:
         "4 MiB of text": (COMPLETIONS, {"prompt": "Many words. " * 349_000}),
         "4 MiB without a space": (COMPLETIONS, {"prompt": "x" * (4 * MIB - 100)}),
         "4 MiB of text to /tokenize": ("/tokenize", {"prompt": "Many words. " * 349_000}),
-        "32,000 special tokens": (
-            COMPLETIONS,
-            many_tokens | {"logit_bias": {"0": 100}, "max_tokens": 32_000},
-        ),
     }
 
 

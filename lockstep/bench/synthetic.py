@@ -118,7 +118,9 @@ def _std(name: str, shape: Shape) -> float:
 def _tiled(values: Tensor, shape: Shape) -> Tensor:
     """Fill a tensor by repeating `values` from a random start, which is faster than drawing it."""
     count, start = math.prod(shape), int(torch.randint(NOISE_SIZE, ()))
-    return values.roll(start).repeat(-(-count // NOISE_SIZE))[:count].view(shape)
+    tiled = values.roll(start).repeat(-(-count // NOISE_SIZE))[:count]
+    # A view of a small tensor would keep all the noise alive.
+    return (tiled.clone() if count < NOISE_SIZE else tiled).view(shape)
 
 
 def _fp8_tensors(prefix: str, shape: Shape, noise: Tensor) -> dict[str, Tensor]:

@@ -72,6 +72,8 @@ def _add_engine_flags(add: AddArgument) -> None:
     add("--enable-expert-parallel", action="store_true",
         help="Experts are always spread over the ranks. " + VLLM_ONLY_HELP)
     add("--revision", help="Load this branch, tag or commit of the model from the hub.")
+    add("--hf-overrides", action=JsonAction,
+        help="Change these keys of the model's config.json, such as its RoPE scaling.")
     add("--download-dir", metavar="DIR",
         help="Keep downloaded files here (default: the Hugging Face cache).")
     add("--device", choices=["auto", "cpu", "cuda"],

@@ -39,6 +39,8 @@ OTHER_NAMES = {
     "--device-memory-utilization": "--gpu-memory-utilization",
     "--guided-decoding-disable-any-whitespace": "--disable-any-whitespace",
     "--kv-cache-memory": "--kv-cache-memory-bytes",
+    "--rope-scaling": "--hf-overrides.rope_scaling",
+    "--rope-theta": "--hf-overrides.rope_theta",
     "--spec-method": "--speculative-config.method",
     "--spec-model": "--speculative-config.model",
     "--spec-tokens": "--speculative-config.num_speculative_tokens",
@@ -123,8 +125,7 @@ _REFUSALS = {
     "--data-parallel-rank --data-parallel-hybrid-lb --data-parallel-external-lb "
     "--data-parallel-multi-port-external-lb --data-parallel-supervisor-port":
         "Only host 0 serves the API. Leave the flag out, and send all requests there.",
-    "--hf-overrides --rope-scaling --rope-theta --hf-config-path --disable-sliding-window":
-        "Make the change in the config.json of a copy of the model's folder.",
+    "--hf-config-path --disable-sliding-window": "Change the model's config with --hf-overrides.",
     "--tokenizer --tokenizer-revision --skip-tokenizer-init":
         "The tokenizer is read from the model's folder. Put its files there.",
     "--tool-parser-plugin --reasoning-parser-plugin --logits-processors --worker-cls "

@@ -1,18 +1,22 @@
 """Reads a model's config.json into its family's typed config."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
 from model.config import ModelConfig
 from model.errors import ConfigError, ModelError
 from model.families import FAMILIES
+from model.loading.overrides import Json, with_overrides
 
 
-def read_config(folder: Path, world_size: int) -> ModelConfig:
+def read_config(folder: Path, world_size: int, overrides: Json | None = None) -> ModelConfig:
     """Read the language model's config, and check that `world_size` ranks can serve it."""
     path = folder / "config.json"
+    source = f"{path}, with --hf-overrides," if overrides else str(path)
     try:
         stored = json.loads(path.read_bytes())
         name = stored["model_type"]
@@ -20,13 +24,20 @@ def read_config(folder: Path, world_size: int) -> ModelConfig:
             raise ModelError(
                 f"The model family {name!r} is not supported. Supported: {', '.join(FAMILIES)}."
             )
-        config: ModelConfig = FAMILIES[name].config.read(folder, stored)
+        with ExitStack() as stack:
+            if overrides:  # transformers reads a config from a folder.
+                stored = with_overrides(stored, overrides)
+                folder = Path(stack.enter_context(TemporaryDirectory()))
+                (folder / path.name).write_text(json.dumps(stored))
+            config: ModelConfig = FAMILIES[name].config.read(folder, stored)
     except ConfigError as error:
-        raise ModelError(f"{path} {error}") from None
+        raise ModelError(f"{source} {error}") from None
     except ModelError:
         raise
     except Exception as error:  # transformers validates fields with errors of many types.
-        raise ModelError(f"Cannot read {path}: {type(error).__name__}: {error}") from None
+        raise ModelError(
+            f"Cannot read {source.rstrip(',')}: {type(error).__name__}: {error}"
+        ) from None
 
     if world_size > config.num_experts:
         raise ModelError(

@@ -73,7 +73,7 @@ def threads(options: Options, ranks_on_host: int) -> int:
 
 def checked_config(folder: Path, options: Options, world_size: int) -> ModelConfig:
     """Read the model's config, and check the options against it."""
-    config = read_config(folder, world_size)
+    config = read_config(folder, world_size, options.hf_overrides)
     limit = config.max_position_embeddings
     if (options.max_seq_len or 0) > limit:
         raise ModelError(f"--max-seq-len {options.max_seq_len} is over the model's {limit}.")

@@ -103,7 +103,7 @@ def test_a_line_in_vllms_terms_means_the_same_as_in_ours(theirs, ours):
     ("line", "message"),
     [
         ("--enable_lora --ssl-keyfile=k", "--enable-lora is not .*Merge.*\n--ssl-keyfile .*proxy"),
-        ("--hf-overrides.rope_theta 5", "--hf-overrides is not supported. .*config.json"),
+        ("--hf-config-path x", "--hf-config-path is not supported. .*--hf-overrides"),
         ("--kv-cache-dtype fp8", "--kv-cache-dtype: 'fp8' is not supported .*Leave the flag out"),
         ("--dtype half", "--dtype: 'half' is not supported .*bfloat16"),
         ("--load-format dummy", "--load-format: 'dummy' is not supported"),
