@@ -69,7 +69,7 @@ def _heavy_requests() -> HeavyRequests:
             COMPLETIONS,
             many_tokens | {"guided_regex": "a{100000}", "n": 30},
         ),
-        "A regex that never compiles": (
+        "A regex too large to compile": (
             COMPLETIONS,
             many_tokens | {"guided_regex": "a?b*" * 30000},
         ),

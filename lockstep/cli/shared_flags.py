@@ -207,7 +207,7 @@ def _add_request_flags(add: AddArgument) -> None:
     add("--default-chat-template-kwargs", action=JsonAction,
         help="Give the chat template these variables, unless a request sets them.")
     add("--tool-call-parser", **_choice(TOOL_CALL_PARSERS, PARSER_ADVICE, TOOL_CALL_ALIASES),
-        help="Parse tool calls in this format (default: that of the model's family).")
+        help="Parse tool calls in this format (default: that of the chat template).")
     add("--enable-auto-tool-choice", action="store_true",
         help="Automatic tool choice is always on. " + VLLM_ONLY_HELP)
     add("--reasoning-parser", **_choice(REASONING_PARSERS, PARSER_ADVICE), metavar="NAME",
