@@ -6,7 +6,7 @@ from typing import Any
 import llguidance
 
 from lockstep.frontend.errors import ApiError
-from lockstep.frontend.grammar.schema import Schema
+from lockstep.frontend.grammar.schema import CHARACTERS_PER_PART, Schema, WorkBudget
 from lockstep.frontend.http.body import parse_json_object
 from lockstep.frontend.protocol.request import GenerationRequest, JsonFormat
 
@@ -22,7 +22,9 @@ def json_rule(schema: Schema, node: Any, one_line: bool) -> str:
     """Return a Lark expression that matches the JSON that fits `node`, a part of `schema`."""
     leniency = {"lenient": not schema.strict, "coerce_one_of": not schema.strict}
     options = (ONE_LINE if one_line else BOUNDED_WHITESPACE) | leniency
-    return "%json " + json.dumps(schema.standalone(node) | {"x-guidance": options})
+    text = json.dumps(schema.standalone(node) | {"x-guidance": options})
+    schema.budget.spend(len(text) // CHARACTERS_PER_PART)
+    return f"%json {text}"
 
 
 def literal(text: str) -> str:
@@ -70,5 +72,5 @@ def _grammar_source(kind: str, value: Any, one_line: bool) -> str:
     elif isinstance(value, str):
         value = parse_json_object(value.encode(), "The schema")
     wanted = value if isinstance(value, JsonFormat) else JsonFormat(value)
-    schema = Schema(wanted.schema, wanted.strict)
+    schema = Schema(wanted.schema, wanted.strict, WorkBudget())
     return "start: " + json_rule(schema, schema.root, one_line)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import combinations, permutations
+from math import factorial
 from typing import Any
 
 from referencing import Registry
@@ -33,11 +34,25 @@ FORMATS = (
 )  # fmt: skip
 # Look-arounds, word boundaries and back-references, after any number of escaped backslashes.
 BEYOND_AUTOMATA = re.compile(r"(?<!\\)(\\\\)*(\(\?<?[=!]|\\[bBk1-9])")
-MAX_BOUND = 2**53
+SAFE_BOUND = 2**53
 # An array of unique items out of this many values is enforced by listing all its 326 forms.
 MAX_UNIQUE_VALUES = 5
-MAX_OPTIONS = 64  # Of a `oneOf` whose options are compared with each other.
+MAX_WORK = 200_000
+CHARACTERS_PER_PART = 64
 REFERENCE_PREFIX = "#/$defs/"
+
+
+class WorkBudget:
+    """Bounds the work on one request's schemas, which references can multiply without limit."""
+
+    def __init__(self) -> None:
+        self._left = MAX_WORK
+
+    def spend(self, parts: int) -> None:
+        self._left -= parts
+        if self._left < 0:
+            message = f"The schemas have over {MAX_WORK} parts once their references are followed."
+            raise ApiError(message, code=ErrorCode.INVALID_GRAMMAR.value)
 
 
 class Schema:
@@ -47,8 +62,9 @@ class Schema:
     that the grammar's compiler reports it if the schema is ever compiled.
     """
 
-    def __init__(self, source: Json, strict: bool = False) -> None:
+    def __init__(self, source: Json, strict: bool, budget: WorkBudget) -> None:
         self.strict = strict
+        self.budget = budget
         self.definitions: dict[str, Any] = {}
         self._names: dict[int, str] = {}  # By the identity of a reference's target.
         self._unread: list[tuple[str, Any]] = []
@@ -81,6 +97,7 @@ class Schema:
         return whole | {"$defs": needed} if needed else whole
 
     def _reduce(self, node: Any, resolver: Any, entered: bool = False) -> Any:
+        self.budget.spend(1)
         if isinstance(node, list):
             return [self._reduce(item, resolver) for item in node]
         if not isinstance(node, dict):
@@ -88,6 +105,7 @@ class Schema:
         if not entered and isinstance(node.get("$id"), str):
             with suppress(ValueError):
                 resolver = resolver.in_subresource(self._draft.create_resource(node))
+        self.budget.spend(len(node))
         node = self._rewrite(node, resolver)
         reduced: Json = {}
         for keyword, value in node.items():
@@ -98,7 +116,7 @@ class Schema:
             elif keyword in MAPPING_KEYWORDS and isinstance(value, dict):
                 reduced[keyword] = {key: self._reduce(value[key], resolver) for key in value}
             elif keyword in PLAIN_KEYWORDS and self._is_enforced(keyword, value):
-                reduced[keyword] = _tighten(value) if keyword in BOUND_KEYWORDS else value
+                reduced[keyword] = _tighten(keyword, value) if keyword in BOUND_KEYWORDS else value
             elif keyword in UNENFORCED_KEYWORDS:
                 self._cannot_enforce(f"`{keyword}`")
         return reduced
@@ -132,7 +150,7 @@ class Schema:
             tag = node.get("discriminator")
             if isinstance(tag, dict) and "required" not in node:
                 node |= {"anyOf": node.pop("oneOf"), "required": [tag.get("propertyName")]}
-            elif self.strict and _exclusive([_follow(option, resolver) for option in options]):
+            elif self.strict and _exclusive([_follow(o, resolver) for o in options], self.budget):
                 node["anyOf"] = node.pop("oneOf")
         if "propertyNames" in node:
             node |= self._named_properties(node, _follow(node["propertyNames"], resolver))
@@ -143,8 +161,8 @@ class Schema:
     def _named_properties(self, node: Json, names: Any) -> Json:
         """Return the keywords that stand for `propertyNames: names`."""
         if isinstance(names, dict):
-            keywords = self._reduce(names, None) if "$ref" not in names else names
-            keywords = {key: value for key, value in keywords.items() if key != "type"}
+            constraints = PLAIN_KEYWORDS | SCHEMA_KEYWORDS | UNENFORCED_KEYWORDS | {"$ref"}
+            keywords = {key: names[key] for key in constraints - {"type"} if key in names}
             values, closed = node.get("additionalProperties", True), {"additionalProperties": False}
             if not keywords:
                 return {}
@@ -163,6 +181,9 @@ class Schema:
         """Return the keywords that stand for `uniqueItems`."""
         values = items.get("enum") if isinstance(items, dict) else None
         if isinstance(values, list) and len(values) <= MAX_UNIQUE_VALUES and "enum" not in node:
+            self.budget.spend(
+                factorial(len(values)) * (3 + len(str(values)) // CHARACTERS_PER_PART)
+            )
             arrays = [
                 list(p) for size in range(len(values) + 1) for p in permutations(values, size)
             ]
@@ -190,11 +211,12 @@ def _follow(node: Any, resolver: Any) -> Any:
     return node if target is None else target.contents
 
 
-def _exclusive(options: list[Any]) -> bool:
+def _exclusive(options: list[Any], budget: WorkBudget) -> bool:
     """Return whether each option has a type of its own, or a constant of its own at one key."""
     marks: list[dict[str, str]] = []
     try:
-        for option in options[:MAX_OPTIONS]:
+        for option in options:
+            budget.spend(len(option.get("required", ())))
             required = {key: option["properties"][key] for key in option.get("required", ())}
             tags = {key: tag["const"] for key, tag in required.items() if "const" in tag}
             kind = "number" if option["type"] == "integer" else option["type"]
@@ -204,15 +226,17 @@ def _exclusive(options: list[Any]) -> bool:
             marks.append({"type": kind} | (own if kind == "object" else {}))
     except (AttributeError, KeyError, TypeError):
         return False
-    return len(marks) == len(options) and all(
+    budget.spend(len(marks) * sum(map(len, marks)) // 8)
+    return all(
         any(first[key] != second[key] for key in first.keys() & second.keys())
         for first, second in combinations(marks, 2)
     )
 
 
-def _tighten(bound: Any) -> Any:
+def _tighten(keyword: str, bound: Any) -> Any:
     """llguidance fails on bounds such as the greatest float, and a tighter one is as safe."""
-    return max(min(bound, MAX_BOUND), -MAX_BOUND) if type(bound) in (int, float) else bound
+    sign = 1 if keyword.lower().endswith("maximum") else -1
+    return sign * SAFE_BOUND if type(bound) in (int, float) and sign * bound > 2**63 else bound
 
 
 def _subschemas(node: Json) -> Iterator[Any]:

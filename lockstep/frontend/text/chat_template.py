@@ -6,6 +6,7 @@ from itertools import groupby
 import msgspec
 
 from lockstep.frontend.errors import ApiError
+from lockstep.frontend.http.body import MAX_PARTS
 from lockstep.frontend.protocol.options import Json
 from lockstep.frontend.protocol.request import Conversation, Message, Thinking, Tool
 from lockstep.frontend.text.renderers import Renderer
@@ -34,6 +35,7 @@ class ChatTemplate:
         if reserved := self._renderer.reserved_names & given.keys():
             message = f"`{min(reserved)}` cannot be set through chat_template_kwargs."
             raise ApiError(message, param="chat_template_kwargs")
+        _check_arguments(conversation.messages)
         messages = self._merge_system(_results_in_call_order(conversation.messages))
         tools = conversation.tools
         if tools and not self._traits.shows_tools:
@@ -97,6 +99,13 @@ class ChatTemplate:
         if self._traits.arguments_as == "text":
             return {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
         return call._asdict()
+
+
+def _check_arguments(messages: list[Message]) -> None:
+    """Calls' arguments are JSON inside strings, where the limits on a body did not see them."""
+    texts = (call.arguments for message in messages for call in message.tool_calls)
+    if sum(text.count("[") + text.count("{") for text in texts) > MAX_PARTS:
+        raise ApiError(f"The earlier calls' arguments have more than {MAX_PARTS} brackets.", 413)
 
 
 def _thinking_variables(thinking: Thinking) -> Json:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lockstep.frontend.errors import ApiError
-from lockstep.frontend.grammar.schema import Schema
+from lockstep.frontend.grammar.schema import Schema, WorkBudget
 from lockstep.frontend.protocol.request import Conversation
 from lockstep.frontend.tools.base import CallRules, ToolFormat
 from lockstep.frontend.tools.grammar import calls_only, text_and_calls
@@ -33,8 +33,9 @@ def plan_output(
     if not names or not tools.keys() >= set(names):
         raise ApiError("`tool_choice` asks for a tool that is not in `tools`.", param="tool_choice")
     allowed = [tools[name] for name in dict.fromkeys(names)]
+    budget = WorkBudget()
     signatures = {
-        tool.name: Signature(Schema(tool.parameters or NO_ARGUMENTS, bool(tool.strict)))
+        tool.name: Signature(Schema(tool.parameters or NO_ARGUMENTS, bool(tool.strict), budget))
         for tool in allowed
     }
     types = {name: signature.types for name, signature in signatures.items()}

@@ -59,6 +59,10 @@ class Variant(NamedTuple):
     required: frozenset[str] = frozenset()
     additional: Any = None  # The schema of the other keys, if the tool's schema gives one.
 
+    @property
+    def size(self) -> int:
+        return 1 + len(self.properties) + len(self.required)
+
     def intersection(self, other: "Variant") -> "Variant":
         properties = self.properties | other.properties
         for key in self.properties.keys() & other.properties.keys():
@@ -90,7 +94,7 @@ class Signature:
         by_key: dict[str, ValueType] = {}
         for variant in self.variants:
             for key, node in variant.properties.items():
-                by_key[key] = by_key.get(key, NO_VALUE).union(self.value_type(node))
+                by_key[key] = self._counted(by_key.get(key, NO_VALUE).union(self.value_type(node)))
         others = self._any_of(variant.additional for variant in self.variants)
         self.types = ArgumentTypes(by_key, others)
 
@@ -102,13 +106,18 @@ class Signature:
             parts = [self.value_type(part) for part in self._conjuncts(node)]
             parts += [self._any_of(options) for options in _alternatives(node)]
             self._value_types[id(node)] = node, reduce(ValueType.intersection, parts, _own(node))
-        return self._value_types[id(node)][1]
+        return self._counted(self._value_types[id(node)][1])
+
+    def _counted(self, value_type: ValueType) -> ValueType:
+        self.schema.budget.spend(len(value_type.texts or ()) // 8)
+        return value_type
 
     def _any_of(self, nodes: Iterable[Any]) -> ValueType:
         return reduce(ValueType.union, map(self.value_type, nodes), NO_VALUE)
 
     def _conjuncts(self, node: dict[str, Any]) -> list[Any]:
-        return [self.schema.target(node), *_listed(node, "allOf")]
+        targets = [self.schema.target(node)] if "$ref" in node else []
+        return targets + _listed(node, "allOf")
 
     def _variants_of(self, node: Any) -> list[Variant]:
         if not isinstance(node, dict):
@@ -122,7 +131,8 @@ class Signature:
                 objects = (each for each in options if "object" in self.value_type(each).types)
                 factors.append([form for each in objects for form in self._variants_of(each)])
             for factor in filter(None, factors):
-                pairs = islice(product(variants, factor), MAX_VARIANTS)
+                pairs = list(islice(product(variants, factor[:MAX_VARIANTS]), MAX_VARIANTS))
+                self.schema.budget.spend(sum(each.size for pair in pairs for each in pair))
                 variants = [first.intersection(second) for first, second in pairs]
             self._variants[id(node)] = variants
         return self._variants[id(node)]

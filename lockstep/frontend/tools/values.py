@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from lockstep.frontend.grammar.build import literal
+from lockstep.frontend.grammar.schema import CHARACTERS_PER_PART
 from lockstep.frontend.tools.base import CallWriter
 from lockstep.frontend.tools.json_stream import as_json, copy_value, escaped
 from lockstep.frontend.tools.reader import END, NEVER, SPACE, Malformed, Parser, Pattern, Reader
@@ -121,6 +122,7 @@ def arguments_rule(
             forms.append(f"{opening(key, True)} {rules.text_until(*closing)}")
         elif "string" in allowed.types:
             texts = " | ".join(map(literal, sorted(allowed.texts or ())))
+            tool.schema.budget.spend(len(texts) // CHARACTERS_PER_PART)
             forms.append(f"{opening(key, True)} ({texts}) {end}")
         return rules.rule(f"({' | '.join(forms)}) {after}")
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import random
 import socket
 import threading
 from contextlib import ExitStack
+from functools import reduce
 from typing import Annotated, Literal
 
 import pydantic
@@ -13,6 +15,11 @@ from openai.types.chat import ChatCompletion
 from structlog.contextvars import merge_contextvars
 from structlog.testing import capture_logs
 
+from lockstep.frontend.errors import ApiError
+from lockstep.frontend.grammar.schema import MAPPING_KEYWORDS, PLAIN_KEYWORDS, SCHEMA_KEYWORDS
+from lockstep.frontend.protocol.request import Conversation, Tool
+from lockstep.frontend.tools.plan import plan_output
+from lockstep.frontend.tools.rules import Rules
 from lockstep.frontend.workers import MAX_SMALL_BYTES, Workers
 from tests.support.processes import wait_for
 from tests.support.scripted import ScriptedServer, text_model
@@ -23,6 +30,7 @@ QUESTION = {"role": "user", "content": "a private word"}
 TOOL = {"type": "function", "function": FUNCTION}
 ASK = {"messages": [QUESTION]}
 CACHED = {"cache_control": {"type": "ephemeral"}}
+HEAVY_CALL = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 300_000})}}
 ORDINARY = [
     {"reasoning_effort": "low"},
     {"prompt_cache_key": "k", "safety_identifier": "s", "service_tier": "auto", "store": True},
@@ -256,6 +264,7 @@ def test_only_the_listed_origins_may_call_from_a_browser(scripted, strict):
     ("fields", "status", "cause"),
     [
         ({"metadata": {"a": [[]] * 10**6}}, 413, "more than 262144 arrays, objects"),
+        ({"messages": [{"role": "assistant", "tool_calls": [HEAVY_CALL]}]}, 413, "262144 brackets"),
         ({"metadata": {"a": '[{\\"' * 500_000}}, 200, "Hello."),
         ({"messages": [{"role": "user", "content": ""}] * 100_000}, 413, "more than 262144"),
         ({"messages": [{"role": "user", "content": ""}] * 30_000}, 400, "has 30000 messages"),
@@ -265,6 +274,63 @@ def test_only_the_listed_origins_may_call_from_a_browser(scripted, strict):
 def test_a_heavy_body_is_refused_before_it_is_read_in_full(scripted, fields, status, cause):
     response = scripted.http.post(CHAT, json=ASK | fields)
     assert (response.status_code, cause in response.text) == (status, True), response.text
+
+
+def nested(wrap, depth):
+    return reduce(lambda schema, _: wrap(schema), range(depth), {})
+
+
+def ref(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+WIDE = {"properties": {str(n): {"type": "integer"} for n in range(300)}}
+NAMES = {"enum": [str(n) for n in range(2000)]}
+MULTIPLYING = [
+    nested(lambda s: {"propertyNames": {"enum": [*"abcd"]}, "additionalProperties": s}, 25),
+    {"allOf": [ref("a")] * 1000, "$defs": {"a": WIDE | {"anyOf": [{}] * 60}}},
+    {"properties": dict.fromkeys(NAMES["enum"], ref("a")), "$defs": {"a": NAMES}},
+    {"properties": dict.fromkeys(NAMES["enum"], ref("a")), "$defs": {"a": WIDE}},
+    {
+        "anyOf": [{"uniqueItems": True, "items": ref("a")}] * 900,
+        "$defs": {"a": {"enum": [*"abcde"]}},
+    },
+]
+
+
+@pytest.mark.parametrize("schema", MULTIPLYING)
+def test_a_schema_whose_references_multiply_its_size_is_refused(scripted, schema):
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    response = scripted.http.post(CHAT, json=ASK | {"tools": [tool], "tool_choice": "required"})
+    assert "over 200000 parts" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("strict_tool", [None, True])
+def test_no_malformed_schema_causes_an_internal_error(scripted, strict_tool):
+    keywords = [*SCHEMA_KEYWORDS, *MAPPING_KEYWORDS, *PLAIN_KEYWORDS]
+    keywords = sorted(
+        [*keywords, "$ref", "$id", "$defs", "$anchor", "propertyNames", "uniqueItems"]
+    )
+    rng = random.Random(0)
+
+    def junk(depth):
+        if depth == 0 or rng.random() < 0.3:
+            return rng.choice(
+                [None, True, False, 1, "", "#", "string", "#/anyOf/0", "http://[", []]
+            )
+        if rng.random() < 0.3:
+            return [junk(depth - 1) for _ in range(2)]
+        return {key: junk(depth - 1) for key in rng.sample(keywords, 4)}
+
+    for _ in range(1500):
+        tool = Tool("f", None, {key: junk(3) for key in rng.sample(keywords, 4)}, strict_tool)
+        rules = Rules(scripted.model.tokenizer.added_token, one_line=False)
+        try:
+            plan = plan_output(Conversation([], [tool]), None, scripted.model.tool_format, rules)
+        except ApiError:
+            assert strict_tool
+        else:
+            assert bool(plan.grammar) == bool(strict_tool)
 
 
 def test_large_bodies_cannot_use_up_the_room_for_smaller_ones(scripted):
