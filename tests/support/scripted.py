@@ -28,6 +28,7 @@ from scheduler.request import ErrorCode, Failure, RequestOutput
 from tests.support import checkpoints
 
 END_TOKEN = 0
+NUM_CACHED = 1  # How many tokens of every prompt are said to have been in the cache.
 FORBIDDEN = "The grammar forbids the script"
 MARKERS = [
     *REASONING_MARKERS,
@@ -88,7 +89,7 @@ class ScriptedEngine(EngineClient):
                 failure = grammar_failure(self._model, request, tokens) or failure
             for at, token in enumerate(tokens, 1):
                 reason = None if at < len(tokens) else "stop" if token == END_TOKEN else "length"
-                output = RequestOutput(request.id, [token], finish_reason=reason)
+                output = RequestOutput(request.id, [token], NUM_CACHED, reason)
                 if reason and failure:
                     output = RequestOutput(request.id, failure=failure)
                 queue.put_nowait(output)

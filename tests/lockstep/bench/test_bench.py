@@ -82,6 +82,19 @@ def test_the_scrape_suite_has_deepseeks_number_of_series(tmp_path):
     assert min(turns["rows"][0]["Longest turn, ms"]) > 0
 
 
+@pytest.mark.extended
+def test_beside_each_heavy_request_the_server_answers_others(granite, tmp_path):
+    command = [*LOCKSTEP, "bench", granite, "--suite", "isolation", "--json", tmp_path / "a"]
+    with Command(command) as run:
+        assert run.finish(280) == 0
+    tables = json.loads((tmp_path / "a").read_text())["suites"]["isolation"]
+    rows = [row for table in tables for row in table["rows"]]
+    assert len(rows) == 24
+    for row in rows:
+        assert re.fullmatch(r"(\d+ of 200){2}", row["Short requests"] + row["/health"]), row
+        assert "500" not in row["Their statuses"], row
+
+
 def test_every_suite_can_be_asked_for():
     assert tuple(SUITE_FUNCTIONS) == SUITES
 

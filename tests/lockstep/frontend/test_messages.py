@@ -5,6 +5,7 @@ import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
+from tests.support.scripted import NUM_CACHED
 from tests.support.tool_loop import (
     ARGUMENTS,
     CALLING,
@@ -82,7 +83,9 @@ def test_a_whole_tool_loop_with_thinking(scripted, create):
         "assistant:\n",
     ]
     counted = scripted.anthropic.messages.count_tokens(model="m", tools=TOOLS, **asked)
-    assert counted.input_tokens == second.usage.input_tokens == len(scripted.request.prompt)
+    uncached, cached = second.usage.input_tokens, second.usage.cache_read_input_tokens
+    assert (counted.input_tokens, cached) == (uncached + NUM_CACHED, NUM_CACHED)
+    assert counted.input_tokens == len(scripted.request.prompt)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -117,6 +117,36 @@ def test_a_prompt_can_be_truncated(scripted, fields, expected):
         assert reply.json()["choices"][0]["text"] == expected + "Hello."
 
 
+@pytest.mark.parametrize("route", [CHAT, "/v1/responses", "/v1/messages"])
+def test_shared_parameters_reach_the_engine_in_every_protocol(scripted, route):
+    body = {"input": "Hi"} if route == "/v1/responses" else ASK
+    scripted.http.post(route, json=body | {"max_tokens": 9, "priority": -3, "bad_words": ["no"]})
+    words = map(scripted.model.tokenizer.decode, scripted.request.sampling.bad_words)
+    assert (scripted.request.priority, list(words)) == (-3, ["no", " no"])
+
+
+def test_the_checkpoints_defaults_can_be_passed_over(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"top_k": 5}')
+    defaults = [text_model(tmp_path, generation_config=how)[0].defaults for how in ("auto", "vllm")]
+    assert defaults == [{"top_k": 5}, {}]
+
+
+def test_a_request_is_dropped_if_its_client_leaves_while_it_waits_to_be_read(scripted, monkeypatch):
+    waiting, release = threading.Event(), threading.Event()
+    monkeypatch.setattr(
+        scripted.service, "check_model", lambda _: waiting.set() or release.wait(60)
+    )
+    data, before = json.dumps(ASK), len(scripted.engine.requests)
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: a\r\nx-api-key: key\r\ncontent-length: {len(data)}"
+    with capture_logs() as logs, ExitStack() as stack:
+        stack.callback(release.set)
+        with socket.create_connection(("127.0.0.1", scripted.http.base_url.port), 30) as connection:
+            connection.sendall(f"{head}\r\n\r\n{data}".encode())
+            assert waiting.wait(30)
+        wait_for(lambda: [line["status"] for line in logs] == [408], 10)
+    assert len(scripted.engine.requests) == before
+
+
 def test_the_servers_defaults_apply_unless_a_request_says_otherwise(strict):
     pretty = '{\n  "a": 1\n}'
     asked = {"response_format": {"type": "json_object"}}

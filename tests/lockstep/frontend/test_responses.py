@@ -106,6 +106,17 @@ def test_the_store_is_bounded_and_keeps_the_conversations_in_use(scripted, creat
         create(previous_response_id=idle.id)
 
 
+def test_a_stored_conversation_counts_as_a_large_input_and_has_a_limit(scripted, create):
+    # The template drops a user's `id`, so these turns are large only in the store.
+    turn, last = [{"role": "user", "content": "Hi", "id": "x" * 2_500_000}], None
+    for _ in range(2):
+        last = create(input=turn, previous_response_id=last).id
+    small = json.dumps({"previous_response_id": last}).encode()
+    assert scripted.service.endpoints[ROUTE].input_size(small) > 5_000_000
+    with pytest.raises(openai.APIStatusError, match="The stored conversation is over the limit"):
+        create(previous_response_id=last)
+
+
 def test_a_text_format_is_enforced(scripted):
     class Person(pydantic.BaseModel):
         name: str

@@ -98,6 +98,20 @@ def test_an_effort_goes_to_the_template_or_else_sets_a_budget(tmp_path):
             assert ("Effort: low" in server.prompt, budget) == expected
 
 
+def test_the_line_break_before_thinking_is_no_part_of_structured_output(tmp_path):
+    with ScriptedServer(*text_model(tmp_path, TEMPLATES["glm45"])) as server:
+        for script, reasoning in [("\n<think>Hm.</think>{}", "Hm."), ("\n{}", None), ("{}", None)]:
+            server.say(script)
+            answer = chat(server, [QUESTION], response_format={"type": "json_object"})
+            assert (answer.content, getattr(answer, "reasoning", None)) == ("{}", reasoning)
+
+
+def test_documents_reach_the_template(tmp_path):
+    with ScriptedServer(*text_model(tmp_path, "{{ documents[0].text }}")) as server:
+        chat(server, [QUESTION], extra_body={"documents": [{"text": "A fact."}]})
+        assert server.prompt == "A fact."
+
+
 def test_a_flag_overrides_the_templates_format_and_variables(tmp_path):
     settings = {"tool_call_parser": "hermes", "default_chat_template_kwargs": {"thinking": True}}
     with ScriptedServer(*text_model(tmp_path, TEMPLATES["deepseek_v31"], **settings)) as server:

@@ -14,6 +14,7 @@ from lockstep.frontend.tools.base import Call
 from lockstep.frontend.tools.dsml import MARK
 from lockstep.frontend.tools.parser import ToolCallParser
 from lockstep.frontend.tools.plan import plan_output
+from lockstep.frontend.tools.reader import Pattern, Reader
 from lockstep.frontend.tools.rules import Rules
 from tests.lockstep.frontend.test_output import calls_in
 from tests.support.checkpoints import VOCAB
@@ -232,3 +233,16 @@ def test_arguments_are_valid_json_as_far_as_they_go(written, expected):
     calls, _ = read("hermes", {}, f'<tool_call>{{"name": "f", "arguments": {{"v": {written}}}}}')
     ((_, arguments),) = calls
     assert arguments == {"v": expected} if expected else arguments.rstrip("[") == '{"v": '
+
+
+def test_a_match_waits_while_an_earlier_one_is_still_possible():
+    def scan(pieces):
+        reader, before = Reader(), []
+        parser = reader.scan(Pattern("abcd|b"), before.append)
+        for piece in pieces:
+            reader.feed(piece)
+            if next(parser, "done"):
+                return "".join(before)
+        return None
+
+    assert [scan(text) for text in ("xabcd.", ["xabcd."], "xabc..")] == ["x", "x", "xa"]
