@@ -34,7 +34,8 @@ class ParameterParser:
         """Convert decoded JSON to `body_type`. A null counts as absent."""
         given = {name: value for name, value in fields.items() if value is not None}
         try:
-            body = msgspec.convert(self._defaults | given, body_type)
+            # As in vLLM, a number may be written as 4.0 or "4".
+            body = msgspec.convert(self._defaults | given, body_type, strict=False)
         except msgspec.ValidationError as error:
             _, found, path = str(error).rpartition("`$.")
             param = path.removesuffix("`") if found else None

@@ -33,6 +33,7 @@ CACHED = {"cache_control": {"type": "ephemeral"}}
 HEAVY_CALL = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 300_000})}}
 ORDINARY = [
     {"reasoning_effort": "low"},
+    {"max_tokens": 4.0, "temperature": "0.5", "stop": "null"},
     {"prompt_cache_key": "k", "safety_identifier": "s", "service_tier": "auto", "store": True},
     {"verbosity": "low", "modalities": ["text"], "priority": 0, "top_p": 0, "bad_words": []},
     {"stream": True, "stream_options": {"include_obfuscation": False}},
