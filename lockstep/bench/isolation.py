@@ -18,6 +18,7 @@ from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import Server
 from ranks.preflight.available import FRONT_END_BYTES
+from ranks.preflight.units import MIB
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 CROWD = 48
@@ -25,7 +26,6 @@ CROWD = 48
 WATCH_SECONDS = 8
 NUM_QUIET_RUNS = 5
 SHORT = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
-MIB = 1 << 20
 
 # Each one's route and body, by its name.
 HeavyRequests = dict[str, tuple[str, dict[str, object]]]

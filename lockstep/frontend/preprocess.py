@@ -82,7 +82,10 @@ class Preprocessor:
             prompts = [
                 self._tokens(item, given.add_special_tokens, request) for item in given.items
             ]
-        templates = [self._template(prompt, sampling, request) for prompt in prompts]
+        stop_tokens = frozenset(options.stop_token_ids)
+        if not options.ignore_eos:
+            stop_tokens |= model.eos_tokens
+        templates = [self._template(prompt, sampling, stop_tokens, request) for prompt in prompts]
         _check_logprobs(templates, request)
         return PreparedRequest(templates, request.n, plan, settings)
 
@@ -153,7 +156,11 @@ class Preprocessor:
         return [run for run in runs if run]
 
     def _template(
-        self, prompt: list[int], sampling: SamplingParams, request: GenerationRequest
+        self,
+        prompt: list[int],
+        sampling: SamplingParams,
+        stop_tokens: frozenset[int],
+        request: GenerationRequest,
     ) -> Request:
         """Return the request that all choices of a prompt are copies of."""
         options, limits, model = request.options, self._limits, self._model
@@ -161,12 +168,12 @@ class Preprocessor:
         max_tokens = request.max_tokens
         if max_tokens is None:
             max_tokens = min(default, limits.max_seq_len - len(prompt))
-        stop_tokens = frozenset(options.stop_token_ids)
+        max_tokens = max(max_tokens, 1)  # The ranks always generate a token.
         template = Request(
             id="",
             prompt=prompt,
-            max_tokens=(max_tokens := max(max_tokens, 1)),
-            stop_tokens=stop_tokens if options.ignore_eos else stop_tokens | model.eos_tokens,
+            max_tokens=max_tokens,
+            stop_tokens=stop_tokens,
             sampling=sampling,
             cache_salt=options.cache_salt,
             streamed=options.stream,

@@ -79,7 +79,7 @@ class Schema:
             self.definitions[name] = self._reduce(target.contents, target.resolver, entered=True)
 
     def target(self, node: Json) -> Any:
-        """Return the schema that `node` refers to. Without one, that is the schema `True`."""
+        """Return the schema that `node` refers to. If it cannot be found, that is `True`."""
         return self.definitions.get(str(node.get("$ref")).removeprefix(REFERENCE_PREFIX), True)
 
     def standalone(self, node: Any) -> Json:
