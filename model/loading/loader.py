@@ -34,7 +34,7 @@ from model.layers.stack import Layer, Stack
 from model.loading.checkpoint import Checkpoint
 from model.loading.finite import MAX_WEIGHT, value_fault
 from model.quantization.formats import HostWeight, WeightFormat
-from model.quantization.readers import QuantizationConfig, read_weight
+from model.quantization.readers import QuantizationConfig, read_stacked_weight, read_weight
 
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
@@ -103,6 +103,14 @@ class Loader(Generic[Config_co]):
     def host_weight(self, prefix: str, out_features: int, in_features: int) -> HostWeight:
         """Read a linear layer's weight, in whichever format it is stored."""
         return read_weight(self.checkpoint, prefix, (out_features, in_features), self._quantization)
+
+    def stacked_weight(
+        self, name: str, shape: tuple[int, int, int], expert: int, inputs_first: bool = False
+    ) -> HostWeight:
+        """Read one expert's part of a weight of [experts, out features, in features]."""
+        return read_stacked_weight(
+            self.checkpoint, name, shape, expert, self._quantization, inputs_first
+        )
 
     def slices(
         self, prefix: str, sizes: list[int], bias: bool = False, in_features: int | None = None
@@ -278,9 +286,9 @@ class Loader(Generic[Config_co]):
         def read_stacked(expert: int) -> list[HostWeight]:
             gate_up_shape = (num_experts, 2 * intermediate_size, hidden_size)
             down_shape = (num_experts, hidden_size, intermediate_size)
-            gate_up = self.checkpoint.read(f"{prefix}.gate_up_proj", gate_up_shape, expert)
-            down = self.checkpoint.read(f"{prefix}.down_proj", down_shape, expert)
-            return list(map(HostWeight.plain, [*gate_up.chunk(2), down]))
+            gate_up = self.stacked_weight(f"{prefix}.gate_up_proj", gate_up_shape, expert)
+            down = self.stacked_weight(f"{prefix}.down_proj", down_shape, expert)
+            return [*gate_up.split([intermediate_size] * 2), down]
 
         def read_separate(expert: int) -> list[HostWeight]:
             weights = self._mlp_weights(f"{prefix}.{expert}", intermediate_size)

@@ -161,6 +161,24 @@ class HostWeight:
         """Cut the weight along its output features."""
         return [replace(self, data=rows) for rows in self.data.split(sizes)]
 
+    def deinterleave(self) -> list["HostWeight"]:
+        """Return the even output features, and the odd ones."""
+        return [replace(self, data=self.data[first::2]) for first in (0, 1)]
+
+    def output_slice(self, first: int, size: int) -> "HostWeight":
+        """Return `size` output features from `first` on. Those past the end are zeros."""
+        return replace(self, data=_padded_slice(self.data, 0, first, size))
+
+    def input_slice(self, first: int, size: int) -> "HostWeight":
+        """Like `output_slice`, for input features. Both ends must lie between groups of scales."""
+        fmt = self.format
+        if not fmt.quantized:
+            return HostWeight.plain(_padded_slice(self.data, 1, first, size))
+        assert first % fmt.group_size == size % fmt.group_size == 0
+        values = _padded_slice(self._values(), 1, fmt.value_bytes(first), fmt.value_bytes(size))
+        scales = _padded_slice(self._scales(), 1, first // fmt.group_size, size // fmt.group_size)
+        return HostWeight.quantized(values, scales, fmt)
+
     def to_int8(self) -> "HostWeight":
         """Quantise a plain weight: scale each group so that its largest value is 127, and round."""
         padded = torch.nn.functional.pad(self.data, (0, -self.in_features % INT8.group_size))
@@ -196,6 +214,13 @@ class HostWeight:
         if scales.stride(1) != 1:  # A placeholder's bytes cannot be viewed as a wider type.
             scales = scales.contiguous()
         return scales.view(fmt.scale_dtype)
+
+
+def _padded_slice(values: Tensor, dim: int, first: int, size: int) -> Tensor:
+    part = values.narrow(dim, first, min(size, values.shape[dim] - first))
+    if missing := size - part.shape[dim]:
+        return torch.nn.functional.pad(part, (0, missing) if dim else (0, 0, 0, missing))
+    return part
 
 
 def _aligned(size: int) -> int:

@@ -54,6 +54,26 @@ def read_weight(
     return HostWeight.plain(checkpoint.read(f"{prefix}.weight", shape, dtypes=PLAIN.stored_values))
 
 
+def read_stacked_weight(
+    checkpoint: Checkpoint,
+    name: str,
+    shape: tuple[int, int, int],
+    expert: int,
+    config: QuantizationConfig,
+    inputs_first: bool = False,
+) -> HostWeight:
+    """Read one expert's weight from a tensor that holds those of all a layer's experts.
+
+    `shape` is [experts, out features, in features]. With `inputs_first`, a checkpoint that is not
+    quantised has the last two swapped.
+    """
+    if inputs_first:
+        experts, out_features, in_features = shape
+        stored = checkpoint.read(name, (experts, in_features, out_features), expert)
+        return HostWeight.plain(stored.T)
+    return HostWeight.plain(checkpoint.read(name, shape, expert))
+
+
 def _read_fp8(
     checkpoint: Checkpoint, prefix: str, shape: Shape, config: QuantizationConfig
 ) -> HostWeight | None:
