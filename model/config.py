@@ -7,6 +7,7 @@ go in `__post_init__`, so a config that exists can be served. A field with `init
 """
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, get_args, get_origin
@@ -20,9 +21,12 @@ from model.errors import ConfigError
 from model.kernels.types import Rotary
 from model.quantization.readers import QuantizationConfig, read_quantization_config
 
-ROPE_TYPES = ("default", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 # The spellings of the number of MTP modules.
 MTP_KEYS = ("num_mtp_layers", "num_nextn_predict_layers", "mtp_num_hidden_layers")
+# A dense MLP is cut into at most this many slices, which the ranks share as if they were experts.
+MAX_MLP_SLICES = 8
+SLICE_ALIGNMENT = 128  # Every weight format's groups of scales divide this.
 
 
 class ConfigSource:
@@ -31,9 +35,12 @@ class ConfigSource:
     Keys are those of the language model, which a multimodal checkpoint nests in `text_config`.
     """
 
-    def __init__(self, folder: Path, stored: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, stored: dict[str, Any], parse_as: str | None = None) -> None:
         self.stored = stored  # The file's own JSON, without defaults.
-        self._outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if parse_as:
+            self._outer = AutoConfig.for_model(**deepcopy(stored) | {"model_type": parse_as})
+        else:
+            self._outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self._text = self._outer.get_text_config()
 
     def __getitem__(self, key: str) -> Any:
@@ -51,7 +58,7 @@ class ConfigSource:
         return int(self.get("head_dim") or self["hidden_size"] // self["num_attention_heads"])
 
     def check_rope_types(self) -> None:
-        rope = self["rope_parameters"]
+        rope = self.get("rope_parameters") or {}
         for parameters in [rope] if "rope_type" in rope else rope.values():
             if (rope_type := parameters["rope_type"]) not in ROPE_TYPES:
                 raise ConfigError(f"has rope_type {rope_type!r}, which is not supported.")
@@ -59,8 +66,8 @@ class ConfigSource:
     def rope(self, label: str | None = None, head_dim: int | None = None) -> Rotary:
         """Compute RoPE's frequencies. `label` picks a set of parameters, if there are several."""
         parameters = self["rope_parameters"][label] if label else self["rope_parameters"]
-        if parameters["rope_type"] == "yarn":
-            frequencies, magnitude = ROPE_INIT_FUNCTIONS["yarn"](self._text, layer_type=label)
+        if (rope_type := parameters["rope_type"]) != "default":
+            frequencies, magnitude = ROPE_INIT_FUNCTIONS[rope_type](self._text, layer_type=label)
             return Rotary(tuple(frequencies.tolist()), float(magnitude))
         dim = int((head_dim or self.head_dim()) * parameters.get("partial_rotary_factor", 1.0))
         powers = torch.arange(0, dim, 2, dtype=torch.float32) / dim
@@ -111,8 +118,10 @@ class TransformerConfig:
     required_values: ClassVar[dict[str, object]] = {}
     # An RMS norm scales by its stored weight plus this.
     norm_offset: ClassVar[float] = 0.0
+    # For a `model_type` that transformers does not know, the one whose config has the same keys.
+    parse_as: ClassVar[str | None] = None
 
-    model_type: str
+    model_type: Annotated[str, Computed(lambda source: source.stored["model_type"])]
     vocab_size: int
     hidden_size: int
     num_hidden_layers: int
@@ -129,9 +138,10 @@ class TransformerConfig:
     def read(cls, folder: Path, stored: dict[str, Any]) -> Self:
         """Read and check the config.json in `folder`, whose JSON is `stored`."""
         cls.check_stored(stored)
-        source = ConfigSource(folder, stored)
+        source = ConfigSource(folder, stored, cls.parse_as)
         for key, required in ({"hidden_act": "silu"} | cls.required_values).items():
-            if (found := source.get(key)) not in (None, required):
+            found = source.get(key)
+            if (tuple(found) if isinstance(found, list) else found) not in (None, required):
                 raise ConfigError(f"has {key} {found!r}, which is not supported.")
         source.check_rope_types()
         return cls(**{f.name: _read_field(source, f.name, f.type) for f in fields(cls) if f.init})
@@ -153,7 +163,7 @@ class ModelConfig(TransformerConfig):
 
     max_position_embeddings: int
     dtype: Annotated[torch.dtype | None, Computed(_dtype)]
-    num_experts: int  # Routed experts in each MoE layer.
+    num_experts: int  # Routed experts in each MoE layer, or the slices of a dense model's MLP.
     num_experts_per_tok: int
     # Empty if the config does not list them.
     layer_types: Annotated[tuple[str, ...], Computed(_layer_types)]
@@ -161,8 +171,6 @@ class ModelConfig(TransformerConfig):
     announces_mtp: Annotated[bool, Computed(_announces_mtp)]
 
     def __post_init__(self) -> None:
-        if not self.num_experts:
-            raise ConfigError("has no experts. Lockstep serves mixture-of-experts models only.")
         if not 1 <= self.num_experts_per_tok <= (eligible := self.num_eligible_experts()):
             raise ConfigError(f"routes to {self.num_experts_per_tok} of {eligible} experts.")
         if unknown := set(self.layer_types) - set(self.supported_layer_types):
@@ -172,6 +180,37 @@ class ModelConfig(TransformerConfig):
     def num_eligible_experts(self) -> int:
         """Return the number of experts from which a token's top k are chosen."""
         return self.num_experts
+
+
+def mlp_slice_size(intermediate_size: int) -> int:
+    """Return the size of a dense MLP's slices. The last one is padded to it with zeros.
+
+    It depends on the model alone, so the sum of the slices has the same bits on any ranks.
+    """
+    return -(-intermediate_size // (MAX_MLP_SLICES * SLICE_ALIGNMENT)) * SLICE_ALIGNMENT
+
+
+def num_mlp_slices(intermediate_size: int) -> int:
+    return -(-intermediate_size // mlp_slice_size(intermediate_size))
+
+
+def count_slices(source: ConfigSource) -> int:
+    """Return the number of slices of an MLP whose size is the config's `intermediate_size`."""
+    return num_mlp_slices(_read_field(source, "intermediate_size", int))
+
+
+def slices_if(is_dense: Callable[[ConfigSource], bool], size_key: str, key: str) -> Computed:
+    """Annotate a number of experts that is under `key`, unless the model is dense.
+
+    It is then the number of slices of an MLP whose intermediate size is under `size_key`.
+    """
+
+    def read(source: ConfigSource) -> Any:
+        if is_dense(source):
+            return num_mlp_slices(_read_field(source, size_key, int))
+        return _read_field(source, key, int)
+
+    return Computed(read)
 
 
 def check_at_most(key: str, value: int, maximum: int) -> None:

@@ -45,7 +45,7 @@ class Decoder:
 
     @property
     def mixers(self) -> list[Mixer]:
-        return [layer.mixer for layer in self.layers]
+        return [layer.mixer for layer in self.layers if layer.mixer]
 
     @property
     def moes(self) -> list[MoE]:

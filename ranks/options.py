@@ -41,6 +41,7 @@ class Options(msgspec.Struct, frozen=True):
     max_queue_size: int = 1024
     max_prefill_tokens: int | None = None
     block_size: int | None = None
+    kv_cache_dtype: str = "auto"
     kv_cache_memory_bytes: int | None = None
     gpu_memory_utilization: float = 0.9
     enable_prefix_caching: bool = True

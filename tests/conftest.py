@@ -1,5 +1,6 @@
 import os
 import shutil
+from functools import cache
 
 import pytest
 import structlog
@@ -58,6 +59,12 @@ def v3(tmp_path_factory):
 @pytest.fixture(scope="session")
 def v4(tmp_path_factory):
     return checkpoints.build("deepseek_v4", tmp_path_factory.mktemp("v4-"))
+
+
+@pytest.fixture(scope="session")
+def tiny_of(tmp_path_factory):
+    """A function that returns the tiny checkpoint of a `model_type`."""
+    return cache(lambda family: checkpoints.build(family, tmp_path_factory.mktemp(f"{family}-")))
 
 
 @pytest.fixture(params=["granite", "glm", "qwen", "mamba", "v3", "v4"])

@@ -87,11 +87,6 @@ IGNORED_WITH_CHOICES = {
     ),
     "--config-format": ("auto hf", "Use a checkpoint in Hugging Face's format."),
     "--convert": ("auto none", _TEXT_ONLY),
-    "--kv-cache-dtype": (
-        "auto bfloat16",
-        "The KV cache is not quantised. Leave the flag out, and see with `lockstep plan` how long "
-        "a context fits.",
-    ),
     "--load-format": (
         "auto hf safetensors fastsafetensors instanttensor runai_streamer",
         "Use a checkpoint of safetensors files, and leave the flag out.",

@@ -36,7 +36,14 @@ class SelfDrafter(Drafter):
                 "a draft would change. Use mtp or lookup."
             )
         hybrid = stack.footprint().recurrent_layers > 0
-        layers = [_draft_layer(layer, hybrid) for layer in stack.layers]
+        moes = [layer.mlp for layer in stack.layers if isinstance(layer.mlp, MoE)]
+        if not hybrid and all(moe.routing.top_k == moe.router.out_features for moe in moes):
+            raise ModelError(
+                "--speculative self cannot draft for a dense model, which has no experts to leave "
+                "out. Use lookup or a draft model."
+            )
+        drafting = (_draft_layer(layer, hybrid) for layer in stack.layers)
+        layers = [layer for layer in drafting if layer.mixer or layer.mlp]
         return cls(embedding, replace(stack, layers=layers), lm_head)
 
     def __call__(self, forward: ForwardOutput, batch: Batch, verdicts: Verdicts) -> list[Tensor]:
@@ -52,7 +59,8 @@ class SelfDrafter(Drafter):
         """Do nothing: the draft pass reads the model's own cache."""
 
     def footprint(self) -> Footprint:
-        return sum((layer.mlp.footprint() for layer in self.stack.layers), Footprint())
+        mlps = (layer.mlp for layer in self.stack.layers if layer.mlp)
+        return sum((mlp.footprint() for mlp in mlps), Footprint())
 
 
 def _draft_layer(layer: Layer, hybrid: bool) -> Layer:
@@ -63,4 +71,5 @@ def _draft_layer(layer: Layer, hybrid: bool) -> Layer:
     elif isinstance(mlp, MoE):
         # Only the original will get a counter, so draft rows do not count as expert load.
         mlp = replace(mlp)
-    return replace(layer, mlp=mlp, skips_mixer=layer.mixer.footprint().recurrent_layers > 0)
+    is_recurrent = layer.mixer and layer.mixer.footprint().recurrent_layers
+    return replace(layer, mixer=None if is_recurrent else layer.mixer, mlp=mlp)

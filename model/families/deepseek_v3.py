@@ -1,5 +1,9 @@
-"""DeepSeek-V3 and R1: multi-head latent attention (MLA), and everything else as in GLM-4.5."""
+"""DeepSeek-V3 and R1: multi-head latent attention (MLA), and everything else as in GLM-4.5.
 
+GLM-4.7-Flash (`glm4_moe_lite`) is the same architecture.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, ClassVar
@@ -14,6 +18,8 @@ from model.families.base import Family
 from model.kernels.types import Rotary
 from model.layers.mla import LatentAttention
 from model.loading.loader import Loader
+
+LATENT_EPS = 1e-6  # Of the two latents' norms, whatever `rms_norm_eps` is.
 
 
 def _rope(source: ConfigSource) -> Rotary:
@@ -44,14 +50,19 @@ class DeepseekV3Config(glm4_moe.GroupedMoeConfig):
 
 
 def build(loader: Loader[DeepseekV3Config]) -> Decoder:
-    return glm4_moe.assemble(loader, partial(_attention, loader))
+    return glm4_moe.assemble(loader, partial(attention, loader))
 
 
 def load_mtp(loader: Loader[DeepseekV3Config], decoder: Decoder) -> MTP | None:
-    return glm4_moe.assemble_mtp(loader, decoder, partial(_attention, loader))
+    return glm4_moe.assemble_mtp(loader, decoder, partial(attention, loader))
 
 
-def _attention(loader: Loader[DeepseekV3Config], prefix: str) -> LatentAttention:
+def attention(
+    loader: Loader[DeepseekV3Config],
+    prefix: str,
+    make: Callable[..., LatentAttention] = LatentAttention,
+) -> LatentAttention:
+    """Read an attention layer, and give its weights to `make`."""
     config, ops, bias = loader.config, loader.ops, loader.config.attention_bias
     heads, q_rank, kv_rank = config.num_attention_heads, config.q_lora_rank, config.kv_lora_rank
     nope_dim, rope_dim, v_dim = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
@@ -62,7 +73,7 @@ def _attention(loader: Loader[DeepseekV3Config], prefix: str) -> LatentAttention
     q = q_by_head[0::2] + q_by_head[1::2]
     query_up = None
     if q_rank:
-        query_up = loader.norm(f"{prefix}.q_a_layernorm", q_rank), loader.fuse(q)
+        query_up = loader.norm(f"{prefix}.q_a_layernorm", q_rank, LATENT_EPS), loader.fuse(q)
         q = [loader.whole(f"{prefix}.q_a_proj", q_rank, bias)]
 
     kv_down = loader.whole(f"{prefix}.kv_a_proj_with_mqa", kv_rank + rope_dim, bias)
@@ -73,11 +84,11 @@ def _attention(loader: Loader[DeepseekV3Config], prefix: str) -> LatentAttention
     # no scale is shared between two of the parts above.
     rows, columns = loader.scale_block
     whole_blocks = rows == columns and nope_dim % rows == v_dim % rows == 0
-    return LatentAttention(
+    return make(
         ops,
         down=loader.fuse([*q, kv_down]),
         query_up=query_up,
-        norm=loader.norm(f"{prefix}.kv_a_layernorm", kv_rank),
+        norm=loader.norm(f"{prefix}.kv_a_layernorm", kv_rank, LATENT_EPS),
         rope=loader.rope(config.rope, interleaved=config.rope_interleave),
         to_latent=ops.pack_batched([weight.transposed(whole_blocks) for weight in k_up]),
         from_latent=ops.pack_batched(v_up),

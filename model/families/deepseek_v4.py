@@ -11,7 +11,7 @@ from model.decoder import Decoder
 from model.drafters.mtp import MTP, SumMTP
 from model.families.base import Family
 from model.kernels.mla_types import Compressor, HyperConnection, RoPE
-from model.kernels.types import Norm, Rotary, Routing
+from model.kernels.types import Activation, Norm, Rotary, Routing
 from model.layers.compressed_attention import CompressedAttention, PagedWindowAttention, Projections
 from model.layers.compressed_cache import INDEXED_RATIO, CacheShape, check_ratios, plan_cache
 from model.layers.moe import MoE
@@ -90,7 +90,7 @@ class DeepseekV4Config(ModelConfig):
         check_at_most("hc_mult", self.hc_mult, MAX_RESIDUALS)
         self.cache_shape(torch.bfloat16)  # A CacheShape checks the window and the ratios.
 
-    def cache_shape(self, dtype: torch.dtype) -> CacheShape:
+    def cache_shape(self, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> CacheShape:
         return CacheShape(
             layers=self.num_hidden_layers,
             ratios=self.compress_ratios,
@@ -99,11 +99,12 @@ class DeepseekV4Config(ModelConfig):
             model_limit=self.max_position_embeddings,
             window=self.sliding_window,
             dtype=dtype,
+            compressed_dtype=kv_dtype,
         )
 
 
 def build(loader: Loader[DeepseekV4Config]) -> Decoder:
-    shape = loader.config.cache_shape(loader.ops.dtype)
+    shape = loader.config.cache_shape(loader.ops.dtype, loader.ops.kv_dtype)
     plan_cache(shape, shape.model_limit)  # Refuses a cache whose size would overflow.
     embedding = replace(loader.embedding(), num_residuals=loader.config.hc_mult)
     layers = {}
@@ -228,9 +229,9 @@ def _moe(loader: Loader[DeepseekV4Config], prefix: str, hashed: bool) -> MoE:
         routing = replace(routing, hash_table=loader.ops.pack_routing_table(name, ids, num_experts))
     else:
         routing = replace(routing, bias=loader.vector(f"{prefix}.gate.bias", num_experts))
-    size, limit = config.moe_intermediate_size, config.swiglu_limit or math.inf
-    shared = loader.mlp(f"{prefix}.shared_experts", size, swiglu_limit=limit)
-    return loader.moe(prefix, routing, num_experts, size, shared, swiglu_limit=limit)
+    size, swiglu = config.moe_intermediate_size, Activation(limit=config.swiglu_limit or math.inf)
+    shared = loader.mlp(f"{prefix}.shared_experts", size, activation=swiglu)
+    return loader.moe(prefix, routing, num_experts, size, shared, activation=swiglu)
 
 
 FAMILY = Family(DeepseekV4Config, build, load_mtp, ALIASES, fp4_experts=True)

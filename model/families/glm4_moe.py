@@ -3,12 +3,12 @@
 DeepSeek-V3 differs only in its attention, so the builders here take the attention as an argument.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
-from model.config import Key, ModelConfig
+from model.config import Computed, ConfigSource, Key, ModelConfig
 from model.decoder import Decoder
 from model.drafters.mtp import MTP, ConcatMTP
 from model.errors import ConfigError
@@ -23,15 +23,19 @@ from model.loading.loader import Loader
 AttentionBuilder = Callable[[str], Mixer]
 
 
+def _dense_layers(source: ConfigSource) -> Container[int]:
+    if kinds := source.get("mlp_layer_types"):
+        return frozenset(index for index, kind in enumerate(kinds) if kind == "dense")
+    return range(source["first_k_dense_replace"])
+
+
 @dataclass(frozen=True, kw_only=True)
-class GroupedMoeConfig(ModelConfig):
+class GroupedRoutingConfig(ModelConfig):
     """The experts form `n_group` groups, and a token uses only its `topk_group` best groups."""
 
     num_experts: Annotated[int, Key("n_routed_experts")]
     intermediate_size: int
     moe_intermediate_size: int
-    first_k_dense_replace: int
-    n_shared_experts: int
     n_group: int
     topk_group: int
     norm_topk_prob: bool
@@ -47,6 +51,12 @@ class GroupedMoeConfig(ModelConfig):
 
     def num_eligible_experts(self) -> int:
         return self.num_experts // self.n_group * self.topk_group
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedMoeConfig(GroupedRoutingConfig):
+    dense_layers: Annotated[Container[int], Computed(_dense_layers)]
+    n_shared_experts: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,14 +105,22 @@ def assemble_mtp(
 def _layer(loader: Loader[GroupedMoeConfig], index: int, attention: AttentionBuilder) -> Layer:
     config, prefix = loader.config, f"model.layers.{index}"
     mixer = attention(f"{prefix}.self_attn")
-    if index < config.first_k_dense_replace:
+    if index in config.dense_layers:
         return loader.layer(prefix, mixer, loader.mlp(f"{prefix}.mlp", config.intermediate_size))
     return loader.layer(prefix, mixer, _moe(loader, f"{prefix}.mlp"))
 
 
 def _moe(loader: Loader[GroupedMoeConfig], prefix: str) -> MoE:
     config, size = loader.config, loader.config.moe_intermediate_size
-    routing = Routing(
+    shared = None
+    if config.n_shared_experts:
+        shared = loader.mlp(f"{prefix}.shared_experts", size * config.n_shared_experts)
+    return loader.moe(prefix, routing(loader, prefix), config.num_experts, size, shared)
+
+
+def routing(loader: Loader[GroupedRoutingConfig], prefix: str) -> Routing:
+    config = loader.config
+    return Routing(
         top_k=config.num_experts_per_tok,
         bias=loader.vector(f"{prefix}.gate.e_score_correction_bias", config.num_experts),
         num_groups=config.n_group,
@@ -110,10 +128,6 @@ def _moe(loader: Loader[GroupedMoeConfig], prefix: str) -> MoE:
         normalize=config.norm_topk_prob,
         scale=config.routed_scaling_factor,
     )
-    shared = None
-    if config.n_shared_experts:
-        shared = loader.mlp(f"{prefix}.shared_experts", size * config.n_shared_experts)
-    return loader.moe(prefix, routing, config.num_experts, size, shared)
 
 
 FAMILY = Family(Glm4MoeConfig, build, load_mtp)

@@ -20,20 +20,24 @@ ALIASES = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraniteMoeConfig(ModelConfig):
-    num_experts: Annotated[int, Key("num_local_experts")]
-    intermediate_size: int
+class GraniteMultipliers(ModelConfig):
     embedding_multiplier: float
     attention_multiplier: float | None
     residual_multiplier: float
     logits_scaling: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class GraniteMoeConfig(GraniteMultipliers):
+    num_experts: Annotated[int, Key("num_local_experts")]
+    intermediate_size: int
+
+
 def build(loader: Loader[GraniteMoeConfig]) -> Decoder:
     return assemble(loader, [_layer(loader, index) for index in loader.layer_indices()])
 
 
-def assemble(loader: Loader[GraniteMoeConfig], layers: list[Layer]) -> Decoder:
+def assemble(loader: Loader[GraniteMultipliers], layers: list[Layer]) -> Decoder:
     """Put the layers between the embedding and the LM head, each with Granite's multiplier."""
     config = loader.config
     return Decoder(
@@ -49,7 +53,7 @@ def _layer(loader: Loader[GraniteMoeConfig], index: int) -> Layer:
     return loader.layer(prefix, mixer, moe(loader, f"{prefix}.block_sparse_moe"))
 
 
-def attention(loader: Loader[GraniteMoeConfig], prefix: str) -> Attention:
+def attention(loader: Loader[GraniteMultipliers], prefix: str) -> Attention:
     bias, scale = loader.config.attention_bias, loader.config.attention_multiplier
     return loader.attention(prefix, qkv_bias=bias, out_bias=bias, scale=scale)
 

@@ -1,4 +1,7 @@
-"""IBM Granite 4.0-H: Granite MoE with Mamba-2 in most layers, and a shared MLP in all."""
+"""IBM Granite 4.0-H: Granite MoE with Mamba-2 in most layers, and a shared MLP in all.
+
+The smallest models have no experts, and only that MLP.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +10,14 @@ from typing import Annotated, ClassVar
 import torch
 from torch import Tensor
 
-from model.config import Computed, ConfigSource, check_at_most, check_divides
+from model.config import (
+    Computed,
+    ConfigSource,
+    ModelConfig,
+    check_at_most,
+    check_divides,
+    slices_if,
+)
 from model.decoder import Decoder
 from model.families import granitemoe
 from model.families.base import Family
@@ -17,6 +27,13 @@ from model.layers.moe import MLP
 from model.layers.recurrent import MAX_CONV_WIDTH, Recurrent
 from model.layers.stack import Layer
 from model.loading.loader import Loader
+from model.quantization.formats import HostWeight
+
+SHARED_SIZE = "shared_intermediate_size"
+
+
+def _is_dense(source: ConfigSource) -> bool:
+    return not source["num_local_experts"]
 
 
 def _rope_if_used(source: ConfigSource) -> Rotary:
@@ -24,11 +41,9 @@ def _rope_if_used(source: ConfigSource) -> Rotary:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraniteMoeHybridConfig(granitemoe.GraniteMoeConfig):
+class Mamba2Config(ModelConfig):
     required_values: ClassVar[dict[str, object]] = {"time_step_limit": (0.0, math.inf)}
 
-    rope: Annotated[Rotary, Computed(_rope_if_used)]
-    shared_intermediate_size: int
     mamba_n_groups: int
     mamba_d_state: int
     mamba_n_heads: int
@@ -43,6 +58,15 @@ class GraniteMoeHybridConfig(granitemoe.GraniteMoeConfig):
         check_at_most("mamba_d_conv", self.mamba_d_conv, MAX_CONV_WIDTH)
 
 
+@dataclass(frozen=True, kw_only=True)
+class GraniteMoeHybridConfig(Mamba2Config, granitemoe.GraniteMoeConfig):
+    rope: Annotated[Rotary, Computed(_rope_if_used)]
+    shared_intermediate_size: int
+    is_dense: Annotated[bool, Computed(_is_dense)]
+    num_experts: Annotated[int, slices_if(_is_dense, SHARED_SIZE, "num_local_experts")]
+    num_experts_per_tok: Annotated[int, slices_if(_is_dense, SHARED_SIZE, "num_experts_per_tok")]
+
+
 def build(loader: Loader[GraniteMoeHybridConfig]) -> Decoder:
     return granitemoe.assemble(loader, [_layer(loader, index) for index in loader.layer_indices()])
 
@@ -51,21 +75,23 @@ def _layer(loader: Loader[GraniteMoeHybridConfig], index: int) -> Layer:
     prefix = f"model.layers.{index}"
     mixer: Mixer
     if loader.config.layer_types[index] == "linear_attention":
-        mixer = _mamba(loader, f"{prefix}.mamba")
+        mixer = mamba(loader, f"{prefix}.mamba")
     else:
         mixer = granitemoe.attention(loader, f"{prefix}.self_attn")
-    shared = _shared_mlp(loader, f"{prefix}.shared_mlp")
+    *gate_up, down = _shared_weights(loader, f"{prefix}.shared_mlp")
+    if loader.config.is_dense:
+        return loader.layer(prefix, mixer, loader.sliced_mlp([*gate_up, down]))
+    shared = MLP(loader.ops, loader.ops.pack_gate_up(gate_up), loader.ops.pack(down))
     return loader.layer(prefix, mixer, granitemoe.moe(loader, f"{prefix}.block_sparse_moe", shared))
 
 
-def _shared_mlp(loader: Loader[GraniteMoeHybridConfig], prefix: str) -> MLP:
-    size = loader.config.shared_intermediate_size
-    gate, up = loader.slices(f"{prefix}.input_linear", [size, size])
-    down = loader.linear(f"{prefix}.output_linear", loader.config.hidden_size, size)
-    return MLP(loader.ops, loader.ops.pack_swiglu(gate.weight, up.weight), down)
+def _shared_weights(loader: Loader[GraniteMoeHybridConfig], prefix: str) -> list[HostWeight]:
+    size, hidden_size = loader.config.shared_intermediate_size, loader.config.hidden_size
+    gate_up = loader.host_weight(f"{prefix}.input_linear", 2 * size, hidden_size).split([size] * 2)
+    return [*gate_up, loader.host_weight(f"{prefix}.output_linear", hidden_size, size)]
 
 
-def _mamba(loader: Loader[GraniteMoeHybridConfig], prefix: str) -> Recurrent:
+def mamba(loader: Loader[Mamba2Config], prefix: str) -> Recurrent:
     """Build a Mamba-2 layer. Its C, B and x are the recurrence's queries, keys and values."""
     config = loader.config
     groups, heads, bias = config.mamba_n_groups, config.mamba_n_heads, config.mamba_proj_bias

@@ -1,11 +1,12 @@
 """Qwen3.5-MoE: Qwen3-Next with experts in every layer, and separate delta-net projections."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from model.decoder import Decoder
 from model.families import qwen3_next
 from model.families.base import Family
-from model.families.qwen3_next import Qwen3NextConfig
+from model.families.qwen3_next import DeltaNetConfig, Qwen3NextConfig
 from model.loading.loader import Loader, WeightSlice
 
 
@@ -19,10 +20,10 @@ class Qwen35MoeConfig(Qwen3NextConfig):
 
 
 def build(loader: Loader[Qwen35MoeConfig]) -> Decoder:
-    return qwen3_next.assemble(loader, _in_projection)
+    return qwen3_next.assemble(loader, in_projection, partial(qwen3_next.mlp, loader))
 
 
-def _in_projection(loader: Loader[Qwen3NextConfig], prefix: str) -> list[WeightSlice]:
+def in_projection(loader: Loader[DeltaNetConfig], prefix: str) -> list[WeightSlice]:
     config, heads = loader.config, loader.config.linear_num_value_heads
     sizes = {"qkv": config.conv_channels, "a": heads, "b": heads, "z": config.value_size}
     return [loader.whole(f"{prefix}.in_proj_{part}", size) for part, size in sizes.items()]

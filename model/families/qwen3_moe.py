@@ -41,7 +41,7 @@ def _layer(loader: Loader[Qwen3MoeConfig], index: int) -> Layer:
     return loader.layer(prefix, mixer, moe(loader, f"{prefix}.mlp"))
 
 
-def attention(loader: Loader[Qwen3MoeConfig], prefix: str, gated: bool = False) -> Attention:
+def attention(loader: Loader[ModelConfig], prefix: str, gated: bool = False) -> Attention:
     bias = loader.config.attention_bias
     return loader.attention(prefix, qkv_bias=bias, out_bias=bias, qk_norm=True, gated=gated)
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
-from model.config import check_at_most, check_divides
+from model.config import ModelConfig, check_at_most, check_divides
 from model.decoder import Decoder
 from model.drafters.mtp import MTP, ConcatMTP
 from model.families import qwen3_moe
@@ -21,11 +22,10 @@ ALIASES = ((r"^model\.language_model\.", "model."),)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen3NextConfig(qwen3_moe.Qwen3MoeConfig):
+class DeltaNetConfig(ModelConfig):
     required_values: ClassVar[dict[str, object]] = {}
     norm_offset: ClassVar[float] = 1.0
 
-    shared_expert_intermediate_size: int
     linear_num_key_heads: int
     linear_key_head_dim: int
     linear_num_value_heads: int
@@ -49,26 +49,40 @@ class Qwen3NextConfig(qwen3_moe.Qwen3MoeConfig):
         return 2 * self.linear_num_key_heads * self.linear_key_head_dim + self.value_size
 
 
+@dataclass(frozen=True, kw_only=True)
+class Qwen3NextConfig(DeltaNetConfig, qwen3_moe.Qwen3MoeConfig):
+    shared_expert_intermediate_size: int
+
+
 # Reads a delta net's input projection, in the order q, k, v, a, b, z.
-InProjection = Callable[[Loader[Qwen3NextConfig], str], list[WeightSlice]]
+InProjection = Callable[[Loader[DeltaNetConfig], str], list[WeightSlice]]
+# Builds the MLP or experts of the layer with that index, whose tensors have that prefix.
+MlpBuilder = Callable[[int, str], MLP | MoE]
 
 
 def build(loader: Loader[Qwen3NextConfig]) -> Decoder:
-    return assemble(loader, _in_projection)
-
-
-def assemble(loader: Loader[Qwen3NextConfig], in_projection: InProjection) -> Decoder:
-    """Build a model whose delta nets' input projections are read by `in_projection`."""
-    layers = [_layer(loader, index, in_projection) for index in loader.layer_indices()]
-    return Decoder(loader.embedding(), loader.stack(layers), loader.lm_head())
+    return assemble(loader, _in_projection, partial(mlp, loader))
 
 
 def load_mtp(loader: Loader[Qwen3NextConfig], decoder: Decoder) -> MTP | None:
+    return assemble_mtp(loader, decoder, partial(mlp, loader))
+
+
+def assemble(
+    loader: Loader[DeltaNetConfig], in_projection: InProjection, make_mlp: MlpBuilder
+) -> Decoder:
+    layers = [_layer(loader, index, in_projection, make_mlp) for index in loader.layer_indices()]
+    return Decoder(loader.embedding(), loader.stack(layers), loader.lm_head())
+
+
+def assemble_mtp(
+    loader: Loader[DeltaNetConfig], decoder: Decoder, make_mlp: MlpBuilder
+) -> MTP | None:
     if "mtp.fc.weight" not in loader.checkpoint:
         return None
     prefix, hidden_size = "mtp.layers.0", loader.config.hidden_size
     mixer = qwen3_moe.attention(loader, f"{prefix}.self_attn", gated=True)
-    layer = loader.layer(prefix, mixer, _mlp(loader, f"{prefix}.mlp", 0))
+    layer = loader.layer(prefix, mixer, make_mlp(0, f"{prefix}.mlp"))
     return ConcatMTP(
         loader.ops,
         decoder.embedding,
@@ -80,18 +94,20 @@ def load_mtp(loader: Loader[Qwen3NextConfig], decoder: Decoder) -> MTP | None:
     )
 
 
-def _layer(loader: Loader[Qwen3NextConfig], index: int, in_projection: InProjection) -> Layer:
+def _layer(
+    loader: Loader[DeltaNetConfig], index: int, in_projection: InProjection, make_mlp: MlpBuilder
+) -> Layer:
     prefix = f"model.layers.{index}"
     mixer: Mixer
     if loader.config.layer_types[index] == "linear_attention":
         mixer = _delta_net(loader, f"{prefix}.linear_attn", in_projection)
     else:
         mixer = qwen3_moe.attention(loader, f"{prefix}.self_attn", gated=True)
-    return loader.layer(prefix, mixer, _mlp(loader, f"{prefix}.mlp", index))
+    return loader.layer(prefix, mixer, make_mlp(index, f"{prefix}.mlp"))
 
 
 def _delta_net(
-    loader: Loader[Qwen3NextConfig], prefix: str, in_projection: InProjection
+    loader: Loader[DeltaNetConfig], prefix: str, in_projection: InProjection
 ) -> Recurrent:
     config = loader.config
     heads, value_dim = config.linear_num_value_heads, config.linear_value_head_dim
@@ -118,7 +134,7 @@ def _delta_net(
     )
 
 
-def _in_projection(loader: Loader[Qwen3NextConfig], prefix: str) -> list[WeightSlice]:
+def _in_projection(loader: Loader[DeltaNetConfig], prefix: str) -> list[WeightSlice]:
     """Regroup the checkpoint's rows, in which all that belongs to one key head stands together."""
     config = loader.config
     key_heads, key_dim = config.linear_num_key_heads, config.linear_key_head_dim
@@ -131,7 +147,7 @@ def _in_projection(loader: Loader[Qwen3NextConfig], prefix: str) -> list[WeightS
     return q + k + v + a + b + z
 
 
-def _mlp(loader: Loader[Qwen3NextConfig], prefix: str, index: int) -> MLP | MoE:
+def mlp(loader: Loader[Qwen3NextConfig], index: int, prefix: str) -> MLP | MoE:
     config = loader.config
     if config.is_dense(index):
         return loader.mlp(prefix, config.intermediate_size)

@@ -1,8 +1,8 @@
 """The operations that model code is written against. Every back end implements all of them.
 
 The residual stream and all sums are float32. Only the inputs of GEMMs and the KV cache have the
-model's dtype. A back end may reuse its output buffers, so a result is valid only until the same
-operation next runs with the same width.
+model's dtype, and the cache may be FP8 instead. A back end may reuse its output buffers, so a
+result is valid only until the same operation next runs with the same width.
 
 `reference/` defines each operation's mathematics in plain torch. The tuned back ends must agree
 with it, and must also give a row the same bits whatever else is in the batch.
@@ -65,7 +65,8 @@ class MLAKernels(ABC):
     ) -> None:
         """Normalise `x`, apply RoPE, and write the result to `out`.
 
-        Both are [rows, heads, head_dim], and may be the same tensor. A `sign` of -1 undoes RoPE.
+        Both are [rows, heads, head_dim], and may be the same tensor. `out` is float32 only if `x`
+        is, or else has the model's dtype. A `sign` of -1 undoes RoPE.
         """
 
     @abstractmethod
@@ -116,8 +117,9 @@ class MLAKernels(ABC):
         """Attend over the sliding window, and over some of the cached entries.
 
         Those are the entries that `selected` lists if it is given, and otherwise the last
-        `max_recent_entries`. If `out` is narrower than `q`, only an entry's first values serve as
-        its value. A sink is one more score in the softmax, with no value.
+        `max_recent_entries`. An entry's value is its first `out.shape[2]` numbers. Its key is the
+        whole entry, or else exactly the part after the value. A sink is one more score in the
+        softmax, with no value.
         """
 
     @abstractmethod
@@ -218,8 +220,8 @@ class Kernels(Packer, ABC):
         """
 
     @abstractmethod
-    def swiglu(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        """Return `silu(gate(x)) * up(x)`, for a weight from `pack_swiglu`."""
+    def gate_up(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        """Run an MLP's first projections and its activation, for a weight from `pack_gate_up`."""
 
     @abstractmethod
     def batched_gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
@@ -268,9 +270,14 @@ class Kernels(Packer, ABC):
 
     @abstractmethod
     def attend(
-        self, q: Tensor, metadata: AttentionMetadata, heads: AttentionConfig, cache: KVCache
+        self,
+        q: Tensor,
+        metadata: AttentionMetadata,
+        heads: AttentionConfig,
+        cache: KVCache,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Run grouped-query attention over the paged KV cache."""
+        """Run grouped-query attention over the paged KV cache, with optional `sinks` by head."""
 
     @abstractmethod
     def route(

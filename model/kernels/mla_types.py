@@ -46,10 +46,18 @@ class PagedEntries:
 
 @dataclass(frozen=True, slots=True)
 class Window:
-    """The keys of a sliding window: this step's rows, and ring buffers of the earlier ones."""
+    """The entries of a sliding window: this step's rows, and ring buffers of the earlier ones.
 
-    step_rows: Tensor  # [rows, dim]
-    rings: Tensor  # [states, size, dim]: position p is at p mod size
+    A position has one entry for each KV head. The query heads are divided evenly among those.
+    """
+
+    step_rows: Tensor  # [rows, kv_heads * dim]
+    rings: Tensor  # [states, size, kv_heads * dim]: position p is at p mod size
+    kv_heads: int = 1
+
+    @property
+    def dim(self) -> int:
+        return self.rings.shape[2] // self.kv_heads
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """Moves weights from the host to a back end's device and layout. Nothing else allocates them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from model.errors import ModelError
-from model.kernels.types import Experts, PackedWeight
+from model.kernels.types import SWIGLU, Activation, Experts, PackedWeight
 from model.quantization.formats import INT8, PLAIN, HostWeight, WeightFormat
 
 # Embeddings and the LM head are read this many rows at a time, so that few pages of the checkpoint
@@ -28,6 +27,7 @@ class Packer:
         self.device = device
         self.dtype = dtype
         self.int8 = False  # Whether to quantise the matrices that are not quantised yet.
+        self.kv_dtype = dtype  # That of the paged KV cache.
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Allocate a tensor that lasts as long as the model."""
@@ -86,14 +86,14 @@ class Packer:
             self._lay_out(data[piece], [self._maybe_quantize(HostWeight.plain(read(piece)))])
         return PackedWeight(data, outputs, inputs, fmt)
 
-    def pack_swiglu(
-        self, gate: HostWeight, up: HostWeight, limit: float = math.inf
+    def pack_gate_up(
+        self, weights: list[HostWeight], activation: Activation = SWIGLU
     ) -> PackedWeight:
-        """Pack a gate and an up projection together, for `swiglu`."""
-        gate, up = self._maybe_quantize(gate), self._maybe_quantize(up)
-        packed = self._allocate_like(1, gate, up)
-        self._fill(packed, 0, gate, up)
-        return replace(packed, data=packed.data[0], swiglu_limit=limit)
+        """Pack an MLP's gate, if it has one, together with its up projection, for `gate_up`."""
+        weights = list(map(self._maybe_quantize, weights))
+        packed = self._allocate_like(1, *weights)
+        self._fill(packed, 0, *weights)
+        return replace(packed, data=packed.data[0], activation=activation)
 
     def pack_batched(self, blocks: list[HostWeight]) -> PackedWeight:
         """Pack matrices of one shape, for `batched_gemm`."""
@@ -103,20 +103,51 @@ class Packer:
         return packed
 
     def pack_experts(
-        self, shard: range, read: Callable[[int], list[HostWeight]], limit: float = math.inf
+        self,
+        shard: range,
+        read: Callable[[int], list[HostWeight]],
+        activation: Activation = SWIGLU,
+        read_biases: Callable[[int], list[Tensor]] | None = None,
     ) -> Experts:
         """Pack the experts in `shard`.
 
-        `read` returns one expert's gate, up and down weights, so only one is unpacked at a time.
+        `read` returns one expert's gate (if it has one), up and down weights, so only one expert
+        is unpacked at a time. `read_biases` returns their biases.
         """
         for index, expert in enumerate(shard):
-            gate, up, down = map(self._maybe_quantize, read(expert))
+            *gate_up, down = map(self._maybe_quantize, read(expert))
             if index == 0:
-                gate_ups = self._allocate_like(len(shard), gate, up)
+                gate_ups = self._allocate_like(len(shard), *gate_up)
                 downs = self._allocate_like(len(shard), down)
-            self._fill(gate_ups, index, gate, up)
+            self._fill(gate_ups, index, *gate_up)
             self._fill(downs, index, down)
-        return Experts(replace(gate_ups, swiglu_limit=limit), downs, shard)
+        if read_biases:
+            *gate_up_biases, down_biases = map(
+                torch.stack, zip(*map(read_biases, shard), strict=True)
+            )
+            gate_ups = replace(gate_ups, bias=self._pack_biases(*gate_up_biases))
+            downs = replace(downs, bias=self._pack_biases(down_biases))
+        return Experts(replace(gate_ups, activation=activation), downs, shard)
+
+    def pack_slices(
+        self, shard: range, weights: list[HostWeight], size: int, activation: Activation
+    ) -> Experts:
+        """Cut an MLP's intermediate features into slices of `size`, and pack those as experts."""
+        *gate_up, down = weights
+
+        def read(index: int) -> list[HostWeight]:
+            parts = [weight.output_slice(index * size, size) for weight in gate_up]
+            return [*parts, down.input_slice(index * size, size)]
+
+        return self.pack_experts(shard, read, activation)
+
+    def _pack_biases(self, *biases: Tensor) -> Tensor:
+        """Pack biases of [experts, outputs]. A gate and an up share each panel, as weights do."""
+        columns = max(self.panel // len(biases), 1)
+        padded = torch.nn.functional.pad(torch.stack(biases, 1), (0, -biases[0].shape[1] % columns))
+        if self.panel > 1:
+            padded = padded.unflatten(2, (-1, columns)).transpose(1, 2)
+        return self.pack_floats(padded.flatten(1))
 
     def _maybe_quantize(self, weight: HostWeight) -> HostWeight:
         return self._quantize_int8(weight) if self.int8 and not weight.format.quantized else weight

@@ -57,6 +57,23 @@ class RouterOutput(NamedTuple):
     weights: Tensor  # [rows, top_k]
 
 
+class Activation(NamedTuple):
+    """What an MLP does between its projections. The default is SwiGLU.
+
+    If it is `gated`, it gives gate * sigmoid(alpha * gate) * (up + up_offset), with the gate first
+    clamped to `limit` from above, and up from both sides. Otherwise it gives relu(up) ** 2.
+    """
+
+    gated: bool = True
+    limit: float = math.inf
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+
+SWIGLU = Activation()
+SQUARED_RELU = Activation(gated=False)
+
+
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
     """A weight matrix on the device, in the layout of the back end that packed it."""
@@ -66,9 +83,8 @@ class PackedWeight:
     out_features: int
     in_features: int
     format: WeightFormat = PLAIN
-    bias: Tensor | None = None
-    # For a SwiGLU weight: the gate is clamped from above, and up from both sides, to this limit.
-    swiglu_limit: float = math.inf
+    bias: Tensor | None = None  # For experts it is [experts, rows], in the order of `data`'s rows.
+    activation: Activation | None = None  # For an MLP's gate and up projections.
     # Further output features, which are stored in another format.
     next_part: "PackedWeight | None" = None
     known: KnownAnswers | None = None  # `linear` and `experts` check it.
@@ -104,6 +120,8 @@ class Norm:
 
     weight: Tensor
     eps: float
+    # This makes it a LayerNorm, which first subtracts the mean. Only `MLAKernels` take one.
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +164,7 @@ class AttentionConfig:
     head_dim: int
     rotary: Rotary
     scale: float
+    window: int = 0  # If set, a row sees only this many positions, its own included.
 
     @property
     def rotary_dim(self) -> int:
@@ -164,6 +183,9 @@ class KVCache:
     values: Tensor
     rotary: Tensor  # [positions, rotary_dim]: cosines, then sines.
     block_size: int
+    # The cache holds keys and values divided by these, to bring them into FP8's range.
+    key_scale: float = 1.0
+    value_scale: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,14 +26,22 @@ class Attention(Mixer):
     heads: AttentionConfig
     qkv: PackedWeight
     out: PackedWeight
-    norms: tuple[Norm, Norm] | None  # For each head's query and key.
+    norms: tuple[Norm, Norm] | None  # For queries and keys: of each head, or of all at once.
     gate: PackedWeight | None = None  # The sigmoids of its outputs scale the attention's result.
+    sinks: Tensor | None = None  # For each head, one more score in the softmax.
+    cache_scales: tuple[float, float] = (1.0, 1.0)  # Of the keys and the values.
     cache: KVCache = field(init=False)
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
         ops = self.ops
-        q = ops.store_kv(ops.linear(x, self.qkv), metadata, self.heads, self.norms, self.cache)
-        attended = ops.attend(q, metadata, self.heads, self.cache)
+        qkv, norms = ops.linear(x, self.qkv), self.norms
+        if norms and len(norms[0].weight) > self.heads.head_dim:
+            sizes = [len(norm.weight) for norm in norms]
+            for part, norm in zip(qkv[:, None, : sum(sizes)].split(sizes, 2), norms, strict=True):
+                ops.mla.norm_and_rope(part, part, norm, None, metadata)
+            norms = None
+        q = ops.store_kv(qkv, metadata, self.heads, norms, self.cache)
+        attended = ops.attend(q, metadata, self.heads, self.cache, self.sinks)
         if self.gate:
             attended = ops.sigmoid_gate(attended, ops.linear(x, self.gate))
         return ops.linear(attended, self.out)
@@ -41,8 +49,8 @@ class Attention(Mixer):
     def footprint(self) -> Footprint:
         heads, dtype = self.heads, self.ops.dtype
         own = Footprint(
-            token_bytes=2 * heads.num_kv_heads * heads.head_dim * dtype.itemsize,
-            slack_bytes=CACHE_SLACK * dtype.itemsize,
+            token_bytes=2 * heads.num_kv_heads * heads.head_dim * self.ops.kv_dtype.itemsize,
+            slack_bytes=CACHE_SLACK * self.ops.kv_dtype.itemsize,
             rotary_dim=heads.rotary_dim,
             gpu_row_bytes=self.out.in_features * dtype.itemsize,
             # In a small step a GPU splits the keys, and keeps a partial result for every 256 keys
@@ -59,10 +67,10 @@ class Attention(Mixer):
         shape = torch.Size(
             (2, pools.blocks + 1, heads.num_kv_heads, pools.block_size, heads.head_dim)
         )
-        storage = torch.empty(shape.numel() + CACHE_SLACK, dtype=ops.dtype, device=ops.device)
+        storage = torch.empty(shape.numel() + CACHE_SLACK, dtype=ops.kv_dtype, device=ops.device)
         keys, values = storage[: shape.numel()].view(shape)
         rotary = rotary_table(heads.rotary, pools.positions, ops.device)
-        self.cache = KVCache(keys, values, rotary, pools.block_size)
+        self.cache = KVCache(keys, values, rotary, pools.block_size, *self.cache_scales)
 
     def commit(self, metadata: RecurrentMetadata) -> None:
         """Do nothing: no row attends to a rejected one, and the next step overwrites it."""

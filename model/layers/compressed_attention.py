@@ -13,7 +13,7 @@ from model.kernels.mla_types import INDEX_SCORES, SPLIT_ROWS, Compressor, RoPE, 
 from model.kernels.types import Norm, PackedWeight
 from model.layers.base import Pools
 from model.layers.compressed_cache import WINDOW, CacheShape, LayerCache, allocate_layer, plan_layer
-from model.layers.mla import BufferedMixer, PagedMixer
+from model.layers.mla import BufferedMixer, PagedMixer, store_entries
 
 
 @dataclass(frozen=True)
@@ -215,6 +215,6 @@ class PagedWindowAttention(SharedKVAttention, PagedMixer):
         extra_up: Tensor,
         metadata: AttentionMetadata,
     ) -> None:
-        self._store(entry, metadata)
+        store_entries(self.pages, entry, metadata)
         scale, sinks = q.shape[2] ** -0.5, self.weights.sinks
         self.ops.mla.attend(out, q, scale, metadata, self.pages, WINDOW, sinks=sinks)

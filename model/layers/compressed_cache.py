@@ -79,6 +79,8 @@ class CacheShape:
     model_limit: int  # The model's longest context.
     window: int = WINDOW
     dtype: torch.dtype = torch.bfloat16
+    # Of the compressed KV, if it differs. The windows and the indexer's KV always have `dtype`.
+    compressed_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         if self.window != WINDOW:
@@ -106,14 +108,15 @@ def plan_layer(shape: CacheShape, layer: int, context: int) -> dict[str, BufferP
     buffers = [BufferPlan(layer, "window KV", (min(context, WINDOW), shape.head_dim), shape.dtype)]
     compressors = []
     if ratio:
-        compressors.append(("compressed", "compressor", shape.head_dim))
+        compressed_dtype = shape.compressed_dtype or shape.dtype
+        compressors.append(("compressed", "compressor", shape.head_dim, compressed_dtype))
     if ratio == INDEXED_RATIO:
-        compressors.append(("indexer", "indexer", shape.index_dim))
+        compressors.append(("indexer", "indexer", shape.index_dim, shape.dtype))
     overlap = 2 if ratio == INDEXED_RATIO else 1
-    for entries, state, dim in compressors:
+    for entries, state, dim, dtype in compressors:
         ring = (1, overlap * ratio, overlap * dim)
         buffers += (
-            BufferPlan(layer, f"{entries} KV", (context // ratio, dim), shape.dtype),
+            BufferPlan(layer, f"{entries} KV", (context // ratio, dim), dtype),
             BufferPlan(layer, f"{state} values", ring, torch.float32, 0.0),
             BufferPlan(layer, f"{state} scores", ring, torch.float32, -math.inf),
         )
@@ -176,8 +179,9 @@ def allocate_layer(shape: CacheShape, layer: int, pools: Pools, device: torch.de
 
     # The windows and the compressed entries share one allocation.
     both = plan.get("compressed KV", plan["window KV"])
-    sizes = [pools.states * WINDOW, entries]
+    sizes = [pools.states * WINDOW * shape.dtype.itemsize // both.dtype.itemsize, entries]
     windows, compressed = empty(both, sum(sizes), shape.head_dim).split(sizes)
+    windows = windows.flatten().view(shape.dtype)
     caches = [compressor_cache(compressed, "compressor")] if ratio else []
     if ratio == INDEXED_RATIO:
         index_entries = empty(plan["indexer KV"], entries, shape.index_dim)

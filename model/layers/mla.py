@@ -1,6 +1,6 @@
 """Multi-head latent attention (MLA), which caches one latent entry for each token.
 
-DeepSeek-V4's compressed attention shares the two base classes.
+The other layers that run on the MLA kernels share the two base classes.
 """
 
 import math
@@ -14,9 +14,24 @@ from torch import Tensor
 from model.batch import AttentionMetadata, RecurrentMetadata
 from model.footprint import Footprint, attention_footprint, buffer_footprint, gemm_footprint
 from model.kernels.interface import Kernels
+from model.kernels.kv_cache import to_cache
 from model.kernels.mla_types import SPLIT_ROWS, PagedEntries, RoPE
 from model.kernels.types import Norm, PackedWeight
 from model.layers.base import Mixer, Pools
+
+
+def allocate_pages(
+    pools: Pools, dim: int, dtype: torch.dtype, device: torch.device
+) -> PagedEntries:
+    """Allocate a cache with one entry for each token."""
+    entries = torch.empty((pools.blocks + 1) * pools.block_size, dim, dtype=dtype, device=device)
+    return PagedEntries(entries, 1, pools.block_size, pools.positions)
+
+
+def store_entries(pages: PagedEntries, entries: Tensor, metadata: AttentionMetadata) -> None:
+    """Write each row's entry to such a cache. Masked rows go to the padding block."""
+    slots = metadata.slot_mapping.where(metadata.positions >= 0, len(pages.entries) - 1)
+    pages.entries.index_copy_(0, slots.long(), to_cache(entries, pages.entries.dtype))
 
 
 class BufferedMixer(Mixer):
@@ -56,19 +71,12 @@ class PagedMixer(BufferedMixer):
     def _entry_dim(self) -> int:
         return self._buffer_shapes["entry"][1]
 
-    def _store(self, entries: Tensor, metadata: AttentionMetadata) -> None:
-        """Write the entries to the cache. Masked rows go to the padding block."""
-        slots = metadata.slot_mapping.where(metadata.positions >= 0, len(self.pages.entries) - 1)
-        self.pages.entries.index_copy_(0, slots.long(), entries)
-
     def footprint(self) -> Footprint:
-        token_bytes = self._entry_dim * self.ops.dtype.itemsize
+        token_bytes = self._entry_dim * self.ops.kv_dtype.itemsize
         return super().footprint() + Footprint(token_bytes=token_bytes)
 
     def allocate(self, pools: Pools) -> None:
-        ops, slots = self.ops, (pools.blocks + 1) * pools.block_size
-        entries = torch.empty(slots, self._entry_dim, dtype=ops.dtype, device=ops.device)
-        self.pages = PagedEntries(entries, 1, pools.block_size, pools.positions)
+        self.pages = allocate_pages(pools, self._entry_dim, self.ops.kv_dtype, self.ops.device)
 
     def commit(self, metadata: RecurrentMetadata) -> None:
         """Do nothing: no row attends to a rejected one, and the next step overwrites it."""
@@ -105,7 +113,7 @@ class LatentAttention(PagedMixer):
         kv_latent, k_rope = projected[..., -dim : rank - dim], projected[..., rank - dim :]
         norm_and_rope(entry[..., :rank], kv_latent, self.norm, None, metadata)
         norm_and_rope(entry[..., rank:], k_rope, None, self.rope, metadata)
-        self._store(entry[:, 0], metadata)
+        store_entries(self.pages, entry[:, 0], metadata)
 
         q, queries = projected[..., :-dim], buffers["queries"]
         if self.query_up:
@@ -119,9 +127,16 @@ class LatentAttention(PagedMixer):
         q_rope = q_rope.unflatten(1, (heads, -1))
         norm_and_rope(queries[..., rank:], q_rope, None, self.rope, metadata)
 
-        ops.mla.attend(buffers["attended"], queries, self.scale, metadata, self.pages)
-        ops.batched_gemm(buffers["values"], buffers["attended"], self.from_latent)
+        attended, selected = buffers["attended"], self._select(x, buffers, metadata)
+        ops.mla.attend(attended, queries, self.scale, metadata, self.pages, selected=selected)
+        ops.batched_gemm(buffers["values"], attended, self.from_latent)
         return ops.linear(buffers["values"].flatten(1), self.out)
+
+    def _select(
+        self, x: Tensor, buffers: dict[str, Tensor], metadata: AttentionMetadata
+    ) -> Tensor | None:
+        """Return the entries that each row attends to, or None for all."""
+        return None
 
     def _describe_buffers(self) -> dict[str, tuple[int, int]]:
         heads = len(self.to_latent.data)

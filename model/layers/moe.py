@@ -15,7 +15,7 @@ from model.kernels.types import Experts, LayerEvidence, PackedWeight, RouterOutp
 
 @dataclass(slots=True)
 class MLP:
-    """A SwiGLU feed-forward layer, which every rank computes in full."""
+    """A feed-forward layer, which every rank computes in full."""
 
     ops: Kernels
     gate_up: PackedWeight
@@ -24,14 +24,39 @@ class MLP:
     output_gate: PackedWeight | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        intermediate = self.ops.swiglu(x, self.gate_up)
+        intermediate = self.ops.gate_up(x, self.gate_up)
         if self.output_gate:
             intermediate = self.ops.sigmoid_gate(intermediate, self.ops.linear(x, self.output_gate))
         return self.ops.linear(intermediate, self.down)
 
     def footprint(self) -> Footprint:
-        intermediate = buffer_footprint("swiglu", self.gate_up.out_features, self.ops.dtype)
+        intermediate = buffer_footprint("gate_up", self.gate_up.out_features, self.ops.dtype)
         return intermediate + gemm_footprint(self.output_gate) + gemm_footprint(self.down)
+
+
+@dataclass(slots=True)
+class LatentProjections:
+    """Takes rows into, and out of, a narrower space in which the routed experts work."""
+
+    ops: Kernels
+    into: PackedWeight
+    out_of: PackedWeight
+
+    def encode(self, x: Tensor) -> Tensor:
+        return self._in_model_dtype(self.ops.linear(x, self.into, "latent in"))
+
+    def decode(self, total: Tensor) -> Tensor:
+        return self.ops.linear(self._in_model_dtype(total), self.out_of, "latent out")
+
+    def _in_model_dtype(self, rows: Tensor) -> Tensor:
+        converted = self.ops.buffer("latent", len(rows), rows.shape[1], self.ops.dtype)
+        self.ops.call(converted.copy_, rows)
+        return converted
+
+    def footprint(self) -> Footprint:
+        own = buffer_footprint("latent", self.out_of.in_features, self.ops.dtype)
+        own += gemm_footprint(self.into, "latent in")
+        return own + gemm_footprint(self.out_of, "latent out")
 
 
 @dataclass(slots=True)
@@ -44,6 +69,7 @@ class MoE:
     routing: Routing
     experts: Experts
     shared: MLP | None = None  # The shared experts, through which every row goes.
+    latent: LatentProjections | None = None
     evidence: LayerEvidence | None = None  # A drafter's layers leave none.
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata, residual: Tensor) -> Tensor:
@@ -51,11 +77,14 @@ class MoE:
         ops, positions = self.ops, metadata.positions
         logits = ops.linear(x, self.router)
         router = RouterOutput(logits, *ops.route(logits, metadata, self.routing))
-        local = self.dispatcher.dispatch(RoutedRows(x, router.ids, router.weights))
+        inputs = self.latent.encode(x) if self.latent else x
+        local = self.dispatcher.dispatch(RoutedRows(inputs, router.ids, router.weights))
         total = self._combine(ops.experts(*local, self.experts), positions)
         if self.evidence:
             # The sum makes the ranks equal again, so what went into it has to be hashed.
-            ops.evidence.fingerprint(self.evidence, positions, residual, x, router)
+            ops.evidence.fingerprint(self.evidence, positions, residual, inputs, router)
+        if self.latent:
+            total = self.latent.decode(total)
         if self.shared:
             ops.call(total.add_, self.shared(x))
         return total
@@ -90,4 +119,4 @@ class MoE:
         own += buffer_footprint("route", top_k, torch.int32)
         own += buffer_footprint("route", top_k, torch.float32)
         own += buffer_footprint("experts", self.experts.hidden_size, torch.float64)
-        return own + self.shared.footprint() if self.shared else own
+        return sum((part.footprint() for part in (self.shared, self.latent) if part), own)

@@ -22,15 +22,18 @@ AuxStates = dict[int, Tensor] | None
 
 @dataclass(slots=True)
 class Layer:
-    """A decoder layer: attention or a recurrent layer, then an MLP or experts."""
+    """A decoder layer: attention or a recurrent layer, then an MLP or experts.
 
-    mixer_norm: Norm
-    mixer: Mixer
+    In Nemotron-H, and in a self-speculative pass, a layer may have only one of the two.
+    """
+
+    mixer_norm: Norm  # A layer that has only one half has its norm in both fields.
+    mixer: Mixer | None
     mlp_norm: Norm
-    mlp: MLP | MoE
-    skips_mixer: bool = False  # For self-speculation.
+    mlp: MLP | MoE | None
 
     def feed_forward(self, x: Tensor, metadata: AttentionMetadata, residual: Tensor) -> Tensor:
+        assert self.mlp
         return self.mlp(x, metadata, residual) if isinstance(self.mlp, MoE) else self.mlp(x)
 
 
@@ -57,27 +60,32 @@ class Stack:
 
     @cached_property
     def _recordable(self) -> bool:
-        return all(layer.skips_mixer or layer.mixer.recordable for layer in self.layers)
+        return all(layer.mixer.recordable for layer in self.layers if layer.mixer)
 
     def _run(self, residual: Tensor, metadata: AttentionMetadata, aux: AuxStates = None) -> Tensor:
         add_norm, scale, delta = self.ops.add_norm, self.residual_scale, None
         for previous, layer in enumerate(self.layers, -1):
             # Adding the previous layer's output is fused with this layer's norm.
-            x = add_norm(residual, delta, scale, layer.mixer_norm)
+            first_norm = layer.mixer_norm if layer.mixer else layer.mlp_norm
+            x = add_norm(residual, delta, scale, first_norm)
             if aux and previous in aux:
                 aux[previous] = residual.to(self.ops.dtype, copy=True)
-            delta = None if layer.skips_mixer else layer.mixer(x, metadata)
-            x = add_norm(residual, delta, scale, layer.mlp_norm)
-            delta = layer.feed_forward(x, metadata, residual)
+            if layer.mixer:
+                delta = layer.mixer(x, metadata)
+            if layer.mixer and layer.mlp:
+                x = add_norm(residual, delta, scale, layer.mlp_norm)
+            if layer.mlp:
+                delta = layer.feed_forward(x, metadata, residual)
         return add_norm(residual, delta, scale, self.norm)
 
     def run_first_mixer(self, residual: Tensor, metadata: AttentionMetadata) -> None:
         """Run only as much as it takes to update the first layer's cache."""
         layer = self.layers[0]
+        assert layer.mixer
         layer.mixer(self.ops.add_norm(residual, None, 0.0, layer.mixer_norm), metadata)
 
     def footprint(self) -> Footprint:
-        parts = (part for layer in self.layers for part in (layer.mixer, layer.mlp))
+        parts = (part for layer in self.layers for part in (layer.mixer, layer.mlp) if part)
         return sum((part.footprint() for part in parts), self._own_footprint())
 
     def _own_footprint(self) -> Footprint:
@@ -98,6 +106,7 @@ class HyperConnectedStack(Stack):
         ops, connections, delta = self.ops, iter(self.connections), None
         x, mix = self._buffers(len(residual))
         for layer in self.layers:
+            assert layer.mixer
             ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mixer_norm)
             delta = layer.mixer(x, metadata)
             ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mlp_norm)
@@ -107,6 +116,7 @@ class HyperConnectedStack(Stack):
 
     def run_first_mixer(self, residual: Tensor, metadata: AttentionMetadata) -> None:
         (x, mix), layer = self._buffers(len(residual)), self.layers[0]
+        assert layer.mixer
         self.ops.mla.hyper_connect(x, residual, None, mix, self.connections[0], layer.mixer_norm)
         layer.mixer(x, metadata)
 

@@ -9,23 +9,27 @@ from model.decoder import Decoder
 from model.drafters.dflash import DFlash, DraftModel
 from model.drafters.self_draft import SelfDrafter
 from model.families import FAMILIES
+from model.kernels.kv_cache import FP8_CACHE
 from model.loading.checkpoint import Checkpoint
 from model.loading.loader import Loader
 
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """The options that change which weights are loaded, or how they are stored."""
+    """The options that change which weights are loaded, or how they and the cache are stored."""
 
     speculative: str = "off"  # A value of --speculative.
     draft: DraftModel | None = None
     int8: bool = False
+    fp8_cache: bool = False
 
     def build(
         self, loader: Loader[ModelConfig], open_draft: Callable[[Path], Checkpoint]
     ) -> Decoder:
         """Build the decoder. `open_draft` opens the draft model's checkpoint, if there is one."""
         loader.ops.int8 = self.int8
+        if self.fp8_cache:
+            loader.ops.kv_dtype = FP8_CACHE
         family = FAMILIES[loader.config.model_type]
         decoder = family.build(loader)
         target = decoder.embedding, decoder.stack, decoder.lm_head

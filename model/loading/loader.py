@@ -13,11 +13,13 @@ from tqdm import tqdm
 from collectives.dispatch import AllReduceDispatcher, ExpertDispatcher
 from collectives.expert_placement import balanced_placement, shard_range
 from collectives.group import Group
-from model.config import TransformerConfig
+from model.config import TransformerConfig, mlp_slice_size, num_mlp_slices
 from model.errors import ModelError
 from model.kernels.interface import Kernels
 from model.kernels.mla_types import RoPE
 from model.kernels.types import (
+    SWIGLU,
+    Activation,
     AttentionConfig,
     Experts,
     Norm,
@@ -78,11 +80,11 @@ class Loader(Generic[Config_co]):
         """Read a vector onto the device, as float32."""
         return self.ops.pack_floats(self.host_tensor(name, size))
 
-    def norm(self, prefix: str, size: int | None = None) -> Norm:
+    def norm(self, prefix: str, size: int | None = None, eps: float | None = None) -> Norm:
         """Read an RMS norm, which is over the hidden size unless `size` is given."""
         config = self.config
         weight = self.host_tensor(f"{prefix}.weight", size or config.hidden_size)
-        return Norm(self.ops.pack_floats(weight + config.norm_offset), config.rms_norm_eps)
+        return Norm(self.ops.pack_floats(weight + config.norm_offset), eps or config.rms_norm_eps)
 
     def rope(self, rotary: Rotary, interleaved: bool = True) -> RoPE:
         """Put RoPE's frequencies on the device, as the MLA kernels take them."""
@@ -183,6 +185,7 @@ class Loader(Generic[Config_co]):
         qk_norm: bool = False,
         gated: bool = False,
         scale: float | None = None,
+        window: int | None = None,
     ) -> Attention:
         """Read grouped-query attention. The softmax's `scale` defaults to 1 / sqrt(head_dim).
 
@@ -195,6 +198,7 @@ class Loader(Generic[Config_co]):
             head_dim=dim,
             rotary=config.rope,
             scale=dim**-0.5 if scale is None else scale,
+            window=window or 0,
         )
         q_size, kv_size = heads.num_heads * dim, heads.num_kv_heads * dim
         q_sizes = [dim, dim] * heads.num_heads if gated else [q_size]
@@ -247,11 +251,23 @@ class Loader(Generic[Config_co]):
         prefix: str,
         intermediate_size: int,
         output_gate: PackedWeight | None = None,
-        swiglu_limit: float = math.inf,
+        activation: Activation = SWIGLU,
     ) -> MLP:
-        gate, up, down = self._mlp_weights(prefix, intermediate_size)
-        gate_up = self.ops.pack_swiglu(gate, up, swiglu_limit)
-        return MLP(self.ops, gate_up, self.ops.pack(down), output_gate)
+        """Read an MLP that every rank holds whole."""
+        *gate_up, down = self.mlp_weights(prefix, intermediate_size, activation)
+        ops = self.ops
+        return MLP(ops, ops.pack_gate_up(gate_up, activation), ops.pack(down), output_gate)
+
+    def sliced_mlp(self, weights: list[HostWeight], activation: Activation = SWIGLU) -> MoE:
+        """Share a dense model's MLP among the ranks, as experts that every row goes to."""
+        hidden_size, size = len(weights[-1]), weights[-1].in_features
+        count = num_mlp_slices(size)
+        # A router of zeros gives equal routing weights, which the scale brings to exactly 1.
+        router = self.ops.pack(HostWeight.plain(torch.zeros(count, hidden_size)), exact=True)
+        dispatcher = AllReduceDispatcher(self.group, list(range(count)), self.ops.call)
+        shard = dispatcher.local_shard
+        slices = self.ops.pack_slices(shard, weights, mlp_slice_size(size), activation)
+        return MoE(self.ops, dispatcher, router, Routing(count, scale=count), slices)
 
     def moe(
         self,
@@ -260,27 +276,44 @@ class Loader(Generic[Config_co]):
         num_experts: int,
         intermediate_size: int,
         shared: MLP | None = None,
-        swiglu_limit: float = math.inf,
+        activation: Activation = SWIGLU,
         router_name: str = "gate",
+        latent_size: int | None = None,
     ) -> MoE:
-        """Read an MoE layer's router, and the experts that are placed on this rank."""
-        weight = self.host_weight(f"{prefix}.{router_name}", num_experts, self.config.hidden_size)
-        # A router is never quantised: it is small, and rounding would change the chosen experts.
-        router = self.ops.pack(weight, exact=True)
+        """Read an MoE layer's router, and the experts that are placed on this rank.
+
+        The experts work on rows of `latent_size`, which defaults to the hidden size.
+        """
+        router = self.router(f"{prefix}.{router_name}", num_experts)
+        dispatcher, routing = self.place_experts(routing, num_experts)
+        sizes = intermediate_size, latent_size or self.config.hidden_size
+        experts = self._experts(f"{prefix}.experts", dispatcher, *sizes, activation)
+        return MoE(self.ops, dispatcher, router, routing, experts, shared)
+
+    def router(self, prefix: str, num_experts: int, bias: bool = False) -> PackedWeight:
+        """Read a router. It is never quantised: rounding would change the chosen experts."""
+        part = self.whole(prefix, num_experts, bias)
+        return self.ops.pack(part.weight, bias=part.bias, exact=True)
+
+    def place_experts(self, routing: Routing, num_experts: int) -> tuple[ExpertDispatcher, Routing]:
+        """Decide which ranks hold the next layer's experts, and make the routing follow that."""
         placement = list(range(num_experts))
         if load := next(self.expert_loads, None):
             placement = balanced_placement(load, self.group.world_size)
             expert_map = torch.tensor(placement).argsort().to(self.ops.device, torch.int32)
             routing = replace(routing, expert_map=expert_map)
-        dispatcher = AllReduceDispatcher(self.group, placement, self.ops.call)
-        experts = self._experts(f"{prefix}.experts", dispatcher, intermediate_size, swiglu_limit)
-        return MoE(self.ops, dispatcher, router, routing, experts, shared)
+        return AllReduceDispatcher(self.group, placement, self.ops.call), routing
 
     def _experts(
-        self, prefix: str, dispatcher: ExpertDispatcher, intermediate_size: int, swiglu_limit: float
+        self,
+        prefix: str,
+        dispatcher: ExpertDispatcher,
+        intermediate_size: int,
+        hidden_size: int,
+        activation: Activation,
     ) -> Experts:
         """Read this rank's experts, which are stored one by one or stacked in two tensors."""
-        hidden_size, num_experts = self.config.hidden_size, len(dispatcher.placement)
+        num_experts = len(dispatcher.placement)
         formats: list[list[WeightFormat]] = []
 
         def read_stacked(expert: int) -> list[HostWeight]:
@@ -291,24 +324,30 @@ class Loader(Generic[Config_co]):
             return [*gate_up.split([intermediate_size] * 2), down]
 
         def read_separate(expert: int) -> list[HostWeight]:
-            weights = self._mlp_weights(f"{prefix}.{expert}", intermediate_size)
+            name = f"{prefix}.{expert}"
+            weights = self.mlp_weights(name, intermediate_size, activation, hidden_size)
             formats.append([weight.format for weight in weights])
             if formats[-1] != formats[0]:
-                raise ModelError(
-                    f"{prefix}.{expert} is not quantised as the experts before it are."
-                )
+                raise ModelError(f"{name} is not quantised as the experts before it are.")
             return weights
 
-        read = read_stacked if f"{prefix}.gate_up_proj" in self.checkpoint else read_separate
+        is_stacked = activation.gated and f"{prefix}.gate_up_proj" in self.checkpoint
+        read = read_stacked if is_stacked else read_separate
         return self.ops.pack_experts(
-            dispatcher.local_shard, lambda index: read(dispatcher.placement[index]), swiglu_limit
+            dispatcher.local_shard, lambda index: read(dispatcher.placement[index]), activation
         )
 
-    def _mlp_weights(self, prefix: str, intermediate_size: int) -> list[HostWeight]:
-        hidden_size = self.config.hidden_size
-        gate = self.host_weight(f"{prefix}.gate_proj", intermediate_size, hidden_size)
-        up = self.host_weight(f"{prefix}.up_proj", intermediate_size, hidden_size)
-        down = self.host_weight(f"{prefix}.down_proj", hidden_size, intermediate_size)
-        if gate.format != up.format:
+    def mlp_weights(
+        self,
+        prefix: str,
+        intermediate_size: int,
+        activation: Activation = SWIGLU,
+        hidden_size: int | None = None,
+    ) -> list[HostWeight]:
+        """Read an MLP's gate (if its activation has one), up and down projections."""
+        hidden_size = hidden_size or self.config.hidden_size
+        names = ("gate_proj", "up_proj") if activation.gated else ("up_proj",)
+        gate_up = [self.host_weight(f"{prefix}.{n}", intermediate_size, hidden_size) for n in names]
+        if gate_up[0].format != gate_up[-1].format:
             raise ModelError(f"The gate and up projections of {prefix} are not quantised alike.")
-        return [gate, up, down]
+        return [*gate_up, self.host_weight(f"{prefix}.down_proj", hidden_size, intermediate_size)]

@@ -1,13 +1,12 @@
 """A checkpoint and a back end without values, for the dry run that sizes a model."""
 
-import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from model.kernels.reference.ops import TorchKernels
-from model.kernels.types import Experts
+from model.kernels.types import SWIGLU, Activation, Experts
 from model.loading.checkpoint import Checkpoint
 from model.quantization.formats import FLOATS, INT8, HostWeight
 
@@ -68,16 +67,29 @@ class SizeCounter(TorchKernels):
         return self.empty(*ids.shape, dtype=torch.int32)
 
     def pack_experts(
-        self, shard: range, read: Callable[[int], list[HostWeight]], limit: float = math.inf
+        self,
+        shard: range,
+        read: Callable[[int], list[HostWeight]],
+        activation: Activation = SWIGLU,
+        read_biases: Callable[[int], list[Tensor]] | None = None,
     ) -> Experts:
         """Count only the last expert, whose size stands for them all."""
         if self._read_every_expert:
             for expert in shard[:-1]:
                 read(expert)
         before = self.total_bytes
-        experts = super().pack_experts(shard[-1:], read, limit)
+        experts = super().pack_experts(shard[-1:], read, activation, read_biases)
         self.expert_bytes += self.total_bytes - before
         return experts
+
+    def pack_slices(
+        self, shard: range, weights: list[HostWeight], size: int, activation: Activation
+    ) -> Experts:
+        """Count one slice, and the whole MLP that the host holds while it cuts them."""
+        # Plain values have the file's type, which may be wider than the model's.
+        whole = sum(weight.data.numel() * weight.data.itemsize for weight in weights)
+        self.packing_bytes = max(self.packing_bytes, 2 * whole)
+        return super().pack_slices(shard[:1], weights, size, activation)
 
     def _quantize_int8(self, weight: HostWeight) -> HostWeight:
         # The host holds the weight three times: mapped from its file, as quantised pieces, and

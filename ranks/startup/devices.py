@@ -88,4 +88,9 @@ def build_options(
     if options.draft_model:
         folder = hub.fetch_config_files(options.draft_model, None, options.download_dir, files)
         draft = read_draft_model(folder, config, options.dflash_gamma or options.num_drafts)
-    return BuildOptions(options.speculative, draft, int8=options.quantization == "int8")
+    return BuildOptions(
+        options.speculative,
+        draft,
+        int8=options.quantization == "int8",
+        fp8_cache=options.kv_cache_dtype == "fp8",
+    )

@@ -78,6 +78,51 @@ FAMILIES = {
         "num_mtp_layers": 1,
     },
 }  # fmt: skip
+DENSE = {"intermediate_size": 500}  # That makes four slices, of which the last is padded.
+# The norms of the latents do not follow this epsilon.
+LATENT = FAMILIES["deepseek_v3"] | {"rms_norm_eps": 0.01, "num_mtp_layers": 1}
+INDEXED = LATENT | {
+    "index_n_heads": 24, "index_head_dim": 20, "index_topk": 12,
+    "mtp_layer_types": ["indexed_attention"], "mtp_mlp_layer_types": ["sparse"],
+}  # fmt: skip
+WINDOWS = {"sliding_window": 11, "use_sliding_window": True, "max_window_layers": 1}
+# These have no fixture of their own, and are built by `tiny_of`.
+MORE_FAMILIES = {
+    "llama": DENSE | {
+        "attention_bias": True, "tie_word_embeddings": True,
+        "rope_parameters": {
+            "rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0, "original_max_position_embeddings": 64,
+        },
+    },
+    "mistral": DENSE | {"sliding_window": 11, "head_dim": 32},
+    "qwen2": DENSE | WINDOWS,
+    "qwen3": DENSE | WINDOWS | {"head_dim": 32},
+    "qwen3_5_text": {
+        key: value for key, value in FAMILIES["qwen3_5_moe_text"].items()
+        if "expert" not in key and "moe" not in key
+    } | DENSE,
+    "granite": {key: value for key, value in GRANITE.items() if "expert" not in key} | DENSE,
+    "mixtral": {"intermediate_size": 32, "num_local_experts": 6, "sliding_window": 11},
+    "minimax_m2": {
+        "intermediate_size": 32, "num_local_experts": 6, "head_dim": 32, "rotary_dim": 16,
+    },
+    "gpt_oss": {
+        "intermediate_size": 40, "num_local_experts": 6, "head_dim": 32, "sliding_window": 11,
+        "swiglu_limit": 2.0, "rope_parameters": YARN | {"rope_theta": 1e4, "truncate": False},
+    },
+    "glm4_moe_lite": LATENT | {"mtp_mlp_layer_types": ["sparse"]},
+    "deepseek_v32": INDEXED,
+    "glm_moe_dsa": INDEXED | {"indexer_types": ["full", "shared", "full"]},
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp", "moe"],
+        "num_hidden_layers": 5, "head_dim": 32, "intermediate_size": 72, "n_routed_experts": 8,
+        "moe_intermediate_size": 72, "moe_shared_expert_intermediate_size": 48,
+        "moe_latent_size": 32, "routed_scaling_factor": 2.5, "mamba_num_heads": 4,
+        "mamba_head_dim": 24, "n_groups": 2, "ssm_state_size": 12, "chunk_size": 16,
+    },
+}  # fmt: skip
+FAMILIES |= MORE_FAMILIES
 MTP_LAYER = f"model.layers.{LAYERS}"
 GLM_MTP = {
     "mtp_block": MTP_LAYER,
@@ -97,7 +142,11 @@ QWEN_MTP = {
 MTP_NAMES = {
     "glm4_moe": GLM_MTP,
     "deepseek_v3": GLM_MTP,
+    "glm4_moe_lite": GLM_MTP,
+    "deepseek_v32": GLM_MTP,
+    "glm_moe_dsa": GLM_MTP,
     "qwen3_next": QWEN_MTP,
+    "qwen3_5_text": QWEN_MTP,
     "qwen3_5_moe_text": QWEN_MTP,
 }
 

@@ -115,12 +115,13 @@ class EvidenceContract:
         assert any(ops.linear(x, weight) is not None and wrong.item() for _ in range(500))
 
     @pytest.mark.parametrize("matrix", ["gate_up", "down"])
-    def test_only_a_damaged_expert_misses_its_answer(self, ops, matrix):
+    @pytest.mark.parametrize("part", ["data", "bias"])
+    def test_only_a_damaged_expert_misses_its_answer(self, ops, matrix, part):
         def read(expert):
             return [host_weight(weight) for weight in normal(3, 70, 70, seed=expert, scale=0.1)]
 
         experts, wrong = (
-            ops.pack_experts(range(2, 5), read),
+            ops.pack_experts(range(2, 5), read, read_biases=lambda seed: normal(3, 70, seed=seed)),
             torch.zeros(3, device=ops.device).long(),
         )
         known = (with_known_answers(w, ops.dtype, wrong) for w in (experts.gate_up, experts.down))
@@ -128,6 +129,6 @@ class EvidenceContract:
         ids = torch.tensor([[2, 3, 4], [0, 4, 3]], dtype=torch.int32, device=ops.device)
         inputs = normal(2, 70).to(ops.device, ops.dtype), ids, normal(2, 3).to(ops.device)
         assert ops.experts(*inputs, checked).clone().equal(ops.experts(*inputs, experts))
-        getattr(checked, matrix).data[1, 0, 0] += 1
+        getattr(getattr(checked, matrix), part)[1].view(-1)[0] += 1
         ops.experts(*inputs, checked)
         assert wrong.tolist() == [0, 1, 0]

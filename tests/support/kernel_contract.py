@@ -10,28 +10,38 @@ import torch
 
 from collectives.dispatch import GRID
 from collectives.expert_placement import shard_range
+from model.kernels.kv_cache import FP8_CACHE, from_cache, to_cache
 from model.kernels.reference.ops import TorchKernels
+from model.kernels.types import SQUARED_RELU, Activation
 from model.quantization.formats import FP4, FP8, HostWeight
 from tests.support import latent_operands, operands
 from tests.support.evidence_contract import EvidenceContract
 from tests.support.operands import ATTENTION_CONFIGS, batch_of, entry, normal
 from tests.support.sampling_contract import SamplingContract
 
+LIMITED = Activation(limit=0.5)
 ROWWISE_OPERATIONS = {
     "linear": operands.linear,
     "long linear": partial(operands.linear, out_features=70, in_features=600),
-    "swiglu": operands.swiglu,
+    "swiglu": operands.gate_up,
+    "squared ReLU": partial(operands.gate_up, out_features=77, activation=SQUARED_RELU),
     "add_norm": operands.add_norm,
     "add_norm of a float64 delta": partial(operands.add_norm, delta_dtype=torch.float64),
     "linear in three formats": partial(
         operands.linear, out_features=70, in_features=96, formats=(8, 0, 4)
     ),
-    "swiglu in FP8, with a limit": partial(operands.swiglu, format_code=8, limit=0.5),
+    "swiglu in FP8, with a limit": partial(operands.gate_up, format_code=8, activation=LIMITED),
     "linear in int8": partial(operands.linear, out_features=70, in_features=301, formats=(9,)),
     "experts in int8": partial(operands.experts, formats=(9, 9, 9)),
     "batched_gemm": operands.batched_gemm,
     "batched_gemm in FP8": partial(operands.batched_gemm, format_code=8),
-    "quantised experts": partial(operands.experts, hidden_size=64, formats=(4, 4, 8), limit=0.5),
+    "quantised experts": partial(
+        operands.experts, hidden_size=64, formats=(4, 4, 8), activation=LIMITED
+    ),
+    "experts without a gate": partial(operands.experts, activation=SQUARED_RELU),
+    "experts with biases": partial(
+        operands.experts, shard=range(2, 5), activation=Activation(True, 1.5, 1.7, 1.0), biases=True
+    ),
     "sigmoid_gate": operands.sigmoid_gate,
     "one gate for a row": partial(operands.sigmoid_gate, num_gates=1),
     "norm, then gate": operands.gated_norm,
@@ -90,6 +100,45 @@ class KernelContract(EvidenceContract, SamplingContract):
             assert torch.equal(operands.attention(ops, heads, block_size, chunk), whole)
         assert torch.equal(operands.attention(ops, heads, 5, chunk=33), whole)
 
+    def test_a_window_and_sinks_agree_and_ignore_chunks(self, ops, reference):
+        run = partial(
+            operands.attention, heads=operands.WINDOWED, sinks=True, lengths=[self.long_context]
+        )
+        whole = run(ops, block_size=16, chunk=130)
+        assert_close(ops, whole, run(reference, block_size=16, chunk=130))
+        assert torch.equal(run(ops, block_size=13, chunk=145), whole)  # The last step splits keys.
+
+    @pytest.mark.parametrize(
+        "run",
+        [
+            partial(
+                operands.attention,
+                heads=ATTENTION_CONFIGS[1],
+                block_size=20,
+                cache_scales=(0.03, 3.0),
+            ),
+            partial(latent_operands.mla_attention, length=12),
+            partial(latent_operands.compressed_attention, length=17, ratio=8),
+        ],
+        ids=["grouped-query", "latent", "compressed"],
+    )
+    def test_an_fp8_cache_agrees_and_ignores_chunks(self, ops, reference, run):
+        unrounded = run(reference, chunk=70)
+        ops.kv_dtype = reference.kv_dtype = FP8_CACHE
+        whole, expected = run(ops, chunk=70), run(reference, chunk=70)
+        assert_close(ops, whole, expected)
+        assert 0.002 < (expected - unrounded).norm() / unrounded.norm() < 0.06
+        assert torch.equal(run(ops, chunk=11), whole)
+
+    def test_an_fp8_cache_rounds_as_torch_does(self, ops):
+        """With one key, the output is the cached value. These lie on and around every tie."""
+        codes = from_cache(torch.arange(127, dtype=FP8_CACHE))
+        ties = torch.cat([(codes[1:] + codes[:-1]) / 2, torch.tensor([470.0, 1e9])])
+        values = torch.stack([ties, -ties, ties.nextafter(2 * ties), ties.nextafter(0 * ties)])
+        ops.kv_dtype = FP8_CACHE
+        out = operands.attend_to_one_key(ops, values)
+        assert out.float().cpu().equal(from_cache(to_cache(values, FP8_CACHE)))
+
     @pytest.mark.parametrize("fp16_state", [False, True])
     @pytest.mark.parametrize("mamba", [False, True])
     def test_a_recurrence_agrees_and_ignores_chunks(self, ops, reference, mamba, fp16_state):
@@ -107,9 +156,10 @@ class KernelContract(EvidenceContract, SamplingContract):
         [
             partial(latent_operands.norm_and_rope, interleaved=True),
             partial(latent_operands.norm_and_rope, interleaved=False),
+            latent_operands.layer_norm_in_place,
             latent_operands.hyper_connect,
         ],
-        ids=["interleaved RoPE", "RoPE of halves", "hyper_connect"],
+        ids=["interleaved RoPE", "RoPE of halves", "LayerNorm", "hyper_connect"],
     )
     def test_rows_of_latent_layers_agree_and_ignore_the_others(self, ops, reference, run):
         whole = run(ops, slice(0, 9))
@@ -123,8 +173,9 @@ class KernelContract(EvidenceContract, SamplingContract):
             partial(latent_operands.mla_attention, max_recent_entries=5, heads=2, value_dim=28),
             partial(latent_operands.compressed_attention, ratio=4),
             partial(latent_operands.compressed_attention, ratio=8),
+            latent_operands.window_attention,
         ],
-        ids=["all entries", "last entries", "indexed", "compressed"],
+        ids=["all entries", "last entries", "indexed", "compressed", "window"],
     )
     def test_latent_attention_agrees_and_ignores_chunks(self, ops, reference, run):
         whole = run(ops, 200, self.mla_context)
@@ -199,8 +250,9 @@ class KernelContract(EvidenceContract, SamplingContract):
             assert tokens.tolist() == [4500, 17, 3, 9000, -1, -1, -1]
             assert back_end.global_argmax(torch.stack(keys), 9000)[3] == -1
 
-    def test_a_value_that_is_not_finite_reaches_only_the_rows_that_attend_to_it(self, ops):
-        heads = ATTENTION_CONFIGS[0]
+    @pytest.mark.parametrize("fp8", [False, True])
+    def test_a_value_that_is_not_finite_reaches_only_the_rows_that_attend_to_it(self, ops, fp8):
+        heads, ops.kv_dtype = ATTENTION_CONFIGS[0], FP8_CACHE if fp8 else ops.dtype
         run = partial(operands.attention, ops, heads, block_size=16, chunk=9, lengths=[9])
         sound, damaged = run(), run(infinite_value_in_row=5)
         assert damaged[:5].equal(sound[:5])

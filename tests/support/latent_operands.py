@@ -1,9 +1,11 @@
 """Runs DeepSeek's operations on seeded random inputs, as operands.py does for the others."""
 
 import random
+from dataclasses import replace
 
 import torch
 
+from model.kernels.kv_cache import to_cache
 from model.kernels.mla_types import Compressor, HyperConnection, PagedEntries, RoPE, Window
 from model.kernels.types import Norm
 from scheduler.config import StateLayout
@@ -28,6 +30,15 @@ def norm_and_rope(ops, rows, interleaved):
     )
     ops.mla.norm_and_rope(out, out, None, _rope(ops, 6, interleaved), metadata, sign=-1)
     return out
+
+
+def layer_norm_in_place(ops, rows):
+    x = (normal(250, 1, 90) + 3)[rows].to(ops.device)
+    metadata = metadata_of(ops, len(x))
+    metadata.positions.fill_(7)
+    norm = replace(_norm(ops, 70), bias=ops.pack_floats(normal(70)))
+    ops.mla.norm_and_rope(x[..., 5:75], x[..., 5:75], norm, _rope(ops, 8), metadata)
+    return x
 
 
 def hyper_connect(ops, rows, n=3, hidden_size=270):
@@ -70,7 +81,7 @@ def _steps(ops, length, chunk, block_size):
 
 def _pages(ops, dim, ratio, block_size, length):
     shape = (201 * -(-block_size // ratio), dim)
-    entries = torch.full(shape, torch.nan, dtype=ops.dtype, device=ops.device)
+    entries = to_cache(torch.full(shape, torch.nan, device=ops.device), ops.kv_dtype)
     return PagedEntries(entries, ratio, block_size, length)
 
 
@@ -82,7 +93,7 @@ def mla_attention(ops, chunk, length, max_recent_entries=2**31 - 1, heads=19, di
             t[positions].to(ops.device, ops.dtype)
             for t in (normal(length, heads, dim), normal(length, dim))
         )
-        pages.entries[metadata.slot_mapping.long()] = x
+        pages.entries[metadata.slot_mapping.long()] = to_cache(x, ops.kv_dtype)
         metadata.positions[0] = -1
         outputs.append(q.new_empty(len(q), heads, value_dim))
         ops.mla.attend(outputs[-1], q, 0.3, metadata, pages, max_recent_entries)
@@ -131,4 +142,20 @@ def compressed_attention(ops, chunk, length, ratio, heads=3, dim=20, window=6):
         )
         ops.mla.update_ring(rings, x, metadata.recurrent)
         ops.mla.update_ring(windows, window_rows, metadata.recurrent)
+    return torch.cat([out[1:] for out in outputs])
+
+
+def window_attention(ops, chunk, length, heads=34, kv_heads=2, dim=12, window=6):
+    """Attend as gpt-oss's windowed layers do, with a value and a key for each KV head."""
+    rings = torch.full((3, window, kv_heads * 2 * dim), torch.nan, device=ops.device).to(ops.dtype)
+    sinks, outputs = ops.pack_floats(normal(heads, seed=1)), []
+    for positions, metadata in _steps(ops, length, chunk, 6):
+        q, entries = (
+            t[positions].to(ops.device, ops.dtype)
+            for t in (normal(length, heads, dim), normal(length, rings.shape[2], seed=3))
+        )
+        outputs.append(torch.empty_like(q))
+        recent = Window(entries, rings, kv_heads)
+        ops.mla.attend(outputs[-1], q, 0.3, metadata, None, window=recent, sinks=sinks)
+        ops.mla.update_ring(rings, entries, metadata.recurrent)
     return torch.cat([out[1:] for out in outputs])

@@ -37,6 +37,11 @@ CONFIGS = {
         "num_hidden_layers": 2, "compress_ratios": [4, 128], "num_hash_layers": 1,
         "n_routed_experts": 8,
     },
+    "gpt_oss": {"num_hidden_layers": 2, "num_local_experts": 8},
+    "minimax_m2": {"num_hidden_layers": 1, "num_local_experts": 8, "rotary_dim": 64},
+    "glm_moe_dsa": {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 16},
+    "mistral": {"num_hidden_layers": 1},
+    "nemotron_h": {"layers_block_type": ["moe"], "moe_latent_size": 1024},
     "qwen3_next": {"num_hidden_layers": 1, "num_experts": 16},
     "granitemoehybrid": {
         "hidden_size": 1536, "num_hidden_layers": 2, "num_attention_heads": 12,
@@ -122,7 +127,7 @@ def run_step(
     params = SamplingParams(0.7, 0.9, repetition_penalty=1.1, logprobs=2)
     sampling = {"armed": False, "sampling": SlotSampling(params, [1])} if sampled else {}
     entries = [
-        entry(4, [1], [0], 16, [2, 3], num_to_propose=2, **sampling),
+        entry(4, [1], [0], 16, [2, 3], num_to_propose=2 if decoder.drafter else 0, **sampling),
         entry(0, [1] * 9, [1], 16, slot=1, next_prompt_token=2),
     ]
     batch = runner.prepare_batch(plan := StepPlan(1, entries))

@@ -5,10 +5,13 @@ A function that takes `rows` runs on that slice of a fixed batch of 250 rows.
 
 import math
 import random
+from dataclasses import replace
 
 import torch
 
+from model.kernels.kv_cache import to_cache
 from model.kernels.types import (
+    SWIGLU,
     AttentionConfig,
     Norm,
     PackedWeight,
@@ -89,13 +92,12 @@ def linear(ops, rows, out_features=150, in_features=74, formats=(0,)):
     return ops.linear(normal(250, in_features)[rows].to(ops.device, ops.dtype), weight)
 
 
-def swiglu(ops, rows, out_features=45, in_features=74, format_code=0, limit=math.inf):
-    gate, up = (
-        host_weight(w, format_code, 64)
-        for w in normal(2, out_features, in_features, seed=1, scale=in_features**-0.5)
-    )
+def gate_up(ops, rows, out_features=45, in_features=74, format_code=0, activation=SWIGLU):
+    values = normal(1 + activation.gated, out_features, in_features, seed=1)
+    values *= in_features**-0.5
+    weights = [host_weight(each, format_code, 64) for each in values]
     x = normal(250, in_features)[rows].to(ops.device, ops.dtype)
-    return ops.swiglu(x, ops.pack_swiglu(gate, up, limit))
+    return ops.gate_up(x, ops.pack_gate_up(weights, activation))
 
 
 def batched_gemm(ops, rows, format_code=0):
@@ -122,20 +124,24 @@ def experts(
     hidden_size=70,
     intermediate_size=38,
     formats=(0, 0, 0),
-    limit=math.inf,
+    activation=SWIGLU,
+    biases=False,
 ):
     def read(expert):
         gate, up = normal(2, intermediate_size, hidden_size, seed=expert, scale=hidden_size**-0.5)
         down = normal(
             hidden_size, intermediate_size, seed=100 + expert, scale=intermediate_size**-0.5
         )
-        return list(map(host_weight, (gate, up, down), formats))
+        return list(map(host_weight, (gate, up, down), formats))[not activation.gated :]
+
+    def read_biases(expert):
+        return [*normal(2, intermediate_size, seed=expert), normal(hidden_size, seed=expert)]
 
     ids = normal(250, 7, seed=1).topk(3).indices.int()
     ids[5] = -1
     routing_weights = normal(250, 3, seed=2).abs()
     x = normal(250, hidden_size)[rows].to(ops.device, ops.dtype)
-    packed = ops.pack_experts(shard, read, limit)
+    packed = ops.pack_experts(shard, read, activation, read_biases if biases else None)
     return ops.experts(x, ids[rows].to(ops.device), routing_weights[rows].to(ops.device), packed)
 
 
@@ -161,9 +167,19 @@ ATTENTION_CONFIGS = [
     AttentionConfig(num_heads=12, num_kv_heads=1, head_dim=128, rotary=rotary(64, 1e6), scale=0.1),
     AttentionConfig(num_heads=2, num_kv_heads=1, head_dim=16, rotary=Rotary(), scale=0.2),
 ]
+WINDOWED = replace(ATTENTION_CONFIGS[0], window=21)
 
 
-def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19), infinite_value_in_row=None):
+def attention(
+    ops,
+    heads,
+    block_size,
+    chunk,
+    lengths=(35, 1, 19),
+    infinite_value_in_row=None,
+    sinks=False,
+    cache_scales=(1.0, 1.0),
+):
     """Prefill some sequences, `chunk` rows a step, and return their outputs end to end.
 
     The blocks are shuffled and the cache starts as NaN, so that a read of a wrong slot shows.
@@ -172,10 +188,11 @@ def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19), infinite_value
     norms = None
     if heads.rotary_dim < heads.head_dim:
         norms = tuple(Norm(normal(heads.head_dim, seed=n).to(ops.device), 1e-5) for n in (1, 2))
-    layer = Attention(ops, heads, None, None, norms)
+    layer = Attention(ops, heads, None, None, norms, cache_scales=cache_scales)
+    sinks = ops.pack_floats(normal(heads.num_heads, scale=2)) if sinks else None
     layer.allocate(Pools(len(blocks), block_size, positions=max(lengths)))
-    layer.cache.keys.fill_(torch.nan)
-    layer.cache.values.fill_(torch.nan)
+    for pages in (layer.cache.keys, layer.cache.values):
+        pages.fill_(to_cache(torch.tensor(torch.nan), pages.dtype))
     width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
     inputs = [normal(length, width, seed=length) for length in lengths]
     if infinite_value_in_row:
@@ -196,10 +213,20 @@ def attention(ops, heads, block_size, chunk, lengths=(35, 1, 19), infinite_value
         metadata = batch_of(ops, entries, block_size).metadata
         qkv = torch.cat(list(parts.values())).to(ops.device)
         q = ops.store_kv(qkv, metadata, heads, norms, layer.cache)
-        out = ops.attend(q, metadata, heads, layer.cache).clone()
+        out = ops.attend(q, metadata, heads, layer.cache, sinks).clone()
         for i, part in zip(parts, out.split([len(x) for x in parts.values()]), strict=True):
             outputs[i].append(part)
     return torch.cat([part for parts in outputs for part in parts])
+
+
+def attend_to_one_key(ops, values):
+    """Return the outputs for a first token, whose values are [heads, head_dim]."""
+    heads = AttentionConfig(len(values), len(values), values.shape[1], Rotary(), scale=1.0)
+    layer, metadata = Attention(ops, heads, None, None, None), metadata_of(ops, 1)
+    layer.allocate(Pools(64, 16, positions=16))
+    qkv = torch.cat([0 * values, 0 * values, values]).view(1, -1).to(ops.device)
+    q = ops.store_kv(qkv, metadata, heads, None, layer.cache)
+    return ops.attend(q, metadata, heads, layer.cache).view_as(values)
 
 
 def sigmoid_gate(ops, rows, num_gates=74):

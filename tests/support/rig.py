@@ -11,9 +11,12 @@ import torch
 
 from lockstep.frontend.text.tokenizer import Tokenizer
 from model.families import FAMILIES
+from model.kernels.kv_cache import to_cache
 from model.layers.attention import Attention
 from model.layers.compressed_attention import CompressedAttention
 from model.layers.recurrent import Recurrent
+from model.layers.sparse_attention import SparseAttention
+from model.layers.window_attention import WindowAttention
 from model.loading.checkpoint import Checkpoint
 from model.loading.config import read_config
 from model.loading.dry_run import dry_run
@@ -63,12 +66,16 @@ def by_block(mixer):
     pages = [mixer.pages] if hasattr(mixer, "pages") else []
     if isinstance(mixer, CompressedAttention):
         pages = [compressor.pages for compressor in mixer.cache.compressors]
+    if isinstance(mixer, SparseAttention) and mixer.owns_indexer:
+        pages.append(mixer.indexer.pages)
     return [p.entries.unflatten(0, (-1, -(-p.block_size // p.ratio))) for p in pages]
 
 
 def by_state(mixer):
     if isinstance(mixer, Recurrent):
         return [mixer.states.h, mixer.states.conv_state]
+    if isinstance(mixer, WindowAttention):
+        return [mixer.rings]
     return mixer._rings if isinstance(mixer, CompressedAttention) else []
 
 
@@ -128,7 +135,7 @@ class Rig:
         dead = self._dead_states() if self.scheduler.config.state_layout else []
         for mixer in self.executor.runner.decoder.mixers:
             for paged in by_block(mixer):
-                paged[blocks] = torch.nan
+                paged[blocks] = to_cache(torch.tensor(torch.nan), paged.dtype).item()
             for pool in by_state(mixer):
                 pool[dead] = torch.nan
             for rows in drafted(mixer):
@@ -244,9 +251,8 @@ def varied(folder, dtype, variation, **more):
     headers = Checkpoint(Path(folder), FAMILIES[config.model_type].aliases)
     drafts = options.pop("drafts", 0)
     asked = options.get("speculative", "auto" if drafts else "off")
-    build_options = devices.build_options(
-        Options(speculative=asked, draft_model=options.get("draft_model")), config
-    )
+    given = {name: options[name] for name in ("draft_model", "kv_cache_dtype") if name in options}
+    build_options = devices.build_options(Options(speculative=asked, **given), config)
     model = dry_run(folder, config, headers, "torch", getattr(torch, dtype), build_options)
     if drafts:
         method = "mtp" if model.has_drafter else "lookup"

@@ -8,6 +8,7 @@ from torch import Tensor
 from model.batch import AttentionMetadata, RecurrentMetadata
 from model.kernels.cpu.memory import address, delta_addresses
 from model.kernels.interface import MLAKernels
+from model.kernels.kv_cache import FP8_CACHE
 from model.kernels.mla_types import (
     ALL_ENTRIES,
     Compressor,
@@ -35,7 +36,7 @@ class CpuMLAKernels(MLAKernels):
         metadata: AttentionMetadata,
         sign: int = 1,
     ) -> None:
-        self._kernels["norm_and_rope"](
+        self._kernels["norm_and_rope_float32" if out.dtype is torch.float32 else "norm_and_rope"](
             out.data_ptr(),
             x.data_ptr(),
             x.dtype is torch.float32,
@@ -72,7 +73,9 @@ class CpuMLAKernels(MLAKernels):
     ) -> None:
         assert metadata.recurrent
         self._kernels["compress"](
-            *map(address, (pages.entries, x, rings, compressor.bias)),
+            pages.entries.data_ptr(),
+            pages.entries.dtype is FP8_CACHE,
+            *map(address, (x, rings, compressor.bias)),
             *_norm_arguments(compressor.norm),
             *map(address, (metadata.positions, metadata.slot_mapping, metadata.sequence_ids)),
             metadata.recurrent.sequences.data_ptr(),
@@ -124,9 +127,10 @@ class CpuMLAKernels(MLAKernels):
         window: Window | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        entry_arguments = (0, 1, 1)
+        entry_arguments = (0, False, 1, 1)
         if pages:
-            entry_arguments = (pages.entries.data_ptr(), pages.ratio, pages.block_size)
+            is_fp8 = pages.entries.dtype is FP8_CACHE
+            entry_arguments = (pages.entries.data_ptr(), is_fp8, pages.ratio, pages.block_size)
         window_arguments = (0, 0, 0, 0, 0, 0)
         if window and metadata.recurrent:
             window_arguments = (
@@ -146,6 +150,7 @@ class CpuMLAKernels(MLAKernels):
             metadata.block_tables.data_ptr(),
             *q.shape,
             out.shape[2],
+            *((window.kv_heads, window.dim) if window else (1, q.shape[2])),
             scale,
             *entry_arguments,
             address(selected),
@@ -179,8 +184,8 @@ class CpuMLAKernels(MLAKernels):
         )
 
 
-def _norm_arguments(norm: Norm | None) -> tuple[int, float]:
-    return (norm.weight.data_ptr(), norm.eps) if norm else (0, 0.0)
+def _norm_arguments(norm: Norm | None) -> tuple[int, int, float]:
+    return (norm.weight.data_ptr(), address(norm.bias), norm.eps) if norm else (0, 0, 0.0)
 
 
 def _rope_arguments(rope: RoPE | None) -> tuple[int, int, float, bool]:

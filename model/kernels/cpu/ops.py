@@ -21,6 +21,7 @@ from model.kernels.cpu.mla import CpuMLAKernels
 from model.kernels.cpu.replay import MAX_ROWS, CallReplay
 from model.kernels.cpu.sampling import CpuSamplingKernels
 from model.kernels.interface import Forward, Kernels
+from model.kernels.kv_cache import FP8_CACHE
 from model.kernels.types import (
     AttentionConfig,
     Buffer,
@@ -91,11 +92,12 @@ class CpuKernels(Kernels):
         self._extension.set_threads(threads)
         suffix = str(dtype).replace("torch.", "_")
         self._replay = CallReplay()
-        # The kernels for this dtype, by name. Calls through this table can be recorded and
-        # replayed, and direct calls to `_extension` cannot.
+        # The kernels by name, where those for this dtype need no suffix. Calls through this table
+        # can be recorded and replayed, and direct calls to `_extension` cannot.
         self._kernels: dict[str, Callable[..., None]] = {
-            name.removesuffix(suffix): partial(self.call, kernel)
+            key: partial(self.call, kernel)
             for name, kernel in vars(self._extension).items()
+            for key in (name, name.removesuffix(suffix))
             if callable(kernel)
         }
         super().__init__(
@@ -179,15 +181,16 @@ class CpuKernels(Kernels):
             part = part.next_part
         return out
 
-    def swiglu(self, x: Tensor, weight: PackedWeight) -> Tensor:
+    def gate_up(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        assert weight.activation
         num_rows = x.shape[0]
-        out = self._scratch["swiglu", num_rows, weight.out_features, self.dtype]
-        self._kernels["swiglu"](
+        out = self._scratch["gate_up", num_rows, weight.out_features, self.dtype]
+        self._kernels["gate_up"](
             out.data_ptr(),
             x.data_ptr(),
             num_rows,
             weight.out_features,
-            weight.swiglu_limit,
+            *weight.activation,
             *_weight_arguments(weight),
         )
         return out
@@ -278,6 +281,9 @@ class CpuKernels(Kernels):
             qkv.data_ptr(),
             cache.keys.data_ptr(),
             cache.values.data_ptr(),
+            cache.keys.dtype is FP8_CACHE,
+            cache.key_scale,
+            cache.value_scale,
             cache.rotary.data_ptr(),
             *norm_weights,
             metadata.positions.data_ptr(),
@@ -293,7 +299,12 @@ class CpuKernels(Kernels):
         return qkv
 
     def attend(
-        self, q: Tensor, metadata: AttentionMetadata, heads: AttentionConfig, cache: KVCache
+        self,
+        q: Tensor,
+        metadata: AttentionMetadata,
+        heads: AttentionConfig,
+        cache: KVCache,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out = self._scratch["attention", q.shape[0], heads.num_heads * heads.head_dim, self.dtype]
         self._kernels["attend"](
@@ -301,6 +312,9 @@ class CpuKernels(Kernels):
             q.data_ptr(),
             cache.keys.data_ptr(),
             cache.values.data_ptr(),
+            cache.keys.dtype is FP8_CACHE,
+            cache.value_scale,
+            address(sinks),
             metadata.last_visible.data_ptr(),
             metadata.block_table_offsets.data_ptr(),
             metadata.block_tables.data_ptr(),
@@ -310,7 +324,8 @@ class CpuKernels(Kernels):
             heads.num_kv_heads,
             heads.head_dim,
             cache.block_size,
-            heads.scale,
+            heads.window,
+            heads.scale * cache.key_scale,
         )
         return out
 
@@ -342,6 +357,7 @@ class CpuKernels(Kernels):
         return ids, routing_weights
 
     def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
+        assert experts.gate_up.activation
         num_rows, top_k = ids.shape
         out = self._scratch["experts", num_rows, experts.hidden_size, torch.float64]
         self._kernels["experts"](
@@ -353,12 +369,14 @@ class CpuKernels(Kernels):
             top_k,
             experts.shard.start,
             len(experts.shard),
-            experts.gate_up.swiglu_limit,
+            *experts.gate_up.activation,
             GRID,
             *_weight_arguments(experts.gate_up),
             *_answer_arguments(experts.gate_up),
+            address(experts.gate_up.bias),
             *_weight_arguments(experts.down),
             *_answer_arguments(experts.down),
+            address(experts.down.bias),
         )
         return out
 

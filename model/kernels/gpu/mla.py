@@ -31,6 +31,7 @@ from model.kernels.types import Norm
 SPLIT_PROGRAMS = 512
 # About how many values of a ring buffer one program copies.
 RING_TILE_VALUES = 4096
+ROPE_TILE_HEADS = 4
 
 
 class TritonMLAKernels(MLAKernels):
@@ -53,15 +54,17 @@ class TritonMLAKernels(MLAKernels):
         num_rows, heads, dim = x.shape
         # A dimension of size one may have any stride, and each would be compiled separately.
         strides = [(each.stride(0), each.stride(1) if heads > 1 else 0) for each in (out, x)]
+        tile_heads = ROPE_TILE_HEADS if heads > 1 else 1
         self._launch(
             mla_cache.norm_and_rope,
-            (num_rows, ceil_div(heads, mla_cache.TILE_HEADS)),
+            (num_rows, ceil_div(heads, tile_heads)),
             out,
             x,
             metadata.positions,
             *_norm_and_rope_arguments(norm, rope, dim),
             sign,
             heads,
+            tile_heads,
             *strides[0],
             *strides[1],
         )
@@ -182,7 +185,8 @@ class TritonMLAKernels(MLAKernels):
         window: Window | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        (num_rows, heads, dim), value_dim = q.shape, out.shape[2]
+        (num_rows, heads, query_dim), value_dim = q.shape, out.shape[2]
+        kv_heads, dim = (window.kv_heads, window.dim) if window else (1, query_dim)
         window_arguments: tuple[Tensor | None, ...] = (None,) * 5
         window_size = 0
         if window and metadata.recurrent:
@@ -196,7 +200,7 @@ class TritonMLAKernels(MLAKernels):
             window_size = window.rings.shape[1]
         max_entries = min(pages.positions // pages.ratio, max_recent_entries) if pages else 0
         max_entries = max_entries if selected is None else selected.shape[1]
-        head_tiles = ceil_div(heads, mla_attention.TILE_HEADS)
+        head_tiles = kv_heads * ceil_div(heads // kv_heads, mla_attention.TILE_HEADS)
         num_segments = ceil_div(window_size + max_entries, attention.SEGMENT_KEYS)
         num_splits = 1
         if num_rows <= SPLIT_ROWS:
@@ -222,7 +226,9 @@ class TritonMLAKernels(MLAKernels):
             num_splits,
             num_segments,
             heads,
+            kv_heads,
             dim,
+            query_dim,
             value_dim,
             dot_size(value_dim),
             dot_size(dim - value_dim),
@@ -239,11 +245,13 @@ class TritonMLAKernels(MLAKernels):
                 (num_rows, heads),
                 out,
                 partials,
+                sinks,
                 last_keys,
                 num_segments,
                 heads,
                 value_dim,
                 dot_size(value_dim),
+                0,
                 num_warps=1,
             )
 
@@ -294,7 +302,7 @@ class TritonMLAKernels(MLAKernels):
 
 def _norm_and_rope_arguments(norm: Norm | None, rope: RoPE | None, dim: int) -> tuple[object, ...]:
     """Return the kernel arguments from `weight` to `DIM_PADDED`, which two kernels share."""
-    norm_arguments = (norm.weight, norm.eps) if norm else (None, 0.0)
+    norm_arguments = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
     if not rope:
         return *norm_arguments, None, 1.0, dim, 0, False, next_power_of_2(dim)
     half = len(rope.frequencies)

@@ -19,6 +19,7 @@ from model.kernels.gpu.triton import routing as routing_kernels
 from model.kernels.interface import Kernels
 from model.kernels.reference.keys import best_tokens
 from model.kernels.types import (
+    Activation,
     AttentionConfig,
     Experts,
     KVCache,
@@ -46,6 +47,14 @@ def _attention_sizes(heads: AttentionConfig, cache: KVCache) -> tuple[int, ...]:
         dot_size(heads.head_dim),
         cache.block_size,
     )
+
+
+def _activation_arguments(activation: Activation | None) -> tuple[object, ...]:
+    """Return the GEMM kernels' arguments from SWIGLU to SQUARED_RELU."""
+    if not activation or not activation.gated:
+        return False, None, 1.0, 0.0, activation is not None
+    limit = None if math.isinf(activation.limit) else activation.limit
+    return True, limit, activation.alpha, activation.up_offset, False
 
 
 class TritonKernels(Kernels):
@@ -103,26 +112,26 @@ class TritonKernels(Kernels):
             part = part.next_part
         return out
 
-    def swiglu(self, x: Tensor, weight: PackedWeight) -> Tensor:
+    def gate_up(self, x: Tensor, weight: PackedWeight) -> Tensor:
         out = self._new(x.shape[0], weight.out_features)
-        self._gemm(out[:, None], x, weight, swiglu=True)
+        self._gemm(out[:, None], x, weight)
         return out
 
     def batched_gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
         self._gemm(out, x, weight)
 
-    def _gemm_arguments(self, weight: PackedWeight, swiglu: bool) -> tuple[int, tuple[object, ...]]:
+    def _gemm_arguments(self, weight: PackedWeight) -> tuple[int, tuple[object, ...]]:
         """Return the number of column tiles, and the last arguments of both GEMM kernels."""
         weight_format = weight.format
-        limit = None if math.isinf(weight.swiglu_limit) else weight.swiglu_limit
-        columns = 2 * weight.out_features if swiglu else weight.out_features
+        activation = weight.activation
+        columns = weight.out_features * (2 if activation and activation.gated else 1)
         known = weight.known
         return ceil_div(columns, gemm.TILE_COLUMNS), (
+            weight.bias,
             *((known.answers, known.probe, known.wrong) if known else (None, None, None)),
             weight.out_features,
             weight.in_features,
-            swiglu,
-            limit,
+            *_activation_arguments(activation),
             weight_format.code,
             weight_format.group_size,
             weight.data.shape[-1],
@@ -131,17 +140,16 @@ class TritonKernels(Kernels):
             self._interpreted,
         )
 
-    def _gemm(self, out: Tensor, x: Tensor, weight: PackedWeight, swiglu: bool = False) -> None:
+    def _gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
         """Multiply `x` by `weight` into `out`, which is [rows, matrices, out_features]."""
         num_rows, num_matrices, _ = out.shape
-        column_tiles, arguments = self._gemm_arguments(weight, swiglu)
+        column_tiles, arguments = self._gemm_arguments(weight)
         self.launch(
             gemm.gemm,
             (ceil_div(num_rows + bool(weight.known), gemm.TILE_ROWS), column_tiles, num_matrices),
             out,
             x,
             weight.data,
-            weight.bias,
             num_rows,
             num_matrices,
             out.stride(0) // num_matrices,
@@ -165,11 +173,11 @@ class TritonKernels(Kernels):
         )
         activations = self._new(num_rows * top_k, experts.intermediate_size)
         outputs = self._new(num_rows * top_k, experts.hidden_size, dtype=torch.float32)
-        for out, source, weights, swiglu in (
-            (activations, x, experts.gate_up, True),
-            (outputs, activations, experts.down, False),
+        for out, source, weights, choices_per_row in (
+            (activations, x, experts.gate_up, top_k),
+            (outputs, activations, experts.down, 1),
         ):
-            column_tiles, arguments = self._gemm_arguments(weights, swiglu)
+            column_tiles, arguments = self._gemm_arguments(weights)
             self.launch(
                 expert_kernels.expert_gemm,
                 (column_tiles, min(num_local_experts, num_rows * top_k)),
@@ -181,7 +189,7 @@ class TritonKernels(Kernels):
                 num_rows,
                 num_local_experts,
                 next_power_of_2(num_local_experts),
-                top_k if swiglu else 1,
+                choices_per_row,
                 *arguments,
             )
         total = self._new(num_rows, experts.hidden_size, dtype=torch.float64)
@@ -302,13 +310,20 @@ class TritonKernels(Kernels):
             metadata.positions,
             metadata.slot_mapping,
             norms[0].eps if norms else 0.0,
+            cache.key_scale,
+            cache.value_scale,
             *sizes,
             heads.rotary_dim,
         )
         return q
 
     def attend(
-        self, q: Tensor, metadata: AttentionMetadata, heads: AttentionConfig, cache: KVCache
+        self,
+        q: Tensor,
+        metadata: AttentionMetadata,
+        heads: AttentionConfig,
+        cache: KVCache,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         num_rows, sizes, out = q.shape[0], _attention_sizes(heads, cache), torch.empty_like(q)
         dim_padded = dot_size(heads.head_dim)
@@ -336,14 +351,17 @@ class TritonKernels(Kernels):
             q,
             cache.keys,
             cache.values,
+            sinks,
             metadata.last_visible,
             metadata.block_table_offsets,
             metadata.block_tables,
             metadata.query_tiles,
-            heads.scale * math.log2(math.e),
+            heads.scale * cache.key_scale * math.log2(math.e),
+            cache.value_scale,
             num_splits,
             num_segments,
             *sizes,
+            heads.window,
             self._tile_keys if dim_padded <= 128 else 16,
             self._interpreted,
             num_stages=2 if dim_padded * self.dtype.itemsize <= 512 else 1,
@@ -354,11 +372,13 @@ class TritonKernels(Kernels):
                 (num_rows, heads.num_heads),
                 out,
                 partials,
+                sinks,
                 metadata.last_visible,
                 num_segments,
                 heads.num_heads,
                 heads.head_dim,
                 dim_padded,
+                heads.window,
                 num_warps=1,
             )
         return out

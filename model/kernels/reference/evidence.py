@@ -57,12 +57,13 @@ class TorchEvidenceKernels(EvidenceKernels):
             layer[LayerField.SENT_WORDS] += (sums.view(torch.int64).sum(1) * is_real).sum()
 
 
-def check_known_answer(known: KnownAnswers, matrix: int, data: Tensor) -> None:
-    """Check one matrix by a checksum of its bytes.
+def check_known_answer(known: KnownAnswers, matrix: int, data: Tensor, bias: Tensor | None) -> None:
+    """Check one matrix and its bias by a checksum of their bytes.
 
     This back end runs no probe row, because torch does not promise a product the same bits twice.
     """
-    found, answer = 2 * data.view(torch.int16).sum() + 1, known.answers[matrix, 0, 0]
+    checksum = data.view(torch.int16).sum() + (0 if bias is None else bias.view(torch.int16).sum())
+    found, answer = 2 * checksum + 1, known.answers[matrix, 0, 0]
     answer.copy_(answer.where(answer != 0, found))
     known.wrong[matrix] |= answer != found
 

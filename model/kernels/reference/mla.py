@@ -5,6 +5,7 @@ from torch import Tensor
 
 from model.batch import AttentionMetadata, RecurrentMetadata
 from model.kernels.interface import MLAKernels
+from model.kernels.kv_cache import from_cache, to_cache
 from model.kernels.mla_types import (
     ALL_ENTRIES,
     Compressor,
@@ -69,7 +70,8 @@ class TorchMLAKernels(MLAKernels):
             group_start = metadata.positions[row] + 1 - ratio
             pooled = (values * scores.softmax(0)).sum(0)
             entry = _norm_and_rotate(pooled, compressor.norm, compressor.rope, group_start)
-            pages.entries[_entry_indices(pages, metadata, row)[-1]] = entry.to(self.dtype)
+            index = _entry_indices(pages, metadata, row)[-1]
+            pages.entries[index] = to_cache(entry, pages.entries.dtype)
 
     def select_entries(
         self,
@@ -104,19 +106,22 @@ class TorchMLAKernels(MLAKernels):
             parts = []
             if window:
                 count = min(position + 1, window.rings.shape[1])
-                parts.append(_recent_rows(window, metadata, row, count))
+                parts.append(_recent_rows(window, metadata, row, count).float())
             if pages:
                 indices = _entry_indices(pages, metadata, row)
                 if selected is None:
                     indices = indices[-max_recent_entries:]
                 else:
                     indices = indices[selected[row, : len(indices)]]
-                parts.append(pages.entries[indices])
-            keys = torch.cat(parts).float()
-            scores = q[row].float() @ keys.T * scale
+                parts.append(from_cache(pages.entries[indices]))
+            kv_heads = window.kv_heads if window else 1
+            entries = torch.cat(parts).unflatten(1, (kv_heads, -1)).transpose(0, 1)
+            queries = q[row].float().unflatten(0, (kv_heads, -1))
+            scores = queries @ entries[..., -q.shape[2] :].mT * scale
             if sinks is not None:
-                scores = torch.cat([scores, sinks[:, None]], 1)
-            out[row] = scores.softmax(1)[:, : len(keys)] @ keys[:, : out.shape[2]]
+                scores = torch.cat([scores, sinks.view(kv_heads, -1, 1)], 2)
+            weights = scores.softmax(2)[..., : entries.shape[1]]
+            out[row] = (weights @ entries[..., : out.shape[2]]).flatten(0, 1)
 
     def hyper_connect(
         self,
@@ -152,7 +157,9 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
 
 
 def _norm_and_rotate(x: Tensor, norm: Norm | None, rope: RoPE | None, positions: Tensor) -> Tensor:
-    if norm:
+    if norm and norm.bias is not None:
+        x = torch.nn.functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+    elif norm:
         x = x * _inverse_rms(x, norm.eps) * norm.weight
     if not rope:
         return x

@@ -10,6 +10,7 @@ from torch import Tensor
 from collectives.dispatch import GRID
 from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
 from model.kernels.interface import Kernels
+from model.kernels.kv_cache import from_cache, to_cache
 from model.kernels.reference.evidence import TorchEvidenceKernels, check_known_answer
 from model.kernels.reference.keys import best_tokens, to_keys
 from model.kernels.reference.mla import TorchMLAKernels
@@ -47,12 +48,10 @@ class TorchKernels(Kernels):
 
     def linear(self, x: Tensor, weight: PackedWeight, name: str = "linear") -> Tensor:
         y = _gemm(x, weight)
-        if weight.bias is not None:
-            y = y + weight.bias
         return torch.cat([y, self.linear(x, weight.next_part)], 1) if weight.next_part else y
 
-    def swiglu(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        return _swiglu(x, weight)
+    def gate_up(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        return _gate_up(x, weight)
 
     def batched_gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
         for matrix in range(x.shape[1]):
@@ -125,12 +124,18 @@ class TorchKernels(Kernels):
         slots = torch.where(metadata.positions < 0, padding, metadata.slot_mapping)
         block, offset = slots // cache.block_size, slots % cache.block_size
         is_finite = v.abs() < MAX_CACHED_VALUE
-        cache.keys[block, :, offset] = k.where(is_finite, torch.nan).to(self.dtype)
-        cache.values[block, :, offset] = v.where(is_finite, 0).to(self.dtype)
+        k, v = k.where(is_finite, torch.nan), v.where(is_finite, 0)
+        cache.keys[block, :, offset] = to_cache(k / cache.key_scale, cache.keys.dtype)
+        cache.values[block, :, offset] = to_cache(v / cache.value_scale, cache.values.dtype)
         return q
 
     def attend(
-        self, q: Tensor, metadata: AttentionMetadata, heads: AttentionConfig, cache: KVCache
+        self,
+        q: Tensor,
+        metadata: AttentionMetadata,
+        heads: AttentionConfig,
+        cache: KVCache,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out = torch.zeros_like(q)
         for sequence in metadata.sequences:
@@ -138,20 +143,27 @@ class TorchKernels(Kernels):
             table_range = sequence.block_table
             block_table = metadata.block_tables[table_range.start : table_range.stop]
             length = len(sequence.block_table) * cache.block_size
-            visible = torch.arange(length, device=self.device) <= metadata.last_visible[rows, None]
+            age = metadata.last_visible[rows, None] - torch.arange(length, device=self.device)
+            visible = (age >= 0) & (age < (heads.window or length))
             # Slots that were never written may hold anything, and 0 * NaN is NaN, so they are
             # zeroed.
             keys, values = (
-                pages[block_table]
+                (from_cache(pages[block_table]) * scale)
                 .transpose(0, 1)
                 .flatten(1, 2)
-                .float()
                 .where(visible.any(0)[:, None], 0)
-                for pages in (cache.keys, cache.values)
+                for pages, scale in (
+                    (cache.keys, cache.key_scale),
+                    (cache.values, cache.value_scale),
+                )
             )
             queries = q[rows].unflatten(1, (heads.num_kv_heads, -1))
             scores = torch.einsum("rhgd,htd->hgrt", queries, keys) * heads.scale
-            weights = scores.where(visible, -torch.inf).softmax(-1).where(visible, 0)
+            scores = scores.where(visible, -torch.inf)
+            if sinks is not None:
+                by_row = sinks.view(heads.num_kv_heads, -1, 1, 1).expand_as(scores[..., :1])
+                scores = torch.cat([scores, by_row], 3)
+            weights = scores.softmax(-1)[..., :length].where(visible, 0)
             out[rows] = torch.einsum("hgrt,htd->rhgd", weights, values).flatten(1, 2)
         return out.flatten(1).to(self.dtype)
 
@@ -185,7 +197,7 @@ class TorchKernels(Kernels):
             chosen = ids == expert
             # Listing the expert's rows reads values back to the host, which is free only on a CPU.
             rows = chosen.any(1).nonzero()[:, 0] if x.is_cpu else slice(None)
-            y = _gemm(_swiglu(x[rows], experts.gate_up, index), experts.down, index)
+            y = _gemm(_gate_up(x[rows], experts.gate_up, index), experts.down, index)
             y *= routing_weights.where(chosen, 0).sum(1, keepdim=True)[rows]
             y = y.where(chosen.any(1, keepdim=True)[rows], 0)
             total[rows] += (y.double() / GRID).round() * GRID
@@ -218,16 +230,23 @@ def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 def _gemm(x: Tensor, weight: PackedWeight, index: int | None = None) -> Tensor:
     """Multiply `x` by a weight, or by its `index`-th matrix, and return float32."""
-    data = weight.data if index is None else weight.data[index]
+    data, bias = weight.data, weight.bias
+    if index is not None:
+        data, bias = data[index], None if bias is None else bias[index]
     if weight.known:
-        check_known_answer(weight.known, index or 0, data)
+        check_known_answer(weight.known, index or 0, data, bias)
     matrix = HostWeight(data, weight.in_features, weight.format).dequantize()
-    return F.linear(x, matrix.to(x.dtype)).float()
+    y = F.linear(x, matrix.to(x.dtype)).float()
+    return y if bias is None else y + bias
 
 
-def _swiglu(x: Tensor, weight: PackedWeight, index: int | None = None) -> Tensor:
-    gate, up = _gemm(x, weight, index).clamp(max=weight.swiglu_limit).chunk(2, 1)
-    return (F.silu(gate) * up.clamp(min=-weight.swiglu_limit)).to(x.dtype)
+def _gate_up(x: Tensor, weight: PackedWeight, index: int | None = None) -> Tensor:
+    assert weight.activation
+    y, (gated, limit, alpha, up_offset) = _gemm(x, weight, index), weight.activation
+    if not gated:
+        return y.relu().square().to(x.dtype)
+    gate, up = y.clamp(max=limit).chunk(2, 1)
+    return (F.silu(alpha * gate) / alpha * (up.clamp(min=-limit) + up_offset)).to(x.dtype)
 
 
 def _select_experts(scores: Tensor, metadata: AttentionMetadata, routing: Routing) -> Tensor:

@@ -104,7 +104,7 @@ def test_a_line_in_vllms_terms_means_the_same_as_in_ours(theirs, ours):
     [
         ("--enable_lora --ssl-keyfile=k", "--enable-lora is not .*Merge.*\n--ssl-keyfile .*proxy"),
         ("--hf-config-path x", "--hf-config-path is not supported. .*--hf-overrides"),
-        ("--kv-cache-dtype fp8", "--kv-cache-dtype: 'fp8' is not supported .*Leave the flag out"),
+        ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype: 'fp8_e5m2' is not supported .*Use fp8"),
         ("--dtype half", "--dtype: 'half' is not supported .*bfloat16"),
         ("--load-format dummy", "--load-format: 'dummy' is not supported"),
         ("--tool-call-parser kimi_k2", "--tool-call-parser: 'kimi_k2' .*Leave the flag out"),

@@ -6,7 +6,7 @@ from transformers.modeling_layers import MtpModel
 
 from model.layers.embedding import LMHead
 from scheduler.request import Request
-from tests.support.checkpoints import assert_agrees, build, oracle, oracle_logits
+from tests.support.checkpoints import MORE_FAMILIES, assert_agrees, build, oracle, oracle_logits
 from tests.support.rig import Answer, Rig, prompt
 
 REQUESTS = [Request(str(length), prompt(length, seed=length), 20) for length in (1, 18, 120, 250)]
@@ -20,9 +20,21 @@ def test_logits_and_greedy_tokens_agree_with_transformers(request, name, kernels
     assert_agrees(folder, REQUESTS, answers, tolerance=2e-4)
 
 
+@pytest.mark.parametrize("kernels", ["native", pytest.param("torch", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("family", MORE_FAMILIES)
+def test_the_other_families_agree_too(tiny_of, family, kernels):
+    """The longer prompts pass every window, and the top-k of every indexer."""
+    answers = Rig(tiny_of(family), kernels=kernels, max_prefill_tokens=64).run(REQUESTS)
+    assert_agrees(tiny_of(family), REQUESTS, answers, tolerance=4e-4)
+
+
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
+        ("granitemoehybrid", {"num_local_experts": 0, "shared_intermediate_size": 300}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+        ("nemotron_h", {"moe_latent_size": None, "use_bias": True}),
+        ("nemotron_h", {"layers_block_type": ["mlp", "linear_attention", "full_attention"]}),
         (
             "granitemoehybrid",
             {"position_embedding_type": "rope", "mamba_conv_bias": False, "mamba_d_conv": 2},
@@ -56,16 +68,22 @@ def test_bfloat16_stays_near_float32(tiny, kernels):
         ("qwen", "torch"),
         ("qwen35", "native"),
         ("v3", "native"),
+        ("qwen3_5_text", "native"),
+        ("glm4_moe_lite", "native"),
+        ("deepseek_v32", "native"),
+        ("glm_moe_dsa", "native"),
     ],
 )
 @torch.no_grad()
-def test_mtp_draft_logits_agree_with_transformers(request, name, kernels, monkeypatch):
-    depth, folder = 3, request.getfixturevalue(name)
+def test_mtp_draft_logits_agree_with_transformers(request, tiny_of, name, kernels, monkeypatch):
+    depth, folder = 3, tiny_of(name) if name in MORE_FAMILIES else request.getfixturevalue(name)
     rig = Rig(folder, kernels=kernels, speculative="mtp", num_drafts=depth, max_prefill_tokens=8)
     seen, argmax = [], LMHead.argmax
     monkeypatch.setattr(LMHead, "argmax", lambda head, x: seen.append(x.clone()) or argmax(head, x))
     model = oracle(folder)
     mtp = MtpModel.from_pretrained(model)
+    if name == "glm_moe_dsa":  # Its layer also returns the indexer's choice.
+        mtp.layers[0].mtp_block.register_forward_hook(lambda module, inputs, outputs: outputs[0])
 
     answers, accepted = {"r": Answer()}, set()
     rig.add(Request("r", prompt(21), 60))

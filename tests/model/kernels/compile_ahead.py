@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from model.kernels.gpu.ops import OPTIONS
+from model.loading.build import BuildOptions
 from tests.support.meta import META, LaunchRecorder, run_step, with_dflash
 from tests.support.processes import report
 
@@ -27,6 +28,10 @@ run_step(ops, "qwen3_next", fp16_state=True)
 run_step(ops, "granitemoehybrid")
 run_step(ops, "deepseek_v3")
 run_step(ops, "deepseek_v4")
+for family in ("gpt_oss", "minimax_m2", "glm_moe_dsa", "mistral", "nemotron_h"):
+    run_step(ops, family, build_options=BuildOptions())
+for family in ("mistral", "deepseek_v3", "deepseek_v4"):
+    run_step(ops, family, build_options=BuildOptions(fp8_cache=True))
 seen = set()
 for kernel, arguments, options in ops.launches:
     signature, constants, aligned = {}, {}, {}
@@ -45,6 +50,7 @@ for kernel, arguments, options in ops.launches:
     # larger model.
     variant = (kernel.__name__, *signature.values())
     variant += (constants.get("SWIGLU"), constants.get("FORMAT_CODE"))
+    variant += (constants.get("SQUARED_RELU"), bool(constants.get("WINDOW")))
     # Heads may be wide or have no RoPE, and a layer may have no query heads.
     if kernel.__name__ in ("store_kv", "attend"):
         variant += (constants["DIM_PADDED"] > 128, constants.get("ROTARY_DIM") == 0)

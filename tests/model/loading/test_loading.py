@@ -57,7 +57,7 @@ def configured(**changes):
         (lambda f: (f / "config.json").unlink(), "Cannot read .*config.json"),
         (configured(hidden_act="gelu"), "hidden_act 'gelu'"),
         (configured(quantization_config={"quant_method": "awq"}), "quant_method 'awq'"),
-        (configured(rope_parameters={"rope_type": "linear", "factor": 2.0}), "rope_type 'linear'"),
+        (configured(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "type 'dynamic'"),
         (configured(num_experts_per_tok=9), "9 of 4 experts"),
         (configured(n_group=3), "3 groups"),
         (configured(topk_group=1), "3 of 2 experts"),

@@ -21,6 +21,14 @@ from ranks.startup import startup
 from ranks.startup.consensus import StartupError
 from tests.support.rig import Rig, by_block, by_state, drafted
 
+FIRST_FAMILIES = ("granite", "glm", "qwen", "mamba", "v3", "v4")
+
+
+@pytest.fixture(params=[*FIRST_FAMILIES, "llama", "gpt_oss", "glm_moe_dsa", "nemotron_h"])
+def tiny(request, tiny_of):
+    name = request.param
+    return request.getfixturevalue(name) if name in FIRST_FAMILIES else tiny_of(name)
+
 
 def tensors_in(value, found):
     """Collect the distinct tensors in nested dataclasses and lists, in `found` by address."""
@@ -45,7 +53,8 @@ def tensors_in(value, found):
 def test_each_ranks_weights_take_what_the_config_alone_predicts(tiny, kernels, dtype, int8):
     config = read_config(tiny, 3)
     family = FAMILIES[config.model_type]
-    build_options = BuildOptions("mtp" if family.load_mtp else "off", int8=int8)
+    has_mtp = family.load_mtp and config.model_type != "nemotron_h"
+    build_options = BuildOptions("mtp" if has_mtp else "off", int8=int8)
     model = dry_run(tiny, config, None, kernels, dtype, build_options)
     for rank in range(3):
         ops = choose_kernels(kernels, torch.device("cpu"), dtype, 1)
@@ -61,6 +70,7 @@ def test_each_ranks_weights_take_what_the_config_alone_predicts(tiny, kernels, d
         {"ssm_decode_ring_slots": 3, "max_batch_size": 5, "dtype": "bfloat16"},
         {"ssm_rollback_mode": "replay", "ssm_h_dtype": "f16-pool", "max_prefill_tokens": 8},
         {"enable_prefix_caching": False, "kv_cache_memory_bytes": 10**6, "block_size": 7},
+        {"kv_cache_dtype": "fp8", "max_seq_len": 256},
     ],
 )
 def test_each_pool_takes_its_term(tiny, options):

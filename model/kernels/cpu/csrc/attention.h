@@ -9,6 +9,7 @@
 // one chain in position order, whichever other queries share the tile.
 #pragma once
 
+#include "fp8_cache.h"
 #include "rowwise.h"
 
 constexpr int TILE_KEYS = 16;
@@ -41,10 +42,10 @@ inline void norm_and_rope(float* __restrict x, const float* __restrict norm,
 // Normalises and rotates queries and keys in place, and writes keys and values to their cache
 // slots. See `Kernels.store_kv`.
 template <class T>
-void store_kv(float* qkv, T* keys, T* values, const float* rotary, const float* q_norm,
-              const float* k_norm, const int32_t* positions, const int32_t* slot_mapping, i64 rows,
-              i64 num_heads, i64 num_kv_heads, i64 head_dim, i64 block_size, i64 rotary_dim,
-              float eps) {
+void store_kv(float* qkv, void* keys, void* values, bool is_fp8, float key_scale, float value_scale,
+              const float* rotary, const float* q_norm, const float* k_norm,
+              const int32_t* positions, const int32_t* slot_mapping, i64 rows, i64 num_heads,
+              i64 num_kv_heads, i64 head_dim, i64 block_size, i64 rotary_dim, float eps) {
     const AttentionShape shape{num_heads, num_kv_heads, head_dim, block_size};
     for_rows(rows, [=](i64 row) {
         if (positions[row] < 0) return;
@@ -59,10 +60,15 @@ void store_kv(float* qkv, T* keys, T* values, const float* rotary, const float* 
             const float* value = key + num_kv_heads * head_dim;
             const i64 page = shape.page(block, head);
             auto is_finite = [=](i64 d) { return std::fabs(value[d]) < MAX_CACHED_VALUE; };
-            for (i64 d = 0; d < head_dim; ++d)
-                keys[page + d * block_size + offset] = narrow<T>(is_finite(d) ? key[d] : NAN);
-            for (i64 d = 0; d < head_dim; ++d)
-                values[page + offset * head_dim + d] = narrow<T>(is_finite(d) ? value[d] : 0);
+            with_cache_type<T>(is_fp8, [&](auto type) {
+                using C = decltype(type);
+                for (i64 d = 0; d < head_dim; ++d)
+                    static_cast<C*>(keys)[page + d * block_size + offset] =
+                        narrow<C>(is_finite(d) ? key[d] / key_scale : NAN);
+                for (i64 d = 0; d < head_dim; ++d)
+                    static_cast<C*>(values)[page + offset * head_dim + d] =
+                        narrow<C>(is_finite(d) ? value[d] / value_scale : 0);
+            });
         }
     });
 }
@@ -105,10 +111,12 @@ void query_key_scores(float* scores, i64 stride, const float* const* queries,
     }
 }
 
-// Turns the first `num_visible` scores into unnormalised softmax weights, and the rest, up to
-// `length`, into zeros. Returns the factor that normalises them.
-inline float softmax(float* scores, i64 num_visible, i64 length, float scale) {
+// Turns the scores from `first_visible` up to `num_visible` into unnormalised softmax weights, and
+// the rest, up to `length`, into zeros. Returns the factor that normalises them.
+inline float softmax(float* scores, i64 first_visible, i64 num_visible, i64 length, float scale,
+                     const float* sink) {
     const i64 padded = ceil_div(length, LANES) * LANES;
+    std::fill_n(scores, first_visible, -INFINITE);
     std::fill(scores + num_visible, scores + padded, -INFINITE);
     Floats maxima = splat(-INFINITE), sums = {};
     for (i64 i = 0; i < padded; i += LANES) {
@@ -122,23 +130,24 @@ inline float softmax(float* scores, i64 num_visible, i64 length, float scale) {
         store(scores + i, weights);
         sums += weights;
     }
-    return 1.0f / lane_sum(sums);
+    const float sink_weight = sink ? exponential(splat(*sink - max_score * scale))[0] : 0;
+    return 1.0f / (lane_sum(sums) + sink_weight);
 }
 
 // Computes the outputs of R queries: the values summed with `weights`, times `factors`.
-template <class T, int R>
+template <class C, int R, class T>
 void weighted_sum(T* const* outs, const float* weights, i64 stride, const float* factors,
-                  const Pages<T>& values) {
+                  const Pages<C>& values) {
     constexpr int V = 2 * R <= TILE_QUERIES ? 4 : 2;
     const i64 size = values.shape.block_size, head_dim = values.shape.head_dim;
     for (i64 d = 0; d < head_dim; d += V * LANES) {
         Floats sums[R][V] = {};
         for (i64 index = 0, first = 0; first < values.length; ++index, first += size) {
-            const T *page = values.at(index) + d, *ahead = values.prefetch_target(index) + d;
+            const C *page = values.at(index) + d, *ahead = values.prefetch_target(index) + d;
             for (i64 t = 0; t < std::min(size, values.length - first); ++t) {
                 Floats value[V];
                 UNROLL for (int v = 0; v < V; ++v) {
-                    if (v * LANES * sizeof(T) % 64 == 0)
+                    if (v * LANES * sizeof(C) % 64 == 0)
                         __builtin_prefetch(ahead + t * head_dim + v * LANES);
                     value[v] = widen(page + t * head_dim + v * LANES);
                 }
@@ -158,34 +167,46 @@ void weighted_sum(T* const* outs, const float* weights, i64 stride, const float*
 // Runs attention with one task for each KV head and query tile. A query tile is (first row, number
 // of rows), all of one sequence. Its queries are gathered and computed TILE_QUERIES at a time.
 template <class T>
-void attend(T* out, const float* qkv, const T* keys, const T* values, const int32_t* last_visible,
+void attend(T* out, const float* qkv, const void* keys, const void* values, bool is_fp8,
+            float value_scale, const float* sinks, const int32_t* last_visible,
             const int32_t* block_table_offsets, const int32_t* block_tables,
             const int32_t* query_tiles, i64 num_tiles, i64 num_heads, i64 num_kv_heads,
-            i64 head_dim, i64 block_size, float scale) {
+            i64 head_dim, i64 block_size, i64 window, float scale) {
     const AttentionShape shape{num_heads, num_kv_heads, head_dim, block_size};
     const i64 queries_per_kv = num_heads / num_kv_heads;
     pool().run(num_kv_heads * num_tiles, [&](i64 task) {
         const i64 head = task / num_tiles;
         const int32_t* tile = query_tiles + 2 * (task % num_tiles);
-        const float* queries[TILE_QUERIES];
+        const float *queries[TILE_QUERIES], *query_sinks[TILE_QUERIES];
         T* outs[TILE_QUERIES];
         i64 num_visible[TILE_QUERIES];
         int count = 0;
         auto flush = [&] {
-            const i64 length = *std::max_element(num_visible, num_visible + count);
+            auto first_visible = [=](i64 end) { return window && end > window ? end - window : 0; };
+            // Keys that no query sees are skipped, in steps that leave every score in its lane.
+            const auto [least, most] = std::minmax_element(num_visible, num_visible + count);
+            const i64 skipped_blocks = first_visible(*least) / (block_size * LANES) * LANES;
+            const i64 skipped = skipped_blocks * block_size, length = *most - skipped;
             // Rows of scores are an odd number of cache lines apart, so they fall in different
             // cache sets.
             const i64 stride = ((ceil_div(length, TILE_KEYS) + 1) | 1) * TILE_KEYS;
             float* scores = workspace<float, struct Scores>(TILE_QUERIES * stride);
-            Pages<T> pages{keys, block_tables + block_table_offsets[tile[0]], shape, head, length};
-            with_constant<TILE_QUERIES>(count, [&](auto constant) {
-                constexpr int R = decltype(constant)::value;
-                query_key_scores<T, R>(scores, stride, queries, pages);
-                float factors[R];
-                for (int r = 0; r < R; ++r)
-                    factors[r] = softmax(scores + r * stride, num_visible[r], length, scale);
-                pages.cache = values;
-                weighted_sum<T, R>(outs, scores, stride, factors, pages);
+            const int32_t* table = block_tables + block_table_offsets[tile[0]] + skipped_blocks;
+            with_cache_type<T>(is_fp8, [&](auto type) {
+                using C = decltype(type);
+                Pages<C> pages{static_cast<const C*>(keys), table, shape, head, length};
+                with_constant<TILE_QUERIES>(count, [&](auto constant) {
+                    constexpr int R = decltype(constant)::value;
+                    query_key_scores<C, R>(scores, stride, queries, pages);
+                    float factors[R];
+                    for (int r = 0; r < R; ++r)
+                        factors[r] =
+                            value_scale *
+                            softmax(scores + r * stride, first_visible(num_visible[r]) - skipped,
+                                    num_visible[r] - skipped, length, scale, query_sinks[r]);
+                    pages.cache = static_cast<const C*>(values);
+                    weighted_sum<C, R>(outs, scores, stride, factors, pages);
+                });
             });
             count = 0;
         };
@@ -197,6 +218,7 @@ void attend(T* out, const float* qkv, const T* keys, const T* values, const int3
                     continue;
                 }
                 queries[count] = qkv + row * shape.qkv_size() + query * head_dim;
+                query_sinks[count] = sinks ? sinks + query : nullptr;
                 outs[count] = to;
                 num_visible[count] = last_visible[row] + 1;
                 if (++count == TILE_QUERIES) flush();

@@ -42,13 +42,13 @@ struct SortedChoices {
     i64 next_expert(size_t group) const { return groups[(group + 1) % groups.size()].expert; }
 };
 
-// Writes one row of SwiGLU activations for each choice.
+// Writes one row of activations for each choice.
 template <class W, class T>
 void experts_gate_up(T* activations, const T* x, const SortedChoices& choices,
                      const PackedWeight weight, const AnswerTensors<T> answers, i64 rows,
-                     i64 intermediate_size, float limit) {
+                     i64 intermediate_size, const Activation activation) {
     const Operand<W>* operand = as_operand<Inputs, W>(x, rows, weight.in_features);
-    const i64 panels = ceil_div(intermediate_size, SWIGLU_COLUMNS);
+    const i64 panels = ceil_div(intermediate_size, activation.panel_outputs());
     const auto known = answers.template for_call<W>(weight.in_features, panels);
     pool().run(choices.groups.size() * panels, [&](i64 task) {
         const i64 index = task / panels, panel = task % panels;
@@ -60,9 +60,9 @@ void experts_gate_up(T* activations, const T* x, const SortedChoices& choices,
             weight, this_panel,
             panel + 1 < panels ? this_panel + 1 : choices.next_expert(index) * panels, known,
             [&](i64 i, float* sums) {
-                T* to =
-                    activations + (group.first + i) * intermediate_size + panel * SWIGLU_COLUMNS;
-                store_swiglu(to, sums, intermediate_size - panel * SWIGLU_COLUMNS, limit);
+                answers.add_biases(sums, this_panel);
+                activation.apply(activations + (group.first + i) * intermediate_size, sums, panel,
+                                 intermediate_size);
             });
     });
 }
@@ -89,6 +89,7 @@ void experts_down(double* out, const T* activations, const SortedChoices& choice
                 weight, group.expert * panels + panel,
                 choices.next_expert(index) * panels + panel + last, known,
                 [&](i64 i, float* sums) {
+                    answers.add_biases(sums, group.expert * panels + panel);
                     double* total = totals + choices.rows[group.first + i] * PANEL;
                     const float routing_weight = choices.weights[group.first + i];
                     for (int c = 0; c < PANEL; ++c)
@@ -105,23 +106,24 @@ void experts_down(double* out, const T* activations, const SortedChoices& choice
 // rounded to a multiple of `grid`. Such sums are exact in float64, so their order does not matter.
 template <class T>
 void experts(double* out, const T* x, const int32_t* ids, const float* routing_weights, i64 rows,
-             i64 top_k, i64 first_expert, i64 num_local_experts, float limit, double grid,
-             const char* gate_up, i64 hidden_size, i64 up_code, i64 up_group, i64 up_bytes,
-             uint64_t* up_answers, const T* up_probe, i64* up_wrong, const char* down,
-             i64 intermediate_size, i64 down_code, i64 down_group, i64 down_bytes,
-             uint64_t* down_answers, const T* down_probe, i64* down_wrong) {
+             i64 top_k, i64 first_expert, i64 num_local_experts, bool gated, float limit,
+             float alpha, float up_offset, double grid, const char* gate_up, i64 hidden_size,
+             i64 up_code, i64 up_group, i64 up_bytes, uint64_t* up_answers, const T* up_probe,
+             i64* up_wrong, const float* up_biases, const char* down, i64 intermediate_size,
+             i64 down_code, i64 down_group, i64 down_bytes, uint64_t* down_answers,
+             const T* down_probe, i64* down_wrong, const float* down_biases) {
     const SortedChoices choices(ids, routing_weights, rows, top_k, first_expert, num_local_experts);
     T* activations = workspace<T, Activations>(choices.rows.size() * intermediate_size);
     with_weight_type<T>(up_code, [&](auto type) {
         const PackedWeight weight{gate_up, hidden_size, up_code, up_group, up_bytes};
         experts_gate_up<decltype(type)>(activations, x, choices, weight,
-                                        {up_answers, up_probe, up_wrong}, rows, intermediate_size,
-                                        limit);
+                                        {up_answers, up_probe, up_wrong, up_biases}, rows,
+                                        intermediate_size, {gated, limit, alpha, up_offset});
     });
     with_weight_type<T>(down_code, [&](auto type) {
         const PackedWeight weight{down, intermediate_size, down_code, down_group, down_bytes};
         experts_down<decltype(type)>(out, activations, choices, weight,
-                                     {down_answers, down_probe, down_wrong}, rows, hidden_size,
-                                     grid);
+                                     {down_answers, down_probe, down_wrong, down_biases}, rows,
+                                     hidden_size, grid);
     });
 }

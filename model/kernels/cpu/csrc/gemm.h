@@ -1,4 +1,4 @@
-// GEMMs over packed weights: `linear`, `swiglu` and `batched_gemm`. See `Kernels` for each.
+// GEMMs over packed weights: `linear`, `gate_up` and `batched_gemm`. See `Kernels` for each.
 //
 // Each kernel's last arguments are the five fields of `PackedWeight`. For `linear`, the three of
 // `AnswerTensors` follow them.
@@ -36,27 +36,46 @@ struct AnswerTensors {
     uint64_t* answers = nullptr;
     const T* probe = nullptr;
     i64* wrong = nullptr;
+    const float* biases = nullptr;  // Of experts: PANEL for each panel.
+
+    INLINE void add_biases(float* sums, i64 panel) const {
+        if (biases)
+            for (int c = 0; c < PANEL; ++c) sums[c] += biases[panel * PANEL + c];
+    }
 
     template <class W>
     KnownAnswers<Operand<W>> for_call(i64 in_features, i64 panels_per_matrix) const {
         if (!answers) return {};
         const Operand<W>* operand = as_operand<Probe, W>(probe, 1, in_features);
-        return {answers, operand, wrong, panels_per_matrix, next_probe_turn()};
+        return {answers, operand, wrong, biases, panels_per_matrix, next_probe_turn()};
     }
 };
 
-// Stores silu(gate) * up from the sums of one SwiGLU panel, with both clamped by `limit`.
-template <class T>
-INLINE void store_swiglu(T* __restrict out, float* __restrict sums, i64 count, float limit) {
-    const Floats bound = splat(limit);
-    for (int i = 0; i < SWIGLU_COLUMNS; i += LANES) {
-        Floats gate = load<Floats>(sums + i), up = load<Floats>(sums + SWIGLU_COLUMNS + i);
-        gate = gate > bound ? bound : gate;
-        up = up > bound ? bound : up < -bound ? -bound : up;
-        store(sums + i, gate / (1.0f + exponential(-gate)) * up);
+// Mirrors Python's `Activation`.
+struct Activation {
+    bool gated;
+    float limit, alpha, up_offset;
+
+    i64 panel_outputs() const { return gated ? SWIGLU_COLUMNS : PANEL; }
+
+    // Applies itself to the sums of one panel, and writes the results to their place in `row`.
+    template <class T>
+    INLINE void apply(T* __restrict row, float* __restrict sums, i64 panel, i64 row_size) const {
+        const Floats bound = splat(limit);
+        if (gated)
+            for (int i = 0; i < SWIGLU_COLUMNS; i += LANES) {
+                Floats gate = load<Floats>(sums + i), up = load<Floats>(sums + SWIGLU_COLUMNS + i);
+                gate = gate > bound ? bound : gate;
+                up = up > bound ? bound : up < -bound ? -bound : up;
+                store(sums + i, gate / (1.0f + exponential(-alpha * gate)) * (up + up_offset));
+            }
+        else
+            for (int i = 0; i < PANEL; ++i) sums[i] = sums[i] < 0 ? 0 : sums[i] * sums[i];
+        const i64 first = panel * panel_outputs();
+        for (i64 i = 0; i < std::min(row_size - first, panel_outputs()); ++i)
+            row[first + i] = narrow<T>(sums[i]);
     }
-    for (i64 i = 0; i < std::min<i64>(count, SWIGLU_COLUMNS); ++i) out[i] = narrow<T>(sums[i]);
-}
+};
 
 // Multiplies `x` by `num_matrices` matrices of `num_panels` panels each, and passes every result to
 // epilogue(row, matrix, panel, sums). A row of `x` holds the matrices' inputs end to end. One task
@@ -101,13 +120,14 @@ void linear(float* out, const T* x, const float* bias, i64 rows, i64 out_feature
 }
 
 template <class T>
-void swiglu(T* out, const T* x, i64 rows, i64 out_features, float limit, const char* data,
-            i64 in_features, i64 format_code, i64 group_size, i64 row_bytes) {
+void gate_up(T* out, const T* x, i64 rows, i64 out_features, bool gated, float limit, float alpha,
+             float up_offset, const char* data, i64 in_features, i64 format_code, i64 group_size,
+             i64 row_bytes) {
     const PackedWeight weight{data, in_features, format_code, group_size, row_bytes};
-    gemm(x, weight, rows, 1, ceil_div(out_features, SWIGLU_COLUMNS),
+    const Activation activation{gated, limit, alpha, up_offset};
+    gemm(x, weight, rows, 1, ceil_div(out_features, activation.panel_outputs()),
          [=](i64 row, i64, i64 panel, float* sums) {
-             store_swiglu(out + row * out_features + panel * SWIGLU_COLUMNS, sums,
-                          out_features - panel * SWIGLU_COLUMNS, limit);
+             activation.apply(out + row * out_features, sums, panel, out_features);
          });
 }
 

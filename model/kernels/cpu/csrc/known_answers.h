@@ -8,6 +8,7 @@
 #include "simd.h"
 
 constexpr i64 PANELS_PER_PROBE = 32;
+constexpr int ANSWER_TILE = 64;  // As in types.py.
 
 // The sum of some memory's 64-bit words, in any order.
 struct Checksum {
@@ -50,6 +51,7 @@ struct KnownAnswers {
     uint64_t* answers = nullptr;
     const Operand* probe = nullptr;
     i64* wrong = nullptr;
+    const float* biases = nullptr;  // Their bytes count with their panel's.
     i64 panels_per_matrix = 1;
     uint64_t turn = 0;
 
@@ -59,7 +61,12 @@ struct KnownAnswers {
 
     // An answer has to be odd, and setting the lowest bit would hide a flip of that very bit. So
     // the sum is first folded into 63 bits.
-    void check_bytes(i64 panel, uint64_t sum) const { check(panel, 0, (sum ^ sum >> 63) << 1 | 1); }
+    void check_bytes(i64 panel, uint64_t sum) const {
+        if (biases)
+            for (int c = 0; c < ANSWER_TILE; c += 2)
+                sum += load<uint64_t>(biases + panel * ANSWER_TILE + c);
+        check(panel, 0, (sum ^ sum >> 63) << 1 | 1);
+    }
 
     void check_probe(i64 panel, const float* sums, int count) const {
         uint64_t hash = 0;

@@ -52,24 +52,38 @@ struct KeyChunk {
           stride(dim + LANES + REGISTER_ROWS),
           keys(workspace<float, KeyChunk>(CHUNK_KEYS * stride)) {}
 
-    template <class Row>
-    void read(i64 count, const Row& row) const {
+    // Has copy(k, to) write each of the first `count` keys.
+    template <class Copy>
+    void read(i64 count, const Copy& copy) const {
         for (i64 k = 0; k < CHUNK_KEYS; ++k) {
             float* to = keys + k * stride;
-            if (k < count) {
-                const auto* from = row(k);
-                for (i64 d = 0; d < dim; ++d) to[d] = to_float(from[d]);
-            }
+            if (k < count) copy(k, to);
             std::fill(to + (k < count ? dim : 0), to + stride, 0.0f);
         }
     }
 
-    void score(HeadTile* scores, const HeadTile* queries, i64 count) const {
+    // The queries meet the last `query_dim` values of each key.
+    void score(HeadTile* scores, const HeadTile* queries, i64 query_dim, i64 count) const {
         std::fill_n(scores, CHUNK_KEYS, HeadTile{});
         for (i64 k = 0; k < count; k += REGISTER_ROWS)
-            accumulate(scores + k, queries, dim, keys + k * stride, 1, stride);
+            accumulate(scores + k, queries, query_dim, keys + k * stride + dim - query_dim, 1,
+                       stride);
     }
 };
+
+template <class T>
+INLINE void copy_key(float* to, const T* from, i64 dim) {
+    for (i64 d = 0; d < dim; ++d) to[d] = to_float(from[d]);
+}
+
+// This may write past `dim`, into a `KeyChunk`'s padding.
+INLINE void copy_key(float* to, const e4m3* from, i64 dim) {
+    i64 d = 0;
+    for (; d + LANES <= dim; d += LANES) store(to + d, widen(from + d));
+    e4m3 rest[LANES] = {};
+    std::copy(from + d, from + dim, rest);
+    store(to + d, widen(rest));
+}
 
 // Looks up one sequence's cache entries through its block table.
 template <class T>
@@ -88,37 +102,48 @@ struct PagedEntries {
 struct AttentionScratch;
 
 // Runs attention with one task for each row and tile of heads. A row sees the `selected` entries if
-// those are given, and otherwise its last `max_entries`.
+// those are given, and otherwise its last `max_entries`. A window has `kv_heads` entries of `dim`
+// values for each position, and a tile's heads all belong to one of them.
 template <class T>
 void mla_attend(T* out, const T* q, const float* sinks, const int32_t* positions,
                 const int32_t* block_table_offsets, const int32_t* block_tables, i64 rows,
-                i64 heads, i64 dim, i64 value_dim, float scale, const T* entries, i64 ratio,
-                i64 block_size, const int32_t* selected, i64 max_entries, const T* step_rows,
-                const T* rings, i64 window_size, const int32_t* sequence_ids,
-                const SequenceInfo* sequences, const int32_t* initial_states) {
-    const i64 tiles = ceil_div(heads, HEAD_TILE);
-    pool().run(rows * tiles, [=](i64 task) {
-        const i64 row = task / tiles, head = task % tiles * HEAD_TILE, position = positions[row];
-        const i64 tile_heads = std::min<i64>(HEAD_TILE, heads - head);
+                i64 heads, i64 query_dim, i64 value_dim, i64 kv_heads, i64 dim, float scale,
+                const void* entries, bool is_fp8, i64 ratio, i64 block_size,
+                const int32_t* selected, i64 max_entries, const T* step_rows, const T* rings,
+                i64 window_size, const int32_t* sequence_ids, const SequenceInfo* sequences,
+                const int32_t* initial_states) {
+    const i64 group = heads / kv_heads, tiles = ceil_div(group, HEAD_TILE);
+    pool().run(rows * kv_heads * tiles, [=](i64 task) {
+        const i64 row = task / tiles / kv_heads, kv_head = task / tiles % kv_heads;
+        const i64 head = kv_head * group + task % tiles * HEAD_TILE, position = positions[row];
+        const i64 tile_heads = std::min<i64>(HEAD_TILE, (kv_head + 1) * group - head);
         T* to = out + (row * heads + head) * value_dim;
         if (position < 0) return (void)std::fill_n(to, tile_heads * value_dim, T{});
         const i64 window_keys = std::min(window_size, position + 1),
                   num_entries = entries ? (position + 1) / ratio : 0;
         const i64 entry_keys = std::min(num_entries, max_entries);
-        const PagedEntries<T> paged{entries, block_tables + block_table_offsets[row], dim, ratio,
-                                    block_size};
-        auto key = [&](i64 index) {
-            if (index >= window_keys)
-                return paged[selected ? selected[row * max_entries + index - window_keys]
-                                      : num_entries - entry_keys + index - window_keys];
-            const RecentRows<T> recent(step_rows, rings, sequences[sequence_ids[row]],
-                                       initial_states[sequence_ids[row]], window_size, dim, dim);
-            return recent[position + 1 - window_keys + index];
+        auto read_key = [&](i64 index, float* key) {
+            if (index < window_keys) {
+                const RecentRows<T> recent(step_rows, rings, sequences[sequence_ids[row]],
+                                           initial_states[sequence_ids[row]], window_size,
+                                           kv_heads * dim, kv_heads * dim);
+                const T* entries_of_position = recent[position + 1 - window_keys + index];
+                return copy_key(key, entries_of_position + kv_head * dim, dim);
+            }
+            const i64 entry = selected ? selected[row * max_entries + index - window_keys]
+                                       : num_entries - entry_keys + index - window_keys;
+            with_cache_type<T>(is_fp8, [&](auto type) {
+                using C = decltype(type);
+                const PagedEntries<C> paged{static_cast<const C*>(entries),
+                                            block_tables + block_table_offsets[row], dim, ratio,
+                                            block_size};
+                copy_key(key, paged[entry], dim);
+            });
         };
 
         HeadTile* queries = workspace<HeadTile, AttentionScratch>(dim + value_dim + REGISTER_ROWS);
         HeadTile *totals = queries + dim, scores[CHUNK_KEYS], running_max, denominator;
-        transpose(queries, q + (row * heads + head) * dim, tile_heads, dim);
+        transpose(queries, q + (row * heads + head) * query_dim, tile_heads, query_dim);
         std::fill_n(totals, value_dim + REGISTER_ROWS, HeadTile{});
         for (int h = 0; h < 2; ++h) {
             running_max.half[h] =
@@ -129,8 +154,8 @@ void mla_attend(T* out, const T* q, const float* sinks, const int32_t* positions
         const KeyChunk chunk(dim);
         for (i64 first = 0; first < window_keys + entry_keys; first += CHUNK_KEYS) {
             const i64 count = std::min<i64>(CHUNK_KEYS, window_keys + entry_keys - first);
-            chunk.read(count, [&](i64 k) { return key(first + k); });
-            chunk.score(scores, queries, count);
+            chunk.read(count, [&](i64 k, float* key) { read_key(first + k, key); });
+            chunk.score(scores, queries, query_dim, count);
             for (int h = 0; h < 2; ++h) {
                 Floats new_max = running_max.half[h];
                 for (i64 k = 0; k < count; ++k) {

@@ -2,8 +2,27 @@
 // the compression of rows into cache entries. See `MLAKernels` for each operation.
 #pragma once
 
+#include "fp8_cache.h"
 #include "recurrent_metadata.h"
 #include "rowwise.h"
+
+// Mirrors Python's `Norm`. Without a weight it does nothing.
+struct Norm {
+    const float *weight, *bias;
+    float eps;
+
+    void apply(float* x, i64 dim) const {
+        if (!weight) return;
+        if (bias) {
+            const float mean = std::accumulate(x, x + dim, 0.0f) / dim;
+            for (i64 i = 0; i < dim; ++i) x[i] -= mean;
+        }
+        const float factor = inverse_rms(x, dim, eps);
+        for (i64 i = 0; i < dim; ++i) x[i] = x[i] * factor * weight[i];
+        if (bias)
+            for (i64 i = 0; i < dim; ++i) x[i] += bias[i];
+    }
+};
 
 struct RoPE {
     const float* frequencies;
@@ -23,15 +42,10 @@ struct RoPE {
         return cos_sin;
     }
 
-    // Normalises `x` if there is a weight, rotates its last 2 * `half` values, and writes it to
-    // `out`.
+    // Normalises `x`, rotates its last 2 * `half` values, and writes it to `out`.
     template <class T>
-    void norm_and_rotate(T* out, float* x, i64 dim, const float* weight, float eps,
-                         const float* cos_sin) const {
-        if (weight) {
-            const float factor = inverse_rms(x, dim, eps);
-            for (i64 i = 0; i < dim; ++i) x[i] = x[i] * factor * weight[i];
-        }
+    void norm_and_rotate(T* out, float* x, i64 dim, const Norm norm, const float* cos_sin) const {
+        norm.apply(x, dim);
         float* rotated = x + dim - 2 * half;
         for (i64 i = 0; i < half; ++i) {
             float &first = rotated[interleaved ? 2 * i : i],
@@ -46,8 +60,8 @@ struct RoPE {
 
 // Normalises and rotates every head of every row. `x` is float32 or has the type of `out`.
 template <class T>
-void norm_and_rope(T* out, const void* x, bool x_is_fp32, const float* weight, float eps,
-                   const int32_t* positions, i64 sign, i64 rows, i64 heads, i64 dim,
+void norm_and_rope(T* out, const void* x, bool x_is_fp32, const float* weight, const float* bias,
+                   float eps, const int32_t* positions, i64 sign, i64 rows, i64 heads, i64 dim,
                    i64 out_row_stride, i64 out_head_stride, i64 x_row_stride, i64 x_head_stride,
                    const float* frequencies, i64 half, float magnitude, bool interleaved) {
     const RoPE rope{frequencies, half, magnitude, interleaved};
@@ -61,7 +75,7 @@ void norm_and_rope(T* out, const void* x, bool x_is_fp32, const float* weight, f
                 for (i64 i = 0; i < dim; ++i)
                     values[i] = to_float(static_cast<const T*>(x)[at + i]);
             rope.norm_and_rotate(out + row * out_row_stride + head * out_head_stride, values, dim,
-                                 weight, eps, cos_sin);
+                                 {weight, bias, eps}, cos_sin);
         }
     });
 }
@@ -124,12 +138,12 @@ INLINE i64 entry_index(i64 block, i64 position, i64 block_size, i64 ratio) {
 // Writes a cache entry for each row that ends a group of `ratio` tokens. The entry pools the last
 // `ring_size` rows: one group, or two if groups overlap. See `Compressor`.
 template <class T>
-void compress(T* entries, const float* x, const float* rings, const float* bias,
-              const float* weight, float eps, const int32_t* positions, const int32_t* slot_mapping,
-              const int32_t* sequence_ids, const SequenceInfo* sequences,
-              const int32_t* initial_states, i64 rows, i64 stride, i64 dim, i64 ratio,
-              i64 ring_size, i64 block_size, const float* frequencies, i64 half, float magnitude,
-              bool interleaved) {
+void compress(void* entries, bool is_fp8, const float* x, const float* rings, const float* bias,
+              const float* norm_weight, const float* norm_bias, float eps, const int32_t* positions,
+              const int32_t* slot_mapping, const int32_t* sequence_ids,
+              const SequenceInfo* sequences, const int32_t* initial_states, i64 rows, i64 stride,
+              i64 dim, i64 ratio, i64 ring_size, i64 block_size, const float* frequencies, i64 half,
+              float magnitude, bool interleaved) {
     const RoPE rope{frequencies, half, magnitude, interleaved};
     const i64 values_size = ring_size / ratio * dim;
     for_rows(rows, [=](i64 row) {
@@ -156,8 +170,10 @@ void compress(T* entries, const float* x, const float* rings, const float* bias,
             }
             store_masked(pooled + d, total / denominator, dim - d);
         }
-        T* out = entries +
-                 entry_index(slot_mapping[row] / block_size, position, block_size, ratio) * dim;
-        rope.norm_and_rotate(out, pooled, dim, weight, eps, rope.at(position + 1 - ratio));
+        const i64 entry = entry_index(slot_mapping[row] / block_size, position, block_size, ratio);
+        with_cache_type<T>(is_fp8, [&](auto type) {
+            rope.norm_and_rotate(static_cast<decltype(type)*>(entries) + entry * dim, pooled, dim,
+                                 {norm_weight, norm_bias, eps}, rope.at(position + 1 - ratio));
+        });
     });
 }

@@ -32,12 +32,12 @@ void select_entries(int32_t* selected, const T* q, const float* weights, const T
             const i64 first = task * CHUNK_KEYS,
                       count = std::min<i64>(CHUNK_KEYS, num_entries - first);
             const KeyChunk chunk(dim);
-            chunk.read(count, [&](i64 k) { return paged[first + k]; });
+            chunk.read(count, [&](i64 k, float* key) { copy_key(key, paged[first + k], dim); });
             HeadTile scores[CHUNK_KEYS];
             Floats sums[CHUNK_KEYS] = {};
             for (i64 head = 0; head < heads; head += LANES) {
                 const int h = head / LANES % 2;
-                if (!h) chunk.score(scores, queries + head / HEAD_TILE * dim, count);
+                if (!h) chunk.score(scores, queries + head / HEAD_TILE * dim, dim, count);
                 const Floats weight =
                     load_masked(weights + row * weights_stride + head, heads - head);
                 for (i64 k = 0; k < count; ++k)

@@ -86,7 +86,7 @@ PyObject* supported(PyObject*, PyObject*) {
 PyMethodDef methods[] = {
     TYPED(pack),
     TYPED(linear),
-    TYPED(swiglu),
+    TYPED(gate_up),
     TYPED(batched_gemm),
     TYPED(experts),
     TYPED(add_norm),

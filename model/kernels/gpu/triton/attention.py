@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from model.kernels.gpu.triton.gemm import dot
+from model.kernels.gpu.triton.kv_cache import load_cached, store_cached
 from model.kernels.reference import ops
 
 TILE_HEADS = tl.constexpr(16)
@@ -19,6 +20,7 @@ SEGMENT_KEYS = tl.constexpr(256)
 MAX_CACHED_VALUE = tl.constexpr(ops.MAX_CACHED_VALUE)
 # The initial maximum is finite, so a query that sees none of a tile gets weights of 0, not NaN.
 INITIAL_MAX = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -33,6 +35,8 @@ def store_kv(
     positions: tl.tensor,
     slot_mapping: tl.tensor,
     eps: float,
+    key_scale: float,
+    value_scale: float,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -85,9 +89,9 @@ def store_kv(
     is_key = mask & (head >= HEADS) & (head < HEADS + KV_HEADS)
     value_of_key = tl.load(source + KV_HEADS * HEAD_DIM + d, is_key, 0.0)
     key = tl.where(tl.abs(value_of_key) < MAX_CACHED_VALUE, x, float("nan"))
-    tl.store(keys + cache_offsets, key, is_key)
-    value = tl.where(tl.abs(raw) < MAX_CACHED_VALUE, raw, 0.0)
-    tl.store(values + cache_offsets, value, mask & (head >= HEADS + KV_HEADS))
+    store_cached(keys + cache_offsets, tl.div_rn(key, key_scale), is_key)
+    value = tl.where(tl.abs(raw) < MAX_CACHED_VALUE, tl.div_rn(raw, value_scale), 0.0)
+    store_cached(values + cache_offsets, value, mask & (head >= HEADS + KV_HEADS))
 
 
 @triton.jit
@@ -110,6 +114,24 @@ def merge_segment(
 
 
 @triton.jit
+def start_softmax(sinks: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the running maximum and sum before any key. They hold the heads' sinks, if any."""
+    if sinks is not None:
+        running_max = tl.load(sinks + head) * LOG2_E
+        running_sum = tl.full(head.shape, 1, tl.float32)
+    else:
+        running_max = tl.full(head.shape, INITIAL_MAX, tl.float32)
+        running_sum = tl.zeros(head.shape, tl.float32)
+    return running_max, running_sum
+
+
+@triton.jit
+def first_segment(last_pos: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    """Return the first segment that holds a key in the window of this position."""
+    return tl.maximum(last_pos - WINDOW + 1, 0) // SEGMENT_KEYS if WINDOW else 0
+
+
+@triton.jit
 def normalize_output(running_sum: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """Divide by the softmax's denominator. A masked row has none, and gets zeros."""
     return acc * (1.0 / tl.where(running_sum == 0, 1.0, running_sum))[:, None]
@@ -122,11 +144,13 @@ def attend(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     last_visible: tl.tensor,
     block_table_offsets: tl.tensor,
     block_tables: tl.tensor,
     query_tiles: tl.tensor,
     scale: float,
+    value_scale: float,
     num_splits: int,
     num_segments: int,
     HEADS: tl.constexpr,
@@ -134,6 +158,7 @@ def attend(
     HEAD_DIM: tl.constexpr,
     DIM_PADDED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
@@ -163,12 +188,11 @@ def attend(
     )
     block_table = block_tables + tl.load(block_table_offsets + first_row)
 
-    running_max = tl.full((TILE_QUERIES,), INITIAL_MAX, tl.float32)
-    running_sum = tl.zeros((TILE_QUERIES,), tl.float32)
+    running_max, running_sum = start_softmax(sinks, q_index % HEADS)
     acc = tl.zeros((TILE_QUERIES, DIM_PADDED), tl.float32)
-    for start in range(
-        tl.program_id(2) % num_splits * SEGMENT_KEYS, length, num_splits * SEGMENT_KEYS
-    ):
+    own_segment = tl.program_id(2) % num_splits
+    own_segment += first_segment(tl.min(tl.where(last_pos < 0, length, last_pos), 0), WINDOW)
+    for start in range(own_segment * SEGMENT_KEYS, length, num_splits * SEGMENT_KEYS):
         segment_max = tl.full((TILE_QUERIES,), INITIAL_MAX, tl.float32)
         segment_sum = tl.zeros_like(running_sum)
         segment_acc = tl.zeros_like(acc)
@@ -179,19 +203,23 @@ def attend(
                 ((block * KV_HEADS + kv_head) * BLOCK_SIZE + key_pos % BLOCK_SIZE) * HEAD_DIM
             )[:, None] + d[None, :]
             mask = (key_pos < length)[:, None] & (d < HEAD_DIM)[None, :]
-            key = tl.trans(tl.load(keys + cache_offsets, mask, 0.0))
+            key = tl.trans(load_cached(keys + cache_offsets, mask, query.dtype))
             scores = (
                 dot(query, key, tl.zeros((TILE_QUERIES, TILE_KEYS), tl.float32), INTERPRETED)
                 * scale
             )
-            scores = tl.where(key_pos[None, :] <= last_pos[:, None], scores, float("-inf"))
+            visible = key_pos[None, :] <= last_pos[:, None]
+            if WINDOW:
+                visible &= key_pos[None, :] > last_pos[:, None] - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
             new_max = tl.maximum(segment_max, tl.max(scores, 1))
             rescale, weights = tl.exp2(segment_max - new_max), tl.exp2(scores - new_max[:, None])
             segment_max, segment_sum = new_max, segment_sum * rescale + tl.sum(weights, 1)
-            value = tl.load(values + cache_offsets, mask, 0.0)
+            value = load_cached(values + cache_offsets, mask, query.dtype)
             segment_acc = dot(
                 weights.to(value.dtype), value, segment_acc * rescale[:, None], INTERPRETED
             )
+        segment_acc *= value_scale
         if num_splits > 1:
             partial = partials + (q_index * num_segments + start // SEGMENT_KEYS) * (DIM_PADDED + 4)
             tl.store(partial[:, None] + d[None, :], segment_acc, query_mask[:, None])
@@ -214,11 +242,13 @@ def attend(
 def merge_segments(
     out: tl.tensor,
     partials: tl.tensor,
+    sinks: tl.tensor,
     last_visible: tl.tensor,
     num_segments: int,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM_PADDED: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     """Merge, in order, the segments that a split attention left in `partials`.
 
@@ -226,10 +256,11 @@ def merge_segments(
     """
     q_index = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1) + tl.arange(0, 1)
     d = tl.arange(0, DIM_PADDED)[None, :]
-    running_max, running_sum = tl.full((1,), INITIAL_MAX, tl.float32), tl.zeros((1,), tl.float32)
+    running_max, running_sum = start_softmax(sinks, q_index % HEADS)
     acc = tl.zeros((1, DIM_PADDED), tl.float32)
-    num_visible_segments = tl.cdiv(tl.load(last_visible + tl.program_id(0)) + 1, SEGMENT_KEYS)
-    for segment in tl.range(0, num_visible_segments, loop_unroll_factor=8):
+    last_pos = tl.load(last_visible + tl.program_id(0))
+    end = tl.cdiv(last_pos + 1, SEGMENT_KEYS)
+    for segment in tl.range(first_segment(last_pos, WINDOW), end, loop_unroll_factor=8):
         partial = partials + (q_index * num_segments + segment) * (DIM_PADDED + 4)
         segment_max, segment_sum = tl.load(partial + DIM_PADDED), tl.load(partial + DIM_PADDED + 1)
         segment_acc = tl.load(partial[:, None] + d)

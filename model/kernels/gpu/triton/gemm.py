@@ -1,4 +1,4 @@
-"""GEMMs with plain or quantised weights, and an optional SwiGLU.
+"""GEMMs with plain or quantised weights, and an optional activation.
 
 Weights are row-major, [out_features, in_features]. The tile sizes never depend on the number of
 rows, and the K dimension is never split between programs. So a row's sums are always taken in the
@@ -89,6 +89,7 @@ def gemm_tile(
     num_real: tl.tensor,
     weight: tl.tensor,
     tile: tl.tensor,
+    bias: tl.tensor,
     answers: tl.tensor,
     probe: tl.tensor,
     wrong: tl.tensor,
@@ -97,6 +98,9 @@ def gemm_tile(
     IN_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
     LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    SQUARED_RELU: tl.constexpr,
     FORMAT_CODE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
@@ -106,8 +110,8 @@ def gemm_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Compute one tile of outputs, and return it with the indices of its columns.
 
-    The first `num_real` of `rows` are real. `weight` is the `matrix`-th of those that the known
-    answers are for.
+    The first `num_real` of `rows` are real. `weight` is the `matrix`-th of those that the bias
+    and the known answers are for.
 
     With SWIGLU the tile's columns alternate between gate and up, so the result is half as wide. For
     quantised weights TILE_K divides GROUP_SIZE, so each step of K needs one scale per column.
@@ -144,6 +148,9 @@ def gemm_tile(
             acc += dot(a, b, tl.zeros_like(acc), INTERPRETED) * scales
         else:
             acc = dot(a, tl.load(b_pointers + k[:, None] + first, mask, 0.0), acc, INTERPRETED)
+    if bias is not None:
+        bias += matrix * (OUT_FEATURES * (2 if SWIGLU else 1))
+        acc += tl.load(bias + weight_rows, column_mask, 0.0)[None, :]
     if probe is not None:  # noqa: SIM102 (only the outer test is made when compiling)
         if num_real < TILE_ROWS:
             tiles = (OUT_FEATURES * (2 if SWIGLU else 1) + TILE_COLUMNS - 1) // TILE_COLUMNS
@@ -153,8 +160,10 @@ def gemm_tile(
         if LIMIT is not None:
             gate = tl.where(gate > LIMIT, LIMIT, gate)
             up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        result = gate * tl.sigmoid(gate) * up
+        result = gate * tl.sigmoid(ALPHA * gate) * (up + UP_OFFSET)
         columns = tile * (TILE_COLUMNS // 2) + tl.arange(0, TILE_COLUMNS // 2)
+    elif SQUARED_RELU:
+        result, columns = tl.where(acc < 0, 0.0, acc * acc), tile_columns
     else:
         result, columns = acc, tile_columns
     return result, columns
@@ -165,10 +174,10 @@ def gemm(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
     num_rows: int,
     NUM_MATRICES: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
+    bias: tl.tensor,
     answers: tl.tensor,
     probe: tl.tensor,
     wrong: tl.tensor,
@@ -176,6 +185,9 @@ def gemm(
     IN_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
     LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    SQUARED_RELU: tl.constexpr,
     FORMAT_CODE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
@@ -183,7 +195,7 @@ def gemm(
     TILE_K: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
-    """Implement `linear`, `swiglu` and `batched_gemm`.
+    """Implement `linear`, `gate_up` and `batched_gemm`.
 
     Grid: (row tiles, column tiles, matrices). In `out`, each matrix's outputs begin OUT_STRIDE
     values after those of the matrix before.
@@ -199,6 +211,7 @@ def gemm(
         num_rows - tl.program_id(0) * TILE_ROWS,
         weight,
         tl.program_id(1),
+        bias,
         answers,
         probe,
         wrong,
@@ -207,6 +220,9 @@ def gemm(
         IN_FEATURES,
         SWIGLU,
         LIMIT,
+        ALPHA,
+        UP_OFFSET,
+        SQUARED_RELU,
         FORMAT_CODE,
         GROUP_SIZE,
         WEIGHT_STRIDE,
@@ -214,7 +230,5 @@ def gemm(
         TILE_K,
         INTERPRETED,
     )
-    if bias is not None:
-        y += tl.load(bias + columns, columns < OUT_FEATURES, 0.0)[None, :]
     out_pointers = out + rows.to(tl.int64)[:, None] * OUT_STRIDE + columns[None, :]
     tl.store(out_pointers, y, row_mask[:, None] & (columns < OUT_FEATURES)[None, :])

@@ -10,15 +10,37 @@ import triton.language as tl
 
 from model.kernels.gpu.triton.attention import (
     INITIAL_MAX,
+    LOG2_E,
     SEGMENT_KEYS,
     merge_segment,
     normalize_output,
+    start_softmax,
 )
 from model.kernels.gpu.triton.gemm import dot
+from model.kernels.gpu.triton.kv_cache import load_cached
 from model.kernels.gpu.triton.mla_cache import entry_pointers, recent_row_pointers
 
 TILE_HEADS = tl.constexpr(16)
-LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _load_keys(
+    recent: tl.tensor,
+    in_window: tl.tensor,
+    paged: tl.tensor,
+    is_entry: tl.tensor,
+    d: tl.tensor,
+    END: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """Load the columns `d` below END of each key, from the window or from the cache."""
+    if paged is None:
+        keys = tl.load(recent[:, None] + d, in_window[:, None] & (d < END), 0.0)
+    else:
+        keys = load_cached(paged[:, None] + d, is_entry[:, None] & (d < END), dtype)
+        if recent is not None:
+            keys = tl.load(recent[:, None] + d, in_window[:, None] & (d < END), keys)
+    return keys
 
 
 @triton.jit(do_not_specialize=["num_splits", "num_segments"])
@@ -42,7 +64,9 @@ def mla_attend(
     num_splits: int,
     num_segments: int,
     HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    QUERY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     VALUE_PADDED: tl.constexpr,
     REST_PADDED: tl.constexpr,
@@ -55,41 +79,41 @@ def mla_attend(
 ) -> None:
     """Run attention for a tile of one row's heads. See `MLAKernels.attend`.
 
-    Grid: (rows, tiles of heads, splits). The first VALUE_DIM values of an entry are both key and
-    value, and the rest are key only. `last_keys` receives the index of each row's last key, which
-    `merge_segments` needs.
+    Grid: (rows, KV heads * tiles of each one's heads, splits). The first VALUE_DIM numbers of an
+    entry are its value, and the last QUERY_DIM its key. `last_keys` receives the index of each
+    row's last key, which `merge_segments` needs.
     """
     row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)
-    q_index, head_mask = row * HEADS + head, head < HEADS
+    dtype: tl.constexpr = q.dtype.element_ty
+    group: tl.constexpr = HEADS // KV_HEADS
+    tiles: tl.constexpr = (group + TILE_HEADS - 1) // TILE_HEADS
+    kv_head = tl.program_id(1) // tiles
+    member = tl.program_id(1) % tiles * TILE_HEADS + tl.arange(0, TILE_HEADS)
+    q_index, head_mask = row * HEADS + kv_head * group + member, member < group
     position = tl.load(positions + row)
     window_keys, num_entries = tl.minimum(position + 1, WINDOW_SIZE), (position + 1) // RATIO
     length = window_keys + tl.minimum(num_entries, MAX_ENTRIES)
     tl.store(last_keys + row, length - 1)
     d, d_rest = tl.arange(0, VALUE_PADDED)[None, :], VALUE_DIM + tl.arange(0, REST_PADDED)[None, :]
-    query = tl.load(q + q_index[:, None] * DIM + d, head_mask[:, None] & (d < VALUE_DIM), 0.0)
+    queries = q + q_index[:, None] * QUERY_DIM + QUERY_DIM - DIM
+    if QUERY_DIM == DIM:
+        query = tl.load(queries + d, head_mask[:, None] & (d < VALUE_DIM), 0.0)
     if DIM > VALUE_DIM:
-        query_rest = tl.load(
-            q + q_index[:, None] * DIM + d_rest, head_mask[:, None] & (d_rest < DIM), 0.0
-        )
+        query_rest = tl.load(queries + d_rest, head_mask[:, None] & (d_rest < DIM), 0.0)
 
-    running_max = tl.full((TILE_HEADS,), INITIAL_MAX, tl.float32)
-    running_sum = tl.zeros((TILE_HEADS,), tl.float32)
+    running_max, running_sum = start_softmax(sinks, q_index % HEADS)
     acc = tl.zeros((TILE_HEADS, VALUE_PADDED), tl.float32)
     for start in range(tl.program_id(2) * SEGMENT_KEYS, length, num_splits * SEGMENT_KEYS):
         segment_max = tl.full((TILE_HEADS,), INITIAL_MAX, tl.float32)
         segment_sum = tl.zeros_like(running_sum)
         segment_acc = tl.zeros_like(acc)
-        if sinks is not None:  # noqa: SIM102 (only the outer test is made when compiling)
-            if start == 0:
-                segment_max = tl.load(sinks + head, head_mask, 0.0) * LOG2_E
-                segment_sum = segment_sum + 1.0
         for first in range(start, tl.minimum(start + SEGMENT_KEYS, length), TILE_KEYS):
             index = first + tl.arange(0, TILE_KEYS)
-            is_entry = (index >= window_keys) & (index < length)
+            in_window, is_entry = index < window_keys, (index >= window_keys) & (index < length)
+            recent, paged = None, None
             if rings is not None:
                 key_positions = position + 1 - window_keys + tl.minimum(index, window_keys - 1)
-                key_pointers = recent_row_pointers(
+                recent = kv_head * DIM + recent_row_pointers(
                     step_rows,
                     rings,
                     row,
@@ -98,8 +122,8 @@ def mla_attend(
                     sequences,
                     initial_states,
                     WINDOW_SIZE,
-                    DIM,
-                    DIM,
+                    KV_HEADS * DIM,
+                    KV_HEADS * DIM,
                 )
             if entries is not None:
                 entry = num_entries - length + index
@@ -109,14 +133,12 @@ def mla_attend(
                 paged = entry_pointers(
                     entries, block_table, entry, is_entry, DIM, BLOCK_SIZE, RATIO
                 )
-                key_pointers = paged if rings is None else tl.where(is_entry, paged, key_pointers)
-            mask = (index < length)[:, None]
-            keys = tl.load(key_pointers[:, None] + d, mask & (d < VALUE_DIM), 0.0)
-            scores = dot(
-                query, tl.trans(keys), tl.zeros((TILE_HEADS, TILE_KEYS), tl.float32), INTERPRETED
-            )
+            keys = _load_keys(recent, in_window, paged, is_entry, d, VALUE_DIM, dtype)
+            scores = tl.zeros((TILE_HEADS, TILE_KEYS), tl.float32)
+            if QUERY_DIM == DIM:
+                scores = dot(query, tl.trans(keys), scores, INTERPRETED)
             if DIM > VALUE_DIM:
-                keys_rest = tl.load(key_pointers[:, None] + d_rest, mask & (d_rest < DIM), 0.0)
+                keys_rest = _load_keys(recent, in_window, paged, is_entry, d_rest, DIM, dtype)
                 scores = dot(query_rest, tl.trans(keys_rest), scores, INTERPRETED)
             scores = tl.where((index < length)[None, :], scores * (scale * LOG2_E), float("-inf"))
             new_max = tl.maximum(segment_max, tl.max(scores, 1))

@@ -6,7 +6,8 @@
 import triton
 import triton.language as tl
 
-TILE_HEADS = tl.constexpr(4)
+from model.kernels.gpu.triton.kv_cache import store_cached
+
 TILE_POOLED_ROWS = tl.constexpr(4)
 
 
@@ -27,6 +28,7 @@ def _norm_and_rotate(
     d: tl.tensor,
     position: tl.tensor,
     weight: tl.tensor,
+    norm_bias: tl.tensor,
     eps: float,
     frequencies: tl.tensor,
     magnitude: float,
@@ -36,10 +38,16 @@ def _norm_and_rotate(
 ) -> tl.tensor:
     """Normalise each head of `x` if there is a weight, and rotate its last 2 * HALF values."""
     partner = _partner(d, DIM, HALF, INTERLEAVED)
+    if norm_bias is not None:
+        mean = tl.sum(x, 1, keep_dims=True) / DIM
+        x, partner_values = tl.where(d < DIM, x - mean, 0.0), partner_values - mean
     if weight is not None:
         factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
         x = x * factor * tl.load(weight + d, d < DIM, 0.0)
         partner_values = partner_values * factor * tl.load(weight + partner, d < DIM, 0.0)
+    if norm_bias is not None:
+        x += tl.load(norm_bias + d, d < DIM, 0.0)
+        partner_values += tl.load(norm_bias + partner, d < DIM, 0.0)
     if HALF:
         at, is_rotated = tl.minimum(d, partner) - (DIM - 2 * HALF), partner != d
         frequency = tl.load(frequencies + (at // 2 if INTERLEAVED else at), is_rotated, 0.0)
@@ -58,6 +66,7 @@ def norm_and_rope(
     x: tl.tensor,
     positions: tl.tensor,
     weight: tl.tensor,
+    norm_bias: tl.tensor,
     eps: float,
     frequencies: tl.tensor,
     magnitude: float,
@@ -67,6 +76,7 @@ def norm_and_rope(
     DIM_PADDED: tl.constexpr,
     SIGN: tl.constexpr,
     HEADS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
     OUT_ROW_STRIDE: tl.constexpr,
     OUT_HEAD_STRIDE: tl.constexpr,
     X_ROW_STRIDE: tl.constexpr,
@@ -85,6 +95,7 @@ def norm_and_rope(
         d,
         position,
         weight,
+        norm_bias,
         eps,
         frequencies,
         magnitude,
@@ -211,6 +222,7 @@ def compress(
     sequences: tl.tensor,
     initial_states: tl.tensor,
     weight: tl.tensor,
+    norm_bias: tl.tensor,
     eps: float,
     frequencies: tl.tensor,
     magnitude: float,
@@ -266,6 +278,7 @@ def compress(
         d,
         group_start,
         weight,
+        norm_bias,
         eps,
         frequencies,
         magnitude,
@@ -274,4 +287,4 @@ def compress(
         INTERLEAVED,
     )
     entry = entry_index(tl.load(slot_mapping + row) // BLOCK_SIZE, position, BLOCK_SIZE, RATIO)
-    tl.store(entries + entry * DIM + d, y, d < DIM)
+    store_cached(entries + entry * DIM + d, y, d < DIM)

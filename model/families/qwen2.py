@@ -1,0 +1,18 @@
+"""Qwen2 and Qwen2.5: Mistral with biases on the queries, keys and values."""
+
+from model.decoder import Decoder
+from model.families import llama
+from model.families.base import Family
+from model.families.mistral import MistralConfig
+from model.layers.attention import Attention
+from model.loading.loader import Loader
+
+
+def build(loader: Loader[MistralConfig]) -> Decoder:
+    def attention(index: int, prefix: str) -> Attention:
+        return loader.attention(prefix, qkv_bias=True, window=loader.config.window(index))
+
+    return llama.assemble(loader, attention)
+
+
+FAMILY = Family(MistralConfig, build)

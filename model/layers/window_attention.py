@@ -1,0 +1,80 @@
+"""Grouped-query attention over a short sliding window, which takes no KV blocks."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from model.batch import AttentionMetadata, RecurrentMetadata
+from model.footprint import Footprint, gemm_footprint
+from model.kernels.interface import Kernels
+from model.kernels.mla_types import RoPE, Window
+from model.kernels.types import AttentionConfig, PackedWeight
+from model.layers.base import Pools
+from model.layers.mla import BufferedMixer
+
+
+@dataclass
+class WindowAttention(BufferedMixer):
+    """Keeps a sequence's last keys and values in a ring buffer, which is its recurrent state.
+
+    So its memory does not grow with the context. Every snapshot copies the whole ring, which is why
+    a long window is left to `Attention`.
+    """
+
+    ops: Kernels
+    heads: AttentionConfig
+    qkv: PackedWeight
+    rope: RoPE
+    sinks: Tensor | None
+    out: PackedWeight
+    rings: Tensor = field(init=False)  # [states, window, each KV head's value and key]
+    drafted: Tensor = field(init=False)  # The drafts' entries, kept to replay them.
+
+    def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
+        assert metadata.recurrent
+        ops, mla, heads, dim = self.ops, self.ops.mla, self.heads, self.heads.head_dim
+        queries, entries, attended = self._buffers(len(x)).values()
+        by_head = ops.linear(x, self.qkv).unflatten(1, (-1, dim))
+        q, k, v = by_head.split([heads.num_heads, heads.num_kv_heads, heads.num_kv_heads], 1)
+        mla.norm_and_rope(queries, q, None, self.rope, metadata)
+        mla.norm_and_rope(entries[..., :dim], v, None, None, metadata)
+        mla.norm_and_rope(entries[..., dim:], k, None, self.rope, metadata)
+
+        window = Window(entries.flatten(1), self.rings, heads.num_kv_heads)
+        mla.attend(attended, queries, heads.scale, metadata, None, window=window, sinks=self.sinks)
+        mla.update_ring(self.rings, window.step_rows, metadata.recurrent)
+        if (rows := metadata.replay_rows) is not None:
+            torch.index_select(window.step_rows, 0, rows, out=self.drafted[: len(rows)])
+        return ops.linear(attended.flatten(1), self.out)
+
+    @property
+    def _row_size(self) -> int:
+        return 2 * self.heads.num_kv_heads * self.heads.head_dim
+
+    def _describe_buffers(self) -> dict[str, tuple[int, int]]:
+        heads, dim = self.heads, self.heads.head_dim
+        return {
+            "queries": (heads.num_heads, dim),
+            "entry": (heads.num_kv_heads, 2 * dim),
+            "attention": (heads.num_heads, dim),
+        }
+
+    def footprint(self) -> Footprint:
+        row_bytes = self._row_size * self.ops.dtype.itemsize
+        own = Footprint(
+            recurrent_layers=1, window_bytes=self.heads.window * row_bytes, replay_bytes=row_bytes
+        )
+        return own + super().footprint() + gemm_footprint(self.qkv) + gemm_footprint(self.out)
+
+    def allocate(self, pools: Pools) -> None:
+        # Positions tell which rows of a ring are valid, so it is left unwritten.
+        ops, size = self.ops, self._row_size
+        self.rings = ops.empty(pools.states, self.heads.window, size, dtype=ops.dtype)
+        self.drafted = self.rings.new_zeros(pools.replay_rows, size)
+
+    def commit(self, metadata: RecurrentMetadata) -> None:
+        self.ops.mla.update_ring(self.rings, self.drafted, metadata)
+
+    def stored(self, block: int, state: int) -> list[Tensor]:
+        return [self.rings[state]]
