@@ -15,7 +15,7 @@ from torch import Tensor
 from collectives.dispatch import GRID
 from collectives.order import Kind
 from model.decoder import Decoder
-from model.layers.moe import MLP, MoE
+from model.layers.moe import MoE
 from ranks.runner.model_runner import ModelRunner
 from scheduler.step_plan import StepPlan
 
@@ -46,10 +46,10 @@ def weights_in(decoder: Decoder, place: str) -> list[Tensor]:
     parts = (
         [moe.experts for moe in moes],
         decoder.lm_head,
-        [(moe.router, moe.routing) for moe in moes],
+        [(moe.router, moe.routing, moe.latent) for moe in moes],
         [stack.norm, norms, getattr(stack, "connections", None)],
         [layer.mixer for layer in stack.layers],
-        [mlp if isinstance(mlp, MLP) else mlp.shared for mlp in mlps],
+        [mlp.shared if isinstance(mlp, MoE) else mlp for mlp in mlps],
         decoder.embedding,
         decoder.drafter.layers if decoder.drafter else None,
     )

@@ -50,12 +50,13 @@ _DELTA_NET = _MOE | _HYBRID | {
     "num_experts": 8, "shared_expert_intermediate_size": 64, "linear_num_key_heads": 2,
     "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32,
 }  # fmt: skip
-# Every family at a size where a step takes about a millisecond.
+_LATENT = _GROUPED | {
+    "num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 8, "v_head_dim": 32, "head_dim": None,
+}  # fmt: skip
+# Between them, these have every kind of layer, at a size where a step takes about a millisecond.
 TINY_SHAPES: dict[str, dict[str, Any]] = {
-    "deepseek_v3": _GROUPED | {
-        "num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32,
-        "qk_rope_head_dim": 8, "v_head_dim": 32, "head_dim": None,
-    },
+    "deepseek_v3": _LATENT,
     "deepseek_v4": _MOE | {
         "num_key_value_heads": 1, "qk_rope_head_dim": 8, "q_lora_rank": 64, "o_groups": 2,
         "o_lora_rank": 32, "n_routed_experts": 8, "index_n_heads": 4, "index_head_dim": 16,
@@ -63,10 +64,19 @@ TINY_SHAPES: dict[str, dict[str, Any]] = {
         "num_nextn_predict_layers": 0,
     },
     "glm4_moe": _GROUPED,
+    "glm_moe_dsa": _LATENT | {"index_n_heads": 4, "index_head_dim": 16, "index_topk": 6},
+    "gpt_oss": _TINY | {"num_local_experts": 8, "head_dim": 32, "sliding_window": 8},
     "granitemoe": _TINY | {"num_local_experts": 8},
     "granitemoehybrid": _TINY | _HYBRID | {
         "num_local_experts": 8, "shared_intermediate_size": 64, "mamba_n_heads": 4,
         "mamba_d_state": 16,
+    },
+    "llama": _TINY | {"intermediate_size": 500},
+    "minimax_m2": _TINY | {"num_local_experts": 8, "head_dim": 32, "rotary_dim": 16},
+    "nemotron_h": _MOE | {
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "moe"],
+        "num_hidden_layers": None, "moe_shared_expert_intermediate_size": 64,
+        "moe_latent_size": 64, "mamba_num_heads": 4, "n_groups": 2, "ssm_state_size": 16,
     },
     "qwen3_5_moe_text": _DELTA_NET,
     "qwen3_moe": _MOE | {"num_experts": 8},

@@ -6,6 +6,7 @@ cross-check has to find it.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 
 import structlog
 import torch
@@ -155,7 +156,10 @@ class Drills:
             case "norm":
                 return self._layer.mlp_norm.weight[:1]
             case "nan":
-                return self._layer.mixer_norm.weight[:1]
+                before = takewhile(lambda each: each is not self._layer, self._decoder.layers)
+                # A layer may have experts alone. Attention is then in an earlier one.
+                attending = [layer for layer in (*before, self._layer) if layer.mixer]
+                return (attending[-1] if attending else self._layer).mixer_norm.weight[:1]
             case "expert":  # One value in each, as it is not known which the request will use.
                 return self._moe.experts.down.data[:, 0, 0]
             case "head":

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
     [(2, "shm"), (3, "shm"), pytest.param(4, "shm", marks=pytest.mark.extended), (3, "gloo")],
 )
 def test_any_number_of_ranks_gives_one_ranks_bits(
-    granite, glm, draft, request, tmp_path, ranks, transport
+    granite, glm, draft, tiny_of, request, tmp_path, ranks, transport
 ):
     runs = [
         f"{folder}:{dtype}:{variation}"
@@ -27,6 +27,7 @@ def test_any_number_of_ranks_gives_one_ranks_bits(
             request.getfixturevalue, ("qwen", "qwen35", "mamba", "qwen3", "v3", "v4")
         )
         runs += [f"{folder}:float32:everything" for folder in others]
+        runs += [f"{tiny_of(family)}:bfloat16:everything" for family in ("gpt_oss", "nemotron_h")]
         runs += [f"{folder}:bfloat16:everything, replayed" for folder in (qwen, others[-1])]
     if ranks == 3 and transport == "shm":
         rig = varied(glm, "float32", "batched")

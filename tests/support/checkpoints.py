@@ -259,6 +259,8 @@ def _randomize(module):
             tensor.uniform_(-3.0, -1.0)
         elif tensor.ndim == 1:
             tensor.add_(0.1 * torch.randn_like(tensor))
+        elif tensor.shape[1] == DENSE["intermediate_size"]:  # So that it drowns no other layer.
+            tensor.normal_(0.0, 0.05)
         else:
             tensor.normal_(0.0, 0.2)
 

@@ -130,3 +130,8 @@ def test_a_draft_model_that_does_not_suit_is_refused(granite, tmp_path, changes,
 def test_a_model_whose_every_layer_has_state_cannot_draft_for_itself(v4):
     with pytest.raises(StartupError, match="Use mtp or lookup"):
         Rig(v4, speculative="self")
+
+
+def test_a_dense_model_cannot_draft_for_itself(tiny_of):
+    with pytest.raises(StartupError, match="cannot draft for a dense model"):
+        Rig(tiny_of("llama"), speculative="self")

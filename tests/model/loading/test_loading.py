@@ -89,7 +89,6 @@ def test_auto_finds_an_mtp_module_by_its_tensors(glm, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"num_local_experts": 0}, "no experts"),
         ({"mamba_d_conv": 17}, "mamba_d_conv 17"),
         ({"mamba_n_groups": 3}, "mamba_n_groups 3"),
         ({"time_step_limit": [0.0, 1.0]}, "time_step_limit"),

@@ -65,6 +65,11 @@ def test_each_drill_is_blamed_on_its_rank_part_and_layer(tiny, tmp_path, capsys)
     run_drills(tiny, tmp_path, capsys, speculative="auto", num_drafts=2, dtype="bfloat16")
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "glm_moe_dsa", "nemotron_h"])
+def test_drills_on_other_kinds_of_layer(tiny_of, family, tmp_path, capsys):
+    run_drills(tiny_of(family), tmp_path, capsys, dtype="bfloat16", kv_cache_dtype="fp8")
+
+
 @pytest.mark.parametrize("options", [{"kernels": "torch"}, {"quantization": "int8"}], ids=str)
 def test_drills_on_other_kernels_and_weights(granite, tmp_path, capsys, options):
     run_drills(granite, tmp_path, capsys, **options)
