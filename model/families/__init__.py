@@ -1,7 +1,7 @@
 """The supported model families, by the `model_type` in config.json.
 
 A family is one file, with its config, its checks, its tensor names and its builder, and one line
-here. qwen3_moe.py is a short one to start from.
+here. mixtral.py is a short one to start from.
 """
 
 from typing import Any
