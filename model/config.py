@@ -18,7 +18,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from model.errors import ConfigError
 from model.kernels.types import Rotary
-from model.quantization.readers import QuantizationConfig, read_quantization_config
+from model.quantization.containers import read_quantization_config
+from model.quantization.schemes import QuantizationConfig
 
 ROPE_TYPES = ("default", "yarn")
 # The spellings of the number of MTP modules.
@@ -32,6 +33,7 @@ class ConfigSource:
     """
 
     def __init__(self, folder: Path, stored: dict[str, Any]) -> None:
+        self.folder = folder
         self.stored = stored  # The file's own JSON, without defaults.
         self._outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self._text = self._outer.get_text_config()
@@ -80,7 +82,7 @@ class Computed(NamedTuple):
 
 
 def _quantization(source: ConfigSource) -> QuantizationConfig | None:
-    return read_quantization_config(source.get_outer("quantization_config"))
+    return read_quantization_config(source.folder, source.stored)
 
 
 def _attention_bias(source: ConfigSource) -> bool:

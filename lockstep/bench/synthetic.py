@@ -22,13 +22,12 @@ from model.loading.config import read_config
 from model.loading.loader import Loader
 from model.loading.meta import MetaCheckpoint, SizeCounter
 from model.quantization.formats import FP4
-from model.quantization.readers import QuantizationConfig
+from model.quantization.schemes import DEFAULT_BLOCK
 
 Shape = tuple[int, ...]
 
 # The weights that the hub's FP8 checkpoints quantise.
 QUANTIZED = re.compile(r"(proj(_qkvz?|_z|_with_mqa)?|attn\.w(q_.|kv|o_.)|wq_b|_linear)\.weight")
-FP8_BLOCK = QuantizationConfig().block
 FILE_BYTES = 1 << 29
 # This many random values repeat through every weight. It is a prime, so no two rows are equal.
 NOISE_SIZE = 1_000_003
@@ -41,7 +40,7 @@ def write_random(folder: Path, fields: dict[str, Any], fp8: bool, with_mtp: bool
     """
     stored = fields | {"dtype": "bfloat16", "eos_token_id": 0}
     if fp8:
-        stored["quantization_config"] = {"quant_method": "fp8", "weight_block_size": FP8_BLOCK}
+        stored["quantization_config"] = {"quant_method": "fp8", "weight_block_size": DEFAULT_BLOCK}
     stored = {key: value for key, value in stored.items() if value is not None}
     (folder / "config.json").write_text(json.dumps(stored))
     config = read_config(folder, 1)
@@ -125,7 +124,7 @@ def _tiled(values: Tensor, shape: Shape) -> Tensor:
 
 def _fp8_tensors(prefix: str, shape: Shape, noise: Tensor) -> dict[str, Tensor]:
     values = _tiled((64 * noise).to(torch.float8_e4m3fn).view(torch.uint8), shape)
-    blocks = [-(-size // block) for size, block in zip(shape, FP8_BLOCK, strict=True)]
+    blocks = [-(-size // block) for size, block in zip(shape, DEFAULT_BLOCK, strict=True)]
     return {
         f"{prefix}.weight": values.view(torch.float8_e4m3fn),
         f"{prefix}.weight_scale_inv": torch.full(blocks, _std(prefix, shape) / 64),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from model.errors import ModelError
 from model.kernels.types import Experts, PackedWeight
-from model.quantization.formats import INT8, PLAIN, HostWeight, WeightFormat
+from model.quantization.formats import INT8, HostWeight, WeightFormat
 
 # Embeddings and the LM head are read this many rows at a time, so that few pages of the checkpoint
 # are resident at once.
@@ -77,14 +77,15 @@ class Packer:
         return PackedWeight(data, out_features, in_features, fmt, packed_bias, next_part=next_part)
 
     def pack_in_pieces(
-        self, outputs: int, inputs: int, read: Callable[[slice], Tensor]
+        self, outputs: int, inputs: int, read: Callable[[slice], HostWeight]
     ) -> PackedWeight:
         """Pack a large matrix, of which `read` returns a slice of rows at a time."""
-        fmt = INT8 if self.int8 else PLAIN
-        data = self._allocate(1, outputs, inputs, fmt)[0]
         for piece in _pieces(outputs):
-            self._lay_out(data[piece], [self._maybe_quantize(HostWeight.plain(read(piece)))])
-        return PackedWeight(data, outputs, inputs, fmt)
+            weight = self._maybe_quantize(read(piece))
+            if piece.start == 0:
+                data = self._allocate(1, outputs, inputs, weight.format)[0]
+            self._lay_out(data[piece], [weight])
+        return PackedWeight(data, outputs, inputs, weight.format)
 
     def pack_swiglu(
         self, gate: HostWeight, up: HostWeight, limit: float = math.inf
@@ -141,7 +142,7 @@ class Packer:
         self, num_matrices: int, rows: int, in_features: int, fmt: WeightFormat
     ) -> Tensor:
         rows += -rows % self.panel
-        read_in_pairs = fmt.paired_inputs if fmt.quantized else self.dtype is torch.bfloat16
+        read_in_pairs = fmt.values.paired_inputs if fmt.quantized else self.dtype is torch.bfloat16
         if self.panel > 1 and in_features % 2 and read_in_pairs:
             kind, remedy = (
                 (fmt.name, "--kernels torch") if fmt.quantized else ("bf16", "--dtype float32")

@@ -1,6 +1,7 @@
 """Reads a model's config.json into its family's typed config."""
 
 import json
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,6 +12,7 @@ from model.config import ModelConfig
 from model.errors import ConfigError, ModelError
 from model.families import FAMILIES
 from model.loading.overrides import Json, with_overrides
+from model.quantization.containers import modelopt
 
 
 def read_config(folder: Path, world_size: int, overrides: Json | None = None) -> ModelConfig:
@@ -29,6 +31,8 @@ def read_config(folder: Path, world_size: int, overrides: Json | None = None) ->
                 stored = with_overrides(stored, overrides)
                 folder = Path(stack.enter_context(TemporaryDirectory()))
                 (folder / path.name).write_text(json.dumps(stored))
+                if (modelopt_file := path.with_name(modelopt.CONFIG_FILE)).exists():
+                    shutil.copy(modelopt_file, folder)
             config: ModelConfig = FAMILIES[name].config.read(folder, stored)
     except ConfigError as error:
         raise ModelError(f"{source} {error}") from None

@@ -20,13 +20,17 @@ from model.kernels.cpu import ops as cpu_ops
 from model.layers.moe import MoE
 from model.loading.build import BuildOptions
 from model.loading.checkpoint import Checkpoint, apply_aliases, has_weights, read_index
+from model.loading.declared import DeclaredFormatLoader
 from model.loading.loader import LM_HEAD, Loader
 from model.loading.meta import MetaCheckpoint, SizeCounter
+from model.quantization.readers import IGNORED_TENSOR
 
 VISION_TENSOR = re.compile(r"(model\.)?visual\.")
 # A drafter's tensors, which may not be wanted, and buffers that older checkpoints hold.
 OPTIONAL_TENSOR = re.compile(r"mtp\.|.*\.rotary_emb\.inv_freq")
 LAYER_PREFIX = re.compile(r"model\.layers\.\d+\.")
+# Of the tensors that a checkpoint may or may not have, these are not an MTP module's.
+ALTERNATIVE_TENSOR = re.compile(r"lm_head\.|.*\.gate_up_proj")
 # A draft model uses the target model's copies of these, even if it has its own.
 SHARED_WITH_TARGET = ("embed_tokens.weight", LM_HEAD)
 
@@ -46,7 +50,6 @@ class ModelSizes:
     gamma: int  # With a draft model, the drafts in its block; otherwise 0.
     num_layers: int  # A drafter's are not counted, here or in `moe_layers`.
     moe_layers: int
-    weights_known: bool  # False for a quantised model whose files' headers are not at hand.
     replicated_bytes: int  # The weights that every rank holds.
     lm_head_row_bytes: int  # One row of the LM head.
     expert_bytes: int  # One expert of each layer.
@@ -54,15 +57,14 @@ class ModelSizes:
     packing_bytes: int  # The most that one weight takes on the host while it is packed.
     num_residuals: int
     vision_tensors: int  # How many of the checkpoint's tensors are skipped as a vision tower's.
+    weights_known: bool = True
 
     def lm_head_rows(self, rank: int, world_size: int) -> int:
         """Return the number of rows in that rank's shard of the LM head."""
         return len(shard_range(self.vocab_size, rank, world_size))
 
     def weights(self, rank: int, world_size: int) -> int:
-        """Return the bytes of that rank's weights, or 0 if they are not known."""
-        if not self.weights_known:
-            return 0
+        """Return the bytes of that rank's weights."""
         rows = self.lm_head_rows(rank, world_size)
         lm_head = (rows + -rows % self.panel) * self.lm_head_row_bytes
         experts = len(shard_range(self.num_experts, rank, world_size)) * self.expert_bytes
@@ -77,17 +79,28 @@ def dry_run(
     dtype: torch.dtype,
     build_options: BuildOptions,
 ) -> ModelSizes:
-    """Size the model. With the checkpoint's `headers`, also check every tensor's shape and type."""
+    """Size the model. With the checkpoint's `headers`, also check every tensor's shape and type.
+
+    Without them, each weight is taken to have the format that the config declares for it.
+    """
     panel = cpu_ops.PANEL if back_end == "native" else 1
     ops = SizeCounter(dtype, panel, read_every_expert=headers is not None)
-    checkpoint = MetaCheckpoint(headers, _tensor_test(folder, config, headers, build_options))
+    if headers:
+        checkpoint = MetaCheckpoint(headers, headers.__contains__)
+        loader = Loader(checkpoint, config, ops, Group())
+    else:
+        aliases = FAMILIES[config.model_type].aliases
+        index = {apply_aliases(name, aliases): name for name in read_index(folder)}
+        contains = index.__contains__ if index else _likely_tensors(config, build_options)
+        checkpoint = MetaCheckpoint(None, contains)
+        loader = DeclaredFormatLoader(
+            checkpoint, config, ops, Group(), aliases=aliases, index=index
+        )
     draft = build_options.draft
     draft_headers = Checkpoint(draft.folder) if draft and has_weights(draft.folder) else None
     draft_checkpoint = MetaCheckpoint(draft_headers, lambda name: False)
 
-    decoder = build_options.build(
-        Loader(checkpoint, config, ops, Group()), lambda folder: draft_checkpoint
-    )
+    decoder = build_options.build(loader, lambda folder: draft_checkpoint)
     if draft_headers and (
         unused := draft_headers.all_except({*draft_checkpoint.requested, *SHARED_WITH_TARGET})
     ):
@@ -108,38 +121,45 @@ def dry_run(
         gamma=draft.gamma if draft else 0,
         num_layers=len(decoder.stack.layers),
         moe_layers=sum(isinstance(layer.mlp, MoE) for layer in decoder.stack.layers),
-        weights_known=headers is not None or not config.quantization_config,
         replicated_bytes=ops.total_bytes - ops.expert_bytes - lm_head.nbytes,
         lm_head_row_bytes=lm_head[0].nbytes,
         expert_bytes=ops.expert_bytes,
         panel=panel,
         packing_bytes=ops.packing_bytes,
         num_residuals=decoder.embedding.num_residuals,
-        vision_tensors=_check_unused(headers, set(checkpoint.requested), config) if headers else 0,
+        vision_tensors=_check_unused(headers, checkpoint.requested, config) if headers else 0,
     )
 
 
-def _tensor_test(
-    folder: Path, config: ModelConfig, headers: Checkpoint | None, build_options: BuildOptions
-) -> Callable[[str], bool]:
-    """Return a test of whether the checkpoint has a tensor, from the best evidence at hand.
+def _likely_tensors(config: ModelConfig, build_options: BuildOptions) -> Callable[[str], bool]:
+    """Return a guess at whether the checkpoint has a tensor, for when even its index is missing.
 
-    That is the files' headers, or else the index. With neither, the only tensors that matter to
-    the sizes are an MTP module's, so the config and the options decide.
+    The only tensors that matter to the sizes are an MTP module's, so the config and the options
+    decide.
     """
-    if headers:
-        return headers.__contains__
-    aliases = FAMILIES[config.model_type].aliases
-    if names := {apply_aliases(name, aliases) for name in read_index(folder)}:
-        return names.__contains__
     has_mtp = build_options.speculative == "mtp" or config.announces_mtp
-    return lambda name: has_mtp
+    return lambda name: has_mtp and not ALTERNATIVE_TENSOR.match(name)
 
 
-def _check_unused(headers: Checkpoint, used: set[str], config: ModelConfig) -> int:
+def _is_zero_bias(headers: Checkpoint, name: str, used: dict[str, tuple[int, ...]]) -> bool:
+    """Return whether this is one of the zero biases that AutoGPTQ gives layers that have none."""
+    module, _, key = name.rpartition(".")
+    if key != "bias" or f"{module}.qweight" not in used:
+        return False
+    if not has_weights(headers.folder):  # Its values may be on another host.
+        return True
+    _, out_features = used[f"{module}.scales"]
+    return not headers.read(name, (out_features,)).any()
+
+
+def _check_unused(
+    headers: Checkpoint, used: dict[str, tuple[int, ...]], config: ModelConfig
+) -> int:
     """Refuse a tensor that nothing asked for, and return how many belong to a vision tower."""
-    unused = headers.all_except(used | {LM_HEAD})
+    unused = headers.all_except(set(used))
     for name, stored_name in unused.items():
+        if IGNORED_TENSOR.match(name) or _is_zero_bias(headers, name, used):
+            continue
         layer = LAYER_PREFIX.match(name)
         # An extra layer may be an MTP module. Any other means that the config has too few layers.
         is_mtp = layer and f"{layer[0]}eh_proj.weight" in headers

@@ -34,7 +34,8 @@ from model.layers.stack import Layer, Stack
 from model.loading.checkpoint import Checkpoint
 from model.loading.finite import MAX_WEIGHT, value_fault
 from model.quantization.formats import HostWeight, WeightFormat
-from model.quantization.readers import QuantizationConfig, read_stacked_weight, read_weight
+from model.quantization.readers import has_weight, read_stacked_weight, read_weight
+from model.quantization.schemes import QuantizationConfig
 
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
@@ -100,9 +101,12 @@ class Loader(Generic[Config_co]):
     def _quantization(self) -> QuantizationConfig:
         return self.config.quantization_config or QuantizationConfig()
 
-    def host_weight(self, prefix: str, out_features: int, in_features: int) -> HostWeight:
-        """Read a linear layer's weight, in whichever format it is stored."""
-        return read_weight(self.checkpoint, prefix, (out_features, in_features), self._quantization)
+    def host_weight(
+        self, prefix: str, out_features: int, in_features: int, rows: range | None = None
+    ) -> HostWeight:
+        """Read a linear layer's weight, or some `rows` of it, in whichever format it is stored."""
+        shape = (out_features, in_features)
+        return read_weight(self.checkpoint, prefix, shape, self._quantization, rows)
 
     def stacked_weight(
         self, name: str, shape: tuple[int, int, int], expert: int, inputs_first: bool = False
@@ -145,20 +149,32 @@ class Loader(Generic[Config_co]):
 
     def embedding(self, scale: float = 1.0) -> Embedding:
         shape = (self.config.vocab_size, self.config.hidden_size)
+        name = EMBEDDING
+        if self.config.tie_word_embeddings and name not in self.checkpoint:
+            name = LM_HEAD if LM_HEAD in self.checkpoint else name  # Either may be the one saved.
         table = self.ops.pack_embedding(
-            *shape, lambda rows: self.checkpoint.read(EMBEDDING, shape, rows)
+            *shape, lambda rows: self.checkpoint.read(name, shape, rows)
         )
         return Embedding(table, scale)
 
     def lm_head(self, scale: float = 1.0) -> LMHead:
-        """Read this rank's shard of the LM head."""
+        """Read this rank's shard of the LM head.
+
+        As in transformers, a head in the checkpoint is used even if the config ties it.
+        """
         vocab_size, hidden_size = self.config.vocab_size, self.config.hidden_size
         shard = shard_range(vocab_size, self.group.rank, self.group.world_size)
-        name = EMBEDDING if self.config.tie_word_embeddings else LM_HEAD
+        prefix = LM_HEAD.removesuffix(".weight")
+        tied = self.config.tie_word_embeddings and not has_weight(self.checkpoint, prefix)
 
-        def read(rows: slice) -> Tensor:
-            part = slice(shard.start + rows.start, shard.start + rows.stop)
-            return self.checkpoint.read(name, (vocab_size, hidden_size), part)
+        def read(piece: slice) -> HostWeight:
+            rows = shard[piece]
+            if not tied:
+                return self.host_weight(prefix, vocab_size, hidden_size, rows)
+            part = slice(rows.start, rows.stop)
+            return HostWeight.plain(
+                self.checkpoint.read(EMBEDDING, (vocab_size, hidden_size), part)
+            )
 
         weight = self.ops.pack_in_pieces(len(shard), hidden_size, read)
         return LMHead(self.ops, self.group, weight, vocab_size, scale)

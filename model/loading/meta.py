@@ -9,6 +9,7 @@ from torch import Tensor
 from model.kernels.reference.ops import TorchKernels
 from model.kernels.types import Experts
 from model.loading.checkpoint import Checkpoint
+from model.quantization.encodings import INTEGER_VALUES
 from model.quantization.formats import FLOATS, INT8, HostWeight
 
 ZERO = torch.zeros(())
@@ -34,6 +35,10 @@ class MetaCheckpoint(Checkpoint):
     def dtype_of(self, name: str) -> str | None:
         return self._headers.dtype_of(name) if self._headers else None
 
+    def check(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
+        if self._headers:
+            self._headers.check(name, shape, dtypes)
+
     def read(
         self,
         name: str,
@@ -41,8 +46,7 @@ class MetaCheckpoint(Checkpoint):
         part: int | slice = slice(None),
         dtypes: tuple[str, ...] = FLOATS,
     ) -> Tensor:
-        if self._headers:
-            self._headers.check(name, shape, dtypes)
+        self.check(name, shape, dtypes)
         self.requested[name] = shape
         # An expanded scalar is used because arithmetic on the meta device takes seconds to import.
         return ZERO.expand(shape)[part]
@@ -88,5 +92,9 @@ class SizeCounter(TorchKernels):
     def _lay_out(self, data: Tensor, *weights: list[HostWeight]) -> None:
         # The host holds the weight as mapped from its file, and again fused or converted. A
         # quantised weight has a third copy, in which its values are joined with their scales.
-        copies = 3 if weights[0][0].format.quantized else 2
+        # A checkpoint's integers may take two more, to be transposed and to be given their signs.
+        fmt = weights[0][0].format
+        copies = 3 if fmt.quantized else 2
+        if fmt.values in INTEGER_VALUES.values() and fmt is not INT8:
+            copies += 2
         self.packing_bytes = max(self.packing_bytes, data.nbytes * copies)

@@ -1,129 +1,110 @@
-"""The table of weight formats, and a weight in any of them. The loader, the memory plan and the
-kernels all read from here.
+"""The formats of weights in memory, and a weight in any of them. The loader, the memory plan and
+the kernels all read from here.
 
-In memory a quantised weight is a matrix of bytes, with one row for each output feature:
+A quantised weight is a matrix of bytes, with one row for each output feature:
 
-    | quantised values | padding | one scale for each group of inputs | padding |
+    | values | padding | global scale | a scale for each group | a zero point for each | padding |
+
+A weight is (value - zero point) * scale * global scale. Only some formats have zero points, which
+are int8, or a global scale, which is float32.
 
 Each row has its own copy of every scale that it uses. So in every format a shard may be cut at any
 row, and rows may be fused, without regard to the blocks that share a scale in the checkpoint.
-
-A new format is an entry in the table below, a reader in readers.py, and a decoder in the kernels.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from model.quantization.encodings import (
+    BFLOAT16_SCALES,
+    E2M1_VALUES,
+    E4M3_SCALES,
+    E4M3_VALUES,
+    E8M0_SCALES,
+    FLOAT32_SCALES,
+    INT4_VALUES,
+    INT8_VALUES,
+    ScaleType,
+    ValueType,
+    join_nibbles,
+    split_nibbles,
+)
+
 ALIGNMENT = 16  # Bytes. Each row and its scales start at a multiple of this.
-E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+WHOLE_ROW = 0  # As a group size: all of a row's inputs share a scale.
 
 # Types as safetensors headers name them.
 FLOATS = ("BF16", "F16", "F32", "F64")
 E8M0 = ("F8_E8M0", "U8")
 
-
-def decode_e8m0(exponents: Tensor) -> Tensor:
-    """Convert E8M0 bytes, which are powers of two, to float32."""
-    return (exponents.view(torch.uint8).int() << 23).view(torch.float32)
+# Stands for values in the model's dtype, which have no scales.
+UNQUANTIZED = ValueType(0, 0, 1.0, FLOATS, Tensor.float)
 
 
-def _decode_e4m3(values: Tensor) -> Tensor:
-    return values.view(torch.float8_e4m3fn).float()
-
-
-def _decode_e2m1(values: Tensor) -> Tensor:
-    """Each byte holds two values, the first in its low four bits."""
-    table = torch.tensor([*E2M1_MAGNITUDES, *(-x for x in E2M1_MAGNITUDES)], device=values.device)
-    return table[torch.stack([values & 15, values >> 4], 2).flatten(1).long()]
-
-
-def _decode_int8(values: Tensor) -> Tensor:
-    return values.view(torch.int8).float()
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class WeightFormat:
-    """How a weight is stored in a checkpoint and in memory, and how the kernels decode it."""
+    """How a weight is laid out in memory, and how the kernels decode it."""
 
     name: str
-
-    # In a checkpoint: the types that the values and the scales may have.
-    stored_values: tuple[str, ...] = ()
-    stored_scales: tuple[str, ...] = ()
-    max_value: float = 1.0  # The largest magnitude of a stored value, before it is scaled.
-
-    # In memory.
-    bits: int = 0  # Of one value. 0 is for values in the model's dtype, without scales.
-    group_size: int = 0  # The inputs that share a scale.
-    scale_dtype: torch.dtype = torch.float32
-    # Whether a part that is made of whole square blocks can be transposed and stay quantised.
+    values: ValueType
+    scales: ScaleType = FLOAT32_SCALES
+    group_size: int = WHOLE_ROW  # The inputs that share a scale: all, or a divisor of 128.
+    zero_points: bool = False
+    # Whether the checkpoint's scales are for square blocks, so that a part which is made of whole
+    # blocks can be transposed and stay quantised.
     transposable: bool = False
-
-    # In the kernels.
-    code: int  # Selects the decoder in cpu/csrc/dequantize.h and gpu/triton/gemm.py.
-    paired_inputs: bool = False  # Whether the CPU's decoder takes inputs two at a time.
-    # The reference decoder: these give float32 from the values' bytes, and from the scales.
-    decode_values: Callable[[Tensor], Tensor] = Tensor.float
-    decode_scales: Callable[[Tensor], Tensor] = Tensor.float
 
     @property
     def quantized(self) -> bool:
-        return self.bits > 0
+        return self.values is not UNQUANTIZED
+
+    @property
+    def code(self) -> int:
+        """The format as cpu/csrc/dequantize.h and gpu/triton/gemm.py take it."""
+        return self.values.code | self.scales.code << 4 | self.zero_points << 7
+
+    @property
+    def stored_values(self) -> tuple[str, ...]:
+        return self.values.stored
+
+    @property
+    def global_scale_bytes(self) -> int:
+        return torch.float32.itemsize if self.scales is E4M3_SCALES else 0
 
     def with_group_size(self, group_size: int) -> "WeightFormat":
         """Return this format with another number of inputs for each scale."""
         return replace(self, group_size=group_size)
 
-    def value_bytes(self, in_features: int) -> int:
-        return in_features * self.bits // 8
+    def group_inputs(self, in_features: int) -> int:
+        """Return the number of inputs in a full group."""
+        return self.group_size or in_features
 
-    def scale_bytes(self, in_features: int) -> int:
-        return -(-in_features // self.group_size) * self.scale_dtype.itemsize
+    def num_groups(self, in_features: int) -> int:
+        return -(-in_features // self.group_inputs(in_features))
+
+    def value_bytes(self, in_features: int) -> int:
+        return in_features * self.values.bits // 8
 
     def scales_offset(self, in_features: int) -> int:
-        """Return the byte at which a quantised row's scales start."""
+        """Return the byte at which a quantised row's scales start, with any global one first."""
         return _aligned(self.value_bytes(in_features))
 
     def row_bytes(self, in_features: int) -> int:
         """Return the size of a quantised row, with its scales and padding."""
-        return self.scales_offset(in_features) + _aligned(self.scale_bytes(in_features))
+        group_bytes = self.scales.dtype.itemsize + self.zero_points
+        scale_bytes = self.global_scale_bytes + self.num_groups(in_features) * group_bytes
+        return self.scales_offset(in_features) + _aligned(scale_bytes)
 
 
-PLAIN = WeightFormat(name="plain", stored_values=FLOATS, code=0)
-# E4M3 values, with one scale for each block of outputs and inputs. config.json gives the block.
-FP8 = WeightFormat(
-    name="FP8",
-    stored_values=("F8_E4M3",),
-    stored_scales=E8M0 + FLOATS,
-    max_value=torch.finfo(torch.float8_e4m3fn).max,
-    bits=8,
-    group_size=128,
-    transposable=True,
-    code=8,
-    paired_inputs=True,
-    decode_values=_decode_e4m3,
-)
-# E2M1 values, with an E8M0 scale for each 32 inputs of a row.
-FP4 = WeightFormat(
-    name="FP4",
-    stored_values=("I8", "U8"),
-    stored_scales=E8M0,
-    max_value=E2M1_MAGNITUDES[-1],
-    bits=4,
-    group_size=32,
-    scale_dtype=torch.uint8,
-    code=4,
-    paired_inputs=True,
-    decode_values=_decode_e2m1,
-    decode_scales=decode_e8m0,
-)
-# Never read from a checkpoint: --quantization int8 makes it from plain weights as they load.
-INT8 = WeightFormat(name="int8", bits=8, group_size=128, code=9, decode_values=_decode_int8)
-
-FORMATS = (PLAIN, FP8, FP4, INT8)
+PLAIN = WeightFormat("plain", UNQUANTIZED)
+# The checkpoint decides the group size of these three, and the integers' scales and zero points.
+FP8 = WeightFormat("FP8", E4M3_VALUES, group_size=128, transposable=True)
+INT8 = WeightFormat("int8", INT8_VALUES, group_size=128)
+INT4 = WeightFormat("int4", INT4_VALUES, BFLOAT16_SCALES, group_size=128)
+FP4 = WeightFormat("MXFP4", E2M1_VALUES, E8M0_SCALES, group_size=32)
+NVFP4 = WeightFormat("NVFP4", E2M1_VALUES, E4M3_SCALES, group_size=16)
 
 
 @dataclass(frozen=True)
@@ -139,18 +120,34 @@ class HostWeight:
         return cls(values, values.shape[1])
 
     @classmethod
-    def quantized(cls, values: Tensor, scales: Tensor, fmt: WeightFormat) -> "HostWeight":
-        """Lay out quantised values with their scales. Both have a row for each output feature."""
-        in_features = values.shape[1] * 8 // fmt.bits
+    def quantized(
+        cls,
+        values: Tensor,
+        scales: Tensor,
+        fmt: WeightFormat,
+        zero_points: Tensor | None = None,
+        global_scale: Tensor | None = None,
+    ) -> "HostWeight":
+        """Lay out quantised values with their scales. Each has a row for each output feature.
+
+        The global scale may also be one number for all the rows.
+        """
+        in_features = values.shape[1] * 8 // fmt.values.bits
         rows = torch.zeros(len(values), fmt.row_bytes(in_features), dtype=torch.uint8)
-        rows[:, : values.shape[1]] = values.view(torch.uint8)
         weight = cls(rows, in_features, fmt)
+        weight._values().copy_(values.view(torch.uint8))
         weight._scales().copy_(scales)
+        if zero_points is not None:
+            weight._zero_points().copy_(zero_points)
+        if global_scale is not None:
+            weight._global_scale().copy_(global_scale)
         return weight
 
     @classmethod
     def placeholder(cls, out_features: int, in_features: int, fmt: WeightFormat) -> "HostWeight":
-        """Make a quantised weight that has the right shape but takes no memory, for a dry run."""
+        """Make a weight that has the right shape but takes no memory, for a dry run."""
+        if not fmt.quantized:
+            return cls.plain(torch.zeros(()).expand(out_features, in_features))
         zero = torch.zeros((), dtype=torch.uint8)
         return cls(zero.expand(out_features, fmt.row_bytes(in_features)), in_features, fmt)
 
@@ -167,17 +164,33 @@ class HostWeight:
 
     def output_slice(self, first: int, size: int) -> "HostWeight":
         """Return `size` output features from `first` on. Those past the end are zeros."""
+        if self._is_placeholder:
+            return HostWeight.placeholder(size, self.in_features, self.format)
         return replace(self, data=_padded_slice(self.data, 0, first, size))
 
     def input_slice(self, first: int, size: int) -> "HostWeight":
-        """Like `output_slice`, for input features. Both ends must lie between groups of scales."""
+        """Like `output_slice`, for input features. Both ends must lie between groups of scales.
+
+        A group that is a whole row may be cut anywhere between two bytes.
+        """
         fmt = self.format
+        if self._is_placeholder:
+            return HostWeight.placeholder(len(self), size, fmt)
         if not fmt.quantized:
             return HostWeight.plain(_padded_slice(self.data, 1, first, size))
-        assert first % fmt.group_size == size % fmt.group_size == 0
+        first_group, groups = 0, 1
+        if fmt.group_size != WHOLE_ROW:
+            assert first % fmt.group_size == size % fmt.group_size == 0
+            first_group, groups = first // fmt.group_size, size // fmt.group_size
         values = _padded_slice(self._values(), 1, fmt.value_bytes(first), fmt.value_bytes(size))
-        scales = _padded_slice(self._scales(), 1, first // fmt.group_size, size // fmt.group_size)
-        return HostWeight.quantized(values, scales, fmt)
+        scales = _padded_slice(self._scales(), 1, first_group, groups)
+        zero_points = None
+        if fmt.zero_points:
+            zero_points = _padded_slice(self._zero_points(), 1, first_group, groups)
+            if (end := max(self.in_features - first, 0)) < size:
+                values = _zeroed_from(end, values, zero_points, fmt)
+        global_scale = self._global_scale() if fmt.global_scale_bytes else None
+        return HostWeight.quantized(values, scales, fmt, zero_points, global_scale)
 
     def to_int8(self) -> "HostWeight":
         """Quantise a plain weight: scale each group so that its largest value is 127, and round."""
@@ -191,8 +204,14 @@ class HostWeight:
         fmt = self.format
         if not fmt.quantized:
             return self.data
-        scales = fmt.decode_scales(self._scales()).repeat_interleave(fmt.group_size, 1)
-        return fmt.decode_values(self._values()) * scales[:, : self.in_features]
+        if self._is_placeholder:
+            return HostWeight.placeholder(len(self), self.in_features, PLAIN).data
+        values, scales = fmt.values.decode(self._values()), fmt.scales.decode(self._scales())
+        if fmt.zero_points:
+            values -= _for_each_input(self._zero_points(), fmt, self.in_features)
+        if fmt.global_scale_bytes:
+            scales = scales * self._global_scale()
+        return values * _for_each_input(scales, fmt, self.in_features)
 
     def transposed(self, whole_blocks: bool) -> "HostWeight":
         """Swap the in and out features, dequantising unless the format allows otherwise.
@@ -201,23 +220,53 @@ class HostWeight:
         """
         if not (self.format.transposable and whole_blocks):
             return HostWeight.plain(self.dequantize().T)
+        if self._is_placeholder:
+            return HostWeight.placeholder(self.in_features, len(self), self.format)
         size = self.format.group_size
         scales = self._scales()[::size].T.repeat_interleave(size, 0)[: self.in_features]
         return HostWeight.quantized(self._values().T, scales, self.format)
 
+    @property
+    def _is_placeholder(self) -> bool:
+        return self.data.stride(1) == 0
+
     def _values(self) -> Tensor:
         return self.data[:, : self.format.value_bytes(self.in_features)]
 
+    def _global_scale(self) -> Tensor:
+        return self._past_values(0, 1, torch.float32)
+
     def _scales(self) -> Tensor:
-        fmt, in_features = self.format, self.in_features
-        scales = self.data.narrow(1, fmt.scales_offset(in_features), fmt.scale_bytes(in_features))
-        if scales.stride(1) != 1:  # A placeholder's bytes cannot be viewed as a wider type.
-            scales = scales.contiguous()
-        return scales.view(fmt.scale_dtype)
+        fmt = self.format
+        groups = fmt.num_groups(self.in_features)
+        return self._past_values(fmt.global_scale_bytes, groups, fmt.scales.dtype)
+
+    def _zero_points(self) -> Tensor:
+        fmt = self.format
+        groups = fmt.num_groups(self.in_features)
+        offset = fmt.global_scale_bytes + groups * fmt.scales.dtype.itemsize
+        return self._past_values(offset, groups, torch.int8)
+
+    def _past_values(self, offset: int, count: int, dtype: torch.dtype) -> Tensor:
+        """View `count` numbers in each row, from `offset` bytes past the values' padding."""
+        first = self.format.scales_offset(self.in_features) + offset
+        return self.data.narrow(1, first, count * dtype.itemsize).view(dtype)
+
+
+def _for_each_input(by_group: Tensor, fmt: WeightFormat, in_features: int) -> Tensor:
+    return by_group.repeat_interleave(fmt.group_inputs(in_features), 1)[:, :in_features]
+
+
+def _zeroed_from(end: int, values: Tensor, zero_points: Tensor, fmt: WeightFormat) -> Tensor:
+    """Give the inputs from `end` on their groups' zero points, so that they decode to 0."""
+    in_features = values.shape[1] * 8 // fmt.values.bits
+    codes = split_nibbles(values) if fmt.values.bits == 4 else values.clone()
+    codes[:, end:] = _for_each_input(zero_points.view(torch.uint8), fmt, in_features)[:, end:]
+    return join_nibbles(codes) if fmt.values.bits == 4 else codes
 
 
 def _padded_slice(values: Tensor, dim: int, first: int, size: int) -> Tensor:
-    part = values.narrow(dim, first, min(size, values.shape[dim] - first))
+    part = values[:, first : first + size] if dim else values[first : first + size]
     if missing := size - part.shape[dim]:
         return torch.nn.functional.pad(part, (0, missing) if dim else (0, 0, 0, missing))
     return part

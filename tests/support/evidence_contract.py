@@ -11,6 +11,7 @@ from model.evidence.fields import LayerField, RowField
 from model.evidence.tables import Evidence, with_known_answers
 from model.kernels.types import RouterOutput
 from tests.support.operands import host_weight, normal
+from tests.support.weight_formats import FORMATS, random_weight
 
 ROWS = 5
 
@@ -104,6 +105,22 @@ class EvidenceContract:
             ops.linear(x[: rng.choice([1, 2, 5, 6, 13, 64])], weight)
             assert wrong.item() == 1, (byte, bit)
             data[byte] ^= bit
+            wrong.zero_()
+
+    @pytest.mark.parametrize("name", ["NVFP4", "int4, zero points"])
+    def test_known_answers_cover_every_byte_of_a_row_with_several_kinds_of_scale(self, ops, name):
+        wrong = torch.zeros(1, dtype=torch.int64, device=ops.device)
+        packed = ops.pack(random_weight(64, 32, FORMATS[name]))
+        weight, x = with_known_answers(packed, ops.dtype, wrong), normal(1, 32)
+        x, data = x.to(ops.device, ops.dtype), weight.data.view(-1)
+        ops.linear(x, weight)
+        # In panels no kind of byte has a run shorter than 16. A probe row cannot see padding, so it
+        # gets a row's first and last value, and each kind of scale.
+        for byte in range(0, len(data), 13) if self.sums_bytes else (0, 15, 17, 18):
+            data[byte] ^= 2
+            ops.linear(x, weight)
+            assert wrong.item() == 1, byte
+            data[byte] ^= 2
             wrong.zero_()
 
     def test_the_probe_row_sees_what_a_sum_of_bytes_cannot(self, ops):

@@ -11,11 +11,12 @@ import torch
 from collectives.dispatch import GRID
 from collectives.expert_placement import shard_range
 from model.kernels.reference.ops import TorchKernels
-from model.quantization.formats import FP4, FP8, HostWeight
+from model.quantization.formats import FP4, FP8, NVFP4, HostWeight
 from tests.support import latent_operands, operands
 from tests.support.evidence_contract import EvidenceContract
 from tests.support.operands import ATTENTION_CONFIGS, batch_of, entry, normal
 from tests.support.sampling_contract import SamplingContract
+from tests.support.weight_formats import FORMATS, random_weight
 
 ROWWISE_OPERATIONS = {
     "linear": operands.linear,
@@ -32,6 +33,12 @@ ROWWISE_OPERATIONS = {
     "batched_gemm": operands.batched_gemm,
     "batched_gemm in FP8": partial(operands.batched_gemm, format_code=8),
     "quantised experts": partial(operands.experts, hidden_size=64, formats=(4, 4, 8), limit=0.5),
+    "experts in NVFP4 and int4": partial(
+        operands.experts,
+        hidden_size=80,
+        intermediate_size=40,
+        formats=(NVFP4, NVFP4, FORMATS["int4, zero points"]),
+    ),
     "sigmoid_gate": operands.sigmoid_gate,
     "one gate for a row": partial(operands.sigmoid_gate, num_gates=1),
     "norm, then gate": operands.gated_norm,
@@ -152,6 +159,19 @@ class KernelContract(EvidenceContract, SamplingContract):
         expected = all_bytes.view(torch.float8_e4m3fn).float()
         loadable = expected.isfinite()
         assert ops.linear(x, ops.pack(fp8))[0].cpu()[loadable].equal(expected[loadable])
+
+    @pytest.mark.parametrize("weight_format", FORMATS.values(), ids=FORMATS)
+    def test_a_format_decodes_exactly_and_ignores_the_batch(self, ops, weight_format):
+        # The outputs fill no panel, and the inputs end in a part of any group over 16.
+        weight = random_weight(70, 144, weight_format)
+        packed, values = ops.pack(weight), weight.dequantize()
+        picked = [0, 1, 2, 3, 4, 5, 6, 7, 63, 64, 129, 143]
+        x = torch.cat([torch.eye(144)[picked], normal(7, 144)]).to(ops.device, ops.dtype)
+        whole = ops.linear(x, packed).cpu().clone()
+        assert whole[: len(picked)].equal(values.T[picked])
+        assert_close(ops, whole[-7:], x[-7:].cpu().float() @ values.T)
+        for _, count in self.row_slices[:5]:
+            assert ops.linear(x[-count:], packed).cpu().equal(whole[-count:])
 
     def test_a_long_context_has_the_same_bits_with_and_without_split_keys(self, ops, reference):
         run = partial(

@@ -19,12 +19,13 @@ from model.kernels.types import (
 from model.layers.attention import Attention
 from model.layers.base import Pools
 from model.layers.recurrent import Recurrent
-from model.quantization.formats import FP4, FP8, INT8, HostWeight
+from model.quantization.formats import FP4, FP8, INT8, HostWeight, WeightFormat
 from ranks.runner.block_tables import BlockTables
 from ranks.runner.inputs import prepare_inputs
 from scheduler.cache.block_table import BlockTable, extend
 from scheduler.config import StateLayout
 from scheduler.step_plan import ScheduledSequence, StepPlan
+from tests.support.weight_formats import random_weight
 
 
 def normal(*shape, seed=0, scale=1.0):
@@ -32,23 +33,18 @@ def normal(*shape, seed=0, scale=1.0):
 
 
 def host_weight(values, format_code=0, group=32):
-    """Return `values` as a weight in the format whose `WeightFormat.code` is `format_code`.
+    """Return `values` as a weight whose values have the type with that code, or in that format.
 
-    An FP8 or FP4 weight only has random values and scales of about the same magnitude.
+    Any but a plain or int8 weight only has random values and scales of about the same magnitude.
     """
+    if isinstance(format_code, WeightFormat):
+        return random_weight(*values.shape, format_code, float(values.std()))
     if not format_code:
         return HostWeight.plain(values)
-    if format_code == INT8.code:
+    if format_code == INT8.values.code:
         return HostWeight.plain(values).to_int8()
-    (out_features, in_features), size = values.shape, float(values.std())
-    scales = normal(out_features, -(-in_features // group), seed=in_features).sigmoid() * 4
-    if format_code == FP8.code:
-        quantized = (values / size * 3).pow(3).clamp(-448, 448).to(torch.float8_e4m3fn)
-        return HostWeight.quantized(quantized, scales * size / 200, FP8.with_group_size(group))
-    quantized = values.contiguous().view(torch.uint8)[:, 1::8]
-    return HostWeight.quantized(
-        quantized, (scales + 124 + math.log2(size)).byte(), FP4.with_group_size(group)
-    )
+    base = {each.values.code: each for each in (FP8, FP4)}[format_code]
+    return random_weight(*values.shape, base.with_group_size(group), float(values.std()))
 
 
 def entry(start, tokens, blocks, block_size, drafts=(), **changes):

@@ -62,7 +62,7 @@ def _weight_arguments(weight: PackedWeight) -> tuple[int, ...]:
         data.data_ptr(),
         weight.in_features,
         weight_format.code,
-        weight_format.group_size,
+        weight_format.group_inputs(weight.in_features),
         data.shape[-1] * data.itemsize,
     )
 
@@ -129,7 +129,7 @@ class CpuKernels(Kernels):
         arguments = (data.data_ptr(), first.data_ptr(), up_address, len(first), in_features)
         if weight_format.quantized:
             sizes = (
-                weight_format.group_size,
+                weight_format.group_inputs(in_features),
                 weight_format.row_bytes(in_features),
                 weight_format.scales_offset(in_features),
             )

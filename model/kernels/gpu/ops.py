@@ -124,7 +124,7 @@ class TritonKernels(Kernels):
             swiglu,
             limit,
             weight_format.code,
-            weight_format.group_size,
+            weight_format.group_inputs(weight.in_features),
             weight.data.shape[-1],
             weight_format.scales_offset(weight.in_features),
             min(self._tile_k, weight_format.group_size or self._tile_k),

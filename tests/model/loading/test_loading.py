@@ -31,7 +31,7 @@ def test_a_rank_reads_only_its_own_experts(tiny):
 
     def spy(name, shape, *part, **more):
         if ".experts." in name:
-            experts.add(part[0] if part else int(name.split(".")[5]))
+            experts.add(part[0] if len(shape) == 3 else int(name.split(".")[5]))
         return read(name, shape, *part, **more)
 
     checkpoint.read = spy
@@ -56,7 +56,7 @@ def configured(**changes):
         (lambda f: (f / "config.json").write_text("{"), "Cannot read .*config.json"),
         (lambda f: (f / "config.json").unlink(), "Cannot read .*config.json"),
         (configured(hidden_act="gelu"), "hidden_act 'gelu'"),
-        (configured(quantization_config={"quant_method": "awq"}), "quant_method 'awq'"),
+        (configured(quantization_config={"quant_method": "hqq"}), "quant_method 'hqq'"),
         (configured(rope_parameters={"rope_type": "linear", "factor": 2.0}), "rope_type 'linear'"),
         (configured(num_experts_per_tok=9), "9 of 4 experts"),
         (configured(n_group=3), "3 groups"),

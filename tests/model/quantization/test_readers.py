@@ -99,21 +99,6 @@ def test_a_bad_routing_table_is_refused(v4, tmp_path, row):
         Rig(rewritten(v4, tmp_path / "damaged", tensors))
 
 
-@pytest.mark.parametrize(
-    ("fields", "cause"),
-    [
-        ({"quant_method": "compressed-tensors"}, "quant_method 'compressed-tensors'"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "activation_scheme 'static'"),
-        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 48]}, r"weight_block_size \[128, 48\]"),
-    ],
-)
-def test_another_quantisation_is_refused_by_name(qwen3, tmp_path, fields, cause):
-    folder = rewritten(qwen3, tmp_path / "other", {}, lambda c: c | {"quantization_config": fields})
-    with pytest.raises(StartupError, match=cause):
-        Rig(folder)
-
-
 def test_another_kind_of_drafter_and_a_vision_tower_are_left_alone(v4, tmp_path):
     tensors = {k: v for k, v in tensors_of(v4).items() if "e_proj" not in k}
     tensors |= {"mtp.0.main_proj.weight": torch.ones(2), "model.visual.pos.weight": torch.ones(2)}

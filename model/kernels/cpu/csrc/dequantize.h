@@ -1,16 +1,39 @@
 // The quantised weight formats, and how their values are converted to float32 in registers.
 //
-// Each format is a struct with the same members (gemm_panel.h explains panels and lines):
-//   FORMAT_CODE      equals `WeightFormat.code`.
+// Each type of values is a struct with the same members (gemm_panel.h explains panels and lines):
 //   INPUTS_PER_LINE  is how many input features one line holds for each column,
 //   COLUMN_BYTES     and how many bytes those take.
-//   scales           loads the scales of LANES columns, which are SCALE_BYTES each.
+//   scales           loads the scales of LANES columns, of a type that these values can have.
 //   dequantize       reads 2 * LANES columns of one line, and calls use(input, first, second)
 //                    with two vectors of unscaled weights for each input feature in turn.
 #pragma once
 
 #include "half.h"
 
+// The codes of encodings.py.
+enum class ValueType { E2M1 = 4, INT4 = 5, E4M3 = 8, INT8 = 9 };
+enum class ScaleType { FLOAT32, BFLOAT16, FLOAT16, E8M0, E4M3 };
+
+// The parts of `WeightFormat.code`.
+struct Format {
+    ValueType values;
+    ScaleType scales;
+    bool zero_points;
+
+    explicit Format(i64 code)
+        : values(ValueType(code & 15)), scales(ScaleType(code >> 4 & 7)), zero_points(code >> 7) {}
+
+    int value_bits() const {
+        return values == ValueType::E2M1 || values == ValueType::INT4 ? 4 : 8;
+    }
+    int scale_bytes() const {
+        if (scales == ScaleType::E8M0 || scales == ScaleType::E4M3) return 1;
+        return scales == ScaleType::FLOAT32 ? 4 : 2;
+    }
+    int global_scale_bytes() const { return scales == ScaleType::E4M3 ? 4 : 0; }
+};
+
+typedef int32_t SignedWords __attribute__((vector_size(LANES * 4)));
 typedef int16_t HalfPairs __attribute__((vector_size(LANES * 4)));  // 2 * LANES float16 values.
 
 INLINE void widen_halves(HalfPairs halves, Floats& first, Floats& second) {
@@ -27,12 +50,45 @@ INLINE void widen_halves(HalfPairs halves, Floats& first, Floats& second) {
 #endif
 }
 
-// FP8 (E4M3), with a float32 scale for each group of inputs. Shifting an FP8 value into the bits of
-// a float16 gives that value / 256, subnormals included, so `scales` multiplies by 256.
-struct Fp8 {
-    static constexpr int FORMAT_CODE = 8, INPUTS_PER_LINE = 2, COLUMN_BYTES = 2, SCALE_BYTES = 4;
+INLINE Floats load_signed_bytes(const char* at) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtepi32_ps(0xffff, _mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(at)));
+#elif defined(__AVX2__)
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)at)));
+#else
+    typedef int8_t Bytes __attribute__((vector_size(LANES)));
+    return __builtin_convertvector(load<Bytes>(at), Floats);
+#endif
+}
 
-    static INLINE Floats scales(const char* from) { return load<Floats>(from) * 0x1p8f; }
+INLINE Words load_unsigned_bytes(const char* at) {
+#if defined(__AVX512F__)
+    return (Words)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(at));
+#elif defined(__AVX2__)
+    return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<i64>(at)));
+#else
+    Words bytes;
+    for (int lane = 0; lane < LANES; ++lane) bytes[lane] = uint8_t(at[lane]);
+    return bytes;
+#endif
+}
+
+struct WithoutZeroPoints {
+    static constexpr bool ZERO_POINTS = false;
+};
+
+// Integers of type W, from which the tile subtracts a zero point for each group.
+template <class W>
+struct WithZeroPoints : W {
+    static constexpr bool ZERO_POINTS = true;
+};
+
+// FP8 (E4M3), with float32 scales. Shifting an FP8 value into the bits of a float16 gives that
+// value / 256, subnormals included, so `scales` multiplies by 256.
+struct Fp8 : WithoutZeroPoints {
+    static constexpr int INPUTS_PER_LINE = 2, COLUMN_BYTES = 2;
+
+    static INLINE Floats scales(const char* from, ScaleType) { return load<Floats>(from) * 0x1p8f; }
 
     template <class Use>
     static INLINE void dequantize(const char* at, const Use& use) {
@@ -45,27 +101,37 @@ struct Fp8 {
     }
 };
 
-// Signed bytes, with a float32 scale for each group of inputs.
-struct Int8 {
-    static constexpr int FORMAT_CODE = 9, INPUTS_PER_LINE = 1, COLUMN_BYTES = 1, SCALE_BYTES = 4;
+// Integers in two's complement, with scales in float32, bf16 or float16.
+struct Integers : WithoutZeroPoints {
+    static INLINE Floats scales(const char* from, ScaleType type) {
+        if (type == ScaleType::FLOAT32) return load<Floats>(from);
+        if (type == ScaleType::BFLOAT16) return widen(reinterpret_cast<const bf16*>(from));
+        return load_masked(reinterpret_cast<const f16*>(from), LANES);
+    }
+};
 
-    static INLINE Floats scales(const char* from) { return load<Floats>(from); }
+struct Int8 : Integers {
+    static constexpr int INPUTS_PER_LINE = 1, COLUMN_BYTES = 1;
 
-    static INLINE Floats values(const char* at) {
-#if defined(__AVX512F__)
-        return _mm512_maskz_cvtepi32_ps(0xffff,
-                                        _mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(at)));
-#elif defined(__AVX2__)
-        return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)at)));
-#else
-        typedef int8_t Bytes __attribute__((vector_size(LANES)));
-        return __builtin_convertvector(load<Bytes>(at), Floats);
-#endif
+    template <class Use>
+    static INLINE void dequantize(const char* at, const Use& use) {
+        use(0, load_signed_bytes(at), load_signed_bytes(at + LANES));
+    }
+};
+
+// A column has one 32-bit word in a line, with its first input in the lowest four bits.
+struct Int4 : Integers {
+    static constexpr int INPUTS_PER_LINE = 8, COLUMN_BYTES = 4;
+
+    static INLINE Floats value(Words words, int input) {
+        return __builtin_convertvector((SignedWords)(words << (28 - 4 * input)) >> 28, Floats);
     }
 
     template <class Use>
     static INLINE void dequantize(const char* at, const Use& use) {
-        use(0, values(at), values(at + LANES));
+        const Words first = load<Words>(at), second = load<Words>(at + sizeof(Words));
+        UNROLL for (int input = 0; input < INPUTS_PER_LINE; ++input)
+            use(input, value(first, input), value(second, input));
     }
 };
 
@@ -100,9 +166,9 @@ INLINE void e2m1_to_bf16(Words nibbles, Words (&pairs)[2]) {
 #endif
 }
 
-// FP4 (E2M1), with an E8M0 scale for each group of inputs.
-struct Fp4 {
-    static constexpr int FORMAT_CODE = 4, INPUTS_PER_LINE = 8, COLUMN_BYTES = 4, SCALE_BYTES = 1;
+// FP4 (E2M1), with scales in E8M0 (MXFP4) or E4M3 (NVFP4).
+struct Fp4 : WithoutZeroPoints {
+    static constexpr int INPUTS_PER_LINE = 8, COLUMN_BYTES = 4;
 
     // Returns which byte of a line holds a column's input. Inputs 0-3 are in low nibbles, and
     // inputs 4-7 in high nibbles.
@@ -110,16 +176,10 @@ struct Fp4 {
         return column / 4 * 16 + input % 4 / 2 * 8 + column % 4 * 2 + input % 2;
     }
 
-    static INLINE Floats scales(const char* from) {
-        Words exponents;
-#if defined(__AVX512F__)
-        exponents = (Words)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));
-#elif defined(__AVX2__)
-        exponents = (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<i64>(from)));
-#else
-        for (int lane = 0; lane < LANES; ++lane) exponents[lane] = uint8_t(from[lane]);
-#endif
-        return (Floats)(exponents << 23);
+    static INLINE Floats scales(const char* from, ScaleType type) {
+        const Words bytes = load_unsigned_bytes(from);
+        if (type == ScaleType::E8M0) return (Floats)(bytes << 23);
+        return from_half((bytes & 0x7f) << 7 | (bytes & 0x80) << 8) * 0x1p8f;
     }
 
     template <class Use>
@@ -137,5 +197,18 @@ struct Fp4 {
     }
 };
 
-template <class W>
-constexpr bool IS_QUANTIZED = std::is_class_v<W>;
+// Calls body(W{}), where W is the struct that decodes the format's values.
+template <class Body>
+INLINE void with_decoder(Format format, const Body& body) {
+    switch (format.values) {
+        case ValueType::E2M1: return body(Fp4{});
+        case ValueType::E4M3: return body(Fp8{});
+        case ValueType::INT4:
+            return format.zero_points ? body(WithZeroPoints<Int4>{}) : body(Int4{});
+        case ValueType::INT8:
+            return format.zero_points ? body(WithZeroPoints<Int8>{}) : body(Int8{});
+    }
+}
+
+// The type of weights in any of these formats. Only a tile is compiled for each of them.
+struct Quantized {};

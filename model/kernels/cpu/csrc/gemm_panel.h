@@ -3,7 +3,8 @@
 // Layout. A weight matrix is cut into panels of 64 output columns. A panel is cut into strips of
 // STRIP columns, and each strip is contiguous. A strip is a series of lines along the input
 // features: a line holds, for each column, one float32 weight or two bf16 weights. In a quantised
-// strip each group of input features has its columns' scales first, and then its lines.
+// strip each group of input features has its columns' scales first, then any zero points, and then
+// its lines. Any global scales come before the first group, and padding after the last.
 //
 // Batch invariance. Vector lanes run across output columns, and the input features are never split
 // between lanes or threads. So each output is one chain of multiply-adds in input order, and its
@@ -51,12 +52,10 @@ struct PackedWeight {
     i64 strip_bytes() const { return STRIP * row_bytes; }
 };
 
-// Calls body(W{}), where W is the format's struct, or T for unquantised weights.
+// Calls body(W{}), where W is `Quantized`, or T for unquantised weights.
 template <class T, class Body>
 void with_weight_type(i64 format_code, const Body& body) {
-    if (format_code == Int8::FORMAT_CODE) body(Int8{});
-    else if (format_code == Fp8::FORMAT_CODE) body(Fp8{});
-    else if (format_code == Fp4::FORMAT_CODE) body(Fp4{});
+    if (format_code) body(Quantized{});
     else body(T{});
 }
 
@@ -92,6 +91,11 @@ struct Strips {
     template <int SIZE>
     INLINE void add_to(Checksum& checksum, i64 at) const {
         UNROLL for (int i = 0; i < COUNT; ++i) checksum.add<SIZE>(starts[i] + at);
+    }
+
+    // Does the same for the bytes from `at` to `end`, which are whole bytes of each column.
+    INLINE void add_to(Checksum& checksum, i64 at, i64 end) const {
+        for (; at < end; at += STRIP) add_to<STRIP>(checksum, at);
     }
 
     // Returns the address of vector v in the strip's first line, if a column takes `size` bytes.
@@ -191,9 +195,13 @@ void gemm_tile(const Operand<T>* const* input_rows, const Strips<V> strips, i64 
 
 template <class W, int R, int V>
 INLINE void add_quantized_line(Floats (&sums)[R][V], const float* const* rows, i64 input,
-                               const Strips<V>& strips, i64 at) {
+                               const Strips<V>& strips, i64 at, const Floats (&zero_points)[V]) {
     UNROLL for (int v = 0; v < V; v += 2) {
         auto use = [&](int offset, Floats a, Floats b) __attribute__((always_inline)) {
+            if constexpr (W::ZERO_POINTS) {
+                a -= zero_points[v];
+                b -= zero_points[v + 1];
+            }
             UNROLL for (int r = 0; r < R; ++r) {
                 const Floats x = splat(rows[r][input + offset]);
                 sums[r][v] = madd(a, x, sums[r][v]);
@@ -207,9 +215,10 @@ INLINE void add_quantized_line(Floats (&sums)[R][V], const float* const* rows, i
 // Computes one tile over all input features, for quantised weights, which every tile dequantises
 // again. Each group's sum is multiplied by the group's scale, and then added to the total.
 template <class W, int R, int V>
-void quantized_gemm_tile(const float* const* input_rows, const Strips<V> strips,
-                         const PackedWeight weight, float (*out)[PANEL], int column,
-                         uint64_t* bytes_sum) {
+__attribute__((noinline)) void quantized_gemm_tile(const float* const* input_rows,
+                                                   const Strips<V> strips,
+                                                   const PackedWeight weight, float (*out)[PANEL],
+                                                   int column, uint64_t* bytes_sum) {
     constexpr int STRIP_LINE_BYTES = STRIP * W::COLUMN_BYTES;
     constexpr int LINES_PER_PREFETCH = R <= 2 ? std::max(64 / STRIP_LINE_BYTES, 1) : 1;
     const float* rows[R];
@@ -217,13 +226,22 @@ void quantized_gemm_tile(const float* const* input_rows, const Strips<V> strips,
         rows[r] = input_rows[r];
         std::fill_n(out[r] + column, V * LANES, 0.0f);
     }
-    i64 at = 0;
+    const Format format(weight.format_code);
+    const int scale_bytes = format.scale_bytes();
+    const bool has_global_scale = std::is_same_v<W, Fp4> && format.global_scale_bytes();
+    i64 at = STRIP * format.global_scale_bytes();
     Checksum checksum;
+    if (bytes_sum) strips.add_to(checksum, 0, at);
     for (i64 first = 0; first < weight.in_features; first += weight.group_size) {
         const i64 scales = at, last = std::min(first + weight.group_size, weight.in_features);
-        if (bytes_sum) strips.template add_to<STRIP * W::SCALE_BYTES>(checksum, at);
-        at += STRIP * W::SCALE_BYTES;
-        Floats sums[R][V] = {};
+        at += STRIP * scale_bytes;
+        Floats sums[R][V] = {}, zero_points[V] = {};
+        if constexpr (W::ZERO_POINTS) {
+            UNROLL for (int v = 0; v < V; ++v)
+                zero_points[v] = load_signed_bytes(strips.at(v, 1) + at);
+            at += STRIP;
+        }
+        if (bytes_sum) strips.add_to(checksum, scales, at);
         i64 input = first;
         for (; input + LINES_PER_PREFETCH * W::INPUTS_PER_LINE <= last;
              input += LINES_PER_PREFETCH * W::INPUTS_PER_LINE,
@@ -233,22 +251,26 @@ void quantized_gemm_tile(const float* const* input_rows, const Strips<V> strips,
                 strips.template add_to<LINES_PER_PREFETCH * STRIP_LINE_BYTES>(checksum, at);
             for (int line = 0; line < LINES_PER_PREFETCH; ++line)
                 add_quantized_line<W, R, V>(sums, rows, input + line * W::INPUTS_PER_LINE, strips,
-                                            at + line * STRIP_LINE_BYTES);
+                                            at + line * STRIP_LINE_BYTES, zero_points);
         }
         for (; LINES_PER_PREFETCH > 1 && input < last;
              input += W::INPUTS_PER_LINE, at += STRIP_LINE_BYTES) {
             if (bytes_sum) strips.template add_to<STRIP_LINE_BYTES>(checksum, at);
-            add_quantized_line<W, R, V>(sums, rows, input, strips, at);
+            add_quantized_line<W, R, V>(sums, rows, input, strips, at, zero_points);
         }
         UNROLL for (int v = 0; v < V; ++v) {
-            const Floats scale = W::scales(strips.at(v, W::SCALE_BYTES) + scales);
+            Floats scale = W::scales(strips.at(v, scale_bytes) + scales, format.scales);
+            if (has_global_scale) scale *= load<Floats>(strips.at(v, sizeof(float)));
             UNROLL for (int r = 0; r < R; ++r) {
                 float* total = out[r] + column + v * LANES;
                 store(total, madd(sums[r][v], scale, load<Floats>(total)));
             }
         }
     }
-    if (bytes_sum) *bytes_sum += checksum.total();
+    if (bytes_sum) {
+        strips.add_to(checksum, at, strips.bytes);
+        *bytes_sum += checksum.total();
+    }
 }
 
 // Multiplies `count` rows by one panel. It reads each row from input(row), and passes the row's 64
@@ -277,8 +299,11 @@ void gemm_panel(i64 count, const Input& input, const PackedWeight weight, i64 pa
                 // The first tile to read a strip adds up its bytes.
                 uint64_t* sum =
                     known.answers && !first && column % STRIP == 0 ? &panel_sum : nullptr;
-                if constexpr (IS_QUANTIZED<W>) {
-                    quantized_gemm_tile<W, R, V>(rows, strips, weight, sums, column, sum);
+                if constexpr (std::is_same_v<W, Quantized>) {
+                    with_decoder(Format(weight.format_code), [&](auto decoder) {
+                        quantized_gemm_tile<decltype(decoder), R, V>(rows, strips, weight, sums,
+                                                                     column, sum);
+                    });
                 } else {
                     const i64 stride = std::min<i64>(ceil_div(V * LANES * 4, num_tiles), 64);
                     gemm_tile<W, R, V>(rows, strips, lines, !first, ahead, stride, sums, column,

@@ -26,9 +26,11 @@ void pack(char* out, const T* weight, const T* up, i64 out_features, i64 in_feat
     });
 }
 
-// Writes `count` bytes of FP8 weights into one column of a strip. The loader has refused any NaN.
-inline void pack_fp8(char* lines, const char* from, i64 count, int column) {
-    for (i64 i = 0; i < count; ++i) lines[i / 2 * 2 * STRIP + 2 * column + i % 2] = from[i];
+// Writes `count` bytes of weights into one column of a strip, in the order that they have in a row.
+template <class W>
+void pack_in_order(char* lines, const char* from, i64 count, int column) {
+    for (i64 i = 0; i < count; i += W::COLUMN_BYTES)
+        std::memcpy(lines + i * STRIP + column * W::COLUMN_BYTES, from + i, W::COLUMN_BYTES);
 }
 
 // Writes `count` bytes of FP4 weights into one column of a strip. In a checkpoint, the low nibble
@@ -42,35 +44,50 @@ inline void pack_fp4(char* lines, const char* from, i64 count, int column) {
     }
 }
 
-// Does what `pack` does, for quantised weights. Each source row holds its values, and then its
-// scales from `scales_offset` on.
+// Does what `pack` does, for quantised weights. formats.py describes a source row, whose scales
+// start at `scales_offset`.
 inline void pack_quantized(char* out, const char* weight, const char* up, i64 out_features,
                            i64 in_features, i64 format_code, i64 group_size, i64 row_bytes,
                            i64 scales_offset) {
-    const i64 bits = format_code == Fp4::FORMAT_CODE ? 4 : 8;
-    const i64 panel_outputs = up ? SWIGLU_COLUMNS : PANEL,
-              scale_bytes = bits == 8 ? Fp8::SCALE_BYTES : Fp4::SCALE_BYTES;
+    const Format format(format_code);
+    const i64 panel_outputs = up ? SWIGLU_COLUMNS : PANEL, bits = format.value_bits();
+    const i64 scale_bytes = format.scale_bytes(), global_bytes = format.global_scale_bytes();
+    const i64 groups = ceil_div(in_features, group_size), scales = scales_offset + global_bytes;
+    const i64 zero_points = scales + groups * scale_bytes;
     pool().run(ceil_div(out_features, panel_outputs) * (PANEL / STRIP), [&](i64 strip) {
         char* to = out + strip * STRIP * row_bytes;
         std::memset(to, 0, STRIP * row_bytes);
-        for (i64 first = 0; first < in_features; first += group_size) {
-            const i64 count = std::min(group_size, in_features - first) * bits / 8;
-            char* values = to + STRIP * scale_bytes;
+        auto for_columns = [&](const auto& body) {
             for (int column = 0; column < STRIP; ++column) {
                 const i64 panel = strip * STRIP / PANEL,
                           panel_column = strip * STRIP % PANEL + column;
                 const i64 output = panel * panel_outputs + panel_column % panel_outputs;
-                if (output >= out_features) continue;
-                const char* row = (panel_column < panel_outputs ? weight : up) + output * row_bytes;
-                std::memcpy(to + column * scale_bytes,
-                            row + scales_offset + first / group_size * scale_bytes, scale_bytes);
-                const char* from = row + first * bits / 8;
-                if (format_code == Fp4::FORMAT_CODE) pack_fp4(values, from, count, column);
-                else if (format_code == Int8::FORMAT_CODE)
-                    for (i64 i = 0; i < count; ++i) values[i * STRIP + column] = from[i];
-                else pack_fp8(values, from, count, column);
+                if (output < out_features)
+                    body(column, (panel_column < panel_outputs ? weight : up) + output * row_bytes);
             }
-            to = values + count * STRIP;
+        };
+        // Appends the `size` bytes that each column's row has at `offset`.
+        auto append = [&](i64 offset, i64 size) {
+            for_columns([&](int column, const char* row) {
+                std::memcpy(to + column * size, row + offset, size);
+            });
+            to += STRIP * size;
+        };
+        append(scales_offset, global_bytes);
+        for (i64 group = 0; group < groups; ++group) {
+            append(scales + group * scale_bytes, scale_bytes);
+            if (format.zero_points) append(zero_points + group, 1);
+            const i64 first = group * group_size;
+            const i64 count = std::min(group_size, in_features - first) * bits / 8;
+            for_columns([&](int column, const char* row) {
+                const char* from = row + first * bits / 8;
+                with_decoder(format, [&](auto decoder) {
+                    using W = decltype(decoder);
+                    if constexpr (std::is_same_v<W, Fp4>) pack_fp4(to, from, count, column);
+                    else pack_in_order<W>(to, from, count, column);
+                });
+            });
+            to += count * STRIP;
         }
     });
 }

@@ -13,14 +13,18 @@ import triton.language as tl
 
 from model.kernels.gpu.triton.bits import weighted_sum
 from model.kernels.types import ANSWER_TILE
-from model.quantization import formats
+from model.quantization import encodings
 
 TILE_ROWS = tl.constexpr(64)
 TILE_COLUMNS = tl.constexpr(ANSWER_TILE)
-# The formats that are decoded here. Unquantised weights have code 0.
-FP4 = tl.constexpr(formats.FP4.code)
-FP8 = tl.constexpr(formats.FP8.code)
-INT8 = tl.constexpr(formats.INT8.code)
+# The parts of `WeightFormat.code`, which is 0 for unquantised weights.
+E2M1_VALUES = tl.constexpr(encodings.E2M1_VALUES.code)
+E4M3_VALUES = tl.constexpr(encodings.E4M3_VALUES.code)
+INT4_VALUES = tl.constexpr(encodings.INT4_VALUES.code)
+FLOAT32_SCALES = tl.constexpr(encodings.FLOAT32_SCALES.code)
+BFLOAT16_SCALES = tl.constexpr(encodings.BFLOAT16_SCALES.code)
+FLOAT16_SCALES = tl.constexpr(encodings.FLOAT16_SCALES.code)
+E8M0_SCALES = tl.constexpr(encodings.E8M0_SCALES.code)
 
 
 @triton.jit
@@ -39,37 +43,78 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, INTERPRETED: tl.constexpr) -
 
 
 @triton.jit
-def _load_quantized(
-    rows: tl.tensor, k: tl.tensor, mask: tl.tensor, FORMAT_CODE: tl.constexpr
-) -> tl.tensor:
-    """Load quantised weights as exact float32 values, without their scales.
+def _from_float16_bits(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
-    FP8 and FP4 bits are moved into a float16, which gives the value times a power of two.
-    """
-    byte = tl.load(rows + k // (2 if FORMAT_CODE == FP4 else 1), mask, 0).to(tl.int32)
-    if FORMAT_CODE == INT8:
-        value = ((byte ^ 0x80) - 0x80).to(tl.float32)
+
+@triton.jit
+def _decode_e4m3(byte: tl.tensor) -> tl.tensor:
+    """In the bits of a float16, a smaller float is its value times a power of two."""
+    return _from_float16_bits((byte & 0x7F) << 7 | (byte & 0x80) << 8) * 256.0
+
+
+@triton.jit
+def _load_values(rows: tl.tensor, k: tl.tensor, mask: tl.tensor, VALUES: tl.constexpr) -> tl.tensor:
+    """Load quantised weights as exact float32 values, without their scales or zero points."""
+    PER_BYTE: tl.constexpr = 2 if VALUES == E2M1_VALUES else 2 if VALUES == INT4_VALUES else 1
+    byte = tl.load(rows + k // PER_BYTE, mask, 0).to(tl.int32)
+    if VALUES == E2M1_VALUES:
+        nibble = byte >> (k % 2 * 4)
+        value = _from_float16_bits((nibble & 7) << 9 | (nibble & 8) << 12) * 16384.0
+    elif VALUES == INT4_VALUES:
+        value = ((byte >> (k % 2 * 4) & 15 ^ 8) - 8).to(tl.float32)
+    elif VALUES == E4M3_VALUES:
+        value = _decode_e4m3(byte)
     else:
-        if FORMAT_CODE == FP8:
-            half = (byte & 0x7F) << 7 | (byte & 0x80) << 8
-        else:
-            nibble = byte >> (k % 2 * 4)
-            half = (nibble & 7) << 9 | (nibble & 8) << 12
-        value = half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-        value *= 256.0 if FORMAT_CODE == FP8 else 16384.0
+        value = ((byte ^ 0x80) - 0x80).to(tl.float32)
     return value
 
 
 @triton.jit
 def _load_scales(
-    at: tl.tensor, group: tl.tensor, mask: tl.tensor, FORMAT_CODE: tl.constexpr
+    at: tl.tensor, group: tl.tensor, mask: tl.tensor, SCALES: tl.constexpr
 ) -> tl.tensor:
-    """Load one group's scales, which are E8M0 for FP4 and otherwise float32."""
-    if FORMAT_CODE != FP4:
+    """Load one group's scales as float32, times the global scale if the format has one."""
+    if SCALES == FLOAT32_SCALES:
         scales = tl.load(at.to(tl.pointer_type(tl.float32)) + group, mask, 0.0)
-    else:
+    elif SCALES == FLOAT16_SCALES:
+        scales = tl.load(at.to(tl.pointer_type(tl.float16)) + group, mask, 0.0).to(tl.float32)
+    elif SCALES == BFLOAT16_SCALES:
+        bits = tl.load(at.to(tl.pointer_type(tl.int16)) + group, mask, 0).to(tl.int32)
+        scales = (bits << 16).to(tl.float32, bitcast=True)
+    elif SCALES == E8M0_SCALES:
         scales = (tl.load(at + group, mask, 0).to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:
+        global_scale = tl.load(at.to(tl.pointer_type(tl.float32)), mask, 0.0)
+        scales = _decode_e4m3(tl.load(at + 4 + group, mask, 0).to(tl.int32)) * global_scale
     return scales
+
+
+@triton.jit
+def _load_group(
+    rows: tl.tensor,
+    first: tl.tensor,
+    k: tl.tensor,
+    mask: tl.tensor,
+    column_mask: tl.tensor,
+    FORMAT_CODE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
+    SCALES_OFFSET: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Load inputs `first + k` of quantised rows: the values less their zero points, and the scales.
+
+    The values are exact even in bfloat16.
+    """
+    SCALES: tl.constexpr = FORMAT_CODE >> 4 & 7
+    group = first // GROUP_SIZE
+    values = _load_values(rows, first + k, mask, FORMAT_CODE & 15)
+    if FORMAT_CODE >> 7:
+        groups = (IN_FEATURES + GROUP_SIZE - 1) // GROUP_SIZE
+        offset = SCALES_OFFSET + groups * (4 if SCALES == FLOAT32_SCALES else 2)
+        zero_points = tl.load(rows + offset + group, column_mask, 0).to(tl.int8, bitcast=True)
+        values -= zero_points.to(tl.float32)
+    return values, _load_scales(rows + SCALES_OFFSET, group, column_mask, SCALES)
 
 
 @triton.jit
@@ -110,7 +155,7 @@ def gemm_tile(
     answers are for.
 
     With SWIGLU the tile's columns alternate between gate and up, so the result is half as wide. For
-    quantised weights TILE_K divides GROUP_SIZE, so each step of K needs one scale per column.
+    quantised weights a step of K lies within one group, so it needs one scale per column.
     """
     tile_columns = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     if SWIGLU:
@@ -137,11 +182,18 @@ def gemm_tile(
         a = tl.load(a_pointers + first, row_mask[:, None] & k_mask[None, :], 0.0)
         mask = column_mask[None, :] & k_mask[:, None]
         if FORMAT_CODE:
-            b = _load_quantized(b_pointers, first + k[:, None], mask, FORMAT_CODE).to(a.dtype)
-            scales = _load_scales(
-                b_pointers + SCALES_OFFSET, first // GROUP_SIZE, column_mask[None, :], FORMAT_CODE
+            b, scales = _load_group(
+                b_pointers,
+                first,
+                k[:, None],
+                mask,
+                column_mask[None, :],
+                FORMAT_CODE,
+                GROUP_SIZE,
+                IN_FEATURES,
+                SCALES_OFFSET,
             )
-            acc += dot(a, b, tl.zeros_like(acc), INTERPRETED) * scales
+            acc += dot(a, b.to(a.dtype), tl.zeros_like(acc), INTERPRETED) * scales
         else:
             acc = dot(a, tl.load(b_pointers + k[:, None] + first, mask, 0.0), acc, INTERPRETED)
     if probe is not None:  # noqa: SIM102 (only the outer test is made when compiling)
