@@ -23,7 +23,7 @@ from model.loading.checkpoint import Checkpoint, apply_aliases, has_weights, rea
 from model.loading.declared import DeclaredFormatLoader
 from model.loading.loader import LM_HEAD, Loader
 from model.loading.meta import MetaCheckpoint, SizeCounter
-from model.quantization.readers import IGNORED_TENSOR
+from model.quantization.readers import IGNORED_TENSOR, has_weight
 
 VISION_TENSOR = re.compile(r"(model\.)?visual\.")
 # A drafter's tensors, which may not be wanted, and buffers that older checkpoints hold.
@@ -162,7 +162,7 @@ def _check_unused(
             continue
         layer = LAYER_PREFIX.match(name)
         # An extra layer may be an MTP module. Any other means that the config has too few layers.
-        is_mtp = layer and f"{layer[0]}eh_proj.weight" in headers
+        is_mtp = layer and has_weight(headers, f"{layer[0]}eh_proj")
         if not (is_mtp or VISION_TENSOR.match(name) or OPTIONAL_TENSOR.match(name)):
             raise ModelError(
                 f"The checkpoint has a tensor {stored_name} that a {config.model_type} model with "

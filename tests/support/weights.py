@@ -1,0 +1,42 @@
+"""Loads a checkpoint's weights and sizes it, without the rest of start-up."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from collectives.group import Group
+from model.families import FAMILIES
+from model.kernels.reference.ops import TorchKernels
+from model.loading.build import BuildOptions
+from model.loading.checkpoint import Checkpoint
+from model.loading.config import read_config
+from model.loading.dry_run import dry_run
+from model.loading.loader import Loader
+
+
+def loader_of(folder, group=None):
+    config = read_config(folder, 1)
+    checkpoint = Checkpoint(folder, FAMILIES[config.model_type].aliases)
+    ops = TorchKernels(torch.device("cpu"), torch.float32)
+    return Loader(checkpoint, config, ops, group or Group())
+
+
+def sizes_from_headers(folder):
+    loader = loader_of(folder)
+    sizes = _dry_run(folder, loader.config, loader.checkpoint)
+    return replace(sizes, vision_tensors=0)
+
+
+def sizes_from_config(folder, with_index=False):
+    """Size a checkpoint as before its weights are downloaded."""
+    left_out = ["*.safetensors"] if with_index else ["*.safetensors*"]
+    with TemporaryDirectory() as parent:
+        copy = shutil.copytree(folder, Path(parent, "m"), ignore=shutil.ignore_patterns(*left_out))
+        return _dry_run(copy, read_config(copy, 1), None)
+
+
+def _dry_run(folder, config, headers):
+    return dry_run(folder, config, headers, "torch", torch.float32, BuildOptions())
