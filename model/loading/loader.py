@@ -345,7 +345,7 @@ class Loader(Generic[Config_co]):
             formats.append([weight.format for weight in weights])
             if formats[-1] != formats[0]:
                 raise ModelError(f"{name} is not quantised as the experts before it are.")
-            return weights
+            return [weight.with_paired_scales() for weight in weights]
 
         is_stacked = activation.gated and f"{prefix}.gate_up_proj" in self.checkpoint
         read = read_stacked if is_stacked else read_separate

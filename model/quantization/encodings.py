@@ -54,6 +54,11 @@ def _decode_e2m1(values: Tensor) -> Tensor:
     return table[split_nibbles(values).long()]
 
 
+def _decode_paired(halves: Tensor) -> Tensor:
+    joined = torch.stack([halves[0::2], halves[1::2]], 2).view(torch.float32)
+    return joined[..., 0].repeat_interleave(2, 0)
+
+
 def _decode_int8(values: Tensor) -> Tensor:
     return values.view(torch.int8).float()
 
@@ -75,3 +80,5 @@ FLOAT16_SCALES = ScaleType(2, torch.float16)
 E8M0_SCALES = ScaleType(3, torch.uint8, decode_e8m0)
 # These come with a float32 global scale, which multiplies them.
 E4M3_SCALES = ScaleType(4, torch.uint8, _decode_e4m3)
+# Two rows share float32 scales. The even row holds the low half of each, and the odd row the high.
+PAIRED_SCALES = ScaleType(5, torch.int16, _decode_paired)

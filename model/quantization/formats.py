@@ -9,7 +9,8 @@ A weight is (value - zero point) * scale * global scale. Only some formats have 
 are int8, or a global scale, which is float32.
 
 Each row has its own copy of every scale that it uses. So in every format a shard may be cut at any
-row, and rows may be fused, without regard to the blocks that share a scale in the checkpoint.
+row, and rows may be fused, without regard to the blocks that share a scale in the checkpoint. The
+exception is a weight that `with_paired_scales` has returned.
 """
 
 from dataclasses import dataclass, replace
@@ -26,6 +27,7 @@ from model.quantization.encodings import (
     FLOAT32_SCALES,
     INT4_VALUES,
     INT8_VALUES,
+    PAIRED_SCALES,
     ScaleType,
     ValueType,
     join_nibbles,
@@ -199,6 +201,19 @@ class HostWeight:
         scales = groups.abs().amax(2, keepdim=True) / 127
         values = groups.div_(scales.clamp(min=torch.finfo().tiny)).round_().to(torch.int8)
         return HostWeight.quantized(values.flatten(1)[:, : self.in_features], scales[..., 0], INT8)
+
+    def with_paired_scales(self) -> "HostWeight":
+        """Halve the size of block FP8's scales, by sharing them between each two rows.
+
+        This must be a whole weight as it was read, and the result must not be cut.
+        """
+        if not self.format.transposable or len(self) % 2:
+            return self
+        fmt = replace(self.format, scales=PAIRED_SCALES, transposable=False)
+        if self._is_placeholder:
+            return HostWeight.placeholder(len(self), self.in_features, fmt)
+        halves = self._scales()[::2, :, None].contiguous().view(PAIRED_SCALES.dtype)
+        return HostWeight.quantized(self._values(), halves.transpose(1, 2).flatten(0, 1), fmt)
 
     def dequantize(self) -> Tensor:
         fmt = self.format

@@ -224,6 +224,20 @@ class KernelContract(EvidenceContract, SamplingContract):
         for _, count in self.row_slices[:5]:
             assert ops.linear(x[-count:], packed).cpu().equal(whole[-count:])
 
+    def test_paired_scales_give_the_same_bits(self, ops):
+        def run(change):
+            gate_up = []
+            for seed in (1, 2):
+                values = normal(38, 160, seed=seed).to(torch.float8_e4m3fn)
+                scales = normal(19, 2, seed=seed).repeat_interleave(2, 0)
+                gate_up.append(change(HostWeight.quantized(values, scales, FP8)))
+            x = normal(3, 160).to(ops.device, ops.dtype)
+            return gate_up[0].format, ops.gate_up(x, ops.pack_gate_up(gate_up)).cpu().clone()
+
+        paired, output = run(HostWeight.with_paired_scales)
+        assert paired.row_bytes(4096) < FP8.row_bytes(4096)
+        assert output.equal(run(lambda weight: weight)[1])
+
     def test_a_long_context_has_the_same_bits_with_and_without_split_keys(self, ops, reference):
         run = partial(
             operands.attention,

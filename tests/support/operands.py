@@ -3,7 +3,6 @@
 A function that takes `rows` runs on that slice of a fixed batch of 250 rows.
 """
 
-import math
 import random
 from dataclasses import replace
 

@@ -19,7 +19,7 @@ E4M3_SPELLINGS = ("e4m3", "float8_e4m3fn", "e4m3fn")
 # projection, the gates of recurrent layers and shared experts, and what scores or compresses keys.
 LEFT_IN_FLOATS = (
     ROUTERS,
-    "lm_head",
+    "(lm_)?head",
     r"eh_proj|mtp\.fc",
     "in_proj_(a|b|ba)|shared_expert_gate",
     r"weights_proj|compressor\.\w+",

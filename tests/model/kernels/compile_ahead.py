@@ -12,8 +12,10 @@ from triton.compiler import ASTSource
 
 from model.kernels.gpu.ops import OPTIONS
 from model.loading.build import BuildOptions
+from model.quantization.formats import FP8, HostWeight
 from tests.support.meta import META, LaunchRecorder, run_step, with_dflash
 from tests.support.processes import report
+from tests.support.weight_formats import FORMATS
 
 TYPES = {
     torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32",
@@ -32,6 +34,11 @@ for family in ("gpt_oss", "minimax_m2", "glm_moe_dsa", "mistral", "nemotron_h"):
     run_step(ops, family, build_options=BuildOptions())
 for family in ("mistral", "deepseek_v3", "deepseek_v4"):
     run_step(ops, family, build_options=BuildOptions(fp8_cache=True))
+# Between them these have each type of values, scales and zero points that the steps above do not.
+x = torch.empty(3, 1024, dtype=ops.dtype, device=META)
+for name in ("NVFP4", "int4", "int4, zero points"):
+    ops.linear(x, ops.pack(HostWeight.placeholder(1024, 1024, FORMATS[name])))
+ops.linear(x, ops.pack(HostWeight.placeholder(1024, 1024, FP8).with_paired_scales()))
 seen = set()
 for kernel, arguments, options in ops.launches:
     signature, constants, aligned = {}, {}, {}

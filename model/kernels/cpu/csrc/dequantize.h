@@ -12,7 +12,7 @@
 
 // The codes of encodings.py.
 enum class ValueType { E2M1 = 4, INT4 = 5, E4M3 = 8, INT8 = 9 };
-enum class ScaleType { FLOAT32, BFLOAT16, FLOAT16, E8M0, E4M3 };
+enum class ScaleType { FLOAT32, BFLOAT16, FLOAT16, E8M0, E4M3, PAIRED };
 
 // The parts of `WeightFormat.code`.
 struct Format {
@@ -88,7 +88,14 @@ struct WithZeroPoints : W {
 struct Fp8 : WithoutZeroPoints {
     static constexpr int INPUTS_PER_LINE = 2, COLUMN_BYTES = 2;
 
-    static INLINE Floats scales(const char* from, ScaleType) { return load<Floats>(from) * 0x1p8f; }
+    static INLINE Floats scales(const char* from, ScaleType type) {
+        if (type == ScaleType::FLOAT32) return load<Floats>(from) * 0x1p8f;
+        // The two halves that a pair of columns holds lie side by side, and make one float32.
+        typedef uint32_t Shared __attribute__((vector_size(LANES * 2)));
+        typedef uint64_t Pairs __attribute__((vector_size(LANES * 4)));
+        const Pairs pairs = __builtin_convertvector(load<Shared>(from), Pairs);
+        return (Floats)(pairs | pairs << 32) * 0x1p8f;
+    }
 
     template <class Use>
     static INLINE void dequantize(const char* at, const Use& use) {

@@ -25,6 +25,7 @@ FLOAT32_SCALES = tl.constexpr(encodings.FLOAT32_SCALES.code)
 BFLOAT16_SCALES = tl.constexpr(encodings.BFLOAT16_SCALES.code)
 FLOAT16_SCALES = tl.constexpr(encodings.FLOAT16_SCALES.code)
 E8M0_SCALES = tl.constexpr(encodings.E8M0_SCALES.code)
+PAIRED_SCALES = tl.constexpr(encodings.PAIRED_SCALES.code)
 
 
 @triton.jit
@@ -72,9 +73,17 @@ def _load_values(rows: tl.tensor, k: tl.tensor, mask: tl.tensor, VALUES: tl.cons
 
 @triton.jit
 def _load_scales(
-    at: tl.tensor, group: tl.tensor, mask: tl.tensor, SCALES: tl.constexpr
+    at: tl.tensor,
+    is_odd: tl.tensor,
+    group: tl.tensor,
+    mask: tl.tensor,
+    SCALES: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Load one group's scales as float32, times the global scale if the format has one."""
+    """Load one group's scales as float32, times the global scale if the format has one.
+
+    The rows have their scales `at` these addresses, and `is_odd` is 1 for the second of a pair.
+    """
     if SCALES == FLOAT32_SCALES:
         scales = tl.load(at.to(tl.pointer_type(tl.float32)) + group, mask, 0.0)
     elif SCALES == FLOAT16_SCALES:
@@ -82,6 +91,11 @@ def _load_scales(
     elif SCALES == BFLOAT16_SCALES:
         bits = tl.load(at.to(tl.pointer_type(tl.int16)) + group, mask, 0).to(tl.int32)
         scales = (bits << 16).to(tl.float32, bitcast=True)
+    elif SCALES == PAIRED_SCALES:
+        low_at = (at - is_odd * WEIGHT_STRIDE).to(tl.pointer_type(tl.uint16)) + group
+        low = tl.load(low_at, mask, 0).to(tl.int32)
+        high = tl.load(low_at + WEIGHT_STRIDE // 2, mask, 0).to(tl.int32)
+        scales = (high << 16 | low).to(tl.float32, bitcast=True)
     elif SCALES == E8M0_SCALES:
         scales = (tl.load(at + group, mask, 0).to(tl.int32) << 23).to(tl.float32, bitcast=True)
     else:
@@ -91,30 +105,12 @@ def _load_scales(
 
 
 @triton.jit
-def _load_group(
-    rows: tl.tensor,
-    first: tl.tensor,
-    k: tl.tensor,
-    mask: tl.tensor,
-    column_mask: tl.tensor,
-    FORMAT_CODE: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    IN_FEATURES: tl.constexpr,
-    SCALES_OFFSET: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Load inputs `first + k` of quantised rows: the values less their zero points, and the scales.
-
-    The values are exact even in bfloat16.
-    """
-    SCALES: tl.constexpr = FORMAT_CODE >> 4 & 7
-    group = first // GROUP_SIZE
-    values = _load_values(rows, first + k, mask, FORMAT_CODE & 15)
-    if FORMAT_CODE >> 7:
-        groups = (IN_FEATURES + GROUP_SIZE - 1) // GROUP_SIZE
-        offset = SCALES_OFFSET + groups * (4 if SCALES == FLOAT32_SCALES else 2)
-        zero_points = tl.load(rows + offset + group, column_mask, 0).to(tl.int8, bitcast=True)
-        values -= zero_points.to(tl.float32)
-    return values, _load_scales(rows + SCALES_OFFSET, group, column_mask, SCALES)
+def _load_zero_points(
+    at: tl.tensor, group: tl.tensor, mask: tl.tensor, SCALES: tl.constexpr, GROUPS: tl.constexpr
+) -> tl.tensor:
+    """Load one group's zero points as float32. They follow the scales that start `at`."""
+    first = at + GROUPS * (4 if SCALES == FLOAT32_SCALES else 2)
+    return tl.load(first + group, mask, 0).to(tl.int8, bitcast=True).to(tl.float32)
 
 
 @triton.jit
@@ -161,6 +157,10 @@ def gemm_tile(
     With SWIGLU the tile's columns alternate between gate and up, so the result is half as wide. For
     quantised weights a step of K lies within one group, so it needs one scale per column.
     """
+    VALUES: tl.constexpr = FORMAT_CODE & 15
+    SCALES: tl.constexpr = FORMAT_CODE >> 4 & 7
+    HAS_ZERO_POINTS: tl.constexpr = FORMAT_CODE >> 7
+    GROUPS: tl.constexpr = (IN_FEATURES + GROUP_SIZE - 1) // GROUP_SIZE
     tile_columns = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     if SWIGLU:
         column_mask = tile_columns // 2 < OUT_FEATURES
@@ -186,17 +186,13 @@ def gemm_tile(
         a = tl.load(a_pointers + first, row_mask[:, None] & k_mask[None, :], 0.0)
         mask = column_mask[None, :] & k_mask[:, None]
         if FORMAT_CODE:
-            b, scales = _load_group(
-                b_pointers,
-                first,
-                k[:, None],
-                mask,
-                column_mask[None, :],
-                FORMAT_CODE,
-                GROUP_SIZE,
-                IN_FEATURES,
-                SCALES_OFFSET,
-            )
+            at, in_tile = b_pointers + SCALES_OFFSET, column_mask[None, :]
+            group = first // GROUP_SIZE
+            b = _load_values(b_pointers, first + k[:, None], mask, VALUES)
+            if HAS_ZERO_POINTS:  # The difference is exact even in bfloat16.
+                b -= _load_zero_points(at, group, in_tile, SCALES, GROUPS)
+            is_odd = weight_rows[None, :] % 2
+            scales = _load_scales(at, is_odd, group, in_tile, SCALES, WEIGHT_STRIDE)
             acc += dot(a, b.to(a.dtype), tl.zeros_like(acc), INTERPRETED) * scales
         else:
             acc = dot(a, tl.load(b_pointers + k[:, None] + first, mask, 0.0), acc, INTERPRETED)
