@@ -19,7 +19,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from model.errors import ConfigError
 from model.kernels.types import Rotary
-from model.quantization.readers import QuantizationConfig, read_quantization_config
+from model.quantization.containers import read_quantization_config
+from model.quantization.schemes import QuantizationConfig
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 # The spellings of the number of MTP modules.
@@ -36,6 +37,7 @@ class ConfigSource:
     """
 
     def __init__(self, folder: Path, stored: dict[str, Any], parse_as: str | None = None) -> None:
+        self.folder = folder
         self.stored = stored  # The file's own JSON, without defaults.
         if parse_as:
             self._outer = AutoConfig.for_model(**deepcopy(stored) | {"model_type": parse_as})
@@ -87,7 +89,7 @@ class Computed(NamedTuple):
 
 
 def _quantization(source: ConfigSource) -> QuantizationConfig | None:
-    return read_quantization_config(source.get_outer("quantization_config"))
+    return read_quantization_config(source.folder, source.stored)
 
 
 def _attention_bias(source: ConfigSource) -> bool:

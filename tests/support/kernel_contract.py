@@ -13,11 +13,12 @@ from collectives.expert_placement import shard_range
 from model.kernels.kv_cache import FP8_CACHE, from_cache, to_cache
 from model.kernels.reference.ops import TorchKernels
 from model.kernels.types import SQUARED_RELU, Activation
-from model.quantization.formats import FP4, FP8, HostWeight
+from model.quantization.formats import FP4, FP8, NVFP4, HostWeight
 from tests.support import latent_operands, operands
 from tests.support.evidence_contract import EvidenceContract
 from tests.support.operands import ATTENTION_CONFIGS, batch_of, entry, normal
 from tests.support.sampling_contract import SamplingContract
+from tests.support.weight_formats import FORMATS, random_weight
 
 LIMITED = Activation(limit=0.5)
 ROWWISE_OPERATIONS = {
@@ -41,6 +42,12 @@ ROWWISE_OPERATIONS = {
     "experts without a gate": partial(operands.experts, activation=SQUARED_RELU),
     "experts with biases": partial(
         operands.experts, shard=range(2, 5), activation=Activation(True, 1.5, 1.7, 1.0), biases=True
+    ),
+    "experts in NVFP4 and int4": partial(
+        operands.experts,
+        hidden_size=80,
+        intermediate_size=40,
+        formats=(NVFP4, NVFP4, FORMATS["int4, zero points"]),
     ),
     "sigmoid_gate": operands.sigmoid_gate,
     "one gate for a row": partial(operands.sigmoid_gate, num_gates=1),
@@ -203,6 +210,33 @@ class KernelContract(EvidenceContract, SamplingContract):
         expected = all_bytes.view(torch.float8_e4m3fn).float()
         loadable = expected.isfinite()
         assert ops.linear(x, ops.pack(fp8))[0].cpu()[loadable].equal(expected[loadable])
+
+    @pytest.mark.parametrize("weight_format", FORMATS.values(), ids=FORMATS)
+    def test_a_format_decodes_exactly_and_ignores_the_batch(self, ops, weight_format):
+        # The outputs fill no panel, and the inputs end in a part of any group over 16.
+        weight = random_weight(70, 144, weight_format)
+        packed, values = ops.pack(weight), weight.dequantize()
+        picked = [0, 1, 2, 3, 4, 5, 6, 7, 63, 64, 129, 143]
+        x = torch.cat([torch.eye(144)[picked], normal(7, 144)]).to(ops.device, ops.dtype)
+        whole = ops.linear(x, packed).cpu().clone()
+        assert whole[: len(picked)].equal(values.T[picked])
+        assert_close(ops, whole[-7:], x[-7:].cpu().float() @ values.T)
+        for _, count in self.row_slices[:5]:
+            assert ops.linear(x[-count:], packed).cpu().equal(whole[-count:])
+
+    def test_paired_scales_give_the_same_bits(self, ops):
+        def run(change):
+            gate_up = []
+            for seed in (1, 2):
+                values = normal(38, 160, seed=seed).to(torch.float8_e4m3fn)
+                scales = normal(19, 2, seed=seed).repeat_interleave(2, 0)
+                gate_up.append(change(HostWeight.quantized(values, scales, FP8)))
+            x = normal(3, 160).to(ops.device, ops.dtype)
+            return gate_up[0].format, ops.gate_up(x, ops.pack_gate_up(gate_up)).cpu().clone()
+
+        paired, output = run(HostWeight.with_paired_scales)
+        assert paired.row_bytes(4096) < FP8.row_bytes(4096)
+        assert output.equal(run(lambda weight: weight)[1])
 
     def test_a_long_context_has_the_same_bits_with_and_without_split_keys(self, ops, reference):
         run = partial(
