@@ -1,66 +1,90 @@
-"""Reads tensors from a folder of safetensors files."""
+"""Reads tensors from a folder of safetensors files, which need not hold all of the shards."""
 
 import hashlib
 import json
 import re
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model.errors import ModelError
 from model.loading.finite import value_fault
+from model.loading.shard_file import (
+    ShardHeader,
+    TensorHeader,
+    map_tensor,
+    read_header,
+    sample_digest,
+)
 from model.quantization.formats import FLOATS, FP8
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-IDENTITY_SAMPLES = 64
-IDENTITY_SAMPLE_BYTES = 4096
 INTEGERS = ("I64", "I32")  # As safetensors headers name them.
 
 # Pairs of a regular expression and its replacement. Each is applied in turn to every stored name.
 Aliases = Iterable[tuple[str, str]]
 
 
-class StoredTensor(NamedTuple):
-    """What a file's header says of a tensor."""
+class MissingShardError(ModelError):
+    """A shard that the index names is needed, and is not in the folder."""
 
-    path: Path
+    def __init__(self, folder: Path, shards: list[str]) -> None:
+        others = f" and {len(shards) - 1} more of its shards" if len(shards) > 1 else ""
+        super().__init__(f"The checkpoint in {folder} lacks {shards[0]}{others}. Fetch it again.")
+
+
+class StoredTensor(NamedTuple):
+    """Where a tensor is."""
+
+    shard: str  # The file's path within the checkpoint's folder.
     name: str  # Before any alias is applied.
-    shape: tuple[int, ...]
-    dtype: str
 
 
 class Checkpoint:
-    """A model's tensors by name. Opening it reads only the files' headers."""
+    """A model's tensors by name. Opening it reads only the index and the files' headers.
+
+    Of a shard that is not in the folder it knows only the tensors' names, until `add_headers`
+    gives it their shapes and types too.
+    """
 
     has_values = True  # False in a dry run, whose tensors have only shapes.
 
     def __init__(self, folder: Path, aliases: Aliases = ()) -> None:
         self.folder = folder
-        self._files = _weight_files(folder)
+        self._index = read_index(folder)
+        shards = sorted(set(self._index.values())) or [SINGLE_FILE]
+        if not self._index and not (folder / SINGLE_FILE).exists():
+            raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}.")
+        self._aliases = tuple(aliases)
+        self.headers: dict[str, ShardHeader] = {}
         self._tensors: dict[str, StoredTensor] = {}
-        for path in self._files:
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (it is not iterable)
-                        header = file.get_slice(name)
-                        shape = tuple(header.get_shape())
-                        stored = StoredTensor(path, name, shape, header.get_dtype())
-                        self._tensors[apply_aliases(name, aliases)] = stored
-            except (SafetensorError, OSError) as error:
-                raise ModelError(
-                    f"{path} is missing, truncated or damaged ({error}). Fetch it again."
-                ) from None
+        self.add_headers(
+            {shard: read_header(folder / shard) for shard in shards if (folder / shard).exists()}
+        )
+
+    def add_headers(self, headers: dict[str, ShardHeader]) -> None:
+        """Learn the headers of more shards, which need not be in the folder."""
+        self.headers = dict(sorted((self.headers | headers).items()))
+        # A header overrules the index, but the index chooses between two that have one tensor.
+        shards = {name: shard for name, shard in self._index.items() if shard not in self.headers}
+        for shard, header in self.headers.items():
+            for name in header.tensors:
+                if name not in shards or self._index.get(name) == shard:
+                    shards[name] = shard
+        self._tensors = {
+            apply_aliases(name, self._aliases): StoredTensor(shard, name)
+            for name, shard in shards.items()
+        }
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def dtype_of(self, name: str) -> str | None:
         """Return the tensor's type as its header names it, or None if there is no such tensor."""
-        return self._tensors[name].dtype if name in self._tensors else None
+        return self._header_of(self._tensors[name]).dtype if name in self._tensors else None
 
     def all_except(self, names: set[str]) -> dict[str, str]:
         """Return the tensors that are not among `names`, each with its name in the files."""
@@ -70,14 +94,15 @@ class Checkpoint:
         """Check that the tensor is there, with that shape and one of those types."""
         if not (stored := self._tensors.get(name)):
             raise ModelError(f"The checkpoint in {self.folder} has no tensor {name}.")
-        if stored.dtype not in dtypes:
+        header = self._header_of(stored)
+        if header.dtype not in dtypes:
             raise ModelError(
-                f"{stored.name} is {stored.dtype}, but must be {' or '.join(dtypes)}: it is "
+                f"{stored.name} is {header.dtype}, but must be {' or '.join(dtypes)}: it is "
                 "quantised or stored in a way that is not supported."
             )
-        if stored.shape != shape:
+        if header.shape != shape:
             raise ModelError(
-                f"{stored.name} has shape {list(stored.shape)}, but config.json implies "
+                f"{stored.name} has shape {list(header.shape)}, but config.json implies "
                 f"{list(shape)}."
             )
 
@@ -96,10 +121,9 @@ class Checkpoint:
         leave every page that was read resident, beside its packed copy.
         """
         self.check(name, shape, dtypes)
-        stored = self._tensors[name]
-        with safe_open(stored.path, "pt") as file:
-            tensor: Tensor = file.get_slice(stored.name)[part]
-        if stored.dtype in FLOATS + FP8.stored_values and (fault := value_fault(tensor)):
+        shard, stored_name = self._tensors[name]
+        tensor = map_tensor(self.folder / shard, self.headers[shard], stored_name, part)
+        if self.dtype_of(name) in FLOATS + FP8.stored_values and (fault := value_fault(tensor)):
             raise self.damaged(name, fault)
         return tensor
 
@@ -107,20 +131,25 @@ class Checkpoint:
         """Return the error for a tensor that holds the value that `fault` describes."""
         stored = self._tensors[name]
         return ModelError(
-            f"{stored.name} in {stored.path} holds {fault}. The checkpoint is damaged: fetch or "
-            "convert it again."
+            f"{stored.name} in {self.folder / stored.shard} holds {fault}. The checkpoint is "
+            "damaged: fetch or convert it again."
         )
 
     def identity(self) -> str:
-        """Hash the config and samples from all over each file, to tell checkpoints apart."""
+        """Hash the config and the index, which a host has whichever shards it holds."""
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
-        for path in self._files:
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for sample in range(IDENTITY_SAMPLES):
-                    file.seek(size * sample // IDENTITY_SAMPLES)
-                    digest.update(file.read(IDENTITY_SAMPLE_BYTES))
+        digest.update(json.dumps(self._index, sort_keys=True).encode())
         return digest.hexdigest()[:16]
+
+    def shard_digests(self) -> dict[str, str]:
+        """Return a hash of each shard that has been opened. Call it before `add_headers`."""
+        shards = sorted({stored.shard for stored in self._tensors.values()})
+        return {each: sample_digest(self.folder / each) for each in shards if each in self.headers}
+
+    def _header_of(self, stored: StoredTensor) -> TensorHeader:
+        if stored.shard not in self.headers:
+            raise MissingShardError(self.folder, [stored.shard])
+        return self.headers[stored.shard].tensors[stored.name]
 
 
 def apply_aliases(name: str, aliases: Aliases) -> str:
@@ -129,29 +158,33 @@ def apply_aliases(name: str, aliases: Aliases) -> str:
     return name
 
 
-def read_index(folder: Path) -> dict[str, Path]:
-    """Return each tensor's file, or nothing if the checkpoint has no index."""
+def read_index(folder: Path) -> dict[str, str]:
+    """Return each tensor's shard, or nothing if the checkpoint has no index.
+
+    An index that does not name a `model.safetensors` beside it is left over, and is ignored.
+    """
     index = folder / INDEX_FILE
     if not index.exists():
         return {}
     try:
-        files = json.loads(index.read_bytes())["weight_map"]
-        return {name: folder / file for name, file in files.items()}
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        shard_of: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
+        paths = {shard: PurePosixPath(shard) for shard in set(shard_of.values())}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ModelError(f"{index} is not a valid index ({error!r}).") from None
+    for shard, path in paths.items():
+        if path.is_absolute() or ".." in path.parts or not path.parts or set(shard) & set("\\\0"):
+            raise ModelError(f"{index} names {shard!r}, which is not a file inside its folder.")
+    shards = {shard: str(path) for shard, path in paths.items()}  # Without any leading "./".
+    if SINGLE_FILE not in shards.values() and (folder / SINGLE_FILE).exists():
+        return {}
+    return {name: shards[shard] for name, shard in shard_of.items()}
+
+
+def all_shards(folder: Path) -> list[str]:
+    """List the files that hold the checkpoint's weights, whether or not they are in the folder."""
+    return sorted(set(read_index(folder).values())) or [SINGLE_FILE]
 
 
 def has_weights(folder: Path) -> bool:
     """Return whether all of the checkpoint's weight files are in the folder."""
-    if (folder / SINGLE_FILE).exists():
-        return True
-    shards = set(read_index(folder).values())
-    return bool(shards) and all(shard.exists() for shard in shards)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    if not (shards := read_index(folder)):
-        raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}.")
-    return sorted(set(shards.values()))
+    return all((folder / shard).exists() for shard in all_shards(folder))

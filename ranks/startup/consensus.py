@@ -1,5 +1,7 @@
 """Makes start-up end the same way on every rank: all go on, or all stop with one message."""
 
+import contextvars
+import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,6 +15,8 @@ from model.errors import ModelError
 log = structlog.get_logger()
 
 T = TypeVar("T")
+
+POLL_SECONDS = 1.0
 
 
 class StartupError(Exception):
@@ -42,6 +46,33 @@ class Consensus:
         # torchrun kills the other ranks as soon as one exits, so wait until all have logged.
         self._group.all_gather_bytes(b"")
         raise StartupError(first_error)
+
+    def run_long(self, action: Callable[[], None]) -> None:
+        """Like `run`, for an action that may take hours.
+
+        The ranks keep meeting while it runs. So no collective times out, and a failure on one rank
+        stops the others without waiting for their actions.
+        """
+        errors: list[Exception] = []
+
+        def work() -> None:
+            try:
+                action()
+            except Exception as error:
+                errors.append(error)
+
+        def is_running() -> bool:
+            thread.join(POLL_SECONDS)
+            running = thread.is_alive()
+            if errors:
+                raise errors[0]
+            return running
+
+        # The context holds the fields of this rank's log lines.
+        thread = threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True)
+        thread.start()
+        while any(self._group.all_gather_bytes(b"running" if self.run(is_running) else b"")):
+            pass
 
     def require_equal(self, settings: dict[str, object]) -> None:
         """Fail unless every rank passes the same value under each name."""

@@ -17,10 +17,11 @@ from model.errors import ModelError
 from model.families import FAMILIES
 from model.kernels.selector import choose_kernels, resolve_back_end
 from model.loading import hub
-from model.loading.checkpoint import Aliases, Checkpoint, has_weights
+from model.loading.checkpoint import Aliases, Checkpoint, all_shards, has_weights
 from model.loading.config import choose_dtype
-from model.loading.dry_run import dry_run
+from model.loading.dry_run import ModelSizes, dry_run
 from model.loading.loader import Loader
+from model.loading.shard_selection import shards_read
 from ranks.crosscheck.drills import Drills, validate_drills
 from ranks.options import Options
 from ranks.preflight import report
@@ -38,7 +39,9 @@ from ranks.runner.cuda_graphs import CudaGraphRunner
 from ranks.runner.model_runner import ModelRunner
 from ranks.startup import devices
 from ranks.startup.consensus import Consensus
+from ranks.startup.download import Wanted, fetch_shards
 from ranks.startup.expert_profile import read_profile
+from ranks.startup.same_checkpoint import require_same_checkpoint
 from ranks.step import Executor
 from ranks.tracing.flight_recorder import FlightRecorder
 from ranks.tracing.progress import RankState
@@ -51,7 +54,7 @@ log = structlog.get_logger()
 
 # The version of what ranks send each other. Raise it with any change to the step's collectives
 # or to what they carry.
-PROTOCOL = 5
+PROTOCOL = 6
 # The monitors can tell which rank is at fault and a transport cannot. So a transport's timeout
 # is this much longer than theirs.
 TRANSPORT_GRACE_SECONDS = 5
@@ -95,22 +98,24 @@ class Startup:
 
     def load(self, open_checkpoint: OpenCheckpoint = Checkpoint) -> Executor:
         """Fetch the weights, plan memory, load the model, and run one step."""
-        consensus = self.consensus
-        consensus.run(self._fetch_weights)
-        loader = consensus.run(partial(self._make_loader, open_checkpoint))
-        checkpoint = loader.checkpoint
-        consensus.require_equal(
-            {"checkpoint": checkpoint.identity(), "kernels": loader.ops.variant}
-        )
-        self.plan = consensus.run(partial(self._plan_memory, checkpoint))
-        self.scheduler_config = self.plan.sizes.scheduler_config()
-        if draft := self._build_options.draft:
-            identity = consensus.run(lambda: Checkpoint(draft.folder).identity())
-            consensus.require_equal({"draft model": identity})
-        if path := self.options.expert_profile:
+        consensus, options = self.consensus, self.options
+        # The profile decides which experts a rank holds, and so which shards its host needs.
+        loads: list[list[int]] = []
+        if path := options.expert_profile:
             loads = consensus.run(partial(self._read_expert_profile, path))
             consensus.require_equal({"expert profile": zlib.crc32(msgspec.msgpack.encode(loads))})
-            loader.expert_loads = iter(loads)
+        wanted = consensus.run(partial(self._wanted_shards, loads))
+        fetch_shards(wanted, options.download_dir, self.rank_info, self.group, consensus)
+
+        loader = consensus.run(partial(self._make_loader, open_checkpoint))
+        loader.expert_loads = iter(loads)
+        self._require_same("checkpoint", options.model, loader.checkpoint)
+        consensus.require_equal({"kernels": loader.ops.variant})
+        if (draft := self._build_options.draft) and options.draft_model:
+            draft_checkpoint = consensus.run(partial(Checkpoint, draft.folder))
+            self._require_same("draft model", options.draft_model, draft_checkpoint)
+        self.plan = consensus.run(partial(self._plan_memory, loader.checkpoint))
+        self.scheduler_config = self.plan.sizes.scheduler_config()
         self._log_plan()
 
         decoder = self._load_weights(loader)
@@ -155,23 +160,34 @@ class Startup:
         reserved = front_end_bytes if on_rank_0s_host else 0
         return measure_memory(self._device, rank_info.local_world_size, self._threads, reserved)
 
-    def _plan_memory(self, checkpoint: Checkpoint | None) -> MemoryPlan:
-        """Make the memory plan from the checkpoint's headers, or from the config alone."""
+    def _size_model(self, checkpoint: Checkpoint | None) -> ModelSizes:
         kernels, _ = resolve_back_end(self.options.kernels, self._device)
-        model = dry_run(
+        return dry_run(
             self._folder, self._config, checkpoint, kernels, self._dtype, self._build_options
         )
-        plan = make_plan(PlanInputs(model, self.options, self._memories))
+
+    def _plan_memory(self, checkpoint: Checkpoint | None) -> MemoryPlan:
+        """Make the memory plan from the checkpoint's headers, or from the config alone."""
+        plan = make_plan(PlanInputs(self._size_model(checkpoint), self.options, self._memories))
         if not plan.fits:
             raise ModelError(report.refusal(plan))
         return plan
 
-    def _fetch_weights(self) -> None:
-        options, draft = self.options, self._build_options.draft
-        if self.rank_info.local_rank == 0:
-            hub.fetch_weights(options.model, self._folder, options.download_dir)
-            if draft and options.draft_model:
-                hub.fetch_weights(options.draft_model, draft.folder, options.download_dir)
+    def _wanted_shards(self, expert_loads: list[list[int]]) -> list[Wanted]:
+        """List the shards that this rank needs: of the model, and then of any draft model."""
+        options, folder, build = self.options, self._folder, self._build_options
+        shards = all_shards(folder)
+        if len(shards) > 1 and not has_weights(folder):
+            rank, world_size = self.group.rank, self.group.world_size
+            shards = shards_read(folder, self._config, build, rank, world_size, expert_loads)
+        wanted = [Wanted(options.model, folder, shards)]
+        if (draft := build.draft) and options.draft_model:
+            wanted.append(Wanted(options.draft_model, draft.folder, all_shards(draft.folder)))
+        return wanted
+
+    def _require_same(self, what: str, model: str, checkpoint: Checkpoint) -> None:
+        commit = None if hub.is_folder(model) else hub.commit_of(checkpoint.folder)
+        require_same_checkpoint(what, checkpoint, commit, self.group, self.consensus)
 
     def _make_loader(self, open_checkpoint: OpenCheckpoint) -> Loader[ModelConfig]:
         checkpoint = open_checkpoint(self._folder, FAMILIES[self._config.model_type].aliases)
@@ -179,7 +195,7 @@ class Startup:
         return Loader(checkpoint, self._config, ops, self.group, self.rank_info.local_rank == 0)
 
     def _read_expert_profile(self, path: str) -> list[list[int]]:
-        model = self.plan.sizes.inputs.model
+        model = self._size_model(None)
         try:
             return read_profile(path, model.moe_layers, model.num_experts)
         except ValueError as error:
