@@ -1,0 +1,98 @@
+"""Reading tensors from safetensors files, and choosing the shards that a rank needs."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from collectives.group import Group
+from model.errors import ModelError
+from model.families import FAMILIES
+from model.kernels.reference.ops import TorchKernels
+from model.loading import shard_file
+from model.loading.build import BuildOptions
+from model.loading.checkpoint import INDEX_FILE, Checkpoint
+from model.loading.config import read_config
+from model.loading.loader import Loader
+from model.loading.shard_selection import shards_read
+from tests.support.hub import quantised, tensors_of
+
+
+def as_bytes(tensor):
+    return tensor.reshape(-1).view(torch.uint8).tolist()
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_every_type_and_shape_is_read_as_the_library_reads_it(tmp_path, padding):
+    shapes, path = [(), (5,), (3, 2, 4), (0, 4)], tmp_path / "model.safetensors"
+    tensors = {
+        f"{name}.{shape}": (torch.rand(shape) * 100).to(dtype)
+        for name, dtype in shard_file.DTYPES.items()
+        for shape in shapes
+    }
+    save_file(tensors, path, {"format": "pt"})
+    expected = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    # With a longer header, no tensor is aligned.
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = data[8:end] + b" " * padding
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+
+    checkpoint = Checkpoint(tmp_path)
+    for name, whole in expected.items():
+        for part in [slice(None), slice(1, 3), 2] if whole.numel() > 1 else [slice(None)]:
+            found = checkpoint.read(name, tuple(whole.shape), part, tuple(shard_file.DTYPES))
+            wanted = whole[part] if whole.ndim else whole
+            assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
+            assert as_bytes(found) == as_bytes(wanted)
+            assert found.data_ptr() % found.itemsize == 0
+
+
+def test_a_header_is_parsed_once_and_a_file_is_mapped_only_while_in_use(tmp_path, monkeypatch):
+    path = tmp_path / "model.safetensors"
+    save_file({"a": torch.ones(4096)}, path)
+    checkpoint = Checkpoint(tmp_path)
+    monkeypatch.delattr(shard_file, "safe_open")
+    tensor = checkpoint.read("a", (4096,))
+    assert str(path) in Path("/proc/self/maps").read_text()
+    del tensor
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    os.truncate(path, 100)
+    with pytest.raises(ModelError, match="missing, truncated or damaged"):
+        checkpoint.read("a", (4096,))
+
+
+def test_the_index_may_name_model_safetensors_and_chooses_between_two_copies(tmp_path):
+    save_file({"a": torch.ones(1), "b": torch.ones(1)}, tmp_path / "model.safetensors")
+    save_file({"a": torch.zeros(1), "b": torch.zeros(1)}, tmp_path / "mtp.safetensors")
+    index = {"a": "./model.safetensors", "b": "mtp.safetensors"}
+    (tmp_path / INDEX_FILE).write_text(json.dumps({"weight_map": index}))
+    assert [Checkpoint(tmp_path).read(name, (1,)).item() for name in "ab"] == [1, 0]
+
+
+@pytest.mark.parametrize("family", ["granite", "qwen", "mamba", "v3", "v4"])
+def test_the_shards_chosen_from_the_index_are_those_that_a_load_reads(family, request, tmp_path):
+    """Each tensor is said to have a shard of its own, so none is there by luck."""
+    folder = request.getfixturevalue(family)
+    if family in ("v3", "v4"):
+        folder, _ = quantised(folder, tmp_path, 32)
+    config, options = read_config(folder, 3), BuildOptions("auto")
+    torch.manual_seed(0)
+    loads = torch.randint(100, (4, config.num_experts)).tolist()
+    checkpoint, read = Checkpoint(folder, FAMILIES[config.model_type].aliases), set()
+    stored_names, real_read = checkpoint.all_except(set()), checkpoint.read
+
+    def spy(name, *arguments, **more):
+        read.add(stored_names[name])
+        return real_read(name, *arguments, **more)
+
+    checkpoint.read = spy
+    ops = TorchKernels(torch.device("cpu"), torch.float32)
+    options.build(Loader(checkpoint, config, ops, Group(1, 3), expert_loads=iter(loads)), None)
+
+    index = {"weight_map": {name: name for name in tensors_of(folder)}}
+    (tmp_path / INDEX_FILE).write_text(json.dumps(index))
+    assert set(shards_read(tmp_path, config, options, 1, 3, loads)) == read
