@@ -16,6 +16,7 @@ import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from model.config_values import BadValueError, check_field, checked, values_checked
 from model.errors import ConfigError
 from model.kernels.types import Rotary
 from model.quantization.readers import QuantizationConfig, read_quantization_config
@@ -37,11 +38,11 @@ class ConfigSource:
         self._text = self._outer.get_text_config()
 
     def __getitem__(self, key: str) -> Any:
-        return getattr(self._text, key)
+        return checked(key, getattr(self._text, key))
 
     def get(self, key: str) -> Any:
         """Return the value of a key, or None if it is absent."""
-        return getattr(self._text, key, None)
+        return checked(key, getattr(self._text, key, None))
 
     def get_outer(self, key: str) -> Any:
         """Like `get`, for a key that stands at the top level even in a multimodal checkpoint."""
@@ -128,6 +129,11 @@ class TransformerConfig:
     @classmethod
     def read(cls, folder: Path, stored: dict[str, Any]) -> Self:
         """Read and check the config.json in `folder`, whose JSON is `stored`."""
+        with values_checked(stored):
+            return cls._read(folder, stored)
+
+    @classmethod
+    def _read(cls, folder: Path, stored: dict[str, Any]) -> Self:
         cls.check_stored(stored)
         source = ConfigSource(folder, stored)
         for key, required in ({"hidden_act": "silu"} | cls.required_values).items():
@@ -141,8 +147,8 @@ class TransformerConfig:
         """Make the checks that need the file's own JSON, before transformers interprets it."""
 
     def __post_init__(self) -> None:
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise ConfigError("has a number of query heads that its KV heads do not divide.")
+        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
+        check_divides("num_key_value_heads", kv_heads, "num_attention_heads", heads)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,6 +199,8 @@ def _read_field(source: ConfigSource, key: str, annotation: Any) -> Any:
     if annotation is bool:
         return bool(source[key])  # transformers takes null for false.
     try:
-        return msgspec.convert(source[key], annotation)
+        value = msgspec.convert(source[key], annotation)
     except msgspec.ValidationError as error:
-        raise ConfigError(f"has {key} {source[key]!r}, which is not valid: {error}.") from None
+        raise BadValueError(f"has {key} {source[key]!r}, which is not valid: {error}.") from None
+    check_field(key, value)
+    return value

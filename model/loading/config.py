@@ -19,7 +19,9 @@ def read_config(folder: Path, world_size: int, overrides: Json | None = None) ->
     source = f"{path}, with --hf-overrides," if overrides else str(path)
     try:
         stored = json.loads(path.read_bytes())
-        name = stored["model_type"]
+        name = stored.get("model_type") if isinstance(stored, dict) else None
+        if not isinstance(name, str):
+            raise ConfigError("has no model_type that names a model family.")
         if name not in FAMILIES:
             raise ModelError(
                 f"The model family {name!r} is not supported. Supported: {', '.join(FAMILIES)}."
@@ -35,9 +37,8 @@ def read_config(folder: Path, world_size: int, overrides: Json | None = None) ->
     except ModelError:
         raise
     except Exception as error:  # transformers validates fields with errors of many types.
-        raise ModelError(
-            f"Cannot read {source.rstrip(',')}: {type(error).__name__}: {error}"
-        ) from None
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        raise ModelError(f"Cannot read {source.rstrip(',')}: {reason}") from None
 
     if world_size > config.num_experts:
         raise ModelError(

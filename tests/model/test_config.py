@@ -36,13 +36,13 @@ def test_a_model_without_rope_needs_no_rope_theta():
 @pytest.mark.parametrize(
     ("model_type", "fields", "cause"),
     [
-        ("deepseek_v3", {"n_group": None}, "n_group None, which is not valid"),
+        ("deepseek_v3", {"n_group": None}, "n_group None, but it must be a whole number"),
         ("deepseek_v3", {"topk_method": "greedy"}, "topk_method 'greedy'"),
         ("deepseek_v4", {"hc_mult": 9}, "hc_mult 9"),
         ("deepseek_v4", {"n_shared_experts": 2}, "n_shared_experts 2"),
         ("glm4_moe", {"n_routed_experts": 0}, "no experts"),
         ("glm4_moe", {"n_routed_experts": 8, "n_group": 8}, "1 of 8 groups of 8 experts"),
-        ("granitemoe", {"num_key_value_heads": 5}, "KV heads do not divide"),
+        ("granitemoe", {"num_key_value_heads": 5}, "num_key_value_heads 5, which must divide"),
         ("qwen3_moe", {"use_sliding_window": True}, "use_sliding_window True"),
         ("qwen3_next", {"linear_num_key_heads": 5}, "linear_num_key_heads 5"),
         ("qwen3_5_moe_text", {"linear_conv_kernel_dim": 17}, "linear_conv_kernel_dim 17"),
