@@ -1,25 +1,40 @@
 """`lockstep plan`: shows the memory plan that `serve` would make, without starting a rank."""
 
 import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import torch
 
 from collectives.rank_info import RankInfo
+from lockstep.cli.shared_flags import MAX_RANKS
+from model.config import ModelConfig
 from model.errors import ModelError
 from model.families import FAMILIES
 from model.kernels.selector import resolve_back_end
 from model.loading import hub
-from model.loading.checkpoint import Checkpoint, has_weights
+from model.loading.checkpoint import INDEX_FILE, Checkpoint, MissingShardError, all_shards
 from model.loading.config import choose_dtype
 from model.loading.dry_run import dry_run
+from model.loading.total_size import find_size_mismatch
 from ranks.options import Options
 from ranks.preflight import report
 from ranks.preflight.available import FRONT_END_BYTES, AvailableMemory, empty_gpu, measure_memory
 from ranks.preflight.inputs import PlanInputs
+from ranks.preflight.min_ranks import find_min_ranks
 from ranks.preflight.planner import MemoryPlan, make_plan
 from ranks.preflight.units import format_bytes
 from ranks.startup import devices
+
+
+class Gathered(NamedTuple):
+    """A plan's inputs, with what had to be assumed for them and what casts doubt on that."""
+
+    inputs: PlanInputs
+    notes: list[str]
+    warnings: list[str]
 
 
 def show_plan(
@@ -31,44 +46,59 @@ def show_plan(
     `device_memory` each rank has an empty GPU of that size. Otherwise all hosts are like this one.
     """
     try:
-        inputs, caveats = _gather_inputs(options, ranks, hosts, device_memory)
+        inputs, notes, warnings = _gather_inputs(options, ranks, hosts, device_memory)
     except (ModelError, OSError) as error:
         print(f"lockstep plan: {error}", file=sys.stderr)
         return 2
     plan = make_plan(inputs)
-    notes = caveats + report.notes(plan)
+    notes, warnings = notes + report.notes(plan), warnings + report.warnings(plan)
+    min_ranks = find_min_ranks(inputs, hosts, MAX_RANKS) if device_memory else None
+    advice = [min_ranks.sentence] if min_ranks else []
     if as_json:
-        encoded = msgspec.json.encode(report.json_fields(plan) | {"notes": notes})
-        print(msgspec.json.format(encoded).decode())
+        fields = report.json_fields(plan) | {
+            "min_ranks": min_ranks.count if min_ranks else None,
+            "notes": notes + advice,
+            "warnings": warnings,
+        }
+        print(msgspec.json.format(msgspec.json.encode(fields)).decode())
     else:
-        warnings = [f"warning: {warning}" for warning in report.warnings(plan)]
-        paragraphs = ([_heading(plan)], report.table(plan), notes + warnings, _conclusion(plan))
+        remarks = notes + [f"warning: {warning}" for warning in warnings]
+        paragraphs = ([_heading(plan)], report.table(plan), remarks, _conclusion(plan) + advice)
         print("\n\n".join("\n".join(lines) for lines in paragraphs))
     return 0 if plan.fits else 1
 
 
-def _gather_inputs(
-    options: Options, ranks: int, hosts: int, device_memory: int | None
-) -> tuple[PlanInputs, list[str]]:
-    """Return the plan's inputs, and notes on what had to be assumed. No weight is downloaded."""
+def _gather_inputs(options: Options, ranks: int, hosts: int, device_memory: int | None) -> Gathered:
+    """Size the model from its headers, or else from its config. No weight is downloaded."""
     folder = hub.fetch_config_files(
         options.model, options.revision, options.download_dir, hub.CONFIG_FILES
     )
     config = devices.checked_config(folder, options, ranks)
     memories, back_end = _describe_host(options, ranks // hosts, device_memory)
-    aliases = FAMILIES[config.model_type].aliases
-    headers = Checkpoint(folder, aliases) if has_weights(folder) else None
     dtype = choose_dtype(options.dtype, config)
     build_options = devices.build_options(options, config, hub.CONFIG_FILES)
-    model = dry_run(folder, config, headers, back_end, dtype, build_options)
-    caveats = []
-    if not model.weights_known:
-        caveats.append(
-            "the weights are quantised and their headers are not at hand; they count as 0"
-        )
-    elif not headers:
-        caveats.append("the weights' headers are not at hand, so this trusts config.json")
-    return PlanInputs(model, options, tuple(memories * hosts)), caveats
+
+    def inputs_from(headers: Checkpoint | None) -> PlanInputs:
+        model = dry_run(folder, config, headers, back_end, dtype, build_options)
+        return PlanInputs(model, options, tuple(memories * hosts))
+
+    # The shards that are here may be all that is read, even if the index names more.
+    if any((folder / shard).exists() for shard in all_shards(folder)):
+        with suppress(MissingShardError):
+            headers = Checkpoint(folder, FAMILIES[config.model_type].aliases)
+            return Gathered(inputs_from(headers), [], [])
+    notes = ["the weights' headers are not at hand, so this trusts config.json"]
+    return Gathered(inputs_from(None), notes, _size_warnings(folder, config))
+
+
+def _size_warnings(folder: Path, config: ModelConfig) -> list[str]:
+    if not (mismatch := find_size_mismatch(folder, config)):
+        return []
+    return [
+        f"config.json implies a checkpoint of {format_bytes(mismatch.implied)}, but {INDEX_FILE} "
+        f"gives a total_size of {format_bytes(mismatch.stated)}; compare the sizes of the files, "
+        "since this plan holds only if the index is wrong, as some published ones are"
+    ]
 
 
 def _describe_host(
@@ -103,8 +133,6 @@ def _conclusion(plan: MemoryPlan) -> list[str]:
     sizes = plan.sizes
     if not plan.fits:
         return [f"It does not fit. {report.shortfall(plan)}", *report.suggestion_lines(plan)]
-    if not sizes.inputs.model.weights_known:
-        return ["The reserve and the arena fit."]
     return [
         f"It fits. The KV cache holds {sizes.num_blocks * sizes.inputs.block_size} tokens: "
         f"{plan.max_concurrency} sequence(s) of the full {sizes.max_seq_len}, each taking "

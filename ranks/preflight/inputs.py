@@ -92,10 +92,6 @@ class PlanInputs:
         """Return the bytes that `--gpu-memory-utilization` lets the rank use."""
         return self.memories[rank].budget(self.options.gpu_memory_utilization)
 
-    def memory_limit(self, rank: int) -> int:
-        """Return what a plan must fit: the budget or, without the weights' size, free memory."""
-        return self.budget(rank) if self.model.weights_known else self.memories[rank].free
-
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
@@ -122,7 +118,7 @@ class PlanInputs:
 
         def left_for_pools(rank: int) -> int:
             weights = self.model.weights(rank, self.world_size)
-            return self.memory_limit(rank) - weights - self.memories[rank].process
+            return self.budget(rank) - weights - self.memories[rank].process
 
         workers = range(1, self.world_size)
         return [0, min(workers, key=left_for_pools)] if workers else [0]

@@ -109,9 +109,8 @@ def _fit_ring(sizes: PoolSizes, seq_len_is_fixed: bool) -> RollbackRing:
         pinned=inputs.recurrent and inputs.options.ssm_decode_ring_slots is not None,
         batch_size=sizes.batch_size,
         state_bytes=inputs.state_bytes,
-        weights_known=inputs.model.weights_known,
         headroom=min(_left_for_kv(sizes, rank) for rank in inputs.tightest_ranks),
-        kv_floor=floor_blocks * inputs.block_bytes if inputs.model.weights_known else 0,
+        kv_floor=floor_blocks * inputs.block_bytes,
     )
 
 
@@ -137,7 +136,7 @@ def _min_blocks(sizes: PoolSizes) -> int:
 def _left_for_kv(sizes: PoolSizes, rank: int) -> int:
     """Return the bytes that all the other terms leave on the rank, which may be negative."""
     breakdown = breakdown_of(sizes, rank)
-    return sizes.inputs.memory_limit(rank) - (breakdown.total - breakdown.kv)
+    return sizes.inputs.budget(rank) - (breakdown.total - breakdown.kv)
 
 
 def _fits(sizes: PoolSizes) -> bool:
@@ -145,6 +144,5 @@ def _fits(sizes: PoolSizes) -> bool:
     inputs = sizes.inputs
     if sizes.max_blocks < sizes.blocks_per_sequence:
         return False
-    # Without the weights' size, only the reserve and the arena are checked.
-    kv_bytes = _min_blocks(sizes) * inputs.block_bytes if inputs.model.weights_known else 0
+    kv_bytes = _min_blocks(sizes) * inputs.block_bytes
     return all(_left_for_kv(sizes, rank) >= kv_bytes for rank in inputs.tightest_ranks)

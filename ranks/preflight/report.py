@@ -53,9 +53,6 @@ def shortfall(plan: MemoryPlan) -> str:
             f"One sequence of {sizes.max_seq_len} tokens needs {breakdown.kv} bytes of KV cache, "
             f"but --kv-cache-memory-bytes is {inputs.options.kv_cache_memory_bytes}."
         )
-    if not inputs.model.weights_known:
-        needed = format_bytes(breakdown.reserve + breakdown.arena)
-        return f"Rank {rank} needs {needed} before any weight, but {free} is free."
     return (
         f"Rank {rank} needs {format_bytes(breakdown.total)} for a context of {sizes.max_seq_len} "
         f"tokens, but its budget is {format_bytes(inputs.budget(rank))}, of {free} free."
@@ -98,7 +95,7 @@ def table(plan: MemoryPlan) -> list[str]:
 
 
 def json_fields(plan: MemoryPlan) -> dict[str, object]:
-    """Return the fields of `lockstep plan --json`. Bytes are those of the tightest rank."""
+    """Return a plan's figures for `lockstep plan --json`. Bytes are the tightest rank's."""
     sizes, inputs, rank = plan.sizes, plan.sizes.inputs, plan.tightest_rank
     return {
         "fits": plan.fits,
@@ -112,6 +109,5 @@ def json_fields(plan: MemoryPlan) -> dict[str, object]:
         "rank": rank,
         "budget": inputs.budget(rank),
         "free": inputs.memories[rank].free,
-        "warnings": warnings(plan),
         "suggestions": [] if plan.fits else [as_flags(each) for each in suggest_changes(plan)],
     }

@@ -34,10 +34,7 @@ class RollbackRing:
     pinned: bool  # The user gave the depth, so it is that or a refusal.
     batch_size: int
     state_bytes: int
-    weights_known: bool
-    # The bytes left for the ring and the KV cache. If the weights' size is known, this is a
-    # prediction for after loading. If not, it is what the other terms leave of the free memory.
-    headroom: int
+    headroom: int  # The bytes predicted to be left for the ring and the KV cache after loading.
     kv_floor: int  # The bytes of `headroom` that the ring must leave to the KV cache.
 
     def bytes_at(self, depth: int) -> int:
@@ -51,28 +48,18 @@ class RollbackRing:
         for depth in (self.requested, *FALLBACK_DEPTHS):
             if depth <= self.requested and self.bytes_at(depth) + self.kv_floor <= self.headroom:
                 return depth
-        if self.weights_known:
-            # Even depth 0 misses the floor, but a smaller KV cache may still do.
-            return 0
-        # The plan fails even without a ring. It is not the cause, so the refusal shows it whole.
-        return self.requested
+        # Even depth 0 misses the floor, but a smaller KV cache may still do.
+        return 0
 
     @property
     def decision(self) -> str:
         """The line for the log: the depth, its arithmetic, and what it was held against."""
-        headroom = format_bytes(self.headroom)
-        if self.weights_known:
-            criterion = (
-                f"predicted headroom after loading is {headroom}, of which KV keeps at least "
-                f"{format_bytes(self.kv_floor)}"
-            )
-        else:
-            criterion = (
-                f"the weights' size is not known, so the criterion is the {headroom} left of the "
-                "memory that is free before loading"
-            )
         requested = "pinned" if self.pinned else f"{self.requested} asked for"
-        return f"decode ring: {self._formula(self.depth)} ({requested}); {criterion}"
+        return (
+            f"decode ring: {self._formula(self.depth)} ({requested}); predicted headroom after "
+            f"loading is {format_bytes(self.headroom)}, of which KV keeps at least "
+            f"{format_bytes(self.kv_floor)}"
+        )
 
     @property
     def warning(self) -> str | None:

@@ -287,7 +287,7 @@ ARRIVALS = [
 # The names of the runtime term's parts are internal.
 PLAN = (
     "fits ring_slots max_batch_size max_seq_len kv_tokens sequence_bytes budget free rank "
-    "runtime_parts.* notes warnings suggestions"
+    "runtime_parts.* notes warnings suggestions min_ranks"
 ) + under(
     "terms",
     "weights arena ssm_pool replay_ring ssm_h_stage prefix_snapshots gdn_scratch runtime "

@@ -2,12 +2,16 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
 from lockstep.cli import main
 from lockstep.cli.arguments import build_parser
+from model.loading.checkpoint import INDEX_FILE
 from ranks.preflight.breakdown import MemoryBreakdown
+from ranks.preflight.units import format_bytes
+from tests.support.mock_hub import sharded
 from tests.support.processes import LOCKSTEP, Command
 
 QWEN = {"model_type": "qwen3_next", "max_position_embeddings": 262144, "rope_theta": 10**7}
@@ -59,12 +63,55 @@ def test_an_index_shows_an_mtp_head_that_the_config_does_not_announce(plan, tmp_
     assert "1 by mtp" in plan(line)[1]
 
 
-def test_a_quantised_config_is_held_against_free_memory(plan):
-    status, text = plan(
-        "--device-memory 80GiB", QWEN | {"quantization_config": {"quant_method": "fp8"}}
-    )
-    assert status == 0
-    assert "free before loading" in text and "they count as 0" in text
+@pytest.mark.parametrize(
+    ("line", "step"), [("", 1), ("--max-batch-size auto", 1), ("--nnodes 2 --master-addr a", 2)]
+)
+def test_the_least_number_of_ranks_fits_and_fewer_do_not(plan, line, step):
+    line = f"--device-memory 48GiB --max-seq-len 8192 {line}"
+    status, refused = plan(f"{line} --json")
+    least = refused["min_ranks"]
+    assert status == 1 and least % step == 0
+    assert plan(f"{line} --ranks {least - step}")[0] == 1
+    for ranks in (least, 2 * least):
+        status, text = plan(f"{line} --ranks {ranks}")
+        assert status == 0
+        assert f"ranks of 48.00 GiB that fits is {least}, with a context of 8192" in text
+
+
+def test_it_says_why_no_number_of_ranks_would_do(plan):
+    status, fields = plan("--device-memory 4GiB --json", QWEN | {"num_experts": 16})
+    assert (status, fields["min_ranks"]) == (1, None)
+    why = r"No number of ranks of 4.00 GiB .* the other 3\.\d\d GiB of weights.* With 16, .* needs"
+    assert re.match(why, fields["notes"][-1])
+
+
+def test_the_size_is_checked_against_the_indexs(plan, granite, tmp_path):
+    config = json.loads((granite / "config.json").read_text())
+    index = json.loads((granite / INDEX_FILE).read_text())
+    true_size = index["metadata"]["total_size"]
+
+    def warnings(total_size, options="", **more_tensors):
+        changed = {"metadata": {"total_size": total_size}}
+        changed["weight_map"] = index["weight_map"] | more_tensors
+        (tmp_path / INDEX_FILE).write_text(json.dumps(changed))
+        return plan(f"--device-memory 8GiB --json {options}", config)[1]["warnings"]
+
+    assert not warnings(true_size)
+    assert not warnings(true_size, "--dtype bfloat16 --quantization int8")
+    assert not warnings(2 * true_size, **{"model.visual.pos_embed.weight": "vision.safetensors"})
+    assert not warnings("unknown")
+    for wrong in (true_size * 9 // 10, true_size * 11 // 10):
+        (warning,) = warnings(wrong)
+        assert f"gives a total_size of {format_bytes(wrong)}" in warning
+
+
+def test_the_headers_are_used_if_the_shards_that_are_read_are_here(plan, glm, tmp_path):
+    folder = sharded(glm, tmp_path / "sharded")
+    (folder / "mtp.safetensors").unlink()
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    config, line = json.loads((folder / "config.json").read_text()), "--device-memory 8GiB"
+    assert "trusts config.json" not in plan(f"{line} --speculative off", config)[1]
+    assert "trusts config.json" in plan(f"{line} --speculative mtp", config)[1]
 
 
 def test_a_config_that_cannot_be_planned_exits_with_2(plan):

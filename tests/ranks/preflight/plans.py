@@ -1,6 +1,5 @@
 """Plans for models of real sizes, which need neither weights nor a GPU."""
 
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -34,10 +33,10 @@ def model_sizes(name, speculative="off"):
     )
 
 
-def planned(name="80B", gib=80, ranks=4, weights_known=True, **options):
+def planned(name="80B", gib=80, ranks=4, **options):
     """Plan for empty GPUs of `gib` GiB each."""
     options = Options(**{"speculative": "off"} | options)
-    model = replace(model_sizes(name, options.speculative), weights_known=weights_known)
+    model = model_sizes(name, options.speculative)
     return make_plan(PlanInputs(model, options, (empty_gpu(int(gib * GIB)),) * ranks))
 
 

@@ -102,15 +102,6 @@ def test_the_ring_leaves_room_for_the_one_long_sequence_that_was_asked_for():
     assert {(False, 0), (True, 4), (True, 8)} <= set(outcomes)
 
 
-def test_without_the_weights_size_the_plan_is_held_against_free_memory():
-    plan = planned(gib=20, weights_known=False, content_loop_watchdog=True)
-    assert (plan.fits, plan.sizes.ring_depth, plan.breakdown(0).weights) == (True, 4, 0)
-    assert "free before loading" in plan.ring.decision
-    plan = planned(gib=4, weights_known=False, content_loop_watchdog=True)
-    assert (plan.fits, plan.sizes.ring_depth) == (False, 8)
-    assert "before any weight" in report.refusal(plan)
-
-
 def test_prompt_lookup_costs_four_bytes_a_token_in_rank_0s_host_memory():
     options = {"speculative": "lookup", "max_batch_size": 3, "max_seq_len": 1000}
     plan = planned_on_cpu(**options)

@@ -13,7 +13,6 @@ RING = RollbackRing(
     pinned=False,
     batch_size=2,
     state_bytes=5,
-    weights_known=True,
     headroom=0,
     kv_floor=100,
 )
@@ -32,9 +31,6 @@ RING = RollbackRing(
         ({"headroom": 159, "requested": 6}, 4),
         ({"pinned": True}, 8),
         ({"state_bytes": 0}, 8),
-        ({"weights_known": False, "kv_floor": 0, "headroom": 45}, 4),
-        ({"weights_known": False, "kv_floor": 0, "headroom": 0}, 0),
-        ({"weights_known": False, "kv_floor": 0, "headroom": -1}, 8),
     ],
 )
 def test_the_depth_is_the_largest_that_fits(changes, depth):
@@ -55,7 +51,6 @@ def test_never_more_than_was_asked_and_a_warning_exactly_when_less():
             pinned=rng.random() < 0.2,
             batch_size=rng.randint(1, 4),
             state_bytes=rng.randrange(4),
-            weights_known=rng.random() < 0.5,
             headroom=rng.randint(-20, 150),
             kv_floor=rng.randrange(30),
         )

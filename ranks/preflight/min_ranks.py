@@ -1,0 +1,51 @@
+"""Finds the least number of ranks on which a model fits, given the memory of each."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from ranks.preflight import report
+from ranks.preflight.inputs import PlanInputs
+from ranks.preflight.planner import MemoryPlan, make_plan
+from ranks.preflight.units import format_bytes
+
+
+@dataclass(frozen=True)
+class MinRanks:
+    """The plan for the fewest ranks that fit or, if no number does, for the most there can be."""
+
+    plan: MemoryPlan
+
+    @property
+    def count(self) -> int | None:
+        return self.plan.sizes.inputs.world_size if self.plan.fits else None
+
+    @property
+    def sentence(self) -> str:
+        sizes, inputs = self.plan.sizes, self.plan.sizes.inputs
+        each = format_bytes(inputs.memories[0].total)
+        if self.plan.fits:
+            return (
+                f"The least number of ranks of {each} that fits is {inputs.world_size}, with a "
+                f"context of {sizes.max_seq_len} tokens."
+            )
+        return (
+            f"No number of ranks of {each} fits with these options. More ranks divide only the "
+            "experts and the LM head: each holds the other "
+            f"{format_bytes(inputs.model.replicated_bytes)} of weights, and the whole KV cache. "
+            f"With {inputs.world_size}, the most that this model can use: "
+            f"{report.shortfall(self.plan)}"
+        )
+
+
+def find_min_ranks(inputs: PlanInputs, hosts: int, max_ranks: int) -> MinRanks:
+    """Try each number of ranks that `hosts` can share evenly, with rank 0's memory for each."""
+    options = inputs.options
+    if options.max_batch_size == "auto":
+        # `auto` fits whenever a batch of one does, which is far quicker to plan.
+        options = msgspec.structs.replace(options, max_batch_size=1)
+    for count in range(hosts, min(inputs.model.num_experts, max_ranks) + 1, hosts):
+        plan = make_plan(PlanInputs(inputs.model, options, inputs.memories[:1] * count))
+        if plan.fits:
+            break
+    return MinRanks(plan)
