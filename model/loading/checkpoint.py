@@ -82,6 +82,10 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def holds(self, name: str) -> bool:
+        """Return whether the values of one of the checkpoint's tensors are on this host."""
+        return (self.folder / self._tensors[name].shard).exists()
+
     def dtype_of(self, name: str) -> str | None:
         """Return the tensor's type as its header names it, or None if there is no such tensor."""
         return self._header_of(self._tensors[name]).dtype if name in self._tensors else None

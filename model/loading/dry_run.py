@@ -57,7 +57,6 @@ class ModelSizes:
     packing_bytes: int  # The most that one weight takes on the host while it is packed.
     num_residuals: int
     vision_tensors: int  # How many of the checkpoint's tensors are skipped as a vision tower's.
-    weights_known: bool = True
 
     def lm_head_rows(self, rank: int, world_size: int) -> int:
         """Return the number of rows in that rank's shard of the LM head."""
@@ -146,7 +145,7 @@ def _is_zero_bias(headers: Checkpoint, name: str, used: dict[str, tuple[int, ...
     module, _, key = name.rpartition(".")
     if key != "bias" or f"{module}.qweight" not in used:
         return False
-    if not has_weights(headers.folder):  # Its values may be on another host.
+    if not headers.holds(name):  # A host that has its values checks them.
         return True
     _, out_features = used[f"{module}.scales"]
     return not headers.read(name, (out_features,)).any()
