@@ -18,8 +18,8 @@ SIZE = re.compile(
     r"(_size|(?<!mscale_all)_dim|_rank|_heads?|_experts|(num|n)_\w*layers|_groups?|_interval"
     r"|_expand|position_embeddings)$"
 )
-# The sizes for which 0 means that the model has no such part. Experts have a check of their own.
-MAY_BE_ZERO = re.compile(r"shared|first_k_dense|mtp|nextn|hash|experts$")
+# The sizes for which 0 means that the model has no such part.
+MAY_BE_ZERO = re.compile(r"shared|first_k_dense|mtp|nextn|hash")
 # The first pattern that matches a size's key gives its limit. Each is far above any published
 # model's, and low enough that a dry run takes seconds.
 LIMITS = (
@@ -81,7 +81,9 @@ def values_checked(stored: dict[str, Any]) -> Iterator[None]:
 
 def checked(key: str, value: Any) -> Any:
     """Return the value of a key that is being read, unless its name shows it to be wrong."""
-    if value is not None and (fault := _fault(key, value)):
+    # A family may read a number of experts to learn that a model has none, and so is dense.
+    is_absent = value is None or (key.endswith("experts") and value == 0)
+    if not is_absent and (fault := _fault(key, value)):
         raise BadValueError(f"has {fault}.")
     return value
 
@@ -89,7 +91,7 @@ def checked(key: str, value: Any) -> Any:
 def check_field(key: str, value: object) -> None:
     """Check the value of a typed field, whose type shows it to be a number whatever its name."""
     if type(value) is int and (fault := _size_fault(key, value)):
-        raise ConfigError(f"has {fault}.")
+        raise BadValueError(f"has {fault}.")
     if type(value) is float and not 0 <= value <= MAX_FLOAT:
         raise ConfigError(f"has {key} {value!r}, but it must be a number from 0 to {MAX_FLOAT:g}.")
 

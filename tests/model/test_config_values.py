@@ -64,5 +64,5 @@ def test_no_number_of_any_family_gives_a_traceback(family, bad, tmp_path):
         except ModelError as error:
             refused.add(key)
             assert "config.json" in str(error)
-            assert key in str(error) or "has no experts" in str(error), (key, error)
+            assert key in str(error)
     assert {"hidden_size", "num_attention_heads", "num_hidden_layers", "vocab_size"} <= refused
