@@ -28,14 +28,16 @@ MAX_RANKS = 1024
 # The keys of `frontend.tools.TOOL_FORMATS`, which is too slow to import for parsing arguments.
 TOOL_CALL_PARSERS = [
     "granite", "glm45", "glm47", "hermes", "qwen3_coder", "deepseek_v3", "deepseek_v31",
-    "deepseek_v4",
+    "deepseek_v32", "deepseek_v4", "kimi_k2", "llama3_json", "minimax_m2", "mistral", "mistral_v11",
+    "mistral_v13", "openai",
 ]  # fmt: skip
 TOOL_CALL_ALIASES = {"qwen3_xml": "qwen3_coder", "qwen3_json": "hermes", "granite4": "hermes"}
-# All but `none` are vLLM's names for reasoning that lies between <think> and </think>.
+# These are vLLM's names. All but the last three mean reasoning between <think> and </think>.
 REASONING_PARSERS = [
     "deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "ernie45", "glm45", "glm47",
     "holo2", "hy_v3", "kimi_k2", "ling3", "mimo", "minimax_m2", "nemotron_v3", "olmo3",
-    "poolside_v1", "qwen3", "step3", "step3p5", "step5", "none",
+    "poolside_v1", "qwen3", "step3", "step3p5", "step5", "minimax_m2_append_think", "mistral",
+    "openai_gptoss", "none",
 ]  # fmt: skip
 
 PARSER_ADVICE = "Leave the flag out, and the format is chosen to suit the model."
@@ -211,8 +213,8 @@ def _add_request_flags(add: AddArgument) -> None:
     add("--enable-auto-tool-choice", action="store_true",
         help="Automatic tool choice is always on. " + VLLM_ONLY_HELP)
     add("--reasoning-parser", **_choice(REASONING_PARSERS, PARSER_ADVICE), metavar="NAME",
-        help="Return the text between <think> and </think> as reasoning. NAME is none, or any of "
-             "vLLM's parsers for those markers (default: on if the tokenizer has them).")
+        help="Return reasoning apart from the answer. NAME is none, or the name of vLLM's parser "
+             "for the model (default: on if the tokenizer has tokens that mark reasoning).")
     add("--reasoning-config", action=JsonAction,
         help="This is vLLM's other way to give --reasoning-parser, with the key reasoning_parser.")
     add("--force-greedy", action="store_true", help="Run every request at temperature 0.")

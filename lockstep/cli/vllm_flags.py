@@ -109,7 +109,8 @@ IGNORED_WITH_CHOICES = {
     "--scheduling-policy": ("fcfs priority", "A request's priority is always honoured."),
     "--task": ("auto generate", _TEXT_ONLY),
     "--tokenizer-mode": (
-        "auto hf slow deepseek_v4", "Use a checkpoint with tokenizer.json, and leave the flag out."
+        "auto hf slow deepseek_v32 deepseek_v4",
+        "Use a checkpoint with tokenizer.json, and leave the flag out.",
     ),
 }  # fmt: skip
 # These connectors only keep more of the prefix cache, outside the GPU.

@@ -33,4 +33,4 @@ class Generation:
 
     @property
     def num_reasoning_tokens(self) -> int:
-        return sum(choice.reasoning_state.length for choice in self.choices)
+        return sum(choice.num_reasoning_tokens for choice in self.choices)

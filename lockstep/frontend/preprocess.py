@@ -1,12 +1,16 @@
 """Turns a neutral request into what the ranks run. All of this happens on a worker thread."""
 
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.grammar.build import requested_grammar
+from lockstep.frontend.harmony.turn import plan_turn
 from lockstep.frontend.protocol.options import GenerationOptions
 from lockstep.frontend.protocol.request import Conversation, GenerationRequest
 from lockstep.frontend.served_model import ServedModel
@@ -16,6 +20,7 @@ from lockstep.frontend.text.stop_strings import HiddenStops
 from lockstep.frontend.tools.plan import OutputPlan, plan_output
 from lockstep.frontend.tools.rules import Rules
 from ranks.leader.protocol import EngineReady
+from scheduler.reasoning import ReasoningParams
 from scheduler.request import ErrorCode, Request, SamplingParams, validate_request
 
 # This bounds the size of a response. It counts every alternative of every token of every choice.
@@ -43,6 +48,13 @@ class PreparedRequest:
         return choices
 
 
+class _Chat(NamedTuple):
+    prompt: str
+    plan: OutputPlan
+    reasoning: ReasoningParams | None
+    settings: OutputSettings
+
+
 class Preprocessor:
     def __init__(self, model: ServedModel, limits: EngineReady) -> None:
         self._model = model
@@ -65,22 +77,18 @@ class Preprocessor:
         )
         if isinstance(given, Conversation):
             rules = Rules(model.tokenizer.added_token, one_line)
-            is_free_text = plan.grammar is None
-            plan = plan_output(given, plan.grammar, model.tool_format, rules)
-            text = self._render(given)
-            reasoning = reasoning_params(given, text, model, plan.grammar is not None)
+            prepare = self._prepare_harmony if model.uses_harmony else self._prepare_chat
+            text, plan, reasoning, settings = prepare(given, plan.grammar, rules, settings)
             sampling = replace(sampling, reasoning=reasoning)
-            trims = is_free_text and bool(reasoning or plan.call_rules)
             settings = settings._replace(
-                call_rules=plan.call_rules,
-                returns_reasoning=given.thinking.returned,
-                trims_start=trims and not given.continue_final_message,
-                trims_after_reasoning=trims,
+                call_rules=plan.call_rules, returns_reasoning=given.thinking.returned
             )
-            prompts = [self._tokens(text, False, request)]
+            prompts = [self._tokens(model.tokenizer.encode_chat(text), request)]
         else:
+            encode = partial(model.tokenizer.encode_in_pieces, add_special=given.add_special_tokens)
             prompts = [
-                self._tokens(item, given.add_special_tokens, request) for item in given.items
+                self._tokens(encode(item) if isinstance(item, str) else [item], request)
+                for item in given.items
             ]
         stop_tokens = frozenset(options.stop_token_ids)
         if not options.ignore_eos:
@@ -89,21 +97,43 @@ class Preprocessor:
         _check_logprobs(templates, request)
         return PreparedRequest(templates, request.n, plan, settings)
 
+    def _prepare_chat(
+        self, chat: Conversation, grammar: str | None, rules: Rules, settings: OutputSettings
+    ) -> _Chat:
+        plan = plan_output(chat, grammar, self._model.tool_format, rules)
+        text = self._render(chat)
+        reasoning = reasoning_params(chat, text, self._model, plan.grammar is not None)
+        trims = grammar is None and bool(reasoning or plan.call_rules)
+        settings = settings._replace(
+            trims_start=trims and not chat.continue_final_message,
+            trims_after_reasoning=trims,
+            starts_turn=grammar is None and not chat.continue_final_message,
+        )
+        return _Chat(text, plan, reasoning, settings)
+
+    def _prepare_harmony(
+        self, chat: Conversation, grammar: str | None, rules: Rules, settings: OutputSettings
+    ) -> _Chat:
+        model = self._model
+        turn = plan_turn(chat, grammar, rules, model.sentence_end_tokens is not None)
+        text, reasoning = turn.open(self._render(chat), chat), None
+        if turn.channel == "analysis":
+            reasoning = reasoning_params(chat, text, model, turn.plan.grammar is not None)
+        settings = settings._replace(has_channels=True, starts_in_header=turn.channel != "final")
+        return _Chat(text, turn.plan, reasoning, settings)
+
     def _render(self, conversation: Conversation) -> str:
         # Rendering takes time, and each message will take a token at least.
         if len(conversation.messages) > self._limits.max_seq_len:
             raise self._too_long(f"{len(conversation.messages)} messages")
         return self._model.chat.render(conversation)
 
-    def _tokens(
-        self, prompt: str | list[int], add_special: bool, request: GenerationRequest
-    ) -> list[int]:
-        """Tokenize and truncate a prompt. It stops as soon as the prompt is known not to fit."""
+    def _tokens(self, pieces: Iterable[list[int]], request: GenerationRequest) -> list[int]:
+        """Join and truncate a prompt's tokens. It stops as soon as they are known not to fit."""
         keep = self._tokens_to_keep(request)
         keeps_end = keep is not None and request.options.truncation_side == "left"
         tokens: list[int] = []
-        encode = self._model.tokenizer.encode_in_pieces
-        for piece in encode(prompt, add_special) if isinstance(prompt, str) else [prompt]:
+        for piece in pieces:
             if keep is None and piece and len(tokens) > self._limits.max_seq_len:
                 raise self._too_long(f"over {len(tokens)} tokens")
             tokens += piece

@@ -52,7 +52,7 @@ class Service:
         self._parameters = ParameterParser(model.defaults, config.strict_parameters)
         self.messages = MessagesEndpoint(self._parameters)
         self.endpoints: dict[str, Endpoint[Any]] = {
-            CHAT: ChatEndpoint(can_think=model.reasoning_tokens is not None),
+            CHAT: ChatEndpoint(can_think=model.reasoning_markers is not None),
             COMPLETIONS: CompletionsEndpoint(),
             RESPONSES: ResponsesEndpoint(self._parameters, self.store),
             MESSAGES: self.messages,
@@ -98,7 +98,7 @@ class Service:
         size = endpoint.input_size(data)
         prepared, name, new_reply = await self.read(data, endpoint.body_type, use, size)
         plan, limits = prepared.plan, self.engine.limits
-        grammar = await self._validator.validate(plan.grammar, limits.vocab_size, plan.alternative)
+        grammar = await self._validator.validate(plan.grammar, limits.vocab_size, plan.frame)
         generation_id = endpoint.id_prefix + uuid.uuid4().hex
         generation = Generation(
             id=generation_id,

@@ -16,6 +16,7 @@ from ranks.leader.channel import FrontendChannel
 from ranks.leader.protocol import FrontendReady
 
 READY_TIMEOUT_SECONDS = 300
+TOKENIZER_FILES = ("tokenizer.json", "tiktoken.model", "tokenizer.model")
 
 
 class FrontendProcess:
@@ -31,8 +32,8 @@ class FrontendProcess:
 
     def start(self, model_folder: Path) -> None:
         """Start the process, which loads the tokenizer while the ranks load the weights."""
-        if not (model_folder / "tokenizer.json").exists():
-            raise ModelError(f"{model_folder} has no tokenizer.json.")
+        if not any((model_folder / name).exists() for name in TOKENIZER_FILES):
+            raise ModelError(f"{model_folder} has no {' or '.join(TOKENIZER_FILES)}.")
         monitor = self._monitor
         inherited = [sock for sock in (monitor.frontend_socket, self._http_socket) if sock]
         # A session of its own keeps the front end from getting signals meant for the ranks.

@@ -19,9 +19,9 @@ import uvicorn
 from lockstep.config import FrontendConfig
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.http.app import build_app
-from lockstep.frontend.served_model import REASONING_MARKERS, ServedModel
+from lockstep.frontend.served_model import ENCODINGS, REASONING_MARKERS, ServedModel
 from lockstep.frontend.service import Service
-from lockstep.frontend.tools import TOOL_FORMATS
+from lockstep.frontend.tools import TOOL_FORMATS, harmony
 from ranks.leader.protocol import EngineReady
 from scheduler.reasoning import ReasoningStage, initial_reasoning_state
 from scheduler.request import ErrorCode, Failure, RequestOutput
@@ -38,21 +38,32 @@ MARKERS = [
 
 def text_model(folder, template=None, model_type="qwen3_moe", markers=MARKERS, **config):
     """Return a served model that has a tokenizer and a template, and no weights."""
-    checkpoints.save_tokenizer(folder, markers)
+    if model_type == "gpt_oss":  # In Harmony, <|end|> ends a message and not the turn.
+        checkpoints.save_tokenizer(folder, [*markers, harmony.RETURN])
+        swap_tokens(folder, harmony.END, harmony.RETURN)
+    else:
+        checkpoints.save_tokenizer(folder, markers)
     (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
-    if model_type == "deepseek_v4":
+    if model_type in ENCODINGS:
         (folder / "chat_template.jinja").unlink()
     config = FrontendConfig(["m"], chat_template=template, **config)
     return ServedModel(folder, config), config
 
 
+def swap_tokens(folder, first, second):
+    for path in folder.glob("tokenizer*.json"):
+        parts = path.read_text().split(first)
+        path.write_text(second.join(part.replace(second, first) for part in parts))
+
+
 @cache
-def grammar_tokenizer(tokenizer):
-    return llguidance.LLTokenizer(tokenizer.to_json(), checkpoints.VOCAB, END_TOKEN)
+def grammar_tokenizer(model):
+    eos_tokens = sorted(model.eos_tokens)
+    return llguidance.LLTokenizer(model.tokenizer.to_json(), checkpoints.VOCAB, eos_tokens)
 
 
 def matcher(model, source):
-    made = llguidance.LLMatcher(grammar_tokenizer(model.tokenizer), source, log_level=0)
+    made = llguidance.LLMatcher(grammar_tokenizer(model), source, log_level=0)
     assert not made.is_error(), made.get_error()
     return made
 
@@ -84,11 +95,13 @@ class ScriptedEngine(EngineClient):
             self.requests.append(request)
             script = self.scripts.pop(0) if self.scripts else "Hello."
             text, failure = (script, None) if isinstance(script, str) else script
-            tokens = [*self._model.tokenizer.encode(text), END_TOKEN][: request.max_tokens]
+            tokens, ends = self._model.tokenizer.encode(text), self._model.eos_tokens
+            tokens += [] if tokens and tokens[-1] in ends else [min(ends)]
+            del tokens[request.max_tokens :]
             if request.sampling.grammar:
                 failure = grammar_failure(self._model, request, tokens) or failure
             for at, token in enumerate(tokens, 1):
-                reason = None if at < len(tokens) else "stop" if token == END_TOKEN else "length"
+                reason = None if at < len(tokens) else "stop" if token in ends else "length"
                 output = RequestOutput(request.id, [token], NUM_CACHED, reason)
                 if reason and failure:
                     output = RequestOutput(request.id, failure=failure)

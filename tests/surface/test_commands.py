@@ -73,7 +73,7 @@ IGNORED = {
     "--runner": one_of("auto generate"),
     "--scheduling-policy": one_of("fcfs priority"),
     "--task": one_of("auto generate"),
-    "--tokenizer-mode": one_of("auto hf slow deepseek_v4"),
+    "--tokenizer-mode": one_of("auto hf slow deepseek_v32 deepseek_v4"),
 }
 ENGINE = HELP | {
     "--ranks --tensor-parallel-size -tp": VALUE,
@@ -130,13 +130,14 @@ ENGINE = HELP | {
     "--served-model-name": VALUES,
     "--chat-template": VALUE,
     "--tool-call-parser": one_of(
-        "granite glm45 glm47 hermes qwen3_coder deepseek_v3 deepseek_v31 deepseek_v4"
+        "granite glm45 glm47 hermes qwen3_coder deepseek_v3 deepseek_v31 deepseek_v4 "
+        "deepseek_v32 kimi_k2 llama3_json minimax_m2 mistral mistral_v11 mistral_v13 openai"
     ),
     "--enable-auto-tool-choice": SWITCH,
     "--reasoning-parser": one_of(
         "deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 ernie45 glm45 glm47 holo2 hy_v3 "
         "kimi_k2 ling3 mimo minimax_m2 nemotron_v3 olmo3 poolside_v1 qwen3 step3 step3p5 step5 "
-        "none"
+        "minimax_m2_append_think mistral openai_gptoss none"
     ),
     "--reasoning-config": VALUE,
     "--force-greedy": SWITCH,

@@ -86,19 +86,17 @@ class GrammarValidator:
         self._cache_bytes = 0
 
     async def validate(
-        self, text: str | None, vocab_size: int, alternative: str | None = None
+        self, text: str | None, vocab_size: int, frame: str | None = None
     ) -> str | None:
         """Return the grammar in the form that rank 0 compiles, or raise an ApiError.
 
-        `text` is Lark or GBNF, and `alternative` is Lark. The result accepts what either does, and
-        is None without both. The work stops when all who wait for it have been cancelled.
+        `text` is Lark or GBNF. `frame`, if given, is a Lark grammar around it, which calls it
+        @answer. The work stops when all who wait for it have been cancelled.
         """
         if text is None:
-            text, alternative = alternative, None
-        if text is None:
             return None
-        key = hashlib.sha256(msgspec.json.encode([text, alternative])).digest()
-        report = self._cache.get(key) or await self._join_check(key, text, alternative, vocab_size)
+        key = hashlib.sha256(msgspec.json.encode([text, frame])).digest()
+        report = self._cache.get(key) or await self._join_check(key, text, frame, vocab_size)
         self._remember(key, report)
         if report.outcome is Outcome.VALID:
             return report.text
@@ -106,13 +104,13 @@ class GrammarValidator:
         raise ApiError.from_failure(Failure(ErrorCode.INVALID_GRAMMAR, message))
 
     async def _join_check(
-        self, key: bytes, text: str, alternative: str | None, vocab_size: int
+        self, key: bytes, text: str, frame: str | None, vocab_size: int
     ) -> Report:
         if key not in self._checks:
             if len(self._checks) >= MAX_WAITING:
                 message = f"{MAX_WAITING} grammars are waiting to be compiled. Try again shortly."
                 raise ApiError.from_failure(Failure(ErrorCode.QUEUE_FULL, message))
-            task = asyncio.create_task(self._check(text, alternative, vocab_size))
+            task = asyncio.create_task(self._check(text, frame, vocab_size))
             self._checks[key] = Check(task)
         check = self._checks[key]
         check.num_callers += 1
@@ -124,10 +122,10 @@ class GrammarValidator:
                 del self._checks[key]
                 check.task.cancel()
 
-    async def _check(self, text: str, alternative: str | None, vocab_size: int) -> Report:
+    async def _check(self, text: str, frame: str | None, vocab_size: int) -> Report:
         for lane in self._lanes:
             async with lane.turn():
-                trial = Trial(next(self._trial_ids), text, alternative, *lane.limits)
+                trial = Trial(next(self._trial_ids), text, frame, *lane.limits)
                 report = await self._run_trial(trial, vocab_size)
             if report.outcome is Outcome.VALID:
                 return report

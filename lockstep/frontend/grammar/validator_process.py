@@ -44,22 +44,18 @@ LIMIT_SIGNALS = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
 READ_BYTES = 1 << 16
 
 
-def grammar_source(text: str, alternative: str | None) -> str:
-    """Convert Lark or GBNF to what rank 0 compiles. That also accepts `alternative`, if given."""
-    if alternative is None:
+def grammar_source(text: str, frame: str | None) -> str:
+    """Convert Lark or GBNF to what rank 0 compiles. A `frame` refers to it as @answer."""
+    if frame is None:
         return llguidance.grammar_from("grammar", text)
-    grammars = [
-        {"lark_grammar": "start: @text | @alternative"},
-        {"name": "text", "lark_grammar": any_to_lark(text)},
-        {"name": "alternative", "lark_grammar": alternative},
-    ]
+    grammars = [{"lark_grammar": frame}, {"name": "answer", "lark_grammar": any_to_lark(text)}]
     return json.dumps({"grammars": grammars})
 
 
 def try_grammar(compiler: GrammarCompiler, trial: Trial) -> Report:
     """Compile a grammar, and follow it for a few tokens within rank 0's budget for a mask."""
     try:
-        source = grammar_source(trial.text, trial.alternative)
+        source = grammar_source(trial.text, trial.frame)
         grammar = compiler.compile_now(source)
         clock = MaskClock()
         for _ in range(NUM_TEST_TOKENS):

@@ -10,7 +10,7 @@ HEARTBEAT_SECONDS = 0.5
 class Trial(msgspec.Struct, tag=True):
     id: int
     text: str
-    alternative: str | None
+    frame: str | None
     max_seconds: float  # Of processor time.
     max_bytes: int
 

@@ -16,9 +16,12 @@ def tokenize(service: Service, body: TokenizeRequest) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError("Give either `prompt` or `messages`.")
     tokenizer = service.model.tokenizer
-    text = service.model.chat.render(conversation(body)) if body.prompt is None else body.prompt
+    if body.prompt is None:
+        pieces = tokenizer.encode_chat(service.model.chat.render(conversation(body)))
+    else:
+        pieces = tokenizer.encode_in_pieces(body.prompt, body.add_special_tokens)
     count, ids, strings = 0, [], []
-    for piece in tokenizer.encode_in_pieces(text, body.add_special_tokens and not body.messages):
+    for piece in pieces:
         count += len(piece)
         ids.append(msgspec.json.encode(piece))
         if body.return_token_strs:
@@ -42,7 +45,7 @@ def detokenize(service: Service, body: DetokenizeRequest) -> Json:
 
 def count_tokens(service: Service, body: MessagesRequest) -> Json:
     text = service.model.chat.render(service.messages.conversation(body))
-    pieces = service.model.tokenizer.encode_in_pieces(text, add_special=False)
+    pieces = service.model.tokenizer.encode_chat(text)
     return {"input_tokens": sum(map(len, pieces))}
 
 

@@ -12,7 +12,7 @@ from lockstep.frontend.protocol.endpoint import Endpoint, ParsedRequest, shared_
 from lockstep.frontend.protocol.events import Delta
 from lockstep.frontend.protocol.options import MAX_CHOICES, Json
 from lockstep.frontend.protocol.request import GenerationRequest, Prompts
-from lockstep.frontend.text.detokenizer import TextOffsets
+from lockstep.frontend.text.detokenizer import Detokenizer, TextOffsets
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's default for this route.
 
@@ -81,8 +81,7 @@ class CompletionReply(ChoicesReply):
         scored = [*self._scored_prompt(delta)] if self._echoes and delta.first else []
         offsets = self._echo_offsets(prompt, echo) if scored else []
         if delta.first:
-            keep_special = choice.settings.keep_special
-            self._offsets[delta.index] = TextOffsets(tokenizer, keep_special, len(echo))
+            self._offsets[delta.index] = TextOffsets(choice.new_detokenizer(), len(echo))
         scored += zip(delta.tokens, delta.logprobs, strict=False)
         offsets += map(self._offsets[delta.index].push, delta.tokens)
         return {
@@ -93,6 +92,6 @@ class CompletionReply(ChoicesReply):
     def _echo_offsets(self, prompt: list[int], echo: str) -> list[int]:
         """The tokenizer may have added special tokens that the echo lacks. They take no room."""
         tokenizer = self.generation.tokenizer
-        start = -max(tokenizer.decode(prompt, keep_special=True).find(echo), 0)
-        offsets = map(TextOffsets(tokenizer, True, start).push, prompt)
+        start = -max(tokenizer.decode_part(prompt, keep_special=True).find(echo), 0)
+        offsets = map(TextOffsets(Detokenizer(tokenizer, keep_special=True), start).push, prompt)
         return [min(max(offset, 0), len(echo)) for offset in offsets]

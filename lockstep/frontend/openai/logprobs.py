@@ -44,12 +44,13 @@ def for_completion(tokens: TokensWithLogprobs, tokenizer: Tokenizer, offsets: li
         # Different tokens can have the same text. In reverse order, the likeliest one is kept.
         candidates = reversed([*logprobs.top, (token, logprobs.logprob)])
         by_text = {
-            tokenizer.decode([other], keep_special=True): logprob for other, logprob in candidates
+            tokenizer.decode_part([other], keep_special=True): logprob
+            for other, logprob in candidates
         }
         return _encoded(dict(sorted(by_text.items(), key=lambda pair: -pair[1])))
 
     return {
-        "tokens": [tokenizer.decode([token], keep_special=True) for token, _ in tokens],
+        "tokens": [tokenizer.decode_part([token], keep_special=True) for token, _ in tokens],
         "token_logprobs": [logprobs and logprobs.logprob for _, logprobs in tokens],
         "top_logprobs": [logprobs and alternatives(token, logprobs) for token, logprobs in tokens],
         "text_offset": offsets,
@@ -65,7 +66,7 @@ def for_prompt(tokens: TokensWithLogprobs, tokenizer: Tokenizer) -> list[object]
             str(id_): {
                 "logprob": logprob,
                 "rank": rank,
-                "decoded_token": tokenizer.decode([id_], keep_special=True),
+                "decoded_token": tokenizer.decode_part([id_], keep_special=True),
             }
             for id_, logprob, rank in [*ranked, (token, logprobs.logprob, logprobs.rank)]
         }

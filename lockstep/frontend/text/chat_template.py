@@ -1,7 +1,6 @@
 """Renders a conversation as a prompt, in the form that the model's template can take."""
 
 import json
-from itertools import groupby
 
 import msgspec
 
@@ -9,6 +8,7 @@ from lockstep.frontend.errors import ApiError
 from lockstep.frontend.http.body import MAX_PARTS
 from lockstep.frontend.protocol.options import Json
 from lockstep.frontend.protocol.request import Conversation, Message, Thinking, Tool
+from lockstep.frontend.text import history
 from lockstep.frontend.text.renderers import Renderer
 from lockstep.frontend.text.template_traits import TemplateTraits
 from lockstep.frontend.tools.base import Call, ToolFormat
@@ -36,10 +36,12 @@ class ChatTemplate:
             message = f"`{min(reserved)}` cannot be set through chat_template_kwargs."
             raise ApiError(message, param="chat_template_kwargs")
         _check_arguments(conversation.messages)
-        messages = self._merge_system(_results_in_call_order(conversation.messages))
+        messages = self._merge_system(self._arrange_calls(conversation.messages))
         tools = conversation.tools
         if tools and not self._traits.shows_tools:
-            messages, tools = _with_system_text(messages, self._describe(tools)), []
+            messages, tools = history.with_system_text(messages, self._describe(tools)), []
+        if place := self._traits.system_in:
+            messages = history.system_in_user_message(messages, last=place == "last")
         continues = conversation.continue_final_message
         try:
             return self._renderer.render(
@@ -53,6 +55,13 @@ class ChatTemplate:
             message = f"The model's chat template refused the messages: {error}"
             raise ApiError(message, param="messages") from None
 
+    def _arrange_calls(self, messages: list[Message]) -> list[Message]:
+        messages = history.results_in_call_order(messages)
+        messages = history.with_call_ids(messages, self._tool_format.call_id)
+        if not self._traits.allows_second_call:
+            messages = history.one_call_at_a_time(messages)
+        return messages if self._traits.shows_results else history.results_as_user(messages)
+
     def _merge_system(self, messages: list[Message]) -> list[Message]:
         """Join the system messages that the template would refuse or drop to the first one."""
         traits, merged, kept = self._traits, list[str](), list[Message]()
@@ -64,7 +73,7 @@ class ChatTemplate:
                 kept.append(message)
             else:
                 merged.append(message.content)
-        return _with_system_text(kept, "\n\n".join(merged)) if merged else kept
+        return history.with_system_text(kept, "\n\n".join(merged)) if merged else kept
 
     def _describe(self, tools: list[Tool]) -> str:
         """Explain the tools to a model whose template does not."""
@@ -115,22 +124,3 @@ def _thinking_variables(thinking: Thinking) -> Json:
     switches: Json = dict.fromkeys(("enable_thinking", "thinking"), thinking.enabled)
     has_effort = thinking.enabled and thinking.effort
     return switches | {"reasoning_effort": thinking.effort} if has_effort else switches
-
-
-def _with_system_text(messages: list[Message], text: str) -> list[Message]:
-    first, *rest = messages
-    if first.role != "system":
-        return [Message("system", text), *messages]
-    return [msgspec.structs.replace(first, content=f"{first.content}\n\n{text}"), *rest]
-
-
-def _results_in_call_order(messages: list[Message]) -> list[Message]:
-    """Most templates show no ids, so only its place tells the model which call a result is for."""
-    ordered: list[Message] = []
-    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
-        if is_result and ordered:
-            places = {call.id: place for place, call in enumerate(ordered[-1].tool_calls)}
-            ordered += sorted(run, key=lambda one: places.get(one.tool_call_id or "", len(places)))
-        else:
-            ordered += run
-    return ordered

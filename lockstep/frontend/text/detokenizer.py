@@ -13,8 +13,10 @@ class Detokenizer:
     New tokens are decoded together with those just before them, since spacing can depend on those.
     """
 
-    def __init__(self, tokenizer: Tokenizer, keep_special: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, keep_special: bool, starts_text: bool = False) -> None:
+        """`starts_text` drops the space that a SentencePiece vocabulary puts before a text."""
         self._tokenizer = tokenizer
+        self._drops_space = starts_text and tokenizer.adds_space
         self._keep_special = keep_special
         self._window: list[int] = []
         # How many of the window's tokens, and how many of its characters, have been returned.
@@ -27,6 +29,8 @@ class Detokenizer:
         if not self._tokenizer.has_text(token, self._keep_special):
             return ""
         self._window.append(token)
+        if self._drops_space:
+            self._drops_space, self._length_done = False, int(self._decode().startswith(" "))
         text = self.pending_text = self._decode()[self._length_done :]
         num_pending = len(self._window) - self._num_done
         if text and not text.endswith(REPLACEMENT_CHARACTER):
@@ -44,7 +48,7 @@ class Detokenizer:
         return text
 
     def _decode(self) -> str:
-        return self._tokenizer.decode(self._window, self._keep_special)
+        return self._tokenizer.decode_part(self._window, self._keep_special)
 
 
 class TextOffsets:
@@ -53,8 +57,8 @@ class TextOffsets:
     All the tokens of a character that takes several have that character's offset.
     """
 
-    def __init__(self, tokenizer: Tokenizer, keep_special: bool, start: int) -> None:
-        self._detokenizer = Detokenizer(tokenizer, keep_special)
+    def __init__(self, detokenizer: Detokenizer, start: int) -> None:
+        self._detokenizer = detokenizer
         self._length = start
 
     def push(self, token: int) -> int:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from lockstep.frontend.harmony.channels import Channels, Header
 from lockstep.frontend.protocol.events import (
     CallEnd,
     CallStart,
@@ -16,6 +17,7 @@ from lockstep.frontend.text.detokenizer import Detokenizer
 from lockstep.frontend.text.stop_strings import HiddenStops, StopStrings
 from lockstep.frontend.text.tokenizer import Tokenizer
 from lockstep.frontend.tools.base import CallRules, ToolFormat
+from lockstep.frontend.tools.harmony import call_header
 from lockstep.frontend.tools.parser import ReasoningCalls, ToolCallParser
 from scheduler.reasoning import ReasoningStage, initial_reasoning_state
 from scheduler.request import Request, RequestOutput
@@ -35,6 +37,9 @@ class OutputSettings(NamedTuple):
     # Whether blank lines at the start, and after the reasoning, only set the answer off.
     trims_start: bool = False
     trims_after_reasoning: bool = False
+    starts_turn: bool = False  # Whether the answer is free text that begins a chat's message.
+    has_channels: bool = False  # Whether the answer is a series of Harmony's messages.
+    starts_in_header: bool = False  # Whether, after any reasoning, one of their headers is due.
 
 
 class OutputProcessor:
@@ -50,6 +55,7 @@ class OutputProcessor:
         self.cached_tokens = 0
         # The tool parser needs the text of these tokens, even where decoding would skip them.
         special_tokens = settings.tool_format.special_tokens if settings.call_rules else ()
+        special_tokens = () if settings.has_channels else special_tokens
         self._tool_token_texts = {settings.tokenizer.added_token(t): t for t in special_tokens}
         self._reset()
 
@@ -58,17 +64,38 @@ class OutputProcessor:
         self.num_generated = 0
         self.reasoning_state = initial_reasoning_state(sampling.reasoning)
         self._thinking = self.reasoning_state.stage is ReasoningStage.THINKING
-        self._detokenizer = Detokenizer(settings.tokenizer, settings.keep_special)
+        self._detokenizer = self.new_detokenizer()
         self._stops = StopStrings(settings.stops.stops)
         # The white space that the answer has begun with. None once the answer is under way.
         self._leading_space = "" if settings.trims_start else None
         self._events: list[Event] = []
         self._calls_complete: list[bool] = []
+        self._num_analysis_tokens = 0
+        self._channels = None
+        if settings.has_channels:
+            self._channels = Channels(settings.tokenizer, settings.starts_in_header)
+        # The kinds of event that have had text, which a line break sets off from a new message's.
+        self._written: set[type[Event]] = set()
         self._tool_parser = self._reasoning_calls = None
         if rules := settings.call_rules:
             self._tool_parser = ToolCallParser(settings.tool_format, rules)
-            if sampling.reasoning and not rules.by_grammar:
+            if sampling.reasoning and not (rules.by_grammar or settings.has_channels):
                 self._reasoning_calls = ReasoningCalls(settings.tool_format, rules)
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return self.reasoning_state.length + self._num_analysis_tokens
+
+    def new_detokenizer(self) -> Detokenizer:
+        """Return one for the start of the answer, where the prompt decides what a space means."""
+        settings, prompt = self.settings, self.request.prompt
+        tokenizer = settings.tokenizer
+        if settings.starts_turn:
+            starts_text = not tokenizer.token_bytes(prompt[-1])[-1:].isspace()
+        else:
+            starts_text = not any(tokenizer.has_text(token, False) for token in reversed(prompt))
+            starts_text = starts_text and not self.request.sampling.grammar
+        return Detokenizer(tokenizer, settings.keep_special, starts_text)
 
     def process(self, output: RequestOutput) -> Delta:
         """Take one step's output for this choice, and return what it adds to the response."""
@@ -113,12 +140,45 @@ class OutputProcessor:
             return
         elif token in self.request.stop_tokens and not self.settings.include_stop:
             self._add_hidden_token(token)
+        elif self._channels and self.reasoning_state.stage is not ReasoningStage.THINKING:
+            header, tokens = self._channels.push(token)
+            self._add_to_message(header, tokens)
+            if not tokens:
+                self._add_hidden_token(token)
         elif token in self._tool_token_texts:
             self._flush(self._tool_token_texts[token])
         else:
-            if not self.settings.tokenizer.has_text(token, self.settings.keep_special):
-                self._add_hidden_token(token)
-            self._add_text(self._detokenizer.push(token))
+            self._add_content_token(token)
+
+    def _add_content_token(self, token: int) -> None:
+        if not self.settings.tokenizer.has_text(token, self.settings.keep_special):
+            self._add_hidden_token(token)
+        self._add_text(self._detokenizer.push(token))
+
+    def _add_to_message(self, header: Header | None, tokens: list[int]) -> None:
+        """Add tokens to one of Harmony's messages. A `header` begins a new one."""
+        if header:
+            self._begin_message(header)
+        for token in tokens:
+            self._num_analysis_tokens += self._thinking
+            self._add_content_token(token)
+
+    def _begin_message(self, header: Header) -> None:
+        self._flush()
+        if self._stops.found:
+            return
+        self._add_answer_text(self._stops.pending)
+        self._stops.pending = ""
+        rules, name = self.settings.call_rules, (header.recipient or "").removeprefix("functions.")
+        is_call = rules is not None and name in rules.tools
+        self._thinking = header.channel == "analysis" and not is_call
+        if is_call:
+            self._add_answer_text(call_header(name))
+            return
+        if (Reasoning if self._thinking else Text) in self._written:
+            self._add_text("\n")
+        if header.recipient:  # A call to no listed tool stays text, as it does in other formats.
+            self._add_text(f"to={header.recipient} ")
 
     def _is_reasoning_marker(self, token: int) -> bool:
         """Advance the reasoning's state, and return whether this token starts or ends it."""
@@ -186,6 +246,8 @@ class OutputProcessor:
 
     def _finish(self, reason: str) -> None:
         stops = self.settings.stops
+        if self._channels:
+            self._add_to_message(*self._channels.finish())
         self._flush()
         found = self._stops.found and stops.spell(self._stops.found)
         reason, cut_off = ("stop", True) if found else (reason, reason != "stop")
@@ -211,6 +273,7 @@ class OutputProcessor:
             self._emit(event)
 
     def _emit(self, event: Event) -> None:
+        self._written.add(type(event))
         if isinstance(event, CallEnd):
             self._calls_complete.append(event.complete)
         if self.settings.returns_reasoning or not isinstance(event, Reasoning):

@@ -2,7 +2,7 @@
 
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.protocol.request import Conversation
-from lockstep.frontend.served_model import REASONING_MARKERS, ServedModel
+from lockstep.frontend.served_model import ServedModel
 from scheduler.reasoning import ReasoningParams, ReasoningStage
 
 # The thinking budget for each effort, where the chat template has no use for the effort itself.
@@ -15,7 +15,7 @@ def reasoning_params(
     """Return the request's reasoning settings, or None if the model does not reason."""
     thinking = conversation.thinking
     min_tokens, max_tokens = thinking.min_tokens, thinking.max_tokens
-    if model.reasoning_tokens is None:
+    if (markers := model.reasoning_markers) is None:
         return None
     if max_tokens is not None and min_tokens > max_tokens:
         raise ApiError(
@@ -25,11 +25,12 @@ def reasoning_params(
         max_tokens = min_tokens  # Some templates have no switch, and always begin to think.
     elif max_tokens is None and thinking.effort in EFFORT_BUDGETS and not model.chat.reads_effort:
         max_tokens = max(EFFORT_BUDGETS[thinking.effort], min_tokens)
-    start_token, end_token = model.reasoning_tokens
+    start_token, end_token = map(model.tokenizer.added_token, markers)
+    assert start_token is not None and end_token is not None
     return ReasoningParams(
         start_token=start_token,
         end_token=end_token,
-        initial_stage=_initial_stage(conversation, prompt),
+        initial_stage=_initial_stage(conversation, prompt, markers),
         min_tokens=min_tokens,
         max_tokens=max_tokens,
         only_as_first_token=has_grammar,
@@ -37,17 +38,19 @@ def reasoning_params(
     )
 
 
-def _initial_stage(conversation: Conversation, prompt: str) -> ReasoningStage:
+def _initial_stage(
+    conversation: Conversation, prompt: str, markers: tuple[str, str]
+) -> ReasoningStage:
     """Return where the prompt leaves the reasoning.
 
     A marker counts if it is in the message that is continued, or directly before the answer.
     Anywhere else it belongs to an earlier turn, or is a user's text.
     """
     begun = conversation.messages[-1].content if conversation.continue_final_message else ""
-    start, end = (begun.rfind(marker) for marker in REASONING_MARKERS)
+    start, end = (begun.rfind(marker) for marker in markers)
     if start != end:
         return ReasoningStage.THINKING if start > end else ReasoningStage.ANSWERING
     before = prompt.rstrip().removesuffix(begun.strip()).rstrip()
-    if before.endswith(REASONING_MARKERS[0]):
+    if before.endswith(markers[0]):
         return ReasoningStage.THINKING
-    return ReasoningStage.ANSWERING if before.endswith(REASONING_MARKERS) else ReasoningStage.BEFORE
+    return ReasoningStage.ANSWERING if before.endswith(markers) else ReasoningStage.BEFORE

@@ -1,9 +1,13 @@
 """The two ways from messages to a prompt's text: a Jinja template, or a family's own encoding."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any, Protocol
 
+from jinja2.utils import Namespace
+
 from lockstep.frontend.protocol.options import Json
+from lockstep.frontend.text import typescript_tools
 
 
 class Renderer(Protocol):
@@ -44,15 +48,47 @@ class JinjaRenderer:
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
     ) -> str:
+        supplied: Json = {}
+        if self.reads(".append("):
+            supplied["namespace"] = _namespace_with_own_lists
+        if tools and self.reads(typescript_tools.VARIABLE):
+            supplied[typescript_tools.VARIABLE] = typescript_tools.declare_tools(tools)
         text = self._apply(
             messages,
             tools=tools or None,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tokenize=False,
-            **variables,
+            **supplied | variables,
         )
         return str(text)
 
     def reads(self, name: str) -> bool:
         return name in self._source
+
+
+class _OwnList:
+    """A list that a template has made itself, and may change. The sandbox forbids that of a `list`.
+
+    Some of Kimi's templates keep the ids of calls in one.
+    """
+
+    def __init__(self) -> None:
+        self._items: list[Any] = []
+        self.append, self.pop = self._items.append, self._items.pop
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[index]
+
+    def __add__(self, other: list[Any]) -> list[Any]:
+        return self._items + other
+
+
+def _namespace_with_own_lists(*given: Any, **values: Any) -> Namespace:
+    return Namespace(*given, **{k: _OwnList() if v == [] else v for k, v in values.items()})

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jinja2
@@ -11,7 +12,8 @@ from lockstep.frontend.text.renderers import Renderer
 from lockstep.frontend.tools import TOOL_FORMATS
 from lockstep.frontend.tools.base import Call, ToolFormat
 
-CALL = Call("probe_tool", {"probe_key": "probe value"})
+CALL, SECOND_CALL = Call("probe_tool", {"probe_key": "probe value"}), Call("second_probe", {})
+CALL_ID = "call00001"  # Mistral's templates refuse an id of any other length.
 SCHEMA = {"type": "object", "properties": {"probe_key": {"type": "string"}}}
 TOOL = {
     "type": "function",
@@ -19,13 +21,20 @@ TOOL = {
 }
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
 SYSTEM, SECOND_SYSTEM = ({"role": "system", "content": f"probe rule {n}"} for n in (1, 2))
+RESULT = {"role": "tool", "content": "probe result", "tool_call_id": CALL_ID}
+
+ArgumentsAs = Literal["object", "text"]
 
 
 class TemplateTraits(NamedTuple):
     shows_tools: bool
     # In which form it takes an earlier call's arguments. None if it leaves earlier calls out.
-    arguments_as: Literal["object", "text"] | None
+    arguments_as: ArgumentsAs | None
     tool_format: ToolFormat | None  # The format in which it writes those calls, if a known one.
+    allows_second_call: bool  # In one message.
+    shows_results: bool
+    # Which of the user's messages must hold the system message, if the template would lose it.
+    system_in: Literal["first", "last"] | None
     allows_second_system: bool
     allows_late_system: bool
     before_reasoning: str  # The white space that the model is to write before <think>.
@@ -43,35 +52,52 @@ def read_traits(renderer: Renderer) -> TemplateTraits:
         except Exception:  # A template can raise any of Python's exceptions.
             return ""
 
-    def render_call(arguments: object) -> str:
-        function = {"name": CALL.name, "arguments": arguments}
-        call = {"id": "call00001", "type": "function", "function": function}
-        return render(USER, ANSWER | {"tool_calls": [call]})
-
-    arguments_as: Literal["object", "text"] | None = "object"
-    with_call = render_call(CALL.arguments)
+    form: ArgumentsAs = "object"
+    with_call = render(USER, _calling([CALL], form))
     if not with_call or repr(CALL.arguments) in with_call:
-        arguments_as, with_call = "text", render_call(json.dumps(CALL.arguments))
-    if not renderer.reads("tool_calls") or with_call in ("", render(USER, ANSWER)):
-        arguments_as = None
+        form = "text"
+        with_call = render(USER, _calling([CALL], form))
+    shows_calls = renderer.reads("tool_calls") and with_call not in ("", render(USER, ANSWER))
+    called = _calling([CALL], form) if shows_calls else ANSWER
+    with_two_calls = render(USER, _calling([CALL, SECOND_CALL], form))
+
+    system_in: Literal["first", "last"] | None = None
+    if SYSTEM["content"] not in render(SYSTEM, USER):
+        system_in = "first"
+    elif SYSTEM["content"] not in (render(SYSTEM, USER, called, RESULT) or SYSTEM["content"]):
+        system_in = "last"
 
     with_tools, prompt = render(USER, tools=True), render(USER, prompt=True)
     turn = render(USER, ANSWER | {"reasoning_content": "Hm"}).removeprefix(prompt)
     before_reasoning = re.match(r"(\s*)<think>", turn)
     return TemplateTraits(
         shows_tools=with_tools != render(USER),
-        arguments_as=arguments_as,
-        tool_format=_format_of(with_call),
+        arguments_as=form if shows_calls else None,
+        tool_format=_format_of(lambda call_id: render(USER, _calling([CALL], form, call_id))),
+        allows_second_call=not shows_calls or SECOND_CALL.name in with_two_calls,
+        shows_results=RESULT["content"] in render(USER, called, RESULT),
+        system_in=system_in,
         allows_second_system=SECOND_SYSTEM["content"] in render(SYSTEM, SECOND_SYSTEM, USER),
         allows_late_system=SYSTEM["content"] in render(USER, ANSWER, SYSTEM, USER),
         before_reasoning=before_reasoning[1] if before_reasoning else "",
     )
 
 
-def _format_of(text: str) -> ToolFormat | None:
-    """Return the format of the call in `text`: one that writes it exactly, or else nearly so."""
+def _calling(calls: list[Call], form: ArgumentsAs, call_id: str = CALL_ID) -> Json:
+    """Return an assistant's message that makes these calls."""
+    functions = (
+        {"name": name, "arguments": arguments if form == "object" else json.dumps(arguments)}
+        for name, arguments in calls
+    )
+    listed = [{"id": call_id, "type": "function", "function": each} for each in functions]
+    return ANSWER | {"tool_calls": listed}
+
+
+def _format_of(render_call: Callable[[str], str]) -> ToolFormat | None:
+    """Return the format that writes a call as the template does: exactly, or else nearly so."""
     for normalize in (str, lambda text: "".join(text.split())):
         for tool_format in TOOL_FORMATS.values():
+            text = render_call(tool_format.call_id(CALL.name, 0) or CALL_ID)
             if normalize(tool_format.render([CALL])) in normalize(text):
                 return tool_format
     return None

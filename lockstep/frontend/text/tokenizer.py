@@ -6,25 +6,23 @@ from itertools import chain
 from pathlib import Path
 
 from tokenizers.decoders import ByteLevel
-from transformers import AutoTokenizer
 
+from lockstep.frontend.text.byte_level import BYTE_OF
 from lockstep.frontend.text.long_text import encode_in_pieces
+from lockstep.frontend.text.tokenizer_files import load_tokenizer
 
 SENTENCE_END = re.compile(r"""[\n.!?\u3002\uff01\uff1f]["')\]*\u201d\u2019]*\s*\Z""")
-
-# Byte-level vocabularies write printable bytes as themselves, and the others as U+0100 onwards.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumerate(_OTHERS)}
+# How a SentencePiece vocabulary writes a space, and a byte that is not a character of its own.
+SPACE_PIECE, BYTE_PIECE = "\u2581", re.compile("<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
     """Encodes text, and decodes token ids."""
 
     def __init__(self, folder: Path) -> None:
-        self.hf_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        self.eos_token: int | None = self.hf_tokenizer.eos_token_id
-        self._backend = self.hf_tokenizer.backend_tokenizer
+        self._backend, self.hf_tokenizer = load_tokenizer(folder)
+        eos_text = self.hf_tokenizer.eos_token
+        self.eos_token: int | None = self._backend.token_to_id(eos_text) if eos_text else None
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
@@ -35,6 +33,18 @@ class Tokenizer:
         sample = self._backend.encode("a")
         own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [0]
         self._prefix, self._suffix = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
+        # The BOS token, if it is what the tokenizer puts before every text.
+        prefix = "".join(map(self.token_string, self._prefix))
+        self._bos_text = prefix if prefix == self.hf_tokenizer.bos_token else None
+        decoder = self._backend.decoder
+        self._is_sentencepiece = bool(decoder) and SPACE_PIECE.encode() in decoder.__getstate__()
+        # Whether encoding puts a space before a text, which decoding must take away again.
+        space = self._backend.token_to_id(SPACE_PIECE) if self._is_sentencepiece else None
+        self.adds_space = space is not None and not self._backend.decode([space])
+
+    @property
+    def size(self) -> int:
+        return int(self._backend.get_vocab_size())
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
@@ -48,12 +58,29 @@ class Tokenizer:
 
     def encode_in_pieces(self, text: str, add_special: bool) -> Iterator[list[int]]:
         """Yield the text's token ids a few thousand at a time, so that the caller can stop."""
-        yield self._prefix if add_special else []
+        has_bos = self._bos_text and text.startswith(self._bos_text)
+        yield self._prefix if add_special and not has_bos else []
         yield from encode_in_pieces(self._encode_piece, text)
         yield self._suffix if add_special else []
 
+    def encode_chat(self, text: str) -> Iterator[list[int]]:
+        """Like `encode_in_pieces`, for a rendered chat. Most templates write BOS themselves."""
+        if self._bos_text and not text.lstrip().startswith(self._bos_text):
+            yield self._prefix
+        yield from self.encode_in_pieces(text, add_special=False)
+
     def decode(self, tokens: list[int], keep_special: bool = False) -> str:
-        return str(self._backend.decode(tokens, skip_special_tokens=not keep_special))
+        """Return the text of tokens that begin a text."""
+        text = self.decode_part(tokens, keep_special)
+        return text.removeprefix(" ") if self.adds_space else text
+
+    def decode_part(self, tokens: list[int], keep_special: bool = False) -> str:
+        """Return the text that tokens add to those before them, with any space at its start."""
+        if not self._is_sentencepiece:
+            return str(self._backend.decode(tokens, skip_special_tokens=not keep_special))
+        # The library would lose a whole run of byte tokens to one character that is incomplete.
+        shown = (token for token in tokens if keep_special or token not in self._special_ids)
+        return b"".join(map(self.token_bytes, shown)).decode(errors="replace")
 
     def has_text(self, token: int, keep_special: bool) -> bool:
         """Return whether `decode` writes this token. Models have more rows than tokens."""
@@ -63,9 +90,7 @@ class Tokenizer:
 
     def sentence_end_tokens(self) -> frozenset[int]:
         """Return the tokens that end a line or a sentence."""
-        texts = self._backend.decode_batch(
-            [[token] for token in range(self._backend.get_vocab_size())]
-        )
+        texts = self._backend.decode_batch([[token] for token in range(self.size)])
         return frozenset(token for token, text in enumerate(texts) if SENTENCE_END.search(text))
 
     def token_string(self, token: int) -> str:
@@ -74,11 +99,14 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """Return a token's bytes, which are exact even if it is only part of a character."""
-        if token not in self.added_tokens and isinstance(self._backend.decoder, ByteLevel):
-            string = self.token_string(token)
-            if all(character in BYTE_OF for character in string):
-                return bytes(BYTE_OF[character] for character in string)
-        return self.decode([token], keep_special=True).encode()
+        string = self.token_string(token)
+        if self._is_sentencepiece:
+            byte = BYTE_PIECE.fullmatch(string)
+            return bytes.fromhex(byte[1]) if byte else string.replace(SPACE_PIECE, " ").encode()
+        is_byte_level = isinstance(self._backend.decoder, ByteLevel)
+        if is_byte_level and token not in self.added_tokens and BYTE_OF.keys() >= set(string):
+            return bytes(BYTE_OF[character] for character in string)
+        return self.decode_part([token], keep_special=True).encode()
 
     def _encode_piece(self, text: str) -> list[int]:
         # Only the batch form of this call releases the GIL.

@@ -5,7 +5,12 @@ from lockstep.frontend.tools.deepseek import DeepSeek
 from lockstep.frontend.tools.dsml import Dsml
 from lockstep.frontend.tools.glm import Glm
 from lockstep.frontend.tools.granite import Granite
+from lockstep.frontend.tools.harmony import Harmony
 from lockstep.frontend.tools.hermes import Hermes
+from lockstep.frontend.tools.kimi import Kimi
+from lockstep.frontend.tools.llama import Llama
+from lockstep.frontend.tools.minimax import MiniMax
+from lockstep.frontend.tools.mistral import Mistral
 from lockstep.frontend.tools.qwen_coder import QwenCoder
 
 # The keys are the choices of --tool-call-parser.
@@ -17,16 +22,37 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "qwen3_coder": QwenCoder(),
     "deepseek_v3": DeepSeek(fenced=True),
     "deepseek_v31": DeepSeek(fenced=False),
-    "deepseek_v4": Dsml(),
+    "deepseek_v32": Dsml("function_calls"),
+    "deepseek_v4": Dsml("tool_calls"),
+    "kimi_k2": Kimi(),
+    "llama3_json": Llama(),
+    "minimax_m2": MiniMax(),
+    "mistral": Mistral(7),
+    "mistral_v11": Mistral(11),
+    "mistral_v13": Mistral(13),
+    "openai": Harmony(),
 }
 # Where neither --tool-call-parser nor the chat template decides, a `model_type` gets its format
 # here, or else the most common one.
 COMMON_TOOL_FORMAT = "hermes"
 DEFAULT_TOOL_FORMATS = {
-    "granitemoe": "granite",
     "deepseek_v3": "deepseek_v3",
+    "deepseek_v32": "deepseek_v32",
     "deepseek_v4": "deepseek_v4",
     "glm4_moe": "glm45",
+    "glm4_moe_lite": "glm47",
+    "glm_moe_dsa": "glm47",
+    "gpt_oss": "openai",
+    "granite": "granite",
+    "granitemoe": "granite",
+    "kimi_k2": "kimi_k2",
+    "kimi_k25": "kimi_k2",
+    "minimax_m2": "minimax_m2",
+    "mistral": "mistral",
+    "mixtral": "mistral",
+    "nemotron_h": "qwen3_coder",
+    "qwen3_5": "qwen3_coder",
     "qwen3_5_moe": "qwen3_coder",
     "qwen3_5_moe_text": "qwen3_coder",
+    "qwen3_5_text": "qwen3_coder",
 }

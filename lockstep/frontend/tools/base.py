@@ -67,13 +67,20 @@ class ToolFormat(ABC):
     start: Pattern  # Matches the start of a block.
     # The tokenizer may have these as special tokens. Their text is kept even so, for `read`.
     special_tokens: tuple[str, ...]
+    # These end the turn of a model that has this format, although its config may not say so.
+    end_tokens: tuple[str, ...] = ()
 
     # For grammars. A block is `before_marker`, one of `markers`, and then `block_rule`.
     markers: tuple[str, ...]
     before_marker = ""
+    optional_token: str | None = None  # The model may write this token before a block.
     one_call_per_block = False
     # `start` also matches these, where a model has left the marker out. A grammar forbids them.
     loose_starts: tuple[str, ...] = ()
+
+    def call_id(self, name: str, number: int) -> str | None:
+        """Return the id by which the model knows a conversation's call, if its form matters."""
+        return None
 
     @abstractmethod
     def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:

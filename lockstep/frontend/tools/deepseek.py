@@ -3,48 +3,34 @@
 import json
 
 from lockstep.frontend.grammar.build import literal
-from lockstep.frontend.tools.base import NAME, Call, CallWriter, ToolFormat
-from lockstep.frontend.tools.objects import read_arguments
-from lockstep.frontend.tools.reader import SPACE, Match, Parser, Pattern, Reader
+from lockstep.frontend.tools.base import NAME, Call
+from lockstep.frontend.tools.reader import SPACE, Pattern
 from lockstep.frontend.tools.rules import Rules
+from lockstep.frontend.tools.sections import SectionFormat
 from lockstep.frontend.tools.signature import Signature
 
 OPEN, CLOSE, BEGIN, END, SEPARATOR = (
     f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")
     for name in ("calls begin", "calls end", "call begin", "call end", "sep")
 )
-CALL_START, BLOCK_END = Pattern(SPACE + BEGIN), Pattern(SPACE + CLOSE)
-HEAD = Pattern(
-    rf"{SPACE}(?:function{SEPARATOR}(?P<name>{NAME})|(?P<name>{NAME}){SPACE}{SEPARATOR})"
-    rf"(?:{SPACE}```(?:json)?)?"
-)
-CALL_END = Pattern(f"(?:{SPACE}```)?(?:{SPACE}{END})?")
 
 
-class DeepSeek(ToolFormat):
+class DeepSeek(SectionFormat):
     """Parses both forms of call, and writes the one that `fenced` selects.
 
     Before V3.1, the JSON also stands inside a Markdown code fence.
     """
 
-    start = Pattern(f"{OPEN}|{BEGIN}")
     special_tokens = (OPEN, CLOSE, BEGIN, END, SEPARATOR)
-    markers = (OPEN,)
-    loose_starts = (BEGIN,)
+    head = Pattern(
+        rf"{SPACE}(?:function{SEPARATOR}(?P<name>{NAME})|(?P<name>{NAME}){SPACE}{SEPARATOR})"
+        rf"(?:{SPACE}```(?:json)?)?"
+    )
+    after_arguments = f"(?:{SPACE}```)?"
 
     def __init__(self, fenced: bool) -> None:
+        super().__init__()
         self._fenced = fenced
-
-    def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:
-        if start[0] == OPEN:
-            yield from reader.expect(CALL_START)
-        while True:
-            yield from read_arguments((yield from reader.expect(HEAD))["name"], reader, calls)
-            yield from reader.accept(CALL_END)
-            reader.record()
-            if not (yield from reader.accept(CALL_START)):
-                break
-        yield from reader.accept(BLOCK_END)
 
     def render(self, calls: list[Call]) -> str:
         parts = []

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's tool calls, in DSML: XML-like tags whose names start with a special token."""
+"""The calls of DeepSeek-V3.2 and V4, in DSML: XML-like tags that start with a special token."""
 
 from lockstep.frontend.grammar.build import literal
 from lockstep.frontend.tools.base import NAME, Call, CallWriter, ToolFormat
@@ -8,21 +8,25 @@ from lockstep.frontend.tools.signature import Signature
 from lockstep.frontend.tools.values import ArgumentWriter, arguments_rule, render_value
 
 MARK = "\uff5cDSML\uff5c"
-OPEN, CLOSE = f"<{MARK}tool_calls>", f"</{MARK}tool_calls>"
+BLOCK_TAG = f"{MARK}(?:tool|function)_calls>"
 INVOKE_TAG = f'<{MARK}invoke name="({NAME})">'
 INVOKE = Pattern(SPACE + INVOKE_TAG)
 PARAMETER = Pattern(rf'{SPACE}<{MARK}parameter name="([^"]{{0,256}})"(?: string="(true|false)")?>')
 VALUE_END = Pattern(f"</{MARK}parameter>")
-INVOKE_END, BLOCK_END = Pattern(f"{SPACE}</{MARK}invoke>"), Pattern(SPACE + CLOSE)
+INVOKE_END, BLOCK_END = Pattern(f"{SPACE}</{MARK}invoke>"), Pattern(f"{SPACE}</{BLOCK_TAG}")
 
 
 class Dsml(ToolFormat):
     """Each parameter has a `string` attribute, which says whether it is bare text or JSON."""
 
-    start = Pattern(rf"\n{{0,2}}(?:{OPEN}|{INVOKE_TAG})")
+    start = Pattern(rf"\n{{0,2}}(?:<{BLOCK_TAG}|{INVOKE_TAG})")
     special_tokens = (MARK,)
     markers = (MARK,)
     before_marker = "<"
+
+    def __init__(self, block_name: str) -> None:
+        """The two models differ only in the name of the element around the calls."""
+        self._block_name = block_name
 
     def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:
         invoke: Match | None = start if start[1] else (yield from reader.expect(INVOKE))
@@ -37,7 +41,7 @@ class Dsml(ToolFormat):
         yield from reader.accept(BLOCK_END)
 
     def render(self, calls: list[Call]) -> str:
-        lines = [OPEN]
+        lines = [f"<{MARK}{self._block_name}>"]
         for call in calls:
             parameters = "\n".join(
                 f'<{MARK}parameter name="{key}{_after_key(isinstance(value, str))}'
@@ -45,7 +49,7 @@ class Dsml(ToolFormat):
                 for key, value in call.arguments.items()
             )
             lines += f'<{MARK}invoke name="{call.name}">', parameters, f"</{MARK}invoke>"
-        return "\n".join([*lines, CLOSE])
+        return "\n".join([*lines, f"</{MARK}{self._block_name}>"])
 
     def block_rule(self, tools: dict[str, Signature], parallel: bool, rules: Rules) -> str:
         # Every line begins with "<". Each rule consumes the "<" of the following line, so that the
@@ -62,7 +66,8 @@ class Dsml(ToolFormat):
             for name, tool in tools.items()
         )
         call = f'({mark} {rules.one_of(forms)} "/" {mark} "invoke>\\n<")'
-        return f'"tool_calls>\\n<" {call}{"+" if parallel else ""} "/" {mark} "tool_calls>"'
+        name = self._block_name
+        return f'"{name}>\\n<" {call}{"+" if parallel else ""} "/" {mark} "{name}>"'
 
 
 def _after_key(is_string: bool) -> str:

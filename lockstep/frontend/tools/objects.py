@@ -38,12 +38,13 @@ def read_arguments(name: str, reader: Reader, calls: CallWriter) -> Parser[None]
     calls.end()
 
 
-def object_rule(tools: dict[str, Signature], rules: Rules) -> str:
+def object_rule(tools: dict[str, Signature], rules: Rules, more_keys: str = "") -> str:
     """Return the Lark expression for such an object, for any of these tools."""
-    return rules.one_of(
-        literal(f'{{"name": "{name}", "arguments": ') + f' {rules.json_object(tool.schema)} "}}"'
+    forms = (
+        literal(f'{{"name": "{name}", "arguments": ') + f" {rules.json_object(tool.schema)}"
         for name, tool in tools.items()
     )
+    return rules.rule(f'{rules.one_of(forms)} {more_keys} "}}"')
 
 
 def _read_object(reader: Reader, calls: CallWriter) -> Parser[None]:

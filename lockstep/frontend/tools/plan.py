@@ -11,41 +11,48 @@ from lockstep.frontend.tools.rules import Rules
 from lockstep.frontend.tools.signature import Signature
 
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+ANSWER = "@answer"
 
 
 class OutputPlan(NamedTuple):
     grammar: str | None
-    # If this is set too, the answer may follow either grammar.
-    alternative: str | None = None
+    # If this is set too, it is the grammar of the whole output, in which `grammar` is `ANSWER`.
+    frame: str | None = None
     call_rules: CallRules | None = None  # None if no tool may be called.
+
+
+def callable_tools(conversation: Conversation) -> dict[str, Signature]:
+    """Return the tools that `tool_choice` lets the model call."""
+    tools, choice = {tool.name: tool for tool in conversation.tools}, conversation.tool_choice
+    if len(tools) < len(conversation.tools):
+        raise ApiError("Two tools have the same name.", param="tools")
+    names = list(tools) if choice.names is None else choice.names
+    if choice.mode == "none" or (choice.mode == "auto" and not names):
+        return {}
+    if not names or not tools.keys() >= set(names):
+        raise ApiError("`tool_choice` asks for a tool that is not in `tools`.", param="tool_choice")
+    budget = WorkBudget()
+    return {
+        tool.name: Signature(Schema(tool.parameters or NO_ARGUMENTS, bool(tool.strict), budget))
+        for tool in map(tools.__getitem__, dict.fromkeys(names))
+    }
 
 
 def plan_output(
     conversation: Conversation, answer_grammar: str | None, tool_format: ToolFormat, rules: Rules
 ) -> OutputPlan:
     """`answer_grammar` is the structured output that the request asks for, if any."""
-    tools, choice = {tool.name: tool for tool in conversation.tools}, conversation.tool_choice
-    if len(tools) < len(conversation.tools):
-        raise ApiError("Two tools have the same name.", param="tools")
-    names = list(tools) if choice.names is None else choice.names
-    if choice.mode == "none" or (choice.mode == "auto" and not names):
+    signatures, choice = callable_tools(conversation), conversation.tool_choice
+    if not signatures:
         return OutputPlan(answer_grammar)
-    if not names or not tools.keys() >= set(names):
-        raise ApiError("`tool_choice` asks for a tool that is not in `tools`.", param="tool_choice")
-    allowed = [tools[name] for name in dict.fromkeys(names)]
-    budget = WorkBudget()
-    signatures = {
-        tool.name: Signature(Schema(tool.parameters or NO_ARGUMENTS, bool(tool.strict), budget))
-        for tool in allowed
-    }
     types = {name: signature.types for name, signature in signatures.items()}
     arguments = tool_format, signatures, choice.parallel, rules
     constrained = CallRules(types, choice.parallel, by_grammar=True)
     if choice.mode == "required":
-        return OutputPlan(calls_only(*arguments), None, constrained)
+        return OutputPlan(rules.source(calls_only(*arguments)), None, constrained)
     if answer_grammar is not None:
-        at_start = constrained._replace(only_at_start=True)
-        return OutputPlan(answer_grammar, calls_only(*arguments), at_start)
-    if any(tool.strict for tool in allowed):
-        return OutputPlan(text_and_calls(*arguments), None, constrained)
+        either = rules.source(f"{ANSWER} | {calls_only(*arguments)}")
+        return OutputPlan(answer_grammar, either, constrained._replace(only_at_start=True))
+    if any(signature.schema.strict for signature in signatures.values()):
+        return OutputPlan(rules.source(text_and_calls(*arguments)), None, constrained)
     return OutputPlan(None, None, CallRules(types, choice.parallel))

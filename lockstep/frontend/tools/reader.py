@@ -37,6 +37,11 @@ class Pattern:
         self.undecided = regex.compile(f"(?:{source}){NEVER}", regex.DOTALL)
 
 
+def exactly(text: str) -> str:
+    """Return the source of a pattern that matches only `text`."""
+    return regex.escape(text, literal_spaces=True)
+
+
 NOT_SPACE = Pattern(r"(?P<next>\S)")
 
 

@@ -73,9 +73,9 @@ def test_pieces_add_up_to_the_whole_even_for_invalid_bytes(tokenizer):
 @pytest.mark.parametrize("kind", ["special", "outside the tokenizer", "invalid byte"])
 def test_no_run_of_tokens_is_decoded_again_and_again(tokenizer, kind, monkeypatch):
     token = {"special": 1, "outside the tokenizer": 514}.get(kind, tokenizer.encode("é")[1])
-    lengths, decode = [0], tokenizer.decode
+    lengths, decode = [0], tokenizer.decode_part
     monkeypatch.setattr(
-        tokenizer, "decode", lambda ids, keep: lengths.append(len(ids)) or decode(ids, keep)
+        tokenizer, "decode_part", lambda ids, keep: lengths.append(len(ids)) or decode(ids, keep)
     )
     detokenizer = Detokenizer(tokenizer, False)
     text = "".join(map(detokenizer.push, [token] * 2000 + tokenizer.encode("🙂")))
@@ -87,7 +87,7 @@ def test_offsets_point_into_the_text(tokenizer):
     first, second = tokenizer.encode("é")
     tokens = [*tokenizer.encode("a世<|turn|>b"), first, *tokenizer.encode("c"), first, second]
     assert tokenizer.decode(tokens) == "a世b\ufffdcé"
-    offsets = map(TextOffsets(tokenizer, False, 10).push, tokens)
+    offsets = map(TextOffsets(Detokenizer(tokenizer, False), 10).push, tokens)
     assert [offset - 10 for offset in offsets] == [0, 1, 1, 1, 2, 2, 3, 4, 5, 5]
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lockstep.frontend.text.deepseek_v4 import ASSISTANT, BEGIN, END, PUBLISHED_ENCODER, USER
+from lockstep.frontend.text.deepseek import ASSISTANT, BEGIN, END, USER
 from lockstep.frontend.tools import TOOL_FORMATS
 from lockstep.frontend.tools.base import Call
 from tests.support.scripted import ScriptedServer, text_model
@@ -128,7 +128,7 @@ def test_a_template_that_does_not_compile_is_refused_at_start_up(tmp_path):
 
 
 def test_deepseek_v4_takes_its_instructions_from_the_checkpoint_without_running_it(tmp_path):
-    encoder = tmp_path / PUBLISHED_ENCODER
+    encoder = tmp_path / "encoding/encoding_dsv4.py"
     encoder.parent.mkdir()
     encoder.write_text(
         'raise SystemExit\nTOOLS_TEMPLATE = "Use {tool_schemas} after {thinking_end_token}."\n'

@@ -21,7 +21,7 @@ from tests.support.checkpoints import VOCAB
 from tests.support.schemas import Generator
 from tests.support.scripted import END_TOKEN, MARKERS, matcher, text_model
 
-TAGGED = ["glm45", "glm47", "qwen3_coder", "deepseek_v4"]
+TAGGED = ["glm45", "glm47", "qwen3_coder", "deepseek_v4", "minimax_m2"]
 
 
 @pytest.fixture(scope="module", params=["marker tokens", "plain text"])
@@ -74,7 +74,7 @@ def random_walk(model, grammar, rng):
     """Return text that the grammar allows, or None if it does not end soon enough."""
     tokens, favourites = [], model.tokenizer.encode('"}]</\n,')
     closers = [*model.tokenizer.added_tokens][2:]
-    tags = ["\n</parameter>", "</arg_value>", f"</{MARK}"]
+    tags = ["\n</parameter>", "</arg_value>", f"</{MARK}", "</parameter>"]
     while len(tokens) < 600:
         bits = np.frombuffer(grammar.compute_bitmask(), np.uint8)
         assert not grammar.is_error(), grammar.get_error()
@@ -113,7 +113,8 @@ def test_whatever_a_grammar_allows_is_a_call_that_fits(model, name):
 def test_a_grammar_allows_what_the_format_writes(model, name, mode):
     for seed in range(25):
         schema, value = Generator(random.Random(seed)).tool()
-        text = TOOL_FORMATS[name].render([Call("f", value), Call("now", {})])
+        calls = [Call("f", value), Call("now", {})]
+        text = TOOL_FORMATS[name].render(calls[:1] if name == "openai" else calls)
         if "> x" in text:  # Under a grammar, a string cannot hold the tags of its call.
             continue
         text = f"Let me <see>.\n{text}\nDone." if mode == "auto" else text

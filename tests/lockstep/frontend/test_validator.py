@@ -63,7 +63,7 @@ async def refusal(validator, text):
     return str(caught.value)
 
 
-def test_it_accepts_a_grammar_or_its_alternative(run, granite):
+def test_it_accepts_a_grammar_inside_a_frame(run, granite):
     tokenizer = LLTokenizer((granite / "tokenizer.json").read_text(), VOCAB, [0])
 
     def accepts(source, *tokens):
@@ -73,11 +73,10 @@ def test_it_accepts_a_grammar_or_its_alternative(run, granite):
     async def test(validator):
         a, b = 66, 67
         for text in ('root ::= "a"+', 'start: "a"+'):
-            either = await validator.validate(text, VOCAB, 'start: <[1]> "b"')
+            either = await validator.validate(text, VOCAB, 'start: @answer | <[1]> "b"')
             assert accepts(either, a, a) and accepts(either, 1, b)
             assert not accepts(either, a, 1, b) and not accepts(either, b)
             assert not accepts(await validator.validate(text, VOCAB), 1, b)
-        assert accepts(await validator.validate(None, VOCAB, GOOD), a)
         assert await validator.validate(None, VOCAB) is None
         assert servers()[0].nice() > os.nice(0)
 
