@@ -182,7 +182,8 @@ class Preprocessor:
     def _bad_words(self, options: GenerationOptions) -> list[list[int]]:
         """Return each word's tokens, as they are at the start of a line and after a space."""
         words = (word.lstrip(" ") or word for word in options.bad_words)
-        runs = (self._model.tokenizer.encode(form) for word in words for form in (word, f" {word}"))
+        encode = self._model.tokenizer.encode_part
+        runs = (encode(form) for word in words for form in (word, f" {word}"))
         return [run for run in runs if run]
 
     def _template(

@@ -84,7 +84,7 @@ class ServedModel:
     def _use_template(
         self, renderer: Renderer, traits: TemplateTraits, variables: dict[str, Any]
     ) -> None:
-        if len(lead := self.tokenizer.encode(traits.before_reasoning)) == 1:
+        if len(lead := self.tokenizer.encode_part(traits.before_reasoning)) == 1:
             self.reasoning_lead_token = lead[0]
         if self.uses_harmony:
             renderer = HarmonyRenderer(renderer)

@@ -1,5 +1,8 @@
 """Chat templates with the traits of the published ones, by the tool format that each implies."""
 
+import pytest
+
+from lockstep.frontend.tools import kimi
 from lockstep.frontend.tools.deepseek import BEGIN, CLOSE, END, OPEN, SEPARATOR
 
 TOOLS = "{% if tools %}<|turn|>tools\n{{ tools | tojson }}<|end|>{% endif %}"
@@ -10,6 +13,19 @@ ONE_SYSTEM = (
     "{% for m in messages[1:] if m.role == 'system' %}"
     "{{ raise_exception('one system message') }}{% endfor %}"
 )
+JSON_ARGUMENTS = "{{ c.function.arguments | tojson }}"
+ONE_CALL = "{% if not loop.first %}{{ raise_exception('one call at a time') }}{% endif %}"
+NINE_CHARACTERS = (
+    "{% for m in messages if m.role == 'tool' and m.tool_call_id | length != 9 %}"
+    "{{ raise_exception('an id has nine characters') }}{% endfor %}"
+)
+THINKS_IF_ON = f"{{% if {SWITCHED_OFF} %}}<think></think>{{% endif %}}"
+# These formats differ little from another one, whose tests stand for theirs in a quick run.
+VARIANTS = ("deepseek_v32", "mistral_v11", "mistral_v13")
+
+
+def with_variants_extended(names):
+    return [pytest.param(n, marks=[pytest.mark.extended] * (n in VARIANTS)) for n in names]
 
 
 def template(call, prompt, head=TOOLS, before_thinking="", calls=("", "")):
@@ -18,6 +34,7 @@ def template(call, prompt, head=TOOLS, before_thinking="", calls=("", "")):
         head + "{% for m in messages %}<|turn|>{{ m.role }}:"
         "{% if m.role == 'assistant' %}" + before_thinking + "{% if m.reasoning_content %}"
         "<think>{{ m.reasoning_content }}</think>{% endif %}{% endif %}{{ m.content }}"
+        "{% if m.tool_call_id %} for {{ m.tool_call_id }}{% endif %}"
         "{% if m.tool_calls %}" + calls[0] + "{% for c in m.tool_calls %}" + call + "{% endfor %}"
         + calls[1] + "{% endif %}<|end|>{% endfor %}"
         "{% if add_generation_prompt %}<|turn|>assistant:" + prompt + "{% endif %}"
@@ -73,4 +90,53 @@ TEMPLATES = {
         head="",
         calls=(OPEN, CLOSE),
     ),
+    # It names a call only by its id.
+    "kimi_k2": template(
+        f"{kimi.BEGIN}{{{{ c.id }}}}{kimi.SEPARATOR}{JSON_ARGUMENTS}{kimi.END}",
+        THINKS_IF_ON,
+        calls=(kimi.OPEN, kimi.CLOSE),
+    ),
+    # It always begins to think.
+    "minimax_m2": template(
+        f'<invoke name="{{{{ c.function.name }}}}">\n{ARGUMENTS}<parameter name="{{{{ key }}}}">'
+        f"{VALUE}</parameter>\n{{% endfor %}}</invoke>\n",
+        "<think>\n",
+        calls=("\n<minimax:tool_call>\n", "</minimax:tool_call>"),
+    ),
+    # It refuses a second call in a message.
+    "llama3_json": template(
+        ONE_CALL + '{"name": "{{ c.function.name }}", "parameters": ' + JSON_ARGUMENTS + "}", ""
+    ),
+    # These three refuse ids of another length.
+    "mistral": template(
+        '{{ (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}{{ "" if loop.last else ", " }}',
+        "",
+        head=NINE_CHARACTERS + TOOLS,
+        calls=("[TOOL_CALLS] [", "]"),
+    ),
+    "mistral_v11": template(
+        "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]" + JSON_ARGUMENTS,
+        "",
+        head=NINE_CHARACTERS + TOOLS,
+    ),
+    "mistral_v13": template(
+        "[TOOL_CALLS]{{ c.function.name }}[ARGS]" + JSON_ARGUMENTS, "", head=NINE_CHARACTERS + TOOLS
+    ),
 }
+
+# As gpt-oss's template does, it shows only a message's first call, takes `thinking` or content
+# beside it but not both, and adds a tool's description and a choice's default to strings.
+HARMONY = (
+    "<|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}"
+    "{% for t in tools or [] %}{{ ' // ' + t.function.description }} type {{ t.function.name }}"
+    "{% for key, p in t.function.parameters.get('properties', {}) | items if p.enum %}"
+    "{{ ' default: ' + p.default }}{% endfor %}{% endfor %}<|end|>"
+    "{% for m in messages %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
+    "{% if m.content and m.thinking %}{{ raise_exception('not both') }}"
+    "{% elif m.content or m.thinking %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>"
+    "{% endif %}<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
+    "{{ f.arguments | tojson }}<|call|>{% else %}<|start|>{{ m.role }}"
+    "{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>"
+    "{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+)

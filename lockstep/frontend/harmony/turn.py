@@ -8,6 +8,7 @@ grammar then has the headers of the messages that follow. Otherwise the model wr
 from typing import NamedTuple
 
 from lockstep.frontend.grammar.build import literal
+from lockstep.frontend.grammar.schema import Schema, WorkBudget
 from lockstep.frontend.protocol.request import Conversation
 from lockstep.frontend.tools.base import CallRules
 from lockstep.frontend.tools.harmony import ASSISTANT, CHANNEL, END, MESSAGE, START, Harmony
@@ -51,6 +52,8 @@ def plan_turn(
         return Turn(plan, "analysis" if thinking.min_tokens or watches_loops else None)
     if is_required:
         return Turn(plan._replace(grammar=rules.source(_call_rule(tools, rules))), "analysis")
+    if not (answer_grammar or limits_calls):  # The tools' schemas are then not to be enforced.
+        tools = dict.fromkeys(tools, Signature(Schema({}, strict=False, budget=WorkBudget())))
     endings = [_call_rule(tools, rules)] if tools else []
     if answer_grammar:
         frame = rules.source(rules.one_of([f"{_header('final', rules)} {ANSWER}", *endings]))

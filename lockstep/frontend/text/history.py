@@ -25,12 +25,11 @@ def with_call_ids(
 ) -> list[Message]:
     """Give each call and its result the id that the model expects, if it expects one."""
     numbers, renamed = count(), []
-    unanswered: dict[str | None, list[str]] = {}  # A client may give several calls the same id.
+    unanswered: dict[str, list[str]] = {}  # A client may give several calls the same id.
     for message in messages:
         if message.tool_calls:
             calls = []
-            for call in message.tool_calls:
-                unanswered[call.id] = []
+            unanswered |= {call.id: [] for call in message.tool_calls}
             for call in message.tool_calls:
                 calls.append(replace(call, id=call_id(call.name, next(numbers)) or call.id))
                 unanswered[call.id].append(calls[-1].id)
@@ -45,17 +44,19 @@ def one_call_at_a_time(messages: list[Message]) -> list[Message]:
     """Make a turn with several calls into one turn for each, followed by that call's result."""
     split: list[Message] = []
     waiting: list[Message] = []  # The turns of the calls after the first, with the next one last.
+    ids: set[str] = set()
     for message in messages:
         if message.role != "tool":
+            ids = {call.id for call in message.tool_calls}
             split += reversed(waiting)
             waiting = [Message("assistant", tool_calls=[c]) for c in message.tool_calls[:0:-1]]
             message = replace(message, tool_calls=message.tool_calls[:1])
         else:
-            # Pass over any call that has no result.
-            is_for_later = any(t.tool_calls[0].id == message.tool_call_id for t in waiting)
+            # Move on from a call that has its result, and pass over any that will get none.
+            is_known = message.tool_call_id in ids
             while waiting and (
                 split[-1].role == "tool"
-                or (is_for_later and split[-1].tool_calls[0].id != message.tool_call_id)
+                or (is_known and split[-1].tool_calls[0].id != message.tool_call_id)
             ):
                 split.append(waiting.pop())
         split.append(message)

@@ -1,13 +1,14 @@
 """The two ways from messages to a prompt's text: a Jinja template, or a family's own encoding."""
 
 import inspect
-from collections.abc import Iterator
+import re
 from typing import Any, Protocol
-
-from jinja2.utils import Namespace
 
 from lockstep.frontend.protocol.options import Json
 from lockstep.frontend.text import typescript_tools
+
+APPEND = re.compile(r"set _ = (?P<list>\w+\.\w+)\.append\((?P<item>\w+)\)(?= -?%})")
+POP = re.compile(r"set (?P<name>\w+) = (?P<list>\w+\.\w+)\.pop\(0\)(?= -?%})")
 
 
 class Renderer(Protocol):
@@ -33,6 +34,8 @@ class JinjaRenderer:
     """Transformers runs the template in Jinja's immutable sandbox."""
 
     def __init__(self, hf_tokenizer: Any) -> None:
+        if isinstance(hf_tokenizer.chat_template, str):
+            hf_tokenizer.chat_template = _without_mutation(hf_tokenizer.chat_template)
         self._apply = hf_tokenizer.apply_chat_template
         self._source = str(hf_tokenizer.chat_template)
         # A variable with one of these names would not reach the template. It would set an option
@@ -49,8 +52,6 @@ class JinjaRenderer:
         continue_final_message: bool = False,
     ) -> str:
         supplied: Json = {}
-        if self.reads(".append("):
-            supplied["namespace"] = _namespace_with_own_lists
         if tools and self.reads(typescript_tools.VARIABLE):
             supplied[typescript_tools.VARIABLE] = typescript_tools.declare_tools(tools)
         text = self._apply(
@@ -67,28 +68,10 @@ class JinjaRenderer:
         return name in self._source
 
 
-class _OwnList:
-    """A list that a template has made itself, and may change. The sandbox forbids that of a `list`.
+def _without_mutation(source: str) -> str:
+    """Rewrite changes to a list in a namespace, which the sandbox forbids, as assignments.
 
-    Some of Kimi's templates keep the ids of calls in one.
+    Some of Kimi's templates keep the ids of calls in such a list.
     """
-
-    def __init__(self) -> None:
-        self._items: list[Any] = []
-        self.append, self.pop = self._items.append, self._items.pop
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._items)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._items[index]
-
-    def __add__(self, other: list[Any]) -> list[Any]:
-        return self._items + other
-
-
-def _namespace_with_own_lists(*given: Any, **values: Any) -> Namespace:
-    return Namespace(*given, **{k: _OwnList() if v == [] else v for k, v in values.items()})
+    source = APPEND.sub(r"set \g<list> = \g<list> + [\g<item>]", source)
+    return POP.sub(r"set \g<name> = \g<list>[0] %}{% set \g<list> = \g<list>[1:]", source)

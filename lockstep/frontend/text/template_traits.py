@@ -12,7 +12,7 @@ from lockstep.frontend.text.renderers import Renderer
 from lockstep.frontend.tools import TOOL_FORMATS
 from lockstep.frontend.tools.base import Call, ToolFormat
 
-CALL, SECOND_CALL = Call("probe_tool", {"probe_key": "probe value"}), Call("second_probe", {})
+CALL, SECOND_CALL = (Call("probe_tool", {"probe_key": f"probe value {n}"}) for n in (1, 2))
 CALL_ID = "call00001"  # Mistral's templates refuse an id of any other length.
 SCHEMA = {"type": "object", "properties": {"probe_key": {"type": "string"}}}
 TOOL = {
@@ -74,7 +74,7 @@ def read_traits(renderer: Renderer) -> TemplateTraits:
         shows_tools=with_tools != render(USER),
         arguments_as=form if shows_calls else None,
         tool_format=_format_of(lambda call_id: render(USER, _calling([CALL], form, call_id))),
-        allows_second_call=not shows_calls or SECOND_CALL.name in with_two_calls,
+        allows_second_call=not shows_calls or SECOND_CALL.arguments["probe_key"] in with_two_calls,
         shows_results=RESULT["content"] in render(USER, called, RESULT),
         system_in=system_in,
         allows_second_system=SECOND_SYSTEM["content"] in render(SYSTEM, SECOND_SYSTEM, USER),

@@ -56,6 +56,12 @@ class Tokenizer:
     def encode(self, text: str, add_special: bool = False) -> list[int]:
         return list(chain.from_iterable(self.encode_in_pieces(text, add_special)))
 
+    def encode_part(self, text: str) -> list[int]:
+        """Return the tokens of a text that follows a line break, so that no space is added."""
+        if not self.adds_space:
+            return self.encode(text)
+        return self.encode(f"\n{text}")[len(self.encode("\n")) :]
+
     def encode_in_pieces(self, text: str, add_special: bool) -> Iterator[list[int]]:
         """Yield the text's token ids a few thousand at a time, so that the caller can stop."""
         has_bos = self._bos_text and text.startswith(self._bos_text)

@@ -38,8 +38,10 @@ def load_tokenizer(folder: Path) -> LoadedTokenizer:
     config, *_ = [read_json(folder / name) for name in CONFIG_FILES]
     template = _read_template(folder / TEMPLATE_FILE)
     if (folder / "tokenizer.json").exists():
-        # The class that `auto_map` names is the checkpoint's own, and the file does without it.
-        return _load(PreTrainedTokenizerFast if "auto_map" in config else AutoTokenizer, folder)
+        if "auto_map" in config:  # It names a class of the checkpoint's own, which is not needed.
+            return _load(PreTrainedTokenizerFast, folder)
+        # Where Mistral's library is installed, transformers would otherwise prefer it to the file.
+        return _load(AutoTokenizer, folder, mistral_format=False)
     if (folder / tiktoken_model.FILE_NAME).exists():
         return _load_tiktoken(folder, config, template)
     return _load_sentencepiece(folder, config.get("add_bos_token", True))

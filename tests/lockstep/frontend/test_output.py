@@ -209,3 +209,8 @@ def test_which_tokens_end_a_line_or_a_sentence(looper):
     tokenizer = Tokenizer(looper)
     texts = {tokenizer.decode([token]) for token in tokenizer.sentence_end_tokens()}
     assert texts == {"\n", ".", "!", "?", *(f"s{number}." for number in range(100))}
+
+
+def test_mistrals_markers_set_reasoning_apart_too(tmp_path):
+    model, _ = text_model(tmp_path, markers=["[THINK]", "[/THINK]"], reasoning_parser="mistral")
+    assert answer(model, "[THINK]Hm.[/THINK]Four.") == Answer("Four.", "stop", "Hm.")

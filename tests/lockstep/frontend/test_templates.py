@@ -1,14 +1,18 @@
-"""A whole tool loop under each kind of chat template, and under DeepSeek-V4's encoding."""
+"""A whole tool loop under each kind of chat template, and under DeepSeek's encodings."""
 
 import json
+import re
 
 import pytest
 
+from lockstep.frontend.protocol.request import Conversation, Message, Thinking, Tool, ToolCall
+from lockstep.frontend.served_model import ENCODINGS
 from lockstep.frontend.text.deepseek import ASSISTANT, BEGIN, END, USER
+from lockstep.frontend.text.history import one_call_at_a_time
 from lockstep.frontend.tools import TOOL_FORMATS
 from lockstep.frontend.tools.base import Call
 from tests.support.scripted import ScriptedServer, text_model
-from tests.support.templates import TEMPLATES
+from tests.support.templates import TEMPLATES, with_variants_extended
 
 SCHEMA = {"type": "object", "properties": {"version": {"type": "string"}, "n": {"type": "integer"}}}
 TOOL = {"name": "install", "description": "Sets Python up.", "parameters": SCHEMA}
@@ -17,10 +21,10 @@ CALLS = [Call("install", {"version": "3.10", "n": 2}), Call("install", {"version
 QUESTION = {"role": "user", "content": "Go."}
 
 
-@pytest.fixture(scope="module", params=[*TEMPLATES, "deepseek_v4"])
+@pytest.fixture(scope="module", params=with_variants_extended([*TEMPLATES, *ENCODINGS]))
 def server(request, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp("template")
-    family = name if name == "deepseek_v4" else "qwen3_moe"
+    family = name if name in ENCODINGS else "qwen3_moe"
     with ScriptedServer(*text_model(folder, TEMPLATES.get(name), family)) as server:
         server.format = TOOL_FORMATS[name]
         yield server
@@ -71,7 +75,9 @@ def test_a_whole_tool_loop(server, effort, choice):
     answer = say(server, [*messages, called, *reversed(results)], "\n\nBoth are in.", effort)
     assert (answer.content, answer.tool_calls) == ("Both are in.", None)
     after_question = "".join(server.prompt.partition("Go.")[2].split())
-    assert "".join(server.format.render(CALLS).split()) in after_question
+    one_by_one = server.format is TOOL_FORMATS["llama3_json"]
+    for calls in [CALLS[:1], CALLS[1:]] if one_by_one else [CALLS]:
+        assert "".join(server.format.render(calls).split()) in after_question
     assert after_question.index("result0") < after_question.index("result1")
 
 
@@ -123,7 +129,7 @@ def test_a_flag_overrides_the_templates_format_and_variables(tmp_path):
 
 
 def test_a_template_that_does_not_compile_is_refused_at_start_up(tmp_path):
-    with pytest.raises(ValueError, match="line 2 of the chat template"):
+    with pytest.raises(ValueError, match="--chat-template, line 2 of the chat template"):
         text_model(tmp_path, "{{ messages }}\n{% if %}")
 
 
@@ -142,3 +148,112 @@ def test_deepseek_v4_takes_its_instructions_from_the_checkpoint_without_running_
         chat(server, [QUESTION, earlier, QUESTION], reasoning_effort="max", tools=TOOLS)
         head = f"{BEGIN}Try hard. \n\nUse {json.dumps(TOOL)} after </think>."
         assert server.prompt == f"{head}{turn}<think>Hm.</think>Yes.{END}{turn}<think>"
+
+
+def prompt_of(model, *messages, tools=(), **fields):
+    return model.chat.render(Conversation(list(messages), list(tools), **fields))
+
+
+def turn(*ids):
+    """Return a turn with a call for each id, and then the results in reverse order."""
+    calls = [ToolCall(id_, f"f{number}", "{}") for number, id_ in enumerate(ids)]
+    results = [Message("tool", f"r{number}", tool_call_id=id_) for number, id_ in enumerate(ids)]
+    return Message("assistant", tool_calls=calls), *reversed(results)
+
+
+GO = Message("user", "Go.")
+
+
+def test_deepseek_v32_goes_on_with_its_turn_after_the_results(tmp_path):
+    encoder = tmp_path / "encoding/encoding_dsv32.py"
+    encoder.parent.mkdir()
+    encoder.write_text('raise SystemExit\nTOOLS_SYSTEM_TEMPLATE: str = "Use {tool_schemas}."')
+    model, _ = text_model(tmp_path, model_type="deepseek_v32")
+    called, *results = turn("a", "b")
+    called.reasoning = "Hm."
+    calls = TOOL_FORMATS["deepseek_v32"].render([Call("f0", {}), Call("f1", {})])
+    assert "function_calls>" in calls
+    head = f'{BEGIN}\n\nUse {{"name": "f0"}}.{USER}Go.{ASSISTANT}'
+    tail = (
+        f"</think>\n\n{calls}{END}\n\n<function_results>\n<result>r0</result>\n"
+        "<result>r1</result>\n</function_results>\n\n"
+    )
+    fields = {"tools": [Tool("f0")], "thinking": Thinking(True)}
+    assert prompt_of(model, GO, called, *results, **fields) == f"{head}<think>Hm.{tail}<think>"
+    later = prompt_of(model, GO, called, *results, Message("assistant", "Yes."), GO, **fields)
+    assert later == f"{head}{tail}</think>Yes.{END}{USER}Go.{ASSISTANT}<think>"
+
+
+def test_kimi_sees_its_own_ids_counted_through_the_conversation(tmp_path):
+    model, _ = text_model(tmp_path, TEMPLATES["kimi_k2"])
+    prompt = prompt_of(model, GO, *turn("a", "b"), *turn("a"))
+    ids = ["functions.f0:0", "functions.f1:1", "functions.f0:2"]
+    assert re.findall(r"<\|tool_call_begin\|>(.*?)<", prompt) == ids
+    assert re.findall(r"(r\d) for (.*?)<", prompt) == [*zip(["r0", "r1", "r0"], ids, strict=True)]
+
+
+def test_a_template_may_keep_a_queue_in_a_namespace(tmp_path):
+    source = (
+        "{% set seen = namespace(texts=[]) %}{% for m in messages %}{% set text = m.content %}"
+        "{%- set _ = seen.texts.append(text) -%}{% endfor %}"
+        "{%- set first = seen.texts.pop(0) -%}{{ first }} {{ seen.texts }}"
+    )
+    model, _ = text_model(tmp_path, source)
+    assert prompt_of(model, GO, Message("assistant", "Yes.")) == "Go. ['Yes.']"
+
+
+@pytest.mark.parametrize(
+    ("answered", "expected"),
+    [("abc", "f0 r0 f1 r1 f2 r2"), ("ac", "f0 r0 f1 f2 r2"), ("b", "f0 f1 r1 f2")],
+)
+def test_calls_are_shown_one_at_a_time_to_a_template_that_needs_that(answered, expected):
+    called, *results = turn("a", "b", "c")
+    results = [result for result in reversed(results) if result.tool_call_id in answered]
+    *split, last = one_call_at_a_time([called, *results, GO])
+    shown = [message.content or "+".join(c.name for c in message.tool_calls) for message in split]
+    assert (" ".join(shown), last) == (expected, GO)
+
+
+def test_a_template_with_only_two_roles_still_completes_a_tool_loop(tmp_path):
+    source = (
+        "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    model, _ = text_model(tmp_path, source, "mixtral")
+    prompt = prompt_of(model, Message("system", "Obey."), GO, *turn("a"), GO, tools=[Tool("f0")])
+    call = TOOL_FORMATS["mistral"].render([Call("f0", {})])
+    assert prompt.startswith("[Obey.\n\n## Tools")
+    assert prompt.endswith(f"\n\nGo.][{call}][<tool_response>\nr0\n</tool_response>\nGo.]")
+
+
+def test_a_system_message_outlasts_a_template_that_shows_it_only_in_the_last_message(tmp_path):
+    source = (
+        "{% for m in messages if m.role != 'system' %}[{{ messages[0].content ~ '\\n\\n' if "
+        "loop.last and m.role == 'user' and messages[0].role == 'system' }}{{ m.content }}]"
+        "{% endfor %}"
+    )
+    model, _ = text_model(tmp_path, source)
+    history = Message("system", "Obey."), GO, Message("assistant", "Yes."), GO
+    assert prompt_of(model, *history) == "[Go.][Yes.][Obey.\n\nGo.]"
+    assert prompt_of(model, *history, *turn("a")).startswith("[Go.][Yes.][Obey.\n\nGo.]")
+
+
+def test_a_template_that_asks_for_typescript_gets_it_or_else_nothing(tmp_path):
+    model, _ = text_model(tmp_path, "{{ tools_ts_str or ('JSON' if tools) }}")
+    place = {"type": "object", "description": "A place.", "additionalProperties": False}
+    properties = {
+        "unit": {"enum": ["C", 1], "default": "C"},
+        "days": {"type": "array", "items": {"type": "integer", "minimum": 1}, "maxItems": 3},
+        "where": {"anyOf": [{"$ref": "#/$defs/Place"}, {"type": ["string", "null"]}]},
+    }
+    schema = {"properties": properties, "required": ["where"], "$defs": {"Place": place}}
+    assert prompt_of(model, GO, tools=[Tool("f", "Does it.", schema), Tool("g")]) == (
+        "# Tools\n\n## functions\nnamespace functions {\n"
+        "// A place.\ninterface Place {\n  [k: string]: never\n}\n"
+        "// Does it.\ntype f = (_: {\n  where: Place | string | null,\n"
+        "  // maxItems: 3\n  days?: Array<\n    // minimum: 1\n    number\n  >,\n"
+        '  // Default: "C"\n  unit?: "C" | 1\n}) => any;\n'
+        "type g = (_: {}) => any;\n}\n"
+    )
+    unspeakable = {"properties": {"x": {"allOf": [{"type": "string"}]}}}
+    assert prompt_of(model, GO, tools=[Tool("f", None, unspeakable)]) == "JSON"

@@ -20,7 +20,9 @@ from tests.lockstep.frontend.test_output import calls_in
 from tests.support.checkpoints import VOCAB
 from tests.support.schemas import Generator
 from tests.support.scripted import END_TOKEN, MARKERS, matcher, text_model
+from tests.support.templates import with_variants_extended
 
+FORMATS = with_variants_extended(TOOL_FORMATS)
 TAGGED = ["glm45", "glm47", "qwen3_coder", "deepseek_v4", "minimax_m2"]
 
 
@@ -57,7 +59,7 @@ def same(first, second):
     return json.dumps(first) == json.dumps(second)
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 def test_values_come_back_as_they_were_at_every_split(name):
     for seed in range(150):
         schema, value = Generator(random.Random(seed)).tool()
@@ -91,7 +93,7 @@ def random_walk(model, grammar, rng):
     return None
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 def test_whatever_a_grammar_allows_is_a_call_that_fits(model, name):
     num_calls = 0
     for seed in range(25):
@@ -109,7 +111,7 @@ def test_whatever_a_grammar_allows_is_a_call_that_fits(model, name):
 
 
 @pytest.mark.parametrize("mode", ["required", "auto"])
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_grammar_allows_what_the_format_writes(model, name, mode):
     for seed in range(25):
         schema, value = Generator(random.Random(seed)).tool()
@@ -125,7 +127,7 @@ def test_a_grammar_allows_what_the_format_writes(model, name, mode):
         assert same(calls_in(parse(name, planned, text))[0].arguments, value)
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_strict_tool_cannot_be_called_wrongly_even_by_choice(model, name):
     schema = {"properties": {"n": {"type": "integer"}}, "required": ["n"]}
     source = plan(name, schema, "auto", True, model).grammar
@@ -141,7 +143,7 @@ def test_a_strict_tool_cannot_be_called_wrongly_even_by_choice(model, name):
     assert not any(allows(start) for start in TOOL_FORMATS[name].loose_starts)
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("value", ["word " * 50, ["word"] * 50, {"k": "word " * 50}])
 def test_arguments_are_passed_on_as_they_are_written(name, value):
     kind = {str: ["string", "null"], list: "array", dict: "object"}[type(value)]
@@ -214,6 +216,15 @@ QWEN = "<function=f>\n<parameter=v>\na\n"
             "deepseek_v4",
             TOOL_FORMATS["deepseek_v4"].render([Call("f", {"v": "a"})]).split("\n", 1)[1],
         ),
+        ("deepseek_v32", TOOL_FORMATS["deepseek_v4"].render([Call("f", {"v": "a"})])),
+        ("kimi_k2", '<|tool_call_begin|> f:12 <|tool_call_argument_begin|> {"v": "a"}'),
+        ("minimax_m2", "<invoke name='f'><parameter name=v>a</parameter></minimax:tool_call>"),
+        ("llama3_json", '<|python_tag|>{"name":"f","arguments":{"v":"a"}};'),
+        ("llama3_json", '{"type": "function", "name": "f", "parameters": {"v": "a"}}'),
+        ("mistral", '[TOOL_CALLS] [{"name": "f", "arguments": {"v": "a"}}]'),
+        ("mistral", '[TOOL_CALLS]f[CALL_ID]aB3dE6gH9[ARGS]{"v": "a"}'),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"v": "a"}'),
+        ("mistral", '[TOOL_CALLS]f{"v": "a"}'),
         ("deepseek_v31", TOOL_FORMATS["deepseek_v3"].render([Call("f", {"v": "a"})])),
     ],
 )
@@ -234,6 +245,18 @@ def test_arguments_are_valid_json_as_far_as_they_go(written, expected):
     calls, _ = read("hermes", {}, f'<tool_call>{{"name": "f", "arguments": {{"v": {written}}}}}')
     ((_, arguments),) = calls
     assert arguments == {"v": expected} if expected else arguments.rstrip("[") == '{"v": '
+
+
+def test_llamas_json_is_a_call_only_if_it_looks_like_one_and_a_grammar_has_checked_it(model):
+    for text in ('{"name": "f"}', '{"name": "Ann", "parameters": {}}', '{"name": "f", "age": 3}'):
+        assert read("llama3_json", {}, text) == ([], text)
+    schema = {"properties": {"n": {"type": "integer"}}}
+    unchecked = '{"name":"f","parameters":{"n":"x"}}'
+    tagged = '<|python_tag|>{"name": "f", "parameters": {"n": 1}}'
+    for mode in ("required", "auto"):
+        planned = plan("llama3_json", schema, mode, True, model)
+        assert matcher(model, planned.grammar).consume_tokens(model.tokenizer.encode(tagged))
+    assert parse("llama3_json", planned, unchecked) == [Text(unchecked)]
 
 
 def test_a_match_waits_while_an_earlier_one_is_still_possible():
