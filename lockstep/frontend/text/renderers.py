@@ -1,9 +1,14 @@
 """The two ways from messages to a prompt's text: a Jinja template, or a family's own encoding."""
 
 import inspect
+import re
 from typing import Any, Protocol
 
 from lockstep.frontend.protocol.options import Json
+from lockstep.frontend.text import typescript_tools
+
+APPEND = re.compile(r"set _ = (?P<list>\w+\.\w+)\.append\((?P<item>\w+)\)(?= -?%})")
+POP = re.compile(r"set (?P<name>\w+) = (?P<list>\w+\.\w+)\.pop\(0\)(?= -?%})")
 
 
 class Renderer(Protocol):
@@ -29,6 +34,8 @@ class JinjaRenderer:
     """Transformers runs the template in Jinja's immutable sandbox."""
 
     def __init__(self, hf_tokenizer: Any) -> None:
+        if isinstance(hf_tokenizer.chat_template, str):
+            hf_tokenizer.chat_template = _without_mutation(hf_tokenizer.chat_template)
         self._apply = hf_tokenizer.apply_chat_template
         self._source = str(hf_tokenizer.chat_template)
         # A variable with one of these names would not reach the template. It would set an option
@@ -44,15 +51,27 @@ class JinjaRenderer:
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
     ) -> str:
+        supplied: Json = {}
+        if tools and self.reads(typescript_tools.VARIABLE):
+            supplied[typescript_tools.VARIABLE] = typescript_tools.declare_tools(tools)
         text = self._apply(
             messages,
             tools=tools or None,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tokenize=False,
-            **variables,
+            **supplied | variables,
         )
         return str(text)
 
     def reads(self, name: str) -> bool:
         return name in self._source
+
+
+def _without_mutation(source: str) -> str:
+    """Rewrite changes to a list in a namespace, which the sandbox forbids, as assignments.
+
+    Some of Kimi's templates keep the ids of calls in such a list.
+    """
+    source = APPEND.sub(r"set \g<list> = \g<list> + [\g<item>]", source)
+    return POP.sub(r"set \g<name> = \g<list>[0] %}{% set \g<list> = \g<list>[1:]", source)
