@@ -16,6 +16,7 @@ from collectives.group import Group
 from model.config import TransformerConfig, mlp_slice_size, num_mlp_slices
 from model.errors import ModelError
 from model.kernels.interface import Kernels
+from model.kernels.kv_cache import FP8_CACHE
 from model.kernels.mla_types import RoPE
 from model.kernels.types import (
     SWIGLU,
@@ -36,7 +37,12 @@ from model.layers.stack import Layer, Stack
 from model.loading.checkpoint import Checkpoint
 from model.loading.finite import MAX_WEIGHT, value_fault
 from model.quantization.formats import HostWeight, WeightFormat
-from model.quantization.readers import has_weight, read_stacked_weight, read_weight
+from model.quantization.readers import (
+    has_weight,
+    read_cache_scale,
+    read_stacked_weight,
+    read_weight,
+)
 from model.quantization.schemes import QuantizationConfig
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -227,7 +233,11 @@ class Loader(Generic[Config_co]):
         if qk_norm:
             norms = self.norm(f"{prefix}.q_norm", dim), self.norm(f"{prefix}.k_norm", dim)
         out = self.linear(f"{prefix}.o_proj", config.hidden_size, q_size, out_bias)
-        return Attention(self.ops, heads, qkv, out, norms, gate)
+        attention = Attention(self.ops, heads, qkv, out, norms, gate)
+        if self.ops.kv_dtype is FP8_CACHE:
+            key_scale, value_scale = (read_cache_scale(self.checkpoint, prefix, x) for x in "kv")
+            attention.cache_scales = key_scale, value_scale
+        return attention
 
     def recurrence(
         self,

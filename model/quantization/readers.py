@@ -7,7 +7,7 @@ from model.loading.checkpoint import Checkpoint
 from model.quantization.float_readers import read_fp4, read_fp8, read_mxfp4_blocks
 from model.quantization.formats import FLOATS, HostWeight
 from model.quantization.integer_readers import read_compressed_integers, read_qweight
-from model.quantization.schemes import QuantizationConfig, Shape
+from model.quantization.schemes import PER_TENSOR, QuantizationConfig, Shape
 from model.quantization.stored import StoredWeight
 
 # Each reader returns None for a weight that is not in its format. In a dry run it still asks for
@@ -22,8 +22,8 @@ READERS: tuple[Reader, ...] = (
 )
 # The names that a linear layer's values may have. Only the first can be unquantised.
 VALUE_KEYS = ("weight", "weight_packed", "qweight")
-# What containers store and nothing here needs: activations and the KV cache are not quantised by
-# a checkpoint's scales, and config.json gives each weight's shape.
+# What containers store and a model may not need: activations are not quantised by a checkpoint's
+# scales, only an FP8 KV cache reads its own, and config.json gives each weight's shape.
 IGNORED_TENSOR = re.compile(
     r".*[._](input|output|activation|q|k|v|kv|prob)_(scale|global_scale|zero_point|scale_ub)$"
     r"|.*_proj\.[kv]_bias$|.*\.weight_shape$"
@@ -69,6 +69,22 @@ def read_stacked_weight(
     if (weight := read_mxfp4_blocks(stored, config)) is not None:
         return weight
     return HostWeight.plain(stored.read("weight", (in_features, out_features), FLOATS).T)
+
+
+def read_cache_scale(checkpoint: Checkpoint, attention: str, part: str) -> float:
+    """Return a layer's scale for the FP8 cache of its `part`, "k" or "v". It is 1 if there is none.
+
+    ModelOpt stores it with the projection, and compressed-tensors with the attention.
+    """
+    key = f"{part}_scale"
+    for prefix in (f"{attention}.{part}_proj", attention):
+        stored = StoredWeight(checkpoint, prefix, (1, 1), range(1))
+        if key in stored and (stored.has_shape(key, ()) or stored.has_shape(key, (1,))):
+            scale = float(stored.read_blocks(key, PER_TENSOR, FLOATS))
+            if checkpoint.has_values and scale <= 0:
+                raise checkpoint.damaged(stored.name(key), f"the scale {scale:g}")
+            return scale
+    return 1.0
 
 
 def _read(stored: StoredWeight, config: QuantizationConfig) -> HostWeight:
