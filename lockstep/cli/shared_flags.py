@@ -90,7 +90,7 @@ def _add_engine_flags(add: AddArgument) -> None:
              "ranks).")
     add("--dtype", **_choice(["auto", "bfloat16", "float32"], DTYPE_ADVICE, {"float": "float32"}),
         help="Run the model in this data type (default: auto).")
-    add("--quantization", "-q", **_choice(["int8"], QUANTIZATION_ADVICE),
+    add("--quantization", "-q", **_choice(["int8", "int4"], QUANTIZATION_ADVICE),
         help="Quantise the weights as they are loaded.")
     add("--expert-profile", metavar="FILE",
         help="Balance the experts over the ranks by this file, saved from GET /expert-profile.")

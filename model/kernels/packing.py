@@ -10,11 +10,11 @@ from torch import Tensor
 from model.errors import ModelError
 from model.kernels.types import SWIGLU, Activation, Experts, PackedWeight
 from model.quantization.formats import INT8, HostWeight, WeightFormat
+from model.quantization.rounding import quantize
 
 # Embeddings and the LM head are read this many rows at a time, so that few pages of the checkpoint
 # are resident at once.
 PIECE_ROWS = 2048
-QUANTIZE_CHUNK_VALUES = 1 << 17
 
 
 class Packer:
@@ -26,7 +26,7 @@ class Packer:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        self.int8 = False  # Whether to quantise the matrices that are not quantised yet.
+        self.quantize_to: WeightFormat | None = None  # For matrices that are not quantised yet.
         self.kv_dtype = dtype  # That of the paged KV cache.
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
@@ -59,7 +59,7 @@ class Packer:
     ) -> PackedWeight:
         """Pack weights with the same input features as one, with their outputs end to end.
 
-        With `exact` they are not quantised to int8, even if `self.int8` is set.
+        With `exact` they are not quantised, even if `self.quantize_to` is set.
         """
         if not exact:
             parts = tuple(map(self._maybe_quantize, parts))
@@ -79,9 +79,9 @@ class Packer:
     def pack_in_pieces(
         self, outputs: int, inputs: int, read: Callable[[slice], HostWeight]
     ) -> PackedWeight:
-        """Pack a large matrix, of which `read` returns a slice of rows at a time."""
+        """Pack the LM head, of which `read` returns a slice of rows at a time."""
         for piece in _pieces(outputs):
-            weight = self._maybe_quantize(read(piece))
+            weight = self._maybe_quantize(read(piece), sensitive=True)
             if piece.start == 0:
                 data = self._allocate(1, outputs, inputs, weight.format)[0]
             self._lay_out(data[piece], [weight])
@@ -150,14 +150,15 @@ class Packer:
             padded = padded.unflatten(2, (-1, columns)).transpose(1, 2)
         return self.pack_floats(padded.flatten(1))
 
-    def _maybe_quantize(self, weight: HostWeight) -> HostWeight:
-        return self._quantize_int8(weight) if self.int8 and not weight.format.quantized else weight
+    def _maybe_quantize(self, weight: HostWeight, sensitive: bool = False) -> HostWeight:
+        """A `sensitive` weight is kept in 8 bits, and so is one with an odd number of inputs."""
+        if not self.quantize_to or weight.format.quantized:
+            return weight
+        needs_int8 = sensitive or weight.in_features % 2
+        return self._quantize(weight, INT8 if needs_int8 else self.quantize_to)
 
-    def _quantize_int8(self, weight: HostWeight) -> HostWeight:
-        """Quantise a few rows at a time, so that they stay in cache and take little memory."""
-        rows = weight.data.split(max(QUANTIZE_CHUNK_VALUES // weight.in_features, 1))
-        pieces = [HostWeight.plain(each).to_int8().data for each in rows]
-        return HostWeight(torch.cat(pieces), weight.in_features, INT8)
+    def _quantize(self, weight: HostWeight, fmt: WeightFormat) -> HostWeight:
+        return quantize(weight, fmt)
 
     def _allocate_like(self, num_matrices: int, *like: HostWeight) -> PackedWeight:
         """Allocate matrices that each have room for all the weights in `like`."""

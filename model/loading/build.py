@@ -12,6 +12,7 @@ from model.families import FAMILIES
 from model.kernels.kv_cache import FP8_CACHE
 from model.loading.checkpoint import Checkpoint
 from model.loading.loader import Loader
+from model.quantization.rounding import ON_LOAD_FORMATS
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,15 @@ class BuildOptions:
 
     speculative: str = "off"  # A value of --speculative.
     draft: DraftModel | None = None
-    int8: bool = False
+    quantization: str | None = None  # A value of --quantization.
     fp8_cache: bool = False
 
     def build(
         self, loader: Loader[ModelConfig], open_draft: Callable[[Path], Checkpoint]
     ) -> Decoder:
         """Build the decoder. `open_draft` opens the draft model's checkpoint, if there is one."""
-        loader.ops.int8 = self.int8
+        if self.quantization:
+            loader.ops.quantize_to = ON_LOAD_FORMATS[self.quantization]
         if self.fp8_cache:
             loader.ops.kv_dtype = FP8_CACHE
         family = FAMILIES[loader.config.model_type]

@@ -9,7 +9,8 @@ from model.kernels.reference.ops import TorchKernels
 from model.kernels.types import SWIGLU, Activation, Experts
 from model.loading.checkpoint import Checkpoint
 from model.quantization.encodings import INTEGER_VALUES
-from model.quantization.formats import FLOATS, INT8, HostWeight
+from model.quantization.formats import FLOATS, HostWeight, WeightFormat
+from model.quantization.rounding import ON_LOAD_FORMATS
 
 ZERO = torch.zeros(())
 
@@ -95,11 +96,11 @@ class SizeCounter(TorchKernels):
         self.packing_bytes = max(self.packing_bytes, 2 * whole)
         return super().pack_slices(shard[:1], weights, size, activation)
 
-    def _quantize_int8(self, weight: HostWeight) -> HostWeight:
+    def _quantize(self, weight: HostWeight, fmt: WeightFormat) -> HostWeight:
         # The host holds the weight three times: mapped from its file, as quantised pieces, and
         # with those pieces joined. That is at most 7 bytes for each value.
         self.packing_bytes = max(self.packing_bytes, len(weight) * weight.in_features * 7)
-        return HostWeight.placeholder(len(weight), weight.in_features, INT8)
+        return HostWeight.placeholder(len(weight), weight.in_features, fmt)
 
     def _lay_out(self, data: Tensor, *weights: list[HostWeight]) -> None:
         # The host holds the weight as mapped from its file, and again fused or converted. A
@@ -107,6 +108,6 @@ class SizeCounter(TorchKernels):
         # A checkpoint's integers may take two more, to be transposed and to be given their signs.
         fmt = weights[0][0].format
         copies = 3 if fmt.quantized else 2
-        if fmt.values in INTEGER_VALUES.values() and fmt is not INT8:
+        if fmt.values in INTEGER_VALUES.values() and fmt not in ON_LOAD_FORMATS.values():
             copies += 2
         self.packing_bytes = max(self.packing_bytes, data.nbytes * copies)

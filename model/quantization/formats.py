@@ -194,14 +194,6 @@ class HostWeight:
         global_scale = self._global_scale() if fmt.global_scale_bytes else None
         return HostWeight.quantized(values, scales, fmt, zero_points, global_scale)
 
-    def to_int8(self) -> "HostWeight":
-        """Quantise a plain weight: scale each group so that its largest value is 127, and round."""
-        padded = torch.nn.functional.pad(self.data, (0, -self.in_features % INT8.group_size))
-        groups = padded.unflatten(1, (-1, INT8.group_size)).to(torch.float32, copy=True)
-        scales = groups.abs().amax(2, keepdim=True) / 127
-        values = groups.div_(scales.clamp(min=torch.finfo().tiny)).round_().to(torch.int8)
-        return HostWeight.quantized(values.flatten(1)[:, : self.in_features], scales[..., 0], INT8)
-
     def with_paired_scales(self) -> "HostWeight":
         """Halve the size of block FP8's scales, by sharing them between each two rows.
 

@@ -91,6 +91,6 @@ def build_options(
     return BuildOptions(
         options.speculative,
         draft,
-        int8=options.quantization == "int8",
+        quantization=options.quantization,
         fp8_cache=options.kv_cache_dtype == "fp8",
     )

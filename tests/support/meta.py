@@ -97,7 +97,7 @@ def with_dflash():
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(fields))
         draft = read_draft_model(Path(folder), target, gamma=2)
-    return BuildOptions("dflash", draft, int8=True)
+    return BuildOptions("dflash", draft, quantization="int8")
 
 
 def run_step(

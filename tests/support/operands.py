@@ -22,6 +22,7 @@ from model.layers.attention import Attention
 from model.layers.base import Pools
 from model.layers.recurrent import Recurrent
 from model.quantization.formats import FP4, FP8, INT8, HostWeight, WeightFormat
+from model.quantization.rounding import quantize
 from ranks.runner.block_tables import BlockTables
 from ranks.runner.inputs import prepare_inputs
 from scheduler.cache.block_table import BlockTable, extend
@@ -44,7 +45,7 @@ def host_weight(values, format_code=0, group=32):
     if not format_code:
         return HostWeight.plain(values)
     if format_code == INT8.values.code:
-        return HostWeight.plain(values).to_int8()
+        return quantize(HostWeight.plain(values), INT8)
     base = {each.values.code: each for each in (FP8, FP4)}[format_code]
     return random_weight(*values.shape, base.with_group_size(group), float(values.std()))
 

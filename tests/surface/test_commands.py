@@ -90,7 +90,7 @@ ENGINE = HELP | {
     "--kernels": one_of("auto torch native triton"),
     "--threads": VALUE,
     "--dtype": one_of("auto bfloat16 float32"),
-    "--quantization -q": one_of("int8"),
+    "--quantization -q": one_of("int8 int4"),
     "--expert-profile": VALUE,
     "--speculative": one_of("auto off lookup mtp self dflash"),
     "--draft-model": VALUE,

@@ -35,7 +35,7 @@ from model.kernels.types import (
 )
 from model.quantization.formats import HostWeight
 
-PANEL = 64  # Mirrored in csrc/gemm_panel.h.
+PANEL = 64  # Mirrored in csrc/panels.h.
 FLOAT32_BYTES = 4
 
 

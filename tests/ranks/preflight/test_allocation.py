@@ -43,18 +43,19 @@ def tensors_in(value, found):
 
 
 @pytest.mark.parametrize(
-    ("kernels", "dtype", "int8"),
+    ("kernels", "dtype", "quantization"),
     [
-        ("native", torch.bfloat16, False),
-        ("torch", torch.float32, False),
-        ("native", torch.float32, True),
+        ("native", torch.bfloat16, None),
+        ("torch", torch.float32, None),
+        ("native", torch.float32, "int8"),
+        ("native", torch.bfloat16, "int4"),
     ],
 )
-def test_each_ranks_weights_take_what_the_config_alone_predicts(tiny, kernels, dtype, int8):
+def test_each_ranks_weights_take_what_the_config_alone_predicts(tiny, kernels, dtype, quantization):
     config = read_config(tiny, 3)
     family = FAMILIES[config.model_type]
     has_mtp = family.load_mtp and config.model_type != "nemotron_h"
-    build_options = BuildOptions("mtp" if has_mtp else "off", int8=int8)
+    build_options = BuildOptions("mtp" if has_mtp else "off", quantization=quantization)
     model = dry_run(tiny, config, None, kernels, dtype, build_options)
     for rank in range(3):
         ops = choose_kernels(kernels, torch.device("cpu"), dtype, 1)

@@ -9,7 +9,7 @@
 // one chain in position order, whichever other queries share the tile.
 #pragma once
 
-#include "fp8_cache.h"
+#include "e4m3.h"
 #include "rowwise.h"
 
 constexpr int TILE_KEYS = 16;

@@ -1,14 +1,17 @@
-// The quantised weight formats, and how their values are converted to float32 in registers.
+// The quantised weight formats, and how their values are converted to floats in registers.
 //
-// Each type of values is a struct with the same members (gemm_panel.h explains panels and lines):
+// Each type of values is a struct with the same members (panels.h explains panels and lines):
 //   INPUTS_PER_LINE  is how many input features one line holds for each column,
 //   COLUMN_BYTES     and how many bytes those take.
 //   scales           loads the scales of LANES columns, of a type that these values can have.
+//   pack             writes a column's part of one line, from the same inputs in a row's order.
 //   dequantize       reads 2 * LANES columns of one line, and calls use(input, first, second)
-//                    with two vectors of unscaled weights for each input feature in turn.
+//                    with two vectors of unscaled float32 weights for each input feature in turn.
+// A type that bf16 holds exactly may have `to_bf16` in place of the last. Each lane that it passes
+// to `use` holds the weights of two inputs.
 #pragma once
 
-#include "half.h"
+#include "e4m3.h"
 
 // The codes of encodings.py.
 enum class ValueType { E2M1 = 4, INT4 = 5, E4M3 = 8, INT8 = 9 };
@@ -26,6 +29,7 @@ struct Format {
     int value_bits() const {
         return values == ValueType::E2M1 || values == ValueType::INT4 ? 4 : 8;
     }
+    bool is_integer() const { return values == ValueType::INT4 || values == ValueType::INT8; }
     int scale_bytes() const {
         if (scales == ScaleType::E8M0 || scales == ScaleType::E4M3) return 1;
         return scales == ScaleType::FLOAT32 ? 4 : 2;
@@ -34,21 +38,7 @@ struct Format {
 };
 
 typedef int32_t SignedWords __attribute__((vector_size(LANES * 4)));
-typedef int16_t HalfPairs __attribute__((vector_size(LANES * 4)));  // 2 * LANES float16 values.
-
-INLINE void widen_halves(HalfPairs halves, Floats& first, Floats& second) {
-#if defined(__AVX512F__)
-    first = _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_extracti64x4_epi64(0xf, (__m512i)halves, 0));
-    second =
-        _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_extracti64x4_epi64(0xf, (__m512i)halves, 1));
-#elif defined(__AVX2__)
-    first = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)halves));
-    second = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)halves, 1));
-#else
-    first = load_masked(reinterpret_cast<const f16*>(&halves), LANES);
-    second = load_masked(reinterpret_cast<const f16*>(&halves) + LANES, LANES);
-#endif
-}
+typedef uint16_t HalfPairs __attribute__((vector_size(LANES * 4)));  // 2 * LANES 16-bit values.
 
 INLINE Floats load_signed_bytes(const char* at) {
 #if defined(__AVX512F__)
@@ -73,19 +63,15 @@ INLINE Words load_unsigned_bytes(const char* at) {
 #endif
 }
 
-struct WithoutZeroPoints {
-    static constexpr bool ZERO_POINTS = false;
-};
+// Returns where, in 16 bytes for each four columns, two of a column's bytes must lie so that
+// unpacking bytes to words puts them in the column's lane of the low or the `high` result.
+INLINE int unpacked_offset(int column, bool high) {
+    return column / 4 * 16 + high * 8 + column % 4 * 2;
+}
 
-// Integers of type W, from which the tile subtracts a zero point for each group.
-template <class W>
-struct WithZeroPoints : W {
-    static constexpr bool ZERO_POINTS = true;
-};
-
-// FP8 (E4M3), with float32 scales. Shifting an FP8 value into the bits of a float16 gives that
-// value / 256, subnormals included, so `scales` multiplies by 256.
-struct Fp8 : WithoutZeroPoints {
+// FP8 (E4M3), with float32 scales. The values are decoded as 1 / 256 of themselves, which is what
+// shifting their bits into a float16 gives, and `scales` makes up for it.
+struct Fp8 {
     static constexpr int INPUTS_PER_LINE = 2, COLUMN_BYTES = 2;
 
     static INLINE Floats scales(const char* from, ScaleType type) {
@@ -97,110 +83,170 @@ struct Fp8 : WithoutZeroPoints {
         return (Floats)(pairs | pairs << 32) * 0x1p8f;
     }
 
+#if defined(__AVX512BF16__)
+    static constexpr bool HAS_BF16 = true;
+
+    // The low and the high byte of each magnitude as bf16.
+    struct Table {
+        alignas(64) uint8_t bytes[2][128] = {};
+
+        constexpr Table() {
+            for (int code = 1; code < 128; ++code) {
+                int exponent = code >> 3, mantissa = code & 7;
+                if (!exponent)
+                    for (exponent = 1; mantissa < 8; mantissa *= 2) --exponent;
+                const int bits = (exponent + 112) << 7 | (mantissa & 7) << 4;
+                bytes[0][code] = bits & 0xff;
+                bytes[1][code] = bits >> 8;
+            }
+        }
+    };
+
+    static void pack(char* line, const char* from, int column) {
+        const int within = unpacked_offset(column % LANES, column / LANES % 2);
+        std::memcpy(line + column / (2 * LANES) * sizeof(Words) + within, from, COLUMN_BYTES);
+    }
+
+    template <class Use>
+    static INLINE void to_bf16(const char* at, const Use& use) {
+        static constexpr Table TABLE;
+        const __m512i codes = load<__m512i>(at);
+        auto look_up = [=](const uint8_t* bytes) {
+            return _mm512_permutex2var_epi8(load<__m512i>(bytes), codes, load<__m512i>(bytes + 64));
+        };
+        const __m512i low = look_up(TABLE.bytes[0]);
+        const __m512i high = look_up(TABLE.bytes[1]) | (codes & _mm512_set1_epi8(-128));
+        use(0, (Words)_mm512_unpacklo_epi8(low, high), (Words)_mm512_unpackhi_epi8(low, high));
+    }
+#else
+    static constexpr bool HAS_BF16 = false;
+
+    static void pack(char* line, const char* from, int column) {
+        std::memcpy(line + column * COLUMN_BYTES, from, COLUMN_BYTES);
+    }
+
     template <class Use>
     static INLINE void dequantize(const char* at, const Use& use) {
-        const HalfPairs pairs = load<HalfPairs>(at);
+        typedef int16_t SignedPairs __attribute__((vector_size(LANES * 4)));
+        const SignedPairs pairs = load<SignedPairs>(at);
         UNROLL for (int input = 0; input < INPUTS_PER_LINE; ++input) {
-            Floats first, second;
-            widen_halves((input ? pairs : pairs << 8) >> 1 & int16_t(0xbf80), first, second);
-            use(input, first, second);
+            const SignedPairs bits = (input ? pairs : pairs << 8) >> 1 & int16_t(0xbf80);
+            const f16* halves = reinterpret_cast<const f16*>(&bits);
+            use(input, widen(halves), widen(halves + LANES));
         }
     }
+#endif
 };
 
-// Integers in two's complement, with scales in float32, bf16 or float16.
-struct Integers : WithoutZeroPoints {
+// FP4 (E2M1), with E8M0 scales, or with E4M3 scales and a global one.
+struct Fp4 {
+    static constexpr int INPUTS_PER_LINE = 8, COLUMN_BYTES = 4;
+    static constexpr bool HAS_BF16 = true;
+
+    static INLINE Floats scales(const char* from, ScaleType type) {
+        if (type == ScaleType::E8M0) return (Floats)(load_unsigned_bytes(from) << 23);
+        return widen(reinterpret_cast<const e4m3*>(from));
+    }
+
+    // Returns the value with that code as bf16.
+    static constexpr uint16_t value(int code) {
+        const int magnitude = code & 7;
+        return (code & 8) << 12 | (magnitude < 2 ? magnitude * 0x3f00 : 0x3f00 + magnitude * 0x40);
+    }
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // Inputs 0-3 are in low nibbles, and inputs 4-7 in high nibbles.
+    static void pack(char* line, const char* from, int column) {
+        const uint32_t values = load<uint32_t>(from);
+        for (int input = 0; input < 4; ++input)
+            line[unpacked_offset(column, input / 2) + input % 2] =
+                (values >> 4 * input & 0x0f) | (values >> (4 * input + 12) & 0xf0);
+    }
+
+    template <class Use>
+    static INLINE void to_bf16(const char* at, const Use& use) {
+        auto look_up = [](__m256i codes, int shift) {
+            uint8_t bytes[32];
+            for (int code = 0; code < 32; ++code) bytes[code] = value(code) >> shift;
+            return _mm256_shuffle_epi8(load<__m256i>(bytes), codes);
+        };
+        UNROLL for (int half = 0; half < 2; ++half) {
+            Words pairs[2][2];
+            UNROLL for (int v = 0; v < 2; ++v) {
+                const Words codes = load<Words>(at + v * sizeof(Words)) >> 4 * half & 0x0f0f0f0f;
+                const __m256i low = look_up((__m256i)codes, 0), high = look_up((__m256i)codes, 8);
+                pairs[0][v] = (Words)_mm256_unpacklo_epi8(low, high);
+                pairs[1][v] = (Words)_mm256_unpackhi_epi8(low, high);
+            }
+            UNROLL for (int pair = 0; pair < 2; ++pair)
+                use(4 * half + 2 * pair, pairs[pair][0], pairs[pair][1]);
+        }
+    }
+#else
+    // A column's first 16 bits hold its even inputs, and the second its odd ones.
+    static void pack(char* line, const char* from, int column) {
+        uint32_t word = 0;
+        for (int pair = 0; pair < 4; ++pair)
+            word |= uint32_t((from[pair] & 0x0f) | (from[pair] & 0xf0) << 12) << 4 * pair;
+        store(line + column * COLUMN_BYTES, word);
+    }
+
+    // Decodes the lowest four bits of each 16.
+    static INLINE Words look_up(HalfPairs codes) {
+        HalfPairs values;
+#if defined(__AVX512F__)
+        for (int code = 0; code < 32; ++code) values[code] = value(code);
+        return (Words)_mm512_permutexvar_epi16((__m512i)codes, (__m512i)values);
+#else
+        const HalfPairs magnitude = codes & 7;
+        values = magnitude < 2 ? magnitude * 0x3f00 : 0x3f00 + magnitude * 0x40;
+        return (Words)((codes & 8) << 12 | values);
+#endif
+    }
+
+    template <class Use>
+    static INLINE void to_bf16(const char* at, const Use& use) {
+        const HalfPairs first = load<HalfPairs>(at), second = load<HalfPairs>(at + sizeof(Words));
+        UNROLL for (int pair = 0; pair < 4; ++pair)
+            use(2 * pair, look_up(first >> 4 * pair), look_up(second >> 4 * pair));
+    }
+#endif
+};
+
+// Integers, with scales in float32, bf16 or float16. A column has one 32-bit word in a line, whose
+// bytes hold four inputs in order: for int4, in their low nibbles, and four more in their high
+// ones. They are stored plus OFFSET, which makes them unsigned, as integer dot products need.
+template <int BITS>
+struct Integers {
+    static constexpr int INPUTS_PER_LINE = 32 / BITS, COLUMN_BYTES = 4, OFFSET = 1 << (BITS - 1);
+    static constexpr uint32_t SIGN_BITS = BITS == 8 ? 0x80808080 : 0x88888888;
+    static constexpr bool HAS_BF16 = false;
+
     static INLINE Floats scales(const char* from, ScaleType type) {
         if (type == ScaleType::FLOAT32) return load<Floats>(from);
         if (type == ScaleType::BFLOAT16) return widen(reinterpret_cast<const bf16*>(from));
-        return load_masked(reinterpret_cast<const f16*>(from), LANES);
-    }
-};
-
-struct Int8 : Integers {
-    static constexpr int INPUTS_PER_LINE = 1, COLUMN_BYTES = 1;
-
-    template <class Use>
-    static INLINE void dequantize(const char* at, const Use& use) {
-        use(0, load_signed_bytes(at), load_signed_bytes(at + LANES));
-    }
-};
-
-// A column has one 32-bit word in a line, with its first input in the lowest four bits.
-struct Int4 : Integers {
-    static constexpr int INPUTS_PER_LINE = 8, COLUMN_BYTES = 4;
-
-    static INLINE Floats value(Words words, int input) {
-        return __builtin_convertvector((SignedWords)(words << (28 - 4 * input)) >> 28, Floats);
+        return widen(reinterpret_cast<const f16*>(from));
     }
 
-    template <class Use>
-    static INLINE void dequantize(const char* at, const Use& use) {
-        const Words first = load<Words>(at), second = load<Words>(at + sizeof(Words));
+    static constexpr int first_bit(int input) { return input % 4 * 8 + input / 4 * 4; }
+
+    static void pack(char* line, const char* from, int column) {
+        const uint32_t values = load<uint32_t>(from);
+        uint32_t word = 0;
         UNROLL for (int input = 0; input < INPUTS_PER_LINE; ++input)
-            use(input, value(first, input), value(second, input));
-    }
-};
-
-// The low and the high bytes of E2M1's values as bf16.
-alignas(16) constexpr uint8_t E2M1[2][16] = {
-    {0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0, 0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0},
-    {0, 0x3f, 0x3f, 0x3f, 0x40, 0x40, 0x40, 0x40, 0x80, 0xbf, 0xbf, 0xbf, 0xc0, 0xc0, 0xc0, 0xc0},
-};
-
-// Converts one FP4 value in each byte to bf16, by table lookup. Of every 16 bytes, pairs[0] gets
-// the first 8 and pairs[1] the last 8.
-INLINE void e2m1_to_bf16(Words nibbles, Words (&pairs)[2]) {
-#if defined(__AVX512F__)
-    auto part = [=](int half) {
-        const __m512i table = _mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(E2M1[half]));
-        return _mm512_shuffle_epi8(table, (__m512i)nibbles);
-    };
-    pairs[0] = (Words)_mm512_unpacklo_epi8(part(0), part(1));
-    pairs[1] = (Words)_mm512_unpackhi_epi8(part(0), part(1));
-#elif defined(__AVX2__)
-    auto part = [=](int half) {
-        const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(E2M1[half]));
-        return _mm256_shuffle_epi8(table, (__m256i)nibbles);
-    };
-    pairs[0] = (Words)_mm256_unpacklo_epi8(part(0), part(1));
-    pairs[1] = (Words)_mm256_unpackhi_epi8(part(0), part(1));
-#else
-    uint8_t bytes[16], values[32];
-    store(bytes, nibbles);
-    for (int i = 0; i < 32; ++i) values[i] = E2M1[i % 2][bytes[i / 2]];
-    std::memcpy(pairs, values, sizeof values);
-#endif
-}
-
-// FP4 (E2M1), with scales in E8M0 (MXFP4) or E4M3 (NVFP4).
-struct Fp4 : WithoutZeroPoints {
-    static constexpr int INPUTS_PER_LINE = 8, COLUMN_BYTES = 4;
-
-    // Returns which byte of a line holds a column's input. Inputs 0-3 are in low nibbles, and
-    // inputs 4-7 in high nibbles.
-    static INLINE int byte_offset(int column, int input) {
-        return column / 4 * 16 + input % 4 / 2 * 8 + column % 4 * 2 + input % 2;
-    }
-
-    static INLINE Floats scales(const char* from, ScaleType type) {
-        const Words bytes = load_unsigned_bytes(from);
-        if (type == ScaleType::E8M0) return (Floats)(bytes << 23);
-        return from_half((bytes & 0x7f) << 7 | (bytes & 0x80) << 8) * 0x1p8f;
+            word |= (values >> BITS * input & (2 * OFFSET - 1)) << first_bit(input);
+        store(line + column * COLUMN_BYTES, word ^ SIGN_BITS);
     }
 
     template <class Use>
     static INLINE void dequantize(const char* at, const Use& use) {
-        UNROLL for (int half = 0; half < 2; ++half) {
-            Words a[2], b[2];
-            e2m1_to_bf16(load<Words>(at) >> 4 * half & 0x0f0f0f0f, a);
-            e2m1_to_bf16(load<Words>(at + sizeof(Words)) >> 4 * half & 0x0f0f0f0f, b);
-            UNROLL for (int pair = 0; pair < 2; ++pair) {
-                const int input = 4 * half + 2 * pair;
-                use(input, (Floats)(a[pair] << 16), (Floats)(b[pair] << 16));
-                use(input + 1, (Floats)(a[pair] & 0xffff0000u), (Floats)(b[pair] & 0xffff0000u));
-            }
-        }
+        auto value = [=](int v, int input) {
+            const Words words = load<Words>(at + v * sizeof(Words)) ^ SIGN_BITS;
+            const SignedWords on_top = (SignedWords)(words << (32 - BITS - first_bit(input)));
+            return __builtin_convertvector(on_top >> (32 - BITS), Floats);
+        };
+        UNROLL for (int input = 0; input < INPUTS_PER_LINE; ++input)
+            use(input, value(0, input), value(1, input));
     }
 };
 
@@ -210,12 +256,7 @@ INLINE void with_decoder(Format format, const Body& body) {
     switch (format.values) {
         case ValueType::E2M1: return body(Fp4{});
         case ValueType::E4M3: return body(Fp8{});
-        case ValueType::INT4:
-            return format.zero_points ? body(WithZeroPoints<Int4>{}) : body(Int4{});
-        case ValueType::INT8:
-            return format.zero_points ? body(WithZeroPoints<Int8>{}) : body(Int8{});
+        case ValueType::INT4: return body(Integers<4>{});
+        case ValueType::INT8: return body(Integers<8>{});
     }
 }
-
-// The type of weights in any of these formats. Only a tile is compiled for each of them.
-struct Quantized {};

@@ -47,16 +47,15 @@ template <class W, class T>
 void experts_gate_up(T* activations, const T* x, const SortedChoices& choices,
                      const PackedWeight weight, const AnswerTensors<T> answers, i64 rows,
                      i64 intermediate_size, const Activation activation) {
-    const Operand<W>* operand = as_operand<Inputs, W>(x, rows, weight.in_features);
+    const auto operand = as_operand<Inputs, W>(x, rows, weight);
     const i64 panels = ceil_div(intermediate_size, activation.panel_outputs());
-    const auto known = answers.template for_call<W>(weight.in_features, panels);
+    const auto known = answers.template for_call<W>(weight, panels);
     pool().run(choices.groups.size() * panels, [&](i64 task) {
         const i64 index = task / panels, panel = task % panels;
         const auto& group = choices.groups[index];
         const i64 this_panel = group.expert * panels + panel;
         gemm_panel<W>(
-            group.count,
-            [&](i64 i) { return operand + choices.rows[group.first + i] * weight.in_features; },
+            group.count, [&](i64 i) { return operand[choices.rows[group.first + i]]; },
             weight, this_panel,
             panel + 1 < panels ? this_panel + 1 : choices.next_expert(index) * panels, known,
             [&](i64 i, float* sums) {
@@ -72,10 +71,9 @@ template <class W, class T>
 void experts_down(double* out, const T* activations, const SortedChoices& choices,
                   const PackedWeight weight, const AnswerTensors<T> answers, i64 rows,
                   i64 hidden_size, double grid) {
-    const i64 intermediate_size = weight.in_features, panels = ceil_div(hidden_size, PANEL);
-    const Operand<W>* operand =
-        as_operand<DownInputs, W>(activations, choices.rows.size(), intermediate_size);
-    const auto known = answers.template for_call<W>(intermediate_size, panels);
+    const i64 panels = ceil_div(hidden_size, PANEL);
+    const auto operand = as_operand<DownInputs, W>(activations, choices.rows.size(), weight);
+    const auto known = answers.template for_call<W>(weight, panels);
     // Adding this constant and subtracting it again rounds a double to a multiple of `grid`.
     const double rounder = 0x1.8p52 * grid;
     pool().run(panels, [&](i64 panel) {
@@ -85,7 +83,7 @@ void experts_down(double* out, const T* activations, const SortedChoices& choice
             const auto& group = choices.groups[index];
             const bool last = index + 1 == choices.groups.size();
             gemm_panel<W>(
-                group.count, [&](i64 i) { return operand + (group.first + i) * intermediate_size; },
+                group.count, [&](i64 i) { return operand[group.first + i]; },
                 weight, group.expert * panels + panel,
                 choices.next_expert(index) * panels + panel + last, known,
                 [&](i64 i, float* sums) {

@@ -4,6 +4,7 @@
 // `AnswerTensors` follow them.
 #pragma once
 
+#include "gemm_panel.h"
 #include "pack.h"
 
 constexpr i64 ROW_BLOCK = 192;
@@ -14,21 +15,6 @@ struct DownInputs;
 struct Activations;
 struct Totals;
 struct Probe;
-
-// Returns `x` in the type that weights of type W are multiplied with, converting it if necessary.
-template <class Tag, class W, class T>
-const Operand<W>* as_operand(const T* x, i64 rows, i64 row_size) {
-    if constexpr (std::is_same_v<Operand<W>, T>) {
-        return x;
-    } else {
-        float* converted = workspace<float, Tag>(rows * row_size);
-        for_rows(rows, [=](i64 row) {
-            for (i64 i = row * row_size; i < (row + 1) * row_size; ++i)
-                converted[i] = to_float(x[i]);
-        });
-        return converted;
-    }
-}
 
 // The tensors of Python's `KnownAnswers`. They are null for a weight that has none.
 template <class T>
@@ -44,9 +30,9 @@ struct AnswerTensors {
     }
 
     template <class W>
-    KnownAnswers<Operand<W>> for_call(i64 in_features, i64 panels_per_matrix) const {
+    KnownAnswers<Operand<W>> for_call(const PackedWeight weight, i64 panels_per_matrix) const {
         if (!answers) return {};
-        const Operand<W>* operand = as_operand<Probe, W>(probe, 1, in_features);
+        const Operand<W>* operand = as_operand<Probe, W>(probe, 1, weight)[0];
         return {answers, operand, wrong, biases, panels_per_matrix, next_probe_turn()};
     }
 };
@@ -85,20 +71,19 @@ void gemm(const T* x, const PackedWeight weight, i64 rows, i64 num_matrices, i64
           const Epilogue& epilogue, const AnswerTensors<T> answers = {}) {
     with_weight_type<T>(weight.format_code, [&](auto type) {
         using W = decltype(type);
-        const i64 row_size = num_matrices * weight.in_features, blocks = ceil_div(rows, ROW_BLOCK);
-        const Operand<W>* operand = as_operand<Inputs, W>(x, rows, row_size);
-        const auto known = answers.template for_call<W>(weight.in_features, num_panels);
+        const i64 blocks = ceil_div(rows, ROW_BLOCK);
+        const auto operand = as_operand<Inputs, W>(x, rows * num_matrices, weight);
+        const auto known = answers.template for_call<W>(weight, num_panels);
         pool().run(blocks * num_matrices * num_panels, [&](i64 task) {
             const i64 block = task / (num_matrices * num_panels),
                       panel = task % (num_matrices * num_panels);
             const i64 first = rows * block / blocks, end = rows * (block + 1) / blocks;
-            const Operand<W>* from =
-                operand + first * row_size + panel / num_panels * weight.in_features;
+            const i64 matrix = panel / num_panels;
             gemm_panel<W>(
-                end - first, [&](i64 row) { return from + row * row_size; }, weight, panel,
-                panel + 1, known,
+                end - first, [&](i64 row) { return operand[(first + row) * num_matrices + matrix]; },
+                weight, panel, panel + 1, known,
                 [&](i64 row, float* sums) {
-                    epilogue(first + row, panel / num_panels, panel % num_panels, sums);
+                    epilogue(first + row, matrix, panel % num_panels, sums);
                 });
         });
     });

@@ -1,5 +1,5 @@
-// Conversions between float32 and float16. They use integer arithmetic, so that every instruction
-// set rounds in the same way.
+// Conversions between float32 and float16. Rounding uses integer arithmetic, so that every
+// instruction set does it in the same way.
 #pragma once
 
 #include "simd.h"
@@ -28,6 +28,16 @@ INLINE Floats from_half(Words bits) {
     return (Floats)((bits & 0x8000) << 16 | (magnitude < 0x400    ? subnormal
                                              : magnitude < 0x7c00 ? normal
                                                                   : normal + REBIAS));
+}
+
+INLINE Floats widen(const f16* from) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(load<__m128i>(from));
+#else
+    return from_half(__builtin_convertvector(load<Halves>(from), Words));
+#endif
 }
 
 INLINE Floats load_masked(const f16* from, i64 count) {

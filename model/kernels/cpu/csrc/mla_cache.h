@@ -2,7 +2,7 @@
 // the compression of rows into cache entries. See `MLAKernels` for each operation.
 #pragma once
 
-#include "fp8_cache.h"
+#include "e4m3.h"
 #include "recurrent_metadata.h"
 #include "rowwise.h"
 

@@ -61,6 +61,8 @@ PyObject* binding(PyObject*, PyObject* const* objects, Py_ssize_t count) {
 
 void set_threads(i64 threads) { pool().resize(threads); }
 
+void set_vnni(bool wanted) { use_vnni() = wanted; }
+
 // Returns the names of the instruction sets that this processor supports, fastest first.
 PyObject* supported(PyObject*, PyObject*) {
 #if defined(__x86_64__)
@@ -69,7 +71,8 @@ PyObject* supported(PyObject*, PyObject*) {
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                         __builtin_cpu_supports("avx512dq");
-    if (avx512 && __builtin_cpu_supports("avx512bf16"))
+    if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") &&
+        __builtin_cpu_supports("avx512vnni"))
         return Py_BuildValue("(ssss)", "avx512bf16", "avx512", "avx2", "portable");
     if (avx512) return Py_BuildValue("(sss)", "avx512", "avx2", "portable");
     if (avx2) return Py_BuildValue("(ss)", "avx2", "portable");
@@ -101,6 +104,7 @@ PyMethodDef methods[] = {
     TYPED(hyper_connect),
     TYPED(fingerprint),
     PLAIN(set_threads),
+    PLAIN(set_vnni),
     PLAIN(pack_quantized),
     PLAIN(route),
     PLAIN(local_argmax),

@@ -1,7 +1,7 @@
-// Repacks row-major weights into the panel layout that gemm_panel.h describes.
+// Repacks row-major weights into the panel layout that panels.h describes.
 #pragma once
 
-#include "gemm_panel.h"
+#include "panels.h"
 #include "thread_pool.h"
 
 // A SwiGLU panel has 32 gate columns, followed by the matching 32 up columns.
@@ -24,24 +24,6 @@ void pack(char* out, const T* weight, const T* up, i64 out_features, i64 in_feat
                         output < out_features ? load<uint32_t>(row + line * (4 / sizeof(T))) : 0;
             }
     });
-}
-
-// Writes `count` bytes of weights into one column of a strip, in the order that they have in a row.
-template <class W>
-void pack_in_order(char* lines, const char* from, i64 count, int column) {
-    for (i64 i = 0; i < count; i += W::COLUMN_BYTES)
-        std::memcpy(lines + i * STRIP + column * W::COLUMN_BYTES, from + i, W::COLUMN_BYTES);
-}
-
-// Writes `count` bytes of FP4 weights into one column of a strip. In a checkpoint, the low nibble
-// of a byte comes first.
-inline void pack_fp4(char* lines, const char* from, i64 count, int column) {
-    for (i64 i = 0; i < count; i += Fp4::COLUMN_BYTES) {
-        const uint32_t values = load<uint32_t>(from + i);
-        UNROLL for (int input = 0; input < 4; ++input)
-            lines[i * STRIP + Fp4::byte_offset(column, input)] =
-                (values >> 4 * input & 0x0f) | (values >> (4 * input + 12) & 0xf0);
-    }
 }
 
 // Does what `pack` does, for quantised weights. formats.py describes a source row, whose scales
@@ -79,12 +61,12 @@ inline void pack_quantized(char* out, const char* weight, const char* up, i64 ou
             if (format.zero_points) append(zero_points + group, 1);
             const i64 first = group * group_size;
             const i64 count = std::min(group_size, in_features - first) * bits / 8;
-            for_columns([&](int column, const char* row) {
-                const char* from = row + first * bits / 8;
-                with_decoder(format, [&](auto decoder) {
-                    using W = decltype(decoder);
-                    if constexpr (std::is_same_v<W, Fp4>) pack_fp4(to, from, count, column);
-                    else pack_in_order<W>(to, from, count, column);
+            // The last line may take in some of a row's padding.
+            with_decoder(format, [&](auto decoder) {
+                using W = decltype(decoder);
+                for_columns([&](int column, const char* row) {
+                    for (i64 i = 0; i < count; i += W::COLUMN_BYTES)
+                        W::pack(to + i * STRIP, row + first * bits / 8 + i, column);
                 });
             });
             to += count * STRIP;

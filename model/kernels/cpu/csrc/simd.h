@@ -12,7 +12,8 @@
 #include <immintrin.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE inline ALWAYS_INLINE
 #define UNROLL _Pragma("GCC unroll 16")
 
 #if defined(__AVX512F__)
@@ -70,6 +71,17 @@ INLINE Floats madd(Floats a, Floats b, Floats c) {
     return _mm256_fmadd_ps(a, b, c);
 #else
     return a * b + c;
+#endif
+}
+
+// Adds to each lane the two products of its pairs of bf16. Only one instruction set has this.
+template <class Pairs>
+INLINE Floats dot_bf16(Floats sums, Pairs a, Pairs b) {
+#if defined(__AVX512BF16__)
+    return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+#else
+    static_assert(sizeof(Pairs) == 0);
+    return sums;
 #endif
 }
 

@@ -1,4 +1,4 @@
-// The values of an FP8 KV cache. See model/kernels/kv_cache.py for how they are rounded.
+// FP8 (E4M3) numbers. model/kernels/kv_cache.py says how a cache's values are rounded to them.
 #pragma once
 
 #include "half.h"
@@ -24,13 +24,7 @@ INLINE Floats widen(const e4m3* from) {
     typedef int8_t Bytes __attribute__((vector_size(LANES)));
     Halves halves = __builtin_convertvector(load<Bytes>(from), Halves) << 7 & 0xbf80;
     halves |= (halves + 0x80) & 0x4000;
-#if defined(__AVX512F__)
-    return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves) * 0x1p8f;
-#elif defined(__AVX2__)
-    return _mm256_cvtph_ps((__m128i)halves) * 0x1p8f;
-#else
-    return from_half(__builtin_convertvector(halves, Words)) * 0x1p8f;
-#endif
+    return widen(reinterpret_cast<const f16*>(&halves)) * 0x1p8f;
 }
 
 // Calls body(C{}), where C is the type of a cache's values in a model of type T.
