@@ -16,7 +16,7 @@ from model.errors import ConfigError, ModelError
 
 SIZE = re.compile(
     r"(_size|(?<!mscale_all)_dim|_rank|_heads?|_experts|(num|n)_\w*layers|_groups?|_interval"
-    r"|_expand|position_embeddings)$"
+    r"|_expand|_per_tok|dense_replace|position_embeddings)$"
 )
 # The sizes for which 0 means that the model has no such part.
 MAY_BE_ZERO = re.compile(r"shared|first_k_dense|mtp|nextn|hash")
@@ -26,7 +26,7 @@ LIMITS = (
     (re.compile(r"position|window|length|chunk|index_topk"), 1 << 30),
     (re.compile(r"vocab"), 1 << 22),
     (re.compile(r"layers|_iters"), 1 << 10),
-    (re.compile(r"(experts|heads?|groups?|head_dim|d_state)$"), 1 << 12),
+    (re.compile(r"(experts|_per_tok|heads?|groups?|head_dim|d_state)$"), 1 << 12),
     (re.compile(r""), 1 << 18),
 )
 POSITIVE = re.compile(
@@ -70,12 +70,9 @@ def values_checked(stored: dict[str, Any]) -> Iterator[None]:
             raise
         if isinstance(error, ModelError) and not isinstance(error, ConfigError):
             raise ConfigError(f"cannot be served. {error}") from None
-        # null often stands for a default, so it is at fault only if the error says so.
-        suspects = [path for path in faults if values[path] is not None or "None" in str(error)]
-        named = [path for path in suspects if path.rpartition(".")[2] in str(error)]
-        if not suspects:
+        if not (blamed := _blamed(str(error), values, list(faults))):
             raise
-        listed = "; and ".join(faults[path] for path in named or suspects)
+        listed = "; and ".join(faults[path] for path in blamed)
         raise ConfigError(f"has {listed}.") from None
 
 
@@ -94,6 +91,17 @@ def check_field(key: str, value: object) -> None:
         raise BadValueError(f"has {fault}.")
     if type(value) is float and not 0 <= value <= MAX_FLOAT:
         raise ConfigError(f"has {key} {value!r}, but it must be a number from 0 to {MAX_FLOAT:g}.")
+
+
+def _blamed(error: str, values: dict[str, object], faulty: list[str]) -> list[str]:
+    """Return those of the `faulty` paths that may have caused the error."""
+    # null often stands for a default, so it is at fault only if the error says so.
+    suspects = [path for path in faulty if values[path] is not None or "None" in error]
+    keys = {path: path.rpartition(".")[2] for path in values}
+    if named := [path for path in suspects if keys[path] in error]:
+        return named
+    # An error that quotes some other key explains itself.
+    return [] if any(f"'{key}'" in error for key in keys.values()) else suspects
 
 
 def _entries(stored: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -20,8 +20,6 @@ from model.loading.checkpoint import INDEX_FILE, SINGLE_FILE, all_shards
 CONFIG_FILES = [
     "config.json",
     "hf_quant_config.json",
-    "quantize_config.json",
-    "quant_config.json",
     INDEX_FILE,
 ]
 CONFIG_AND_TOKENIZER_FILES = [

@@ -40,7 +40,7 @@ def test_a_model_without_rope_needs_no_rope_theta():
         ("deepseek_v3", {"topk_method": "greedy"}, "topk_method 'greedy'"),
         ("deepseek_v4", {"hc_mult": 9}, "hc_mult 9"),
         ("deepseek_v4", {"n_shared_experts": 2}, "n_shared_experts 2"),
-        ("glm4_moe", {"n_routed_experts": 0}, "no experts"),
+        ("glm4_moe", {"n_routed_experts": 0}, "n_routed_experts 0"),
         ("glm4_moe", {"n_routed_experts": 8, "n_group": 8}, "1 of 8 groups of 8 experts"),
         ("granitemoe", {"num_key_value_heads": 5}, "num_key_value_heads 5, which must divide"),
         ("qwen3_moe", {"use_sliding_window": True}, "use_sliding_window True"),

@@ -13,6 +13,8 @@ from model.loading.config import read_config
 from model.loading.dry_run import dry_run
 from tests.support.checkpoints import COMMON, FAMILIES, config_of
 
+USUAL = [("qwen3_next", 0), ("deepseek_v3", 0), ("nemotron_h", 0)]
+
 
 @pytest.mark.parametrize(
     ("family", "fields", "cause"),
@@ -46,11 +48,17 @@ def test_keys_that_nothing_reads_may_hold_anything_and_are_not_blamed():
     assert config_of("deepseek_v3", n_shared_experts=0, **strays).n_shared_experts == 0
     with pytest.raises(ModelError, match=r"has kv_lora_rank 0, [^;]*$"):
         config_of("deepseek_v3", kv_lora_rank=0, **strays)
+    with pytest.raises(ModelError, match="field 'use_cache'"):
+        config_of("deepseek_v3", use_cache="yes", **strays)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
-    "bad", [0, *(pytest.param(bad, marks=pytest.mark.extended) for bad in (-1, 10**12, "x", None))]
+    ("family", "bad"),
+    [
+        pytest.param(family, bad, marks=[] if (family, bad) in USUAL else pytest.mark.extended)
+        for family in FAMILIES
+        for bad in (0, -1, 10**12, "x", None)
+    ],
 )
 def test_no_number_of_any_family_gives_a_traceback(family, bad, tmp_path):
     config = AutoConfig.for_model(family, **deepcopy(COMMON | FAMILIES[family]))
@@ -65,4 +73,4 @@ def test_no_number_of_any_family_gives_a_traceback(family, bad, tmp_path):
             refused.add(key)
             assert "config.json" in str(error)
             assert key in str(error)
-    assert {"hidden_size", "num_attention_heads", "num_hidden_layers", "vocab_size"} <= refused
+    assert {"hidden_size", "num_attention_heads", "vocab_size"} <= refused

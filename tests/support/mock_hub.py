@@ -55,6 +55,8 @@ def cached_files(cache):
 class MockHub(ThreadingHTTPServer):
     """Serves the files of `folder`, as they are at each request, as any repository's."""
 
+    request_queue_size = 64  # A connection that finds the queue full waits a second to try again.
+
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder = folder

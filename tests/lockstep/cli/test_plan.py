@@ -78,6 +78,13 @@ def test_the_least_number_of_ranks_fits_and_fewer_do_not(plan, line, step):
         assert f"ranks of 48.00 GiB that fits is {least}, with a context of 8192" in text
 
 
+def test_quantised_weights_count_before_they_are_downloaded(plan):
+    line = "--device-memory 24GiB --json"
+    status, fp8 = plan(line, QWEN | {"quantization_config": {"quant_method": "fp8"}})
+    assert (status, fp8["fits"]) == (1, False)
+    assert fp8["terms"]["weights"] / plan(line)[1]["terms"]["weights"] == pytest.approx(0.52, 0.02)
+
+
 def test_it_says_why_no_number_of_ranks_would_do(plan):
     status, fields = plan("--device-memory 4GiB --json", QWEN | {"num_experts": 16})
     assert (status, fields["min_ranks"]) == (1, None)
@@ -115,5 +122,5 @@ def test_the_headers_are_used_if_the_shards_that_are_read_are_here(plan, glm, tm
 
 
 def test_a_config_that_cannot_be_planned_exits_with_2(plan):
-    status, text = plan("", {"model_type": "llama"})
-    assert (status, "'llama' is not supported" in text) == (2, True)
+    status, text = plan("", {"model_type": "gpt2"})
+    assert (status, "'gpt2' is not supported" in text) == (2, True)

@@ -18,7 +18,10 @@ from model.loading.checkpoint import INDEX_FILE, Checkpoint
 from model.loading.config import read_config
 from model.loading.loader import Loader
 from model.loading.shard_selection import shards_read
+from tests.support import checkpoints
 from tests.support.hub import quantised, tensors_of
+
+USUAL_FAMILIES = ("deepseek_v4", "gpt_oss", "llama")
 
 
 def as_bytes(tensor):
@@ -73,15 +76,21 @@ def test_the_index_may_name_model_safetensors_and_chooses_between_two_copies(tmp
     assert [Checkpoint(tmp_path).read(name, (1,)).item() for name in "ab"] == [1, 0]
 
 
-@pytest.mark.parametrize("family", ["granite", "qwen", "mamba", "v3", "v4"])
-def test_the_shards_chosen_from_the_index_are_those_that_a_load_reads(family, request, tmp_path):
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family, marks=[] if family in USUAL_FAMILIES else pytest.mark.extended)
+        for family in checkpoints.FAMILIES
+    ],
+)
+def test_the_shards_chosen_from_the_index_are_those_that_a_load_reads(family, tmp_path):
     """Each tensor is said to have a shard of its own, so none is there by luck."""
-    folder = request.getfixturevalue(family)
-    if family in ("v3", "v4"):
+    folder = checkpoints.build(family, tmp_path / "model")
+    if family in ("deepseek_v3", "deepseek_v4"):
         folder, _ = quantised(folder, tmp_path, 32)
-    config, options = read_config(folder, 3), BuildOptions("auto")
+    config, options = read_config(folder, 2), BuildOptions("auto")
     torch.manual_seed(0)
-    loads = torch.randint(100, (4, config.num_experts)).tolist()
+    loads = torch.randint(100, (config.num_hidden_layers + 1, config.num_experts)).tolist()
     checkpoint, read = Checkpoint(folder, FAMILIES[config.model_type].aliases), set()
     stored_names, real_read = checkpoint.all_except(set()), checkpoint.read
 
@@ -91,8 +100,8 @@ def test_the_shards_chosen_from_the_index_are_those_that_a_load_reads(family, re
 
     checkpoint.read = spy
     ops = TorchKernels(torch.device("cpu"), torch.float32)
-    options.build(Loader(checkpoint, config, ops, Group(1, 3), expert_loads=iter(loads)), None)
+    options.build(Loader(checkpoint, config, ops, Group(1, 2), expert_loads=iter(loads)), None)
 
     index = {"weight_map": {name: name for name in tensors_of(folder)}}
     (tmp_path / INDEX_FILE).write_text(json.dumps(index))
-    assert set(shards_read(tmp_path, config, options, 1, 3, loads)) == read
+    assert set(shards_read(tmp_path, config, options, 1, 2, loads)) == read

@@ -1,5 +1,6 @@
 """Which files start-up fetches from the hub, and what it does when it cannot."""
 
+import errno
 import json
 import os
 import shutil
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 from safetensors.torch import load_file, save_file
 
 from model.loading import hub as hub_files
@@ -135,6 +136,23 @@ def test_the_disk_must_hold_what_is_not_cached_yet(hub, start, monkeypatch):
     disk.free = size
     start()
     assert hub.downloads == [expert_shard(1)]
+
+
+def test_a_disk_that_fills_during_the_download_is_named(hub, start, cache, monkeypatch):
+    def fill_disk(*arguments, **more):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    hub_files.fetch_config_files(REPO, cache=str(cache))
+    monkeypatch.setattr(file_download, "http_get", fill_disk)
+    with pytest.raises(StartupError, match=f"into {cache}.* No space left.* --download-dir"):
+        start()
+
+
+def test_a_draft_model_is_fetched_too(hub, granite, draft, cache):
+    hub.folder = draft
+    rig = Rig(granite, speculative="auto", draft_model=REPO, download_dir=str(cache))
+    assert rig.executor.runner.decoder.drafter
+    assert shards(hub.downloads) == ["model.safetensors"]
 
 
 def test_offline_the_cache_need_hold_only_what_is_read(hub, start, monkeypatch):
