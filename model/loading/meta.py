@@ -8,7 +8,6 @@ from torch import Tensor
 from model.kernels.reference.ops import TorchKernels
 from model.kernels.types import SWIGLU, Activation, Experts
 from model.loading.checkpoint import Checkpoint
-from model.quantization.encodings import INTEGER_VALUES
 from model.quantization.formats import FLOATS, INT8, HostWeight
 
 ZERO = torch.zeros(())
@@ -104,9 +103,5 @@ class SizeCounter(TorchKernels):
     def _lay_out(self, data: Tensor, *weights: list[HostWeight]) -> None:
         # The host holds the weight as mapped from its file, and again fused or converted. A
         # quantised weight has a third copy, in which its values are joined with their scales.
-        # A checkpoint's integers may take two more, to be transposed and to be given their signs.
-        fmt = weights[0][0].format
-        copies = 3 if fmt.quantized else 2
-        if fmt.values in INTEGER_VALUES.values() and fmt is not INT8:
-            copies += 2
+        copies = 3 if weights[0][0].format.quantized else 2
         self.packing_bytes = max(self.packing_bytes, data.nbytes * copies)

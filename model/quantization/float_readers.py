@@ -7,6 +7,7 @@ from model.errors import ModelError
 from model.quantization.encodings import E4M3_VALUES, decode_e8m0
 from model.quantization.formats import E8M0, FLOATS, FP4, FP8, NVFP4, HostWeight
 from model.quantization.schemes import (
+    ALL,
     DEFAULT_BLOCK,
     MXFP4_SCHEME,
     NVFP4_SCHEME,
@@ -100,7 +101,7 @@ def _fp8_blocks(key: str, config: QuantizationConfig) -> list[Shape]:
     declared = config.blocks(FP8)
     if key == "weight_scale":
         return declared
-    return [*(block for block in declared if block != PER_TENSOR), DEFAULT_BLOCK]
+    return [block for block in declared if block[1] != ALL] or [DEFAULT_BLOCK]
 
 
 def _refuse_zero_points(stored: StoredWeight, block: Shape) -> None:

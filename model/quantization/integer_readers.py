@@ -29,6 +29,7 @@ SIGN_BITS = {4: 0x88, 8: 0x80}
 ONES = {4: 0x11111111, 8: 0x01010101}
 # AWQ packs eight outputs into a word. These are the places in it of the outputs in turn.
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+AWQ_CHUNK_ROWS = 256  # It is unpacked in parts, so that its bytes take little memory.
 
 
 def read_compressed_integers(stored: StoredWeight, config: QuantizationConfig) -> HostWeight | None:
@@ -85,8 +86,10 @@ def read_qweight(stored: StoredWeight, config: QuantizationConfig) -> HostWeight
         zero_words = zero_words + ONES[bits]
     zero_points = _signed(zero_words, bits)
     if layout == "awq":
-        places = torch.tensor([row - row % 8 + AWQ_PLACES[row % 8] for row in stored.rows])
-        values, zero_points = _awq_values(words, places), zero_points[:, places]
+        outputs = torch.arange(rows.start, rows.stop)
+        places = outputs - outputs % 8 + torch.tensor(AWQ_PLACES)[outputs % 8]
+        values = torch.cat([_awq_values(words, some) for some in places.split(AWQ_CHUNK_ROWS)])
+        zero_points = zero_points[:, places]
     else:
         values = _bytes(words[:, rows].T)[:, : scheme.format.value_bytes(in_features)]
         zero_points = zero_points[:, rows]

@@ -14,7 +14,7 @@ def read_quantization_config(folder: Path, stored: dict[str, Any]) -> Quantizati
     """Read how the model in `folder`, whose config.json holds `stored`, is quantised."""
     # A multimodal checkpoint may have these keys with its language model's.
     keys = (stored.get("text_config") or {}) | {k: v for k, v in stored.items() if v}
-    given = keys.get("quantization_config") or keys.get("compression_config") or {}
+    given = keys.get("quantization_config") or {}
     if not isinstance(given, dict):
         given = {"quant_method": given}
     method = given.get("quant_method")
@@ -31,6 +31,8 @@ def read_quantization_config(folder: Path, stored: dict[str, Any]) -> Quantizati
         case "gptq":
             return awq_gptq.read_gptq(given)
         case "modelopt" | "modelopt_fp4" | "modelopt_mixed":
+            if not (modelopt.describes(given) or (folder / modelopt.CONFIG_FILE).exists()):
+                raise ConfigError(f"has no quant_algo, and no {modelopt.CONFIG_FILE} beside it.")
             rules = modelopt.rules(folder, given)
         case None if not given or modelopt.describes(given):
             rules = modelopt.rules(folder, given)

@@ -47,6 +47,7 @@ def read(given):
         (compressed(more={"sparsity_config": {"format": "sparse-24-bitmask"}}), "sparse-24"),
         (compressed(more={"transform_config": {"config_groups": {"R1": {}}}}), "transform_config"),
         (NVFP4 | {"quant_algo": "NVFP4_AWQ"}, "quant_algo 'NVFP4_AWQ'"),
+        ({"quant_method": "modelopt"}, "has no quant_algo"),
         (NVFP4 | {"group_size": 32}, "NVFP4 and group_size 32"),
         (NVFP4 | {"quant_algo": "MIXED_PRECISION"}, "lists no quantized_layers"),
         (NVFP4 | {"quantized_layers": {"lm_head": {"quant_algo": "MXFP8"}}}, "'MXFP8'"),
