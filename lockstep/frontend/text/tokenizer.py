@@ -1,5 +1,6 @@
 """The checkpoint's tokenizer."""
 
+import json
 import re
 from collections.abc import Iterator
 from itertools import chain
@@ -47,7 +48,12 @@ class Tokenizer:
         return int(self._backend.get_vocab_size())
 
     def to_json(self) -> str:
-        return str(self._backend.to_str())
+        """Return the tokenizer for grammars, which encode text from the middle of an answer."""
+        text = str(self._backend.to_str())
+        if not self.adds_space:
+            return text
+        spaces = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_PIECE}
+        return json.dumps(json.loads(text) | {"normalizer": spaces, "pre_tokenizer": None})
 
     def added_token(self, text: str) -> int | None:
         """Return the id of the added token with exactly this text, or None."""

@@ -13,6 +13,8 @@ import tiktoken
 import tokenizers
 
 from lockstep.config import FrontendConfig
+from lockstep.frontend.grammar.build import json_rule
+from lockstep.frontend.grammar.schema import Schema, WorkBudget
 from lockstep.frontend.openai.completions import CompletionsEndpoint
 from lockstep.frontend.openai.schema import CompletionRequest
 from lockstep.frontend.preprocess import Preprocessor
@@ -129,6 +131,21 @@ def test_a_grammar_and_the_text_agree_on_each_tokens_bytes(request, kind):
         assert grammar.allowed()[tokenizer.eos_token]
         pieces = list(map(Detokenizer(tokenizer, keep_special=False).push, tokens))
         assert "".join(pieces) == text and "🙂" in pieces
+
+
+@pytest.mark.parametrize("kind", ["kimi", "llama"])
+def test_text_that_a_grammar_forces_gets_no_space_of_the_tokenizers(request, kind):
+    model = ServedModel(request.getfixturevalue(kind)[0], CONFIG)
+    compiler = GrammarCompiler(model.tokenizer.to_json(), sorted(model.eos_tokens), 1000)
+    expected = {"a": "the 世界🙂", "pear": [1, 2]}
+    schema = Schema({"const": expected}, strict=True, budget=WorkBudget())
+    for seed in range(30):
+        grammar = compiler.compile_now(f"start: {json_rule(schema, schema.root, one_line=False)}")
+        rng, tokens = random.Random(seed), []
+        while (token := int(rng.choice(grammar.allowed().nonzero()[0]))) not in model.eos_tokens:
+            grammar.push(token)
+            tokens.append(token)
+        assert json.loads(model.tokenizer.decode_part(tokens)) == expected
 
 
 def test_a_completion_keeps_the_space_of_its_first_token_unless_that_begins_the_text(llama):
