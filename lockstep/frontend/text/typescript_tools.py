@@ -4,11 +4,13 @@ Its chat template expects this text from the checkpoint's code, and without it f
 """
 
 import json
+import re
 from typing import Any
 
 from lockstep.frontend.protocol.options import Json
 
 VARIABLE = "tools_ts_str"
+DEFINITION = re.compile(r"#/\$defs/([\w.-]+)")
 INDENT = "  "
 LISTED_TYPES = {"integer": "number", "object": "{}", "array": "Array<any>"}
 BOUNDS = {
@@ -42,7 +44,9 @@ def _type(schema: Any, indent: str) -> str:
     if isinstance(schema, bool) or not schema:
         return "null" if schema is False else "any"
     if "$ref" in schema:
-        return str(schema["$ref"].split("#/$defs/")[1])
+        if not (name := DEFINITION.fullmatch(schema["$ref"])):
+            raise LookupError(schema["$ref"])
+        return name[1]
     if "anyOf" in schema:
         return " | ".join(_type(option, indent) for option in schema["anyOf"])
     if "enum" in schema:
