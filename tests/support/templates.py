@@ -34,7 +34,6 @@ def template(call, prompt, head=TOOLS, before_thinking="", calls=("", "")):
         head + "{% for m in messages %}<|turn|>{{ m.role }}:"
         "{% if m.role == 'assistant' %}" + before_thinking + "{% if m.reasoning_content %}"
         "<think>{{ m.reasoning_content }}</think>{% endif %}{% endif %}{{ m.content }}"
-        "{% if m.tool_call_id %} for {{ m.tool_call_id }}{% endif %}"
         "{% if m.tool_calls %}" + calls[0] + "{% for c in m.tool_calls %}" + call + "{% endfor %}"
         + calls[1] + "{% endif %}<|end|>{% endfor %}"
         "{% if add_generation_prompt %}<|turn|>assistant:" + prompt + "{% endif %}"
@@ -95,7 +94,7 @@ TEMPLATES = {
         f"{kimi.BEGIN}{{{{ c.id }}}}{kimi.SEPARATOR}{JSON_ARGUMENTS}{kimi.END}",
         THINKS_IF_ON,
         calls=(kimi.OPEN, kimi.CLOSE),
-    ),
+    ).replace("{{ m.content }}", "{{ m.content }}{{ ' for ' ~ m.tool_call_id if m.tool_call_id }}"),
     # It always begins to think.
     "minimax_m2": template(
         f'<invoke name="{{{{ c.function.name }}}}">\n{ARGUMENTS}<parameter name="{{{{ key }}}}">'
