@@ -1,7 +1,7 @@
 """The supported model families, by the `model_type` in config.json.
 
 A family is one file, with its config, its checks, its tensor names and its builder, and one line
-here. qwen3_moe.py is a short one to start from.
+here. mixtral.py is a short one to start from.
 """
 
 from typing import Any
@@ -9,9 +9,21 @@ from typing import Any
 from model.families import (
     deepseek_v3,
     deepseek_v4,
+    deepseek_v32,
     glm4_moe,
+    gpt_oss,
+    granite,
     granitemoe,
     granitemoehybrid,
+    kimi_k2,
+    llama,
+    minimax_m2,
+    mistral,
+    mixtral,
+    nemotron_h,
+    qwen2,
+    qwen3,
+    qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
     qwen3_next,
@@ -20,12 +32,28 @@ from model.families.base import Family
 
 FAMILIES: dict[str, Family[Any]] = {
     "deepseek_v3": deepseek_v3.FAMILY,
+    "deepseek_v32": deepseek_v32.FAMILY,
     "deepseek_v4": deepseek_v4.FAMILY,
     "glm4_moe": glm4_moe.FAMILY,
+    "glm4_moe_lite": deepseek_v3.FAMILY,
+    "glm_moe_dsa": deepseek_v32.GLM_FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
+    "granite": granite.FAMILY,
     "granitemoe": granitemoe.FAMILY,
     "granitemoehybrid": granitemoehybrid.FAMILY,
+    "kimi_k2": kimi_k2.FAMILY,
+    "kimi_k25": kimi_k2.K25_FAMILY,
+    "llama": llama.FAMILY,
+    "minimax_m2": minimax_m2.FAMILY,
+    "mistral": mistral.FAMILY,
+    "mixtral": mixtral.FAMILY,
+    "nemotron_h": nemotron_h.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.FAMILY,
+    "qwen3_5": qwen3_5.FAMILY,
     "qwen3_5_moe": qwen3_5_moe.FAMILY,
     "qwen3_5_moe_text": qwen3_5_moe.FAMILY,
+    "qwen3_5_text": qwen3_5.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
     "qwen3_next": qwen3_next.FAMILY,
 }

@@ -1,6 +1,7 @@
 """Reads a model's config.json into its family's typed config."""
 
 import json
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,6 +12,7 @@ from model.config import ModelConfig
 from model.errors import ConfigError, ModelError
 from model.families import FAMILIES
 from model.loading.overrides import Json, with_overrides
+from model.quantization.containers import modelopt
 
 
 def read_config(folder: Path, world_size: int, overrides: Json | None = None) -> ModelConfig:
@@ -19,7 +21,9 @@ def read_config(folder: Path, world_size: int, overrides: Json | None = None) ->
     source = f"{path}, with --hf-overrides," if overrides else str(path)
     try:
         stored = json.loads(path.read_bytes())
-        name = stored["model_type"]
+        name = stored.get("model_type") if isinstance(stored, dict) else None
+        if not isinstance(name, str):
+            raise ConfigError("has no model_type that names a model family.")
         if name not in FAMILIES:
             raise ModelError(
                 f"The model family {name!r} is not supported. Supported: {', '.join(FAMILIES)}."
@@ -29,15 +33,16 @@ def read_config(folder: Path, world_size: int, overrides: Json | None = None) ->
                 stored = with_overrides(stored, overrides)
                 folder = Path(stack.enter_context(TemporaryDirectory()))
                 (folder / path.name).write_text(json.dumps(stored))
+                if (modelopt_file := path.with_name(modelopt.CONFIG_FILE)).exists():
+                    shutil.copy(modelopt_file, folder)
             config: ModelConfig = FAMILIES[name].config.read(folder, stored)
     except ConfigError as error:
         raise ModelError(f"{source} {error}") from None
     except ModelError:
         raise
     except Exception as error:  # transformers validates fields with errors of many types.
-        raise ModelError(
-            f"Cannot read {source.rstrip(',')}: {type(error).__name__}: {error}"
-        ) from None
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        raise ModelError(f"Cannot read {source.rstrip(',')}: {reason}") from None
 
     if world_size > config.num_experts:
         raise ModelError(

@@ -11,6 +11,7 @@ from model.evidence.fields import LayerField, RowField
 from model.evidence.tables import Evidence, with_known_answers
 from model.kernels.types import RouterOutput
 from tests.support.operands import host_weight, normal
+from tests.support.weight_formats import FORMATS, random_weight
 
 ROWS = 5
 
@@ -106,6 +107,22 @@ class EvidenceContract:
             data[byte] ^= bit
             wrong.zero_()
 
+    @pytest.mark.parametrize("name", ["NVFP4", "int4, zero points"])
+    def test_known_answers_cover_every_byte_of_a_row_with_several_kinds_of_scale(self, ops, name):
+        wrong = torch.zeros(1, dtype=torch.int64, device=ops.device)
+        packed = ops.pack(random_weight(64, 32, FORMATS[name]))
+        weight, x = with_known_answers(packed, ops.dtype, wrong), normal(1, 32)
+        x, data = x.to(ops.device, ops.dtype), weight.data.view(-1)
+        ops.linear(x, weight)
+        # In panels no kind of byte has a run shorter than 16. A probe row cannot see padding, so it
+        # gets a row's first and last value, and each kind of scale.
+        for byte in range(0, len(data), 13) if self.sums_bytes else (0, 15, 17, 18):
+            data[byte] ^= 2
+            ops.linear(x, weight)
+            assert wrong.item() == 1, byte
+            data[byte] ^= 2
+            wrong.zero_()
+
     def test_the_probe_row_sees_what_a_sum_of_bytes_cannot(self, ops):
         wrong = torch.zeros(1, dtype=torch.int64, device=ops.device)
         weight = with_known_answers(ops.pack(host_weight(normal(64, 64))), ops.dtype, wrong)
@@ -115,12 +132,13 @@ class EvidenceContract:
         assert any(ops.linear(x, weight) is not None and wrong.item() for _ in range(500))
 
     @pytest.mark.parametrize("matrix", ["gate_up", "down"])
-    def test_only_a_damaged_expert_misses_its_answer(self, ops, matrix):
+    @pytest.mark.parametrize("part", ["data", "bias"])
+    def test_only_a_damaged_expert_misses_its_answer(self, ops, matrix, part):
         def read(expert):
             return [host_weight(weight) for weight in normal(3, 70, 70, seed=expert, scale=0.1)]
 
         experts, wrong = (
-            ops.pack_experts(range(2, 5), read),
+            ops.pack_experts(range(2, 5), read, read_biases=lambda seed: normal(3, 70, seed=seed)),
             torch.zeros(3, device=ops.device).long(),
         )
         known = (with_known_answers(w, ops.dtype, wrong) for w in (experts.gate_up, experts.down))
@@ -128,6 +146,6 @@ class EvidenceContract:
         ids = torch.tensor([[2, 3, 4], [0, 4, 3]], dtype=torch.int32, device=ops.device)
         inputs = normal(2, 70).to(ops.device, ops.dtype), ids, normal(2, 3).to(ops.device)
         assert ops.experts(*inputs, checked).clone().equal(ops.experts(*inputs, experts))
-        getattr(checked, matrix).data[1, 0, 0] += 1
+        getattr(getattr(checked, matrix), part)[1].view(-1)[0] += 1
         ops.experts(*inputs, checked)
         assert wrong.tolist() == [0, 1, 0]

@@ -11,8 +11,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from model.kernels.gpu.ops import OPTIONS
+from model.loading.build import BuildOptions
+from model.quantization.formats import FP8, HostWeight
 from tests.support.meta import META, LaunchRecorder, run_step, with_dflash
 from tests.support.processes import report
+from tests.support.weight_formats import FORMATS
 
 TYPES = {
     torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32",
@@ -27,6 +30,15 @@ run_step(ops, "qwen3_next", fp16_state=True)
 run_step(ops, "granitemoehybrid")
 run_step(ops, "deepseek_v3")
 run_step(ops, "deepseek_v4")
+for family in ("gpt_oss", "minimax_m2", "glm_moe_dsa", "mistral", "nemotron_h"):
+    run_step(ops, family, build_options=BuildOptions())
+for family in ("mistral", "deepseek_v3", "deepseek_v4"):
+    run_step(ops, family, build_options=BuildOptions(fp8_cache=True))
+# Between them these have each type of values, scales and zero points that the steps above do not.
+x = torch.empty(3, 1024, dtype=ops.dtype, device=META)
+for name in ("NVFP4", "int4", "int4, zero points"):
+    ops.linear(x, ops.pack(HostWeight.placeholder(1024, 1024, FORMATS[name])))
+ops.linear(x, ops.pack(HostWeight.placeholder(1024, 1024, FP8).with_paired_scales()))
 seen = set()
 for kernel, arguments, options in ops.launches:
     signature, constants, aligned = {}, {}, {}
@@ -45,6 +57,7 @@ for kernel, arguments, options in ops.launches:
     # larger model.
     variant = (kernel.__name__, *signature.values())
     variant += (constants.get("SWIGLU"), constants.get("FORMAT_CODE"))
+    variant += (constants.get("SQUARED_RELU"), bool(constants.get("WINDOW")))
     # Heads may be wide or have no RoPE, and a layer may have no query heads.
     if kernel.__name__ in ("store_kv", "attend"):
         variant += (constants["DIM_PADDED"] > 128, constants.get("ROTARY_DIM") == 0)

@@ -1,4 +1,4 @@
-"""GEMMs with plain or quantised weights, and an optional SwiGLU.
+"""GEMMs with plain or quantised weights, and an optional activation.
 
 Weights are row-major, [out_features, in_features]. The tile sizes never depend on the number of
 rows, and the K dimension is never split between programs. So a row's sums are always taken in the
@@ -13,14 +13,19 @@ import triton.language as tl
 
 from model.kernels.gpu.triton.bits import weighted_sum
 from model.kernels.types import ANSWER_TILE
-from model.quantization import formats
+from model.quantization import encodings
 
 TILE_ROWS = tl.constexpr(64)
 TILE_COLUMNS = tl.constexpr(ANSWER_TILE)
-# The formats that are decoded here. Unquantised weights have code 0.
-FP4 = tl.constexpr(formats.FP4.code)
-FP8 = tl.constexpr(formats.FP8.code)
-INT8 = tl.constexpr(formats.INT8.code)
+# The parts of `WeightFormat.code`, which is 0 for unquantised weights.
+E2M1_VALUES = tl.constexpr(encodings.E2M1_VALUES.code)
+E4M3_VALUES = tl.constexpr(encodings.E4M3_VALUES.code)
+INT4_VALUES = tl.constexpr(encodings.INT4_VALUES.code)
+FLOAT32_SCALES = tl.constexpr(encodings.FLOAT32_SCALES.code)
+BFLOAT16_SCALES = tl.constexpr(encodings.BFLOAT16_SCALES.code)
+FLOAT16_SCALES = tl.constexpr(encodings.FLOAT16_SCALES.code)
+E8M0_SCALES = tl.constexpr(encodings.E8M0_SCALES.code)
+PAIRED_SCALES = tl.constexpr(encodings.PAIRED_SCALES.code)
 
 
 @triton.jit
@@ -39,37 +44,73 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, INTERPRETED: tl.constexpr) -
 
 
 @triton.jit
-def _load_quantized(
-    rows: tl.tensor, k: tl.tensor, mask: tl.tensor, FORMAT_CODE: tl.constexpr
-) -> tl.tensor:
-    """Load quantised weights as exact float32 values, without their scales.
+def _from_float16_bits(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
-    FP8 and FP4 bits are moved into a float16, which gives the value times a power of two.
-    """
-    byte = tl.load(rows + k // (2 if FORMAT_CODE == FP4 else 1), mask, 0).to(tl.int32)
-    if FORMAT_CODE == INT8:
-        value = ((byte ^ 0x80) - 0x80).to(tl.float32)
+
+@triton.jit
+def _decode_e4m3(byte: tl.tensor) -> tl.tensor:
+    """In the bits of a float16, a smaller float is its value times a power of two."""
+    return _from_float16_bits((byte & 0x7F) << 7 | (byte & 0x80) << 8) * 256.0
+
+
+@triton.jit
+def _load_values(rows: tl.tensor, k: tl.tensor, mask: tl.tensor, VALUES: tl.constexpr) -> tl.tensor:
+    """Load quantised weights as exact float32 values, without their scales or zero points."""
+    PER_BYTE: tl.constexpr = 2 if VALUES == E2M1_VALUES else 2 if VALUES == INT4_VALUES else 1
+    byte = tl.load(rows + k // PER_BYTE, mask, 0).to(tl.int32)
+    if VALUES == E2M1_VALUES:
+        nibble = byte >> (k % 2 * 4)
+        value = _from_float16_bits((nibble & 7) << 9 | (nibble & 8) << 12) * 16384.0
+    elif VALUES == INT4_VALUES:
+        value = ((byte >> (k % 2 * 4) & 15 ^ 8) - 8).to(tl.float32)
+    elif VALUES == E4M3_VALUES:
+        value = _decode_e4m3(byte)
     else:
-        if FORMAT_CODE == FP8:
-            half = (byte & 0x7F) << 7 | (byte & 0x80) << 8
-        else:
-            nibble = byte >> (k % 2 * 4)
-            half = (nibble & 7) << 9 | (nibble & 8) << 12
-        value = half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-        value *= 256.0 if FORMAT_CODE == FP8 else 16384.0
+        value = ((byte ^ 0x80) - 0x80).to(tl.float32)
     return value
 
 
 @triton.jit
 def _load_scales(
-    at: tl.tensor, group: tl.tensor, mask: tl.tensor, FORMAT_CODE: tl.constexpr
+    at: tl.tensor,
+    is_odd: tl.tensor,
+    group: tl.tensor,
+    mask: tl.tensor,
+    SCALES: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Load one group's scales, which are E8M0 for FP4 and otherwise float32."""
-    if FORMAT_CODE != FP4:
+    """Load one group's scales as float32, times the global scale if the format has one.
+
+    The rows have their scales `at` these addresses, and `is_odd` is 1 for the second of a pair.
+    """
+    if SCALES == FLOAT32_SCALES:
         scales = tl.load(at.to(tl.pointer_type(tl.float32)) + group, mask, 0.0)
-    else:
+    elif SCALES == FLOAT16_SCALES:
+        scales = tl.load(at.to(tl.pointer_type(tl.float16)) + group, mask, 0.0).to(tl.float32)
+    elif SCALES == BFLOAT16_SCALES:
+        bits = tl.load(at.to(tl.pointer_type(tl.int16)) + group, mask, 0).to(tl.int32)
+        scales = (bits << 16).to(tl.float32, bitcast=True)
+    elif SCALES == PAIRED_SCALES:
+        low_at = (at - is_odd * WEIGHT_STRIDE).to(tl.pointer_type(tl.uint16)) + group
+        low = tl.load(low_at, mask, 0).to(tl.int32)
+        high = tl.load(low_at + WEIGHT_STRIDE // 2, mask, 0).to(tl.int32)
+        scales = (high << 16 | low).to(tl.float32, bitcast=True)
+    elif SCALES == E8M0_SCALES:
         scales = (tl.load(at + group, mask, 0).to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:
+        global_scale = tl.load(at.to(tl.pointer_type(tl.float32)), mask, 0.0)
+        scales = _decode_e4m3(tl.load(at + 4 + group, mask, 0).to(tl.int32)) * global_scale
     return scales
+
+
+@triton.jit
+def _load_zero_points(
+    at: tl.tensor, group: tl.tensor, mask: tl.tensor, SCALES: tl.constexpr, GROUPS: tl.constexpr
+) -> tl.tensor:
+    """Load one group's zero points as float32. They follow the scales that start `at`."""
+    first = at + GROUPS * (4 if SCALES == FLOAT32_SCALES else 2)
+    return tl.load(first + group, mask, 0).to(tl.int8, bitcast=True).to(tl.float32)
 
 
 @triton.jit
@@ -89,6 +130,7 @@ def gemm_tile(
     num_real: tl.tensor,
     weight: tl.tensor,
     tile: tl.tensor,
+    bias: tl.tensor,
     answers: tl.tensor,
     probe: tl.tensor,
     wrong: tl.tensor,
@@ -97,6 +139,9 @@ def gemm_tile(
     IN_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
     LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    SQUARED_RELU: tl.constexpr,
     FORMAT_CODE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
@@ -106,12 +151,16 @@ def gemm_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Compute one tile of outputs, and return it with the indices of its columns.
 
-    The first `num_real` of `rows` are real. `weight` is the `matrix`-th of those that the known
-    answers are for.
+    The first `num_real` of `rows` are real. `weight` is the `matrix`-th of those that the bias
+    and the known answers are for.
 
     With SWIGLU the tile's columns alternate between gate and up, so the result is half as wide. For
-    quantised weights TILE_K divides GROUP_SIZE, so each step of K needs one scale per column.
+    quantised weights a step of K lies within one group, so it needs one scale per column.
     """
+    VALUES: tl.constexpr = FORMAT_CODE & 15
+    SCALES: tl.constexpr = FORMAT_CODE >> 4 & 7
+    HAS_ZERO_POINTS: tl.constexpr = FORMAT_CODE >> 7
+    GROUPS: tl.constexpr = (IN_FEATURES + GROUP_SIZE - 1) // GROUP_SIZE
     tile_columns = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     if SWIGLU:
         column_mask = tile_columns // 2 < OUT_FEATURES
@@ -137,13 +186,19 @@ def gemm_tile(
         a = tl.load(a_pointers + first, row_mask[:, None] & k_mask[None, :], 0.0)
         mask = column_mask[None, :] & k_mask[:, None]
         if FORMAT_CODE:
-            b = _load_quantized(b_pointers, first + k[:, None], mask, FORMAT_CODE).to(a.dtype)
-            scales = _load_scales(
-                b_pointers + SCALES_OFFSET, first // GROUP_SIZE, column_mask[None, :], FORMAT_CODE
-            )
-            acc += dot(a, b, tl.zeros_like(acc), INTERPRETED) * scales
+            at, in_tile = b_pointers + SCALES_OFFSET, column_mask[None, :]
+            group = first // GROUP_SIZE
+            b = _load_values(b_pointers, first + k[:, None], mask, VALUES)
+            if HAS_ZERO_POINTS:  # The difference is exact even in bfloat16.
+                b -= _load_zero_points(at, group, in_tile, SCALES, GROUPS)
+            is_odd = weight_rows[None, :] % 2
+            scales = _load_scales(at, is_odd, group, in_tile, SCALES, WEIGHT_STRIDE)
+            acc += dot(a, b.to(a.dtype), tl.zeros_like(acc), INTERPRETED) * scales
         else:
             acc = dot(a, tl.load(b_pointers + k[:, None] + first, mask, 0.0), acc, INTERPRETED)
+    if bias is not None:
+        bias += matrix * (OUT_FEATURES * (2 if SWIGLU else 1))
+        acc += tl.load(bias + weight_rows, column_mask, 0.0)[None, :]
     if probe is not None:  # noqa: SIM102 (only the outer test is made when compiling)
         if num_real < TILE_ROWS:
             tiles = (OUT_FEATURES * (2 if SWIGLU else 1) + TILE_COLUMNS - 1) // TILE_COLUMNS
@@ -153,8 +208,10 @@ def gemm_tile(
         if LIMIT is not None:
             gate = tl.where(gate > LIMIT, LIMIT, gate)
             up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        result = gate * tl.sigmoid(gate) * up
+        result = gate * tl.sigmoid(ALPHA * gate) * (up + UP_OFFSET)
         columns = tile * (TILE_COLUMNS // 2) + tl.arange(0, TILE_COLUMNS // 2)
+    elif SQUARED_RELU:
+        result, columns = tl.where(acc < 0, 0.0, acc * acc), tile_columns
     else:
         result, columns = acc, tile_columns
     return result, columns
@@ -165,10 +222,10 @@ def gemm(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
     num_rows: int,
     NUM_MATRICES: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
+    bias: tl.tensor,
     answers: tl.tensor,
     probe: tl.tensor,
     wrong: tl.tensor,
@@ -176,6 +233,9 @@ def gemm(
     IN_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
     LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    SQUARED_RELU: tl.constexpr,
     FORMAT_CODE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
@@ -183,7 +243,7 @@ def gemm(
     TILE_K: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
-    """Implement `linear`, `swiglu` and `batched_gemm`.
+    """Implement `linear`, `gate_up` and `batched_gemm`.
 
     Grid: (row tiles, column tiles, matrices). In `out`, each matrix's outputs begin OUT_STRIDE
     values after those of the matrix before.
@@ -199,6 +259,7 @@ def gemm(
         num_rows - tl.program_id(0) * TILE_ROWS,
         weight,
         tl.program_id(1),
+        bias,
         answers,
         probe,
         wrong,
@@ -207,6 +268,9 @@ def gemm(
         IN_FEATURES,
         SWIGLU,
         LIMIT,
+        ALPHA,
+        UP_OFFSET,
+        SQUARED_RELU,
         FORMAT_CODE,
         GROUP_SIZE,
         WEIGHT_STRIDE,
@@ -214,7 +278,5 @@ def gemm(
         TILE_K,
         INTERPRETED,
     )
-    if bias is not None:
-        y += tl.load(bias + columns, columns < OUT_FEATURES, 0.0)[None, :]
     out_pointers = out + rows.to(tl.int64)[:, None] * OUT_STRIDE + columns[None, :]
     tl.store(out_pointers, y, row_mask[:, None] & (columns < OUT_FEATURES)[None, :])
