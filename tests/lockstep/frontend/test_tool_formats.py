@@ -20,13 +20,27 @@ from tests.lockstep.frontend.test_output import calls_in
 from tests.support.checkpoints import VOCAB
 from tests.support.schemas import Generator
 from tests.support.scripted import END_TOKEN, MARKERS, matcher, text_model
-from tests.support.templates import with_variants_extended
+from tests.support.templates import VARIANTS, with_variants_extended
 
 FORMATS = with_variants_extended(TOOL_FORMATS)
 TAGGED = ["glm45", "glm47", "qwen3_coder", "deepseek_v4", "minimax_m2"]
+VOCABULARIES = ["marker tokens", "plain text"]
+# The models of these formats have their markers as tokens, with few exceptions.
+SELDOM_PLAIN = ["kimi_k2", "llama3_json", "minimax_m2", "mistral", "openai"]
+in_each_vocabulary = pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        pytest.param(kind, name, marks=[pytest.mark.extended] * is_variant)
+        for kind in VOCABULARIES
+        for name in TOOL_FORMATS
+        for is_variant in [name in VARIANTS or (kind == "plain text" and name in SELDOM_PLAIN)]
+    ],
+    indirect=["model"],
+    scope="module",
+)
 
 
-@pytest.fixture(scope="module", params=["marker tokens", "plain text"])
+@pytest.fixture(scope="module", params=VOCABULARIES)
 def model(request, tmp_path_factory):
     markers = MARKERS if request.param == "marker tokens" else []
     return text_model(tmp_path_factory.mktemp("formats"), markers=markers)[0]
@@ -93,7 +107,7 @@ def random_walk(model, grammar, rng):
     return None
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@in_each_vocabulary
 def test_whatever_a_grammar_allows_is_a_call_that_fits(model, name):
     num_calls = 0
     for seed in range(25):
@@ -111,7 +125,7 @@ def test_whatever_a_grammar_allows_is_a_call_that_fits(model, name):
 
 
 @pytest.mark.parametrize("mode", ["required", "auto"])
-@pytest.mark.parametrize("name", FORMATS)
+@in_each_vocabulary
 def test_a_grammar_allows_what_the_format_writes(model, name, mode):
     for seed in range(25):
         schema, value = Generator(random.Random(seed)).tool()
