@@ -1,4 +1,4 @@
-"""The `quantized` suite: packed weights, against the same values as floats and against the plan."""
+"""The `quantized` and `kv-cache` suites: what packed weights and an FP8 cache do to perplexity."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -66,9 +66,18 @@ def quantized_suite(bench: BenchContext) -> list[Table]:
     ]
 
 
-def _perplexity(bench: BenchContext, model: str) -> tuple[float, int]:
+def kv_cache_suite(bench: BenchContext) -> list[Table]:
+    """Measure perplexity with the KV cache in the model's dtype, and in FP8."""
+    exact, tokens = _perplexity(bench, bench.model)
+    rounded, _ = _perplexity(bench, bench.model, "--kv-cache-dtype fp8")
+    row: Row = {"Tokens": tokens, "auto": f"{exact:.3f}", "fp8": f"{rounded:.3f}"}
+    row["Change"] = f"{rounded / exact - 1:+.2%}"
+    return [Table("Perplexity by --kv-cache-dtype.", [row])]
+
+
+def _perplexity(bench: BenchContext, model: str, flags: str = "") -> tuple[float, int]:
     with bench.stack:
-        return perplexity(Client(bench.server(BASELINE_FLAGS, model=model).url))
+        return perplexity(Client(bench.server(f"{BASELINE_FLAGS} {flags}", model=model).url))
 
 
 def _memory(bench: BenchContext, folder: Path, vocab_size: int) -> Row:

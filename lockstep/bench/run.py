@@ -52,6 +52,7 @@ SUITES: dict[str, Callable[[BenchContext], list[Table]]] = {
     "scrape": scrape.scrape_suite,
     "isolation": isolation.isolation_suite,
     "quantized": quantized.quantized_suite,
+    "kv-cache": quantized.kv_cache_suite,
 }
 
 

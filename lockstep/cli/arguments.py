@@ -15,7 +15,8 @@ from ranks.options import DEFAULT_MODEL, Options
 # The benchmark's suites. The first four can also measure a server that is already running.
 SUITES = (
     "speed", "sampling", "latency", "long", "int8", "drafts", "drafters", "placement", "overheads",
-    "limit", "prefill", "memory", "crosscheck", "faults", "scrape", "isolation",
+    "limit", "prefill", "memory", "crosscheck", "faults", "scrape", "isolation", "quantized",
+    "kv-cache",
 )  # fmt: skip
 MODEL_HELP = f"The model, as a Hugging Face id or a folder (default: {DEFAULT_MODEL})."
 

@@ -44,7 +44,8 @@ PARSER_ADVICE = "Leave the flag out, and the format is chosen to suit the model.
 DTYPE_ADVICE = "Leave the flag out: a float16 checkpoint runs in bfloat16."
 QUANTIZATION_ADVICE = "Leave the flag out: a quantised checkpoint is recognised by its config."
 KV_DTYPE_ADVICE = "Use fp8, which is E4M3, or leave the flag out."
-KV_DTYPE_ALIASES = {"bfloat16": "auto", "fp8_e4m3": "fp8", "fp8_ds_mla": "fp8"}
+KV_DTYPES = ["auto", "bfloat16", "fp8"]
+KV_DTYPE_ALIASES = {"fp8_e4m3": "fp8", "fp8_ds_mla": "fp8"}
 GENERATION_CONFIG_ADVICE = "Give other defaults with --override-generation-config."
 VLLM_ONLY_HELP = "This flag changes nothing, and is accepted so that vLLM's command lines work."
 
@@ -122,8 +123,8 @@ def _add_engine_flags(add: AddArgument) -> None:
              "CUDA).")
     add("--block-size", type=int_range(1, 1024), metavar="N",
         help="Store this many tokens in each KV cache block (default: 16, or 128 for DeepSeek-V4).")
-    add("--kv-cache-dtype", **_choice(["auto", "fp8"], KV_DTYPE_ADVICE, KV_DTYPE_ALIASES),
-        help="Keep the KV cache in the model's data type (auto, the default), or in FP8.")
+    add("--kv-cache-dtype", **_choice(KV_DTYPES, KV_DTYPE_ADVICE, KV_DTYPE_ALIASES),
+        help="Keep the KV cache in the model's data type (auto or bfloat16), or in FP8.")
     add("--kv-cache-memory-bytes", type=byte_count, metavar="SIZE",
         help="Give each rank a KV cache of this size (default: 2GiB on CPU, and on a GPU whatever "
              "--gpu-memory-utilization leaves).")

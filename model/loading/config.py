@@ -45,8 +45,10 @@ def read_config(folder: Path, world_size: int, overrides: Json | None = None) ->
         raise ModelError(f"Cannot read {source.rstrip(',')}: {reason}") from None
 
     if world_size > config.num_experts:
+        is_dense = config.num_experts_per_tok == config.num_experts
+        parts = "slices in each dense MLP" if is_dense else "experts"
         raise ModelError(
-            f"There are {world_size} ranks but only {config.num_experts} experts. "
+            f"There are {world_size} ranks but only {config.num_experts} {parts}. "
             f"Use at most {config.num_experts} ranks."
         )
     return config

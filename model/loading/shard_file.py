@@ -5,6 +5,7 @@ The safetensors library parses the header whenever it opens a file, which takes 
 """
 
 import hashlib
+import mmap
 from pathlib import Path
 
 import msgspec
@@ -53,7 +54,7 @@ class ShardHeader(msgspec.Struct, frozen=True):
 def read_header(path: Path) -> ShardHeader:
     """Read a file's header, after the library has checked it against the file's size."""
     try:
-        with safe_open(path, "pt"), path.open("rb") as file:
+        with safe_open(path, "numpy"), path.open("rb") as file:
             length = int.from_bytes(file.read(LENGTH_BYTES), "little")
             entries = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
     except (SafetensorError, OSError) as error:
@@ -71,10 +72,15 @@ def map_tensor(path: Path, header: ShardHeader, name: str, part: int | slice) ->
     tensor = header.tensors[name]
     dtype = DTYPES[tensor.dtype]
     start, end = (header.data_start + offset for offset in tensor.data_offsets)
+    # A private mapping of the whole file would be refused if that is larger than the host's memory.
+    skipped = start % mmap.ALLOCATIONGRANULARITY
     try:
-        data = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8)[start:]
-    except RuntimeError as error:  # The file has gone or shrunk since its header was read.
+        with path.open("rb") as file:
+            size, offset = end - start + skipped, start - skipped
+            mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=offset)
+    except (OSError, ValueError) as error:  # It has gone or shrunk since its header was read.
         raise _unreadable(path, error) from None
+    data = torch.frombuffer(mapping, dtype=torch.uint8)[skipped:]
     values = data.view(*tensor.shape, dtype.itemsize)
     if tensor.shape:
         values = values[part]

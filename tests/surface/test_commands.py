@@ -61,7 +61,6 @@ IGNORED = {
     "--chat-template-content-format": one_of("auto string"),
     "--config-format": one_of("auto hf"),
     "--convert": one_of("auto none"),
-    "--kv-cache-dtype": one_of("auto bfloat16"),
     "--load-format": one_of("auto hf safetensors fastsafetensors instanttensor runai_streamer"),
     "--logprobs-mode": one_of("raw_logprobs"),
     "--mamba-cache-dtype": one_of("auto float32"),
@@ -102,6 +101,7 @@ ENGINE = HELP | {
     "--max-queue-size": VALUE,
     "--max-prefill-tokens --max-num-batched-tokens": VALUE,
     "--block-size": VALUE,
+    "--kv-cache-dtype": one_of("auto bfloat16 fp8"),
     "--kv-cache-memory-bytes": VALUE,
     "--gpu-memory-utilization": VALUE,
     "--enable-prefix-caching --no-enable-prefix-caching": SWITCH,
@@ -173,7 +173,7 @@ BENCH = HELP | {
     "--threads": VALUE,
     "--suite": one_of(
         "speed sampling latency long int8 drafts drafters placement overheads limit prefill memory"
-        " crosscheck faults scrape isolation",
+        " crosscheck faults scrape isolation quantized kv-cache",
         VALUES,
     ),
     "--json": VALUE,
@@ -218,6 +218,8 @@ ARRIVALS = [
     ("serve", "--max-queue-size 0", [(1024, 0)]),
     ("serve", "--max-prefill-tokens 64", [(None, 64)]),
     ("serve", "--block-size 32", [(None, 32)]),
+    ("serve", "--kv-cache-dtype fp8", [("auto", "fp8")]),
+    ("serve", "--kv-cache-dtype fp8_e4m3", [("auto", "fp8")]),
     ("serve", "--kv-cache-memory-bytes 500MB", [(None, 500_000_000)]),
     ("serve", "--kv-cache-memory-bytes 4GiB", [(None, 4 << 30)]),
     ("serve", "--gpu-memory-utilization 0.5", [(0.9, 0.5)]),
@@ -402,7 +404,7 @@ def test_the_fields_and_exit_status_of_plan(gpu_memory, status, qwen, capsys):
 
 
 def test_plan_exits_with_2_if_it_cannot_use_the_config(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     assert internals.run_command(["plan", str(tmp_path)]) == 2
 
 

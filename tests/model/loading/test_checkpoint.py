@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -105,3 +106,17 @@ def test_the_shards_chosen_from_the_index_are_those_that_a_load_reads(family, tm
     index = {"weight_map": {name: name for name in tensors_of(folder)}}
     (tmp_path / INDEX_FILE).write_text(json.dumps(index))
     assert set(shards_read(tmp_path, config, options, 1, 2, loads)) == read
+
+
+def test_a_shard_may_be_larger_than_the_hosts_memory(tmp_path):
+    size = 4 * psutil.virtual_memory().total
+    header = {
+        "hole": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]},
+        "last": {"dtype": "F32", "shape": [2], "data_offsets": [size, size + 8]},
+    }
+    text = json.dumps(header).encode()
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.seek(size, os.SEEK_CUR)  # The hole takes no room on the disk.
+        file.write(torch.tensor([1.0, 2.0]).numpy().tobytes())
+    assert Checkpoint(tmp_path).read("last", (2,)).tolist() == [1.0, 2.0]
