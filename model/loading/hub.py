@@ -36,7 +36,9 @@ CONFIG_AND_TOKENIZER_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
-    # These hold the instructions in DeepSeek's prompts. They are read as text, and never run.
+    # These hold the pattern by which tiktoken splits text, and the instructions in DeepSeek's
+    # prompts. They are read as text, and never run.
+    "tokenization_*.py",
     "encoding/encoding_dsv32.py",
     "encoding/encoding_dsv4.py",
 ]

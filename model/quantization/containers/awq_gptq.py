@@ -71,7 +71,7 @@ def read_gptq(given: dict[str, Any]) -> QuantizationConfig:
     for key, changes in (config.dynamic or {}).items():
         modules = Modules.matching(key.removeprefix(INCLUDE).removeprefix(EXCLUDE))
         changed = None if key.startswith(EXCLUDE) else parse(given | changes, GptqConfig)
-        rules.append(Rule(changed and _gptq_scheme(changed), modules))
+        rules.append(Rule(_gptq_scheme(changed) if changed else None, modules))
     scheme, targets = _gptq_scheme(config), LINEAR_LAYERS
     if config.lm_head:
         rules.append(Rule(scheme, Modules.containing(["lm_head"])))
