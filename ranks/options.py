@@ -40,6 +40,7 @@ class Options(msgspec.Struct, frozen=True):
     max_batch_size: int | Literal["auto"] = 32
     max_queue_size: int = 1024
     max_prefill_tokens: int | None = None
+    adaptive_prefill: bool = True
     block_size: int | None = None
     kv_cache_dtype: str = "auto"
     kv_cache_memory_bytes: int | None = None

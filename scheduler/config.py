@@ -70,6 +70,8 @@ class SchedulerConfig:
     # The most positions that a step's prompt rows attend to, summed over the rows. None if a row
     # costs the same at any position.
     attention_budget: int | None = None
+    # If set, `PrefillPacer` sizes prompt chunks beside decoding sequences, down to this many rows.
+    min_paced_rows: int | None = None
 
     def lookahead_slots(self, num_to_propose: int) -> int:
         """Return how many positions of KV cache the drafter needs past the verified rows."""

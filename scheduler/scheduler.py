@@ -18,6 +18,7 @@ from scheduler.cache.prefix_cache import PrefixCache
 from scheduler.config import SchedulerConfig, SchedulerStats
 from scheduler.loop_detector import Boundary, LoopDetector, LoopOutcome
 from scheduler.prefill_budget import PrefillBudget
+from scheduler.prefill_pacer import PrefillPacer
 from scheduler.reasoning import initial_reasoning_state
 from scheduler.request import ErrorCode, Failure, Request, RequestOutput
 from scheduler.rules import apply_stops
@@ -50,6 +51,10 @@ class Scheduler:
         self._sentence_end_tokens = sentence_end_tokens
         self._draft_policy = DraftPolicy(config) if config.adaptive_drafts else None
         self._last_shape: StepShape | None = None  # None if the last plan had prompt rows.
+        self._pacer = None
+        if config.min_paced_rows:
+            self._pacer = PrefillPacer(config.min_paced_rows, config.prefill_budget)
+        self._last_prompt_rows: int | None = None  # None if the last plan was empty.
         self._sequences: dict[str, Sequence] = {}
         self._waiting = WaitingQueue(config)
         self._arrivals = count()
@@ -129,7 +134,8 @@ class Scheduler:
         num_to_propose = policy.choose(running) if policy else config.max_proposed
         lookahead_slots = config.lookahead_slots(num_to_propose)
         rows_left = config.token_budget
-        prefill = PrefillBudget(config.prefill_budget, config.attention_budget)
+        prefill = PrefillBudget(self._max_prompt_rows(running), config.attention_budget)
+        prompt_rows = 0
         entries: list[ScheduledSequence] = []
         preempted = False
         while rows_left > 0:
@@ -160,13 +166,14 @@ class Scheduler:
             entries.append(entry)
             rows_left -= entry.num_rows
             if not entry.decoding:
+                prompt_rows += len(entry.tokens)
                 goes_on = entry.next_prompt_token is not None
                 prefill = prefill.after(entry.start, len(entry.tokens), goes_on)
 
-        self._last_shape = None
+        self._last_shape, self._last_prompt_rows = None, prompt_rows if entries else None
         if entries:
             self._step += 1
-            if policy and prefill.rows == config.prefill_budget:
+            if policy and not prompt_rows:
                 num_drafts = config.token_budget - rows_left - len(entries)
                 passes = policy.passes(num_to_propose)
                 self._last_shape = StepShape(len(entries), num_drafts, passes)
@@ -183,7 +190,9 @@ class Scheduler:
                 sequence.block_hash(full_blocks - 1, config.hash_lookahead)
 
     def record_step_time(self, seconds: float) -> None:
-        """Tell the draft policy how long the last plan took to run."""
+        """Tell the draft policy and the prefill pacer how long the last plan took to run."""
+        if self._pacer and self._last_prompt_rows is not None:
+            self._pacer.record(self._last_prompt_rows, seconds)
         if self._draft_policy:
             self._draft_policy.cost_model.record(self._last_shape, seconds)
 
@@ -205,6 +214,12 @@ class Scheduler:
                 self.prefix_cache.cache(sequence)
         self.prefix_cache.end_step()
         return outputs
+
+    def _max_prompt_rows(self, running: list[Sequence]) -> int:
+        """Prompts get their whole budget, unless a sequence that decodes would wait for them."""
+        if self._pacer and any(sequence.decoding for sequence in running):
+            return self._pacer.max_rows()
+        return self.config.prefill_budget
 
     def _fail(self, sequence: Sequence, failure: Failure) -> RequestOutput:
         self._stats.count_failure(failure)

@@ -131,6 +131,9 @@ def _add_engine_flags(add: AddArgument) -> None:
     add("--gpu-memory-utilization", type=float_range(0.01, 1), metavar="FRACTION",
         help="Fit the whole memory plan into this fraction of a GPU's memory, or on CPU of the "
              f"host's (default: {defaults.gpu_memory_utilization}).")
+    add("--adaptive-prefill", action=argparse.BooleanOptionalAction,
+        help="Size prompt chunks by measured time, so that other streams stay smooth "
+             "(default: on).")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction,
         help="Reuse the KV cache of prefixes that prompts have in common (default: on).")
     add("--shared-memory", action=argparse.BooleanOptionalAction,

@@ -14,6 +14,8 @@ from scheduler.config import SchedulerConfig, StateLayout
 
 # A step is never interrupted, so on a CPU a long one would stall every stream.
 DEFAULT_PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
+# With about this many rows for each expert, arithmetic and not memory bounds a CPU's step.
+ROWS_PER_EXPERT = 16
 # On a CPU the waiting prompts share memory with the model. A GPU's host has room for 64 of 262,144.
 QUEUE_TOKENS = {"cpu": 1 << 19, "cuda": 1 << 24}
 
@@ -38,6 +40,11 @@ class PoolSizes:
         default = DEFAULT_PREFILL_TOKENS[inputs.memories[0].device]
         tokens = inputs.options.max_prefill_tokens or default
         return min(tokens, self.max_seq_len) if inputs.recurrent else tokens
+
+    @property
+    def _min_paced_rows(self) -> int:
+        model = self.inputs.model
+        return ROWS_PER_EXPERT * model.num_experts // (model.footprint.top_k or model.num_experts)
 
     @property
     def max_logits(self) -> int:
@@ -135,4 +142,5 @@ class PoolSizes:
             state_layout=self.state_layout if inputs.recurrent else None,
             max_queue_tokens=self.max_queue_tokens,
             attention_budget=attention_budget(inputs),
+            min_paced_rows=self._min_paced_rows if options.adaptive_prefill else None,
         )

@@ -96,6 +96,7 @@ class Rig:
         if options.get("kernels") == "torch":  # Its threads would spin against other tests'.
             options.setdefault("threads", 1)
         usual = {"model": str(folder), "device": "cpu", "speculative": "off"}
+        usual["adaptive_prefill"] = False  # Or else chunks would depend on how long steps take.
         options = Options(**usual | options, content_loop_watchdog=detect_loops)
         startup = Startup(options, rank_info, group)
         startup.read_config()
