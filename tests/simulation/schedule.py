@@ -105,6 +105,7 @@ def _random_config(rng):
         token_budget=max(prefill, 3 * batch), prefill_budget=prefill, block_size=block_size,
         num_blocks=-(-LENGTH // block_size) + rng.choice([0, 1, 20]),
         prefix_caching=rng.random() < 0.7, max_proposed=propose, adaptive_drafts=rng.random() < 0.3,
+        min_paced_rows=rng.choice([None, 1, 3]),
     )  # fmt: skip
 
 

@@ -5,15 +5,19 @@
 
 #include "operands.h"
 
-// Whether to use VNNI's dot product of bytes. Tests turn it off, to run the other instructions.
-inline bool& use_vnni() {
+// Whether this processor has VNNI's dot product of bytes, for vectors of this build's width.
+inline bool has_vnni() {
 #if defined(__AVX512F__)
-    static bool wanted = __builtin_cpu_supports("avx512vnni");
+    return __builtin_cpu_supports("avx512vnni");
 #elif defined(__AVX2__)
-    static bool wanted = __builtin_cpu_supports("avxvnni");
+    return __builtin_cpu_supports("avxvnni");
 #else
-    static bool wanted = false;
+    return false;
 #endif
+}
+
+inline bool& use_vnni() {
+    static bool wanted = has_vnni();
     return wanted;
 }
 

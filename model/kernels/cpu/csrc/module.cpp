@@ -61,7 +61,8 @@ PyObject* binding(PyObject*, PyObject* const* objects, Py_ssize_t count) {
 
 void set_threads(i64 threads) { pool().resize(threads); }
 
-void set_vnni(bool wanted) { use_vnni() = wanted; }
+// With this, one processor can also test the instructions that others use.
+void allow_vnni(bool allowed) { use_vnni() = allowed && has_vnni(); }
 
 // Returns the names of the instruction sets that this processor supports, fastest first.
 PyObject* supported(PyObject*, PyObject*) {
@@ -104,7 +105,7 @@ PyMethodDef methods[] = {
     TYPED(hyper_connect),
     TYPED(fingerprint),
     PLAIN(set_threads),
-    PLAIN(set_vnni),
+    PLAIN(allow_vnni),
     PLAIN(pack_quantized),
     PLAIN(route),
     PLAIN(local_argmax),
