@@ -47,8 +47,8 @@ class StoredWeight:
 
     def read(self, key: str, shape: Dims, dtypes: tuple[str, ...]) -> Tensor:
         """Read all of a tensor, or of this expert's part of it."""
-        part = self.expert[0] if self.expert else ...  # A scalar has no dimension to slice.
-        return self.checkpoint.read(self.name(key), self._stacked(shape), part, dtypes)  # type: ignore[arg-type]
+        part = self.expert[0] if self.expert else slice(None)
+        return self.checkpoint.read(self.name(key), self._stacked(shape), part, dtypes)
 
     def read_rows(self, key: str, row_shape: Dims, dtypes: tuple[str, ...]) -> Tensor:
         """Read the wanted rows of a tensor that has one for each output feature."""

@@ -66,6 +66,17 @@ def test_bench_starts_its_own_servers_and_scores_int8(granite):
     assert 0 < abs(float(change)) < 2
 
 
+@pytest.mark.extended
+def test_the_quantized_suite_compares_packed_weights_with_floats_and_with_the_plan(qwen3):
+    bench = BenchContext(str(qwen3), threads=1, runs=1, url=None, llama_cpp=None, llama_cpp_q8=None)
+    perplexities, memories = SUITE_FUNCTIONS["quantized"](bench)
+    assert [row["Format"] for row in perplexities.rows] == ["INT4", "NVFP4"]
+    for row in perplexities.rows:
+        assert row["Packed"] != row["Unquantised"]
+        assert abs(float(row["Packed"]) / float(row["Expanded"]) - 1) < 1e-4
+    assert all(0 < row["Peak, MB"] < row["Plan's total, MB"] for row in memories.rows)
+
+
 def test_a_scrape_is_charged_with_the_longest_gap_that_it_touches():
     arrivals = [0, 10, 20, 37, 47, 57]
     assert delays(arrivals, [(1, 2), (18, 21), (30, 31), (50, 60)]) == [0, 7, 7]
