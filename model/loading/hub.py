@@ -20,8 +20,6 @@ from model.loading.checkpoint import INDEX_FILE, SINGLE_FILE, all_shards
 CONFIG_FILES = [
     "config.json",
     "hf_quant_config.json",
-    "quantize_config.json",
-    "quant_config.json",
     INDEX_FILE,
 ]
 CONFIG_AND_TOKENIZER_FILES = [
@@ -38,7 +36,9 @@ CONFIG_AND_TOKENIZER_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
-    # These hold the instructions in DeepSeek's prompts. They are read as text, and never run.
+    # These hold the pattern by which tiktoken splits text, and the instructions in DeepSeek's
+    # prompts. They are read as text, and never run.
+    "tokenization_*.py",
     "encoding/encoding_dsv32.py",
     "encoding/encoding_dsv4.py",
 ]
