@@ -10,6 +10,13 @@ from torch import Tensor
 from collectives.dispatch import GRID
 from model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, RecurrentMetadata, Verdicts
 from model.kernels.gpu.evidence import TritonEvidenceKernels
+from model.kernels.gpu.gemm_shapes import (
+    LARGE_BATCH_SHAPE,
+    SMALL_TILE_ROWS,
+    GemmShape,
+    Multiprocessors,
+    small_batch_shape,
+)
 from model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
 from model.kernels.gpu.mla import TritonMLAKernels
 from model.kernels.gpu.sampling import TritonSamplingKernels
@@ -57,6 +64,11 @@ def _activation_arguments(activation: Activation | None) -> tuple[object, ...]:
     return True, limit, activation.alpha, activation.up_offset, False
 
 
+def _column_tiles(weight: PackedWeight) -> int:
+    gated = weight.activation and weight.activation.gated
+    return ceil_div(weight.out_features * (2 if gated else 1), gemm.TILE_COLUMNS)
+
+
 class TritonKernels(Kernels):
     """The back end for GPUs. On a CPU it runs through Triton's interpreter, for tests."""
 
@@ -74,6 +86,10 @@ class TritonKernels(Kernels):
             target = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         self.variant = f"triton-{triton.__version__}-{target}"
         self.capturable = device.type == "cuda"
+        self.multiprocessors = Multiprocessors.of(device)
+        # A GEMM of up to this many rows takes the small batches' shape. Either shape is right for
+        # any number of rows, so tests and benchmarks move the limit to compare them.
+        self.small_batch_rows = SMALL_TILE_ROWS
         # Three pipeline stages of these tiles fit in 99 KB, the shared memory of the smallest
         # Ampere GPUs.
         self._tile_k = 128 if dtype is torch.bfloat16 else 32
@@ -120,77 +136,102 @@ class TritonKernels(Kernels):
     def batched_gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
         self._gemm(out, x, weight)
 
-    def _gemm_arguments(self, weight: PackedWeight) -> tuple[int, tuple[object, ...]]:
-        """Return the number of column tiles, and the last arguments of both GEMM kernels."""
-        weight_format = weight.format
-        activation = weight.activation
-        columns = weight.out_features * (2 if activation and activation.gated else 1)
-        known = weight.known
-        return ceil_div(columns, gemm.TILE_COLUMNS), (
+    def _gemm_tile_k(self, weight: PackedWeight) -> int:
+        return min(self._tile_k, weight.format.group_size or self._tile_k)
+
+    def _gemm_shape(self, num_rows: int, weight: PackedWeight, num_matrices: int) -> GemmShape:
+        """Choose the shape of a GEMM in which each row reads `num_matrices` of the matrices."""
+        if num_rows > self.small_batch_rows:
+            return LARGE_BATCH_SHAPE
+        programs = _column_tiles(weight) * num_matrices
+        step_bytes = self._gemm_tile_k(weight) * self.dtype.itemsize
+        return small_batch_shape(programs, step_bytes, self.multiprocessors)
+
+    def _gemm_arguments(self, weight: PackedWeight, shape: GemmShape) -> tuple[object, ...]:
+        """Return the last arguments of both GEMM kernels."""
+        weight_format, known = weight.format, weight.known
+        return (
             weight.bias,
             *((known.answers, known.probe, known.wrong) if known else (None, None, None)),
             weight.out_features,
             weight.in_features,
-            *_activation_arguments(activation),
+            *_activation_arguments(weight.activation),
             weight_format.code,
             weight_format.group_inputs(weight.in_features),
             weight.data.shape[-1],
             weight_format.scales_offset(weight.in_features),
-            min(self._tile_k, weight_format.group_size or self._tile_k),
+            shape.tile_rows,
+            self._gemm_tile_k(weight),
             self._interpreted,
         )
 
     def _gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
         """Multiply `x` by `weight` into `out`, which is [rows, matrices, out_features]."""
         num_rows, num_matrices, _ = out.shape
-        column_tiles, arguments = self._gemm_arguments(weight)
+        rows_with_probe = num_rows + bool(weight.known)
+        shape = self._gemm_shape(rows_with_probe, weight, num_matrices)
         self.launch(
             gemm.gemm,
-            (ceil_div(num_rows + bool(weight.known), gemm.TILE_ROWS), column_tiles, num_matrices),
+            (ceil_div(rows_with_probe, shape.tile_rows), _column_tiles(weight), num_matrices),
             out,
             x,
             weight.data,
             num_rows,
             num_matrices,
             out.stride(0) // num_matrices,
-            *arguments,
+            *self._gemm_arguments(weight, shape),
+            num_stages=shape.num_stages,
         )
 
-    def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
+    def _sort_choices(self, ids: Tensor, shard: range) -> tuple[Tensor, Tensor]:
+        """Return each local expert's choices, and their number."""
         num_rows, top_k = ids.shape
-        first_expert, num_local_experts = experts.shard.start, len(experts.shard)
-        expert_choices = self._new(num_local_experts, num_rows, dtype=torch.int32)
-        expert_counts = self._new(num_local_experts, dtype=torch.int32)
+        expert_choices = self._new(len(shard), num_rows, dtype=torch.int32)
+        expert_counts = self._new(len(shard), dtype=torch.int32)
         self.launch(
             expert_kernels.sort_choices,
-            (num_local_experts,),
+            (len(shard),),
             expert_choices,
             expert_counts,
             ids,
             num_rows,
-            first_expert,
+            shard.start,
             top_k,
         )
+        return expert_choices, expert_counts
+
+    def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
+        num_rows, top_k = ids.shape
+        first_expert, num_local_experts = experts.shard.start, len(experts.shard)
+        sorted_choices: tuple[Tensor | None, ...] = (None, None)
+        programs_per_tile = num_rows * top_k
+        if num_rows > int(expert_kernels.UNSORTED_ROWS):
+            sorted_choices = self._sort_choices(ids, experts.shard)
+            programs_per_tile = min(programs_per_tile, num_local_experts)
         activations = self._new(num_rows * top_k, experts.intermediate_size)
         outputs = self._new(num_rows * top_k, experts.hidden_size, dtype=torch.float32)
         for out, source, weights, choices_per_row in (
             (activations, x, experts.gate_up, top_k),
             (outputs, activations, experts.down, 1),
         ):
-            column_tiles, arguments = self._gemm_arguments(weights)
+            shape = self._gemm_shape(num_rows, weights, min(top_k, num_local_experts))
             self.launch(
                 expert_kernels.expert_gemm,
-                (column_tiles, min(num_local_experts, num_rows * top_k)),
+                (_column_tiles(weights), programs_per_tile),
                 out,
                 source,
                 weights.data,
-                expert_choices,
-                expert_counts,
+                ids,
+                *sorted_choices,
                 num_rows,
+                first_expert,
                 num_local_experts,
                 next_power_of_2(num_local_experts),
+                top_k,
+                next_power_of_2(top_k),
                 choices_per_row,
-                *arguments,
+                *self._gemm_arguments(weights, shape),
+                num_stages=shape.num_stages,
             )
         total = self._new(num_rows, experts.hidden_size, dtype=torch.float64)
         self.launch(

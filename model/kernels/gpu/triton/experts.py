@@ -6,10 +6,12 @@ A choice is one of a row's TOP_K experts. The k-th choice of a row has the index
 import triton
 import triton.language as tl
 
-from model.kernels.gpu.triton.gemm import TILE_ROWS, gemm_tile
+from model.kernels.gpu.triton.gemm import gemm_tile
 
 CHOICES_PER_PASS = tl.constexpr(1024)
 COMBINE_COLUMNS = tl.constexpr(256)
+# The choices of a batch of up to this many rows are not sorted, which saves a launch.
+UNSORTED_ROWS = tl.constexpr(16)
 
 
 @triton.jit(do_not_specialize=["num_rows", "first_expert"])
@@ -36,16 +38,31 @@ def sort_choices(
     tl.store(expert_counts + expert, num_choices)
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_local_experts"])
+@triton.jit
+def _nth_used_expert(
+    expert_counts: tl.tensor, n: tl.tensor, num_experts: tl.tensor, EXPERTS_PADDED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the n-th expert that has any choices, and their number, or 0 if there is none."""
+    experts = tl.arange(0, EXPERTS_PADDED)
+    counts = tl.load(expert_counts + experts, experts < num_experts, 0)
+    is_nth = (counts > 0) & (tl.cumsum((counts > 0).to(tl.int32), 0) == n + 1)
+    return tl.sum(tl.where(is_nth, experts, 0), 0), tl.sum(tl.where(is_nth, counts, 0), 0)
+
+
+@triton.jit(do_not_specialize=["num_rows", "first_expert", "num_local_experts"])
 def expert_gemm(
     out: tl.tensor,
     x: tl.tensor,
     weights: tl.tensor,
+    ids: tl.tensor,
     expert_choices: tl.tensor,
     expert_counts: tl.tensor,
     num_rows: int,
+    first_expert: int,
     num_local_experts: int,
     EXPERTS_PADDED: tl.constexpr,
+    TOP_K: tl.constexpr,
+    TOP_K_PADDED: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,
     bias: tl.tensor,
     answers: tl.tensor,
@@ -62,19 +79,31 @@ def expert_gemm(
     GROUP_SIZE: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
     SCALES_OFFSET: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
     TILE_K: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
     """Multiply each choice's input row by its expert's weights, into one output row per choice.
 
-    Grid: (column tiles, the most experts that can be in use). Program (_, i) serves the i-th expert
-    that has any choices. CHOICES_PER_ROW consecutive choices read the same row of `x`.
+    CHOICES_PER_ROW consecutive choices read the same row of `x`.
+
+    With sorted choices the grid is (column tiles, the most experts that can be in use), and program
+    (_, i) serves the i-th expert that has any. Without them it is (column tiles, choices), and
+    program (_, i) serves the expert of choice i, unless an earlier choice has the same expert.
     """
-    experts = tl.arange(0, EXPERTS_PADDED)
-    counts = tl.load(expert_counts + experts, experts < num_local_experts, 0)
-    is_served = (counts > 0) & (tl.cumsum((counts > 0).to(tl.int32), 0) == tl.program_id(1) + 1)
-    expert = tl.sum(tl.where(is_served, experts, 0), 0)
-    num_choices = tl.sum(tl.where(is_served, counts, 0), 0)
+    if expert_choices is None:
+        every_choice = tl.arange(0, UNSORTED_ROWS * TOP_K_PADDED)
+        chosen = tl.load(ids + tl.program_id(1))
+        matches = tl.load(ids + every_choice, every_choice < num_rows * TOP_K, -1) == chosen
+        places = tl.where(matches, tl.cumsum(matches.to(tl.int32), 0) - 1, -1)
+        is_first = tl.sum(tl.where(places == 0, every_choice, 0), 0) == tl.program_id(1)
+        expert = chosen - first_expert
+        is_served = is_first & (expert >= 0) & (expert < num_local_experts)
+        num_choices = tl.where(is_served, tl.max(places, 0) + 1, 0)
+    else:
+        expert, num_choices = _nth_used_expert(
+            expert_counts, tl.program_id(1), num_local_experts, EXPERTS_PADDED
+        )
     weight = weights + expert.to(tl.int64) * (OUT_FEATURES * WEIGHT_STRIDE * (2 if SWIGLU else 1))
     all_rows = num_choices
     if probe is not None:
@@ -82,7 +111,11 @@ def expert_gemm(
     for start in range(0, all_rows, TILE_ROWS):
         indices = start + tl.arange(0, TILE_ROWS)
         row_mask = indices < num_choices
-        choices = tl.load(expert_choices + expert * num_rows + indices, row_mask, 0)
+        if expert_choices is None:
+            is_at_index = places[None, :] == indices[:, None]
+            choices = tl.sum(tl.where(is_at_index, every_choice[None, :], 0), 1)
+        else:
+            choices = tl.load(expert_choices + expert * num_rows + indices, row_mask, 0)
         y, columns = gemm_tile(
             x,
             choices // CHOICES_PER_ROW,
@@ -105,6 +138,7 @@ def expert_gemm(
             GROUP_SIZE,
             WEIGHT_STRIDE,
             SCALES_OFFSET,
+            TILE_ROWS,
             TILE_K,
             INTERPRETED,
         )

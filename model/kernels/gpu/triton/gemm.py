@@ -1,8 +1,12 @@
 """GEMMs with plain or quantised weights, and an optional activation.
 
-Weights are row-major, [out_features, in_features]. The tile sizes never depend on the number of
-rows, and the K dimension is never split between programs. So a row's sums are always taken in the
-same order, and its bits do not depend on the batch.
+Weights are row-major, [out_features, in_features]. Only TILE_ROWS depends on the number of rows,
+and the K dimension is never split between programs. So a row's sums are always taken in the same
+order, and its bits do not depend on the batch.
+
+The weights are the left operand of each product. Hopper's wgmma needs 64 on the left but takes any
+multiple of 8 on the right, so a tile of few rows does not fall back to mma.sync, which need not
+round alike.
 
 A weight with known answers gets its probe row in the first spare row after the real ones. A tile
 has the same cost however many of its rows are used.
@@ -15,7 +19,6 @@ from model.kernels.gpu.triton.bits import weighted_sum
 from model.kernels.types import ANSWER_TILE
 from model.quantization import encodings
 
-TILE_ROWS = tl.constexpr(64)
 TILE_COLUMNS = tl.constexpr(ANSWER_TILE)
 # The parts of `WeightFormat.code`, which is 0 for unquantised weights.
 E2M1_VALUES = tl.constexpr(encodings.E2M1_VALUES.code)
@@ -146,6 +149,7 @@ def gemm_tile(
     GROUP_SIZE: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
     SCALES_OFFSET: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
     TILE_K: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -175,27 +179,28 @@ def gemm_tile(
         if IN_FEATURES % 8 == 0 and not INTERPRETED:
             # The compiler loses sight of the alignment here, and would stop pipelining the loads.
             starts = tl.multiple_of(starts, 16)
-        a_pointers = starts[:, None] + k[None, :]
+        x_pointers = starts[None, :] + k[:, None]
         row_mask |= is_probe
     else:
-        a_pointers = x + rows.to(tl.int64)[:, None] * IN_FEATURES + k[None, :]
-    b_pointers = weight + weight_rows.to(tl.int64)[None, :] * WEIGHT_STRIDE
-    acc = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+        x_pointers = x + rows.to(tl.int64)[None, :] * IN_FEATURES + k[:, None]
+    w_pointers = weight + weight_rows.to(tl.int64)[:, None] * WEIGHT_STRIDE
+    acc = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
     for first in range(0, IN_FEATURES, TILE_K):
         k_mask = first + k < IN_FEATURES
-        a = tl.load(a_pointers + first, row_mask[:, None] & k_mask[None, :], 0.0)
-        mask = column_mask[None, :] & k_mask[:, None]
+        inputs = tl.load(x_pointers + first, k_mask[:, None] & row_mask[None, :], 0.0)
+        mask = column_mask[:, None] & k_mask[None, :]
         if FORMAT_CODE:
-            at, in_tile = b_pointers + SCALES_OFFSET, column_mask[None, :]
+            at, in_tile = w_pointers + SCALES_OFFSET, column_mask[:, None]
             group = first // GROUP_SIZE
-            b = _load_values(b_pointers, first + k[:, None], mask, VALUES)
+            w = _load_values(w_pointers, first + k[None, :], mask, VALUES)
             if HAS_ZERO_POINTS:  # The difference is exact even in bfloat16.
-                b -= _load_zero_points(at, group, in_tile, SCALES, GROUPS)
-            is_odd = weight_rows[None, :] % 2
+                w -= _load_zero_points(at, group, in_tile, SCALES, GROUPS)
+            is_odd = weight_rows[:, None] % 2
             scales = _load_scales(at, is_odd, group, in_tile, SCALES, WEIGHT_STRIDE)
-            acc += dot(a, b.to(a.dtype), tl.zeros_like(acc), INTERPRETED) * scales
+            acc += dot(w.to(inputs.dtype), inputs, tl.zeros_like(acc), INTERPRETED) * scales
         else:
-            acc = dot(a, tl.load(b_pointers + k[:, None] + first, mask, 0.0), acc, INTERPRETED)
+            acc = dot(tl.load(w_pointers + k[None, :] + first, mask, 0.0), inputs, acc, INTERPRETED)
+    acc = tl.trans(acc)
     if bias is not None:
         bias += matrix * (OUT_FEATURES * (2 if SWIGLU else 1))
         acc += tl.load(bias + weight_rows, column_mask, 0.0)[None, :]
@@ -240,6 +245,7 @@ def gemm(
     GROUP_SIZE: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
     SCALES_OFFSET: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
     TILE_K: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
@@ -275,6 +281,7 @@ def gemm(
         GROUP_SIZE,
         WEIGHT_STRIDE,
         SCALES_OFFSET,
+        TILE_ROWS,
         TILE_K,
         INTERPRETED,
     )
