@@ -10,7 +10,7 @@ TORCH ?= $(if $(filter 0,$(GPUS)),torch==2.13.0,torch===2.13.0)
 RANKS ?= $(if $(filter 1,$(GPUS)),1,2)
 REPORT ?= build/gpu-report.md
 
-.PHONY: setup serve lint pytest test test-all test-extended test-gpu soak bench
+.PHONY: setup serve lint pytest test test-all test-extended test-gpu gpu-check soak bench
 
 setup: $(READY)
 
@@ -42,8 +42,10 @@ test-extended: pytest
 pytest: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m '$(MARKERS)' $(ARGS)
 
-test-gpu: $(READY)
-	$(BIN)/python -m tests.gpu.report $(REPORT)
+gpu-check: $(READY)
+	$(BIN)/python -m tests.gpu.check --report $(REPORT) $(ARGS)
+
+test-gpu: gpu-check
 
 soak: $(READY)
 	$(BIN)/python -m tests.soak $(ARGS)

@@ -1,6 +1,7 @@
 """Times the scheduler and the step on every GPU, against the limit that memory bandwidth sets.
 
-Run by `make test-gpu`, under torchrun. It leaves out HTTP, so that it can count the experts read.
+Run by `make gpu-check`, under torchrun. It leaves out HTTP, so that it can count the experts read.
+Each line is printed as it is measured, so a run that is cut off keeps what it has found.
 """
 
 import json
@@ -9,8 +10,11 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -25,6 +29,7 @@ from model.kernels.types import RouterOutput
 from model.layers.attention import Attention
 from model.layers.moe import MoE
 from ranks.options import Options
+from ranks.runner.cuda_graphs import CudaGraphRunner
 from ranks.runner.model_runner import ModelRunner
 from ranks.startup.startup import Startup
 from scheduler.request import Request, SamplingParams
@@ -43,6 +48,9 @@ OTHER_BYTES = 14e9  # The embedding, the head, the KV cache and the plan's reser
 KV_BYTES = 4 << 30
 STEPS = 64
 COUNTED_STEPS = 4
+COMPARED_STREAMS = (1, 4, 16, 64)
+# The values of `TritonKernels.small_batch_rows` that give all those batches one GEMM shape.
+GEMM_SHAPES = {"Small shape": 2 * max(COMPARED_STREAMS), "Large shape": 0}
 
 
 @dataclass
@@ -72,6 +80,7 @@ class Bench:
         startup.read_config()
         self.executor = startup.load(lambda path, _: RandomCheckpoint(path, torch.device("cuda")))
         startup.finish()
+        self.planned_bytes = startup.plan.breakdown(rank_info.rank).total
         self.scheduler = startup.make_scheduler()
         self.runner = self.executor.runner
         self.streams: list[str] = []
@@ -123,6 +132,48 @@ class Bench:
             self.runner.block_tables,
         )
         return patch.object(self.executor, "runner", eager)
+
+    @contextmanager
+    def with_gemm_shape(self, small_batch_rows: int) -> Iterator[None]:
+        """Capture the graphs again with that limit. Sequences must be started anew afterwards."""
+        usual = self.runner
+        with patch.object(usual.ops, "small_batch_rows", small_batch_rows):
+            runner = CudaGraphRunner(usual.group, usual.decoder, usual.scheduler_config, 0)
+            with (
+                patch.object(self.executor, "runner", runner),
+                patch.object(self, "runner", runner),
+            ):
+                yield
+
+    def gemm_seconds(self, rows: int) -> dict[str, float]:
+        """Time each kind of GEMM of a step, over every layer, so that few weights stay cached."""
+        ops, decoder = self.runner.ops, self.runner.decoder
+        mixers = [mixer for mixer in decoder.mixers if isinstance(mixer, Attention)]
+        linears = {
+            "QKV": [mixer.qkv for mixer in mixers],
+            "Output": [mixer.out for mixer in mixers],
+            "Router": [moe.router for moe in decoder.moes],
+            "LM head": [decoder.lm_head.weight],
+        }
+        generator = torch.Generator().manual_seed(0)
+
+        def normal(columns: int) -> torch.Tensor:
+            return torch.randn(rows, columns, generator=generator).to(ops.device)
+
+        def total_seconds(calls: list[partial[torch.Tensor]]) -> float:
+            return device_seconds(lambda: [call() for call in calls], repeats=4)
+
+        seconds = {}
+        for name, weights in linears.items():
+            x = normal(weights[0].in_features).to(ops.dtype)
+            seconds[name] = total_seconds([partial(ops.linear, x, weight) for weight in weights])
+        first = decoder.moes[0]
+        x = normal(first.experts.hidden_size).to(ops.dtype)
+        scores, ids = normal(first.router.out_features).topk(first.routing.top_k)
+        seconds["Experts"] = total_seconds(
+            [partial(ops.experts, x, ids.int(), scores, moe.experts) for moe in decoder.moes]
+        )
+        return seconds
 
     def bytes_read(self) -> float:
         """Count the weights and KV that this rank must read in a step, each expert once."""
@@ -186,8 +237,8 @@ def bandwidth() -> float:
     return source.nbytes / seconds
 
 
-def measure(bench: Bench, rate: float) -> list[str]:
-    lines = [
+def measure(bench: Bench, rate: float) -> Iterator[str]:
+    yield from [
         "| Streams | Prompt | Prefill, tokens/s | Step, ms (least to most) | Tokens/s | GB read "
         "| Share of limit | Cross-check | Sampled, ms | Top-p, ms | Eager, ms |",
         "|---" * 11 + "|",
@@ -204,14 +255,36 @@ def measure(bench: Bench, rate: float) -> list[str]:
         with bench.eagerly(), patch.object(bench, "runner", bench.executor.runner):
             eager = bench.time(STEPS // 4)
         check = (statistics.median(armed.checks) + bench.fingerprint_seconds(streams)) / armed.step
-        lines.append(
+        yield (
             f"| {streams} | {context} | {streams * context / prefill:.0f} | {armed.step * 1e3:.2f} "
             f"({min(armed.steps) * 1e3:.2f} to {max(armed.steps) * 1e3:.2f}) "
             f"| {streams / armed.step:.0f} | {read / 1e9:.1f} | {read / rate / armed.step:.0%} "
             f"| {check:.1%} | {sampled.step * 1e3:.2f} | {top_p.step * 1e3:.2f} "
             f"| {eager.step * 1e3:.2f} |"
         )
-    return lines
+    free, total = torch.cuda.mem_get_info()
+    yield (
+        f"\nThe memory plan allowed {bench.planned_bytes / 1e9:.2f} GB, and "
+        f"{(total - free) / 1e9:.2f} GB of the GPU is in use."
+    )
+
+
+def compare_gemm_shapes(bench: Bench) -> Iterator[str]:
+    """Time whole steps, and their GEMMs, with each shape in turn."""
+    yield "\nMilliseconds in a step, with every GEMM in one shape:\n"
+    yield "| GEMMs | Streams | Step (least to most) | QKV | Output | Router | LM head | Experts |"
+    yield "|---" * 8 + "|"
+    for name, small_batch_rows in GEMM_SHAPES.items():
+        with bench.with_gemm_shape(small_batch_rows):
+            for streams in COMPARED_STREAMS:
+                bench.start(streams, 128, SamplingParams())
+                timings, gemms = bench.time(STEPS), bench.gemm_seconds(streams)
+                yield (
+                    f"| {name} | {streams} | {timings.step * 1e3:.2f} "
+                    f"({min(timings.steps) * 1e3:.2f} to {max(timings.steps) * 1e3:.2f}) | "
+                    + " | ".join(f"{seconds * 1e3:.2f}" for seconds in gemms.values())
+                    + " |"
+                )
 
 
 def main() -> None:
@@ -219,20 +292,20 @@ def main() -> None:
     logs.configure(logs.LogSettings("warning"), rank=rank_info.rank)
     torch.cuda.set_device(rank_info.local_rank)
     rate = bandwidth()
+    torch.cuda.empty_cache()
     weight_bytes = torch.cuda.mem_get_info()[1] - OTHER_BYTES
     layers = max(min(int(weight_bytes * rank_info.world_size / LAYER_BYTES), 48), 1)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))
-        table = measure(Bench(Path(folder), rank_info), rate)
-    if rank_info.rank == 0:
-        print(
-            f"{rank_info.world_size} x {torch.cuda.get_device_name()}, "
-            f"{rate / 1e12:.2f} TB/s measured. "
-            f"{layers} of Qwen3-30B-A3B's 48 layers, with random bf16 weights.\n",
-            *table,
-            sep="\n",
-            flush=True,
-        )
+        bench = Bench(Path(folder), rank_info)
+    heading = (
+        f"{rank_info.world_size} x {torch.cuda.get_device_name()}, "
+        f"{rate / 1e12:.2f} TB/s measured. "
+        f"{layers} of Qwen3-30B-A3B's 48 layers, with random bf16 weights.\n"
+    )
+    for line in chain([heading], measure(bench, rate), compare_gemm_shapes(bench)):
+        if rank_info.rank == 0:
+            print(line, flush=True)
     os._exit(0)
 
 

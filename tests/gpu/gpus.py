@@ -1,5 +1,9 @@
-"""Starts ranks on every GPU there is, or two on the only one."""
+"""The device that these tests run on, and ranks on every GPU there is, or two on the only one.
 
+With GPU_TESTS_DEVICE=cpu the tests that need nothing of CUDA run on the CPU, to check their code.
+"""
+
+import os
 import sys
 
 import torch
@@ -8,7 +12,10 @@ from tests.support.processes import torchrun
 from tests.support.selection import needs
 
 NUM_GPUS = torch.cuda.device_count()
-needs_gpu = needs("a GPU", NUM_GPUS)
+DEVICE = os.environ.get("GPU_TESTS_DEVICE", "cuda")
+ON_GPU = DEVICE == "cuda"
+needs_gpu = needs("a GPU", NUM_GPUS and ON_GPU)
+needs_device = needs("a GPU", NUM_GPUS or not ON_GPU)
 RANKS = min(max(NUM_GPUS, 2), 8)  # The tiny GLM has eight experts.
 
 

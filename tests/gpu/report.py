@@ -1,73 +1,69 @@
-"""`make test-gpu`: the tests in this folder, then the benchmark, in one Markdown report."""
+"""Writes what the stages of `make gpu-check` have found so far as one Markdown report."""
 
-import subprocess
-import sys
-import time
+from collections import Counter, defaultdict
 from importlib.metadata import version
-from pathlib import Path
-from xml.etree import ElementTree
 
 import torch
 
-from tests.gpu.gpus import NUM_GPUS, RANKS
-from tests.support.processes import torchrun
+from tests.gpu import outcomes
+from tests.gpu.gpus import NUM_GPUS, ON_GPU, RANKS
+from tests.gpu.stages import BENCHMARK, FAILED, NOT_RUN
 
 ONE_GPU = (
-    "One GPU: two ranks shared it, and NCCL joined them through sockets. Not covered: binding "
+    "With one GPU, two ranks share it, and NCCL joins them through sockets. Not covered: binding "
     "ranks to different GPUs, NVLink and peer-to-peer transports, and the speed of several ranks."
 )
+LOG_LINES = 15
+REASON_CHARACTERS = 300
 
 
-def outcome(case):
-    kinds = [child.tag for child in case if child.tag in ("failure", "error", "skipped")]
-    return kinds[0] if kinds else "passed"
+def describe_machine():
+    software = f"torch {torch.__version__}; Triton {version('triton')}"
+    if not ON_GPU:
+        return f"No GPU was used: this only checks the tests' own code, on a CPU. {software}."
+    nccl = ".".join(map(str, torch.cuda.nccl.version()))
+    ranks = f"Tests of several ranks use {RANKS} GPUs." if NUM_GPUS > 1 else ONE_GPU
+    return f"{NUM_GPUS} x {torch.cuda.get_device_name()}; {software}; NCCL {nccl}. {ranks}"
 
 
-def main(path):
-    if not NUM_GPUS:
-        print("Skipped: the GPU tests need a GPU, and torch sees none.")
-        return 0
-    began, results = time.monotonic(), path.with_suffix(".xml")
-    tests = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "tests/gpu",
-        "-q",
-        "--tb=short",
-        f"--junitxml={results}",
-    ]
-    failed = subprocess.run(tests, timeout=900).returncode
-    bench = subprocess.run(
-        [*torchrun(NUM_GPUS), "-m", "lockstep.bench.gpu"],
-        stdout=subprocess.PIPE,
-        text=True,
-        timeout=600,
-    )
-    counts = {}
-    for case in ElementTree.parse(results).iter("testcase"):
-        counts.setdefault(case.get("name").partition("[")[0], []).append(outcome(case))
-    results.unlink()
-    lines = [
+def tally(cases):
+    return ", ".join(f"{count} {outcome}" for outcome, count in sorted(Counter(cases).items()))
+
+
+def outcome_table(cases):
+    """Count each test's outcomes, and name every case that failed or was skipped."""
+    by_test, named = defaultdict(list), []
+    for case, (outcome, reason) in cases.items():
+        test, bracket, parameters = case.partition("[")
+        test = test.rpartition("::")[2]
+        by_test[test].append(outcome)
+        if outcome in (outcomes.FAILED, outcomes.SKIPPED):
+            reason = " ".join(reason.split())[:REASON_CHARACTERS]
+            named.append(f"- `{test}{bracket}{parameters}` {outcome}: {reason}")
+    rows = [f"| {test} | {tally(found)} |" for test, found in by_test.items()]
+    return ["| Test | Cases |", "|---|---|", *rows, "", *named]
+
+
+def write_report(path, stages, machine):
+    summary, sections = [], []
+    for stage in stages:
+        cases = outcomes.read_outcomes(stage.file("outcomes"))
+        counts = tally(outcome for outcome, _ in cases.values())
+        details = stage.read("state").partition("\n")[2]
+        summary.append(f"| {stage.name} | {stage.state} | {counts} | {details} |")
+        if stage.state == NOT_RUN:
+            continue
+        sections.append(f"\n## {stage.name}\n")
+        sections += [stage.read("stdout")] if stage.name == BENCHMARK else outcome_table(cases)
+        if stage.state == FAILED:
+            log = (stage.read("stdout") + stage.read("stderr")).splitlines()[-LOG_LINES:]
+            sections += ["\n```", *log, "```"]
+    heading = [
         "# GPU report\n",
-        f"{NUM_GPUS} x {torch.cuda.get_device_name()}; torch {torch.__version__}; Triton "
-        f"{version('triton')}; NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}; "
-        f"{time.monotonic() - began:.0f} s in all.\n",
-        f"NCCL tests ran on {RANKS} GPUs.\n" if NUM_GPUS > 1 else ONE_GPU + "\n",
-        "| Test | Cases |\n|---|---|",
-        *(
-            f"| {name} | {', '.join(f'{cases.count(o)} {o}' for o in sorted(set(cases)))} |"
-            for name, cases in counts.items()
-        ),
-        "\n## Benchmark\n",
-        bench.stdout if bench.returncode == 0 else "The benchmark failed.",
+        machine,
+        "\n| Stage | State | Cases | Last run |",
+        "|---" * 4 + "|",
     ]
-    path.write_text("\n".join(lines))
-    print(path.read_text(), f"Written to {path}.", sep="\n")
-    return failed or bench.returncode
-
-
-if __name__ == "__main__":
-    report = Path(sys.argv[1])
-    report.parent.mkdir(parents=True, exist_ok=True)
-    sys.exit(main(report))
+    unfinished = path.with_suffix(".part")
+    unfinished.write_text("\n".join([*heading, *summary, *sections, ""]))
+    unfinished.replace(path)
