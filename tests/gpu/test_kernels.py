@@ -1,5 +1,7 @@
 """Each Triton kernel against the reference, and the two GEMM shapes against each other."""
 
+import re
+
 import pytest
 import torch
 
@@ -13,11 +15,7 @@ from tests.support.weight_formats import FORMATS, random_weight
 
 pytestmark = needs_device
 
-GEMMS = [
-    name
-    for name in ROWWISE_OPERATIONS
-    if any(map(name.__contains__, ("linear", "swiglu", "ReLU", "gemm", "experts")))
-]
+GEMMS = [name for name in ROWWISE_OPERATIONS if re.search("linear|swiglu|ReLU|gemm|experts", name)]
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)

@@ -1,10 +1,12 @@
 """Runs the real Triton kernels on a CPU, through Triton's interpreter."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
+from model.evidence.tables import with_known_answers
 from model.kernels.reference.ops import TorchKernels
 from model.kernels.selector import choose_kernels
 from scheduler.request import Request
@@ -15,6 +17,7 @@ from tests.support.rig import Rig, prompt
 from tests.support.selection import needs
 
 pytest.importorskip("triton", minversion="3.7")
+interpreter = pytest.importorskip("triton.runtime.interpreter")
 pytestmark = [
     pytest.mark.slow,
     needs("a machine without a GPU", not torch.cuda.is_available()),
@@ -23,8 +26,36 @@ pytestmark = [
 CPU = torch.device("cpu")
 
 
+@pytest.fixture(autouse=True)
+def faster_interpreter(monkeypatch):
+    """Spare the interpreter two costs that change no result.
+
+    It patches `triton.language` anew at each call of a device function, though once in a launch is
+    enough for each module. And it works out whether every integer operation overflows, but asserts
+    that only when debugging.
+    """
+    function, patched_modules = interpreter.InterpretedFunction, set()
+    launch, patch_and_call = function.run, function.__call__
+
+    def run(self, *arguments, **options):
+        patched_modules.clear()
+        return launch(self, *arguments, **options)
+
+    def call(self, *arguments, **options):
+        if self.fn.__module__ in patched_modules:
+            return self.rewrite()(*arguments, **options)
+        patched_modules.add(self.fn.__module__)
+        return patch_and_call(self, *arguments, **options)
+
+    monkeypatch.setattr(function, "run", run)
+    monkeypatch.setattr(function, "__call__", call)
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+
 class TestInterpreted(KernelContract):
     # The interpreter is slow, so these sizes only just reach a second row tile and key segment.
+    # The slice takes the small batches' GEMM shape, and the whole batch takes the other.
     num_rows = 67
     row_slices = ((60, 7),)
     chunk_sizes = ()
@@ -38,6 +69,20 @@ class TestInterpreted(KernelContract):
     @pytest.fixture
     def ops(self):
         return choose_kernels("triton", CPU, torch.float32, 1)
+
+
+def test_an_expert_with_a_full_small_tile_of_rows_checks_its_answers_in_a_second():
+    ops = choose_kernels("triton", CPU, torch.float32, 1)
+    weights = list(map(operands.host_weight, operands.normal(3, 20, 20)))
+    plain, wrong = ops.pack_experts(range(1), lambda _: weights), torch.zeros(1, dtype=torch.int64)
+    checked = replace(plain, down=with_known_answers(plain.down, ops.dtype, wrong))
+    x, ids, scales = operands.normal(17, 20), torch.zeros(17, 1).int(), torch.ones(17, 1)
+    sorted_batch = ops.experts(x, ids, scales, checked)
+    assert ops.experts(x[:16], ids[:16], scales[:16], checked).equal(sorted_batch[:16])
+    assert not wrong
+    checked.down.data[0, 0, 0] += 1
+    ops.experts(x[:16], ids[:16], scales[:16], checked)
+    assert wrong
 
 
 @pytest.mark.parametrize(

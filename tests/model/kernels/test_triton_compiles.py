@@ -1,13 +1,14 @@
-"""Checks that the Triton kernels compile for real GPUs, and fit in their shared memory."""
+"""Checks that the Triton kernels compile for real GPUs, and what they compile to."""
 
 import json
 import sys
+from collections import defaultdict
 
 import pytest
 
 from tests.support.processes import Command
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 pytest.importorskip("triton")
 
@@ -25,28 +26,51 @@ KERNELS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    ("dtype", "capabilities"),
-    [
-        ("bfloat16", [80]),
-        pytest.param("bfloat16", [90], marks=pytest.mark.extended),
-        pytest.param("float32", [80], marks=pytest.mark.extended),
+# The matrix instruction for bfloat16, with N for the rows of the batch where they are part of it.
+INSTRUCTIONS = {
+    80: "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32",
+    90: "wgmma.mma_async.sync.aligned.m64nNk16.f32.bf16.bf16",
+}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("bfloat16", 80, "large"),
+        pytest.param(("bfloat16", 80, "both"), marks=pytest.mark.extended),
+        pytest.param(("bfloat16", 90, "both"), marks=pytest.mark.extended),
+        pytest.param(("float32", 80, "both"), marks=pytest.mark.extended),
     ],
+    ids=str,
 )
-def test_every_kernel_compiles_for_ampere_and_hopper(dtype, capabilities):
-    with Command(
-        [sys.executable, "-m", "tests.model.kernels.compile_ahead", dtype, *capabilities]
-    ) as run:
-        assert run.finish(280) == 0
-        compiled = [json.loads(line) for line in run.output.splitlines()]
-    for capability in capabilities:
-        limit = MAX_SHARED_BYTES[capability]
-        records = [record for record in compiled if record["capability"] == capability]
-        assert {record["kernel"] for record in records} == KERNELS
-        assert [record for record in records if record["shared"] > limit] == []
-        # The probe row must not stop the compiler from loading the other rows ahead.
-        loads = {True: [], False: []}
-        for record in records:
-            if record["kernel"] == "expert_gemm":
-                loads[record["has_probe"]].append(record["pipelined_loads"])
-        assert loads[True][:2] == loads[False][:2]
+def compiled(request):
+    command = [sys.executable, "-m", "tests.model.kernels.compile_ahead", *request.param]
+    with Command(command) as run:
+        assert run.finish(580) == 0
+        return [json.loads(line) for line in run.output.splitlines()]
+
+
+def test_every_kernel_compiles_and_fits_in_shared_memory(compiled):
+    assert {record["kernel"] for record in compiled} == KERNELS
+    assert [r for r in compiled if r["shared"] > MAX_SHARED_BYTES[r["capability"]]] == []
+
+
+def test_both_gemm_shapes_sum_with_the_same_instruction_in_the_same_order(compiled):
+    orders = defaultdict(dict)
+    for record in compiled:
+        if record["kernel"] in ("gemm", "expert_gemm"):
+            orders[record["capability"], record["variant"]][record["tile_rows"]] = record["order"]
+            wanted = [INSTRUCTIONS[record["capability"]]] if record["dtype"] == "bfloat16" else []
+            assert record["order"]["instructions"] == wanted, record
+    pairs = {key: shapes for key, shapes in orders.items() if len(shapes) == 2}
+    assert {capability for capability, _ in pairs} == {80, 90}
+    assert {key: shapes for key, shapes in pairs.items() if shapes[16] != shapes[64]} == {}
+
+
+def test_the_probe_row_does_not_stop_the_other_rows_from_being_loaded_ahead(compiled):
+    loads = {True: [], False: []}
+    for record in compiled:
+        if record["kernel"] == "expert_gemm" and record["capability"] == 80:
+            loads[record["has_probe"]].append(record["pipelined_loads"])
+    # The first four are the two GEMMs of the same experts, in each shape.
+    assert all(loads[True][:4]) and loads[True][:4] == loads[False][:4]
