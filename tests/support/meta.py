@@ -14,6 +14,7 @@ from model.layers.base import Pools
 from model.loading.build import BuildOptions
 from model.loading.loader import Loader
 from model.loading.meta import MetaCheckpoint
+from model.quantization.formats import HostWeight
 from ranks.runner.model_runner import ModelRunner
 from ranks.sampling.sampler import Sampler
 from scheduler.config import StateLayout
@@ -82,6 +83,10 @@ class LaunchRecorder(TritonKernels):
         for argument in arguments:
             assert not torch.is_tensor(argument) or (argument.is_meta and argument.stride(-1) == 1)
         self.launches.append((kernel, arguments, options))
+
+    def _quantize(self, weight, fmt):
+        """Rounding a real model's weights takes long, and no launch depends on their values."""
+        return HostWeight.placeholder(len(weight), weight.in_features, fmt)
 
 
 def with_dflash():
