@@ -14,7 +14,7 @@ SCRATCH_BYTES = 8 << 10
 
 
 class Multiprocessors(NamedTuple):
-    """How many multiprocessors a GPU has, and the shared memory that programs may use on each."""
+    """How many multiprocessors a GPU has, and the shared memory of each."""
 
     number: int
     shared_bytes: int
@@ -25,7 +25,7 @@ class Multiprocessors(NamedTuple):
         if device.type != "cuda":
             return cls(132, 227 << 10)
         properties = torch.cuda.get_device_properties(device)
-        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+        return cls(properties.multi_processor_count, properties.shared_memory_per_multiprocessor)
 
 
 class GemmShape(NamedTuple):
