@@ -38,7 +38,7 @@ def memory_suite(bench: BenchContext) -> list[Table]:
     for ranks in (1, 2):
         with bench.stack:
             server = bench.server(f"{OPTIONS} {ON_CPU}", ranks)
-            _apply_worst_load(server, vocab_size)
+            apply_worst_load(server, vocab_size)
             totals = {event["rank"]: event["total"] for event in server.events("memory plan")}
             for rank, total in sorted(totals.items()):
                 _, peak = server.resident_bytes(rank)
@@ -49,7 +49,7 @@ def memory_suite(bench: BenchContext) -> list[Table]:
     return [Table("Resident memory under the worst load.", rows)]
 
 
-def _apply_worst_load(server: Server, vocab_size: int) -> None:
+def apply_worst_load(server: Server, vocab_size: int) -> None:
     """Run a full batch to full length, in steps full of prompts and drafts, with a full queue."""
     rng = random.Random(0)
 

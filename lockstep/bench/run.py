@@ -18,6 +18,7 @@ from lockstep.bench import (
     latency,
     memory,
     overheads,
+    quantized,
     scrape,
     speed,
 )
@@ -50,6 +51,7 @@ SUITES: dict[str, Callable[[BenchContext], list[Table]]] = {
     "faults": faults.faults_suite,
     "scrape": scrape.scrape_suite,
     "isolation": isolation.isolation_suite,
+    "quantized": quantized.quantized_suite,
 }
 
 

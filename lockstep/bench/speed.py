@@ -3,10 +3,8 @@
 All but `sampling` compare with llama.cpp, if it was given.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
-from pydoc_data.topics import topics
 
 from lockstep.bench.client import (
     GREEDY,
@@ -18,6 +16,7 @@ from lockstep.bench.client import (
     Client,
 )
 from lockstep.bench.context import BenchContext
+from lockstep.bench.perplexity import perplexity
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import BASELINE_FLAGS, Server
 from lockstep.bench.trials import Rates, Trials, interleaved, ratio_of_medians, ratios
@@ -29,7 +28,6 @@ WORKLOADS = {
     "decode_many": f"Decode, {STREAMS} streams",
 }
 LLAMA_CPP = "llama.cpp"
-PERPLEXITY_TEXTS = 8
 
 
 def speed_suite(bench: BenchContext) -> list[Table]:
@@ -86,19 +84,11 @@ def int8_suite(bench: BenchContext) -> list[Table]:
 
 
 def _perplexity_table(clients: dict[str, Client]) -> Table:
-    # Python's language reference is natural text that every installation has.
-    texts = sorted(set(topics.values()), key=len, reverse=True)[:PERPLEXITY_TEXTS]
     rows: list[Row] = []
-    logprobs = {
-        name: [logprob for text in texts for logprob in client.logprobs(text)]
-        for name, client in clients.items()
-    }
-    perplexities = {name: math.exp(-sum(each) / len(each)) for name, each in logprobs.items()}
-    for name, value in perplexities.items():
-        change = f"{value / perplexities['as stored'] - 1:+.2%}"
-        rows.append(
-            {"Weights": name, "Tokens": len(logprobs[name]), "Perplexity": value, "Change": change}
-        )
+    measured = {name: perplexity(client) for name, client in clients.items()}
+    for name, (value, tokens) in measured.items():
+        change = f"{value / measured['as stored'][0] - 1:+.2%}"
+        rows.append({"Weights": name, "Tokens": tokens, "Perplexity": value, "Change": change})
     return Table("Perplexity.", rows)
 
 
