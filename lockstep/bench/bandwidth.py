@@ -6,6 +6,7 @@ just to read a token's bytes. `prefill` compares prefill with that of `transform
 
 import itertools
 import random
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -22,8 +23,9 @@ from lockstep.bench.client import (
     BenchError,
 )
 from lockstep.bench.context import BenchContext
+from lockstep.bench.packed import packed_copy
 from lockstep.bench.report import Row, Table
-from lockstep.bench.server import BASELINE_FLAGS, ON_CPU
+from lockstep.bench.server import BASELINE_FLAGS, ON_CPU, WORKLOAD_CONTEXT, quantization_flag
 from lockstep.bench.trials import Trials, interleaved, ratios
 from model.families import FAMILIES
 from model.kernels.selector import choose_kernels
@@ -34,9 +36,13 @@ from model.loading.checkpoint import Checkpoint
 from model.loading.config import choose_dtype, read_config
 from model.loading.dry_run import dry_run
 from model.quantization.formats import HostWeight
+from model.quantization.rounding import ON_LOAD_FORMATS
 
 # This is 1 GiB of float32, far more than any cache holds.
 PROBE_SHAPE = (1 << 16, 1 << 12)
+AS_STORED = "stored"
+# A server for each format runs at once, so each must be small.
+ONE_STREAM = f"{BASELINE_FLAGS} {ON_CPU} --max-batch-size 1 --max-seq-len {WORKLOAD_CONTEXT}"
 
 
 class BandwidthProbe:
@@ -56,40 +62,65 @@ class BandwidthProbe:
         return self._bytes / min(_seconds(read) for read in self._reads * 3)
 
 
-def bytes_read(folder: Path) -> tuple[int, int]:
-    """Return the size of all the weights, and the bytes that decoding one token must read."""
+def bytes_read(
+    folder: Path,
+    quantization: str | None = None,
+    streams: int = 1,
+    context: int = SINGLE_STREAM_TOKENS // 2,
+) -> tuple[int, int]:
+    """Return the size of all the weights, and the bytes that one step of decoding must read.
+
+    `context` is a stream's mean length. Streams are taken to choose their experts at random.
+    """
     config = read_config(folder, 1)
     headers = Checkpoint(folder, FAMILIES[config.model_type].aliases)
-    model = dry_run(folder, config, headers, "torch", choose_dtype("auto", config), BuildOptions())
+    options = BuildOptions(quantization=quantization)
+    model = dry_run(folder, config, headers, "torch", choose_dtype("auto", config), options)
     footprint, weights = model.footprint, model.weights(0, 1)
     # Of the embedding a token reads one row, and of the experts those that it is routed to.
     unread = model.vocab_size * model.hidden_size * model.itemsize
-    unread += (model.num_experts - footprint.top_k) * model.expert_bytes
+    idle_experts = model.num_experts * (1 - footprint.top_k / model.num_experts) ** streams
+    unread += round(idle_experts * model.expert_bytes)
     state = footprint.h_values * torch.float32.itemsize
-    # On average the stream is half-way through its answer.
-    kv_cache = footprint.block_bytes(SINGLE_STREAM_TOKENS // 2)
-    return weights, weights - unread + state + kv_cache
+    return weights, weights - unread + streams * (state + footprint.block_bytes(context))
 
 
 def limit_suite(bench: BenchContext) -> list[Table]:
-    """Compare one stream's rate with the most that memory bandwidth allows."""
-    client, folder = bench.client(f"{BASELINE_FLAGS} {ON_CPU}"), hub.fetch_config_files(bench.model)
-    weights, read = bytes_read(folder)
-    probe = BandwidthProbe(bench.threads)
-    trials: Trials = {
-        ("decode", "ours"): partial(client.decode_one, _random_prompts(folder)),
-        ("decode", "limit"): lambda: probe.measure() / read,
-    }
-    ours, limit = interleaved(trials, bench.runs).values()
+    """Compare one stream's rate in each weight format with the most that memory allows."""
+    prompts = _random_prompts(hub.fetch_config_files(bench.model))
+    models = {name: _model_in(bench, name) for name in bench.formats or [AS_STORED]}
+    trials: Trials = {}
+    sizes = {}
+    for name, (model, quantization) in models.items():
+        client = bench.client(f"{ONE_STREAM} {quantization_flag(quantization)}", model=model)
+        sizes[name] = bytes_read(hub.fetch_config_files(model), quantization)
+        trials["decode", name] = partial(client.decode_one, prompts)
+    trials["read", "memory"] = BandwidthProbe(bench.threads).measure
+    rates = interleaved(trials, bench.runs)
     # The limit is the best of any run, so that a slow probe cannot flatter Lockstep.
-    row: Row = {
-        "Weights, GB": weights / 1e9,
-        "Read for a token, GB": read / 1e9,
-        "Memory, GB/s": max(limit) * read / 1e9,
-        "Tokens/s": ours,
-        "Share of the limit": [rate / max(limit) for rate in ours],
-    }
-    return [Table("One stream, against the time to read its bytes.", [row])]
+    bandwidth = max(rates["read", "memory"])
+    rows: list[Row] = [
+        {
+            "Format": name,
+            "Weights, GB": weights / 1e9,
+            "Read for a token, GB": read / 1e9,
+            "Memory, GB/s": bandwidth / 1e9,
+            "Tokens/s": rates["decode", name],
+            "Share of the limit": [rate * read / bandwidth for rate in rates["decode", name]],
+        }
+        for name, (weights, read) in sizes.items()
+    ]
+    return [Table("One stream, against the time to read its bytes.", rows)]
+
+
+def _model_in(bench: BenchContext, weight_format: str) -> tuple[str, str | None]:
+    """Return the model, and the value of --quantization, that give weights in that format."""
+    if weight_format == AS_STORED:
+        return bench.model, None
+    if weight_format in ON_LOAD_FORMATS:
+        return bench.model, weight_format
+    store = bench.packed_dir or Path(bench.stack.enter_context(tempfile.TemporaryDirectory()))
+    return str(packed_copy(bench.model, weight_format, store)), None
 
 
 def prefill_suite(bench: BenchContext) -> list[Table]:

@@ -6,11 +6,11 @@ import time
 import urllib.error
 import urllib.request
 from collections import defaultdict
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -24,6 +24,12 @@ STREAM_TOKENS = 32
 SHORT_PROMPT_TOKENS = 16
 LONG_PROMPT_TOKENS = 5120
 CHAT_TOKENS = 100
+# The workload in which prompts arrive: its streams, the tokens that each decodes, the steps that
+# they take between two prompts, and the last tokens, during which no new prompt is sent.
+BUSY_STREAMS = 4
+BUSY_STREAM_TOKENS = 160
+QUIET_STEPS = 24
+CLOSING_TOKENS = 40
 MAX_PROMPTS_PER_REQUEST = 128
 TIMEOUT_SECONDS = 1800
 
@@ -82,6 +88,14 @@ class Stream:
     arrivals: list[float]  # One for each token. The tokens of one step share a time.
 
 
+class WorkloadRates(NamedTuple):
+    """An engine's tokens a second in one run, by the name of the workload's method."""
+
+    prefill: float
+    decode_one: float
+    decode_many: float
+
+
 class Client:
     """Runs workloads on one server. Unless a method says otherwise, it returns tokens a second."""
 
@@ -101,9 +115,8 @@ class Client:
 
     def prefill(self, prompts: list[list[int]]) -> float:
         """Time one prompt, up to its first token."""
-        prompt = list(itertools.chain(*self._uncached(prompts)))[:PREFILL_TOKENS]
-        stream = self._complete(prompt, 1)
-        return len(prompt) / (stream.arrivals[0] - stream.sent)
+        stream = self._first_token(prompts)
+        return PREFILL_TOKENS / (stream.arrivals[0] - stream.sent)
 
     def decode_one(self, prompts: list[list[int]]) -> float:
         """Time the decoding of one stream."""
@@ -113,6 +126,11 @@ class Client:
     def decode_many(self, prompts: list[list[int]]) -> float:
         """Time the decoding of all the prompts at once."""
         return self._concurrent_rate(self._uncached(prompts), STREAM_TOKENS + 4, GREEDY)
+
+    def workload_rates(self, prompts: list[list[int]]) -> WorkloadRates:
+        """Time each workload once. The short ones come last, next to those of the next engine."""
+        decode_many = self.decode_many(prompts)
+        return WorkloadRates(self.prefill(prompts), self.decode_one(prompts), decode_many)
 
     def decode_with(
         self, sampling: dict[str, object], streams: int, prompts: list[list[int]]
@@ -149,6 +167,31 @@ class Client:
         ]
         with ThreadPoolExecutor(clients) as pool:
             return list(pool.map(self._complete, queue, lengths))
+
+    def decode_while_prompts_arrive(
+        self, prompts: list[list[int]]
+    ) -> tuple[list[Stream], list[Stream]]:
+        """Return a few streams that decode, and the requests of the prompts that come meanwhile.
+
+        Each prompt is sent QUIET_STEPS steps after the last one's answer. Without that pause every
+        step would hold a prompt, and the median gap would be as long as the longest.
+        """
+        first, *others = (p[:SHORT_PROMPT_TOKENS] for p in self._uncached(prompts)[:BUSY_STREAMS])
+        arrived: list[Future[Stream]] = []
+        quiet_steps = 0
+
+        def pace(stream: Stream) -> None:
+            nonlocal quiet_steps
+            quiet_steps = 0 if arrived and not arrived[-1].done() else quiet_steps + 1
+            ending = len(stream.tokens) > BUSY_STREAM_TOKENS - CLOSING_TOKENS
+            if quiet_steps >= QUIET_STEPS and not ending:
+                arrived.append(pool.submit(self._first_token, prompts))
+                quiet_steps = 0
+
+        with ThreadPoolExecutor(BUSY_STREAMS) as pool:
+            decoding = [pool.submit(self._complete, each, BUSY_STREAM_TOKENS) for each in others]
+            pacer = self._complete(first, BUSY_STREAM_TOKENS, after_step=pace)
+        return [pacer, *(each.result() for each in decoding)], [each.result() for each in arrived]
 
     def chat(self, text: str) -> Stream:
         """Stream the greedy answer to one chat message."""
@@ -233,6 +276,10 @@ class Client:
             # A very small model can end one stream before another begins, so it gets longer ones.
             return rate(16 * max_tokens)
 
+    def _first_token(self, prompts: list[list[int]]) -> Stream:
+        """Ask for one token after a prompt of PREFILL_TOKENS."""
+        return self._complete(list(itertools.chain(*self._uncached(prompts)))[:PREFILL_TOKENS], 1)
+
     def _uncached(self, prompts: list[list[int]]) -> list[list[int]]:
         """Rotate the list and each prompt in it, so that the server has seen no prefix before."""
         rotation = next(self._rotations)
@@ -240,12 +287,21 @@ class Client:
         return [p[shift:] + p[:shift] for p in prompts[first:] + prompts[:first]]
 
     def _complete(
-        self, prompt: str | list[int], max_tokens: int, sampling: dict[str, object] = GREEDY
+        self,
+        prompt: str | list[int],
+        max_tokens: int,
+        sampling: dict[str, object] = GREEDY,
+        after_step: Callable[[Stream], None] | None = None,
     ) -> Stream:
         body = {"prompt": prompt, "max_tokens": max_tokens, "seed": 0, "ignore_eos": True}
-        return self._timed_request("/v1/completions", body | sampling)
+        return self._timed_request("/v1/completions", body | sampling, after_step)
 
-    def _timed_request(self, route: str, fields: dict[str, object]) -> Stream:
+    def _timed_request(
+        self,
+        route: str,
+        fields: dict[str, object],
+        after_step: Callable[[Stream], None] | None = None,
+    ) -> Stream:
         body = fields | {
             "return_token_ids": True,
             "stream": True,
@@ -262,6 +318,8 @@ class Client:
                 for choice in chunk["choices"]:
                     stream.tokens += choice["token_ids"]
                     stream.arrivals += [now] * len(choice["token_ids"])
+                    if after_step:
+                        after_step(stream)
                 # A request for one token measures prefill, which a cache hit would falsify.
                 details = (chunk.get("usage") or {}).get("prompt_tokens_details") or {}
                 if body["max_tokens"] == 1 and details.get("cached_tokens"):

@@ -26,8 +26,8 @@ NOT_LINEAR = re.compile(r".*(embed|\.gate\.|\.router\.)")
 
 
 @torch.no_grad()
-def compress(source: Path, packed: Path, expanded: Path, recipe: dict[str, Any]) -> None:
-    """Write the checkpoint quantised to `packed`, and the same values as floats to `expanded`.
+def compress(source: Path, packed: Path, expanded: Path | None, recipe: dict[str, Any]) -> None:
+    """Write the checkpoint quantised to `packed`, and its values as floats to any `expanded`.
 
     `recipe` has the library's `config_groups`, and may have its `ignore` and `format`.
     """
@@ -44,6 +44,8 @@ def compress(source: Path, packed: Path, expanded: Path, recipe: dict[str, Any])
     others = {k: v for k, v in tensors.items() if k.removesuffix(".weight") not in layers}
     _write(source, packed, others | model.state_dict())
     compressor.update_config(packed)
+    if expanded is None:
+        return
     for name, layer in layers.items():
         tensors[f"{name}.weight"] = _dequantized(layer).to(tensors[f"{name}.weight"].dtype)
     _write(source, expanded, tensors)

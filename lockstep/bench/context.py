@@ -2,9 +2,10 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from lockstep.bench.client import Client
-from lockstep.bench.llama_cpp import LlamaCpp
+from lockstep.bench.llama_cpp import IkLlamaCpp, LlamaCpp
 from lockstep.bench.server import BASELINE_FLAGS, Server, run_server
 
 
@@ -19,6 +20,11 @@ class BenchContext:
     llama_cpp: LlamaCpp | None
     llama_cpp_q8: LlamaCpp | None
     api_key: str | None = None  # For the server at `url`.
+    # By the value of --quantization that its GGUF is set against.
+    ik_llama_cpp: dict[str | None, IkLlamaCpp] = field(default_factory=dict)
+    vllm: Path | None = None  # The `vllm` program.
+    formats: list[str] | None = None  # The weight formats of the `limit` suite.
+    packed_dir: Path | None = None  # Keeps the packed copies of the model between benchmarks.
     # Holds a suite's servers and temporary files, and is closed after each suite.
     stack: ExitStack = field(default_factory=ExitStack)
     _prompts: list[list[int]] = field(default_factory=list)

@@ -1,24 +1,34 @@
-"""The `latency` suite and its plot: how long tokens take to arrive, by the number of clients."""
+"""The `latency` suite and its plot: how long tokens take to arrive, under two kinds of load."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from lockstep.bench.client import BenchError
+from lockstep.bench.client import BUSY_STREAMS, PREFILL_TOKENS, BenchError, Client, Stream
 from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
+from lockstep.bench.trials import ratios
 
 CLIENTS = (1, 2, 4, 8, 16)
 MIN_REQUESTS = 8
 PERCENTILES = (50, 99)
 LATENCIES = ("First token", "Between tokens")
+PREFILL = "Prefill, tokens/s"
 
 
 def latency_suite(bench: BenchContext) -> list[Table]:
     """Measure throughput, the time to the first token, and the time between tokens."""
-    client, rows = bench.client(), []
+    client = bench.client()
+    closed_loop = _closed_loop_table(bench, client)
+    clients = {bench.url or "Default": client}
+    return [closed_loop, _arriving_prompts_table(bench, clients)]
+
+
+def _closed_loop_table(bench: BenchContext, client: Client) -> Table:
+    rows = []
     for clients in CLIENTS:
         requests = max(3 * clients, MIN_REQUESTS)
         streams = client.closed_loop(bench.prompts(client), clients, requests)
@@ -32,7 +42,43 @@ def latency_suite(bench: BenchContext) -> list[Table]:
                 f"{name}, p{p} ms": 1000 * float(np.percentile(seconds, p)) for p in PERCENTILES
             }
         rows.append(row)
-    return [Table("Each client sends its next request when the last has ended.", rows)]
+    return Table("Each client sends its next request when the last has ended.", rows)
+
+
+def _arriving_prompts_table(bench: BenchContext, clients: dict[str, Client]) -> Table:
+    """Measure on each server what prompts do to streams. The last server is the baseline."""
+    prompts = bench.prompts(next(iter(clients.values())))
+    figures: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in clients}
+    for client in clients.values():
+        # Warm up, because the first use of each page of memory is a page fault.
+        client.prefill(prompts)
+    for name in list(clients) * bench.runs:
+        for column, value in smoothness(
+            *clients[name].decode_while_prompts_arrive(prompts)
+        ).items():
+            figures[name][column].append(value)
+    *others, baseline = figures.values()
+    rows: list[Row] = [{"Server": name, **columns} for name, columns in figures.items()]
+    if others:
+        for row, columns in zip(rows, figures.values(), strict=True):
+            row["Prefill against the last row"] = ratios(columns[PREFILL], baseline[PREFILL])
+    title = f"{BUSY_STREAMS} streams decode while prompts of {PREFILL_TOKENS} tokens arrive."
+    return Table(title, rows)
+
+
+def smoothness(streams: list[Stream], arrived: list[Stream]) -> dict[str, float]:
+    """Return the times between the streams' tokens, and the rate that the arriving prompts got."""
+    if not arrived:
+        raise BenchError("the streams ended before a prompt was sent: use --speculative off")
+    gaps = [b - a for stream in streams for a, b in pairwise(stream.arrivals)]
+    median, tail = map(float, np.percentile(gaps, PERCENTILES))
+    waited = sum(prompt.arrivals[0] - prompt.sent for prompt in arrived)
+    return {
+        "Between tokens, p50 ms": 1000 * median,
+        "Between tokens, p99 ms": 1000 * tail,
+        "p99 over p50": tail / median,
+        PREFILL: len(arrived) * PREFILL_TOKENS / waited,
+    }
 
 
 def make_plotter(path: Path) -> Callable[[Table], None]:

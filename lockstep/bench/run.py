@@ -1,6 +1,7 @@
 """`lockstep bench`: runs the suites that were asked for, and prints their tables."""
 
 import argparse
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -18,13 +19,14 @@ from lockstep.bench import (
     latency,
     memory,
     overheads,
+    peers,
     quantized,
     scrape,
     speed,
 )
 from lockstep.bench.client import BenchError
 from lockstep.bench.context import BenchContext
-from lockstep.bench.llama_cpp import LlamaCpp
+from lockstep.bench.llama_cpp import IkLlamaCpp, LlamaCpp
 from lockstep.bench.report import Report, Table
 from lockstep.bench.shapes import SHAPES
 from lockstep.bench.synthetic import write_random
@@ -52,6 +54,7 @@ SUITES: dict[str, Callable[[BenchContext], list[Table]]] = {
     "scrape": scrape.scrape_suite,
     "isolation": isolation.isolation_suite,
     "quantized": quantized.quantized_suite,
+    "peers": peers.peers_suite,
 }
 
 
@@ -70,12 +73,20 @@ def _run_suites(arguments: argparse.Namespace, folder: Path) -> None:
     """Run the suites in turn. `folder` is an empty one, for the weights of `--random`."""
     threads, model = arguments.threads or usable_cores(), arguments.model
     llama_cpp, llama_cpp_q8 = (
-        LlamaCpp(arguments.llama_bin, gguf, threads) if gguf else None
+        LlamaCpp(arguments.llama_bin, gguf, threads) if gguf and arguments.llama_bin else None
         for gguf in (arguments.gguf, arguments.gguf_q8)
     )
+    ggufs = {None: arguments.gguf, "int8": arguments.gguf_q8, "int4": arguments.gguf_q4}
+    ik_llama_cpp = {
+        quantization: IkLlamaCpp(arguments.ik_bin, gguf, threads)
+        for quantization, gguf in ggufs.items()
+        if gguf and arguments.ik_bin
+    }
     # Check the arguments now, before minutes are spent on measuring.
-    for each in filter(None, (llama_cpp, llama_cpp_q8)):
+    for each in filter(None, (llama_cpp, llama_cpp_q8, *ik_llama_cpp.values())):
         each.check()
+    if (vllm := arguments.vllm) and not (vllm.is_file() and os.access(vllm, os.X_OK)):
+        raise BenchError(f"{vllm} is not a program: give --vllm an environment's bin/vllm")
     for path in filter(None, (arguments.json, arguments.plot)):
         if not path.parent.is_dir():
             raise BenchError(f"the folder of {path} does not exist")
@@ -87,7 +98,17 @@ def _run_suites(arguments: argparse.Namespace, folder: Path) -> None:
 
     api_key = (arguments.api_key or environment_api_key()) if arguments.url else None
     context = BenchContext(
-        model, threads, arguments.runs, arguments.url, llama_cpp, llama_cpp_q8, api_key
+        model,
+        threads,
+        arguments.runs,
+        arguments.url,
+        llama_cpp,
+        llama_cpp_q8,
+        api_key,
+        ik_llama_cpp,
+        vllm,
+        arguments.formats,
+        arguments.packed_dir,
     )
     name = arguments.url or arguments.random or model
     report = Report(FORMAT, __version__, name, threads, {})

@@ -23,6 +23,8 @@ EXIT_TIMEOUT_SECONDS = 40
 ON_CPU = "--device cpu"
 # With these flags every token is computed, so a rate does not depend on the text.
 BASELINE_FLAGS = "--speculative off --no-enable-prefix-caching"
+# A context that holds every workload but the long one.
+WORKLOAD_CONTEXT = 1024
 
 
 @dataclass
@@ -57,6 +59,10 @@ class Server:
         before = cpu_seconds()
         time.sleep(IDLE_SECONDS)
         return (cpu_seconds() - before) / IDLE_SECONDS
+
+
+def quantization_flag(quantization: str | None) -> str:
+    return f"--quantization {quantization}" if quantization else ""
 
 
 @contextmanager

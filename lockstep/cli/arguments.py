@@ -15,8 +15,11 @@ from ranks.options import DEFAULT_MODEL, Options
 # The benchmark's suites. The first four can also measure a server that is already running.
 SUITES = (
     "speed", "sampling", "latency", "long", "int8", "drafts", "drafters", "placement", "overheads",
-    "limit", "prefill", "memory", "crosscheck", "faults", "scrape", "isolation",
+    "limit", "prefill", "memory", "crosscheck", "faults", "scrape", "isolation", "quantized",
+    "peers",
 )  # fmt: skip
+# The weight formats that the limit suite can measure.
+BENCH_FORMATS = ("stored", "int8", "int4", "fp8", "mxfp4", "nvfp4")
 MODEL_HELP = f"The model, as a Hugging Face id or a folder (default: {DEFAULT_MODEL})."
 
 
@@ -83,11 +86,24 @@ def _add_bench_arguments(add: AddArgument) -> None:
              "VLLM_API_KEY, if set).")
     add("--llama-bin", type=Path, metavar="DIR",
         help="Compare with llama.cpp, whose llama-bench and llama-batched-bench are in DIR.")
-    add("--gguf", type=Path, metavar="FILE", help="Give llama.cpp this file of the same weights.")
+    add("--ik-bin", type=Path, metavar="DIR",
+        help="For the peers suite, compare with ik_llama.cpp, whose llama-bench and "
+             "llama-batched-bench are in DIR.")
+    add("--vllm", type=Path, metavar="PROGRAM",
+        help="For the peers suite, compare with vLLM's CPU build, which this `vllm` program runs.")
+    add("--gguf", type=Path, metavar="FILE",
+        help="Give llama.cpp and ik_llama.cpp this file of the same weights.")
     add("--threads", type=int_range(1, 256), metavar="N",
         help="Use this many CPU threads, over all ranks together (default: one for each core).")
     add("--gguf-q8", type=Path, metavar="FILE",
-        help="For the int8 suite, give llama.cpp this file of the same weights in Q8_0.")
+        help="For the int8 and peers suites, give the peer this file of the same weights in Q8_0.")
+    add("--gguf-q4", type=Path, metavar="FILE",
+        help="For the peers suite, give ik_llama.cpp this file of the same weights in Q4_0.")
+    add("--formats", choices=BENCH_FORMATS, nargs="+", metavar="NAME",
+        help=f"For the limit suite, measure these weight formats, out of {', '.join(BENCH_FORMATS)}"
+             " (default: stored).")
+    add("--packed-dir", type=Path, metavar="DIR",
+        help="Keep the copies that --formats packs in DIR, and use those that are there already.")
     add("--suite", choices=SUITES, nargs="+", default=list(SUITES[:3]), metavar="NAME",
         help=f"Run these suites, out of {', '.join(SUITES)} (default: the first three).")
     add("--json", type=Path, metavar="FILE", help="Write the figures of every run to this file.")
@@ -121,7 +137,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_generate_arguments(command("generate", "Answer one prompt, or a file of requests."))
     summary = "Compare flight records, and name the first step and rank that differ."
     _add_explain_arguments(command("explain", summary, runs_model=False))
-    summary = "Measure speed and memory through HTTP, and compare them with llama.cpp's."
+    summary = "Measure speed and memory through HTTP, and compare them with other engines'."
     _add_bench_arguments(command("bench", summary, runs_model=False))
     return parser
 

@@ -128,8 +128,21 @@ def _run_rank(options: Options, job: Job, rank_info: RankInfo) -> NoReturn:
 
 
 def _check_bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
-    if bool(arguments.llama_bin) != bool(arguments.gguf or arguments.gguf_q8):
+    has_gguf = arguments.gguf or arguments.gguf_q8
+    if arguments.llama_bin and not has_gguf:
         parser.error("--llama-bin and --gguf go together")
+    if has_gguf and not (arguments.llama_bin or arguments.ik_bin):
+        parser.error("--llama-bin and --gguf go together, as do --ik-bin and --gguf")
+    if arguments.ik_bin and not (has_gguf or arguments.gguf_q4):
+        parser.error("--ik-bin needs --gguf, --gguf-q8 or --gguf-q4")
+    if arguments.gguf_q4 and not arguments.ik_bin:
+        parser.error("--gguf-q4 goes with --ik-bin")
+    if (arguments.ik_bin or arguments.vllm) and "peers" not in arguments.suite:
+        parser.error("--ik-bin and --vllm are for the peers suite, so name it in --suite")
+    if arguments.formats and "limit" not in arguments.suite:
+        parser.error("--formats is for the limit suite, so name it in --suite")
+    if arguments.packed_dir and not arguments.formats:
+        parser.error("--packed-dir goes with --formats")
     if arguments.url and (arguments.random or set(arguments.suite) - set(SUITES[:4])):
         parser.error(
             f"--url goes only with the suites {', '.join(SUITES[:4])}, and not with --random"

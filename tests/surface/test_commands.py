@@ -170,10 +170,15 @@ BENCH = HELP | {
     "--llama-bin": VALUE,
     "--gguf": VALUE,
     "--gguf-q8": VALUE,
+    "--gguf-q4": VALUE,
+    "--ik-bin": VALUE,
+    "--vllm": VALUE,
+    "--formats": one_of("stored int8 int4 fp8 mxfp4 nvfp4", VALUES),
+    "--packed-dir": VALUE,
     "--threads": VALUE,
     "--suite": one_of(
         "speed sampling latency long int8 drafts drafters placement overheads limit prefill memory"
-        " crosscheck faults scrape isolation",
+        " crosscheck faults scrape isolation quantized peers",
         VALUES,
     ),
     "--json": VALUE,
