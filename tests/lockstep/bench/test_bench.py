@@ -11,6 +11,7 @@ from lockstep.bench.bandwidth import bytes_read
 from lockstep.bench.client import BenchError, Client, Stream, decode_rate
 from lockstep.bench.context import BenchContext
 from lockstep.bench.drafts import acceptance_for
+from lockstep.bench.latency import smoothness
 from lockstep.bench.run import SUITES as SUITE_FUNCTIONS
 from lockstep.bench.scrape import delays
 from lockstep.bench.synthetic import write_random
@@ -54,6 +55,8 @@ def test_bench_reports_every_workload_as_text_json_and_a_plot(granite, tmp_path)
     assert [row["Clients"] for row in latency] == [1, 2, 4, 8, 16]
     for row, name in itertools.product(latency, ("First token", "Between tokens")):
         assert 0 < row[f"{name}, p50 ms"] <= row[f"{name}, p99 ms"]
+    (arriving,) = suites["latency"][1]["rows"]
+    assert arriving["p99 over p50"][0] >= 1
     assert "Between tokens, ms" in (tmp_path / "plot.svg").read_text()
 
 
@@ -64,6 +67,14 @@ def test_bench_starts_its_own_servers_and_scores_int8(granite):
         assert run.finish() == 0
         (change,) = re.findall(r"\| int8 \| 4088 \| .* \| (.*)% \|", run.output)
     assert 0 < abs(float(change)) < 2
+
+
+def test_a_stall_shows_in_the_tail_and_a_prompt_is_timed_to_its_first_token():
+    stream = Stream(0, [], list(itertools.accumulate([0.25] * 48 + [2.0] * 3)))
+    prompts = [Stream(1, [], [2.0]), Stream(4, [], [7.0])]
+    assert list(smoothness([stream], prompts).values()) == [250, 2000, 8, 256]
+    with pytest.raises(BenchError, match="before a prompt was sent"):
+        smoothness([stream], [])
 
 
 def test_a_scrape_is_charged_with_the_longest_gap_that_it_touches():
