@@ -22,7 +22,7 @@ class BenchContext:
     api_key: str | None = None  # For the server at `url`.
     # By the value of --quantization that its GGUF is set against.
     ik_llama_cpp: dict[str | None, IkLlamaCpp] = field(default_factory=dict)
-    vllm: Path | None = None  # The `vllm` program.
+    vllm: Path | None = None  # The virtual environment that holds vLLM.
     formats: list[str] | None = None  # The weight formats of the `limit` suite.
     packed_dir: Path | None = None  # Keeps the packed copies of the model between benchmarks.
     # Holds a suite's servers and temporary files, and is closed after each suite.

@@ -1,7 +1,6 @@
 """`lockstep bench`: runs the suites that were asked for, and prints their tables."""
 
 import argparse
-import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -30,6 +29,7 @@ from lockstep.bench.llama_cpp import IkLlamaCpp, LlamaCpp
 from lockstep.bench.report import Report, Table
 from lockstep.bench.shapes import SHAPES
 from lockstep.bench.synthetic import write_random
+from lockstep.bench.vllm import check_venv
 from lockstep.config import environment_api_key
 from model.errors import ModelError
 from ranks.startup.devices import usable_cores
@@ -85,8 +85,8 @@ def _run_suites(arguments: argparse.Namespace, folder: Path) -> None:
     # Check the arguments now, before minutes are spent on measuring.
     for each in filter(None, (llama_cpp, llama_cpp_q8, *ik_llama_cpp.values())):
         each.check()
-    if (vllm := arguments.vllm) and not (vllm.is_file() and os.access(vllm, os.X_OK)):
-        raise BenchError(f"{vllm} is not a program: give --vllm an environment's bin/vllm")
+    if arguments.vllm:
+        check_venv(arguments.vllm)
     for path in filter(None, (arguments.json, arguments.plot)):
         if not path.parent.is_dir():
             raise BenchError(f"the folder of {path} does not exist")
@@ -106,7 +106,7 @@ def _run_suites(arguments: argparse.Namespace, folder: Path) -> None:
         llama_cpp_q8,
         api_key,
         ik_llama_cpp,
-        vllm,
+        arguments.vllm,
         arguments.formats,
         arguments.packed_dir,
     )

@@ -89,8 +89,8 @@ def _add_bench_arguments(add: AddArgument) -> None:
     add("--ik-bin", type=Path, metavar="DIR",
         help="For the peers suite, compare with ik_llama.cpp, whose llama-bench and "
              "llama-batched-bench are in DIR.")
-    add("--vllm", type=Path, metavar="PROGRAM",
-        help="For the peers suite, compare with vLLM's CPU build, which this `vllm` program runs.")
+    add("--vllm", type=Path, metavar="VENV",
+        help="For the peers suite, compare with the vLLM of this virtual environment.")
     add("--gguf", type=Path, metavar="FILE",
         help="Give llama.cpp and ik_llama.cpp this file of the same weights.")
     add("--threads", type=int_range(1, 256), metavar="N",

@@ -12,7 +12,7 @@ from lockstep.bench.client import BenchError, WorkloadRates
 from lockstep.bench.gguf_values import write_checkpoint
 from lockstep.bench.llama_cpp import IkLlamaCpp
 from lockstep.bench.packed import PRESETS, packed_copy
-from lockstep.bench.vllm import run_vllm
+from lockstep.bench.vllm import check_venv, run_vllm
 from lockstep.cli.arguments import BENCH_FORMATS
 from model.loading.config import read_config
 from model.quantization.rounding import ON_LOAD_FORMATS
@@ -33,9 +33,9 @@ echo '|   128 |     32 |   16 |   400.00 |    4.000 |   128.00 |' >&2
 
 
 def script(path, body):
+    path.parent.mkdir(exist_ok=True)
     path.write_text(f"#!/bin/sh\n{body}\n")
     path.chmod(0o755)
-    return path
 
 
 def ik_llama_cpp(folder, single=SINGLE, batched=BATCHED):
@@ -63,10 +63,12 @@ def test_a_peer_that_gives_no_result_is_named(scripts, message, tmp_path):
 
 
 def test_a_vllm_that_does_not_start_has_its_log_shown(tmp_path):
-    program = script(tmp_path / "vllm", 'echo "no AVX-512, and $VLLM_NO_USAGE_STATS"; exit 1')
+    with pytest.raises(BenchError, match="takes a virtual environment"):
+        check_venv(tmp_path)
+    script(tmp_path / "bin/python", 'echo "no AVX-512, and $VLLM_NO_USAGE_STATS"; exit 1')
     with (
         pytest.raises(BenchError, match="did not start:\nno AVX-512, and 1"),
-        run_vllm(program, tmp_path, threads=1),
+        run_vllm(tmp_path, tmp_path, threads=1),
     ):
         pass
 
@@ -106,10 +108,10 @@ def test_every_format_can_be_asked_for():
 def test_the_peers_suite_sets_each_format_against_its_own_gguf(granite, tmp_path, pytestconfig):
     peer = ik_llama_cpp(tmp_path)
     # Lockstep takes vLLM's flags, so it stands in for vLLM.
-    vllm = script(
-        tmp_path / "vllm", f'cd {pytestconfig.rootpath}; exec {sys.executable} -m lockstep "$@"'
-    )
-    flags = ["--ik-bin", tmp_path, "--gguf-q8", peer.gguf, "--vllm", vllm, "--json", tmp_path / "a"]
+    serve = f'cd {pytestconfig.rootpath}; shift 2; exec {sys.executable} -m lockstep serve "$@"'
+    script(tmp_path / "bin/python", serve)
+    flags = ["--ik-bin", tmp_path, "--gguf-q8", peer.gguf, "--vllm", tmp_path]
+    flags += ["--json", tmp_path / "a"]
     with Command([*LOCKSTEP, "bench", granite, "--runs", 1, "--suite", "peers", *flags]) as run:
         assert run.finish(280) == 0
     rates, scores = (t["rows"] for t in json.loads((tmp_path / "a").read_text())["suites"]["peers"])
