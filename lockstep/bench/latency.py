@@ -10,12 +10,14 @@ import numpy as np
 from lockstep.bench.client import BUSY_STREAMS, PREFILL_TOKENS, BenchError, Client, Stream
 from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
+from lockstep.bench.server import BASELINE_FLAGS
 from lockstep.bench.trials import ratios
 
 CLIENTS = (1, 2, 4, 8, 16)
 MIN_REQUESTS = 8
 PERCENTILES = (50, 99)
 LATENCIES = ("First token", "Between tokens")
+FIXED_CHUNKS = "--no-adaptive-prefill"
 PREFILL = "Prefill, tokens/s"
 
 
@@ -24,6 +26,8 @@ def latency_suite(bench: BenchContext) -> list[Table]:
     client = bench.client()
     closed_loop = _closed_loop_table(bench, client)
     clients = {bench.url or "Default": client}
+    if not bench.url:
+        clients[FIXED_CHUNKS] = bench.client(f"{BASELINE_FLAGS} {FIXED_CHUNKS}")
     return [closed_loop, _arriving_prompts_table(bench, clients)]
 
 
