@@ -124,15 +124,15 @@ def test_the_peers_suite_sets_each_format_against_its_own_gguf(granite, tmp_path
 
 @pytest.mark.extended
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_limit_suite_packs_a_format_once(granite, tmp_path):
+def test_the_limit_suite_packs_a_format_once(qwen3, tmp_path):
     store = tmp_path / "packed"
     flags = ["--formats", "stored", "nvfp4", "--packed-dir", store, "--json", tmp_path / "a"]
-    with Command([*LOCKSTEP, "bench", granite, "--runs", 1, "--suite", "limit", *flags]) as run:
+    with Command([*LOCKSTEP, "bench", qwen3, "--runs", 1, "--suite", "limit", *flags]) as run:
         assert run.finish(280) == 0
     stored, nvfp4 = json.loads((tmp_path / "a").read_text())["suites"]["limit"][0]["rows"]
     assert nvfp4["Read for a token, GB"] < stored["Read for a token, GB"]
     (copy,) = store.iterdir()
     written = copy.stat().st_mtime_ns
-    assert packed_copy(str(granite), "nvfp4", store).stat().st_mtime_ns == written
+    assert packed_copy(str(qwen3), "nvfp4", store).stat().st_mtime_ns == written
     with pytest.raises(BenchError, match="is quantised already"):
         packed_copy(str(copy), "fp8", store)
