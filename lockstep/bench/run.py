@@ -18,16 +18,18 @@ from lockstep.bench import (
     latency,
     memory,
     overheads,
+    peers,
     quantized,
     scrape,
     speed,
 )
 from lockstep.bench.client import BenchError
 from lockstep.bench.context import BenchContext
-from lockstep.bench.llama_cpp import LlamaCpp
+from lockstep.bench.llama_cpp import IkLlamaCpp, LlamaCpp
 from lockstep.bench.report import Report, Table
 from lockstep.bench.shapes import SHAPES
 from lockstep.bench.synthetic import write_random
+from lockstep.bench.vllm import check_venv
 from lockstep.config import environment_api_key
 from model.errors import ModelError
 from ranks.startup.devices import usable_cores
@@ -53,6 +55,7 @@ SUITES: dict[str, Callable[[BenchContext], list[Table]]] = {
     "isolation": isolation.isolation_suite,
     "quantized": quantized.quantized_suite,
     "kv-cache": quantized.kv_cache_suite,
+    "peers": peers.peers_suite,
 }
 
 
@@ -71,12 +74,20 @@ def _run_suites(arguments: argparse.Namespace, folder: Path) -> None:
     """Run the suites in turn. `folder` is an empty one, for the weights of `--random`."""
     threads, model = arguments.threads or usable_cores(), arguments.model
     llama_cpp, llama_cpp_q8 = (
-        LlamaCpp(arguments.llama_bin, gguf, threads) if gguf else None
+        LlamaCpp(arguments.llama_bin, gguf, threads) if gguf and arguments.llama_bin else None
         for gguf in (arguments.gguf, arguments.gguf_q8)
     )
+    ggufs = {None: arguments.gguf, "int8": arguments.gguf_q8, "int4": arguments.gguf_q4}
+    ik_llama_cpp = {
+        quantization: IkLlamaCpp(arguments.ik_bin, gguf, threads)
+        for quantization, gguf in ggufs.items()
+        if gguf and arguments.ik_bin
+    }
     # Check the arguments now, before minutes are spent on measuring.
-    for each in filter(None, (llama_cpp, llama_cpp_q8)):
+    for each in filter(None, (llama_cpp, llama_cpp_q8, *ik_llama_cpp.values())):
         each.check()
+    if arguments.vllm:
+        check_venv(arguments.vllm)
     for path in filter(None, (arguments.json, arguments.plot)):
         if not path.parent.is_dir():
             raise BenchError(f"the folder of {path} does not exist")
@@ -88,7 +99,17 @@ def _run_suites(arguments: argparse.Namespace, folder: Path) -> None:
 
     api_key = (arguments.api_key or environment_api_key()) if arguments.url else None
     context = BenchContext(
-        model, threads, arguments.runs, arguments.url, llama_cpp, llama_cpp_q8, api_key
+        model,
+        threads,
+        arguments.runs,
+        arguments.url,
+        llama_cpp,
+        llama_cpp_q8,
+        api_key,
+        ik_llama_cpp,
+        arguments.vllm,
+        arguments.formats,
+        arguments.packed_dir,
     )
     name = arguments.url or arguments.random or model
     report = Report(FORMAT, __version__, name, threads, {})
