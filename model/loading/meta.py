@@ -47,7 +47,7 @@ class MetaCheckpoint(Checkpoint):
         self.check(name, shape, dtypes)
         self.requested[name] = shape
         # An expanded scalar is used because arithmetic on the meta device takes seconds to import.
-        return ZERO.expand(shape)[part]
+        return ZERO.expand(shape)[part] if shape else ZERO
 
 
 class SizeCounter(TorchKernels):
