@@ -40,14 +40,16 @@ struct Format {
 typedef int32_t SignedWords __attribute__((vector_size(LANES * 4)));
 typedef uint16_t HalfPairs __attribute__((vector_size(LANES * 4)));  // 2 * LANES 16-bit values.
 
-INLINE Floats load_signed_bytes(const char* at) {
+INLINE Floats to_floats(SignedWords values) { return __builtin_convertvector(values, Floats); }
+
+INLINE SignedWords load_signed_bytes(const char* at) {
 #if defined(__AVX512F__)
-    return _mm512_maskz_cvtepi32_ps(0xffff, _mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(at)));
+    return (SignedWords)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(at));
 #elif defined(__AVX2__)
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)at)));
+    return (SignedWords)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)at));
 #else
     typedef int8_t Bytes __attribute__((vector_size(LANES)));
-    return __builtin_convertvector(load<Bytes>(at), Floats);
+    return __builtin_convertvector(load<Bytes>(at), SignedWords);
 #endif
 }
 
@@ -243,7 +245,7 @@ struct Integers {
         auto value = [=](int v, int input) {
             const Words words = load<Words>(at + v * sizeof(Words)) ^ SIGN_BITS;
             const SignedWords on_top = (SignedWords)(words << (32 - BITS - first_bit(input)));
-            return __builtin_convertvector(on_top >> (32 - BITS), Floats);
+            return to_floats(on_top >> (32 - BITS));
         };
         UNROLL for (int input = 0; input < INPUTS_PER_LINE; ++input)
             use(input, value(0, input), value(1, input));

@@ -1,7 +1,6 @@
 // Multiplies some input rows by one panel of packed weights, a tile at a time.
 #pragma once
 
-#include "integer_products.h"
 #include "plain_tile.h"
 #include "quantized_tile.h"
 
@@ -13,8 +12,8 @@ INLINE void run_tile(const Tile<Operand<W>> tile, const Strips<V> strips,
         auto run = [&](auto vnni) {
             constexpr bool VNNI = decltype(vnni)::value;
             if (format.value_bits() == 4)
-                quantized_tile<IntegerProducts<4, VNNI, R, V>, R, V>(tile, strips, weight);
-            else quantized_tile<IntegerProducts<8, VNNI, R, V>, R, V>(tile, strips, weight);
+                quantized_tile<IntegerProducts<4, VNNI, R, V>, R, V, VNNI>(tile, strips, weight);
+            else quantized_tile<IntegerProducts<8, VNNI, R, V>, R, V, VNNI>(tile, strips, weight);
         };
 #if defined(__AVX512BF16__)
         run(std::true_type{});
@@ -28,7 +27,8 @@ INLINE void run_tile(const Tile<Operand<W>> tile, const Strips<V> strips,
             using Decoder = decltype(decoder);
             // In a bf16 model, integers are of the kind `Integer`.
             if constexpr (Decoder::HAS_BF16 || std::is_same_v<Operand<W>, float>)
-                quantized_tile<FloatProducts<Decoder, Operand<W>, R, V>, R, V>(tile, strips, weight);
+                quantized_tile<FloatProducts<Decoder, Operand<W>, R, V>, R, V>(tile, strips,
+                                                                               weight);
         });
     } else {
         plain_tile<W, R, V>(tile, strips, num_lines<W>(weight.in_features));

@@ -3,14 +3,26 @@
 // They are exact, so every instruction set gives the same sums.
 #pragma once
 
+#if defined(__AVX2__)
+#include <cpuid.h>
+#endif
+
 #include "operands.h"
+
+// Lets a function use VNNI in a build that does not assume it. Its callees are compiled into it.
+#if defined(__AVX512F__)
+#define WITH_VNNI __attribute__((target("avx512vnni"), flatten))
+#else
+#define WITH_VNNI
+#endif
 
 // Whether this processor has VNNI's dot product of bytes, for vectors of this build's width.
 inline bool has_vnni() {
 #if defined(__AVX512F__)
     return __builtin_cpu_supports("avx512vnni");
 #elif defined(__AVX2__)
-    return __builtin_cpu_supports("avxvnni");
+    unsigned features, others;  // Many compilers' __builtin_cpu_supports does not know AVX-VNNI.
+    return __get_cpuid_count(7, 1, &features, &others, &others, &others) && features >> 4 & 1;
 #else
     return false;
 #endif
@@ -22,12 +34,14 @@ inline bool& use_vnni() {
 }
 
 // Adds to each lane the four products of its unsigned bytes and its signed bytes.
-INLINE void add_dot_vnni(SignedWords& sums, Words unsigned_bytes, Words signed_bytes) {
+WITH_VNNI inline SignedWords dot_vnni(SignedWords sums, Words unsigned_bytes, Words signed_bytes) {
 #if defined(__AVX512F__)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+    sums = (SignedWords)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)unsigned_bytes,
+                                            (__m512i)signed_bytes);
 #elif defined(__AVX2__)
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(unsigned_bytes), "x"(signed_bytes));
 #endif
+    return sums;
 }
 
 typedef int16_t Shorts __attribute__((vector_size(LANES * 4)));
@@ -67,22 +81,29 @@ INLINE Words with_signs(Words values, Words signs) {
 template <int BITS, bool VNNI, int R, int V>
 struct IntegerProducts {
     using Decoder = Integers<BITS>;
-    using Operand = char;
+    using Operand = char;  // A row points at an `InputGroup`.
+    using Sum = SignedWords;
+    static constexpr i64 GROUP_HEADER = sizeof(InputGroup);
     // Without VNNI, two products of whole bytes could overflow 16 bits. So a weight's offset is
     // taken off, and its sign is moved to the input.
     static constexpr bool MOVES_SIGNS = BITS == 8 && !VNNI;
 
-    const char* rows[R];  // Each points at an `InputGroup`.
-    SignedWords sums[R][V];
-
     static i64 group_size(const PackedWeight weight) { return InputGroup::size(weight); }
 
-    INLINE void start_group(const Strips<V>&, i64) {
+    // Starts with what the weights' offset and zero points will add, negated.
+    static INLINE void start(Sum (&sums)[R][V], const char* const* rows, const Strips<V>& strips,
+                             i64 zero_points) {
+        auto correction = [=](int r) { return load<int32_t>(rows[r] + sizeof(float)); };
         UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
-            sums[r][v] = SignedWords{} + (MOVES_SIGNS ? 0 : load<InputGroup>(rows[r]).correction);
+            sums[r][v] = Sum{} + (MOVES_SIGNS ? 0 : correction(r));
+        if (__builtin_expect(zero_points, 0))
+            UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
+                sums[r][v] += load_signed_bytes(strips.at(v, 1) + zero_points) *
+                              (correction(r) / Decoder::OFFSET);
     }
 
-    INLINE void add_line(const Strips<V>& strips, i64 at, i64 input) {
+    static INLINE void add_line(Sum (&sums)[R][V], const char* const* rows, i64 input,
+                                const Strips<V>& strips, i64 at, i64) {
         auto stored = [&](int v) { return load<Words>(strips.at(v, 4) + at); };
         auto inputs = [&](int r, int half) {
             return Words{} + load<uint32_t>(rows[r] + sizeof(InputGroup) + input + 4 * half);
@@ -94,7 +115,8 @@ struct IntegerProducts {
                     weights[v] = BITS == 8 ? stored(v) : stored(v) >> 4 * half & 0x0f0f0f0f;
                 UNROLL for (int r = 0; r < R; ++r) {
                     const Words x = inputs(r, half);
-                    UNROLL for (int v = 0; v < V; ++v) add_dot_vnni(sums[r][v], weights[v], x);
+                    UNROLL for (int v = 0; v < V; ++v)
+                        sums[r][v] = dot_vnni(sums[r][v], weights[v], x);
                 }
             }
         } else if constexpr (MOVES_SIGNS) {
@@ -115,16 +137,6 @@ struct IntegerProducts {
         }
     }
 
-    INLINE Floats group_sum(const Strips<V>& strips, i64 zero_points_at, int r, int v) const {
-        const InputGroup group = load<InputGroup>(rows[r]);
-        Floats sum = __builtin_convertvector(sums[r][v], Floats);
-        if (__builtin_expect(zero_points_at, 0))  // These integers are small enough to be exact.
-            sum += load_signed_bytes(strips.at(v, 1) + zero_points_at) *
-                   float(group.correction / Decoder::OFFSET);
-        return sum * group.scale;
-    }
-
-    INLINE void next_group(i64 size) {
-        UNROLL for (int r = 0; r < R; ++r) rows[r] += sizeof(InputGroup) + size;
-    }
+    static INLINE float row_scale(const char* row) { return load<float>(row); }
+    static INLINE Floats finish(Sum sum, float row_scale) { return to_floats(sum) * row_scale; }
 };

@@ -1,33 +1,34 @@
 // The GEMM micro-kernel for quantised weights.
 //
 // It sums each group of inputs alone, multiplies that by the group's scale, and adds it to the
-// total. A `Products` type does the sums, in floats or in integers.
+// total. A `Products` type does the sums, in floats or in integers. It has only static functions,
+// because the compiler would keep sums that are members of a struct in memory.
 #pragma once
 
 #include <utility>
 
-#include "operands.h"
+#include "integer_products.h"
+
+// Makes the compiler load values again. It would otherwise keep inputs or totals in registers, and
+// spill the sums instead.
+INLINE void forget_memory() { asm volatile("" ::: "memory"); }
 
 // Sums in float32, with weights of type W that every tile dequantises again.
 template <class W, class X, int R, int V>
 struct FloatProducts {
     using Decoder = W;
     using Operand = X;
-
-    const X* rows[R];
-    Floats sums[R][V], zero_points[V];
+    using Sum = Floats;
+    static constexpr i64 GROUP_HEADER = 0;
 
     static i64 group_size(const PackedWeight weight) { return weight.group_size; }
 
-    INLINE void start_group(const Strips<V>& strips, i64 zero_points_at) {
-        UNROLL for (int v = 0; v < V; ++v) {
-            UNROLL for (int r = 0; r < R; ++r) sums[r][v] = Floats{};
-            zero_points[v] = Floats{};
-            if (zero_points_at) zero_points[v] = load_signed_bytes(strips.at(v, 1) + zero_points_at);
-        }
+    static INLINE void start(Floats (&sums)[R][V], const X* const*, const Strips<V>&, i64) {
+        UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Floats{};
     }
 
-    INLINE void add_line(const Strips<V>& strips, i64 at, i64 input) {
+    static INLINE void add_line(Floats (&sums)[R][V], const X* const* rows, i64 input,
+                                const Strips<V>& strips, i64 at, i64 zero_points) {
         UNROLL for (int v = 0; v < V; v += 2) {
             auto use = [&](int offset, Floats a, Floats b) ALWAYS_INLINE {
                 if constexpr (std::is_same_v<X, float>)
@@ -49,84 +50,117 @@ struct FloatProducts {
                             sums[r][v] = dot_bf16(sums[r][v], a, x);
                             sums[r][v + 1] = dot_bf16(sums[r][v + 1], b, x);
                         }
+                        if constexpr (R > 2) forget_memory();
                     }
                 });
             } else if constexpr (std::is_same_v<W, Fp8>) {
                 W::dequantize(from, use);
             } else {
+                Floats zeros[2] = {};
+                if (zero_points)
+                    UNROLL for (int i = 0; i < 2; ++i)
+                        zeros[i] = to_floats(load_signed_bytes(strips.at(v + i, 1) + zero_points));
                 W::dequantize(from, [&](int offset, Floats a, Floats b) ALWAYS_INLINE {
-                    use(offset, a - zero_points[v], b - zero_points[v + 1]);
+                    use(offset, a - zeros[0], b - zeros[1]);
                 });
             }
         }
     }
 
-    INLINE Floats group_sum(const Strips<V>&, i64, int r, int v) const { return sums[r][v]; }
-
-    INLINE void next_group(i64 size) {
-        UNROLL for (int r = 0; r < R; ++r) rows[r] += size;
-    }
+    static INLINE float row_scale(const X*) { return 1; }
+    static INLINE Floats finish(Floats sum, float) { return sum; }
 };
 
-template <class Products, int R, int V>
-__attribute__((noinline)) void quantized_tile(const Tile<typename Products::Operand> tile,
-                                              const Strips<V> strips, const PackedWeight weight) {
+// A tile that STREAMS its strips from memory also adds up their bytes.
+template <class Products, bool STREAMS, int R, int V>
+INLINE void sum_groups(const Tile<typename Products::Operand> tile, const Strips<V> strips,
+                       const PackedWeight weight) {
     using W = typename Products::Decoder;
     constexpr int STRIP_LINE_BYTES = STRIP * W::COLUMN_BYTES;
     const Format format(weight.format_code);
     const int scale_bytes = format.scale_bytes();
     const i64 group_size = Products::group_size(weight);
-    const bool streams = R <= 2 || tile.template streams<V>();
-    Products products;
+    float* const totals = tile.sums[0] + tile.column;
+    const typename Products::Operand* rows[R];
     UNROLL for (int r = 0; r < R; ++r) {
-        products.rows[r] = tile.rows[r];
-        std::fill_n(tile.sums[r] + tile.column, V * LANES, 0.0f);
+        rows[r] = tile.rows[r];
+        std::fill_n(totals + r * PANEL, V * LANES, 0.0f);
     }
     const char* ahead = tile.ahead;
-    i64 at = STRIP * format.global_scale_bytes(), scales = 0, zero_points = 0;
+    i64 at = STRIP * format.global_scale_bytes(), scales_at = 0, zero_points = 0;
     Checksum checksum;
-    if (tile.bytes_sum) strips.add_to(checksum, 0, at);
+    if (STREAMS) strips.add_to(checksum, 0, at);
     for (i64 first = 0, next_scales = 0; first < weight.in_features; first += group_size) {
         if (first == next_scales) {  // A whole row's scales may serve for several groups.
             next_scales += weight.group_size;
-            scales = at;
+            scales_at = at;
             at += STRIP * scale_bytes;
             if (format.zero_points) zero_points = std::exchange(at, at + STRIP);
-            for (i64 part = scales; streams && part < at; part += 64)
-                strips.template prefetch<64>(part);
-            if (tile.bytes_sum) strips.add_to(checksum, scales, at);
+            for (i64 part = scales_at; STREAMS && part < at; part += STRIP) {
+                strips.template prefetch<STRIP>(part);
+                strips.template add_to<STRIP>(checksum, part);
+            }
         }
-        products.start_group(strips, zero_points);
+        typename Products::Sum sums[R][V];
+        Products::start(sums, rows, strips, zero_points);
         const i64 count = std::min(group_size, weight.in_features - first);
-        if (streams || tile.bytes_sum) {
-            for (i64 input = 0; input < count; input += W::INPUTS_PER_LINE) {
+        i64 input = 0;
+        do {
+            if constexpr (STREAMS) {
                 strips.template prefetch<STRIP_LINE_BYTES>(at);
-                if (tile.bytes_sum) strips.template add_to<STRIP_LINE_BYTES>(checksum, at);
-                products.add_line(strips, at, input);
-                at += STRIP_LINE_BYTES;
+                strips.template add_to<STRIP_LINE_BYTES>(checksum, at);
+            } else {
+                __builtin_prefetch(std::exchange(ahead, ahead + tile.stride), 0, 2);
             }
-        } else {
-            for (i64 input = 0; input < count; input += W::INPUTS_PER_LINE, ahead += tile.stride) {
-                __builtin_prefetch(ahead, 0, 2);
-                products.add_line(strips, at, input);
-                at += STRIP_LINE_BYTES;
-            }
-        }
+            Products::add_line(sums, rows, input, strips, at, zero_points);
+            at += STRIP_LINE_BYTES;
+        } while ((input += W::INPUTS_PER_LINE) < count);
+
+        forget_memory();
+        Floats scales[V];
         UNROLL for (int v = 0; v < V; ++v) {
-            Floats scale = W::scales(strips.at(v, scale_bytes) + scales, format.scales);
+            scales[v] = W::scales(strips.at(v, scale_bytes) + scales_at, format.scales);
             if (std::is_same_v<W, Fp4> && format.global_scale_bytes())
-                scale *= load<Floats>(strips.at(v, sizeof(float)));
-            UNROLL for (int r = 0; r < R; ++r) {
-                float* total = tile.sums[r] + tile.column + v * LANES;
-                const Floats sum = products.group_sum(strips, zero_points, r, v);
-                store(total, madd(sum, scale, load<Floats>(total)));
-            }
+                scales[v] *= load<Floats>(strips.at(v, sizeof(float)));
         }
-        products.next_group(group_size);
+        UNROLL for (int r = 0; r < R; ++r) {
+            const float row_scale = Products::row_scale(rows[r]);
+            UNROLL for (int v = 0; v < V; ++v) {
+                float* total = totals + r * PANEL + v * LANES;
+                const Floats sum = Products::finish(sums[r][v], row_scale);
+                store(total, madd(sum, scales[v], load<Floats>(total)));
+            }
+            rows[r] += Products::GROUP_HEADER + group_size;
+        }
     }
     tile.ahead = ahead;
-    if (tile.bytes_sum) {
+    if (STREAMS && tile.bytes_sum) {
         strips.add_to(checksum, at, strips.bytes);
         *tile.bytes_sum += checksum.total();
     }
+}
+
+// Each kind of tile is a function of its own, so that it has all the registers to itself.
+template <class Products, bool STREAMS, int R, int V, class... Arguments>
+NO_INLINE void outlined_tile(const Arguments... arguments) {
+    sum_groups<Products, STREAMS, R, V>(arguments...);
+}
+
+template <class Products, bool STREAMS, int R, int V, class... Arguments>
+NO_INLINE WITH_VNNI void outlined_vnni_tile(const Arguments... arguments) {
+    sum_groups<Products, STREAMS, R, V>(arguments...);
+}
+
+template <class Products, int R, int V, bool VNNI = false>
+INLINE void quantized_tile(const Tile<typename Products::Operand> tile, const Strips<V> strips,
+                           const PackedWeight weight) {
+    auto run = [&](auto streams) {
+        constexpr bool STREAMS = decltype(streams)::value;
+        if constexpr (VNNI) outlined_vnni_tile<Products, STREAMS, R, V>(tile, strips, weight);
+        else outlined_tile<Products, STREAMS, R, V>(tile, strips, weight);
+    };
+    // Rows are spread evenly over the tiles, so a low tile is the only one.
+    if constexpr (R > 2)
+        if (!tile.bytes_sum && !tile.template streams<V>()) return run(std::false_type{});
+    run(std::true_type{});
 }

@@ -14,6 +14,7 @@
 
 #define ALWAYS_INLINE __attribute__((always_inline))
 #define INLINE inline ALWAYS_INLINE
+#define NO_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 #if defined(__AVX512F__)
