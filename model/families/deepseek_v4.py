@@ -118,7 +118,7 @@ def build(loader: Loader[DeepseekV4Config]) -> Decoder:
 def load_mtp(loader: Loader[DeepseekV4Config], decoder: Decoder) -> MTP | None:
     prefix, hidden_size = "mtp.0", loader.config.hidden_size
     # The prefix alone is not enough: some checkpoints keep another kind of drafter under it.
-    if f"{prefix}.e_proj.weight" not in loader.checkpoint:
+    if not loader.has_linear(f"{prefix}.e_proj"):
         return None
     weights = _projections(loader, f"{prefix}.attn", loader.rope(loader.config.rope), [], [])
     mixer = PagedWindowAttention(loader.ops, weights)

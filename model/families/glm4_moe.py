@@ -88,7 +88,7 @@ def assemble_mtp(
     """Build the MTP module, which a checkpoint stores as one more layer, if it is there."""
     index, hidden_size = loader.config.num_hidden_layers, loader.config.hidden_size
     prefix = f"model.layers.{index}"
-    if f"{prefix}.eh_proj.weight" not in loader.checkpoint:
+    if not loader.has_linear(f"{prefix}.eh_proj"):
         return None
     layer = _layer(loader, index, attention)
     return ConcatMTP(

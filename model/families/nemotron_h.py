@@ -59,7 +59,7 @@ def build(loader: Loader[NemotronHConfig]) -> Decoder:
 
 
 def load_mtp(loader: Loader[NemotronHConfig], decoder: Decoder) -> MTP | None:
-    if "mtp.layers.0.eh_proj.weight" not in loader.checkpoint:
+    if not loader.has_linear("mtp.layers.0.eh_proj"):
         return None
     if (kinds := loader.config.mtp_layers_block_type) != MTP_LAYERS:
         raise ModelError(

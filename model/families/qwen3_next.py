@@ -78,7 +78,7 @@ def assemble(
 def assemble_mtp(
     loader: Loader[DeltaNetConfig], decoder: Decoder, make_mlp: MlpBuilder
 ) -> MTP | None:
-    if "mtp.fc.weight" not in loader.checkpoint:
+    if not loader.has_linear("mtp.fc"):
         return None
     prefix, hidden_size = "mtp.layers.0", loader.config.hidden_size
     mixer = qwen3_moe.attention(loader, f"{prefix}.self_attn", gated=True)

@@ -109,6 +109,10 @@ class Loader(Generic[Config_co]):
     def _quantization(self) -> QuantizationConfig:
         return self.config.quantization_config or QuantizationConfig()
 
+    def has_linear(self, prefix: str) -> bool:
+        """Return whether the checkpoint has that linear layer, in any format."""
+        return has_weight(self.checkpoint, prefix)
+
     def host_weight(
         self, prefix: str, out_features: int, in_features: int, rows: range | None = None
     ) -> HostWeight:
@@ -173,7 +177,7 @@ class Loader(Generic[Config_co]):
         vocab_size, hidden_size = self.config.vocab_size, self.config.hidden_size
         shard = shard_range(vocab_size, self.group.rank, self.group.world_size)
         prefix = LM_HEAD.removesuffix(".weight")
-        tied = self.config.tie_word_embeddings and not has_weight(self.checkpoint, prefix)
+        tied = self.config.tie_word_embeddings and not self.has_linear(prefix)
 
         def read(piece: slice) -> HostWeight:
             rows = shard[piece]

@@ -47,7 +47,9 @@ def test_the_result_is_that_of_the_rounded_inputs(linear, weight_format, in_feat
     x = (normal(23, in_features) * normal(23, in_features, seed=1).exp()).bfloat16().float()
     x[3] = 0
     weight = random_weight(70, in_features, weight_format)
-    expected = rounded_to_int8(x, weight_format.group_size or 128) @ weight.dequantize().double().T
+    expected = (
+        rounded_to_int8(x, min(weight_format.group_size or 64, 64)) @ weight.dequantize().double().T
+    )
     whole = linear(x, weight)
     assert (whole - expected).abs().max() < 1e-6 * expected.abs().max()
     assert linear(x[7:8], weight).equal(whole[7:8])

@@ -44,6 +44,7 @@ void gemm_panel(i64 count, const Input& input, const PackedWeight weight, i64 pa
     // Integer products need more registers beside their sums.
     constexpr int MAX_ROWS = std::is_same_v<W, Integer> && LANES < 16 ? 4 : TILE_ROWS;
     alignas(64) float sums[MAX_ROWS][PANEL];
+    if (known.answers) __builtin_prefetch(known.answers + 2 * next);
     const i64 all_rows = count + known.probes(panel);  // The probe row comes last.
     const i64 num_tiles = ceil_div(all_rows, MAX_ROWS);
     const char* ahead = weight[next];

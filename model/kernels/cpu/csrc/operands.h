@@ -46,19 +46,20 @@ void with_weight_type(i64 format_code, const Body& body) {
 
 // A row in int8 is a series of groups. Each has this header, and then its values.
 struct InputGroup {
-    static constexpr i64 MAX_SIZE = 128;
+    static constexpr i64 MAX_SIZE = 64;
 
     float scale;
     int32_t correction;  // The sum of the values, times -OFFSET of the weights' type.
 
-    // The groups end where the weight's do.
+    // A group never spans two of the weight's.
     static i64 size(const PackedWeight weight) {
-        return weight.group_size < weight.in_features ? weight.group_size : MAX_SIZE;
+        const bool is_whole_row = weight.group_size >= weight.in_features;
+        return is_whole_row ? MAX_SIZE : std::min(weight.group_size, MAX_SIZE);
     }
 };
 
 // Rounds `count` values to int8, with a scale that makes the largest 127. One that is not finite
-// makes the scale so too. The values are padded with zeros to whole vectors.
+// makes the scale NaN. The values are padded with zeros to whole vectors.
 inline void quantize_group(char* to, const bf16* x, i64 count, int offset) {
     auto read = [=](i64 i) {
         const Halves halves = load_lanes<Halves>(x + i, count - i);
@@ -78,7 +79,8 @@ inline void quantize_group(char* to, const bf16* x, i64 count, int offset) {
     }
     uint32_t sum = 0;
     UNROLL for (int lane = 0; lane < LANES; ++lane) sum += sums[lane];
-    store(to, InputGroup{to_float(largest) / 127.0f, int32_t(sum * -offset)});
+    const float scale = std::isfinite(to_float(largest)) ? to_float(largest) / 127.0f : NAN;
+    store(to, InputGroup{scale, int32_t(sum * -offset)});
 }
 
 template <class X>
