@@ -49,7 +49,7 @@ KV_BYTES = 4 << 30
 STEPS = 64
 COUNTED_STEPS = 4
 COMPARED_STREAMS = (1, 4, 16, 64)
-# The values of `TritonKernels.small_batch_rows` that give all those batches one GEMM shape.
+# The values of `TritonKernels.gemms.small_batch_rows` that give all those batches one GEMM shape.
 GEMM_SHAPES = {"Small shape": 2 * max(COMPARED_STREAMS), "Large shape": 0}
 
 

@@ -12,7 +12,8 @@ from model.families.base import Family
 from model.kernels.types import Norm
 from model.layers.base import Mixer
 from model.layers.sparse_attention import Indexer, SparseAttention
-from model.loading.loader import Loader, WeightSlice
+from model.loading.loader import Loader
+from model.loading.weight_reader import WeightSlice
 
 KEY_NORM_EPS = 1e-6
 

@@ -17,7 +17,8 @@ from model.layers.compressed_cache import INDEXED_RATIO, CacheShape, check_ratio
 from model.layers.moe import MoE
 from model.layers.stack import MAX_RESIDUALS, HyperConnectedStack, Layer
 from model.loading.checkpoint import INTEGERS
-from model.loading.loader import Loader, WeightSlice
+from model.loading.loader import Loader
+from model.loading.weight_reader import WeightSlice
 
 # These cover the hub's names, and the mixture of those and its own that transformers saves.
 ALIASES = (

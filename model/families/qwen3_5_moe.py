@@ -7,7 +7,8 @@ from model.decoder import Decoder
 from model.families import qwen3_next
 from model.families.base import Family
 from model.families.qwen3_next import DeltaNetConfig, Qwen3NextConfig
-from model.loading.loader import Loader, WeightSlice
+from model.loading.loader import Loader
+from model.loading.weight_reader import WeightSlice
 
 
 @dataclass(frozen=True, kw_only=True)

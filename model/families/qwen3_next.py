@@ -15,7 +15,8 @@ from model.layers.base import Mixer
 from model.layers.moe import MLP, MoE
 from model.layers.recurrent import MAX_CONV_WIDTH, Recurrent
 from model.layers.stack import Layer
-from model.loading.loader import Loader, WeightSlice
+from model.loading.loader import Loader
+from model.loading.weight_reader import WeightSlice
 
 # In a multimodal checkpoint, the language model is nested beside a vision tower.
 ALIASES = ((r"^model\.language_model\.", "model."),)

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import repeat
-from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,20 +11,16 @@ from tqdm import tqdm
 from collectives.dispatch import AllReduceDispatcher, ExpertDispatcher
 from collectives.expert_placement import balanced_placement, shard_range
 from collectives.group import Group
-from model.config import TransformerConfig, mlp_slice_size, num_mlp_slices
+from model.config import mlp_slice_size, num_mlp_slices
 from model.errors import ModelError
-from model.kernels.interface import Kernels
 from model.kernels.kv_cache import FP8_CACHE
-from model.kernels.mla_types import RoPE
 from model.kernels.types import (
     SWIGLU,
     Activation,
     AttentionConfig,
     Experts,
-    Norm,
     PackedWeight,
     RecurrentWeights,
-    Rotary,
     Routing,
 )
 from model.layers.attention import Attention
@@ -34,40 +28,21 @@ from model.layers.base import Mixer
 from model.layers.embedding import Embedding, LMHead
 from model.layers.moe import MLP, MoE
 from model.layers.stack import Layer, Stack
-from model.loading.checkpoint import Checkpoint
 from model.loading.finite import MAX_WEIGHT, value_fault
+from model.loading.weight_reader import Config_co, WeightReader
 from model.quantization.formats import HostWeight, WeightFormat
 from model.quantization.readers import (
-    has_weight,
     read_cache_scale,
-    read_stacked_weight,
-    read_weight,
 )
-from model.quantization.schemes import QuantizationConfig
 
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 
-Config_co = TypeVar("Config_co", bound=TransformerConfig, covariant=True)
-
-
-class WeightSlice(NamedTuple):
-    """Some output rows of a linear layer, still on the host. `Loader.fuse` packs them."""
-
-    weight: HostWeight
-    bias: Tensor | None
-
 
 @dataclass
-class Loader(Generic[Config_co]):
-    """Reads tensors by name, checks their shapes, and has `ops` pack them onto the device.
+class Loader(WeightReader[Config_co]):
+    """Builds the parts of a decoder, with this rank's shard of the experts and of the LM head."""
 
-    A `prefix` is a module's name in the checkpoint, such as "model.layers.0.self_attn".
-    """
-
-    checkpoint: Checkpoint
-    config: Config_co
-    ops: Kernels
     group: Group
     progress: bool = False  # Whether to show a progress bar.
     # From an expert profile: the rows that each expert took, for each MoE layer yet to be built.
@@ -76,88 +51,6 @@ class Loader(Generic[Config_co]):
     def layer_indices(self) -> Iterable[int]:
         indices = range(self.config.num_hidden_layers)
         return tqdm(indices, desc="Loading weights", unit="layer") if self.progress else indices
-
-    # Small tensors.
-
-    def host_tensor(self, name: str, *shape: int) -> Tensor:
-        """Read a small tensor as float32, and leave it on the host."""
-        return self.checkpoint.read(name, shape).float()
-
-    def vector(self, name: str, size: int) -> Tensor:
-        """Read a vector onto the device, as float32."""
-        return self.ops.pack_floats(self.host_tensor(name, size))
-
-    def norm(self, prefix: str, size: int | None = None, eps: float | None = None) -> Norm:
-        """Read an RMS norm, which is over the hidden size unless `size` is given."""
-        config = self.config
-        weight = self.host_tensor(f"{prefix}.weight", size or config.hidden_size)
-        return Norm(self.ops.pack_floats(weight + config.norm_offset), eps or config.rms_norm_eps)
-
-    def rope(self, rotary: Rotary, interleaved: bool = True) -> RoPE:
-        """Put RoPE's frequencies on the device, as the MLA kernels take them."""
-        frequencies = self.ops.pack_floats(torch.tensor(rotary.frequencies))
-        return RoPE(frequencies, rotary.magnitude, interleaved)
-
-    # Linear layers.
-
-    @property
-    def scale_block(self) -> tuple[int, int]:
-        """The out and in features that share one scale, where a weight is stored in FP8."""
-        return self._quantization.block
-
-    @property
-    def _quantization(self) -> QuantizationConfig:
-        return self.config.quantization_config or QuantizationConfig()
-
-    def has_linear(self, prefix: str) -> bool:
-        """Return whether the checkpoint has that linear layer, in any format."""
-        return has_weight(self.checkpoint, prefix)
-
-    def host_weight(
-        self, prefix: str, out_features: int, in_features: int, rows: range | None = None
-    ) -> HostWeight:
-        """Read a linear layer's weight, or some `rows` of it, in whichever format it is stored."""
-        shape = (out_features, in_features)
-        return read_weight(self.checkpoint, prefix, shape, self._quantization, rows)
-
-    def stacked_weight(
-        self, name: str, shape: tuple[int, int, int], expert: int, inputs_first: bool = False
-    ) -> HostWeight:
-        """Read one expert's part of a weight of [experts, out features, in features]."""
-        return read_stacked_weight(
-            self.checkpoint, name, shape, expert, self._quantization, inputs_first
-        )
-
-    def slices(
-        self, prefix: str, sizes: list[int], bias: bool = False, in_features: int | None = None
-    ) -> list[WeightSlice]:
-        """Read a linear layer and split its outputs. `in_features` defaults to the hidden size."""
-        weight = self.host_weight(prefix, sum(sizes), in_features or self.config.hidden_size)
-        biases: Iterable[Tensor | None] = repeat(None)
-        if bias:
-            biases = self.host_tensor(f"{prefix}.bias", sum(sizes)).split(sizes)
-        return list(map(WeightSlice, weight.split(sizes), biases))
-
-    def whole(
-        self, prefix: str, out_features: int, bias: bool = False, in_features: int | None = None
-    ) -> WeightSlice:
-        """Read a linear layer as a single slice, to be fused with others."""
-        return self.slices(prefix, [out_features], bias, in_features)[0]
-
-    def fuse(self, slices: list[WeightSlice]) -> PackedWeight:
-        """Pack slices that take the same input into one weight, with their outputs in order."""
-        bias = None
-        if any(part.bias is not None for part in slices):
-            bias = torch.cat([torch.zeros(len(w)) if b is None else b for w, b in slices])
-        return self.ops.pack(*(part.weight for part in slices), bias=bias)
-
-    def linear(
-        self, prefix: str, out_features: int, in_features: int, bias: bool = False
-    ) -> PackedWeight:
-        """Read a linear layer onto the device."""
-        return self.fuse([self.whole(prefix, out_features, bias, in_features)])
-
-    # The parts of a decoder.
 
     def embedding(self, scale: float = 1.0) -> Embedding:
         shape = (self.config.vocab_size, self.config.hidden_size)

@@ -24,9 +24,9 @@ def ops(request):
 
 
 def assert_both_shapes_agree(ops, run):
-    ops.small_batch_rows = 0
+    ops.gemms.small_batch_rows = 0
     large = run()
-    ops.small_batch_rows = 1000
+    ops.gemms.small_batch_rows = 1000
     assert run().view(torch.uint8).equal(large.view(torch.uint8))
 
 

@@ -38,7 +38,7 @@ class ShapeRecorder(LaunchRecorder):
 
     def __init__(self, dtype, capability, shapes):
         super().__init__(META, getattr(torch, dtype))
-        self.multiprocessors, self._batch_sizes = GPUS[capability], BATCH_SIZES[shapes]
+        self.gemms.multiprocessors, self._batch_sizes = GPUS[capability], BATCH_SIZES[shapes]
 
     def _gemm(self, out, x, weight):
         for rows in self._batch_sizes:

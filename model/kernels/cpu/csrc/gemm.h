@@ -80,8 +80,9 @@ void gemm(const T* x, const PackedWeight weight, i64 rows, i64 num_matrices, i64
             const i64 first = rows * block / blocks, end = rows * (block + 1) / blocks;
             const i64 matrix = panel / num_panels;
             gemm_panel<W>(
-                end - first, [&](i64 row) { return operand[(first + row) * num_matrices + matrix]; },
-                weight, panel, panel + 1, known,
+                end - first,
+                [&](i64 row) { return operand[(first + row) * num_matrices + matrix]; }, weight,
+                panel, panel + 1, known,
                 [&](i64 row, float* sums) {
                     epilogue(first + row, matrix, panel % num_panels, sums);
                 });
