@@ -49,7 +49,7 @@ KV_BYTES = 4 << 30
 STEPS = 64
 COUNTED_STEPS = 4
 COMPARED_STREAMS = (1, 4, 16, 64)
-# The values of `TritonKernels.gemms.small_batch_rows` that give all those batches one GEMM shape.
+# The values of `TritonGemms.small_batch_rows` that give all those batches one GEMM shape.
 GEMM_SHAPES = {"Small shape": 2 * max(COMPARED_STREAMS), "Large shape": 0}
 
 
@@ -137,7 +137,7 @@ class Bench:
     def with_gemm_shape(self, small_batch_rows: int) -> Iterator[None]:
         """Capture the graphs again with that limit. Sequences must be started anew afterwards."""
         usual = self.runner
-        with patch.object(usual.ops, "small_batch_rows", small_batch_rows):
+        with patch.object(usual.ops.gemms, "small_batch_rows", small_batch_rows):
             runner = CudaGraphRunner(usual.group, usual.decoder, usual.scheduler_config, 0)
             with (
                 patch.object(self.executor, "runner", runner),
