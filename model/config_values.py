@@ -69,7 +69,7 @@ def values_checked(stored: dict[str, Any]) -> Iterator[None]:
         if isinstance(error, ConfigError) and not isinstance(error, BadValueError):
             raise
         if isinstance(error, ModelError) and not isinstance(error, ConfigError):
-            raise ConfigError(f"cannot be served. {error}") from None
+            raise ConfigError(f"cannot be served. {error}") from error
         if not (blamed := _blamed(str(error), values, list(faults))):
             raise
         listed = "; and ".join(faults[path] for path in blamed)

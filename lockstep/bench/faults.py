@@ -76,7 +76,7 @@ def faults_suite(bench: BenchContext) -> list[Table]:
 def _run_trials(load: Load, folder: str, runs: int) -> dict[str, Counter[str]]:
     """Every rank goes through the same seeded trials. Only rank 0 learns their outcomes."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for family in TINY_SHAPES:
+    for index, family in enumerate(TINY_SHAPES):
         options = Options(
             str(Path(folder, family)), threads=1, num_drafts=2, max_seq_len=64, max_batch_size=1,
             enable_prefix_caching=False, **OPTIONS.get(family, {}),
@@ -91,8 +91,11 @@ def _run_trials(load: Load, folder: str, runs: int) -> dict[str, Counter[str]]:
         expected = [_serve(executor, engine, request) for request in requests]
 
         present = [each for each in PLACES if each not in WEIGHTS or weights_in(decoder, each)]
-        places = rng.choices(present, k=runs * FLIPS_PER_RUN // len(TINY_SHAPES))
-        for place in places + [EXPERT_OUTPUT] * (runs * UNSEEN_FLIPS_PER_RUN // len(TINY_SHAPES)):
+        flips, unseen_flips = (
+            len(range(index, runs * per_run, len(TINY_SHAPES)))
+            for per_run in (FLIPS_PER_RUN, UNSEEN_FLIPS_PER_RUN)
+        )
+        for place in rng.choices(present, k=flips) + [EXPERT_OUTPUT] * unseen_flips:
             faulty_rank, which = rng.randrange(RANKS), rng.randrange(len(requests))
             step, own_rng = rng.randint(1, LAST_DAMAGED_STEP), random.Random(rng.random())
             flip = BitFlip(executor.runner, place, step, own_rng) if rank == faulty_rank else None

@@ -37,7 +37,7 @@ def read_config(folder: Path, world_size: int, overrides: Json | None = None) ->
                     shutil.copy(modelopt_file, folder)
             config: ModelConfig = FAMILIES[name].config.read(folder, stored)
     except ConfigError as error:
-        raise ModelError(f"{source} {error}") from None
+        raise ModelError(f"{source} {error}") from error.__cause__
     except ModelError:
         raise
     except Exception as error:  # transformers validates fields with errors of many types.

@@ -70,8 +70,8 @@ def startup_error_in_process(folder, **options):
 
 
 def test_an_unsupported_family(copy):
-    (copy / "config.json").write_text(json.dumps({"model_type": "llama"}))
-    assert "'llama' is not supported. Supported: deepseek_v3" in startup_error_in_process(copy)
+    (copy / "config.json").write_text(json.dumps({"model_type": "bert"}))
+    assert "'bert' is not supported. Supported: deepseek_v3" in startup_error_in_process(copy)
 
 
 def test_more_ranks_than_experts(granite):
@@ -79,7 +79,7 @@ def test_more_ranks_than_experts(granite):
 
 
 def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_looked_for(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "qwen3_next", "num_experts": 262144}')
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_next", "num_experts": 4096}')
     message = startup_error_in_process(tmp_path)
     assert "for a context of 4096 tokens, but its budget is" in message
     assert "No flags would make it fit" in message

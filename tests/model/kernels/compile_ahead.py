@@ -39,10 +39,11 @@ class ShapeRecorder(LaunchRecorder):
     def __init__(self, dtype, capability, shapes):
         super().__init__(META, getattr(torch, dtype))
         self.gemms.multiprocessors, self._batch_sizes = GPUS[capability], BATCH_SIZES[shapes]
+        self._multiply, self.gemms.multiply = self.gemms.multiply, self._multiply_at_each_size
 
-    def _gemm(self, out, x, weight):
+    def _multiply_at_each_size(self, out, x, weight):
         for rows in self._batch_sizes:
-            super()._gemm(out.new_empty_strided((rows, *out.shape[1:]), out.stride()), x, weight)
+            self._multiply(out.new_empty_strided((rows, *out.shape[1:]), out.stride()), x, weight)
 
     def experts(self, x, ids, routing_weights, experts):
         for rows in self._batch_sizes:

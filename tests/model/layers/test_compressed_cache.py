@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from model.errors import ModelError
 from model.layers import compressed_cache
 from model.layers.base import Pools
 from model.layers.compressed_cache import CacheShape, allocate_layer, plan_cache
@@ -87,8 +88,9 @@ def test_each_error_has_its_type_and_names_its_place(action, error, place):
 )
 def test_a_config_meets_the_same_errors(tmp_path, changes, error):
     fields = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128]} | changes
-    with pytest.raises(getattr(compressed_cache, error)):
+    with pytest.raises(ModelError, match=r"config\.json cannot be served") as raised:
         model_sizes(tmp_path, **fields)
+    assert type(raised.value.__cause__) is getattr(compressed_cache, error)
 
 
 def model_sizes(folder, **fields):
