@@ -6,7 +6,7 @@ result is valid only until the same operation next runs with the same width.
 
 `reference/` defines each operation's mathematics in plain torch. The tuned back ends must agree
 with it, and must also give a row the same bits whatever else is in the batch. In a bfloat16 model,
-they may round the inputs of an integer weight to int8, with a scale for each group of a row.
+they may round the inputs of an integer or FP4 weight to int8, with a scale for each group of a row.
 """
 
 from abc import ABC, abstractmethod

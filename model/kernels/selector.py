@@ -15,6 +15,7 @@ from model.kernels.reference.ops import TorchKernels
 log = structlog.get_logger()
 
 MIN_COMPUTE_CAPABILITY = (8, 0)
+MAX_ISA_VARIABLE = "LOCKSTEP_MAX_CPU_ISA"
 
 
 def resolve_back_end(name: str, device: torch.device) -> tuple[str, str | None]:
@@ -43,13 +44,22 @@ def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads:
 
     torch.set_num_threads(1)  # Torch's own threads would spin on cores that others need.
     if wanted == "native":
-        return cpu_ops.CpuKernels(dtype, cpu_ops.variants()[0], threads)
+        return cpu_ops.CpuKernels(dtype, _native_variant(), threads)
     if device.type == "cpu":
         log.warning("running Triton's interpreter, which is for checking kernels, not for speed")
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
     from model.kernels.gpu.ops import TritonKernels
 
     return TritonKernels(device, dtype)
+
+
+def _native_variant() -> str:
+    """Return the fastest instruction set that the processor has and the environment allows."""
+    names = cpu_ops.INSTRUCTION_SETS
+    limit = os.environ.get(MAX_ISA_VARIABLE, "").lower() or names[0]
+    if limit not in names:
+        raise ModelError(f"{MAX_ISA_VARIABLE} is {limit!r}, but must be one of {', '.join(names)}.")
+    return next(name for name in cpu_ops.variants() if name in names[names.index(limit) :])
 
 
 def _why_unavailable(name: str, device: torch.device) -> str | None:

@@ -15,7 +15,7 @@ from model.config import ModelConfig
 from model.decoder import Decoder
 from model.errors import ModelError
 from model.families import FAMILIES
-from model.kernels.selector import choose_kernels, resolve_back_end
+from model.kernels.selector import MAX_ISA_VARIABLE, choose_kernels, resolve_back_end
 from model.loading import hub
 from model.loading.checkpoint import Aliases, Checkpoint, all_shards, has_weights
 from model.loading.config import choose_dtype
@@ -110,7 +110,7 @@ class Startup:
         loader = consensus.run(partial(self._make_loader, open_checkpoint))
         loader.expert_loads = iter(loads)
         self._require_same("checkpoint", options.model, loader.checkpoint)
-        consensus.require_equal({"kernels": loader.ops.variant})
+        consensus.require_equal({f"kernels (see {MAX_ISA_VARIABLE})": loader.ops.variant})
         if (draft := self._build_options.draft) and options.draft_model:
             draft_checkpoint = consensus.run(partial(Checkpoint, draft.folder))
             self._require_same("draft model", options.draft_model, draft_checkpoint)

@@ -37,6 +37,7 @@ from model.quantization.formats import HostWeight
 
 PANEL = 64  # Mirrored in csrc/panels.h.
 FLOAT32_BYTES = 4
+INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512", "avx2", "portable")  # Fastest first.
 
 
 def variants() -> tuple[str, ...]:
@@ -49,7 +50,7 @@ def variants() -> tuple[str, ...]:
 
 
 def _module_name(variant: str) -> str:
-    return f"model.kernels.cpu._{variant}"
+    return f"model.kernels.cpu._{'avx512bf16' if variant == 'amx' else variant}"
 
 
 def _module(variant: str) -> ModuleType:
@@ -89,7 +90,9 @@ class CpuKernels(Kernels):
         self._huge_pages = HugePages()
         self._scratch = Scratch({})
         self._extension = _module(variant)
+        # These two hold for the whole process, which has one back end.
         self._extension.set_threads(threads)
+        self._extension.allow_amx(variant == "amx")
         suffix = str(dtype).replace("torch.", "_")
         self._replay = CallReplay()
         # The kernels by name, where those for this dtype need no suffix. Calls through this table

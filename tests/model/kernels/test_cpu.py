@@ -13,7 +13,7 @@ from tests.support.selection import needs
 CPU = torch.device("cpu")
 VARIANTS = [
     pytest.param(name, marks=needs(f"a processor with {name}", name in cpu_ops.variants()))
-    for name in ("avx512bf16", "avx512", "avx2")
+    for name in ("amx", "avx512bf16", "avx512", "avx2")
 ] + ["portable"]
 
 
@@ -48,3 +48,14 @@ def test_without_the_extension_the_slow_path_says_why(monkeypatch):
     assert "compiler" in logs[0]["reason"]
     with pytest.raises(ModelError, match="compiler"):
         choose_kernels("native", CPU, torch.bfloat16, 1)
+
+
+def test_the_environment_limits_the_instruction_set(monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_MAX_CPU_ISA", "PORTABLE")
+    assert choose_kernels("auto", CPU, torch.bfloat16, 1).variant == "native-portable"
+    monkeypatch.setenv("LOCKSTEP_MAX_CPU_ISA", "amx")
+    fastest = f"native-{cpu_ops.variants()[0]}"
+    assert choose_kernels("auto", CPU, torch.bfloat16, 1).variant == fastest
+    monkeypatch.setenv("LOCKSTEP_MAX_CPU_ISA", "sse2")
+    with pytest.raises(ModelError, match="LOCKSTEP_MAX_CPU_ISA is 'sse2', but must be one of amx"):
+        choose_kernels("auto", CPU, torch.bfloat16, 1)

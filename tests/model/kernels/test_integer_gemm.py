@@ -1,18 +1,16 @@
-"""In a bf16 model, the C++ kernels multiply integer weights with inputs rounded to int8."""
+"""In a bf16 model, the C++ kernels multiply integers and FP4 with inputs rounded to int8."""
 
 import pytest
 import torch
 
 from model.kernels.cpu import ops as cpu_ops
-from model.quantization.encodings import INTEGER_VALUES
-from model.quantization.formats import INT8, HostWeight
+from model.quantization.encodings import E4M3_VALUES
+from model.quantization.formats import FP4, INT4, INT8, HostWeight
 from tests.model.kernels.test_cpu import VARIANTS, BuffersOnDemand
 from tests.support.operands import normal
 from tests.support.weight_formats import FORMATS, random_weight
 
-INTEGER_FORMATS = {
-    name: each for name, each in FORMATS.items() if each.values in INTEGER_VALUES.values()
-}
+INTEGER_FORMATS = {name: each for name, each in FORMATS.items() if each.values is not E4M3_VALUES}
 
 
 @pytest.fixture(params=VARIANTS)
@@ -55,11 +53,17 @@ def test_the_result_is_that_of_the_rounded_inputs(linear, weight_format, in_feat
     assert linear(x[7:8], weight).equal(whole[7:8])
 
 
-def test_the_largest_products_do_not_overflow(linear):
-    values = torch.tensor([-128, 127], dtype=torch.int8)[:, None].repeat(1, 256)
-    weight = HostWeight.quantized(values, torch.ones(2, 2), INT8)
-    x = torch.tensor([127.0, -127.0])[:, None].repeat(1, 256)
-    assert linear(x, weight).equal(x @ values.float().T)
+@pytest.mark.parametrize(
+    ("weight_format", "extremes", "scale"),
+    [(INT8, [0x80, 0x7F], 1), (INT4, [0x88, 0x77], 1), (FP4, [0xFF, 0x77], 127)],
+    ids=["int8", "int4", "FP4"],
+)
+def test_the_largest_products_do_not_overflow(linear, weight_format, extremes, scale):
+    values = torch.tensor(extremes).byte()[:, None].repeat(1, weight_format.value_bytes(256))
+    scales = torch.full((2, weight_format.num_groups(256)), scale)
+    weight = HostWeight.quantized(values, scales, weight_format)
+    x = torch.tensor([127.0, -127.0])[:, None].repeat(8, 256)
+    assert linear(x, weight).equal(x @ weight.dequantize().T)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

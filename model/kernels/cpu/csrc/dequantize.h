@@ -7,8 +7,9 @@
 //   pack             writes a column's part of one line, from the same inputs in a row's order.
 //   dequantize       reads 2 * LANES columns of one line, and calls use(input, first, second)
 //                    with two vectors of unscaled float32 weights for each input feature in turn.
-// A type that bf16 holds exactly may have `to_bf16` in place of the last. Each lane that it passes
-// to `use` holds the weights of two inputs.
+// FP8 may have `to_bf16` in place of the last. Each lane that it passes to `use` holds the weights
+// of two inputs. The types that are multiplied as integers also have:
+//   unsigned_bytes   gives four inputs of each column, plus OFFSET, from one half of a line.
 #pragma once
 
 #include "e4m3.h"
@@ -29,7 +30,8 @@ struct Format {
     int value_bits() const {
         return values == ValueType::E2M1 || values == ValueType::INT4 ? 4 : 8;
     }
-    bool is_integer() const { return values == ValueType::INT4 || values == ValueType::INT8; }
+    // Doubled, every E2M1 value is an integer.
+    bool has_integer_products() const { return values != ValueType::E4M3; }
     int scale_bytes() const {
         if (scales == ScaleType::E8M0 || scales == ScaleType::E4M3) return 1;
         return scales == ScaleType::FLOAT32 ? 4 : 2;
@@ -38,6 +40,7 @@ struct Format {
 };
 
 typedef int32_t SignedWords __attribute__((vector_size(LANES * 4)));
+typedef uint8_t Bytes __attribute__((vector_size(LANES * 4)));
 typedef uint16_t HalfPairs __attribute__((vector_size(LANES * 4)));  // 2 * LANES 16-bit values.
 
 INLINE Floats to_floats(SignedWords values) { return __builtin_convertvector(values, Floats); }
@@ -48,8 +51,7 @@ INLINE SignedWords load_signed_bytes(const char* at) {
 #elif defined(__AVX2__)
     return (SignedWords)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)at));
 #else
-    typedef int8_t Bytes __attribute__((vector_size(LANES)));
-    return __builtin_convertvector(load<Bytes>(at), SignedWords);
+    return __builtin_convertvector(load<LaneBytes>(at), SignedWords);
 #endif
 }
 
@@ -63,12 +65,6 @@ INLINE Words load_unsigned_bytes(const char* at) {
     for (int lane = 0; lane < LANES; ++lane) bytes[lane] = uint8_t(at[lane]);
     return bytes;
 #endif
-}
-
-// Returns where, in 16 bytes for each four columns, two of a column's bytes must lie so that
-// unpacking bytes to words puts them in the column's lane of the low or the `high` result.
-INLINE int unpacked_offset(int column, bool high) {
-    return column / 4 * 16 + high * 8 + column % 4 * 2;
 }
 
 // FP8 (E4M3), with float32 scales. The values are decoded as 1 / 256 of themselves, which is what
@@ -105,7 +101,8 @@ struct Fp8 {
     };
 
     static void pack(char* line, const char* from, int column) {
-        const int within = unpacked_offset(column % LANES, column / LANES % 2);
+        // Unpacking bytes to words takes four columns for each result from every 16 bytes.
+        const int within = column % LANES / 4 * 16 + column / LANES % 2 * 8 + column % 4 * 2;
         std::memcpy(line + column / (2 * LANES) * sizeof(Words) + within, from, COLUMN_BYTES);
     }
 
@@ -140,89 +137,43 @@ struct Fp8 {
 #endif
 };
 
-// FP4 (E2M1), with E8M0 scales, or with E4M3 scales and a global one.
-struct Fp4 {
-    static constexpr int INPUTS_PER_LINE = 8, COLUMN_BYTES = 4;
-    static constexpr bool HAS_BF16 = true;
+// Values that are small integers. A column has one 32-bit word in a line, whose bytes hold four
+// inputs in order: for 4 bits, in their low nibbles, and four more in their high ones.
+template <class Values, int VALUE_BITS>
+struct WordOfValues {
+    static constexpr int BITS = VALUE_BITS, INPUTS_PER_LINE = 32 / BITS, COLUMN_BYTES = 4;
+    static constexpr bool HAS_BF16 = false;
 
-    static INLINE Floats scales(const char* from, ScaleType type) {
-        if (type == ScaleType::E8M0) return (Floats)(load_unsigned_bytes(from) << 23);
-        return widen(reinterpret_cast<const e4m3*>(from));
-    }
-
-    // Returns the value with that code as bf16.
-    static constexpr uint16_t value(int code) {
-        const int magnitude = code & 7;
-        return (code & 8) << 12 | (magnitude < 2 ? magnitude * 0x3f00 : 0x3f00 + magnitude * 0x40);
-    }
-
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    // Inputs 0-3 are in low nibbles, and inputs 4-7 in high nibbles.
     static void pack(char* line, const char* from, int column) {
         const uint32_t values = load<uint32_t>(from);
-        for (int input = 0; input < 4; ++input)
-            line[unpacked_offset(column, input / 2) + input % 2] =
-                (values >> 4 * input & 0x0f) | (values >> (4 * input + 12) & 0xf0);
-    }
-
-    template <class Use>
-    static INLINE void to_bf16(const char* at, const Use& use) {
-        auto look_up = [](__m256i codes, int shift) {
-            uint8_t bytes[32];
-            for (int code = 0; code < 32; ++code) bytes[code] = value(code) >> shift;
-            return _mm256_shuffle_epi8(load<__m256i>(bytes), codes);
-        };
-        UNROLL for (int half = 0; half < 2; ++half) {
-            Words pairs[2][2];
-            UNROLL for (int v = 0; v < 2; ++v) {
-                const Words codes = load<Words>(at + v * sizeof(Words)) >> 4 * half & 0x0f0f0f0f;
-                const __m256i low = look_up((__m256i)codes, 0), high = look_up((__m256i)codes, 8);
-                pairs[0][v] = (Words)_mm256_unpacklo_epi8(low, high);
-                pairs[1][v] = (Words)_mm256_unpackhi_epi8(low, high);
-            }
-            UNROLL for (int pair = 0; pair < 2; ++pair)
-                use(4 * half + 2 * pair, pairs[pair][0], pairs[pair][1]);
-        }
-    }
-#else
-    // A column's first 16 bits hold its even inputs, and the second its odd ones.
-    static void pack(char* line, const char* from, int column) {
         uint32_t word = 0;
-        for (int pair = 0; pair < 4; ++pair)
-            word |= uint32_t((from[pair] & 0x0f) | (from[pair] & 0xf0) << 12) << 4 * pair;
-        store(line + column * COLUMN_BYTES, word);
+        UNROLL for (int input = 0; input < INPUTS_PER_LINE; ++input)
+            word |= (values >> BITS * input & ((1 << BITS) - 1)) << (input % 4 * 8 + input / 4 * 4);
+        store(line + column * COLUMN_BYTES, word ^ Values::FLIPPED_BITS);
     }
 
-    // Decodes the lowest four bits of each 16.
-    static INLINE Words look_up(HalfPairs codes) {
-        HalfPairs values;
-#if defined(__AVX512F__)
-        for (int code = 0; code < 32; ++code) values[code] = value(code);
-        return (Words)_mm512_permutexvar_epi16((__m512i)codes, (__m512i)values);
-#else
-        const HalfPairs magnitude = codes & 7;
-        values = magnitude < 2 ? magnitude * 0x3f00 : 0x3f00 + magnitude * 0x40;
-        return (Words)((codes & 8) << 12 | values);
-#endif
+    static INLINE Words codes(const char* at, int half) {
+        return BITS == 8 ? load<Words>(at) : load<Words>(at) >> 4 * half & 0x0f0f0f0f;
     }
 
     template <class Use>
-    static INLINE void to_bf16(const char* at, const Use& use) {
-        const HalfPairs first = load<HalfPairs>(at), second = load<HalfPairs>(at + sizeof(Words));
-        UNROLL for (int pair = 0; pair < 4; ++pair)
-            use(2 * pair, look_up(first >> 4 * pair), look_up(second >> 4 * pair));
+    static INLINE void dequantize(const char* at, const Use& use) {
+        auto value = [=](int v, int input) ALWAYS_INLINE {
+            const Words bytes = Values::unsigned_bytes(at + v * sizeof(Words), input / 4);
+            const Words values = (Words)((Bytes)bytes - uint8_t(Values::OFFSET));
+            return to_floats((SignedWords)(values << (24 - input % 4 * 8)) >> 24);
+        };
+        UNROLL for (int input = 0; input < INPUTS_PER_LINE; ++input)
+            use(input, value(0, input), value(1, input));
     }
-#endif
 };
 
-// Integers, with scales in float32, bf16 or float16. A column has one 32-bit word in a line, whose
-// bytes hold four inputs in order: for int4, in their low nibbles, and four more in their high
-// ones. They are stored plus OFFSET, which makes them unsigned, as integer dot products need.
+// Integers, with scales in float32, bf16 or float16. They are stored plus OFFSET, which makes them
+// unsigned, as integer dot products need.
 template <int BITS>
-struct Integers {
-    static constexpr int INPUTS_PER_LINE = 32 / BITS, COLUMN_BYTES = 4, OFFSET = 1 << (BITS - 1);
-    static constexpr uint32_t SIGN_BITS = BITS == 8 ? 0x80808080 : 0x88888888;
-    static constexpr bool HAS_BF16 = false;
+struct Integers : WordOfValues<Integers<BITS>, BITS> {
+    static constexpr int OFFSET = 1 << (BITS - 1);
+    static constexpr uint32_t FLIPPED_BITS = BITS == 8 ? 0x80808080 : 0x88888888;
 
     static INLINE Floats scales(const char* from, ScaleType type) {
         if (type == ScaleType::FLOAT32) return load<Floats>(from);
@@ -230,35 +181,55 @@ struct Integers {
         return widen(reinterpret_cast<const f16*>(from));
     }
 
-    static constexpr int first_bit(int input) { return input % 4 * 8 + input / 4 * 4; }
-
-    static void pack(char* line, const char* from, int column) {
-        const uint32_t values = load<uint32_t>(from);
-        uint32_t word = 0;
-        UNROLL for (int input = 0; input < INPUTS_PER_LINE; ++input)
-            word |= (values >> BITS * input & (2 * OFFSET - 1)) << first_bit(input);
-        store(line + column * COLUMN_BYTES, word ^ SIGN_BITS);
-    }
-
-    template <class Use>
-    static INLINE void dequantize(const char* at, const Use& use) {
-        auto value = [=](int v, int input) {
-            const Words words = load<Words>(at + v * sizeof(Words)) ^ SIGN_BITS;
-            const SignedWords on_top = (SignedWords)(words << (32 - BITS - first_bit(input)));
-            return to_floats(on_top >> (32 - BITS));
-        };
-        UNROLL for (int input = 0; input < INPUTS_PER_LINE; ++input)
-            use(input, value(0, input), value(1, input));
+    static INLINE Words unsigned_bytes(const char* at, int half) {
+        return Integers::codes(at, half);
     }
 };
 
-// Calls body(W{}), where W is the struct that decodes the format's values.
+// FP4 (E2M1), with E8M0 scales, or with E4M3 scales and a global one. The values are decoded as
+// twice themselves, and E4M3 scales as 1 / 256 of themselves. `row_factors` makes up for both.
+struct Fp4 : WordOfValues<Fp4, 4> {
+    static constexpr int OFFSET = 12;
+    static constexpr uint32_t FLIPPED_BITS = 0;
+
+    static INLINE Floats scales(const char* from, ScaleType type) {
+        if (type == ScaleType::E8M0) return (Floats)(load_unsigned_bytes(from) << 23);
+        return widen_finite_over_256(reinterpret_cast<const e4m3*>(from));
+    }
+
+    static INLINE Floats row_factors(const char* global_scales, ScaleType type) {
+        return type == ScaleType::E8M0 ? splat(0.5f) : load<Floats>(global_scales) * 0x1p7f;
+    }
+
+    static INLINE Words unsigned_bytes(const char* at, int half) {
+        const Bytes nibbles = (Bytes)codes(at, half);
+#if defined(__AVX2__)
+        const __m128i table = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
+#endif
+#if defined(__AVX512F__)
+        return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, table),
+                                          (__m512i)nibbles);
+#elif defined(__AVX2__)
+        return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)nibbles);
+#else
+        const Bytes index = nibbles & 7;
+        const Bytes magnitude = index < 5 ? index : index < 7 ? index + index - 4 : Bytes{} + 12;
+        return (Words)(nibbles < 8 ? OFFSET + magnitude : OFFSET - magnitude);
+#endif
+    }
+};
+
+// Calls body(W{}), where W is the struct that decodes the format's values, which are not FP8.
+template <class Body>
+INLINE void with_integer_decoder(Format format, const Body& body) {
+    if (format.values == ValueType::E2M1) body(Fp4{});
+    else if (format.values == ValueType::INT4) body(Integers<4>{});
+    else body(Integers<8>{});
+}
+
+// Does the same for any format.
 template <class Body>
 INLINE void with_decoder(Format format, const Body& body) {
-    switch (format.values) {
-        case ValueType::E2M1: return body(Fp4{});
-        case ValueType::E4M3: return body(Fp8{});
-        case ValueType::INT4: return body(Integers<4>{});
-        case ValueType::INT8: return body(Integers<8>{});
-    }
+    if (format.values == ValueType::E4M3) body(Fp8{});
+    else with_integer_decoder(format, body);
 }

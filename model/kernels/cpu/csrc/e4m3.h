@@ -18,11 +18,26 @@ INLINE e4m3 narrow<e4m3>(float value) {
     return e4m3(sign | (magnitude < 0x1p-6f ? load<uint32_t>(&shifted) & 0xf : normal));
 }
 
-// Shifting the bits into a float16 gives the value / 256. For NaN, whose seven bits are all set,
-// adding 1 carries into the float16's highest exponent bit.
+// Shifting the bits into a float16 gives the value / 256.
+INLINE Halves float16_bits(const e4m3* from) {
+#if defined(__AVX512F__)
+    const Halves extended = (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#elif defined(__AVX2__)
+    const Halves extended = (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<i64>(from)));
+#else
+    const Halves extended = __builtin_convertvector(load<LaneBytes>(from), Halves);
+#endif
+    return extended << 7 & 0xbf80;
+}
+
+INLINE Floats widen_finite_over_256(const e4m3* from) {
+    const Halves halves = float16_bits(from);
+    return widen(reinterpret_cast<const f16*>(&halves));
+}
+
+// For NaN, whose seven bits are all set, adding 1 carries into the float16's highest exponent bit.
 INLINE Floats widen(const e4m3* from) {
-    typedef int8_t Bytes __attribute__((vector_size(LANES)));
-    Halves halves = __builtin_convertvector(load<Bytes>(from), Halves) << 7 & 0xbf80;
+    Halves halves = float16_bits(from);
     halves |= (halves + 0x80) & 0x4000;
     return widen(reinterpret_cast<const f16*>(&halves)) * 0x1p8f;
 }

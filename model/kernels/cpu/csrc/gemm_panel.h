@@ -1,6 +1,7 @@
 // Multiplies some input rows by one panel of packed weights, a tile at a time.
 #pragma once
 
+#include "amx_tile.h"
 #include "plain_tile.h"
 #include "quantized_tile.h"
 
@@ -10,10 +11,11 @@ INLINE void run_tile(const Tile<Operand<W>> tile, const Strips<V> strips,
     const Format format(weight.format_code);
     if constexpr (std::is_same_v<W, Integer>) {
         auto run = [&](auto vnni) {
-            constexpr bool VNNI = decltype(vnni)::value;
-            if (format.value_bits() == 4)
-                quantized_tile<IntegerProducts<4, VNNI, R, V>, R, V, VNNI>(tile, strips, weight);
-            else quantized_tile<IntegerProducts<8, VNNI, R, V>, R, V, VNNI>(tile, strips, weight);
+            with_integer_decoder(format, [&](auto decoder) {
+                constexpr bool VNNI = decltype(vnni)::value;
+                using Products = IntegerProducts<decltype(decoder), VNNI, R, V>;
+                quantized_tile<Products, R, V, VNNI>(tile, strips, weight);
+            });
         };
 #if defined(__AVX512BF16__)
         run(std::true_type{});
@@ -25,7 +27,7 @@ INLINE void run_tile(const Tile<Operand<W>> tile, const Strips<V> strips,
     } else if constexpr (std::is_class_v<W>) {
         with_decoder(format, [&](auto decoder) {
             using Decoder = decltype(decoder);
-            // In a bf16 model, integers are of the kind `Integer`.
+            // In a bf16 model, all but FP8 are of the kind `Integer`.
             if constexpr (Decoder::HAS_BF16 || std::is_same_v<Operand<W>, float>)
                 quantized_tile<FloatProducts<Decoder, Operand<W>, R, V>, R, V>(tile, strips,
                                                                                weight);
@@ -35,39 +37,26 @@ INLINE void run_tile(const Tile<Operand<W>> tile, const Strips<V> strips,
     }
 }
 
-// Multiplies `count` rows by one panel. It reads each row from input(row), and passes the row's 64
-// sums to epilogue(row, sums). `next` is the panel that will probably be read next, for
-// prefetching. The panel is checked against its `known` answers, if it has any.
-template <class W, class Input, class Epilogue>
-void gemm_panel(i64 count, const Input& input, const PackedWeight weight, i64 panel, i64 next,
-                const KnownAnswers<Operand<W>>& known, const Epilogue& epilogue) {
-    // Integer products need more registers beside their sums.
-    constexpr int MAX_ROWS = std::is_same_v<W, Integer> && LANES < 16 ? 4 : TILE_ROWS;
+// Cuts the rows into tiles of up to MAX_ROWS, and calls run(tile, height, num_tiles) for each. See
+// `gemm_panel` for the rest.
+template <int MAX_ROWS, class X, class Input, class Epilogue, class Run>
+INLINE void for_tiles(i64 count, const Input& input, i64 panel, const char* ahead,
+                      const KnownAnswers<X>& known, const Epilogue& epilogue, const Run& run) {
     alignas(64) float sums[MAX_ROWS][PANEL];
-    if (known.answers) __builtin_prefetch(known.answers + 2 * next);
     const i64 all_rows = count + known.probes(panel);  // The probe row comes last.
     const i64 num_tiles = ceil_div(all_rows, MAX_ROWS);
-    const char* ahead = weight[next];
     uint64_t panel_sum = 0;
     for (i64 first = 0, tiles_left = num_tiles; tiles_left > 0; --tiles_left) {
         // The rows are spread evenly over the tiles, because a last tile of one row would be bound
         // by the latency of its own additions.
         const int height = ceil_div(all_rows - first, tiles_left);
-        const Operand<W>* rows[MAX_ROWS];
+        const X* rows[MAX_ROWS];
         for (int r = 0; r < height; ++r)
             rows[r] = first + r < count ? input(first + r) : known.probe;
-        with_constant<MAX_ROWS>(height, [&](auto constant) {
-            constexpr int R = decltype(constant)::value;
-            constexpr int V = LANES == 16 ? 4 : R == 1 ? 8 : R == 2 ? 4 : 2;
-            const i64 stride = std::min<i64>(ceil_div(V * LANES * 4, num_tiles), 64);
-            for (int column = 0; column < PANEL; column += V * LANES) {
-                // The first tile to read a strip adds up its bytes.
-                uint64_t* sum =
-                    known.answers && !first && column % STRIP == 0 ? &panel_sum : nullptr;
-                run_tile<W, R, V>({rows, sums, column, !first, ahead, stride, sum},
-                                  Strips<V>(weight, panel, next, column), weight);
-            }
-        });
+        std::fill(rows + height, rows + MAX_ROWS, rows[0]);
+        // The first tile to read the panel adds up its bytes.
+        uint64_t* sum = known.answers && !first ? &panel_sum : nullptr;
+        run(Tile<X>{rows, sums, 0, !first, ahead, 0, sum}, height, num_tiles);
         for (int r = 0; r < height; ++r) {
             if (first + r < count) epilogue(first + r, sums[r]);
             else known.check_probe(panel, sums[r], PANEL);
@@ -75,4 +64,52 @@ void gemm_panel(i64 count, const Input& input, const PackedWeight weight, i64 pa
         first += height;
     }
     if (known.answers) known.check_bytes(panel, panel_sum);
+}
+
+// Returns how far a tile should prefetch for each line, for all the tiles to cover the next panel.
+INLINE i64 prefetch_stride(int vectors, i64 num_tiles) {
+    return std::min<i64>(ceil_div(vectors * LANES * 4, num_tiles), 64);
+}
+
+// Multiplies `count` rows by one panel. It reads each row from input(row), and passes the row's 64
+// sums to epilogue(row, sums). `next` is the panel that will probably be read next, for
+// prefetching. The panel is checked against its `known` answers, if it has any.
+template <class W, class Input, class Epilogue>
+void gemm_panel(i64 count, const Input& input, const PackedWeight weight, i64 panel, i64 next,
+                const KnownAnswers<Operand<W>>& known, const Epilogue& epilogue) {
+    constexpr bool INTEGER = std::is_same_v<W, Integer>;
+    if (known.answers) __builtin_prefetch(known.answers + 2 * next);
+#if defined(BUILT_WITH_AMX)
+    if constexpr (INTEGER || std::is_same_v<W, bf16>)
+        // Integer sums are the same either way, and a few rows would leave the tile mostly empty.
+        if (use_amx() && (!INTEGER || count > 2 * TILE_ROWS)) {
+            const TilesInUse in_use(INTEGER ? InputGroup::size(weight) : AMX_ROW_BYTES);
+            const Strips<AMX_VECTORS> strips(weight, panel, next, 0);
+            auto run = [&](Tile<Operand<W>> tile, int height, i64 num_tiles) {
+                tile.stride = prefetch_stride(AMX_VECTORS, num_tiles);
+                if constexpr (INTEGER)
+                    with_integer_decoder(Format(weight.format_code), [&](auto decoder) {
+                        using Products = AmxProducts<decltype(decoder)>;
+                        quantized_tile<Products, AMX_ROWS, AMX_VECTORS>(tile, strips, weight);
+                    });
+                else amx_bf16_tile(tile, height, strips, weight.in_features);
+            };
+            return for_tiles<AMX_ROWS>(count, input, panel, weight[next], known, epilogue, run);
+        }
+#endif
+    // Integer products need more registers beside their sums.
+    constexpr int MAX_ROWS = INTEGER && LANES < 16 ? 4 : TILE_ROWS;
+    auto run = [&](Tile<Operand<W>> tile, int height, i64 num_tiles) {
+        with_constant<MAX_ROWS>(height, [&](auto constant) {
+            constexpr int R = decltype(constant)::value;
+            constexpr int V = LANES == 16 ? 4 : R == 1 ? 8 : R == 2 ? 4 : 2;
+            uint64_t* const panel_sum = tile.bytes_sum;
+            tile.stride = prefetch_stride(V, num_tiles);
+            for (; tile.column < PANEL; tile.column += V * LANES) {
+                tile.bytes_sum = tile.column % STRIP == 0 ? panel_sum : nullptr;
+                run_tile<W, R, V>(tile, Strips<V>(weight, panel, next, tile.column), weight);
+            }
+        });
+    };
+    for_tiles<MAX_ROWS>(count, input, panel, weight[next], known, epilogue, run);
 }

@@ -7,6 +7,8 @@
 #include <cpuid.h>
 #endif
 
+#include <cstddef>
+
 #include "operands.h"
 
 // Lets a function use VNNI in a build that does not assume it. Its callees are compiled into it.
@@ -78,65 +80,88 @@ INLINE Words with_signs(Words values, Words signs) {
 #endif
 }
 
-template <int BITS, bool VNNI, int R, int V>
+template <class W, bool VNNI, int R, int V>
 struct IntegerProducts {
-    using Decoder = Integers<BITS>;
+    using Decoder = W;
     using Operand = char;  // A row points at an `InputGroup`.
     using Sum = SignedWords;
+    struct Staging {};
     static constexpr i64 GROUP_HEADER = sizeof(InputGroup);
     // Without VNNI, two products of whole bytes could overflow 16 bits. So a weight's offset is
     // taken off, and its sign is moved to the input.
-    static constexpr bool MOVES_SIGNS = BITS == 8 && !VNNI;
+    static constexpr bool MOVES_SIGNS = W::BITS == 8 && !VNNI;
+    // Products of 4-bit weights are then summed in the two halves of each lane until the group
+    // ends. A half may wrap around on the way, but its corrected total fits: it is at most
+    // 32 * 8 * 127 for int4, and 16 * 12 * 127 for FP4, whose groups are no longer than 32.
+    static constexpr bool SUMS_IN_HALVES = W::BITS == 4 && !VNNI;
 
     static i64 group_size(const PackedWeight weight) { return InputGroup::size(weight); }
 
-    // Starts with what the weights' offset and zero points will add, negated.
-    static INLINE void start(Sum (&sums)[R][V], const char* const* rows, const Strips<V>& strips,
-                             i64 zero_points) {
-        auto correction = [=](int r) { return load<int32_t>(rows[r] + sizeof(float)); };
-        UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
-            sums[r][v] = Sum{} + (MOVES_SIGNS ? 0 : correction(r));
-        if (__builtin_expect(zero_points, 0))
-            UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
-                sums[r][v] += load_signed_bytes(strips.at(v, 1) + zero_points) *
-                              (correction(r) / Decoder::OFFSET);
+    static INLINE int32_t correction(const char* row) {
+        return load<int32_t>(row + offsetof(InputGroup, correction));
+    }
+
+    // Starts with what the weights' offset will add, negated.
+    static INLINE void start(Sum (&sums)[R][V], const char* const* rows) {
+        UNROLL for (int r = 0; r < R; ++r) {
+            const int32_t halves = load<int32_t>(rows[r] + offsetof(InputGroup, half_corrections));
+            const int32_t first = MOVES_SIGNS ? 0 : SUMS_IN_HALVES ? halves : correction(rows[r]);
+            UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Sum{} + first;
+        }
     }
 
     static INLINE void add_line(Sum (&sums)[R][V], const char* const* rows, i64 input,
-                                const Strips<V>& strips, i64 at, i64) {
-        auto stored = [&](int v) { return load<Words>(strips.at(v, 4) + at); };
-        auto inputs = [&](int r, int half) {
+                                const Strips<V>& strips, i64 at, i64, Staging&) {
+        auto inputs = [&](int r, int half) ALWAYS_INLINE {
             return Words{} + load<uint32_t>(rows[r] + sizeof(InputGroup) + input + 4 * half);
         };
-        if constexpr (VNNI) {
-            UNROLL for (int half = 0; half < 8 / BITS; ++half) {
-                Words weights[V];
-                UNROLL for (int v = 0; v < V; ++v)
-                    weights[v] = BITS == 8 ? stored(v) : stored(v) >> 4 * half & 0x0f0f0f0f;
-                UNROLL for (int r = 0; r < R; ++r) {
-                    const Words x = inputs(r, half);
-                    UNROLL for (int v = 0; v < V; ++v)
-                        sums[r][v] = dot_vnni(sums[r][v], weights[v], x);
-                }
-            }
-        } else if constexpr (MOVES_SIGNS) {
+        if constexpr (MOVES_SIGNS) {
             UNROLL for (int v = 0; v < V; ++v) {
-                const Words weights = stored(v) ^ Decoder::SIGN_BITS;
+                const Words weights = load<Words>(strips.at(v, 4) + at) ^ W::FLIPPED_BITS;
                 const Words magnitudes = with_signs(weights, weights);
                 UNROLL for (int r = 0; r < R; ++r)
                     sums[r][v] +=
                         pair_sums(pair_products(magnitudes, with_signs(inputs(r, 0), weights)));
             }
         } else {
-            UNROLL for (int v = 0; v < V; ++v) {
-                const Words low = stored(v) & 0x0f0f0f0f, high = stored(v) >> 4 & 0x0f0f0f0f;
-                UNROLL for (int r = 0; r < R; ++r)
-                    sums[r][v] += pair_sums(pair_products(low, inputs(r, 0)) +
-                                            pair_products(high, inputs(r, 1)));
-            }
+            // With one row there are more vectors than registers, so each is used up at once.
+            constexpr int AT_ONCE = R == 1 ? 1 : V;
+            UNROLL for (int first = 0; first < V; first += AT_ONCE)
+                UNROLL for (int half = 0; half < 8 / W::BITS; ++half) {
+                    Words weights[AT_ONCE];
+                    UNROLL for (int v = 0; v < AT_ONCE; ++v)
+                        weights[v] = W::unsigned_bytes(strips.at(first + v, 4) + at, half);
+                    UNROLL for (int r = 0; r < R; ++r) {
+                        const Words x = inputs(r, half);
+                        UNROLL for (int v = 0; v < AT_ONCE; ++v) add(sums[r][first + v], weights[v], x);
+                    }
+                }
         }
+    }
+
+    static INLINE void end(Sum (&sums)[R][V], const char* const* rows, const Strips<V>& strips,
+                           i64 zero_points, Staging&) {
+        if constexpr (SUMS_IN_HALVES)
+            UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
+                sums[r][v] = pair_sums((Shorts)sums[r][v]);
+        if (!std::is_same_v<W, Fp4> && __builtin_expect(zero_points, 0))
+            UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
+                sums[r][v] += load_signed_bytes(strips.at(v, 1) + zero_points) *
+                              (correction(rows[r]) / W::OFFSET);
     }
 
     static INLINE float row_scale(const char* row) { return load<float>(row); }
     static INLINE Floats finish(Sum sum, float row_scale) { return to_floats(sum) * row_scale; }
+
+  private:
+    static INLINE void add(Sum& sum, Words weights, Words inputs) {
+        if constexpr (VNNI) {
+            sum = dot_vnni(sum, weights, inputs);
+        } else {
+            sum = (Sum)((HalfPairs)sum + (HalfPairs)pair_products(weights, inputs));
+#if defined(__AVX2__)
+            asm("" : "+x"(sum));  // Regrouping the additions would take registers that are not free.
+#endif
+        }
+    }
 };

@@ -64,6 +64,9 @@ void set_threads(i64 threads) { pool().resize(threads); }
 // With this, one processor can also test the instructions that others use.
 void allow_vnni(bool allowed) { use_vnni() = allowed && has_vnni(); }
 
+// The `amx` variant is the AVX-512 BF16 build, with this turned on.
+void allow_amx(bool allowed) { use_amx() = allowed && request_amx(); }
+
 // Returns the names of the instruction sets that this processor supports, fastest first.
 PyObject* supported(PyObject*, PyObject*) {
 #if defined(__x86_64__)
@@ -73,8 +76,11 @@ PyObject* supported(PyObject*, PyObject*) {
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                         __builtin_cpu_supports("avx512dq");
     if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") &&
-        __builtin_cpu_supports("avx512vnni"))
+        __builtin_cpu_supports("avx512vnni")) {
+        if (request_amx())
+            return Py_BuildValue("(sssss)", "amx", "avx512bf16", "avx512", "avx2", "portable");
         return Py_BuildValue("(ssss)", "avx512bf16", "avx512", "avx2", "portable");
+    }
     if (avx512) return Py_BuildValue("(sss)", "avx512", "avx2", "portable");
     if (avx2) return Py_BuildValue("(ss)", "avx2", "portable");
 #endif
@@ -106,6 +112,7 @@ PyMethodDef methods[] = {
     TYPED(fingerprint),
     PLAIN(set_threads),
     PLAIN(allow_vnni),
+    PLAIN(allow_amx),
     PLAIN(pack_quantized),
     PLAIN(route),
     PLAIN(local_argmax),

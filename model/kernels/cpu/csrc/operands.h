@@ -40,7 +40,7 @@ template <class T, class Body>
 void with_weight_type(i64 format_code, const Body& body) {
     if (!format_code) return body(T{});
     if constexpr (std::is_same_v<T, bf16>)
-        if (Format(format_code).is_integer()) return body(Integer{});
+        if (Format(format_code).has_integer_products()) return body(Integer{});
     body(Dequantized<FloatOperand<T>>{});
 }
 
@@ -50,6 +50,8 @@ struct InputGroup {
 
     float scale;
     int32_t correction;  // The sum of the values, times -OFFSET of the weights' type.
+    // The same for the first two of each four values, and for the last two, modulo 2^16.
+    uint16_t half_corrections[2];
 
     // A group never spans two of the weight's.
     static i64 size(const PackedWeight weight) {
@@ -57,6 +59,16 @@ struct InputGroup {
         return is_whole_row ? MAX_SIZE : std::min(weight.group_size, MAX_SIZE);
     }
 };
+
+INLINE LaneBytes low_bytes(SignedWords values) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values),
+                                           _mm256_extracti128_si256((__m256i)values, 1));
+    return (LaneBytes)_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));
+#else
+    return __builtin_convertvector(values, LaneBytes);
+#endif
+}
 
 // Rounds `count` values to int8, with a scale that makes the largest 127. One that is not finite
 // makes the scale NaN. The values are padded with zeros to whole vectors.
@@ -73,14 +85,15 @@ inline void quantize_group(char* to, const bf16* x, i64 count, int offset) {
         // After adding this constant, a float's low bits hold the nearest integer.
         const Floats rounder = splat(0x1.8p23f);
         const SignedWords values = (SignedWords)(read(i) * factor + rounder) - (SignedWords)rounder;
-        typedef int8_t Bytes __attribute__((vector_size(LANES)));
-        store(to + sizeof(InputGroup) + i, __builtin_convertvector(values, Bytes));
+        store(to + sizeof(InputGroup) + i, low_bytes(values));
         sums += values;
     }
-    uint32_t sum = 0;
-    UNROLL for (int lane = 0; lane < LANES; ++lane) sum += sums[lane];
+    uint32_t halves[2] = {};
+    UNROLL for (int lane = 0; lane < LANES; ++lane) halves[lane / 2 % 2] += sums[lane];
+    for (uint32_t& half : halves) half *= -offset;
     const float scale = std::isfinite(to_float(largest)) ? to_float(largest) / 127.0f : NAN;
-    store(to, InputGroup{scale, int32_t(sum * -offset)});
+    store(to, InputGroup{scale, int32_t(halves[0] + halves[1]),
+                         {uint16_t(halves[0]), uint16_t(halves[1])}});
 }
 
 template <class X>
@@ -98,8 +111,11 @@ Rows<Operand<W>> as_operand(const T* x, i64 rows, const PackedWeight weight) {
     if constexpr (std::is_same_v<W, Integer>) {
         const i64 group = InputGroup::size(weight), group_bytes = sizeof(InputGroup) + group;
         const i64 stride = ceil_div(size, group) * group_bytes;
-        const int offset = 1 << (Format(weight.format_code).value_bits() - 1);
-        char* data = workspace<char, Tag>(rows * stride);
+        int offset = 0;
+        with_integer_decoder(Format(weight.format_code),
+                             [&](auto decoder) { offset = decoder.OFFSET; });
+        // AMX's kernel reads MAX_SIZE bytes at a time, even from a last group that is shorter.
+        char* data = workspace<char, Tag>(rows * stride + InputGroup::MAX_SIZE);
         for_rows(rows, [=](i64 row) {
             char* to = data + row * stride;
             for (i64 first = 0; first < size; first += group, to += group_bytes) {

@@ -1,8 +1,9 @@
 // The GEMM micro-kernel for quantised weights.
 //
 // It sums each group of inputs alone, multiplies that by the group's scale, and adds it to the
-// total. A `Products` type does the sums, in floats or in integers. It has only static functions,
-// because the compiler would keep sums that are members of a struct in memory.
+// total. A `Products` type does the sums, in floats or in integers: `start`, `add_line` for each
+// line, and `end`. It has only static functions, because the compiler would keep sums that are
+// members of a struct in memory. What does belong in memory is its `Staging`.
 #pragma once
 
 #include <utility>
@@ -19,16 +20,17 @@ struct FloatProducts {
     using Decoder = W;
     using Operand = X;
     using Sum = Floats;
+    struct Staging {};
     static constexpr i64 GROUP_HEADER = 0;
 
     static i64 group_size(const PackedWeight weight) { return weight.group_size; }
 
-    static INLINE void start(Floats (&sums)[R][V], const X* const*, const Strips<V>&, i64) {
+    static INLINE void start(Floats (&sums)[R][V], const X* const*) {
         UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Floats{};
     }
 
     static INLINE void add_line(Floats (&sums)[R][V], const X* const* rows, i64 input,
-                                const Strips<V>& strips, i64 at, i64 zero_points) {
+                                const Strips<V>& strips, i64 at, i64 zero_points, Staging&) {
         UNROLL for (int v = 0; v < V; v += 2) {
             auto use = [&](int offset, Floats a, Floats b) ALWAYS_INLINE {
                 if constexpr (std::is_same_v<X, float>)
@@ -67,6 +69,7 @@ struct FloatProducts {
         }
     }
 
+    static INLINE void end(Floats (&)[R][V], const X* const*, const Strips<V>&, i64, Staging&) {}
     static INLINE float row_scale(const X*) { return 1; }
     static INLINE Floats finish(Floats sum, float) { return sum; }
 };
@@ -88,6 +91,11 @@ INLINE void sum_groups(const Tile<typename Products::Operand> tile, const Strips
     }
     const char* ahead = tile.ahead;
     i64 at = STRIP * format.global_scale_bytes(), scales_at = 0, zero_points = 0;
+    typename Products::Staging staging = {};
+    Floats row_factors[V];
+    if constexpr (std::is_same_v<W, Fp4>)
+        UNROLL for (int v = 0; v < V; ++v)
+            row_factors[v] = W::row_factors(strips.at(v, sizeof(float)), format.scales);
     Checksum checksum;
     if (STREAMS) strips.add_to(checksum, 0, at);
     for (i64 first = 0, next_scales = 0; first < weight.in_features; first += group_size) {
@@ -102,7 +110,7 @@ INLINE void sum_groups(const Tile<typename Products::Operand> tile, const Strips
             }
         }
         typename Products::Sum sums[R][V];
-        Products::start(sums, rows, strips, zero_points);
+        Products::start(sums, rows);
         const i64 count = std::min(group_size, weight.in_features - first);
         i64 input = 0;
         do {
@@ -112,16 +120,16 @@ INLINE void sum_groups(const Tile<typename Products::Operand> tile, const Strips
             } else {
                 __builtin_prefetch(std::exchange(ahead, ahead + tile.stride), 0, 2);
             }
-            Products::add_line(sums, rows, input, strips, at, zero_points);
+            Products::add_line(sums, rows, input, strips, at, zero_points, staging);
             at += STRIP_LINE_BYTES;
         } while ((input += W::INPUTS_PER_LINE) < count);
+        Products::end(sums, rows, strips, zero_points, staging);
 
         forget_memory();
         Floats scales[V];
         UNROLL for (int v = 0; v < V; ++v) {
             scales[v] = W::scales(strips.at(v, scale_bytes) + scales_at, format.scales);
-            if (std::is_same_v<W, Fp4> && format.global_scale_bytes())
-                scales[v] *= load<Floats>(strips.at(v, sizeof(float)));
+            if constexpr (std::is_same_v<W, Fp4>) scales[v] *= row_factors[v];
         }
         UNROLL for (int r = 0; r < R; ++r) {
             const float row_scale = Products::row_scale(rows[r]);

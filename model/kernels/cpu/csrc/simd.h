@@ -17,7 +17,7 @@
 #define NO_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || defined(AMX_EMULATOR)
 constexpr int LANES = 16;
 #elif defined(__AVX2__)
 constexpr int LANES = 8;
@@ -30,6 +30,7 @@ using i64 = int64_t;
 typedef float Floats __attribute__((vector_size(LANES * 4)));
 typedef uint32_t Words __attribute__((vector_size(LANES * 4)));
 typedef uint16_t Halves __attribute__((vector_size(LANES * 2)));
+typedef int8_t LaneBytes __attribute__((vector_size(LANES)));
 
 template <class V>
 INLINE V load(const void* from) {

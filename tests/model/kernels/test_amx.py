@@ -1,0 +1,70 @@
+"""Runs the AMX kernels on any processor, with the tile instructions emulated in C++."""
+
+import importlib.util
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+
+from model.kernels.cpu import ops as cpu_ops
+from model.quantization.formats import HostWeight
+from tests.model.kernels.test_cpu import BuffersOnDemand
+from tests.model.kernels.test_integer_gemm import INTEGER_FORMATS
+from tests.support.kernel_contract import KernelContract
+from tests.support.operands import normal
+from tests.support.weight_formats import random_weight
+
+pytestmark = pytest.mark.extended
+
+
+@pytest.fixture(scope="module")
+def extension(tmp_path_factory):
+    library = tmp_path_factory.mktemp("amx") / "emulated.so"
+    command = [
+        *["c++", "-std=c++17", "-Og", "-ffp-contract=off", "-shared", "-fPIC", "-pthread", "-w"],
+        *["-fvisibility=hidden", "-DINIT_FUNCTION=PyInit_emulated"],
+        f'-DAMX_EMULATOR="{Path(__file__).with_name("amx_emulator.h")}"',
+        f"-I{sysconfig.get_path('include')}",
+        *[Path(cpu_ops.__file__).parent / "csrc" / "module.cpp", "-o", library],
+    ]
+    subprocess.run(command, check=True, timeout=280)
+    return importlib.util.module_from_spec(
+        importlib.util.spec_from_file_location("emulated", library)
+    )
+
+
+@pytest.fixture
+def ops(extension, monkeypatch):
+    monkeypatch.setattr(cpu_ops, "_module", lambda variant: extension)
+    ops = cpu_ops.CpuKernels(torch.bfloat16, "amx", threads=2)
+    ops._scratch.buffers = BuffersOnDemand()
+    return ops
+
+
+class TestEmulatedAmx(KernelContract):
+    @pytest.fixture
+    def dtype(self):
+        return torch.bfloat16
+
+
+def with_and_without_amx(ops, x, weight):
+    packed = ops.pack(weight)
+    with_amx = ops.linear(x, packed).clone()
+    ops._extension.allow_amx(False)
+    return with_amx, ops.linear(x, packed)
+
+
+@pytest.mark.parametrize("weight_format", INTEGER_FORMATS.values(), ids=INTEGER_FORMATS)
+@pytest.mark.parametrize("in_features", [6, 300])
+def test_integer_products_have_the_bits_of_vector_instructions(ops, weight_format, in_features):
+    x, weight = normal(37, in_features).bfloat16(), random_weight(70, in_features, weight_format)
+    assert torch.equal(*with_and_without_amx(ops, x, weight))
+
+
+def test_even_one_row_of_bf16_goes_through_the_tiles(ops):
+    x, weight = normal(1, 600).bfloat16(), HostWeight.plain(normal(70, 600, seed=1))
+    with_amx, without = with_and_without_amx(ops, x, weight)
+    assert not with_amx.equal(without)
+    torch.testing.assert_close(with_amx, without, atol=1e-4, rtol=0)
