@@ -82,7 +82,6 @@ NO_INLINE void amx_bf16_tile(const Tile<X> tile, int height, const Strips<AMX_VE
 // are those of `IntegerProducts`. Lines past the end of a row meet inputs that are zero.
 template <class W>
 struct AmxProducts : IntegerProducts<W, true, AMX_ROWS, AMX_VECTORS> {
-    using Vectors = IntegerProducts<W, true, AMX_ROWS, AMX_VECTORS>;
     using Sums = SignedWords[AMX_ROWS][AMX_VECTORS];
     struct Staging {
         Words lines[InputGroup::MAX_SIZE / 4][AMX_VECTORS], inputs[AMX_ROWS];
@@ -95,15 +94,12 @@ struct AmxProducts : IntegerProducts<W, true, AMX_ROWS, AMX_VECTORS> {
                 staging.lines[input / 4 + half][v] = W::unsigned_bytes(strips.at(v, 4) + at, half);
     }
 
-    static INLINE void end(Sums& sums, const char* const* rows, const Strips<AMX_VECTORS>& strips,
-                           i64 zero_points, Staging& staging) {
+    static INLINE void end(Sums& sums, const char* const* rows, Staging& staging) {
         UNROLL for (int r = 0; r < AMX_ROWS; ++r)
             staging.inputs[r] = load<Words>(rows[r] + sizeof(InputGroup));
         load_sums(sums);
         multiply_lines<true>(staging.inputs, sizeof(Words), (const char*)staging.lines);
         store_sums(sums);
-        typename Vectors::Staging none;
-        Vectors::end(sums, rows, strips, zero_points, none);
     }
 };
 #endif

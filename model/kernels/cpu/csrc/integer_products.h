@@ -84,16 +84,17 @@ template <class W, bool VNNI, int R, int V>
 struct IntegerProducts {
     using Decoder = W;
     using Operand = char;  // A row points at an `InputGroup`.
-    using Sum = SignedWords;
     struct Staging {};
     static constexpr i64 GROUP_HEADER = sizeof(InputGroup);
     // Without VNNI, two products of whole bytes could overflow 16 bits. So a weight's offset is
     // taken off, and its sign is moved to the input.
     static constexpr bool MOVES_SIGNS = W::BITS == 8 && !VNNI;
     // Products of 4-bit weights are then summed in the two halves of each lane until the group
-    // ends. A half may wrap around on the way, but its corrected total fits: it is at most
-    // 32 * 8 * 127 for int4, and 16 * 12 * 127 for FP4, whose groups are no longer than 32.
+    // ends. Starting from its correction, a half never exceeds 32 * 8 * 127 for int4, nor
+    // 16 * 12 * 127 for FP4, whose groups are no longer than 32.
     static constexpr bool SUMS_IN_HALVES = W::BITS == 4 && !VNNI;
+    static constexpr bool DEFERS_ZERO_POINTS = !std::is_same_v<W, Fp4>;
+    using Sum = std::conditional_t<SUMS_IN_HALVES, Shorts, SignedWords>;
 
     static i64 group_size(const PackedWeight weight) { return InputGroup::size(weight); }
 
@@ -106,7 +107,7 @@ struct IntegerProducts {
         UNROLL for (int r = 0; r < R; ++r) {
             const int32_t halves = load<int32_t>(rows[r] + offsetof(InputGroup, half_corrections));
             const int32_t first = MOVES_SIGNS ? 0 : SUMS_IN_HALVES ? halves : correction(rows[r]);
-            UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Sum{} + first;
+            UNROLL for (int v = 0; v < V; ++v) sums[r][v] = (Sum)(SignedWords{} + first);
         }
     }
 
@@ -133,35 +134,24 @@ struct IntegerProducts {
                         weights[v] = W::unsigned_bytes(strips.at(first + v, 4) + at, half);
                     UNROLL for (int r = 0; r < R; ++r) {
                         const Words x = inputs(r, half);
-                        UNROLL for (int v = 0; v < AT_ONCE; ++v) add(sums[r][first + v], weights[v], x);
+                        UNROLL for (int v = 0; v < AT_ONCE; ++v)
+                            sums[r][first + v] = add(sums[r][first + v], weights[v], x);
                     }
                 }
         }
     }
 
-    static INLINE void end(Sum (&sums)[R][V], const char* const* rows, const Strips<V>& strips,
-                           i64 zero_points, Staging&) {
-        if constexpr (SUMS_IN_HALVES)
-            UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
-                sums[r][v] = pair_sums((Shorts)sums[r][v]);
-        if (!std::is_same_v<W, Fp4> && __builtin_expect(zero_points, 0))
-            UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
-                sums[r][v] += load_signed_bytes(strips.at(v, 1) + zero_points) *
-                              (correction(rows[r]) / W::OFFSET);
+    static INLINE void end(Sum (&)[R][V], const char* const*, Staging&) {}
+
+    static INLINE Floats finish(Sum sum, const char* row, const char* zero_points) {
+        SignedWords total = SUMS_IN_HALVES ? pair_sums((Shorts)sum) : (SignedWords)sum;
+        if (zero_points) total += load_signed_bytes(zero_points) * (correction(row) / W::OFFSET);
+        return to_floats(total) * load<float>(row + offsetof(InputGroup, scale));
     }
 
-    static INLINE float row_scale(const char* row) { return load<float>(row); }
-    static INLINE Floats finish(Sum sum, float row_scale) { return to_floats(sum) * row_scale; }
-
   private:
-    static INLINE void add(Sum& sum, Words weights, Words inputs) {
-        if constexpr (VNNI) {
-            sum = dot_vnni(sum, weights, inputs);
-        } else {
-            sum = (Sum)((HalfPairs)sum + (HalfPairs)pair_products(weights, inputs));
-#if defined(__AVX2__)
-            asm("" : "+x"(sum));  // Regrouping the additions would take registers that are not free.
-#endif
-        }
+    static INLINE Sum add(Sum sum, Words weights, Words inputs) {
+        if constexpr (VNNI) return dot_vnni(sum, weights, inputs);
+        else return sum + pair_products(weights, inputs);
     }
 };

@@ -50,7 +50,7 @@ struct InputGroup {
 
     float scale;
     int32_t correction;  // The sum of the values, times -OFFSET of the weights' type.
-    // The same for the first two of each four values, and for the last two, modulo 2^16.
+    // The same for the first two of each four values, and for the last two. It fits for 4 bits.
     uint16_t half_corrections[2];
 
     // A group never spans two of the weight's.

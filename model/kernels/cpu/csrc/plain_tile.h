@@ -1,13 +1,18 @@
 // The GEMM micro-kernel for unquantised weights.
 #pragma once
 
+#include <utility>
+
 #include "operands.h"
 
-// Stops the compiler from reordering across this point. A full AVX2 tile needs all 16 registers,
-// and reordering makes the compiler spill an accumulator.
-INLINE void pin_registers(Floats& a, Floats& b) {
-#if defined(__AVX2__)
-    asm volatile("" : "+x"(a), "+x"(b) : : "memory");
+// Is `madd`. A full AVX2 tile needs all 16 registers, and left to itself the compiler moves sums
+// between them, or reorders the products, and then spills.
+INLINE Floats madd_in_place(Floats a, Floats b, Floats sum) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return madd(a, b, sum);
 #endif
 }
 
@@ -21,7 +26,8 @@ INLINE void add_line(Floats (&sums)[R][V], const FloatOperand<T>* const* rows, i
         UNROLL for (int v = 0; v < V; ++v) weights[v] = load<Floats>(at(v));
         UNROLL for (int r = 0; r < R; ++r) {
             Floats input = splat(rows[r][line]);
-            UNROLL for (int v = 0; v < V; ++v) sums[r][v] = madd(weights[v], input, sums[r][v]);
+            UNROLL for (int v = 0; v < V; ++v)
+                sums[r][v] = madd_in_place(weights[v], input, sums[r][v]);
         }
     } else {
 #if defined(__AVX512BF16__)
@@ -41,44 +47,45 @@ INLINE void add_line(Floats (&sums)[R][V], const FloatOperand<T>* const* rows, i
             }
             UNROLL for (int r = 0; r < R; ++r) {
                 Floats input = splat(rows[r][2 * line + half]);
-                UNROLL for (int v = 0; v < V; ++v) sums[r][v] = madd(weights[v], input, sums[r][v]);
-                if constexpr (LANES == 8 && R == TILE_ROWS) pin_registers(sums[r][0], sums[r][1]);
+                UNROLL for (int v = 0; v < V; ++v)
+                    sums[r][v] = madd_in_place(weights[v], input, sums[r][v]);
             }
+            if constexpr (LANES == 8 && R > 2) forget_memory();
         }
 #endif
     }
 }
 
-// Computes one tile over all input features.
-template <class T, int R, int V>
-void plain_tile(const Tile<FloatOperand<T>> tile, const Strips<V> strips, i64 lines) {
-    Floats sums[R][V] = {};
+// Computes one tile over all input features. If it STREAMS, it prefetches its own strips, and if it
+// CHECKS, it adds up their bytes. Each kind is a function of its own, to have all the registers.
+template <class T, int R, int V, bool STREAMS, bool CHECKS>
+NO_INLINE void sum_lines(const Tile<FloatOperand<T>> tile, const Strips<V> strips, i64 lines) {
+    Floats sums[R][V];
     Checksum checksum;
     const FloatOperand<T>* rows[R];
-    UNROLL for (int r = 0; r < R; ++r) rows[r] = tile.rows[r];
-    const char* ahead = tile.ahead;
-    if (tile.template streams<V>()) {
-        for (i64 line = 0; line < lines; ++line) {
-            strips.template prefetch<LINE_BYTES>(line * LINE_BYTES);
-            if (tile.bytes_sum) strips.template add_to<LINE_BYTES>(checksum, line * LINE_BYTES);
-            add_line<T, R, V>(sums, rows, line, strips);
-        }
-    } else if (STRIP < PANEL && tile.bytes_sum) {
-        // This is a loop of its own, so that the usual one keeps all its registers.
-        for (i64 line = 0; line < lines; ++line, ahead += tile.stride) {
-            __builtin_prefetch(ahead, 0, 2);
-            strips.template add_to<LINE_BYTES>(checksum, line * LINE_BYTES);
-            add_line<T, R, V>(sums, rows, line, strips);
-        }
-    } else {
-        for (i64 line = 0; line < lines; ++line, ahead += tile.stride) {
-            __builtin_prefetch(ahead, 0, 2);
-            add_line<T, R, V>(sums, rows, line, strips);
-        }
+    UNROLL for (int r = 0; r < R; ++r) {
+        rows[r] = tile.rows[r];
+        UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Floats{};
     }
+    const char* ahead = tile.ahead;
+    i64 line = 0;
+    do {
+        if constexpr (STREAMS) strips.template prefetch<LINE_BYTES>(line * LINE_BYTES);
+        else __builtin_prefetch(std::exchange(ahead, ahead + tile.stride), 0, 2);
+        if constexpr (CHECKS) strips.template add_to<LINE_BYTES>(checksum, line * LINE_BYTES);
+        add_line<T, R, V>(sums, rows, line, strips);
+    } while (++line < lines);
     tile.ahead = ahead;
     UNROLL for (int r = 0; r < R; ++r)
         UNROLL for (int v = 0; v < V; ++v)
             store(tile.sums[r] + tile.column + v * LANES, sums[r][v]);
-    if (tile.bytes_sum) *tile.bytes_sum += checksum.total();
+    if constexpr (CHECKS)
+        if (tile.bytes_sum) *tile.bytes_sum += checksum.total();
+}
+
+template <class T, int R, int V>
+INLINE void plain_tile(const Tile<FloatOperand<T>> tile, const Strips<V> strips, i64 lines) {
+    if (tile.template streams<V>()) sum_lines<T, R, V, true, true>(tile, strips, lines);
+    else if (STRIP < PANEL && tile.bytes_sum) sum_lines<T, R, V, false, true>(tile, strips, lines);
+    else sum_lines<T, R, V, false, false>(tile, strips, lines);
 }

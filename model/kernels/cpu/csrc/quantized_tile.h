@@ -10,10 +10,6 @@
 
 #include "integer_products.h"
 
-// Makes the compiler load values again. It would otherwise keep inputs or totals in registers, and
-// spill the sums instead.
-INLINE void forget_memory() { asm volatile("" ::: "memory"); }
-
 // Sums in float32, with weights of type W that every tile dequantises again.
 template <class W, class X, int R, int V>
 struct FloatProducts {
@@ -22,6 +18,7 @@ struct FloatProducts {
     using Sum = Floats;
     struct Staging {};
     static constexpr i64 GROUP_HEADER = 0;
+    static constexpr bool DEFERS_ZERO_POINTS = false;  // To `finish`.
 
     static i64 group_size(const PackedWeight weight) { return weight.group_size; }
 
@@ -69,9 +66,8 @@ struct FloatProducts {
         }
     }
 
-    static INLINE void end(Floats (&)[R][V], const X* const*, const Strips<V>&, i64, Staging&) {}
-    static INLINE float row_scale(const X*) { return 1; }
-    static INLINE Floats finish(Floats sum, float) { return sum; }
+    static INLINE void end(Floats (&)[R][V], const X* const*, Staging&) {}
+    static INLINE Floats finish(Floats sum, const X*, const char*) { return sum; }
 };
 
 // A tile that STREAMS its strips from memory also adds up their bytes.
@@ -123,7 +119,7 @@ INLINE void sum_groups(const Tile<typename Products::Operand> tile, const Strips
             Products::add_line(sums, rows, input, strips, at, zero_points, staging);
             at += STRIP_LINE_BYTES;
         } while ((input += W::INPUTS_PER_LINE) < count);
-        Products::end(sums, rows, strips, zero_points, staging);
+        Products::end(sums, rows, staging);
 
         forget_memory();
         Floats scales[V];
@@ -131,15 +127,17 @@ INLINE void sum_groups(const Tile<typename Products::Operand> tile, const Strips
             scales[v] = W::scales(strips.at(v, scale_bytes) + scales_at, format.scales);
             if constexpr (std::is_same_v<W, Fp4>) scales[v] *= row_factors[v];
         }
-        UNROLL for (int r = 0; r < R; ++r) {
-            const float row_scale = Products::row_scale(rows[r]);
-            UNROLL for (int v = 0; v < V; ++v) {
+        auto add_to_totals = [&](bool has_zero_points) ALWAYS_INLINE {
+            UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
                 float* total = totals + r * PANEL + v * LANES;
-                const Floats sum = Products::finish(sums[r][v], row_scale);
+                const char* zeros = has_zero_points ? strips.at(v, 1) + zero_points : nullptr;
+                const Floats sum = Products::finish(sums[r][v], rows[r], zeros);
                 store(total, madd(sum, scales[v], load<Floats>(total)));
             }
-            rows[r] += Products::GROUP_HEADER + group_size;
-        }
+        };
+        if (Products::DEFERS_ZERO_POINTS && __builtin_expect(zero_points, 0)) add_to_totals(true);
+        else add_to_totals(false);
+        UNROLL for (int r = 0; r < R; ++r) rows[r] += Products::GROUP_HEADER + group_size;
     }
     tile.ahead = ahead;
     if (STREAMS && tile.bytes_sum) {

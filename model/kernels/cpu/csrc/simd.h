@@ -76,6 +76,10 @@ INLINE Floats madd(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// Makes the compiler load values again. It would otherwise keep inputs or weights in registers, and
+// spill the sums instead.
+INLINE void forget_memory() { asm volatile("" ::: "memory"); }
+
 // Adds to each lane the two products of its pairs of bf16. Only one instruction set has this.
 template <class Pairs>
 INLINE Floats dot_bf16(Floats sums, Pairs a, Pairs b) {
