@@ -94,6 +94,7 @@ struct IntegerProducts {
     // 16 * 12 * 127 for FP4, whose groups are no longer than 32.
     static constexpr bool SUMS_IN_HALVES = W::BITS == 4 && !VNNI;
     static constexpr bool DEFERS_ZERO_POINTS = !std::is_same_v<W, Fp4>;
+    static constexpr int HALVES = 8 / W::BITS;  // Of a line: each has four inputs.
     using Sum = std::conditional_t<SUMS_IN_HALVES, Shorts, SignedWords>;
 
     static i64 group_size(const PackedWeight weight) { return InputGroup::size(weight); }
@@ -124,21 +125,27 @@ struct IntegerProducts {
                     sums[r][v] +=
                         pair_sums(pair_products(magnitudes, with_signs(inputs(r, 0), weights)));
             }
+        } else if constexpr (R == 1) {
+            UNROLL for (int v = 0; v < V; ++v) UNROLL for (int half = 0; half < HALVES; ++half)
+                sums[0][v] = add(sums[0][v], W::unsigned_bytes(strips.at(v, 4) + at, half),
+                                 inputs(0, half));
         } else {
-            // With one row there are more vectors than registers, so each is used up at once.
-            constexpr int AT_ONCE = R == 1 ? 1 : V;
-            UNROLL for (int first = 0; first < V; first += AT_ONCE)
-                UNROLL for (int half = 0; half < 8 / W::BITS; ++half) {
-                    Words weights[AT_ONCE];
-                    UNROLL for (int v = 0; v < AT_ONCE; ++v)
-                        weights[v] = W::unsigned_bytes(strips.at(first + v, 4) + at, half);
-                    UNROLL for (int r = 0; r < R; ++r) {
-                        const Words x = inputs(r, half);
-                        UNROLL for (int v = 0; v < AT_ONCE; ++v)
-                            sums[r][first + v] = add(sums[r][first + v], weights[v], x);
-                    }
+            auto add_half = [&](int half) ALWAYS_INLINE {
+                Words weights[V];
+                UNROLL for (int v = 0; v < V; ++v)
+                    weights[v] = W::unsigned_bytes(strips.at(v, 4) + at, half);
+                UNROLL for (int r = 0; r < R; ++r) {
+                    const Words x = inputs(r, half);
+                    UNROLL for (int v = 0; v < V; ++v) sums[r][v] = add(sums[r][v], weights[v], x);
                 }
+            };
+            add_half(0);
+            // Given both halves at once, the compiler would add their products to each other
+            // first, and run out of registers. This jump is never taken, but it keeps them apart.
+            if constexpr (SUMS_IN_HALVES && LANES == 8) asm goto("" : : : : done);
+            if constexpr (HALVES == 2) add_half(1);
         }
+    done:;
     }
 
     static INLINE void end(Sum (&)[R][V], const char* const*, Staging&) {}
