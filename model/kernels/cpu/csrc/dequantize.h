@@ -129,7 +129,9 @@ struct Fp8 {
         typedef int16_t SignedPairs __attribute__((vector_size(LANES * 4)));
         const SignedPairs pairs = load<SignedPairs>(at);
         UNROLL for (int input = 0; input < INPUTS_PER_LINE; ++input) {
-            const SignedPairs bits = (input ? pairs : pairs << 8) >> 1 & int16_t(0xbf80);
+            SignedPairs bits = (input ? pairs : pairs << 8) >> 1 & int16_t(0xbf80);
+            // With AVX2, loading the halves is quicker than extracting them from a register.
+            if constexpr (LANES == 8) asm("" : "+m"(bits));
             const f16* halves = reinterpret_cast<const f16*>(&bits);
             use(input, widen(halves), widen(halves + LANES));
         }
