@@ -23,7 +23,7 @@ class RecurrentMetadata:
     """Tells recurrent layers which state each sequence starts from, and where to write states.
 
     A state is an index into the layers' state pools. If those hold float16, one of two float32
-    buffers carries a prompt's state between its chunks. An index of -1 means none.
+    buffers carries a prompt's h from step to step. An index of -1 means none.
     """
 
     # [sequences, 4]: first row, float32 buffer to start from, first state write, first position.

@@ -195,8 +195,8 @@ def _add_recurrent_flags(add: AddArgument) -> None:
         help="Choose how rejected drafts are undone. The default, snapshot, saves the state after "
              "each draft, while replay runs the accepted tokens again.")
     add("--ssm-h-dtype", choices=["f32", "f16-pool"],
-        help="Store the recurrent state in this type. f16-pool halves its size, but loses "
-             "precision (default: f32).")
+        help="Store the recurrent state's matrix in this type. f16-pool halves its size, but "
+             "loses precision (default: f32).")
     add("--ssm-cache-slots", type=int_range(0, 65536), metavar="N",
         help="Keep this many state snapshots for the prefix cache "
              f"(default: {Options().ssm_cache_slots}).")

@@ -250,7 +250,22 @@ class Kernels(Packer, ABC):
         layer: RecurrentWeights,
         states: RecurrentState,
     ) -> Tensor:
-        """Run each sequence's rows through a recurrent layer, saving state at each state write."""
+        """Run each sequence's rows through a recurrent layer, saving state at each state write.
+
+        After the convolution, row t has a query q, a key k, a value v, a decay and a rate for each
+        head. The recurrence is `h = decay * h + k u^T`, with output `q . h`. It is computed in
+        chunks that begin at the multiples of SCAN_CHUNK in the sequence, wherever a step begins.
+        Let h be as it was at the chunk's start, g[t] the product of the chunk's decays through
+        row t, and d[j, t] that of the decays after row j through row t. Then:
+
+            u[t] = rate[t] * v[t], for Mamba-2
+            u[t] = rate[t] * (v[t] - g[t] k[t] . h - sum(d[j, t] (k[t] . k[j]) u[j] for j < t))
+            out[t] = g[t] q[t] . h + sum(d[j, t] (q[t] . k[j]) u[j] for j <= t)
+
+        Mamba-2 adds `skip * v[t]` to the output. Only a chunk's last row t changes h, to
+        `g[t] h + sum(d[j, t] k[j] u[j]^T for j <= t)`. Nothing reaches a row from a later one or
+        from a stale row of the open chunk, even if that is not finite.
+        """
 
     @abstractmethod
     def store_kv(

@@ -11,6 +11,8 @@ from model.quantization.formats import PLAIN, WeightFormat
 
 # A known answer covers this many outputs: a panel on a CPU, and a tile of columns on a GPU.
 ANSWER_TILE = 64
+# A recurrent layer's scan works in chunks of this many positions. Mirrored in recurrent_rows.h.
+SCAN_CHUNK = 16
 
 
 class Buffer(NamedTuple):
@@ -211,6 +213,11 @@ class RecurrentWeights:
         return self.key_heads, self.key_dim, self.heads, self.value_dim
 
     @property
+    def keys_size(self) -> int:
+        """The size of a row's keys, over all key heads, and so of its queries."""
+        return self.key_heads * self.key_dim
+
+    @property
     def values_size(self) -> int:
         """The size of a row's values, over all heads, and so of the scan's output."""
         return self.heads * self.value_dim
@@ -220,13 +227,27 @@ class RecurrentWeights:
         """The size of a row of the convolution's output, with each head's decay and rate."""
         return self.conv_weight.shape[1] + 2 * self.heads
 
+    @property
+    def chunk_row_size(self) -> int:
+        """The size of a row of the open chunk: the convolution's output without its queries."""
+        return self.conv_out_size - self.keys_size
+
+    @property
+    def key_products_size(self) -> int:
+        """The number of products of a row's queries and keys with the keys of its chunk."""
+        return 2 * self.key_heads * SCAN_CHUNK
+
 
 @dataclass(frozen=True, slots=True)
 class RecurrentState:
     """One recurrent layer's pool of states. Each back end orders a head's values its own way."""
 
     conv_state: Tensor  # [states, kernel size, channels]: the convolution's last inputs
-    h: Tensor  # [states, heads, key_dim, value_dim], in float32 or float16
-    # [2, heads, key_dim, value_dim]. If `h` is float16, these carry a prompt's state between its
-    # chunks without rounding.
+    # [states, heads, key_dim, value_dim], in float32 or float16: h at the last chunk's end.
+    h: Tensor
+    # [states, SCAN_CHUNK, chunk row size]: the rows since then, each at its position in the chunk.
+    # The others are stale. A back end may keep a row's updates in place of its values.
+    open_chunk: Tensor
+    # [2, heads, key_dim, value_dim]. If `h` is float16, these carry a prompt's h from step to
+    # step without rounding.
     fp32_buffers: Tensor | None

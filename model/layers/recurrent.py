@@ -8,11 +8,18 @@ from torch import Tensor
 from model.batch import AttentionMetadata, RecurrentMetadata
 from model.footprint import Footprint, buffer_footprint, gemm_footprint
 from model.kernels.interface import Kernels
-from model.kernels.types import Buffer, Norm, PackedWeight, RecurrentState, RecurrentWeights
+from model.kernels.types import (
+    SCAN_CHUNK,
+    Buffer,
+    Norm,
+    PackedWeight,
+    RecurrentState,
+    RecurrentWeights,
+)
 from model.layers.base import Mixer, Pools
 
-MAX_CONV_WIDTH = 16  # Mirrored in csrc/recurrent.h.
-# With float16 state, these buffers carry a prompt's state between its chunks without rounding.
+MAX_CONV_WIDTH = 16  # Mirrored in csrc/causal_conv.h.
+# With float16 state, these buffers carry a prompt's h from step to step without rounding.
 NUM_FP32_BUFFERS = 2
 
 
@@ -42,11 +49,15 @@ class Recurrent(Mixer):
 
     def footprint(self) -> Footprint:
         layer = self.recurrence
-        scan_widths = {"causal_conv": layer.conv_out_size, "recurrent_scan": layer.values_size}
+        scan_widths = {
+            "causal_conv": layer.conv_out_size,
+            "key_products": layer.key_products_size,
+            "recurrent_scan": layer.values_size,
+        }
         own = Footprint(
             recurrent_layers=1,
             h_values=layer.values_size * layer.key_dim,
-            window_bytes=layer.conv_weight.nbytes,
+            window_bytes=layer.conv_weight.nbytes + 4 * SCAN_CHUNK * layer.chunk_row_size,
             replay_bytes=4 * self.projection.total_out_features,
             recurrent_buffers=frozenset(
                 Buffer(*each, torch.float32) for each in scan_widths.items()
@@ -64,6 +75,7 @@ class Recurrent(Mixer):
         self.states = RecurrentState(
             zeros(pools.states, *layer.conv_weight.shape),
             zeros(pools.states, *h_shape, dtype=pools.h_dtype),
+            zeros(pools.states, SCAN_CHUNK, layer.chunk_row_size),
             None if pools.h_dtype is torch.float32 else zeros(NUM_FP32_BUFFERS, *h_shape),
         )
         self.drafted = zeros(pools.replay_rows, self.projection.total_out_features)
@@ -72,4 +84,5 @@ class Recurrent(Mixer):
         self.ops.recurrent_scan(self.drafted, metadata, self.recurrence, self.states)
 
     def stored(self, block: int, state: int) -> list[Tensor]:
-        return [self.states.h[state], self.states.conv_state[state]]
+        states = self.states
+        return [states.h[state], states.open_chunk[state], states.conv_state[state]]

@@ -17,6 +17,7 @@ from model.quantization.formats import FP4, FP8, NVFP4, HostWeight
 from tests.support import latent_operands, operands
 from tests.support.evidence_contract import EvidenceContract
 from tests.support.operands import ATTENTION_CONFIGS, batch_of, entry, normal
+from tests.support.recurrent_contract import RecurrentContract
 from tests.support.sampling_contract import SamplingContract
 from tests.support.weight_formats import FORMATS, random_weight
 
@@ -63,7 +64,7 @@ def assert_close(ops, actual, expected, bf16_tolerance=2e-2):
     assert error < (bf16_tolerance if ops.dtype is torch.bfloat16 else 1e-5)
 
 
-class KernelContract(EvidenceContract, SamplingContract):
+class KernelContract(EvidenceContract, RecurrentContract, SamplingContract):
     """A subclass provides the back end as the `ops` fixture, and may reduce the sizes below."""
 
     num_rows = 203
@@ -74,7 +75,6 @@ class KernelContract(EvidenceContract, SamplingContract):
     # The last chunk of this context has two rows, so a GPU splits their keys between programs.
     mla_context = 302
     # Key heads, key dimension, heads and value dimension.
-    recurrent_sizes = (2, 20, 4, 37)
 
     @pytest.fixture
     def reference(self, ops):
@@ -147,18 +147,6 @@ class KernelContract(EvidenceContract, SamplingContract):
         ops.kv_dtype = FP8_CACHE
         out = operands.attend_to_one_key(ops, values)
         assert out.float().cpu().equal(from_cache(to_cache(values, FP8_CACHE)))
-
-    @pytest.mark.parametrize("fp16_state", [False, True])
-    @pytest.mark.parametrize("mamba", [False, True])
-    def test_a_recurrence_agrees_and_ignores_chunks(self, ops, reference, mamba, fp16_state):
-        run = partial(
-            operands.recurrent_scan, mamba=mamba, fp16_state=fp16_state, sizes=self.recurrent_sizes
-        )
-        whole, expected = run(ops, chunk=19), run(reference, chunk=19)
-        assert_close(ops, whole[:-1], expected[:-1])
-        tolerance = 3.1e-3 if fp16_state else 1e-4
-        torch.testing.assert_close(whole[-1].cpu(), expected[-1], atol=tolerance, rtol=0)
-        assert torch.equal(run(ops, chunk=3), whole)
 
     @pytest.mark.parametrize(
         "run",

@@ -13,20 +13,16 @@ from model.kernels.types import (
     SWIGLU,
     AttentionConfig,
     Norm,
-    PackedWeight,
-    RecurrentWeights,
     Rotary,
     Routing,
 )
 from model.layers.attention import Attention
 from model.layers.base import Pools
-from model.layers.recurrent import Recurrent
 from model.quantization.formats import FP4, FP8, INT8, HostWeight, WeightFormat
 from model.quantization.rounding import quantize
 from ranks.runner.block_tables import BlockTables
 from ranks.runner.inputs import prepare_inputs
 from scheduler.cache.block_table import BlockTable, extend
-from scheduler.config import StateLayout
 from scheduler.step_plan import ScheduledSequence, StepPlan
 from tests.support.weight_formats import random_weight
 
@@ -233,44 +229,3 @@ def sigmoid_gate(ops, rows, num_gates=74):
 def gated_norm(ops, rows, gate_first=False):
     x, row = (normal(250, width, seed=width)[rows].to(ops.device) for width in (75, 101))
     return ops.gated_norm(x, row, Norm(normal(75, seed=2).to(ops.device), 1e-5), 25, gate_first)
-
-
-def recurrent_scan(ops, mamba, chunk, fp16_state, sizes, length=19):
-    """Prefill a prompt in chunks, beside a sequence that decodes.
-
-    Returns the prompt's outputs, and the output of one more row.
-    """
-    key_heads, key_dim, heads, value_dim = sizes
-    channels = 2 * key_heads * key_dim + heads * value_dim
-    row_size = channels + 2 * heads + 3
-
-    def weight(*shape, seed):
-        return ops.pack_floats(normal(*shape, seed=seed, scale=0.5))
-
-    bias, skip = (weight(channels, seed=2), weight(heads, seed=3)) if mamba else (None, None)
-    conv_weight, decay = weight(4, channels, seed=1), -weight(heads, seed=4).abs()
-    layer = RecurrentWeights(*sizes, conv_weight, bias, decay, weight(heads, seed=5), skip)
-    layout = StateLayout(slots=2, fp16_state=fp16_state)
-    module = Recurrent(ops, PackedWeight(None, row_size, 0), layer, None, 0, None)
-    dtype = torch.float16 if fp16_state else torch.float32
-    module.allocate(Pools(0, 0, 0, states=layout.count, h_dtype=dtype))
-    module.states.h[:2] = module.states.conv_state[:2] = torch.nan
-    inputs, outputs = normal(length, row_size, seed=6), []
-    for step, start in enumerate(range(0, length, chunk)):
-        x = inputs[start : start + chunk]
-        common = {"starts_slot": not start, "initial_state": layout.zero_state}
-        next_token = None if start + chunk >= length else 0
-        entries = [
-            entry(step, [0], range(9), 16, decoding=True, **common),
-            entry(
-                start, [0] * len(x), range(9), 16, slot=1, next_prompt_token=next_token, **common
-            ),
-        ]
-        metadata = batch_of(ops, entries, states=layout, step=step).metadata.recurrent
-        x = torch.cat([normal(1, row_size, seed=step), x]).to(ops.device)
-        outputs.append(ops.recurrent_scan(x, metadata, layer, module.states)[1:].clone())
-    # Each back end has its own layout of a state, so the final state is read through one more row.
-    last = entry(0, [0], [0], 16, slot=1, starts_slot=False, decoding=True)
-    metadata = batch_of(ops, [last], states=layout).metadata.recurrent
-    outputs.append(ops.recurrent_scan(inputs[:1].to(ops.device), metadata, layer, module.states))
-    return torch.cat(outputs)

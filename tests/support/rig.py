@@ -73,7 +73,7 @@ def by_block(mixer):
 
 def by_state(mixer):
     if isinstance(mixer, Recurrent):
-        return [mixer.states.h, mixer.states.conv_state]
+        return [mixer.states.h, mixer.states.open_chunk, mixer.states.conv_state]
     if isinstance(mixer, WindowAttention):
         return [mixer.rings]
     return mixer._rings if isinstance(mixer, CompressedAttention) else []

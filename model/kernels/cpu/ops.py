@@ -234,6 +234,7 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         num_rows, stride = x.shape
         conv_out = self._scratch["causal_conv", num_rows, layer.conv_out_size, torch.float32]
+        products = self._scratch["key_products", num_rows, layer.key_products_size, torch.float32]
         out = self._scratch["recurrent_scan", num_rows, layer.values_size, torch.float32]
         scan_metadata = (
             metadata.sequences.data_ptr(),
@@ -263,8 +264,10 @@ class CpuKernels(Kernels):
         scan(
             out.data_ptr(),
             conv_out.data_ptr(),
+            products.data_ptr(),
             states.h.data_ptr(),
             address(states.fp32_buffers),
+            states.open_chunk.data_ptr(),
             address(layer.skip),
             *scan_metadata,
             *layer.sizes,

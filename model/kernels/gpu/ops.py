@@ -13,7 +13,7 @@ from model.kernels.gpu.gemms import TritonGemms
 from model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
 from model.kernels.gpu.mla import TritonMLAKernels
 from model.kernels.gpu.sampling import TritonSamplingKernels
-from model.kernels.gpu.triton import attention, recurrent, rowwise, verify
+from model.kernels.gpu.triton import attention, causal_conv, recurrent, rowwise, verify
 from model.kernels.gpu.triton import routing as routing_kernels
 from model.kernels.interface import Kernels
 from model.kernels.reference.keys import best_tokens
@@ -157,9 +157,8 @@ class TritonKernels(Kernels):
             metadata.state_writes,
         )
         num_sequences = len(metadata.num_writes)
-        sizes = (*layer.sizes, next_power_of_2(layer.key_dim))
         self.launch(
-            recurrent.causal_conv,
+            causal_conv.causal_conv,
             (num_sequences, ceil_div(channels, layer.key_dim) + 1),
             conv_out,
             x,
@@ -171,10 +170,12 @@ class TritonKernels(Kernels):
             *scan_metadata,
             stride,
             kernel_size,
-            *sizes,
+            *layer.sizes,
+            next_power_of_2(layer.key_dim),
             next_power_of_2(layer.heads),
             layer.skip is None,
         )
+        slice_size = dot_size(ceil_div(layer.key_dim, recurrent.WARPS))
         self.launch(
             recurrent.recurrent_scan,
             (num_sequences, layer.heads, ceil_div(layer.value_dim, recurrent.TILE_COLUMNS)),
@@ -182,11 +183,15 @@ class TritonKernels(Kernels):
             conv_out,
             states.h,
             states.fp32_buffers,
+            states.open_chunk,
             layer.skip,
             *scan_metadata,
-            *sizes,
-            num_warps=1,
+            *layer.sizes,
+            dot_size(layer.key_dim) // slice_size,
+            slice_size,
+            num_warps=recurrent.WARPS,
         )
+        self.mla.update_ring(states.open_chunk, conv_out[:, layer.keys_size :], metadata)
         return out
 
     def store_kv(

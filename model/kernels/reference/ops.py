@@ -14,6 +14,7 @@ from model.kernels.kv_cache import from_cache, to_cache
 from model.kernels.reference.evidence import TorchEvidenceKernels, check_known_answer
 from model.kernels.reference.keys import best_tokens, to_keys
 from model.kernels.reference.mla import TorchMLAKernels
+from model.kernels.reference.recurrent import recurrent_scan
 from model.kernels.reference.sampling import TorchSamplingKernels
 from model.kernels.types import (
     AttentionConfig,
@@ -73,37 +74,7 @@ class TorchKernels(Kernels):
         layer: RecurrentWeights,
         states: RecurrentState,
     ) -> Tensor:
-        out = x.new_zeros(len(x), layer.values_size)
-        writes = metadata.state_writes.tolist()
-        by_sequence = (
-            metadata.sequences.tolist(),
-            metadata.initial_states.tolist(),
-            metadata.num_writes.tolist(),
-        )
-        for (first_row, initial_buffer, first_write, _), initial_state, num_writes in zip(
-            *by_sequence, strict=True
-        ):
-            conv_state = states.conv_state[initial_state].clone()
-            h = states.h[initial_state]
-            if states.fp32_buffers is not None and initial_buffer >= 0:
-                h = states.fp32_buffers[initial_buffer]
-            h = h.to(torch.float32, copy=True)
-            for before_row, state, fp32_buffer, rounds in writes[
-                first_write : first_write + num_writes
-            ]:
-                for row in range(first_row, before_row):
-                    conv_state = torch.cat([conv_state[1:], x[row, None, : conv_state.shape[1]]])
-                    h, out[row] = _recurrent_step(
-                        h, conv_state, x[row, conv_state.shape[1] :], layer
-                    )
-                first_row = before_row
-                if state >= 0:
-                    states.conv_state[state], states.h[state] = conv_state, h
-                if states.fp32_buffers is not None and fp32_buffer >= 0:
-                    states.fp32_buffers[fp32_buffer] = h
-                if rounds:
-                    h = h.to(states.h.dtype).float()
-        return out
+        return recurrent_scan(x, metadata, layer, states)
 
     def store_kv(
         self,
@@ -261,25 +232,6 @@ def _select_experts(scores: Tensor, metadata: AttentionMetadata, routing: Routin
         kept.scatter_(1, _top_k_indices(group_scores, routing.top_k_groups), True)
         biased_scores = biased_scores.where(kept[:, :, None], -torch.inf)
     return _top_k_indices(biased_scores.flatten(1), routing.top_k)
-
-
-def _recurrent_step(
-    h: Tensor, conv_state: Tensor, gates: Tensor, layer: RecurrentWeights
-) -> tuple[Tensor, Tensor]:
-    """Advance the state `h` by one row. Return the new state, and that row's output."""
-    bias = 0 if layer.conv_bias is None else layer.conv_bias
-    conv_out = F.silu((conv_state * layer.conv_weight).sum(0) + bias)
-    qk, v = conv_out[: -layer.values_size], conv_out[-layer.values_size :].view(layer.heads, 1, -1)
-    qk = qk.view(2, -1, layer.key_dim, 1).repeat_interleave(layer.heads // layer.key_heads, 1)
-    step = F.softplus(gates[: layer.heads] + layer.step_bias)[:, None, None]
-    h = h * (step * layer.log_decay[:, None, None]).exp()
-    if layer.skip is not None:
-        h = h + qk[1] * step * v
-        return h, ((qk[0] * h).sum(1) + layer.skip[:, None] * v[:, 0]).flatten()
-    q, k = qk * torch.rsqrt(qk.square().sum(2, keepdim=True) + 1e-6)
-    rate = gates[layer.heads : 2 * layer.heads, None, None].sigmoid()
-    h = h + k * rate * (v - (k * h).sum(1, keepdim=True))
-    return h, (q * h).sum(1).flatten() * layer.key_dim**-0.5
 
 
 def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:

@@ -61,7 +61,8 @@ class TestInterpreted(KernelContract):
     chunk_sizes = ()
     long_context = 300
     mla_context = 30
-    recurrent_sizes = (1, 12, 2, 17)
+    recurrent_sizes = ((1, 20, 2, 17),)
+    tries_every_cut = False
     num_draws = 3
     flips = 1
     sums_bytes = False

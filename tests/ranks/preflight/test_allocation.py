@@ -96,9 +96,8 @@ def test_each_pool_takes_its_term(tiny, options):
     assert parts["kv_padding"] == sum(tensor[-1].nbytes for tensor in paged) + slack
     assert parts["rotary"] == sum(t.nbytes for t in tensors_in([c.rotary for c in caches], {}))
     buffers = decoder.stack.ops._scratch.buffers
-    scans = sum(
-        t.nbytes for key, t in buffers.items() if key.operation in ("causal_conv", "recurrent_scan")
-    )
+    of_scans = ("causal_conv", "key_products", "recurrent_scan")
+    scans = sum(t.nbytes for key, t in buffers.items() if key.operation in of_scans)
     assert breakdown.gdn_scratch == scans
     assert breakdown.arena == sum(tensor.nbytes for tensor in buffers.values()) - scans
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "attention.h"
+#include "causal_conv.h"
 #include "evidence.h"
 #include "experts.h"
 #include "gemm.h"
@@ -16,6 +17,7 @@
 #include "mla_attention.h"
 #include "mla_indexer.h"
 #include "recurrent.h"
+#include "ring.h"
 #include "routing.h"
 #include "rowwise.h"
 #include "sampling.h"

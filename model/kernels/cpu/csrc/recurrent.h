@@ -1,225 +1,237 @@
-// Recurrent layers (Mamba-2 and the gated delta rule): a causal convolution, and then a scan. See
-// `Kernels.recurrent_scan`.
+// The chunked scan of recurrent layers (Mamba-2 and the gated delta rule). See
+// `Kernels.recurrent_scan` for its formulas.
 //
-// Prefill and decode both scan the rows one at a time with the same arithmetic, so a row's bits do
-// not depend on where a chunk of the prompt ends. The columns of a head's state are independent.
-// The state is therefore stored in tiles of [key_dim, TILE_COLUMNS], and a tile stays in the L1
-// cache for all of a sequence's rows.
+// Each sum has one order, and takes in only the row's own inputs and earlier ones. So a row has the
+// same bits whichever rows of its chunk are computed with it. The scan replaces each row's values
+// with its updates, and the open chunk keeps those.
 #pragma once
 
-#include "half.h"
-#include "recurrent_metadata.h"
-#include "rowwise.h"
+#include "key_products.h"
+#include "ring.h"
+#include "state_tiles.h"
 
-constexpr int TILE_VECTORS = 2;
-constexpr int TILE_COLUMNS = TILE_VECTORS * LANES;
-constexpr int MAX_CONV_KERNEL = 16;
+// A smaller product of decays counts as 0, because many processors are slow on subnormal numbers.
+constexpr float MIN_DECAY = 0x1p-64f;
+constexpr int TASKS_PER_THREAD = 4;
 
-struct RecurrentShape {
-    i64 key_heads, key_dim, heads, value_dim;
+// What one head's rows of a chunk take from h, and from each row j up to themselves.
+struct ChunkWeights {
+    float of_state[CHUNK];          // The decay from the chunk's start through row t.
+    float in_output[CHUNK][CHUNK];  // decay(j -> t) * (q_t . k_j)
+    float in_update[CHUNK][CHUNK];  // -decay(j -> t) * (k_t . k_j), for the delta rule
+    float to_end[CHUNK];            // decay(j -> the last row)
 
-    i64 keys_size() const { return key_heads * key_dim; }
-    i64 channels() const { return 2 * keys_size() + heads * value_dim; }
-    // A row of the convolution's output is queries, keys, values, each head's decay, and each
-    // head's update rate.
-    i64 conv_out_size() const { return channels() + 2 * heads; }
-};
-
-// Computes each head's decay and update rate for one row.
-inline void decay_and_rate(float* out, const float* in, const float* log_decay,
-                           const float* step_bias, i64 heads, bool delta_rule) {
-    for (i64 h = 0; h < heads; h += LANES) {
-        const i64 left = heads - h;
-        const Floats step = softplus(load_masked(in + h, left) + load_masked(step_bias + h, left));
-        store_masked(out + h, exponential(step * load_masked(log_decay + h, left)), left);
-        store_masked(out + heads + h,
-                     delta_rule ? sigmoid(load_masked(in + heads + h, left)) : step, left);
-    }
-}
-
-// Runs the depthwise causal convolution and its SiLU, and saves the last inputs at each state
-// write. For the delta rule it also L2-normalises queries and keys. A sequence has one task for
-// each `key_dim` channels, and one more for the decays and rates.
-inline void causal_conv(float* conv_out, const float* projected, float* conv_states,
-                        const float* conv_weight, const float* bias, const float* log_decay,
-                        const float* step_bias, const SequenceInfo* sequences,
-                        const int32_t* initial_states, const int32_t* num_writes,
-                        const StateWrite* state_writes, i64 num_sequences, i64 stride,
-                        i64 kernel_size, i64 key_heads, i64 key_dim, i64 heads, i64 value_dim,
-                        bool delta_rule) {
-    const RecurrentShape shape{key_heads, key_dim, heads, value_dim};
-    const i64 channels = shape.channels(), tiles = ceil_div(channels, key_dim);
-    pool().run(num_sequences * (tiles + 1), [&](i64 task) {
-        const i64 sequence = task / (tiles + 1), tile = task % (tiles + 1);
-        if (!num_writes[sequence]) return;
-        const StateWrite *state_write = state_writes + sequences[sequence].first_write,
-                         *last = state_write + num_writes[sequence] - 1;
-        i64 first = sequences[sequence].first_row;
-        if (tile == tiles) {
-            for (i64 row = first; row < last->before_row; ++row)
-                decay_and_rate(conv_out + row * shape.conv_out_size() + channels,
-                               projected + row * stride + channels, log_decay, step_bias, heads,
-                               delta_rule);
-            return;
-        }
-        const i64 at = tile * key_dim, size = std::min(key_dim, channels - at);
-        const float* conv_state =
-            conv_states + initial_states[sequence] * kernel_size * channels + at;
-        auto input = [&](i64 row) {
-            return row < first ? conv_state + (kernel_size + row - first) * channels
-                               : projected + row * stride + at;
-        };
-        for (i64 row = first; row < last->before_row; ++row) {
-            const float* inputs[MAX_CONV_KERNEL];
-            for (i64 j = 0; j < kernel_size; ++j) inputs[j] = input(row - kernel_size + 1 + j);
-            float* out = conv_out + row * shape.conv_out_size() + at;
-            Floats squares = {};
-            for (i64 c = 0; c < size; c += LANES) {
-                __builtin_prefetch(inputs[kernel_size - 1] + 4 * stride + c);
-                __builtin_prefetch(out + 4 * shape.conv_out_size() + c, 1);
-                Floats sum = bias ? load_masked(bias + at + c, size - c) : Floats{};
-                for (i64 j = 0; j < kernel_size; ++j)
-                    sum = madd(load_masked(conv_weight + j * channels + at + c, size - c),
-                               load_masked(inputs[j] + c, size - c), sum);
-                sum *= sigmoid(sum);
-                squares = madd(sum, sum, squares);
-                store_masked(out + c, sum, size - c);
+    ChunkWeights(const ChunkRows& chunk, i64 decay_at, const KeyProducts* products, i64 key_heads,
+                 bool delta_rule) {
+        constexpr int VECTORS = CHUNK / LANES;
+        Floats lanes, decays[VECTORS] = {};
+        UNROLL for (int lane = 0; lane < LANES; ++lane) lanes[lane] = lane;
+        float total = 1;
+        for (int t = 0; t < chunk.end; ++t) {
+            const float decay = chunk.rows[t][decay_at];
+            total *= decay;
+            of_state[t] = total = total < MIN_DECAY ? 0 : total;
+            UNROLL for (int v = 0; v < VECTORS; ++v) {
+                const Floats product = decays[v] * decay;
+                const Floats kept = product < MIN_DECAY ? Floats{} : product;
+                decays[v] = lanes == float(t - v * LANES) ? splat(1) : kept;
+                if (t < chunk.begin) continue;
+                const KeyProducts& row = products[(chunk.origin + t) * key_heads];
+                store(in_output[t] + v * LANES, decays[v] * widen(row.query + v * LANES));
+                if (delta_rule)
+                    store(in_update[t] + v * LANES, -decays[v] * widen(row.key + v * LANES));
             }
-            if (!delta_rule || tile >= 2 * key_heads) continue;
-            float factor = 1.0f / std::sqrt(lane_sum(squares) + 1e-6f);
-            if (tile < key_heads) factor /= std::sqrt(float(key_dim));
-            for (i64 c = 0; c < size; ++c) out[c] *= factor;
         }
-        // Each saved state is built from the one saved before it, because a state write may
-        // overwrite the initial state.
-        for (; state_write <= last; ++state_write) {
-            if (state_write->state < 0) continue;
-            float* saved = conv_states + state_write->state * kernel_size * channels + at;
-            for (i64 j = 0; j < kernel_size; ++j)
-                std::memmove(saved + j * channels, input(state_write->before_row - kernel_size + j),
-                             size * 4);
-            conv_state = saved;
-            first = state_write->before_row;
-        }
-    });
-}
-
-// Some columns of one head's state, in float32.
-struct StateTile {
-    Floats (*lines)[TILE_VECTORS];
-    i64 key_dim, columns;
-
-    template <class State>
-    void read(const State* from) const {
-        for (i64 i = 0; i < key_dim; ++i, from += columns) {
-            __builtin_prefetch(from + 32 * TILE_COLUMNS);
-            __builtin_prefetch(from + 32 * TILE_COLUMNS + LANES);
-            UNROLL for (int v = 0; v < TILE_VECTORS; ++v)
-                lines[i][v] = load_masked(from + v * LANES, columns - v * LANES);
-        }
-    }
-
-    template <class State>
-    void write(State* to) const {
-        for (i64 i = 0; i < key_dim; ++i, to += columns)
-            UNROLL for (int v = 0; v < TILE_VECTORS; ++v)
-                store_masked(to + v * LANES, lines[i][v], columns - v * LANES);
-    }
-
-    void round() const {
-        for (i64 i = 0; i < key_dim; ++i)
-            UNROLL for (int v = 0; v < TILE_VECTORS; ++v)
-                lines[i][v] = from_half(to_half(lines[i][v]));
+        UNROLL for (int v = 0; v < VECTORS; ++v) store(to_end + v * LANES, decays[v]);
     }
 };
 
-// Advances a state tile through rows [row, end). For each row, a single pass over the tile updates
-// it, computes the row's output, and computes `recalled`: the state times the next row's key.
-template <bool DELTA_RULE>
-void scan_rows(float* out, const float* conv_out, const StateTile tile, const RecurrentShape shape,
-               i64 head, i64 column, float skip, i64 row, i64 end) {
-    if (row == end) return;
-    const i64 query_at = head / (shape.heads / shape.key_heads) * shape.key_dim;
-    const i64 key_at = shape.keys_size() + query_at, value_at = head * shape.value_dim + column;
-    const i64 stride = shape.conv_out_size();
-    const float* x = conv_out + row * stride;
-    Floats recalled[TILE_VECTORS] = {};
-    if constexpr (DELTA_RULE)
-        for (i64 i = 0; i < tile.key_dim; ++i)
-            UNROLL for (int v = 0; v < TILE_VECTORS; ++v)
-                recalled[v] = madd(tile.lines[i][v], splat(x[key_at + i]), recalled[v]);
-    for (; row < end; ++row, x += stride) {
-        const float* ahead = x + 3 * stride;
-        for (i64 i = 0; i < tile.key_dim; i += 16) {
-            __builtin_prefetch(ahead + query_at + i);
-            __builtin_prefetch(ahead + key_at + i);
-        }
-        UNROLL for (int v = 0; v < TILE_VECTORS; ++v)
-            __builtin_prefetch(ahead + 2 * shape.keys_size() + value_at + v * LANES);
-        __builtin_prefetch(ahead + shape.channels() + head);
-        __builtin_prefetch(ahead + shape.channels() + shape.heads + head);
+// One task's part of the scan: the columns of one head from `column` on, as many as its tiles have.
+class HeadScan {
+  public:
+    HeadScan(const RecurrentShape& shape, i64 head, i64 column, float skip, float* out,
+             const KeyProducts* products)
+        : shape_(shape),
+          key_head_(head / (shape.heads / shape.key_heads)),
+          value_at_(shape.keys_size() + head * shape.value_dim + column),
+          decay_at_(shape.keys_size() + shape.values_size() + head),
+          skip_(skip),
+          out_(out + head * shape.value_dim + column),
+          products_(products + key_head_) {}
 
-        const Floats decay = splat(x[shape.channels() + head]);
-        const float rate = x[shape.channels() + shape.heads + head];
-        const float* next_key = (row + 1 < end ? x + stride : x) + key_at;
-        Floats updates[TILE_VECTORS], sums[TILE_VECTORS];
-        UNROLL for (int v = 0; v < TILE_VECTORS; ++v) {
-            const Floats value = load_masked(x + 2 * shape.keys_size() + value_at + v * LANES,
-                                             tile.columns - v * LANES);
-            updates[v] = (DELTA_RULE ? value - decay * recalled[v] : value) * rate;
-            sums[v] = DELTA_RULE ? Floats{} : value * skip;
-            recalled[v] = Floats{};
+    // Computes the rows' outputs and updates. If they end their chunk, it adds the chunk to h.
+    template <bool DELTA_RULE>
+    void advance(StateTiles& h, const ChunkRows& chunk) const {
+        for (int j = 0; j < chunk.begin; ++j) prefetch_floats(chunk.rows[j] + value_at_, h.columns);
+        const ChunkWeights weights(chunk, decay_at_, products_, shape_.key_heads, DELTA_RULE);
+        // h is multiplied by the new rows' queries, and for the delta rule by their keys too.
+        const int count = chunk.end - chunk.begin;
+        const float *keys[CHUNK], *vectors[2 * CHUNK];
+        for (int t = 0; t < chunk.end; ++t) keys[t] = chunk.rows[t] + key_head_ * h.key_dim;
+        for (int n = 0; n < count; ++n) {
+            vectors[n] = keys[chunk.begin + n] - shape_.keys_size();
+            vectors[count + n] = keys[chunk.begin + n];
         }
-        for (i64 i = 0; i < tile.key_dim; ++i) {
-            const Floats key = splat(x[key_at + i]), query = splat(x[query_at + i]);
-            const Floats next = splat(next_key[i]);
+        for (i64 tile = 0; tile < h.count; ++tile) {
+            TileLine recalled[2 * CHUNK], updates[CHUNK];
+            multiply_tile(recalled, vectors, DELTA_RULE ? 2 * count : count, h[tile], h.key_dim);
+            finish_rows<DELTA_RULE>(updates, recalled, weights, chunk, h, tile * TILE_COLUMNS);
+            if (chunk.end < CHUNK) continue;
+            for (int j = 0; j < CHUNK; ++j)
+                UNROLL for (int v = 0; v < TILE_VECTORS; ++v) updates[j][v] *= weights.to_end[j];
+            const float decay = weights.of_state[CHUNK - 1];
+            update_tile(h.next(tile), h[tile], decay, keys, updates, h.key_dim);
+        }
+        if (chunk.end == CHUNK) h.use_copy();
+    }
+
+  private:
+    // For the tile at column `offset`, adds what the chunk gives each new row to what it `recalled`
+    // from h. It fills in `updates` for the earlier rows too.
+    template <bool DELTA_RULE>
+    INLINE void finish_rows(TileLine* updates, const TileLine* recalled,
+                            const ChunkWeights& weights, const ChunkRows& chunk,
+                            const StateTiles& h, i64 offset) const {
+        const i64 width = h.columns - offset, count = chunk.end - chunk.begin;
+        for (int j = 0; j < chunk.begin; ++j)
+            UNROLL for (int v = 0; v < TILE_VECTORS; ++v)
+                updates[j][v] =
+                    load_masked(chunk.rows[j] + value_at_ + offset + v * LANES, width - v * LANES);
+        for (int t = chunk.begin, n = 0; t < chunk.end; ++t, ++n) {
+            if (chunk.end == CHUNK) prefetch_next_chunk(chunk, t, h, offset);
+            float* values = chunk.rows[t] + value_at_ + offset;
+            const Floats decay = splat(weights.of_state[t]);
+            TileLine update, sum;
             UNROLL for (int v = 0; v < TILE_VECTORS; ++v) {
-                const Floats line = madd(key, updates[v], tile.lines[i][v] * decay);
-                tile.lines[i][v] = line;
-                sums[v] = madd(line, query, sums[v]);
-                if constexpr (DELTA_RULE) recalled[v] = madd(line, next, recalled[v]);
+                update[v] = load_masked(values + v * LANES, width - v * LANES);
+                sum[v] = decay * recalled[n][v];
+                if constexpr (DELTA_RULE)
+                    update[v] = madd(-decay, recalled[count + n][v], update[v]);
+                else sum[v] = madd(splat(skip_), update[v], sum[v]);
+            }
+            for (int j = 0; j < t; ++j)
+                UNROLL for (int v = 0; v < TILE_VECTORS; ++v) {
+                    sum[v] = madd(splat(weights.in_output[t][j]), updates[j][v], sum[v]);
+                    if constexpr (DELTA_RULE)
+                        update[v] = madd(splat(weights.in_update[t][j]), updates[j][v], update[v]);
+                }
+            const float rate = chunk.rows[t][decay_at_ + shape_.heads];
+            float* to = out_ + (chunk.origin + t) * shape_.values_size() + offset;
+            UNROLL for (int v = 0; v < TILE_VECTORS; ++v) {
+                updates[t][v] = update[v] * rate;
+                sum[v] = madd(splat(weights.in_output[t][t]), updates[t][v], sum[v]);
+                store_masked(values + v * LANES, updates[t][v], width - v * LANES);
+                store_masked(to + v * LANES, sum[v], width - v * LANES);
             }
         }
-        float* to = out + row * shape.heads * shape.value_dim + value_at;
-        UNROLL for (int v = 0; v < TILE_VECTORS; ++v)
-            store_masked(to + v * LANES, sums[v], tile.columns - v * LANES);
     }
-}
 
-// Runs the scan with one task for each sequence, head and state tile. `State` is the type in which
-// states are stored. `skip` is null for the delta rule.
+    // Fetches one tile's share of the next chunk's row t. The processor does not foresee it,
+    // because rows lie pages apart.
+    INLINE void prefetch_next_chunk(const ChunkRows& chunk, int t, const StateTiles& h,
+                                    i64 offset) const {
+        const i64 row = chunk.origin + CHUNK + t;
+        const float* inputs = chunk.rows[t] + CHUNK * shape_.conv_out_size();
+        const float* key = inputs + key_head_ * h.key_dim;
+        prefetch_floats(inputs + value_at_ + offset, TILE_COLUMNS);
+        prefetch_floats(out_ + row * shape_.values_size() + offset, TILE_COLUMNS);
+        for (i64 i = offset; i < h.key_dim; i += h.count * TILE_COLUMNS) {
+            prefetch_floats(key + i, TILE_COLUMNS);
+            prefetch_floats(key - shape_.keys_size() + i, TILE_COLUMNS);
+        }
+        if (offset) return;
+        prefetch_floats(inputs + decay_at_, 1);
+        prefetch_floats(inputs + decay_at_ + shape_.heads, 1);
+        prefetch_floats(products_[row * shape_.key_heads].query, 2 * CHUNK);
+    }
+
+    const RecurrentShape shape_;
+    const i64 key_head_, value_at_, decay_at_;  // The last two count from a row's keys.
+    const float skip_;
+    float* const out_;
+    const KeyProducts* const products_;
+};
+
+// Runs the scan, and saves h and the open chunk at each state write. `State` is the type in which h
+// is stored. `skip` is null for the delta rule.
 template <class State>
-void recurrent_scan(float* out, const float* conv_out, State* states, float* fp32_buffers,
-                    const float* skip, const SequenceInfo* sequences, const int32_t* initial_states,
+void recurrent_scan(float* out, float* conv_out, KeyProducts* products, State* states,
+                    float* fp32_buffers, float* open_chunks, const float* skip,
+                    const SequenceInfo* sequences, const int32_t* initial_states,
                     const int32_t* num_writes, const StateWrite* state_writes, i64 num_sequences,
                     i64 key_heads, i64 key_dim, i64 heads, i64 value_dim) {
+    if (!num_sequences) return;
     const RecurrentShape shape{key_heads, key_dim, heads, value_dim};
-    const i64 tiles = ceil_div(value_dim, TILE_COLUMNS), size = heads * key_dim * value_dim;
-    pool().run(num_sequences * heads * tiles, [&](i64 task) {
-        const i64 sequence = task / (heads * tiles), head = task / tiles % heads;
+    auto rows_of = [&](i64 sequence) {
+        float* open_chunk = open_chunks + initial_states[sequence] * CHUNK * shape.chunk_row_size();
+        return SequenceRows{shape, sequences[sequence], conv_out, open_chunk};
+    };
+    auto end_of = [&](i64 sequence) {
+        return state_writes[sequences[sequence].first_write + num_writes[sequence] - 1].before_row;
+    };
+
+    pool().run(num_sequences * key_heads, [&](i64 task) {
+        const i64 sequence = task / key_heads, key_head = task % key_heads;
         if (!num_writes[sequence]) return;
-        const SequenceInfo& info = sequences[sequence];
-        const i64 column = task % tiles * TILE_COLUMNS, at = (head * value_dim + column) * key_dim;
-        const StateTile tile{workspace<Floats[TILE_VECTORS], StateTile>(key_dim), key_dim,
-                             std::min<i64>(TILE_COLUMNS, value_dim - column)};
-        if (info.fp32_buffer < 0) tile.read(states + initial_states[sequence] * size + at);
-        else tile.read(fp32_buffers + info.fp32_buffer * size + at);
-        i64 row = info.first_row;
-        for (i64 index = 0; index < num_writes[sequence]; ++index) {
-            const StateWrite& state_write = state_writes[info.first_write + index];
-            if (skip)
-                scan_rows<false>(out, conv_out, tile, shape, head, column, skip[head], row,
-                                 state_write.before_row);
-            else
-                scan_rows<true>(out, conv_out, tile, shape, head, column, 0, row,
-                                state_write.before_row);
-            row = state_write.before_row;
-            if (state_write.state >= 0) tile.write(states + state_write.state * size + at);
-            if (state_write.fp32_buffer >= 0)
-                tile.write(fp32_buffers + state_write.fp32_buffer * size + at);
-            if (!std::is_same_v<State, float> && state_write.rounds &&
-                index + 1 < num_writes[sequence])
-                tile.round();
+        for (i64 row = sequences[sequence].first_row, end = end_of(sequence); row < end;) {
+            const ChunkRows chunk = rows_of(sequence).chunk_from(row, end);
+            if (skip) multiply_keys<false>(products + key_head, chunk, shape, key_head);
+            else multiply_keys<true>(products + key_head, chunk, shape, key_head);
+            row = chunk.origin + chunk.end;
         }
     });
+
+    // A task takes a whole head, whose tiles share their weights, unless that leaves too few tasks.
+    const i64 tiles = ceil_div(value_dim, TILE_COLUMNS), size = key_dim * shape.values_size();
+    const i64 wanted = ceil_div(TASKS_PER_THREAD * pool().threads(), num_sequences * heads);
+    const i64 width = ceil_div(tiles, wanted) * TILE_COLUMNS, parts = ceil_div(value_dim, width);
+    pool().run(num_sequences * heads * parts, [&](i64 task) {
+        const i64 sequence = task / (heads * parts), head = task / parts % heads;
+        if (!num_writes[sequence]) return;
+        const SequenceInfo& info = sequences[sequence];
+        const SequenceRows rows = rows_of(sequence);
+        const i64 column = task % parts * width, at = (head * value_dim + column) * key_dim;
+        const HeadScan scan(shape, head, column, skip ? skip[head] : 0, out, products);
+        StateTiles h(key_dim, std::min(width, value_dim - column));
+        // The state that still holds h, if there is one, and whether `State` can hold it exactly.
+        i64 holder = info.fp32_buffer < 0 ? initial_states[sequence] : -1;
+        bool is_rounded = holder >= 0;
+        if (holder >= 0) h.read(states + holder * size + at);
+        else h.read(fp32_buffers + info.fp32_buffer * size + at);
+
+        i64 row = info.first_row;
+        const i64 end = end_of(sequence);
+        for (i64 index = 0; index < num_writes[sequence]; ++index) {
+            const StateWrite& state_write = state_writes[info.first_write + index];
+            const bool rounds = !std::is_same_v<State, float> && state_write.rounds;
+            while (row < state_write.before_row) {
+                const ChunkRows chunk = rows.chunk_from(row, state_write.before_row);
+                // Rows wait for later ones of their chunk, unless the step ends or rounding changes
+                // h first.
+                const bool can_wait = chunk.end < CHUNK && state_write.before_row < end;
+                if (can_wait && (is_rounded || !rounds)) break;
+                if (skip) scan.advance<false>(h, chunk);
+                else scan.advance<true>(h, chunk);
+                row = chunk.origin + chunk.end;
+                if (chunk.end == CHUNK) {
+                    holder = -1;
+                    is_rounded = false;
+                }
+            }
+            if (state_write.fp32_buffer >= 0)
+                h.write(fp32_buffers + state_write.fp32_buffer * size + at);
+            if (state_write.state >= 0 && state_write.state != holder)
+                h.write(states + state_write.state * size + at);
+            if (rounds && !is_rounded && index + 1 < num_writes[sequence]) {
+                h.round_to_half();
+                is_rounded = true;
+            }
+        }
+    });
+
+    // Tasks share an open chunk's keys, so it can be overwritten only now.
+    update_ring(reinterpret_cast<char*>(open_chunks),
+                reinterpret_cast<char*>(conv_out + shape.keys_size()), CHUNK,
+                4 * shape.chunk_row_size(), 4 * shape.conv_out_size(), sequences, initial_states,
+                num_writes, state_writes, num_sequences);
 }

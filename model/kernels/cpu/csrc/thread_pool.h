@@ -27,6 +27,8 @@ class ThreadPool {
         threads_ = threads;
     }
 
+    int threads() const { return threads_; }
+
     // Runs task(0) to task(count - 1), on this thread too, and returns when all have finished.
     template <class Task>
     void run(i64 count, const Task& task) {

@@ -136,7 +136,7 @@ def update_ring(
     first_position = tl.load(sequences + 4 * sequence + 3)
     state_writes += 4 * tl.load(sequences + 4 * sequence + 2)
     initial_state = tl.load(initial_states + sequence).to(tl.int64)
-    ring_rows = tl.load(rings + (initial_state * RING_SIZE + ring_index) * ROW_SIZE + d, mask)
+    initial_rows = rings + (initial_state * RING_SIZE + ring_index) * ROW_SIZE + d
     for index in range(count):
         before_row = tl.load(state_writes + 4 * index)
         state = tl.load(state_writes + 4 * index + 1).to(tl.int64)
@@ -146,8 +146,12 @@ def update_ring(
             - (first_position + before_row - 1 - first_row + RING_SIZE - ring_index) % RING_SIZE
         )
         is_new = mask & (row >= first_row)
-        ring_rows = tl.where(is_new, tl.load(x + row.to(tl.int64) * STRIDE + d, is_new), ring_rows)
-        if state >= 0:
+        new_rows = tl.load(x + row.to(tl.int64) * STRIDE + d, is_new)
+        # A write in place touches only new rows, which no later write takes from the ring.
+        if state == initial_state:
+            tl.store(initial_rows, new_rows, is_new)
+        elif state >= 0:
+            ring_rows = tl.where(is_new, new_rows, tl.load(initial_rows, mask & (row < first_row)))
             tl.store(rings + (state * RING_SIZE + ring_index) * ROW_SIZE + d, ring_rows, mask)
 
 

@@ -1,7 +1,8 @@
-"""Recurrent layers (Mamba-2 and the gated delta rule): a causal convolution, and then a scan.
+"""The chunked scan of recurrent layers (Mamba-2 and the gated delta rule).
 
-Prefill scans the rows one at a time, as decode does, with the state in registers. A chunked scan
-would use the tensor cores, but its bits would depend on where the chunks begin.
+`Kernels.recurrent_scan` has its formulas. A tile always holds one whole chunk, with each row at its
+position in the chunk and later rows masked. A step computes the open chunk's earlier rows again
+from their inputs, which costs a tile nothing. So a row has the same bits wherever a step begins.
 
 `sequences` and `state_writes` have four columns each, which `RecurrentMetadata` describes.
 """
@@ -9,141 +10,87 @@ would use the tensor cores, but its bits would depend on where the chunks begin.
 import triton
 import triton.language as tl
 
-from model.kernels.gpu.triton.rowwise import softplus
+from model.kernels.types import SCAN_CHUNK
 
-TILE_ROWS = tl.constexpr(16)
-TILE_COLUMNS = tl.constexpr(16)
+CHUNK = tl.constexpr(SCAN_CHUNK)
+TILE_COLUMNS = tl.constexpr(32)
+WARPS = 8
 
 
 @triton.jit
-def _decay_and_rate(
-    out: tl.tensor,
-    x: tl.tensor,
-    log_decay: tl.tensor,
-    step_bias: tl.tensor,
-    row_mask: tl.tensor,
-    HEADS: tl.constexpr,
-    HEADS_PADDED: tl.constexpr,
-    DELTA_RULE: tl.constexpr,
-) -> None:
-    """Compute each head's decay and update rate, for a tile of rows.
+def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Multiply on the tensor cores, in three TF32 products that keep about float32's precision."""
+    return tl.dot(a, b, input_precision="tf32x3")
 
-    `out` and `x` point just past the convolution's channels in each row.
+
+@triton.jit
+def _sliced_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Return the sum of the products of each slice of `a` with that of `b`."""
+    return tl.sum(_dot(a, b), 0)
+
+
+@triton.jit
+def _causal_dot(weights: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Return `weights @ rows` for lower triangular weights.
+
+    A value that is not finite gives NaN from its own row on. In a plain product, a weight of 0
+    would carry it to earlier rows too.
     """
-    head = tl.arange(0, HEADS_PADDED)[None, :]
-    mask = row_mask & (head < HEADS)
-    raw = tl.load(x + head, mask, 0.0) + tl.load(step_bias + head, head < HEADS, 0.0)
-    step = softplus(raw)
-    tl.store(out + head, tl.exp(step * tl.load(log_decay + head, head < HEADS, 0.0)), mask)
+    t = tl.arange(0, CHUNK)[:, None]
+    is_finite = tl.abs(rows) < float("inf")
+    first_spoiled = tl.min(tl.where(is_finite, CHUNK, t), 0, keep_dims=True)
+    return tl.where(t < first_spoiled, _dot(weights, tl.where(is_finite, rows, 0.0)), float("nan"))
+
+
+@triton.jit
+def _unit_inverse(lower: tl.tensor) -> tl.tensor:
+    """Invert the identity plus the part of `lower` below its diagonal, in blocks that double.
+
+    Entries that are not finite count as 0. The rows that they came from are not finite either.
+    """
+    t, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    lower = tl.where((t > j) & (tl.abs(lower) < float("inf")), lower, 0.0)
+    inverse = tl.where(t == j, 1.0, tl.where((t ^ j) == 1, -lower, 0.0))
+    size = 2
+    while size < CHUNK:
+        inverse -= _dot(_dot(inverse, tl.where((t ^ j) // size == 1, lower, 0.0)), inverse)
+        size *= 2
+    return inverse
+
+
+@triton.jit
+def _advance(
+    h: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    decay: tl.tensor,
+    rate: tl.tensor,
+    ends_chunk: tl.tensor,
+    DELTA_RULE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return h after a chunk's rows, and their outputs.
+
+    `h` is [slices, slice size, columns], `queries` and `keys` are [slices, CHUNK, slice size],
+    `values` is [CHUNK, columns], and `decay` and `rate` are [CHUNK].
+    """
+    t, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    of_state = tl.cumprod(decay, 0)[:, None]
+    between = tl.cumprod(tl.where(t > j, decay[:, None], 1.0), 0)
+    key_columns = tl.trans(keys, 0, 2, 1)
     if DELTA_RULE:
-        step = tl.sigmoid(tl.load(x + HEADS + head, mask, 0.0))
-    tl.store(out + HEADS + head, step, mask)
-
-
-@triton.jit
-def causal_conv(
-    conv_out: tl.tensor,
-    x: tl.tensor,
-    conv_states: tl.tensor,
-    conv_weight: tl.tensor,
-    bias: tl.tensor,
-    log_decay: tl.tensor,
-    step_bias: tl.tensor,
-    sequences: tl.tensor,
-    initial_states: tl.tensor,
-    num_writes: tl.tensor,
-    state_writes: tl.tensor,
-    STRIDE: tl.constexpr,
-    KERNEL_SIZE: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    HEADS: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    KEY_DIM_PADDED: tl.constexpr,
-    HEADS_PADDED: tl.constexpr,
-    DELTA_RULE: tl.constexpr,
-) -> None:
-    """Run the depthwise convolution and its SiLU, and save its last inputs at each state write.
-
-    Grid: (sequences, tiles of KEY_DIM channels and one more program for the decays and rates). For
-    the delta rule it also L2-normalises queries and keys.
-    """
-    channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
-    sequence, tile = tl.program_id(0), tl.program_id(1)
-    count = tl.load(num_writes + sequence)
-    if count == 0:
-        return
-    first = tl.load(sequences + 4 * sequence).to(tl.int64)
-    state_writes += 4 * tl.load(sequences + 4 * sequence + 2)
-    end = tl.load(state_writes + 4 * (count - 1))
-    if tile == tl.num_programs(1) - 1:
-        for begin in range(first, end, TILE_ROWS):
-            row = (begin + tl.arange(0, TILE_ROWS).to(tl.int64))[:, None]
-            _decay_and_rate(
-                conv_out + row * (channels + 2 * HEADS) + channels,
-                x + row * STRIDE + channels,
-                log_decay,
-                step_bias,
-                row < end,
-                HEADS,
-                HEADS_PADDED,
-                DELTA_RULE,
-            )
-        return
-
-    lanes = tl.arange(0, KEY_DIM_PADDED)[None, :]
-    channel = tile * KEY_DIM + lanes
-    mask = (lanes < KEY_DIM) & (channel < channels)
-    source_state = tl.load(initial_states + sequence).to(tl.int64)
-    for begin in range(first, end, TILE_ROWS):
-        row = (begin + tl.arange(0, TILE_ROWS).to(tl.int64))[:, None]
-        row_mask = mask & (row < end)
-        total = tl.zeros((TILE_ROWS, KEY_DIM_PADDED), tl.float32)
-        if bias is not None:
-            total += tl.load(bias + channel, mask, 0.0)
-        for tap in tl.static_range(KERNEL_SIZE):
-            past = row - (KERNEL_SIZE - 1 - tap)
-            saved = (
-                conv_states + ((source_state + 1) * KERNEL_SIZE + past - first) * channels + channel
-            )
-            value = tl.where(
-                past < first,
-                tl.load(saved, row_mask & (past < first), 0.0),
-                tl.load(x + past * STRIDE + channel, row_mask & (past >= first), 0.0),
-            )
-            total += value * tl.load(conv_weight + tap * channels + channel, mask, 0.0)
-        total *= tl.sigmoid(total)
-        if DELTA_RULE:
-            factor = tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) + 1e-6)
-            factor *= tl.where(tile < KEY_HEADS, KEY_DIM**-0.5, 1.0)
-            total *= tl.where(tile < 2 * KEY_HEADS, factor, 1.0)
-        tl.store(conv_out + row * (channels + 2 * HEADS) + channel, total, row_mask)
-
-    # Each saved state is built from the one saved before it, because a state write may overwrite
-    # the initial state.
-    for index in range(count):
-        before_row = tl.load(state_writes + 4 * index).to(tl.int64)
-        state = tl.load(state_writes + 4 * index + 1).to(tl.int64)
-        if state >= 0:
-            for tap in tl.static_range(KERNEL_SIZE):
-                input_row = before_row - KERNEL_SIZE + tap + tl.zeros((1, 1), tl.int64)
-                previous = (
-                    conv_states
-                    + ((source_state + 1) * KERNEL_SIZE + input_row - first) * channels
-                    + channel
-                )
-                tl.debug_barrier()
-                input_value = tl.where(
-                    input_row < first,
-                    tl.load(previous, mask & (input_row < first), 0.0),
-                    tl.load(x + input_row * STRIDE + channel, mask & (input_row >= first), 0.0),
-                )
-                tl.store(
-                    conv_states + (state * KERNEL_SIZE + tap) * channels + channel,
-                    input_value,
-                    mask,
-                )
-            source_state, first = state, before_row
+        inverse = _unit_inverse(rate[:, None] * between * _sliced_dot(keys, key_columns))
+        updates = _causal_dot(inverse, rate[:, None] * (values - of_state * _sliced_dot(keys, h)))
+    else:
+        updates = rate[:, None] * values
+    weights = tl.where(t >= j, between * _sliced_dot(queries, key_columns), 0.0)
+    out = of_state * _sliced_dot(queries, h) + _causal_dot(weights, updates)
+    if ends_chunk:
+        to_end = tl.sum(tl.where(t == CHUNK - 1, between, 0.0), 0)[:, None]
+        h *= tl.sum(tl.where(t == CHUNK - 1, of_state, 0.0))
+        decayed = (to_end * updates)[None, :, :]
+        h += _dot(key_columns, tl.broadcast_to(decayed, (h.shape[0], CHUNK, TILE_COLUMNS)))
+    return h, out
 
 
 @triton.jit
@@ -152,6 +99,7 @@ def recurrent_scan(
     conv_out: tl.tensor,
     states: tl.tensor,
     fp32_buffers: tl.tensor,
+    open_chunks: tl.tensor,
     skip: tl.tensor,
     sequences: tl.tensor,
     initial_states: tl.tensor,
@@ -161,58 +109,96 @@ def recurrent_scan(
     KEY_DIM: tl.constexpr,
     HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    KEY_DIM_PADDED: tl.constexpr,
+    SLICES: tl.constexpr,
+    SLICE_SIZE: tl.constexpr,
 ) -> None:
-    """Advance some columns of one head's state through a sequence's rows.
+    """Advance some columns of one head's h through a sequence's rows, and save it at each write.
 
-    Grid: (sequences, heads, tiles of a head's columns). A program is one warp, so no sum leaves the
-    registers. `skip` is None for the delta rule.
+    Grid: (sequences, heads, tiles of a head's columns). `skip` is None for the delta rule. Programs
+    share an open chunk's keys, so they only read it, and a later launch updates it.
+
+    Each warp takes one slice of the key dimension. A whole chunk of keys would overfill its
+    registers.
     """
     keys_size: tl.constexpr = KEY_HEADS * KEY_DIM
-    channels: tl.constexpr = 2 * keys_size + HEADS * VALUE_DIM
-    state_size: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
+    values_size: tl.constexpr = HEADS * VALUE_DIM
+    chunk_row_size: tl.constexpr = keys_size + values_size + 2 * HEADS
+    state_size: tl.constexpr = KEY_DIM * values_size
     sequence, head = tl.program_id(0), tl.program_id(1)
     count = tl.load(num_writes + sequence)
     if count == 0:
         return
-    d = tl.arange(0, KEY_DIM_PADDED)[:, None]
+    t = tl.arange(0, CHUNK)
+    d = tl.arange(0, SLICES)[:, None] * SLICE_SIZE + tl.arange(0, SLICE_SIZE)[None, :]
     column = (tl.program_id(2) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
-    offsets, mask = (head * KEY_DIM + d) * VALUE_DIM + column, (d < KEY_DIM) & (column < VALUE_DIM)
+    offsets = (head * KEY_DIM + d[:, :, None]) * VALUE_DIM + column[None, :, :]
+    mask = (d[:, :, None] < KEY_DIM) & (column[None, :, :] < VALUE_DIM)
     initial_state = tl.load(initial_states + sequence).to(tl.int64)
     h = tl.load(states + initial_state * state_size + offsets, mask, 0.0).to(tl.float32)
+    # Whether the initial state still holds h, and whether the stored type can hold it.
+    is_unchanged = tl.load(sequences + 4 * sequence + 1) < 0
+    is_rounded = is_unchanged
     if fp32_buffers is not None:
         initial_buffer = tl.load(sequences + 4 * sequence + 1)
         if initial_buffer >= 0:
             h = tl.load(fp32_buffers + initial_buffer * state_size + offsets, mask, 0.0)
 
-    first = tl.load(sequences + 4 * sequence)
+    first_row = tl.load(sequences + 4 * sequence)
+    shift = tl.load(sequences + 4 * sequence + 3) - first_row  # From a row to its position.
     state_writes += 4 * tl.load(sequences + 4 * sequence + 2)
-    query_at, value_at = head // (HEADS // KEY_HEADS) * KEY_DIM + d, head * VALUE_DIM + column
+    end = tl.load(state_writes + 4 * (count - 1))
+    key_at = head // (HEADS // KEY_HEADS) * KEY_DIM + d[:, None, :]
+    value_at, in_keys = head * VALUE_DIM + column, d[:, None, :] < KEY_DIM
+    open_rows = open_chunks + (initial_state * CHUNK + t) * chunk_row_size
+    row = first_row
     for index in range(count):
-        end = tl.load(state_writes + 4 * index)
-        for row in range(first, end):
-            x = conv_out + tl.cast(row, tl.int64) * (channels + 2 * HEADS)
-            query = tl.load(x + query_at, d < KEY_DIM, 0.0)
-            key = tl.load(x + keys_size + query_at, d < KEY_DIM, 0.0)
-            value = tl.load(x + 2 * keys_size + value_at, column < VALUE_DIM, 0.0)
-            h *= tl.load(x + channels + head)
-            update = value
-            if skip is None:
-                update -= tl.sum(h * key, 0, keep_dims=True)
-            h += key * (update * tl.load(x + channels + HEADS + head))
-            y = tl.sum(h * query, 0, keep_dims=True)
+        before_row = tl.load(state_writes + 4 * index)
+        rounds = tl.load(state_writes + 4 * index + 3) != 0
+        # Rows wait for later ones of their chunk, unless the step ends or rounding changes h first.
+        chunk_start = before_row - (before_row + shift) % CHUNK
+        can_wait = before_row < end
+        if fp32_buffers is not None:
+            can_wait &= ~rounds | (is_rounded & (chunk_start <= row))
+        limit = tl.where(can_wait, chunk_start, before_row)
+        while row < limit:
+            origin = row - (row + shift) % CHUNK
+            stop = tl.minimum(origin + CHUNK, limit)
+            rows = (origin + t).to(tl.int64)
+            step_rows = conv_out + rows * (keys_size + chunk_row_size)
+            inputs = tl.where(rows < first_row, open_rows, step_rows + keys_size)
+            is_known = rows < stop
+            is_new = (is_known & (rows >= row))[:, None]
+            values = tl.load(
+                inputs[:, None] + keys_size + value_at,
+                is_known[:, None] & (column < VALUE_DIM),
+                0.0,
+            )
+            ends_chunk = stop == origin + CHUNK
+            h, y = _advance(
+                h,
+                tl.load(step_rows[None, :, None] + key_at, is_new[None, :, :] & in_keys, 0.0),
+                tl.load(inputs[None, :, None] + key_at, is_known[None, :, None] & in_keys, 0.0),
+                values,
+                tl.load(inputs + keys_size + values_size + head, is_known, 1.0),
+                tl.load(inputs + keys_size + values_size + HEADS + head, is_known, 0.0),
+                ends_chunk,
+                skip is None,
+            )
             if skip is not None:
-                y += value * tl.load(skip + head)
-            out_pointers = out + tl.cast(row, tl.int64) * (HEADS * VALUE_DIM) + value_at
-            tl.store(out_pointers, y, column < VALUE_DIM)
-        first = end
+                y += values * tl.load(skip + head)
+            tl.store(out + rows[:, None] * values_size + value_at, y, is_new & (column < VALUE_DIM))
+            is_unchanged &= ~ends_chunk
+            is_rounded &= ~ends_chunk
+            row = stop
+
         state = tl.load(state_writes + 4 * index + 1).to(tl.int64)
         stored = h.to(states.dtype.element_ty)
-        if state >= 0:
+        if (state >= 0) & ~(is_unchanged & (state == initial_state)):
             tl.store(states + state * state_size + offsets, stored, mask)
         if fp32_buffers is not None:
             fp32_buffer = tl.load(state_writes + 4 * index + 2)
             if fp32_buffer >= 0:
                 tl.store(fp32_buffers + fp32_buffer * state_size + offsets, h, mask)
-            if tl.load(state_writes + 4 * index + 3) != 0:
+            if rounds:
                 h = stored.to(tl.float32)
+            is_rounded |= rounds

@@ -1,0 +1,86 @@
+// What comes before a recurrent layer's scan: a causal convolution, and each head's decay and rate.
+#pragma once
+
+#include "recurrent_rows.h"
+#include "rowwise.h"
+
+constexpr int MAX_CONV_KERNEL = 16;
+
+// Computes each head's decay and update rate for one row.
+inline void decay_and_rate(float* out, const float* in, const float* log_decay,
+                           const float* step_bias, i64 heads, bool delta_rule) {
+    for (i64 h = 0; h < heads; h += LANES) {
+        const i64 left = heads - h;
+        const Floats step = softplus(load_masked(in + h, left) + load_masked(step_bias + h, left));
+        store_masked(out + h, exponential(step * load_masked(log_decay + h, left)), left);
+        store_masked(out + heads + h,
+                     delta_rule ? sigmoid(load_masked(in + heads + h, left)) : step, left);
+    }
+}
+
+// Runs the depthwise causal convolution and its SiLU, and saves the last inputs at each state
+// write. For the delta rule it also L2-normalises queries and keys. A sequence has one task for
+// each `key_dim` channels, and one more for the decays and rates.
+inline void causal_conv(float* conv_out, const float* projected, float* conv_states,
+                        const float* conv_weight, const float* bias, const float* log_decay,
+                        const float* step_bias, const SequenceInfo* sequences,
+                        const int32_t* initial_states, const int32_t* num_writes,
+                        const StateWrite* state_writes, i64 num_sequences, i64 stride,
+                        i64 kernel_size, i64 key_heads, i64 key_dim, i64 heads, i64 value_dim,
+                        bool delta_rule) {
+    const RecurrentShape shape{key_heads, key_dim, heads, value_dim};
+    const i64 channels = shape.channels(), tiles = ceil_div(channels, key_dim);
+    pool().run(num_sequences * (tiles + 1), [&](i64 task) {
+        const i64 sequence = task / (tiles + 1), tile = task % (tiles + 1);
+        if (!num_writes[sequence]) return;
+        const StateWrite *state_write = state_writes + sequences[sequence].first_write,
+                         *last = state_write + num_writes[sequence] - 1;
+        i64 first = sequences[sequence].first_row;
+        if (tile == tiles) {
+            for (i64 row = first; row < last->before_row; ++row)
+                decay_and_rate(conv_out + row * shape.conv_out_size() + channels,
+                               projected + row * stride + channels, log_decay, step_bias, heads,
+                               delta_rule);
+            return;
+        }
+        const i64 at = tile * key_dim, size = std::min(key_dim, channels - at);
+        const float* conv_state =
+            conv_states + initial_states[sequence] * kernel_size * channels + at;
+        auto input = [&](i64 row) {
+            return row < first ? conv_state + (kernel_size + row - first) * channels
+                               : projected + row * stride + at;
+        };
+        for (i64 row = first; row < last->before_row; ++row) {
+            const float* inputs[MAX_CONV_KERNEL];
+            for (i64 j = 0; j < kernel_size; ++j) inputs[j] = input(row - kernel_size + 1 + j);
+            float* out = conv_out + row * shape.conv_out_size() + at;
+            Floats squares = {};
+            for (i64 c = 0; c < size; c += LANES) {
+                __builtin_prefetch(inputs[kernel_size - 1] + 4 * stride + c);
+                __builtin_prefetch(out + 4 * shape.conv_out_size() + c, 1);
+                Floats sum = bias ? load_masked(bias + at + c, size - c) : Floats{};
+                for (i64 j = 0; j < kernel_size; ++j)
+                    sum = madd(load_masked(conv_weight + j * channels + at + c, size - c),
+                               load_masked(inputs[j] + c, size - c), sum);
+                sum *= sigmoid(sum);
+                squares = madd(sum, sum, squares);
+                store_masked(out + c, sum, size - c);
+            }
+            if (!delta_rule || tile >= 2 * key_heads) continue;
+            float factor = 1.0f / std::sqrt(lane_sum(squares) + 1e-6f);
+            if (tile < key_heads) factor /= std::sqrt(float(key_dim));
+            for (i64 c = 0; c < size; ++c) out[c] *= factor;
+        }
+        // Each saved state is built from the one saved before it, because a state write may
+        // overwrite the initial state.
+        for (; state_write <= last; ++state_write) {
+            if (state_write->state < 0) continue;
+            float* saved = conv_states + state_write->state * kernel_size * channels + at;
+            for (i64 j = 0; j < kernel_size; ++j)
+                std::memmove(saved + j * channels, input(state_write->before_row - kernel_size + j),
+                             size * 4);
+            conv_state = saved;
+            first = state_write->before_row;
+        }
+    });
+}

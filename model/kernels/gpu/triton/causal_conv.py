@@ -1,0 +1,142 @@
+"""What comes before a recurrent layer's scan: a causal convolution, and the decays and rates.
+
+`sequences` and `state_writes` have four columns each, which `RecurrentMetadata` describes.
+"""
+
+import triton
+import triton.language as tl
+
+from model.kernels.gpu.triton.rowwise import softplus
+
+TILE_ROWS = tl.constexpr(16)
+
+
+@triton.jit
+def _decay_and_rate(
+    out: tl.tensor,
+    x: tl.tensor,
+    log_decay: tl.tensor,
+    step_bias: tl.tensor,
+    row_mask: tl.tensor,
+    HEADS: tl.constexpr,
+    HEADS_PADDED: tl.constexpr,
+    DELTA_RULE: tl.constexpr,
+) -> None:
+    """Compute each head's decay and update rate, for a tile of rows.
+
+    `out` and `x` point just past the convolution's channels in each row.
+    """
+    head = tl.arange(0, HEADS_PADDED)[None, :]
+    mask = row_mask & (head < HEADS)
+    raw = tl.load(x + head, mask, 0.0) + tl.load(step_bias + head, head < HEADS, 0.0)
+    step = softplus(raw)
+    tl.store(out + head, tl.exp(step * tl.load(log_decay + head, head < HEADS, 0.0)), mask)
+    if DELTA_RULE:
+        step = tl.sigmoid(tl.load(x + HEADS + head, mask, 0.0))
+    tl.store(out + HEADS + head, step, mask)
+
+
+@triton.jit
+def causal_conv(
+    conv_out: tl.tensor,
+    x: tl.tensor,
+    conv_states: tl.tensor,
+    conv_weight: tl.tensor,
+    bias: tl.tensor,
+    log_decay: tl.tensor,
+    step_bias: tl.tensor,
+    sequences: tl.tensor,
+    initial_states: tl.tensor,
+    num_writes: tl.tensor,
+    state_writes: tl.tensor,
+    STRIDE: tl.constexpr,
+    KERNEL_SIZE: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    HEADS: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEY_DIM_PADDED: tl.constexpr,
+    HEADS_PADDED: tl.constexpr,
+    DELTA_RULE: tl.constexpr,
+) -> None:
+    """Run the depthwise convolution and its SiLU, and save its last inputs at each state write.
+
+    Grid: (sequences, tiles of KEY_DIM channels and one more program for the decays and rates). For
+    the delta rule it also L2-normalises queries and keys.
+    """
+    channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
+    sequence, tile = tl.program_id(0), tl.program_id(1)
+    count = tl.load(num_writes + sequence)
+    if count == 0:
+        return
+    first = tl.load(sequences + 4 * sequence).to(tl.int64)
+    state_writes += 4 * tl.load(sequences + 4 * sequence + 2)
+    end = tl.load(state_writes + 4 * (count - 1))
+    if tile == tl.num_programs(1) - 1:
+        for begin in range(first, end, TILE_ROWS):
+            row = (begin + tl.arange(0, TILE_ROWS).to(tl.int64))[:, None]
+            _decay_and_rate(
+                conv_out + row * (channels + 2 * HEADS) + channels,
+                x + row * STRIDE + channels,
+                log_decay,
+                step_bias,
+                row < end,
+                HEADS,
+                HEADS_PADDED,
+                DELTA_RULE,
+            )
+        return
+
+    lanes = tl.arange(0, KEY_DIM_PADDED)[None, :]
+    channel = tile * KEY_DIM + lanes
+    mask = (lanes < KEY_DIM) & (channel < channels)
+    source_state = tl.load(initial_states + sequence).to(tl.int64)
+    for begin in range(first, end, TILE_ROWS):
+        row = (begin + tl.arange(0, TILE_ROWS).to(tl.int64))[:, None]
+        row_mask = mask & (row < end)
+        total = tl.zeros((TILE_ROWS, KEY_DIM_PADDED), tl.float32)
+        if bias is not None:
+            total += tl.load(bias + channel, mask, 0.0)
+        for tap in tl.static_range(KERNEL_SIZE):
+            past = row - (KERNEL_SIZE - 1 - tap)
+            saved = (
+                conv_states + ((source_state + 1) * KERNEL_SIZE + past - first) * channels + channel
+            )
+            value = tl.where(
+                past < first,
+                tl.load(saved, row_mask & (past < first), 0.0),
+                tl.load(x + past * STRIDE + channel, row_mask & (past >= first), 0.0),
+            )
+            total += value * tl.load(conv_weight + tap * channels + channel, mask, 0.0)
+        total *= tl.sigmoid(total)
+        if DELTA_RULE:
+            factor = tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) + 1e-6)
+            factor *= tl.where(tile < KEY_HEADS, KEY_DIM**-0.5, 1.0)
+            total *= tl.where(tile < 2 * KEY_HEADS, factor, 1.0)
+        tl.store(conv_out + row * (channels + 2 * HEADS) + channel, total, row_mask)
+
+    # Each saved state is built from the one saved before it, because a state write may overwrite
+    # the initial state.
+    for index in range(count):
+        before_row = tl.load(state_writes + 4 * index).to(tl.int64)
+        state = tl.load(state_writes + 4 * index + 1).to(tl.int64)
+        if state >= 0:
+            for tap in tl.static_range(KERNEL_SIZE):
+                input_row = before_row - KERNEL_SIZE + tap + tl.zeros((1, 1), tl.int64)
+                previous = (
+                    conv_states
+                    + ((source_state + 1) * KERNEL_SIZE + input_row - first) * channels
+                    + channel
+                )
+                tl.debug_barrier()
+                input_value = tl.where(
+                    input_row < first,
+                    tl.load(previous, mask & (input_row < first), 0.0),
+                    tl.load(x + input_row * STRIDE + channel, mask & (input_row >= first), 0.0),
+                )
+                tl.store(
+                    conv_states + (state * KERNEL_SIZE + tap) * channels + channel,
+                    input_value,
+                    mask,
+                )
+            source_state, first = state, before_row
