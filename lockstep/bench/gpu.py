@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 from unittest.mock import patch
 
 import torch
@@ -34,6 +34,9 @@ from ranks.runner.model_runner import ModelRunner
 from ranks.startup.startup import Startup
 from scheduler.request import Request, SamplingParams
 from scheduler.step_plan import StepPlan
+
+if TYPE_CHECKING:
+    from model.kernels.gpu.ops import TritonKernels
 
 # The shapes of Qwen3-30B-A3B.
 CONFIG = {
@@ -137,7 +140,8 @@ class Bench:
     def with_gemm_shape(self, small_batch_rows: int) -> Iterator[None]:
         """Capture the graphs again with that limit. Sequences must be started anew afterwards."""
         usual = self.runner
-        with patch.object(usual.ops.gemms, "small_batch_rows", small_batch_rows):
+        gemms = cast("TritonKernels", usual.ops).gemms
+        with patch.object(gemms, "small_batch_rows", small_batch_rows):
             runner = CudaGraphRunner(usual.group, usual.decoder, usual.scheduler_config, 0)
             with (
                 patch.object(self.executor, "runner", runner),

@@ -12,8 +12,8 @@ import pytest
 from tests.support.processes import FRONT_END, MONITOR, status_of
 
 GRACE_SECONDS = 2
-# The large prefill limit lets `exhaust_memory` cause a step that needs more than any before it.
-OPTIONS = "--step-timeout 2 --max-prefill-tokens 32000"
+# Prompts are not cut up, so that `exhaust_memory` causes a step that needs more than any before it.
+OPTIONS = "--step-timeout 2 --max-prefill-tokens 32000 --no-adaptive-prefill"
 PROGRESS = r"in (announce|verify|propose|verdict) of step \d+"
 
 

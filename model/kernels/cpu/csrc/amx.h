@@ -79,7 +79,9 @@ INLINE void store_tile(void* to, i64 stride) {
 template <bool INTEGER, int SUMS, int INPUTS, int WEIGHTS>
 INLINE void multiply_tiles() {
     if constexpr (INTEGER)
-        asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(SUMS), "i"(INPUTS), "i"(WEIGHTS));
+        asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0"
+                     :
+                     : "i"(SUMS), "i"(INPUTS), "i"(WEIGHTS));
     else
         asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"
                      :

@@ -68,7 +68,8 @@ NO_INLINE void amx_bf16_tile(const Tile<X> tile, int height, const Strips<AMX_VE
             if (tile.bytes_sum) strips.add_to<LINE_BYTES>(checksum, line);
         }
         const char* lines = strips.starts[0] + at;
-        if (bytes < i64(sizeof last_lines)) {  // What follows the panel need not be finite, or mapped.
+        // What follows the panel need not be finite, or mapped.
+        if (bytes < i64(sizeof last_lines)) {
             std::fill(std::copy_n(lines, bytes, last_lines), std::end(last_lines), 0);
             lines = last_lines;
         }

@@ -206,7 +206,8 @@ struct Fp4 : WordOfValues<Fp4, 4> {
     static INLINE Words unsigned_bytes(const char* at, int half) {
         const Bytes nibbles = (Bytes)codes(at, half);
 #if defined(__AVX2__)
-        const __m128i table = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
+        const __m128i table =
+            _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
 #endif
 #if defined(__AVX512F__)
         return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, table),
