@@ -62,7 +62,7 @@ class Packer:
         With `exact` they are not quantised, even if `self.quantize_to` is set.
         """
         if not exact:
-            parts = tuple(map(self._maybe_quantize, parts))
+            parts = tuple(map(self.maybe_quantize, parts))
         fmt, run = next(groupby(parts, lambda part: part.format))
         leading = list(run)  # The parts up to the first change of format.
         remaining = parts[len(leading) :]
@@ -81,7 +81,7 @@ class Packer:
     ) -> PackedWeight:
         """Pack the LM head, of which `read` returns a slice of rows at a time."""
         for piece in _pieces(outputs):
-            weight = self._maybe_quantize(read(piece), sensitive=True)
+            weight = self.maybe_quantize(read(piece), sensitive=True)
             if piece.start == 0:
                 data = self._allocate(1, outputs, inputs, weight.format)[0]
             self._lay_out(data[piece], [weight])
@@ -91,7 +91,7 @@ class Packer:
         self, weights: list[HostWeight], activation: Activation = SWIGLU
     ) -> PackedWeight:
         """Pack an MLP's gate, if it has one, together with its up projection, for `gate_up`."""
-        weights = list(map(self._maybe_quantize, weights))
+        weights = list(map(self.maybe_quantize, weights))
         packed = self._allocate_like(1, *weights)
         self._fill(packed, 0, *weights)
         return replace(packed, data=packed.data[0], activation=activation)
@@ -116,7 +116,7 @@ class Packer:
         is unpacked at a time. `read_biases` returns their biases.
         """
         for index, expert in enumerate(shard):
-            *gate_up, down = map(self._maybe_quantize, read(expert))
+            *gate_up, down = map(self.maybe_quantize, read(expert))
             if index == 0:
                 gate_ups = self._allocate_like(len(shard), *gate_up)
                 downs = self._allocate_like(len(shard), down)
@@ -150,8 +150,8 @@ class Packer:
             padded = padded.unflatten(2, (-1, columns)).transpose(1, 2)
         return self.pack_floats(padded.flatten(1))
 
-    def _maybe_quantize(self, weight: HostWeight, sensitive: bool = False) -> HostWeight:
-        """A `sensitive` weight is kept in 8 bits, and so is one with an odd number of inputs."""
+    def maybe_quantize(self, weight: HostWeight, sensitive: bool = False) -> HostWeight:
+        """Apply `quantize_to`. A weight keeps 8 bits if it is `sensitive` or its inputs are odd."""
         if not self.quantize_to or weight.format.quantized:
             return weight
         needs_int8 = sensitive or weight.in_features % 2

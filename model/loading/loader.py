@@ -124,6 +124,9 @@ class Loader(WeightReader[Config_co]):
         q = self.slices(f"{prefix}.q_proj", q_sizes, qkv_bias)
         k = self.whole(f"{prefix}.k_proj", kv_size, qkv_bias)
         v = self.whole(f"{prefix}.v_proj", kv_size, qkv_bias)
+        # Keys and values that several heads share take few weights, and suffer most from 4 bits.
+        shared = heads.num_kv_heads < heads.num_heads
+        k, v = (x._replace(weight=self.ops.maybe_quantize(x.weight, shared)) for x in (k, v))
         qkv = self.fuse([*q[0::2], k, v])
         gate = self.fuse(q[1::2]) if gated else None
         norms = None

@@ -30,15 +30,16 @@ def test_int4_has_less_error_than_scaling_each_group_by_its_largest_value():
     assert not found[2].any()
 
 
-def test_int4_leaves_the_head_in_8_bits_and_stays_near_the_weights_as_stored(glm):
+def test_int4_leaves_the_head_keys_and_values_in_8_bits_and_stays_near_the_weights(glm):
     rig = Rig(glm, quantization="int4", dtype="bfloat16")
     answer = rig.run([Request("r", prompt(30), 30)])["r"]
     wanted = oracle_logits(oracle(glm), prompt(30), answer.tokens)
     errors = (torch.stack(answer.logits) - wanted).norm(dim=1) / wanted.norm(dim=1)
     assert 0.02 < errors.median() < 0.2
     decoder = rig.executor.runner.decoder
-    assert decoder.lm_head.weight.format == INT8
-    assert decoder.moes[0].experts.down.format == ON_LOAD_FORMATS["int4"]
+    qkv = decoder.mixers[0].qkv
+    assert decoder.lm_head.weight.format == qkv.next_part.format == INT8
+    assert decoder.moes[0].experts.down.format == qkv.format == ON_LOAD_FORMATS["int4"]
 
 
 def test_int8_stays_near_the_weights_as_stored(tiny):
