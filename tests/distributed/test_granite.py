@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import AutoTokenizer
 from model.loading import hub
 from ranks.options import DEFAULT_MODEL
 from scheduler.request import Request
+from tests.support import weather
 from tests.support.checkpoints import oracle, oracle_logits
 from tests.support.processes import Command, Server
 from tests.support.rig import Rig
@@ -39,18 +41,31 @@ def answer(folder, dtype, request):
     return result
 
 
-def check_json_mode_and_each_clients_tool_loop(server):
-    reply = server.client.chat.completions.create(
-        model=DEFAULT_MODEL,
+def check_json_mode_and_a_tool_call(server):
+    ask = partial(
+        server.client.chat.completions.create, model=DEFAULT_MODEL, temperature=0, max_tokens=40
+    )
+    reply = ask(
         messages=[QUESTION[0] | {"content": "Be helpful."}, {"role": "user", "content": PERSON}],
-        temperature=0,
-        max_tokens=40,
         response_format={"type": "json_object"},
     )
     assert json.loads(reply.choices[0].message.content) == {"name": "Bob", "age": 31}
-    with Command([sys.executable, "-m", "tests.support.clients", server.url, DEFAULT_MODEL]) as run:
-        assert run.finish(400) == 0
-        loops = [json.loads(line) for line in run.output.splitlines() if line.startswith("{")]
+    reply = ask(
+        messages=[{"role": "system", "content": weather.SYSTEM}, weather.QUESTION],
+        tools=[{"type": "function", "function": weather.FUNCTION}],
+    )
+    (call,) = reply.choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == {"city": "Oslo"}
+
+
+@pytest.mark.extended
+@pytest.mark.usefixtures("folder")
+def test_each_client_library_completes_a_tool_loop_with_real_granite():
+    with Server(DEFAULT_MODEL) as server:
+        command = [sys.executable, "-m", "tests.support.clients", server.url, DEFAULT_MODEL]
+        with Command(command) as run:
+            assert run.finish(400) == 0
+            loops = [json.loads(line) for line in run.output.splitlines() if line.startswith("{")]
     assert len(loops) == 6
     for loop in loops:
         assert (loop["cities"], "Oslo" in loop["answer"]) == (["Oslo"], True), loop
@@ -71,7 +86,7 @@ def test_real_granite_agrees_with_transformers_and_answers_on_two_ranks(folder):
         )
         choices = [chunk.choices[0] for chunk in stream]
         assert server.events("rank ready")[0]["kernels"].startswith("native")
-        check_json_mode_and_each_clients_tool_loop(server)
+        check_json_mode_and_a_tool_call(server)
         server.interrupt()
     text = "".join(choice.delta.content for choice in choices)
     assert "Paris" in text

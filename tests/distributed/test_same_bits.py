@@ -10,7 +10,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     ("ranks", "transport"),
-    [(2, "shm"), (3, "shm"), pytest.param(4, "shm", marks=pytest.mark.extended), (3, "gloo")],
+    [(3, "shm"), (3, "gloo")]
+    + [pytest.param(ranks, "shm", marks=pytest.mark.extended) for ranks in (2, 4)],
 )
 def test_any_number_of_ranks_gives_one_ranks_bits(
     granite, glm, draft, tiny_of, request, tmp_path, ranks, transport
