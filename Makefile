@@ -10,18 +10,27 @@ TORCH ?= $(if $(filter 0,$(GPUS)),torch==2.13.0,torch===2.13.0)
 RANKS ?= $(if $(filter 1,$(GPUS)),1,2)
 REPORT ?= build/gpu-report.md
 
-.PHONY: setup serve lint pytest test test-all test-extended test-gpu gpu-check soak bench
+.PHONY: setup dependencies extensions serve lint pytest test test-all test-extended test-gpu gpu-check soak bench
 
 setup: $(READY)
 
 # Few of the installed modules are ever imported, so only those that are get compiled.
 unexport PYTHONDONTWRITEBYTECODE
+# The extensions compile while the dependencies install.
 $(READY): pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile $(TORCH)
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(MAKE) --no-print-directory --jobs 2 dependencies extensions
 	$(BIN)/python -c 'import lockstep.launch.torchrun, lockstep.launch.rank_main, lockstep.frontend.main'
 	touch $@
+
+dependencies:
+	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+		print(*project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")' \
+		> $(VENV)/requirements.txt
+	$(BIN)/pip install --quiet --no-compile $(TORCH) --requirement $(VENV)/requirements.txt
+
+extensions:
+	$(BIN)/pip install --quiet --no-compile --no-deps --editable .
 
 serve: $(READY)
 	exec $(BIN)/lockstep serve --ranks $(RANKS) $(ARGS)

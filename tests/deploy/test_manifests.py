@@ -76,7 +76,7 @@ def test_a_folder_is_consistent(folder):
     [
         ("deployment", [0]),
         pytest.param("indexed-job", [0, 1], marks=pytest.mark.extended),
-        ("leader-worker-set", [1]),
+        pytest.param("leader-worker-set", [1], marks=pytest.mark.extended),
     ],
 )
 @pytest.mark.slow

@@ -10,8 +10,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     ("ranks", "transport"),
-    [(3, "shm"), (3, "gloo")]
-    + [pytest.param(ranks, "shm", marks=pytest.mark.extended) for ranks in (2, 4)],
+    [(3, "shm")]
+    + [pytest.param(*x, marks=pytest.mark.extended) for x in [(2, "shm"), (4, "shm"), (3, "gloo")]],
 )
 def test_any_number_of_ranks_gives_one_ranks_bits(
     granite, glm, draft, tiny_of, request, tmp_path, ranks, transport

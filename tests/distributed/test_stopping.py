@@ -79,10 +79,10 @@ def test_sigterm_while_loading_is_no_failure(granite):
         ("killed", 1, 2, "--no-shared-memory"),
         ("killed", 0, 2, ""),
         ("frozen", 1, 2, ""),
-        ("frozen", 0, 1, ""),
+        pytest.param("frozen", 0, 1, "", marks=pytest.mark.extended),
         ("out of memory", 1, 2, ""),
         ("front end killed", 0, 1, ""),
-        ("front end frozen", 0, 1, ""),
+        pytest.param("front end frozen", 0, 1, "", marks=pytest.mark.extended),
         ("frozen with its monitor", 0, 1, ""),
     ],
 )

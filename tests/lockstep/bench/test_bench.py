@@ -135,6 +135,7 @@ def test_a_random_checkpoint_is_served_and_its_bytes_are_counted(family, tmp_pat
     assert reads[1] < 0.9 * reads[0]
 
 
+@pytest.mark.extended
 def test_the_faults_suite_sees_no_changed_token_and_names_every_faulty_rank():
     bench = BenchContext("", threads=1, runs=1, url=None, llama_cpp=None, llama_cpp_q8=None)
     with bench.stack:

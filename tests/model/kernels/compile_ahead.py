@@ -30,23 +30,23 @@ TYPES = {
 }  # fmt: skip
 # An A10, which has the least shared memory of any GPU that runs sm_80's code, and an H100.
 GPUS = {80: Multiprocessors(72, 99 << 10), 90: Multiprocessors(132, 227 << 10)}
-BATCH_SIZES = {"large": [64], "both": [1, 64]}
+BATCH_SIZES = (1, 64)
 
 
 class ShapeRecorder(LaunchRecorder):
     """Records each GEMM at the batch sizes that give it some shapes, whatever its real one."""
 
-    def __init__(self, dtype, capability, shapes):
+    def __init__(self, dtype, capability):
         super().__init__(META, getattr(torch, dtype))
-        self.gemms.multiprocessors, self._batch_sizes = GPUS[capability], BATCH_SIZES[shapes]
+        self.gemms.multiprocessors = GPUS[capability]
         self._multiply, self.gemms.multiply = self.gemms.multiply, self._multiply_at_each_size
 
     def _multiply_at_each_size(self, out, x, weight):
-        for rows in self._batch_sizes:
+        for rows in BATCH_SIZES:
             self._multiply(out.new_empty_strided((rows, *out.shape[1:]), out.stride()), x, weight)
 
     def experts(self, x, ids, routing_weights, experts):
-        for rows in self._batch_sizes:
+        for rows in BATCH_SIZES:
             total = super().experts(x, ids.new_empty(rows, ids.shape[1]), routing_weights, experts)
         return total.new_empty(len(x), experts.hidden_size)
 
@@ -69,8 +69,7 @@ def run_common_gemms(ops, also_without_probe):
         ops.experts(x, scales.int(), scales, plain)
 
 
-def run_everything(ops):
-    run_step(ops, "glm4_moe", sampled=True)
+def run_the_other_families(ops):
     run_step(ops, "granitemoe", build_options=with_dflash())
     run_step(ops, "qwen3_next", fp16_state=True)
     run_step(ops, "granitemoehybrid")
@@ -132,12 +131,15 @@ def order_of_sums(compiled, constants):
     }
 
 
-def main(dtype, chosen_capability, shapes):
+def main(dtype, chosen_capability, families):
     launches = []
     for capability in GPUS:
-        run_common_gemms(ops := ShapeRecorder(dtype, capability, "both"), capability == 80)
+        run_common_gemms(ops := ShapeRecorder(dtype, capability), capability == 80)
         launches += [(capability, *each) for each in ops.launches if "gemm" in each[0].__name__]
-    run_everything(ops := ShapeRecorder(dtype, int(chosen_capability), shapes))
+    ops = ShapeRecorder(dtype, int(chosen_capability))
+    run_step(ops, "glm4_moe", sampled=True)
+    if families == "all":
+        run_the_other_families(ops)
     launches += [(int(chosen_capability), *each) for each in ops.launches]
     seen = set()  # Each variant is compiled once, for the first and larger model.
     for capability, kernel, arguments, options in launches:

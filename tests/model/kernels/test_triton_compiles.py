@@ -15,12 +15,15 @@ pytest.importorskip("triton")
 # The shared memory that one program may use, by compute capability. Code for sm_80 also runs on
 # sm_86 and sm_89 GPUs, so it is held to their smaller limit.
 MAX_SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
-KERNELS = {
+# Those of a step of `glm4_moe`, and those that only other families use.
+COMMON_KERNELS = {
     "gemm", "sort_choices", "expert_gemm", "sum_experts", "route",
     "store_kv", "attend", "merge_segments",
-    "add_norm", "sigmoid_gate", "gated_norm", "local_argmax", "accept_drafts",
+    "add_norm", "local_argmax", "accept_drafts",
     "fingerprint", "checksum", "process_logits", "sample", "score_tokens",
-    "causal_conv", "recurrent_scan",
+}  # fmt: skip
+OTHER_KERNELS = {
+    "sigmoid_gate", "gated_norm", "causal_conv", "recurrent_scan",
     "norm_and_rope", "update_ring", "compress", "mla_attend", "score_entries", "select_entries",
     "mix_and_project", "read_residuals",
 }  # fmt: skip
@@ -36,10 +39,10 @@ INSTRUCTIONS = {
 @pytest.fixture(
     scope="module",
     params=[
-        ("bfloat16", 80, "large"),
-        pytest.param(("bfloat16", 80, "both"), marks=pytest.mark.extended),
-        pytest.param(("bfloat16", 90, "both"), marks=pytest.mark.extended),
-        pytest.param(("float32", 80, "both"), marks=pytest.mark.extended),
+        ("bfloat16", 80, "one"),
+        pytest.param(("bfloat16", 80, "all"), marks=pytest.mark.extended),
+        pytest.param(("bfloat16", 90, "all"), marks=pytest.mark.extended),
+        pytest.param(("float32", 80, "all"), marks=pytest.mark.extended),
     ],
     ids=str,
 )
@@ -50,8 +53,9 @@ def compiled(request):
         return [json.loads(line) for line in run.output.splitlines()]
 
 
-def test_every_kernel_compiles_and_fits_in_shared_memory(compiled):
-    assert {record["kernel"] for record in compiled} == KERNELS
+def test_every_kernel_compiles_and_fits_in_shared_memory(compiled, request):
+    others = OTHER_KERNELS if request.node.get_closest_marker("extended") else set()
+    assert {record["kernel"] for record in compiled} == COMMON_KERNELS | others
     assert [r for r in compiled if r["shared"] > MAX_SHARED_BYTES[r["capability"]]] == []
 
 
