@@ -14,8 +14,8 @@ from scheduler.config import SchedulerConfig, StateLayout
 
 # A step is never interrupted, so on a CPU a long one would stall every stream.
 DEFAULT_PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
-# With about this many rows for each expert, arithmetic and not memory bounds a CPU's step.
-ROWS_PER_EXPERT = 16
+# With fewer rows than this for each expert, a CPU's step would mostly wait for memory.
+ROWS_PER_EXPERT = 8
 # On a CPU the waiting prompts share memory with the model. A GPU's host has room for 64 of 262,144.
 QUEUE_TOKENS = {"cpu": 1 << 19, "cuda": 1 << 24}
 
