@@ -46,15 +46,22 @@ INSTRUCTIONS = {
     ],
     ids=str,
 )
-def compiled(request):
-    command = [sys.executable, "-m", "tests.model.kernels.compile_ahead", *request.param]
+def target(request):
+    """The dtype, the compute capability, and whether one family's kernels are compiled or all."""
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def compiled(target):
+    command = [sys.executable, "-m", "tests.model.kernels.compile_ahead", *target]
     with Command(command) as run:
         assert run.finish(580) == 0
         return [json.loads(line) for line in run.output.splitlines()]
 
 
-def test_every_kernel_compiles_and_fits_in_shared_memory(compiled, request):
-    others = OTHER_KERNELS if request.node.get_closest_marker("extended") else set()
+def test_every_kernel_compiles_and_fits_in_shared_memory(compiled, target):
+    *_, families = target
+    others = OTHER_KERNELS if families == "all" else set()
     assert {record["kernel"] for record in compiled} == COMMON_KERNELS | others
     assert [r for r in compiled if r["shared"] > MAX_SHARED_BYTES[r["capability"]]] == []
 
