@@ -186,6 +186,14 @@ class SamplingKernels(ABC):
         """
 
     @abstractmethod
+    def temper(self, logits: Tensor, settings: Tensor) -> Tensor:
+        """Return the logits of the distribution that `sample` draws from.
+
+        They are (logit - largest logit) / temperature, and -inf for the tokens that min_p, top_k
+        or top_p drop. A temperature of 0 counts as 1, and drops none.
+        """
+
+    @abstractmethod
     def score_tokens(self, logits: Tensor, tokens: Tensor, num_top: int) -> Tensor:
         """Return the `Score` values of each row's token, with `num_top` top keys: at least one."""
 

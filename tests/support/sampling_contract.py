@@ -50,6 +50,13 @@ class SamplingContract:
         found, expected = (draws(each, logits, params, self.num_draws) for each in (ops, reference))
         assert found.tolist() == expected.tolist()
 
+        def temper(ops):
+            settings = settings_of(ops, params, [0])
+            return ops.sampling.temper(logits[None].to(ops.device), settings).cpu()[0]
+
+        assert (tempered := temper(ops)).equal(temper(reference))
+        assert tempered[found.long()].isfinite().all()
+
     def test_sampling_survives_logits_that_are_not_finite(self, ops):
         params = SamplingParams(1.0, 0.9, top_k=5)
         for value, where in ((torch.nan, slice(None)), (torch.nan, 7), (torch.inf, 7)):

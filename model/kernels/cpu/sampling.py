@@ -24,6 +24,11 @@ class CpuSamplingKernels(SamplingKernels):
         self._kernels["sample"](*map(Tensor.data_ptr, (out, logits, settings)), *logits.shape)
         return out
 
+    def temper(self, logits: Tensor, settings: Tensor) -> Tensor:
+        out = torch.empty_like(logits)
+        self._kernels["temper"](*map(Tensor.data_ptr, (out, logits, settings)), *logits.shape)
+        return out
+
     def score_tokens(self, logits: Tensor, tokens: Tensor, num_top: int) -> Tensor:
         out = torch.empty(len(logits), Score.TOP_KEYS + num_top, dtype=torch.int64)
         addresses = map(Tensor.data_ptr, (out, logits, tokens))

@@ -42,6 +42,13 @@ class TritonSamplingKernels(SamplingKernels):
         )
         return out
 
+    def temper(self, logits: Tensor, settings: Tensor) -> Tensor:
+        (num_rows, vocab_size), out = logits.shape, torch.empty_like(logits)
+        self._launch(
+            kernels.temper, (num_rows,), out, logits, settings, vocab_size, num_warps=ROW_WARPS
+        )
+        return out
+
     def score_tokens(self, logits: Tensor, tokens: Tensor, num_top: int) -> Tensor:
         num_rows, vocab_size = logits.shape
         out = logits.new_empty(num_rows, Score.TOP_KEYS + num_top, dtype=torch.int64)

@@ -16,6 +16,9 @@ class TorchSamplingKernels(SamplingKernels):
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         return torch.stack(list(map(_sample, logits, settings)))
 
+    def temper(self, logits: Tensor, settings: Tensor) -> Tensor:
+        return torch.stack(list(map(_temper, logits, settings)))
+
     def score_tokens(self, logits: Tensor, tokens: Tensor, num_top: int) -> Tensor:
         pairs = zip(logits, tokens.clamp(min=0).long()[:, None], strict=True)
         return torch.stack([_score(row, token, num_top) for row, token in pairs])
@@ -38,7 +41,8 @@ def _process(logits: Tensor, settings: Tensor, tables: SamplingTables) -> Tensor
     return x.where((allowed > 0) | (mask < 0), -torch.inf)
 
 
-def _sample(logits: Tensor, settings: Tensor) -> Tensor:
+def _ranked(logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the ids from the likeliest on, their weights, and which of them are kept."""
     floats = settings.view(torch.float32)
     inverse_temperature, top_k = floats[Setting.INVERSE_TEMPERATURE], settings[Setting.TOP_K]
     ids = key_tokens(to_keys(logits).sort(descending=True).values)
@@ -47,8 +51,21 @@ def _sample(logits: Tensor, settings: Tensor) -> Tensor:
     kept = (weights >= floats[Setting.MIN_P]) & ((ranks < top_k) | (top_k == 0))
     masses = (weights * MASS_SCALE).long() * kept
     wanted = (masses.sum().double() * floats[Setting.TOP_P]).ceil().long().clamp(min=1)
-    kept = (masses > 0) & (masses.cumsum(0) - masses < wanted)
+    return ids, weights, (masses > 0) & (masses.cumsum(0) - masses < wanted)
 
+
+def _temper(logits: Tensor, settings: Tensor) -> Tensor:
+    floats, top_k = settings.view(torch.float32), settings[Setting.TOP_K]
+    factor, (ids, _, kept) = floats[Setting.INVERSE_TEMPERATURE], _ranked(logits, settings)
+    has_top_k = (top_k > 0) & (top_k < len(logits))
+    drops = (factor > 0) & (has_top_k | (floats[Setting.TOP_P] < 1) | (floats[Setting.MIN_P] > 0))
+    tempered = (logits - logits.max()) * factor.where(factor > 0, 1)
+    return tempered.where(kept.scatter(0, ids.long(), kept) | ~drops, -torch.inf)
+
+
+def _sample(logits: Tensor, settings: Tensor) -> Tensor:
+    inverse_temperature = settings.view(torch.float32)[Setting.INVERSE_TEMPERATURE]
+    ids, weights, kept = _ranked(logits, settings)
     noise = _hash(ids.long() ^ (settings[Setting.NOISE_KEY_0].long() & WORD))
     noise = _hash((noise + settings[Setting.NOISE_KEY_1]) & WORD)
     exponential = -torch.log1p(-(noise.double() + 0.5) / 2**32)

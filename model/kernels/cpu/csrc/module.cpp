@@ -123,6 +123,7 @@ PyMethodDef methods[] = {
     PLAIN(checksum),
     PLAIN(process_logits),
     PLAIN(sample),
+    PLAIN(temper),
     PLAIN(score_tokens),
     PLAIN(update_ring),
     PLAIN(causal_conv),

@@ -1,28 +1,51 @@
 // Repacks row-major weights into the panel layout that panels.h describes.
 #pragma once
 
+#include <vector>
+
 #include "panels.h"
 #include "thread_pool.h"
 
 // A SwiGLU panel has 32 gate columns, followed by the matching 32 up columns.
 constexpr int SWIGLU_COLUMNS = PANEL / 2;
 
+// Copies a square of 4 words a side from `rows`, at `offset` words, to the columns of `to`.
+INLINE void transpose_square(uint32_t* to, const uint32_t* const* rows, i64 offset) {
+    typedef uint32_t Quad __attribute__((vector_size(16)));
+    const Quad a = load<Quad>(rows[0] + offset), b = load<Quad>(rows[1] + offset),
+               c = load<Quad>(rows[2] + offset), d = load<Quad>(rows[3] + offset);
+    const Quad pairs[] = {{a[0], b[0], a[1], b[1]}, {c[0], d[0], c[1], d[1]},
+                          {a[2], b[2], a[3], b[3]}, {c[2], d[2], c[3], d[3]}};
+    UNROLL for (int line = 0; line < 4; ++line) {
+        const Quad x = pairs[line & 2], y = pairs[line | 1];
+        const Quad words = line & 1 ? Quad{x[2], x[3], y[2], y[3]} : Quad{x[0], x[1], y[0], y[1]};
+        std::memcpy(to + line * STRIP, &words, sizeof words);
+    }
+}
+
 // Packs `weight` [out_features, in_features] into `out`. If `up` is given, `weight` is the gate,
 // and the two are packed together as SwiGLU panels.
 template <class T>
 void pack(char* out, const T* weight, const T* up, i64 out_features, i64 in_features) {
     const i64 lines = num_lines<T>(in_features), panel_outputs = up ? SWIGLU_COLUMNS : PANEL;
-    pool().run(ceil_div(out_features, panel_outputs), [&](i64 panel) {
-        uint32_t* words = reinterpret_cast<uint32_t*>(out + panel * lines * PANEL * 4);
-        for (i64 first = 0; first < lines; first += 16)
-            for (int column = 0; column < PANEL; ++column) {
-                const i64 output = panel * panel_outputs + column % panel_outputs;
-                const T* row = (column < panel_outputs ? weight : up) + output * in_features;
-                uint32_t* to = words + column / STRIP * lines * STRIP + column % STRIP;
-                for (i64 line = first; line < std::min(first + 16, lines); ++line)
-                    to[line * STRIP] =
-                        output < out_features ? load<uint32_t>(row + line * (4 / sizeof(T))) : 0;
-            }
+    const std::vector<uint32_t> padding(lines);
+    pool().run(ceil_div(out_features, panel_outputs) * (PANEL / STRIP), [&](i64 strip) {
+        const uint32_t* rows[STRIP];
+        for (int i = 0; i < STRIP; ++i) {
+            const i64 panel = strip * STRIP / PANEL, column = strip * STRIP % PANEL + i;
+            const i64 output = panel * panel_outputs + column % panel_outputs;
+            const T* row = (column < panel_outputs ? weight : up) + output * in_features;
+            rows[i] = output < out_features ? (const uint32_t*)row : padding.data();
+        }
+        uint32_t* to = reinterpret_cast<uint32_t*>(out) + strip * lines * STRIP;
+        i64 line = 0;
+        // The rows often share a set of the cache, so each of its lines is used up at once.
+        for (; line + 16 <= lines; line += 16)
+            for (int i = 0; i < STRIP; i += 4)
+                UNROLL for (int step = 0; step < 16; step += 4)
+                    transpose_square(to + (line + step) * STRIP + i, rows + i, line + step);
+        for (; line < lines; ++line)
+            for (int i = 0; i < STRIP; ++i) to[line * STRIP + i] = load<uint32_t>(rows[i] + line);
     });
 }
 

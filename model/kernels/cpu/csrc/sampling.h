@@ -157,17 +157,22 @@ int32_t draw(const float* weights, i64 count, const Settings& settings, const Id
     return top >> 32 ? key_token(top) : -1;
 }
 
-inline int32_t sample_row(const float* logits, i64 vocab_size, const Settings& own) {
-    const int32_t top = argmax(logits, vocab_size);
-    if (own.inverse_temperature == 0) return top;
-    const float* weights = token_weights(logits, vocab_size, logits[top], own.inverse_temperature,
-                                         std::max(own.min_p, 1 / MASS_SCALE));
-    const bool has_top_k = own.top_k > 0 && own.top_k < vocab_size;
-    if (!has_top_k && own.top_p == 1)
-        return draw(weights, vocab_size, own, [](i64 i) { return i; });
+inline bool has_top_k(const Settings& own, i64 vocab_size) {
+    return own.top_k > 0 && own.top_k < vocab_size;
+}
 
-    i64 *keys = workspace<i64, struct Keys>(vocab_size), size = 0, total = 0;
-    if (has_top_k) {
+// Returns the weights to draw by, which are 0 for the tokens that min_p drops.
+inline float* sampling_weights(const float* logits, i64 vocab_size, float largest,
+                               const Settings& own) {
+    return token_weights(logits, vocab_size, largest, own.inverse_temperature,
+                         std::max(own.min_p, 1 / MASS_SCALE));
+}
+
+// Writes the keys that top_k and top_p keep to `keys`, and counts them. One of the two must be set.
+inline i64 kept_keys(i64* keys, const float* logits, const float* weights, i64 vocab_size,
+                     const Settings& own) {
+    i64 size = 0, total = 0;
+    if (has_top_k(own, vocab_size)) {
         largest_keys(keys, logits, vocab_size, size = own.top_k);
         for (i64 i = 0; i < size; ++i) total += mass_of(weights[key_token(keys[i])]);
     } else {
@@ -178,9 +183,43 @@ inline int32_t sample_row(const float* logits, i64 vocab_size, const Settings& o
             if (__builtin_expect(weights[id] > cut, 0))
                 keys[size++] = to_key(key_bits(logits[id]), id);
     }
-    if (own.top_p < 1)
-        size = nucleus(keys, size, weights, std::max(std::ceil(double(total) * own.top_p), 1.0));
+    if (own.top_p == 1) return size;
+    return nucleus(keys, size, weights, std::max(std::ceil(double(total) * own.top_p), 1.0));
+}
+
+inline int32_t sample_row(const float* logits, i64 vocab_size, const Settings& own) {
+    const int32_t top = argmax(logits, vocab_size);
+    if (own.inverse_temperature == 0) return top;
+    const float* weights = sampling_weights(logits, vocab_size, logits[top], own);
+    if (!has_top_k(own, vocab_size) && own.top_p == 1)
+        return draw(weights, vocab_size, own, [](i64 i) { return i; });
+    i64* keys = workspace<i64, struct Keys>(vocab_size);
+    const i64 size = kept_keys(keys, logits, weights, vocab_size, own);
     return draw(weights, size, own, [=](i64 i) { return key_token(keys[i]); });
+}
+
+inline void temper_row(float* out, const float* logits, i64 vocab_size, const Settings& own) {
+    const float largest = logits[argmax(logits, vocab_size)], factor = own.inverse_temperature;
+    const bool cuts_by_rank = has_top_k(own, vocab_size) || own.top_p < 1;
+    if (factor == 0 || !(cuts_by_rank || own.min_p > 0)) {
+        for (i64 id = 0; id < vocab_size; ++id)
+            out[id] = (logits[id] - largest) * (factor == 0 ? 1 : factor);
+        return;
+    }
+    const float* weights = sampling_weights(logits, vocab_size, largest, own);
+    i64* keys = workspace<i64, struct Keys>(vocab_size);
+    const i64 size = cuts_by_rank ? kept_keys(keys, logits, weights, vocab_size, own) : vocab_size;
+    std::fill_n(out, vocab_size, -INFINITE);
+    for (i64 i = 0; i < size; ++i)
+        if (const i64 id = cuts_by_rank ? key_token(keys[i]) : i; weights[id] > 0)
+            out[id] = (logits[id] - largest) * factor;
+}
+
+inline void temper(float* out, const float* logits, const Settings* settings, i64 rows,
+                   i64 vocab_size) {
+    pool().run(rows, [=](i64 row) {
+        temper_row(out + row * vocab_size, logits + row * vocab_size, vocab_size, settings[row]);
+    });
 }
 
 inline void sample(int32_t* out, const float* logits, const Settings* settings, i64 rows,

@@ -105,6 +105,11 @@ def _count_above(logits: tl.tensor, bound: tl.tensor, VOCAB_SIZE: tl.constexpr) 
 
 
 @triton.jit
+def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return (low >> 1) + (high >> 1) + (low & high & 1)
+
+
+@triton.jit
 def _top_k_bound(
     logits: tl.tensor, top: tl.tensor, k: tl.tensor, VOCAB_SIZE: tl.constexpr
 ) -> tl.tensor:
@@ -112,7 +117,7 @@ def _top_k_bound(
     low, high = tl.full((), LEAST_KEY, tl.int64), top
     count = tl.full((), VOCAB_SIZE, tl.int32)
     while (count > k) & (low + 1 < high):
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        middle = _middle(low, high)
         above = _count_above(logits, middle, VOCAB_SIZE)
         low, high = tl.where(above >= k, middle, low), tl.where(above >= k, high, middle)
         count = tl.where(above >= k, above, count)
@@ -141,6 +146,20 @@ def _mass_above(
         weights = tl.where(keys > bound, _weights(x, largest, factor, min_p), 0.0)
         masses += (weights * MASS_SCALE).to(tl.int64)
     return tl.sum(masses, 0)
+
+
+@triton.jit
+def _nucleus_mass(
+    logits: tl.tensor,
+    bound: tl.tensor,
+    largest: tl.tensor,
+    own: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Return the mass that top_p asks for, of that of the keys above `bound`."""
+    factor, min_p = _load_float(own + INVERSE_TEMPERATURE), _load_float(own + MIN_P)
+    total = _mass_above(logits, bound, largest, factor, min_p, VOCAB_SIZE).to(tl.float64)
+    return tl.maximum(tl.ceil(total * _load_float(own + TOP_P).to(tl.float64)).to(tl.int64), 1)
 
 
 @triton.jit
@@ -194,10 +213,7 @@ def sample(
         bound = _top_k_bound(logits, top, tl.where(top_k > 0, top_k, VOCAB_SIZE), VOCAB_SIZE)
         token = _draw_above(logits, bound, largest, own, VOCAB_SIZE)
         if top_p < 1:
-            total = _mass_above(logits, bound, largest, factor, min_p, VOCAB_SIZE)
-            wanted = tl.maximum(
-                tl.ceil(total.to(tl.float64) * top_p.to(tl.float64)).to(tl.int64), 1
-            )
+            wanted = _nucleus_mass(logits, bound, largest, own, VOCAB_SIZE)
             searching = token >= 0
             while searching:
                 bound = to_keys(tl.load(logits + token), token)
@@ -205,6 +221,34 @@ def sample(
                 if searching:
                     token = _draw_above(logits, bound, largest, own, VOCAB_SIZE)
     tl.store(out + row, token)
+
+
+@triton.jit
+def temper(
+    out: tl.tensor, logits: tl.tensor, settings: tl.tensor, VOCAB_SIZE: tl.constexpr
+) -> None:
+    """Grid: (rows,). For top_p it bisects for the highest bound that has enough mass above it."""
+    row = tl.program_id(0).to(tl.int64)
+    logits, own = logits + row * VOCAB_SIZE, settings + row * SETTINGS
+    top = _largest_key_below(logits, tl.full((), GREATEST_KEY, tl.int64), VOCAB_SIZE)
+    largest, factor = tl.load(logits + key_token(top)), _load_float(own + INVERSE_TEMPERATURE)
+    top_p, min_p = _load_float(own + TOP_P), _load_float(own + MIN_P)
+    top_k = tl.load(own + TOP_K)
+    top_k = tl.where(top_k > 0, top_k, VOCAB_SIZE)
+    drops = (factor > 0) & ((top_k < VOCAB_SIZE) | (top_p < 1) | (min_p > 0))
+    factor, dropped_weight = tl.where(factor > 0, factor, 1.0), tl.where(drops, 0.0, -1.0)
+    bound = _top_k_bound(logits, top, tl.where(drops, top_k, VOCAB_SIZE), VOCAB_SIZE)
+    if drops & (top_p < 1):
+        wanted, high = _nucleus_mass(logits, bound, largest, own, VOCAB_SIZE), top
+        while bound + 1 < high:
+            middle = _middle(bound, high)
+            enough = _mass_above(logits, middle, largest, factor, min_p, VOCAB_SIZE) >= wanted
+            bound, high = tl.where(enough, middle, bound), tl.where(enough, high, middle)
+    for first in range(0, VOCAB_SIZE, TILE_LOGITS):
+        ids, x, keys = _load_tile(logits, first, VOCAB_SIZE)
+        dropped = (keys <= bound) | (_weights(x, largest, factor, min_p) <= dropped_weight)
+        tempered = tl.where(dropped, float("-inf"), (x - largest) * factor)
+        tl.store(out + row * VOCAB_SIZE + ids, tempered, ids < VOCAB_SIZE)
 
 
 @triton.jit(do_not_specialize=["num_top"])
