@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 
-import psutil
 import structlog
 import torch
 import torch.distributed as dist
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from collectives.group import Group
 from collectives.order import CollectiveError
 from collectives.rank_info import RankInfo, name_numbers
+from collectives.routes import interface_towards
 from collectives.transports import shm
 from collectives.transports.gloo import Gloo
 from collectives.transports.nccl import Nccl
@@ -50,7 +50,7 @@ def rendezvous(
     # Many hosts resolve their own name to loopback. Another rank then knows the real address.
     master = next((a for a in (master, *addresses) if not _is_loopback(a)), master)
     on_present(master, tokens[0])
-    if interface := _interface_towards(master):
+    if interface := interface_towards(master):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     limit = timedelta(seconds=START_TIMEOUT)
     dist.init_process_group("gloo", timeout=limit, store=store, rank=rank, world_size=world_size)
@@ -63,7 +63,7 @@ def _resolve(name: str, timeout: float) -> str:
     while True:
         try:
             found = [str(entry[4][0]) for entry in socket.getaddrinfo(name, None)]
-            return next(filter(_interface_towards, found), found[0])
+            return next(filter(interface_towards, found), found[0])
         except socket.gaierror as error:
             if time.monotonic() > deadline:
                 raise CollectiveError(f"cannot look up {name}: {error.strerror}") from None
@@ -88,23 +88,6 @@ def _gather_through_store(
 
 def _is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
-
-
-def _interface_towards(address: str) -> str | None:
-    """Return the network interface that leads to an address, or None if there is no route.
-
-    Gloo needs to be told. By default it uses the address of this host's name, which other hosts
-    often cannot reach.
-    """
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    try:
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect((address, 1))  # This only finds the route. Nothing is sent.
-            mine = probe.getsockname()[0]
-    except OSError:
-        return None
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if any(a.address == mine for a in own)), None)
 
 
 def upgrade_transports(group: Group, device: torch.device, shared_memory: bool) -> None:

@@ -8,6 +8,8 @@ import msgspec
 from lockstep.logs import LogSettings
 
 API_KEY_VARIABLES = ("LOCKSTEP_API_KEY", "VLLM_API_KEY")
+# These two are how the processes find each other, and are not for users to set.
+LAUNCHER_VARIABLE, CLIENT_VARIABLE = "LOCKSTEP_LAUNCHER", "LOCKSTEP_CLIENT_FD"
 
 
 def environment_api_key() -> str | None:
@@ -22,6 +24,12 @@ class ServeTask(msgspec.Struct, frozen=True, tag=True):
     host: str
     port: int
     api_keys: list[str]
+
+
+class ClientTask(msgspec.Struct, frozen=True, tag=True):
+    """`lockstep.LLM`: answer the program that started the server, until that disconnects."""
+
+    fd: int  # A socket that is connected to it.
 
 
 class PromptTask(msgspec.Struct, frozen=True, tag=True):
@@ -60,6 +68,7 @@ class FrontendConfig(msgspec.Struct, frozen=True):
     allowed_origins: list[str] = []
     disable_access_log_for_endpoints: list[str] = []
     expert_metrics: bool = True
+    enable_weight_updates: bool = False
 
 
 class MonitorConfig(msgspec.Struct, frozen=True):
@@ -76,19 +85,38 @@ class MonitorConfig(msgspec.Struct, frozen=True):
 class Job(msgspec.Struct, frozen=True):
     """Everything that a command asks for, apart from the ranks' own options."""
 
-    task: ServeTask | PromptTask | BatchTask
+    task: ServeTask | ClientTask | PromptTask | BatchTask
     frontend: FrontendConfig
     monitor: MonitorConfig
     logs: LogSettings
 
+    @property
+    def is_server(self) -> bool:
+        """Whether it has no end of its own, so that SIGTERM is the normal way to stop it."""
+        return isinstance(self.task, ServeTask | ClientTask)
+
+
+class LauncherInfo(msgspec.Struct, frozen=True):
+    """What the launcher tells the ranks that it starts, in the environment."""
+
+    address: str  # The abstract Unix socket to which their monitors connect.
+    secret: str
+    restarts: int  # How often ranks have been started before.
+    staging_folder: str  # For tensors from a trainer. It does not exist until some arrive.
+    frontend_pid: int | None  # Only on host 0.
+
+    @classmethod
+    def from_environment(cls) -> "LauncherInfo | None":
+        text = os.environ.get(LAUNCHER_VARIABLE)
+        return msgspec.json.decode(text, type=cls) if text else None
+
 
 class FrontendArgs(msgspec.Struct, frozen=True):
-    """What rank 0 writes to the front-end process's standard input, as one line of JSON."""
+    """What the front-end process is given on its standard input, as one line of JSON."""
 
     job: Job
-    model_folder: str
-    channel_address: str  # The ZeroMQ address at which rank 0 takes requests.
-    http_fd: int | None  # The HTTP socket, which is already listening. None unless serving.
-    monitor_fd: int  # A socket that is connected to rank 0's monitor.
-    monitor_pid: int
+    task_fd: int | None  # The listening HTTP socket, or that of a `ClientTask`.
+    supervisor: str  # How messages name what it exchanges heartbeats with.
+    supervisor_fd: int  # A socket that is connected to that.
+    supervisor_pids: list[int]  # What to kill if that freezes. The first is the front end's parent.
     step_timeout: float

@@ -31,6 +31,8 @@ class Decoder:
     # In a group of one rank, [layers, matrices]: which matrices outside the experts have missed a
     # known answer. A larger group compares fingerprints instead.
     wrong_weights: Tensor | None = field(init=False, default=None)
+    # [layers, rows of all groups, top_k]: the last forward pass's indexes into each placement.
+    routed: Tensor | None = field(init=False, default=None)
 
     def __call__(self, metadata: AttentionMetadata) -> ForwardOutput:
         """Run the forward pass, up to but not including the LM head."""
@@ -84,6 +86,14 @@ class Decoder:
         self.expert_load = torch.zeros(len(self.moes), experts, device=self.stack.ops.device).long()
         for moe, load in zip(self.moes, self.expert_load, strict=True):
             moe.routing = replace(moe.routing, expert_load=load)
+
+    def keep_routing(self, max_rows: int, top_k: int) -> None:
+        """Allocate `routed`, for that many rows of all attention groups."""
+        layers, device = self.stack.layers, self.stack.ops.device
+        self.routed = torch.zeros(len(layers), max_rows, top_k, dtype=torch.int32, device=device)
+        for layer, routed in zip(layers, self.routed, strict=True):
+            if isinstance(layer.mlp, MoE):
+                layer.mlp.routed = routed
 
     def start_checks(self, max_rows: int) -> None:
         """Allocate the evidence, and record the known answers of the experts and the LM head.

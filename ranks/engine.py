@@ -14,14 +14,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ranks.options import Options
+from ranks.routed_experts import RoutedExperts
 from ranks.sampling.grammar import GrammarCompiler
 from ranks.sampling.grammar_cache import GrammarCache
 from ranks.sampling.grammar_pacer import GrammarPacer, unusable_grammar
-from ranks.sampling.masks import MaskMaker
+from ranks.sampling.masks import MaskMaker, StepMasks
 from ranks.startup.startup import Startup
 from ranks.step import Executor
 from ranks.tokenizer_info import TokenizerInfo
 from ranks.tracing.phase_timer import PhaseTimer
+from scheduler.commands import Command, CommandResult
 from scheduler.request import Failure, Request, RequestOutput
 from scheduler.scheduler import Scheduler
 from scheduler.sequence import Sequence
@@ -43,14 +45,15 @@ class Engine:
         self.scheduler = scheduler
         # Called in each step while the device works. It may add and abort requests.
         self.poll_requests: Callable[[], None] = lambda: None
+        self.on_plan: Callable[[StepPlan], None] = lambda plan: None  # Called before it runs.
+        self.routed_experts: RoutedExperts | None = None
         self._pacer = GrammarPacer(scheduler, grammars) if grammars else None
         self._mask_maker = MaskMaker(scheduler, self._pacer)
         self._refusals: list[RequestOutput] = []
         self._in_step = False
         self._aborts_after_step: list[str] = []
         scheduler.on_remove = self._forget
-        executor.sampler.make_masks = self._mask_maker.make_masks
-        executor.while_device_works = self._prepare_next_step
+        self._connect_executor()
         executor.timer = PhaseTimer()  # A new one, so that start-up is not counted.
 
     @classmethod
@@ -65,12 +68,15 @@ class Engine:
         cls, startup: Startup, executor: Executor, tokenizer: TokenizerInfo | None = None
     ) -> "Engine":
         """Make rank 0's engine. Without a tokenizer it refuses grammars and detects no loops."""
-        if tokenizer is None:
-            return cls(executor, startup.make_scheduler())
-        vocab_size = startup.scheduler_config.vocab_size
-        compiler = GrammarCompiler(tokenizer.json, tokenizer.eos_tokens, vocab_size)
-        scheduler = startup.make_scheduler(tokenizer.sentence_end_tokens)
-        return cls(executor, scheduler, GrammarCache(compiler))
+        grammars, sentence_end_tokens = None, None
+        if tokenizer:
+            vocab_size = startup.scheduler_config.vocab_size
+            compiler = GrammarCompiler(tokenizer.json, tokenizer.eos_tokens, vocab_size)
+            grammars, sentence_end_tokens = GrammarCache(compiler), tokenizer.sentence_end_tokens
+        engine = cls(executor, startup.make_scheduler(sentence_end_tokens), grammars)
+        if startup.options.enable_return_routed_experts:
+            engine.routed_experts = RoutedExperts(executor, engine.scheduler)
+        return engine
 
     @property
     def has_unfinished_requests(self) -> bool:
@@ -109,11 +115,14 @@ class Engine:
             self._refusals += self._pacer.before_step()
 
         began, self._in_step = time.monotonic(), True
-        plan, results = executor.step(scheduler.schedule())
+        self.on_plan(plan := scheduler.schedule())
+        _, results = executor.step(plan)
         self._in_step = False
 
         executor.timer.enter("schedule")
         scheduler.record_step_time(time.monotonic() - began)
+        if self.routed_experts and results:
+            self.routed_experts.add_to(plan, results)
         outputs = scheduler.update(*self._mask_maker.apply_failures(plan, results))
         self._mask_maker.follow_rewinds(outputs)
         while self._aborts_after_step:
@@ -144,9 +153,26 @@ class Engine:
             by_expert = runner.read(runner.decoder.expert_load).tolist()
         return by_expert, runner.decoder.rows_by_rank(by_expert)
 
+    def run_command(self, command: Command) -> CommandResult:
+        """Run a command on all ranks. No request may be open."""
+        assert self.scheduler.idle
+        executor = self.executor
+        plan, _ = executor.step(self.scheduler.command_plan(command))
+        # The warm-up step of new weights is not the scheduler's.
+        executor.make_masks, executor.while_device_works = lambda plan: StepMasks(), lambda: None
+        result = executor.run_command(command, plan.step)
+        self._connect_executor()
+        if result.source or not result.has_weights:  # The caches have gone with the weights.
+            self.scheduler.reset_prefix_cache()
+        return result
+
     def stop_workers(self) -> None:
         """Make `Executor.run_worker` return on the other ranks."""
         self.executor.step(StepPlan(0, shutdown=True))
+
+    def _connect_executor(self) -> None:
+        self.executor.make_masks = self._mask_maker.make_masks
+        self.executor.while_device_works = self._prepare_next_step
 
     def _forget(self, sequence: Sequence) -> None:
         self._mask_maker.remove(sequence)

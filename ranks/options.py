@@ -56,6 +56,9 @@ class Options(msgspec.Struct, frozen=True):
     step_timeout: float = 60.0
     data_parallel_size: int = 1
     num_redundant_experts: int = 0
+    logprobs_mode: str = "raw_logprobs"
+    enable_return_routed_experts: bool = False
+    enable_weight_updates: bool = False
     drill: tuple[Drill, ...] = ()
 
     def shared(self) -> dict[str, object]:

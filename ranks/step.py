@@ -16,9 +16,11 @@ from ranks.crosscheck.exchange import CrossCheck
 from ranks.crosscheck.results import ResultLayout
 from ranks.runner.model_runner import ModelRunner
 from ranks.sampling.logprobs import add_logprobs
+from ranks.sampling.masks import StepMasks
 from ranks.sampling.sampler import Sampler
 from ranks.tracing.flight_recorder import FlightRecorder
 from ranks.tracing.phase_timer import PhaseTimer
+from scheduler.commands import Command, CommandResult
 from scheduler.step_plan import SequenceResult, StepPlan
 
 
@@ -26,20 +28,36 @@ class Executor:
     """Runs plans on one rank, in lockstep with the executors of all other ranks."""
 
     def __init__(self, runner: ModelRunner, drills: Drills, recorder: FlightRecorder) -> None:
-        self.runner = runner
         self.group = runner.group
         self.group.on_collective = recorder.collective
         self.cross_check = CrossCheck(self.group, recorder)
         self.timer = PhaseTimer()
-        self.sampler = Sampler(runner.decoder, runner.scheduler_config)
-        self.sampler.before_sampling = drills.corrupt_logits
-        # Rank 0's engine sets this.
+        # Rank 0's engine sets these two.
         self.while_device_works: Callable[[], None] = lambda: None
+        self.make_masks: Callable[[StepPlan], StepMasks] = lambda plan: StepMasks()
+        # Start-up sets this. It runs a plan's command, and is given the plan's step.
+        self.run_command: Callable[[Command, int], CommandResult]
         self.expert_load: list[list[int]] = []  # As the last plan that asked for it found it.
-        self._drills = drills
+        self.rows_per_group = 0  # In the last step, with any padding.
         self._recorder = recorder
         self._plan_decoder = msgspec.msgpack.Decoder(StepPlan)
         self._next_step = 0
+        self.attach(runner, drills)
+
+    def attach(self, runner: ModelRunner, drills: Drills) -> None:
+        """Run the steps from now on with this runner's model."""
+        self.runner, self._drills = runner, drills
+        self.sampler = Sampler(runner.decoder, runner.scheduler_config)
+        self.sampler.before_sampling = drills.corrupt_logits
+        self.sampler.make_masks = lambda plan: self.make_masks(plan)
+
+    def detach(self) -> None:
+        """Let go of the model. Until the next `attach`, a plan may have no entries."""
+        del self.runner, self.sampler, self._drills
+
+    @property
+    def has_model(self) -> bool:
+        return hasattr(self, "runner")
 
     @torch.inference_mode()
     def step(self, plan: StepPlan | None) -> tuple[StepPlan, list[SequenceResult]]:
@@ -52,6 +70,7 @@ class Executor:
         if not plan.entries:
             return plan, []
         batch = self.runner.prepare_batch(plan)
+        self.rows_per_group = len(batch.metadata.tokens)
 
         self._enter(Phase.VERIFY)
         with self._drills.damaging(plan), self.cross_check.counting_sent_words():
@@ -82,7 +101,9 @@ class Executor:
         """On a rank other than 0: run rank 0's plans, until one says to shut down."""
         while True:
             plan, _ = self.step(None)
-            if plan.shutdown:
+            if plan.command:
+                self.run_command(plan.command, plan.step)
+            elif plan.shutdown:
                 return
 
     def _enter(self, phase: Phase) -> None:

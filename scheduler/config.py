@@ -75,6 +75,8 @@ class SchedulerConfig:
     # If set, `PrefillPacer` sizes prompt chunks beside decoding sequences, down to this many rows.
     min_paced_rows: int | None = None
     num_groups: int = 1
+    # Whether log-probabilities are those that tokens are drawn by, and not the model's own.
+    processed_logprobs: bool = False
 
     @property
     def total_slots(self) -> int:

@@ -50,6 +50,9 @@ class Request(msgspec.Struct, frozen=True):
     cache_salt: str = ""
     streamed: bool = False  # A streamed answer cannot be rewound: the client has its tokens.
     priority: int = 0  # Lower values are served first.
+    # Set if the request was taken before, and then lost its ranks or was withdrawn from them: the
+    # tokens that it goes on from. They include any that the loop detector has since undone.
+    resumed: list[int] | None = None
 
 
 # The fields that can be large. The choices of a request share them, as the same objects.
@@ -69,6 +72,8 @@ class ErrorCode(enum.StrEnum):
     VERDICT_MISMATCH = "verdict_mismatch"
     NOT_FINITE = "not_finite"
     COMMIT_FAILED = "commit_failed"
+    RESUME_MISMATCH = "resume_mismatch"
+    REPEATED_CRASH = "repeated_crash"
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -107,6 +112,10 @@ class RequestOutput(msgspec.Struct, frozen=True, array_like=True, gc=False):
     prompt_logprobs: list[TokenLogprobs] = []
     # After a loop: the answer, including `tokens`, is cut back to this length.
     rewound_to: int | None = None
+    # For each token, the experts of the row that gave it, as [layers, top_k] of `expert_id_type`.
+    routed_experts: list[bytes] = []
+    prompt_routed_experts: bytes = b""  # In the first output only: those of all earlier rows.
+    weight_version: str | None = None  # The front end fills this in.
 
 
 def validate_request(

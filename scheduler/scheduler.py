@@ -12,6 +12,7 @@ import msgspec
 import structlog
 
 from scheduler.cache.block_table import BlockTable
+from scheduler.commands import Command
 from scheduler.config import SchedulerConfig, SchedulerStats
 from scheduler.group_scheduler import GroupScheduler
 from scheduler.loop_detector import Boundary, LoopDetector, LoopOutcome
@@ -90,6 +91,11 @@ class Scheduler:
             groups=groups,
         )
 
+    def count_on_from(self, stats: SchedulerStats) -> None:
+        """Take over the totals of the ranks before these, so that no fault drops out of them."""
+        self._stats = msgspec.structs.replace(stats, loops=self._stats.loops | stats.loops)
+        self._step = stats.steps
+
     def sequence(self, request_id: str) -> Sequence:
         return self._sequences[request_id]
 
@@ -98,6 +104,8 @@ class Scheduler:
         if failure := self._waiting.refusal(request, self._num_free_slots):
             return failure
         self._sequences[request.id] = sequence = self._new_sequence(request)
+        if request.resumed:
+            sequence.replay(request.resumed)
         self._waiting.add(sequence)
         return None
 
@@ -110,6 +118,19 @@ class Scheduler:
         else:
             self._waiting.remove(sequence)
         self.on_remove(sequence)
+
+    def abort_all(self) -> None:
+        for request_id in list(self._sequences):
+            self.abort_request(request_id)
+
+    def reset_prefix_cache(self) -> None:
+        for group in self.groups:
+            group.prefix_cache.reset()
+
+    def command_plan(self, command: Command) -> StepPlan:
+        """Return a plan that only runs a command. It takes a step's number, for any warm-up."""
+        self._step += 1
+        return StepPlan(self._step, command=command)
 
     def hold(self, sequence: Sequence) -> None:
         """Keep a sequence in the queue until `release`. One that runs is preempted."""
@@ -274,6 +295,8 @@ class Scheduler:
             logprobs=result.logprobs,
             prompt_logprobs=prompt_logprobs,
             rewound_to=rewound_to,
+            routed_experts=result.routed_experts,
+            prompt_routed_experts=result.prompt_routed_experts,
         )
 
     def _leave_loop(self, sequence: Sequence, loop_start: int) -> int | None:

@@ -7,7 +7,7 @@ from functools import reduce
 
 from scheduler.cache.block_pool import hash_block, root_hash
 from scheduler.cache.block_table import BlockTable
-from scheduler.loop_detector import LoopDetector
+from scheduler.loop_detector import Boundary, LoopDetector
 from scheduler.reasoning import ReasoningStage, ReasoningState, initial_reasoning_state
 from scheduler.request import Request, TokenLogprobs
 
@@ -87,6 +87,17 @@ class Sequence:
             return None
         thinking = ReasoningStage.THINKING in (stage_before, self.reasoning_state.stage)
         return self.loop_detector.observe(self.tokens, thinking)
+
+    def replay(self, history: list[int]) -> None:
+        """Come to where an earlier run was after these tokens, with the rewinds that it made."""
+        self.tokens = list(self.tokens)
+        for token in history:
+            if (loop_start := self.append(token)) is not None:
+                assert self.loop_detector
+                if isinstance(
+                    to := self.loop_detector.roll_back(self.tokens, loop_start), Boundary
+                ):
+                    self.truncate(to.position + 1)
 
     def truncate(self, length: int) -> None:
         """Drop all but the first `length` tokens. The caller must cut the block table."""

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 import msgspec
 
+from scheduler.commands import Command
 from scheduler.request import Failure, SamplingParams, TokenLogprobs
 
 
@@ -82,13 +83,14 @@ class StepPlan(msgspec.Struct, frozen=True):
     """What all ranks compute in one step.
 
     The entries are in the order of their groups. A plan without any is a heartbeat from an idle
-    rank 0, or one of the two commands.
+    rank 0, or says what else to do.
     """
 
     step: int
     entries: list[ScheduledSequence] = []
     shutdown: bool = False
     gather_expert_load: bool = False
+    command: Command | None = None
 
     def entries_of(self, group: int) -> range:
         """Return the indexes of one attention group's entries."""
@@ -121,3 +123,6 @@ class SequenceResult(msgspec.Struct, frozen=True, gc=False):
     # Only rank 0 fills these in: for the tokens, and for the prompt's tokens after the step's rows.
     logprobs: list[TokenLogprobs] = []
     prompt_logprobs: list[TokenLogprobs] = []
+    # Only rank 0 fills these in, if experts are returned. `RequestOutput` describes them.
+    routed_experts: list[bytes] = []
+    prompt_routed_experts: bytes = b""

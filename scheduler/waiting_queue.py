@@ -27,11 +27,14 @@ class WaitingQueue:
         return len(self.ready) + len(self._held)
 
     def refusal(self, request: Request, free_slots: int) -> Failure | None:
-        """Return why a new request cannot join, or None."""
+        """Return why a request cannot join, or None. One that resumes had its room before."""
         config = self._config
-        if len(self) >= config.max_queue_size + free_slots:
-            return queue_is_full(config.max_queue_size)
-        return self._load.refusal([request], config.max_queue_tokens) or validate_request(
+        if request.resumed is None:
+            if len(self) >= config.max_queue_size + free_slots:
+                return queue_is_full(config.max_queue_size)
+            if failure := self._load.refusal([request], config.max_queue_tokens):
+                return failure
+        return validate_request(
             request, config.vocab_size, config.max_seq_len, is_checked=self._load.holds
         )
 

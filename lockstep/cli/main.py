@@ -1,11 +1,10 @@
 """The `lockstep` command. It imports torch only after the arguments have been validated."""
 
 import argparse
+import asyncio
 import gc
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NoReturn
 
 import msgspec
@@ -16,15 +15,20 @@ from lockstep import logs
 from lockstep.cli.arguments import SUITES, build_parser, options_from
 from lockstep.cli.vllm_settings import Note, apply_vllm_settings
 from lockstep.config import (
+    CLIENT_VARIABLE,
     BatchTask,
+    ClientTask,
     FrontendConfig,
     Job,
+    LauncherInfo,
     MonitorConfig,
     PromptTask,
     ServeTask,
     environment_api_key,
 )
-from lockstep.launch.hosts import HostsConfig, gather_hosts
+from lockstep.launch.hosts import HostsConfig
+from lockstep.launch.imports import freeze_imports
+from lockstep.launch.launcher import Launcher
 from lockstep.launch.signals import Interrupted, exit_status_for, raise_on_signals
 from lockstep.monitor.client import MonitorClient
 from model.errors import ModelError
@@ -93,9 +97,14 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         parser.error(
             f"--ranks is {arguments.ranks}, but torchrun has started {rank_info.world_size}"
         )
+    launcher = LauncherInfo.from_environment()
+    if hosts.max_restarts and under_torchrun and not launcher:
+        parser.error("--max-restarts needs Lockstep's own launcher: use --ranks, not torchrun")
+    if launcher and launcher.restarts:  # A drill stands for a faulty rank, which has been replaced.
+        options = msgspec.structs.replace(options, drill=())
     try:
-        if ranks > 1 and not under_torchrun:
-            return _launch(job, hosts, ranks)
+        if (ranks > 1 or hosts.max_restarts) and not under_torchrun:
+            return _launch(job, hosts, ranks, options.step_timeout)
         logs.configure(job.logs, rank=rank_info.rank)
         if rank_info.rank == 0:
             _log_notes(notes)
@@ -110,20 +119,18 @@ def _log_notes(notes: list[Note]) -> None:
         log.warning(note.text, flags=note.flags)
 
 
-def _launch(job: Job, hosts: HostsConfig, ranks: int) -> int:
-    """Wait for the other hosts, and then start this host's ranks under torchrun."""
+def _launch(job: Job, hosts: HostsConfig, ranks: int, step_timeout: float) -> int:
     logs.configure(job.logs, process="launcher")
-    listener = gather_hosts(hosts, ranks, job.monitor.join_timeout)
-    with _freeze_imports():
-        from lockstep.launch.torchrun import launch
-
-    return launch(hosts, ranks, listener, sys.argv[1:])
+    # `asyncio.run` would end by waiting for tasks and threads that are of no more use.
+    return asyncio.new_event_loop().run_until_complete(
+        Launcher(job, hosts, ranks, step_timeout).run()
+    )
 
 
 def _run_rank(options: Options, job: Job, rank_info: RankInfo) -> NoReturn:
     """Run as one rank. The monitor starts first, so that it covers the slow import of torch."""
     monitor = MonitorClient(rank_info, job, options.step_timeout)
-    with _freeze_imports():
+    with freeze_imports():
         from lockstep.launch.rank_main import run_rank
 
     logs.adopt_library_logs()
@@ -189,7 +196,7 @@ def _plan(
 ) -> int:
     if arguments.device_memory and (options.device == "cpu" or options.kernels == "native"):
         parser.error("--device-memory plans for GPUs, so not for --device cpu or --kernels native")
-    with _freeze_imports():
+    with freeze_imports():
         from lockstep.cli.plan import show_plan
 
     return show_plan(
@@ -201,19 +208,9 @@ def _plan(
     )
 
 
-@contextmanager
-def _freeze_imports() -> Iterator[None]:
-    """Exempt the modules imported inside this block from garbage collection.
-
-    Walking torch's many objects would slow start-up, and later stall steps.
-    """
-    gc.disable()
-    yield
-    gc.freeze()
-    gc.enable()
-
-
-def _serve_task(arguments: argparse.Namespace) -> ServeTask:
+def _serve_task(arguments: argparse.Namespace) -> ServeTask | ClientTask:
+    if client_fd := os.environ.get(CLIENT_VARIABLE):
+        return ClientTask(int(client_fd))
     from_environment = environment_api_key()
     api_keys = arguments.api_key or ([from_environment] if from_environment else [])
     return ServeTask(arguments.host, arguments.port, api_keys)

@@ -47,6 +47,7 @@ KV_DTYPE_ADVICE = "Use fp8, which is E4M3, or leave the flag out."
 KV_DTYPES = ["auto", "bfloat16", "fp8"]
 KV_DTYPE_ALIASES = {"fp8_e4m3": "fp8", "fp8_ds_mla": "fp8"}
 GENERATION_CONFIG_ADVICE = "Give other defaults with --override-generation-config."
+LOGPROBS_ADVICE = "Lockstep reports no logits."
 VLLM_ONLY_HELP = "This flag changes nothing, and is accepted so that vLLM's command lines work."
 
 # The `add_argument` method of a parser or of an argument group.
@@ -149,6 +150,13 @@ def _add_engine_flags(add: AddArgument) -> None:
     add("--drill", type=drill, action="append", metavar="KIND:RANK:N",
         help="Test the cross-check by causing a real fault on RANK while the Nth request decodes. "
              f"KIND is one of {', '.join(DRILL_KINDS)}. The flag may be repeated.")
+    add("--logprobs-mode", **_choice(["raw_logprobs", "processed_logprobs"], LOGPROBS_ADVICE),
+        help="Report the model's own log-probabilities, which is the default, or those that tokens "
+             "are drawn by.")
+    add("--enable-return-routed-experts", action=argparse.BooleanOptionalAction,
+        help="Return the experts that each token was routed to (default: off).")
+    add("--enable-weight-updates", action=argparse.BooleanOptionalAction,
+        help="Let clients change the weights, pause the server and put it to sleep (default: off).")
     add("--log-level", type=str.lower, choices=["debug", "info", "warning", "error"],
         default="info",
         help="Log messages of this level and above (default: %(default)s).")
@@ -176,6 +184,9 @@ def _add_operation_flags(add: AddArgument) -> None:
     add("--join-timeout", type=float_range(1, 86400), metavar="SECONDS",
         help="Wait this long for the other hosts and ranks, and for progress in NCCL's set-up, "
              f"graph capture and the warm-up step (default: {defaults.join_timeout:g}).")
+    add("--max-restarts", type=int_range(0), metavar="N",
+        help="After a fault, start the ranks again and resume the open requests, up to this many "
+             "times (default: 0).")
     add("--shutdown-timeout", type=float_range(0, 86400), metavar="SECONDS",
         help="After SIGTERM, give open requests this long to finish "
              f"(default: {defaults.shutdown_timeout:g}).")

@@ -91,9 +91,6 @@ IGNORED_WITH_CHOICES = {
         "auto hf safetensors fastsafetensors instanttensor runai_streamer",
         "Use a checkpoint of safetensors files, and leave the flag out.",
     ),
-    "--logprobs-mode": (
-        "raw_logprobs", "Log-probabilities are taken before sampling, so leave the flag out."
-    ),
     "--mamba-cache-dtype": ("auto float32", "For a smaller state, use --ssm-h-dtype f16-pool."),
     "--mamba-ssm-cache-dtype": ("auto float32", "For a smaller state, use --ssm-h-dtype f16-pool."),
     "--max-logprobs": ("20", "That limit is fixed, so leave the flag out."),
@@ -132,8 +129,7 @@ _REFUSALS = {
         "what is cached.",
     "--otlp-traces-endpoint --collect-detailed-traces":
         "Traces are not exported. Leave the flag out, and use /metrics and the log.",
-    "--enable-sleep-mode":
-        "There are no /sleep and /wake_up routes. Leave the flag out, and stop an idle server.",
+    "--enable-sleep-mode": "Use --enable-weight-updates, which also serves /sleep and /wake_up.",
     "--tool-server": "The server runs no tools. Leave the flag out, and run them in the client.",
     "--trust-request-chat-template": "A request cannot bring a template. Use --chat-template.",
     "--enable-force-include-usage": "Have clients send stream_options.include_usage.",

@@ -1,4 +1,4 @@
-"""The entry point of the front-end process. Rank 0 sends it `FrontendArgs` on standard input."""
+"""The entry point of the front-end process. It gets `FrontendArgs` on standard input."""
 
 import os
 import sys

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from lockstep.frontend.protocol.options import Json
 from lockstep.frontend.text.output import OutputProcessor
 from lockstep.frontend.text.tokenizer import Tokenizer
+from lockstep.frontend.token_trace import TokenTrace
 
 
 @dataclass
@@ -17,6 +19,12 @@ class Generation:
     streamed: bool
     n: int
     choices: list[OutputProcessor]
+    traces: list[TokenTrace]  # One for each choice.
+    weight_version: str | None  # That of its latest token. None unless weights can be updated.
+
+    @property
+    def version_field(self) -> Json:
+        return {} if self.weight_version is None else {"weight_version": self.weight_version}
 
     @property
     def num_prompt_tokens(self) -> int:

@@ -1,4 +1,4 @@
-"""The front end's main function, which runs one task: a server, a prompt or a batch job."""
+"""The front end's main function. It runs one task: a server, an `LLM`, a prompt or a batch job."""
 
 import asyncio
 import contextlib
@@ -14,16 +14,17 @@ import msgspec
 import structlog
 import uvicorn
 
-from lockstep.config import BatchTask, FrontendArgs, PromptTask, ServeTask
+from lockstep.config import BatchTask, ClientTask, FrontendArgs, PromptTask, ServeTask
 from lockstep.frontend.batch.job import run_batch
 from lockstep.frontend.batch.output_file import OutputFile
+from lockstep.frontend.client_connection import ClientConnection
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.heartbeat import HeartbeatClient
 from lockstep.frontend.http.app import build_app
 from lockstep.frontend.served_model import ServedModel
 from lockstep.frontend.service import CHAT, COMPLETIONS, Service
-from ranks.leader.protocol import FrontendReady, Shutdown
+from ranks.leader.protocol import FrontendReady
 from ranks.tokenizer_info import TokenizerInfo
 
 log = structlog.get_logger()
@@ -52,8 +53,10 @@ async def serve(service: Service, task: ServeTask, listener: socket.socket) -> i
     serving = asyncio.create_task(server.serve([listener]))
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    if await engine.wait_for_startup():
+    if await engine.wait_until_ready():
         log.info("serving", model=service.model.names[0], url=url)
+    if service.controls and not task.api_keys:
+        log.warning("there is no API key, so any client can change the weights or stop answers")
     # The port stays open during a drain, so that new clients are told why they are refused.
     await engine.draining.wait()
     while server.server_state.tasks and not engine.closed.is_set():
@@ -97,14 +100,16 @@ async def answer_prompt(service: Service, task: PromptTask) -> int:
 
 
 async def _after_startup(engine: EngineClient, work: Callable[[], Awaitable[int]]) -> int:
-    return await work() if await engine.wait_for_startup() else 1
+    return await work() if await engine.wait_until_ready() else 1
 
 
 def _prepare_task(args: FrontendArgs, service: Service) -> Awaitable[int]:
     """Return the job's task, which gives the exit status when it is awaited."""
     match task := args.job.task:
         case ServeTask():
-            return serve(service, task, socket.socket(fileno=args.http_fd))
+            return serve(service, task, socket.socket(fileno=args.task_fd))
+        case ClientTask():
+            return ClientConnection(service).run(socket.socket(fileno=args.task_fd))
         case PromptTask():
             return _after_startup(service.engine, partial(answer_prompt, service, task))
         case BatchTask():
@@ -114,25 +119,37 @@ def _prepare_task(args: FrontendArgs, service: Service) -> Awaitable[int]:
 
 
 async def main(args: FrontendArgs) -> None:
-    """Load the tokenizer, report to rank 0, run the task, and wait for the monitor's stop."""
-    engine, job = EngineClient(args.channel_address), args.job
-    # If a background task fails this process exits, and the monitor then stops the server.
+    """Run the task, and wait for the supervisor's stop."""
+    engine = EngineClient()
+    supervisor = HeartbeatClient(engine, args)
+    # If a background task fails this process exits, and the supervisor then stops the server.
     async with asyncio.TaskGroup() as group:
-        heartbeats = group.create_task(HeartbeatClient(engine, args).run())
-        receiving = group.create_task(engine.receive_loop())
-        action = f"load the tokenizer and defaults in {args.model_folder}"
-        try:
-            model = ServedModel(Path(args.model_folder), job.frontend)
-            action = "begin the job"
-            service = Service(engine, model, job.frontend)
-            task = _prepare_task(args, service)
-        except Exception as error:  # The tokenizers library raises plain `Exception`.
-            engine.send(FrontendReady(error=f"Cannot {action}: {error}"))
-        else:
-            eos_tokens = sorted(model.eos_tokens)
-            info = TokenizerInfo(model.tokenizer.to_json(), eos_tokens, model.sentence_end_tokens)
-            gc.freeze()  # Collections would walk the libraries' objects, and hold up the streams.
-            engine.send(FrontendReady(tokenizer=info))
-            engine.send(Shutdown(await task))
+        heartbeats = group.create_task(supervisor.run())
+        background = [group.create_task(engine.link.receive_forever())]
+        if (folder := await supervisor.model_folder) and (begun := _begin(args, engine, folder)):
+            service, task = begun
+            background.append(group.create_task(service.controller.follow_ranks()))
+            engine.shut_down(await task)
         await heartbeats
-        receiving.cancel()
+        for each in background:
+            each.cancel()
+
+
+def _begin(
+    args: FrontendArgs, engine: EngineClient, folder: str
+) -> tuple[Service, Awaitable[int]] | None:
+    """Load the tokenizer, and report to rank 0. Returns None if that is the report of an error."""
+    config, action = args.job.frontend, f"load the tokenizer and defaults in {folder}"
+    try:
+        model = ServedModel(Path(folder), config)
+        action = "begin the job"
+        service = Service(engine, model, config)
+        task = _prepare_task(args, service)
+    except Exception as error:  # The tokenizers library raises plain `Exception`.
+        engine.introduce(FrontendReady(error=f"Cannot {action}: {error}"))
+        return None
+    eos_tokens = sorted(model.eos_tokens)
+    info = TokenizerInfo(model.tokenizer.to_json(), eos_tokens, model.sentence_end_tokens)
+    gc.freeze()  # Collections would walk the libraries' objects, and hold up the streams.
+    engine.introduce(FrontendReady(tokenizer=info))
+    return service, task

@@ -10,6 +10,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from lockstep.frontend.control.controller import Controller
 from lockstep.frontend.engine_client import EngineClient
 
 # vLLM's earlier names, which the router and the dashboards of its production stack still read.
@@ -38,7 +39,10 @@ class _OneFamily(Collector):
 class Metrics:
     """Builds the text of /metrics from rank 0's latest statistics and the front end's counts."""
 
-    def __init__(self, engine: EngineClient, model_name: str, expert_metrics: bool) -> None:
+    def __init__(
+        self, engine: EngineClient, controller: Controller, model_name: str, expert_metrics: bool
+    ) -> None:
+        self._controller = controller
         self._engine = engine
         self._model_name = model_name
         self._expert_metrics = expert_metrics
@@ -72,6 +76,7 @@ class Metrics:
             self._histograms,
             self._cache_config,
             self._fault_metrics,
+            self._state_metrics,
             self._step_metrics,
             self._group_metrics,
         ):
@@ -89,10 +94,11 @@ class Metrics:
 
     def _scheduler_metrics(self) -> Iterator[Metric]:
         stats, cached_tokens = self._engine.stats, self._engine.request_metrics.cached_tokens
+        waiting = stats.waiting + self._engine.outbox.num_unsent
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, text, value in (
             (gauge, "num_requests_running", "Requests in the batch.", stats.running),
-            (gauge, "num_requests_waiting", "Requests in the queue.", stats.waiting),
+            (gauge, "num_requests_waiting", "Requests in the queue.", waiting),
             (gauge, "kv_cache_usage_perc", "KV blocks in use, from 0 to 1.", stats.kv_usage),
             (counter, "prompt_tokens", "Prompt tokens.", self._prompt_tokens),
             (counter, "prompt_tokens_cached", "Those of them that were cached.", cached_tokens),
@@ -126,7 +132,7 @@ class Metrics:
 
     def _cache_config(self) -> Iterator[Metric]:
         """Yield the KV cache's size once it is known, as the Gateway API's router reads it."""
-        if not self._engine.ready.is_set():
+        if not self._engine.started.is_set():
             return
         limits = self._engine.limits
         labels = VLLM_ENGINE | {
@@ -158,6 +164,18 @@ class Metrics:
         yield counter(
             "lockstep:not_finite", "Sequences with NaN or infinity on all ranks.", stats.not_finite
         )
+
+    def _state_metrics(self) -> Iterator[Metric]:
+        """Yield the restarts of the ranks, and what a trainer has done."""
+        engine, controller = self._engine, self._controller
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, text, value in (
+            (counter, "restarts", "Restarts of the ranks after a fault.", engine.restarts),
+            (counter, "resumed_requests", "Answers resumed in mid-text.", engine.resumed_requests),
+            (counter, "weight_updates", "Changes of the weights.", controller.num_updates),
+            (gauge, "paused", "1 while paused or asleep.", controller.is_stopped),
+        ):
+            yield kind(f"lockstep:{name}", text, value)
 
     def _step_metrics(self) -> Iterator[Metric]:
         """Yield what the steps did, where they spent their time, and each rank's load."""

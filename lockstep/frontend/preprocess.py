@@ -25,6 +25,7 @@ from scheduler.request import ErrorCode, Request, SamplingParams, validate_reque
 
 # This bounds the size of a response. It counts every alternative of every token of every choice.
 MAX_LOGPROBS = 1_000_000
+MAX_ROUTED_EXPERTS = 1 << 26  # Of the prompts. An answer's come only as fast as its tokens.
 
 
 @dataclass
@@ -95,6 +96,7 @@ class Preprocessor:
             stop_tokens |= model.eos_tokens
         templates = [self._template(prompt, sampling, stop_tokens, request) for prompt in prompts]
         _check_logprobs(templates, request)
+        self._check_routed_experts(templates, request.n)
         return PreparedRequest(templates, request.n, plan, settings)
 
     def _prepare_chat(
@@ -151,6 +153,15 @@ class Preprocessor:
         if keep == -1:
             return max(context - (request.max_tokens or 1), 1)
         return keep and min(keep, context)
+
+    def _check_routed_experts(self, templates: list[Request], n: int) -> None:
+        layers, top_k, _ = self._limits.routed_experts or (0, 0, "")
+        count = n * sum(len(template.prompt) for template in templates) * layers * top_k
+        if count > MAX_ROUTED_EXPERTS:
+            raise ApiError(
+                f"The prompts of these choices have {count} routed experts to return, and the "
+                f"limit is {MAX_ROUTED_EXPERTS}. Lower n, or send fewer prompts at once."
+            )
 
     def _too_long(self, size: str) -> ApiError:
         return ApiError(

@@ -1,8 +1,9 @@
 """Answers requests, whether they came over HTTP, from a file or from the command line."""
 
+import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
 from typing import Any, TypeVar
@@ -10,6 +11,8 @@ from typing import Any, TypeVar
 from lockstep.config import FrontendConfig
 from lockstep.frontend.access_log import log_access
 from lockstep.frontend.anthropic.messages import MessagesEndpoint
+from lockstep.frontend.control.controller import Controller
+from lockstep.frontend.control.routes import ControlRoutes
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.generation import Generation
@@ -20,18 +23,23 @@ from lockstep.frontend.openai.chat import ChatEndpoint
 from lockstep.frontend.openai.completions import CompletionsEndpoint
 from lockstep.frontend.openai.responses.endpoint import ResponsesEndpoint
 from lockstep.frontend.openai.responses.store import ResponseStore
+from lockstep.frontend.openai.token_ids import TokenEndpoint
 from lockstep.frontend.preprocess import PreparedRequest, Preprocessor
 from lockstep.frontend.protocol.endpoint import Endpoint, Reply
 from lockstep.frontend.protocol.events import Delta
-from lockstep.frontend.protocol.options import Json
+from lockstep.frontend.protocol.options import Json, Parameters
 from lockstep.frontend.protocol.parameters import Body, ParameterParser
 from lockstep.frontend.served_model import ServedModel
+from lockstep.frontend.token_trace import TokenTrace
 from lockstep.frontend.workers import MAX_SMALL_BYTES, Workers
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
+TOKEN_IDS = "/inference/v1/generate"
+PYTHON = "LLM.generate"  # No route leads to it.
+RETRY_SECONDS = 0.5
 LOGPROB_BYTES = 64  # About what one log-probability takes in a reply.
 
 Result = TypeVar("Result")
@@ -47,7 +55,11 @@ class Service:
         self.engine = engine
         self.model = model
         self.config = config
-        self.metrics = Metrics(engine, model.names[0], config.expert_metrics)
+        self.controller = Controller(engine, config.enable_weight_updates)
+        self.controls = (
+            ControlRoutes(self.controller, engine).table if config.enable_weight_updates else {}
+        )
+        self.metrics = Metrics(engine, self.controller, model.names[0], config.expert_metrics)
         self.store = ResponseStore()
         self._parameters = ParameterParser(model.defaults, config.strict_parameters)
         self.messages = MessagesEndpoint(self._parameters)
@@ -56,6 +68,8 @@ class Service:
             COMPLETIONS: CompletionsEndpoint(),
             RESPONSES: ResponsesEndpoint(self._parameters, self.store),
             MESSAGES: self.messages,
+            PYTHON: CompletionsEndpoint(default_max_tokens=None),
+            TOKEN_IDS: TokenEndpoint(self._parameters),
         }
         self._workers = Workers()
         self._validator = GrammarValidator(model)
@@ -86,6 +100,18 @@ class Service:
             raise result
         return result
 
+    async def control(self, route: str, data: bytes, query: Json | None = None) -> Json:
+        """Carry out a request to one of `controls`. It goes on even if its client leaves."""
+        if not self.engine.started.is_set():
+            self.engine.check_available()
+        _, body_type, handle = self.controls[route]
+
+        def parse() -> Parameters:
+            fields = parse_json_object(data) if data.strip() not in (b"", b"null") else {}
+            return self._parameters.parse((query or {}) | fields, body_type, with_defaults=False)
+
+        return await asyncio.shield(handle(await self._workers.run(parse, len(data))))
+
     async def prepare(self, route: str, data: bytes) -> Reply:
         """Validate and tokenize a request to one of `endpoints`. Nothing is submitted yet."""
         endpoint = self.endpoints[route]
@@ -100,6 +126,7 @@ class Service:
         plan, limits = prepared.plan, self.engine.limits
         grammar = await self._validator.validate(plan.grammar, limits.vocab_size, plan.frame)
         generation_id = endpoint.id_prefix + uuid.uuid4().hex
+        choices = prepared.choices(generation_id, grammar)
         generation = Generation(
             id=generation_id,
             model_name=name or self.model.names[0],
@@ -107,7 +134,9 @@ class Service:
             tokenizer=self.model.tokenizer,
             streamed=prepared.prompts[0].streamed,
             n=prepared.n,
-            choices=prepared.choices(generation_id, grammar),
+            choices=choices,
+            traces=[TokenTrace(limits.routed_experts) for _ in choices],
+            weight_version=self.engine.weight_version,
         )
         return new_reply(generation)
 
@@ -128,6 +157,8 @@ class Service:
                     end_reason = output.failure.code.value
                     raise ApiError.from_failure(output.failure)
                 delta = choice.process(output)
+                generation.traces[choice.index].add(output, len(delta.tokens))
+                generation.weight_version = output.weight_version or generation.weight_version
                 prompt_tokens = len(choice.request.prompt) if delta.first else 0
                 self.metrics.count(prompt_tokens, len(delta.tokens), delta.finish_reason)
                 if delta.finish_reason:
@@ -150,7 +181,11 @@ class Service:
 
     async def whole_reply(self, reply: Reply) -> Json:
         """Run a generation to its end, and return the body of a response that is not streamed."""
-        generation = reply.generation
+        choices = await self.run_to_end(reply.generation)
+        return await self.word(partial(reply.whole, choices), choices)
+
+    async def run_to_end(self, generation: Generation) -> list[Delta]:
+        """Return one delta for each choice, which holds all of it."""
         merged: dict[int, Delta] = {}
         async with aclosing(self.stream(generation)) as deltas:
             async for delta in deltas:
@@ -161,11 +196,21 @@ class Service:
                 if delta.rewound_to:
                     choice = generation.choices[delta.index]
                     merged[delta.index] = choice.rewind(merged[delta.index], delta.rewound_to)
-        choices = [merged[index] for index in sorted(merged)]
-        return await self.word(partial(reply.whole, choices), choices)
+        return [merged[index] for index in sorted(merged)]
 
     async def word(self, work: Callable[[], Result], deltas: list[Delta]) -> Result:
         """Run `work`, which words these deltas, on a worker if they have many log-probabilities."""
         scored = (each for delta in deltas for each in (delta.logprobs, delta.prompt_logprobs))
         size = LOGPROB_BYTES * sum(len(each) * (len(each[0].top) + 1) for each in scored if each)
         return await self._workers.run(work, size) if size > MAX_SMALL_BYTES else work()
+
+
+async def when_there_is_room(attempt: Callable[[], Awaitable[Result]]) -> Result:
+    """Repeat `attempt` for as long as it finds the queue full. It is for callers that can wait."""
+    while True:
+        try:
+            return await attempt()
+        except ApiError as error:
+            if error.status != 429:
+                raise
+        await asyncio.sleep(RETRY_SECONDS)

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import socket
 import time
+from typing import NamedTuple
 
 import msgspec
 import structlog
@@ -32,6 +33,12 @@ class HostsConfig(msgspec.Struct, frozen=True):
     node_rank: int = 0
     master_addr: str = "127.0.0.1"
     master_port: int = 29500
+    max_restarts: int = 0
+
+
+class Gathered(NamedTuple):
+    listener: socket.socket | None  # On host 0, for torchrun's store to take over.
+    restarts: int  # By host 0's count, since another host may itself be new.
 
 
 class _JoinRequest(msgspec.Struct, frozen=True, tag=True):
@@ -40,6 +47,7 @@ class _JoinRequest(msgspec.Struct, frozen=True, tag=True):
     node_rank: int
     nnodes: int
     ranks: int
+    max_restarts: int = 0
 
 
 class _JoinStatus(msgspec.Struct, frozen=True, tag=True):
@@ -47,6 +55,7 @@ class _JoinStatus(msgspec.Struct, frozen=True, tag=True):
 
     missing: list[int]
     error: str = ""  # Why host 0 refuses this host.
+    restarts: int = 0
 
 
 class _JoinTimer:
@@ -67,21 +76,17 @@ class _JoinTimer:
             self._logged_reason, self._log_time = reason, now
 
 
-def gather_hosts(hosts: HostsConfig, ranks: int, timeout: float) -> socket.socket | None:
-    """Wait until all hosts are present.
-
-    On host 0 this returns the listening socket, for torchrun's store to take over.
-    """
-    request = _JoinRequest(hosts.node_rank, hosts.nnodes, ranks)
+def gather_hosts(hosts: HostsConfig, ranks: int, timeout: float, restarts: int = 0) -> Gathered:
+    """Wait until all hosts are present, at the start and again before each restart of the ranks."""
+    request = _JoinRequest(hosts.node_rank, hosts.nnodes, ranks, hosts.max_restarts)
     if hosts.node_rank:
-        _join(hosts, request, _JoinTimer(timeout))
-        return None
+        return Gathered(None, _join(hosts, request, _JoinTimer(timeout)))
     if hosts.nnodes == 1:
-        return listen("127.0.0.1", 0)
+        return Gathered(listen("127.0.0.1", 0), restarts)
     with listen(all_interfaces(), hosts.master_port, "--master-port") as listener:
         with listener.dup() as duplicate:  # asyncio closes the socket that it is given.
-            asyncio.run(_accept_hosts(duplicate, request, _JoinTimer(timeout)))
-        return listener.dup()
+            asyncio.run(_accept_hosts(duplicate, request, _JoinTimer(timeout), restarts))
+        return Gathered(listener.dup(), restarts)
 
 
 def _describe_missing(missing: list[int]) -> str:
@@ -92,7 +97,9 @@ def _encode(message: _JoinRequest | _JoinStatus) -> bytes:
     return msgspec.json.encode(message) + b"\n"
 
 
-async def _accept_hosts(listener: socket.socket, ours: _JoinRequest, timer: _JoinTimer) -> None:
+async def _accept_hosts(
+    listener: socket.socket, ours: _JoinRequest, timer: _JoinTimer, restarts: int
+) -> None:
     """Run host 0's side: accept the other hosts, and keep telling them which are missing."""
     present: dict[int, asyncio.StreamWriter] = {}
 
@@ -120,7 +127,7 @@ async def _accept_hosts(listener: socket.socket, ours: _JoinRequest, timer: _Joi
             server.close()
         for writer in present.values():
             if not writer.is_closing():
-                writer.write(_encode(_JoinStatus(missing)))
+                writer.write(_encode(_JoinStatus(missing, restarts=restarts)))
         if not missing:
             return
         timer.still_waiting(_describe_missing(missing))
@@ -134,11 +141,19 @@ def _validate_join(ours: _JoinRequest, theirs: _JoinRequest) -> str | None:
             f"Host 0 has --nnodes {ours.nnodes} and --ranks {ours.ranks}, but host "
             f"{theirs.node_rank} has {theirs.nnodes} and {theirs.ranks}. Start all hosts alike."
         )
+    if theirs.max_restarts != ours.max_restarts:
+        return (
+            f"Host 0 has --max-restarts {ours.max_restarts}, but host {theirs.node_rank} has "
+            f"{theirs.max_restarts}. Start all hosts alike."
+        )
     return None if 0 < theirs.node_rank < ours.nnodes else "Its --node-rank is out of range."
 
 
-def _join(hosts: HostsConfig, request: _JoinRequest, timer: _JoinTimer) -> None:
-    """Run another host's side: connect to host 0, with retries, and wait until none is missing."""
+def _join(hosts: HostsConfig, request: _JoinRequest, timer: _JoinTimer) -> int:
+    """Run another host's side: connect to host 0, with retries, and wait until none is missing.
+
+    Returns host 0's count of restarts.
+    """
     address = hosts.master_addr, hosts.master_port
     last_status = ""
     while True:
@@ -152,7 +167,7 @@ def _join(hosts: HostsConfig, request: _JoinRequest, timer: _JoinTimer) -> None:
                     if status.error:
                         raise ModelError(status.error)
                     if not status.missing:
-                        return
+                        return status.restarts
                     timer.still_waiting(_describe_missing(status.missing))
                     last_status = f", and before that {_describe_missing(status.missing)}"
         except (OSError, UnicodeError, msgspec.MsgspecError) as error:

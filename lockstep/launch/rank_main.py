@@ -1,28 +1,36 @@
 """The main function of a rank's process: start up, serve, and tell the monitor how it ended."""
 
+import contextlib
+import os
+from pathlib import Path
 from typing import NoReturn
 
+import psutil
 import structlog
 import torch
 
 from collectives.order import CollectiveError, Disagreement
 from collectives.rank_info import RankInfo
 from collectives.rendezvous import rendezvous
-from lockstep.config import Job
+from lockstep.config import Job, LauncherInfo
 from lockstep.launch.frontend_process import FrontendProcess
 from lockstep.monitor.client import MonitorClient
-from lockstep.monitor.protocol import Mismatch, Stop
+from lockstep.monitor.protocol import ChannelOpened, FrontendStarted, Mismatch, Stop
+from model.errors import ModelError
 from ranks.engine import Engine
+from ranks.leader.channel import FrontendChannel
 from ranks.leader.loop import Leader
 from ranks.leader.protocol import EngineReady
 from ranks.options import Options
 from ranks.startup.consensus import StartupError
 from ranks.startup.startup import Startup
+from ranks.weights.manager import WeightManager
 
 log = structlog.get_logger()
 
 # torch's CPU allocator, and C++ code under torch, report a lack of memory only by these words.
 OUT_OF_MEMORY_TEXTS = ("can't allocate memory", "bad_alloc")
+TOKENIZER_FILES = ("tokenizer.json", "tiktoken.model", "tokenizer.model")
 
 
 def run_rank(options: Options, job: Job, rank_info: RankInfo, monitor: MonitorClient) -> NoReturn:
@@ -59,20 +67,56 @@ def _is_out_of_memory(error: Exception) -> bool:
 def _serve(startup: Startup, job: Job, monitor: MonitorClient) -> Stop | None:
     """Load the model and run steps. Rank 0 returns how to stop, and the other ranks None."""
     is_leader, on_all_ranks = startup.rank_info.rank == 0, startup.consensus.run
-    frontend = on_all_ranks(lambda: FrontendProcess(job, monitor) if is_leader else None)
-    folder = startup.read_config()
-    on_all_ranks(lambda: frontend.start(folder) if frontend else None)
+    step_timeout, starts_frontend = startup.options.step_timeout, is_leader and not monitor.launcher
+    frontend = on_all_ranks(lambda: FrontendProcess(job, step_timeout) if starts_frontend else None)
+    folder = startup.read_config(_memory_of_frontend(monitor.launcher))
+    channel = on_all_ranks(lambda: _open_channel(folder, frontend, monitor) if is_leader else None)
     executor = startup.load()
     executor.cross_check.on_mismatch = lambda step: monitor.send(Mismatch(step))
+    weights = WeightManager(startup, executor, monitor.staging_folder)
 
-    def make_engine(frontend: FrontendProcess) -> Engine:
-        return Engine.from_startup(startup, executor, frontend.wait_until_ready().tokenizer)
+    def make_engine(channel: FrontendChannel) -> Engine:
+        ready = channel.wait_for_frontend()
+        engine = Engine.from_startup(startup, executor, ready.tokenizer)
+        if ready.stats:
+            engine.scheduler.count_on_from(ready.stats)
+        return engine
 
-    engine = on_all_ranks(lambda: make_engine(frontend) if frontend else None)
+    engine = on_all_ranks(lambda: make_engine(channel) if channel else None)
     startup.finish()
-    if frontend is None or engine is None:
+    if channel is None or engine is None:
         executor.run_worker()
         return None
-    leader = Leader(engine, frontend.channel, startup.options.step_timeout)
-    frontend.channel.send(EngineReady.of(startup.scheduler_config))
+    leader = Leader(engine, channel, step_timeout)
+    channel.send(
+        EngineReady.of(
+            startup.scheduler_config,
+            world_size=startup.group.world_size,
+            weights=weights.first_source,
+            routed_experts=engine.routed_experts.row_format if engine.routed_experts else None,
+        )
+    )
     return Stop(leader.run())
+
+
+def _memory_of_frontend(launcher: LauncherInfo | None) -> int:
+    with contextlib.suppress(psutil.Error):
+        if launcher and launcher.frontend_pid:
+            info = psutil.Process(launcher.frontend_pid).memory_info()
+            return int(info.rss - info.shared)
+    return 0
+
+
+def _open_channel(
+    folder: Path, frontend: FrontendProcess | None, monitor: MonitorClient
+) -> FrontendChannel:
+    """Start any front end of rank 0's own. It loads the tokenizer while the ranks load weights."""
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+        raise ModelError(f"{folder} has no {' or '.join(TOKENIZER_FILES)}.")
+    if frontend:
+        pids = [os.getpid(), monitor.process.pid]
+        pid = frontend.start("rank 0's monitor", monitor.frontend_socket, pids)
+        monitor.send(FrontendStarted(pid))
+    channel = FrontendChannel()
+    monitor.send(ChannelOpened(channel.address, channel.folder, str(folder)))
+    return channel

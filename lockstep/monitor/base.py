@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import mmap
 import os
+import shutil
 import signal
 import socket
 from abc import ABC, abstractmethod
@@ -14,13 +15,16 @@ from typing import Any
 import psutil
 import structlog
 
+from lockstep.launch.processes import is_frozen
 from lockstep.launch.signals import STOP_SIGNALS
 from lockstep.monitor import flight_records, probes
 from lockstep.monitor.protocol import (
+    Heartbeat,
     Message,
     Mismatch,
     MonitorArgs,
     RankHeartbeat,
+    Register,
     SignalReceived,
     Stop,
     rank_fault,
@@ -38,6 +42,9 @@ log = structlog.get_logger()
 RECORD_TIMEOUT_SECONDS = 3
 # A rank that has been told to exit is killed after this long.
 EXIT_TIMEOUT_SECONDS = 1
+# torchrun sends SIGTERM to the other ranks when one has died. Under the launcher that signal waits
+# this long, so that it is not taken for a user's wish to stop for good.
+SIGTERM_DELAY_SECONDS = 1.5
 
 
 class Monitor(ABC):
@@ -47,10 +54,18 @@ class Monitor(ABC):
         self.args = args
         self.recorder = FlightRecorder(mmap.mmap(args.recorder_fd, 0, prot=mmap.PROT_READ))
         self.ready = False
+        self.launcher: asyncio.StreamWriter | None = None
+        self._has_served = False
         self._rank_pid = os.getppid()
         self._stop: asyncio.Future[Stop] = asyncio.Future()
         self._tasks: set[asyncio.Task[None]] = set()
         self._record_lock = asyncio.Lock()
+
+    @property
+    def has_served(self) -> bool:
+        """Whether start-up has ended. The rank may be loading again, for new weights."""
+        self._has_served |= self.recorder.progress().state is RankState.SERVING
+        return self._has_served
 
     async def listen(self) -> None:  # noqa: B027
         """Start accepting connections from the other monitors."""
@@ -76,10 +91,15 @@ class Monitor(ABC):
         elif isinstance(message, Mismatch):
             self.spawn(self._write_flight_record("the ranks disagreed", message.step))
 
+    def on_launcher_message(self, message: Message) -> None:
+        if isinstance(message, SignalReceived | Stop):
+            self.report(message)
+
     def stop(self, stop: Stop) -> None:
         """Begin to stop. Only the first call counts, so the first cause is the one reported."""
         if not self._stop.done():
             self._stop.set_result(stop)
+            send(self.launcher, stop)
             self.broadcast_stop(stop)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -97,6 +117,10 @@ class Monitor(ABC):
             loop.add_signal_handler(signum, self.report, SignalReceived(signum))
         if args.probe_fd is not None:
             await probes.start_server(socket.socket(fileno=args.probe_fd), self._live_and_ready)
+        if args.launcher:
+            from_launcher, self.launcher = await asyncio.open_unix_connection(args.launcher.address)
+            send(self.launcher, Register(args.rank, args.launcher.secret))
+            self.spawn(self._receive_from_launcher(from_launcher))
         await self.listen()
         reader, writer = await asyncio.open_connection(sock=rank_socket)
         rank_connection = self.spawn(self._receive_from_rank(reader))
@@ -114,6 +138,8 @@ class Monitor(ABC):
         # If the rank is no longer our parent it has exited, and its id may have been reused.
         if os.getppid() == self._rank_pid and not rank_connection.done():
             os.kill(self._rank_pid, signal.SIGKILL)
+        if self.launcher is None:  # Otherwise the next ranks may need the files.
+            shutil.rmtree(args.staging_folder, ignore_errors=True)
 
     def _live_and_ready(self) -> tuple[bool, bool]:
         live = not self._stop.done()
@@ -129,7 +155,13 @@ class Monitor(ABC):
         if not signums:
             asyncio.get_running_loop().remove_reader(self.args.signals_fd)
         for signum in set(signums).intersection(STOP_SIGNALS):
-            self.report(SignalReceived(signum))
+            delay = SIGTERM_DELAY_SECONDS if self.launcher and signum == signal.SIGTERM else 0
+            asyncio.get_running_loop().call_later(delay, self.report, SignalReceived(signum))
+
+    async def _receive_from_launcher(self, reader: asyncio.StreamReader) -> None:
+        async for message in receive(reader):
+            self.on_launcher_message(message)
+        self.launcher = None  # `_tick_forever` reports the loss.
 
     async def _receive_from_rank(self, reader: asyncio.StreamReader) -> None:
         """Handle the rank's messages. The connection closes only when the rank has exited."""
@@ -146,6 +178,7 @@ class Monitor(ABC):
         async for seconds in ticks():
             progress = self.recorder.progress()
             self.tick(seconds, RankHeartbeat(progress, is_frozen(self._rank_pid)))
+            send(self.launcher, Heartbeat(self.has_served and self.ready))
             with contextlib.suppress(psutil.Error):
                 if args.launcher_pid not in (None, psutil.Process(self._rank_pid).ppid()):
                     self.report(rank_fault(args.rank, "lost its torchrun", progress))
@@ -158,7 +191,7 @@ class Monitor(ABC):
             if stop.progress:
                 fields |= {"step": stop.progress.step, "phase": stop.progress.phase}
             await asyncio.to_thread(log.critical, f"stopping: {stop.cause}", **fields)
-            if self.recorder.progress().state is RankState.SERVING:
+            if self.has_served:
                 await self._write_flight_record(stop.cause, None)
         # The record of an earlier mismatch may still be being written, so wait for it.
         async with self._record_lock:
@@ -179,14 +212,6 @@ class Monitor(ABC):
         )
         async with self._record_lock:
             await asyncio.to_thread(flight_records.write, header, steps, args.secret, args.config)
-
-
-def is_frozen(pid: int) -> bool:
-    """Return whether a process is stopped, by a signal such as SIGSTOP or by a debugger."""
-    try:
-        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-    except psutil.Error:
-        return False
 
 
 def _count_oom_kills() -> int:

@@ -16,9 +16,10 @@ import msgspec
 import structlog
 
 from collectives.rank_info import RankInfo
-from lockstep.config import Job, ServeTask
+from lockstep.config import Job, LauncherInfo
 from lockstep.launch.signals import STOP_SIGNALS
 from lockstep.launch.sockets import all_interfaces, listen
+from lockstep.launch.staging import new_staging_folder
 from lockstep.monitor.protocol import (
     LeaderAddress,
     Message,
@@ -45,18 +46,19 @@ class MonitorClient:
 
     def __init__(self, rank_info: RankInfo, job: Job, step_timeout: float) -> None:
         self._rank = rank_info.rank
-        self.step_timeout = step_timeout
+        self.launcher = launcher = LauncherInfo.from_environment()
+        self.staging_folder = launcher.staging_folder if launcher else new_staging_folder()
         recorder_fd = os.memfd_create("lockstep-recorder")
         os.ftruncate(recorder_fd, flight_recorder.SIZE)
         self.recorder = flight_recorder.FlightRecorder(mmap.mmap(recorder_fd, 0))
         signals_fd, wakeup_fd = os.pipe()
         self._socket, monitor_stdin = socket.socketpair()
-        # Rank 0 hands `frontend_socket` to the front end, which talks to the monitor through it.
+        # Rank 0 hands this socket to a front end that it starts, which talks to the monitor on it.
         self.frontend_socket, to_frontend = socket.socketpair()
 
         config = job.monitor
         probe_fd = leader_fd = None
-        if config.probe_port is not None and rank_info.local_rank == 0:
+        if config.probe_port is not None and rank_info.local_rank == 0 and not launcher:
             probe_fd = listen(config.host, config.probe_port, "--probe-port").detach()
         run_id = time.strftime("%Y%m%dT%H%M%S-", time.gmtime()) + secrets.token_hex(2)
         secret = secrets.token_hex(16)
@@ -74,7 +76,7 @@ class MonitorClient:
             run_id=run_id,
             secret=secret,
             step_timeout=step_timeout,
-            is_server=isinstance(job.task, ServeTask),
+            is_server=job.is_server,
             config=config,
             logs=job.logs,
             recorder_fd=recorder_fd,
@@ -82,6 +84,8 @@ class MonitorClient:
             probe_fd=probe_fd,
             leader_fd=leader_fd,
             frontend_fd=to_frontend.detach(),
+            launcher=launcher,
+            staging_folder=self.staging_folder,
         )
         self.process = _start_monitor(args, monitor_stdin.detach())
         self._socket.sendall(encode_line(args))

@@ -1,20 +1,27 @@
-"""The messages between a monitor and its rank, the other monitors and the front end.
+"""The messages between a monitor and its rank, the other monitors, the launcher and the front end.
 
 Each message is one line of JSON.
 """
 
 import asyncio
 import contextlib
+import hmac
 import time
 from collections.abc import AsyncIterator
 
 import msgspec
 
-from lockstep.config import MonitorConfig
+from lockstep.config import LauncherInfo, MonitorConfig
 from lockstep.logs import LogSettings
 from ranks.tracing.progress import Progress
 
 TICK_SECONDS = 0.25
+REGISTER_TIMEOUT_SECONDS = 10
+# Others wait this much longer than the step timeout, so that rank 0's monitor, which can name the
+# faulty rank, reports first.
+GRACE_SECONDS = 0.75
+# The front end gets this long to send its last errors to the clients before it is killed.
+FRONTEND_FLUSH_SECONDS = 3
 
 
 class MonitorArgs(msgspec.Struct, frozen=True):
@@ -27,14 +34,16 @@ class MonitorArgs(msgspec.Struct, frozen=True):
     # The secret authenticates the monitors to each other, and keys the flight records' hashes.
     secret: str
     step_timeout: float
-    is_server: bool  # True for `lockstep serve`, and false for `lockstep generate`.
+    is_server: bool
     config: MonitorConfig
     logs: LogSettings
     recorder_fd: int  # The shared memory of the rank's flight recorder.
     signals_fd: int  # A pipe that carries the number of each signal that the rank receives.
     probe_fd: int | None  # The listening socket of --probe-port, for a host's first rank.
     leader_fd: int | None  # The socket on which rank 0's monitor listens for the others.
-    frontend_fd: int  # A socket to the front end. Only rank 0's monitor uses it.
+    frontend_fd: int  # A socket to a front end that rank 0 starts. Only its monitor uses it.
+    launcher: LauncherInfo | None  # If Lockstep's own launcher has started the rank.
+    staging_folder: str
 
 
 class LeaderAddress(msgspec.Struct, frozen=True, tag=True):
@@ -47,10 +56,27 @@ class LeaderAddress(msgspec.Struct, frozen=True, tag=True):
 
 
 class FrontendStarted(msgspec.Struct, frozen=True, tag=True):
-    """Rank 0 tells its monitor that there is a front-end process to watch."""
+    """Rank 0 tells its monitor that it has started a front end, which the monitor is to end."""
 
     pid: int
-    socket_folder: str  # The monitor removes this temporary folder when the server stops.
+
+
+class FrontendExited(msgspec.Struct, frozen=True, tag=True):
+    """The launcher tells rank 0's monitor that the front end has gone."""
+
+
+class ChannelOpened(msgspec.Struct, frozen=True, tag=True):
+    """Rank 0 tells the front end, by way of its monitor, where it takes requests."""
+
+    address: str
+    socket_folder: str  # The monitor removes this temporary folder when the ranks stop.
+    model_folder: str
+
+
+class Restarting(msgspec.Struct, frozen=True, tag=True):
+    """The launcher tells the front end that the ranks have gone, and that new ones will come."""
+
+    cause: str
 
 
 class Mismatch(msgspec.Struct, frozen=True, tag=True):
@@ -60,7 +86,7 @@ class Mismatch(msgspec.Struct, frozen=True, tag=True):
 
 
 class Register(msgspec.Struct, frozen=True, tag=True):
-    """A worker's monitor sends this first, once it has connected to rank 0's monitor."""
+    """A monitor sends this first, once it has connected to rank 0's monitor or to the launcher."""
 
     rank: int
     secret: str
@@ -74,7 +100,7 @@ class RankHeartbeat(msgspec.Struct, frozen=True, tag=True):
 
 
 class Heartbeat(msgspec.Struct, frozen=True, tag=True):
-    """The heartbeat of rank 0's monitor, and of the front end."""
+    """The heartbeat of a monitor, of the launcher, and of the front end."""
 
     ready: bool  # Whether the server takes requests.
 
@@ -100,11 +126,15 @@ class Stop(msgspec.Struct, frozen=True, tag=True):
     progress: Progress | None = None  # How far the faulty rank had come.
     # A transport's error usually follows from a fault elsewhere, whose report may be on its way.
     secondary: bool = False
+    final: bool = False  # Whether new ranks would be of no use, although there is a `cause`.
 
 
 Message = (
     LeaderAddress
     | FrontendStarted
+    | FrontendExited
+    | ChannelOpened
+    | Restarting
     | Mismatch
     | Register
     | RankHeartbeat
@@ -139,6 +169,16 @@ async def receive(reader: asyncio.StreamReader) -> AsyncIterator[Message]:
     with contextlib.suppress(OSError, ValueError, RecursionError, msgspec.MsgspecError):
         while data := await reader.readline():
             yield decoder.decode(data)
+
+
+async def receive_registration(messages: AsyncIterator[Message], secret: str) -> int | None:
+    """Return the rank of a monitor that has connected, or None for a stray connection."""
+    first = None
+    with contextlib.suppress(TimeoutError):
+        first = await asyncio.wait_for(anext(messages, None), REGISTER_TIMEOUT_SECONDS)
+    if isinstance(first, Register) and hmac.compare_digest(first.secret.encode(), secret.encode()):
+        return first.rank
+    return None
 
 
 async def ticks() -> AsyncIterator[float]:

@@ -73,6 +73,7 @@ class MoE:
     evidence: LayerEvidence | None = None  # A drafter's layers leave none.
     # That of the attention group's own rows. With one group it is `evidence`.
     group_evidence: LayerEvidence | None = None
+    routed: Tensor | None = None  # If set, it gets the expert ids of all groups' rows.
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata, residual: Tensor) -> Tensor:
         """Return the output for `x`, which is the norm of `residual`."""
@@ -81,6 +82,8 @@ class MoE:
         router = RouterOutput(logits, *ops.route(logits, metadata, self.routing))
         inputs = self.latent.encode(x) if self.latent else x
         rows = self.dispatcher.dispatch(RoutedRows(inputs, router.ids, router.weights, positions))
+        if self.routed is not None:
+            ops.call(self.routed[: len(rows.expert_ids)].copy_, rows.expert_ids)
         partial_sums = ops.experts(rows.hidden, rows.expert_ids, rows.routing_weights, self.experts)
         total = self._combine(partial_sums, rows.positions, positions)
         if self.group_evidence:

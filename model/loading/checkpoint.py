@@ -79,6 +79,30 @@ class Checkpoint:
             for name, shard in shards.items()
         }
 
+    def overlay(self, path: Path, tied: tuple[str, ...] = ()) -> None:
+        """Let a file's tensors replace those of the same names. Call it after any `add_headers`.
+
+        The `tied` names are one tensor, of which the file and the checkpoint may each have either.
+        """
+        self.headers[str(path)] = header = read_header(path)
+        new = {
+            apply_aliases(name, self._aliases): StoredTensor(str(path), name)
+            for name in header.tensors
+        }
+        if given := {name: new.pop(name) for name in tied if name in new}:
+            either = next(iter(given.values()))
+            new |= {name: given.get(name, either) for name in tied if name in self}
+        if unknown := [stored.name for name, stored in new.items() if name not in self]:
+            raise ModelError(
+                f"The checkpoint has no tensor {unknown[0]}. Send tensors under the names that "
+                "they have in its safetensors files."
+            )
+        self._tensors |= new
+
+    @property
+    def used_shards(self) -> set[str]:
+        return {stored.shard for stored in self._tensors.values()}
+
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
@@ -141,13 +165,14 @@ class Checkpoint:
 
     def identity(self) -> str:
         """Hash the config and the index, which a host has whichever shards it holds."""
-        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
+        config = self.folder / "config.json"  # A trainer may save weights without one.
+        digest = hashlib.sha256(config.read_bytes() if config.exists() else b"")
         digest.update(json.dumps(self._index, sort_keys=True).encode())
         return digest.hexdigest()[:16]
 
     def shard_digests(self) -> dict[str, str]:
         """Return a hash of each shard that has been opened. Call it before `add_headers`."""
-        shards = sorted({stored.shard for stored in self._tensors.values()})
+        shards = sorted(self.used_shards)
         return {each: sample_digest(self.folder / each) for each in shards if each in self.headers}
 
     def _header_of(self, stored: StoredTensor) -> TensorHeader:

@@ -3,9 +3,10 @@
 The family's own code does the building, so the sizes cannot differ from those of a real load.
 """
 
+import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -58,6 +59,8 @@ class ModelSizes:
     num_residuals: int
     vision_tensors: int  # How many of the checkpoint's tensors are skipped as a vision tower's.
     num_redundant_experts: int = 0
+    # The number of its values as stored. Without headers, packed ones count as if unpacked.
+    largest_tensor: int = field(default=0, compare=False)
 
     @property
     def num_placed_experts(self) -> int:
@@ -137,6 +140,7 @@ def dry_run(
         num_residuals=decoder.embedding.num_residuals,
         vision_tensors=_check_unused(headers, checkpoint.requested, config) if headers else 0,
         num_redundant_experts=build_options.num_redundant_experts,
+        largest_tensor=max(map(math.prod, checkpoint.requested.values())),
     )
 
 

@@ -64,6 +64,13 @@ def read_header(path: Path) -> ShardHeader:
     return ShardHeader(LENGTH_BYTES + length, {name: decode(raw) for name, raw in entries.items()})
 
 
+def encode_header(tensors: dict[str, TensorHeader]) -> bytes:
+    """Return the start of a file whose tensors are then written one by one, as they arrive."""
+    text = msgspec.json.encode(tensors)
+    text += b" " * (-len(text) % LENGTH_BYTES)
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text
+
+
 def map_tensor(path: Path, header: ShardHeader, name: str, part: int | slice) -> Tensor:
     """Return `part` of a tensor's first dimension, or all of a scalar.
 

@@ -3,14 +3,17 @@
 import contextlib
 import shutil
 import tempfile
+import time
 
 import msgspec
 import zmq
 
-from ranks.leader.protocol import ToFrontend, ToRank
+from model.errors import ModelError
+from ranks.leader.protocol import FrontendReady, ToFrontend, ToRank
 
 # The whole path of a Unix socket has to fit in about 100 bytes.
 MAX_PARENT_BYTES = 70
+READY_TIMEOUT_SECONDS = 300
 
 
 class FrontendChannel:
@@ -27,6 +30,18 @@ class FrontendChannel:
     def unlink(self) -> None:
         """Remove the socket's file once connected, so that even SIGKILL leaves nothing behind."""
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def wait_for_frontend(self) -> FrontendReady:
+        """Return the front end's first message. Raises ModelError if it could not start."""
+        deadline = time.monotonic() + READY_TIMEOUT_SECONDS
+        while time.monotonic() < deadline:
+            messages = self.receive(wait=1)
+            if messages and isinstance(ready := messages[0], FrontendReady):
+                self.unlink()
+                if ready.error:
+                    raise ModelError(ready.error)
+                return ready
+        raise ModelError("The front end did not start.")
 
     def receive(self, wait: float) -> list[ToRank]:
         """Return all messages that have arrived, waiting up to `wait` seconds for the first."""

@@ -5,7 +5,18 @@ import time
 from collectives.order import Disagreement
 from ranks.engine import Engine
 from ranks.leader.channel import FrontendChannel
-from ranks.leader.protocol import Abort, ExpertLoad, Shutdown, StepUpdate, Submit
+from ranks.leader.protocol import (
+    Abort,
+    Control,
+    ControlDone,
+    ExpertLoad,
+    Shutdown,
+    Started,
+    StepUpdate,
+    Submit,
+)
+from scheduler.commands import CommandResult
+from scheduler.step_plan import StepPlan
 
 GRAMMAR_POLL_SECONDS = 0.003
 EXPERT_LOAD_SECONDS = 1.0
@@ -20,14 +31,18 @@ class Leader:
         # When idle, empty plans keep every wait bounded and show that all ranks are still there.
         self._heartbeat_seconds = min(1.0, step_timeout / 4)
         self._shutdown: Shutdown | None = None
+        self._control: Control | None = None
         self._expert_load_sent = (0, 0.0)  # The step, and the time.
         engine.poll_requests = lambda: self._receive(wait=0)
+        engine.on_plan = self._send_started
 
     def run(self) -> int:
         """Serve until the front end asks to shut down. Returns the exit status that it gives."""
         while self._shutdown is None:
             self._receive(wait=self._begin_wait())
             self._step()
+            if self._control:
+                self._run_control(self._control)
         self._engine.stop_workers()
         return self._shutdown.status
 
@@ -47,15 +62,16 @@ class Leader:
                         self._engine.add_request(request)
                 case Abort():
                     self._engine.abort_request(message.request_id, message.answered)
+                case Control():
+                    self._control = message
                 case Shutdown():
                     self._shutdown = message
 
     def _step(self) -> None:
         engine = self._engine
         outputs, plan, _, began = engine.step()
-        started = [entry.request_id for entry in plan.entries if entry.starts_slot]
         stats, phase_seconds = engine.scheduler.stats(), engine.executor.timer.seconds
-        self._channel.send(StepUpdate(outputs, stats, began, started, phase_seconds))
+        self._channel.send(StepUpdate(outputs, stats, phase_seconds))
         self._send_expert_load(plan.step, began)
         try:
             engine.check_health()
@@ -63,10 +79,23 @@ class Leader:
             time.sleep(LAST_OUTPUTS_SECONDS)
             raise
 
+    def _run_control(self, control: Control) -> None:
+        engine, self._control = self._engine, None
+        engine.scheduler.abort_all()
+        if control.reset_prefix_cache:
+            engine.scheduler.reset_prefix_cache()
+        result = engine.run_command(control.command) if control.command else CommandResult()
+        self._channel.send(StepUpdate([], engine.scheduler.stats(), engine.executor.timer.seconds))
+        self._channel.send(ControlDone(result))
+
+    def _send_started(self, plan: StepPlan) -> None:
+        if started := [entry.request_id for entry in plan.entries if entry.starts_slot]:
+            self._channel.send(Started(started, time.monotonic()))
+
     def _send_expert_load(self, step: int, now: float) -> None:
         """Send the counts now and then while busy, and once more on becoming idle."""
         sent_step, sent_at = self._expert_load_sent
         due = now - sent_at > EXPERT_LOAD_SECONDS or self._engine.scheduler.idle
-        if due and step != sent_step:
+        if due and step != sent_step and self._engine.executor.has_model:
             self._expert_load_sent = step, now
             self._channel.send(ExpertLoad(*self._engine.expert_load()))

@@ -1,11 +1,13 @@
 """The messages between rank 0 and the front end."""
 
 from itertools import pairwise
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from ranks.tokenizer_info import TokenizerInfo
+from scheduler.commands import Command, CommandResult, WeightSource
 from scheduler.config import SchedulerConfig, SchedulerStats
 from scheduler.request import LARGE_FIELDS, LARGE_SAMPLING_FIELDS, Request, RequestOutput
 
@@ -17,6 +19,7 @@ class FrontendReady(msgspec.Struct, tag=True):
 
     error: str = ""
     tokenizer: TokenizerInfo | None = None
+    stats: SchedulerStats | None = None  # After a restart, those of the ranks before.
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -59,6 +62,20 @@ class Abort(msgspec.Struct, tag=True):
     answered: bool  # It ended at a stop string, and did not just lose its client.
 
 
+class Control(msgspec.Struct, tag=True):
+    """Rank 0 is to end its step, drop every request, and then do this. It replies `ControlDone`.
+
+    The front end submits nothing meanwhile. Afterwards it resumes the requests that it still wants.
+    """
+
+    command: Command | None = None
+    reset_prefix_cache: bool = False
+
+
+class ControlDone(msgspec.Struct, tag=True):
+    result: CommandResult
+
+
 class Shutdown(msgspec.Struct, tag=True):
     """The front end has finished its work, and the ranks are to exit with this status."""
 
@@ -66,30 +83,41 @@ class Shutdown(msgspec.Struct, tag=True):
 
 
 class EngineReady(msgspec.Struct, tag=True):
-    """The ranks can take requests. Each field is the `SchedulerConfig` field of that name."""
+    """The ranks can take requests. The first fields are those of `SchedulerConfig`."""
 
     vocab_size: int = 0
     max_seq_len: int = 0
-    max_batch_size: int = 0
+    max_batch_size: int = 0  # This and the blocks are those of all attention groups together.
     max_queue_size: int = 0
     max_queue_tokens: int | None = None
     block_size: int = 0
     num_blocks: int = 0
     prefix_caching: bool = False
 
+    world_size: int = 1
+    weights: WeightSource = WeightSource()
+    routed_experts: tuple[int, int, str] | None = None  # See `RoutedExperts.row_format`.
+
     @classmethod
-    def of(cls, config: SchedulerConfig) -> "EngineReady":
-        """The batch and the KV cache are those of all attention groups together."""
-        each = cls(*(getattr(config, name) for name in cls.__struct_fields__))
+    def of(cls, config: SchedulerConfig, **others: Any) -> "EngineReady":
+        fields: dict[str, Any] = {
+            name: getattr(config, name) for name in cls.__struct_fields__ if name in vars(config)
+        }
         num_blocks = config.num_groups * config.num_blocks
-        return replace(each, max_batch_size=config.total_slots, num_blocks=num_blocks)
+        fields.update(others, max_batch_size=config.total_slots, num_blocks=num_blocks)
+        return cls(**fields)
+
+
+class Started(msgspec.Struct, tag=True):
+    """These requests have got a slot. It is sent before their step, which may crash the ranks."""
+
+    request_ids: list[str]
+    when: float  # By the host's monotonic clock.
 
 
 class StepUpdate(msgspec.Struct, tag=True):
     outputs: list[RequestOutput]
     stats: SchedulerStats
-    began: float  # When the step began, by the host's monotonic clock.
-    started: list[str]  # The requests that got a slot in this step.
     phase_seconds: dict[str, float]  # Spent in each phase since start-up.
 
 
@@ -100,5 +128,5 @@ class ExpertLoad(msgspec.Struct, tag=True):
     by_rank: list[int] = []
 
 
-ToRank = FrontendReady | Submit | Abort | Shutdown
-ToFrontend = EngineReady | StepUpdate | ExpertLoad
+ToRank = FrontendReady | Submit | Abort | Control | Shutdown
+ToFrontend = EngineReady | Started | StepUpdate | ExpertLoad | ControlDone

@@ -74,6 +74,13 @@ class PoolSizes:
         """The tokens that the KV caches of all groups hold."""
         return self.inputs.num_groups * self.num_blocks * self.inputs.block_size
 
+    @property
+    def transfer_bytes(self) -> int:
+        """The room for one tensor from a trainer. On a CPU that tensor may be float32."""
+        inputs = self.inputs
+        itemsize = torch.float32.itemsize if inputs.on_cpu else inputs.model.itemsize
+        return inputs.model.largest_tensor * itemsize if inputs.options.enable_weight_updates else 0
+
     def dispatched_rows(self, rows: int) -> int:
         """Return the rows, padding included, that reach the experts if each group has `rows`."""
         groups, world_size = self.inputs.num_groups, self.inputs.world_size
@@ -172,4 +179,5 @@ class PoolSizes:
             attention_budget=attention_budget(inputs),
             min_paced_rows=self._min_paced_rows if options.adaptive_prefill else None,
             num_groups=inputs.num_groups,
+            processed_logprobs=options.logprobs_mode == "processed_logprobs",
         )

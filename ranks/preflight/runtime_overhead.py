@@ -9,11 +9,13 @@ from model.kernels.cpu.memory import HUGE_PAGE, SLAB
 from model.kernels.types import ANSWER_TILE
 from ranks.preflight.pool_sizes import PoolSizes
 from ranks.preflight.units import FLOAT32_BYTES, FLOAT64_BYTES, INT32_BYTES, INT64_BYTES, MIB
+from ranks.routed_experts import expert_id_type
 from ranks.runner.cuda_graphs import graph_sizes
 from ranks.sampling.grammar_cache import GRAMMAR_MEMORY_BYTES
 from ranks.sampling.sampler import LOGIT_ROWS
 
 MASK_COPIES = 6
+ROUTED_COPIES = 4  # Of a step's expert ids, on their way from the device to a request.
 # A host's transport copies what it gathers: out of its buffer, joined, and as a tensor.
 GATHER_COPIES = 3
 # On average, a tile of a matrix that has a known answer takes more than this.
@@ -46,6 +48,10 @@ def runtime_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
     inputs = sizes.inputs
     footprint = inputs.model.footprint
     parts = _cpu_parts(sizes, rank) if inputs.on_cpu else _gpu_parts(sizes, rank)
+    if sizes.transfer_bytes:
+        parts["weight_transfer"] = sizes.transfer_bytes
+    if inputs.options.enable_return_routed_experts:
+        parts["routed_experts"] = _routed_experts_bytes(sizes, rank)
     rotary_dims = footprint.rotary_dim + footprint.draft_rotary_dim
     return parts | {
         # RoPE's cosines and sines, for every position.
@@ -76,6 +82,17 @@ def _cross_check_bytes(sizes: PoolSizes, rank: int) -> int:
         tiles += model.replicated_bytes // SMALL_TILE_BYTES
     probes = (model.hidden_size + intermediate_size) * model.itemsize
     return (evidence + 2 * tiles) * INT64_BYTES + probes
+
+
+def _routed_experts_bytes(sizes: PoolSizes, rank: int) -> int:
+    """Bound a step's expert ids. Rank 0's host also has them for each token of the KV caches."""
+    inputs = sizes.inputs
+    row = inputs.model.num_layers * inputs.model.footprint.top_k
+    step = inputs.num_groups * sizes.token_budget * row * INT32_BYTES
+    if rank or not inputs.on_cpu:
+        return step
+    tokens = inputs.num_groups * sizes.max_blocks * inputs.block_size
+    return ROUTED_COPIES * step + tokens * row * expert_id_type(inputs.model.num_experts).itemsize
 
 
 def _cpu_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
@@ -211,6 +228,8 @@ def _temporaries(sizes: PoolSizes, rows: int) -> int:
     hidden_tensors += 2 * model.footprint.aux_layers
     # Whole rows of logits are copied for the sampler, more often if they must be gathered.
     logits_copies = 2 if inputs.world_size == 1 else 4
+    if inputs.options.logprobs_mode == "processed_logprobs":
+        logits_copies += 1
     hidden_values = hidden_tensors * rows * model.hidden_size
     logits_values = logits_copies * LOGIT_ROWS * model.vocab_size
     # Each row may have a mask of one bit for each token, which is copied on its way to the device.

@@ -1,5 +1,6 @@
 """Turns the scores that the device computed into log-probabilities, on rank 0."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,9 +14,12 @@ from model.kernels.sampling_types import MASS_SCALE, Score
 from scheduler.request import TokenLogprobs
 from scheduler.step_plan import SequenceResult
 
+# Stands for the log-probability of a token that cannot be drawn, since JSON has no infinity.
+IMPOSSIBLE = -9999.0
+
 
 class Scores(NamedTuple):
-    """Scores under the model's own distribution, before any penalty, mask or temperature."""
+    """Scores under the distribution that `--logprobs-mode` selects."""
 
     field: str  # The field of `SequenceResult` that they go to.
     values: Tensor  # [rows, Score]
@@ -36,8 +40,10 @@ def add_logprobs(
         ids, ranks = key_tokens(values[:, Score.TOP_KEYS :]).numpy(), values[:, Score.RANK].tolist()
         for (index, num_top), own, top, rank in zip(wanted, logprobs, ids, ranks, strict=True):
             if num_top is not None:
-                packed = top[:num_top].tobytes(), own[1:][:num_top].tobytes()
-                fields[index][field].append(TokenLogprobs(float(own[0]), rank, *packed))
+                possible = own[1:][:num_top] > -math.inf
+                packed = (each[:num_top][possible].tobytes() for each in (top, own[1:]))
+                logprob = float(own[0]) if own[0] > -math.inf else IMPOSSIBLE
+                fields[index][field].append(TokenLogprobs(logprob, rank, *packed))
     for index, own_fields in fields.items():
         del own_fields["logprobs"][len(results[index].tokens) :]  # Those of rejected drafts.
         results[index] = msgspec.structs.replace(results[index], **own_fields)

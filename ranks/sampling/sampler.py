@@ -40,7 +40,8 @@ class Sampler:
         self._lm_head = decoder.lm_head
         self._ops = decoder.lm_head.ops
         self.slots = SamplingSlots(config, self._lm_head.vocab_size, self._ops.device)
-        # Rank 0's engine sets this.
+        self._processed_logprobs = config.processed_logprobs
+        # On rank 0, these are the engine's.
         self.make_masks: Callable[[StepPlan], StepMasks] = lambda plan: StepMasks()
         # A drill sets this. It gets the logits that are about to be sampled from.
         self.before_sampling: Callable[[Tensor, list[SampledRow]], Tensor] = lambda logits, _: (
@@ -111,6 +112,8 @@ class Sampler:
         verified.sampled_tokens[wanted] = tokens.where(argmax >= 0, argmax)
         if all(row.num_top is None for row in rows):
             return []
+        if self._processed_logprobs:
+            logits = sampling.temper(processed, settings)
         scored = [(row.entry, row.num_top) for row in rows]
         return [self._score("logprobs", logits, tokens, batch_rows, scored)]
 
@@ -129,8 +132,11 @@ class Sampler:
                 rows = torch.arange(first_row + first, first_row + end, device=device)
                 logits = self._gather(self._lm_head(self._hidden_of(entry, rows, hidden)), rows)
                 self._decoder.evidence.add(RowField.NOT_FINITE, rows, ~logits.sum(1).isfinite())
-                num_top = self.slots.params[self.slots.slot_of(entry)].prompt_logprobs
-                wanted = [(index, num_top)] * len(rows)
+                slot = self.slots.slot_of(entry)
+                if self._processed_logprobs:
+                    settings = [self.slots.settings(slot, 0, range(0), -1)] * len(rows)
+                    logits = self._ops.sampling.temper(logits, self._upload(settings))
+                wanted = [(index, self.slots.params[slot].prompt_logprobs)] * len(rows)
                 scores.append(self._score("prompt_logprobs", logits, tokens, rows, wanted))
         return scores
 

@@ -92,3 +92,6 @@ class BlockPool:
             if block in self._evictable:
                 del self._evictable[block]
                 self._empty.append(block)
+
+    def invalidate_all(self) -> None:
+        self.invalidate(list(self._hashes))

@@ -115,6 +115,10 @@ class PrefixCache:
         self._block_pool.invalidate(sequence.block_table.blocks)
         self._invalidate_snapshots(sequence.block_hashes)
 
+    def reset(self) -> None:
+        for pool in (self._block_pool, self.snapshots):
+            pool.invalidate_all()
+
     def end_step(self) -> None:
         self.snapshots.free(self._pinned[::-1])
         self._pinned, self._pending = [], {}

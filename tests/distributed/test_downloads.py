@@ -39,6 +39,7 @@ def errors_of(nodes):
     return [next(e["event"] for e in node.events() if e["level"] == "error") for node in nodes]
 
 
+@pytest.mark.extended
 def test_each_host_fetches_only_the_experts_that_a_profile_gives_it(hub, glm, tmp_path):
     # Rank 0 gets experts 0, 3, 4 and 7.
     profile = tmp_path / "profile.json"

@@ -49,7 +49,7 @@ def rendezvous_errors(*hosts):
 
     def call(node_rank, nnodes, timeout):
         try:
-            listener = gather_hosts(
+            listener, _ = gather_hosts(
                 HostsConfig(nnodes, node_rank, "127.0.0.1", port), nnodes, timeout
             )
         except ModelError as error:

@@ -116,7 +116,7 @@ def test_a_drill_on_one_rank_alone(glm):
     assert "at least two ranks" in startup_error_in_process(glm, drill=(Drill("token", 0, 1),))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_rank_that_hangs_in_the_warm_up_step_ends_the_server(glm, tmp_path):
     options = "--device cpu --port 0 --log-format json --join-timeout 5 --step-timeout 5"
     module = ["-m", "tests.distributed.hanging_rank", tmp_path]

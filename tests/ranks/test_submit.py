@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
 from ranks.leader.channel import FrontendChannel
-from ranks.leader.protocol import EngineReady, StepUpdate
+from ranks.leader.protocol import EngineReady, Started, StepUpdate
 from scheduler.config import SchedulerStats
 from scheduler.request import Request, SamplingParams
 
@@ -21,7 +21,9 @@ def choices(name, prompt, count, sampling=None):
 
 def connected(test, **limits):
     async def main():
-        client = EngineClient(channel.address)
+        client = EngineClient()
+        client.connect(channel.address)
+        client.note_ready()
         client.limits = EngineReady(max_batch_size=4, max_queue_size=64, **limits)
         await test(client, channel)
 
@@ -62,8 +64,9 @@ def test_what_the_queue_cannot_take_is_refused_without_being_sent():
         assert len(await asyncio.to_thread(channel.receive, 10)) == 1
 
         client.abort("a0")
-        receiving = asyncio.create_task(client.receive_loop())
-        channel.send(StepUpdate([], SchedulerStats(steps=1), 0.0, ["a1", "a2"], {}))
+        receiving = asyncio.create_task(client.link.receive_forever())
+        channel.send(Started(["a1", "a2"], 0.0))
+        channel.send(StepUpdate([], SchedulerStats(steps=1), {}))
         while not client.stats.steps:
             await asyncio.sleep(0.001)
         receiving.cancel()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -302,3 +303,19 @@ def _add_v4_mtp(tensors):
     tensors["mtp.0.e_proj.weight"] = 0.2 * torch.randn(hidden_size, hidden_size) + 16 * torch.eye(
         hidden_size
     )
+
+
+def tensors_of(folder):
+    """Return a checkpoint's tensors, by their names in its files."""
+    files = sorted(Path(folder).glob("*.safetensors"))
+    return {name: each.clone() for file in files for name, each in load_file(file).items()}
+
+
+def retrained(source, folder, seed=0):
+    """Copy a checkpoint into one file, with all its floats moved a little, as by training."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    generator, tensors = torch.Generator().manual_seed(seed), tensors_of(source)
+    for tensor in filter(torch.is_floating_point, tensors.values()):
+        tensor += 0.02 * torch.randn(tensor.shape, generator=generator)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder

@@ -68,7 +68,9 @@ def expect_loud_end(server, make_fault, cause, timeout, others=(), stream=True, 
                 pass
         if "front end" not in cause:
             assert caught.value.code == "unavailable"
-            assert re.search(f"{cause}|monitor has gone", caught.value.message), caught.value
+            assert re.search(f"{cause}|(monitor|launcher) has gone", caught.value.message), (
+                caught.value
+            )
     while (
         status_of(f"{server.url}/health") == 200
         and time.monotonic() - began < timeout + GRACE_SECONDS

@@ -142,7 +142,9 @@ def run_step(
     )
     decoder.start_checks(12)
     states = states if decoder.footprint().recurrent_layers else None
-    limits = scheduler_config(block_size=16, state_layout=states, num_groups=groups)
+    limits = scheduler_config(
+        block_size=16, state_layout=states, num_groups=groups, processed_logprobs=sampled
+    )
     runner = ModelRunner(group, decoder, limits)
     params = SamplingParams(0.7, 0.9, repetition_penalty=1.1, logprobs=2)
     sampling = {"armed": False, "sampling": SlotSampling(params, [1])} if sampled else {}

@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).parents[2]
 LOCKSTEP = [sys.executable, "-m", "lockstep"]
 TIMEOUT_SECONDS = 200
-CHILD_MODULES = FRONT_END, MONITOR = "lockstep.frontend", "lockstep.monitor"
+FRONT_END, MONITOR = "lockstep.frontend", "lockstep.monitor"
 
 
 def torchrun(ranks):
@@ -117,12 +117,17 @@ class Command:
 
     def rank(self, number):
         """Return a rank's process. Without a launcher, that is the command's own process."""
-        ranks = (p for p in self.process.children() if p.cmdline()[-1] not in CHILD_MODULES)
+        ranks = (p for p in self._children(self.process) if p.cmdline()[1:2] == ["-u"])
         return next((p for p in ranks if p.environ()["RANK"] == str(number)), self.process)
 
     def child(self, module, rank=0):
-        """Return a rank's MONITOR, or rank 0's FRONT_END."""
-        return next(p for p in self.rank(rank).children() if p.cmdline()[-1] == module)
+        """Return a rank's MONITOR, or the FRONT_END."""
+        parent = self.process if module == FRONT_END else self.rank(rank)
+        return next(p for p in self._children(parent) if p.cmdline()[-1] == module)
+
+    @staticmethod
+    def _children(process):
+        return filter(alive, process.children())
 
     def finish(self, seconds=TIMEOUT_SECONDS):
         """Wait until the command and all its descendants have exited, and return its status."""

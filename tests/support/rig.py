@@ -36,6 +36,7 @@ class Answer:
     logits: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
+    routed_experts: list = field(default_factory=list)
     undone: list = field(default_factory=list)
     failure: object = None
     finish_reason: str = None
@@ -101,7 +102,7 @@ class Rig:
         startup = Startup(options, rank_info, group)
         startup.read_config()
         self.executor = startup.load()
-        self.plan = startup.plan
+        self.startup, self.plan = startup, startup.plan
         if startup.group.rank == 0:
             tokenizer = tokenizer_info(folder, detect_loops)
             self.engine = Engine.from_startup(startup, self.executor, tokenizer)
@@ -181,6 +182,8 @@ class Rig:
             answer.failure = output.failure
             answer.logprobs += output.logprobs[: len(output.tokens)]
             answer.prompt_logprobs += output.prompt_logprobs
+            answer.routed_experts += [output.prompt_routed_experts]
+            answer.routed_experts += output.routed_experts[: len(output.tokens)]
             if output.tokens:
                 first = offsets[output.request_id]
                 answer.logits += self._logits[first : first + len(output.tokens)]

@@ -83,8 +83,10 @@ def grammar_failure(model, request, tokens):
 
 class ScriptedEngine(EngineClient):
     def __init__(self, model, context):
-        super().__init__("inproc://nobody")
-        self.limits, self._unavailable = EngineReady(checkpoints.VOCAB, context, 8, 8), None
+        super().__init__()
+        self.limits = EngineReady(checkpoints.VOCAB, context, 8, 8)
+        self.started.set()
+        self.ready.set()
         self.scripts, self.requests = [], []
         self._model = model
 

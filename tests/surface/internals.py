@@ -10,6 +10,7 @@ from lockstep.cli import main as cli
 from lockstep.cli.arguments import build_parser
 from lockstep.config import FrontendConfig
 from lockstep.frontend.anthropic.schema import MessagesRequest
+from lockstep.frontend.control.routes import ControlRoutes
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.http.app import build_app
 from lockstep.frontend.openai.responses.schema import ResponsesRequest
@@ -19,6 +20,7 @@ from lockstep.frontend.openai.schema import (
     DetokenizeRequest,
     TokenizeRequest,
 )
+from lockstep.frontend.openai.token_ids import TokenRequest
 from lockstep.frontend.protocol.parameters import ParameterParser
 from lockstep.monitor.probes import ROUTES
 from ranks.crosscheck.blame import Part
@@ -26,6 +28,7 @@ from ranks.crosscheck.verdict import Fault
 from ranks.tracing.progress import Progress, RankState
 from scheduler.request import ErrorCode, Failure
 
+CONTROLS = ControlRoutes(mock.Mock(), mock.Mock()).table
 REQUEST_TYPES = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
@@ -33,6 +36,8 @@ REQUEST_TYPES = {
     "/v1/messages": MessagesRequest,
     "/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
+    "/inference/v1/generate": TokenRequest,
+    **{path: route.body_type for path, route in CONTROLS.items()},
 }
 
 
@@ -56,7 +61,7 @@ def configuration(words):
 
 def application(api_keys):
     """Return the HTTP application with no ranks behind it."""
-    return build_app(mock.Mock(config=FrontendConfig(["m"])), api_keys)
+    return build_app(mock.Mock(config=FrontendConfig(["m"]), controls=CONTROLS), api_keys)
 
 
 def routes():

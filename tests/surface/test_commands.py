@@ -62,7 +62,6 @@ IGNORED = {
     "--config-format": one_of("auto hf"),
     "--convert": one_of("auto none"),
     "--load-format": one_of("auto hf safetensors fastsafetensors instanttensor runai_streamer"),
-    "--logprobs-mode": one_of("raw_logprobs"),
     "--mamba-cache-dtype": one_of("auto float32"),
     "--mamba-ssm-cache-dtype": one_of("auto float32"),
     "--max-logprobs": one_of("20"),
@@ -111,6 +110,10 @@ ENGINE = HELP | {
     "--enforce-eager --no-enforce-eager": SWITCH,
     "--step-timeout": VALUE,
     "--drill": VALUE,
+    "--logprobs-mode": one_of("raw_logprobs processed_logprobs"),
+    "--enable-return-routed-experts --no-enable-return-routed-experts": SWITCH,
+    "--enable-weight-updates --no-enable-weight-updates": SWITCH,
+    "--max-restarts": VALUE,
     "--log-level": one_of("debug info warning error"),
     "--log-format": one_of("text json"),
     "--nnodes": VALUE,
@@ -180,7 +183,8 @@ BENCH = HELP | {
     "--threads": VALUE,
     "--suite": one_of(
         "speed sampling latency long int8 drafts drafters placement overheads limit prefill memory"
-        " crosscheck faults scrape isolation quantized kv-cache peers groups group-faults scale",
+        " crosscheck faults scrape isolation quantized kv-cache peers groups group-faults scale"
+        " resume restarts weight-updates python",
         VALUES,
     ),
     "--json": VALUE,
@@ -255,6 +259,10 @@ ARRIVALS = [
     ("serve", "--probe-port 8001", [(None, 8001)]),
     ("serve", "--flight-dir there", [(None, "there")]),
     ("serve", "--flight-tokens", [(False, True)]),
+    ("serve --ranks 2", "--max-restarts 3", [(0, 3)]),
+    ("serve", "--logprobs-mode processed_logprobs", [("raw_logprobs", "processed_logprobs")]),
+    ("serve", "--enable-return-routed-experts", [(False, True)]),
+    ("serve", "--enable-weight-updates", [(False, True)] * 2),  # For the ranks and the front end.
     ("serve", "--ssm-rollback-mode replay", [("snapshot", "replay")]),
     ("serve", "--ssm-h-dtype f16-pool", [("f32", "f16-pool")]),
     ("serve", "--ssm-cache-slots 3", [(16, 3)]),

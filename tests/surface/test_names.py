@@ -25,7 +25,27 @@ ROUTES = {
     "/health": GET,
     "/metrics": GET,
     "/expert-profile": GET,
+    "/inference/v1/generate": POST,
 }
+# The routes of --enable-weight-updates, with their parameters in the notation below.
+CONTROLS = {
+    "/pause": 'mode="abort" clear_cache=true wait_for_inflight_requests=false'
+    + values("mode", "abort wait keep"),
+    "/resume": "",
+    "/sleep": 'level=1 mode="abort"' + values("mode", "abort wait keep"),
+    "/wake_up": "tags=[]" + values("tags", "weights kv_cache scheduling"),
+    "/reset_prefix_cache": "",
+    "/init_weight_transfer_engine": "init_info!"
+    + under("init_info", "master_address! master_port! world_size! rank_offset=1 group_name")
+    + under("init_info", "backend backend:gloo backend:nccl"),
+    "/start_weight_update": "",
+    "/update_weights": "weight_version weight_dir update_info"
+    + under("update_info", "names! dtype_names! shapes!"),
+    "/finish_weight_update": "weight_version",
+    "/update_weight_version": "new_version!",
+}
+ROUTES |= dict.fromkeys(CONTROLS, POST)
+ROUTES |= dict.fromkeys(["/is_paused", "/is_sleeping", "/weight_info", "/get_world_size"], GET)
 
 # `name!` is required, `name=JSON` has that default, and the rest default to null. A field with a
 # fixed set of values has an entry `name:value` for each.
@@ -40,6 +60,7 @@ SHARED = """
 SAMPLING = (
     SHARED
     + "stream_options n=1 prompt_logprobs return_token_ids=false response_format user metadata"
+    + " routed_experts_prompt_start=0"
     + under("stream_options", "include_usage continuous_usage_stats")
     + under("response_format", "type! type:text type:json_object type:json_schema json_schema")
     + under("response_format.json_schema", "schema! name description strict")
@@ -120,6 +141,9 @@ REQUESTS = {
     "/v1/messages": SHARED + MESSAGES,
     "/tokenize": TOKENIZE + CONVERSATION,
     "/detokenize": "tokens! model",
+    "/inference/v1/generate": "token_ids! sampling_params={} model stream stream_options "
+    "cache_salt priority",
+    **CONTROLS,
 }
 NEUTRAL = {
     "best_of": 1,
@@ -138,6 +162,8 @@ ENGINE_ERRORS = {
     "verdict_mismatch": (500, "server_error"),
     "not_finite": (500, "server_error"),
     "commit_failed": (500, "server_error"),
+    "resume_mismatch": (500, "server_error"),
+    "repeated_crash": (500, "server_error"),
     "unavailable": (503, "server_error"),
 }
 

@@ -181,6 +181,10 @@ METRICS = {
     "verdict_mismatches_total": ("counter", set()),
     "rank_faults_total": ("counter", {"rank", "part"}),
     "not_finite_total": ("counter", set()),
+    "restarts_total": ("counter", set()),
+    "resumed_requests_total": ("counter", set()),
+    "weight_updates_total": ("counter", set()),
+    "paused": ("gauge", set()),
 }
 # Those above `steps_total` are also served with the prefix `vllm:`, as are these.
 VLLM_METRICS = dict(list(METRICS.items())[: list(METRICS).index("steps_total")]) | {

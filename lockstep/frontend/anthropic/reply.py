@@ -43,6 +43,7 @@ class MessageReply(Reply):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": self._usage(),
+            **self.generation.version_field,
         }
         return [{"type": "message_start", "message": message}]
 
@@ -50,7 +51,8 @@ class MessageReply(Reply):
         return [chunk for event in delta.events for chunk in self._chunks(event)]
 
     def end(self) -> list[Json]:
-        last = {"type": "message_delta", "delta": self._stop, "usage": self._usage()}
+        delta = self._stop | self.generation.version_field
+        last = {"type": "message_delta", "delta": delta, "usage": self._usage()}
         return [last, {"type": "message_stop"}]
 
     def fail(self, error: ApiError) -> list[Json]:
@@ -118,6 +120,8 @@ class MessageReply(Reply):
             (choice,) = self.generation.choices
             at_context_end = choice.num_generated == choice.request.max_tokens != self._max_tokens
             return "model_context_window_exceeded" if at_context_end else "max_tokens"
+        if finish.reason == "abort":
+            return "pause_turn"
         if finish.reason == "tool_calls":
             return "tool_use"
         return "stop_sequence" if finish.stop_string else "end_turn"

@@ -10,11 +10,9 @@ from lockstep.config import BatchTask
 from lockstep.frontend.batch.input_file import InputLine, read_input
 from lockstep.frontend.batch.output_file import OutputFile
 from lockstep.frontend.errors import ApiError
-from lockstep.frontend.service import Service
+from lockstep.frontend.service import Service, when_there_is_room
 
 log = structlog.get_logger()
-
-RETRY_SECONDS = 0.5
 
 
 async def run_batch(service: Service, task: BatchTask, output: OutputFile) -> int:
@@ -80,21 +78,18 @@ async def _run_line(service: Service, line: InputLine) -> tuple[object, object]:
     """
     if line.error:
         return None, {"code": line.error.code, "message": str(line.error)}
-    while True:
-        try:
-            reply = await service.prepare(line.url, msgspec.json.encode(line.body))
-            if reply.generation.streamed:
-                raise ApiError("A request in a batch cannot be streamed.", param="stream")
-            body = await service.whole_reply(reply)
-            return {"status_code": 200, "request_id": reply.generation.id, "body": body}, None
-        except ApiError as error:
-            if error.status == 503:
-                raise
-            if error.status != 429:
-                response = {
-                    "status_code": error.status,
-                    "request_id": line.id,
-                    "body": error.body(),
-                }
-                return response, {"code": error.code or "invalid_request", "message": str(error)}
-        await asyncio.sleep(RETRY_SECONDS)
+
+    async def attempt() -> object:
+        reply = await service.prepare(line.url, msgspec.json.encode(line.body))
+        if reply.generation.streamed:
+            raise ApiError("A request in a batch cannot be streamed.", param="stream")
+        body = await service.whole_reply(reply)
+        return {"status_code": 200, "request_id": reply.generation.id, "body": body}
+
+    try:
+        return await when_there_is_room(attempt), None
+    except ApiError as error:
+        if error.status == 503:
+            raise
+        response = {"status_code": error.status, "request_id": line.id, "body": error.body()}
+        return response, {"code": error.code or "invalid_request", "message": str(error)}

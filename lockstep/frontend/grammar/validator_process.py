@@ -31,6 +31,7 @@ from lockstep.frontend.grammar.validator_protocol import (
     Report,
     Trial,
 )
+from lockstep.launch.processes import die_with_parent
 from ranks.sampling.grammar import GrammarCompiler, PutOff
 from ranks.sampling.mask_thread import MaskClock
 
@@ -153,6 +154,7 @@ def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # It ends quietly with the front end.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.setpgid(0, 0)  # So that one signal ends it together with its children.
+    die_with_parent()
     os.nice(NICENESS)
     # Nothing more is sent before the first heartbeat, so this buffer swallows no trial.
     compiler = GrammarCompiler(*json.loads(sys.stdin.buffer.readline()))

@@ -24,8 +24,9 @@ from lockstep.frontend.http.streaming import GenerationResponse, while_connected
 from lockstep.frontend.openai.schema import DetokenizeRequest, TokenizeRequest
 from lockstep.frontend.protocol.options import Json
 from lockstep.frontend.protocol.parameters import Body
-from lockstep.frontend.service import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Service
+from lockstep.frontend.service import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TOKEN_IDS, Service
 from ranks.startup.expert_profile import FORMAT, ExpertProfile
+from scheduler.request import ErrorCode
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -44,6 +45,12 @@ class Api:
             preparing = self._service.prepare(request.scope["path"], data)
             reply = await while_connected(request.receive, preparing)
         return GenerationResponse(self._service, reply)
+
+    async def control(self, request: Request) -> Response:
+        lists = {name: request.query_params.getlist(name) for name in request.query_params}
+        query = {name: values if values[1:] else values[0] for name, values in lists.items()}
+        async with self._bodies.receive(request) as data:
+            return json_response(await self._service.control(request.scope["path"], data, query))
 
     def answering(self, body_type: type[Body], answer: Callable[[Service, Body], Json]) -> Handler:
         """Return the handler of a route that needs no ranks."""
@@ -75,6 +82,8 @@ class Api:
 
     async def health(self, request: Request) -> Response:
         self._engine.check_available()
+        if not self._engine.ready.is_set():
+            raise ApiError("The ranks are restarting.", 503, ErrorCode.UNAVAILABLE.value)
         return Response()
 
     async def metrics(self, request: Request) -> Response:
@@ -110,13 +119,14 @@ async def _on_error(request: Request, error: Exception) -> Response:
 def build_app(service: Service, api_keys: list[str]) -> ASGIApp:
     """Return the ASGI application. Without `api_keys` it requires no key."""
     api, config = Api(service), service.config
-    posts = dict.fromkeys((CHAT, COMPLETIONS, RESPONSES, MESSAGES), api.generate) | {
+    posts = dict.fromkeys((CHAT, COMPLETIONS, RESPONSES, MESSAGES, TOKEN_IDS), api.generate) | {
         f"{MESSAGES}/count_tokens": api.answering(MessagesRequest, tokens.count_tokens),
         "/tokenize": api.answering(TokenizeRequest, tokens.tokenize),
         "/detokenize": api.answering(DetokenizeRequest, tokens.detokenize),
     }
     routes = [
         *(Route(path, handler, methods=["POST"]) for path, handler in posts.items()),
+        *(Route(path, api.control, methods=[to.method]) for path, to in service.controls.items()),
         Route(RESPONSES + "/{id}", api.stored_response, methods=["GET", "DELETE"]),
         Route("/v1/models", api.models),
         Route("/v1/models/{name:path}", api.model),

@@ -17,6 +17,8 @@ from lockstep.frontend.protocol.options import Json
 from lockstep.frontend.service import Service
 
 SEND_TIMEOUT_SECONDS = 60
+# While the ranks are away, a stream gets this comment, so that no proxy or client gives up.
+KEEP_ALIVE, KEEP_ALIVE_SECONDS = b": keep-alive\n\n", 1.0
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 Result = TypeVar("Result")
@@ -57,31 +59,55 @@ class GenerationResponse(Response):
             await json_response(await self._service.whole_reply(self._reply))(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        service, reply, started = self._service, self._reply, False
-
-        async def write(chunks: list[Json], last: bool = False) -> None:
-            data = b"".join(map(reply.encode, chunks)) + (reply.terminator if last else b"")
-            async with asyncio.timeout(SEND_TIMEOUT_SECONDS):
-                await send({"type": "http.response.body", "body": data, "more_body": not last})
-
+        service, reply, stream = self._service, self._reply, _EventStream(send, self._reply)
+        keeping_alive = asyncio.create_task(self._keep_alive(stream))
         try:
             async with aclosing(service.stream(reply.generation)) as deltas:
                 async for delta in deltas:
-                    # The headers wait for the first token, so an early error can set the status.
-                    if not started:
-                        started = True
-                        await send(
-                            {
-                                "type": "http.response.start",
-                                "status": 200,
-                                "headers": STREAM_HEADERS,
-                            }
-                        )
-                        await write(reply.start())
-                    await write(await service.word(partial(reply.add, delta), [delta]))
+                    await stream.open()
+                    await stream.write(await service.word(partial(reply.add, delta), [delta]))
             last_chunks = reply.end()
         except ApiError as error:
-            if not started:
+            if not stream.has_headers:
                 raise
+            await stream.open()
             last_chunks = reply.fail(error)
-        await write(last_chunks, last=True)
+        finally:
+            keeping_alive.cancel()
+        await stream.write(last_chunks, last=True)
+
+    async def _keep_alive(self, stream: "_EventStream") -> None:
+        with suppress(TimeoutError):
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                if self._service.engine.is_holding:
+                    await stream.send_bytes(KEEP_ALIVE)
+
+
+class _EventStream:
+    """The headers wait for the first bytes, so that an early error can still set the status."""
+
+    def __init__(self, send: Send, reply: Reply) -> None:
+        self.has_headers = False
+        self._send = send
+        self._reply = reply
+        self._is_open = False
+
+    async def open(self) -> None:
+        """Send the reply's opening chunks, unless that has been done."""
+        if not self._is_open:
+            self._is_open = True
+            await self.write(self._reply.start())
+
+    async def write(self, chunks: list[Json], last: bool = False) -> None:
+        data = b"".join(map(self._reply.encode, chunks))
+        await self.send_bytes(data + self._reply.terminator if last else data, last)
+
+    async def send_bytes(self, data: bytes, last: bool = False) -> None:
+        async with asyncio.timeout(SEND_TIMEOUT_SECONDS):
+            if not self.has_headers:
+                self.has_headers = True
+                await self._send(
+                    {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
+                )
+            await self._send({"type": "http.response.body", "body": data, "more_body": not last})

@@ -17,12 +17,18 @@ class ReplyOptions(NamedTuple):
     stream_options: StreamOptions
     prompt_logprobs: bool
     token_ids: bool
+    routed_experts_start: int
 
     @classmethod
     def of(cls, body: ChoicesRequest) -> "ReplyOptions":
         stream_options = body.stream_options if body.stream else StreamOptions(include_usage=True)
         has_prompt_logprobs = body.prompt_logprobs is not None
-        return cls(stream_options or StreamOptions(), has_prompt_logprobs, body.return_token_ids)
+        return cls(
+            stream_options or StreamOptions(),
+            has_prompt_logprobs,
+            body.return_token_ids,
+            body.routed_experts_prompt_start,
+        )
 
 
 def json_format(body: ChoicesRequest) -> JsonFormat | None:
@@ -59,6 +65,8 @@ class ChoicesReply(Reply):
             extras["prompt_logprobs"] = logprobs.for_prompt(self._scored_prompt(delta), tokenizer)
         if options.token_ids:
             extras["token_ids"] = delta.tokens
+        if delta.finish_reason:
+            extras |= self._trace_fields(delta.index)
         chunk = self._chunk([choice | extras])
         if options.stream_options.include_usage:
             chunk["usage"] = (
@@ -80,6 +88,15 @@ class ChoicesReply(Reply):
                 merge(choices.setdefault(choice["index"], {}), choice)
         return chunks[-1] | {"choices": list(choices.values())}
 
+    def _trace_fields(self, index: int) -> Json:
+        generation, fields = self.generation, {}
+        trace, prompt = generation.traces[index], generation.choices[index].request.prompt
+        if routed := trace.routed_experts(min(self._options.routed_experts_start, len(prompt))):
+            fields["routed_experts"] = routed
+        if generation.weight_version is None:
+            return fields
+        return fields | {"weight_versions": trace.weight_versions()}
+
     def _scored_prompt(self, delta: Delta) -> logprobs.TokensWithLogprobs:
         prompt = self.generation.choices[delta.index].request.prompt
         return list(zip(prompt, [None, *delta.prompt_logprobs], strict=False))
@@ -92,6 +109,7 @@ class ChoicesReply(Reply):
             "created": generation.created,
             "model": generation.model_name,
             "choices": choices,
+            **generation.version_field,
         }
 
     def _usage(self) -> Json:

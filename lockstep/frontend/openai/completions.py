@@ -21,15 +21,20 @@ class CompletionsEndpoint(Endpoint[CompletionRequest]):
     body_type = CompletionRequest
     id_prefix = "cmpl-"
 
+    def __init__(self, default_max_tokens: int | None = DEFAULT_MAX_TOKENS) -> None:
+        """With None, an answer has by default as many tokens as in a chat."""
+        self._default_max_tokens = default_max_tokens
+
     def parse(self, body: CompletionRequest) -> ParsedRequest:
         if body.max_tokens == 0 and not body.echo:
             raise ApiError("`max_tokens` can be 0 only with `echo`.", param="max_tokens")
         prompts, prompt_logprobs = _list_prompts(body), body.prompt_logprobs
+        default = self._default_max_tokens
         request = GenerationRequest(
             Prompts(prompts, body.add_special_tokens),
             shared_options(body),
             max_tokens=body.max_tokens,
-            default_max_tokens=max(DEFAULT_MAX_TOKENS, body.min_tokens),
+            default_max_tokens=default and max(default, body.min_tokens),
             json_format=json_format(body),
             n=body.n,
             logprobs=body.logprobs,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from lockstep.api.outputs import Logprob
 from lockstep.frontend.protocol.options import Json
 from lockstep.frontend.text.tokenizer import Tokenizer
 from scheduler.request import TokenLogprobs
@@ -37,6 +38,23 @@ def for_chat(tokens: TokensWithLogprobs, tokenizer: Tokenizer) -> Json:
     return {"content": content, "refusal": None}
 
 
+def by_token_id(tokens: TokensWithLogprobs) -> Json:
+    """Return the `logprobs` of /inference/v1/generate. Trainers read either spelling of an id."""
+
+    def describe(token: int, logprob: float, rank: int) -> Json:
+        return {"token": f"token_id:{token}", "token_id": token, "logprob": logprob, "rank": rank}
+
+    content = [
+        _encoded(
+            describe(token, logprobs.logprob, logprobs.rank)
+            | {"top_logprobs": [describe(*top, rank) for rank, top in enumerate(logprobs.top, 1)]}
+        )
+        for token, logprobs in tokens
+        if logprobs
+    ]
+    return {"content": content}
+
+
 def for_completion(tokens: TokensWithLogprobs, tokenizer: Tokenizer, offsets: list[int]) -> Json:
     """Return the `logprobs` of a completion's choice."""
 
@@ -57,18 +75,16 @@ def for_completion(tokens: TokensWithLogprobs, tokenizer: Tokenizer, offsets: li
     }
 
 
+def by_id(token: int, logprobs: TokenLogprobs, tokenizer: Tokenizer) -> dict[int, Logprob]:
+    """Return a token's log-probability, and then those of the likeliest tokens, as vLLM does."""
+    ranked = [(other, logprob, rank) for rank, (other, logprob) in enumerate(logprobs.top, 1)]
+    own = token, logprobs.logprob, logprobs.rank  # It comes first, and keeps its own rank.
+    return {
+        id_: Logprob(logprob, rank, tokenizer.decode_part([id_], keep_special=True))
+        for id_, logprob, rank in [own, *ranked, own]
+    }
+
+
 def for_prompt(tokens: TokensWithLogprobs, tokenizer: Tokenizer) -> list[object]:
     """Return `prompt_logprobs`, in vLLM's format."""
-
-    def by_id(token: int, logprobs: TokenLogprobs) -> Json:
-        ranked = [(other, logprob, rank) for rank, (other, logprob) in enumerate(logprobs.top, 1)]
-        return {
-            str(id_): {
-                "logprob": logprob,
-                "rank": rank,
-                "decoded_token": tokenizer.decode_part([id_], keep_special=True),
-            }
-            for id_, logprob, rank in [*ranked, (token, logprobs.logprob, logprobs.rank)]
-        }
-
-    return [logprobs and _encoded(by_id(token, logprobs)) for token, logprobs in tokens]
+    return [logprobs and _encoded(by_id(token, logprobs, tokenizer)) for token, logprobs in tokens]

@@ -9,10 +9,10 @@ import msgspec
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.generation import Generation
 from lockstep.frontend.protocol.events import Delta
-from lockstep.frontend.protocol.options import GenerationOptions, Json
+from lockstep.frontend.protocol.options import GenerationOptions, Json, Parameters
 from lockstep.frontend.protocol.request import GenerationRequest
 
-Body = TypeVar("Body", bound=GenerationOptions)
+Body = TypeVar("Body", bound=Parameters)
 
 
 class Reply(ABC):
@@ -25,7 +25,7 @@ class Reply(ABC):
 
     @abstractmethod
     def start(self) -> list[Json]:
-        """Return the chunks that open the stream. The first delta has arrived by now."""
+        """Return the chunks that open the stream. As a rule, the first delta has arrived."""
 
     @abstractmethod
     def add(self, delta: Delta) -> list[Json]:

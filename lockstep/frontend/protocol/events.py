@@ -33,7 +33,7 @@ class CallEnd(Struct, frozen=True):
 
 
 class Finish(Struct, frozen=True):
-    reason: str  # "stop", "length" or "tool_calls".
+    reason: str  # "stop", "length", "tool_calls", or "abort" after a pause.
     stop_string: str | None = None
 
 

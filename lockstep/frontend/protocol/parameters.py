@@ -30,12 +30,13 @@ class ParameterParser:
         self._strict = strict
         self._logged: set[str] = set()
 
-    def parse(self, fields: Json, body_type: type[Body]) -> Body:
+    def parse(self, fields: Json, body_type: type[Body], with_defaults: bool = True) -> Body:
         """Convert decoded JSON to `body_type`. A null counts as absent."""
         given = {name: value for name, value in fields.items() if value is not None}
+        defaults = self._defaults if with_defaults else {}
         try:
             # As in vLLM, a number may be written as 4.0 or "4".
-            body = msgspec.convert(self._defaults | given, body_type, strict=False)
+            body = msgspec.convert(defaults | given, body_type, strict=False)
         except msgspec.ValidationError as error:
             _, found, path = str(error).rpartition("`$.")
             param = path.removesuffix("`") if found else None

@@ -7,6 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lockstep.frontend import metrics
+from lockstep.frontend.control.controller import Controller
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.metrics import Metrics
 from lockstep.frontend.request_metrics import Histogram
@@ -31,15 +32,20 @@ def test_a_histogram_counts_a_value_up_to_and_at_each_bound_of_both_sets():
     assert histogram.buckets([2, 10, 20]) == [("2.0", 3), ("10.0", 4), ("20.0", 5), ("+Inf", 6)]
 
 
-def test_other_tasks_run_between_the_layers_of_a_large_scrape(tmp_path, monkeypatch):
+def test_other_tasks_run_between_the_layers_of_a_large_scrape(monkeypatch):
     monkeypatch.setattr(metrics, "WORK_SECONDS", -1)
     monkeypatch.setattr(metrics, "PAUSE_SECONDS", 0)
     rows = [[10**9 * layer + expert for expert in range(256)] for layer in range(58)]
 
     async def scrape(load):
-        engine = EngineClient(f"ipc://{tmp_path}/nobody")
+        engine = EngineClient()
         engine.expert_load = ExpertLoad(load)
-        rendering, turns = asyncio.create_task(Metrics(engine, 'a "b"\\', True).render()), 0
+        rendering, turns = (
+            asyncio.create_task(
+                Metrics(engine, Controller(engine, False), 'a "b"\\', True).render()
+            ),
+            0,
+        )
         while not rendering.done():
             turns += 1
             await asyncio.sleep(0)

@@ -20,7 +20,7 @@ COMMON_KERNELS = {
     "gemm", "sort_choices", "expert_gemm", "sum_experts", "route",
     "store_kv", "attend", "merge_segments",
     "add_norm", "local_argmax", "accept_drafts",
-    "fingerprint", "checksum", "process_logits", "sample", "score_tokens",
+    "fingerprint", "checksum", "process_logits", "sample", "temper", "score_tokens",
 }  # fmt: skip
 OTHER_KERNELS = {
     "sigmoid_gate", "gated_norm", "causal_conv", "recurrent_scan",

@@ -4,6 +4,7 @@ from model.kernels.reference.ops import TorchKernels
 from ranks.options import Options
 from ranks.runner.cuda_graphs import CudaGraphRunner
 from ranks.startup.startup import Startup
+from ranks.step import Executor
 from ranks.tracing.flight_recorder import FlightRecorder
 from ranks.tracing.progress import RankState
 
@@ -18,10 +19,14 @@ def test_each_stage_is_reported_and_capturing_counts_as_progress(glm, monkeypatc
         note()
         return lambda: None, work()
 
+    def step(self, plan):
+        note()
+        return plan, []
+
     monkeypatch.setattr("ranks.startup.startup.upgrade_transports", note)
     monkeypatch.setattr(TorchKernels, "capturable", True)
     monkeypatch.setattr(CudaGraphRunner, "_capture", capture)
-    monkeypatch.setattr(Startup, "_warm_up", note)
+    monkeypatch.setattr(Executor, "step", step)
     small = {"max_prefill_tokens": 2, "max_batch_size": 1, "speculative": "off"}
     options = Options(str(glm), device="cpu", kernels="torch", threads=1, **small)
     startup = Startup(options, recorder=recorder)

@@ -77,7 +77,9 @@ class ResponseReply(Reply):
                 case CallEnd():
                     self._close("completed" if event.complete else "incomplete")
                 case Finish():
-                    self._status = "incomplete" if event.reason == "length" else "completed"
+                    self._status = (
+                        "incomplete" if event.reason in ("length", "abort") else "completed"
+                    )
                     items = [*self._output, *filter(None, [self._item])]
                     if self._status == "completed" and all(i["type"] == "reasoning" for i in items):
                         self._open_text("message", role="assistant")  # Clients expect an answer.
@@ -179,6 +181,7 @@ class ResponseReply(Reply):
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
             "output": list(self._output),
+            **self.generation.version_field,
         } | self._settings
 
     def _usage(self) -> Json:

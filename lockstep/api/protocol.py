@@ -1,0 +1,40 @@
+"""The messages between `LLM` and the front end. Each is one line of JSON."""
+
+import base64
+import io
+from typing import Any
+
+import msgspec
+import numpy as np
+
+# A call is to one of these, or to a route of `--enable-weight-updates`.
+READY, GENERATE, CANCEL = "ready", "generate", "cancel"
+
+
+class Call(msgspec.Struct):
+    id: int  # For CANCEL, that of the call to cancel. Neither is answered.
+    route: str
+    body: msgspec.Raw
+
+
+class Answer(msgspec.Struct):
+    id: int
+    status: int  # As in HTTP.
+    body: msgspec.Raw  # For an error, its message.
+
+
+def encode(value: object) -> bytes:
+    """Encode a value in which numbers and lists may be numpy's or torch's."""
+
+    def to_builtin(other: Any) -> Any:
+        if not hasattr(other, "tolist"):
+            raise TypeError(f"Lockstep cannot take a {type(other).__name__} here.")
+        return other.tolist()
+
+    return msgspec.json.encode(value, enc_hook=to_builtin)
+
+
+def decode_array(kind: type, text: str) -> np.ndarray:
+    """Decode the base64 of a .npy file. It is a `dec_hook` for msgspec."""
+    array: np.ndarray = np.load(io.BytesIO(base64.b64decode(text)))
+    return array

@@ -1,0 +1,230 @@
+"""Keeps the server's state: whether it is paused or asleep, and which weights it should have.
+
+The ranks keep none of it, so ranks that have restarted are brought back to it from here.
+"""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from typing import Literal
+
+import structlog
+from msgspec.structs import replace
+
+from lockstep.frontend.engine_client import EngineClient, RanksLost
+from lockstep.frontend.errors import ApiError
+from lockstep.frontend.outbox import Gate
+from ranks.leader.protocol import Control
+from scheduler.commands import (
+    Command,
+    CommandResult,
+    DropWeights,
+    JoinTrainer,
+    LoadWeights,
+    ReceiveTensors,
+    RemoveStaged,
+    TensorSpec,
+    WeightSource,
+)
+from scheduler.request import ErrorCode, Failure
+
+log = structlog.get_logger()
+
+PauseMode = Literal["abort", "wait", "keep"]
+WakeTag = Literal["weights", "kv_cache", "scheduling"]
+POLL_SECONDS = 0.02
+
+
+class Controller:
+    """Its public methods run one at a time, and requests are held while they do."""
+
+    def __init__(self, engine: EngineClient, updates_enabled: bool) -> None:
+        self.is_paused = False
+        self.num_updates = 0
+        self._engine = engine
+        self._updates_enabled = updates_enabled
+        self._lock = asyncio.Lock()
+        self._asleep: set[WakeTag] = set()
+        self._has_dropped = False  # Whether the ranks have given back their memory, for a sleep.
+        self._source: WeightSource | None = None
+        self._staged: list[str] | None = None  # Set between the start and the finish of an update.
+        if updates_enabled:
+            engine.weight_version = "0"
+
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._asleep)
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.is_paused or self.is_sleeping
+
+    async def follow_ranks(self) -> None:
+        """Whenever ranks have loaded, give them the right weights, and then let requests in."""
+        engine = self._engine
+        while True:
+            loaded = (await engine.loaded.get()).weights
+            self._source = self._source or loaded
+            with suppress(RanksLost):
+                if self._has_dropped:
+                    await engine.control(Control(DropWeights()))
+                elif self._source != loaded:
+                    self._note_restored(await engine.control(Control(LoadWeights(self._source))))
+                else:
+                    engine.no_weights = None
+                engine.note_ready()
+
+    async def pause(self, mode: PauseMode, clear_cache: bool) -> None:
+        async with self._exclusive():
+            await self._stop_requests(mode, Control(reset_prefix_cache=clear_cache))
+            self.is_paused = True
+
+    async def resume(self) -> None:
+        async with self._exclusive():
+            self.is_paused = False
+
+    async def reset_prefix_cache(self) -> None:
+        async with self._exclusive():
+            await self._send(Control(reset_prefix_cache=True))
+
+    async def sleep(self, level: int, mode: PauseMode) -> None:
+        """Level 0 only stops scheduling. Any other also frees the weights and the caches."""
+        async with self._exclusive():
+            await self._stop_requests(mode, Control(DropWeights() if level else None))
+            self._asleep |= {"weights", "kv_cache"} if level else {"scheduling"}
+            self._has_dropped |= level > 0
+
+    async def wake_up(self, tags: Iterable[WakeTag]) -> None:
+        """Nothing is loaded until the last tag wakes, so an update in between costs no load."""
+        async with self._exclusive():
+            left = self._asleep - set(tags) if tags else set()
+            if self._has_dropped and not left:
+                assert self._source
+                if error := (await self._run(LoadWeights(self._source))).error:
+                    raise ApiError(f"Cannot wake up: {error} Send weights, and try again.", 409)
+                self._has_dropped, self._engine.no_weights = False, None
+            self._asleep = left
+
+    async def update_from_folder(self, folder: str, version: str | None) -> None:
+        async with self._exclusive(), self._removing_staged():
+            await self._switch_to(WeightSource(folder), version)
+
+    async def join_trainer(self, command: JoinTrainer) -> None:
+        async with self._exclusive():
+            _check(await self._run(command))
+
+    async def start_update(self) -> None:
+        """Stage the tensors that follow until `finish_update`. Any earlier ones are given up."""
+        async with self._exclusive():
+            self._staged = []
+
+    async def receive_tensors(self, tensors: list[TensorSpec], version: str | None) -> None:
+        """Outside a started update, the tensors are a whole update."""
+        async with self._exclusive(), self._removing_staged():
+            file = f"{uuid.uuid4().hex}.safetensors"
+            if self._staged is not None:
+                self._staged.append(file)  # If it does not arrive, the update cannot finish.
+            _check(await self._run(ReceiveTensors(file, tensors)))
+            if self._staged is None:
+                await self._apply([file], version)
+
+    async def finish_update(self, version: str | None) -> None:
+        async with self._exclusive(), self._removing_staged():
+            staged, self._staged = self._staged, None
+            if not staged:
+                raise ApiError("No update has been started, or it has no tensors.", 409)
+            await self._apply(staged, version)
+
+    async def set_version(self, version: str) -> None:
+        async with self._exclusive():
+            self._engine.weight_version = version
+
+    @asynccontextmanager
+    async def _exclusive(self) -> AsyncIterator[None]:
+        outbox = self._engine.outbox
+        async with self._lock:
+            outbox.gate = Gate.CLOSED
+            try:
+                yield
+            finally:
+                outbox.gate = Gate.CLOSED if self.is_stopped else Gate.OPEN
+                self._engine.send_due()
+
+    @asynccontextmanager
+    async def _removing_staged(self) -> AsyncIterator[None]:
+        """However the block ends, delete the staged files that are no longer of use."""
+        try:
+            yield
+        finally:
+            if self._engine.ready.is_set() and self._source:
+                with suppress(RanksLost):
+                    await self._run(RemoveStaged([*self._source.updates, *(self._staged or ())]))
+
+    async def _stop_requests(self, mode: PauseMode, control: Control) -> None:
+        engine = self._engine
+        if mode == "wait" and not self.is_stopped:
+            engine.outbox.gate = Gate.FINISHING
+            engine.send_due()
+            while engine.has_unfinished_requests:
+                await asyncio.sleep(POLL_SECONDS)
+            engine.outbox.gate = Gate.CLOSED
+        await self._send(control)
+        if mode == "abort":
+            engine.end_all(None)
+
+    async def _apply(self, files: list[str], version: str | None) -> None:
+        await self._wait_for_ranks()
+        assert self._source
+        base = WeightSource() if self._engine.no_weights else self._source
+        await self._switch_to(replace(base, updates=base.updates + files), version)
+
+    async def _switch_to(self, source: WeightSource, version: str | None) -> None:
+        result = await self._run(LoadWeights(source, check_only=self._has_dropped))
+        if not result.error:
+            self._source, self.num_updates = result.source, self.num_updates + 1
+            self._engine.note_new_weights(str(self.num_updates) if version is None else version)
+            log.info("weights updated", updates=self.num_updates)
+            return
+        log.error("a weight update failed", weights_dropped=not result.has_weights)
+        if not (result.has_weights or self._has_dropped or self._engine.no_weights):
+            assert self._source
+            self._note_restored(await self._run(LoadWeights(self._source)))
+            if self._engine.no_weights:
+                message = f"The update failed, and the old weights are lost too: {result.error}"
+                raise ApiError(message, 503, ErrorCode.UNAVAILABLE.value)
+        raise ApiError(f"The weights were not changed: {result.error}", code="invalid_weights")
+
+    def _note_restored(self, result: CommandResult) -> None:
+        """If the right weights could not be loaded again, serve with no others."""
+        engine = self._engine
+        engine.no_weights = None
+        if not result.error:
+            return
+        message = f"The server has lost its weights: {result.error}"
+        log.critical(message)
+        engine.no_weights = Failure(ErrorCode.UNAVAILABLE, message)
+        engine.end_all(engine.no_weights)
+        if not self._updates_enabled:  # Nothing could bring any.
+            engine.shut_down(1)
+
+    async def _run(self, command: Command) -> CommandResult:
+        await self._wait_for_ranks()
+        return await self._engine.control(Control(command))
+
+    async def _send(self, control: Control) -> None:
+        """Carry out a message that cannot fail. If the ranks go meanwhile, the next ones get it."""
+        while True:
+            await self._wait_for_ranks()
+            with suppress(RanksLost):
+                await self._engine.control(control)
+                return
+
+    async def _wait_for_ranks(self) -> None:
+        if not await self._engine.wait_until_ready():
+            self._engine.check_available()
+
+
+def _check(result: CommandResult) -> None:
+    if result.error:
+        raise ApiError(result.error, code="weight_transfer_failed")

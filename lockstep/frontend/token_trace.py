@@ -1,0 +1,47 @@
+"""What a trainer is told of a choice's tokens: their routed experts and weights' versions."""
+
+import base64
+import io
+from itertools import groupby
+
+import numpy as np
+
+from lockstep.frontend.protocol.options import Json
+from scheduler.request import RequestOutput
+
+RowFormat = tuple[int, int, str]  # The layers, the experts in each, and their numpy type.
+
+
+class TokenTrace:
+    def __init__(self, row_format: RowFormat | None) -> None:
+        self._row_format = row_format
+        self._prompt_rows = b""
+        self._rows: list[bytes] = []
+        self._versions: list[str] = []
+
+    def add(self, output: RequestOutput, num_tokens: int) -> None:
+        """Take in an output, of whose tokens the answer has kept `num_tokens`."""
+        self._prompt_rows = self._prompt_rows or output.prompt_routed_experts
+        # Even without a token, the first row is the prompt's last.
+        self._rows += output.routed_experts[: max(num_tokens, not self._rows)]
+        if output.weight_version is not None:
+            self._versions += [output.weight_version] * num_tokens
+        if kept := output.rewound_to:
+            del self._rows[kept:], self._versions[kept:]
+
+    def routed_experts(self, start: int = 0) -> str | None:
+        """Return [tokens, layers, top_k] for each token but the last, as base64 of a .npy file."""
+        if not (self._row_format and self._rows):
+            return None
+        *shape, dtype = self._row_format
+        rows = np.frombuffer(b"".join([self._prompt_rows, *self._rows]), str(dtype))
+        np.save(file := io.BytesIO(), rows.reshape(-1, *shape)[start:])
+        return base64.b64encode(file.getbuffer()).decode()
+
+    def weight_versions(self) -> list[Json]:
+        """Return the runs of the answer's tokens that came from one version."""
+        spans, end = [], 0
+        for version, run in groupby(self._versions):
+            start, end = end, end + len(list(run))
+            spans.append({"version": version, "start": start, "end": end})
+        return spans

@@ -1,0 +1,126 @@
+"""The stages from a checkpoint to a model that runs steps, at start-up and for new weights."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import torch
+
+from collectives.group import Group
+from collectives.rank_info import RankInfo
+from model.config import ModelConfig
+from model.decoder import Decoder
+from model.errors import ModelError
+from model.kernels.interface import Kernels
+from model.kernels.selector import choose_kernels, resolve_back_end
+from model.loading.build import BuildOptions
+from model.loading.checkpoint import Checkpoint
+from model.loading.dry_run import ModelSizes, dry_run
+from model.loading.loader import Loader
+from model.loading.meta import MetaCheckpoint, SizeCounter
+from ranks.crosscheck.drills import Drills
+from ranks.options import Options
+from ranks.preflight.pool_sizes import PoolSizes
+from ranks.runner.cuda_graphs import CudaGraphRunner
+from ranks.runner.model_runner import ModelRunner
+from ranks.startup.consensus import Consensus
+from ranks.step import Executor
+from ranks.tracing.flight_recorder import FlightRecorder
+from ranks.tracing.progress import RankState
+from scheduler.request import SamplingParams
+from scheduler.step_plan import BlockWrite, ScheduledSequence, SlotSampling, StepPlan
+
+
+@dataclass
+class ModelBuilder:
+    """Holds what the options have been resolved to, and no weights."""
+
+    options: Options
+    rank_info: RankInfo
+    group: Group
+    recorder: FlightRecorder
+    folder: Path
+    config: ModelConfig
+    build_options: BuildOptions
+    device: torch.device
+    dtype: torch.dtype
+    threads: int
+    expert_loads: list[list[int]] = field(default_factory=list)  # From an expert profile.
+
+    def size(self, checkpoint: Checkpoint | None) -> ModelSizes:
+        """Size the model from the checkpoint's headers, or from the config alone."""
+        kernels, _ = resolve_back_end(self.options.kernels, self.device)
+        return dry_run(
+            self.folder, self.config, checkpoint, kernels, self.dtype, self.build_options
+        )
+
+    def new_kernels(self) -> Kernels:
+        """The weights and pools that they allocate are freed with them."""
+        return choose_kernels(self.options.kernels, self.device, self.dtype, self.threads)
+
+    def check_values(self, checkpoint: Checkpoint) -> None:
+        """Read and check this rank's weights as `load` does, but keep none of them."""
+        loader = self._loader(checkpoint, SizeCounter(self.dtype, 1, read_every_expert=True))
+        self.build_options.build(loader, lambda folder: MetaCheckpoint(None, lambda name: False))
+
+    def load(self, checkpoint: Checkpoint, ops: Kernels, progress: bool = False) -> Decoder:
+        return self.build_options.build(self._loader(checkpoint, ops, progress), Checkpoint)
+
+    def allocate_pools(self, decoder: Decoder, sizes: PoolSizes) -> None:
+        decoder.stack.ops.reserve(sizes.arena(self.group.rank) | sizes.recurrent_scratch())
+        decoder.allocate(sizes.pools())
+        decoder.start_checks(sizes.token_budget)
+        if self.options.enable_return_routed_experts:
+            rows = sizes.inputs.num_groups * sizes.token_budget
+            decoder.keep_routing(rows, sizes.inputs.model.footprint.top_k)
+
+    def make_runner(self, decoder: Decoder, sizes: PoolSizes) -> tuple[ModelRunner, Drills]:
+        """Capture any CUDA graphs. All ranks call this together."""
+        options, group, config = self.options, self.group, sizes.scheduler_config()
+        own_drills = [drill for drill in options.drill if drill.rank == group.rank]
+        drills = Drills(own_drills, decoder, config.block_size)
+        if options.enforce_eager or not decoder.stack.ops.capturable:
+            return ModelRunner(group, decoder, config), drills
+        self.recorder.set_state(RankState.CAPTURING)
+        return CudaGraphRunner(group, decoder, config, sizes.inputs.max_drafts), drills
+
+    def warm_up(
+        self, executor: Executor, sizes: PoolSizes, step: int, consensus: Consensus
+    ) -> None:
+        """Run a step of one token in each attention group, to show that the ranks agree.
+
+        It uses the whole sampler, and records any known answers that are still missing.
+        """
+        self.recorder.set_state(RankState.WARMING_UP)
+        config = executor.runner.scheduler_config
+        entry = ScheduledSequence(
+            request_id="warm-up",
+            admission=0,
+            slot=0,
+            starts_slot=True,
+            decoding=False,
+            start=0,
+            tokens=[0],
+            drafts=[],
+            next_prompt_token=None,
+            new_blocks=[0],
+            writes=[BlockWrite(0, 0, 1)],
+            armed=False,
+            num_to_propose=config.max_proposed,
+            initial_state=sizes.state_layout.zero_state,
+            sampling=SlotSampling(SamplingParams(1.0, presence_penalty=1.0, logprobs=0)),
+        )
+        groups = range(config.num_groups)
+        plan = StepPlan(step, [msgspec.structs.replace(entry, group=group) for group in groups])
+        _, results = executor.step(plan if self.group.rank == 0 else None)
+
+        def check() -> None:
+            if failure := next((result.failure for result in results if result.failure), None):
+                raise ModelError(f"The warm-up step failed with {failure.code}: {failure.message}")
+
+        consensus.run(check)
+
+    def _loader(
+        self, checkpoint: Checkpoint, ops: Kernels, progress: bool = False
+    ) -> Loader[ModelConfig]:
+        return Loader(checkpoint, self.config, ops, self.group, progress, iter(self.expert_loads))

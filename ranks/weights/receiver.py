@@ -1,0 +1,101 @@
+"""Receives tensors that a trainer broadcasts over torch.distributed, and stages them in a file.
+
+The file lets a whole update be checked before any weight changes, and be loaded again after a sleep
+or a crash. Only raw values arrive: names, types and shapes come in the request.
+"""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from collectives.rank_info import RankInfo
+from collectives.trainer_group import TrainerGroup
+from model.errors import ModelError
+from model.loading.shard_file import DTYPES, TensorHeader, encode_header
+from scheduler.commands import JoinTrainer, TensorSpec
+
+# By torch's name for a type, that of safetensors.
+STORED_TYPES = {str(dtype).removeprefix("torch."): name for name, dtype in DTYPES.items()}
+
+
+class TensorReceiver:
+    def __init__(
+        self, rank_info: RankInfo, device: torch.device, max_bytes: int, timeout: float
+    ) -> None:
+        """The memory plan has `max_bytes` on the device. No wait lasts longer than `timeout`."""
+        self._rank_info = rank_info
+        self._device = device
+        self._max_bytes = max_bytes
+        self._timeout = timeout
+        self._group: TrainerGroup | None = None
+
+    @contextmanager
+    def leaving_on_error(self) -> Iterator[None]:
+        """After an error the group is out of step. Leaving it also ends the trainer's wait."""
+        try:
+            yield
+        except Exception:
+            self._group = None
+            raise
+
+    def join(self, command: JoinTrainer) -> None:
+        on_gpu = self._device.type == "cuda"
+        if command.backend == "nccl" and not on_gpu:
+            raise ModelError("The ranks are on CPUs, so the backend must be gloo.")
+        device = torch.device("cpu") if command.backend == "gloo" else self._device
+        address = command.master_address, command.master_port
+        rank = command.rank_offset + self._rank_info.rank
+        self._group = None
+        with self._explained(f"Joining the trainer at {address[0]} port {address[1]}"):
+            self._group = TrainerGroup(
+                address, rank, command.world_size, device, self._timeout, command.group_name
+            )
+
+    def receive(self, tensors: list[TensorSpec], path: Path) -> None:
+        """Every rank takes part in each broadcast, and the first on each host writes the file."""
+        if (group := self._group) is None:
+            raise ModelError("The ranks are in no group. Call init_weight_transfer_engine first.")
+        # A GPU's rank has only its device's memory in the plan. Gloo's tensors may be float32.
+        headers = _headers(tensors, self._max_bytes * (1 if group.device == self._device else 2))
+        sizes = [end - start for start, end in (each.data_offsets for each in headers.values())]
+        buffer = torch.empty(max(sizes), dtype=torch.uint8, device=group.device)
+        if writes := self._rank_info.local_rank == 0:
+            path.parent.mkdir(0o700, exist_ok=True)
+        with open(path if writes else os.devnull, "wb") as file:
+            file.write(encode_header(headers))
+            for name, size in zip(headers, sizes, strict=True):
+                with self._explained(f"Receiving {name} from the trainer"):
+                    group.broadcast(buffer[:size])
+                if writes:
+                    file.write(buffer[:size].cpu().numpy().data)
+
+    @contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            reason = str(error).partition("\n")[0]
+            raise ModelError(
+                f"{action} failed, or took over {self._timeout:g} s ({reason:.200}). Call "
+                "init_weight_transfer_engine again."
+            ) from None
+
+
+def _headers(tensors: list[TensorSpec], max_bytes: int) -> dict[str, TensorHeader]:
+    headers, start = {}, 0
+    for tensor in tensors:
+        if (dtype := STORED_TYPES.get(tensor.dtype.removeprefix("torch."))) is None:
+            raise ModelError(f"{tensor.name} has the unknown type {tensor.dtype!r}.")
+        size = math.prod(tensor.shape) * DTYPES[dtype].itemsize
+        if size > max_bytes:
+            raise ModelError(
+                f"{tensor.name} has {size} bytes, and the memory plan has room for {max_bytes}. "
+                "Send each tensor in the checkpoint's shape and type."
+            )
+        headers[tensor.name] = TensorHeader(dtype, tuple(tensor.shape), (start, start + size))
+        start += size
+    return headers

@@ -1,0 +1,172 @@
+"""Weight updates and sleep, on real ranks in one process."""
+
+import gc
+import json
+import shutil
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from model.loading.loader import EMBEDDING, LM_HEAD
+from ranks.startup.model_builder import ModelBuilder
+from ranks.weights.manager import WeightManager
+from scheduler.commands import DropWeights, LoadWeights, RemoveStaged, WeightSource
+from tests.support import checkpoints
+from tests.support.cluster import Cluster
+from tests.support.rig import Rig, workload
+from tests.support.selection import in_ci
+
+REQUESTS = workload(6)
+
+
+class Updatable(Cluster):
+    def __init__(self, folder, staging, ranks=2, **options):
+        super().__init__(folder, ranks, **options)
+        self.managers = {}
+
+        def manage(rank):
+            rig = self.rigs[rank]
+            self.managers[rank] = WeightManager(rig.startup, rig.executor, str(staging))
+
+        self.on_all_ranks(manage)
+
+    def command(self, command):
+        results = []
+
+        def run(rank):
+            rig = self.rigs[rank]
+            had = rig.executor.has_model and weakref.ref(rig.executor.runner)
+            if rank:
+                rig.executor.run_worker()
+            else:
+                results.append(self.engine.run_command(command))
+                self.engine.stop_workers()
+            if rig.executor.has_model and not (had and had()):
+                rig.use(rig.executor.runner)
+
+        self.on_all_ranks(run)
+        return results[0]
+
+    def load(self, folder=None, *updates):
+        return self.command(LoadWeights(WeightSource(folder and str(folder), list(updates))))
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Dropping a model collects garbage, which would otherwise walk all of the test process."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def fresh(folder, **options):
+    return Rig(folder, **{"max_seq_len": 128, "threads": 1} | options).bits(REQUESTS)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        in_ci(True, "glm4_moe", {"speculative": "mtp", "data_parallel_size": 2}),
+        in_ci(True, "granitemoehybrid", {"quantization": "int8", "dtype": "bfloat16"}),
+        *(in_ci(False, each, {}) for each in checkpoints.FAMILIES | checkpoints.MORE_FAMILIES),
+    ],
+)
+def test_after_an_update_the_bits_are_a_fresh_servers(tiny_of, tmp_path, family, options):
+    new = checkpoints.retrained(tiny_of(family), tmp_path / "new")
+    cluster = Updatable(tiny_of(family), tmp_path, **options)
+    before = cluster.bits(REQUESTS)  # This fills the prefix cache.
+    assert cluster.load(new).error == ""
+    assert cluster.bits(REQUESTS) == fresh(new, **options | {"data_parallel_size": 1}) != before
+
+
+def test_known_answers_are_taken_again(granite, tmp_path):
+    cluster = Updatable(granite, tmp_path, ranks=1)
+    cluster.load(checkpoints.retrained(granite, tmp_path / "new"))
+    with torch.inference_mode():
+        cluster.decoder(0).lm_head.weight.data.view(-1)[5] += 1
+    assert cluster.run(REQUESTS[:1])["one-token"].failure.part == "head"
+
+
+def test_wrong_weights_are_refused_and_the_old_ones_go_on(granite, glm, tmp_path):
+    cluster = Updatable(served := shutil.copytree(granite, tmp_path / "served"), tmp_path)
+    before, old = cluster.bits(REQUESTS), [cluster.decoder(rank) for rank in range(2)]
+    shutil.rmtree(served)  # So they cannot be loaded again.
+    norm, experts = "model.norm.weight", "model.layers.2.block_sparse_moe.output_linear.weight"
+    changes = {
+        "has no tensor model.norm": lambda tensors: tensors.pop(norm),
+        "has shape [3]": lambda tensors: tensors.update({norm: torch.ones(3)}),
+        "has no use for": lambda tensors: tensors.update(extra=torch.ones(3)),
+        "holds NaN": lambda tensors: tensors[experts][-1].fill_(torch.nan),  # Only rank 1's.
+    }
+    wrong = {"is not a folder": tmp_path / "none", "holds another model": glm}
+    for number, message in enumerate([*changes, "truncated", "its rope", "has neither"]):
+        wrong[message] = checkpoints.retrained(granite, tmp_path / str(number))
+        checkpoints.edit(wrong[message], changes.get(message, len))
+    with (wrong["truncated"] / "model.safetensors").open("r+b") as file:
+        file.truncate(20_000)
+    config = json.loads((granite / "config.json").read_text())
+    config["rope_parameters"]["rope_theta"] *= 2
+    (wrong["its rope"] / "config.json").write_text(json.dumps(config))
+    (wrong["has neither"] / "model.safetensors").unlink()
+
+    for message, folder in wrong.items():
+        result = cluster.load(folder)
+        assert message in result.error and result.has_weights
+    assert all(cluster.decoder(rank) is old[rank] for rank in range(2))
+    assert cluster.bits(REQUESTS) == before
+
+
+def test_a_trainers_folder_needs_no_config(granite, tmp_path):
+    expected = fresh(new := checkpoints.retrained(granite, tmp_path / "new"))
+    for file in new.glob("*.json"):
+        file.unlink()
+    cluster = Updatable(granite, tmp_path)
+    cluster.load(new)
+    assert cluster.bits(REQUESTS) == expected
+
+
+def test_weights_that_change_while_they_load_leave_no_model(granite, tmp_path, monkeypatch):
+    new, newer = (checkpoints.retrained(granite, tmp_path / str(seed), seed) for seed in (0, 1))
+    cluster, load = Updatable(granite, tmp_path), ModelBuilder.load
+
+    def overwrite_before_rank_1(builder, *arguments):
+        if builder.group.rank == 1:
+            shutil.copy(newer / "model.safetensors", new)
+        return load(builder, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ModelBuilder, "load", overwrite_before_rank_1)
+        result = cluster.load(new)
+    assert "changed or removed" in result.error
+    assert not any(rig.executor.has_model for rig in cluster.rigs)
+    assert cluster.command(LoadWeights(cluster.managers[0].first_source)).has_weights
+    assert cluster.bits(REQUESTS) == fresh(granite)
+
+
+def test_staged_tensors_replace_their_own_and_tied_ones(granite, tmp_path):
+    (staging := tmp_path / "staging").mkdir()
+    tensors = checkpoints.tensors_of(new := checkpoints.retrained(granite, tmp_path / "new"))
+    save_file({EMBEDDING: tensors[EMBEDDING] * 2}, staging / "replaced")
+    save_file({LM_HEAD: tensors.pop(EMBEDDING)}, staging / "head")
+    save_file(tensors, staging / "rest")
+    save_file({"model.nrom.weight": torch.ones(64)}, staging / "misspelt")
+    cluster = Updatable(granite, staging)
+    assert "has no tensor model.nrom.weight" in cluster.load(None, "misspelt").error
+    kept = cluster.load(None, "replaced", "head", "rest").source.updates
+    assert cluster.bits(REQUESTS) == fresh(new)
+    cluster.command(RemoveStaged(kept))
+    assert kept == sorted(file.name for file in staging.iterdir()) == ["head", "rest"]
+
+
+def test_sleep_lets_go_of_every_weight_and_cache(glm, tmp_path):
+    cluster = Updatable(glm, tmp_path, speculative="mtp")
+    before, decoder = cluster.bits(REQUESTS), cluster.decoder(1)
+    held = decoder.embedding.table, decoder.moes[0].experts.down.data, decoder.mixers[0].cache.keys
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in held]
+    del decoder, held
+    assert not cluster.command(DropWeights()).has_weights
+    assert not any(storage() is not None for storage in storages)
+    cluster.load()
+    assert cluster.bits(REQUESTS) == before
