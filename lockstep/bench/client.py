@@ -253,6 +253,15 @@ class Client:
         with self._open(route, None) as response:
             return response.read()
 
+    def post(self, route: str, body: object) -> bytes:
+        with self._open(route, body) as response:
+            return response.read()
+
+    def stream(
+        self, prompt: list[int], max_tokens: int, after_step: Callable[[Stream], None]
+    ) -> Stream:
+        return self._complete(prompt, max_tokens, after_step=after_step)
+
     @contextmanager
     def _open(self, route: str, body: object) -> Iterator[IO[bytes]]:
         data = None if body is None else json.dumps(body).encode()

@@ -21,9 +21,12 @@ from lockstep.bench import (
     overheads,
     peers,
     quantized,
+    restarts,
+    resume,
     scale,
     scrape,
     speed,
+    trainer,
 )
 from lockstep.bench.client import BenchError
 from lockstep.bench.context import BenchContext
@@ -61,6 +64,10 @@ SUITES: dict[str, Callable[[BenchContext], list[Table]]] = {
     "groups": groups.groups_suite,
     "group-faults": faults.group_faults_suite,
     "scale": scale.scale_suite,
+    "resume": resume.resume_suite,
+    "restarts": restarts.restarts_suite,
+    "weight-updates": trainer.weight_updates_suite,
+    "python": trainer.python_suite,
 }
 
 

@@ -16,6 +16,7 @@ from lockstep.bench.report import Row, Table
 from lockstep.bench.server import BASELINE_FLAGS, ON_CPU, run_server
 from lockstep.bench.shapes import TINY_SHAPES
 from lockstep.bench.synthetic import write_random
+from lockstep.frontend.control.controller import Controller
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.metrics import Metrics
 from ranks.leader.protocol import ExpertLoad
@@ -50,16 +51,16 @@ def scrape_suite(bench: BenchContext) -> list[Table]:
         "How much longer than usual the longest gap between two tokens is, during a scrape and "
         "for as long between scrapes."
     )
-    turns = asyncio.run(_longest_turns(folder, RENDERS_PER_RUN * bench.runs))
+    turns = asyncio.run(_longest_turns(RENDERS_PER_RUN * bench.runs))
     turn_title = "The most CPU time for which building the text keeps the event loop at once."
     return [Table(title, rows), Table(turn_title, [{"Longest turn, ms": turns}])]
 
 
-async def _longest_turns(folder: str, renders: int) -> list[float]:
+async def _longest_turns(renders: int) -> list[float]:
     """Build the text in this process, and count CPU time, which other processes cannot add to."""
-    engine = EngineClient(f"ipc://{folder}/unused")
+    engine = EngineClient()
     engine.expert_load = ExpertLoad([[10**9] * EXPERTS] * LAYERS)
-    metrics, longest = Metrics(engine, "model", expert_metrics=True), []
+    metrics, longest = Metrics(engine, Controller(engine, False), "model", expert_metrics=True), []
     for _ in range(renders):
         rendering, times = asyncio.create_task(metrics.render()), [time.thread_time()]
         while not rendering.done():

@@ -8,8 +8,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +42,21 @@ class Server:
         found = (line for line in lines if f'"event": "{name}"' in line)
         return [json.loads(line[line.index("{") :]) for line in found]
 
+    def last_time(self, name: str) -> float:
+        """Return when the log's last event of that name happened, by `time.time`."""
+        return datetime.fromisoformat(self.events(name)[-1]["timestamp"]).timestamp()
+
+    def rank(self, rank: int) -> psutil.Process:
+        """Return a rank's process. Without a launcher that is the server's own."""
+        for child in self.process.children():
+            with suppress(psutil.Error):
+                if child.cmdline()[1:2] == ["-u"] and child.environ()["RANK"] == str(rank):
+                    return child
+        return self.process
+
     def resident_bytes(self, rank: int) -> tuple[int, int]:
         """Return the rank's resident bytes, now and at their peak."""
-        ranks = (p for p in self.process.children() if p.environ().get("RANK") == str(rank))
-        lines = Path(f"/proc/{next(ranks, self.process).pid}/status").read_text().splitlines()
+        lines = Path(f"/proc/{self.rank(rank).pid}/status").read_text().splitlines()
         status = dict(line.split(":", 1) for line in lines)
         now, peak = (int(status[key].split()[0]) * 1024 for key in ("VmRSS", "VmHWM"))
         return now, peak
@@ -90,5 +102,5 @@ def _await_url(process: subprocess.Popen[bytes], server: Server) -> str:
     while process.poll() is None and time.monotonic() < deadline:
         if serving := server.events("serving"):
             return str(serving[0]["url"])
-        time.sleep(0.2)
+        time.sleep(0.05)
     raise BenchError(f"the server did not start:\n{server.log.read_text(errors='replace')[-1000:]}")

@@ -33,10 +33,17 @@ FILE_BYTES = 1 << 29
 NOISE_SIZE = 1_000_003
 
 
-def write_random(folder: Path, fields: dict[str, Any], fp8: bool, with_mtp: bool = False) -> None:
+def write_random(
+    folder: Path,
+    fields: dict[str, Any],
+    fp8: bool,
+    with_mtp: bool = False,
+    markers: tuple[str, ...] = (),
+) -> None:
     """Write a model whose config.json has these fields, with weights and a tokenizer.
 
-    With `fp8`, the weights are quantised as in the family's published FP8 checkpoints.
+    With `fp8`, the weights are quantised as in the family's published FP8 checkpoints. `markers`
+    are texts that the tokenizer keeps whole.
     """
     stored = fields | {"dtype": "bfloat16", "eos_token_id": 0}
     if fp8:
@@ -46,7 +53,7 @@ def write_random(folder: Path, fields: dict[str, Any], fp8: bool, with_mtp: bool
     config = read_config(folder, 1)
     shapes, _ = _tensor_shapes(config, BuildOptions("mtp" if with_mtp else "off"))
     _write_tensors(folder, shapes, config, fp8)
-    _write_tokenizer(folder, config.vocab_size)
+    _write_tokenizer(folder, config.vocab_size, markers)
 
 
 def write_random_draft(folder: Path, target_folder: Path, layers: int) -> None:
@@ -140,10 +147,11 @@ def _fp4_tensors(prefix: str, shape: Shape, noise: Tensor) -> dict[str, Tensor]:
     return {f"{prefix}.weight": values, f"{prefix}.scale": scales.view(torch.float8_e8m0fnu)}
 
 
-def _write_tokenizer(folder: Path, vocab_size: int) -> None:
-    pieces = ["<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+def _write_tokenizer(folder: Path, vocab_size: int, markers: tuple[str, ...]) -> None:
+    pieces = ["<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *markers]
     pieces += (f"w{index}" for index in range(len(pieces), vocab_size))
     core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
+    core.add_tokens(list(markers))
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token=pieces[0]).save_pretrained(folder)

@@ -16,7 +16,8 @@ from ranks.options import DEFAULT_MODEL, Options
 SUITES = (
     "speed", "sampling", "latency", "long", "int8", "drafts", "drafters", "placement", "overheads",
     "limit", "prefill", "memory", "crosscheck", "faults", "scrape", "isolation", "quantized",
-    "kv-cache", "peers", "groups", "group-faults", "scale",
+    "kv-cache", "peers", "groups", "group-faults", "scale", "resume", "restarts", "weight-updates",
+    "python",
 )  # fmt: skip
 # The weight formats that the limit suite can measure.
 BENCH_FORMATS = ("stored", "int8", "int4", "fp8", "mxfp4", "nvfp4")

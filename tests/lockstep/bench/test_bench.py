@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from lockstep.bench import faults
+from lockstep.bench import faults, resume
 from lockstep.bench.bandwidth import bytes_read
 from lockstep.bench.client import BenchError, Client, Stream, decode_rate
 from lockstep.bench.context import BenchContext
@@ -144,3 +144,23 @@ def test_the_faults_suite_sees_no_changed_token_and_names_every_faulty_rank():
     assert [row["Place"] for row in places if not row[faults.NAMED]] == ["Embedding", "Drafter"]
     # So the suite can see a changed answer.
     assert unseen[faults.WRONG_LOGPROB] + unseen[faults.WRONG_TOKEN] > 0
+
+
+@pytest.mark.extended
+def test_the_resume_suite_finds_every_answer_equal(monkeypatch):
+    monkeypatch.setattr(resume, "FAULTS_PER_RUN", 2)
+    bench = BenchContext("", threads=2, runs=1, url=None, llama_cpp=None, llama_cpp_q8=None)
+    with bench.stack:
+        (table,) = resume.resume_suite(bench)
+    total = table.rows[-1]
+    assert total["Equal"] == total["Answers"] == 2 * len(resume.LOAD) and total["Choices resumed"]
+
+
+@pytest.mark.extended
+def test_the_suites_for_trainers_time_updates_and_the_python_api(granite, tmp_path):
+    command = [*LOCKSTEP, "bench", granite, "--runs", 1, "--json", tmp_path / "a"]
+    with Command([*command, "--suite", "weight-updates", "python"]) as run:
+        assert run.finish(280) == 0
+    (updates, memory), (python,) = json.loads((tmp_path / "a").read_text())["suites"].values()
+    assert [len(row["Ratio"]) for row in updates["rows"] + python["rows"]] == [1, 1, 1]
+    assert all(row["Peak, MB"] < row["Plan's total, MB"] for row in memory["rows"])
