@@ -16,6 +16,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The model computed NaN or infinity on all ranks.
+      - alert: LockstepRestarting
+        expr: >-
+          increase(lockstep:restarts_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A fault made the launcher start the ranks again.
       - alert: LockstepDown
         expr: >-
           count by (job, namespace) (last_over_time(lockstep:steps_total[6h]))

@@ -92,3 +92,14 @@ tests:
       - eval_time: 22m
         expr: count(ALERTS{alertname="LockstepNotFinite", alertstate="firing"}) or vector(0)
         exp_samples: [{labels: '{}', value: 1}]
+  - interval: 1m
+    input_series:
+      - series: 'lockstep:restarts_total'
+        values: 0x20 1x40
+    promql_expr_test:
+      - eval_time: 19m
+        expr: count(ALERTS{alertname="LockstepRestarting", alertstate="firing"}) or vector(0)
+        exp_samples: [{labels: '{}', value: 0}]
+      - eval_time: 22m
+        expr: count(ALERTS{alertname="LockstepRestarting", alertstate="firing"}) or vector(0)
+        exp_samples: [{labels: '{}', value: 1}]
