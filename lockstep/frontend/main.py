@@ -129,7 +129,9 @@ async def main(args: FrontendArgs) -> None:
         if (folder := await supervisor.model_folder) and (begun := _begin(args, engine, folder)):
             service, task = begun
             background.append(group.create_task(service.controller.follow_ranks()))
-            engine.shut_down(await task)
+            status = await task
+            if not heartbeats.done():  # After a fault, an orderly shutdown would hide its cause.
+                engine.shut_down(status)
         await heartbeats
         for each in background:
             each.cancel()

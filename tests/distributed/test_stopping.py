@@ -81,6 +81,7 @@ def test_sigterm_while_loading_is_no_failure(granite):
         ("frozen", 1, 2, ""),
         pytest.param("frozen", 0, 1, "", marks=pytest.mark.extended),
         pytest.param("out of memory", 1, 2, "", marks=pytest.mark.extended),
+        ("torchrun killed", 0, 2, "--no-shared-memory"),
         ("front end killed", 0, 1, ""),
         pytest.param("front end frozen", 0, 1, "", marks=pytest.mark.extended),
         ("frozen with its monitor", 0, 1, ""),
