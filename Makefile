@@ -20,6 +20,8 @@ unexport PYTHONDONTWRITEBYTECODE
 $(READY): pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(MAKE) --no-print-directory --jobs 2 dependencies extensions
+	mkdir -p $(VENV)/typed/lockstep
+	ln -sfrt $(VENV)/typed/lockstep collectives model ranks scheduler
 	$(BIN)/python -c 'import lockstep.launch.torchrun, lockstep.launch.rank_main, lockstep.frontend.main'
 	touch $@
 

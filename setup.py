@@ -1,4 +1,7 @@
-"""Builds the C++ extensions. Each is optional: without a compiler Lockstep takes slower paths."""
+"""Names the packages, and builds the C++ extensions.
+
+Each extension is optional: without a compiler Lockstep takes slower paths.
+"""
 
 import copy
 import os
@@ -6,9 +9,13 @@ import platform
 import sys
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
+# These top-level folders are installed as `lockstep.model` and so on, so that an install adds no
+# name but `lockstep` to a user's imports.
+FOLDERS = ("collectives", "model", "ranks", "scheduler")
+PACKAGE_DIRS = {"lockstep": "lockstep"} | {f"lockstep.{folder}": folder for folder in FOLDERS}
 # Floating-point contraction stays off. If the compiler fused a multiply-add in one copy of a loop
 # and not in another, a row's bits would depend on the batch.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
@@ -57,15 +64,26 @@ class ParallelBuildExt(build_ext):
 
 headers = sorted(glob("model/kernels/cpu/csrc/*.h"))
 extensions = [
-    extension(f"model.kernels.cpu._{name}", "model/kernels/cpu/csrc/module.cpp", flags, headers)
+    extension(
+        f"lockstep.model.kernels.cpu._{name}", "model/kernels/cpu/csrc/module.cpp", flags, headers
+    )
     for name, flags in VARIANTS.items()
 ]
 if sys.platform == "linux":
     extensions.append(
-        extension("collectives.transports._shm", "collectives/transports/_shm.cpp", [], [])
+        extension("lockstep.collectives.transports._shm", "collectives/transports/_shm.cpp", [], [])
     )
 
 setup(
+    package_dir=PACKAGE_DIRS,
+    packages=[
+        *PACKAGE_DIRS,
+        *(
+            f"{top}.{name}"
+            for top, folder in PACKAGE_DIRS.items()
+            for name in find_packages(folder)
+        ),
+    ],
     ext_modules=extensions,
     cmdclass={"build_ext": ParallelBuildExt},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from collectives.expert_placement import rows_by_rank, shard_range
-from collectives.group import Group
+from lockstep.collectives.expert_placement import rows_by_rank, shard_range
+from lockstep.collectives.group import Group
 
 # Each expert's weighted output is rounded to a multiple of this before any sum. Sums of such
 # multiples are exact in float64 up to 2**25, so neither the placement of the experts nor a

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import torch
 
-from collectives.attention_groups import AttentionGroups
-from collectives.order import CollectiveError, Kind, Phase, Tag
-from collectives.transports.base import HostTransport, TensorTransport
+from lockstep.collectives.attention_groups import AttentionGroups
+from lockstep.collectives.order import CollectiveError, Kind, Phase, Tag
+from lockstep.collectives.transports.base import HostTransport, TensorTransport
 
 
 class Group:

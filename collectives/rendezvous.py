@@ -11,13 +11,13 @@ import structlog
 import torch
 import torch.distributed as dist
 
-from collectives.group import Group
-from collectives.order import CollectiveError
-from collectives.rank_info import RankInfo, name_numbers
-from collectives.routes import interface_towards
-from collectives.transports import shm
-from collectives.transports.gloo import Gloo
-from collectives.transports.nccl import Nccl
+from lockstep.collectives.group import Group
+from lockstep.collectives.order import CollectiveError
+from lockstep.collectives.rank_info import RankInfo, name_numbers
+from lockstep.collectives.routes import interface_towards
+from lockstep.collectives.transports import shm
+from lockstep.collectives.transports.gloo import Gloo
+from lockstep.collectives.transports.nccl import Nccl
 
 log = structlog.get_logger()
 

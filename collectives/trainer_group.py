@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collectives.routes import address_towards
+from lockstep.collectives.routes import address_towards
 
 
 class TrainerGroup:

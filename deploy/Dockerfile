@@ -24,7 +24,7 @@ RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-cache-dir /wheels/*.whl
 # An install succeeds without the C++ extensions, but would be slow, so the build checks for them.
-RUN python -c "import collectives.transports._shm, model.kernels.cpu._portable"
+RUN python -c "import lockstep.collectives.transports._shm, lockstep.model.kernels.cpu._portable"
 USER 10001
 
 # PyPI's torch brings CUDA, NCCL and Triton with it. Triton compiles its launchers at run time.
@@ -39,5 +39,5 @@ RUN python -m venv /opt/lockstep
 RUN pip install --no-cache-dir torch==2.13.0
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-cache-dir /wheels/*.whl
-RUN python -c "import collectives.transports._shm, triton"
+RUN python -c "import lockstep.collectives.transports._shm, triton"
 USER 10001

@@ -17,11 +17,11 @@ import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from model.config_values import BadValueError, check_field, checked, values_checked
-from model.errors import ConfigError
-from model.kernels.types import Rotary
-from model.quantization.containers import read_quantization_config
-from model.quantization.schemes import QuantizationConfig
+from lockstep.model.config_values import BadValueError, check_field, checked, values_checked
+from lockstep.model.errors import ConfigError
+from lockstep.model.kernels.types import Rotary
+from lockstep.model.quantization.containers import read_quantization_config
+from lockstep.model.quantization.schemes import QuantizationConfig
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 # The spellings of the number of MTP modules.

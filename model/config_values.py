@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from model.errors import ConfigError, ModelError
+from lockstep.model.errors import ConfigError, ModelError
 
 SIZE = re.compile(
     r"(_size|(?<!mscale_all)_dim|_rank|_heads?|_experts|(num|n)_\w*layers|_groups?|_interval"

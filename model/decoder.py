@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata, Batch
-from model.drafters.base import Drafter, ForwardOutput
-from model.evidence.fields import LayerField
-from model.evidence.tables import Evidence, give_known_answers
-from model.footprint import Footprint
-from model.layers.base import Mixer, Pools
-from model.layers.embedding import Embedding, LMHead
-from model.layers.moe import MoE
-from model.layers.stack import Layer, Stack
+from lockstep.model.batch import AttentionMetadata, Batch
+from lockstep.model.drafters.base import Drafter, ForwardOutput
+from lockstep.model.evidence.fields import LayerField
+from lockstep.model.evidence.tables import Evidence, give_known_answers
+from lockstep.model.footprint import Footprint
+from lockstep.model.layers.base import Mixer, Pools
+from lockstep.model.layers.embedding import Embedding, LMHead
+from lockstep.model.layers.moe import MoE
+from lockstep.model.layers.stack import Layer, Stack
 
 
 @dataclass

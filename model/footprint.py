@@ -8,7 +8,7 @@ from operator import add, or_
 
 import torch
 
-from model.kernels.types import Buffer, PackedWeight
+from lockstep.model.kernels.types import Buffer, PackedWeight
 
 _MAX = {"combine": max}
 _UNION = {"combine": or_}

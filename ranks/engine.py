@@ -13,21 +13,21 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ranks.options import Options
-from ranks.routed_experts import RoutedExperts
-from ranks.sampling.grammar import GrammarCompiler
-from ranks.sampling.grammar_cache import GrammarCache
-from ranks.sampling.grammar_pacer import GrammarPacer, unusable_grammar
-from ranks.sampling.masks import MaskMaker, StepMasks
-from ranks.startup.startup import Startup
-from ranks.step import Executor
-from ranks.tokenizer_info import TokenizerInfo
-from ranks.tracing.phase_timer import PhaseTimer
-from scheduler.commands import Command, CommandResult
-from scheduler.request import Failure, Request, RequestOutput
-from scheduler.scheduler import Scheduler
-from scheduler.sequence import Sequence
-from scheduler.step_plan import SequenceResult, StepPlan
+from lockstep.ranks.options import Options
+from lockstep.ranks.routed_experts import RoutedExperts
+from lockstep.ranks.sampling.grammar import GrammarCompiler
+from lockstep.ranks.sampling.grammar_cache import GrammarCache
+from lockstep.ranks.sampling.grammar_pacer import GrammarPacer, unusable_grammar
+from lockstep.ranks.sampling.masks import MaskMaker, StepMasks
+from lockstep.ranks.startup.startup import Startup
+from lockstep.ranks.step import Executor
+from lockstep.ranks.tokenizer_info import TokenizerInfo
+from lockstep.ranks.tracing.phase_timer import PhaseTimer
+from lockstep.scheduler.commands import Command, CommandResult
+from lockstep.scheduler.request import Failure, Request, RequestOutput
+from lockstep.scheduler.scheduler import Scheduler
+from lockstep.scheduler.sequence import Sequence
+from lockstep.scheduler.step_plan import SequenceResult, StepPlan
 
 
 class StepOutput(NamedTuple):

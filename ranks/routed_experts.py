@@ -7,10 +7,10 @@ too. Dispatch brings it the rows of every attention group, so they need no colle
 import msgspec
 import numpy as np
 
-from model.layers.moe import MoE
-from ranks.step import Executor
-from scheduler.scheduler import Scheduler
-from scheduler.step_plan import SequenceResult, StepPlan
+from lockstep.model.layers.moe import MoE
+from lockstep.ranks.step import Executor
+from lockstep.scheduler.scheduler import Scheduler
+from lockstep.scheduler.step_plan import SequenceResult, StepPlan
 
 
 def expert_id_type(num_experts: int) -> np.dtype:

@@ -9,19 +9,19 @@ import msgspec
 import structlog
 import torch
 
-from collectives.order import Phase
-from ranks.crosscheck.argmax_audit import ArgmaxAudit
-from ranks.crosscheck.drills import Drills
-from ranks.crosscheck.exchange import CrossCheck
-from ranks.crosscheck.results import ResultLayout
-from ranks.runner.model_runner import ModelRunner
-from ranks.sampling.logprobs import add_logprobs
-from ranks.sampling.masks import StepMasks
-from ranks.sampling.sampler import Sampler
-from ranks.tracing.flight_recorder import FlightRecorder
-from ranks.tracing.phase_timer import PhaseTimer
-from scheduler.commands import Command, CommandResult
-from scheduler.step_plan import SequenceResult, StepPlan
+from lockstep.collectives.order import Phase
+from lockstep.ranks.crosscheck.argmax_audit import ArgmaxAudit
+from lockstep.ranks.crosscheck.drills import Drills
+from lockstep.ranks.crosscheck.exchange import CrossCheck
+from lockstep.ranks.crosscheck.results import ResultLayout
+from lockstep.ranks.runner.model_runner import ModelRunner
+from lockstep.ranks.sampling.logprobs import add_logprobs
+from lockstep.ranks.sampling.masks import StepMasks
+from lockstep.ranks.sampling.sampler import Sampler
+from lockstep.ranks.tracing.flight_recorder import FlightRecorder
+from lockstep.ranks.tracing.phase_timer import PhaseTimer
+from lockstep.scheduler.commands import Command, CommandResult
+from lockstep.scheduler.step_plan import SequenceResult, StepPlan
 
 
 class Executor:

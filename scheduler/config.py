@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from scheduler.request import ErrorCode, Failure
-from scheduler.step_plan import ScheduledSequence, SequenceResult
+from lockstep.scheduler.request import ErrorCode, Failure
+from lockstep.scheduler.step_plan import ScheduledSequence, SequenceResult
 
 
 @dataclass(frozen=True)

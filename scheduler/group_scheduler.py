@@ -7,14 +7,14 @@ preempted: of those with the highest `priority` value, the one that arrived last
 
 from collections.abc import Callable
 
-from scheduler.cache.block_pool import BlockPool
-from scheduler.cache.prefix_cache import PrefixCache
-from scheduler.config import GroupStats, SchedulerConfig
-from scheduler.prefill_budget import PrefillBudget
-from scheduler.sequence import NO_SLOT, Sequence
-from scheduler.sequence_planner import SequencePlanner
-from scheduler.step_plan import ScheduledSequence
-from scheduler.waiting_queue import precedence
+from lockstep.scheduler.cache.block_pool import BlockPool
+from lockstep.scheduler.cache.prefix_cache import PrefixCache
+from lockstep.scheduler.config import GroupStats, SchedulerConfig
+from lockstep.scheduler.prefill_budget import PrefillBudget
+from lockstep.scheduler.sequence import NO_SLOT, Sequence
+from lockstep.scheduler.sequence_planner import SequencePlanner
+from lockstep.scheduler.step_plan import ScheduledSequence
+from lockstep.scheduler.waiting_queue import precedence
 
 
 class GroupScheduler:

@@ -8,7 +8,7 @@ import enum
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from scheduler.step_plan import SnapshotWrite
+from lockstep.scheduler.step_plan import SnapshotWrite
 
 PERIODS = range(2, 65)
 REPEATS = 3

@@ -3,7 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from scheduler.request import LARGE_FIELDS, LARGE_SAMPLING_FIELDS, ErrorCode, Failure, Request
+from lockstep.scheduler.request import (
+    LARGE_FIELDS,
+    LARGE_SAMPLING_FIELDS,
+    ErrorCode,
+    Failure,
+    Request,
+)
 
 # A token in a list takes as much memory as this many characters can.
 CHARACTERS_PER_TOKEN = 10

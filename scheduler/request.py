@@ -7,7 +7,7 @@ from itertools import chain
 
 import msgspec
 
-from scheduler.reasoning import ReasoningParams
+from lockstep.scheduler.reasoning import ReasoningParams
 
 MAX_BAD_WORDS_TOKENS = 1 << 15
 

@@ -1,7 +1,7 @@
 """Chooses the attention group in which a waiting sequence starts."""
 
-from scheduler.group_scheduler import GroupScheduler
-from scheduler.sequence import Sequence
+from lockstep.scheduler.group_scheduler import GroupScheduler
+from lockstep.scheduler.sequence import Sequence
 
 # A cache hit outweighs one more running sequence for every so many of its tokens. So a long prefix
 # draws a request to its group, but a chat template's few tokens do not draw all requests to one.

@@ -1,7 +1,7 @@
 """Decisions about one sequence: whether it is armed, and when it stops."""
 
-from scheduler.reasoning import ReasoningStage
-from scheduler.request import SamplingParams
+from lockstep.scheduler.reasoning import ReasoningStage
+from lockstep.scheduler.request import SamplingParams
 
 
 def is_armed(

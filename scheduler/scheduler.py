@@ -11,21 +11,21 @@ from itertools import chain, count
 import msgspec
 import structlog
 
-from scheduler.cache.block_table import BlockTable
-from scheduler.commands import Command
-from scheduler.config import SchedulerConfig, SchedulerStats
-from scheduler.group_scheduler import GroupScheduler
-from scheduler.loop_detector import Boundary, LoopDetector, LoopOutcome
-from scheduler.prefill_pacer import PrefillPacer
-from scheduler.reasoning import initial_reasoning_state
-from scheduler.request import ErrorCode, Failure, Request, RequestOutput
-from scheduler.router import route
-from scheduler.rules import apply_stops
-from scheduler.sequence import NO_SLOT, Proposer, Sequence
-from scheduler.speculation.cost_model import StepShape
-from scheduler.speculation.policy import DraftPolicy
-from scheduler.step_plan import SequenceResult, StepPlan
-from scheduler.waiting_queue import WaitingQueue
+from lockstep.scheduler.cache.block_table import BlockTable
+from lockstep.scheduler.commands import Command
+from lockstep.scheduler.config import SchedulerConfig, SchedulerStats
+from lockstep.scheduler.group_scheduler import GroupScheduler
+from lockstep.scheduler.loop_detector import Boundary, LoopDetector, LoopOutcome
+from lockstep.scheduler.prefill_pacer import PrefillPacer
+from lockstep.scheduler.reasoning import initial_reasoning_state
+from lockstep.scheduler.request import ErrorCode, Failure, Request, RequestOutput
+from lockstep.scheduler.router import route
+from lockstep.scheduler.rules import apply_stops
+from lockstep.scheduler.sequence import NO_SLOT, Proposer, Sequence
+from lockstep.scheduler.speculation.cost_model import StepShape
+from lockstep.scheduler.speculation.policy import DraftPolicy
+from lockstep.scheduler.step_plan import SequenceResult, StepPlan
+from lockstep.scheduler.waiting_queue import WaitingQueue
 
 log = structlog.get_logger()
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import reduce
 
-from scheduler.cache.block_pool import hash_block, root_hash
-from scheduler.cache.block_table import BlockTable
-from scheduler.loop_detector import Boundary, LoopDetector
-from scheduler.reasoning import ReasoningStage, ReasoningState, initial_reasoning_state
-from scheduler.request import Request, TokenLogprobs
+from lockstep.scheduler.cache.block_pool import hash_block, root_hash
+from lockstep.scheduler.cache.block_table import BlockTable
+from lockstep.scheduler.loop_detector import Boundary, LoopDetector
+from lockstep.scheduler.reasoning import ReasoningStage, ReasoningState, initial_reasoning_state
+from lockstep.scheduler.request import Request, TokenLogprobs
 
 # Given a sequence's tokens so far, returns drafts without running a model.
 Proposer = Callable[[list[int]], list[int]]

@@ -2,13 +2,13 @@
 
 import msgspec
 
-from scheduler.cache.block_pool import BlockPool
-from scheduler.cache.block_table import BlockTable, extend
-from scheduler.cache.prefix_cache import PrefixCache
-from scheduler.config import SchedulerConfig
-from scheduler.rules import armed_drafts, is_armed
-from scheduler.sequence import Sequence
-from scheduler.step_plan import BlockWrite, ScheduledSequence, SlotSampling, SnapshotWrite
+from lockstep.scheduler.cache.block_pool import BlockPool
+from lockstep.scheduler.cache.block_table import BlockTable, extend
+from lockstep.scheduler.cache.prefix_cache import PrefixCache
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.rules import armed_drafts, is_armed
+from lockstep.scheduler.sequence import Sequence
+from lockstep.scheduler.step_plan import BlockWrite, ScheduledSequence, SlotSampling, SnapshotWrite
 
 
 class SequencePlanner:

@@ -6,8 +6,8 @@ from operator import attrgetter
 
 import msgspec
 
-from scheduler.commands import Command
-from scheduler.request import Failure, SamplingParams, TokenLogprobs
+from lockstep.scheduler.commands import Command
+from lockstep.scheduler.request import Failure, SamplingParams, TokenLogprobs
 
 
 class BlockWrite(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -3,10 +3,10 @@
 from bisect import bisect_left, insort
 from operator import attrgetter
 
-from scheduler.config import SchedulerConfig
-from scheduler.queue_load import QueueLoad
-from scheduler.request import ErrorCode, Failure, Request, validate_request
-from scheduler.sequence import Sequence
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.queue_load import QueueLoad
+from lockstep.scheduler.request import ErrorCode, Failure, Request, validate_request
+from lockstep.scheduler.sequence import Sequence
 
 precedence = attrgetter("precedence")
 

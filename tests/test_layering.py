@@ -30,11 +30,17 @@ def nodes_of(package):
 
 
 def imported_by(node):
+    """Return the packages that a statement imports, of which ours go by their folders' names."""
     if isinstance(node, ast.Import):
-        return {alias.name.partition(".")[0] for alias in node.names}
-    if isinstance(node, ast.ImportFrom) and not node.level:
-        return {node.module.partition(".")[0]}
-    return set()
+        modules = [alias.name for alias in node.names]
+    elif isinstance(node, ast.ImportFrom):
+        modules = [f"{node.module}.{alias.name}" for alias in node.names]
+    else:
+        return set()
+    paths = [module.split(".") for module in modules]
+    return {
+        path[1] if path[0] == "lockstep" and path[1] in MAY_IMPORT else path[0] for path in paths
+    }
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
@@ -58,6 +64,6 @@ def test_the_front_end_loads_no_model_code():
     code = """import sys
 sys.modules["torch"] = None  # As the front end's entry point does. Importing it now raises.
 import lockstep.frontend.main
-print({"model", "collectives"} & set(sys.modules))"""
+print({"lockstep.model", "lockstep.collectives"} & set(sys.modules))"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=ROOT, timeout=100)
     assert done.stdout == b"set()\n", done.stderr

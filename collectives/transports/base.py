@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 import torch
 
-from collectives.order import Tag
+from lockstep.collectives.order import Tag
 
 
 class TensorTransport(ABC):

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from collectives.order import LABEL, CollectiveError, Tag, check_order
-from collectives.transports.base import HostTransport
+from lockstep.collectives.order import LABEL, CollectiveError, Tag, check_order
+from lockstep.collectives.transports.base import HostTransport
 
 # Gloo aborts the process when ranks bring different sizes. So every collective opens with a frame
 # of one fixed size, which holds the tag and is all that a small message needs.

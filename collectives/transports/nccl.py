@@ -5,8 +5,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from collectives.order import Tag
-from collectives.transports.base import TensorTransport
+from lockstep.collectives.order import Tag
+from lockstep.collectives.transports.base import TensorTransport
 
 WATCHDOG_GRACE_SECONDS = 10.0
 # Torch 2.13 gave these new names, and warns at the old ones.

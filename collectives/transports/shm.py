@@ -16,8 +16,16 @@ import msgspec
 import psutil
 import torch
 
-from collectives.order import LABEL, TAG_BYTES, CollectiveError, Kind, Phase, Tag, check_order
-from collectives.transports.base import HostTransport
+from lockstep.collectives.order import (
+    LABEL,
+    TAG_BYTES,
+    CollectiveError,
+    Kind,
+    Phase,
+    Tag,
+    check_order,
+)
+from lockstep.collectives.transports.base import HostTransport
 
 # Each rank's area is a header and two mailboxes. _shm.cpp has the same layout.
 HEADER_BYTES = 64
@@ -41,7 +49,9 @@ class SharedMemory(HostTransport):
         self._pids = pids
         self._own_area = rank * AREA_BYTES
         self._round = 0
-        self._native_round = importlib.import_module("collectives.transports._shm").run_round
+        self._native_round = importlib.import_module(
+            "lockstep.collectives.transports._shm"
+        ).run_round
         base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._segment = (base, CAPACITY, len(pids), rank)
 
@@ -115,7 +125,7 @@ class _Offer(msgspec.Struct):
 def _offer(rank: int, size: int) -> _Offer:
     offer = _Offer(os.getpid())
     try:
-        importlib.import_module("collectives.transports._shm")
+        importlib.import_module("lockstep.collectives.transports._shm")
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         offer.namespace = boot + os.readlink("/proc/self/ns/pid")
         if rank == 0:

@@ -13,7 +13,6 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 
 import msgspec
 
@@ -25,7 +24,6 @@ TORCHRUN_VARIABLES = (
     "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE",
     "MASTER_ADDR", "MASTER_PORT", "ROLE_", "TORCHELASTIC_", LAUNCHER_VARIABLE,
 )  # fmt: skip
-OUR_PACKAGES = ("collectives", "model", "ranks", "scheduler")
 EXIT_TIMEOUT_SECONDS = 30
 LAST_LOG_LINES = 20
 STOPPED = 503
@@ -118,15 +116,4 @@ class Server:
 
 def _clean_environment() -> dict[str, str]:
     """Return this process's environment, without what would mislead the server's processes."""
-    ours = Path(__file__).resolve().parents[2]
-
-    def hides_ours(entry: str) -> bool:
-        names = (name + suffix for name in OUR_PACKAGES for suffix in ("", ".py"))
-        return Path(entry).resolve() != ours and any(Path(entry, name).exists() for name in names)
-
-    path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(TORCHRUN_VARIABLES)}
-    return kept | {
-        "PYTHONPATH": os.pathsep.join(entry for entry in path if entry and not hides_ours(entry)),
-        "PYTHONSAFEPATH": "1",
-    }
+    return {k: v for k, v in os.environ.items() if not k.startswith(TORCHRUN_VARIABLES)}

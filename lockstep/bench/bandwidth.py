@@ -27,16 +27,16 @@ from lockstep.bench.packed import packed_copy
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import BASELINE_FLAGS, ON_CPU, WORKLOAD_CONTEXT, quantization_flag
 from lockstep.bench.trials import Trials, interleaved, ratios
-from model.families import FAMILIES
-from model.kernels.selector import choose_kernels
-from model.kernels.types import Buffer
-from model.loading import hub
-from model.loading.build import BuildOptions
-from model.loading.checkpoint import Checkpoint
-from model.loading.config import choose_dtype, read_config
-from model.loading.dry_run import dry_run
-from model.quantization.formats import HostWeight
-from model.quantization.rounding import ON_LOAD_FORMATS
+from lockstep.model.families import FAMILIES
+from lockstep.model.kernels.selector import choose_kernels
+from lockstep.model.kernels.types import Buffer
+from lockstep.model.loading import hub
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.loading.config import choose_dtype, read_config
+from lockstep.model.loading.dry_run import dry_run
+from lockstep.model.quantization.formats import HostWeight
+from lockstep.model.quantization.rounding import ON_LOAD_FORMATS
 
 # This is 1 GiB of float32, far more than any cache holds.
 PROBE_SHAPE = (1 << 16, 1 << 12)

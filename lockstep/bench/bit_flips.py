@@ -11,13 +11,13 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from collectives.dispatch import GRID
-from collectives.order import Kind, Tag
-from model.decoder import Decoder
-from model.layers.moe import MoE
-from model.records import find_all
-from ranks.runner.model_runner import ModelRunner
-from scheduler.step_plan import StepPlan
+from lockstep.collectives.dispatch import GRID
+from lockstep.collectives.order import Kind, Tag
+from lockstep.model.decoder import Decoder
+from lockstep.model.layers.moe import MoE
+from lockstep.model.records import find_all
+from lockstep.ranks.runner.model_runner import ModelRunner
+from lockstep.scheduler.step_plan import StepPlan
 
 WEIGHTS = (
     "Experts", "LM head", "Routers", "Norms", "Attention and recurrent layers",

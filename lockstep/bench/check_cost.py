@@ -18,17 +18,17 @@ from lockstep.bench.context import BenchContext
 from lockstep.bench.on_ranks import Load, rank_main, run_on_ranks
 from lockstep.bench.report import Row, Table
 from lockstep.bench.speed import WORKLOADS
-from model.layers.moe import MoE
-from model.layers.stack import Layer
-from model.loading import hub
-from ranks.crosscheck.drills import Drills
-from ranks.engine import Engine
-from ranks.options import Options
-from ranks.runner.model_runner import ModelRunner
-from ranks.step import Executor
-from ranks.tracing.flight_recorder import FlightRecorder
-from scheduler.request import Request
-from scheduler.step_plan import SequenceResult, StepPlan
+from lockstep.model.layers.moe import MoE
+from lockstep.model.layers.stack import Layer
+from lockstep.model.loading import hub
+from lockstep.ranks.crosscheck.drills import Drills
+from lockstep.ranks.engine import Engine
+from lockstep.ranks.options import Options
+from lockstep.ranks.runner.model_runner import ModelRunner
+from lockstep.ranks.step import Executor
+from lockstep.ranks.tracing.flight_recorder import FlightRecorder
+from lockstep.scheduler.request import Request
+from lockstep.scheduler.step_plan import SequenceResult, StepPlan
 
 # For each workload: its streams, the tokens of each prompt, and the tokens of each answer.
 SIZES = {

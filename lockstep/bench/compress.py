@@ -14,7 +14,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from model.loading.checkpoint import SINGLE_FILE
+from lockstep.model.loading.checkpoint import SINGLE_FILE
 
 Tensors = dict[str, Tensor]
 

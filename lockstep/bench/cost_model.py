@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from collectives.attention_groups import AttentionGroups
-from collectives.expert_placement import shard_range
-from collectives.order import Kind
-from model.loading.build import BuildOptions
-from model.loading.config import choose_dtype, read_config
-from model.loading.dry_run import ModelSizes, dry_run
+from lockstep.collectives.attention_groups import AttentionGroups
+from lockstep.collectives.expert_placement import shard_range
+from lockstep.collectives.order import Kind
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.config import choose_dtype, read_config
+from lockstep.model.loading.dry_run import ModelSizes, dry_run
 
 ROUTING_TRIALS = 32
 SUM_BYTES, KEY_BYTES = torch.float64.itemsize, torch.int64.itemsize

@@ -21,10 +21,10 @@ from lockstep.bench.on_ranks import Load, rank_main, run_on_ranks
 from lockstep.bench.report import Row, Table
 from lockstep.bench.shapes import TINY_SHAPES
 from lockstep.bench.synthetic import write_random
-from ranks.engine import Engine
-from ranks.options import Options
-from ranks.step import Executor
-from scheduler.request import Failure, Request, SamplingParams
+from lockstep.ranks.engine import Engine
+from lockstep.ranks.options import Options
+from lockstep.ranks.step import Executor
+from lockstep.scheduler.request import Failure, Request, SamplingParams
 
 RANKS, RANKS_IN_GROUPS = 3, 4
 FLIPS_PER_RUN = 200

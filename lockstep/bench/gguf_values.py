@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lockstep.bench.client import BenchError
-from model.loading.checkpoint import SINGLE_FILE
-from model.loading.config import choose_dtype, read_config
+from lockstep.model.loading.checkpoint import SINGLE_FILE
+from lockstep.model.loading.config import choose_dtype, read_config
 
 FAMILY = "granitemoe"
 # The checkpoint's names by the GGUF's, outside the layers and inside them.

@@ -21,22 +21,22 @@ from unittest.mock import patch
 
 import torch
 
-from collectives.rank_info import RankInfo
-from collectives.rendezvous import rendezvous
 from lockstep import logs
 from lockstep.bench.weights import RandomCheckpoint
-from model.kernels.types import RouterOutput
-from model.layers.attention import Attention
-from model.layers.moe import MoE
-from ranks.options import Options
-from ranks.runner.cuda_graphs import CudaGraphRunner
-from ranks.runner.model_runner import ModelRunner
-from ranks.startup.startup import Startup
-from scheduler.request import Request, SamplingParams
-from scheduler.step_plan import StepPlan
+from lockstep.collectives.rank_info import RankInfo
+from lockstep.collectives.rendezvous import rendezvous
+from lockstep.model.kernels.types import RouterOutput
+from lockstep.model.layers.attention import Attention
+from lockstep.model.layers.moe import MoE
+from lockstep.ranks.options import Options
+from lockstep.ranks.runner.cuda_graphs import CudaGraphRunner
+from lockstep.ranks.runner.model_runner import ModelRunner
+from lockstep.ranks.startup.startup import Startup
+from lockstep.scheduler.request import Request, SamplingParams
+from lockstep.scheduler.step_plan import StepPlan
 
 if TYPE_CHECKING:
-    from model.kernels.gpu.ops import TritonKernels
+    from lockstep.model.kernels.gpu.ops import TritonKernels
 
 # The shapes of Qwen3-30B-A3B.
 CONFIG = {

@@ -14,21 +14,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from collectives.group import Group
-from collectives.order import Tag
-from collectives.transports.base import HostTransport
 from lockstep.bench.host_time import BLOCK_SIZE, roomy_config
-from model.batch import Batch
-from model.kernels.reference.ops import TorchKernels
-from ranks.crosscheck.drills import Drills
-from ranks.crosscheck.results import VERDICT_FIELDS, ResultLayout
-from ranks.engine import Engine
-from ranks.runner.model_runner import ModelRunner, VerifyOutput
-from ranks.step import Executor
-from ranks.tracing.flight_recorder import FlightRecorder
-from scheduler.request import Request
-from scheduler.scheduler import Scheduler
-from scheduler.step_plan import StepPlan
+from lockstep.collectives.group import Group
+from lockstep.collectives.order import Tag
+from lockstep.collectives.transports.base import HostTransport
+from lockstep.model.batch import Batch
+from lockstep.model.kernels.reference.ops import TorchKernels
+from lockstep.ranks.crosscheck.drills import Drills
+from lockstep.ranks.crosscheck.results import VERDICT_FIELDS, ResultLayout
+from lockstep.ranks.engine import Engine
+from lockstep.ranks.runner.model_runner import ModelRunner, VerifyOutput
+from lockstep.ranks.step import Executor
+from lockstep.ranks.tracing.flight_recorder import FlightRecorder
+from lockstep.scheduler.request import Request
+from lockstep.scheduler.scheduler import Scheduler
+from lockstep.scheduler.step_plan import StepPlan
 
 STEPS = 48
 # Rank 0's time for a sequence does not depend on its context, except to hash each new block.

@@ -7,13 +7,13 @@ import msgspec
 import torch
 
 from lockstep.bench.report import Row
-from ranks.runner.block_tables import BlockTables
-from ranks.runner.inputs import prepare_inputs
-from ranks.tracing.flight_recorder import FlightRecorder
-from scheduler.config import SchedulerConfig
-from scheduler.request import Request
-from scheduler.scheduler import Scheduler
-from scheduler.step_plan import SequenceResult, StepPlan
+from lockstep.ranks.runner.block_tables import BlockTables
+from lockstep.ranks.runner.inputs import prepare_inputs
+from lockstep.ranks.tracing.flight_recorder import FlightRecorder
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.request import Request
+from lockstep.scheduler.scheduler import Scheduler
+from lockstep.scheduler.step_plan import SequenceResult, StepPlan
 
 STEPS = 200
 BLOCK_SIZE = 16

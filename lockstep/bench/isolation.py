@@ -17,8 +17,8 @@ from lockstep.bench.client import TIMEOUT_SECONDS, BenchError
 from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import Server
-from ranks.preflight.available import FRONT_END_BYTES
-from ranks.preflight.units import MIB
+from lockstep.ranks.preflight.available import FRONT_END_BYTES
+from lockstep.ranks.preflight.units import MIB
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 CROWD = 48

@@ -12,9 +12,9 @@ from lockstep.bench.client import SCHEMA, TIMEOUT_SECONDS, BenchError, Client
 from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import ON_CPU, Server
-from model.loading import hub
-from model.loading.config import read_config
-from ranks.options import Options
+from lockstep.model.loading import hub
+from lockstep.model.loading.config import read_config
+from lockstep.ranks.options import Options
 
 # The context is short, so that filling every KV block takes minutes and not hours.
 SEQ_LEN = 512

@@ -10,14 +10,14 @@ from typing import Any, NoReturn
 import msgspec
 import torch
 
-from collectives.group import Group
-from collectives.rank_info import RankInfo
-from collectives.rendezvous import rendezvous, upgrade_transports
 from lockstep import logs
 from lockstep.bench.client import BenchError
-from ranks.options import Options
-from ranks.startup.startup import Startup
-from ranks.step import Executor
+from lockstep.collectives.group import Group
+from lockstep.collectives.rank_info import RankInfo
+from lockstep.collectives.rendezvous import rendezvous, upgrade_transports
+from lockstep.ranks.options import Options
+from lockstep.ranks.startup.startup import Startup
+from lockstep.ranks.step import Executor
 
 TIMEOUT_SECONDS = 3600
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from collectives.expert_placement import balanced_placement, rows_by_rank
 from lockstep.bench import host_time
 from lockstep.bench.client import STREAMS, Client
 from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import BASELINE_FLAGS
 from lockstep.bench.trials import Trials, interleaved, ratios
+from lockstep.collectives.expert_placement import balanced_placement, rows_by_rank
 
 BATCHES = (1, 16, 64, 256)
 WORLD_SIZES = (2, 4, 8)

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from lockstep.bench.client import BenchError
-from model.loading import hub
-from model.loading.config import read_config
-from model.loading.shard_file import sample_digest
+from lockstep.model.loading import hub
+from lockstep.model.loading.config import read_config
+from lockstep.model.loading.shard_file import sample_digest
 
 # compressed-tensors' name for each format's scheme.
 PRESETS = {"fp8": "FP8_BLOCK", "mxfp4": "MXFP4A16", "nvfp4": "NVFP4A16"}

@@ -26,8 +26,8 @@ from lockstep.bench.server import BASELINE_FLAGS, ON_CPU, WORKLOAD_CONTEXT, quan
 from lockstep.bench.speed import WORKLOADS
 from lockstep.bench.trials import ratio_of_medians
 from lockstep.bench.vllm import run_vllm
-from model.loading import hub
-from model.loading.config import read_config
+from lockstep.model.loading import hub
+from lockstep.model.loading.config import read_config
 
 LOCKSTEP, IK, VLLM = "Lockstep", "ik_llama.cpp", "vLLM"
 # The values of --quantization, with the name of each and of the GGUF type that it is set against.

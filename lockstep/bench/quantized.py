@@ -10,9 +10,9 @@ from lockstep.bench.context import BenchContext
 from lockstep.bench.perplexity import perplexity
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import BASELINE_FLAGS, ON_CPU
-from model.loading import hub
-from model.loading.checkpoint import SINGLE_FILE
-from model.loading.config import read_config
+from lockstep.model.loading import hub
+from lockstep.model.loading.checkpoint import SINGLE_FILE
+from lockstep.model.loading.config import read_config
 
 # The weights of a scheme of compressed-tensors, for each format.
 FORMATS = {

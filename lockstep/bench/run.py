@@ -36,8 +36,8 @@ from lockstep.bench.shapes import SHAPES
 from lockstep.bench.synthetic import write_random
 from lockstep.bench.vllm import check_venv
 from lockstep.config import environment_api_key
-from model.errors import ModelError
-from ranks.startup.devices import usable_cores
+from lockstep.model.errors import ModelError
+from lockstep.ranks.startup.devices import usable_cores
 
 # The version of the JSON file's format.
 FORMAT = 1

@@ -17,10 +17,10 @@ from lockstep.bench.group_host_time import HostTime, host_time
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import ON_CPU
 from lockstep.bench.trials import Trials, interleaved
-from model.kernels.selector import choose_kernels
-from model.kernels.types import Buffer
-from model.loading import hub
-from model.quantization.formats import HostWeight
+from lockstep.model.kernels.selector import choose_kernels
+from lockstep.model.kernels.types import Buffer
+from lockstep.model.loading import hub
+from lockstep.model.quantization.formats import HostWeight
 
 # transformers' defaults are DeepSeek-V3's sizes.
 DEEPSEEK_V3 = {

@@ -19,7 +19,7 @@ from lockstep.bench.synthetic import write_random
 from lockstep.frontend.control.controller import Controller
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.metrics import Metrics
-from ranks.leader.protocol import ExpertLoad
+from lockstep.ranks.leader.protocol import ExpertLoad
 
 LAYERS, EXPERTS = 58, 256  # DeepSeek-V3's.
 # The layers are so narrow that a step takes a few milliseconds.

@@ -12,17 +12,17 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from collectives.group import Group
-from model.config import ModelConfig
-from model.drafters.dflash import read_draft_model
-from model.families import FAMILIES
-from model.loading.build import BuildOptions
-from model.loading.checkpoint import INDEX_FILE
-from model.loading.config import read_config
-from model.loading.loader import Loader
-from model.loading.meta import MetaCheckpoint, SizeCounter
-from model.quantization.formats import FP4
-from model.quantization.schemes import DEFAULT_BLOCK
+from lockstep.collectives.group import Group
+from lockstep.model.config import ModelConfig
+from lockstep.model.drafters.dflash import read_draft_model
+from lockstep.model.families import FAMILIES
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.checkpoint import INDEX_FILE
+from lockstep.model.loading.config import read_config
+from lockstep.model.loading.loader import Loader
+from lockstep.model.loading.meta import MetaCheckpoint, SizeCounter
+from lockstep.model.quantization.formats import FP4
+from lockstep.model.quantization.schemes import DEFAULT_BLOCK
 
 Shape = tuple[int, ...]
 

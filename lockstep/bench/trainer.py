@@ -16,9 +16,9 @@ from lockstep.bench.memory import OPTIONS, apply_worst_load
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import BASELINE_FLAGS, ON_CPU
 from lockstep.bench.trials import Trials, interleaved, ratios
-from model.loading import hub
-from model.loading.checkpoint import all_shards
-from model.loading.config import read_config
+from lockstep.model.loading import hub
+from lockstep.model.loading.checkpoint import all_shards
+from lockstep.model.loading.config import read_config
 
 RANKS = 2
 NUM_PROMPTS, PROMPT_TOKENS = 48, 16

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from model.loading.checkpoint import Checkpoint
-from model.quantization.formats import FLOATS
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.quantization.formats import FLOATS
 
 
 class RandomCheckpoint(Checkpoint):

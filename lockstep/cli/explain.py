@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from collectives.rank_info import name_numbers
+from lockstep.collectives.rank_info import name_numbers
 from lockstep.monitor.flight_records import (
     FILE_PATTERN,
     FORMAT,
@@ -16,7 +16,7 @@ from lockstep.monitor.flight_records import (
     VerdictRecord,
     default_folder,
 )
-from ranks.crosscheck.blame import blame
+from lockstep.ranks.crosscheck.blame import blame
 
 MAX_FILE_BYTES = 256 << 20
 # A damaged record may claim any number of ranks.

@@ -10,10 +10,10 @@ from typing import NoReturn
 import msgspec
 import structlog
 
-from collectives.rank_info import RankInfo
 from lockstep import logs
 from lockstep.cli.arguments import SUITES, build_parser, options_from
 from lockstep.cli.vllm_settings import Note, apply_vllm_settings
+from lockstep.collectives.rank_info import RankInfo
 from lockstep.config import (
     CLIENT_VARIABLE,
     BatchTask,
@@ -30,9 +30,9 @@ from lockstep.launch.hosts import HostsConfig
 from lockstep.launch.imports import freeze_imports
 from lockstep.launch.launcher import Launcher
 from lockstep.launch.signals import Interrupted, exit_status_for, raise_on_signals
+from lockstep.model.errors import ModelError
 from lockstep.monitor.client import MonitorClient
-from model.errors import ModelError
-from ranks.options import Options
+from lockstep.ranks.options import Options
 
 log = structlog.get_logger()
 

@@ -8,26 +8,31 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from collectives.rank_info import RankInfo
 from lockstep.cli.shared_flags import MAX_RANKS
-from model.config import ModelConfig
-from model.errors import ModelError
-from model.families import FAMILIES
-from model.kernels.selector import resolve_back_end
-from model.loading import hub
-from model.loading.checkpoint import INDEX_FILE, Checkpoint, MissingShardError, all_shards
-from model.loading.config import choose_dtype
-from model.loading.dry_run import dry_run
-from model.loading.total_size import find_size_mismatch
-from ranks.options import Options
-from ranks.preflight import report
-from ranks.preflight.available import FRONT_END_BYTES, AvailableMemory, empty_gpu, measure_memory
-from ranks.preflight.inputs import PlanInputs
-from ranks.preflight.min_ranks import find_min_ranks
-from ranks.preflight.planner import MemoryPlan, make_plan
-from ranks.preflight.suggestions import as_flags, more_cache
-from ranks.preflight.units import format_bytes
-from ranks.startup import devices
+from lockstep.collectives.rank_info import RankInfo
+from lockstep.model.config import ModelConfig
+from lockstep.model.errors import ModelError
+from lockstep.model.families import FAMILIES
+from lockstep.model.kernels.selector import resolve_back_end
+from lockstep.model.loading import hub
+from lockstep.model.loading.checkpoint import INDEX_FILE, Checkpoint, MissingShardError, all_shards
+from lockstep.model.loading.config import choose_dtype
+from lockstep.model.loading.dry_run import dry_run
+from lockstep.model.loading.total_size import find_size_mismatch
+from lockstep.ranks.options import Options
+from lockstep.ranks.preflight import report
+from lockstep.ranks.preflight.available import (
+    FRONT_END_BYTES,
+    AvailableMemory,
+    empty_gpu,
+    measure_memory,
+)
+from lockstep.ranks.preflight.inputs import PlanInputs
+from lockstep.ranks.preflight.min_ranks import find_min_ranks
+from lockstep.ranks.preflight.planner import MemoryPlan, make_plan
+from lockstep.ranks.preflight.suggestions import as_flags, more_cache
+from lockstep.ranks.preflight.units import format_bytes
+from lockstep.ranks.startup import devices
 
 
 class Gathered(NamedTuple):

@@ -22,7 +22,7 @@ from lockstep.cli.values import (
 )
 from lockstep.cli.vllm_flags import add_ignored_flags
 from lockstep.config import MonitorConfig
-from ranks.options import Options
+from lockstep.ranks.options import Options
 
 MAX_RANKS = 1024
 # The keys of `frontend.tools.TOOL_FORMATS`, which is too slow to import for parsing arguments.

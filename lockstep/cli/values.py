@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from ranks.options import Drill, DrillKind
+from lockstep.ranks.options import Drill, DrillKind
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 DRILL_KINDS = get_args(DrillKind)

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 import msgspec
 from msgspec import Meta
 
-from collectives.attention_groups import validate_num_groups
-from collectives.rank_info import RankInfo
 from lockstep.cli.shared_flags import MAX_RANKS, PARSER_ADVICE, REASONING_PARSERS
+from lockstep.collectives.attention_groups import validate_num_groups
+from lockstep.collectives.rank_info import RankInfo
 
 # The keys of --speculative-config that only tune how vLLM makes its drafts.
 IGNORED_SPECULATIVE_KEYS = (

@@ -10,7 +10,7 @@ from lockstep.frontend.open_request import RESUME_MISMATCH, OpenRequest
 from lockstep.frontend.outbox import MAX_CRASHES, Outbox
 from lockstep.frontend.rank_link import RankLink
 from lockstep.frontend.request_metrics import RequestMetrics
-from ranks.leader.protocol import (
+from lockstep.ranks.leader.protocol import (
     Abort,
     Control,
     ControlDone,
@@ -23,11 +23,11 @@ from ranks.leader.protocol import (
     Submit,
     ToFrontend,
 )
-from scheduler.commands import CommandResult
-from scheduler.config import SchedulerStats
-from scheduler.queue_load import QueueLoad
-from scheduler.request import ErrorCode, Failure, Request, RequestOutput
-from scheduler.waiting_queue import queue_is_full
+from lockstep.scheduler.commands import CommandResult
+from lockstep.scheduler.config import SchedulerStats
+from lockstep.scheduler.queue_load import QueueLoad
+from lockstep.scheduler.request import ErrorCode, Failure, Request, RequestOutput
+from lockstep.scheduler.waiting_queue import queue_is_full
 
 log = structlog.get_logger()
 

@@ -1,6 +1,6 @@
 """Errors for clients."""
 
-from scheduler.request import ErrorCode, Failure
+from lockstep.scheduler.request import ErrorCode, Failure
 
 HTTP_STATUSES = {
     ErrorCode.INVALID_PROMPT: 400,

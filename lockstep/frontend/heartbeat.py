@@ -23,7 +23,7 @@ from lockstep.monitor.protocol import (
     send,
     ticks,
 )
-from scheduler.request import ErrorCode, Failure
+from lockstep.scheduler.request import ErrorCode, Failure
 
 log = structlog.get_logger()
 

@@ -24,8 +24,8 @@ from lockstep.frontend.heartbeat import HeartbeatClient
 from lockstep.frontend.http.app import build_app
 from lockstep.frontend.served_model import ServedModel
 from lockstep.frontend.service import CHAT, COMPLETIONS, Service
-from ranks.leader.protocol import FrontendReady
-from ranks.tokenizer_info import TokenizerInfo
+from lockstep.ranks.leader.protocol import FrontendReady
+from lockstep.ranks.tokenizer_info import TokenizerInfo
 
 log = structlog.get_logger()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from scheduler.request import ErrorCode, Failure, Request, RequestOutput
+from lockstep.scheduler.request import ErrorCode, Failure, Request, RequestOutput
 
 RESUME_MISMATCH = Failure(
     ErrorCode.RESUME_MISMATCH,

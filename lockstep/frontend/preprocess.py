@@ -19,9 +19,9 @@ from lockstep.frontend.text.reasoning import reasoning_params
 from lockstep.frontend.text.stop_strings import HiddenStops
 from lockstep.frontend.tools.plan import OutputPlan, plan_output
 from lockstep.frontend.tools.rules import Rules
-from ranks.leader.protocol import EngineReady
-from scheduler.reasoning import ReasoningParams
-from scheduler.request import ErrorCode, Request, SamplingParams, validate_request
+from lockstep.ranks.leader.protocol import EngineReady
+from lockstep.scheduler.reasoning import ReasoningParams
+from lockstep.scheduler.request import ErrorCode, Request, SamplingParams, validate_request
 
 # This bounds the size of a response. It counts every alternative of every token of every choice.
 MAX_LOGPROBS = 1_000_000

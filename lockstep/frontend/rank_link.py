@@ -7,7 +7,7 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from ranks.leader.protocol import ToFrontend, ToRank
+from lockstep.ranks.leader.protocol import ToFrontend, ToRank
 
 
 class RankLink:

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scheduler.request import Request, RequestOutput
+from lockstep.scheduler.request import Request, RequestOutput
 
 SECONDS = [
     *(round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)),

@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from lockstep.frontend.protocol.options import Json
-from scheduler.request import RequestOutput
+from lockstep.scheduler.request import RequestOutput
 
 RowFormat = tuple[int, int, str]  # The layers, the experts in each, and their numpy type.
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import msgspec
 import structlog
 
-from collectives.rank_info import name_numbers
+from lockstep.collectives.rank_info import name_numbers
 from lockstep.launch.sockets import all_interfaces, listen
-from model.errors import ModelError
+from lockstep.model.errors import ModelError
 
 log = structlog.get_logger()
 

@@ -23,6 +23,7 @@ from lockstep.launch.rank_group import RankGroup
 from lockstep.launch.signals import STOP_SIGNALS, exit_status_for
 from lockstep.launch.sockets import listen
 from lockstep.launch.staging import new_staging_folder
+from lockstep.model.errors import ModelError
 from lockstep.monitor import probes
 from lockstep.monitor.protocol import (
     FRONTEND_FLUSH_SECONDS,
@@ -37,7 +38,6 @@ from lockstep.monitor.protocol import (
     send,
     ticks,
 )
-from model.errors import ModelError
 
 log = structlog.get_logger()
 

@@ -9,22 +9,22 @@ import psutil
 import structlog
 import torch
 
-from collectives.order import CollectiveError, Disagreement
-from collectives.rank_info import RankInfo
-from collectives.rendezvous import rendezvous
+from lockstep.collectives.order import CollectiveError, Disagreement
+from lockstep.collectives.rank_info import RankInfo
+from lockstep.collectives.rendezvous import rendezvous
 from lockstep.config import Job, LauncherInfo
 from lockstep.launch.frontend_process import FrontendProcess
+from lockstep.model.errors import ModelError
 from lockstep.monitor.client import MonitorClient
 from lockstep.monitor.protocol import ChannelOpened, FrontendStarted, Mismatch, Stop
-from model.errors import ModelError
-from ranks.engine import Engine
-from ranks.leader.channel import FrontendChannel
-from ranks.leader.loop import Leader
-from ranks.leader.protocol import EngineReady
-from ranks.options import Options
-from ranks.startup.consensus import StartupError
-from ranks.startup.startup import Startup
-from ranks.weights.manager import WeightManager
+from lockstep.ranks.engine import Engine
+from lockstep.ranks.leader.channel import FrontendChannel
+from lockstep.ranks.leader.loop import Leader
+from lockstep.ranks.leader.protocol import EngineReady
+from lockstep.ranks.options import Options
+from lockstep.ranks.startup.consensus import StartupError
+from lockstep.ranks.startup.startup import Startup
+from lockstep.ranks.weights.manager import WeightManager
 
 log = structlog.get_logger()
 

@@ -2,7 +2,7 @@
 
 import socket
 
-from model.errors import ModelError
+from lockstep.model.errors import ModelError
 
 BACKLOG = 2048
 

@@ -32,8 +32,8 @@ from lockstep.monitor.protocol import (
     send,
     ticks,
 )
-from ranks.tracing.flight_recorder import FlightRecorder
-from ranks.tracing.progress import RankState
+from lockstep.ranks.tracing.flight_recorder import FlightRecorder
+from lockstep.ranks.tracing.progress import RankState
 
 log = structlog.get_logger()
 

@@ -15,7 +15,7 @@ from typing import NoReturn
 import msgspec
 import structlog
 
-from collectives.rank_info import RankInfo
+from lockstep.collectives.rank_info import RankInfo
 from lockstep.config import Job, LauncherInfo
 from lockstep.launch.signals import STOP_SIGNALS
 from lockstep.launch.sockets import all_interfaces, listen
@@ -28,7 +28,7 @@ from lockstep.monitor.protocol import (
     encode_line,
     rank_fault,
 )
-from ranks.tracing import flight_recorder
+from lockstep.ranks.tracing import flight_recorder
 
 log = structlog.get_logger()
 

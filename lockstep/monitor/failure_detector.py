@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from collectives.rank_info import name_numbers
+from lockstep.collectives.rank_info import name_numbers
 from lockstep.monitor.protocol import RankHeartbeat, Stop, rank_fault
-from ranks.tracing.progress import JOINT_STAGES, Progress, RankState
+from lockstep.ranks.tracing.progress import JOINT_STAGES, Progress, RankState
 
 
 @dataclass

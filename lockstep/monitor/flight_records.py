@@ -14,10 +14,16 @@ import structlog
 from msgspec import UNSET, UnsetType
 
 from lockstep.config import MonitorConfig
-from ranks.crosscheck.results import RankReport, ResultLayout
-from ranks.crosscheck.verdict import Fault, GroupEvidence, K2Verdict, LayerHashes, RankVerdict
-from ranks.tracing.flight_recorder import RecordedStep
-from scheduler.step_plan import StepPlan
+from lockstep.ranks.crosscheck.results import RankReport, ResultLayout
+from lockstep.ranks.crosscheck.verdict import (
+    Fault,
+    GroupEvidence,
+    K2Verdict,
+    LayerHashes,
+    RankVerdict,
+)
+from lockstep.ranks.tracing.flight_recorder import RecordedStep
+from lockstep.scheduler.step_plan import StepPlan
 
 log = structlog.get_logger()
 

@@ -13,7 +13,7 @@ import msgspec
 
 from lockstep.config import LauncherInfo, MonitorConfig
 from lockstep.logs import LogSettings
-from ranks.tracing.progress import Progress
+from lockstep.ranks.tracing.progress import Progress
 
 TICK_SECONDS = 0.25
 REGISTER_TIMEOUT_SECONDS = 10

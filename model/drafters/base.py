@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, SequenceRows, Verdicts
-from model.footprint import Footprint
-from model.layers.stack import Layer
+from lockstep.model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, SequenceRows, Verdicts
+from lockstep.model.footprint import Footprint
+from lockstep.model.layers.stack import Layer
 
 
 class ForwardOutput(NamedTuple):

@@ -14,17 +14,17 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from model.batch import Batch, Verdicts
-from model.config import Computed, ConfigSource, ModelConfig, TransformerConfig
-from model.drafters.base import Drafter, ForwardOutput, lookahead_metadata
-from model.errors import ConfigError, ModelError
-from model.footprint import Footprint, gemm_footprint
-from model.kernels.interface import Kernels
-from model.kernels.types import Norm, PackedWeight
-from model.layers.attention import Attention
-from model.layers.embedding import Embedding, LMHead
-from model.layers.stack import HyperConnectedStack, Layer, Stack
-from model.loading.loader import Loader
+from lockstep.model.batch import Batch, Verdicts
+from lockstep.model.config import Computed, ConfigSource, ModelConfig, TransformerConfig
+from lockstep.model.drafters.base import Drafter, ForwardOutput, lookahead_metadata
+from lockstep.model.errors import ConfigError, ModelError
+from lockstep.model.footprint import Footprint, gemm_footprint
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.types import Norm, PackedWeight
+from lockstep.model.layers.attention import Attention
+from lockstep.model.layers.embedding import Embedding, LMHead
+from lockstep.model.layers.stack import HyperConnectedStack, Layer, Stack
+from lockstep.model.loading.loader import Loader
 
 MAX_GAMMA = 31
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata, Batch, Verdicts
-from model.drafters.base import Drafter, ForwardOutput, lookahead_metadata
-from model.footprint import Footprint, buffer_footprint, gemm_footprint
-from model.kernels.interface import Kernels
-from model.kernels.types import Norm, PackedWeight
-from model.layers.embedding import Embedding, LMHead
-from model.layers.stack import Layer, Stack
+from lockstep.model.batch import AttentionMetadata, Batch, Verdicts
+from lockstep.model.drafters.base import Drafter, ForwardOutput, lookahead_metadata
+from lockstep.model.footprint import Footprint, buffer_footprint, gemm_footprint
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.types import Norm, PackedWeight
+from lockstep.model.layers.embedding import Embedding, LMHead
+from lockstep.model.layers.stack import Layer, Stack
 
 
 @dataclass

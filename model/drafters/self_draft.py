@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from model.batch import Batch, Verdicts
-from model.drafters.base import Drafter, ForwardOutput, lookahead_metadata
-from model.errors import ModelError
-from model.footprint import Footprint
-from model.layers.embedding import Embedding, LMHead
-from model.layers.moe import MoE
-from model.layers.stack import HyperConnectedStack, Layer, Stack
+from lockstep.model.batch import Batch, Verdicts
+from lockstep.model.drafters.base import Drafter, ForwardOutput, lookahead_metadata
+from lockstep.model.errors import ModelError
+from lockstep.model.footprint import Footprint
+from lockstep.model.layers.embedding import Embedding, LMHead
+from lockstep.model.layers.moe import MoE
+from lockstep.model.layers.stack import HyperConnectedStack, Layer, Stack
 
 TOP_K_DIVISOR = 2  # The draft pass routes each row to this many times fewer experts.
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata
-from model.evidence.fields import LayerField, RowField
-from model.kernels.types import ANSWER_TILE, KnownAnswers, LayerEvidence, PackedWeight
-from model.records import find_all
+from lockstep.model.batch import AttentionMetadata
+from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.model.kernels.types import ANSWER_TILE, KnownAnswers, LayerEvidence, PackedWeight
+from lockstep.model.records import find_all
 
 
 class Evidence:

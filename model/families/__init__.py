@@ -6,7 +6,7 @@ here. mixtral.py is a short one to start from.
 
 from typing import Any
 
-from model.families import (
+from lockstep.model.families import (
     deepseek_v3,
     deepseek_v4,
     deepseek_v32,
@@ -28,7 +28,7 @@ from model.families import (
     qwen3_moe,
     qwen3_next,
 )
-from model.families.base import Family
+from lockstep.model.families.base import Family
 
 FAMILIES: dict[str, Family[Any]] = {
     "deepseek_v3": deepseek_v3.FAMILY,

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from model.config import ModelConfig
-from model.decoder import Decoder
-from model.drafters.mtp import MTP
-from model.loading.checkpoint import Aliases
-from model.loading.loader import Loader
+from lockstep.model.config import ModelConfig
+from lockstep.model.decoder import Decoder
+from lockstep.model.drafters.mtp import MTP
+from lockstep.model.loading.checkpoint import Aliases
+from lockstep.model.loading.loader import Loader
 
 Config = TypeVar("Config", bound=ModelConfig)
 

@@ -10,14 +10,14 @@ from typing import Annotated, ClassVar
 
 from transformers.modeling_rope_utils import yarn_apply_mscale
 
-from model.config import Computed, ConfigSource
-from model.decoder import Decoder
-from model.drafters.mtp import MTP
-from model.families import glm4_moe
-from model.families.base import Family
-from model.kernels.types import Rotary
-from model.layers.mla import LatentAttention
-from model.loading.loader import Loader
+from lockstep.model.config import Computed, ConfigSource
+from lockstep.model.decoder import Decoder
+from lockstep.model.drafters.mtp import MTP
+from lockstep.model.families import glm4_moe
+from lockstep.model.families.base import Family
+from lockstep.model.kernels.types import Rotary
+from lockstep.model.layers.mla import LatentAttention
+from lockstep.model.loading.loader import Loader
 
 LATENT_EPS = 1e-6  # Of the two latents' norms, whatever `rms_norm_eps` is.
 

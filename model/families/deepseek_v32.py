@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
 
-from model.decoder import Decoder
-from model.drafters.mtp import MTP
-from model.errors import ConfigError
-from model.families import deepseek_v3, glm4_moe
-from model.families.base import Family
-from model.kernels.types import Norm
-from model.layers.base import Mixer
-from model.layers.sparse_attention import Indexer, SparseAttention
-from model.loading.loader import Loader
-from model.loading.weight_reader import WeightSlice
+from lockstep.model.decoder import Decoder
+from lockstep.model.drafters.mtp import MTP
+from lockstep.model.errors import ConfigError
+from lockstep.model.families import deepseek_v3, glm4_moe
+from lockstep.model.families.base import Family
+from lockstep.model.kernels.types import Norm
+from lockstep.model.layers.base import Mixer
+from lockstep.model.layers.sparse_attention import Indexer, SparseAttention
+from lockstep.model.loading.loader import Loader
+from lockstep.model.loading.weight_reader import WeightSlice
 
 KEY_NORM_EPS = 1e-6
 

@@ -6,19 +6,28 @@ from typing import Annotated, Any, ClassVar
 
 import torch
 
-from model.config import Computed, ConfigSource, Key, ModelConfig, check_at_most
-from model.decoder import Decoder
-from model.drafters.mtp import MTP, SumMTP
-from model.families.base import Family
-from model.kernels.mla_types import Compressor, HyperConnection, RoPE
-from model.kernels.types import Activation, Norm, Rotary, Routing
-from model.layers.compressed_attention import CompressedAttention, PagedWindowAttention, Projections
-from model.layers.compressed_cache import INDEXED_RATIO, CacheShape, check_ratios, plan_cache
-from model.layers.moe import MoE
-from model.layers.stack import MAX_RESIDUALS, HyperConnectedStack, Layer
-from model.loading.checkpoint import INTEGERS
-from model.loading.loader import Loader
-from model.loading.weight_reader import WeightSlice
+from lockstep.model.config import Computed, ConfigSource, Key, ModelConfig, check_at_most
+from lockstep.model.decoder import Decoder
+from lockstep.model.drafters.mtp import MTP, SumMTP
+from lockstep.model.families.base import Family
+from lockstep.model.kernels.mla_types import Compressor, HyperConnection, RoPE
+from lockstep.model.kernels.types import Activation, Norm, Rotary, Routing
+from lockstep.model.layers.compressed_attention import (
+    CompressedAttention,
+    PagedWindowAttention,
+    Projections,
+)
+from lockstep.model.layers.compressed_cache import (
+    INDEXED_RATIO,
+    CacheShape,
+    check_ratios,
+    plan_cache,
+)
+from lockstep.model.layers.moe import MoE
+from lockstep.model.layers.stack import MAX_RESIDUALS, HyperConnectedStack, Layer
+from lockstep.model.loading.checkpoint import INTEGERS
+from lockstep.model.loading.loader import Loader
+from lockstep.model.loading.weight_reader import WeightSlice
 
 # These cover the hub's names, and the mixture of those and its own that transformers saves.
 ALIASES = (

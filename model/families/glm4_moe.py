@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
-from model.config import Computed, ConfigSource, Key, ModelConfig
-from model.decoder import Decoder
-from model.drafters.mtp import MTP, ConcatMTP
-from model.errors import ConfigError
-from model.families.base import Family
-from model.kernels.types import Routing
-from model.layers.base import Mixer
-from model.layers.moe import MoE
-from model.layers.stack import Layer
-from model.loading.loader import Loader
+from lockstep.model.config import Computed, ConfigSource, Key, ModelConfig
+from lockstep.model.decoder import Decoder
+from lockstep.model.drafters.mtp import MTP, ConcatMTP
+from lockstep.model.errors import ConfigError
+from lockstep.model.families.base import Family
+from lockstep.model.kernels.types import Routing
+from lockstep.model.layers.base import Mixer
+from lockstep.model.layers.moe import MoE
+from lockstep.model.layers.stack import Layer
+from lockstep.model.loading.loader import Loader
 
 # Builds the attention whose tensors have that prefix.
 AttentionBuilder = Callable[[str], Mixer]

@@ -5,16 +5,16 @@ from typing import Annotated, ClassVar
 
 from torch import Tensor
 
-from model.config import Key, ModelConfig
-from model.decoder import Decoder
-from model.families.base import Family
-from model.kernels.types import Activation, Routing
-from model.layers.base import Mixer
-from model.layers.moe import MoE
-from model.layers.stack import Layer
-from model.layers.window_attention import WindowAttention
-from model.loading.loader import Loader
-from model.quantization.formats import HostWeight
+from lockstep.model.config import Key, ModelConfig
+from lockstep.model.decoder import Decoder
+from lockstep.model.families.base import Family
+from lockstep.model.kernels.types import Activation, Routing
+from lockstep.model.layers.base import Mixer
+from lockstep.model.layers.moe import MoE
+from lockstep.model.layers.stack import Layer
+from lockstep.model.layers.window_attention import WindowAttention
+from lockstep.model.loading.loader import Loader
+from lockstep.model.quantization.formats import HostWeight
 
 
 @dataclass(frozen=True, kw_only=True)

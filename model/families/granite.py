@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from model.decoder import Decoder
-from model.families import granitemoe, llama
-from model.families.base import Family
-from model.loading.loader import Loader
+from lockstep.model.decoder import Decoder
+from lockstep.model.families import granitemoe, llama
+from lockstep.model.families.base import Family
+from lockstep.model.loading.loader import Loader
 
 
 @dataclass(frozen=True, kw_only=True)

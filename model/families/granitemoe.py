@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from model.config import Key, ModelConfig
-from model.decoder import Decoder
-from model.families.base import Family
-from model.kernels.types import Routing
-from model.layers.attention import Attention
-from model.layers.moe import MLP, MoE
-from model.layers.stack import Layer
-from model.loading.loader import Loader
+from lockstep.model.config import Key, ModelConfig
+from lockstep.model.decoder import Decoder
+from lockstep.model.families.base import Family
+from lockstep.model.kernels.types import Routing
+from lockstep.model.layers.attention import Attention
+from lockstep.model.layers.moe import MLP, MoE
+from lockstep.model.layers.stack import Layer
+from lockstep.model.loading.loader import Loader
 
 ALIASES = (
     (r"block_sparse_moe\.input_linear\.weight$", "block_sparse_moe.experts.gate_up_proj"),

@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar
 import torch
 from torch import Tensor
 
-from model.config import (
+from lockstep.model.config import (
     Computed,
     ConfigSource,
     ModelConfig,
@@ -18,16 +18,16 @@ from model.config import (
     check_divides,
     slices_if,
 )
-from model.decoder import Decoder
-from model.families import granitemoe
-from model.families.base import Family
-from model.kernels.types import Rotary
-from model.layers.base import Mixer
-from model.layers.moe import MLP
-from model.layers.recurrent import MAX_CONV_WIDTH, Recurrent
-from model.layers.stack import Layer
-from model.loading.loader import Loader
-from model.quantization.formats import HostWeight
+from lockstep.model.decoder import Decoder
+from lockstep.model.families import granitemoe
+from lockstep.model.families.base import Family
+from lockstep.model.kernels.types import Rotary
+from lockstep.model.layers.base import Mixer
+from lockstep.model.layers.moe import MLP
+from lockstep.model.layers.recurrent import MAX_CONV_WIDTH, Recurrent
+from lockstep.model.layers.stack import Layer
+from lockstep.model.loading.loader import Loader
+from lockstep.model.quantization.formats import HostWeight
 
 SHARED_SIZE = "shared_intermediate_size"
 

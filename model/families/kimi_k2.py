@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from model.families import deepseek_v3
-from model.families.base import Family
+from lockstep.model.families import deepseek_v3
+from lockstep.model.families.base import Family
 
 K25_ALIASES = (
     (r"^language_model\.", ""),

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
-from model.config import Computed, ModelConfig, count_slices
-from model.decoder import Decoder
-from model.families.base import Family
-from model.layers.base import Mixer
-from model.layers.moe import MoE
-from model.layers.stack import Layer
-from model.loading.loader import Loader
+from lockstep.model.config import Computed, ModelConfig, count_slices
+from lockstep.model.decoder import Decoder
+from lockstep.model.families.base import Family
+from lockstep.model.layers.base import Mixer
+from lockstep.model.layers.moe import MoE
+from lockstep.model.layers.stack import Layer
+from lockstep.model.loading.loader import Loader
 
 # Builds the attention of the layer with that index, whose tensors have that prefix.
 AttentionBuilder = Callable[[int, str], Mixer]

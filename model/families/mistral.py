@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from model.decoder import Decoder
-from model.families import llama
-from model.families.base import Family
-from model.loading.loader import Loader
+from lockstep.model.decoder import Decoder
+from lockstep.model.families import llama
+from lockstep.model.families.base import Family
+from lockstep.model.loading.loader import Loader
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,16 +6,16 @@ Attention has no RoPE, and MLPs and experts have a squared ReLU with no gate.
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar
 
-from model.config import Computed, ConfigSource, Key, slices_if
-from model.decoder import Decoder
-from model.drafters.mtp import MTP, ConcatMTP
-from model.errors import ModelError
-from model.families import glm4_moe, granitemoehybrid
-from model.families.base import Family
-from model.kernels.types import SQUARED_RELU, Rotary
-from model.layers.moe import MLP, LatentProjections, MoE
-from model.layers.stack import Layer
-from model.loading.loader import Loader
+from lockstep.model.config import Computed, ConfigSource, Key, slices_if
+from lockstep.model.decoder import Decoder
+from lockstep.model.drafters.mtp import MTP, ConcatMTP
+from lockstep.model.errors import ModelError
+from lockstep.model.families import glm4_moe, granitemoehybrid
+from lockstep.model.families.base import Family
+from lockstep.model.kernels.types import SQUARED_RELU, Rotary
+from lockstep.model.layers.moe import MLP, LatentProjections, MoE
+from lockstep.model.layers.stack import Layer
+from lockstep.model.loading.loader import Loader
 
 ALIASES = ((r"^backbone\.", "model."), (r"^model\.embeddings?\.", "model.embed_tokens."))
 MTP_LAYERS = ("full_attention", "moe")

@@ -1,11 +1,11 @@
 """Qwen2 and Qwen2.5: Mistral with biases on the queries, keys and values."""
 
-from model.decoder import Decoder
-from model.families import llama
-from model.families.base import Family
-from model.families.mistral import MistralConfig
-from model.layers.attention import Attention
-from model.loading.loader import Loader
+from lockstep.model.decoder import Decoder
+from lockstep.model.families import llama
+from lockstep.model.families.base import Family
+from lockstep.model.families.mistral import MistralConfig
+from lockstep.model.layers.attention import Attention
+from lockstep.model.loading.loader import Loader
 
 
 def build(loader: Loader[MistralConfig]) -> Decoder:

@@ -1,11 +1,11 @@
 """Qwen3: Mistral with normalised queries and keys."""
 
-from model.decoder import Decoder
-from model.families import llama
-from model.families.base import Family
-from model.families.mistral import MistralConfig
-from model.layers.attention import Attention
-from model.loading.loader import Loader
+from lockstep.model.decoder import Decoder
+from lockstep.model.families import llama
+from lockstep.model.families.base import Family
+from lockstep.model.families.mistral import MistralConfig
+from lockstep.model.layers.attention import Attention
+from lockstep.model.loading.loader import Loader
 
 
 def build(loader: Loader[MistralConfig]) -> Decoder:

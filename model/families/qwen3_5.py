@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from model.decoder import Decoder
-from model.drafters.mtp import MTP
-from model.families import llama, qwen3_5_moe, qwen3_next
-from model.families.base import Family
-from model.loading.loader import Loader
+from lockstep.model.decoder import Decoder
+from lockstep.model.drafters.mtp import MTP
+from lockstep.model.families import llama, qwen3_5_moe, qwen3_next
+from lockstep.model.families.base import Family
+from lockstep.model.loading.loader import Loader
 
 
 @dataclass(frozen=True, kw_only=True)

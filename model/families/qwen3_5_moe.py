@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from functools import partial
 
-from model.decoder import Decoder
-from model.families import qwen3_next
-from model.families.base import Family
-from model.families.qwen3_next import DeltaNetConfig, Qwen3NextConfig
-from model.loading.loader import Loader
-from model.loading.weight_reader import WeightSlice
+from lockstep.model.decoder import Decoder
+from lockstep.model.families import qwen3_next
+from lockstep.model.families.base import Family
+from lockstep.model.families.qwen3_next import DeltaNetConfig, Qwen3NextConfig
+from lockstep.model.loading.loader import Loader
+from lockstep.model.loading.weight_reader import WeightSlice
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from model.config import ModelConfig
-from model.decoder import Decoder
-from model.families.base import Family
-from model.kernels.types import Routing
-from model.layers.attention import Attention
-from model.layers.moe import MLP, MoE
-from model.layers.stack import Layer
-from model.loading.loader import Loader
+from lockstep.model.config import ModelConfig
+from lockstep.model.decoder import Decoder
+from lockstep.model.families.base import Family
+from lockstep.model.kernels.types import Routing
+from lockstep.model.layers.attention import Attention
+from lockstep.model.layers.moe import MLP, MoE
+from lockstep.model.layers.stack import Layer
+from lockstep.model.loading.loader import Loader
 
 
 @dataclass(frozen=True, kw_only=True)

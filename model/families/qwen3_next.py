@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-from model.config import ModelConfig, check_at_most, check_divides
-from model.decoder import Decoder
-from model.drafters.mtp import MTP, ConcatMTP
-from model.families import qwen3_moe
-from model.families.base import Family
-from model.kernels.types import Norm
-from model.layers.base import Mixer
-from model.layers.moe import MLP, MoE
-from model.layers.recurrent import MAX_CONV_WIDTH, Recurrent
-from model.layers.stack import Layer
-from model.loading.loader import Loader
-from model.loading.weight_reader import WeightSlice
+from lockstep.model.config import ModelConfig, check_at_most, check_divides
+from lockstep.model.decoder import Decoder
+from lockstep.model.drafters.mtp import MTP, ConcatMTP
+from lockstep.model.families import qwen3_moe
+from lockstep.model.families.base import Family
+from lockstep.model.kernels.types import Norm
+from lockstep.model.layers.base import Mixer
+from lockstep.model.layers.moe import MLP, MoE
+from lockstep.model.layers.recurrent import MAX_CONV_WIDTH, Recurrent
+from lockstep.model.layers.stack import Layer
+from lockstep.model.loading.loader import Loader
+from lockstep.model.loading.weight_reader import WeightSlice
 
 # In a multimodal checkpoint, the language model is nested beside a vision tower.
 ALIASES = ((r"^model\.language_model\.", "model."),)

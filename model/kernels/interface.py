@@ -15,8 +15,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
-from model.kernels.mla_types import (
+from lockstep.model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
+from lockstep.model.kernels.mla_types import (
     ALL_ENTRIES,
     Compressor,
     HyperConnection,
@@ -24,9 +24,9 @@ from model.kernels.mla_types import (
     RoPE,
     Window,
 )
-from model.kernels.packing import Packer
-from model.kernels.sampling_types import SamplingTables
-from model.kernels.types import (
+from lockstep.model.kernels.packing import Packer
+from lockstep.model.kernels.sampling_types import SamplingTables
+from lockstep.model.kernels.types import (
     AttentionConfig,
     Buffer,
     Experts,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from model.kernels.types import Norm
+from lockstep.model.kernels.types import Norm
 
 # A limit on the number of visible entries that excludes none.
 ALL_ENTRIES = 2**31 - 1

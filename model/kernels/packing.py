@@ -7,10 +7,10 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from model.errors import ModelError
-from model.kernels.types import SWIGLU, Activation, Experts, PackedWeight
-from model.quantization.formats import INT8, HostWeight, WeightFormat
-from model.quantization.rounding import quantize
+from lockstep.model.errors import ModelError
+from lockstep.model.kernels.types import SWIGLU, Activation, Experts, PackedWeight
+from lockstep.model.quantization.formats import INT8, HostWeight, WeightFormat
+from lockstep.model.quantization.rounding import quantize
 
 # Embeddings and the LM head are read this many rows at a time, so that few pages of the checkpoint
 # are resident at once.

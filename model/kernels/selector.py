@@ -7,10 +7,10 @@ from importlib.metadata import version
 import structlog
 import torch
 
-from model.errors import ModelError
-from model.kernels.cpu import ops as cpu_ops
-from model.kernels.interface import Kernels
-from model.kernels.reference.ops import TorchKernels
+from lockstep.model.errors import ModelError
+from lockstep.model.kernels.cpu import ops as cpu_ops
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.reference.ops import TorchKernels
 
 log = structlog.get_logger()
 
@@ -48,7 +48,7 @@ def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads:
     if device.type == "cpu":
         log.warning("running Triton's interpreter, which is for checking kernels, not for speed")
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
-    from model.kernels.gpu.ops import TritonKernels
+    from lockstep.model.kernels.gpu.ops import TritonKernels
 
     return TritonKernels(device, dtype)
 

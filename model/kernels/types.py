@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from model.quantization.formats import PLAIN, WeightFormat
+from lockstep.model.quantization.formats import PLAIN, WeightFormat
 
 # A known answer covers this many outputs: a panel on a CPU, and a tile of columns on a GPU.
 ANSWER_TILE = 64

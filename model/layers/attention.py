@@ -5,12 +5,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata, RecurrentMetadata
-from model.footprint import Footprint, attention_footprint, buffer_footprint, gemm_footprint
-from model.kernels.interface import Kernels
-from model.kernels.types import AttentionConfig, KVCache, Norm, PackedWeight
-from model.layers.base import Mixer, Pools
-from model.layers.rotary import rotary_table
+from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
+from lockstep.model.footprint import (
+    Footprint,
+    attention_footprint,
+    buffer_footprint,
+    gemm_footprint,
+)
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.types import AttentionConfig, KVCache, Norm, PackedWeight
+from lockstep.model.layers.base import Mixer, Pools
+from lockstep.model.layers.rotary import rotary_table
 
 # The kernels' vector loads may read this many values past the cache's last block.
 CACHE_SLACK = 64

@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata, RecurrentMetadata
-from model.footprint import Footprint
+from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
+from lockstep.model.footprint import Footprint
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,25 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata, RecurrentMetadata
-from model.footprint import Footprint, attention_footprint, buffer_footprint, gemm_footprint
-from model.kernels.interface import Kernels
-from model.kernels.mla_types import INDEX_SCORES, SPLIT_ROWS, Compressor, RoPE, Window
-from model.kernels.types import Norm, PackedWeight
-from model.layers.base import Pools
-from model.layers.compressed_cache import WINDOW, CacheShape, LayerCache, allocate_layer, plan_layer
-from model.layers.mla import BufferedMixer, PagedMixer, store_entries
+from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
+from lockstep.model.footprint import (
+    Footprint,
+    attention_footprint,
+    buffer_footprint,
+    gemm_footprint,
+)
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.mla_types import INDEX_SCORES, SPLIT_ROWS, Compressor, RoPE, Window
+from lockstep.model.kernels.types import Norm, PackedWeight
+from lockstep.model.layers.base import Pools
+from lockstep.model.layers.compressed_cache import (
+    WINDOW,
+    CacheShape,
+    LayerCache,
+    allocate_layer,
+    plan_layer,
+)
+from lockstep.model.layers.mla import BufferedMixer, PagedMixer, store_entries
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from model.errors import ModelError
-from model.kernels.mla_types import PagedEntries
-from model.layers.base import Pools
+from lockstep.model.errors import ModelError
+from lockstep.model.kernels.mla_types import PagedEntries
+from lockstep.model.layers.base import Pools
 
 WINDOW = 128  # Tokens in the sliding window.
 RATIOS = (0, 4, 128)  # Tokens for each compressed entry. A layer with 0 has only the window.

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from collectives.expert_placement import shard_range
-from collectives.group import Group
-from model.evidence.tables import with_known_answers
-from model.kernels.interface import Kernels
-from model.kernels.types import PackedWeight
+from lockstep.collectives.expert_placement import shard_range
+from lockstep.collectives.group import Group
+from lockstep.model.evidence.tables import with_known_answers
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.types import PackedWeight
 
 
 @dataclass(slots=True)

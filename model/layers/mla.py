@@ -11,13 +11,18 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata, RecurrentMetadata
-from model.footprint import Footprint, attention_footprint, buffer_footprint, gemm_footprint
-from model.kernels.interface import Kernels
-from model.kernels.kv_cache import to_cache
-from model.kernels.mla_types import SPLIT_ROWS, PagedEntries, RoPE
-from model.kernels.types import Norm, PackedWeight
-from model.layers.base import Mixer, Pools
+from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
+from lockstep.model.footprint import (
+    Footprint,
+    attention_footprint,
+    buffer_footprint,
+    gemm_footprint,
+)
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.kv_cache import to_cache
+from lockstep.model.kernels.mla_types import SPLIT_ROWS, PagedEntries, RoPE
+from lockstep.model.kernels.types import Norm, PackedWeight
+from lockstep.model.layers.base import Mixer, Pools
 
 
 def allocate_pages(

@@ -5,12 +5,24 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from collectives.dispatch import MAX_CHECKED_SUM, AllGatherDispatcher, ExpertDispatcher, RoutedRows
-from model.batch import AttentionMetadata
-from model.evidence.tables import with_known_answers
-from model.footprint import Footprint, buffer_footprint, gemm_footprint
-from model.kernels.interface import Kernels
-from model.kernels.types import Buffer, Experts, LayerEvidence, PackedWeight, RouterOutput, Routing
+from lockstep.collectives.dispatch import (
+    MAX_CHECKED_SUM,
+    AllGatherDispatcher,
+    ExpertDispatcher,
+    RoutedRows,
+)
+from lockstep.model.batch import AttentionMetadata
+from lockstep.model.evidence.tables import with_known_answers
+from lockstep.model.footprint import Footprint, buffer_footprint, gemm_footprint
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.types import (
+    Buffer,
+    Experts,
+    LayerEvidence,
+    PackedWeight,
+    RouterOutput,
+    Routing,
+)
 
 
 @dataclass(slots=True)

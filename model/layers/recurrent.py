@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata, RecurrentMetadata
-from model.footprint import Footprint, buffer_footprint, gemm_footprint
-from model.kernels.interface import Kernels
-from model.kernels.types import (
+from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
+from lockstep.model.footprint import Footprint, buffer_footprint, gemm_footprint
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.types import (
     SCAN_CHUNK,
     Buffer,
     Norm,
@@ -16,7 +16,7 @@ from model.kernels.types import (
     RecurrentState,
     RecurrentWeights,
 )
-from model.layers.base import Mixer, Pools
+from lockstep.model.layers.base import Mixer, Pools
 
 MAX_CONV_WIDTH = 16  # Mirrored in csrc/causal_conv.h.
 # With float16 state, these buffers carry a prompt's h from step to step without rounding.

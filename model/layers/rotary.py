@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from model.kernels.types import Rotary
+from lockstep.model.kernels.types import Rotary
 
 CHUNK_POSITIONS = 4096  # The table is filled in chunks, to keep the float64 temporaries small.
 

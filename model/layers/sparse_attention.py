@@ -5,13 +5,18 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata
-from model.footprint import Footprint, attention_footprint, buffer_footprint, gemm_footprint
-from model.kernels.interface import Kernels
-from model.kernels.mla_types import INDEX_SCORES, PagedEntries, RoPE
-from model.kernels.types import Norm, PackedWeight
-from model.layers.base import Pools
-from model.layers.mla import LatentAttention, allocate_pages, store_entries
+from lockstep.model.batch import AttentionMetadata
+from lockstep.model.footprint import (
+    Footprint,
+    attention_footprint,
+    buffer_footprint,
+    gemm_footprint,
+)
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.mla_types import INDEX_SCORES, PagedEntries, RoPE
+from lockstep.model.kernels.types import Norm, PackedWeight
+from lockstep.model.layers.base import Pools
+from lockstep.model.layers.mla import LatentAttention, allocate_pages, store_entries
 
 
 @dataclass

@@ -6,13 +6,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata
-from model.footprint import Footprint, buffer_footprint
-from model.kernels.interface import Kernels
-from model.kernels.mla_types import HyperConnection
-from model.kernels.types import Norm
-from model.layers.base import Mixer
-from model.layers.moe import MLP, MoE
+from lockstep.model.batch import AttentionMetadata
+from lockstep.model.footprint import Footprint, buffer_footprint
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.mla_types import HyperConnection
+from lockstep.model.kernels.types import Norm
+from lockstep.model.layers.base import Mixer
+from lockstep.model.layers.moe import MLP, MoE
 
 MAX_RESIDUALS = 8  # Mirrored in csrc/hyper_connections.h.
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata, RecurrentMetadata
-from model.footprint import Footprint, gemm_footprint
-from model.kernels.interface import Kernels
-from model.kernels.mla_types import RoPE, Window
-from model.kernels.types import AttentionConfig, PackedWeight
-from model.layers.base import Pools
-from model.layers.mla import BufferedMixer
+from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
+from lockstep.model.footprint import Footprint, gemm_footprint
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.mla_types import RoPE, Window
+from lockstep.model.kernels.types import AttentionConfig, PackedWeight
+from lockstep.model.layers.base import Pools
+from lockstep.model.layers.mla import BufferedMixer
 
 
 @dataclass

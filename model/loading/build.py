@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from model.config import ModelConfig
-from model.decoder import Decoder
-from model.drafters.dflash import DFlash, DraftModel
-from model.drafters.self_draft import SelfDrafter
-from model.families import FAMILIES
-from model.kernels.kv_cache import FP8_CACHE
-from model.loading.checkpoint import Checkpoint
-from model.loading.loader import Loader
-from model.quantization.rounding import ON_LOAD_FORMATS
+from lockstep.model.config import ModelConfig
+from lockstep.model.decoder import Decoder
+from lockstep.model.drafters.dflash import DFlash, DraftModel
+from lockstep.model.drafters.self_draft import SelfDrafter
+from lockstep.model.families import FAMILIES
+from lockstep.model.kernels.kv_cache import FP8_CACHE
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.loading.loader import Loader
+from lockstep.model.quantization.rounding import ON_LOAD_FORMATS
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from model.errors import ModelError
-from model.loading.finite import value_fault
-from model.loading.shard_file import (
+from lockstep.model.errors import ModelError
+from lockstep.model.loading.finite import value_fault
+from lockstep.model.loading.shard_file import (
     ShardHeader,
     TensorHeader,
     map_tensor,
     read_header,
     sample_digest,
 )
-from model.quantization.formats import FLOATS, FP8
+from lockstep.model.quantization.formats import FLOATS, FP8
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

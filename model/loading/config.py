@@ -8,11 +8,11 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from model.config import ModelConfig
-from model.errors import ConfigError, ModelError
-from model.families import FAMILIES
-from model.loading.overrides import Json, with_overrides
-from model.quantization.containers import modelopt
+from lockstep.model.config import ModelConfig
+from lockstep.model.errors import ConfigError, ModelError
+from lockstep.model.families import FAMILIES
+from lockstep.model.loading.overrides import Json, with_overrides
+from lockstep.model.quantization.containers import modelopt
 
 
 def read_config(folder: Path, world_size: int, overrides: Json | None = None) -> ModelConfig:

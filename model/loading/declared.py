@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, field
 from itertools import product
 
-from model.config import ModelConfig
-from model.loading.checkpoint import Aliases, apply_aliases
-from model.loading.loader import Loader
-from model.quantization.formats import HostWeight
+from lockstep.model.config import ModelConfig
+from lockstep.model.loading.checkpoint import Aliases, apply_aliases
+from lockstep.model.loading.loader import Loader
+from lockstep.model.quantization.formats import HostWeight
 
 # A config names modules as its checkpoint does, and aliases cannot be run backwards. So these ways
 # of spelling a loader's name are tried, and those that the family's aliases undo are kept.

@@ -11,20 +11,20 @@ from pathlib import Path
 
 import torch
 
-from collectives.expert_placement import shard_range
-from collectives.group import Group
-from model.config import ModelConfig
-from model.errors import ModelError
-from model.families import FAMILIES
-from model.footprint import Footprint
-from model.kernels.cpu import ops as cpu_ops
-from model.layers.moe import MoE
-from model.loading.build import BuildOptions
-from model.loading.checkpoint import Checkpoint, apply_aliases, has_weights, read_index
-from model.loading.declared import DeclaredFormatLoader
-from model.loading.loader import LM_HEAD, Loader
-from model.loading.meta import MetaCheckpoint, SizeCounter
-from model.quantization.readers import IGNORED_TENSOR, has_weight
+from lockstep.collectives.expert_placement import shard_range
+from lockstep.collectives.group import Group
+from lockstep.model.config import ModelConfig
+from lockstep.model.errors import ModelError
+from lockstep.model.families import FAMILIES
+from lockstep.model.footprint import Footprint
+from lockstep.model.kernels.cpu import ops as cpu_ops
+from lockstep.model.layers.moe import MoE
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.checkpoint import Checkpoint, apply_aliases, has_weights, read_index
+from lockstep.model.loading.declared import DeclaredFormatLoader
+from lockstep.model.loading.loader import LM_HEAD, Loader
+from lockstep.model.loading.meta import MetaCheckpoint, SizeCounter
+from lockstep.model.quantization.readers import IGNORED_TENSOR, has_weight
 
 VISION_TENSOR = re.compile(r"(model\.)?visual\.")
 # A drafter's tensors, which may not be wanted, and buffers that older checkpoints hold.

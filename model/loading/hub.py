@@ -13,8 +13,8 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from model.errors import ModelError
-from model.loading.checkpoint import INDEX_FILE, SINGLE_FILE, all_shards
+from lockstep.model.errors import ModelError
+from lockstep.model.loading.checkpoint import INDEX_FILE, SINGLE_FILE, all_shards
 
 # These are whole names because the hub's `*` matches subfolders too, and those may hold anything.
 CONFIG_FILES = [

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from collectives.dispatch import AllGatherDispatcher, AllReduceDispatcher, ExpertDispatcher
-from collectives.expert_placement import balanced_placement, copy_table, shard_range
-from collectives.group import Group
-from model.config import mlp_slice_size, num_mlp_slices
-from model.errors import ModelError
-from model.kernels.kv_cache import FP8_CACHE
-from model.kernels.types import (
+from lockstep.collectives.dispatch import AllGatherDispatcher, AllReduceDispatcher, ExpertDispatcher
+from lockstep.collectives.expert_placement import balanced_placement, copy_table, shard_range
+from lockstep.collectives.group import Group
+from lockstep.model.config import mlp_slice_size, num_mlp_slices
+from lockstep.model.errors import ModelError
+from lockstep.model.kernels.kv_cache import FP8_CACHE
+from lockstep.model.kernels.types import (
     SWIGLU,
     Activation,
     AttentionConfig,
@@ -23,15 +23,15 @@ from model.kernels.types import (
     RecurrentWeights,
     Routing,
 )
-from model.layers.attention import Attention
-from model.layers.base import Mixer
-from model.layers.embedding import Embedding, LMHead
-from model.layers.moe import MLP, MoE
-from model.layers.stack import Layer, Stack
-from model.loading.finite import MAX_WEIGHT, value_fault
-from model.loading.weight_reader import Config_co, WeightReader
-from model.quantization.formats import HostWeight, WeightFormat
-from model.quantization.readers import (
+from lockstep.model.layers.attention import Attention
+from lockstep.model.layers.base import Mixer
+from lockstep.model.layers.embedding import Embedding, LMHead
+from lockstep.model.layers.moe import MLP, MoE
+from lockstep.model.layers.stack import Layer, Stack
+from lockstep.model.loading.finite import MAX_WEIGHT, value_fault
+from lockstep.model.loading.weight_reader import Config_co, WeightReader
+from lockstep.model.quantization.formats import HostWeight, WeightFormat
+from lockstep.model.quantization.readers import (
     read_cache_scale,
 )
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from model.kernels.reference.ops import TorchKernels
-from model.kernels.types import SWIGLU, Activation, Experts
-from model.loading.checkpoint import Checkpoint
-from model.quantization.formats import FLOATS, HostWeight, WeightFormat
+from lockstep.model.kernels.reference.ops import TorchKernels
+from lockstep.model.kernels.types import SWIGLU, Activation, Experts
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.quantization.formats import FLOATS, HostWeight, WeightFormat
 
 ZERO = torch.zeros(())
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from model.errors import ModelError
+from lockstep.model.errors import ModelError
 
 Json = dict[str, Any]
 ROPE_KEYS = ("rope_scaling", "rope_parameters")  # The older name, and the newer.

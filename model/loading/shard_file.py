@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from model.errors import ModelError
+from lockstep.model.errors import ModelError
 
 LENGTH_BYTES = 8  # A file starts with its header's length.
 DIGEST_SAMPLES = 64

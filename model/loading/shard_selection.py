@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from collectives.group import Group
-from model.config import ModelConfig
-from model.families import FAMILIES
-from model.loading.build import BuildOptions
-from model.loading.checkpoint import apply_aliases, read_index
-from model.loading.loader import Loader
-from model.loading.meta import MetaCheckpoint, SizeCounter
+from lockstep.collectives.group import Group
+from lockstep.model.config import ModelConfig
+from lockstep.model.families import FAMILIES
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.checkpoint import apply_aliases, read_index
+from lockstep.model.loading.loader import Loader
+from lockstep.model.loading.meta import MetaCheckpoint, SizeCounter
 
 
 def shards_read(

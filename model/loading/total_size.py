@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from model.config import ModelConfig
-from model.families import FAMILIES
-from model.loading.build import BuildOptions
-from model.loading.checkpoint import INDEX_FILE, apply_aliases, read_index
-from model.loading.config import choose_dtype
-from model.loading.dry_run import dry_run
+from lockstep.model.config import ModelConfig
+from lockstep.model.families import FAMILIES
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.checkpoint import INDEX_FILE, apply_aliases, read_index
+from lockstep.model.loading.config import choose_dtype
+from lockstep.model.loading.dry_run import dry_run
 
 # Packing changes a weight's size a little: it repeats the scales of a block for each of its rows.
 TOLERANCE = 0.05

@@ -8,22 +8,22 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from model.config import TransformerConfig
-from model.kernels.interface import Kernels
-from model.kernels.mla_types import RoPE
-from model.kernels.types import (
+from lockstep.model.config import TransformerConfig
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.mla_types import RoPE
+from lockstep.model.kernels.types import (
     Norm,
     PackedWeight,
     Rotary,
 )
-from model.loading.checkpoint import Checkpoint
-from model.quantization.formats import HostWeight
-from model.quantization.readers import (
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.quantization.formats import HostWeight
+from lockstep.model.quantization.readers import (
     has_weight,
     read_stacked_weight,
     read_weight,
 )
-from model.quantization.schemes import QuantizationConfig
+from lockstep.model.quantization.schemes import QuantizationConfig
 
 Config_co = TypeVar("Config_co", bound=TransformerConfig, covariant=True)
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from model.errors import ModelError
-from model.quantization.encodings import E4M3_VALUES, decode_e8m0
-from model.quantization.formats import E8M0, FLOATS, FP4, FP8, NVFP4, HostWeight
-from model.quantization.schemes import (
+from lockstep.model.errors import ModelError
+from lockstep.model.quantization.encodings import E4M3_VALUES, decode_e8m0
+from lockstep.model.quantization.formats import E8M0, FLOATS, FP4, FP8, NVFP4, HostWeight
+from lockstep.model.quantization.schemes import (
     ALL,
     DEFAULT_BLOCK,
     MXFP4_SCHEME,
@@ -16,7 +16,7 @@ from model.quantization.schemes import (
     Shape,
     fp8_scheme,
 )
-from model.quantization.stored import StoredWeight
+from lockstep.model.quantization.stored import StoredWeight
 
 # Whatever its name, a scale multiplies.
 SCALE_KEYS = ("scale", "weight_scale_inv", "weight_scale")

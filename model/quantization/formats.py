@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from model.quantization.encodings import (
+from lockstep.model.quantization.encodings import (
     BFLOAT16_SCALES,
     E2M1_VALUES,
     E4M3_SCALES,

@@ -7,17 +7,17 @@ and the zero points are signed, which leaves their difference as it was.
 import torch
 from torch import Tensor
 
-from model.errors import ModelError
-from model.quantization.encodings import (
+from lockstep.model.errors import ModelError
+from lockstep.model.quantization.encodings import (
     BFLOAT16_SCALES,
     FLOAT16_SCALES,
     FLOAT32_SCALES,
     join_nibbles,
     split_nibbles,
 )
-from model.quantization.formats import FLOATS, INT4, INT8, HostWeight
-from model.quantization.schemes import QuantizationConfig, Scheme, Shape, integer_scheme
-from model.quantization.stored import StoredWeight
+from lockstep.model.quantization.formats import FLOATS, INT4, INT8, HostWeight
+from lockstep.model.quantization.schemes import QuantizationConfig, Scheme, Shape, integer_scheme
+from lockstep.model.quantization.stored import StoredWeight
 
 WORDS = ("I32",)
 WORD_BITS = 32

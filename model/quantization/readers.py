@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable
 
-from model.loading.checkpoint import Checkpoint
-from model.quantization.float_readers import read_fp4, read_fp8, read_mxfp4_blocks
-from model.quantization.formats import FLOATS, HostWeight
-from model.quantization.integer_readers import read_compressed_integers, read_qweight
-from model.quantization.schemes import PER_TENSOR, QuantizationConfig, Shape
-from model.quantization.stored import StoredWeight
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.quantization.float_readers import read_fp4, read_fp8, read_mxfp4_blocks
+from lockstep.model.quantization.formats import FLOATS, HostWeight
+from lockstep.model.quantization.integer_readers import read_compressed_integers, read_qweight
+from lockstep.model.quantization.schemes import PER_TENSOR, QuantizationConfig, Shape
+from lockstep.model.quantization.stored import StoredWeight
 
 # Each reader returns None for a weight that is not in its format. In a dry run it still asks for
 # every tensor, which checks their shapes and types, and then returns a placeholder.

@@ -6,8 +6,8 @@ No result depends on the order of a float sum, so every host gets the same bytes
 import torch
 from torch import Tensor
 
-from model.quantization.encodings import join_nibbles
-from model.quantization.formats import INT4, INT8, HostWeight, WeightFormat
+from lockstep.model.quantization.encodings import join_nibbles
+from lockstep.model.quantization.formats import INT4, INT8, HostWeight, WeightFormat
 
 # By the value of --quantization.
 ON_LOAD_FORMATS = {"int8": INT8, "int4": INT4.with_group_size(32)}

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from model.errors import ConfigError
-from model.quantization.encodings import INTEGER_VALUES, ScaleType
-from model.quantization.formats import FP4, FP8, INT4, INT8, NVFP4, WHOLE_ROW, WeightFormat
+from lockstep.model.errors import ConfigError
+from lockstep.model.quantization.encodings import INTEGER_VALUES, ScaleType
+from lockstep.model.quantization.formats import FP4, FP8, INT4, INT8, NVFP4, WHOLE_ROW, WeightFormat
 
 Shape = tuple[int, int]  # Out features and in features.
 Fields = TypeVar("Fields")

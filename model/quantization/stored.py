@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from model.errors import ModelError
-from model.loading.checkpoint import Checkpoint
-from model.loading.finite import scale_fault
-from model.quantization.schemes import ALL, PER_CHANNEL, PER_TENSOR, Scheme, Shape
+from lockstep.model.errors import ModelError
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.loading.finite import scale_fault
+from lockstep.model.quantization.schemes import ALL, PER_CHANNEL, PER_TENSOR, Scheme, Shape
 
 Dims = tuple[int, ...]
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from collectives.attention_groups import AttentionGroups
-from model.evidence.fields import LayerField, RowField
-from ranks.crosscheck.results import INVALID, ResultLayout
-from ranks.crosscheck.verdict import RankResults
+from lockstep.collectives.attention_groups import AttentionGroups
+from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.ranks.crosscheck.results import INVALID, ResultLayout
+from lockstep.ranks.crosscheck.verdict import RankResults
 
 
 def all_is_well(layout: ResultLayout, everyone: list[RankResults], groups: AttentionGroups) -> bool:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from model.kernels.reference.keys import key_tokens
-from ranks.crosscheck.verdict import Fault
-from ranks.runner.model_runner import VerifyOutput
-from scheduler.step_plan import StepPlan
+from lockstep.model.kernels.reference.keys import key_tokens
+from lockstep.ranks.crosscheck.verdict import Fault
+from lockstep.ranks.runner.model_runner import VerifyOutput
+from lockstep.scheduler.step_plan import StepPlan
 
 STEPS_PER_AUDIT = 32
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from collectives.rank_info import name_numbers
-from ranks.crosscheck.verdict import Fault, K2Verdict, RankVerdict
+from lockstep.collectives.rank_info import name_numbers
+from lockstep.ranks.crosscheck.verdict import Fault, K2Verdict, RankVerdict
 
 
 class Part(enum.StrEnum):

@@ -13,14 +13,14 @@ import structlog
 import torch
 from torch import Tensor
 
-from collectives.dispatch import ExpertDispatcher, RoutedRows
-from model.decoder import Decoder
-from model.layers.moe import MoE
-from model.layers.stack import Layer
-from ranks.crosscheck.verdict import accept_drafts
-from ranks.options import Drill, Options
-from ranks.sampling.sampler import SampledRow
-from scheduler.step_plan import ScheduledSequence, SequenceResult, StepPlan
+from lockstep.collectives.dispatch import ExpertDispatcher, RoutedRows
+from lockstep.model.decoder import Decoder
+from lockstep.model.layers.moe import MoE
+from lockstep.model.layers.stack import Layer
+from lockstep.ranks.crosscheck.verdict import accept_drafts
+from lockstep.ranks.options import Drill, Options
+from lockstep.ranks.sampling.sampler import SampledRow
+from lockstep.scheduler.step_plan import ScheduledSequence, SequenceResult, StepPlan
 
 log = structlog.get_logger()
 

@@ -12,18 +12,18 @@ import msgspec
 import structlog
 from torch import Tensor
 
-from collectives.group import Group
-from collectives.order import OrderError
-from ranks.crosscheck.agreement import all_is_well
-from ranks.crosscheck.blame import blame
-from ranks.crosscheck.results import RankReport, ResultLayout
-from ranks.crosscheck.slot_tracker import SlotTracker
-from ranks.crosscheck.strikes import Strikes
-from ranks.crosscheck.sums import MODULUS, add_sum_faults
-from ranks.crosscheck.verdict import Fault, RankResults, RankVerdict
-from ranks.tracing.flight_recorder import FlightRecorder
-from scheduler.request import ErrorCode, Failure
-from scheduler.step_plan import ScheduledSequence, SequenceResult
+from lockstep.collectives.group import Group
+from lockstep.collectives.order import OrderError
+from lockstep.ranks.crosscheck.agreement import all_is_well
+from lockstep.ranks.crosscheck.blame import blame
+from lockstep.ranks.crosscheck.results import RankReport, ResultLayout
+from lockstep.ranks.crosscheck.slot_tracker import SlotTracker
+from lockstep.ranks.crosscheck.strikes import Strikes
+from lockstep.ranks.crosscheck.sums import MODULUS, add_sum_faults
+from lockstep.ranks.crosscheck.verdict import Fault, RankResults, RankVerdict
+from lockstep.ranks.tracing.flight_recorder import FlightRecorder
+from lockstep.scheduler.request import ErrorCode, Failure
+from lockstep.scheduler.step_plan import ScheduledSequence, SequenceResult
 
 log = structlog.get_logger()
 

@@ -11,8 +11,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from model.evidence.fields import LayerField, RowField
-from ranks.crosscheck.verdict import (
+from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.ranks.crosscheck.verdict import (
     Fault,
     GroupEvidence,
     K2Verdict,
@@ -20,7 +20,7 @@ from ranks.crosscheck.verdict import (
     RankResults,
     RankVerdict,
 )
-from scheduler.step_plan import StepPlan
+from lockstep.scheduler.step_plan import StepPlan
 
 VERDICT_FIELDS = 3  # Accepted, next token and position.
 # Stands for a token or a draft that was computed from values that are not finite.

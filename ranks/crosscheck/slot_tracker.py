@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ranks.crosscheck.results import VERDICT_FIELDS, ResultLayout
-from ranks.crosscheck.verdict import Fault, accept_drafts
-from scheduler.step_plan import ScheduledSequence, SequenceResult, StepPlan
+from lockstep.ranks.crosscheck.results import VERDICT_FIELDS, ResultLayout
+from lockstep.ranks.crosscheck.verdict import Fault, accept_drafts
+from lockstep.scheduler.step_plan import ScheduledSequence, SequenceResult, StepPlan
 
 
 class SlotTracker:

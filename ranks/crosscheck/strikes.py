@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 
-from collectives.order import Disagreement
+from lockstep.collectives.order import Disagreement
 
 # A rank may have this many strikes with no request answered in between,
 MAX_IN_A_ROW = 5

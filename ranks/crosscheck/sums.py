@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from model.evidence.fields import LayerField, RowField
-from ranks.crosscheck.results import RankReport
-from ranks.crosscheck.verdict import Fault
+from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.ranks.crosscheck.results import RankReport
+from lockstep.ranks.crosscheck.verdict import Fault
 
 MODULUS = 2**64
 

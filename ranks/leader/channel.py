@@ -8,8 +8,8 @@ import time
 import msgspec
 import zmq
 
-from model.errors import ModelError
-from ranks.leader.protocol import FrontendReady, ToFrontend, ToRank
+from lockstep.model.errors import ModelError
+from lockstep.ranks.leader.protocol import FrontendReady, ToFrontend, ToRank
 
 # The whole path of a Unix socket has to fit in about 100 bytes.
 MAX_PARENT_BYTES = 70

@@ -2,10 +2,10 @@
 
 import time
 
-from collectives.order import Disagreement
-from ranks.engine import Engine
-from ranks.leader.channel import FrontendChannel
-from ranks.leader.protocol import (
+from lockstep.collectives.order import Disagreement
+from lockstep.ranks.engine import Engine
+from lockstep.ranks.leader.channel import FrontendChannel
+from lockstep.ranks.leader.protocol import (
     Abort,
     Control,
     ControlDone,
@@ -15,8 +15,8 @@ from ranks.leader.protocol import (
     StepUpdate,
     Submit,
 )
-from scheduler.commands import CommandResult
-from scheduler.step_plan import StepPlan
+from lockstep.scheduler.commands import CommandResult
+from lockstep.scheduler.step_plan import StepPlan
 
 GRAMMAR_POLL_SECONDS = 0.003
 EXPERT_LOAD_SECONDS = 1.0

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ranks.tokenizer_info import TokenizerInfo
-from scheduler.commands import Command, CommandResult, WeightSource
-from scheduler.config import SchedulerConfig, SchedulerStats
-from scheduler.request import LARGE_FIELDS, LARGE_SAMPLING_FIELDS, Request, RequestOutput
+from lockstep.ranks.tokenizer_info import TokenizerInfo
+from lockstep.scheduler.commands import Command, CommandResult, WeightSource
+from lockstep.scheduler.config import SchedulerConfig, SchedulerStats
+from lockstep.scheduler.request import LARGE_FIELDS, LARGE_SAMPLING_FIELDS, Request, RequestOutput
 
 BLANK_REQUEST = Request("", [])
 

@@ -1,7 +1,7 @@
 """Works out how much attention a step's prompts may take, so that it ends within its timeout."""
 
-from ranks.preflight.inputs import PlanInputs
-from ranks.preflight.units import FLOAT32_BYTES
+from lockstep.ranks.preflight.inputs import PlanInputs
+from lockstep.ranks.preflight.units import FLOAT32_BYTES
 
 # Assumed speeds of attention, in operations each second. They are low on purpose: a short chunk
 # costs a little throughput, but a long one ends the server.

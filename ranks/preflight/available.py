@@ -9,7 +9,7 @@ import msgspec
 import psutil
 import torch
 
-from ranks.preflight.units import MIB
+from lockstep.ranks.preflight.units import MIB
 
 # What a CUDA context takes, with its loaded modules.
 DRIVER_BYTES = 768 * MIB

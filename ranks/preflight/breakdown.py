@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from model.kernels.types import Buffer
-from model.layers.recurrent import NUM_FP32_BUFFERS
-from ranks.preflight.pool_sizes import PoolSizes
-from ranks.preflight.runtime_overhead import runtime_parts
-from ranks.preflight.units import FLOAT32_BYTES
+from lockstep.model.kernels.types import Buffer
+from lockstep.model.layers.recurrent import NUM_FP32_BUFFERS
+from lockstep.ranks.preflight.pool_sizes import PoolSizes
+from lockstep.ranks.preflight.runtime_overhead import runtime_parts
+from lockstep.ranks.preflight.units import FLOAT32_BYTES
 
 # The most that Python takes for one character of a string.
 CHARACTER_BYTES = 4

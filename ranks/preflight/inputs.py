@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from model.loading.dry_run import ModelSizes
-from ranks.options import Options
-from ranks.preflight.available import AvailableMemory
-from ranks.preflight.units import FLOAT16_BYTES, FLOAT32_BYTES, GIB
+from lockstep.model.loading.dry_run import ModelSizes
+from lockstep.ranks.options import Options
+from lockstep.ranks.preflight.available import AvailableMemory
+from lockstep.ranks.preflight.units import FLOAT16_BYTES, FLOAT32_BYTES, GIB
 
 DEFAULT_BLOCK_SIZE = 16
 # By default the KV cache on a CPU stays modest, rather than take all that the host has left.

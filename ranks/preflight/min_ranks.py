@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ranks.preflight import report
-from ranks.preflight.inputs import PlanInputs
-from ranks.preflight.planner import MemoryPlan, make_plan
-from ranks.preflight.units import format_bytes
+from lockstep.ranks.preflight import report
+from lockstep.ranks.preflight.inputs import PlanInputs
+from lockstep.ranks.preflight.planner import MemoryPlan, make_plan
+from lockstep.ranks.preflight.units import format_bytes
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ Every rank plans from the same inputs, and so reaches the same plan. The tightes
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
-from ranks.preflight.breakdown import MemoryBreakdown, breakdown_of
-from ranks.preflight.inputs import PlanInputs
-from ranks.preflight.pool_sizes import PoolSizes
-from ranks.preflight.rollback_ring import RollbackRing, requested_depth
+from lockstep.ranks.preflight.breakdown import MemoryBreakdown, breakdown_of
+from lockstep.ranks.preflight.inputs import PlanInputs
+from lockstep.ranks.preflight.pool_sizes import PoolSizes
+from lockstep.ranks.preflight.rollback_ring import RollbackRing, requested_depth
 
 # The largest batch size that `--max-batch-size auto` tries.
 MAX_AUTO_BATCH_SIZE = 128

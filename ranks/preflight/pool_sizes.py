@@ -5,13 +5,13 @@ from functools import cached_property
 
 import torch
 
-from collectives.attention_groups import AttentionGroups
-from model.kernels.types import Buffer
-from model.layers.base import Pools
-from ranks.preflight.attention_budget import attention_budget
-from ranks.preflight.inputs import EXTRA_LOOKAHEAD_SLOTS, PlanInputs
-from ranks.sampling.sampler import LOGIT_ROWS
-from scheduler.config import SchedulerConfig, StateLayout
+from lockstep.collectives.attention_groups import AttentionGroups
+from lockstep.model.kernels.types import Buffer
+from lockstep.model.layers.base import Pools
+from lockstep.ranks.preflight.attention_budget import attention_budget
+from lockstep.ranks.preflight.inputs import EXTRA_LOOKAHEAD_SLOTS, PlanInputs
+from lockstep.ranks.sampling.sampler import LOGIT_ROWS
+from lockstep.scheduler.config import SchedulerConfig, StateLayout
 
 # A step is never interrupted, so on a CPU a long one would stall every stream.
 DEFAULT_PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}

@@ -2,10 +2,10 @@
 
 import structlog
 
-from model.errors import ModelError
-from ranks.preflight.available import AvailableMemory
-from ranks.preflight.planner import MemoryPlan
-from ranks.preflight.units import format_bytes
+from lockstep.model.errors import ModelError
+from lockstep.ranks.preflight.available import AvailableMemory
+from lockstep.ranks.preflight.planner import MemoryPlan
+from lockstep.ranks.preflight.units import format_bytes
 
 log = structlog.get_logger()
 

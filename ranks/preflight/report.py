@@ -1,10 +1,10 @@
 """Puts a plan into words and JSON: for the log, for a refusal, and for `lockstep plan`."""
 
-from ranks.preflight.planner import MemoryPlan
-from ranks.preflight.rollback_ring import DEPTH_FLAG
-from ranks.preflight.runtime_overhead import runtime_parts
-from ranks.preflight.suggestions import as_flags, suggest_changes
-from ranks.preflight.units import format_bytes
+from lockstep.ranks.preflight.planner import MemoryPlan
+from lockstep.ranks.preflight.rollback_ring import DEPTH_FLAG
+from lockstep.ranks.preflight.runtime_overhead import runtime_parts
+from lockstep.ranks.preflight.suggestions import as_flags, suggest_changes
+from lockstep.ranks.preflight.units import format_bytes
 
 # The characters in the table's longest bar.
 BAR_WIDTH = 40

@@ -6,8 +6,8 @@ begun to loop can be rolled back. When memory is short the ring shrinks, never t
 
 from dataclasses import dataclass
 
-from ranks.preflight.inputs import PlanInputs
-from ranks.preflight.units import format_bytes
+from lockstep.ranks.preflight.inputs import PlanInputs
+from lockstep.ranks.preflight.units import format_bytes
 
 DEFAULT_DEPTH = 8
 FALLBACK_DEPTHS = (8, 4, 2, 1, 0)

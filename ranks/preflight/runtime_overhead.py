@@ -4,15 +4,21 @@ The sizes of pools are exact. Most of these parts are upper bounds instead, whic
 `lockstep bench --suite memory` compares with real peaks.
 """
 
-from model.evidence.fields import LayerField, RowField
-from model.kernels.cpu.memory import HUGE_PAGE, SLAB
-from model.kernels.types import ANSWER_TILE
-from ranks.preflight.pool_sizes import PoolSizes
-from ranks.preflight.units import FLOAT32_BYTES, FLOAT64_BYTES, INT32_BYTES, INT64_BYTES, MIB
-from ranks.routed_experts import expert_id_type
-from ranks.runner.cuda_graphs import graph_sizes
-from ranks.sampling.grammar_cache import GRAMMAR_MEMORY_BYTES
-from ranks.sampling.sampler import LOGIT_ROWS
+from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.model.kernels.cpu.memory import HUGE_PAGE, SLAB
+from lockstep.model.kernels.types import ANSWER_TILE
+from lockstep.ranks.preflight.pool_sizes import PoolSizes
+from lockstep.ranks.preflight.units import (
+    FLOAT32_BYTES,
+    FLOAT64_BYTES,
+    INT32_BYTES,
+    INT64_BYTES,
+    MIB,
+)
+from lockstep.ranks.routed_experts import expert_id_type
+from lockstep.ranks.runner.cuda_graphs import graph_sizes
+from lockstep.ranks.sampling.grammar_cache import GRAMMAR_MEMORY_BYTES
+from lockstep.ranks.sampling.sampler import LOGIT_ROWS
 
 MASK_COPIES = 6
 ROUTED_COPIES = 4  # Of a step's expert ids, on their way from the device to a request.

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import msgspec
 
-from collectives.attention_groups import group_counts
-from ranks.preflight.inputs import PlanInputs
-from ranks.preflight.planner import USEFUL_SEQ_LEN, MemoryPlan, make_plan
+from lockstep.collectives.attention_groups import group_counts
+from lockstep.ranks.preflight.inputs import PlanInputs
+from lockstep.ranks.preflight.planner import USEFUL_SEQ_LEN, MemoryPlan, make_plan
 
 # Free memory moves a little between two starts, so a suggestion must fit in this share of it.
 FREE_MEMORY_SHARE = 0.99

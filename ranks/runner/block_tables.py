@@ -7,8 +7,8 @@ from array import array
 
 import torch
 
-from scheduler.config import SchedulerConfig
-from scheduler.step_plan import StepPlan
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.step_plan import StepPlan
 
 
 class BlockTables:

@@ -13,15 +13,15 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from collectives.group import Group
-from collectives.order import Tag
-from model.batch import Batch
-from model.decoder import Decoder
-from ranks.runner.group_inputs import GroupLayout, GroupShape
-from ranks.runner.inputs import HostBatch
-from ranks.runner.model_runner import ModelRunner, VerifyOutput
-from scheduler.config import SchedulerConfig
-from scheduler.step_plan import StepPlan
+from lockstep.collectives.group import Group
+from lockstep.collectives.order import Tag
+from lockstep.model.batch import Batch
+from lockstep.model.decoder import Decoder
+from lockstep.ranks.runner.group_inputs import GroupLayout, GroupShape
+from lockstep.ranks.runner.inputs import HostBatch
+from lockstep.ranks.runner.model_runner import ModelRunner, VerifyOutput
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.step_plan import StepPlan
 
 MAX_ROWS = 512
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from model.batch import AllGroups, Batch
-from scheduler.step_plan import StepPlan
+from lockstep.model.batch import AllGroups, Batch
+from lockstep.scheduler.step_plan import StepPlan
 
 PREFIX = "all_"
 METADATA_FIELDS = ("tokens", "positions", "sequence_ids")

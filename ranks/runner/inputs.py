@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, SequenceRows
-from ranks.runner import group_inputs, recurrent_inputs
-from ranks.runner.block_tables import BlockTables
-from ranks.runner.group_inputs import GroupShape
-from scheduler.config import StateLayout
-from scheduler.step_plan import StepPlan
+from lockstep.model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, SequenceRows
+from lockstep.ranks.runner import group_inputs, recurrent_inputs
+from lockstep.ranks.runner.block_tables import BlockTables
+from lockstep.ranks.runner.group_inputs import GroupShape
+from lockstep.scheduler.config import StateLayout
+from lockstep.scheduler.step_plan import StepPlan
 
 # The fields of `AttentionMetadata`, and then of `Batch`, each with the value that pads it. Padding
 # makes masked rows, empty query tiles, and sequences that want no token and no draft.

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from collectives.group import Group
-from model.batch import AllGroups, Batch, Verdicts
-from model.decoder import Decoder
-from model.drafters.base import ForwardOutput
-from model.evidence.fields import LayerField, RowField
-from ranks.crosscheck.results import ResultShape
-from ranks.runner.block_tables import BlockTables
-from ranks.runner.group_inputs import GroupLayout, GroupShape
-from ranks.runner.inputs import HostBatch, prepare_inputs
-from scheduler.config import SchedulerConfig
-from scheduler.step_plan import StepPlan
+from lockstep.collectives.group import Group
+from lockstep.model.batch import AllGroups, Batch, Verdicts
+from lockstep.model.decoder import Decoder
+from lockstep.model.drafters.base import ForwardOutput
+from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.ranks.crosscheck.results import ResultShape
+from lockstep.ranks.runner.block_tables import BlockTables
+from lockstep.ranks.runner.group_inputs import GroupLayout, GroupShape
+from lockstep.ranks.runner.inputs import HostBatch, prepare_inputs
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.step_plan import StepPlan
 
 TIMEOUT_CHECK_SECONDS = 0.25
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from model.batch import RecurrentMetadata
-from scheduler.config import StateLayout
-from scheduler.step_plan import ScheduledSequence, StepPlan
+from lockstep.model.batch import RecurrentMetadata
+from lockstep.scheduler.config import StateLayout
+from lockstep.scheduler.step_plan import ScheduledSequence, StepPlan
 
 NONE = -1
 # The most values that each field has for one sequence, or for one row.

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ranks.sampling.grammar import Grammar, Mask
-from ranks.sampling.token_limits import TokenLimits
-from scheduler.reasoning import ReasoningStage, ReasoningState, initial_reasoning_state
-from scheduler.request import Request
+from lockstep.ranks.sampling.grammar import Grammar, Mask
+from lockstep.ranks.sampling.token_limits import TokenLimits
+from lockstep.scheduler.reasoning import ReasoningStage, ReasoningState, initial_reasoning_state
+from lockstep.scheduler.request import Request
 
 Banned = Mapping[int, Sequence[int]]  # Tokens, by position.
 

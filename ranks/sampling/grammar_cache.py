@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ranks.sampling.grammar import (
+from lockstep.ranks.sampling.grammar import (
     MAX_COMPILED_BYTES,
     CompiledGrammar,
     GrammarCompiler,

@@ -7,11 +7,11 @@ of that changes a token.
 
 from dataclasses import dataclass, field
 
-from ranks.sampling.grammar import CompiledGrammar, Grammar
-from ranks.sampling.grammar_cache import GrammarCache
-from scheduler.request import ErrorCode, Failure, RequestOutput
-from scheduler.scheduler import Scheduler
-from scheduler.sequence import NO_SLOT, Sequence
+from lockstep.ranks.sampling.grammar import CompiledGrammar, Grammar
+from lockstep.ranks.sampling.grammar_cache import GrammarCache
+from lockstep.scheduler.request import ErrorCode, Failure, RequestOutput
+from lockstep.scheduler.scheduler import Scheduler
+from lockstep.scheduler.sequence import NO_SLOT, Sequence
 
 # What a mask may take for free. A JSON schema's usually takes a tenth of it or less.
 FREE_SECONDS_PER_MASK = 0.001

@@ -9,10 +9,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from model.kernels.reference.keys import key_tokens, key_values
-from model.kernels.sampling_types import MASS_SCALE, Score
-from scheduler.request import TokenLogprobs
-from scheduler.step_plan import SequenceResult
+from lockstep.model.kernels.reference.keys import key_tokens, key_values
+from lockstep.model.kernels.sampling_types import MASS_SCALE, Score
+from lockstep.scheduler.request import TokenLogprobs
+from lockstep.scheduler.step_plan import SequenceResult
 
 # Stands for the log-probability of a token that cannot be drawn, since JSON has no infinity.
 IMPOSSIBLE = -9999.0

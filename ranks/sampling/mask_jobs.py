@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ranks.sampling.constraints import Constraints
-from ranks.sampling.grammar import MAX_MASK_SECONDS, GrammarError, PutOff
-from ranks.sampling.grammar_pacer import FREE_SECONDS_PER_MASK
-from ranks.sampling.mask_thread import MaskClock
-from ranks.sampling.token_limits import NoTokenLeft
-from scheduler.request import ErrorCode, Failure
-from scheduler.sequence import Sequence
+from lockstep.ranks.sampling.constraints import Constraints
+from lockstep.ranks.sampling.grammar import MAX_MASK_SECONDS, GrammarError, PutOff
+from lockstep.ranks.sampling.grammar_pacer import FREE_SECONDS_PER_MASK
+from lockstep.ranks.sampling.mask_thread import MaskClock
+from lockstep.ranks.sampling.token_limits import NoTokenLeft
+from lockstep.scheduler.request import ErrorCode, Failure
+from lockstep.scheduler.sequence import Sequence
 
 # Once a step's masks have taken this much more than their free time, the rest are put off.
 MAX_STEP_SECONDS = 0.2

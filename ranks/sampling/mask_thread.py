@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from ranks.sampling.grammar import MASK_TOO_COSTLY, MAX_MASK_SECONDS, GrammarError
+from lockstep.ranks.sampling.grammar import MASK_TOO_COSTLY, MAX_MASK_SECONDS, GrammarError
 
 POLL_SECONDS = 0.02
 LOWEST_PRIORITY = 19

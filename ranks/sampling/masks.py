@@ -5,16 +5,16 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from ranks.sampling.constraints import Constraints
-from ranks.sampling.grammar import MASK_TOO_COSTLY, MAX_MASK_SECONDS
-from ranks.sampling.grammar_pacer import GrammarPacer
-from ranks.sampling.mask_jobs import MaskJob, Outcome, StepBudget, cannot_go_on
-from ranks.sampling.mask_thread import MaskThread
-from ranks.sampling.token_limits import TokenLimits
-from scheduler.request import Failure, RequestOutput, SamplingParams
-from scheduler.scheduler import Scheduler
-from scheduler.sequence import Sequence
-from scheduler.step_plan import SequenceResult, StepPlan
+from lockstep.ranks.sampling.constraints import Constraints
+from lockstep.ranks.sampling.grammar import MASK_TOO_COSTLY, MAX_MASK_SECONDS
+from lockstep.ranks.sampling.grammar_pacer import GrammarPacer
+from lockstep.ranks.sampling.mask_jobs import MaskJob, Outcome, StepBudget, cannot_go_on
+from lockstep.ranks.sampling.mask_thread import MaskThread
+from lockstep.ranks.sampling.token_limits import TokenLimits
+from lockstep.scheduler.request import Failure, RequestOutput, SamplingParams
+from lockstep.scheduler.scheduler import Scheduler
+from lockstep.scheduler.sequence import Sequence
+from lockstep.scheduler.step_plan import SequenceResult, StepPlan
 
 
 class StepMasks(msgspec.Struct, array_like=True):

@@ -11,16 +11,16 @@ import msgspec
 import torch
 from torch import Tensor
 
-from model.batch import Batch
-from model.decoder import Decoder
-from model.evidence.fields import RowField
-from model.kernels.sampling_types import SamplingTables
-from ranks.runner.model_runner import VerifyOutput
-from ranks.sampling.logprobs import Scores
-from ranks.sampling.masks import StepMasks
-from ranks.sampling.slots import SamplingSlots, to_device
-from scheduler.config import SchedulerConfig
-from scheduler.step_plan import ScheduledSequence, StepPlan
+from lockstep.model.batch import Batch
+from lockstep.model.decoder import Decoder
+from lockstep.model.evidence.fields import RowField
+from lockstep.model.kernels.sampling_types import SamplingTables
+from lockstep.ranks.runner.model_runner import VerifyOutput
+from lockstep.ranks.sampling.logprobs import Scores
+from lockstep.ranks.sampling.masks import StepMasks
+from lockstep.ranks.sampling.slots import SamplingSlots, to_device
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.step_plan import ScheduledSequence, StepPlan
 
 # Logits over the whole vocabulary exist for at most this many rows at a time.
 LOGIT_ROWS = 32

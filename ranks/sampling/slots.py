@@ -6,10 +6,10 @@ import struct
 import torch
 from torch import Tensor
 
-from model.kernels.sampling_types import Setting
-from scheduler.config import SchedulerConfig
-from scheduler.request import SamplingParams
-from scheduler.step_plan import ScheduledSequence, SequenceResult, SlotSampling, StepPlan
+from lockstep.model.kernels.sampling_types import Setting
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.request import SamplingParams
+from lockstep.scheduler.step_plan import ScheduledSequence, SequenceResult, SlotSampling, StepPlan
 
 SETTINGS = struct.Struct("=5i8s6f")  # The values of `Setting`. The eight bytes are the noise keys.
 assert SETTINGS.size == 4 * len(Setting)

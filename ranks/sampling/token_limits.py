@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from ranks.sampling.grammar import Mask
-from scheduler.request import SamplingParams
+from lockstep.ranks.sampling.grammar import Mask
+from lockstep.scheduler.request import SamplingParams
 
 
 class NoTokenLeft(Exception):

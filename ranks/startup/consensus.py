@@ -9,8 +9,8 @@ import msgspec
 import structlog
 import torch
 
-from collectives.group import Group
-from model.errors import ModelError
+from lockstep.collectives.group import Group
+from lockstep.model.errors import ModelError
 
 log = structlog.get_logger()
 

@@ -11,15 +11,15 @@ import psutil
 import structlog
 import torch
 
-from collectives.attention_groups import validate_num_groups
-from collectives.rank_info import RankInfo
-from model.config import ModelConfig
-from model.drafters.dflash import read_draft_model
-from model.errors import ModelError
-from model.loading import hub
-from model.loading.build import BuildOptions
-from model.loading.config import read_config
-from ranks.options import Options
+from lockstep.collectives.attention_groups import validate_num_groups
+from lockstep.collectives.rank_info import RankInfo
+from lockstep.model.config import ModelConfig
+from lockstep.model.drafters.dflash import read_draft_model
+from lockstep.model.errors import ModelError
+from lockstep.model.loading import hub
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.config import read_config
+from lockstep.ranks.options import Options
 
 log = structlog.get_logger()
 

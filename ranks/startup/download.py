@@ -6,13 +6,13 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from collectives.group import Group
-from collectives.rank_info import RankInfo
-from model.errors import ModelError
-from model.loading import hub
-from model.loading.checkpoint import INDEX_FILE, MissingShardError
-from ranks.preflight.units import format_bytes
-from ranks.startup.consensus import Consensus
+from lockstep.collectives.group import Group
+from lockstep.collectives.rank_info import RankInfo
+from lockstep.model.errors import ModelError
+from lockstep.model.loading import hub
+from lockstep.model.loading.checkpoint import INDEX_FILE, MissingShardError
+from lockstep.ranks.preflight.units import format_bytes
+from lockstep.ranks.startup.consensus import Consensus
 
 log = structlog.get_logger()
 

@@ -6,29 +6,29 @@ from pathlib import Path
 import msgspec
 import torch
 
-from collectives.group import Group
-from collectives.rank_info import RankInfo
-from model.config import ModelConfig
-from model.decoder import Decoder
-from model.errors import ModelError
-from model.kernels.interface import Kernels
-from model.kernels.selector import choose_kernels, resolve_back_end
-from model.loading.build import BuildOptions
-from model.loading.checkpoint import Checkpoint
-from model.loading.dry_run import ModelSizes, dry_run
-from model.loading.loader import Loader
-from model.loading.meta import MetaCheckpoint, SizeCounter
-from ranks.crosscheck.drills import Drills
-from ranks.options import Options
-from ranks.preflight.pool_sizes import PoolSizes
-from ranks.runner.cuda_graphs import CudaGraphRunner
-from ranks.runner.model_runner import ModelRunner
-from ranks.startup.consensus import Consensus
-from ranks.step import Executor
-from ranks.tracing.flight_recorder import FlightRecorder
-from ranks.tracing.progress import RankState
-from scheduler.request import SamplingParams
-from scheduler.step_plan import BlockWrite, ScheduledSequence, SlotSampling, StepPlan
+from lockstep.collectives.group import Group
+from lockstep.collectives.rank_info import RankInfo
+from lockstep.model.config import ModelConfig
+from lockstep.model.decoder import Decoder
+from lockstep.model.errors import ModelError
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.selector import choose_kernels, resolve_back_end
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.loading.dry_run import ModelSizes, dry_run
+from lockstep.model.loading.loader import Loader
+from lockstep.model.loading.meta import MetaCheckpoint, SizeCounter
+from lockstep.ranks.crosscheck.drills import Drills
+from lockstep.ranks.options import Options
+from lockstep.ranks.preflight.pool_sizes import PoolSizes
+from lockstep.ranks.runner.cuda_graphs import CudaGraphRunner
+from lockstep.ranks.runner.model_runner import ModelRunner
+from lockstep.ranks.startup.consensus import Consensus
+from lockstep.ranks.step import Executor
+from lockstep.ranks.tracing.flight_recorder import FlightRecorder
+from lockstep.ranks.tracing.progress import RankState
+from lockstep.scheduler.request import SamplingParams
+from lockstep.scheduler.step_plan import BlockWrite, ScheduledSequence, SlotSampling, StepPlan
 
 
 @dataclass

@@ -6,11 +6,11 @@ check the same tensors, and make the same memory plan.
 
 import msgspec
 
-from collectives.group import Group
-from model.errors import ModelError
-from model.loading.checkpoint import Checkpoint
-from model.loading.shard_file import ShardHeader
-from ranks.startup.consensus import Consensus
+from lockstep.collectives.group import Group
+from lockstep.model.errors import ModelError
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.loading.shard_file import ShardHeader
+from lockstep.ranks.startup.consensus import Consensus
 
 
 class Holding(msgspec.Struct):

@@ -8,44 +8,44 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from collectives.group import Group
-from collectives.rank_info import RankInfo
-from collectives.rendezvous import upgrade_transports
-from model.decoder import Decoder
-from model.errors import ModelError
-from model.families import FAMILIES
-from model.kernels.interface import Kernels
-from model.kernels.selector import MAX_ISA_VARIABLE
-from model.loading import hub
-from model.loading.checkpoint import Aliases, Checkpoint, all_shards, has_weights
-from model.loading.config import choose_dtype
-from model.loading.shard_selection import shards_read
-from ranks.crosscheck.drills import validate_drills
-from ranks.options import Options
-from ranks.preflight import report
-from ranks.preflight.available import (
+from lockstep.collectives.group import Group
+from lockstep.collectives.rank_info import RankInfo
+from lockstep.collectives.rendezvous import upgrade_transports
+from lockstep.model.decoder import Decoder
+from lockstep.model.errors import ModelError
+from lockstep.model.families import FAMILIES
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.selector import MAX_ISA_VARIABLE
+from lockstep.model.loading import hub
+from lockstep.model.loading.checkpoint import Aliases, Checkpoint, all_shards, has_weights
+from lockstep.model.loading.config import choose_dtype
+from lockstep.model.loading.shard_selection import shards_read
+from lockstep.ranks.crosscheck.drills import validate_drills
+from lockstep.ranks.options import Options
+from lockstep.ranks.preflight import report
+from lockstep.ranks.preflight.available import (
     FRONT_END_BYTES,
     AvailableMemory,
     allocated_bytes,
     measure_memory,
 )
-from ranks.preflight.inputs import PlanInputs
-from ranks.preflight.planner import MemoryPlan, make_plan
-from ranks.preflight.post_load import check_after_load
-from ranks.preflight.runtime_overhead import runtime_parts
-from ranks.runner.cuda_graphs import CudaGraphRunner
-from ranks.runner.model_runner import ModelRunner
-from ranks.startup import devices
-from ranks.startup.consensus import Consensus
-from ranks.startup.download import Wanted, fetch_shards
-from ranks.startup.expert_profile import read_profile
-from ranks.startup.model_builder import ModelBuilder
-from ranks.startup.same_checkpoint import require_same_checkpoint
-from ranks.step import Executor
-from ranks.tracing.flight_recorder import FlightRecorder
-from ranks.tracing.progress import RankState
-from scheduler.scheduler import Scheduler
-from scheduler.speculation.ngram import NgramProposer
+from lockstep.ranks.preflight.inputs import PlanInputs
+from lockstep.ranks.preflight.planner import MemoryPlan, make_plan
+from lockstep.ranks.preflight.post_load import check_after_load
+from lockstep.ranks.preflight.runtime_overhead import runtime_parts
+from lockstep.ranks.runner.cuda_graphs import CudaGraphRunner
+from lockstep.ranks.runner.model_runner import ModelRunner
+from lockstep.ranks.startup import devices
+from lockstep.ranks.startup.consensus import Consensus
+from lockstep.ranks.startup.download import Wanted, fetch_shards
+from lockstep.ranks.startup.expert_profile import read_profile
+from lockstep.ranks.startup.model_builder import ModelBuilder
+from lockstep.ranks.startup.same_checkpoint import require_same_checkpoint
+from lockstep.ranks.step import Executor
+from lockstep.ranks.tracing.flight_recorder import FlightRecorder
+from lockstep.ranks.tracing.progress import RankState
+from lockstep.scheduler.scheduler import Scheduler
+from lockstep.scheduler.speculation.ngram import NgramProposer
 
 log = structlog.get_logger()
 

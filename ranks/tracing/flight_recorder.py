@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from collectives.order import Phase, Tag
-from ranks.crosscheck.results import ResultShape
-from ranks.crosscheck.verdict import RankResults
-from ranks.tracing.progress import Progress, RankState
-from scheduler.step_plan import StepPlan
+from lockstep.collectives.order import Phase, Tag
+from lockstep.ranks.crosscheck.results import ResultShape
+from lockstep.ranks.crosscheck.verdict import RankResults
+from lockstep.ranks.tracing.progress import Progress, RankState
+from lockstep.scheduler.step_plan import StepPlan
 
 RING_BYTES = 4 << 20
 # A live rank goes on while its record is fetched, so far more steps are kept than are written out.

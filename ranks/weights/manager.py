@@ -16,20 +16,20 @@ from pathlib import Path
 
 import torch
 
-from collectives.rendezvous import START_TIMEOUT
-from model.errors import ModelError
-from model.families import FAMILIES
-from model.loading import hub
-from model.loading.checkpoint import Checkpoint, all_shards
-from model.loading.config import read_config
-from model.loading.loader import EMBEDDING, LM_HEAD
-from ranks.startup.consensus import Consensus, StartupError
-from ranks.startup.same_checkpoint import require_same_checkpoint
-from ranks.startup.startup import Startup
-from ranks.step import Executor
-from ranks.tracing.progress import RankState
-from ranks.weights.receiver import TensorReceiver
-from scheduler.commands import (
+from lockstep.collectives.rendezvous import START_TIMEOUT
+from lockstep.model.errors import ModelError
+from lockstep.model.families import FAMILIES
+from lockstep.model.loading import hub
+from lockstep.model.loading.checkpoint import Checkpoint, all_shards
+from lockstep.model.loading.config import read_config
+from lockstep.model.loading.loader import EMBEDDING, LM_HEAD
+from lockstep.ranks.startup.consensus import Consensus, StartupError
+from lockstep.ranks.startup.same_checkpoint import require_same_checkpoint
+from lockstep.ranks.startup.startup import Startup
+from lockstep.ranks.step import Executor
+from lockstep.ranks.tracing.progress import RankState
+from lockstep.ranks.weights.receiver import TensorReceiver
+from lockstep.scheduler.commands import (
     Command,
     CommandResult,
     DropWeights,

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
-from collectives.rank_info import RankInfo
-from collectives.trainer_group import TrainerGroup
-from model.errors import ModelError
-from model.loading.shard_file import DTYPES, TensorHeader, encode_header
-from scheduler.commands import JoinTrainer, TensorSpec
+from lockstep.collectives.rank_info import RankInfo
+from lockstep.collectives.trainer_group import TrainerGroup
+from lockstep.model.errors import ModelError
+from lockstep.model.loading.shard_file import DTYPES, TensorHeader, encode_header
+from lockstep.scheduler.commands import JoinTrainer, TensorSpec
 
 # By torch's name for a type, that of safetensors.
 STORED_TYPES = {str(dtype).removeprefix("torch."): name for name, dtype in DTYPES.items()}

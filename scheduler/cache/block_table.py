@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from scheduler.step_plan import BlockWrite
+from lockstep.scheduler.step_plan import BlockWrite
 
 
 class InvalidWrite(ValueError):

@@ -7,11 +7,11 @@ where a later prompt is likely to part from this one.
 
 from typing import NamedTuple
 
-from scheduler.cache.block_pool import BlockPool
-from scheduler.cache.block_table import BlockTable
-from scheduler.config import SchedulerConfig
-from scheduler.sequence import Sequence
-from scheduler.step_plan import SnapshotWrite
+from lockstep.scheduler.cache.block_pool import BlockPool
+from lockstep.scheduler.cache.block_table import BlockTable
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.sequence import Sequence
+from lockstep.scheduler.step_plan import SnapshotWrite
 
 # A chat's next turn may leave out the last few tokens of this prompt, such as a reasoning marker.
 TEMPLATE_TOKENS = 5

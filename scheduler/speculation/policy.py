@@ -2,9 +2,9 @@
 
 import math
 
-from scheduler.config import SchedulerConfig
-from scheduler.sequence import Sequence
-from scheduler.speculation.cost_model import CostModel
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.sequence import Sequence
+from lockstep.scheduler.speculation.cost_model import CostModel
 
 # Drafts must promise at least this speed-up, since their gain and their cost are both estimates.
 MIN_SPEEDUP = 1.04

@@ -6,15 +6,15 @@ from unittest.mock import patch
 
 import torch
 
-from collectives.group import Group
-from collectives.order import CollectiveError, Phase
-from collectives.rank_info import RankInfo
-from collectives.rendezvous import rendezvous, upgrade_transports
-from collectives.transports.nccl import Nccl
-from ranks.crosscheck.exchange import CrossCheck
-from ranks.crosscheck.results import ResultLayout, ResultShape
-from ranks.tracing.flight_recorder import FlightRecorder
-from scheduler.step_plan import StepPlan
+from lockstep.collectives.group import Group
+from lockstep.collectives.order import CollectiveError, Phase
+from lockstep.collectives.rank_info import RankInfo
+from lockstep.collectives.rendezvous import rendezvous, upgrade_transports
+from lockstep.collectives.transports.nccl import Nccl
+from lockstep.ranks.crosscheck.exchange import CrossCheck
+from lockstep.ranks.crosscheck.results import ResultLayout, ResultShape
+from lockstep.ranks.tracing.flight_recorder import FlightRecorder
+from lockstep.scheduler.step_plan import StepPlan
 from tests.support.processes import report
 
 rank_info = RankInfo.from_environment()

@@ -1,6 +1,6 @@
 import pytest
 
-from collectives.expert_placement import shard_range
+from lockstep.collectives.expert_placement import shard_range
 from tests.support.processes import run_on_ranks
 
 

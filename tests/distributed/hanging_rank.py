@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 
 from lockstep.cli.main import main
-from model.layers.attention import Attention
+from lockstep.model.layers.attention import Attention
 from tests.support.processes import TIMEOUT_SECONDS, wait_for
 
 folder, rank = Path(sys.argv.pop(1)), os.environ["RANK"]

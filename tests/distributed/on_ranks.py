@@ -6,10 +6,10 @@ import sys
 
 import torch
 
-from collectives.group import Group
-from collectives.rank_info import RankInfo
-from collectives.rendezvous import rendezvous, upgrade_transports
 from lockstep import logs
+from lockstep.collectives.group import Group
+from lockstep.collectives.rank_info import RankInfo
+from lockstep.collectives.rendezvous import rendezvous, upgrade_transports
 from tests.support.processes import report
 from tests.support.rig import varied, workload
 

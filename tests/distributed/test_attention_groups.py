@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from scheduler.request import Request, SamplingParams
+from lockstep.scheduler.request import Request, SamplingParams
 from tests.support.hosts import LEADER, two_hosts
 from tests.support.processes import LOCKSTEP, Command, Server, wait_for
 from tests.support.rig import Rig, prompt

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from scheduler.request import Request
+from lockstep.scheduler.request import Request
 from tests.support.mock_hub import REPO, MockHub, cached_files, expert_shard, sharded
 from tests.support.processes import Server, free_port
 from tests.support.rig import Rig, prompt

@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from model.loading import hub
-from ranks.options import DEFAULT_MODEL
-from scheduler.request import Request
+from lockstep.model.loading import hub
+from lockstep.ranks.options import DEFAULT_MODEL
+from lockstep.scheduler.request import Request
 from tests.support import weather
 from tests.support.checkpoints import oracle, oracle_logits
 from tests.support.processes import Command, Server

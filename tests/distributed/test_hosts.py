@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 
 from lockstep.launch.hosts import HostsConfig, gather_hosts
-from model.errors import ModelError
-from scheduler.request import Request, SamplingParams
+from lockstep.model.errors import ModelError
+from lockstep.scheduler.request import Request, SamplingParams
 from tests.support.faults import expect_loud_end
 from tests.support.hosts import LEADER, two_hosts
 from tests.support.processes import Command, Server, free_port, torchrun, wait_for

@@ -2,7 +2,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from scheduler.loop_detector import loop_period
+from lockstep.scheduler.loop_detector import loop_period
 from tests.support.processes import Server
 from tests.support.rig import looping, plain_tokens, prompt
 

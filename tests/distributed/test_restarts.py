@@ -33,7 +33,7 @@ UNSEEDED = "/inference/v1/generate", {"token_ids": [5], "sampling_params": LONG 
 POISONED = """
 import os, sys
 if os.environ.get("RANK") == "1" and "-u" in sys.orig_argv:
-    from model.layers.embedding import Embedding
+    from lockstep.model.layers.embedding import Embedding
     embed = Embedding.__call__
     Embedding.__call__ = lambda self, tokens: (
         os.kill(os.getpid(), 9) if "77, 77, 77" in str(tokens.tolist()) else embed(self, tokens)

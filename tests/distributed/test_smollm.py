@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from model.loading import hub
-from scheduler.request import Request
+from lockstep.model.loading import hub
+from lockstep.scheduler.request import Request
 from tests.support.checkpoints import oracle, oracle_logits
 from tests.support.processes import Server
 from tests.support.rig import Rig

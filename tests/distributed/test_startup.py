@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from collectives.group import Group
-from ranks.options import Drill
-from ranks.startup.consensus import StartupError
+from lockstep.collectives.group import Group
+from lockstep.ranks.options import Drill
+from lockstep.ranks.startup.consensus import StartupError
 from tests.support import checkpoints
 from tests.support.processes import LOCKSTEP, Command, torchrun
 from tests.support.rig import Rig

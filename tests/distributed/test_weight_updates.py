@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from scheduler.request import Request, SamplingParams
+from lockstep.scheduler.request import Request, SamplingParams
 from tests.support import checkpoints
 from tests.support.processes import Command, Server, wait_for
 from tests.support.rig import Rig, prompt

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ranks.runner.cuda_graphs import CudaGraphRunner
-from scheduler.request import Request
+from lockstep.ranks.runner.cuda_graphs import CudaGraphRunner
+from lockstep.scheduler.request import Request
 from tests.gpu.gpus import DEVICE, ON_GPU, needs_device
 from tests.support.checkpoints import FAMILIES, assert_agrees
 from tests.support.rig import Rig, alone, prompt, varied, workload

@@ -5,8 +5,8 @@ from collections import defaultdict
 import pytest
 import torch
 
-from scheduler.reasoning import ReasoningParams, ReasoningStage
-from scheduler.request import Request, SamplingParams
+from lockstep.scheduler.reasoning import ReasoningParams, ReasoningStage
+from lockstep.scheduler.request import Request, SamplingParams
 from tests.gpu.gpus import DEVICE, needs_device, needs_gpu
 from tests.support.checkpoints import assert_agrees
 from tests.support.rig import Answer, Rig, alone, prompt, varied, workload

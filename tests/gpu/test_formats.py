@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from scheduler.request import Request
+from lockstep.scheduler.request import Request
 from tests.gpu.gpus import DEVICE, needs_device
 from tests.support.checkpoints import assert_agrees, build
 from tests.support.hub import quantised

@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from model.evidence.tables import with_known_answers
-from model.kernels.selector import choose_kernels
-from model.quantization.formats import HostWeight
+from lockstep.model.evidence.tables import with_known_answers
+from lockstep.model.kernels.selector import choose_kernels
+from lockstep.model.quantization.formats import HostWeight
 from tests.gpu.gpus import DEVICE, needs_device, needs_gpu
 from tests.support.kernel_contract import ROWWISE_OPERATIONS, KernelContract
 from tests.support.operands import experts, normal

@@ -6,7 +6,7 @@ from typing import get_args
 import openai
 import pytest
 
-from ranks.options import DrillKind
+from lockstep.ranks.options import DrillKind
 from tests.gpu.gpus import DEVICE, ON_GPU, RANKS, needs_device, needs_gpu, python_on_gpus
 from tests.support.faults import FAULTS, expect_loud_end
 from tests.support.processes import Command, Server

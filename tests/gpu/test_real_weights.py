@@ -3,10 +3,10 @@
 import pytest
 from transformers import AutoTokenizer
 
-from model.errors import ModelError
-from model.loading import hub
-from ranks.options import DEFAULT_MODEL
-from scheduler.request import Request
+from lockstep.model.errors import ModelError
+from lockstep.model.loading import hub
+from lockstep.ranks.options import DEFAULT_MODEL
+from lockstep.scheduler.request import Request
 from tests.gpu.gpus import DEVICE, needs_device
 from tests.support.checkpoints import assert_agrees
 from tests.support.processes import Server

@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from model.errors import ModelError
-from model.families import FAMILIES
+from lockstep.model.errors import ModelError
+from lockstep.model.families import FAMILIES
 from tests.support.checkpoints import config_of
 
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from model.errors import ModelError
-from model.loading.build import BuildOptions
-from model.loading.config import read_config
-from model.loading.dry_run import dry_run
+from lockstep.model.errors import ModelError
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.config import read_config
+from lockstep.model.loading.dry_run import dry_run
 from tests.support.checkpoints import COMMON, FAMILIES, config_of
 
 USUAL = [("qwen3_next", 0), ("deepseek_v3", 0), ("nemotron_h", 0)]

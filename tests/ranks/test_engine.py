@@ -6,10 +6,10 @@ from collections import defaultdict
 
 import pytest
 
-from ranks.engine import Engine
-from ranks.options import Options
-from ranks.startup.consensus import StartupError
-from scheduler.request import ErrorCode, Request, SamplingParams
+from lockstep.ranks.engine import Engine
+from lockstep.ranks.options import Options
+from lockstep.ranks.startup.consensus import StartupError
+from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.checkpoints import oracle, oracle_logits
 from tests.support.processes import ROOT
 from tests.support.rig import prompt, tokenizer_info
@@ -86,6 +86,7 @@ def test_a_model_that_cannot_load_says_why(tmp_path):
 
 @pytest.mark.slow
 def test_it_imports_no_server_code():
-    code = "import sys, ranks.engine; print({'lockstep', 'starlette', 'zmq'} & set(sys.modules))"
+    code = "import sys, lockstep.ranks.engine; "
+    code += "print({'lockstep.config', 'starlette', 'zmq'} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=ROOT, timeout=100)
     assert done.stdout == b"set()\n", done.stderr

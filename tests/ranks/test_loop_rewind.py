@@ -2,7 +2,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from scheduler.request import Request, SamplingParams
+from lockstep.scheduler.request import Request, SamplingParams
 from tests.support.checkpoints import oracle, oracle_logits
 from tests.support.cluster import Cluster
 from tests.support.rig import Rig, looping, prompt

@@ -1,6 +1,6 @@
 import pytest
 
-from scheduler.request import Request
+from lockstep.scheduler.request import Request
 from tests.support.rig import VARIATIONS, Rig, alone, prompt, varied, workload
 
 
@@ -21,7 +21,7 @@ def test_replaying_a_steps_calls_changes_no_bit(glm, monkeypatch):
     rig = varied(glm, "bfloat16", "everything")
     replayed = rig.bits(workload())
     assert len(rig.executor.runner.ops._replay.recordings) > 3
-    monkeypatch.setattr("model.kernels.cpu.ops.MAX_ROWS", 0)
+    monkeypatch.setattr("lockstep.model.kernels.cpu.ops.MAX_ROWS", 0)
     assert varied(glm, "bfloat16", "everything").bits(workload()) == replayed
 
 

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from scheduler.request import Request
+from lockstep.scheduler.request import Request
 from tests.support.rig import Rig, prompt, varied
 
 REQUESTS = [

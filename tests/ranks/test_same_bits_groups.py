@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from scheduler.request import Request, SamplingParams
+from lockstep.scheduler.request import Request, SamplingParams
 from tests.support.checkpoints import FAMILIES, MORE_FAMILIES
 from tests.support.cluster import Cluster
 from tests.support.rig import VARIATIONS, Rig, alone, prompt, varied, workload

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from scheduler.request import Request, SamplingParams
+from lockstep.scheduler.request import Request, SamplingParams
 from tests.support.checkpoints import VOCAB, assert_agrees
 from tests.support.rig import REPLAYS, Answer, Rig, alone, prompt, varied, workload
 

@@ -8,8 +8,8 @@ import torch
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from ranks.startup.consensus import StartupError
-from scheduler.request import ErrorCode, Request, SamplingParams
+from lockstep.ranks.startup.consensus import StartupError
+from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.rig import Answer, Rig, prompt
 
 GOOD = Request("good", prompt(9), 8)

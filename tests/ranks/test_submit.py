@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
-from ranks.leader.channel import FrontendChannel
-from ranks.leader.protocol import EngineReady, Started, StepUpdate
-from scheduler.config import SchedulerStats
-from scheduler.request import Request, SamplingParams
+from lockstep.ranks.leader.channel import FrontendChannel
+from lockstep.ranks.leader.protocol import EngineReady, Started, StepUpdate
+from lockstep.scheduler.config import SchedulerStats
+from lockstep.scheduler.request import Request, SamplingParams
 
 
 def choices(name, prompt, count, sampling=None):

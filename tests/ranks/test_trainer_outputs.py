@@ -5,7 +5,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from scheduler.request import Request, SamplingParams
+from lockstep.scheduler.request import Request, SamplingParams
 from tests.support import checkpoints
 from tests.support.cluster import Cluster
 from tests.support.rig import Rig, prompt, varied, workload

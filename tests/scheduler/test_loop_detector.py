@@ -3,11 +3,11 @@ from collections import Counter
 
 import pytest
 
-from scheduler.config import StateLayout
-from scheduler.loop_detector import loop_period
-from scheduler.reasoning import ReasoningParams
-from scheduler.request import Request, SamplingParams
-from scheduler.scheduler import Scheduler
+from lockstep.scheduler.config import StateLayout
+from lockstep.scheduler.loop_detector import loop_period
+from lockstep.scheduler.reasoning import ReasoningParams
+from lockstep.scheduler.request import Request, SamplingParams
+from lockstep.scheduler.scheduler import Scheduler
 from tests.support.fake_ranks import FakeRanks, scheduler_config
 
 END, OPEN, CLOSE = 0, 3, 4

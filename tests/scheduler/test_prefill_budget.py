@@ -1,8 +1,8 @@
 """A prompt's chunks shrink as its context grows."""
 
-from scheduler.prefill_budget import attended_positions, chunk_length
-from scheduler.request import Request
-from scheduler.scheduler import Scheduler
+from lockstep.scheduler.prefill_budget import attended_positions, chunk_length
+from lockstep.scheduler.request import Request
+from lockstep.scheduler.scheduler import Scheduler
 from tests.support.fake_ranks import FakeRanks, scheduler_config
 
 

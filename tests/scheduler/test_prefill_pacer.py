@@ -2,9 +2,9 @@
 
 import pytest
 
-from scheduler.prefill_pacer import MAX_SLOWDOWN, UNNOTICED_SECONDS
-from scheduler.request import Request
-from scheduler.scheduler import Scheduler
+from lockstep.scheduler.prefill_pacer import MAX_SLOWDOWN, UNNOTICED_SECONDS
+from lockstep.scheduler.request import Request
+from lockstep.scheduler.scheduler import Scheduler
 from tests.support.fake_ranks import FakeRanks, scheduler_config
 
 MIN_ROWS, BUDGET, PROMPT = 8, 200, 900

@@ -1,9 +1,9 @@
 """Which attention group a request goes to."""
 
-from scheduler.config import SchedulerConfig
-from scheduler.request import ErrorCode, Request
-from scheduler.scheduler import Scheduler
-from scheduler.step_plan import SequenceResult
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.request import ErrorCode, Request
+from lockstep.scheduler.scheduler import Scheduler
+from lockstep.scheduler.step_plan import SequenceResult
 
 
 def scheduler_of(num_groups=3, **changes):

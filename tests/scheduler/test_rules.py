@@ -1,8 +1,8 @@
 import pytest
 
-from scheduler.reasoning import ReasoningParams, ReasoningStage, initial_reasoning_state
-from scheduler.request import ErrorCode, Request, SamplingParams, validate_request
-from scheduler.rules import apply_stops, armed_drafts, is_armed
+from lockstep.scheduler.reasoning import ReasoningParams, ReasoningStage, initial_reasoning_state
+from lockstep.scheduler.request import ErrorCode, Request, SamplingParams, validate_request
+from lockstep.scheduler.rules import apply_stops, armed_drafts, is_armed
 
 
 @pytest.mark.parametrize(

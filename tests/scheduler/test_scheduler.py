@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from scheduler.config import StateLayout
-from scheduler.request import ErrorCode, Request, SamplingParams
-from scheduler.scheduler import Scheduler
+from lockstep.scheduler.config import StateLayout
+from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
+from lockstep.scheduler.scheduler import Scheduler
 from tests.support.fake_ranks import VOCAB, FakeRanks, scheduler_config, true_next
 
 

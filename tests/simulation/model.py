@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from collectives.dispatch import AllGatherDispatcher, AllReduceDispatcher, RoutedRows
-from collectives.expert_placement import shard_range
-from model.drafters.base import ForwardOutput
-from model.evidence.tables import Evidence
-from model.kernels.reference.ops import TorchKernels
-from model.kernels.types import PackedWeight
-from model.layers.embedding import LMHead
+from lockstep.collectives.dispatch import AllGatherDispatcher, AllReduceDispatcher, RoutedRows
+from lockstep.collectives.expert_placement import shard_range
+from lockstep.model.drafters.base import ForwardOutput
+from lockstep.model.evidence.tables import Evidence
+from lockstep.model.kernels.reference.ops import TorchKernels
+from lockstep.model.kernels.types import PackedWeight
+from lockstep.model.layers.embedding import LMHead
 
 VOCAB = EXPERTS = 64
 WORDS = [0, 13, 31, 32, 63]  # Few, so that prefixes repeat; spread over the shards of the LM head.

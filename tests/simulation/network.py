@@ -3,8 +3,8 @@
 import greenlet
 import torch
 
-from collectives.order import check_order
-from collectives.transports.base import HostTransport
+from lockstep.collectives.order import check_order
+from lockstep.collectives.transports.base import HostTransport
 
 MAX_ROUNDS = 50_000
 

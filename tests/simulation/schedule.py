@@ -10,19 +10,19 @@ from functools import partial
 
 import torch
 
-from collectives.group import Group
-from ranks.crosscheck.drills import Drills
-from ranks.engine import Engine
-from ranks.leader.loop import Leader
-from ranks.leader.protocol import Abort, Shutdown, StepUpdate, Submit
-from ranks.options import Drill
-from ranks.runner.model_runner import ModelRunner
-from ranks.step import Executor
-from ranks.tracing.flight_recorder import HEADER_BYTES, FlightRecorder
-from scheduler.config import SchedulerConfig
-from scheduler.request import ErrorCode, Request, SamplingParams
-from scheduler.scheduler import Scheduler
-from scheduler.speculation.ngram import NgramProposer
+from lockstep.collectives.group import Group
+from lockstep.ranks.crosscheck.drills import Drills
+from lockstep.ranks.engine import Engine
+from lockstep.ranks.leader.loop import Leader
+from lockstep.ranks.leader.protocol import Abort, Shutdown, StepUpdate, Submit
+from lockstep.ranks.options import Drill
+from lockstep.ranks.runner.model_runner import ModelRunner
+from lockstep.ranks.step import Executor
+from lockstep.ranks.tracing.flight_recorder import HEADER_BYTES, FlightRecorder
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
+from lockstep.scheduler.scheduler import Scheduler
+from lockstep.scheduler.speculation.ngram import NgramProposer
 from tests.simulation.model import VOCAB, WORDS, Model, true_answer
 from tests.simulation.network import InMemory, Network
 

@@ -1,9 +1,9 @@
 import pytest
 
-from ranks.crosscheck.exchange import CrossCheck
-from ranks.sampling.sampler import Sampler
-from scheduler.cache.block_pool import BlockPool
-from scheduler.step_plan import SequenceResult
+from lockstep.ranks.crosscheck.exchange import CrossCheck
+from lockstep.ranks.sampling.sampler import Sampler
+from lockstep.scheduler.cache.block_pool import BlockPool
+from lockstep.scheduler.step_plan import SequenceResult
 from tests.simulation.schedule import simulate, simulate_all
 
 # Every 40th seed has 16 ranks or more, which takes long. This one has 64, in 8 groups.
@@ -34,7 +34,7 @@ def leaves_early(executor):
     ("target", "broken", "complaint"),
     [
         ((Sampler, "sample"), only_rank_0_samples, "but rank . is in"),
-        ("ranks.step.Executor.run_worker", leaves_early, "wait for ever"),
+        ("lockstep.ranks.step.Executor.run_worker", leaves_early, "wait for ever"),
         (
             (CrossCheck, "_compare"),
             lambda self, step, entry, verdicts, mine: SequenceResult(mine.tokens),

@@ -12,7 +12,7 @@ import openai
 import pytest
 from msgspec.structs import replace
 
-from scheduler.request import Request, SamplingParams
+from lockstep.scheduler.request import Request, SamplingParams
 from tests.support.processes import Server, alive, wait_for
 from tests.support.rig import Rig, prompt
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.modeling_layers import MtpLayer
 
-from model.loading.config import read_config
+from lockstep.model.loading.config import read_config
 
 VOCAB = 515  # No rank count from 2 to 4 divides it.
 LAYERS = 3

@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from collectives.group import Group
-from collectives.rank_info import RankInfo
+from lockstep.collectives.group import Group
+from lockstep.collectives.rank_info import RankInfo
 from tests.simulation.network import InMemory, Network
 from tests.support.graphs import Replayed
 from tests.support.rig import Rig, varied

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from collectives.dispatch import GRID, MAX_CHECKED_SUM
-from model.evidence.fields import LayerField, RowField
-from model.evidence.tables import Evidence, with_known_answers
-from model.kernels.types import RouterOutput
+from lockstep.collectives.dispatch import GRID, MAX_CHECKED_SUM
+from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.model.evidence.tables import Evidence, with_known_answers
+from lockstep.model.kernels.types import RouterOutput
 from tests.support.operands import host_weight, normal
 from tests.support.weight_formats import FORMATS, random_weight
 

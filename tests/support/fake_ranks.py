@@ -9,9 +9,9 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from scheduler.config import SchedulerConfig
-from scheduler.request import ErrorCode, Failure
-from scheduler.step_plan import SequenceResult
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.request import ErrorCode, Failure
+from lockstep.scheduler.step_plan import SequenceResult
 
 VOCAB = 5
 MISMATCH = Failure(ErrorCode.VERDICT_MISMATCH, "")

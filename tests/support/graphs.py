@@ -3,7 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ranks.runner.cuda_graphs import CudaGraphRunner
+from lockstep.ranks.runner.cuda_graphs import CudaGraphRunner
 
 
 class Replayed(CudaGraphRunner):

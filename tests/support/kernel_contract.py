@@ -8,12 +8,12 @@ from functools import partial
 import pytest
 import torch
 
-from collectives.dispatch import GRID
-from collectives.expert_placement import shard_range
-from model.kernels.kv_cache import FP8_CACHE, from_cache, to_cache
-from model.kernels.reference.ops import TorchKernels
-from model.kernels.types import SQUARED_RELU, Activation
-from model.quantization.formats import FP4, FP8, NVFP4, HostWeight
+from lockstep.collectives.dispatch import GRID
+from lockstep.collectives.expert_placement import shard_range
+from lockstep.model.kernels.kv_cache import FP8_CACHE, from_cache, to_cache
+from lockstep.model.kernels.reference.ops import TorchKernels
+from lockstep.model.kernels.types import SQUARED_RELU, Activation
+from lockstep.model.quantization.formats import FP4, FP8, NVFP4, HostWeight
 from tests.support import latent_operands, operands
 from tests.support.evidence_contract import EvidenceContract
 from tests.support.operands import ATTENTION_CONFIGS, batch_of, entry, normal

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from model.kernels.kv_cache import to_cache
-from model.kernels.mla_types import Compressor, HyperConnection, PagedEntries, RoPE, Window
-from model.kernels.types import Norm
-from scheduler.config import StateLayout
+from lockstep.model.kernels.kv_cache import to_cache
+from lockstep.model.kernels.mla_types import Compressor, HyperConnection, PagedEntries, RoPE, Window
+from lockstep.model.kernels.types import Norm
+from lockstep.scheduler.config import StateLayout
 from tests.support.operands import batch_of, entry, metadata_of, normal, rotary
 
 

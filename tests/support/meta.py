@@ -7,20 +7,20 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from collectives.group import Group
-from collectives.transports.base import TensorTransport
-from model.drafters.dflash import read_draft_model
-from model.kernels.gpu.ops import TritonKernels
-from model.layers.base import Pools
-from model.loading.build import BuildOptions
-from model.loading.loader import Loader
-from model.loading.meta import MetaCheckpoint
-from model.quantization.formats import HostWeight
-from ranks.runner.model_runner import ModelRunner
-from ranks.sampling.sampler import Sampler
-from scheduler.config import StateLayout
-from scheduler.request import SamplingParams
-from scheduler.step_plan import SlotSampling, StepPlan
+from lockstep.collectives.group import Group
+from lockstep.collectives.transports.base import TensorTransport
+from lockstep.model.drafters.dflash import read_draft_model
+from lockstep.model.kernels.gpu.ops import TritonKernels
+from lockstep.model.layers.base import Pools
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.loader import Loader
+from lockstep.model.loading.meta import MetaCheckpoint
+from lockstep.model.quantization.formats import HostWeight
+from lockstep.ranks.runner.model_runner import ModelRunner
+from lockstep.ranks.sampling.sampler import Sampler
+from lockstep.scheduler.config import StateLayout
+from lockstep.scheduler.request import SamplingParams
+from lockstep.scheduler.step_plan import SlotSampling, StepPlan
 from tests.support.checkpoints import config_of
 from tests.support.fake_ranks import scheduler_config
 from tests.support.operands import entry

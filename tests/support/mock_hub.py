@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 from huggingface_hub import constants
 from safetensors.torch import save_file
 
-from model.loading.checkpoint import INDEX_FILE
+from lockstep.model.loading.checkpoint import INDEX_FILE
 from tests.support.hub import tensors_of
 
 REPO = "acme/tiny"

@@ -8,22 +8,22 @@ from dataclasses import replace
 
 import torch
 
-from model.kernels.kv_cache import to_cache
-from model.kernels.types import (
+from lockstep.model.kernels.kv_cache import to_cache
+from lockstep.model.kernels.types import (
     SWIGLU,
     AttentionConfig,
     Norm,
     Rotary,
     Routing,
 )
-from model.layers.attention import Attention
-from model.layers.base import Pools
-from model.quantization.formats import FP4, FP8, INT8, HostWeight, WeightFormat
-from model.quantization.rounding import quantize
-from ranks.runner.block_tables import BlockTables
-from ranks.runner.inputs import prepare_inputs
-from scheduler.cache.block_table import BlockTable, extend
-from scheduler.step_plan import ScheduledSequence, StepPlan
+from lockstep.model.layers.attention import Attention
+from lockstep.model.layers.base import Pools
+from lockstep.model.quantization.formats import FP4, FP8, INT8, HostWeight, WeightFormat
+from lockstep.model.quantization.rounding import quantize
+from lockstep.ranks.runner.block_tables import BlockTables
+from lockstep.ranks.runner.inputs import prepare_inputs
+from lockstep.scheduler.cache.block_table import BlockTable, extend
+from lockstep.scheduler.step_plan import ScheduledSequence, StepPlan
 from tests.support.weight_formats import random_weight
 
 

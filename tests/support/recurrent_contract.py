@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from model.decoder import Decoder
-from model.kernels.types import PackedWeight, RecurrentWeights
-from model.layers.base import Pools
-from model.layers.recurrent import Recurrent
-from scheduler.config import StateLayout
-from scheduler.step_plan import SnapshotWrite
+from lockstep.model.decoder import Decoder
+from lockstep.model.kernels.types import PackedWeight, RecurrentWeights
+from lockstep.model.layers.base import Pools
+from lockstep.model.layers.recurrent import Recurrent
+from lockstep.scheduler.config import StateLayout
+from lockstep.scheduler.step_plan import SnapshotWrite
 from tests.support.operands import batch_of, entry, normal
 
 PROMPT, LENGTH = 26, 36

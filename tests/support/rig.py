@@ -10,23 +10,23 @@ from pathlib import Path
 import torch
 
 from lockstep.frontend.text.tokenizer import Tokenizer
-from model.families import FAMILIES
-from model.kernels.kv_cache import to_cache
-from model.layers.attention import Attention
-from model.layers.compressed_attention import CompressedAttention
-from model.layers.recurrent import Recurrent
-from model.layers.sparse_attention import SparseAttention
-from model.layers.window_attention import WindowAttention
-from model.loading.checkpoint import Checkpoint
-from model.loading.config import read_config
-from model.loading.dry_run import dry_run
-from ranks.engine import Engine
-from ranks.options import Options
-from ranks.sampling.grammar import GrammarCompiler
-from ranks.startup import devices
-from ranks.startup.startup import Startup
-from ranks.tokenizer_info import TokenizerInfo
-from scheduler.request import Request, SamplingParams
+from lockstep.model.families import FAMILIES
+from lockstep.model.kernels.kv_cache import to_cache
+from lockstep.model.layers.attention import Attention
+from lockstep.model.layers.compressed_attention import CompressedAttention
+from lockstep.model.layers.recurrent import Recurrent
+from lockstep.model.layers.sparse_attention import SparseAttention
+from lockstep.model.layers.window_attention import WindowAttention
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.loading.config import read_config
+from lockstep.model.loading.dry_run import dry_run
+from lockstep.ranks.engine import Engine
+from lockstep.ranks.options import Options
+from lockstep.ranks.sampling.grammar import GrammarCompiler
+from lockstep.ranks.startup import devices
+from lockstep.ranks.startup.startup import Startup
+from lockstep.ranks.tokenizer_info import TokenizerInfo
+from lockstep.scheduler.request import Request, SamplingParams
 from tests.support.checkpoints import VOCAB
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from model.kernels.sampling_types import SamplingTables, Score
-from ranks.sampling.slots import SamplingSlots
-from scheduler.request import SamplingParams
+from lockstep.model.kernels.sampling_types import SamplingTables, Score
+from lockstep.ranks.sampling.slots import SamplingSlots
+from lockstep.scheduler.request import SamplingParams
 from tests.support.fake_ranks import scheduler_config
 from tests.support.operands import normal
 

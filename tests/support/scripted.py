@@ -22,9 +22,9 @@ from lockstep.frontend.http.app import build_app
 from lockstep.frontend.served_model import ENCODINGS, REASONING_MARKERS, ServedModel
 from lockstep.frontend.service import Service
 from lockstep.frontend.tools import TOOL_FORMATS, harmony
-from ranks.leader.protocol import EngineReady
-from scheduler.reasoning import ReasoningStage, initial_reasoning_state
-from scheduler.request import ErrorCode, Failure, RequestOutput
+from lockstep.ranks.leader.protocol import EngineReady
+from lockstep.scheduler.reasoning import ReasoningStage, initial_reasoning_state
+from lockstep.scheduler.request import ErrorCode, Failure, RequestOutput
 from tests.support import checkpoints
 
 END_TOKEN = 0

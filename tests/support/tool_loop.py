@@ -4,7 +4,7 @@ import json
 
 from lockstep.frontend.tools import TOOL_FORMATS
 from lockstep.frontend.tools.base import Call
-from scheduler.request import ErrorCode, Failure
+from lockstep.scheduler.request import ErrorCode, Failure
 
 SCHEMA = {
     "type": "object",

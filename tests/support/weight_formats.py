@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from model.quantization.encodings import (
+from lockstep.model.quantization.encodings import (
     E2M1_VALUES,
     E4M3_SCALES,
     E4M3_VALUES,
@@ -14,7 +14,7 @@ from model.quantization.encodings import (
     FLOAT32_SCALES,
     INT4_VALUES,
 )
-from model.quantization.formats import FP4, FP8, INT4, INT8, NVFP4, WHOLE_ROW, HostWeight
+from lockstep.model.quantization.formats import FP4, FP8, INT4, INT8, NVFP4, WHOLE_ROW, HostWeight
 
 FORMATS = {
     "FP8": FP8,

@@ -7,14 +7,14 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from collectives.group import Group
-from model.families import FAMILIES
-from model.kernels.reference.ops import TorchKernels
-from model.loading.build import BuildOptions
-from model.loading.checkpoint import Checkpoint
-from model.loading.config import read_config
-from model.loading.dry_run import dry_run
-from model.loading.loader import Loader
+from lockstep.collectives.group import Group
+from lockstep.model.families import FAMILIES
+from lockstep.model.kernels.reference.ops import TorchKernels
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.loading.config import read_config
+from lockstep.model.loading.dry_run import dry_run
+from lockstep.model.loading.loader import Loader
 
 
 def loader_of(folder, group=None):

@@ -5,9 +5,9 @@ from unittest import mock
 import msgspec
 from starlette.applications import Starlette
 
-from collectives.order import Kind, Phase, Tag
 from lockstep.cli import main as cli
 from lockstep.cli.arguments import build_parser
+from lockstep.collectives.order import Kind, Phase, Tag
 from lockstep.config import FrontendConfig
 from lockstep.frontend.anthropic.schema import MessagesRequest
 from lockstep.frontend.control.routes import ControlRoutes
@@ -23,10 +23,10 @@ from lockstep.frontend.openai.schema import (
 from lockstep.frontend.openai.token_ids import TokenRequest
 from lockstep.frontend.protocol.parameters import ParameterParser
 from lockstep.monitor.probes import ROUTES
-from ranks.crosscheck.blame import Part
-from ranks.crosscheck.verdict import Fault
-from ranks.tracing.progress import Progress, RankState
-from scheduler.request import ErrorCode, Failure
+from lockstep.ranks.crosscheck.blame import Part
+from lockstep.ranks.crosscheck.verdict import Fault
+from lockstep.ranks.tracing.progress import Progress, RankState
+from lockstep.scheduler.request import ErrorCode, Failure
 
 CONTROLS = ControlRoutes(mock.Mock(), mock.Mock()).table
 REQUEST_TYPES = {

@@ -2,7 +2,7 @@
 
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.protocol.options import Json
-from scheduler.request import ErrorCode
+from lockstep.scheduler.request import ErrorCode
 
 # On this code, Anthropic's client sends the whole conversation again.
 THREAD_NOT_FOUND = "thread_not_found"

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from lockstep.frontend.engine_client import EngineClient, RanksLost
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.outbox import Gate
-from ranks.leader.protocol import Control
-from scheduler.commands import (
+from lockstep.ranks.leader.protocol import Control
+from lockstep.scheduler.commands import (
     Command,
     CommandResult,
     DropWeights,
@@ -27,7 +27,7 @@ from scheduler.commands import (
     TensorSpec,
     WeightSource,
 )
-from scheduler.request import ErrorCode, Failure
+from lockstep.scheduler.request import ErrorCode, Failure
 
 log = structlog.get_logger()
 

@@ -9,7 +9,7 @@ from lockstep.frontend.control.controller import Controller, PauseMode, WakeTag
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.protocol.options import Json, NonNegative, Parameters
-from scheduler.commands import JoinTrainer, TensorSpec
+from lockstep.scheduler.commands import JoinTrainer, TensorSpec
 
 Name = Annotated[str, Meta(pattern=r"^[^\x00-\x1f]{1,4096}\Z")]
 Version = Annotated[str, Meta(min_length=1, max_length=256)] | NonNegative

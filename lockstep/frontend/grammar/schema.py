@@ -12,7 +12,7 @@ from referencing.jsonschema import DRAFT201909, specification_with
 
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.protocol.options import Json
-from scheduler.request import ErrorCode
+from lockstep.scheduler.request import ErrorCode
 
 # Keywords whose value is a schema or a list of them, and those whose value maps names to schemas.
 SCHEMA_KEYWORDS = {

@@ -15,7 +15,7 @@ from lockstep.frontend.errors import MAX_MESSAGE_LENGTH, ApiError
 from lockstep.frontend.grammar.validator_client import ValidatorClient
 from lockstep.frontend.grammar.validator_protocol import Outcome, Report, Trial
 from lockstep.frontend.served_model import ServedModel
-from scheduler.request import ErrorCode, Failure
+from lockstep.scheduler.request import ErrorCode, Failure
 
 MAX_WAITING = 256
 CACHE_BYTES = 8 << 20

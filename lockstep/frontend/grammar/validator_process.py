@@ -32,8 +32,8 @@ from lockstep.frontend.grammar.validator_protocol import (
     Trial,
 )
 from lockstep.launch.processes import die_with_parent
-from ranks.sampling.grammar import GrammarCompiler, PutOff
-from ranks.sampling.mask_thread import MaskClock
+from lockstep.ranks.sampling.grammar import GrammarCompiler, PutOff
+from lockstep.ranks.sampling.mask_thread import MaskClock
 
 # Below the ranks, but beside a busy one it still gets a quarter of a core.
 NICENESS = 5

@@ -25,8 +25,8 @@ from lockstep.frontend.openai.schema import DetokenizeRequest, TokenizeRequest
 from lockstep.frontend.protocol.options import Json
 from lockstep.frontend.protocol.parameters import Body
 from lockstep.frontend.service import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TOKEN_IDS, Service
-from ranks.startup.expert_profile import FORMAT, ExpertProfile
-from scheduler.request import ErrorCode
+from lockstep.ranks.startup.expert_profile import FORMAT, ExpertProfile
+from lockstep.scheduler.request import ErrorCode
 
 Handler = Callable[[Request], Awaitable[Response]]
 

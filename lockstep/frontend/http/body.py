@@ -11,7 +11,7 @@ import numpy as np
 from starlette.requests import ClientDisconnect, Request
 
 from lockstep.frontend.errors import ApiError
-from scheduler.request import ErrorCode, Failure
+from lockstep.scheduler.request import ErrorCode, Failure
 
 MAX_BODY_BYTES = 4 << 20
 MAX_DEPTH = 64

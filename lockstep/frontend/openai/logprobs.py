@@ -10,7 +10,7 @@ import msgspec
 from lockstep.api.outputs import Logprob
 from lockstep.frontend.protocol.options import Json
 from lockstep.frontend.text.tokenizer import Tokenizer
-from scheduler.request import TokenLogprobs
+from lockstep.scheduler.request import TokenLogprobs
 
 # Token ids with their log-probabilities. Those of a prompt's first token are None.
 TokensWithLogprobs = Sequence[tuple[int, TokenLogprobs | None]]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from scheduler.request import TokenLogprobs
+from lockstep.scheduler.request import TokenLogprobs
 
 
 class Reasoning(Struct, frozen=True):

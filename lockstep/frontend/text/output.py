@@ -19,8 +19,8 @@ from lockstep.frontend.text.tokenizer import Tokenizer
 from lockstep.frontend.tools.base import CallRules, ToolFormat
 from lockstep.frontend.tools.harmony import call_header
 from lockstep.frontend.tools.parser import ReasoningCalls, ToolCallParser
-from scheduler.reasoning import ReasoningStage, initial_reasoning_state
-from scheduler.request import Request, RequestOutput
+from lockstep.scheduler.reasoning import ReasoningStage, initial_reasoning_state
+from lockstep.scheduler.request import Request, RequestOutput
 
 
 class OutputSettings(NamedTuple):

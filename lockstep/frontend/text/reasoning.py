@@ -3,7 +3,7 @@
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.protocol.request import Conversation
 from lockstep.frontend.served_model import ServedModel
-from scheduler.reasoning import ReasoningParams, ReasoningStage
+from lockstep.scheduler.reasoning import ReasoningParams, ReasoningStage
 
 # The thinking budget for each effort, where the chat template has no use for the effort itself.
 EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 8192}

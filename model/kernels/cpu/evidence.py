@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from collectives.dispatch import GRID
-from model.kernels.cpu.memory import address
-from model.kernels.interface import EvidenceKernels
-from model.kernels.types import LayerEvidence, RouterOutput
+from lockstep.collectives.dispatch import GRID
+from lockstep.model.kernels.cpu.memory import address
+from lockstep.model.kernels.interface import EvidenceKernels
+from lockstep.model.kernels.types import LayerEvidence, RouterOutput
 
 
 class CpuEvidenceKernels(EvidenceKernels):

@@ -6,7 +6,7 @@ import mmap
 import torch
 from torch import Tensor
 
-from model.kernels.types import Buffer
+from lockstep.model.kernels.types import Buffer
 
 HUGE_PAGE = 2 << 20
 SLAB = 256 << 20

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata, RecurrentMetadata
-from model.kernels.cpu.memory import address, delta_addresses
-from model.kernels.interface import MLAKernels
-from model.kernels.kv_cache import FP8_CACHE
-from model.kernels.mla_types import (
+from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
+from lockstep.model.kernels.cpu.memory import address, delta_addresses
+from lockstep.model.kernels.interface import MLAKernels
+from lockstep.model.kernels.kv_cache import FP8_CACHE
+from lockstep.model.kernels.mla_types import (
     ALL_ENTRIES,
     Compressor,
     HyperConnection,
@@ -17,7 +17,7 @@ from model.kernels.mla_types import (
     RoPE,
     Window,
 )
-from model.kernels.types import Norm
+from lockstep.model.kernels.types import Norm
 
 
 class CpuMLAKernels(MLAKernels):

@@ -13,16 +13,16 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from collectives.dispatch import GRID
-from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
-from model.kernels.cpu.evidence import CpuEvidenceKernels
-from model.kernels.cpu.memory import HugePages, Scratch, address, delta_addresses
-from model.kernels.cpu.mla import CpuMLAKernels
-from model.kernels.cpu.replay import MAX_ROWS, CallReplay
-from model.kernels.cpu.sampling import CpuSamplingKernels
-from model.kernels.interface import Forward, Kernels
-from model.kernels.kv_cache import FP8_CACHE
-from model.kernels.types import (
+from lockstep.collectives.dispatch import GRID
+from lockstep.model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
+from lockstep.model.kernels.cpu.evidence import CpuEvidenceKernels
+from lockstep.model.kernels.cpu.memory import HugePages, Scratch, address, delta_addresses
+from lockstep.model.kernels.cpu.mla import CpuMLAKernels
+from lockstep.model.kernels.cpu.replay import MAX_ROWS, CallReplay
+from lockstep.model.kernels.cpu.sampling import CpuSamplingKernels
+from lockstep.model.kernels.interface import Forward, Kernels
+from lockstep.model.kernels.kv_cache import FP8_CACHE
+from lockstep.model.kernels.types import (
     AttentionConfig,
     Buffer,
     Experts,
@@ -33,7 +33,7 @@ from model.kernels.types import (
     RecurrentWeights,
     Routing,
 )
-from model.quantization.formats import HostWeight
+from lockstep.model.quantization.formats import HostWeight
 
 PANEL = 64  # Mirrored in csrc/panels.h.
 FLOAT32_BYTES = 4
@@ -50,7 +50,7 @@ def variants() -> tuple[str, ...]:
 
 
 def _module_name(variant: str) -> str:
-    return f"model.kernels.cpu._{'avx512bf16' if variant == 'amx' else variant}"
+    return f"lockstep.model.kernels.cpu._{'avx512bf16' if variant == 'amx' else variant}"
 
 
 def _module(variant: str) -> ModuleType:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata
-from model.kernels.interface import Forward
+from lockstep.model.batch import AttentionMetadata
+from lockstep.model.kernels.interface import Forward
 
 MAX_ROWS = 32
 MAX_RECORDINGS = 64

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from model.kernels.interface import SamplingKernels
-from model.kernels.sampling_types import SamplingTables, Score
+from lockstep.model.kernels.interface import SamplingKernels
+from lockstep.model.kernels.sampling_types import SamplingTables, Score
 
 
 class CpuSamplingKernels(SamplingKernels):

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from collectives.dispatch import GRID
-from model.kernels.gpu.grids import next_power_of_2
-from model.kernels.gpu.triton import evidence as kernels
-from model.kernels.interface import EvidenceKernels
-from model.kernels.types import LayerEvidence, RouterOutput
+from lockstep.collectives.dispatch import GRID
+from lockstep.model.kernels.gpu.grids import next_power_of_2
+from lockstep.model.kernels.gpu.triton import evidence as kernels
+from lockstep.model.kernels.interface import EvidenceKernels
+from lockstep.model.kernels.types import LayerEvidence, RouterOutput
 
 
 class TritonEvidenceKernels(EvidenceKernels):

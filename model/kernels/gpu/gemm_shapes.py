@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from model.kernels.types import ANSWER_TILE
+from lockstep.model.kernels.types import ANSWER_TILE
 
 SMALL_TILE_ROWS = 16
 MIN_STAGES = 3

@@ -6,18 +6,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from collectives.dispatch import GRID
-from model.kernels.gpu.gemm_shapes import (
+from lockstep.collectives.dispatch import GRID
+from lockstep.model.kernels.gpu.gemm_shapes import (
     LARGE_BATCH_SHAPE,
     SMALL_TILE_ROWS,
     GemmShape,
     Multiprocessors,
     small_batch_shape,
 )
-from model.kernels.gpu.grids import ceil_div, next_power_of_2
-from model.kernels.gpu.triton import experts as expert_kernels
-from model.kernels.gpu.triton import gemm
-from model.kernels.types import (
+from lockstep.model.kernels.gpu.grids import ceil_div, next_power_of_2
+from lockstep.model.kernels.gpu.triton import experts as expert_kernels
+from lockstep.model.kernels.gpu.triton import gemm
+from lockstep.model.kernels.types import (
     Activation,
     Experts,
     PackedWeight,

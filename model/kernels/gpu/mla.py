@@ -5,17 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata, RecurrentMetadata
-from model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
-from model.kernels.gpu.triton import (
+from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
+from lockstep.model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
+from lockstep.model.kernels.gpu.triton import (
     attention,
     hyper_connections,
     mla_attention,
     mla_cache,
     mla_indexer,
 )
-from model.kernels.interface import MLAKernels
-from model.kernels.mla_types import (
+from lockstep.model.kernels.interface import MLAKernels
+from lockstep.model.kernels.mla_types import (
     ALL_ENTRIES,
     INDEX_SCORES,
     SPLIT_ROWS,
@@ -25,7 +25,7 @@ from model.kernels.mla_types import (
     RoPE,
     Window,
 )
-from model.kernels.types import Norm
+from lockstep.model.kernels.types import Norm
 
 # A kernel that splits a row's keys between programs aims for this many programs in all.
 SPLIT_PROGRAMS = 512

@@ -7,17 +7,23 @@ import torch
 import triton
 from torch import Tensor
 
-from model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, RecurrentMetadata, Verdicts
-from model.kernels.gpu.evidence import TritonEvidenceKernels
-from model.kernels.gpu.gemms import TritonGemms
-from model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
-from model.kernels.gpu.mla import TritonMLAKernels
-from model.kernels.gpu.sampling import TritonSamplingKernels
-from model.kernels.gpu.triton import attention, causal_conv, recurrent, rowwise, verify
-from model.kernels.gpu.triton import routing as routing_kernels
-from model.kernels.interface import Kernels
-from model.kernels.reference.keys import best_tokens
-from model.kernels.types import (
+from lockstep.model.batch import (
+    QUERY_TILE_ROWS,
+    AttentionMetadata,
+    Batch,
+    RecurrentMetadata,
+    Verdicts,
+)
+from lockstep.model.kernels.gpu.evidence import TritonEvidenceKernels
+from lockstep.model.kernels.gpu.gemms import TritonGemms
+from lockstep.model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
+from lockstep.model.kernels.gpu.mla import TritonMLAKernels
+from lockstep.model.kernels.gpu.sampling import TritonSamplingKernels
+from lockstep.model.kernels.gpu.triton import attention, causal_conv, recurrent, rowwise, verify
+from lockstep.model.kernels.gpu.triton import routing as routing_kernels
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.reference.keys import best_tokens
+from lockstep.model.kernels.types import (
     AttentionConfig,
     Experts,
     KVCache,

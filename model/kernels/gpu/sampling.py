@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from model.kernels.gpu.grids import ceil_div
-from model.kernels.gpu.triton import sampling as kernels
-from model.kernels.interface import SamplingKernels
-from model.kernels.sampling_types import SamplingTables, Score
+from lockstep.model.kernels.gpu.grids import ceil_div
+from lockstep.model.kernels.gpu.triton import sampling as kernels
+from lockstep.model.kernels.interface import SamplingKernels
+from lockstep.model.kernels.sampling_types import SamplingTables, Score
 
 # One program reads a whole row several times, so it gets many threads.
 ROW_WARPS = 16

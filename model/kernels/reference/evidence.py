@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from collectives.dispatch import GRID
-from model.evidence.fields import LayerField, RowField
-from model.kernels.interface import EvidenceKernels
-from model.kernels.reference.keys import INT31, WORD
-from model.kernels.types import KnownAnswers, LayerEvidence, RouterOutput
+from lockstep.collectives.dispatch import GRID
+from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.model.kernels.interface import EvidenceKernels
+from lockstep.model.kernels.reference.keys import INT31, WORD
+from lockstep.model.kernels.types import KnownAnswers, LayerEvidence, RouterOutput
 
 COLUMN_FACTOR = 0x9E3779B1
 MIX_FACTOR = 0x2545F4914F6CDD1D

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from model.batch import AttentionMetadata, RecurrentMetadata
-from model.kernels.interface import MLAKernels
-from model.kernels.kv_cache import from_cache, to_cache
-from model.kernels.mla_types import (
+from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
+from lockstep.model.kernels.interface import MLAKernels
+from lockstep.model.kernels.kv_cache import from_cache, to_cache
+from lockstep.model.kernels.mla_types import (
     ALL_ENTRIES,
     Compressor,
     HyperConnection,
@@ -14,7 +14,7 @@ from model.kernels.mla_types import (
     RoPE,
     Window,
 )
-from model.kernels.types import Norm
+from lockstep.model.kernels.types import Norm
 
 
 class TorchMLAKernels(MLAKernels):

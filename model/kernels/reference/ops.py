@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from collectives.dispatch import GRID
-from model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
-from model.kernels.interface import Kernels
-from model.kernels.kv_cache import from_cache, to_cache
-from model.kernels.reference.evidence import TorchEvidenceKernels, check_known_answer
-from model.kernels.reference.keys import best_tokens, to_keys
-from model.kernels.reference.mla import TorchMLAKernels
-from model.kernels.reference.recurrent import recurrent_scan
-from model.kernels.reference.sampling import TorchSamplingKernels
-from model.kernels.types import (
+from lockstep.collectives.dispatch import GRID
+from lockstep.model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.kv_cache import from_cache, to_cache
+from lockstep.model.kernels.reference.evidence import TorchEvidenceKernels, check_known_answer
+from lockstep.model.kernels.reference.keys import best_tokens, to_keys
+from lockstep.model.kernels.reference.mla import TorchMLAKernels
+from lockstep.model.kernels.reference.recurrent import recurrent_scan
+from lockstep.model.kernels.reference.sampling import TorchSamplingKernels
+from lockstep.model.kernels.types import (
     AttentionConfig,
     Experts,
     KVCache,
@@ -26,7 +26,7 @@ from model.kernels.types import (
     RecurrentWeights,
     Routing,
 )
-from model.quantization.formats import HostWeight
+from lockstep.model.quantization.formats import HostWeight
 
 # The largest value that the KV cache takes as it is. bfloat16 rounds larger ones to infinity.
 MAX_CACHED_VALUE = 3.3e38

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model.batch import RecurrentMetadata
-from model.kernels.types import SCAN_CHUNK, RecurrentState, RecurrentWeights
+from lockstep.model.batch import RecurrentMetadata
+from lockstep.model.kernels.types import SCAN_CHUNK, RecurrentState, RecurrentWeights
 
 
 def recurrent_scan(

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from model.kernels.interface import SamplingKernels
-from model.kernels.reference.keys import WORD, key_tokens, to_keys
-from model.kernels.sampling_types import HASH_FACTORS, MASS_SCALE, SamplingTables, Setting
+from lockstep.model.kernels.interface import SamplingKernels
+from lockstep.model.kernels.reference.keys import WORD, key_tokens, to_keys
+from lockstep.model.kernels.sampling_types import HASH_FACTORS, MASS_SCALE, SamplingTables, Setting
 
 
 class TorchSamplingKernels(SamplingKernels):

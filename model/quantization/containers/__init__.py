@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from model.errors import ConfigError
-from model.quantization.containers import awq_gptq, compressed_tensors, modelopt, native
-from model.quantization.schemes import QuantizationConfig
+from lockstep.model.errors import ConfigError
+from lockstep.model.quantization.containers import awq_gptq, compressed_tensors, modelopt, native
+from lockstep.model.quantization.schemes import QuantizationConfig
 
 METHODS = ("fp8", "mxfp4", "compressed-tensors", "modelopt", "awq", "gptq")
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from model.quantization.encodings import FLOAT16_SCALES
-from model.quantization.schemes import (
+from lockstep.model.quantization.encodings import FLOAT16_SCALES
+from lockstep.model.quantization.schemes import (
     LINEAR_LAYERS,
     Modules,
     QuantizationConfig,

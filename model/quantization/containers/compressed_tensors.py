@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from model.quantization.encodings import BFLOAT16_SCALES, FLOAT16_SCALES, FLOAT32_SCALES
-from model.quantization.schemes import (
+from lockstep.model.quantization.encodings import BFLOAT16_SCALES, FLOAT16_SCALES, FLOAT32_SCALES
+from lockstep.model.quantization.schemes import (
     LINEAR_LAYERS,
     MXFP4_SCHEME,
     NVFP4_SCHEME,

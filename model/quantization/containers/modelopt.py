@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from model.errors import ConfigError, ModelError
-from model.quantization.schemes import (
+from lockstep.model.errors import ConfigError, ModelError
+from lockstep.model.quantization.schemes import (
     DEFAULT_BLOCK,
     LINEAR_LAYERS,
     NVFP4_SCHEME,

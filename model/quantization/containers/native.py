@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from model.quantization.schemes import (
+from lockstep.model.quantization.schemes import (
     MXFP4_SCHEME,
     PER_TENSOR,
     ROUTED_EXPERTS,

@@ -13,7 +13,7 @@ import torch
 
 import lockstep
 from lockstep import SamplingParams
-from scheduler import request as engine
+from lockstep.scheduler import request as engine
 from tests.support import checkpoints
 from tests.support.processes import Command, alive, torchrun, wait_for
 from tests.support.rig import Rig, prompt

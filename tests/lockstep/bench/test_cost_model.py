@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from collectives.order import Kind
 from lockstep.bench.cost_model import CostModel, Device, Load
 from lockstep.bench.group_host_time import host_time
 from lockstep.bench.scale import DEEPSEEK_V3
-from scheduler.request import Request
+from lockstep.collectives.order import Kind
+from lockstep.scheduler.request import Request
 from tests.support.cluster import Cluster
 from tests.support.processes import LOCKSTEP, Command
 

@@ -14,8 +14,8 @@ from lockstep.bench.llama_cpp import IkLlamaCpp
 from lockstep.bench.packed import PRESETS, packed_copy
 from lockstep.bench.vllm import check_venv, run_vllm
 from lockstep.cli.arguments import BENCH_FORMATS
-from model.loading.config import read_config
-from model.quantization.rounding import ON_LOAD_FORMATS
+from lockstep.model.loading.config import read_config
+from lockstep.model.quantization.rounding import ON_LOAD_FORMATS
 from tests.support.processes import LOCKSTEP, Command
 
 SINGLE = """

@@ -9,8 +9,8 @@ from lockstep.cli import main
 from lockstep.cli.arguments import build_parser, options_from
 from lockstep.cli.shared_flags import TOOL_CALL_PARSERS
 from lockstep.frontend.tools import DEFAULT_TOOL_FORMATS, TOOL_FORMATS
-from model.families import FAMILIES
-from ranks.options import Drill
+from lockstep.model.families import FAMILIES
+from lockstep.ranks.options import Drill
 from tests.support.processes import LOCKSTEP, Command
 from tests.support.rig import plain_tokens
 

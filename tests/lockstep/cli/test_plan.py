@@ -8,9 +8,9 @@ import pytest
 
 from lockstep.cli import main
 from lockstep.cli.arguments import build_parser
-from model.loading.checkpoint import INDEX_FILE
-from ranks.preflight.breakdown import MemoryBreakdown
-from ranks.preflight.units import format_bytes
+from lockstep.model.loading.checkpoint import INDEX_FILE
+from lockstep.ranks.preflight.breakdown import MemoryBreakdown
+from lockstep.ranks.preflight.units import format_bytes
 from tests.support.mock_hub import sharded
 from tests.support.processes import LOCKSTEP, Command
 

@@ -9,7 +9,7 @@ import pytest
 
 from lockstep.frontend.batch.input_file import InputLine, read_input
 from lockstep.frontend.batch.output_file import OutputFile
-from scheduler.request import Request
+from lockstep.scheduler.request import Request
 from tests.support.processes import FRONT_END, LOCKSTEP, Command, torchrun, wait_for
 from tests.support.rig import Rig, prompt
 

@@ -11,7 +11,7 @@ from lockstep.frontend.control.controller import Controller
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.metrics import Metrics
 from lockstep.frontend.request_metrics import Histogram
-from ranks.leader.protocol import ExpertLoad
+from lockstep.ranks.leader.protocol import ExpertLoad
 from tests.support.processes import Server, wait_for
 from tests.support.rig import prompt
 

@@ -14,8 +14,8 @@ from lockstep.frontend.protocol.events import CallArguments, CallEnd, CallStart
 from lockstep.frontend.text.tokenizer import Tokenizer
 from lockstep.frontend.tools import TOOL_FORMATS
 from lockstep.frontend.tools.base import Call
-from ranks.leader.protocol import EngineReady
-from scheduler.request import RequestOutput
+from lockstep.ranks.leader.protocol import EngineReady
+from lockstep.scheduler.request import RequestOutput
 from tests.support.checkpoints import VOCAB
 from tests.support.scripted import text_model
 from tests.support.templates import TEMPLATES

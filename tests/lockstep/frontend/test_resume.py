@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from lockstep.frontend.grammar.validator_process import grammar_source
 from lockstep.frontend.open_request import OpenRequest
 from lockstep.frontend.outbox import MAX_ROUNDS, Gate, Outbox
-from scheduler.reasoning import ReasoningParams, ReasoningStage
-from scheduler.request import ErrorCode, Request, SamplingParams
+from lockstep.scheduler.reasoning import ReasoningParams, ReasoningStage
+from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support import checkpoints
 from tests.support.rig import Rig, looping, prompt, varied, workload
 

@@ -21,9 +21,9 @@ from lockstep.frontend.preprocess import Preprocessor
 from lockstep.frontend.served_model import ServedModel
 from lockstep.frontend.text.byte_level import BYTE_OF
 from lockstep.frontend.text.detokenizer import Detokenizer
-from ranks.leader.protocol import EngineReady
-from ranks.sampling.grammar import GrammarCompiler
-from scheduler.request import RequestOutput
+from lockstep.ranks.leader.protocol import EngineReady
+from lockstep.ranks.sampling.grammar import GrammarCompiler
+from lockstep.scheduler.request import RequestOutput
 from tests.lockstep.frontend.test_output import QUESTION, answer
 from tests.support.checkpoints import VOCAB
 from tests.support.scripted import ScriptedServer, text_model

@@ -4,7 +4,7 @@ import pytest
 
 from lockstep.monitor.failure_detector import FailureDetector
 from lockstep.monitor.protocol import RankHeartbeat
-from ranks.tracing.progress import Progress, RankState
+from lockstep.ranks.tracing.progress import Progress, RankState
 
 TICK = 0.25
 CONNECTING, CAPTURING, WARMING_UP = RankState.CONNECTING, RankState.CAPTURING, RankState.WARMING_UP

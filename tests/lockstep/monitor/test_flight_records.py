@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from collectives.order import Kind, Phase, Tag
 from lockstep.cli.explain import explain
+from lockstep.collectives.order import Kind, Phase, Tag
 from lockstep.config import MonitorConfig
 from lockstep.monitor import flight_records
-from ranks.tracing.flight_recorder import HEADER_BYTES, FlightRecorder
-from scheduler.request import Request
-from scheduler.step_plan import StepPlan
+from lockstep.ranks.tracing.flight_recorder import HEADER_BYTES, FlightRecorder
+from lockstep.scheduler.request import Request
+from lockstep.scheduler.step_plan import StepPlan
 from tests.support.rig import Rig
 
 STORED = Path(__file__).with_name("flights-format-1")

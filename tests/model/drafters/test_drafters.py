@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from model.layers.embedding import LMHead
-from ranks.startup.consensus import StartupError
-from scheduler.request import Request
+from lockstep.model.layers.embedding import LMHead
+from lockstep.ranks.startup.consensus import StartupError
+from lockstep.scheduler.request import Request
 from tests.support import dflash
 from tests.support.checkpoints import oracle
 from tests.support.rig import Answer, Rig, alone, prompt, varied, workload

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers.modeling_layers import MtpModel
 
-from model.layers.embedding import LMHead
-from scheduler.request import Request
+from lockstep.model.layers.embedding import LMHead
+from lockstep.scheduler.request import Request
 from tests.support.checkpoints import MORE_FAMILIES, assert_agrees, build, oracle, oracle_logits
 from tests.support.rig import Answer, Rig, prompt
 

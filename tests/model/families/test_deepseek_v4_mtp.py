@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from model.layers.embedding import LMHead
-from scheduler.request import Request
+from lockstep.model.layers.embedding import LMHead
+from lockstep.scheduler.request import Request
 from tests.support.checkpoints import oracle
 from tests.support.rig import Answer, Rig, prompt
 

@@ -5,7 +5,7 @@ import shutil
 
 import torch
 
-from scheduler.request import Request
+from lockstep.scheduler.request import Request
 from tests.support.checkpoints import edit, edit_config
 from tests.support.rig import Rig, prompt
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from model.layers.embedding import LMHead
-from ranks.startup.consensus import StartupError
-from scheduler.request import Request
+from lockstep.model.layers.embedding import LMHead
+from lockstep.ranks.startup.consensus import StartupError
+from lockstep.scheduler.request import Request
 from tests.support.checkpoints import MTP_EMBEDDING_STD, edit_config, oracle
 from tests.support.rig import Answer, Rig, alone, prompt, varied, workload
 

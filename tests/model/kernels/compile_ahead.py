@@ -14,11 +14,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from model.evidence.tables import with_known_answers
-from model.kernels.gpu.gemm_shapes import Multiprocessors
-from model.kernels.gpu.ops import OPTIONS
-from model.loading.build import BuildOptions
-from model.quantization.formats import FP8, PLAIN, HostWeight
+from lockstep.model.evidence.tables import with_known_answers
+from lockstep.model.kernels.gpu.gemm_shapes import Multiprocessors
+from lockstep.model.kernels.gpu.ops import OPTIONS
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.quantization.formats import FP8, PLAIN, HostWeight
 from tests.support.meta import META, LaunchRecorder, run_step, with_dflash
 from tests.support.processes import report
 from tests.support.weight_formats import FORMATS

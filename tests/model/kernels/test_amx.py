@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from model.kernels.cpu import ops as cpu_ops
-from model.quantization.formats import HostWeight
+from lockstep.model.kernels.cpu import ops as cpu_ops
+from lockstep.model.quantization.formats import HostWeight
 from tests.model.kernels.test_cpu import BuffersOnDemand
 from tests.model.kernels.test_integer_gemm import INTEGER_FORMATS
 from tests.support.kernel_contract import KernelContract

@@ -4,9 +4,9 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from model.errors import ModelError
-from model.kernels.cpu import ops as cpu_ops
-from model.kernels.selector import choose_kernels
+from lockstep.model.errors import ModelError
+from lockstep.model.kernels.cpu import ops as cpu_ops
+from lockstep.model.kernels.selector import choose_kernels
 from tests.support.kernel_contract import KernelContract
 from tests.support.selection import needs
 
@@ -41,7 +41,9 @@ def test_the_tuned_path_is_the_default():
 
 
 def test_without_the_extension_the_slow_path_says_why(monkeypatch):
-    monkeypatch.setattr(cpu_ops, "_module_name", lambda variant: "model.kernels._never_built")
+    monkeypatch.setattr(
+        cpu_ops, "_module_name", lambda variant: "lockstep.model.kernels._never_built"
+    )
     with capture_logs() as logs:
         assert choose_kernels("auto", CPU, torch.bfloat16, 1).variant == "torch"
     assert "slow path" in logs[0]["event"]

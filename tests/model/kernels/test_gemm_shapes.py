@@ -2,7 +2,7 @@
 
 import pytest
 
-from model.kernels.gpu.gemm_shapes import GemmShape, Multiprocessors, small_batch_shape
+from lockstep.model.kernels.gpu.gemm_shapes import GemmShape, Multiprocessors, small_batch_shape
 
 H100, A10 = Multiprocessors(132, 227 << 10), Multiprocessors(72, 99 << 10)
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from model.kernels.cpu import ops as cpu_ops
-from model.quantization.encodings import E4M3_VALUES
-from model.quantization.formats import FP4, INT4, INT8, HostWeight
+from lockstep.model.kernels.cpu import ops as cpu_ops
+from lockstep.model.quantization.encodings import E4M3_VALUES
+from lockstep.model.quantization.formats import FP4, INT4, INT8, HostWeight
 from tests.model.kernels.test_cpu import VARIANTS, BuffersOnDemand
 from tests.support.operands import normal
 from tests.support.weight_formats import FORMATS, random_weight

@@ -6,23 +6,23 @@ import pkgutil
 import pytest
 import torch
 
-from model.kernels.interface import EvidenceKernels, Kernels, MLAKernels, SamplingKernels
-from model.kernels.reference.mla import TorchMLAKernels
-from model.kernels.reference.ops import TorchKernels
+from lockstep.model.kernels.interface import EvidenceKernels, Kernels, MLAKernels, SamplingKernels
+from lockstep.model.kernels.reference.mla import TorchMLAKernels
+from lockstep.model.kernels.reference.ops import TorchKernels
 
 BACK_ENDS = [
-    (Kernels, "model.kernels.reference.ops:TorchKernels"),
-    (Kernels, "model.kernels.cpu.ops:CpuKernels"),
-    (Kernels, "model.kernels.gpu.ops:TritonKernels"),
-    (MLAKernels, "model.kernels.reference.mla:TorchMLAKernels"),
-    (MLAKernels, "model.kernels.cpu.mla:CpuMLAKernels"),
-    (MLAKernels, "model.kernels.gpu.mla:TritonMLAKernels"),
-    (EvidenceKernels, "model.kernels.reference.evidence:TorchEvidenceKernels"),
-    (EvidenceKernels, "model.kernels.cpu.evidence:CpuEvidenceKernels"),
-    (EvidenceKernels, "model.kernels.gpu.evidence:TritonEvidenceKernels"),
-    (SamplingKernels, "model.kernels.reference.sampling:TorchSamplingKernels"),
-    (SamplingKernels, "model.kernels.cpu.sampling:CpuSamplingKernels"),
-    (SamplingKernels, "model.kernels.gpu.sampling:TritonSamplingKernels"),
+    (Kernels, "lockstep.model.kernels.reference.ops:TorchKernels"),
+    (Kernels, "lockstep.model.kernels.cpu.ops:CpuKernels"),
+    (Kernels, "lockstep.model.kernels.gpu.ops:TritonKernels"),
+    (MLAKernels, "lockstep.model.kernels.reference.mla:TorchMLAKernels"),
+    (MLAKernels, "lockstep.model.kernels.cpu.mla:CpuMLAKernels"),
+    (MLAKernels, "lockstep.model.kernels.gpu.mla:TritonMLAKernels"),
+    (EvidenceKernels, "lockstep.model.kernels.reference.evidence:TorchEvidenceKernels"),
+    (EvidenceKernels, "lockstep.model.kernels.cpu.evidence:CpuEvidenceKernels"),
+    (EvidenceKernels, "lockstep.model.kernels.gpu.evidence:TritonEvidenceKernels"),
+    (SamplingKernels, "lockstep.model.kernels.reference.sampling:TorchSamplingKernels"),
+    (SamplingKernels, "lockstep.model.kernels.cpu.sampling:CpuSamplingKernels"),
+    (SamplingKernels, "lockstep.model.kernels.gpu.sampling:TritonSamplingKernels"),
 ]
 # The methods that a back end may leave as they are. Every other one is an operation.
 OPTIONAL = {"buffer", "reserve", "run_recorded", "call"}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from model.kernels.reference.ops import TorchKernels
+from lockstep.model.kernels.reference.ops import TorchKernels
 from tests.support import recurrent_contract as contract
 
 

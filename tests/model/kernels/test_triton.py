@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 import torch
 
-from model.evidence.tables import with_known_answers
-from model.kernels.reference.ops import TorchKernels
-from model.kernels.selector import choose_kernels
-from scheduler.request import Request
+from lockstep.model.evidence.tables import with_known_answers
+from lockstep.model.kernels.reference.ops import TorchKernels
+from lockstep.model.kernels.selector import choose_kernels
+from lockstep.scheduler.request import Request
 from tests.support import latent_operands, operands
 from tests.support.checkpoints import assert_agrees
 from tests.support.kernel_contract import KernelContract, assert_close

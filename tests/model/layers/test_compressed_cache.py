@@ -7,17 +7,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from model.errors import ModelError
-from model.layers import compressed_cache
-from model.layers.base import Pools
-from model.layers.compressed_cache import CacheShape, allocate_layer, plan_cache
-from model.loading.build import BuildOptions
-from model.loading.config import read_config
-from model.loading.dry_run import dry_run
-from ranks.options import Options
-from ranks.preflight.available import allocated_bytes, empty_gpu
-from ranks.preflight.inputs import PlanInputs
-from ranks.preflight.pool_sizes import PoolSizes
+from lockstep.model.errors import ModelError
+from lockstep.model.layers import compressed_cache
+from lockstep.model.layers.base import Pools
+from lockstep.model.layers.compressed_cache import CacheShape, allocate_layer, plan_cache
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.config import read_config
+from lockstep.model.loading.dry_run import dry_run
+from lockstep.ranks.options import Options
+from lockstep.ranks.preflight.available import allocated_bytes, empty_gpu
+from lockstep.ranks.preflight.inputs import PlanInputs
+from lockstep.ranks.preflight.pool_sizes import PoolSizes
 
 CPU = torch.device("cpu")
 MILLION = 1 << 20

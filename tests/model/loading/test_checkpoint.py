@@ -9,16 +9,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from collectives.group import Group
-from model.errors import ModelError
-from model.families import FAMILIES
-from model.kernels.reference.ops import TorchKernels
-from model.loading import shard_file
-from model.loading.build import BuildOptions
-from model.loading.checkpoint import INDEX_FILE, Checkpoint
-from model.loading.config import read_config
-from model.loading.loader import Loader
-from model.loading.shard_selection import shards_read
+from lockstep.collectives.group import Group
+from lockstep.model.errors import ModelError
+from lockstep.model.families import FAMILIES
+from lockstep.model.kernels.reference.ops import TorchKernels
+from lockstep.model.loading import shard_file
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.checkpoint import INDEX_FILE, Checkpoint
+from lockstep.model.loading.config import read_config
+from lockstep.model.loading.loader import Loader
+from lockstep.model.loading.shard_selection import shards_read
 from tests.support import checkpoints
 from tests.support.hub import quantised, tensors_of
 

@@ -7,15 +7,15 @@ import shutil
 import pytest
 import torch
 
-from collectives.group import Group
-from model.errors import ModelError
-from model.families import FAMILIES
-from model.kernels.reference.ops import TorchKernels
-from model.loading.checkpoint import Checkpoint
-from model.loading.config import read_config
-from model.loading.finite import value_fault
-from model.loading.loader import Loader
-from ranks.startup.consensus import StartupError
+from lockstep.collectives.group import Group
+from lockstep.model.errors import ModelError
+from lockstep.model.families import FAMILIES
+from lockstep.model.kernels.reference.ops import TorchKernels
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.loading.config import read_config
+from lockstep.model.loading.finite import value_fault
+from lockstep.model.loading.loader import Loader
+from lockstep.ranks.startup.consensus import StartupError
 from tests.support.checkpoints import edit
 from tests.support.hub import quantised, rewritten, tensors_of
 from tests.support.rig import Rig
@@ -62,7 +62,9 @@ def test_exactly_the_fp8_codes_that_decode_to_nan_are_found():
 
 def test_every_value_that_a_family_loads_is_checked(tiny, monkeypatch):
     checked = []
-    monkeypatch.setattr("model.loading.checkpoint.value_fault", lambda x: checked.append(x.numel()))
+    monkeypatch.setattr(
+        "lockstep.model.loading.checkpoint.value_fault", lambda x: checked.append(x.numel())
+    )
     build(tiny)
     stored = sum(x.numel() for x in tensors_of(tiny).values() if x.is_floating_point())
     assert sum(checked) >= stored

@@ -7,16 +7,16 @@ import shutil
 import pytest
 import torch
 
-from collectives.group import Group
+from lockstep.collectives.group import Group
 from lockstep.config import FrontendConfig
 from lockstep.frontend.served_model import ServedModel
-from model.families import FAMILIES
-from model.kernels.reference.ops import TorchKernels
-from model.loading.checkpoint import Checkpoint
-from model.loading.config import read_config
-from model.loading.loader import Loader
-from ranks.startup.consensus import StartupError
-from scheduler.request import Request
+from lockstep.model.families import FAMILIES
+from lockstep.model.kernels.reference.ops import TorchKernels
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.loading.config import read_config
+from lockstep.model.loading.loader import Loader
+from lockstep.ranks.startup.consensus import StartupError
+from lockstep.scheduler.request import Request
 from tests.support.checkpoints import edit, edit_config, oracle
 from tests.support.rig import Rig, prompt
 

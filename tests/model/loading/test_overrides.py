@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from model.errors import ModelError
-from model.loading.config import read_config
-from model.loading.overrides import with_overrides
-from scheduler.request import Request
+from lockstep.model.errors import ModelError
+from lockstep.model.loading.config import read_config
+from lockstep.model.loading.overrides import with_overrides
+from lockstep.scheduler.request import Request
 from tests.support.checkpoints import edit_config, oracle, oracle_logits
 from tests.support.rig import Rig, prompt
 

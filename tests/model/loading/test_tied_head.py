@@ -2,7 +2,7 @@
 
 import pytest
 
-from scheduler.request import Request
+from lockstep.scheduler.request import Request
 from tests.support.checkpoints import assert_agrees
 from tests.support.hub import rewritten, tensors_of
 from tests.support.rig import Rig, prompt

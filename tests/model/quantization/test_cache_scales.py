@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from ranks.startup.consensus import StartupError
-from scheduler.request import Request
+from lockstep.ranks.startup.consensus import StartupError
+from lockstep.scheduler.request import Request
 from tests.support.checkpoints import edit
 from tests.support.rig import Rig, prompt
 

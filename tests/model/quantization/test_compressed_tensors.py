@@ -6,11 +6,11 @@ import pytest
 import torch
 from compressed_tensors.quantization import preset_name_to_scheme
 
-from collectives.group import Group
 from lockstep.bench.compress import compress
-from model.errors import ModelError
-from model.quantization.formats import NVFP4
-from scheduler.request import Request
+from lockstep.collectives.group import Group
+from lockstep.model.errors import ModelError
+from lockstep.model.quantization.formats import NVFP4
+from lockstep.scheduler.request import Request
 from tests.support import checkpoints
 from tests.support.checkpoints import assert_agrees
 from tests.support.hub import rewritten, tensors_of

@@ -2,7 +2,7 @@
 
 import pytest
 
-from model.errors import ModelError
+from lockstep.model.errors import ModelError
 from tests.support.checkpoints import config_of
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from model.quantization.formats import ALIGNMENT, PLAIN, HostWeight
+from lockstep.model.quantization.formats import ALIGNMENT, PLAIN, HostWeight
 from tests.support.weight_formats import FORMATS, random_weight
 
 OUT_FEATURES, IN_FEATURES = 6, 288  # The last group of 128 inputs is not full.

@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from collectives.group import Group
-from model.errors import ModelError
-from model.loading.config import read_config
+from lockstep.collectives.group import Group
+from lockstep.model.errors import ModelError
+from lockstep.model.loading.config import read_config
 from tests.support.checkpoints import edit, edit_config
 from tests.support.weights import loader_of, sizes_from_config, sizes_from_headers
 

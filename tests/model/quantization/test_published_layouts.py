@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from lockstep.bench.compress import compress
-from model.quantization.formats import FP4, NVFP4
-from scheduler.request import Request
+from lockstep.model.quantization.formats import FP4, NVFP4
+from lockstep.scheduler.request import Request
 from tests.support import checkpoints
 from tests.support.checkpoints import assert_agrees
 from tests.support.hub import quantised, rewritten, tensors_of, to_fp8

@@ -4,9 +4,9 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from model.quantization.formats import FP8
-from ranks.startup.consensus import StartupError
-from scheduler.request import Request
+from lockstep.model.quantization.formats import FP8
+from lockstep.ranks.startup.consensus import StartupError
+from lockstep.scheduler.request import Request
 from tests.support.checkpoints import assert_agrees
 from tests.support.hub import quantised, rewritten, tensors_of
 from tests.support.rig import Rig, prompt
@@ -86,7 +86,7 @@ EXPERT = "layers.1.ffn.experts.5.w1"
 def test_a_tensor_is_refused_by_name_before_any_is_loaded(v4, tmp_path, monkeypatch, damage, cause):
     hub, _ = quantised(v4, tmp_path, 32)
     damage(tensors := tensors_of(hub))
-    monkeypatch.setattr("model.loading.checkpoint.Checkpoint.read", None)
+    monkeypatch.setattr("lockstep.model.loading.checkpoint.Checkpoint.read", None)
     with pytest.raises(StartupError, match=cause):
         Rig(rewritten(hub, tmp_path / "damaged", tensors))
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from model.quantization.formats import INT8, HostWeight
-from model.quantization.rounding import ON_LOAD_FORMATS, quantize
-from scheduler.request import Request
+from lockstep.model.quantization.formats import INT8, HostWeight
+from lockstep.model.quantization.rounding import ON_LOAD_FORMATS, quantize
+from lockstep.scheduler.request import Request
 from tests.support.checkpoints import oracle, oracle_logits
 from tests.support.operands import normal
 from tests.support.rig import Rig, alone, prompt, varied, workload

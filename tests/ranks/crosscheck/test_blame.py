@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from ranks.crosscheck.blame import blame
-from ranks.crosscheck.verdict import Fault, K2Verdict, LayerHashes, RankVerdict
+from lockstep.ranks.crosscheck.blame import blame
+from lockstep.ranks.crosscheck.verdict import Fault, K2Verdict, LayerHashes, RankVerdict
 
 HASHES = LayerHashes(1, 2, 3, 4)
 GOOD = RankVerdict(K2Verdict(1, 9, 1, 20), "aa", layers=[HASHES] * 3)

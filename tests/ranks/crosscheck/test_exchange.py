@@ -5,16 +5,16 @@ import random
 import pytest
 import torch
 
-from collectives.group import Group
-from collectives.order import Disagreement
-from ranks.crosscheck.drills import Drills
-from ranks.engine import Engine
-from ranks.options import Drill
-from ranks.runner.model_runner import ModelRunner
-from ranks.step import Executor
-from ranks.tracing.flight_recorder import FlightRecorder
-from scheduler.request import ErrorCode, Request
-from scheduler.scheduler import Scheduler
+from lockstep.collectives.group import Group
+from lockstep.collectives.order import Disagreement
+from lockstep.ranks.crosscheck.drills import Drills
+from lockstep.ranks.engine import Engine
+from lockstep.ranks.options import Drill
+from lockstep.ranks.runner.model_runner import ModelRunner
+from lockstep.ranks.step import Executor
+from lockstep.ranks.tracing.flight_recorder import FlightRecorder
+from lockstep.scheduler.request import ErrorCode, Request
+from lockstep.scheduler.scheduler import Scheduler
 from tests.simulation.model import VOCAB, Model
 from tests.simulation.network import InMemory, Network
 from tests.support.fake_ranks import scheduler_config
@@ -75,7 +75,7 @@ def test_each_rank_has_its_own_strikes():
 def test_a_fault_that_comes_and_goes_stops_the_server_unless_it_is_rare(monkeypatch):
     with pytest.raises(Disagreement, match="rank 0 failed the cross-check in 20 of the last 10000"):
         Cluster([0, None] * 20).run()
-    monkeypatch.setattr("ranks.crosscheck.strikes.WINDOW_STEPS", 90)
+    monkeypatch.setattr("lockstep.ranks.crosscheck.strikes.WINDOW_STEPS", 90)
     assert Cluster([0, None] * 20).run() == [MISMATCH, "length"] * 20
 
 

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from lockstep.cli.explain import explain
 from lockstep.config import MonitorConfig
 from lockstep.monitor import flight_records
-from ranks.crosscheck.argmax_audit import STEPS_PER_AUDIT
-from ranks.options import Drill
-from scheduler.request import ErrorCode, Request, SamplingParams
+from lockstep.ranks.crosscheck.argmax_audit import STEPS_PER_AUDIT
+from lockstep.ranks.options import Drill
+from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.cluster import Cluster
 from tests.support.rig import Rig, plain_tokens, prompt
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from collectives.order import Kind
 from lockstep.bench.bit_flips import weights_in
-from model.kernels.types import PackedWeight
-from model.records import find_all
-from ranks.crosscheck.drills import validate_drills
-from ranks.options import Drill, Options
+from lockstep.collectives.order import Kind
+from lockstep.model.kernels.types import PackedWeight
+from lockstep.model.records import find_all
+from lockstep.ranks.crosscheck.drills import validate_drills
+from lockstep.ranks.options import Drill, Options
 from tests.ranks.crosscheck.test_faults import DRILLS, GREEDY, SAMPLED, blame_of, explained
 from tests.support.cluster import Cluster
 from tests.support.rig import Rig

@@ -1,6 +1,6 @@
 import pytest
 
-from ranks.crosscheck.verdict import accept_drafts
+from lockstep.ranks.crosscheck.verdict import accept_drafts
 
 
 @pytest.mark.parametrize(

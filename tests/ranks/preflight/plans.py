@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
-from model.loading.build import BuildOptions
-from model.loading.dry_run import dry_run
-from ranks.options import Options
-from ranks.preflight.available import AvailableMemory, empty_gpu
-from ranks.preflight.inputs import PlanInputs
-from ranks.preflight.planner import make_plan
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.dry_run import dry_run
+from lockstep.ranks.options import Options
+from lockstep.ranks.preflight.available import AvailableMemory, empty_gpu
+from lockstep.ranks.preflight.inputs import PlanInputs
+from lockstep.ranks.preflight.planner import make_plan
 from tests.support.checkpoints import config_of
 
 MIB = 1 << 20

@@ -8,21 +8,21 @@ import torch
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from collectives.expert_placement import shard_range
-from collectives.group import Group
-from model.families import FAMILIES
-from model.kernels.selector import choose_kernels
-from model.kernels.types import PackedWeight
-from model.layers.attention import Attention
-from model.loading.build import BuildOptions
-from model.loading.checkpoint import Checkpoint
-from model.loading.config import read_config
-from model.loading.dry_run import dry_run
-from model.loading.loader import Loader
-from model.records import find_all
-from ranks.preflight.runtime_overhead import runtime_parts
-from ranks.startup import startup
-from ranks.startup.consensus import StartupError
+from lockstep.collectives.expert_placement import shard_range
+from lockstep.collectives.group import Group
+from lockstep.model.families import FAMILIES
+from lockstep.model.kernels.selector import choose_kernels
+from lockstep.model.kernels.types import PackedWeight
+from lockstep.model.layers.attention import Attention
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.checkpoint import Checkpoint
+from lockstep.model.loading.config import read_config
+from lockstep.model.loading.dry_run import dry_run
+from lockstep.model.loading.loader import Loader
+from lockstep.model.records import find_all
+from lockstep.ranks.preflight.runtime_overhead import runtime_parts
+from lockstep.ranks.startup import startup
+from lockstep.ranks.startup.consensus import StartupError
 from tests.support.cluster import Cluster
 from tests.support.rig import Rig, by_block, by_state, drafted, workload
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from scheduler.prefill_budget import PrefillBudget
-from scheduler.request import Request
+from lockstep.scheduler.prefill_budget import PrefillBudget
+from lockstep.scheduler.request import Request
 from tests.ranks.preflight.plans import model_sizes, planned, planned_on_cpu
 from tests.support.rig import Rig, prompt
 
@@ -41,7 +41,7 @@ def test_shrinking_chunks_change_no_bit(request, model, monkeypatch):
     options = {"speculative": "auto", "ssm_h_dtype": "f16-pool" if model == "qwen" else "f32"}
     whole = Rig(folder, **options)
     cost = whole.plan.sizes.inputs.model.footprint.layer_attention_flops
-    monkeypatch.setattr("ranks.preflight.attention_budget.CPU_FLOPS", 40 * cost)
+    monkeypatch.setattr("lockstep.ranks.preflight.attention_budget.CPU_FLOPS", 40 * cost)
     cut = Rig(folder, **options)
     assert cut.bits(requests) == whole.bits(requests)
     assert cut.scheduler.stats().steps > whole.scheduler.stats().steps + 10

@@ -6,8 +6,13 @@ import psutil
 import pytest
 import torch
 
-from ranks.preflight import available
-from ranks.preflight.available import DRIVER_BYTES, AvailableMemory, host_memory, measure_memory
+from lockstep.ranks.preflight import available
+from lockstep.ranks.preflight.available import (
+    DRIVER_BYTES,
+    AvailableMemory,
+    host_memory,
+    measure_memory,
+)
 
 V2_MOUNTS = "30 1 0:1 {root} /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
 V1_MOUNTS = (

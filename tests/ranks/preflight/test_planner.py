@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from ranks.options import Options
-from ranks.preflight import report
-from ranks.preflight.available import AvailableMemory, empty_gpu
-from ranks.preflight.inputs import PlanInputs
-from ranks.preflight.planner import make_plan
-from ranks.preflight.runtime_overhead import runtime_parts
+from lockstep.ranks.options import Options
+from lockstep.ranks.preflight import report
+from lockstep.ranks.preflight.available import AvailableMemory, empty_gpu
+from lockstep.ranks.preflight.inputs import PlanInputs
+from lockstep.ranks.preflight.planner import make_plan
+from lockstep.ranks.preflight.runtime_overhead import runtime_parts
 from tests.ranks.preflight.plans import (
     GIB,
     model_sizes,

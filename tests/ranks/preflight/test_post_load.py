@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from model.errors import ModelError
-from ranks.preflight.post_load import check_after_load
+from lockstep.model.errors import ModelError
+from lockstep.ranks.preflight.post_load import check_after_load
 from tests.ranks.preflight.plans import (
     planned,
     planned_on_cpu,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ranks.preflight.rollback_ring import FALLBACK_DEPTHS, RollbackRing
+from lockstep.ranks.preflight.rollback_ring import FALLBACK_DEPTHS, RollbackRing
 
 # Each slot of depth takes 10 bytes.
 RING = RollbackRing(

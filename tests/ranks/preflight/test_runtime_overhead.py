@@ -2,7 +2,7 @@
 
 import pytest
 
-from ranks.preflight.runtime_overhead import runtime_parts
+from lockstep.ranks.preflight.runtime_overhead import runtime_parts
 from tests.ranks.preflight.plans import (
     MIB,
     planned,

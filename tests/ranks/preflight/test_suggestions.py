@@ -6,11 +6,11 @@ import re
 import msgspec
 
 from lockstep.cli.arguments import build_parser, options_from
-from ranks.options import Options
-from ranks.preflight import report
-from ranks.preflight.available import DRIVER_BYTES, AvailableMemory
-from ranks.preflight.inputs import PlanInputs
-from ranks.preflight.planner import make_plan
+from lockstep.ranks.options import Options
+from lockstep.ranks.preflight import report
+from lockstep.ranks.preflight.available import DRIVER_BYTES, AvailableMemory
+from lockstep.ranks.preflight.inputs import PlanInputs
+from lockstep.ranks.preflight.planner import make_plan
 from tests.ranks.preflight.plans import (
     GIB,
     model_sizes,

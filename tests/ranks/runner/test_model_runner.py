@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from collectives.order import Kind
-from collectives.rank_info import RankInfo
-from model.errors import ModelError
-from model.evidence.fields import LayerField, RowField
-from model.kernels.reference.ops import TorchKernels
-from model.loading.build import BuildOptions
-from ranks.startup import devices
+from lockstep.collectives.order import Kind
+from lockstep.collectives.rank_info import RankInfo
+from lockstep.model.errors import ModelError
+from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.model.kernels.reference.ops import TorchKernels
+from lockstep.model.loading.build import BuildOptions
+from lockstep.ranks.startup import devices
 from tests.support.graphs import Replayed
 from tests.support.rig import alone, varied, workload
 

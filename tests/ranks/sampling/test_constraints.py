@@ -5,9 +5,9 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from ranks.sampling.token_limits import TokenLimits
-from scheduler.reasoning import ReasoningParams, ReasoningStage
-from scheduler.request import ErrorCode, Request, SamplingParams
+from lockstep.ranks.sampling.token_limits import TokenLimits
+from lockstep.scheduler.reasoning import ReasoningParams, ReasoningStage
+from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.rig import Rig, prompt, varied
 
 END, OPEN, CLOSE = 0, 258, 259

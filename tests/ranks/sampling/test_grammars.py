@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 from llguidance import LLMatcher, LLParserLimits
 
-from ranks.sampling import grammar, grammar_pacer, mask_jobs
-from ranks.sampling.grammar import Grammar, GrammarCompiler, GrammarError
-from scheduler.request import ErrorCode, Request, SamplingParams
+from lockstep.ranks.sampling import grammar, grammar_pacer, mask_jobs
+from lockstep.ranks.sampling.grammar import Grammar, GrammarCompiler, GrammarError
+from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.rig import Answer, Rig, compiler, prompt, varied
 
 A, B, C, X = 66, 67, 68, 89  # The tiny tokenizer's "a", "b", "c" and "x".

@@ -6,10 +6,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from ranks.sampling.grammar import Grammar
-from scheduler import sequence_planner
-from scheduler.reasoning import ReasoningParams, ReasoningStage
-from scheduler.request import ErrorCode, Request, SamplingParams
+from lockstep.ranks.sampling.grammar import Grammar
+from lockstep.scheduler import sequence_planner
+from lockstep.scheduler.reasoning import ReasoningParams, ReasoningStage
+from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.checkpoints import oracle
 from tests.support.rig import Rig, plain_tokens, prompt
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from model.kernels.selector import choose_kernels
-from scheduler.request import SamplingParams
+from lockstep.model.kernels.selector import choose_kernels
+from lockstep.scheduler.request import SamplingParams
 from tests.support.operands import normal
 from tests.support.sampling_contract import draws
 

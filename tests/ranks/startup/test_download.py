@@ -11,13 +11,13 @@ import torch
 from huggingface_hub import constants, file_download
 from safetensors.torch import load_file, save_file
 
-from model.loading import hub as hub_files
-from model.loading.checkpoint import INDEX_FILE
-from ranks.options import Options
-from ranks.preflight.units import format_bytes
-from ranks.startup.consensus import StartupError
-from ranks.startup.startup import Startup
-from scheduler.request import Request
+from lockstep.model.loading import hub as hub_files
+from lockstep.model.loading.checkpoint import INDEX_FILE
+from lockstep.ranks.options import Options
+from lockstep.ranks.preflight.units import format_bytes
+from lockstep.ranks.startup.consensus import StartupError
+from lockstep.ranks.startup.startup import Startup
+from lockstep.scheduler.request import Request
 from tests.support.mock_hub import REPO, MockHub, cached_files, expert_shard, sharded
 from tests.support.rig import Rig, prompt
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from collectives.expert_placement import balanced_placement, copy_table, rows_by_rank
-from ranks.startup.expert_profile import read_profile
+from lockstep.collectives.expert_placement import balanced_placement, copy_table, rows_by_rank
+from lockstep.ranks.startup.expert_profile import read_profile
 
 STORED = Path(__file__).with_name("profile-format-1.json")
 

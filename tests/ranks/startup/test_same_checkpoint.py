@@ -2,8 +2,8 @@
 
 import pytest
 
-from model.errors import ModelError
-from ranks.startup.same_checkpoint import Holding, compare_holdings
+from lockstep.model.errors import ModelError
+from lockstep.ranks.startup.same_checkpoint import Holding, compare_holdings
 
 
 def compare(*holdings):

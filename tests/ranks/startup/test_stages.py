@@ -1,12 +1,12 @@
 """What a rank tells its monitor in each stage of start-up."""
 
-from model.kernels.reference.ops import TorchKernels
-from ranks.options import Options
-from ranks.runner.cuda_graphs import CudaGraphRunner
-from ranks.startup.startup import Startup
-from ranks.step import Executor
-from ranks.tracing.flight_recorder import FlightRecorder
-from ranks.tracing.progress import RankState
+from lockstep.model.kernels.reference.ops import TorchKernels
+from lockstep.ranks.options import Options
+from lockstep.ranks.runner.cuda_graphs import CudaGraphRunner
+from lockstep.ranks.startup.startup import Startup
+from lockstep.ranks.step import Executor
+from lockstep.ranks.tracing.flight_recorder import FlightRecorder
+from lockstep.ranks.tracing.progress import RankState
 
 
 def test_each_stage_is_reported_and_capturing_counts_as_progress(glm, monkeypatch):
@@ -23,7 +23,7 @@ def test_each_stage_is_reported_and_capturing_counts_as_progress(glm, monkeypatc
         note()
         return plan, []
 
-    monkeypatch.setattr("ranks.startup.startup.upgrade_transports", note)
+    monkeypatch.setattr("lockstep.ranks.startup.startup.upgrade_transports", note)
     monkeypatch.setattr(TorchKernels, "capturable", True)
     monkeypatch.setattr(CudaGraphRunner, "_capture", capture)
     monkeypatch.setattr(Executor, "step", step)

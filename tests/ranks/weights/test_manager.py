@@ -9,10 +9,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from model.loading.loader import EMBEDDING, LM_HEAD
-from ranks.startup.model_builder import ModelBuilder
-from ranks.weights.manager import WeightManager
-from scheduler.commands import DropWeights, LoadWeights, RemoveStaged, WeightSource
+from lockstep.model.loading.loader import EMBEDDING, LM_HEAD
+from lockstep.ranks.startup.model_builder import ModelBuilder
+from lockstep.ranks.weights.manager import WeightManager
+from lockstep.scheduler.commands import DropWeights, LoadWeights, RemoveStaged, WeightSource
 from tests.support import checkpoints
 from tests.support.cluster import Cluster
 from tests.support.rig import Rig, workload

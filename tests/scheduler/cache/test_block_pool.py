@@ -1,4 +1,4 @@
-from scheduler.cache.block_pool import BlockPool
+from lockstep.scheduler.cache.block_pool import BlockPool
 
 
 def cached_and_freed(pool, names):

@@ -1,7 +1,13 @@
 import pytest
 
-from scheduler.cache.block_table import BlockTable, InvalidWrite, chunk_length, extend, write_plan
-from scheduler.step_plan import BlockWrite
+from lockstep.scheduler.cache.block_table import (
+    BlockTable,
+    InvalidWrite,
+    chunk_length,
+    extend,
+    write_plan,
+)
+from lockstep.scheduler.step_plan import BlockWrite
 
 
 @pytest.mark.parametrize(

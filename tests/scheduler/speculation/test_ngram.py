@@ -1,6 +1,6 @@
 import pytest
 
-from scheduler.speculation.ngram import NgramProposer
+from lockstep.scheduler.speculation.ngram import NgramProposer
 
 
 @pytest.mark.parametrize(

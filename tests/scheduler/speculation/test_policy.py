@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from scheduler.request import Request
-from scheduler.scheduler import Scheduler
-from scheduler.step_plan import SequenceResult
+from lockstep.scheduler.request import Request
+from lockstep.scheduler.scheduler import Scheduler
+from lockstep.scheduler.step_plan import SequenceResult
 from tests.support.fake_ranks import scheduler_config
 
 TOKENS = 1500

@@ -10,9 +10,9 @@ The arithmetic is the same either way.
 import triton
 import triton.language as tl
 
-from model.kernels.gpu.triton.gemm import dot
-from model.kernels.gpu.triton.kv_cache import load_cached, store_cached
-from model.kernels.reference import ops
+from lockstep.model.kernels.gpu.triton.gemm import dot
+from lockstep.model.kernels.gpu.triton.kv_cache import load_cached, store_cached
+from lockstep.model.kernels.reference import ops
 
 TILE_HEADS = tl.constexpr(16)
 TILE_QUERIES = tl.constexpr(64)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from model.kernels.reference import evidence, keys
+from lockstep.model.kernels.reference import evidence, keys
 
 INT31 = tl.constexpr(keys.INT31)
 INFINITY_BITS = tl.constexpr(keys.INFINITY_BITS)

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from model.kernels.gpu.triton.rowwise import softplus
+from lockstep.model.kernels.gpu.triton.rowwise import softplus
 
 TILE_ROWS = tl.constexpr(16)
 

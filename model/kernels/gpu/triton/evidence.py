@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from model.evidence.fields import LayerField, RowField
-from model.kernels.gpu.triton.bits import INFINITY_BITS, INT31, weighted_sum
-from model.kernels.reference import evidence
+from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.model.kernels.gpu.triton.bits import INFINITY_BITS, INT31, weighted_sum
+from lockstep.model.kernels.reference import evidence
 
 MIX_FACTOR = tl.constexpr(evidence.MIX_FACTOR)
 TILE_VALUES = tl.constexpr(1024)

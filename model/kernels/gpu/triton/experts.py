@@ -6,7 +6,7 @@ A choice is one of a row's TOP_K experts. The k-th choice of a row has the index
 import triton
 import triton.language as tl
 
-from model.kernels.gpu.triton.gemm import gemm_tile
+from lockstep.model.kernels.gpu.triton.gemm import gemm_tile
 
 CHOICES_PER_PASS = tl.constexpr(1024)
 COMBINE_COLUMNS = tl.constexpr(256)

@@ -15,9 +15,9 @@ has the same cost however many of its rows are used.
 import triton
 import triton.language as tl
 
-from model.kernels.gpu.triton.bits import weighted_sum
-from model.kernels.types import ANSWER_TILE
-from model.quantization import encodings
+from lockstep.model.kernels.gpu.triton.bits import weighted_sum
+from lockstep.model.kernels.types import ANSWER_TILE
+from lockstep.model.quantization import encodings
 
 TILE_COLUMNS = tl.constexpr(ANSWER_TILE)
 # The parts of `WeightFormat.code`, which is 0 for unquantised weights.

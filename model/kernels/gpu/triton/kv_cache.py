@@ -6,7 +6,7 @@ FP8 is converted by integer arithmetic, because Ampere has no instructions for i
 import triton
 import triton.language as tl
 
-from model.kernels import kv_cache
+from lockstep.model.kernels import kv_cache
 
 E4M3_MAX = tl.constexpr(kv_cache.E4M3_MAX)
 

@@ -8,7 +8,7 @@ neither on the batch nor on the number of splits.
 import triton
 import triton.language as tl
 
-from model.kernels.gpu.triton.attention import (
+from lockstep.model.kernels.gpu.triton.attention import (
     INITIAL_MAX,
     LOG2_E,
     SEGMENT_KEYS,
@@ -16,9 +16,9 @@ from model.kernels.gpu.triton.attention import (
     normalize_output,
     start_softmax,
 )
-from model.kernels.gpu.triton.gemm import dot
-from model.kernels.gpu.triton.kv_cache import load_cached
-from model.kernels.gpu.triton.mla_cache import entry_pointers, recent_row_pointers
+from lockstep.model.kernels.gpu.triton.gemm import dot
+from lockstep.model.kernels.gpu.triton.kv_cache import load_cached
+from lockstep.model.kernels.gpu.triton.mla_cache import entry_pointers, recent_row_pointers
 
 TILE_HEADS = tl.constexpr(16)
 

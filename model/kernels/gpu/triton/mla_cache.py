@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from model.kernels.gpu.triton.kv_cache import store_cached
+from lockstep.model.kernels.gpu.triton.kv_cache import store_cached
 
 TILE_POOLED_ROWS = tl.constexpr(4)
 

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from model.kernels.gpu.triton.gemm import dot
-from model.kernels.gpu.triton.mla_cache import entry_pointers
+from lockstep.model.kernels.gpu.triton.gemm import dot
+from lockstep.model.kernels.gpu.triton.mla_cache import entry_pointers
 
 TILE_ENTRIES = tl.constexpr(64)
 TILE_SCORES = tl.constexpr(2048)

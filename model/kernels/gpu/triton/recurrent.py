@@ -10,7 +10,7 @@ from their inputs, which costs a tile nothing. So a row has the same bits wherev
 import triton
 import triton.language as tl
 
-from model.kernels.types import SCAN_CHUNK
+from lockstep.model.kernels.types import SCAN_CHUNK
 
 CHUNK = tl.constexpr(SCAN_CHUNK)
 TILE_COLUMNS = tl.constexpr(32)

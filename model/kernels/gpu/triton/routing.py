@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from model.kernels.gpu.triton.bits import INT31
-from model.kernels.gpu.triton.rowwise import softplus
+from lockstep.model.kernels.gpu.triton.bits import INT31
+from lockstep.model.kernels.gpu.triton.rowwise import softplus
 
 
 @triton.jit

@@ -6,9 +6,9 @@ Nothing here sorts. One program takes one row, and makes several passes over its
 import triton
 import triton.language as tl
 
-from model.kernels import sampling_types
-from model.kernels.gpu.triton.bits import key_token, to_keys
-from model.kernels.sampling_types import Score, Setting
+from lockstep.model.kernels import sampling_types
+from lockstep.model.kernels.gpu.triton.bits import key_token, to_keys
+from lockstep.model.kernels.sampling_types import Score, Setting
 
 TILE_LOGITS = tl.constexpr(4096)
 MASS_SCALE = tl.constexpr(sampling_types.MASS_SCALE)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from model.kernels.gpu.triton.bits import to_keys
+from lockstep.model.kernels.gpu.triton.bits import to_keys
 
 TILE_LOGITS = tl.constexpr(4096)
 # This exceeds the number of rows with logits that a sequence can have in a step.
