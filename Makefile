@@ -10,7 +10,7 @@ TORCH ?= $(if $(filter 0,$(GPUS)),torch==2.13.0,torch===2.13.0)
 RANKS ?= $(if $(filter 1,$(GPUS)),1,2)
 REPORT ?= build/gpu-report.md
 
-.PHONY: setup dependencies extensions serve lint pytest test test-all test-extended test-gpu gpu-check soak bench
+.PHONY: setup dependencies extensions serve lint pytest test test-all test-gpu gpu-check soak bench
 
 setup: $(READY)
 
@@ -42,13 +42,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-test: MARKERS = not slow and not extended
-test-all: MARKERS = not extended
+test: MARKERS = not slow
 test test-all: $(READY)
 	$(MAKE) --no-print-directory --jobs 2 lint pytest MARKERS='$(MARKERS)'
-
-test-extended: MARKERS = extended
-test-extended: pytest
 
 pytest: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m '$(MARKERS)' $(ARGS)

@@ -54,6 +54,7 @@ def rendezvous(
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     limit = timedelta(seconds=START_TIMEOUT)
     dist.init_process_group("gloo", timeout=limit, store=store, rank=rank, world_size=world_size)
+    store.delete_key(f"present/{rank}")  # All have read it by now, and it may hold the token.
     return Group(rank, world_size, Gloo(START_TIMEOUT))
 
 

@@ -25,3 +25,13 @@ def interface_towards(host: str) -> str | None:
         return None
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, own in interfaces if any(a.address == mine for a in own)), None)
+
+
+def is_own_address(address: str) -> bool:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from lockstep.api.outputs import CompletionOutput, Logprob, RequestOutput
     from lockstep.api.sampling_params import SamplingParams
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
 
 _MODULES = {"LLM": "llm", "SamplingParams": "sampling_params"}

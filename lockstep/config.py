@@ -1,13 +1,14 @@
 """The configuration of the front end and the monitors. That of the ranks is in ranks/options.py."""
 
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
 from lockstep.logs import LogSettings
+from lockstep.ranks.options import Options
 
-API_KEY_VARIABLES = ("LOCKSTEP_API_KEY", "VLLM_API_KEY")
+API_KEY_VARIABLES, ADMIN_KEY_VARIABLE = ("LOCKSTEP_API_KEY", "VLLM_API_KEY"), "LOCKSTEP_ADMIN_KEY"
 # These two are how the processes find each other, and are not for users to set.
 LAUNCHER_VARIABLE, CLIENT_VARIABLE = "LOCKSTEP_LAUNCHER", "LOCKSTEP_CLIENT_FD"
 
@@ -18,12 +19,17 @@ def environment_api_key() -> str | None:
     return next(filter(None, keys), None)
 
 
+class Keys(msgspec.Struct, frozen=True):
+    api: list[str] = []  # Each is a tenant. Without any, a request needs no key.
+    admin: str | None = None
+
+
 class ServeTask(msgspec.Struct, frozen=True, tag=True):
     """`lockstep serve`: answer HTTP requests until told to stop."""
 
     host: str
     port: int
-    api_keys: list[str]
+    keys: Keys
 
 
 class ClientTask(msgspec.Struct, frozen=True, tag=True):
@@ -69,6 +75,15 @@ class FrontendConfig(msgspec.Struct, frozen=True):
     disable_access_log_for_endpoints: list[str] = []
     expert_metrics: bool = True
     enable_weight_updates: bool = False
+    share_prefix_cache: bool = False
+    scheduling_policy: str = "priority"
+    tokenizer_mode: str = "auto"
+
+    # These are part of the model's fingerprint, as are the template, format and defaults in use.
+    changes_answers: ClassVar = (
+        "reasoning_parser", "force_greedy", "disable_any_whitespace",
+        "default_chat_template_kwargs",
+    )  # fmt: skip
 
 
 class MonitorConfig(msgspec.Struct, frozen=True):
@@ -96,19 +111,28 @@ class Job(msgspec.Struct, frozen=True):
         return isinstance(self.task, ServeTask | ClientTask)
 
 
-class LauncherInfo(msgspec.Struct, frozen=True):
-    """What the launcher tells the ranks that it starts, in the environment."""
+class RankArgs(msgspec.Struct, frozen=True):
+    """What a rank and its monitor need of a command. It holds no key and no prompt."""
 
+    options: Options
+    monitor: MonitorConfig
+    logs: LogSettings
+    is_server: bool
+
+
+class LauncherInfo(msgspec.Struct, frozen=True):
+    """What the launcher tells the ranks that it starts, in the environment.
+
+    They read no command line and no --config file, which may have changed since the launcher did.
+    """
+
+    rank_args: RankArgs
     address: str  # The abstract Unix socket to which their monitors connect.
     secret: str
     restarts: int  # How often ranks have been started before.
     staging_folder: str  # For tensors from a trainer. It does not exist until some arrive.
     frontend_pid: int | None  # Only on host 0.
-
-    @classmethod
-    def from_environment(cls) -> "LauncherInfo | None":
-        text = os.environ.get(LAUNCHER_VARIABLE)
-        return msgspec.json.decode(text, type=cls) if text else None
+    model_folder: str | None = None  # On host 0, once earlier ranks have told it to the front end.
 
 
 class FrontendArgs(msgspec.Struct, frozen=True):

@@ -75,7 +75,8 @@ class Engine:
             grammars, sentence_end_tokens = GrammarCache(compiler), tokenizer.sentence_end_tokens
         engine = cls(executor, startup.make_scheduler(sentence_end_tokens), grammars)
         if startup.options.enable_return_routed_experts:
-            engine.routed_experts = RoutedExperts(executor, engine.scheduler)
+            model = startup.plan.sizes.inputs.model
+            engine.routed_experts = RoutedExperts(executor, engine.scheduler, model)
         return engine
 
     @property

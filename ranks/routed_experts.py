@@ -4,10 +4,13 @@ Rank 0 keeps them on its host by KV block, so a prompt that is found in the pref
 too. Dispatch brings it the rows of every attention group, so they need no collective.
 """
 
+from functools import cached_property
+
 import msgspec
 import numpy as np
 
 from lockstep.model.layers.moe import MoE
+from lockstep.model.loading.dry_run import ModelSizes
 from lockstep.ranks.step import Executor
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.step_plan import SequenceResult, StepPlan
@@ -18,21 +21,22 @@ def expert_id_type(num_experts: int) -> np.dtype:
 
 
 class RoutedExperts:
-    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
+    def __init__(self, executor: Executor, scheduler: Scheduler, model: ModelSizes) -> None:
         self._executor = executor
         self._scheduler = scheduler
-        config, decoder = scheduler.config, executor.runner.decoder
-        assert decoder.routed is not None
-        num_layers, _, top_k = decoder.routed.shape
-        mlps = [layer.mlp for layer in decoder.stack.layers]
-        placements = [mlp.dispatcher.placement if isinstance(mlp, MoE) else [0] for mlp in mlps]
-        dtype = expert_id_type(max(map(max, placements)) + 1)
-        # By layer, the expert at each place. A layer without experts reports 0.
-        self._expert_at = np.zeros((num_layers, max(map(len, placements))), dtype)
-        for table, placement in zip(self._expert_at, placements, strict=True):
-            table[: len(placement)] = placement
+        config, dtype = scheduler.config, expert_id_type(model.num_experts)
         blocks = config.num_groups, config.num_blocks, config.block_size
-        self._by_block = np.zeros((*blocks, num_layers, top_k), dtype)
+        self._by_block = np.zeros((*blocks, model.num_layers, model.footprint.top_k), dtype)
+
+    @cached_property
+    def _expert_at(self) -> np.ndarray:
+        """By layer, the expert at each place. A layer without experts reports 0."""
+        mlps = [layer.mlp for layer in self._executor.runner.decoder.stack.layers]
+        placements = [mlp.dispatcher.placement if isinstance(mlp, MoE) else [0] for mlp in mlps]
+        tables = np.zeros((len(mlps), max(map(len, placements))), self._by_block.dtype)
+        for table, placement in zip(tables, placements, strict=True):
+            table[: len(placement)] = placement
+        return tables
 
     @property
     def row_format(self) -> tuple[int, int, str]:

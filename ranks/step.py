@@ -9,6 +9,7 @@ import msgspec
 import structlog
 import torch
 
+from lockstep.collectives.group import Group
 from lockstep.collectives.order import Phase
 from lockstep.ranks.crosscheck.argmax_audit import ArgmaxAudit
 from lockstep.ranks.crosscheck.drills import Drills
@@ -27,8 +28,9 @@ from lockstep.scheduler.step_plan import SequenceResult, StepPlan
 class Executor:
     """Runs plans on one rank, in lockstep with the executors of all other ranks."""
 
-    def __init__(self, runner: ModelRunner, drills: Drills, recorder: FlightRecorder) -> None:
-        self.group = runner.group
+    def __init__(self, group: Group, recorder: FlightRecorder) -> None:
+        """It has no model until `attach`, as after `detach`."""
+        self.group = group
         self.group.on_collective = recorder.collective
         self.cross_check = CrossCheck(self.group, recorder)
         self.timer = PhaseTimer()
@@ -42,7 +44,6 @@ class Executor:
         self._recorder = recorder
         self._plan_decoder = msgspec.msgpack.Decoder(StepPlan)
         self._next_step = 0
-        self.attach(runner, drills)
 
     def attach(self, runner: ModelRunner, drills: Drills) -> None:
         """Run the steps from now on with this runner's model."""

@@ -9,7 +9,9 @@ class WeightSource(msgspec.Struct, frozen=True):
     folder: str | None = None  # None is the checkpoint that the server was started with.
     # Staged files of tensors from a trainer. They replace the folder's, and a later one wins.
     updates: list[str] = []
-    stamp: str = ""  # Changes if the folder's files do. It is empty until they have been read.
+    # A hash of each tensor that the ranks have read. It is empty until they have.
+    contents: dict[str, int] = {}
+    digest: str = ""  # Of those that are not only a drafter's.
 
 
 class TensorSpec(msgspec.Struct, frozen=True, array_like=True):
@@ -22,7 +24,9 @@ class LoadWeights(msgspec.Struct, frozen=True, tag=True):
     """Replace the ranks' weights. If that fails they have the old ones, or none."""
 
     source: WeightSource
-    check_only: bool = False
+    # Those of the source's `updates` that are new. All other tensors must have their `contents`.
+    added: list[str] = []
+    trial: bool = False  # Whether to load them with the smallest caches, and drop them again.
 
 
 class DropWeights(msgspec.Struct, frozen=True, tag=True):
@@ -59,5 +63,5 @@ Command = LoadWeights | DropWeights | JoinTrainer | ReceiveTensors | RemoveStage
 class CommandResult(msgspec.Struct, frozen=True):
     error: str = ""
     has_weights: bool = True  # Whether the ranks can run steps now.
-    # After `LoadWeights`, its source with a stamp, and without the updates that others replace.
+    # After `LoadWeights`, its source with contents, and without the updates that others replace.
     source: WeightSource | None = None

@@ -115,7 +115,6 @@ class RequestOutput(msgspec.Struct, frozen=True, array_like=True, gc=False):
     # For each token, the experts of the row that gave it, as [layers, top_k] of `expert_id_type`.
     routed_experts: list[bytes] = []
     prompt_routed_experts: bytes = b""  # In the first output only: those of all earlier rows.
-    weight_version: str | None = None  # The front end fills this in.
 
 
 def validate_request(

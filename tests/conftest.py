@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from functools import cache
 
 import pytest
@@ -17,6 +18,8 @@ from tests.support import checkpoints, dflash
 
 pytest_plugins = ["tests.support.selection"]
 
+# A shell starts a background job with SIGINT ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.set_num_threads(1)
 structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("info"))
 

@@ -13,7 +13,15 @@ import msgspec
 from tqdm.auto import tqdm
 
 from lockstep.api.outputs import RequestOutput
-from lockstep.api.protocol import GENERATE, READY, Answer, decode_array
+from lockstep.api.protocol import (
+    GENERATE,
+    READY,
+    TENSORS,
+    Answer,
+    Limits,
+    ServedTensors,
+    decode_array,
+)
 from lockstep.api.sampling_params import SamplingParams, request_fields
 from lockstep.api.server import Server
 
@@ -58,11 +66,11 @@ class LLM:
         self._updating = threading.Lock()
         self._stopped_by: dict[str, int] = {}  # The threads that have called `pause` and `sleep`.
         try:
-            limits = self._call(READY)
+            limits = self._call(READY, answer_type=Limits)
         except BaseException:
             self.close()
             raise
-        self._ranks, self._max_open = limits["world_size"], 2 * limits["max_batch_size"]
+        self._ranks, self._max_open = limits.world_size, 2 * limits.max_batch_size
 
     def __enter__(self) -> Self:
         return self
@@ -118,7 +126,7 @@ class LLM:
         *,
         weight_version: str | int | None = None,
     ) -> str:
-        """Load a checkpoint's folder, or replace tensors by their names in the checkpoint.
+        """Load a checkpoint's folder, or replace tensors by its names or by transformers'.
 
         Returns the new version. Wrong weights raise ValueError, and the old ones stay.
         """
@@ -126,10 +134,11 @@ class LLM:
         if isinstance(weights, str | os.PathLike):
             body["weight_dir"] = os.path.abspath(os.path.expanduser(weights))
             return str(self._call("/update_weights", body)["weight_version"])
-        from lockstep.api.weight_sender import WeightSender, update_info
+        from lockstep.api.tensor_names import StoredTensors
+        from lockstep.api.weight_sender import WeightSender
 
-        tensors = dict(weights)
-        body["update_info"] = update_info(tensors)
+        tensors = StoredTensors(dict(weights), self._call(TENSORS, answer_type=ServedTensors))
+        body["update_info"] = tensors.update_info()
         with self._updating:  # Each update has a group of its own, since the ranks may be new.
             sender = WeightSender(self._ranks, self._timeout)
             init = {"init_info": sender.init_info}
@@ -139,8 +148,7 @@ class LLM:
 
     def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
         """Run no request until `resume`. Open ones are aborted, waited for, or kept for later."""
-        self._call("/pause", {"mode": mode, "clear_cache": clear_cache})
-        self._stopped_by["resume"] = threading.get_ident()
+        self._stop("/pause", {"mode": mode, "clear_cache": clear_cache}, remedy="resume")
 
     def resume(self) -> None:
         self._call("/resume")
@@ -148,8 +156,7 @@ class LLM:
 
     def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
         """Give back the memory of the weights and the caches, until `wake_up`."""
-        self._call("/sleep", {"level": level, "mode": mode})
-        self._stopped_by["wake_up"] = threading.get_ident()
+        self._stop("/sleep", {"level": level, "mode": mode}, remedy="wake_up")
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         if not self._call("/wake_up", {"tags": tags})["is_sleeping"]:
@@ -158,17 +165,34 @@ class LLM:
     def reset_prefix_cache(self) -> bool:
         return bool(self._call("/reset_prefix_cache")["success"])
 
+    def _stop(self, route: str, body: object, remedy: str) -> None:
+        try:
+            self._call(route, body)
+        except (ValueError, TypeError, RuntimeError):  # It was refused, or never sent.
+            raise
+        except BaseException:  # After Ctrl-C, the server still carries it out.
+            self._stopped_by[remedy] = threading.get_ident()
+            raise
+        self._stopped_by[remedy] = threading.get_ident()
+
     def _call(
-        self, route: str, body: object = None, meanwhile: Callable[[], None] = lambda: None
+        self,
+        route: str,
+        body: object = None,
+        meanwhile: Callable[[], None] = lambda: None,
+        answer_type: Any = Any,
     ) -> Any:
         answers: SimpleQueue[Answer] = SimpleQueue()
         self._server.call(route, body, answers.put)
         try:
             meanwhile()
-        except RuntimeError:  # If the server has broken the transfer off, it says why.
+        except (
+            RuntimeError,
+            TimeoutError,
+        ):  # If the server has broken the transfer off, it says why.
             _check(answers.get())
             raise
-        return msgspec.json.decode(_check(answers.get()))
+        return msgspec.json.decode(_check(answers.get()), type=answer_type)
 
     def _run(
         self,
@@ -177,6 +201,7 @@ class LLM:
         use_tqdm: bool,
     ) -> list[RequestOutput]:
         """Keep enough requests open to fill the batch, and return their results in order."""
+        self._server.check_owner()
         for remedy, thread in list(self._stopped_by.items()):
             if thread == threading.get_ident():
                 raise RuntimeError(f"This call would wait for ever. Call {remedy}() first.")
@@ -211,7 +236,7 @@ class LLM:
             )
         complete = []
         for body, own in zip(bodies, by_prompt, strict=True):
-            fields = request_fields(own) if own else {"max_tokens": SamplingParams.max_tokens}
+            fields = request_fields(own) if own else {"max_tokens": SamplingParams().max_tokens}
             if self._seeds and fields.get("seed") is None:
                 fields["seed"] = self._seeds.getrandbits(63)
             complete.append(body | {"params": fields})

@@ -20,7 +20,7 @@ class CompletionOutput(msgspec.Struct):
     # For each token, by id: that token first, and then the likeliest ones.
     logprobs: list[dict[int, Logprob]] | None = None
     cumulative_logprob: float | None = None
-    stop_reason: str | None = None  # The stop string that ended it.
+    stop_reason: str | int | None = None  # The `stop` or the `stop_token_ids` that ended it.
     # [tokens, layers, top_k], for each token of the prompt and the answer but the last.
     routed_experts: np.ndarray | None = None
 
@@ -34,4 +34,6 @@ class RequestOutput(msgspec.Struct):
     outputs: list[CompletionOutput]
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # The first token's is None.
     num_cached_tokens: int = 0
-    weight_version: str | None = None  # That of the weights which gave the last token.
+    # These two are those of the weights which gave the last token.
+    weight_version: str | None = None
+    system_fingerprint: str = ""

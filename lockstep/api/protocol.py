@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 # A call is to one of these, or to a route of `--enable-weight-updates`.
-READY, GENERATE, CANCEL = "ready", "generate", "cancel"
+READY, GENERATE, CANCEL, TENSORS = "ready", "generate", "cancel", "tensors"
 
 
 class Call(msgspec.Struct):
@@ -21,6 +21,20 @@ class Answer(msgspec.Struct):
     id: int
     status: int  # As in HTTP.
     body: msgspec.Raw  # For an error, its message.
+
+
+class Limits(msgspec.Struct):
+    """The answer to READY."""
+
+    world_size: int
+    max_batch_size: int
+
+
+class ServedTensors(msgspec.Struct):
+    """The answer to TENSORS."""
+
+    config: bytes  # The model's config.json.
+    names: list[str]  # Of the tensors that the ranks have loaded.
 
 
 def encode(value: object) -> bytes:

@@ -1,10 +1,12 @@
 """How `LLM` chooses tokens, and where an answer ends."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """The fields and their defaults are vLLM's. They mean what they do in the HTTP API."""
 
@@ -34,4 +36,18 @@ class SamplingParams:
 
 
 def request_fields(params: SamplingParams) -> dict[str, Any]:
-    return {field.name: getattr(params, field.name) for field in fields(SamplingParams)}
+    values = {field.name: getattr(params, field.name) for field in fields(SamplingParams)}
+    for name, value in values.items():
+        _check_finite(name, value)
+    return values
+
+
+def _check_finite(name: str, value: Any) -> None:
+    """JSON has no such numbers, so on their way they would turn into absent values."""
+    if isinstance(value, Mapping):
+        for item in value.values():
+            _check_finite(name, item)
+    elif (
+        hasattr(value, "__float__") and not getattr(value, "ndim", 0) and not abs(value) < math.inf
+    ):
+        raise ValueError(f"`{name}` must be finite, not {value}.")

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 
@@ -45,6 +46,7 @@ class Server:
                 start_new_session=True,
             )
         self._owner = os.getpid()
+        _SERVERS.add(self)
         self._ids = itertools.count()
         self._lock, self._sending = threading.Lock(), threading.Lock()
         self._waiting: dict[int, OnAnswer] = {}
@@ -54,8 +56,26 @@ class Server:
         self._logging.start()
         threading.Thread(target=self._receive, daemon=True).start()
 
+    def check_owner(self) -> None:
+        """Call this before taking a lock, which a forked child may have inherited as held."""
+        if os.getpid() != self._owner:
+            raise RuntimeError(
+                f"This LLM belongs to process {self._owner}, and cannot be used after a fork. Use "
+                "it from that process's threads, or make another one here."
+            )
+
+    def disown(self) -> None:
+        """In a forked child: let go of the server, so that it still ends with the parent."""
+        assert self._process.stderr
+        with open(os.devnull, "rb") as nothing:
+            if self._socket.fileno() >= 0:
+                os.dup2(nothing.fileno(), self._socket.fileno(), inheritable=False)
+            if not self._process.stderr.closed:
+                os.dup2(nothing.fileno(), self._process.stderr.fileno(), inheritable=False)
+
     def call(self, route: str, body: object, on_answer: OnAnswer) -> int:
         """Send a call, and return its id. `on_answer` is called once, on another thread."""
+        self.check_owner()
         call = Call(next(self._ids), route, msgspec.Raw(encode(body)))
         with self._lock:
             if self._end:
@@ -112,6 +132,15 @@ class Server:
                 with contextlib.suppress(OSError, ValueError):
                     print(line, end="", file=sys.stderr, flush=True)
         self._process.stderr.close()
+
+
+def _disown_servers() -> None:
+    for server in _SERVERS:
+        server.disown()
+
+
+_SERVERS = weakref.WeakSet[Server]()
+os.register_at_fork(after_in_child=_disown_servers)
 
 
 def _clean_environment() -> dict[str, str]:

@@ -1,11 +1,13 @@
 """The trainer's end of the process group over which `LLM.update_weights` sends tensors."""
 
 import socket
+from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from lockstep.collectives.trainer_group import TrainerGroup
 
 GROUP_NAME = "lockstep"
 LOOPBACK = "127.0.0.1"
@@ -16,14 +18,14 @@ class WeightSender:
 
     def __init__(self, server_ranks: int, timeout: float) -> None:
         """Open the store. The server must then be sent `init_info` while `connect` waits."""
-        self._timeout, self._world_size = timedelta(seconds=timeout), server_ranks + 1
+        self._timeout, self._world_size = timeout, server_ranks + 1
         listener = socket.create_server((LOOPBACK, 0))
-        port = listener.getsockname()[1]
+        self._port = port = listener.getsockname()[1]
         self._store = dist.TCPStore(
             LOOPBACK,
             port,
             is_master=True,
-            timeout=self._timeout,
+            timeout=timedelta(seconds=timeout),
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
@@ -36,24 +38,9 @@ class WeightSender:
         }
 
     def connect(self) -> None:
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._timeout, options._devices = self._timeout, [gloo.create_device(hostname=LOOPBACK)]
-        store = dist.PrefixStore(f"{GROUP_NAME}/{GROUP_NAME}//cpu/", self._store)
-        self._backend = gloo(store, 0, self._world_size, options)
+        place = (LOOPBACK, self._port), 0, self._world_size, torch.device("cpu")
+        self._group = TrainerGroup(*place, self._timeout, GROUP_NAME, self._store)
 
-    def send(self, tensors: dict[str, torch.Tensor]) -> None:
-        for tensor in tensors.values():
-            data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-            self._backend.broadcast(data, 0).wait(self._timeout)
-
-
-def update_info(tensors: dict[str, torch.Tensor]) -> dict[str, object]:
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor) or hasattr(tensor, "full_tensor"):
-            raise TypeError(f"{name} must be a whole tensor, not a {type(tensor).__name__}.")
-    return {
-        "names": list(tensors),
-        "dtype_names": [str(tensor.dtype) for tensor in tensors.values()],
-        "shapes": [list(tensor.shape) for tensor in tensors.values()],
-    }
+    def send(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            self._group.broadcast(tensor.cpu().contiguous().view(-1).view(torch.uint8))

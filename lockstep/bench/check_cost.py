@@ -44,7 +44,8 @@ class UncheckedExecutor(Executor):
     def __init__(self, checked: ModelRunner) -> None:
         decoder, config = checked.decoder, checked.scheduler_config
         runner = ModelRunner(checked.group, decoder, config)
-        super().__init__(runner, Drills([], decoder, config.block_size), FlightRecorder())
+        super().__init__(checked.group, FlightRecorder())
+        self.attach(runner, Drills([], decoder, config.block_size))
         self._stack = replace(decoder.stack, layers=list(map(_unchecked, decoder.stack.layers)))
         self._lm_head = replace(decoder.lm_head, weight=replace(decoder.lm_head.weight, known=None))
 

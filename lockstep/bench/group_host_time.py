@@ -138,7 +138,8 @@ def _start_decoding(
         evidence=SimpleNamespace(layers=range(num_layers + 1)),
     )
     runner = _NoDevice(group, decoder, config)
-    executor = Executor(runner, Drills([], decoder, BLOCK_SIZE), FlightRecorder())
+    executor = Executor(group, FlightRecorder())
+    executor.attach(runner, Drills([], decoder, BLOCK_SIZE))
     engine = Engine(executor, Scheduler(config))
     for number in range(num_sequences):
         prompt = [0] * (PROMPT_TOKENS - number // num_groups % BLOCK_SIZE)

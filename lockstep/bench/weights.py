@@ -14,9 +14,11 @@ class RandomCheckpoint(Checkpoint):
     """Makes up each tensor that is asked for. Its name is the seed, so all ranks agree."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
-        self.folder = folder
+        super().__init__(folder)
         self._device = device
-        self._tensors = {}
+
+    def _open_folder(self) -> None:
+        self._index = {}
 
     def check(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
         """Accept any name, shape and type."""
@@ -34,6 +36,3 @@ class RandomCheckpoint(Checkpoint):
         # Small outputs keep rows distinct through the layers, so that they spread over the experts.
         scale = 1.0 if "embed_tokens" in name else 0.3 * shape[-1] ** -0.5
         return torch.empty(shape, dtype=torch.bfloat16, device=self._device).normal_(0, scale)[part]
-
-    def identity(self) -> str:
-        return "random"

@@ -35,6 +35,9 @@ def _add_serve_arguments(add: AddArgument) -> None:
     add("--api-key", type=api_key, nargs="+", metavar="KEY",
         help="Require clients to send one of these keys (default: the value of LOCKSTEP_API_KEY or "
              "VLLM_API_KEY, if set).")
+    add("--admin-key", type=api_key, metavar="KEY",
+        help="Require this key for the routes that control the server (default: the value of "
+             "LOCKSTEP_ADMIN_KEY, or else the only API key).")
     add("--port", type=int_range(0, 65535), default=8000,
         help="Serve the API on this port. 0 takes any free port (default: %(default)s).")
     # fmt: on
@@ -47,9 +50,10 @@ def _add_plan_arguments(add: AddArgument) -> None:
         help="Plan for empty GPUs with this much memory each, instead of for this machine.")
     # fmt: on
     add("--json", action="store_true", help="Print the plan as JSON.")
-    # These two are ignored. They are accepted so that a command line for `serve` works unchanged.
+    # These are ignored. They are accepted so that a command line for `serve` works unchanged.
     add("--port", help=argparse.SUPPRESS)
     add("--api-key", nargs="+", help=argparse.SUPPRESS)
+    add("--admin-key", help=argparse.SUPPRESS)
 
 
 def _add_generate_arguments(add: AddArgument) -> None:

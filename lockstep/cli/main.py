@@ -2,15 +2,15 @@
 
 import argparse
 import asyncio
-import gc
 import os
-import sys
+from functools import partial
 from typing import NoReturn
 
 import msgspec
 import structlog
 
 from lockstep import logs
+from lockstep.cli.access import check_access, read_keys
 from lockstep.cli.arguments import SUITES, build_parser, options_from
 from lockstep.cli.vllm_settings import Note, apply_vllm_settings
 from lockstep.collectives.rank_info import RankInfo
@@ -20,41 +20,26 @@ from lockstep.config import (
     ClientTask,
     FrontendConfig,
     Job,
-    LauncherInfo,
     MonitorConfig,
     PromptTask,
+    RankArgs,
     ServeTask,
-    environment_api_key,
 )
+from lockstep.launch.entry import run_process, start_rank
 from lockstep.launch.hosts import HostsConfig
 from lockstep.launch.imports import freeze_imports
 from lockstep.launch.launcher import Launcher
-from lockstep.launch.signals import Interrupted, exit_status_for, raise_on_signals
 from lockstep.model.errors import ModelError
-from lockstep.monitor.client import MonitorClient
 from lockstep.ranks.options import Options
 
 log = structlog.get_logger()
-
-# The garbage collector runs after this many new objects. A large step's plan allocates fewer, so
-# no step has to wait while the collector walks every sequence's tokens.
-GC_THRESHOLD = 25_000
 
 
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and exit with its status."""
     parser = build_parser()
     arguments = parser.parse_args()
-    raise_on_signals()
-    gc.set_threshold(GC_THRESHOLD)
-    try:
-        status = _run(parser, arguments)
-    except Interrupted as interrupt:
-        status = exit_status_for(interrupt.signum, is_server=arguments.command == "serve")
-    sys.stdout.flush()
-    sys.stderr.flush()
-    # In a normal exit, a communicator's destructor can wait for ever on a rank that has gone.
-    os._exit(status)
+    run_process(partial(_run, parser, arguments), is_server=arguments.command == "serve")
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
@@ -79,39 +64,59 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     _check_speculation(parser, options)
     if options.num_redundant_experts and not options.expert_profile and arguments.command != "plan":
         parser.error("--num-redundant-experts needs --expert-profile, to know the busiest experts")
+    log_settings = logs.LogSettings(arguments.log_level, arguments.log_format)
+    logs.configure(log_settings)
     if arguments.command == "plan":
-        logs.configure(logs.LogSettings(arguments.log_level, arguments.log_format))
         _log_notes(notes)
         return _plan(parser, arguments, options, hosts)
-    is_server = arguments.command == "serve"
-    flags = {"served_model_name": [options.model]} | vars(arguments)
-    job = Job(
-        task=_serve_task(arguments) if is_server else _generate_task(parser, arguments, options),
-        frontend=msgspec.convert(flags, FrontendConfig),
-        monitor=msgspec.convert(flags, MonitorConfig),
-        logs=logs.LogSettings(arguments.log_level, arguments.log_format),
-    )
     rank_info, ranks = RankInfo.from_environment(), arguments.ranks or hosts.nnodes
     under_torchrun = "LOCAL_WORLD_SIZE" in os.environ
     if under_torchrun and arguments.ranks not in (None, rank_info.world_size):
         parser.error(
             f"--ranks is {arguments.ranks}, but torchrun has started {rank_info.world_size}"
         )
-    launcher = LauncherInfo.from_environment()
-    if hosts.max_restarts and under_torchrun and not launcher:
+    if hosts.max_restarts and under_torchrun:
         parser.error("--max-restarts needs Lockstep's own launcher: use --ranks, not torchrun")
-    if launcher and launcher.restarts:  # A drill stands for a faulty rank, which has been replaced.
-        options = msgspec.structs.replace(options, drill=())
     try:
-        if (ranks > 1 or hosts.max_restarts) and not under_torchrun:
-            return _launch(job, hosts, ranks, options.step_timeout)
-        logs.configure(job.logs, rank=rank_info.rank)
-        if rank_info.rank == 0:
+        job = _job(parser, arguments, options, log_settings)
+        if rank_info.rank == hosts.node_rank == 0:
             _log_notes(notes)
-        _run_rank(options, job, rank_info)
+            if isinstance(job.task, ServeTask):
+                check_access(job.task.keys, job.task.host, options.enable_weight_updates)
+        rank_args = RankArgs(_with_real_paths(options), job.monitor, job.logs, job.is_server)
+        if (ranks > 1 or hosts.max_restarts) and not under_torchrun:
+            return _launch(job, hosts, ranks, rank_args)
+        start_rank(rank_args, job)
     except ModelError as error:
         log.error(f"cannot start: {error}")
         return 1
+
+
+def _job(
+    parser: argparse.ArgumentParser,
+    arguments: argparse.Namespace,
+    options: Options,
+    log_settings: logs.LogSettings,
+) -> Job:
+    is_server = arguments.command == "serve"
+    task = _serve_task(arguments) if is_server else _generate_task(parser, arguments, options)
+    # /metrics needs no key, and on a quiet server the experts' counts would spell out a prompt.
+    has_tenants = isinstance(task, ServeTask) and len(task.keys.api) > 1
+    defaults = {"served_model_name": [options.model], "expert_metrics": not has_tenants}
+    flags = defaults | vars(arguments)
+    frontend, monitor = (
+        msgspec.convert(flags, FrontendConfig),
+        msgspec.convert(flags, MonitorConfig),
+    )
+    return Job(task, frontend, monitor, log_settings)
+
+
+def _with_real_paths(options: Options) -> Options:
+    """Follow links once, since one such as `latest` may point elsewhere by a restart."""
+    paths = {name: getattr(options, name) for name in ("model", "draft_model")}
+    folders = {name: os.path.expanduser(path) for name, path in paths.items() if path}
+    real = {name: os.path.realpath(path) for name, path in folders.items() if os.path.isdir(path)}
+    return msgspec.structs.replace(options, **real)
 
 
 def _log_notes(notes: list[Note]) -> None:
@@ -119,22 +124,10 @@ def _log_notes(notes: list[Note]) -> None:
         log.warning(note.text, flags=note.flags)
 
 
-def _launch(job: Job, hosts: HostsConfig, ranks: int, step_timeout: float) -> int:
+def _launch(job: Job, hosts: HostsConfig, ranks: int, rank_args: RankArgs) -> int:
     logs.configure(job.logs, process="launcher")
     # `asyncio.run` would end by waiting for tasks and threads that are of no more use.
-    return asyncio.new_event_loop().run_until_complete(
-        Launcher(job, hosts, ranks, step_timeout).run()
-    )
-
-
-def _run_rank(options: Options, job: Job, rank_info: RankInfo) -> NoReturn:
-    """Run as one rank. The monitor starts first, so that it covers the slow import of torch."""
-    monitor = MonitorClient(rank_info, job, options.step_timeout)
-    with freeze_imports():
-        from lockstep.launch.rank_main import run_rank
-
-    logs.adopt_library_logs()
-    run_rank(options, job, rank_info, monitor)
+    return asyncio.new_event_loop().run_until_complete(Launcher(job, hosts, ranks, rank_args).run())
 
 
 def _check_bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
@@ -211,9 +204,7 @@ def _plan(
 def _serve_task(arguments: argparse.Namespace) -> ServeTask | ClientTask:
     if client_fd := os.environ.get(CLIENT_VARIABLE):
         return ClientTask(int(client_fd))
-    from_environment = environment_api_key()
-    api_keys = arguments.api_key or ([from_environment] if from_environment else [])
-    return ServeTask(arguments.host, arguments.port, api_keys)
+    return ServeTask(arguments.host, arguments.port, read_keys(arguments))
 
 
 def _generate_task(

@@ -88,7 +88,8 @@ def _gather_inputs(options: Options, ranks: int, hosts: int, device_memory: int 
     config = devices.checked_config(folder, options, ranks)
     memories, back_end = _describe_host(options, ranks // hosts, device_memory)
     dtype = choose_dtype(options.dtype, config)
-    build_options = devices.build_options(options, config, hub.CONFIG_FILES)
+    draft = devices.find_draft_model(options, wanted=hub.CONFIG_FILES)
+    build_options = devices.build_options(options, config, draft)
 
     def inputs_from(headers: Checkpoint | None) -> PlanInputs:
         model = dry_run(folder, config, headers, back_end, dtype, build_options)

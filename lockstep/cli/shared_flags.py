@@ -29,7 +29,7 @@ MAX_RANKS = 1024
 TOOL_CALL_PARSERS = [
     "granite", "glm45", "glm47", "hermes", "qwen3_coder", "deepseek_v3", "deepseek_v31",
     "deepseek_v32", "deepseek_v4", "kimi_k2", "llama3_json", "minimax_m2", "mistral", "mistral_v11",
-    "mistral_v13", "openai",
+    "mistral_v13", "nemotron_json", "openai",
 ]  # fmt: skip
 TOOL_CALL_ALIASES = {"qwen3_xml": "qwen3_coder", "qwen3_json": "hermes", "granite4": "hermes"}
 # These are vLLM's names. All but the last three mean reasoning between <think> and </think>.
@@ -46,6 +46,8 @@ QUANTIZATION_ADVICE = "Leave the flag out: a quantised checkpoint is recognised 
 KV_DTYPE_ADVICE = "Use fp8, which is E4M3, or leave the flag out."
 KV_DTYPES = ["auto", "bfloat16", "fp8"]
 KV_DTYPE_ALIASES = {"fp8_e4m3": "fp8", "fp8_ds_mla": "fp8"}
+TOKENIZER_MODES = ["auto", "hf", "slow", "deepseek_v32", "deepseek_v4"]
+TOKENIZER_ADVICE = "Use a checkpoint with tokenizer.json, and leave the flag out."
 GENERATION_CONFIG_ADVICE = "Give other defaults with --override-generation-config."
 LOGPROBS_ADVICE = "Lockstep reports no logits."
 VLLM_ONLY_HELP = "This flag changes nothing, and is accepted so that vLLM's command lines work."
@@ -195,7 +197,8 @@ def _add_operation_flags(add: AddArgument) -> None:
     add("--probe-port", type=int_range(1, 65535), metavar="PORT",
         help="Answer the probes /live and /ready on this port, on every host.")
     add("--expert-metrics", action=argparse.BooleanOptionalAction,
-        help="Serve a metric for each expert of each layer (default: on).")
+        help="Serve a metric for each expert of each layer (default: on, unless there are "
+             "several API keys).")
     add("--flight-dir", metavar="DIR",
         help="Write flight records here (default: ~/.local/state/lockstep/flights).")
     add("--flight-tokens", action="store_true",
@@ -244,8 +247,8 @@ def _add_request_flags(add: AddArgument) -> None:
         help="With auto, the default, sampling defaults come from the checkpoint's "
              "generation_config.json. With vllm they do not.")
     add("--override-generation-config", action=JsonAction,
-        help="Set the defaults of temperature, top_p, top_k, min_p, repetition_penalty and "
-             "max_new_tokens.")
+        help="Set the defaults of temperature, top_p, top_k, min_p and repetition_penalty, and "
+             "with max_new_tokens a limit for every answer.")
     add("--disable-any-whitespace", action=argparse.BooleanOptionalAction,
         help="Leave the model no choice of white space in JSON that follows a schema (default: "
              "off).")
@@ -254,6 +257,15 @@ def _add_request_flags(add: AddArgument) -> None:
     add("--strict-parameters", action=argparse.BooleanOptionalAction,
         help="Refuse a request that has an unknown parameter, instead of ignoring the parameter "
              "(default: off).")
+    add("--share-prefix-cache", action=argparse.BooleanOptionalAction,
+        help="Let all API keys use each other's cached prefixes, by which one can find out what "
+             "another has asked (default: off).")
+    add("--scheduling-policy", choices=["priority", "fcfs"],
+        help="With fcfs, requests run in the order of their arrival, and one that has a priority "
+             "is refused (default: priority).")
+    add("--tokenizer-mode", **_choice(TOKENIZER_MODES, TOKENIZER_ADVICE),
+        help="With deepseek_v32 or deepseek_v4, write prompts in that model's encoding instead of "
+             "by a chat template (default: auto).")
     add("--allowed-origins", type=origins, nargs="+", action=JoinAction, metavar="ORIGIN",
         help="Let web pages from these origins call the API, or with * from any (default: none). "
              "They may also be given as a JSON list.")

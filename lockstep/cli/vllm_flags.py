@@ -98,12 +98,7 @@ IGNORED_WITH_CHOICES = {
     "--prefill-context-parallel-size": ("1", "Give the number of ranks with --ranks."),
     "--response-role": ("assistant", "That role is fixed, so leave the flag out."),
     "--runner": ("auto generate", _TEXT_ONLY),
-    "--scheduling-policy": ("fcfs priority", "A request's priority is always honoured."),
     "--task": ("auto generate", _TEXT_ONLY),
-    "--tokenizer-mode": (
-        "auto hf slow deepseek_v32 deepseek_v4",
-        "Use a checkpoint with tokenizer.json, and leave the flag out.",
-    ),
 }  # fmt: skip
 # These connectors only keep more of the prefix cache, outside the GPU.
 OFFLOADING_CONNECTORS = ("OffloadingConnector", "LMCacheConnector", "LMCacheConnectorV1")

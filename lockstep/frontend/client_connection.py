@@ -13,13 +13,23 @@ import msgspec
 import structlog
 
 from lockstep.api.outputs import CompletionOutput, RequestOutput
-from lockstep.api.protocol import CANCEL, GENERATE, READY, Answer, Call, encode
+from lockstep.api.protocol import (
+    CANCEL,
+    GENERATE,
+    READY,
+    TENSORS,
+    Answer,
+    Call,
+    Limits,
+    ServedTensors,
+    encode,
+)
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.generation import Generation
 from lockstep.frontend.http.tokens import tokenize
 from lockstep.frontend.openai.logprobs import by_id
 from lockstep.frontend.openai.schema import TokenizeRequest
-from lockstep.frontend.protocol.events import Delta, Finish
+from lockstep.frontend.protocol.events import Delta
 from lockstep.frontend.protocol.options import Json
 from lockstep.frontend.service import PYTHON, Service, when_there_is_room
 
@@ -86,7 +96,10 @@ class ClientConnection:
         if route == READY:
             await engine.wait_until_ready()
             engine.check_available()
-            return engine.limits
+            return Limits(engine.limits.world_size, engine.limits.max_batch_size)
+        if route == TENSORS and (record := engine.record):
+            config = record.model.configs["config.json"]
+            return ServedTensors(config, [*record.weights.contents])
         if route not in service.controls:
             raise ApiError("This LLM was made with enable_weight_updates=False.")
         return await service.control(route, data)
@@ -119,15 +132,16 @@ def _result(generation: Generation, choices: list[Delta]) -> RequestOutput:
         outputs=[_completion(generation, choice) for choice in choices],
         prompt_logprobs=prompt_logprobs,
         num_cached_tokens=generation.num_cached_tokens,
-        weight_version=generation.weight_version,
+        weight_version=generation.served_by.weight_version,
+        system_fingerprint=generation.served_by.fingerprint,
     )
 
 
 def _completion(generation: Generation, choice: Delta) -> CompletionOutput:
-    finish = choice.events[-1]
-    assert isinstance(finish, Finish)
+    finish = choice.finish
+    assert finish
     output = CompletionOutput(choice.index, choice.text, choice.tokens, finish.reason)
-    output.stop_reason = finish.stop_string
+    output.stop_reason = finish.stop_reason
     # It travels as text, which the program's side turns into an array.
     output.routed_experts = generation.traces[choice.index].routed_experts()  # type: ignore[assignment]
     if generation.choices[choice.index].request.sampling.logprobs is not None:

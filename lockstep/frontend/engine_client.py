@@ -6,7 +6,7 @@ import structlog
 from msgspec.structs import replace
 
 from lockstep.frontend.errors import ApiError
-from lockstep.frontend.open_request import RESUME_MISMATCH, OpenRequest
+from lockstep.frontend.open_request import RESUME_MISMATCH, OpenRequest, Outputs, ServedBy
 from lockstep.frontend.outbox import MAX_CRASHES, Outbox
 from lockstep.frontend.rank_link import RankLink
 from lockstep.frontend.request_metrics import RequestMetrics
@@ -23,6 +23,7 @@ from lockstep.ranks.leader.protocol import (
     Submit,
     ToFrontend,
 )
+from lockstep.ranks.model_record import ModelRecord
 from lockstep.scheduler.commands import CommandResult
 from lockstep.scheduler.config import SchedulerStats
 from lockstep.scheduler.queue_load import QueueLoad
@@ -66,7 +67,8 @@ class EngineClient:
         self.outbox = Outbox()
         self.request_metrics = RequestMetrics()
         self.restarts = self.resumed_requests = 0
-        self.weight_version: str | None = None  # None unless weights can be updated.
+        self.record: ModelRecord | None = None  # None until the first ranks have loaded.
+        self.served_by = ServedBy()
         self.loaded = asyncio.Queue[EngineReady]()  # It gets one for each start of the ranks.
         self.started = asyncio.Event()
         self.ready = asyncio.Event()  # Unlike `started`, it is clear while the ranks restart.
@@ -98,7 +100,7 @@ class EngineClient:
         if failure := self._stopping or self.no_weights or (not self.started.is_set() and LOADING):
             raise ApiError.from_failure(failure)
 
-    def submit(self, requests: list[Request]) -> asyncio.Queue[RequestOutput]:
+    def submit(self, requests: list[Request]) -> Outputs:
         """Take requests, and return the one queue that gets all their outputs.
 
         The choices of one prompt should be neighbours, and share their large fields as the same
@@ -109,7 +111,7 @@ class EngineClient:
         if self.closed.is_set() or self.no_weights:
             self.check_available()
         self._check_room(requests)
-        queue: asyncio.Queue[RequestOutput] = asyncio.Queue()
+        queue: Outputs = asyncio.Queue()
         max_backlog = MAX_BACKLOG_STEPS * len(requests)
         opened = [OpenRequest(each, queue, max_backlog, self.is_holding) for each in requests]
         for request, each in zip(requests, opened, strict=True):
@@ -132,17 +134,18 @@ class EngineClient:
         for request_id, request in list(self._open.items()):
             self._forget(request_id, answered=False)
             reason = None if failure else "abort"
-            request.queue.put_nowait(
-                RequestOutput(request_id, [], request.cached_tokens, reason, failure)
-            )
+            output = RequestOutput(request_id, [], request.cached_tokens, reason, failure)
+            request.queue.put_nowait((output, self.served_by))
 
     def send_due(self) -> None:
         if self.ready.is_set() and (due := self.outbox.due()):
             self.resumed_requests += sum(bool(request.history) for request in due)
             self.link.send(Submit.pack([each.to_send(self.limits.max_seq_len) for each in due]))
 
-    def note_new_weights(self, version: str) -> None:
-        self.weight_version, self.no_weights = version, None
+    def serve(self, record: ModelRecord, weight_version: str | None) -> None:
+        """Note which model the ranks have from now on."""
+        self.record, self.no_weights = record, None
+        self.served_by = ServedBy(record.fingerprint(), weight_version)
         for request in self._open.values():
             request.can_repeat = False
 
@@ -162,7 +165,7 @@ class EngineClient:
             log.error("a request was running in repeated crashes", request=request.request.id)
             self._deliver(RequestOutput(request.request.id, failure=REPEATED_CRASH))
         if self._introduction:
-            self.link.send(replace(self._introduction, stats=self.stats))
+            self.link.send(replace(self._introduction, stats=self.stats, record=self.record))
 
     def introduce(self, message: FrontendReady) -> None:
         """Send the first message to these ranks, and to all later ones."""
@@ -251,9 +254,7 @@ class EngineClient:
             self.send_due()
         elif self.outbox.clear_of_suspicion(request):
             self.send_due()
-        if self.weight_version is not None:
-            output = replace(output, weight_version=self.weight_version)
-        request.queue.put_nowait(output)
+        request.queue.put_nowait((output, self.served_by))
 
     def _forget(self, request_id: str, answered: bool) -> bool:
         """Close a request. Returns whether the ranks have it."""

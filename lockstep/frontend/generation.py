@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from lockstep.frontend.open_request import ServedBy
 from lockstep.frontend.protocol.options import Json
 from lockstep.frontend.text.output import OutputProcessor
 from lockstep.frontend.text.tokenizer import Tokenizer
@@ -20,11 +21,14 @@ class Generation:
     n: int
     choices: list[OutputProcessor]
     traces: list[TokenTrace]  # One for each choice.
-    weight_version: str | None  # That of its latest token. None unless weights can be updated.
+    served_by: ServedBy  # What gave its latest token.
 
     @property
-    def version_field(self) -> Json:
-        return {} if self.weight_version is None else {"weight_version": self.weight_version}
+    def model_fields(self) -> Json:
+        """The fields by which a reply says what has made it."""
+        fields: Json = {"system_fingerprint": self.served_by.fingerprint}
+        version = self.served_by.weight_version
+        return fields if version is None else fields | {"weight_version": version}
 
     @property
     def num_prompt_tokens(self) -> int:

@@ -1,18 +1,15 @@
 """The front end's main function. It runs one task: a server, an `LLM`, a prompt or a batch job."""
 
 import asyncio
-import contextlib
 import gc
 import os
 import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import structlog
-import uvicorn
 
 from lockstep.config import BatchTask, ClientTask, FrontendArgs, PromptTask, ServeTask
 from lockstep.frontend.batch.job import run_batch
@@ -21,7 +18,7 @@ from lockstep.frontend.client_connection import ClientConnection
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.heartbeat import HeartbeatClient
-from lockstep.frontend.http.app import build_app
+from lockstep.frontend.http.server import HttpServer
 from lockstep.frontend.served_model import ServedModel
 from lockstep.frontend.service import CHAT, COMPLETIONS, Service
 from lockstep.ranks.leader.protocol import FrontendReady
@@ -34,29 +31,15 @@ FLUSH_SECONDS = 2
 POLL_SECONDS = 0.05
 
 
-class _Server(uvicorn.Server):
-    """A uvicorn server that leaves signals alone, since the monitor decides what they mean."""
-
-    def capture_signals(self) -> Any:
-        return contextlib.nullcontext()
-
-
 async def serve(service: Service, task: ServeTask, listener: socket.socket) -> int:
     """Answer HTTP requests until the server has drained or stopped. Returns the exit status."""
     engine = service.engine
-    app = build_app(service, task.api_keys)
-    server = _Server(
-        uvicorn.Config(
-            app, log_config=None, log_level="error", access_log=False, lifespan="off", ws="none"
-        )
-    )
+    server = HttpServer(service, task.keys)
     serving = asyncio.create_task(server.serve([listener]))
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     if await engine.wait_until_ready():
         log.info("serving", model=service.model.names[0], url=url)
-    if service.controls and not task.api_keys:
-        log.warning("there is no API key, so any client can change the weights or stop answers")
     # The port stays open during a drain, so that new clients are told why they are refused.
     await engine.draining.wait()
     while server.server_state.tasks and not engine.closed.is_set():
@@ -153,5 +136,5 @@ def _begin(
     eos_tokens = sorted(model.eos_tokens)
     info = TokenizerInfo(model.tokenizer.to_json(), eos_tokens, model.sentence_end_tokens)
     gc.freeze()  # Collections would walk the libraries' objects, and hold up the streams.
-    engine.introduce(FrontendReady(tokenizer=info))
+    engine.introduce(FrontendReady(tokenizer=info, digests=model.digests))
     return service, task

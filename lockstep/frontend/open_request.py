@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,10 +15,20 @@ RESUME_MISMATCH = Failure(
 )
 
 
+class ServedBy(NamedTuple):
+    """The model as it was when a token was made."""
+
+    fingerprint: str = ""
+    weight_version: str | None = None  # None unless weights can be updated.
+
+
+Outputs = asyncio.Queue[tuple[RequestOutput, ServedBy]]
+
+
 @dataclass(slots=True, eq=False)
 class OpenRequest:
     request: Request
-    queue: asyncio.Queue[RequestOutput]
+    queue: Outputs
     max_backlog: int
     was_held: bool  # Whether it arrived while the ranks took no requests.
     # Every token so far, including any that the loop detector has since undone.

@@ -10,17 +10,20 @@ from msgspec.structs import replace
 
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.grammar.build import requested_grammar
+from lockstep.frontend.grammar.checks import SchemaChecks
 from lockstep.frontend.harmony.turn import plan_turn
 from lockstep.frontend.protocol.options import GenerationOptions
 from lockstep.frontend.protocol.request import Conversation, GenerationRequest
 from lockstep.frontend.served_model import ServedModel
+from lockstep.frontend.tenants import ANONYMOUS, Tenant
 from lockstep.frontend.text.output import OutputProcessor, OutputSettings
-from lockstep.frontend.text.reasoning import reasoning_params
+from lockstep.frontend.text.reasoning import open_text_reasoning, reasoning_params
 from lockstep.frontend.text.stop_strings import HiddenStops
-from lockstep.frontend.tools.plan import OutputPlan, plan_output
+from lockstep.frontend.text.think_tags import END_THINK
+from lockstep.frontend.tools.plan import ANSWER, OutputPlan, plan_output
 from lockstep.frontend.tools.rules import Rules
 from lockstep.ranks.leader.protocol import EngineReady
-from lockstep.scheduler.reasoning import ReasoningParams
+from lockstep.scheduler.reasoning import ReasoningParams, ReasoningStage
 from lockstep.scheduler.request import ErrorCode, Request, SamplingParams, validate_request
 
 # This bounds the size of a response. It counts every alternative of every token of every choice.
@@ -57,17 +60,23 @@ class _Chat(NamedTuple):
 
 
 class Preprocessor:
-    def __init__(self, model: ServedModel, limits: EngineReady) -> None:
+    def __init__(self, model: ServedModel, limits: EngineReady, tenant: Tenant = ANONYMOUS) -> None:
         self._model = model
         self._limits = limits
+        self._tenant = tenant
 
     def prepare(self, request: GenerationRequest) -> PreparedRequest:
         """Validate a request, and render and tokenize its prompts."""
         model, options, given = self._model, request.options, request.input
         one_line = getattr(options.structured_outputs, "disable_any_whitespace", None)
-        one_line = model.one_line_json if one_line is None else one_line
-        plan = OutputPlan(requested_grammar(request, one_line))
+        one_line = model.config.disable_any_whitespace if one_line is None else one_line
+        if options.priority and model.config.scheduling_policy == "fcfs":
+            message = "This server has --scheduling-policy fcfs, so `priority` can only be 0."
+            raise ApiError(message, param="priority")
+        grammar, answer_schema = requested_grammar(request, one_line)
+        plan = OutputPlan(grammar)
         sampling = self._sampling_params(request)
+        ends = frozenset() if options.ignore_eos else model.eos_tokens
         settings = OutputSettings(
             tokenizer=model.tokenizer,
             stops=HiddenStops(options.stops, model.tokenizer),
@@ -75,11 +84,11 @@ class Preprocessor:
             keep_special=not options.skip_special_tokens,
             prompt_only=request.max_tokens == 0,
             tool_format=model.tool_format,
+            stop_token_ids=frozenset(options.stop_token_ids) - ends,
         )
         if isinstance(given, Conversation):
-            rules = Rules(model.tokenizer.added_token, one_line)
             prepare = self._prepare_harmony if model.uses_harmony else self._prepare_chat
-            text, plan, reasoning, settings = prepare(given, plan.grammar, rules, settings)
+            text, plan, reasoning, settings = prepare(given, grammar, one_line, settings)
             sampling = replace(sampling, reasoning=reasoning)
             settings = settings._replace(
                 call_rules=plan.call_rules, returns_reasoning=given.thinking.returned
@@ -91,32 +100,43 @@ class Preprocessor:
                 self._tokens(encode(item) if isinstance(item, str) else [item], request)
                 for item in given.items
             ]
-        stop_tokens = frozenset(options.stop_token_ids)
-        if not options.ignore_eos:
-            stop_tokens |= model.eos_tokens
+        if answer_schema or plan.tool_schemas:
+            settings = settings._replace(schemas=SchemaChecks(answer_schema, plan.tool_schemas))
+        stop_tokens = settings.stop_token_ids | ends
         templates = [self._template(prompt, sampling, stop_tokens, request) for prompt in prompts]
         _check_logprobs(templates, request)
         self._check_routed_experts(templates, request.n)
         return PreparedRequest(templates, request.n, plan, settings)
 
     def _prepare_chat(
-        self, chat: Conversation, grammar: str | None, rules: Rules, settings: OutputSettings
+        self, chat: Conversation, grammar: str | None, one_line: bool, settings: OutputSettings
     ) -> _Chat:
-        plan = plan_output(chat, grammar, self._model.tool_format, rules)
-        text = self._render(chat)
-        reasoning = reasoning_params(chat, text, self._model, plan.grammar is not None)
-        trims = grammar is None and bool(reasoning or plan.call_rules)
+        model, text, stage = self._model, self._render(chat), None
+        if model.reasons_in_text:
+            text, stage = open_text_reasoning(chat, text)
+        is_thinking = stage is ReasoningStage.THINKING
+        rules = Rules(model.tokenizer.added_token, one_line, END_THINK if is_thinking else "")
+        plan = plan_output(chat, grammar, model.tool_format, rules)
+        if is_thinking and grammar and not plan.frame and plan.grammar is grammar:
+            plan = plan._replace(frame=rules.source(ANSWER))
+        elif plan.grammar and not is_thinking:
+            stage = None  # The grammar leaves no room for reasoning, so a tag is the answer's.
+        reasoning = reasoning_params(chat, text, model, plan.grammar is not None)
+        trims = grammar is None and bool(reasoning or plan.call_rules or stage is not None)
         settings = settings._replace(
+            text_reasoning=stage,
+            reasons_in_answer=model.reasons_in_answer,
             trims_start=trims and not chat.continue_final_message,
-            trims_after_reasoning=trims,
+            trims_after_reasoning=trims or is_thinking,
             starts_turn=grammar is None and not chat.continue_final_message,
         )
         return _Chat(text, plan, reasoning, settings)
 
     def _prepare_harmony(
-        self, chat: Conversation, grammar: str | None, rules: Rules, settings: OutputSettings
+        self, chat: Conversation, grammar: str | None, one_line: bool, settings: OutputSettings
     ) -> _Chat:
         model = self._model
+        rules = Rules(model.tokenizer.added_token, one_line)
         turn = plan_turn(chat, grammar, rules, model.sentence_end_tokens is not None)
         text, reasoning = turn.open(self._render(chat), chat), None
         if turn.channel == "analysis":
@@ -136,9 +156,9 @@ class Preprocessor:
         keeps_end = keep is not None and request.options.truncation_side == "left"
         tokens: list[int] = []
         for piece in pieces:
-            if keep is None and piece and len(tokens) > self._limits.max_seq_len:
-                raise self._too_long(f"over {len(tokens)} tokens")
             tokens += piece
+            if keep is None and len(tokens) > self._limits.max_seq_len:
+                raise self._too_long(f"at least {len(tokens)} tokens")
             if keep is not None and len(tokens) > keep:
                 if not keeps_end:
                     return tokens[:keep]
@@ -173,7 +193,7 @@ class Preprocessor:
     def _sampling_params(self, request: GenerationRequest) -> SamplingParams:
         options = request.options
         return SamplingParams(
-            temperature=0.0 if self._model.force_greedy else options.temperature,
+            temperature=0.0 if self._model.config.force_greedy else options.temperature,
             # A `top_p` of 0 keeps only the likeliest token.
             top_p=options.top_p or 1.0,
             top_k=max(options.top_k, 0) if options.top_p else 1,
@@ -184,7 +204,7 @@ class Preprocessor:
             repetition_penalty=options.repetition_penalty,
             logit_bias={int(token): bias for token, bias in options.logit_bias.items()},
             min_tokens=options.min_tokens,
-            bad_words=self._bad_words(options),
+            bad_words=self._bad_words(options) + options.bad_words_ids,
             allowed_token_ids=options.allowed_token_ids,
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
@@ -206,18 +226,20 @@ class Preprocessor:
     ) -> Request:
         """Return the request that all choices of a prompt are copies of."""
         options, limits, model = request.options, self._limits, self._model
-        default = request.default_max_tokens or model.max_new_tokens or limits.max_seq_len
+        default = request.default_max_tokens or model.defaults.max_tokens or limits.max_seq_len
         max_tokens = request.max_tokens
         if max_tokens is None:
             max_tokens = min(default, limits.max_seq_len - len(prompt))
-        max_tokens = max(max_tokens, 1)  # The ranks always generate a token.
+        # The ranks always generate a token.
+        max_tokens = max(min(max_tokens, model.defaults.max_tokens_limit or max_tokens), 1)
+        owner = "" if model.config.share_prefix_cache else self._tenant.label
         template = Request(
             id="",
             prompt=prompt,
             max_tokens=max_tokens,
             stop_tokens=stop_tokens,
             sampling=sampling,
-            cache_salt=options.cache_salt,
+            cache_salt=f"{owner}/{options.cache_salt}",
             streamed=options.stream,
             priority=options.priority,
         )

@@ -2,29 +2,30 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import msgspec
+import structlog
 
 from lockstep.config import FrontendConfig
 from lockstep.frontend.checkpoint_files import read_json
 from lockstep.frontend.end_tokens import DeclaredEnds
 from lockstep.frontend.errors import ApiError
+from lockstep.frontend.generation_defaults import GenerationDefaults
 from lockstep.frontend.harmony.renderer import HarmonyRenderer
-from lockstep.frontend.protocol.options import GenerationOptions
 from lockstep.frontend.text.chat_template import ChatTemplate
 from lockstep.frontend.text.deepseek_v4 import DeepSeekV4Renderer
 from lockstep.frontend.text.deepseek_v32 import DeepSeekV32Renderer
 from lockstep.frontend.text.renderers import JinjaRenderer, Renderer
 from lockstep.frontend.text.template_traits import TemplateTraits, read_traits
+from lockstep.frontend.text.think_tags import END_THINK, THINK
 from lockstep.frontend.text.tokenizer import Tokenizer
 from lockstep.frontend.text.tokenizer_files import TEMPLATE_FILE
 from lockstep.frontend.tools import COMMON_TOOL_FORMAT, DEFAULT_TOOL_FORMATS, TOOL_FORMATS, harmony
+from lockstep.ranks.model_record import TextDigests, digest
 
-# The sampling parameters whose defaults a checkpoint can set in its generation_config.json.
-DEFAULTED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-REASONING_MARKERS, MISTRAL_MARKERS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
-HARMONY_PARSER = "openai_gptoss"
+log = structlog.get_logger()
+
+REASONING_MARKERS, MISTRAL_MARKERS = (THINK, END_THINK), ("[THINK]", "[/THINK]")
+HARMONY_PARSER, INLINE_PARSER = "openai_gptoss", "minimax_m2_append_think"
 # The families whose checkpoints come with an encoder instead of a chat template.
 ENCODINGS: dict[str, Callable[[Path], Renderer]] = {
     "deepseek_v32": DeepSeekV32Renderer,
@@ -40,16 +41,15 @@ class ServedModel:
         generation_config = read_json(folder / "generation_config.json")
         declared_ends = DeclaredEnds(model_config, generation_config)
         self.names = config.served_model_name
-        self.force_greedy = config.force_greedy
-        self.one_line_json = config.disable_any_whitespace
-        self.defaults, self.max_new_tokens = _sampling_defaults(generation_config, config)
+        self.config = config
+        self.defaults = GenerationDefaults.read(generation_config, config)
         self.tokenizer = tokenizer = Tokenizer(folder)
         self.sentence_end_tokens = (
             tokenizer.sentence_end_tokens() if config.content_loop_watchdog else None
         )
 
         model_type = model_config["model_type"]
-        template = _find_renderer(folder, model_type, tokenizer, config.chat_template)
+        template = _find_renderer(folder, model_type, tokenizer, config)
         family_format = TOOL_FORMATS[DEFAULT_TOOL_FORMATS.get(model_type, COMMON_TOOL_FORMAT)]
         own_format = (template and template[1].tool_format) or family_format
         self.tool_format = TOOL_FORMATS.get(config.tool_call_parser or "", own_format)
@@ -67,10 +67,29 @@ class ServedModel:
         else:
             self.reasoning_markers = _reasoning_markers(tokenizer, config.reasoning_parser)
 
+        # Whether reasoning stands between tags that are not tokens.
+        self.reasons_in_text = not (
+            self.reasoning_markers or config.reasoning_parser == "none"
+        ) and (bool(config.reasoning_parser or (template and template[0].reads(END_THINK))))
+        self.reasons_in_answer = config.reasoning_parser == INLINE_PARSER
+
         self.reasoning_lead_token: int | None = None
         self._chat: ChatTemplate | None = None
         if template:
-            self._use_template(*template, config.default_chat_template_kwargs)
+            self._use_template(*template)
+        formats = [name for name, each in TOOL_FORMATS.items() if each is self.tool_format]
+        self.digests = TextDigests(
+            tokenizer=digest([tokenizer.source.decode(), tokenizer.named_tokens]),
+            template=digest(template and template[0].source),
+            settings=digest(
+                [
+                    self.defaults,
+                    sorted(self.eos_tokens),
+                    formats,
+                    [getattr(config, name) for name in config.changes_answers],
+                ]
+            ),
+        )
 
     @property
     def chat(self) -> ChatTemplate:
@@ -81,47 +100,41 @@ class ServedModel:
             )
         return self._chat
 
-    def _use_template(
-        self, renderer: Renderer, traits: TemplateTraits, variables: dict[str, Any]
-    ) -> None:
+    def _use_template(self, renderer: Renderer, traits: TemplateTraits) -> None:
+        config = self.config
         if len(lead := self.tokenizer.encode_part(traits.before_reasoning)) == 1:
             self.reasoning_lead_token = lead[0]
-        if self.uses_harmony:
-            renderer = HarmonyRenderer(renderer)
-        self._chat = ChatTemplate(renderer, traits, self.tool_format, variables)
-
-
-def _sampling_defaults(
-    generation_config: dict[str, Any], config: FrontendConfig
-) -> tuple[dict[str, Any], int | None]:
-    """Return the defaults of the sampling parameters, and that of a chat's `max_tokens`."""
-    overrides = config.override_generation_config
-    if unknown := overrides.keys() - {*DEFAULTED_PARAMETERS, "max_new_tokens"}:
-        raise ValueError(f"--override-generation-config cannot set `{min(unknown)}`")
-    values = (generation_config if config.generation_config == "auto" else {}) | overrides
-    defaults = {key: values[key] for key in DEFAULTED_PARAMETERS if key in values}
-    max_new_tokens = values.get("max_new_tokens")
-    try:
-        msgspec.convert(defaults | {"max_tokens": max_new_tokens}, GenerationOptions)
-    except msgspec.ValidationError as error:
-        source = "generation_config.json" + (" or its override" if overrides else "")
-        raise ValueError(f"{source} has a bad default: {error}") from None
-    return defaults, max_new_tokens
+        own_markers = (*REASONING_MARKERS, *MISTRAL_MARKERS, *self.tool_format.special_tokens)
+        if self.uses_harmony:  # Its tokens stand between an assistant's messages, never in one.
+            renderer, own_markers = HarmonyRenderer(renderer), ()
+            traits = read_traits(renderer)
+        elif traits.arguments_as and not (traits.tool_format or config.tool_call_parser):
+            log.warning(
+                "the chat template writes tool calls in an unknown format, so the model's calls "
+                "may stay in `content`: name the format with --tool-call-parser"
+            )
+        self._chat = ChatTemplate(
+            renderer,
+            traits,
+            self.tool_format,
+            config.default_chat_template_kwargs,
+            self.tokenizer.control_tokens,
+            own_markers,
+        )
 
 
 def _find_renderer(
-    folder: Path, model_type: str, tokenizer: Tokenizer, override: str | None
+    folder: Path, model_type: str, tokenizer: Tokenizer, config: FrontendConfig
 ) -> tuple[Renderer, TemplateTraits] | None:
     """Return what turns messages into a prompt, or None if the model has nothing for that."""
-    hf_tokenizer = tokenizer.hf_tokenizer
-    hf_tokenizer.chat_template = override or hf_tokenizer.chat_template
-    if not hf_tokenizer.chat_template:
-        encoding = ENCODINGS[model_type](folder) if model_type in ENCODINGS else None
+    override = config.chat_template
+    templates = {"default": override} if override else tokenizer.templates
+    if not templates or config.tokenizer_mode in ENCODINGS:
+        new_encoding = ENCODINGS.get(config.tokenizer_mode) or ENCODINGS.get(model_type)
+        encoding = new_encoding(folder) if new_encoding else None
         return (encoding, read_traits(encoding)) if encoding else None
     source = TEMPLATE_FILE if (folder / TEMPLATE_FILE).exists() else "tokenizer_config.json"
-    if not isinstance(hf_tokenizer.chat_template, str | dict):
-        raise ValueError(f"chat_template in {source} must be a text")
-    template = JinjaRenderer(hf_tokenizer)
+    template = JinjaRenderer(templates, tokenizer.named_tokens)
     try:
         return template, read_traits(template)
     except ValueError as error:
@@ -142,13 +155,13 @@ def _check_harmony(tokenizer: Tokenizer, config: FrontendConfig) -> None:
 
 
 def _reasoning_markers(tokenizer: Tokenizer, parser: str | None) -> tuple[str, str] | None:
-    """Return the tokens that start and end reasoning, or None if reasoning is not parsed."""
+    """Return the tokens that start and end reasoning, or None if no tokens do."""
     if parser == "none":
         return None
     named = MISTRAL_MARKERS if parser == "mistral" else REASONING_MARKERS
     for markers in [named] if parser else [REASONING_MARKERS, MISTRAL_MARKERS]:
         if None not in map(tokenizer.added_token, markers):
             return markers
-    if parser is not None:
+    if parser == "mistral":
         raise ValueError(f"--reasoning-parser needs the tokens {' and '.join(named)}")
     return None

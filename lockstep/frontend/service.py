@@ -29,7 +29,9 @@ from lockstep.frontend.protocol.endpoint import Endpoint, Reply
 from lockstep.frontend.protocol.events import Delta
 from lockstep.frontend.protocol.options import Json, Parameters
 from lockstep.frontend.protocol.parameters import Body, ParameterParser
+from lockstep.frontend.protocol.request import REST_OF_CONTEXT
 from lockstep.frontend.served_model import ServedModel
+from lockstep.frontend.tenants import ANONYMOUS, Tenant
 from lockstep.frontend.token_trace import TokenTrace
 from lockstep.frontend.workers import MAX_SMALL_BYTES, Workers
 
@@ -61,14 +63,13 @@ class Service:
         )
         self.metrics = Metrics(engine, self.controller, model.names[0], config.expert_metrics)
         self.store = ResponseStore()
-        self._parameters = ParameterParser(model.defaults, config.strict_parameters)
+        self._parameters = ParameterParser(model.defaults.parameters, config.strict_parameters)
         self.messages = MessagesEndpoint(self._parameters)
-        self.endpoints: dict[str, Endpoint[Any]] = {
-            CHAT: ChatEndpoint(can_think=model.reasoning_markers is not None),
+        self._endpoints: dict[str, Endpoint[Any]] = {
+            CHAT: ChatEndpoint(can_think=bool(model.reasoning_markers or model.reasons_in_text)),
             COMPLETIONS: CompletionsEndpoint(),
-            RESPONSES: ResponsesEndpoint(self._parameters, self.store),
             MESSAGES: self.messages,
-            PYTHON: CompletionsEndpoint(default_max_tokens=None),
+            PYTHON: CompletionsEndpoint(REST_OF_CONTEXT),
             TOKEN_IDS: TokenEndpoint(self._parameters),
         }
         self._workers = Workers()
@@ -112,13 +113,13 @@ class Service:
 
         return await asyncio.shield(handle(await self._workers.run(parse, len(data))))
 
-    async def prepare(self, route: str, data: bytes) -> Reply:
-        """Validate and tokenize a request to one of `endpoints`. Nothing is submitted yet."""
-        endpoint = self.endpoints[route]
+    async def prepare(self, route: str, data: bytes, tenant: Tenant = ANONYMOUS) -> Reply:
+        """Validate and tokenize a request to a route that generates. Nothing is submitted yet."""
+        endpoint = self._endpoint(route, tenant)
 
         def use(body: Any) -> tuple[PreparedRequest, str | None, Callable[[Generation], Reply]]:
             request, new_reply = endpoint.parse(body)
-            prepared = Preprocessor(self.model, self.engine.limits).prepare(request)
+            prepared = Preprocessor(self.model, self.engine.limits, tenant).prepare(request)
             return prepared, request.options.model, new_reply
 
         size = endpoint.input_size(data)
@@ -136,9 +137,14 @@ class Service:
             n=prepared.n,
             choices=choices,
             traces=[TokenTrace(limits.routed_experts) for _ in choices],
-            weight_version=self.engine.weight_version,
+            served_by=self.engine.served_by,
         )
         return new_reply(generation)
+
+    def _endpoint(self, route: str, tenant: Tenant) -> Endpoint[Any]:
+        if route == RESPONSES:
+            return ResponsesEndpoint(self._parameters, self.store.of(tenant))
+        return self._endpoints[route]
 
     async def stream(self, generation: Generation) -> AsyncGenerator[Delta, None]:
         """Submit a generation, and yield what each step adds to each of its choices.
@@ -150,24 +156,31 @@ class Service:
         end_reason = "abort"
         try:
             while running:
-                output = await outputs.get()
+                output, served_by = await outputs.get()
                 if not (choice := running.get(output.request_id)):
                     continue  # This choice has met a stop string, and its abort is on its way.
                 if output.failure:
-                    end_reason = output.failure.code.value
                     raise ApiError.from_failure(output.failure)
                 delta = choice.process(output)
-                generation.traces[choice.index].add(output, len(delta.tokens))
-                generation.weight_version = output.weight_version or generation.weight_version
+                if output.tokens:
+                    generation.served_by = served_by
+                trace = generation.traces[choice.index]
+                trace.add(output, len(delta.tokens), served_by.weight_version)
                 prompt_tokens = len(choice.request.prompt) if delta.first else 0
                 self.metrics.count(prompt_tokens, len(delta.tokens), delta.finish_reason)
                 if delta.finish_reason:
                     # Rank 0 does not see stop strings, so it may still be running this choice.
                     self.engine.abort(output.request_id, answered=True)
                     del running[output.request_id]
+                    if schemas := choice.settings.schemas:
+                        for check in schemas.due(choice.events):
+                            await self._validator.check_answer(check, self.engine.limits.vocab_size)
                     if not running:
                         end_reason = delta.finish_reason
                 yield delta
+        except ApiError as error:
+            end_reason = error.log_code
+            raise
         finally:
             for request_id in running:
                 self.engine.abort(request_id)

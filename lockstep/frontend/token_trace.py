@@ -19,13 +19,13 @@ class TokenTrace:
         self._rows: list[bytes] = []
         self._versions: list[str] = []
 
-    def add(self, output: RequestOutput, num_tokens: int) -> None:
+    def add(self, output: RequestOutput, num_tokens: int, weight_version: str | None) -> None:
         """Take in an output, of whose tokens the answer has kept `num_tokens`."""
         self._prompt_rows = self._prompt_rows or output.prompt_routed_experts
         # Even without a token, the first row is the prompt's last.
         self._rows += output.routed_experts[: max(num_tokens, not self._rows)]
-        if output.weight_version is not None:
-            self._versions += [output.weight_version] * num_tokens
+        if weight_version is not None:
+            self._versions += [weight_version] * num_tokens
         if kept := output.rewound_to:
             del self._rows[kept:], self._versions[kept:]
 

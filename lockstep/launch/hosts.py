@@ -9,12 +9,15 @@ import asyncio
 import contextlib
 import socket
 import time
+from collections.abc import Iterable
+from ipaddress import ip_address
 from typing import NamedTuple
 
 import msgspec
 import structlog
 
 from lockstep.collectives.rank_info import name_numbers
+from lockstep.collectives.routes import is_own_address
 from lockstep.launch.sockets import all_interfaces, listen
 from lockstep.model.errors import ModelError
 
@@ -38,6 +41,7 @@ class HostsConfig(msgspec.Struct, frozen=True):
 
 class Gathered(NamedTuple):
     listener: socket.socket | None  # On host 0, for torchrun's store to take over.
+    address: str  # The one address of host 0's on which that store and its monitor listen.
     restarts: int  # By host 0's count, since another host may itself be new.
 
 
@@ -56,6 +60,7 @@ class _JoinStatus(msgspec.Struct, frozen=True, tag=True):
     missing: list[int]
     error: str = ""  # Why host 0 refuses this host.
     restarts: int = 0
+    address: str = ""  # Once no host is missing, that of `Gathered`.
 
 
 class _JoinTimer:
@@ -80,13 +85,32 @@ def gather_hosts(hosts: HostsConfig, ranks: int, timeout: float, restarts: int =
     """Wait until all hosts are present, at the start and again before each restart of the ranks."""
     request = _JoinRequest(hosts.node_rank, hosts.nnodes, ranks, hosts.max_restarts)
     if hosts.node_rank:
-        return Gathered(None, _join(hosts, request, _JoinTimer(timeout)))
+        status = _join(hosts, request, _JoinTimer(timeout))
+        return Gathered(None, status.address, status.restarts)
     if hosts.nnodes == 1:
-        return Gathered(listen("127.0.0.1", 0), restarts)
-    with listen(all_interfaces(), hosts.master_port, "--master-port") as listener:
-        with listener.dup() as duplicate:  # asyncio closes the socket that it is given.
-            asyncio.run(_accept_hosts(duplicate, request, _JoinTimer(timeout), restarts))
-        return Gathered(listener.dup(), restarts)
+        return Gathered(listen("127.0.0.1", 0), "127.0.0.1", restarts)
+    with listen(_own_address(hosts.master_addr), hosts.master_port, "--master-port") as listener:
+        return asyncio.run(_accept_hosts(listener, request, _JoinTimer(timeout), restarts))
+
+
+def _own_address(name: str) -> str:
+    """Return host 0's address by `name`, or if it cannot tell, the one for every interface.
+
+    It cannot if the name is a Service's, does not resolve yet, or here alone means loopback.
+    """
+    with contextlib.suppress(OSError, UnicodeError):
+        for *_, (address, *_) in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM):
+            is_meant = name in (address, "localhost") or not ip_address(address).is_loopback
+            if is_meant and is_own_address(str(address)):
+                return str(address)
+    return all_interfaces()
+
+
+def _address_reached(connections: Iterable[asyncio.StreamWriter]) -> str:
+    """Return the address at which the other hosts have found host 0."""
+    found = [ip_address(each.get_extra_info("sockname")[0]) for each in connections]
+    plain = [getattr(address, "ipv4_mapped", None) or address for address in found]
+    return str(min(plain, key=lambda address: address.is_loopback))
 
 
 def _describe_missing(missing: list[int]) -> str:
@@ -99,7 +123,7 @@ def _encode(message: _JoinRequest | _JoinStatus) -> bytes:
 
 async def _accept_hosts(
     listener: socket.socket, ours: _JoinRequest, timer: _JoinTimer, restarts: int
-) -> None:
+) -> Gathered:
     """Run host 0's side: accept the other hosts, and keep telling them which are missing."""
     present: dict[int, asyncio.StreamWriter] = {}
 
@@ -119,19 +143,25 @@ async def _accept_hosts(
             present[theirs.node_rank] = writer
             await reader.read(1)  # This returns when the host disconnects.
 
-    server = await asyncio.start_server(handle, sock=listener)
-    while True:
-        missing = [n for n in range(1, ours.nnodes) if n not in present or present[n].is_closing()]
-        if not missing:
-            # Stop accepting before the hosts are told, since their next connection is for torchrun.
-            server.close()
+    def tell(status: _JoinStatus) -> None:
         for writer in present.values():
             if not writer.is_closing():
-                writer.write(_encode(_JoinStatus(missing, restarts=restarts)))
-        if not missing:
-            return
+                writer.write(_encode(status))
+
+    port = listener.getsockname()[1]
+    server = await asyncio.start_server(handle, sock=listener)
+    while missing := [
+        n for n in range(1, ours.nnodes) if n not in present or present[n].is_closing()
+    ]:
+        tell(_JoinStatus(missing))
         timer.still_waiting(_describe_missing(missing))
         await asyncio.sleep(RETRY_SECONDS)
+    # The hosts' next connection is for torchrun's store, so its socket must be there first.
+    server.close()
+    address = _address_reached(present.values())
+    for_store = listen(address, port, "--master-port")
+    tell(_JoinStatus([], restarts=restarts, address=address))
+    return Gathered(for_store, address, restarts)
 
 
 def _validate_join(ours: _JoinRequest, theirs: _JoinRequest) -> str | None:
@@ -149,11 +179,8 @@ def _validate_join(ours: _JoinRequest, theirs: _JoinRequest) -> str | None:
     return None if 0 < theirs.node_rank < ours.nnodes else "Its --node-rank is out of range."
 
 
-def _join(hosts: HostsConfig, request: _JoinRequest, timer: _JoinTimer) -> int:
-    """Run another host's side: connect to host 0, with retries, and wait until none is missing.
-
-    Returns host 0's count of restarts.
-    """
+def _join(hosts: HostsConfig, request: _JoinRequest, timer: _JoinTimer) -> _JoinStatus:
+    """Run another host's side: connect to host 0, with retries, and wait until none is missing."""
     address = hosts.master_addr, hosts.master_port
     last_status = ""
     while True:
@@ -167,7 +194,7 @@ def _join(hosts: HostsConfig, request: _JoinRequest, timer: _JoinTimer) -> int:
                     if status.error:
                         raise ModelError(status.error)
                     if not status.missing:
-                        return status.restarts
+                        return status
                     timer.still_waiting(_describe_missing(status.missing))
                     last_status = f", and before that {_describe_missing(status.missing)}"
         except (OSError, UnicodeError, msgspec.MsgspecError) as error:

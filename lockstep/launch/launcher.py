@@ -11,11 +11,11 @@ import secrets
 import shutil
 import socket
 
-import msgspec
 import psutil
 import structlog
+from msgspec.structs import replace
 
-from lockstep.config import Job, LauncherInfo
+from lockstep.config import Job, LauncherInfo, RankArgs
 from lockstep.launch import processes
 from lockstep.launch.frontend_process import FrontendProcess
 from lockstep.launch.hosts import HostsConfig
@@ -27,6 +27,7 @@ from lockstep.model.errors import ModelError
 from lockstep.monitor import probes
 from lockstep.monitor.protocol import (
     FRONTEND_FLUSH_SECONDS,
+    ChannelOpened,
     Drain,
     FrontendExited,
     Heartbeat,
@@ -45,10 +46,11 @@ KILL_TIMEOUT_SECONDS = 5
 
 
 class Launcher:
-    def __init__(self, job: Job, hosts: HostsConfig, ranks: int, step_timeout: float) -> None:
+    def __init__(self, job: Job, hosts: HostsConfig, ranks: int, rank_args: RankArgs) -> None:
         self._job, self._hosts, self._ranks = job, hosts, ranks
-        self._step_timeout = step_timeout
-        self._info = LauncherInfo("", secrets.token_hex(16), 0, new_staging_folder(), None)
+        self._info = LauncherInfo(
+            rank_args, "", secrets.token_hex(16), 0, new_staging_folder(), None
+        )
         self._frontend: asyncio.StreamWriter | None = None
         self._frontend_exited = asyncio.Event()
         self._frontend_is_up = False  # Whether it has got through its imports.
@@ -82,19 +84,18 @@ class Launcher:
                 return status
             if self._group.was_ready:  # The hub may have moved on, and the files are all here.
                 os.environ["HF_HUB_OFFLINE"] = "1"
-            self._info = msgspec.structs.replace(self._info, restarts=self._group.info.restarts + 1)
+            self._info = replace(self._info, restarts=self._group.info.restarts + 1)
             self._group = self._new_group()
 
     def _new_group(self) -> RankGroup:
-        settings = self._job, self._hosts, self._ranks, self._step_timeout
-        return RankGroup(*settings, self._info, self._on_ranks_message)
+        return RankGroup(self._hosts, self._ranks, self._info, self._on_ranks_message)
 
     async def _start_frontend(self) -> asyncio.StreamReader:
         ours, theirs = socket.socketpair()
         reader, self._frontend = await asyncio.open_connection(sock=ours)
-        frontend = FrontendProcess(self._job, self._step_timeout)
+        frontend = FrontendProcess(self._job, self._info.rank_args.options.step_timeout)
         pid = frontend.start("the launcher", theirs, [os.getpid()])
-        self._info = self._group.info = msgspec.structs.replace(self._group.info, frontend_pid=pid)
+        self._info = self._group.info = replace(self._group.info, frontend_pid=pid)
         return reader
 
     def _live_and_ready(self) -> tuple[bool, bool]:
@@ -103,6 +104,8 @@ class Launcher:
     def _on_ranks_message(self, message: Message) -> None:
         if isinstance(message, Drain):
             self._is_ending = True
+        elif isinstance(message, ChannelOpened):
+            self._info = replace(self._info, model_folder=message.model_folder)
         elif isinstance(message, Stop):
             restarts, most = self._group.info.restarts, self._hosts.max_restarts
             self._is_ending |= message.final or not message.cause or restarts >= most

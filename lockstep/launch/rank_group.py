@@ -14,7 +14,7 @@ import msgspec
 import psutil
 import structlog
 
-from lockstep.config import LAUNCHER_VARIABLE, Job, LauncherInfo
+from lockstep.config import LAUNCHER_VARIABLE, LauncherInfo
 from lockstep.launch import processes
 from lockstep.launch.hosts import HostsConfig, gather_hosts
 from lockstep.launch.imports import freeze_imports
@@ -44,10 +44,8 @@ ORPHAN_TIMEOUT_SECONDS = 5
 class RankGroup:
     def __init__(
         self,
-        job: Job,
         hosts: HostsConfig,
         ranks: int,
-        step_timeout: float,
         info: LauncherInfo,
         on_message: Callable[[Message], None],
     ) -> None:
@@ -55,8 +53,8 @@ class RankGroup:
         self.info = msgspec.structs.replace(info, address=f"\0lockstep-{secrets.token_hex(8)}")
         self.ready = self.was_ready = False
         self.stop: Stop | None = None
-        self._job, self._hosts, self._ranks = job, hosts, ranks
-        self._step_timeout = step_timeout
+        self._hosts, self._ranks = hosts, ranks
+        self._step_timeout = info.rank_args.options.step_timeout
         self._on_message = on_message
         self._monitors: dict[int, asyncio.StreamWriter] = {}
         self._silent_seconds: dict[int, float] = {}
@@ -106,14 +104,14 @@ class RankGroup:
 
     def _gather_and_run(self) -> tuple[int, str, bool]:
         gc.collect()  # The last start's store may still hold --master-port.
-        timeout = self._job.monitor.join_timeout
-        listener, restarts = gather_hosts(self._hosts, self._ranks, timeout, self.info.restarts)
-        self.info = msgspec.structs.replace(self.info, restarts=restarts)
+        timeout = self.info.rank_args.monitor.join_timeout
+        gathered = gather_hosts(self._hosts, self._ranks, timeout, self.info.restarts)
+        self.info = msgspec.structs.replace(self.info, restarts=gathered.restarts)
         os.environ[LAUNCHER_VARIABLE] = msgspec.json.encode(self.info).decode()
         with contextlib.nullcontext() if "torch" in sys.modules else freeze_imports():
             from lockstep.launch.torchrun import run_torchrun
 
-        return run_torchrun(self._hosts, self._ranks, listener, sys.argv[1:])
+        return run_torchrun(self._hosts, self._ranks, gathered)
 
     def _declare(self, stop: Stop) -> None:
         """Stop for a reason that the launcher has found itself. Any monitors log it."""
@@ -176,7 +174,7 @@ class RankGroup:
         if len(self._processes) < self._ranks // self._hosts.nnodes:
             for child in psutil.Process().children():
                 with contextlib.suppress(psutil.Error):
-                    if child.cmdline()[1:4] == ["-u", "-m", "lockstep"]:
+                    if child.cmdline()[1:] == ["-u", "-m", "lockstep.launch"]:
                         self._processes[child] = int(child.environ()["RANK"])
 
     async def _end_orphans(self) -> None:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import NoReturn
 
+import msgspec
 import psutil
 import structlog
 import torch
@@ -12,7 +13,7 @@ import torch
 from lockstep.collectives.order import CollectiveError, Disagreement
 from lockstep.collectives.rank_info import RankInfo
 from lockstep.collectives.rendezvous import rendezvous
-from lockstep.config import Job, LauncherInfo
+from lockstep.config import Job, LauncherInfo, RankArgs
 from lockstep.launch.frontend_process import FrontendProcess
 from lockstep.model.errors import ModelError
 from lockstep.monitor.client import MonitorClient
@@ -21,7 +22,7 @@ from lockstep.ranks.engine import Engine
 from lockstep.ranks.leader.channel import FrontendChannel
 from lockstep.ranks.leader.loop import Leader
 from lockstep.ranks.leader.protocol import EngineReady
-from lockstep.ranks.options import Options
+from lockstep.ranks.model_record import ModelRecord
 from lockstep.ranks.startup.consensus import StartupError
 from lockstep.ranks.startup.startup import Startup
 from lockstep.ranks.weights.manager import WeightManager
@@ -33,14 +34,21 @@ OUT_OF_MEMORY_TEXTS = ("can't allocate memory", "bad_alloc")
 TOKENIZER_FILES = ("tokenizer.json", "tiktoken.model", "tokenizer.model")
 
 
-def run_rank(options: Options, job: Job, rank_info: RankInfo, monitor: MonitorClient) -> NoReturn:
+def run_rank(
+    args: RankArgs, started_by: Job | LauncherInfo, rank_info: RankInfo, monitor: MonitorClient
+) -> NoReturn:
     """Run this rank until the server stops. Any exception becomes a `Stop` for the monitor."""
     stop: Stop | None
     try:
         group = rendezvous(
-            rank_info, job.monitor.join_timeout, monitor.connection_token, monitor.connect_to_leader
+            rank_info,
+            args.monitor.join_timeout,
+            monitor.connection_token,
+            monitor.connect_to_leader,
         )
-        stop = _serve(Startup(options, rank_info, group, monitor.recorder), job, monitor)
+        stop = _serve(
+            Startup(args.options, rank_info, group, monitor.recorder), started_by, monitor
+        )
     except StartupError:  # Start-up has already logged the reason.
         stop = Stop(1)
     except Disagreement as error:
@@ -64,35 +72,44 @@ def _is_out_of_memory(error: Exception) -> bool:
     return any(text in str(error) for text in OUT_OF_MEMORY_TEXTS)
 
 
-def _serve(startup: Startup, job: Job, monitor: MonitorClient) -> Stop | None:
+def _serve(startup: Startup, started_by: Job | LauncherInfo, monitor: MonitorClient) -> Stop | None:
     """Load the model and run steps. Rank 0 returns how to stop, and the other ranks None."""
     is_leader, on_all_ranks = startup.rank_info.rank == 0, startup.consensus.run
-    step_timeout, starts_frontend = startup.options.step_timeout, is_leader and not monitor.launcher
-    frontend = on_all_ranks(lambda: FrontendProcess(job, step_timeout) if starts_frontend else None)
-    folder = startup.read_config(_memory_of_frontend(monitor.launcher))
-    channel = on_all_ranks(lambda: _open_channel(folder, frontend, monitor) if is_leader else None)
-    executor = startup.load()
+    step_timeout, launcher = startup.options.step_timeout, monitor.launcher
+    job = started_by if is_leader and isinstance(started_by, Job) else None
+    frontend = on_all_ranks(lambda: FrontendProcess(job, step_timeout) if job else None)
+
+    # After a restart the front end is there already, with the record of what it has been serving.
+    known = launcher.model_folder if is_leader and launcher else None
+    channel = on_all_ranks(lambda: _open_channel(known, None, monitor) if known else None)
+    introduced = on_all_ranks(lambda: channel.wait_for_frontend() if channel else None)
+    sent = startup.group.broadcast(msgspec.msgpack.encode(introduced and introduced.record))
+    record = msgspec.msgpack.decode(sent, type=ModelRecord | None)
+
+    folder = startup.read_config(_memory_of_frontend(launcher), record)
+    on_all_ranks(lambda: _check_tokenizer(folder) if is_leader and not channel else None)
+    channel = on_all_ranks(
+        lambda: channel or (_open_channel(str(folder), frontend, monitor) if is_leader else None)
+    )
+    executor = startup.resume(record) if record else startup.load()
     executor.cross_check.on_mismatch = lambda step: monitor.send(Mismatch(step))
-    weights = WeightManager(startup, executor, monitor.staging_folder)
-
-    def make_engine(channel: FrontendChannel) -> Engine:
-        ready = channel.wait_for_frontend()
-        engine = Engine.from_startup(startup, executor, ready.tokenizer)
-        if ready.stats:
-            engine.scheduler.count_on_from(ready.stats)
-        return engine
-
-    engine = on_all_ranks(lambda: make_engine(channel) if channel else None)
+    WeightManager(startup, executor, monitor.staging_folder)
+    ready = on_all_ranks(lambda: introduced or (channel.wait_for_frontend() if channel else None))
+    engine = on_all_ranks(
+        lambda: Engine.from_startup(startup, executor, ready.tokenizer) if ready else None
+    )
     startup.finish()
-    if channel is None or engine is None:
+    if channel is None or ready is None or engine is None:
         executor.run_worker()
         return None
+    if ready.stats:
+        engine.scheduler.count_on_from(ready.stats)
     leader = Leader(engine, channel, step_timeout)
     channel.send(
         EngineReady.of(
             startup.scheduler_config,
             world_size=startup.group.world_size,
-            weights=weights.first_source,
+            record=None if record else startup.make_record(ready.digests),
             routed_experts=engine.routed_experts.row_format if engine.routed_experts else None,
         )
     )
@@ -107,16 +124,19 @@ def _memory_of_frontend(launcher: LauncherInfo | None) -> int:
     return 0
 
 
-def _open_channel(
-    folder: Path, frontend: FrontendProcess | None, monitor: MonitorClient
-) -> FrontendChannel:
-    """Start any front end of rank 0's own. It loads the tokenizer while the ranks load weights."""
+def _check_tokenizer(folder: Path) -> None:
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         raise ModelError(f"{folder} has no {' or '.join(TOKENIZER_FILES)}.")
+
+
+def _open_channel(
+    folder: str, frontend: FrontendProcess | None, monitor: MonitorClient
+) -> FrontendChannel:
+    """Start any front end of rank 0's own. It loads the tokenizer while the ranks load weights."""
     if frontend:
         pids = [os.getpid(), monitor.process.pid]
         pid = frontend.start("rank 0's monitor", monitor.frontend_socket, pids)
         monitor.send(FrontendStarted(pid))
     channel = FrontendChannel()
-    monitor.send(ChannelOpened(channel.address, channel.folder, str(folder)))
+    monitor.send(ChannelOpened(channel.address, channel.folder, folder))
     return channel

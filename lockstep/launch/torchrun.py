@@ -1,15 +1,14 @@
-"""Runs this same command under torchrun, once, in the launcher's own process."""
+"""Runs a host's ranks under torchrun, once, in the launcher's own process."""
 
 import logging
 import os
-import socket
 from typing import NamedTuple
 
 from torch import distributed
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from lockstep.launch.hosts import HostsConfig
+from lockstep.launch.hosts import Gathered, HostsConfig
 
 # `gather_hosts` has just found every host, so each only has to import torch within this time.
 RENDEZVOUS_TIMEOUT_SECONDS = 120
@@ -21,23 +20,23 @@ class Exit(NamedTuple):
     by_signal: bool = False
 
 
-def run_torchrun(
-    hosts: HostsConfig, ranks: int, listener: socket.socket | None, arguments: list[str]
-) -> Exit:
+def run_torchrun(hosts: HostsConfig, ranks: int, gathered: Gathered) -> Exit:
     """Run this host's ranks until they exit.
 
-    `ranks` counts the ranks of all hosts. `listener` is host 0's socket from `gather_hosts`. Call
-    this off the main thread, where torchrun installs no signal handlers. Its handler for SIGTERM
-    would kill the ranks 30 seconds into their drain, and then report a failure.
+    `ranks` counts the ranks of all hosts. Call this off the main thread, where torchrun installs no
+    signal handlers. Its handler for SIGTERM would kill the ranks 30 seconds into their drain, and
+    then report a failure.
     """
     # A rank that fails has already logged why, so torchrun's own tracebacks would add nothing.
     logging.disable(logging.ERROR)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # Otherwise a user's file in the working folder could hide a library from the ranks.
+    os.environ["PYTHONSAFEPATH"] = "1"
+    listener, address = gathered.listener, gathered.address
     port = listener.getsockname()[1] if listener else hosts.master_port
-    address = hosts.master_addr if hosts.nnodes > 1 else "127.0.0.1"
     # torchrun finds this store and shares it. One that it made would listen on every interface.
     store = listener and distributed.TCPStore(
-        "127.0.0.1",
+        address,
         port,
         world_size=None,
         is_master=True,
@@ -54,10 +53,8 @@ def run_torchrun(
         # With any other value torchrun makes a folder, which nothing would remove after a kill.
         f"--log-dir={os.devnull}",
     ]
-    # torchrun expands its arguments as templates, in which $$ stands for $.
-    arguments = [argument.replace("$", "$$") for argument in arguments]
     try:
-        run.run(run.parse_args([*torchrun_flags, "-m", "--", "lockstep", *arguments]))
+        run.run(run.parse_args([*torchrun_flags, "-m", "lockstep.launch"]))
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode > 0:

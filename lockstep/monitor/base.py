@@ -64,7 +64,7 @@ class Monitor(ABC):
     @property
     def has_served(self) -> bool:
         """Whether start-up has ended. The rank may be loading again, for new weights."""
-        self._has_served |= self.recorder.progress().state is RankState.SERVING
+        self._has_served |= self.recorder.progress().state >= RankState.SERVING
         return self._has_served
 
     async def listen(self) -> None:  # noqa: B027

@@ -16,7 +16,7 @@ import msgspec
 import structlog
 
 from lockstep.collectives.rank_info import RankInfo
-from lockstep.config import Job, LauncherInfo
+from lockstep.config import LauncherInfo, RankArgs
 from lockstep.launch.signals import STOP_SIGNALS
 from lockstep.launch.sockets import all_interfaces, listen
 from lockstep.launch.staging import new_staging_folder
@@ -44,9 +44,11 @@ class MonitorClient:
     tells it to.
     """
 
-    def __init__(self, rank_info: RankInfo, job: Job, step_timeout: float) -> None:
+    def __init__(
+        self, rank_info: RankInfo, rank_args: RankArgs, launcher: LauncherInfo | None
+    ) -> None:
         self._rank = rank_info.rank
-        self.launcher = launcher = LauncherInfo.from_environment()
+        self.launcher = launcher
         self.staging_folder = launcher.staging_folder if launcher else new_staging_folder()
         recorder_fd = os.memfd_create("lockstep-recorder")
         os.ftruncate(recorder_fd, flight_recorder.SIZE)
@@ -56,17 +58,19 @@ class MonitorClient:
         # Rank 0 hands this socket to a front end that it starts, which talks to the monitor on it.
         self.frontend_socket, to_frontend = socket.socketpair()
 
-        config = job.monitor
+        config = rank_args.monitor
         probe_fd = leader_fd = None
         if config.probe_port is not None and rank_info.local_rank == 0 and not launcher:
             probe_fd = listen(config.host, config.probe_port, "--probe-port").detach()
         run_id = time.strftime("%Y%m%dT%H%M%S-", time.gmtime()) + secrets.token_hex(2)
-        secret = secrets.token_hex(16)
+        ticket = secrets.token_hex(16)
         # The rendezvous passes rank 0's token to `connect_to_leader` on every rank.
         self.connection_token = ""
         if rank_info.rank == 0 and rank_info.world_size > 1:
-            listener = listen("127.0.0.1" if rank_info.one_host else all_interfaces(), 0)
-            self.connection_token = f"{listener.getsockname()[1]} {run_id} {secret}"
+            # Only the launcher knows at which address the other hosts reach this one.
+            host = os.environ["MASTER_ADDR"] if launcher else all_interfaces()
+            listener = listen("127.0.0.1" if rank_info.one_host else host, 0)
+            self.connection_token = f"{listener.getsockname()[1]} {ticket}"
             leader_fd = listener.detach()
 
         args = MonitorArgs(
@@ -74,11 +78,12 @@ class MonitorClient:
             world_size=rank_info.world_size,
             launcher_pid=os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None,
             run_id=run_id,
-            secret=secret,
-            step_timeout=step_timeout,
-            is_server=job.is_server,
+            secret=secrets.token_hex(16),
+            ticket=ticket,
+            step_timeout=rank_args.options.step_timeout,
+            is_server=rank_args.is_server,
             config=config,
-            logs=job.logs,
+            logs=rank_args.logs,
             recorder_fd=recorder_fd,
             signals_fd=signals_fd,
             probe_fd=probe_fd,
@@ -99,8 +104,8 @@ class MonitorClient:
 
     def connect_to_leader(self, address: str, connection_token: str) -> None:
         """Have the monitor connect to rank 0's monitor, which is on the host at `address`."""
-        port, run_id, secret = connection_token.split()
-        self.send(LeaderAddress(address, int(port), run_id, secret))
+        port, ticket = connection_token.split()
+        self.send(LeaderAddress(address, int(port), ticket))
 
     def fault(self, what: str, detail: str = "") -> Stop:
         """Return a `Stop` that blames this rank, at the point that it has reached."""

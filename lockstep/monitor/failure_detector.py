@@ -6,6 +6,8 @@ from lockstep.collectives.rank_info import name_numbers
 from lockstep.monitor.protocol import RankHeartbeat, Stop, rank_fault
 from lockstep.ranks.tracing.progress import JOINT_STAGES, Progress, RankState
 
+COMMAND_GRACE_SECONDS = 20
+
 
 @dataclass
 class RankHealth:
@@ -97,17 +99,20 @@ class FailureDetector:
     def _check_joint_stages(self, seconds: float) -> Stop | None:
         """Limit the time without progress from the end of loading to the end of the warm-up step.
 
-        Kernels are compiled in these stages, so the step timeout alone would be too short.
+        Kernels are compiled in these stages, so the step timeout alone would be too short. The rest
+        of a command is limited likewise, but to little more than one wait for a trainer.
         """
         reached = {
             rank: health.progress
             for rank, health in enumerate(self.ranks)
-            if health.progress.state in JOINT_STAGES
+            if health.progress.state in (*JOINT_STAGES, RankState.UPDATING)
         }
         if not reached:
             return None
         self._start_up_stalled_seconds += seconds
         timeout = max(self._join_timeout, self._step_timeout)
+        if all(each.state is RankState.UPDATING for each in reached.values()):
+            timeout = self._step_timeout + COMMAND_GRACE_SECONDS
         if self._start_up_stalled_seconds <= timeout:
             return None
         positions = {rank: (each.state, each.collectives) for rank, each in reached.items()}

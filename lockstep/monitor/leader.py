@@ -16,6 +16,7 @@ from lockstep.monitor.base import Monitor
 from lockstep.monitor.failure_detector import FailureDetector
 from lockstep.monitor.protocol import (
     FRONTEND_FLUSH_SECONDS,
+    Admitted,
     ChannelOpened,
     Drain,
     FrontendExited,
@@ -58,6 +59,7 @@ class LeaderMonitor(Monitor):
         self._frontend_exited = asyncio.Event()
         self._frontend_silent_seconds = 0.0
         self._draining = False
+        self._server: asyncio.Server | None = None
 
     async def listen(self) -> None:
         if not self.launcher:
@@ -67,7 +69,7 @@ class LeaderMonitor(Monitor):
             )
         if self.args.leader_fd is not None:
             listener = socket.socket(fileno=self.args.leader_fd)
-            await asyncio.start_server(self._receive_from_worker, sock=listener)
+            self._server = await asyncio.start_server(self._receive_from_worker, sock=listener)
 
     def on_rank_message(self, message: Message) -> None:
         if isinstance(message, FrontendStarted):
@@ -161,10 +163,14 @@ class LeaderMonitor(Monitor):
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         messages = receive(reader)
-        if (rank := await receive_registration(messages, self.args.secret)) is None:
+        rank = await receive_registration(messages, self.args.ticket)
+        if rank is None or rank in self._workers or not 0 < rank < self.args.world_size:
             writer.close()  # A stray connection, such as a port scan, must not stop the server.
             return
         self._workers[rank] = writer
+        send(writer, Admitted(self.args.run_id, self.args.secret))
+        if self._server and len(self._workers) == self.args.world_size - 1:
+            self._server.close()  # The ticket, which was in the store, is now of no use.
         async for message in messages:
             if isinstance(message, RankHeartbeat):
                 self._detector.on_heartbeat(rank, message)

@@ -31,8 +31,8 @@ class MonitorArgs(msgspec.Struct, frozen=True):
     world_size: int
     launcher_pid: int | None  # torchrun's process id, or None without torchrun.
     run_id: str  # It is part of the flight records' file names.
-    # The secret authenticates the monitors to each other, and keys the flight records' hashes.
-    secret: str
+    secret: str  # It keys the flight records' hashes, and never enters torchrun's store.
+    ticket: str  # It admits each rank's monitor to rank 0's, once.
     step_timeout: float
     is_server: bool
     config: MonitorConfig
@@ -47,10 +47,16 @@ class MonitorArgs(msgspec.Struct, frozen=True):
 
 
 class LeaderAddress(msgspec.Struct, frozen=True, tag=True):
-    """A rank tells its monitor where rank 0's monitor listens, and the run's id and secret."""
+    """A rank tells its monitor where rank 0's monitor listens."""
 
     address: str
     port: int
+    ticket: str
+
+
+class Admitted(msgspec.Struct, frozen=True, tag=True):
+    """Rank 0's monitor gives another its id and secret, so that their records can be compared."""
+
     run_id: str
     secret: str
 
@@ -131,6 +137,7 @@ class Stop(msgspec.Struct, frozen=True, tag=True):
 
 Message = (
     LeaderAddress
+    | Admitted
     | FrontendStarted
     | FrontendExited
     | ChannelOpened

@@ -7,6 +7,7 @@ import msgspec
 from lockstep.launch.signals import exit_status_for
 from lockstep.monitor.base import Monitor
 from lockstep.monitor.protocol import (
+    Admitted,
     Heartbeat,
     LeaderAddress,
     Message,
@@ -33,10 +34,6 @@ class WorkerMonitor(Monitor):
 
     def on_rank_message(self, message: Message) -> None:
         if isinstance(message, LeaderAddress):
-            # With rank 0's id and secret, all flight records of this run can be compared.
-            self.args = msgspec.structs.replace(
-                self.args, run_id=message.run_id, secret=message.secret
-            )
             self.spawn(self._receive_from_leader(message))
         else:
             super().on_rank_message(message)
@@ -64,11 +61,15 @@ class WorkerMonitor(Monitor):
             reason = error.strerror or "timed out"
             self._on_leader_lost(f"{leader.address} port {leader.port}: {reason}")
             return
-        send(self._leader, Register(self.args.rank, leader.secret))
+        send(self._leader, Register(self.args.rank, leader.ticket))
         async for message in receive(reader):
             self._leader_silent_seconds = 0
             if isinstance(message, Heartbeat):
                 self.ready = message.ready
+            elif isinstance(message, Admitted):
+                self.args = msgspec.structs.replace(
+                    self.args, run_id=message.run_id, secret=message.secret
+                )
             elif isinstance(message, Stop):
                 self.stop(message)
         self._on_leader_lost("its monitor has gone")

@@ -24,6 +24,12 @@ from lockstep.model.kernels.types import Norm, PackedWeight
 from lockstep.model.layers.attention import Attention
 from lockstep.model.layers.embedding import Embedding, LMHead
 from lockstep.model.layers.stack import HyperConnectedStack, Layer, Stack
+from lockstep.model.loading.config_files import (
+    CONFIG_FILE,
+    ConfigFiles,
+    in_a_folder,
+    read_config_files,
+)
 from lockstep.model.loading.loader import Loader
 
 MAX_GAMMA = 31
@@ -82,11 +88,14 @@ class DraftModel:
     gamma: int  # The drafts in a block.
 
 
-def read_draft_model(folder: Path, target: ModelConfig, gamma: int | None) -> DraftModel:
+def read_draft_model(
+    folder: Path, target: ModelConfig, gamma: int | None, files: ConfigFiles | None = None
+) -> DraftModel:
     """Read and check a draft model's config. `gamma` defaults to what it was trained for."""
-    path = folder / "config.json"
+    path, files = folder / CONFIG_FILE, files or read_config_files(folder)
     try:
-        config = DFlashConfig.read(folder, json.loads(path.read_bytes()))
+        with in_a_folder(files, folder) as copy:
+            config = DFlashConfig.read(copy, json.loads(files[CONFIG_FILE]))
     except ConfigError as error:
         raise ModelError(f"{path} {error}") from None
     except Exception as error:  # transformers validates fields with errors of many types.

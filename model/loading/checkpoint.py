@@ -3,18 +3,21 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from torch import Tensor
 
 from lockstep.model.errors import ModelError
+from lockstep.model.loading.config_files import refuse_adapter
+from lockstep.model.loading.contents import BlockHashes, rows_per_block
 from lockstep.model.loading.finite import value_fault
 from lockstep.model.loading.shard_file import (
+    DTYPES,
     ShardHeader,
     TensorHeader,
-    map_tensor,
+    read_bytes,
     read_header,
     sample_digest,
 )
@@ -22,10 +25,13 @@ from lockstep.model.quantization.formats import FLOATS, FP8
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+NUMBERED_SHARDS = "model-*-of-*.safetensors"
 INTEGERS = ("I64", "I32")  # As safetensors headers name them.
 
 # Pairs of a regular expression and its replacement. Each is applied in turn to every stored name.
 Aliases = Iterable[tuple[str, str]]
+# What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to a name.
+WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|module)\.")
 
 
 class MissingShardError(ModelError):
@@ -43,6 +49,21 @@ class StoredTensor(NamedTuple):
     name: str  # Before any alias is applied.
 
 
+class FileStamp(NamedTuple):
+    size: int
+    modified: int
+    # This also moves with a new owner or mode, and no program can set it back.
+    changed: int
+
+    @classmethod
+    def of(cls, path: Path) -> "FileStamp":
+        try:
+            status = path.stat()
+        except OSError:
+            return cls(-1, 0, 0)
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
 class Checkpoint:
     """A model's tensors by name. Opening it reads only the index and the files' headers.
 
@@ -52,18 +73,33 @@ class Checkpoint:
 
     has_values = True  # False in a dry run, whose tensors have only shapes.
 
-    def __init__(self, folder: Path, aliases: Aliases = ()) -> None:
+    def __init__(
+        self, folder: Path, aliases: Aliases = (), on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_progress` is called for each header, tensor and few megabytes that are read."""
         self.folder = folder
+        self.hashes = BlockHashes()
+        self.headers: dict[str, ShardHeader] = {}
+        self._aliases = tuple(aliases)
+        self._on_progress = on_progress
+        self._stamps: dict[str, FileStamp] = {}  # From before each shard's header was read.
+        self._shards_read: set[str] = set()
+        self._tensors: dict[str, StoredTensor] = {}
+        self._open_folder()
+
+    def _open_folder(self) -> None:
+        folder = self.folder
+        refuse_adapter(folder)
         self._index = read_index(folder)
         shards = sorted(set(self._index.values())) or [SINGLE_FILE]
         if not self._index and not (folder / SINGLE_FILE).exists():
             raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}.")
-        self._aliases = tuple(aliases)
-        self.headers: dict[str, ShardHeader] = {}
-        self._tensors: dict[str, StoredTensor] = {}
-        self.add_headers(
-            {shard: read_header(folder / shard) for shard in shards if (folder / shard).exists()}
-        )
+        self.add_headers({each: self._open(each) for each in shards if (folder / each).exists()})
+
+    def _open(self, shard: str) -> ShardHeader:
+        self._on_progress()
+        self._stamps[shard] = FileStamp.of(self.folder / shard)
+        return read_header(self.folder / shard)
 
     def add_headers(self, headers: dict[str, ShardHeader]) -> None:
         """Learn the headers of more shards, which need not be in the folder."""
@@ -84,7 +120,7 @@ class Checkpoint:
 
         The `tied` names are one tensor, of which the file and the checkpoint may each have either.
         """
-        self.headers[str(path)] = header = read_header(path)
+        self.headers[str(path)] = header = self._open(str(path))
         new = {
             apply_aliases(name, self._aliases): StoredTensor(str(path), name)
             for name in header.tensors
@@ -92,16 +128,30 @@ class Checkpoint:
         if given := {name: new.pop(name) for name in tied if name in new}:
             either = next(iter(given.values()))
             new |= {name: given.get(name, either) for name in tied if name in self}
+        self._check_known(new)
+        self._tensors |= new
+
+    def _check_known(self, new: dict[str, StoredTensor]) -> None:
         if unknown := [stored.name for name, stored in new.items() if name not in self]:
             raise ModelError(
                 f"The checkpoint has no tensor {unknown[0]}. Send tensors under the names that "
                 "they have in its safetensors files."
             )
-        self._tensors |= new
 
-    @property
-    def used_shards(self) -> set[str]:
-        return {stored.shard for stored in self._tensors.values()}
+    def shard_of(self, name: str) -> str:
+        """Return a tensor's file. For one of an overlay, that is the whole path."""
+        return self._tensors[name].shard
+
+    def stamps(self) -> dict[Path, FileStamp]:
+        """Return how the files that tensors have been read from were when they were opened."""
+        return {self.folder / shard: self._stamps[shard] for shard in self._shards_read}
+
+    def check_unchanged(self) -> None:
+        """Raise unless what has been read is from one version of each file."""
+        for path, before in self.stamps().items():
+            now = FileStamp.of(path)
+            if (now.size, now.modified) != (before.size, before.modified):
+                raise ModelError(f"{path} was changed or removed while it was loading.")
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -120,6 +170,7 @@ class Checkpoint:
 
     def check(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
         """Check that the tensor is there, with that shape and one of those types."""
+        self._on_progress()
         if not (stored := self._tensors.get(name)):
             raise ModelError(f"The checkpoint in {self.folder} has no tensor {name}.")
         header = self._header_of(stored)
@@ -141,16 +192,32 @@ class Checkpoint:
         part: int | slice = slice(None),
         dtypes: tuple[str, ...] = FLOATS,
     ) -> Tensor:
-        """Check a tensor, and read `part` of its first dimension and nothing else of the file.
+        """Check a tensor, and read `part` of its first dimension.
 
         Floats must be finite. Scales are bytes in some formats, so their readers check those.
 
-        The file is mapped only while the result lives. One mapping kept for the whole load would
-        leave every page that was read resident, beside its packed copy.
+        The rest of the blocks that `part` touches is read too, for their `hashes`.
         """
         self.check(name, shape, dtypes)
-        shard, stored_name = self._tensors[name]
-        tensor = map_tensor(self.folder / shard, self.headers[shard], stored_name, part)
+        stored = self._tensors[name]
+        header = self._header_of(stored)
+        rows = range(header.rows)[part if shape else 0]
+        start, stop = (rows, rows + 1) if isinstance(rows, int) else (rows.start, rows.stop)
+        block = rows_per_block(header)
+        first, last = start - start % block, min(stop + -stop % block, header.rows)
+        offset = self.headers[stored.shard].data_start + header.data_offsets[0]
+        data = read_bytes(
+            self.folder / stored.shard,
+            offset + first * header.row_bytes,
+            (last - first) * header.row_bytes,
+            self._on_progress,
+        )
+        self._shards_read.add(stored.shard)
+        self.hashes.add(name, header, first, data.numpy().data)
+        blocks = data.view(DTYPES[header.dtype]).view(last - first, *shape[1:])
+        tensor = blocks[
+            start - first if isinstance(rows, int) else slice(start - first, stop - first)
+        ]
         if self.dtype_of(name) in FLOATS + FP8.stored_values and (fault := value_fault(tensor)):
             raise self.damaged(name, fault)
         return tensor
@@ -164,15 +231,12 @@ class Checkpoint:
         )
 
     def identity(self) -> str:
-        """Hash the config and the index, which a host has whichever shards it holds."""
-        config = self.folder / "config.json"  # A trainer may save weights without one.
-        digest = hashlib.sha256(config.read_bytes() if config.exists() else b"")
-        digest.update(json.dumps(self._index, sort_keys=True).encode())
-        return digest.hexdigest()[:16]
+        """Hash the index, which a host has whichever shards it holds."""
+        return hashlib.sha256(json.dumps(self._index, sort_keys=True).encode()).hexdigest()[:16]
 
     def shard_digests(self) -> dict[str, str]:
         """Return a hash of each shard that has been opened. Call it before `add_headers`."""
-        shards = sorted(self.used_shards)
+        shards = sorted({stored.shard for stored in self._tensors.values()})
         return {each: sample_digest(self.folder / each) for each in shards if each in self.headers}
 
     def _header_of(self, stored: StoredTensor) -> TensorHeader:
@@ -181,7 +245,28 @@ class Checkpoint:
         return self.headers[stored.shard].tensors[stored.name]
 
 
+class OverlaysOnly(Checkpoint):
+    """A checkpoint without a folder, which is whole once overlays have given it all of `names`."""
+
+    def __init__(
+        self, names: Iterable[str], aliases: Aliases, on_progress: Callable[[], None]
+    ) -> None:
+        super().__init__(Path("/"), aliases, on_progress)
+        self._tensors = {name: StoredTensor("", name) for name in names}
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name, stored in self._tensors.items() if not stored.shard]
+
+    def _open_folder(self) -> None:
+        self._index = {}
+
+    def _check_known(self, new: dict[str, StoredTensor]) -> None:
+        """Others may be ones that are never loaded. The dry run refuses any that are not."""
+
+
 def apply_aliases(name: str, aliases: Aliases) -> str:
+    name = WRAPPERS.sub("", name)
     for pattern, replacement in aliases:
         name = re.sub(pattern, replacement, name)
     return name
@@ -190,11 +275,22 @@ def apply_aliases(name: str, aliases: Aliases) -> str:
 def read_index(folder: Path) -> dict[str, str]:
     """Return each tensor's shard, or nothing if the checkpoint has no index.
 
-    An index that does not name a `model.safetensors` beside it is left over, and is ignored.
+    Beside a `model.safetensors`, an index none of whose shards are there is left over.
     """
-    index = folder / INDEX_FILE
-    if not index.exists():
-        return {}
+    shard_of = _parse_index(folder / INDEX_FILE) if (folder / INDEX_FILE).is_file() else {}
+    if SINGLE_FILE in shard_of.values() or not (folder / SINGLE_FILE).exists():
+        return shard_of
+    others = {*shard_of.values(), *(path.name for path in folder.glob(NUMBERED_SHARDS))}
+    if present := sorted(shard for shard in others if (folder / shard).exists()):
+        listed = f", which {INDEX_FILE} names" if present[0] in shard_of.values() else ""
+        raise ModelError(
+            f"{folder} holds two checkpoints: {SINGLE_FILE}, and shards such as {present[0]}"
+            f"{listed}. Remove the one that is left over."
+        )
+    return {}
+
+
+def _parse_index(index: Path) -> dict[str, str]:
     try:
         shard_of: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
         paths = {shard: PurePosixPath(shard) for shard in set(shard_of.values())}
@@ -204,8 +300,6 @@ def read_index(folder: Path) -> dict[str, str]:
         if path.is_absolute() or ".." in path.parts or not path.parts or set(shard) & set("\\\0"):
             raise ModelError(f"{index} names {shard!r}, which is not a file inside its folder.")
     shards = {shard: str(path) for shard, path in paths.items()}  # Without any leading "./".
-    if SINGLE_FILE not in shards.values() and (folder / SINGLE_FILE).exists():
-        return {}
     return {name: shards[shard] for name, shard in shard_of.items()}
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 import torch
 
 from lockstep.collectives.expert_placement import shard_range
@@ -29,7 +30,7 @@ from lockstep.model.quantization.readers import IGNORED_TENSOR, has_weight
 VISION_TENSOR = re.compile(r"(model\.)?visual\.")
 # A drafter's tensors, which may not be wanted, and buffers that older checkpoints hold.
 OPTIONAL_TENSOR = re.compile(r"mtp\.|.*\.rotary_emb\.inv_freq")
-LAYER_PREFIX = re.compile(r"model\.layers\.\d+\.")
+LAYER_PREFIX = re.compile(r"model\.layers\.(\d+)\.")
 # Of the tensors that a checkpoint may or may not have, these are not an MTP module's.
 ALTERNATIVE_TENSOR = re.compile(r"lm_head\.|.*\.gate_up_proj")
 # A draft model uses the target model's copies of these, even if it has its own.
@@ -61,6 +62,13 @@ class ModelSizes:
     num_redundant_experts: int = 0
     # The number of its values as stored. Without headers, packed ones count as if unpacked.
     largest_tensor: int = field(default=0, compare=False)
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self, enc_hook=lambda dtype: str(dtype).partition(".")[2])
+
+    @classmethod
+    def decode(cls, data: bytes) -> "ModelSizes":
+        return msgspec.msgpack.decode(data, type=cls, dec_hook=lambda _, name: getattr(torch, name))
 
     @property
     def num_placed_experts(self) -> int:
@@ -142,6 +150,12 @@ def dry_run(
         num_redundant_experts=build_options.num_redundant_experts,
         largest_tensor=max(map(math.prod, checkpoint.requested.values())),
     )
+
+
+def is_drafters(name: str, config: ModelConfig) -> bool:
+    """Return whether a tensor is an MTP module's, and so changes no answer."""
+    layer = LAYER_PREFIX.match(name)
+    return int(layer[1]) >= config.num_hidden_layers if layer else name.startswith("mtp.")
 
 
 def _likely_tensors(config: ModelConfig, build_options: BuildOptions) -> Callable[[str], bool]:

@@ -20,6 +20,7 @@ from lockstep.model.loading.checkpoint import INDEX_FILE, SINGLE_FILE, all_shard
 CONFIG_FILES = [
     "config.json",
     "hf_quant_config.json",
+    "adapter_config.json",
     INDEX_FILE,
 ]
 CONFIG_AND_TOKENIZER_FILES = [

@@ -1,11 +1,11 @@
 """Reads one safetensors file: its header once, and then any tensor by its offsets.
 
 The safetensors library parses the header whenever it opens a file, which takes 50 ms if there are
-40,000 tensors. A file that it keeps open keeps every page that was read resident.
+40,000 tensors. It also maps the file, so that one which is cut short meanwhile ends the process.
 """
 
 import hashlib
-import mmap
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -16,6 +16,7 @@ from torch import Tensor
 from lockstep.model.errors import ModelError
 
 LENGTH_BYTES = 8  # A file starts with its header's length.
+READ_BYTES = 16 << 20
 DIGEST_SAMPLES = 64
 DIGEST_SAMPLE_BYTES = 4096
 DTYPES = {
@@ -45,6 +46,16 @@ class TensorHeader(msgspec.Struct, frozen=True, gc=False):
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]  # Its start and end, in the data that follows the header.
 
+    @property
+    def rows(self) -> int:
+        """The length of its first dimension. A scalar is one row."""
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def row_bytes(self) -> int:
+        start, end = self.data_offsets
+        return (end - start) // max(self.rows, 1)
+
 
 class ShardHeader(msgspec.Struct, frozen=True):
     data_start: int
@@ -53,6 +64,8 @@ class ShardHeader(msgspec.Struct, frozen=True):
 
 def read_header(path: Path) -> ShardHeader:
     """Read a file's header, after the library has checked it against the file's size."""
+    if not path.is_file():  # Opening a pipe would wait for ever.
+        raise _unreadable(path, "it is not a regular file")
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:
             length = int.from_bytes(file.read(LENGTH_BYTES), "little")
@@ -71,29 +84,21 @@ def encode_header(tensors: dict[str, TensorHeader]) -> bytes:
     return len(text).to_bytes(LENGTH_BYTES, "little") + text
 
 
-def map_tensor(path: Path, header: ShardHeader, name: str, part: int | slice) -> Tensor:
-    """Return `part` of a tensor's first dimension, or all of a scalar.
-
-    The file is mapped only while the result lives, and only the pages that are used are read.
-    """
-    tensor = header.tensors[name]
-    dtype = DTYPES[tensor.dtype]
-    start, end = (header.data_start + offset for offset in tensor.data_offsets)
-    # A private mapping of the whole file would be refused if that is larger than the host's memory.
-    skipped = start % mmap.ALLOCATIONGRANULARITY
+def read_bytes(path: Path, start: int, size: int, on_progress: Callable[[], None]) -> Tensor:
+    """Copy part of a file into a new tensor of bytes."""
+    data = torch.empty(size, dtype=torch.uint8)
+    rest = data.numpy().data
     try:
-        with path.open("rb") as file:
-            size, offset = end - start + skipped, start - skipped
-            mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=offset)
-    except (OSError, ValueError) as error:  # It has gone or shrunk since its header was read.
+        with path.open("rb", buffering=0) as file:
+            file.seek(start)
+            while rest:
+                if not (count := file.readinto(rest[:READ_BYTES])):
+                    raise _unreadable(path, "it has shrunk since its header was read")
+                rest = rest[count:]
+                on_progress()
+    except OSError as error:
         raise _unreadable(path, error) from None
-    data = torch.frombuffer(mapping, dtype=torch.uint8)[skipped:]
-    values = data.view(*tensor.shape, dtype.itemsize)
-    if tensor.shape:
-        values = values[part]
-    if start % dtype.itemsize:  # The format does not promise that a tensor is aligned.
-        values = values.clone()
-    return values.view(dtype).squeeze(-1)
+    return data
 
 
 def sample_digest(path: Path) -> str:
@@ -106,5 +111,5 @@ def sample_digest(path: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _unreadable(path: Path, error: Exception) -> ModelError:
+def _unreadable(path: Path, error: Exception | str) -> ModelError:
     return ModelError(f"{path} is missing, truncated or damaged ({error}). Fetch it again.")

@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from lockstep.ranks.model_record import ModelRecord, TextDigests
 from lockstep.ranks.tokenizer_info import TokenizerInfo
-from lockstep.scheduler.commands import Command, CommandResult, WeightSource
+from lockstep.scheduler.commands import Command, CommandResult
 from lockstep.scheduler.config import SchedulerConfig, SchedulerStats
 from lockstep.scheduler.request import LARGE_FIELDS, LARGE_SAMPLING_FIELDS, Request, RequestOutput
 
@@ -19,7 +20,10 @@ class FrontendReady(msgspec.Struct, tag=True):
 
     error: str = ""
     tokenizer: TokenizerInfo | None = None
-    stats: SchedulerStats | None = None  # After a restart, those of the ranks before.
+    digests: TextDigests = TextDigests()
+    # After a restart, these are from the ranks before.
+    stats: SchedulerStats | None = None
+    record: ModelRecord | None = None
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -95,7 +99,7 @@ class EngineReady(msgspec.Struct, tag=True):
     prefix_caching: bool = False
 
     world_size: int = 1
-    weights: WeightSource = WeightSource()
+    record: ModelRecord | None = None  # None if the ranks were given one, and have no weights yet.
     routed_experts: tuple[int, int, str] | None = None  # See `RoutedExperts.row_format`.
 
     @classmethod

@@ -1,6 +1,6 @@
 """The sizes of all pools that follow from a batch size, a context length and a ring depth."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -20,6 +20,7 @@ DEFAULT_PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
 MIN_DEFAULT_PREFILL_TOKENS = 128
 # With fewer rows than this for each expert, a CPU's step would mostly wait for memory.
 ROWS_PER_EXPERT = 8
+WARM_UP_TOKENS = 128  # One token, and room for any drafter's rows.
 # On a CPU the waiting prompts share memory with the model. A GPU's host has room for 64 of 262,144.
 QUEUE_TOKENS = {"cpu": 1 << 19, "cuda": 1 << 24}
 
@@ -80,6 +81,11 @@ class PoolSizes:
         inputs = self.inputs
         itemsize = torch.float32.itemsize if inputs.on_cpu else inputs.model.itemsize
         return inputs.model.largest_tensor * itemsize if inputs.options.enable_weight_updates else 0
+
+    def smallest(self) -> "PoolSizes":
+        """Return sizes that are just enough for a warm-up step."""
+        short = PoolSizes(self.inputs, 1, min(self.max_seq_len, WARM_UP_TOKENS))
+        return replace(short, num_blocks=short.blocks_per_sequence)
 
     def dispatched_rows(self, rows: int) -> int:
         """Return the rows, padding included, that reach the experts if each group has `rows`."""

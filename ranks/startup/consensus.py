@@ -26,7 +26,9 @@ class StartupError(Exception):
 class Consensus:
     """Each method is a collective, so all ranks must call the same ones in the same order."""
 
-    def __init__(self, group: Group, logs_errors: bool) -> None:
+    def __init__(self, group: Group, logs_errors: bool, survives_bugs: bool = False) -> None:
+        """With `survives_bugs` any exception is an action's failure, and not only the expected."""
+        self._survives_bugs = survives_bugs
         self._group = group
         self._logs_errors = logs_errors
 
@@ -37,7 +39,13 @@ class Consensus:
             result = action()
         except (ModelError, OSError, MemoryError, torch.OutOfMemoryError) as error:
             my_error = str(error) or type(error).__name__
-        errors = [message.decode() for message in self._group.all_gather_bytes(my_error.encode())]
+        except Exception as error:
+            if not self._survives_bugs:
+                raise
+            log.exception("an unexpected error")
+            my_error = f"{type(error).__name__}: {error}"
+        messages = self._group.all_gather_bytes(my_error.encode(errors="replace"))
+        errors = [message.decode() for message in messages]
         if not any(errors):
             return result
         rank, first_error = next((rank, text) for rank, text in enumerate(errors) if text)

@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import structlog
@@ -19,12 +20,19 @@ from lockstep.model.errors import ModelError
 from lockstep.model.loading import hub
 from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.config import read_config
+from lockstep.model.loading.config_files import ConfigFiles, read_config_files
+from lockstep.ranks.model_record import ModelFiles
 from lockstep.ranks.options import Options
 
 log = structlog.get_logger()
 
 # The files that hold the CPU quota and its period, in cgroup v2 and in cgroup v1.
 QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+
+
+class FoundModel(NamedTuple):
+    folder: Path
+    files: ModelFiles
 
 
 def choose_device(name: str, rank_info: RankInfo) -> torch.device:
@@ -72,11 +80,13 @@ def threads(options: Options, ranks_on_host: int) -> int:
     return options.threads or max(usable_cores() // ranks_on_host, 1)
 
 
-def checked_config(folder: Path, options: Options, world_size: int) -> ModelConfig:
+def checked_config(
+    folder: Path, options: Options, world_size: int, files: ConfigFiles | None = None
+) -> ModelConfig:
     """Read the model's config, and check the options against it."""
     if error := validate_num_groups(options.data_parallel_size, world_size):
         raise ModelError(error)
-    config = read_config(folder, world_size, options.hf_overrides)
+    config = read_config(folder, world_size, options.hf_overrides, files)
     if options.num_redundant_experts > (most := config.num_experts * (world_size - 1)):
         raise ModelError(
             f"--num-redundant-experts is {options.num_redundant_experts}, but {most} would already "
@@ -88,14 +98,39 @@ def checked_config(folder: Path, options: Options, world_size: int) -> ModelConf
     return config
 
 
-def build_options(
-    options: Options, config: ModelConfig, files: list[str] = hub.CONFIG_AND_TOKENIZER_FILES
-) -> BuildOptions:
-    """Gather the options for building the model. A draft model's `files` are fetched and read."""
-    draft = None
-    if options.draft_model:
-        folder = hub.fetch_config_files(options.draft_model, None, options.download_dir, files)
-        draft = read_draft_model(folder, config, options.dflash_gamma or options.num_drafts)
+def find_model(
+    model: str,
+    revision: str | None,
+    cache: str | None,
+    recorded: ModelFiles | None = None,
+    wanted: list[str] = hub.CONFIG_AND_TOKENIZER_FILES,
+) -> FoundModel:
+    """Find a model's folder, and read its config files. `recorded` ones are not read again."""
+    if recorded is None:
+        folder = hub.fetch_config_files(model, revision, cache, wanted)
+        commit = None if hub.is_folder(model) else hub.commit_of(folder)
+        return FoundModel(folder, ModelFiles(read_config_files(folder), commit))
+    folder = Path(model)
+    if recorded.commit:
+        with contextlib.suppress(ModelError):  # The weights may be elsewhere by now.
+            folder = hub.fetch_config_files(model, recorded.commit, cache, wanted)
+    return FoundModel(folder, recorded)
+
+
+def find_draft_model(
+    options: Options,
+    recorded: ModelFiles | None = None,
+    wanted: list[str] = hub.CONFIG_AND_TOKENIZER_FILES,
+) -> FoundModel | None:
+    if not options.draft_model:
+        return None
+    return find_model(options.draft_model, None, options.download_dir, recorded, wanted)
+
+
+def build_options(options: Options, config: ModelConfig, found: FoundModel | None) -> BuildOptions:
+    """Gather the options for building the model. `found` is the draft model, if there is one."""
+    gamma = options.dflash_gamma or options.num_drafts
+    draft = read_draft_model(found.folder, config, gamma, found.files.configs) if found else None
     return BuildOptions(
         options.speculative,
         draft,

@@ -1,6 +1,7 @@
 """The stages from a checkpoint to a model that runs steps, at start-up and for new weights."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -15,10 +16,12 @@ from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.selector import choose_kernels, resolve_back_end
 from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.checkpoint import Checkpoint
-from lockstep.model.loading.dry_run import ModelSizes, dry_run
+from lockstep.model.loading.contents import BlockHashes
+from lockstep.model.loading.dry_run import ModelSizes, dry_run, is_drafters
 from lockstep.model.loading.loader import Loader
 from lockstep.model.loading.meta import MetaCheckpoint, SizeCounter
 from lockstep.ranks.crosscheck.drills import Drills
+from lockstep.ranks.model_record import digest
 from lockstep.ranks.options import Options
 from lockstep.ranks.preflight.pool_sizes import PoolSizes
 from lockstep.ranks.runner.cuda_graphs import CudaGraphRunner
@@ -27,6 +30,7 @@ from lockstep.ranks.startup.consensus import Consensus
 from lockstep.ranks.step import Executor
 from lockstep.ranks.tracing.flight_recorder import FlightRecorder
 from lockstep.ranks.tracing.progress import RankState
+from lockstep.scheduler.commands import WeightSource
 from lockstep.scheduler.request import SamplingParams
 from lockstep.scheduler.step_plan import BlockWrite, ScheduledSequence, SlotSampling, StepPlan
 
@@ -64,7 +68,18 @@ class ModelBuilder:
         self.build_options.build(loader, lambda folder: MetaCheckpoint(None, lambda name: False))
 
     def load(self, checkpoint: Checkpoint, ops: Kernels, progress: bool = False) -> Decoder:
-        return self.build_options.build(self._loader(checkpoint, ops, progress), Checkpoint)
+        open_draft = partial(Checkpoint, on_progress=self.recorder.worked)
+        return self.build_options.build(self._loader(checkpoint, ops, progress), open_draft)
+
+    def identify(
+        self, checkpoint: Checkpoint, source: WeightSource, consensus: Consensus
+    ) -> WeightSource:
+        """Return `source` with the contents that all ranks have read. All call this together."""
+        consensus.run(checkpoint.check_unchanged)
+        by_rank = self.group.all_gather_bytes(checkpoint.hashes.encode())
+        contents = consensus.run(lambda: BlockHashes.combine(by_rank))
+        own = {name: each for name, each in contents.items() if not is_drafters(name, self.config)}
+        return msgspec.structs.replace(source, contents=contents, digest=digest(own))
 
     def allocate_pools(self, decoder: Decoder, sizes: PoolSizes) -> None:
         decoder.stack.ops.reserve(sizes.arena(self.group.rank) | sizes.recurrent_scratch())
@@ -74,12 +89,17 @@ class ModelBuilder:
             rows = sizes.inputs.num_groups * sizes.token_budget
             decoder.keep_routing(rows, sizes.inputs.model.footprint.top_k)
 
-    def make_runner(self, decoder: Decoder, sizes: PoolSizes) -> tuple[ModelRunner, Drills]:
+    def uses_graphs(self, ops: Kernels) -> bool:
+        return ops.capturable and not self.options.enforce_eager
+
+    def make_runner(
+        self, decoder: Decoder, sizes: PoolSizes, eager: bool = False
+    ) -> tuple[ModelRunner, Drills]:
         """Capture any CUDA graphs. All ranks call this together."""
         options, group, config = self.options, self.group, sizes.scheduler_config()
         own_drills = [drill for drill in options.drill if drill.rank == group.rank]
         drills = Drills(own_drills, decoder, config.block_size)
-        if options.enforce_eager or not decoder.stack.ops.capturable:
+        if eager or not self.uses_graphs(decoder.stack.ops):
             return ModelRunner(group, decoder, config), drills
         self.recorder.set_state(RankState.CAPTURING)
         return CudaGraphRunner(group, decoder, config, sizes.inputs.max_drafts), drills

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
@@ -16,11 +17,12 @@ from lockstep.model.errors import ModelError
 from lockstep.model.families import FAMILIES
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.selector import MAX_ISA_VARIABLE
-from lockstep.model.loading import hub
 from lockstep.model.loading.checkpoint import Aliases, Checkpoint, all_shards, has_weights
 from lockstep.model.loading.config import choose_dtype
+from lockstep.model.loading.dry_run import ModelSizes
 from lockstep.model.loading.shard_selection import shards_read
 from lockstep.ranks.crosscheck.drills import validate_drills
+from lockstep.ranks.model_record import ModelRecord, TextDigests, digest
 from lockstep.ranks.options import Options
 from lockstep.ranks.preflight import report
 from lockstep.ranks.preflight.available import (
@@ -33,8 +35,6 @@ from lockstep.ranks.preflight.inputs import PlanInputs
 from lockstep.ranks.preflight.planner import MemoryPlan, make_plan
 from lockstep.ranks.preflight.post_load import check_after_load
 from lockstep.ranks.preflight.runtime_overhead import runtime_parts
-from lockstep.ranks.runner.cuda_graphs import CudaGraphRunner
-from lockstep.ranks.runner.model_runner import ModelRunner
 from lockstep.ranks.startup import devices
 from lockstep.ranks.startup.consensus import Consensus
 from lockstep.ranks.startup.download import Wanted, fetch_shards
@@ -44,6 +44,7 @@ from lockstep.ranks.startup.same_checkpoint import require_same_checkpoint
 from lockstep.ranks.step import Executor
 from lockstep.ranks.tracing.flight_recorder import FlightRecorder
 from lockstep.ranks.tracing.progress import RankState
+from lockstep.scheduler.commands import WeightSource
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.speculation.ngram import NgramProposer
 
@@ -51,7 +52,7 @@ log = structlog.get_logger()
 
 # The version of what ranks send each other. Raise it with any change to the step's collectives
 # or to what they carry.
-PROTOCOL = 8
+PROTOCOL = 9
 # The monitors can tell which rank is at fault and a transport cannot. So a transport's timeout
 # is this much longer than theirs.
 TRANSPORT_GRACE_SECONDS = 5
@@ -60,7 +61,7 @@ OpenCheckpoint = Callable[[Path, Aliases], Checkpoint]
 
 
 class Startup:
-    """Every rank calls `read_config`, `load` and `finish`, in that order."""
+    """Every rank calls `read_config`, then `load` or with a record `resume`, and then `finish`."""
 
     def __init__(
         self,
@@ -77,15 +78,18 @@ class Startup:
         self._recorder = recorder or FlightRecorder()
         self._recorder.set_state(RankState.LOADING)
 
-    def read_config(self, front_end_holds: int = 0) -> Path:
+    def read_config(self, front_end_holds: int = 0, record: ModelRecord | None = None) -> Path:
         """Make the checks that need no weights, and return the model's folder.
 
-        `front_end_holds` is the memory of a front end that is running on this host already.
+        `front_end_holds` is the memory of a front end that is running on this host already. With
+        the `record` of earlier ranks, no config is read from a file.
         """
         consensus = self.consensus
         consensus.require_equal({"protocol version": PROTOCOL})
         consensus.require_equal(self.options.shared())
-        consensus.run(self._resolve_options)
+        consensus.run(partial(self._resolve_options, record))
+        configs = [found and found.files.configs for found in (self._model, self._draft)]
+        consensus.require_equal({"checkpoint's config": digest(configs)})
         # Memory is measured now, when every rank has its imports.
         front_end_needs = max(FRONT_END_BYTES - front_end_holds, 0)
         mine = consensus.run(partial(self._measure_memory, front_end_needs))
@@ -94,7 +98,9 @@ class Startup:
             for message in self.group.all_gather_bytes(msgspec.msgpack.encode(mine))
         )
         # Weights that cannot fit are refused before they are downloaded.
-        consensus.run(lambda: has_weights(self.builder.folder) or self._plan_memory(None))
+        if record is None:
+            builder = self.builder
+            consensus.run(lambda: has_weights(builder.folder) or self._plan(builder.size(None)))
         return self.builder.folder
 
     def load(self, open_checkpoint: OpenCheckpoint = Checkpoint) -> Executor:
@@ -110,23 +116,55 @@ class Startup:
         aliases = FAMILIES[builder.config.model_type].aliases
         checkpoint = consensus.run(partial(open_checkpoint, builder.folder, aliases))
         ops = consensus.run(builder.new_kernels)
-        self._require_same("checkpoint", options.model, checkpoint)
+        self._require_same("checkpoint", self._model, checkpoint)
         consensus.require_equal({f"kernels (see {MAX_ISA_VARIABLE})": ops.variant})
-        if (draft := builder.build_options.draft) and options.draft_model:
-            draft_checkpoint = consensus.run(partial(Checkpoint, draft.folder))
-            self._require_same("draft model", options.draft_model, draft_checkpoint)
-        self.plan = consensus.run(partial(self._plan_memory, checkpoint))
-        self.scheduler_config = self.plan.sizes.scheduler_config()
-        self._log_plan()
+        self._variant = ops.variant
+        if draft := self._draft:
+            self._require_same(
+                "draft model", draft, consensus.run(partial(Checkpoint, draft.folder))
+            )
+        self._use_plan(consensus.run(lambda: self._plan(builder.size(checkpoint))))
 
         decoder = self._load_weights(checkpoint, ops)
+        self.weights = builder.identify(checkpoint, WeightSource(), consensus)
+        self.stamps = checkpoint.stamps()
         consensus.run(partial(builder.allocate_pools, decoder, self.plan.sizes))
-        executor = self._make_executor(decoder)
+        executor = self._make_executor()
+        executor.attach(*builder.make_runner(decoder, self.plan.sizes))
         builder.warm_up(executor, self.plan.sizes, 0, consensus)
         self._recorder.set_state(RankState.LOADING)  # The front end may still be loading.
         decoder.expert_load.zero_()
-        self._log_ready(executor.runner)
+        self._log_ready(ops)
         return executor
+
+    def resume(self, record: ModelRecord) -> Executor:
+        """Take the place of earlier ranks, as if asleep. The front end then has weights loaded."""
+        consensus, builder = self.consensus, self.builder
+        ops = consensus.run(builder.new_kernels)
+        consensus.run(partial(_check_same_code, record, ops.variant))
+        builder.expert_loads, self.stamps = record.expert_loads, {}
+        # A host that replaces another may have yet to download.
+        wanted = consensus.run(partial(self._wanted_shards, record))
+        fetch_shards(wanted, self.options.download_dir, self.rank_info, self.group, consensus)
+        self._use_plan(consensus.run(partial(self._plan, ModelSizes.decode(record.sizes))))
+        executor = self._make_executor()
+        self._log_ready(ops)
+        return executor
+
+    def make_record(self, text: TextDigests) -> ModelRecord:
+        """Return the record of what `load` has loaded."""
+        dtype = str(self.builder.dtype).removeprefix("torch.")
+        return ModelRecord(
+            release=version("lockstep"),
+            kernels=self._variant,
+            options=msgspec.structs.replace(self.options, dtype=dtype),
+            model=self._model.files,
+            draft_model=self._draft.files if self._draft else None,
+            expert_loads=self.builder.expert_loads,
+            sizes=self.plan.sizes.inputs.model.encode(),
+            text=text,
+            weights=self.weights,
+        )
 
     def make_scheduler(self, sentence_end_tokens: frozenset[int] | None = None) -> Scheduler:
         inputs = self.plan.sizes.inputs
@@ -142,14 +180,19 @@ class Startup:
         self.group.set_timeout(self.options.step_timeout + TRANSPORT_GRACE_SECONDS)
         self._recorder.set_state(RankState.SERVING)
 
-    def _resolve_options(self) -> None:
+    def _resolve_options(self, record: ModelRecord | None) -> None:
         options, world_size = self.options, self.group.world_size
         if error := validate_drills(options, world_size):
             raise ModelError(error)
         device = devices.choose_device(options.device, self.rank_info)
         devices.log_location(device)
-        folder = hub.fetch_config_files(options.model, options.revision, options.download_dir)
-        config = devices.checked_config(folder, options, world_size)
+        model, draft = (record.model, record.draft_model) if record else (None, None)
+        self._model = devices.find_model(
+            options.model, options.revision, options.download_dir, model
+        )
+        folder, files = self._model
+        config = devices.checked_config(folder, options, world_size, files.configs)
+        self._draft = devices.find_draft_model(options, draft)
         self.group.divide(options.data_parallel_size)
         self.builder = ModelBuilder(
             options,
@@ -158,7 +201,7 @@ class Startup:
             self._recorder,
             folder,
             config,
-            devices.build_options(options, config),
+            devices.build_options(options, config, self._draft),
             device,
             choose_dtype(options.dtype, config),
             devices.threads(options, self.rank_info.local_world_size),
@@ -172,31 +215,34 @@ class Startup:
             self.builder.device, rank_info.local_world_size, self.builder.threads, reserved
         )
 
-    def _plan_memory(self, checkpoint: Checkpoint | None) -> MemoryPlan:
-        """Make the memory plan from the checkpoint's headers, or from the config alone."""
-        plan = make_plan(PlanInputs(self.builder.size(checkpoint), self.options, self._memories))
+    def _plan(self, sizes: ModelSizes) -> MemoryPlan:
+        plan = make_plan(PlanInputs(sizes, self.options, self._memories))
         if not plan.fits:
             raise ModelError(report.refusal(plan))
         return plan
 
-    def _wanted_shards(self) -> list[Wanted]:
-        """List the shards that this rank needs: of the model, and then of any draft model."""
-        options, builder = self.options, self.builder
+    def _wanted_shards(self, record: ModelRecord | None = None) -> list[Wanted]:
+        """List the shards that this rank needs: of the model, and then of any draft model.
+
+        With a `record`, list only those that are from the hub and still in use.
+        """
+        options, builder, wanted = self.options, self.builder, []
         folder, build = builder.folder, builder.build_options
-        shards = all_shards(folder)
-        if len(shards) > 1 and not has_weights(folder):
-            rank, world_size = self.group.rank, self.group.world_size
-            shards = shards_read(
-                folder, builder.config, build, rank, world_size, builder.expert_loads
-            )
-        wanted = [Wanted(options.model, folder, shards)]
-        if (draft := build.draft) and options.draft_model:
+        is_updated = record and (record.weights.folder or record.weights.updates)
+        if not record or (record.model.commit and not is_updated):
+            shards = all_shards(folder)
+            if len(shards) > 1 and not has_weights(folder):
+                rank, world_size = self.group.rank, self.group.world_size
+                shards = shards_read(
+                    folder, builder.config, build, rank, world_size, builder.expert_loads
+                )
+            wanted.append(Wanted(options.model, folder, shards))
+        if (draft := self._draft) and options.draft_model and (draft.files.commit or not record):
             wanted.append(Wanted(options.draft_model, draft.folder, all_shards(draft.folder)))
         return wanted
 
-    def _require_same(self, what: str, model: str, checkpoint: Checkpoint) -> None:
-        commit = None if hub.is_folder(model) else hub.commit_of(checkpoint.folder)
-        require_same_checkpoint(what, checkpoint, commit, self.group, self.consensus)
+    def _require_same(self, what: str, found: devices.FoundModel, checkpoint: Checkpoint) -> None:
+        require_same_checkpoint(what, checkpoint, found.files.commit, self.group, self.consensus)
 
     def _read_expert_profile(self, path: str) -> list[list[int]]:
         model = self.builder.size(None)
@@ -217,15 +263,16 @@ class Startup:
         self.consensus.run(check)
         return decoder
 
-    def _make_executor(self, decoder: Decoder) -> Executor:
+    def _make_executor(self) -> Executor:
         shared_memory = self.options.shared_memory and self.rank_info.one_host
         self._recorder.set_state(RankState.CONNECTING)
         self.group.on_collective = self._recorder.collective  # Capturing a layer is progress.
         upgrade_transports(self.group, self.builder.device, shared_memory)
-        return Executor(*self.builder.make_runner(decoder, self.plan.sizes), self._recorder)
+        return Executor(self.group, self._recorder)
 
-    def _log_plan(self) -> None:
-        plan, rank = self.plan, self.group.rank
+    def _use_plan(self, plan: MemoryPlan) -> None:
+        self.plan, self.scheduler_config = plan, plan.sizes.scheduler_config()
+        rank = self.group.rank
         breakdown = plan.breakdown(rank)
         log.info(
             "memory plan",
@@ -240,19 +287,28 @@ class Startup:
             for warning in report.warnings(plan):
                 log.warning(warning)
 
-    def _log_ready(self, runner: ModelRunner) -> None:
+    def _log_ready(self, ops: Kernels) -> None:
         config, transport = self.scheduler_config, self.group.tensors
         log.info(
             "rank ready",
             device=str(self.builder.device),
-            kernels=runner.ops.variant,
-            dtype=str(runner.ops.dtype).removeprefix("torch."),
+            kernels=ops.variant,
+            dtype=str(ops.dtype).removeprefix("torch."),
             threads=self.builder.threads,
             transport=transport.name if transport else None,
-            graphs=isinstance(runner, CudaGraphRunner),
+            graphs=self.builder.uses_graphs(ops),
             speculative=self.plan.sizes.inputs.speculative_method,
             max_batch_size=config.max_batch_size,
             max_seq_len=config.max_seq_len,
             kv_blocks=config.num_blocks,
             attention_group=self.group.own_group,
+        )
+
+
+def _check_same_code(record: ModelRecord, variant: str) -> None:
+    first, now = (record.release, record.kernels), (version("lockstep"), variant)
+    if first != now:
+        raise ModelError(
+            "The server began as Lockstep {} on the kernels {}, and this rank is {} on {}, so open "
+            "answers could change. Start the whole server again.".format(*first, *now)
         )

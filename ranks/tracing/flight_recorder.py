@@ -22,7 +22,7 @@ RING_BYTES = 4 << 20
 KEPT_STEPS = 1024
 # Indices into the header, which is of 64-bit words. From STEP_OFFSETS on it holds the offset at
 # which each kept step starts. Offsets count all bytes ever written, and do not wrap.
-STATE, COLLECTIVES, STEP, PHASE, BYTES_WRITTEN, STEPS_WRITTEN, STEP_OFFSETS = range(7)
+STATE, COLLECTIVES, STEP, PHASE, WORK, BYTES_WRITTEN, STEPS_WRITTEN, STEP_OFFSETS = range(8)
 HEADER_BYTES = 8 * (STEP_OFFSETS + KEPT_STEPS)
 SIZE = HEADER_BYTES + RING_BYTES
 
@@ -56,6 +56,10 @@ class FlightRecorder:
     def enter(self, step: int, phase: Phase) -> None:
         self._header[STEP], self._header[PHASE] = step, phase
 
+    def worked(self) -> None:
+        """Show progress in a stretch that has no collectives."""
+        self._header[WORK] += 1
+
     def collective(self, tag: Tag) -> None:
         self._header[COLLECTIVES] += 1
         if tag.phase > Phase.ANNOUNCE:  # An idle rank's heartbeats would push the last steps out.
@@ -73,8 +77,8 @@ class FlightRecorder:
         self._append(RESULTS_FRAME, RESULT_SHAPE.pack(*shape) + message)
 
     def progress(self) -> Progress:
-        state, collectives, step, phase = self._header[:BYTES_WRITTEN]
-        return Progress(RankState(state), collectives, step, Phase(phase).name.lower())
+        state, collectives, step, phase, work = self._header[:BYTES_WRITTEN]
+        return Progress(RankState(state), collectives, step, Phase(phase).name.lower(), work)
 
     def steps(self) -> list[RecordedStep]:
         """Decode the kept steps, oldest first. The rank may be writing meanwhile."""

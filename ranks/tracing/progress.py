@@ -12,6 +12,7 @@ class RankState(enum.IntEnum):
     CAPTURING = 3
     WARMING_UP = 4
     SERVING = 5
+    UPDATING = 6  # Running a command between two steps.
 
 
 # The stages of start-up that follow loading. The ranks go through them together, and so can hang.
@@ -27,6 +28,7 @@ class Progress(msgspec.Struct, frozen=True):
     collectives: int = 0  # How many it has reached, counting idle heartbeats.
     step: int = 0
     phase: str = "start"
+    work: int = 0  # It rises while weights are read or received.
 
     def __str__(self) -> str:
         if self.state is not RankState.SERVING:

@@ -3,24 +3,24 @@
 There is never room for two sets of weights. So the old ones are dropped, and the new ones loaded as
 at start-up. Their names, shapes and types are checked before that. Their values are checked as they
 load, and the front end has the old ones loaded again if that fails. Where the old files have gone,
-the values are also checked first, which reads them twice.
+the values are also checked first, which reads them twice. Weights that the ranks have had before
+must have the same contents again.
 """
 
-import contextlib
 import ctypes
 import dataclasses
 import gc
-import hashlib
+import os
 from functools import partial
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from lockstep.collectives.rendezvous import START_TIMEOUT
 from lockstep.model.errors import ModelError
 from lockstep.model.families import FAMILIES
-from lockstep.model.loading import hub
-from lockstep.model.loading.checkpoint import Checkpoint, all_shards
+from lockstep.model.loading.checkpoint import Checkpoint, FileStamp, OverlaysOnly
 from lockstep.model.loading.config import read_config
 from lockstep.model.loading.loader import EMBEDDING, LM_HEAD
 from lockstep.ranks.startup.consensus import Consensus, StartupError
@@ -47,7 +47,7 @@ PLANNED_SIZES = ("footprint", "replicated_bytes", "lm_head_row_bytes", "expert_b
 
 
 class WeightManager:
-    """All ranks make one together, after `Startup.load`. It takes over `Executor.run_command`."""
+    """All ranks make one together, at the end of start-up. It takes over `Executor.run_command`."""
 
     def __init__(self, startup: Startup, executor: Executor, staging_folder: str) -> None:
         """The ranks of a host all use the `staging_folder` of its first, which need not exist."""
@@ -55,21 +55,25 @@ class WeightManager:
         self._builder = builder = startup.builder
         self._executor = executor
         self._sizes = startup.plan.sizes
-        self._consensus = Consensus(builder.group, logs_errors=False)
-        self._expert_load = executor.runner.decoder.expert_load
+        self._consensus = Consensus(builder.group, logs_errors=False, survives_bugs=True)
+        self._expert_load = executor.runner.decoder.expert_load if executor.has_model else None
+        self._stamps = startup.stamps  # Of the files that the present weights came from.
         folders = builder.group.all_gather_bytes(staging_folder.encode())
         rank_info = builder.rank_info
         self._staging = Path(folders[rank_info.rank - rank_info.local_rank].decode())
         self._receiver = TensorReceiver(
-            rank_info, builder.device, self._sizes.transfer_bytes, builder.options.step_timeout
+            rank_info,
+            builder.device,
+            self._sizes.transfer_bytes,
+            builder.options.step_timeout,
+            builder.recorder.worked,
         )
-        self.first_source = self._loaded = WeightSource(stamp=self._stamp(None))
         executor.run_command = self._run
 
     def _run(self, command: Command, step: int) -> CommandResult:
-        """As in start-up, the step timeout does not apply, and a failure is every rank's."""
+        """A failure is every rank's. It may take any time while the monitors see progress."""
         self._executor.timer.enter("command")
-        self._builder.recorder.set_state(RankState.LOADING)
+        self._builder.recorder.set_state(RankState.UPDATING)
         self._builder.group.set_timeout(START_TIMEOUT)
         error, source = "", None
         try:
@@ -84,12 +88,11 @@ class WeightManager:
     def _dispatch(self, command: Command, step: int) -> WeightSource | None:
         match command:
             case LoadWeights():
-                checkpoint, source = self._open(command.source)
-                if command.check_only or self._is_irreplaceable():
+                checkpoint = self._open(command.source)
+                if self._is_irreplaceable():
                     self._consensus.run(partial(self._builder.check_values, checkpoint))
-                if not command.check_only:
-                    self._replace(checkpoint, source, step)
-                return source
+                    self._identify(checkpoint, command)
+                return self._replace(checkpoint, command, step)
             case DropWeights():
                 self._drop()
             case JoinTrainer():
@@ -103,29 +106,37 @@ class WeightManager:
                 self._consensus.run(partial(self._remove_staged, command.keep))
         return None
 
-    def _open(self, source: WeightSource) -> tuple[Checkpoint, WeightSource]:
-        """Check all but the values. Also returns the source as it is to be kept."""
+    def _open(self, source: WeightSource) -> Checkpoint:
+        """Check all but the values. Updates that hold every tensor need no folder."""
         builder, consensus = self._builder, self._consensus
-        stamp = consensus.run(partial(self._unchanged_stamp, source))
-        checkpoint = consensus.run(partial(self._open_folder, source.folder))
-        require_same_checkpoint("the weights", checkpoint, None, builder.group, consensus)
+        aliases, worked = FAMILIES[builder.config.model_type].aliases, builder.recorder.worked
+        checkpoint: Checkpoint
+        checkpoint = alone = OverlaysOnly(source.contents, aliases, worked)
+        consensus.run(partial(self._overlay, alone, source.updates))
+        if alone.missing or not source.contents:
+            lacking = alone.missing if source.updates else []
+            folder = consensus.run(partial(self._checked_folder, source.folder, lacking))
+            checkpoint = consensus.run(partial(Checkpoint, folder, aliases, worked))
+            require_same_checkpoint("the weights", checkpoint, None, builder.group, consensus)
+            consensus.run(partial(self._overlay, checkpoint, source.updates))
+        consensus.run(partial(self._check_sizes, checkpoint))
+        return checkpoint
 
-        def check() -> None:
-            tied = (EMBEDDING, LM_HEAD) if builder.config.tie_word_embeddings else ()
-            for file in source.updates:
-                checkpoint.overlay(self._staging / file, tied)
-            self._check_sizes(checkpoint)
+    def _overlay(self, checkpoint: Checkpoint, files: list[str]) -> None:
+        tied = (EMBEDDING, LM_HEAD) if self._builder.config.tie_word_embeddings else ()
+        for file in files:
+            checkpoint.overlay(self._staging / file, tied)
 
-        consensus.run(check)
-        used = checkpoint.used_shards
-        updates = [file for file in source.updates if str(self._staging / file) in used]
-        return checkpoint, WeightSource(source.folder, updates, stamp)
-
-    def _open_folder(self, name: str | None) -> Checkpoint:
-        builder, folder = self._builder, self._folder(name)
+    def _checked_folder(self, name: str | None, lacking: list[str]) -> Path:
+        """`lacking` are the tensors for which updates count on the folder."""
+        builder = self._builder
+        folder = builder.folder if name is None else Path(os.path.expanduser(name))
         if not folder.is_dir():
-            raise ModelError(f"{folder} is not a folder on every host.")
-        if name is not None and (folder / "config.json").exists():
+            advice = ""
+            if lacking:
+                advice = f" Send every tensor: {len(lacking)} would be from there, as {lacking[0]}."
+            raise ModelError(f"{folder} is not a folder on every host.{advice}")
+        if name is not None and (folder / "config.json").is_file():
             new = read_config(folder, builder.group.world_size, builder.options.hf_overrides)
             for field in dataclasses.fields(builder.config):  # `model_type` is the first.
                 ours, theirs = (getattr(config, field.name) for config in (builder.config, new))
@@ -134,7 +145,7 @@ class WeightManager:
                         f"{folder} holds another model: its {field.name} is {theirs!r:.80}, and "
                         f"the served model's is {ours!r:.80}."
                     )
-        return Checkpoint(folder, FAMILIES[builder.config.model_type].aliases)
+        return folder
 
     def _check_sizes(self, checkpoint: Checkpoint) -> None:
         planned, found = self._sizes.inputs.model, self._builder.size(checkpoint)
@@ -151,27 +162,53 @@ class WeightManager:
 
     def _is_irreplaceable(self) -> bool:
         """Return whether the ranks have weights that they could not load again."""
-        is_intact = False
-        with contextlib.suppress(ModelError, OSError):
-            is_intact = self._stamp(self._loaded.folder) == self._loaded.stamp
-        on_rank_0 = self._builder.group.broadcast(b"intact" if is_intact else b"")
-        return self._executor.has_model and not on_rank_0
+        is_intact = all(FileStamp.of(path) == stamp for path, stamp in self._stamps.items())
+        by_rank = self._builder.group.all_gather_bytes(b"" if is_intact else b"changed")
+        return self._executor.has_model and any(by_rank)
 
-    def _replace(self, checkpoint: Checkpoint, source: WeightSource, step: int) -> None:
+    def _identify(self, checkpoint: Checkpoint, command: LoadWeights) -> WeightSource:
+        """Return the source of what has been read, if that is what the command expects."""
+        expected = command.source.contents
+        source = self._builder.identify(checkpoint, command.source, self._consensus)
+        shards = {name: checkpoint.shard_of(name) for name in source.contents}
+        added = {str(self._staging / file) for file in command.added}
+
+        def check() -> None:
+            for name in {**source.contents, **expected} if expected else ():
+                if shards.get(name) not in added and source.contents.get(name) != expected.get(
+                    name
+                ):
+                    raise ModelError(
+                        f"The weights were changed or removed while in use: {name} in "
+                        f"{checkpoint.folder / shards.get(name, '')} is not what was loaded before."
+                    )
+
+        self._consensus.run(check)
+        used = set(shards.values())
+        return replace(
+            source, updates=[f for f in source.updates if str(self._staging / f) in used]
+        )
+
+    def _replace(self, checkpoint: Checkpoint, command: LoadWeights, step: int) -> WeightSource:
         """Load the checkpoint. If that fails anywhere, no rank has a model afterwards."""
         builder, consensus, executor = self._builder, self._consensus, self._executor
+        sizes = self._sizes.smallest() if command.trial else self._sizes
         self._drop()
         decoder = consensus.run(lambda: builder.load(checkpoint, builder.new_kernels()))
-        consensus.run(partial(self._unchanged_stamp, source))  # Or it could be a mixture.
-        consensus.run(partial(builder.allocate_pools, decoder, self._sizes))
-        executor.attach(*builder.make_runner(decoder, self._sizes))
+        source = self._identify(checkpoint, command)
+        consensus.run(partial(builder.allocate_pools, decoder, sizes))
+        executor.attach(*builder.make_runner(decoder, sizes, eager=command.trial))
         try:
-            builder.warm_up(executor, self._sizes, step, consensus)
+            builder.warm_up(executor, sizes, step, consensus)
         except StartupError:
             executor.detach()
             raise
-        self._expert_load = decoder.expert_load.copy_(self._expert_load)
-        self._loaded = source
+        if command.trial:
+            executor.detach()
+            return source
+        decoder.expert_load[:] = 0 if self._expert_load is None else self._expert_load
+        self._expert_load, self._stamps = decoder.expert_load, checkpoint.stamps()
+        return source
 
     def _drop(self) -> None:
         if self._executor.has_model:
@@ -183,25 +220,6 @@ class WeightManager:
             for path in self._staging.glob("*"):
                 if path.name not in keep:
                     path.unlink()
-
-    def _folder(self, name: str | None) -> Path:
-        return self._builder.folder if name is None else Path(name).expanduser()
-
-    def _unchanged_stamp(self, source: WeightSource) -> str:
-        """Only rank 0 compares stamps. The other hosts' files are compared with its files."""
-        stamp = self._stamp(source.folder)
-        if self._builder.group.rank == 0 and source.stamp not in ("", stamp):
-            folder = self._folder(source.folder)
-            raise ModelError(f"The weights in {folder} were changed or removed while in use.")
-        return stamp
-
-    def _stamp(self, name: str | None) -> str:
-        folder = self._folder(name)
-        if name is None and not hub.is_folder(self._builder.options.model):
-            return hub.commit_of(folder)
-        paths = [folder / shard for shard in all_shards(folder)]
-        files = [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()]
-        return hashlib.sha256(repr(files).encode()).hexdigest()[:16]
 
 
 def _give_back_memory() -> None:

@@ -6,7 +6,7 @@ or a crash. Only raw values arrive: names, types and shapes come in the request.
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -24,13 +24,19 @@ STORED_TYPES = {str(dtype).removeprefix("torch."): name for name, dtype in DTYPE
 
 class TensorReceiver:
     def __init__(
-        self, rank_info: RankInfo, device: torch.device, max_bytes: int, timeout: float
+        self,
+        rank_info: RankInfo,
+        device: torch.device,
+        max_bytes: int,
+        timeout: float,
+        on_progress: Callable[[], None],
     ) -> None:
         """The memory plan has `max_bytes` on the device. No wait lasts longer than `timeout`."""
         self._rank_info = rank_info
         self._device = device
         self._max_bytes = max_bytes
         self._timeout = timeout
+        self._on_progress = on_progress
         self._group: TrainerGroup | None = None
 
     @contextmanager
@@ -70,6 +76,7 @@ class TensorReceiver:
             for name, size in zip(headers, sizes, strict=True):
                 with self._explained(f"Receiving {name} from the trainer"):
                     group.broadcast(buffer[:size])
+                self._on_progress()
                 if writes:
                     file.write(buffer[:size].cpu().numpy().data)
 
@@ -77,7 +84,7 @@ class TensorReceiver:
     def _explained(self, action: str) -> Iterator[None]:
         try:
             yield
-        except (RuntimeError, ValueError) as error:
+        except (OSError, RuntimeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             raise ModelError(
                 f"{action} failed, or took over {self._timeout:g} s ({reason:.200}). Call "

@@ -75,8 +75,8 @@ def test_a_folder_is_consistent(folder):
     ("folder", "signalled"),
     [
         ("deployment", [0]),
-        pytest.param("indexed-job", [0, 1], marks=pytest.mark.extended),
-        pytest.param("leader-worker-set", [1], marks=pytest.mark.extended),
+        pytest.param("indexed-job", [0, 1], marks=pytest.mark.slow),
+        pytest.param("leader-worker-set", [1], marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.slow
@@ -131,7 +131,7 @@ def test_a_pod_without_a_gpu_does_not_start(granite, tmp_path):
         assert "cannot start: This host has 1 rank(s) but torch sees 0 CUDA" in pod.log
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_the_batch_job_finishes(granite, tmp_path):
     body = {"prompt": prompt(9), "max_tokens": 300, "temperature": 0, "return_token_ids": True}
     line = {"custom_id": "a", "method": "POST", "url": "/v1/completions"}

@@ -58,7 +58,6 @@ def test_a_server_in_groups_answers_as_one_rank_does_and_reports_each_group(glm,
         assert server.interrupt() == 130
 
 
-@pytest.mark.extended
 def test_groups_on_two_hosts_answer_as_one_rank_does(glm):
     options = f"--nnodes 2 --master-addr {LEADER} -dp 2"
     with two_hosts() as hosts, ExitStack() as stack:
@@ -69,7 +68,6 @@ def test_groups_on_two_hosts_answer_as_one_rank_does(glm):
         assert ask_all(leader) == on_one_rank(glm)
 
 
-@pytest.mark.extended
 def test_a_batch_job_in_groups_answers_as_one_rank_does(glm, tmp_path):
     body = {"max_tokens": 30, "temperature": 0.8, "seed": 5, "ignore_eos": True}
     lines = [

@@ -39,7 +39,6 @@ def errors_of(nodes):
     return [next(e["event"] for e in node.events() if e["level"] == "error") for node in nodes]
 
 
-@pytest.mark.extended
 def test_each_host_fetches_only_the_experts_that_a_profile_gives_it(hub, glm, tmp_path):
     # Rank 0 gets experts 0, 3, 4 and 7.
     profile = tmp_path / "profile.json"
@@ -56,7 +55,6 @@ def test_each_host_fetches_only_the_experts_that_a_profile_gives_it(hub, glm, tm
         assert held == {"layers-0.safetensors", *map(expert_shard, experts)}
 
 
-@pytest.mark.extended
 def test_hosts_that_share_a_cache_fetch_each_shard_once(hub, tmp_path):
     with two_nodes(hub, [tmp_path / "shared"] * 2) as (leader, _):
         leader.wait_until_serving()
@@ -64,7 +62,6 @@ def test_hosts_that_share_a_cache_fetch_each_shard_once(hub, tmp_path):
     assert fetched == [*map(expert_shard, range(8)), "layers-0.safetensors"]
 
 
-@pytest.mark.extended
 def test_a_misshapen_tensor_that_only_one_host_holds_stops_both(hub, tmp_path):
     path, name = hub.folder / expert_shard(7), "model.layers.1.mlp.experts.7.up_proj.weight"
     save_file({k: v.clone() for k, v in load_file(path).items()} | {name: torch.ones(3)}, path)
@@ -72,7 +69,6 @@ def test_a_misshapen_tensor_that_only_one_host_holds_stops_both(hub, tmp_path):
         assert all(f"cannot start: {name} has shape [3]" in error for error in errors_of(nodes))
 
 
-@pytest.mark.extended
 def test_a_failed_download_stops_a_host_that_is_still_downloading(hub, tmp_path):
     finished = threading.Event()
 

@@ -58,7 +58,7 @@ def check_json_mode_and_a_tool_call(server):
     assert json.loads(call.function.arguments) == {"city": "Oslo"}
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 @pytest.mark.usefixtures("folder")
 def test_each_client_library_completes_a_tool_loop_with_real_granite():
     with Server(DEFAULT_MODEL) as server:

@@ -73,7 +73,6 @@ def test_a_host_that_was_started_differently_is_refused_and_not_counted():
     assert "Host 0 has --nnodes 2 and --ranks 2, but host 1 has 5 and 5" in refused
 
 
-@pytest.mark.extended
 def test_under_torchrun_the_rendezvous_names_a_rank_that_never_came(granite):
     script = '[ "$RANK" = 1 ] && exec sleep 100; exec "$@"'
     ranks = [*torchrun(2), "--no-python", "--", "sh", "-c", script, "sh", sys.executable]

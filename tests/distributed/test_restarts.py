@@ -102,7 +102,6 @@ def test_answers_outlive_a_killed_and_a_frozen_rank(thinker):
         assert "rank 1 was killed by SIGKILL" in server.log
 
 
-@pytest.mark.extended
 def test_a_request_that_crashes_the_ranks_fails_alone(granite, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(POISONED)
     with (
@@ -118,7 +117,6 @@ def test_a_request_that_crashes_the_ranks_fails_alone(granite, tmp_path):
         assert server.metric("restarts_total") == 2
 
 
-@pytest.mark.extended
 def test_a_blamed_rank_fails_its_sequences_and_is_then_replaced(granite):
     drills = " ".join(f"--drill expert:1:{number}" for number in range(1, 6))
     with Server(granite, f"--max-restarts 1 {drills}") as server:
@@ -130,7 +128,6 @@ def test_a_blamed_rank_fails_its_sequences_and_is_then_replaced(granite):
         assert server.metric("verdict_mismatches_total") == 5
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize(
     ("fault", "rank", "ranks"),
     [
@@ -152,7 +149,6 @@ def test_a_stream_outlives_a_fault_that_takes_a_monitor(granite, fault, rank, ra
         assert server.finish(30) == 0
 
 
-@pytest.mark.extended
 def test_a_fault_during_a_restart_is_one_more_and_a_signal_ends_it(granite):
     with Server(granite, "--max-restarts 5") as server:
         stream, old = server.complete([3], 4000, stream=True), server.rank(1)
@@ -166,7 +162,6 @@ def test_a_fault_during_a_restart_is_one_more_and_a_signal_ends_it(granite):
         assert server.finish(30) == 0
 
 
-@pytest.mark.extended
 def test_nothing_outlives_a_front_end_that_is_killed(granite):
     with Server(granite, "--max-restarts 1") as server:
         server.complete([3], 5, extra={"guided_regex": "a+"})
@@ -178,7 +173,6 @@ def test_nothing_outlives_a_front_end_that_is_killed(granite):
         assert "the front end exited" in server.log and "restarting" not in server.log
 
 
-@pytest.mark.extended
 def test_a_batch_job_goes_on(granite, tmp_path):
     bodies = (LONG | {"prompt": prompt(9, n), "seed": n} for n in range(40))
     lines = (
@@ -201,7 +195,6 @@ def test_a_batch_job_goes_on(granite, tmp_path):
     assert run(tmp_path / "killed", True) == run(tmp_path / "undisturbed", False)
 
 
-@pytest.mark.extended
 def test_two_hosts_restart_together_and_a_lost_one_can_be_replaced(glm):
     options = f"--nnodes 2 --master-addr {ADDRESSES[0]} --step-timeout 2 --max-restarts 3"
     with two_hosts() as hosts, ExitStack() as stack:

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "transport"),
     [(3, "shm")]
-    + [pytest.param(*x, marks=pytest.mark.extended) for x in [(2, "shm"), (4, "shm"), (3, "gloo")]],
+    + [pytest.param(*x, marks=pytest.mark.slow) for x in [(2, "shm"), (4, "shm"), (3, "gloo")]],
 )
 def test_any_number_of_ranks_gives_one_ranks_bits(
     granite, glm, draft, tiny_of, request, tmp_path, ranks, transport

@@ -10,7 +10,7 @@ from tests.support.checkpoints import oracle, oracle_logits
 from tests.support.processes import Server
 from tests.support.rig import Rig
 
-pytestmark = [pytest.mark.extended, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

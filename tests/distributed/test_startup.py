@@ -56,7 +56,7 @@ def test_a_checkpoint_truncated_on_one_rank(glm, copy):
     )
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_nan_in_an_expert_that_only_one_rank_reads(copy):
     name = "model.layers.1.mlp.experts.7.down_proj.weight"
     checkpoints.edit(copy, lambda tensors: tensors[name][3, 5].fill_(float("nan")))
@@ -100,7 +100,7 @@ def test_ranks_with_different_options(glm):
     assert "--block-size: rank 0 has the default, but rank 1 has 8" in message
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_ranks_with_different_weights(glm, tmp_path):
     other = checkpoints.build("glm4_moe", tmp_path, seed=1)
     assert "differ in checkpoint" in startup_error(on_two_ranks(glm, other))
@@ -116,7 +116,7 @@ def test_a_drill_on_one_rank_alone(glm):
     assert "at least two ranks" in startup_error_in_process(glm, drill=(Drill("token", 0, 1),))
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_rank_that_hangs_in_the_warm_up_step_ends_the_server(glm, tmp_path):
     options = "--device cpu --port 0 --log-format json --join-timeout 5 --step-timeout 5"
     module = ["-m", "tests.distributed.hanging_rank", tmp_path]

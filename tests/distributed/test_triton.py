@@ -7,7 +7,7 @@ from tests.support.rig import prompt
 pytest.importorskip("triton", minversion="3.7")
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [1, 2])
 def test_interpreted_triton_kernels_on_two_gloo_ranks_give_transformers_tokens(glm, groups):
     options = f"--kernels triton --no-shared-memory --speculative mtp --num-drafts 1 -dp {groups}"

@@ -205,7 +205,6 @@ def test_a_trainers_tensors_replace_the_weights(server, new):
     assert bits(reply) == fresh(new)
 
 
-@pytest.mark.extended
 def test_a_trainer_that_dies_half_way_changes_nothing(server, granite, new):
     train(server, new, "dies")
     post(server, "/finish_weight_update", 400)
@@ -213,7 +212,6 @@ def test_a_trainer_that_dies_half_way_changes_nothing(server, granite, new):
     assert not list(server.temp.glob("lockstep-weights-*/*"))
 
 
-@pytest.mark.extended
 def test_new_ranks_get_the_updated_weights_or_serve_none(server, new, pool):
     def restart():
         count = server.metric("restarts_total")

@@ -55,7 +55,7 @@ def test_keys_that_nothing_reads_may_hold_anything_and_are_not_blamed():
 @pytest.mark.parametrize(
     ("family", "bad"),
     [
-        pytest.param(family, bad, marks=[] if (family, bad) in USUAL else pytest.mark.extended)
+        pytest.param(family, bad, marks=[] if (family, bad) in USUAL else pytest.mark.slow)
         for family in FAMILIES
         for bad in (0, -1, 10**12, "x", None)
     ],

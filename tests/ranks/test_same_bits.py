@@ -4,7 +4,7 @@ from lockstep.scheduler.request import Request
 from tests.support.rig import VARIATIONS, Rig, alone, prompt, varied, workload
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("variation", VARIATIONS)
 def test_a_request_gives_the_same_bits_however_it_is_run(tiny, dtype, variation):
     rig = varied(tiny, dtype, variation)

@@ -5,7 +5,7 @@ import pytest
 from tests.support.checkpoints import MORE_FAMILIES
 from tests.support.cluster import Cluster
 from tests.support.rig import REPLAYS, VARIATIONS, alone, varied, workload
-from tests.support.selection import in_ci
+from tests.support.selection import quick_if
 
 # Each of these has a kind of layer that no other family has.
 WITH_OWN_LAYERS = ("mistral", "minimax_m2", "gpt_oss", "glm_moe_dsa", "nemotron_h")
@@ -14,7 +14,7 @@ WITH_OWN_LAYERS = ("mistral", "minimax_m2", "gpt_oss", "glm_moe_dsa", "nemotron_
 @pytest.mark.parametrize(
     ("family", "variation"),
     [
-        in_ci(variation.startswith("everything"), family, variation)
+        quick_if(variation.startswith("everything"), family, variation)
         for family in WITH_OWN_LAYERS
         for variation in VARIATIONS | (REPLAYS if family == "gpt_oss" else {})
     ],
@@ -30,7 +30,7 @@ def test_a_request_gives_the_same_bits_however_it_is_run(tiny_of, family, variat
 @pytest.mark.parametrize(
     ("family", "ranks"),
     [
-        in_ci(family in WITH_OWN_LAYERS and ranks == 3, family, ranks)
+        quick_if(family in WITH_OWN_LAYERS and ranks == 3, family, ranks)
         for family in MORE_FAMILIES
         for ranks in (2, 3, 4)
     ],
@@ -50,7 +50,7 @@ def test_self_speculation_skips_whole_layers_and_changes_no_bit(tiny_of, family)
 @pytest.mark.parametrize(
     ("family", "variation"),
     [
-        in_ci(variation == "everything", family, variation)
+        quick_if(variation == "everything", family, variation)
         for family in ("glm4_moe", "deepseek_v32", "deepseek_v4")
         for variation in VARIATIONS
     ],

@@ -9,7 +9,7 @@ from lockstep.scheduler.request import Request, SamplingParams
 from tests.support.checkpoints import FAMILIES, MORE_FAMILIES
 from tests.support.cluster import Cluster
 from tests.support.rig import VARIATIONS, Rig, alone, prompt, varied, workload
-from tests.support.selection import in_ci
+from tests.support.selection import quick_if
 
 # Between them, these have every kind of cache and state, and a dense MLP.
 IN_CI = ("glm4_moe", "qwen3_next", "deepseek_v4", "gpt_oss", "glm_moe_dsa", "nemotron_h", "mistral")
@@ -23,7 +23,7 @@ def in_groups(folder, ranks, groups, variation="everything", **options):
 @pytest.mark.parametrize(
     ("family", "ranks", "groups"),
     [
-        in_ci(family in IN_CI and layout == (2, 2), family, *layout)
+        quick_if(family in IN_CI and layout == (2, 2), family, *layout)
         for family in FAMILIES | MORE_FAMILIES
         for layout in LAYOUTS
     ],
@@ -36,7 +36,7 @@ def test_every_family_gives_one_ranks_bits(tiny_of, family, ranks, groups):
 
 
 @pytest.mark.parametrize(
-    "variation", [in_ci(name in ("batched", "preemption"), name) for name in VARIATIONS]
+    "variation", [quick_if(name in ("batched", "preemption"), name) for name in VARIATIONS]
 )
 def test_groups_of_several_ranks_give_the_same_bits_however_they_are_run(glm, variation):
     cluster = in_groups(glm, 6, 2, variation)
@@ -111,12 +111,12 @@ def test_log_probabilities_penalties_and_grammars_are_one_ranks(glm, ranks, grou
 @pytest.mark.parametrize(
     ("family", "ranks", "method"),
     [
-        in_ci(True, "glm4_moe", 4, "auto"),
-        in_ci(True, "qwen3_next", 2, "auto"),
-        in_ci(False, "glm4_moe", 2, "self"),
-        in_ci(False, "glm4_moe", 2, "dflash"),
-        in_ci(False, "deepseek_v4", 2, "auto"),
-        in_ci(False, "granitemoe", 2, "lookup"),
+        quick_if(True, "glm4_moe", 4, "auto"),
+        quick_if(True, "qwen3_next", 2, "auto"),
+        quick_if(False, "glm4_moe", 2, "self"),
+        quick_if(False, "glm4_moe", 2, "dflash"),
+        quick_if(False, "deepseek_v4", 2, "auto"),
+        quick_if(False, "granitemoe", 2, "lookup"),
     ],
 )
 def test_padding_to_a_graphs_size_changes_no_bit(tiny_of, draft, family, ranks, method):

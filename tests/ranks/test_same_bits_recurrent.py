@@ -22,9 +22,7 @@ def test_replay_gives_the_bits_of_no_drafts(hybrid, variation):
 
 @pytest.mark.parametrize("h_dtype", ["f32", "f16-pool"])
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.extended) for n in (1, 2))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 def test_any_run_of_accepts_and_rejects_gives_the_same_bits(hybrid, mode, h_dtype, seed):
     rng, requests = random.Random(seed), workload()
     wanted = alone(str(hybrid), "float32", ssm_h_dtype=h_dtype)

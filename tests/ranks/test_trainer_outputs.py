@@ -9,7 +9,7 @@ from lockstep.scheduler.request import Request, SamplingParams
 from tests.support import checkpoints
 from tests.support.cluster import Cluster
 from tests.support.rig import Rig, prompt, varied, workload
-from tests.support.selection import in_ci
+from tests.support.selection import quick_if
 
 SAMPLINGS = [
     SamplingParams(0.7, seed=1, logprobs=3),
@@ -21,7 +21,8 @@ ROUTED = {"enable_return_routed_experts": True}
 
 @pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
 @pytest.mark.parametrize(
-    "family", [in_ci(f == "glm4_moe", f) for f in checkpoints.FAMILIES | checkpoints.MORE_FAMILIES]
+    "family",
+    [quick_if(f == "glm4_moe", f) for f in checkpoints.FAMILIES | checkpoints.MORE_FAMILIES],
 )
 def test_scoring_a_rollout_gives_the_very_log_probabilities_of_sampling(tiny_of, family, mode):
     rig = varied(tiny_of(family), "bfloat16", "everything", logprobs_mode=mode)

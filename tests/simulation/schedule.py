@@ -142,7 +142,8 @@ def simulate(seed):
         mine = [drill for drill in drills if drill.rank == rank]
         faults = RecordedDrills(clients.spoiled, mine, model, config.block_size)
         recorders.append(FlightRecorder(bytearray(HEADER_BYTES + 2**14)))
-        executors.append(Executor(ModelRunner(group, model, config), faults, recorders[-1]))
+        executors.append(Executor(group, recorders[-1]))
+        executors[-1].attach(ModelRunner(group, model, config), faults)
     lookup = partial(NgramProposer, 2) if not config.max_proposed and rng.random() < 0.6 else None
     scheduler = Scheduler(config, lookup)
     # With real step times, a seed would not give the same drafts twice.

@@ -257,7 +257,8 @@ def varied(folder, dtype, variation, **more):
     drafts = options.pop("drafts", 0)
     asked = options.get("speculative", "auto" if drafts else "off")
     given = {name: options[name] for name in ("draft_model", "kv_cache_dtype") if name in options}
-    build_options = devices.build_options(Options(speculative=asked, **given), config)
+    chosen = Options(speculative=asked, **given)
+    build_options = devices.build_options(chosen, config, devices.find_draft_model(chosen))
     model = dry_run(folder, config, headers, "torch", getattr(torch, dtype), build_options)
     if drafts:
         method = "mtp" if model.has_drafter else "lookup"

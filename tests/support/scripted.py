@@ -14,11 +14,10 @@ import anthropic
 import httpx
 import llguidance
 import openai
-import uvicorn
 
-from lockstep.config import FrontendConfig
+from lockstep.config import FrontendConfig, Keys
 from lockstep.frontend.engine_client import EngineClient
-from lockstep.frontend.http.app import build_app
+from lockstep.frontend.http.server import HttpServer
 from lockstep.frontend.served_model import ENCODINGS, REASONING_MARKERS, ServedModel
 from lockstep.frontend.service import Service
 from lockstep.frontend.tools import TOOL_FORMATS, harmony
@@ -107,21 +106,21 @@ class ScriptedEngine(EngineClient):
                 output = RequestOutput(request.id, [token], NUM_CACHED, reason)
                 if reason and failure:
                     output = RequestOutput(request.id, failure=failure)
-                queue.put_nowait(output)
+                queue.put_nowait((output, self.served_by))
         return queue
 
 
 class ScriptedServer:
-    def __init__(self, model, config, api_key=None, context=20_000):
+    def __init__(self, model, config, api_key=None, context=20_000, keys=None):
         self.model, self._config, self._key, self._context = model, config, api_key, context
+        self._keys = keys or Keys([api_key] if api_key else [])
 
     def __enter__(self):
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.engine = ScriptedEngine(self.model, self._context)
         self.service = Service(self.engine, self.model, self._config)
-        app = build_app(self.service, [self._key] if self._key else [])
-        self._server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
+        self._server = HttpServer(self.service, self._keys)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
         self._thread.start()
         options = {"api_key": self._key or "-", "max_retries": 0, "timeout": 60}

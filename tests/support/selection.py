@@ -15,9 +15,9 @@ def needs(what, available):
     return pytest.mark.needs(what, bool(available))
 
 
-def in_ci(condition, *values):
-    """Return a test's parameters, which are left to the extended set unless `condition`."""
-    return pytest.param(*values, marks=() if condition else pytest.mark.extended)
+def quick_if(condition, *values):
+    """Return a test's parameters, which are left out of `make test` unless `condition`."""
+    return pytest.param(*values, marks=() if condition else pytest.mark.slow)
 
 
 def pytest_configure(config):

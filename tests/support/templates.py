@@ -21,11 +21,11 @@ NINE_CHARACTERS = (
 )
 THINKS_IF_ON = f"{{% if {SWITCHED_OFF} %}}<think></think>{{% endif %}}"
 # These formats differ little from another one, whose tests stand for theirs in a quick run.
-VARIANTS = ("deepseek_v32", "mistral_v11", "mistral_v13")
+VARIANTS = ("deepseek_v32", "mistral_v11", "mistral_v13", "nemotron_json")
 
 
-def with_variants_extended(names):
-    return [pytest.param(n, marks=[pytest.mark.extended] * (n in VARIANTS)) for n in names]
+def with_variants_slow(names):
+    return [pytest.param(n, marks=[pytest.mark.slow] * (n in VARIANTS)) for n in names]
 
 
 def template(call, prompt, head=TOOLS, before_thinking="", calls=("", "")):
@@ -102,6 +102,12 @@ TEMPLATES = {
         "<think>\n",
         calls=("\n<minimax:tool_call>\n", "</minimax:tool_call>"),
     ),
+    # The calls are one JSON list.
+    "nemotron_json": template(
+        '{{ c.function | tojson }}{{ "" if loop.last else ", " }}',
+        "",
+        calls=("<TOOLCALL>[", "]</TOOLCALL>"),
+    ),
     # It refuses a second call in a message.
     "llama3_json": template(
         ONE_CALL + '{"name": "{{ c.function.name }}", "parameters": ' + JSON_ARGUMENTS + "}", ""
@@ -123,19 +129,10 @@ TEMPLATES = {
     ),
 }
 
-# As gpt-oss's template does, it shows only a message's first call, takes `thinking` or content
-# beside it but not both, and adds a tool's description and a choice's default to strings.
+# As in gpt-oss's template, the first message has the effort, and says whether there are tools.
 HARMONY = (
     "<|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}"
-    "{% for t in tools or [] %}{{ ' // ' + t.function.description }} type {{ t.function.name }}"
-    "{% for key, p in t.function.parameters.get('properties', {}) | items if p.enum %}"
-    "{{ ' default: ' + p.default }}{% endfor %}{% endfor %}<|end|>"
-    "{% for m in messages %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
-    "{% if m.content and m.thinking %}{{ raise_exception('not both') }}"
-    "{% elif m.content or m.thinking %}"
-    "<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>"
-    "{% endif %}<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
-    "{{ f.arguments | tojson }}<|call|>{% else %}<|start|>{{ m.role }}"
-    "{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>"
-    "{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+    "{{ '. Calls go to commentary.' if tools }}<|end|>"
+    "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content | tojson }}<|end|>"
+    "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
 )

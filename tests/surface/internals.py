@@ -8,7 +8,7 @@ from starlette.applications import Starlette
 from lockstep.cli import main as cli
 from lockstep.cli.arguments import build_parser
 from lockstep.collectives.order import Kind, Phase, Tag
-from lockstep.config import FrontendConfig
+from lockstep.config import FrontendConfig, Keys
 from lockstep.frontend.anthropic.schema import MessagesRequest
 from lockstep.frontend.control.routes import ControlRoutes
 from lockstep.frontend.errors import ApiError
@@ -54,14 +54,14 @@ def run_command(words):
 
 def configuration(words):
     """Return what a command would start its rank, or its launcher, with. Nothing is started."""
-    with mock.patch.object(cli, "_run_rank") as start, mock.patch.object(cli, "_launch", start):
+    with mock.patch.object(cli, "start_rank") as start, mock.patch.object(cli, "_launch", start):
         run_command(words)
     return msgspec.to_builtins(start.call_args.args)
 
 
 def application(api_keys):
     """Return the HTTP application with no ranks behind it."""
-    return build_app(mock.Mock(config=FrontendConfig(["m"]), controls=CONTROLS), api_keys)
+    return build_app(mock.Mock(config=FrontendConfig(["m"]), controls=CONTROLS), Keys(api_keys))
 
 
 def routes():

@@ -8,6 +8,7 @@ from lockstep.scheduler.request import ErrorCode
 THREAD_NOT_FOUND = "thread_not_found"
 ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",

@@ -82,11 +82,15 @@ class MessagesEndpoint(Endpoint[schema.MessagesRequest]):
 def _append(messages: list[Message], message: schema.Message) -> None:
     """Add a message. Its tool results become messages of their own, before its text."""
     blocks = _blocks(message.content)
+    misplaced = "tool_result" if message.role == "assistant" else "tool_use"
+    if any(block.type == misplaced for block in blocks):
+        problem = f"A message of the role `{message.role}` cannot have a `{misplaced}` block."
+        raise ApiError(problem, param="messages")
     if message.role == "assistant":
         if not messages or messages[-1].role != "assistant":  # Consecutive ones are one turn.
             messages.append(Message("assistant"))
         turn = messages[-1]
-        turn.content += "".join(block.text or "" for block in blocks)
+        turn.content += "".join(map(_block_text, blocks))
         thoughts = (block.thinking or "" for block in blocks)
         turn.reasoning = "".join([turn.reasoning or "", *thoughts]) or None
         turn.tool_calls += (
@@ -117,7 +121,7 @@ def _block_text(block: schema.Block) -> str:
     source = block.source or {}
     if source.get("type") != "text":
         raise unsupported("messages", "A document that is not plain text")
-    return "\n".join(filter(None, [block.title, str(source.get("data", ""))]))
+    return "\n".join(filter(None, [block.title, block.context, str(source.get("data", ""))]))
 
 
 def _tool_choice(choice: schema.ToolSelection | None) -> ToolChoice:

@@ -43,7 +43,7 @@ class MessageReply(Reply):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": self._usage(),
-            **self.generation.version_field,
+            **self.generation.model_fields,
         }
         return [{"type": "message_start", "message": message}]
 
@@ -51,7 +51,7 @@ class MessageReply(Reply):
         return [chunk for event in delta.events for chunk in self._chunks(event)]
 
     def end(self) -> list[Json]:
-        delta = self._stop | self.generation.version_field
+        delta = self._stop | self.generation.model_fields
         last = {"type": "message_delta", "delta": delta, "usage": self._usage()}
         return [last, {"type": "message_stop"}]
 

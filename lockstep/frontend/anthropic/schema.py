@@ -38,6 +38,7 @@ class Block(Struct):
     is_error: bool | None = None
     tool_name: str | None = None
     title: str | None = None
+    context: str | None = None
     source: Json | None = None
 
 

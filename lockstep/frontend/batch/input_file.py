@@ -1,6 +1,7 @@
 """A batch job's input file, in OpenAI's format of one JSON object on each line."""
 
 import codecs
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ class InputLine:
     """One line of the input. It holds a request, or else the `error` that makes it invalid."""
 
     number: int  # Counted from 1, over the lines that are not blank.
+    line_number: int  # As an editor counts.
     custom_id: str | None = None
     url: str = ""
     body: dict[str, Any] | None = None
@@ -32,6 +34,12 @@ class InputLine:
     @property
     def id(self) -> str:
         return f"batch_req_{self.number}"
+
+    @property
+    def digest(self) -> str:
+        """Identify the request, however its JSON is spaced. A schema's order of keys counts."""
+        body = sorted((key, value) for key, value in (self.body or {}).items() if value is not None)
+        return hashlib.sha256(msgspec.json.encode([self.url, body])).hexdigest()[:16]
 
     @property
     def key(self) -> LineKey:
@@ -59,7 +67,7 @@ def read_input(path: str) -> Iterator[InputLine]:
             if not text:
                 continue
             number += 1
-            line = InputLine(number)
+            line = InputLine(number, line_number)
             try:
                 _parse_line(line, text, seen_ids)
             except (ApiError, msgspec.ValidationError) as error:

@@ -7,7 +7,7 @@ import structlog
 from tqdm import tqdm
 
 from lockstep.config import BatchTask
-from lockstep.frontend.batch.input_file import InputLine, read_input
+from lockstep.frontend.batch.input_file import InputLine, LineKey, read_input
 from lockstep.frontend.batch.output_file import OutputFile
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.service import Service, when_there_is_room
@@ -28,10 +28,19 @@ async def run_batch(service: Service, task: BatchTask, output: OutputFile) -> in
 
 
 async def _run_job(service: Service, task: BatchTask, output: OutputFile) -> int:
-    keys = await asyncio.to_thread(lambda: {line.key for line in read_input(task.input_path)})
+    assert service.engine.record
+    model_digest = service.engine.record.model_digest()
+    keys, conflicts = await asyncio.to_thread(_survey, task, output, model_digest)
+    if conflicts:
+        log.error(
+            f"the job cannot resume: {conflicts[0]}. Remove its record from {task.output_path}, "
+            "or name another --output.",
+            such_lines=len(conflicts),
+        )
+        return 1
     if task.retry_errors:
         await asyncio.to_thread(output.drop_errors, keys)
-    if others := output.other_models(service.model.names):
+    if others := output.other_names(service.model.names):
         log.warning(
             "the output has records from another model", earlier=others, now=task.checkpoint
         )
@@ -47,7 +56,7 @@ async def _run_job(service: Service, task: BatchTask, output: OutputFile) -> int
                 response, error = await _run_line(service, line)
             except ApiError:
                 return  # The server is stopping. The line is left for the next run.
-            output.append(line, response, error)
+            output.append(line, response, error, model_digest)
             new += 1
             if error is not None:
                 errors += 1
@@ -69,6 +78,18 @@ async def _run_job(service: Service, task: BatchTask, output: OutputFile) -> int
     left = len(keys) - resumed - new
     log.info("job ended", resumed=resumed, new=new, errors=errors, left=left)
     return 1 if left > 0 else 0
+
+
+def _survey(
+    task: BatchTask, output: OutputFile, model_digest: str
+) -> tuple[set[LineKey], list[str]]:
+    """Return the keys of all lines, and what is wrong with those whose answers cannot stay."""
+    keys, conflicts = set(), []
+    for line in read_input(task.input_path):
+        keys.add(line.key)
+        if conflict := output.conflict(line, model_digest):
+            conflicts.append(f"line {line.line_number} of {task.input_path} {conflict}")
+    return keys, conflicts
 
 
 async def _run_line(service: Service, line: InputLine) -> tuple[object, object]:

@@ -36,7 +36,10 @@ class _Record(msgspec.Struct):
     custom_id: str | None
     response: _Response | None = None
     error: object = None
-    checkpoint: str | None = None  # Earlier releases did not write this.
+    # Earlier releases did not write these.
+    checkpoint: str | None = None
+    model_digest: str | None = None
+    request_digest: str | None = None
 
 
 class _EarlierRecord(NamedTuple):
@@ -45,6 +48,8 @@ class _EarlierRecord(NamedTuple):
     failed: bool
     checkpoint: str | None
     served_name: str | None
+    model_digest: str | None
+    request_digest: str | None
 
 
 class OutputFile:
@@ -71,15 +76,28 @@ class OutputFile:
         """Return whether an earlier run wrote an error for this line."""
         return key in self._earlier and self._earlier[key].failed
 
-    def other_models(self, served_names: Collection[str]) -> list[str]:
-        """Return the models, other than this run's, with which earlier records were made."""
-        others = set()
-        for _, checkpoint, served_name in self._earlier.values():
-            if checkpoint and checkpoint != self._checkpoint:
-                others.add(checkpoint)
-            elif not checkpoint and served_name and served_name not in served_names:
-                others.add(served_name)
-        return sorted(others)
+    def conflict(self, line: InputLine, model_digest: str) -> str | None:
+        """Say why an earlier run's answer to a line is not one that this run could have given."""
+        earlier = self._earlier.get(line.key)
+        if earlier is None or earlier.failed:
+            return None
+        if earlier.request_digest not in (None, line.digest):
+            return "has changed since it was answered"
+        # An earlier release's record knows its model only by name.
+        is_same = earlier.checkpoint in (None, self._checkpoint)
+        if earlier.model_digest:
+            is_same = earlier.model_digest == model_digest
+        if is_same:
+            return None
+        return (
+            "was answered by other weights, or another config, tokenizer, template or precision, "
+            f"as {earlier.checkpoint}"
+        )
+
+    def other_names(self, served_names: Collection[str]) -> list[str]:
+        """Return the names, other than this run's, in records that say no more of their model."""
+        names = {each.served_name for each in self._earlier.values() if not each.checkpoint}
+        return sorted(name for name in names if name and name not in served_names)
 
     def drop_errors(self, keys: Collection[LineKey]) -> None:
         """Remove the errors of these lines, and of lines that had no custom id, from the file."""
@@ -95,13 +113,15 @@ class OutputFile:
         if numbers:
             self._remove_lines(numbers)
 
-    def append(self, line: InputLine, response: object, error: object) -> None:
+    def append(self, line: InputLine, response: object, error: object, model_digest: str) -> None:
         """Write a record. Once this has raised OSError, it raises again and writes no more."""
         if self._failure:
             raise self._failure
         record = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
+        record["checkpoint"] = self._checkpoint
+        record |= {"model_digest": model_digest, "request_digest": line.digest}
         try:
-            self._write(msgspec.json.encode(record | {"checkpoint": self._checkpoint}) + b"\n")
+            self._write(msgspec.json.encode(record) + b"\n")
             if time.monotonic() - self._last_sync > SYNC_INTERVAL_SECONDS:
                 self.sync()
         except OSError as failure:
@@ -151,7 +171,11 @@ class OutputFile:
                 if record := _decode(line):
                     body = record.response.body if record.response else None
                     self._earlier[line_key(record.id, record.custom_id)] = _EarlierRecord(
-                        record.error is not None, record.checkpoint, body.model if body else None
+                        record.error is not None,
+                        record.checkpoint,
+                        body.model if body else None,
+                        record.model_digest,
+                        record.request_digest,
                     )
                 elif _is_partly_written(line):
                     broken.add(number)

@@ -16,6 +16,7 @@ from lockstep.frontend.engine_client import EngineClient, RanksLost
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.outbox import Gate
 from lockstep.ranks.leader.protocol import Control
+from lockstep.ranks.model_record import ModelRecord
 from lockstep.scheduler.commands import (
     Command,
     CommandResult,
@@ -47,10 +48,7 @@ class Controller:
         self._lock = asyncio.Lock()
         self._asleep: set[WakeTag] = set()
         self._has_dropped = False  # Whether the ranks have given back their memory, for a sleep.
-        self._source: WeightSource | None = None
         self._staged: list[str] | None = None  # Set between the start and the finish of an update.
-        if updates_enabled:
-            engine.weight_version = "0"
 
     @property
     def is_sleeping(self) -> bool:
@@ -60,19 +58,22 @@ class Controller:
     def is_stopped(self) -> bool:
         return self.is_paused or self.is_sleeping
 
+    @property
+    def _record(self) -> ModelRecord:
+        assert self._engine.record
+        return self._engine.record
+
     async def follow_ranks(self) -> None:
-        """Whenever ranks have loaded, give them the right weights, and then let requests in."""
+        """Whenever ranks have started, give them the right weights, and then let requests in."""
         engine = self._engine
         while True:
-            loaded = (await engine.loaded.get()).weights
-            self._source = self._source or loaded
+            first = (await engine.loaded.get()).record
             with suppress(RanksLost):
-                if self._has_dropped:
-                    await engine.control(Control(DropWeights()))
-                elif self._source != loaded:
-                    self._note_restored(await engine.control(Control(LoadWeights(self._source))))
-                else:
-                    engine.no_weights = None
+                if first and not engine.record:
+                    engine.serve(first, "0" if self._updates_enabled else None)
+                elif not self._has_dropped:
+                    command = LoadWeights(self._record.weights)
+                    self._note_restored(await engine.control(Control(command)))
                 engine.note_ready()
 
     async def pause(self, mode: PauseMode, clear_cache: bool) -> None:
@@ -96,19 +97,18 @@ class Controller:
             self._has_dropped |= level > 0
 
     async def wake_up(self, tags: Iterable[WakeTag]) -> None:
-        """Nothing is loaded until the last tag wakes, so an update in between costs no load."""
+        """Nothing stays loaded until the last tag wakes."""
         async with self._exclusive():
             left = self._asleep - set(tags) if tags else set()
             if self._has_dropped and not left:
-                assert self._source
-                if error := (await self._run(LoadWeights(self._source))).error:
+                if error := (await self._run(LoadWeights(self._record.weights))).error:
                     raise ApiError(f"Cannot wake up: {error} Send weights, and try again.", 409)
                 self._has_dropped, self._engine.no_weights = False, None
             self._asleep = left
 
     async def update_from_folder(self, folder: str, version: str | None) -> None:
         async with self._exclusive(), self._removing_staged():
-            await self._switch_to(WeightSource(folder), version)
+            await self._switch_to(WeightSource(folder), [], version)
 
     async def join_trainer(self, command: JoinTrainer) -> None:
         async with self._exclusive():
@@ -138,7 +138,7 @@ class Controller:
 
     async def set_version(self, version: str) -> None:
         async with self._exclusive():
-            self._engine.weight_version = version
+            self._engine.served_by = self._engine.served_by._replace(weight_version=version)
 
     @asynccontextmanager
     async def _exclusive(self) -> AsyncIterator[None]:
@@ -157,9 +157,10 @@ class Controller:
         try:
             yield
         finally:
-            if self._engine.ready.is_set() and self._source:
+            if self._engine.ready.is_set():
+                keep = [*self._record.weights.updates, *(self._staged or ())]
                 with suppress(RanksLost):
-                    await self._run(RemoveStaged([*self._source.updates, *(self._staged or ())]))
+                    await self._run(RemoveStaged(keep))
 
     async def _stop_requests(self, mode: PauseMode, control: Control) -> None:
         engine = self._engine
@@ -174,22 +175,20 @@ class Controller:
             engine.end_all(None)
 
     async def _apply(self, files: list[str], version: str | None) -> None:
-        await self._wait_for_ranks()
-        assert self._source
-        base = WeightSource() if self._engine.no_weights else self._source
-        await self._switch_to(replace(base, updates=base.updates + files), version)
+        base = self._record.weights
+        await self._switch_to(replace(base, updates=base.updates + files), files, version)
 
-    async def _switch_to(self, source: WeightSource, version: str | None) -> None:
-        result = await self._run(LoadWeights(source, check_only=self._has_dropped))
-        if not result.error:
-            self._source, self.num_updates = result.source, self.num_updates + 1
-            self._engine.note_new_weights(str(self.num_updates) if version is None else version)
+    async def _switch_to(self, source: WeightSource, added: list[str], version: str | None) -> None:
+        result = await self._run(LoadWeights(source, added, trial=self._has_dropped))
+        if result.source:
+            self.num_updates += 1
+            record = replace(self._record, weights=result.source)
+            self._engine.serve(record, str(self.num_updates) if version is None else version)
             log.info("weights updated", updates=self.num_updates)
             return
         log.error("a weight update failed", weights_dropped=not result.has_weights)
         if not (result.has_weights or self._has_dropped or self._engine.no_weights):
-            assert self._source
-            self._note_restored(await self._run(LoadWeights(self._source)))
+            self._note_restored(await self._run(LoadWeights(self._record.weights)))
             if self._engine.no_weights:
                 message = f"The update failed, and the old weights are lost too: {result.error}"
                 raise ApiError(message, 503, ErrorCode.UNAVAILABLE.value)

@@ -117,7 +117,7 @@ class ControlRoutes:
             "/update_weight_version": ControlRoute("POST", NewVersion, self._set_version),
             "/is_paused": state("is_paused", lambda: controller.is_paused),
             "/is_sleeping": state("is_sleeping", lambda: controller.is_sleeping),
-            "/weight_info": state("weight_version", lambda: engine.weight_version),
+            "/weight_info": state("weight_version", lambda: engine.served_by.weight_version),
             "/get_world_size": state("world_size", lambda: engine.limits.world_size),
         }
 
@@ -176,7 +176,11 @@ class ControlRoutes:
         return {"success": True, "new_version": version}
 
     def _updated(self, message: str) -> Json:
-        return {"status": "ok", "message": message, "weight_version": self._engine.weight_version}
+        return {
+            "status": "ok",
+            "message": message,
+            "weight_version": self._engine.served_by.weight_version,
+        }
 
 
 def _tensors(info: UpdateInfo) -> list[TensorSpec]:

@@ -6,8 +6,10 @@ from typing import Any
 import llguidance
 
 from lockstep.frontend.errors import ApiError
+from lockstep.frontend.grammar.checks import WholeSchema
 from lockstep.frontend.grammar.schema import CHARACTERS_PER_PART, Schema, WorkBudget
 from lockstep.frontend.http.body import parse_json_object
+from lockstep.frontend.protocol.options import Json
 from lockstep.frontend.protocol.request import GenerationRequest, JsonFormat
 
 MAX_GRAMMAR_BYTES = 128 << 10
@@ -39,8 +41,10 @@ def check_grammar_size(source: str) -> str:
     return source
 
 
-def requested_grammar(request: GenerationRequest, one_line: bool) -> str | None:
-    """Return the grammar that a request asks for, or None.
+def requested_grammar(
+    request: GenerationRequest, one_line: bool
+) -> tuple[str | None, WholeSchema | None]:
+    """Return the grammar that a request asks for, if any, and the schema behind it, if any.
 
     It can ask through `structured_outputs`, a `guided_*` field or its protocol's JSON format.
     """
@@ -56,21 +60,27 @@ def requested_grammar(request: GenerationRequest, one_line: bool) -> str | None:
         requested.append(("json", request.json_format))
     if len(requested) > 1:
         raise ApiError("Only one kind of structured output can be requested at a time.")
-    return check_grammar_size(_grammar_source(*requested[0], one_line)) if requested else None
+    if not requested:
+        return None, None
+    ((kind, value),) = requested
+    if not kind.startswith("json"):
+        return check_grammar_size(_grammar_source(kind, value)), None
+    schema = _schema({"type": "object"} if kind == "json_object" else value)
+    source = "start: " + json_rule(schema, schema.root, one_line)
+    return check_grammar_size(source), WholeSchema.of(schema)
 
 
-def _grammar_source(kind: str, value: Any, one_line: bool) -> str:
+def _grammar_source(kind: str, value: Any) -> str:
     if kind == "choice":
         return "start: " + " | ".join(map(literal, value))
     if kind == "regex":
         # As in a schema's pattern, \d and \w match only ASCII.
         return f"start: /{llguidance.regex_to_lark(value, 'dw')}/"
-    if kind == "grammar":
-        return str(value)
-    if kind == "json_object":
-        value = {"type": "object"}
-    elif isinstance(value, str):
+    return str(value)
+
+
+def _schema(value: JsonFormat | Json | str) -> Schema:
+    if isinstance(value, str):
         value = parse_json_object(value.encode(), "The schema")
     wanted = value if isinstance(value, JsonFormat) else JsonFormat(value)
-    schema = Schema(wanted.schema, wanted.strict, WorkBudget())
-    return "start: " + json_rule(schema, schema.root, one_line)
+    return Schema(wanted.schema, wanted.strict, WorkBudget())

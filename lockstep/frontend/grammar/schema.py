@@ -7,6 +7,7 @@ from itertools import combinations, permutations
 from math import factorial
 from typing import Any
 
+import regex
 from referencing import Registry
 from referencing.jsonschema import DRAFT201909, specification_with
 
@@ -28,12 +29,24 @@ UNENFORCED_KEYWORDS = {
     "not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas",
     "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef",
 }  # fmt: skip
+# llguidance enforces these in most schemas, and in the rest passes over them or loosens them.
+LOOSE_KEYWORDS = {
+    "oneOf", "minProperties", "maxProperties", "patternProperties", "multipleOf", "additionalItems",
+    "propertyNames",
+}  # fmt: skip
 # Any other format is an annotation.
 FORMATS = (
     "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri",
 )  # fmt: skip
 # Look-arounds, word boundaries and back-references, after any number of escaped backslashes.
 BEYOND_AUTOMATA = re.compile(r"(?<!\\)(\\\\)*(\(\?<?[=!]|\\[bBk1-9])")
+# One part of a pattern. If it only narrows what the rest matches, it is the group `test`.
+PATTERN_PART = regex.compile(
+    r"(?P<test>\(\?<?[=!](?P<inner>(?:(?&atom)|\((?&inner)\))*+)\)|\\[bB])"
+    r"|(?P<atom>\\.|\[(?:\\.|[^\]\\])*+\]|[^()\\\[])",
+    regex.DOTALL,
+)
+MAX_LOOSENED_LENGTH = 1024
 SAFE_BOUND = 2**53
 # An array of unique items out of this many values is enforced by listing all its 326 forms.
 MAX_UNIQUE_VALUES = 5
@@ -58,12 +71,14 @@ class WorkBudget:
 class Schema:
     """A schema without annotations, in which every `$ref` names an entry of `definitions`.
 
-    What cannot be enforced is dropped, or under `strict` refused. What is malformed is kept, so
-    that the grammar's compiler reports it if the schema is ever compiled.
+    What cannot be enforced is left to a check of the answer, or under `strict` refused. What is
+    malformed is kept, so that the grammar's compiler reports it if the schema is ever compiled.
     """
 
     def __init__(self, source: Json, strict: bool, budget: WorkBudget) -> None:
+        self.source = source
         self.strict = strict
+        self.is_enforced = True  # Whether all that fits `root` fits `source` too.
         self.budget = budget
         self.definitions: dict[str, Any] = {}
         self._names: dict[int, str] = {}  # By the identity of a reference's target.
@@ -106,6 +121,7 @@ class Schema:
             with suppress(ValueError):
                 resolver = resolver.in_subresource(self._draft.create_resource(node))
         self.budget.spend(len(node))
+        self.is_enforced &= LOOSE_KEYWORDS.isdisjoint(node)
         node = self._rewrite(node, resolver)
         reduced: Json = {}
         for keyword, value in node.items():
@@ -122,9 +138,6 @@ class Schema:
         return reduced
 
     def _is_enforced(self, keyword: str, value: Any) -> bool:
-        if keyword == "pattern" and BEYOND_AUTOMATA.search(str(value)):
-            self._cannot_enforce("a `pattern` with a look-around or a back-reference")
-            return False
         if keyword == "format":
             return value in FORMATS
         if keyword == "required":
@@ -152,6 +165,9 @@ class Schema:
                 node |= {"anyOf": node.pop("oneOf"), "required": [tag.get("propertyName")]}
             elif self.strict and _exclusive([_follow(o, resolver) for o in options], self.budget):
                 node["anyOf"] = node.pop("oneOf")
+        if BEYOND_AUTOMATA.search(pattern := str(node.get("pattern"))):
+            self._cannot_enforce("a `pattern` with a look-around or a back-reference")
+            node["pattern"] = _without_tests(pattern)
         if "propertyNames" in node:
             node |= self._named_properties(node, _follow(node["propertyNames"], resolver))
         if node.get("uniqueItems") is True and node.get("maxItems") not in (0, 1):
@@ -192,9 +208,18 @@ class Schema:
         return {}
 
     def _cannot_enforce(self, what: str) -> None:
+        self.is_enforced = False
         if self.strict:
             message = f"The schema is `strict`, and {what} cannot be enforced. Remove one of them."
             raise ApiError(message, code=ErrorCode.INVALID_GRAMMAR.value)
+
+
+def _without_tests(pattern: str) -> str | None:
+    """Return a pattern that matches all that this one does, and as little else as is easy."""
+    if len(pattern) > MAX_LOOSENED_LENGTH:
+        return None
+    looser = PATTERN_PART.sub(lambda part: "" if part["test"] else part[0], pattern)
+    return None if BEYOND_AUTOMATA.search(looser) else looser
 
 
 def _look_up(reference: Any, resolver: Any) -> Any:

@@ -12,6 +12,7 @@ from itertools import count
 import msgspec
 
 from lockstep.frontend.errors import MAX_MESSAGE_LENGTH, ApiError
+from lockstep.frontend.grammar.checks import Check
 from lockstep.frontend.grammar.validator_client import ValidatorClient
 from lockstep.frontend.grammar.validator_protocol import Outcome, Report, Trial
 from lockstep.frontend.served_model import ServedModel
@@ -25,7 +26,8 @@ MAX_ATTEMPTS = 3
 # grammars wait for each other, and ordinary ones pass them.
 QUICK_SECONDS, QUICK_BYTES = 0.2, 32 << 20
 FULL_SECONDS, FULL_BYTES = 3, 96 << 20
-OVER_LIMIT = f"it is too deep, or takes over {FULL_SECONDS} s or {FULL_BYTES >> 20} MiB to compile"
+OVER_LIMIT = f"it is too deep, or takes over {FULL_SECONDS} s or {FULL_BYTES >> 20} MiB"
+SCHEMA_MISMATCH = "schema_mismatch"
 
 
 class Lane:
@@ -65,7 +67,7 @@ class Lane:
 
 
 @dataclass
-class Check:
+class SharedWork:
     """The work on one grammar, which all who ask about it share."""
 
     task: asyncio.Task[Report]
@@ -81,7 +83,7 @@ class GrammarValidator:
         self._lanes = Lane(QUICK_SECONDS, QUICK_BYTES), Lane(FULL_SECONDS, FULL_BYTES)
         self._trial_ids = count()
         # Both are by the grammar's hash. In the cache, the least recently used comes first.
-        self._checks: dict[bytes, Check] = {}
+        self._checks: dict[bytes, SharedWork] = {}
         self._cache: dict[bytes, Report] = {}
         self._cache_bytes = 0
 
@@ -103,6 +105,16 @@ class GrammarValidator:
         message = f"The grammar or schema cannot be used: {report.text}"
         raise ApiError.from_failure(Failure(ErrorCode.INVALID_GRAMMAR, message))
 
+    async def check_answer(self, check: Check, vocab_size: int) -> None:
+        """Raise an ApiError unless a text fits its schema."""
+        report = await self._check(check.text, None, vocab_size, check.schema)
+        if report.outcome is Outcome.INVALID:
+            message = f"{check.what} does not fit its schema: {report.text}"
+            raise ApiError(message, 422, SCHEMA_MISMATCH)
+        if report.outcome is not Outcome.VALID:
+            message = f"{check.what} cannot be checked against its schema: {OVER_LIMIT}."
+            raise ApiError(message, 422, SCHEMA_MISMATCH)
+
     async def _join_check(
         self, key: bytes, text: str, frame: str | None, vocab_size: int
     ) -> Report:
@@ -111,7 +123,7 @@ class GrammarValidator:
                 message = f"{MAX_WAITING} grammars are waiting to be compiled. Try again shortly."
                 raise ApiError.from_failure(Failure(ErrorCode.QUEUE_FULL, message))
             task = asyncio.create_task(self._check(text, frame, vocab_size))
-            self._checks[key] = Check(task)
+            self._checks[key] = SharedWork(task)
         check = self._checks[key]
         check.num_callers += 1
         try:
@@ -122,16 +134,18 @@ class GrammarValidator:
                 del self._checks[key]
                 check.task.cancel()
 
-    async def _check(self, text: str, frame: str | None, vocab_size: int) -> Report:
+    async def _check(
+        self, text: str, frame: str | None, vocab_size: int, schema: str | None = None
+    ) -> Report:
         for lane in self._lanes:
             async with lane.turn():
-                trial = Trial(next(self._trial_ids), text, frame, *lane.limits)
+                trial = Trial(next(self._trial_ids), text, frame, *lane.limits, schema)
                 report = await self._run_trial(trial, vocab_size)
             if report.outcome is Outcome.VALID:
                 return report
             if report.outcome is Outcome.INVALID:
                 return Report(report.id, report.outcome, report.text[:MAX_MESSAGE_LENGTH])
-        return Report(report.id, report.outcome, OVER_LIMIT)
+        return Report(report.id, report.outcome, f"{OVER_LIMIT} to compile")
 
     async def _run_trial(self, trial: Trial, vocab_size: int) -> Report:
         model = self._model

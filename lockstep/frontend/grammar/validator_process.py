@@ -1,4 +1,4 @@
-"""The validation subprocess, which tries grammars before rank 0 sees them.
+"""The validation subprocess, which tries grammars before rank 0 sees them, and checks answers.
 
 A grammar of a few kilobytes can overflow llguidance's stack, fill the memory or keep it busy for
 ever, and none of that can be caught in the process where it happens. So this process only loads the
@@ -24,6 +24,7 @@ import msgspec
 import psutil
 from llguidance.gbnf_to_lark import any_to_lark
 
+from lockstep.frontend.grammar.misfits import misfit
 from lockstep.frontend.grammar.validator_protocol import (
     HEARTBEAT_SECONDS,
     Cancel,
@@ -70,6 +71,16 @@ def try_grammar(compiler: GrammarCompiler, trial: Trial) -> Report:
     return Report(trial.id, Outcome.VALID, source)
 
 
+def try_answer(trial: Trial, schema: str) -> Report:
+    try:
+        fault = misfit(trial.text, schema)
+    except (MemoryError, RecursionError):
+        return Report(trial.id, Outcome.OVER_LIMIT)
+    except Exception as error:  # A malformed schema can cause any of Python's exceptions.
+        fault = f"the schema is malformed ({type(error).__name__}: {error})"
+    return Report(trial.id, Outcome.INVALID if fault else Outcome.VALID, fault or "")
+
+
 def run_child(compiler: GrammarCompiler, trial: Trial, pipe: int) -> NoReturn:
     """Write the trial's report to the pipe, or die of one of its limits."""
     try:
@@ -80,7 +91,10 @@ def run_child(compiler: GrammarCompiler, trial: Trial, pipe: int) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_DATA, (max_data, max_data))
         signal.setitimer(signal.ITIMER_PROF, trial.max_seconds)
         threading.stack_size(STACK_BYTES)  # Only a new thread gets the smaller stack.
-        report = ThreadPoolExecutor(1).submit(try_grammar, compiler, trial).result()
+        if trial.schema is None:
+            report = ThreadPoolExecutor(1).submit(try_grammar, compiler, trial).result()
+        else:
+            report = try_answer(trial, trial.schema)
         with open(pipe, "wb") as file:
             file.write(msgspec.json.encode(report))
         os._exit(0)

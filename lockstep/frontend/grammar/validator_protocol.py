@@ -13,6 +13,7 @@ class Trial(msgspec.Struct, tag=True):
     frame: str | None
     max_seconds: float  # Of processor time.
     max_bytes: int
+    schema: str | None = None  # With this, `text` is no grammar but an answer, which must fit it.
 
 
 class Cancel(msgspec.Struct, tag=True):

@@ -1,5 +1,6 @@
 """Reads the headers of the messages that make up an answer, one token at a time."""
 
+from bisect import bisect_right
 from typing import NamedTuple
 
 import regex
@@ -16,18 +17,26 @@ from lockstep.frontend.tools.harmony import (
 )
 from lockstep.frontend.tools.reader import exactly
 
-# What may precede <|message|>: a role, a recipient, and then a channel or a content type.
+ROLE, NAMED = rf"{exactly(START)}(?:assistant|[\w.]*)", r"to=(?P<recipient>[\w.-]+)"
+# A well-formed header, in which any part may be written again.
 HEADER = regex.compile(
-    rf"(?:{exactly(START)}[\w.]{{0,64}})?\s{{0,4}}(?:to=[^\s<]{{0,200}}(?: \w{{0,16}})?)?\s?"
-    rf"(?:(?:{exactly(CHANNEL)}|{exactly(CONSTRAIN)})[^\n]{{0,256}})?"
+    rf"(?>\s*(?:{ROLE}|{exactly(CHANNEL)}\s*(?P<channel>final|analysis|commentary|\w*)"
+    rf"|{exactly(CONSTRAIN)}\s*(?:json|\w*)|{NAMED}(?: (?:json|code))?|(?:json|code)(?=\s*<\|)))*"
 )
-CHANNEL_NAME = regex.compile(rf"{exactly(CHANNEL)}\s*(\w+)")
-RECIPIENT = regex.compile(r"to=([^\s<]+)")
+# Models put odd words into a header too, so one line after a marker may still be part of it.
+ODD_HEADER = regex.compile(
+    rf"(?:{exactly(START)}[\w.]{{0,64}})?\s{{0,4}}(?:to=[^\s<]{{0,200}}(?: \w{{0,16}})?)?\s?"
+    rf"(?:(?:{exactly(CHANNEL)}|{exactly(CONSTRAIN)}|{exactly(START)})[^\n]{{0,256}})?"
+)
+CHANNEL_NAME = regex.compile(rf"{exactly(CHANNEL)}\s*(final|analysis|commentary|\w+)")
+RECIPIENT = regex.compile(NAMED)
+MAX_HEADER_TOKENS = 512
 
 
 class Header(NamedTuple):
     channel: str = "final"
     recipient: str | None = None
+    is_closed: bool = True  # Whether <|message|> ended it, or the content just began.
 
 
 class Channels:
@@ -35,7 +44,7 @@ class Channels:
 
     def __init__(self, tokenizer: Tokenizer, in_header: bool) -> None:
         self._tokenizer = tokenizer
-        markers = START, CHANNEL, MESSAGE, END, CALL, RETURN
+        markers = START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN
         self._markers = {tokenizer.added_token(marker): marker for marker in markers}
         self._header: list[int] | None = [] if in_header else None
 
@@ -43,39 +52,64 @@ class Channels:
         """Return the header that this token completes, if any, and the tokens of content."""
         marker = self._markers.get(token)
         if marker in (END, CALL, RETURN):
-            ended, self._header = self.finish(), []
+            ended, self._header = self.finish(cut_off=False), []
             return ended
-        if marker == START or (marker == CHANNEL and self._header is None):
-            self._header = [token]  # Models sometimes leave out the end of the message before.
-        elif self._header is None:
+        if self._header is None:
+            if marker in (START, CHANNEL):  # Models sometimes leave out the end of a message.
+                self._header = [token]
             return None, [] if marker else [token]
-        elif marker == MESSAGE:
+        if marker == MESSAGE:
             text, self._header = self._text(self._header), None
             return _parse(text), []
-        else:
-            self._header.append(token)
-            if not HEADER.fullmatch(self._text(self._header), partial=True):
-                return self._as_content(self._header)
-        return None, []
+        if marker in (START, CHANNEL) and self._has_words([*self._header, token]):
+            ended, self._header = self.finish(cut_off=False), [token]
+            return ended
+        self._header.append(token)
+        text = self._text(self._header)
+        may_go_on = any(each.fullmatch(text, partial=True) for each in (ODD_HEADER, HEADER))
+        if may_go_on and len(self._header) < MAX_HEADER_TOKENS:
+            return None, []
+        return self._begin_content(self._header)
 
-    def finish(self) -> tuple[Header | None, list[int]]:
+    def finish(self, cut_off: bool) -> tuple[Header | None, list[int]]:
         """Return, as `push` does, what was being held back although it is no header."""
-        held = self._header
-        if held and not any(token in self._markers for token in held):
-            return self._as_content(held)
-        return None, []
+        held = self._header or []
+        if cut_off and self._has_marker(held) and HEADER.fullmatch(self._text(held), partial=True):
+            return None, []
+        return self._begin_content(held) if self._content_of(held) else (None, [])
 
-    def _as_content(self, tokens: list[int]) -> tuple[Header, list[int]]:
-        """The model has written text where a header was due."""
+    def _begin_content(self, held: list[int]) -> tuple[Header, list[int]]:
+        """The model has left out <|message|>, or the whole header."""
         self._header = None
-        channel = _parse(self._text(tokens)).channel
-        return Header(channel), [token for token in tokens if token not in self._markers]
+        if not self._has_marker(held):
+            return Header(), held
+        return _parse(self._header_text(held))._replace(is_closed=False), self._content_of(held)
+
+    def _content_of(self, held: list[int]) -> list[int]:
+        """Return the tokens that follow the well-formed part of a header."""
+        length = len(self._header_text(held)) if self._has_marker(held) else 0
+        ends = range(1, len(held) + 1)
+        start = bisect_right(ends, length, key=lambda end: len(self._text(held[:end])))
+        return [token for token in held[start:] if token not in self._markers]
+
+    def _has_words(self, held: list[int]) -> bool:
+        return any(map(str.isalnum, self._text(self._content_of(held))))
+
+    def _header_text(self, held: list[int]) -> str:
+        found = HEADER.match(self._text(held))
+        return found[0] if found else ""
+
+    def _has_marker(self, tokens: list[int]) -> bool:
+        return not self._markers.keys().isdisjoint(tokens)
 
     def _text(self, tokens: list[int]) -> str:
         return self._tokenizer.decode_part(tokens, keep_special=True)
 
 
 def _parse(header: str) -> Header:
-    channel, recipient = CHANNEL_NAME.search(header), RECIPIENT.search(header)
-    addressed = recipient[1] if recipient and recipient[1] not in ("user", "assistant") else None
-    return Header(channel[1] if channel else "final", addressed)
+    """The last channel and the last recipient count. A new header for the answer has none."""
+    channel = [*CHANNEL_NAME.findall(header)] or ["final"]
+    if channel[-1] == "final" and len(channel) > 1:
+        header = header[max(header.rfind(START), header.rfind(CHANNEL)) :]
+    recipient = [*RECIPIENT.findall(header)] or ["user"]
+    return Header(channel[-1], None if recipient[-1] in ("user", "assistant") else recipient[-1])

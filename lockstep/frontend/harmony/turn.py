@@ -12,7 +12,7 @@ from lockstep.frontend.grammar.schema import Schema, WorkBudget
 from lockstep.frontend.protocol.request import Conversation
 from lockstep.frontend.tools.base import CallRules
 from lockstep.frontend.tools.harmony import ASSISTANT, CHANNEL, END, MESSAGE, START, Harmony
-from lockstep.frontend.tools.plan import ANSWER, OutputPlan, callable_tools
+from lockstep.frontend.tools.plan import ANSWER, OutputPlan, callable_tools, promised_schemas
 from lockstep.frontend.tools.rules import Rules
 from lockstep.frontend.tools.signature import Signature
 
@@ -35,7 +35,9 @@ def plan_turn(
     thinking, choice = conversation.thinking, conversation.tool_choice
     tools = callable_tools(conversation)
     calls = CallRules({name: tool.types for name, tool in tools.items()}, choice.parallel)
-    plan = OutputPlan(answer_grammar, call_rules=calls if tools else None)
+    plan = OutputPlan(
+        answer_grammar, None, calls if tools else None, promised_schemas(tools, choice)
+    )
     is_required = choice.mode == "required"
     if conversation.continue_final_message:
         if is_required:
@@ -45,7 +47,7 @@ def plan_turn(
     has_budget = thinking.enabled is False or thinking.max_tokens is not None
     if thinking.enabled is False and not (tools or thinking.min_tokens or thinking.max_tokens):
         return Turn(plan, "final")
-    limits_calls = is_required or any(tool.schema.strict for tool in tools.values())
+    limits_calls = bool(plan.tool_schemas)
     forbids_calls = bool(conversation.tools) and not tools
     # Without a grammar, the model could follow a spent budget with a second analysis message.
     if not (answer_grammar or has_budget or limits_calls or forbids_calls):

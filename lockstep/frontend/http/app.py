@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from lockstep.config import Keys
 from lockstep.frontend.anthropic.schema import MessagesRequest
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.http import tokens
@@ -42,11 +43,12 @@ class Api:
 
     async def generate(self, request: Request) -> Response:
         async with self._bodies.receive(request) as data:
-            preparing = self._service.prepare(request.scope["path"], data)
+            preparing = self._service.prepare(request.scope["path"], data, request.user)
             reply = await while_connected(request.receive, preparing)
         return GenerationResponse(self._service, reply)
 
     async def control(self, request: Request) -> Response:
+        _require_admin(request)
         lists = {name: request.query_params.getlist(name) for name in request.query_params}
         query = {name: values if values[1:] else values[0] for name, values in lists.items()}
         async with self._bodies.receive(request) as data:
@@ -63,7 +65,7 @@ class Api:
         return handle
 
     async def stored_response(self, request: Request) -> Response:
-        store, response_id = self._service.store, request.path_params["id"]
+        store, response_id = self._service.store.of(request.user), request.path_params["id"]
         if (stored := store.get(response_id)) is None:
             raise ApiError(f"The response `{response_id}` is not stored here.", 404)
         if request.method != "DELETE":
@@ -91,6 +93,7 @@ class Api:
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def expert_profile(self, request: Request) -> Response:
+        _require_admin(request)
         if not self._engine.expert_load.by_expert:
             self._engine.check_available()
             raise ApiError("No request has been run yet, so there is no load to save.", 409)
@@ -106,6 +109,11 @@ class Api:
         }
 
 
+def _require_admin(request: Request) -> None:
+    if not request.user.is_admin:
+        raise ApiError("This route needs the server's --admin-key.", 403, "admin_key_required")
+
+
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         error = ApiError("The client has left.", 408)
@@ -116,8 +124,8 @@ async def _on_error(request: Request, error: Exception) -> Response:
     return refuse(request.scope, error)
 
 
-def build_app(service: Service, api_keys: list[str]) -> ASGIApp:
-    """Return the ASGI application. Without `api_keys` it requires no key."""
+def build_app(service: Service, keys: Keys) -> ASGIApp:
+    """Return the ASGI application."""
     api, config = Api(service), service.config
     posts = dict.fromkeys((CHAT, COMPLETIONS, RESPONSES, MESSAGES, TOKEN_IDS), api.generate) | {
         f"{MESSAGES}/count_tokens": api.answering(MessagesRequest, tokens.count_tokens),
@@ -136,7 +144,7 @@ def build_app(service: Service, api_keys: list[str]) -> ASGIApp:
     ]
     handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), _on_error)
     routed = Starlette(routes=routes, exception_handlers=handlers)
-    app = AuthMiddleware(routed, api_keys, config.disable_access_log_for_endpoints)
+    app = AuthMiddleware(routed, keys, config)
     if not config.allowed_origins:
         return app
     # This comes before the key is checked, because a browser sends none in its preflight request.

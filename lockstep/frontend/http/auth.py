@@ -1,7 +1,5 @@
 """The authentication middleware, through which every HTTP request passes first."""
 
-import hashlib
-import hmac
 import re
 import uuid
 
@@ -9,9 +7,11 @@ import structlog
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from lockstep.config import FrontendConfig, Keys
 from lockstep.frontend.access_log import IS_QUIET
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.http.refusals import is_anthropic, refuse
+from lockstep.frontend.tenants import Tenant, Tenants
 
 PUBLIC_ROUTES = ("/health", "/metrics")
 # A client's id is used only if it matches this. Other characters could have a meaning to whatever
@@ -20,14 +20,12 @@ REQUEST_ID = re.compile(r"[A-Za-z0-9._:/+=-]{1,128}")
 
 
 class AuthMiddleware:
-    """Checks the API key, and gives each request an id for the log and the response headers."""
+    """Finds a request's tenant, and gives the request an id for the log and the response."""
 
-    def __init__(self, app: ASGIApp, api_keys: list[str], quiet_paths: list[str]) -> None:
-        """Requests to `quiet_paths` are left out of the access log."""
+    def __init__(self, app: ASGIApp, keys: Keys, config: FrontendConfig) -> None:
         self._app = app
-        self._quiet_paths = quiet_paths
-        # Digests all have the same length, so the time of a comparison reveals no key's length.
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in api_keys]
+        self._tenants = Tenants(keys)
+        self._config = config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -42,18 +40,29 @@ class AuthMiddleware:
                 message["headers"] = [*message["headers"], *added]
             await send(message)
 
-        IS_QUIET.set(scope["path"] in self._quiet_paths)
+        IS_QUIET.set(scope["path"] in self._config.disable_access_log_for_endpoints)
         with structlog.contextvars.bound_contextvars(request_id=request_id):
-            app = self._app
-            if scope["path"] not in PUBLIC_ROUTES and not self._is_authorized(headers):
-                error = ApiError("The API key is missing or wrong.", 401, "invalid_api_key")
+            app, labels = self._app, {}
+            try:
+                if scope["path"] not in PUBLIC_ROUTES:
+                    scope["user"] = tenant = self._tenant(headers)
+                    labels = {"tenant": tenant.label}
+            except ApiError as error:
                 app = refuse(scope, error)
-            await app(scope, receive, send_with_id)
+            with structlog.contextvars.bound_contextvars(**labels):
+                await app(scope, receive, send_with_id)
 
-    def _is_authorized(self, headers: Headers) -> bool:
+    def _tenant(self, headers: Headers) -> Tenant:
         """OpenAI's clients send the key as a bearer token, and Anthropic's as `x-api-key`."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        keys = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
-        digests = [hashlib.sha256(key.strip().encode("latin-1")).digest() for key in keys]
-        matches = sum(hmac.compare_digest(new, known) for new in digests for known in self._digests)
-        return not self._digests or matches > 0
+        for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            if tenant := self._tenants.find(key.strip().encode("latin-1")):
+                return tenant
+        if self._tenants.keyless is None:
+            raise ApiError("The API key is missing or wrong.", 401, "invalid_api_key")
+        # Any web page can make a browser send a request here, even if it cannot read the reply.
+        origin = headers.get("origin")
+        if origin is not None and {origin, "*"}.isdisjoint(self._config.allowed_origins):
+            message = "This request comes from a web page that is not in --allowed-origins."
+            raise ApiError(message, 403, "origin_not_allowed")
+        return self._tenants.keyless

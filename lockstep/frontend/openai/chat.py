@@ -14,6 +14,7 @@ from lockstep.frontend.openai.choices import ChoicesReply, ReplyOptions, json_fo
 from lockstep.frontend.protocol.endpoint import Endpoint, ParsedRequest, shared_options
 from lockstep.frontend.protocol.events import CallArguments, CallStart, Delta
 from lockstep.frontend.protocol.options import Json
+from lockstep.frontend.protocol.parameters import unsupported
 from lockstep.frontend.protocol.request import (
     Conversation,
     GenerationRequest,
@@ -84,9 +85,11 @@ def _message(message: schema.Message) -> Message:
         parts = [schema.TextPart("text", p) if isinstance(p, str) else p for p in content]
         reasoning = reasoning or "".join(part.thinking or "" for part in parts) or None
         content = "\n".join(p.text or p.refusal or "" for p in parts if p.type != "thinking")
+    if message.function_call:
+        raise unsupported("messages", "A message's `function_call`, which `tool_calls` replaces,")
     return Message(
         role="system" if message.role == "developer" else message.role,
-        content=content or message.refusal or "",
+        content="\n".join(filter(None, dict.fromkeys([content, message.refusal]))),
         reasoning=reasoning,
         tool_calls=[_call(call) for call in message.tool_calls or ()],
         tool_call_id=message.tool_call_id,
@@ -124,6 +127,8 @@ class ChatReply(ChoicesReply):
         chunks = [chunk for index in indexes for chunk in self.add(Delta(index, first=False))]
         for chunk in chunks:
             chunk["choices"][0]["delta"]["role"] = "assistant"
+        if self._options.token_ids:
+            chunks[0]["prompt_token_ids"] = self.generation.choices[0].request.prompt
         return chunks
 
     def fold(self, chunks: list[Json]) -> Json:
@@ -137,6 +142,8 @@ class ChatReply(ChoicesReply):
                 message |= {"tool_calls": [*calls.values()], "content": message["content"] or None}
         if "prompt_logprobs" in whole["choices"][0]:
             whole["prompt_logprobs"] = whole["choices"][0]["prompt_logprobs"]
+        if "prompt_token_ids" in chunks[0]:
+            whole["prompt_token_ids"] = chunks[0]["prompt_token_ids"]
         return whole
 
     def _content(self, delta: Delta) -> Json:

@@ -65,7 +65,8 @@ class ChoicesReply(Reply):
             extras["prompt_logprobs"] = logprobs.for_prompt(self._scored_prompt(delta), tokenizer)
         if options.token_ids:
             extras["token_ids"] = delta.tokens
-        if delta.finish_reason:
+        if finish := delta.finish:
+            extras["stop_reason"] = finish.stop_reason
             extras |= self._trace_fields(delta.index)
         chunk = self._chunk([choice | extras])
         if options.stream_options.include_usage:
@@ -93,7 +94,7 @@ class ChoicesReply(Reply):
         trace, prompt = generation.traces[index], generation.choices[index].request.prompt
         if routed := trace.routed_experts(min(self._options.routed_experts_start, len(prompt))):
             fields["routed_experts"] = routed
-        if generation.weight_version is None:
+        if generation.served_by.weight_version is None:
             return fields
         return fields | {"weight_versions": trace.weight_versions()}
 
@@ -109,7 +110,7 @@ class ChoicesReply(Reply):
             "created": generation.created,
             "model": generation.model_name,
             "choices": choices,
-            **generation.version_field,
+            **generation.model_fields,
         }
 
     def _usage(self) -> Json:

@@ -21,20 +21,18 @@ class CompletionsEndpoint(Endpoint[CompletionRequest]):
     body_type = CompletionRequest
     id_prefix = "cmpl-"
 
-    def __init__(self, default_max_tokens: int | None = DEFAULT_MAX_TOKENS) -> None:
-        """With None, an answer has by default as many tokens as in a chat."""
+    def __init__(self, default_max_tokens: int = DEFAULT_MAX_TOKENS) -> None:
         self._default_max_tokens = default_max_tokens
 
     def parse(self, body: CompletionRequest) -> ParsedRequest:
         if body.max_tokens == 0 and not body.echo:
             raise ApiError("`max_tokens` can be 0 only with `echo`.", param="max_tokens")
         prompts, prompt_logprobs = _list_prompts(body), body.prompt_logprobs
-        default = self._default_max_tokens
         request = GenerationRequest(
             Prompts(prompts, body.add_special_tokens),
             shared_options(body),
             max_tokens=body.max_tokens,
-            default_max_tokens=default and max(default, body.min_tokens),
+            default_max_tokens=max(self._default_max_tokens, body.min_tokens),
             json_format=json_format(body),
             n=body.n,
             logprobs=body.logprobs,
@@ -77,6 +75,11 @@ class CompletionReply(ChoicesReply):
         self._offsets: dict[int, TextOffsets] = {}
 
     def _content(self, delta: Delta) -> Json:
+        prompt = self.generation.choices[delta.index].request.prompt
+        ids = {"prompt_token_ids": prompt} if self._options.token_ids and delta.first else {}
+        return self._text(delta) | ids
+
+    def _text(self, delta: Delta) -> Json:
         choice, tokenizer = self.generation.choices[delta.index], self.generation.tokenizer
         prompt, echo = choice.request.prompt, ""
         if self._echoes and delta.first:

@@ -136,6 +136,7 @@ class Message(Struct):
     reasoning: str | None = None
     reasoning_content: str | None = None
     refusal: str | None = None
+    function_call: Json | None = None
 
 
 Messages = Annotated[list[Message], Meta(min_length=1)]

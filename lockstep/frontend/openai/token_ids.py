@@ -12,7 +12,9 @@ from lockstep.frontend.protocol.endpoint import Endpoint, ParsedRequest, shared_
 from lockstep.frontend.protocol.events import Delta
 from lockstep.frontend.protocol.options import Json, NonNegative, Parameters
 from lockstep.frontend.protocol.parameters import ParameterParser
-from lockstep.frontend.protocol.request import GenerationRequest, Prompts
+from lockstep.frontend.protocol.request import REST_OF_CONTEXT, GenerationRequest, Prompts
+
+OUTER_FIELDS = ("model", "stream", "stream_options", "cache_salt", "priority")
 
 
 class TokenSampling(ChoicesRequest, kw_only=True):
@@ -52,7 +54,7 @@ class TokenEndpoint(Endpoint[TokenRequest]):
         self._parameters = parameters
 
     def parse(self, body: TokenRequest) -> ParsedRequest:
-        outer = {name: getattr(body, name) for name in TokenRequest.__struct_fields__[2:]}
+        outer = {name: getattr(body, name) for name in OUTER_FIELDS}
         fields = body.sampling_params | {k: v for k, v in outer.items() if v is not None}
         fields["return_token_ids"] = True
         params = self._parameters.parse(fields, TokenSampling, with_defaults=False)
@@ -60,6 +62,7 @@ class TokenEndpoint(Endpoint[TokenRequest]):
             Prompts([body.token_ids]),
             shared_options(params),
             max_tokens=params.max_tokens,
+            default_max_tokens=REST_OF_CONTEXT,
             json_format=json_format(params),
             n=params.n,
             logprobs=params.logprobs,

@@ -35,6 +35,12 @@ class CallEnd(Struct, frozen=True):
 class Finish(Struct, frozen=True):
     reason: str  # "stop", "length", "tool_calls", or "abort" after a pause.
     stop_string: str | None = None
+    stop_token: int | None = None  # One of the request's `stop_token_ids`.
+
+    @property
+    def stop_reason(self) -> str | int | None:
+        """What vLLM reports under that name."""
+        return self.stop_token if self.stop_string is None else self.stop_string
 
 
 Event = Reasoning | Text | CallStart | CallArguments | CallEnd | Finish
@@ -68,9 +74,13 @@ class Delta:
     rewound_to: int | None = None
 
     @property
-    def finish_reason(self) -> str | None:
+    def finish(self) -> Finish | None:
         last = self.events[-1] if self.events else None
-        return last.reason if isinstance(last, Finish) else None
+        return last if isinstance(last, Finish) else None
+
+    @property
+    def finish_reason(self) -> str | None:
+        return finish.reason if (finish := self.finish) else None
 
     @property
     def text(self) -> str:

@@ -14,6 +14,7 @@ MAX_TOOLS = 128
 ShortText = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 StopStrings = Annotated[list[ShortText], Meta(max_length=MAX_STOPS)]
 NonNegative = Annotated[int, Meta(ge=0, lt=2**31)]
+TokenRun = Annotated[list[NonNegative], Meta(min_length=1)]
 Positive = Annotated[int, Meta(ge=1)]
 LimitOrMinusOne = Annotated[int, Meta(ge=-1, lt=2**31)]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -33,6 +34,8 @@ class Parameters(Struct):
     # Known parameters that would change the answer, and are not implemented. Each is refused
     # unless it has the value here, which asks for nothing.
     unsupported: ClassVar[Json] = {}
+    # Other servers' names for parameters, each with the name that it has here.
+    other_names: ClassVar[dict[str, str]] = {}
 
 
 class StructuredOutputs(Parameters):
@@ -70,6 +73,7 @@ class GenerationOptions(Parameters, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     logit_bias: Annotated[dict[TokenKey, Bias], Meta(max_length=MAX_LISTED_TOKENS)] = {}
     bad_words: Annotated[list[ShortText], Meta(max_length=MAX_LISTED_TOKENS)] = []
+    bad_words_ids: Annotated[list[TokenRun], Meta(max_length=MAX_LISTED_TOKENS)] = []
     allowed_token_ids: (
         Annotated[list[NonNegative], Meta(min_length=1, max_length=MAX_ALLOWED_TOKENS)] | None
     ) = None
@@ -120,6 +124,31 @@ class GenerationOptions(Parameters, kw_only=True):
         "ebnf": "",
         "grammar": "",
         "stop_regex": None,
+        # Those of transformers, TGI, SGLang, llama.cpp, Ollama and the hosted APIs.
+        **dict.fromkeys(
+            (
+                "max_length", "sequence_bias", "suppress_tokens", "begin_suppress_tokens",
+                "custom_logit_processor", "lora_path", "lora", "adapter_id", "sampling_params",
+                "parameters", "generation_config", "extra_body", "options", "system", "thinking",
+                "reasoning", "enable_thinking", "thinking_budget",
+            )
+        ),
+        **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "num_beams", "num_return_sequences"), 1),
+        **dict.fromkeys(
+            (
+                "top_a", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "penalty_alpha",
+                "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "min_length",
+            ),
+            0,
+        ),
+        "do_sample": True,
+    }  # fmt: skip
+    other_names: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict"), "max_tokens"),
+        **dict.fromkeys(("stop_sequences", "stop_strings"), "stop"),
+        "min_new_tokens": "min_tokens",
+        "repeat_penalty": "repetition_penalty",
+        "random_seed": "seed",
     }
 
     @property

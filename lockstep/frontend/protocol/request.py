@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
+from msgspec.structs import replace
 
 from lockstep.frontend.protocol.options import Effort, GenerationOptions, Json
 
@@ -29,6 +30,13 @@ class Tool(Struct, omit_defaults=True):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+    # For a tool that takes free text: the one parameter in which the model is asked to write it.
+    text_key: str | None = None
+
+    @property
+    def function(self) -> Json:
+        """The tool as a chat template takes it."""
+        return dict(to_builtins(replace(self, text_key=None)))
 
 
 class ToolChoice(Struct, frozen=True):
@@ -75,6 +83,9 @@ class JsonFormat(Struct):
 
     schema: Json
     strict: bool = False  # Whether a keyword that cannot be enforced is refused.
+
+
+REST_OF_CONTEXT = 2**31  # As a `default_max_tokens`.
 
 
 class GenerationRequest(Struct):

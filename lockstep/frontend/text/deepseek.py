@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from lockstep.frontend.checkpoint_files import string_constants
 from lockstep.frontend.protocol.options import Json
+from lockstep.frontend.text.think_tags import END_THINK, THINK
 from lockstep.frontend.tools.base import Call
 from lockstep.frontend.tools.dsml import MARK, Dsml
 
@@ -13,7 +14,6 @@ BEGIN, END, USER, ASSISTANT = (
     f"<\uff5c{name}\uff5c>".replace(" ", "\u2581")
     for name in ("begin of sentence", "end of sentence", "User", "Assistant")
 )
-THINK, END_THINK = "<think>", "</think>"
 EXAMPLE = Call("TOOL_NAME", {"A_STRING": "text as it is", "ANY_OTHER": ["JSON"]})
 
 
@@ -31,6 +31,7 @@ class DeepSeekEncoding:
     def __init__(self, folder: Path) -> None:
         self.reserved_names: set[str] = set()
         self._published = string_constants(folder / self.published_encoder)
+        self.source = f"{self.published_encoder} {self._published}"
         stand_in = (
             "## Tools\n\nTo call tools, write a block of this form, after any reasoning:\n\n"
             f"{self.tool_format.render([EXAMPLE])}\n\n"

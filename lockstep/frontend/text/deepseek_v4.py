@@ -1,14 +1,8 @@
 """DeepSeek-V4's encoding of a conversation."""
 
 from lockstep.frontend.protocol.options import Json
-from lockstep.frontend.text.deepseek import (
-    ASSISTANT,
-    BEGIN,
-    END_THINK,
-    THINK,
-    USER,
-    DeepSeekEncoding,
-)
+from lockstep.frontend.text.deepseek import ASSISTANT, BEGIN, USER, DeepSeekEncoding
+from lockstep.frontend.text.think_tags import END_THINK, THINK
 from lockstep.frontend.tools.dsml import Dsml
 
 MAX_EFFORT = "Reasoning Effort: maximum. Think each step through and check it.\n\n"

@@ -8,47 +8,35 @@ MAX_CHARACTER_TOKENS = 4
 
 
 class Detokenizer:
-    """Decodes one token at a time, so that the text does not depend on the split into steps.
-
-    New tokens are decoded together with those just before them, since spacing can depend on those.
-    """
+    """Decodes one token at a time, so that the text does not depend on the split into steps."""
 
     def __init__(self, tokenizer: Tokenizer, keep_special: bool, starts_text: bool = False) -> None:
         """`starts_text` drops the space that a SentencePiece vocabulary puts before a text."""
         self._tokenizer = tokenizer
-        self._drops_space = starts_text and tokenizer.adds_space
+        self._decode = tokenizer.decode if starts_text else tokenizer.decode_part
         self._keep_special = keep_special
-        self._window: list[int] = []
-        # How many of the window's tokens, and how many of its characters, have been returned.
-        self._num_done = 0
-        self._length_done = 0
+        self._pending: list[int] = []
+        self._length_done = 0  # How many of their characters have been returned.
         self.pending_text = ""  # The text that is being held back.
 
     def push(self, token: int) -> str:
         """Add a token and return the new text. Text that ends inside a character is held back."""
         if not self._tokenizer.has_text(token, self._keep_special):
             return ""
-        self._window.append(token)
-        if self._drops_space:
-            self._drops_space, self._length_done = False, int(self._decode().startswith(" "))
-        text = self.pending_text = self._decode()[self._length_done :]
-        num_pending = len(self._window) - self._num_done
+        self._pending.append(token)
+        text = self._decode(self._pending, self._keep_special)[self._length_done :]
         if text and not text.endswith(REPLACEMENT_CHARACTER):
-            return self._release(num_pending, held="")
-        if num_pending > MAX_PENDING_TOKENS:
-            # Of a long run of invalid bytes, only the last few can still become a character.
-            return self._release(MAX_CHARACTER_TOKENS, held=text[-1:])
-        return ""
-
-    def _release(self, num_kept: int, held: str) -> str:
-        text = self.pending_text.removesuffix(held)
-        self._window = self._window[-num_kept:]
-        self._num_done, self._length_done = num_kept, len(self._decode()) - len(held)
-        self.pending_text = held
-        return text
-
-    def _decode(self) -> str:
-        return self._tokenizer.decode_part(self._window, self._keep_special)
+            self._pending, self._length_done, self.pending_text = [], 0, ""
+            self._decode = self._tokenizer.decode_part
+            return text
+        if len(self._pending) <= MAX_PENDING_TOKENS:
+            self.pending_text = text
+            return ""
+        # Of a long run of invalid bytes, only the last few can still become a character.
+        del self._pending[:-MAX_CHARACTER_TOKENS]
+        self._length_done = len(self._decode(self._pending, self._keep_special)) - 1
+        self.pending_text = text[-1:]
+        return text[:-1]
 
 
 class TextOffsets:

@@ -1,7 +1,7 @@
 """Rearranges a conversation's messages, for a chat template that cannot take them as they are."""
 
 from collections.abc import Callable
-from itertools import count, groupby
+from itertools import count, groupby, pairwise
 
 from msgspec.structs import replace
 
@@ -61,6 +61,27 @@ def one_call_at_a_time(messages: list[Message]) -> list[Message]:
                 split.append(waiting.pop())
         split.append(message)
     return split + waiting[::-1]
+
+
+def text_in_own_turn(messages: list[Message]) -> list[Message]:
+    """Make the text that stands beside calls a turn of its own, before them."""
+    split = []
+    for message in messages:
+        if message.tool_calls and message.content.strip():
+            split.append(Message("assistant", message.content))
+            message = replace(message, content="")
+        split.append(message)
+    return split
+
+
+def text_in_result(messages: list[Message]) -> list[Message]:
+    """Move the text that stands beside calls to the start of their first result."""
+    moved = list(messages)
+    for at, (call, result) in enumerate(pairwise(messages)):
+        if call.tool_calls and call.content.strip() and result.role == "tool":
+            moved[at] = replace(call, content="")
+            moved[at + 1] = replace(result, content=f"(You said: {call.content})\n{result.content}")
+    return moved
 
 
 def results_as_user(messages: list[Message]) -> list[Message]:

@@ -6,14 +6,15 @@ The tokenizers library takes some 200 bytes for each byte of a text, and cannot 
 import re
 from collections.abc import Callable, Iterator
 
+from lockstep.frontend.errors import ApiError
+
 PIECE_LENGTH = 16_384
-# If this many more characters hold no place to cut, the text is cut anyway. The tokens there still
-# spell the same text, but may not be those that one call would have chosen.
-MAX_UNBROKEN_LENGTH = 65_536
+# A text is refused if this many more characters hold no place to cut.
+MAX_UNBROKEN_LENGTH = 131_072
 CONTEXT_LENGTH = 128
-# After a letter or digit, and before white space or punctuation, no pre-tokenizer's choice depends
+# Between a letter or digit and punctuation, and before a space, no pre-tokenizer's choice depends
 # on text that is far away.
-WORD_END = re.compile(r"(?<=[^\W_])[\s!-/:-@\[-`{-~\u3001\u3002\uff0c]")
+WORD_END = re.compile(r"(?<=[^\W_])[\s!-/:-@\[-`{-~\u3001\u3002\uff0c]|(?<=\S) ")
 
 Encode = Callable[[str], list[int]]
 
@@ -25,9 +26,16 @@ def encode_in_pieces(encode: Encode, text: str) -> Iterator[list[int]]:
         cut = _find_cut(encode, text, start + PIECE_LENGTH)
         end = start + PIECE_LENGTH + MAX_UNBROKEN_LENGTH if cut is None else cut
         # Some tokenizers treat the start of a text specially, so a piece follows its context.
-        tokens = encode(context + text[start:end])
-        yield tokens[len(encode(context)) :] if context else tokens
-        start, context = end, "" if cut is None else text[end - CONTEXT_LENGTH : end]
+        tokens = encode(context + text[start:end])[len(encode(context)) :]
+        if cut is None and end < len(text):
+            # The caller may need no more than these, or find that they are already too many.
+            yield tokens[:-CONTEXT_LENGTH]
+            raise ApiError(
+                f"The text has over {MAX_UNBROKEN_LENGTH} characters in a row in which no word "
+                "ends. Put spaces among them, or send token ids."
+            )
+        yield tokens
+        start, context = end, text[end - CONTEXT_LENGTH : end]
 
 
 def _find_cut(encode: Encode, text: str, earliest: int) -> int | None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from lockstep.frontend.grammar.checks import SchemaChecks
 from lockstep.frontend.harmony.channels import Channels, Header
 from lockstep.frontend.protocol.events import (
     CallEnd,
@@ -15,6 +16,7 @@ from lockstep.frontend.protocol.events import (
 )
 from lockstep.frontend.text.detokenizer import Detokenizer
 from lockstep.frontend.text.stop_strings import HiddenStops, StopStrings
+from lockstep.frontend.text.think_tags import END_THINK, THINK, ThinkTags
 from lockstep.frontend.text.tokenizer import Tokenizer
 from lockstep.frontend.tools.base import CallRules, ToolFormat
 from lockstep.frontend.tools.harmony import call_header
@@ -32,6 +34,7 @@ class OutputSettings(NamedTuple):
     keep_special: bool
     prompt_only: bool  # The ranks always generate a token, which such a request does not want.
     tool_format: ToolFormat
+    stop_token_ids: frozenset[int] = frozenset()  # The request's own, without the model's.
     call_rules: CallRules | None = None  # None if no tool may be called.
     returns_reasoning: bool = True
     # Whether blank lines at the start, and after the reasoning, only set the answer off.
@@ -40,6 +43,10 @@ class OutputSettings(NamedTuple):
     starts_turn: bool = False  # Whether the answer is free text that begins a chat's message.
     has_channels: bool = False  # Whether the answer is a series of Harmony's messages.
     starts_in_header: bool = False  # Whether, after any reasoning, one of their headers is due.
+    # Where the prompt leaves the reasoning, if its tags are ordinary text.
+    text_reasoning: ReasoningStage | None = None
+    reasons_in_answer: bool = False  # Whether the reasoning stays in the text, with its tags.
+    schemas: SchemaChecks | None = None  # None if no grammar follows a schema.
 
 
 class OutputProcessor:
@@ -64,6 +71,11 @@ class OutputProcessor:
         self.num_generated = 0
         self.reasoning_state = initial_reasoning_state(sampling.reasoning)
         self._thinking = self.reasoning_state.stage is ReasoningStage.THINKING
+        self._tags = None
+        if (stage := settings.text_reasoning) is not None:
+            self._tags, self._thinking = ThinkTags(stage), stage is ReasoningStage.THINKING
+        self._shows_tag = False  # Whether the text has a <think> that is still open.
+        self.events: list[Event] = []  # All so far, but only if there are schemas to check.
         self._detokenizer = self.new_detokenizer()
         self._stops = StopStrings(settings.stops.stops)
         # The white space that the answer has begun with. None once the answer is under way.
@@ -79,7 +91,8 @@ class OutputProcessor:
         self._tool_parser = self._reasoning_calls = None
         if rules := settings.call_rules:
             self._tool_parser = ToolCallParser(settings.tool_format, rules)
-            if sampling.reasoning and not (rules.by_grammar or settings.has_channels):
+            reasons = sampling.reasoning or self._tags
+            if reasons and not (rules.by_grammar or settings.has_channels):
                 self._reasoning_calls = ReasoningCalls(settings.tool_format, rules)
 
     @property
@@ -111,7 +124,7 @@ class OutputProcessor:
                 break
         delta.logprobs = output.logprobs[: len(delta.tokens)]
         if self._stops.found or output.finish_reason:
-            self._finish(output.finish_reason or "stop")
+            self._finish(output.finish_reason or "stop", delta.tokens[-1:])
         else:
             delta.rewound_to = output.rewound_to
         return delta
@@ -133,9 +146,7 @@ class OutputProcessor:
         if self._is_reasoning_marker(token):
             self._flush()
             self._add_hidden_token(token)
-            self._thinking = not self._thinking
-            if not self._thinking:
-                self._end_reasoning(cut_off=False)
+            self._pass_reasoning_marker()
         elif self._is_lead_token():
             return
         elif token in self.request.stop_tokens and not self.settings.include_stop:
@@ -153,14 +164,21 @@ class OutputProcessor:
     def _add_content_token(self, token: int) -> None:
         if not self.settings.tokenizer.has_text(token, self.settings.keep_special):
             self._add_hidden_token(token)
+        # The ranks count the other kind of reasoning, which two tokens enclose.
+        is_counted = self.reasoning_state.stage is ReasoningStage.THINKING
+        self._num_analysis_tokens += self._thinking and not is_counted
         self._add_text(self._detokenizer.push(token))
+
+    def _pass_reasoning_marker(self) -> None:
+        self._thinking = not self._thinking
+        if not self._thinking:
+            self._end_reasoning(cut_off=False)
 
     def _add_to_message(self, header: Header | None, tokens: list[int]) -> None:
         """Add tokens to one of Harmony's messages. A `header` begins a new one."""
         if header:
             self._begin_message(header)
         for token in tokens:
-            self._num_analysis_tokens += self._thinking
             self._add_content_token(token)
 
     def _begin_message(self, header: Header) -> None:
@@ -179,6 +197,8 @@ class OutputProcessor:
             self._add_text("\n")
         if header.recipient:  # A call to no listed tool stays text, as it does in other formats.
             self._add_text(f"to={header.recipient} ")
+        elif not (header.is_closed or self._thinking):
+            self._leading_space = ""
 
     def _is_reasoning_marker(self, token: int) -> bool:
         """Advance the reasoning's state, and return whether this token starts or ends it."""
@@ -213,6 +233,13 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(self.settings.tokenizer, self.settings.keep_special)
 
     def _add_text(self, text: str) -> None:
+        for part in self._tags.push(text) if self._tags else (text,):
+            if part is None:
+                self._pass_reasoning_marker()
+            else:
+                self._add_untagged_text(part)
+
+    def _add_untagged_text(self, text: str) -> None:
         """Add text to the reasoning or the answer. Stop strings apply to the answer alone."""
         if not text or self._stops.found:
             return
@@ -241,14 +268,18 @@ class OutputProcessor:
     def _end_reasoning(self, cut_off: bool) -> None:
         if self._reasoning_calls:
             self._emit(Reasoning(self._reasoning_calls.finish(cut_off)))
-        if self.settings.trims_after_reasoning:
+        if self._shows_tag and not cut_off:
+            self._emit(Reasoning(END_THINK))
+        if self.settings.trims_after_reasoning and not self.settings.reasons_in_answer:
             self._leading_space = ""
 
-    def _finish(self, reason: str) -> None:
+    def _finish(self, reason: str, last_token: list[int]) -> None:
         stops = self.settings.stops
         if self._channels:
-            self._add_to_message(*self._channels.finish())
+            self._add_to_message(*self._channels.finish(cut_off=reason != "stop"))
         self._flush()
+        if self._tags:
+            self._add_untagged_text(self._tags.pending)
         found = self._stops.found and stops.spell(self._stops.found)
         reason, cut_off = ("stop", True) if found else (reason, reason != "stop")
         if self._thinking:
@@ -263,7 +294,8 @@ class OutputProcessor:
                 self._emit(event)
         if reason == "stop" and self._calls_complete and all(self._calls_complete):
             reason = "tool_calls"
-        self._emit(Finish(reason, found))
+        asked = self.settings.stop_token_ids if not (found or cut_off) else ()
+        self._emit(Finish(reason, found, next((t for t in last_token if t in asked), None)))
 
     def _emit_answer(self, events: list[Event]) -> None:
         for event in events:
@@ -276,5 +308,9 @@ class OutputProcessor:
         self._written.add(type(event))
         if isinstance(event, CallEnd):
             self._calls_complete.append(event.complete)
+        if self.settings.schemas:
+            self.events.append(event)
+        if isinstance(event, Reasoning) and self.settings.reasons_in_answer:
+            event, self._shows_tag = Text(("" if self._shows_tag else THINK) + event.text), True
         if self.settings.returns_reasoning or not isinstance(event, Reasoning):
             append_event(self._events, event)

@@ -3,6 +3,8 @@
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.protocol.request import Conversation
 from lockstep.frontend.served_model import ServedModel
+from lockstep.frontend.text.control_tokens import unmarked
+from lockstep.frontend.text.think_tags import END_THINK, THINK
 from lockstep.scheduler.reasoning import ReasoningParams, ReasoningStage
 
 # The thinking budget for each effort, where the chat template has no use for the effort itself.
@@ -30,7 +32,7 @@ def reasoning_params(
     return ReasoningParams(
         start_token=start_token,
         end_token=end_token,
-        initial_stage=_initial_stage(conversation, prompt, markers),
+        initial_stage=initial_stage(conversation, prompt, markers),
         min_tokens=min_tokens,
         max_tokens=max_tokens,
         only_as_first_token=has_grammar,
@@ -38,7 +40,20 @@ def reasoning_params(
     )
 
 
-def _initial_stage(
+def open_text_reasoning(conversation: Conversation, prompt: str) -> tuple[str, ReasoningStage]:
+    """For tags that are text: return the prompt, and where it leaves the reasoning."""
+    thinking = conversation.thinking
+    if thinking.min_tokens or thinking.max_tokens:
+        raise ApiError(
+            f"This model takes no thinking budget, because {END_THINK} is not one token for it."
+        )
+    stage = initial_stage(conversation, prompt, (THINK, END_THINK))
+    if stage is ReasoningStage.THINKING and (thinking.enabled is False or thinking.max_tokens == 0):
+        return prompt.rstrip() + END_THINK, ReasoningStage.ANSWERING
+    return prompt, stage
+
+
+def initial_stage(
     conversation: Conversation, prompt: str, markers: tuple[str, str]
 ) -> ReasoningStage:
     """Return where the prompt leaves the reasoning.
@@ -46,7 +61,9 @@ def _initial_stage(
     A marker counts if it is in the message that is continued, or directly before the answer.
     Anywhere else it belongs to an earlier turn, or is a user's text.
     """
-    begun = conversation.messages[-1].content if conversation.continue_final_message else ""
+    last = conversation.messages[-1]
+    begun = last.content if conversation.continue_final_message and last.role == "assistant" else ""
+    prompt = unmarked(prompt) if begun else prompt
     start, end = (begun.rfind(marker) for marker in markers)
     if start != end:
         return ReasoningStage.THINKING if start > end else ReasoningStage.ANSWERING

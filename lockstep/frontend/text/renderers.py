@@ -2,7 +2,10 @@
 
 import inspect
 import re
-from typing import Any, Protocol
+from typing import Protocol
+
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 from lockstep.frontend.protocol.options import Json
 from lockstep.frontend.text import typescript_tools
@@ -15,6 +18,7 @@ class Renderer(Protocol):
     """Renders messages and tools, given in the form that chat templates expect."""
 
     reserved_names: set[str]  # These cannot be the names of variables.
+    source: str  # What it has taken from the checkpoint or the options.
 
     def render(
         self,
@@ -33,11 +37,13 @@ class Renderer(Protocol):
 class JinjaRenderer:
     """Transformers runs the template in Jinja's immutable sandbox."""
 
-    def __init__(self, hf_tokenizer: Any) -> None:
-        if isinstance(hf_tokenizer.chat_template, str):
-            hf_tokenizer.chat_template = _without_mutation(hf_tokenizer.chat_template)
-        self._apply = hf_tokenizer.apply_chat_template
-        self._source = str(hf_tokenizer.chat_template)
+    def __init__(self, templates: dict[str, str], named_tokens: dict[str, str]) -> None:
+        """`templates` are by name. Any "tool_use" is for a conversation that has tools."""
+        # It needs no vocabulary to render text.
+        runner = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), **named_tokens)
+        runner.chat_template = {name: _without_mutation(text) for name, text in templates.items()}
+        self._apply = runner.apply_chat_template
+        self.source = "\n".join(templates.values())
         # A variable with one of these names would not reach the template. It would set an option
         # of transformers, or even replace the template.
         parameters = inspect.signature(self._apply).parameters
@@ -65,7 +71,7 @@ class JinjaRenderer:
         return str(text)
 
     def reads(self, name: str) -> bool:
-        return name in self._source
+        return name in self.source
 
 
 def _without_mutation(source: str) -> str:

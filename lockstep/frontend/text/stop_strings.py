@@ -22,7 +22,7 @@ class StopStrings:
             end, cut = min(found)  # The match that ends first wins, as it would token by token.
             self.pending, self.found = "", text[cut:end]
             return text[:cut]
-        cut = min((_partial_match_start(text, stop) for stop in self._stops), default=len(text))
+        cut = min((partial_match_start(text, stop) for stop in self._stops), default=len(text))
         self.pending = text[cut:]
         return text[:cut]
 
@@ -57,7 +57,7 @@ class HiddenStops:
         return stop
 
 
-def _partial_match_start(text: str, stop: str) -> int:
+def partial_match_start(text: str, stop: str) -> int:
     """Return where the longest suffix of `text` that is a prefix of `stop` starts."""
     at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while at >= 0 and not stop.startswith(text[at:]):

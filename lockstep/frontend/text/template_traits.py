@@ -19,7 +19,7 @@ TOOL = {
     "type": "function",
     "function": {"name": CALL.name, "description": "", "parameters": SCHEMA},
 }
-USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
+USER, ANSWER = ({"role": role, "content": f"probe {role}"} for role in ("user", "assistant"))
 SYSTEM, SECOND_SYSTEM = ({"role": "system", "content": f"probe rule {n}"} for n in (1, 2))
 RESULT = {"role": "tool", "content": "probe result", "tool_call_id": CALL_ID}
 
@@ -32,6 +32,8 @@ class TemplateTraits(NamedTuple):
     arguments_as: ArgumentsAs | None
     tool_format: ToolFormat | None  # The format in which it writes those calls, if a known one.
     allows_second_call: bool  # In one message.
+    # Where the text that stands beside a call must go, if the template would lose it there.
+    text_of_call_in: Literal["own turn", "result"] | None
     shows_results: bool
     # Which of the user's messages must hold the system message, if the template would lose it.
     system_in: Literal["first", "last"] | None
@@ -52,6 +54,12 @@ def read_traits(renderer: Renderer) -> TemplateTraits:
         except Exception:  # A template can raise any of Python's exceptions.
             return ""
 
+    def shows_all(*messages: Json, tools: bool = False) -> bool:
+        text = render(*messages, tools=tools)
+        return all(message["content"] in text for message in messages) and (
+            not tools or CALL.name in text
+        )
+
     form: ArgumentsAs = "object"
     with_call = render(USER, _calling([CALL], form))
     if not with_call or repr(CALL.arguments) in with_call:
@@ -67,18 +75,26 @@ def read_traits(renderer: Renderer) -> TemplateTraits:
     elif SYSTEM["content"] not in (render(SYSTEM, USER, called, RESULT) or SYSTEM["content"]):
         system_in = "last"
 
-    with_tools, prompt = render(USER, tools=True), render(USER, prompt=True)
+    text_of_call_in: Literal["own turn", "result"] | None = None
+    if shows_calls and ANSWER["content"] not in with_call:
+        has_room = shows_all(USER, ANSWER, called | {"content": ""}, RESULT)
+        text_of_call_in = "own turn" if has_room else "result"
+
+    prompt = render(USER, prompt=True)
     turn = render(USER, ANSWER | {"reasoning_content": "Hm"}).removeprefix(prompt)
     before_reasoning = re.match(r"(\s*)<think>", turn)
     return TemplateTraits(
-        shows_tools=with_tools != render(USER),
+        shows_tools=shows_all(USER, tools=True)
+        and (system_in == "first" or shows_all(SYSTEM, USER, tools=True)),
         arguments_as=form if shows_calls else None,
         tool_format=_format_of(lambda call_id: render(USER, _calling([CALL], form, call_id))),
         allows_second_call=not shows_calls or SECOND_CALL.arguments["probe_key"] in with_two_calls,
+        text_of_call_in=text_of_call_in,
         shows_results=RESULT["content"] in render(USER, called, RESULT),
         system_in=system_in,
-        allows_second_system=SECOND_SYSTEM["content"] in render(SYSTEM, SECOND_SYSTEM, USER),
-        allows_late_system=SYSTEM["content"] in render(USER, ANSWER, SYSTEM, USER),
+        allows_second_system=shows_all(SYSTEM, SECOND_SYSTEM, USER),
+        allows_late_system=shows_all(USER, ANSWER, SYSTEM, USER)
+        and shows_all(SYSTEM, USER, ANSWER, SECOND_SYSTEM, USER),
         before_reasoning=before_reasoning[1] if before_reasoning else "",
     )
 

@@ -1,4 +1,4 @@
-"""The checkpoint's tokenizer."""
+"""The checkpoint's tokenizer, which the tokenizers library runs as its file describes it."""
 
 import json
 import re
@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from tokenizers.decoders import ByteLevel
+import msgspec
+import tokenizers
+from tokenizers import decoders, normalizers
 
 from lockstep.frontend.text.byte_level import BYTE_OF
+from lockstep.frontend.text.control_tokens import MARK, ControlTokens, is_control
 from lockstep.frontend.text.long_text import encode_in_pieces
-from lockstep.frontend.text.tokenizer_files import load_tokenizer
+from lockstep.frontend.text.tokenizer_files import TOKENIZER_FILE, read_tokenizer_files
 
 SENTENCE_END = re.compile(r"""[\n.!?\u3002\uff01\uff1f]["')\]*\u201d\u2019]*\s*\Z""")
 # How a SentencePiece vocabulary writes a space, and a byte that is not a character of its own.
@@ -21,8 +24,23 @@ class Tokenizer:
     """Encodes text, and decodes token ids."""
 
     def __init__(self, folder: Path) -> None:
-        self._backend, self.hf_tokenizer = load_tokenizer(folder)
-        eos_text = self.hf_tokenizer.eos_token
+        files = read_tokenizer_files(folder)
+        self.named_tokens, self.templates = files.named_tokens, files.templates
+        controls = [each for each in files.added_tokens if is_control(each.content, each.special)]
+        self.control_tokens = ControlTokens([token.content for token in controls])
+        for token in controls:
+            token.normalized = False  # Or it would be looked for after the marks have gone.
+        self.source = msgspec.json.encode(files.parts | {"added_tokens": files.added_tokens})
+        self._backend = _load(self.source)
+        for token in files.added_tokens:
+            if (found := self._backend.token_to_id(token.content)) != token.id:
+                raise ValueError(
+                    f"{TOKENIZER_FILE} or tokenizer_config.json lists {token.content!r} as token "
+                    f"{token.id}, but the tokenizers library makes it {found}"
+                )
+        own_steps = [] if self._backend.normalizer is None else [self._backend.normalizer]
+        self._backend.normalizer = normalizers.Sequence([normalizers.Replace(MARK, ""), *own_steps])
+        eos_text = self.named_tokens.get("eos_token")
         self.eos_token: int | None = self._backend.token_to_id(eos_text) if eos_text else None
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -36,12 +54,15 @@ class Tokenizer:
         self._prefix, self._suffix = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
         # The BOS token, if it is what the tokenizer puts before every text.
         prefix = "".join(map(self.token_string, self._prefix))
-        self._bos_text = prefix if prefix == self.hf_tokenizer.bos_token else None
+        self._bos_text = prefix if prefix == self.named_tokens.get("bos_token") else None
         decoder = self._backend.decoder
         self._is_sentencepiece = bool(decoder) and SPACE_PIECE.encode() in decoder.__getstate__()
-        # Whether encoding puts a space before a text, which decoding must take away again.
+        # Whether encoding puts a space before a text.
         space = self._backend.token_to_id(SPACE_PIECE) if self._is_sentencepiece else None
-        self.adds_space = space is not None and not self._backend.decode([space])
+        self._adds_space = space is not None and not self._backend.decode([space])
+        # A decoder may treat the start of a text specially, so a later part follows this word.
+        self._word = self._encode_piece("a")
+        self._word_length = len(self.decode(self._word))
 
     @property
     def size(self) -> int:
@@ -49,8 +70,8 @@ class Tokenizer:
 
     def to_json(self) -> str:
         """Return the tokenizer for grammars, which encode text from the middle of an answer."""
-        text = str(self._backend.to_str())
-        if not self.adds_space:
+        text = self.source.decode()
+        if not self._adds_space:
             return text
         spaces = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_PIECE}
         return json.dumps(json.loads(text) | {"normalizer": spaces, "pre_tokenizer": None})
@@ -64,7 +85,7 @@ class Tokenizer:
 
     def encode_part(self, text: str) -> list[int]:
         """Return the tokens of a text that follows a line break, so that no space is added."""
-        if not self.adds_space:
+        if not self._adds_space:
             return self.encode(text)
         return self.encode(f"\n{text}")[len(self.encode("\n")) :]
 
@@ -83,16 +104,11 @@ class Tokenizer:
 
     def decode(self, tokens: list[int], keep_special: bool = False) -> str:
         """Return the text of tokens that begin a text."""
-        text = self.decode_part(tokens, keep_special)
-        return text.removeprefix(" ") if self.adds_space else text
+        return str(self._backend.decode(tokens, skip_special_tokens=not keep_special))
 
     def decode_part(self, tokens: list[int], keep_special: bool = False) -> str:
         """Return the text that tokens add to those before them, with any space at its start."""
-        if not self._is_sentencepiece:
-            return str(self._backend.decode(tokens, skip_special_tokens=not keep_special))
-        # The library would lose a whole run of byte tokens to one character that is incomplete.
-        shown = (token for token in tokens if keep_special or token not in self._special_ids)
-        return b"".join(map(self.token_bytes, shown)).decode(errors="replace")
+        return self.decode(self._word + tokens, keep_special)[self._word_length :]
 
     def has_text(self, token: int, keep_special: bool) -> bool:
         """Return whether `decode` writes this token. Models have more rows than tokens."""
@@ -115,7 +131,7 @@ class Tokenizer:
         if self._is_sentencepiece:
             byte = BYTE_PIECE.fullmatch(string)
             return bytes.fromhex(byte[1]) if byte else string.replace(SPACE_PIECE, " ").encode()
-        is_byte_level = isinstance(self._backend.decoder, ByteLevel)
+        is_byte_level = isinstance(self._backend.decoder, decoders.ByteLevel)
         if is_byte_level and token not in self.added_tokens and BYTE_OF.keys() >= set(string):
             return bytes(BYTE_OF[character] for character in string)
         return self.decode_part([token], keep_special=True).encode()
@@ -123,3 +139,10 @@ class Tokenizer:
     def _encode_piece(self, text: str) -> list[int]:
         # Only the batch form of this call releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+
+def _load(source: bytes) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_buffer(source)
+    except Exception as error:  # The tokenizers library raises plain `Exception`.
+        raise ValueError(f"{TOKENIZER_FILE} is malformed: {error}") from None

@@ -1,4 +1,4 @@
-"""Loads a checkpoint's tokenizer from whichever file it comes as, without running its code."""
+"""Reads a checkpoint's tokenizer and chat templates, without running its code."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -6,97 +6,127 @@ from typing import Any, NamedTuple
 import msgspec
 import tokenizers
 from sentencepiece import SentencePieceProcessor
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 from lockstep.frontend.checkpoint_files import read_json
 from lockstep.frontend.text import tiktoken_model
 
-CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-TEMPLATE_FILE = "chat_template.jinja"
+TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+TEMPLATE_FILE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 # A converted SentencePiece model must give this text the ids that its own library gives.
 SAMPLE = "Tokens,  words and 12345 \uff21\ufb01 caf\u00e9s:\n\t\u4e16\u754c \U0001f642"
 
 
-class LoadedTokenizer(NamedTuple):
-    backend: tokenizers.Tokenizer
-    # Transformers' tokenizer, which applies the chat template and names BOS and EOS.
-    hf_tokenizer: Any
+class AddedToken(msgspec.Struct, kw_only=True):
+    """An entry of `added_tokens` in tokenizer.json."""
 
-
-class _Token(msgspec.Struct):
+    id: int = -1
     content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = True
 
 
-class _TiktokenConfig(msgspec.Struct):
-    bos_token: str | _Token | None = None
-    eos_token: str | _Token | None = None
-    chat_template: str | None = None
+class _NamedTokens(msgspec.Struct):
+    bos_token: str | AddedToken | None = None
+    eos_token: str | AddedToken | None = None
+    pad_token: str | AddedToken | None = None
+    unk_token: str | AddedToken | None = None
+    sep_token: str | AddedToken | None = None
 
 
-def load_tokenizer(folder: Path) -> LoadedTokenizer:
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _Config(_NamedTokens):
+    add_bos_token: bool = True
+    added_tokens_decoder: dict[int, AddedToken] = {}
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+class TokenizerFiles(NamedTuple):
+    parts: dict[str, Any]  # The top-level keys of tokenizer.json, as yet undecoded.
+    added_tokens: list[AddedToken]
+    named_tokens: dict[str, str]  # The texts of `bos_token`, `eos_token` and so on.
+    templates: dict[str, str]  # By name. A checkpoint's only one is "default".
+
+
+def read_tokenizer_files(folder: Path) -> TokenizerFiles:
     """Raises a ValueError that names the file at fault."""
-    config, *_ = [read_json(folder / name) for name in CONFIG_FILES]
-    template = _read_template(folder / TEMPLATE_FILE)
-    if (folder / "tokenizer.json").exists():
-        if "auto_map" in config:  # It names a class of the checkpoint's own, which is not needed.
-            return _load(PreTrainedTokenizerFast, folder)
-        # Where Mistral's library is installed, transformers would otherwise prefer it to the file.
-        return _load(AutoTokenizer, folder, mistral_format=False)
-    if (folder / tiktoken_model.FILE_NAME).exists():
-        return _load_tiktoken(folder, config, template)
-    return _load_sentencepiece(folder, config.get("add_bos_token", True))
-
-
-def _read_template(path: Path) -> str | None:
+    config = _read(folder / CONFIG_FILE, _Config)
+    older = _read(folder / "special_tokens_map.json", _NamedTokens)
+    named = {
+        name: token if isinstance(token, str) else token.content
+        for name in _NamedTokens.__struct_fields__
+        if (token := getattr(config, name) or getattr(older, name))
+    }
     try:
-        return path.read_text("utf-8") if path.exists() else None
-    except UnicodeError as error:
-        raise ValueError(f"{path.name} is not UTF-8: {error}") from None
+        parts = msgspec.json.decode(_tokenizer_json(folder, config), type=dict[str, msgspec.Raw])
+        added = msgspec.json.decode(parts.get("added_tokens", b"[]"), type=list[AddedToken])
+    except msgspec.DecodeError as error:
+        raise ValueError(f"{TOKENIZER_FILE} is malformed: {error}") from None
+    # Some checkpoints list their newest tokens only in the config.
+    taken = {key for token in added for key in (token.id, token.content)}
+    for id_, token in sorted(config.added_tokens_decoder.items()):
+        if taken.isdisjoint((id_, token.content)):
+            added.append(msgspec.structs.replace(token, id=id_))
+    return TokenizerFiles(parts, added, named, _templates(folder, config))
 
 
-def _load_tiktoken(folder: Path, stored: dict[str, Any], template: str | None) -> LoadedTokenizer:
+def _read(path: Path, kind: type[Any]) -> Any:
     try:
-        config = msgspec.convert(stored, _TiktokenConfig)
+        return msgspec.convert(read_json(path), kind, str_keys=True)
     except msgspec.ValidationError as error:
-        raise ValueError(f"tokenizer_config.json has a bad value: {error}") from None
-    # Transformers would convert the file with another model's pattern, and takes a second to copy
-    # a vocabulary that it is given. It needs none for the chat template.
-    hf_tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()),
-        bos_token=getattr(config.bos_token, "content", config.bos_token),
-        eos_token=getattr(config.eos_token, "content", config.eos_token),
-        chat_template=template or config.chat_template,
-    )
-    return LoadedTokenizer(tiktoken_model.convert_tiktoken(folder), hf_tokenizer)
+        raise ValueError(f"{path.name} has a bad value: {error}") from None
 
 
-def _load_sentencepiece(folder: Path, adds_bos: bool) -> LoadedTokenizer:
+def _tokenizer_json(folder: Path, config: _Config) -> bytes | str:
+    """transformers is not asked for a tokenizer.json, since it rebuilds one by its class's name."""
+    if (folder / TOKENIZER_FILE).exists():
+        return (folder / TOKENIZER_FILE).read_bytes()
+    if (folder / tiktoken_model.FILE_NAME).exists():
+        return str(tiktoken_model.convert_tiktoken(folder).to_str())
+    return str(_convert_sentencepiece(folder, config.add_bos_token).to_str())
+
+
+def _convert_sentencepiece(folder: Path, adds_bos: bool) -> tokenizers.Tokenizer:
     try:
         original = SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
     except (OSError, RuntimeError) as error:
         raise ValueError(f"tokenizer.model is not a SentencePiece model: {error}") from None
-    loaded = _load(PreTrainedTokenizerFast, folder, add_bos_token=adds_bos)
-    if loaded.backend.encode(SAMPLE, add_special_tokens=False).ids != original.encode(SAMPLE):
+    try:
+        converted: tokenizers.Tokenizer = PreTrainedTokenizerFast.from_pretrained(
+            folder, trust_remote_code=False, add_bos_token=adds_bos
+        ).backend_tokenizer
+    except Exception as error:  # A malformed value can cause any of Python's exceptions.
+        raise ValueError(f"{CONFIG_FILE} or added_tokens.json has a bad value: {error}") from None
+    if converted.encode(SAMPLE, add_special_tokens=False).ids != original.encode(SAMPLE):
         raise ValueError(
             "tokenizer.model cannot be converted so that it gives the same ids. Put a "
-            "tokenizer.json beside it"
+            f"{TOKENIZER_FILE} beside it"
         )
-    return loaded
+    return converted
 
 
-def _load(kind: Any, folder: Path, **options: Any) -> LoadedTokenizer:
+def _templates(folder: Path, config: _Config) -> dict[str, str]:
+    """Files of their own take the place of the config's templates."""
+    paths = {path.stem: path for path in sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))}
+    if (folder / TEMPLATE_FILE).exists():
+        paths["default"] = folder / TEMPLATE_FILE
+    if paths:
+        return {name: _read_template(path) for name, path in paths.items()}
+    listed = config.chat_template or _read(folder / "chat_template.json", _Config).chat_template
+    if isinstance(listed, str):
+        return {"default": listed}
+    return {each.name: each.template for each in listed or ()}
+
+
+def _read_template(path: Path) -> str:
     try:
-        hf_tokenizer = kind.from_pretrained(folder, trust_remote_code=False, **options)
-        return LoadedTokenizer(hf_tokenizer.backend_tokenizer, hf_tokenizer)
-    except Exception as error:  # A malformed value can cause any of Python's exceptions.
-        _check_tokenizer_json(folder / "tokenizer.json")
-        names = [name for name in (*CONFIG_FILES, "config.json") if (folder / name).exists()]
-        raise ValueError(f"{' or '.join(names)} has a bad value: {error}") from None
-
-
-def _check_tokenizer_json(path: Path) -> None:
-    try:
-        if path.exists():
-            tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # The tokenizers library raises plain `Exception`.
-        raise ValueError(f"{path.name} is malformed: {error}") from None
+        return path.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise ValueError(f"{path.name} is not UTF-8: {error}") from None

@@ -11,6 +11,7 @@ from lockstep.frontend.tools.kimi import Kimi
 from lockstep.frontend.tools.llama import Llama
 from lockstep.frontend.tools.minimax import MiniMax
 from lockstep.frontend.tools.mistral import Mistral
+from lockstep.frontend.tools.nemotron import Nemotron
 from lockstep.frontend.tools.qwen_coder import QwenCoder
 
 # The keys are the choices of --tool-call-parser.
@@ -30,6 +31,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "mistral": Mistral(7),
     "mistral_v11": Mistral(11),
     "mistral_v13": Mistral(13),
+    "nemotron_json": Nemotron(),
     "openai": Harmony(),
 }
 # Where neither --tool-call-parser nor the chat template decides, a `model_type` gets its format

@@ -38,6 +38,10 @@ class CallWriter:
         self._reader = reader
         self._emit = emit
 
+    def text_key(self, name: str) -> str | None:
+        """Return the key for a tool's free text, or None if it is not a tool that takes any."""
+        return self.rules.tools[name].text_key if name in self.rules.tools else None
+
     def start(self, name: str) -> ArgumentTypes:
         """Begin a call. From here on its text can no longer go back into the answer."""
         if name not in self.rules.tools:

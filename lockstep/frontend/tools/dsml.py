@@ -32,6 +32,7 @@ class Dsml(ToolFormat):
         invoke: Match | None = start if start[1] else (yield from reader.expect(INVOKE))
         while invoke:
             arguments = ArgumentWriter(invoke[1], reader, calls)
+            yield from arguments.read_free_text(PARAMETER, INVOKE_END)
             while parameter := (yield from reader.accept(PARAMETER)):
                 is_string = parameter[2] == "true" if parameter[2] else None
                 yield from arguments.read_value(parameter[1], VALUE_END, is_string)

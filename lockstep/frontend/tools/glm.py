@@ -8,7 +8,7 @@ from lockstep.frontend.tools.signature import Signature
 from lockstep.frontend.tools.values import ArgumentWriter, arguments_rule, render_value
 
 NEXT_PART = f"(?P<next>{SPACE}(?:<arg_key>|</tool_call>|{END}))"
-HEAD = Pattern(f"{SPACE}({NAME}){NEXT_PART}")
+HEAD, ANY_HEAD = Pattern(f"{SPACE}({NAME}){NEXT_PART}"), Pattern(f"{SPACE}({NAME})")
 KEY = Pattern(f"{SPACE}<arg_key>([^<]{{0,256}})</arg_key>{SPACE}<arg_value>")
 # A value may itself hold its closing tag, so what follows the tag decides.
 VALUE_END = Pattern(f"</arg_value>{NEXT_PART}")
@@ -38,7 +38,10 @@ class Glm(ToolFormat):
         self._separator = separator
 
     def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:
-        arguments = ArgumentWriter((yield from reader.expect(HEAD))[1], reader, calls)
+        named = yield from reader.peek(ANY_HEAD)
+        head = ANY_HEAD if named and calls.text_key(named[1]) else HEAD
+        arguments = ArgumentWriter((yield from reader.expect(head))[1], reader, calls)
+        yield from arguments.read_free_text(KEY, CALL_END)
         while key := (yield from reader.accept(KEY)):
             yield from arguments.read_value(key[1], VALUE_END)
         yield from reader.expect(CALL_END)

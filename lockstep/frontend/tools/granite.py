@@ -4,9 +4,9 @@ import json
 
 from lockstep.frontend.tools.base import Call, CallWriter, ToolFormat
 from lockstep.frontend.tools.hermes import CLOSING
-from lockstep.frontend.tools.objects import object_rule, read_objects
+from lockstep.frontend.tools.objects import list_rule, object_rule, read_objects
 from lockstep.frontend.tools.reader import Match, Parser, Pattern, Reader
-from lockstep.frontend.tools.rules import GAP, Rules
+from lockstep.frontend.tools.rules import Rules
 from lockstep.frontend.tools.signature import Signature
 
 MARKER = "<|tool_call|>"
@@ -28,6 +28,4 @@ class Granite(ToolFormat):
         return MARKER + json.dumps([call._asdict() for call in calls], ensure_ascii=False)
 
     def block_rule(self, tools: dict[str, Signature], parallel: bool, rules: Rules) -> str:
-        call = object_rule(tools, rules)
-        more_calls = f'(", " {call})*' if parallel else ""
-        return f'{GAP} "[" {call} {more_calls} "]"'
+        return list_rule(object_rule(tools, rules), parallel)

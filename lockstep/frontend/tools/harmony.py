@@ -5,7 +5,7 @@ import json
 from lockstep.frontend.grammar.build import literal
 from lockstep.frontend.tools.base import NAME, Call, CallWriter, ToolFormat
 from lockstep.frontend.tools.json_stream import AT_END, copy_value
-from lockstep.frontend.tools.objects import OBJECT
+from lockstep.frontend.tools.objects import OBJECT, read_arguments
 from lockstep.frontend.tools.reader import Malformed, Match, Parser, Pattern, Reader, exactly
 from lockstep.frontend.tools.rules import Rules
 from lockstep.frontend.tools.signature import Signature
@@ -34,15 +34,19 @@ class Harmony(ToolFormat):
     markers = (START,)
 
     def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:
-        calls.start(start["name"])
-        yield from reader.skip_space()
-        if (yield from reader.peek(OBJECT)):
-            yield from copy_value(reader, calls.write)
-        elif (yield from reader.peek(AT_END)):
-            calls.write("{}")
+        name = start["name"]
+        if calls.text_key(name):
+            yield from read_arguments(name, reader, calls, CALL_END)
         else:
-            raise Malformed
-        calls.end()
+            calls.start(name)
+            yield from reader.skip_space()
+            if (yield from reader.peek(OBJECT)):
+                yield from copy_value(reader, calls.write)
+            elif (yield from reader.peek(AT_END)):
+                calls.write("{}")
+            else:
+                raise Malformed
+            calls.end()
         yield from reader.accept(CALL_END)
 
     def render(self, calls: list[Call]) -> str:

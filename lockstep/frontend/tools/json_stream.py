@@ -5,7 +5,7 @@ unknown escapes, and a comma before a closing bracket.
 """
 
 import json
-from typing import Any
+from typing import Any, Literal
 
 import jiter
 
@@ -97,10 +97,11 @@ def as_json(text: str) -> str | None:
     return "".join(parts)
 
 
-def decode_arguments(text: str) -> dict[str, Any]:
+def decode_arguments(text: str, partial_strings: bool = False) -> dict[str, Any]:
     """Return a call's arguments, as far as they are complete. Anything but an object has none."""
+    mode: Literal["trailing-strings", "on"] = "trailing-strings" if partial_strings else "on"
     try:
-        value = jiter.from_json(text.encode(), partial_mode=True, allow_inf_nan=False)
+        value = jiter.from_json(text.encode(), partial_mode=mode, allow_inf_nan=False)
     except ValueError:
         return {}
     return value if isinstance(value, dict) else {}

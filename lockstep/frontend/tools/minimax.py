@@ -30,6 +30,7 @@ class MiniMax(ToolFormat):
         invoke: Match | None = start if start[1] else (yield from reader.expect(INVOKE))
         while invoke:
             arguments = ArgumentWriter(invoke[1], reader, calls)
+            yield from arguments.read_free_text(PARAMETER, INVOKE_END)
             while parameter := (yield from reader.accept(PARAMETER)):
                 yield from arguments.read_value(parameter["key"], VALUE_END)
             yield from reader.expect(INVOKE_END)

@@ -6,9 +6,9 @@ from typing import Literal
 
 from lockstep.frontend.grammar.build import literal
 from lockstep.frontend.tools.base import NAME, Call, CallWriter, ToolFormat
-from lockstep.frontend.tools.objects import object_rule, read_arguments, read_objects
+from lockstep.frontend.tools.objects import list_rule, object_rule, read_arguments, read_objects
 from lockstep.frontend.tools.reader import SPACE, Match, Parser, Pattern, Reader, exactly
-from lockstep.frontend.tools.rules import GAP, Rules
+from lockstep.frontend.tools.rules import Rules
 from lockstep.frontend.tools.signature import Signature
 
 MARKER, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
@@ -40,7 +40,7 @@ class Mistral(ToolFormat):
 
     def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:
         if head := (yield from reader.accept(HEAD)):
-            yield from read_arguments(head[1], reader, calls)
+            yield from read_arguments(head[1], reader, calls, self.start)
         else:
             yield from read_objects(reader, calls)
 
@@ -57,10 +57,9 @@ class Mistral(ToolFormat):
 
     def block_rule(self, tools: dict[str, Signature], parallel: bool, rules: Rules) -> str:
         item = object_rule(tools, rules, more_keys=f'(", \\"id\\": \\"" {ID_RULE} "\\"")?')
-        more_items = f'(", " {item})*' if parallel else ""
         after_name = f"({rules.token(CALL_ID)} {ID_RULE})? {rules.token(ARGS)}"
         named = (
             f"{literal(name)} {after_name} {rules.json_object(tool.schema)}"
             for name, tool in tools.items()
         )
-        return rules.one_of([f'{GAP} "[" {item} {more_items} "]"', *named])
+        return rules.one_of([list_rule(item, parallel), *named])

@@ -1,10 +1,12 @@
 """Decides from a request's tools which calls are parsed, and which grammar constrains them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from lockstep.frontend.errors import ApiError
+from lockstep.frontend.grammar.checks import WholeSchema
 from lockstep.frontend.grammar.schema import Schema, WorkBudget
-from lockstep.frontend.protocol.request import Conversation
+from lockstep.frontend.protocol.request import Conversation, ToolChoice
 from lockstep.frontend.tools.base import CallRules, ToolFormat
 from lockstep.frontend.tools.grammar import calls_only, text_and_calls
 from lockstep.frontend.tools.rules import Rules
@@ -19,6 +21,7 @@ class OutputPlan(NamedTuple):
     # If this is set too, it is the grammar of the whole output, in which `grammar` is `ANSWER`.
     frame: str | None = None
     call_rules: CallRules | None = None  # None if no tool may be called.
+    tool_schemas: Mapping[str, WholeSchema] = {}  # Of the tools whose calls must fit them.
 
 
 def callable_tools(conversation: Conversation) -> dict[str, Signature]:
@@ -33,8 +36,19 @@ def callable_tools(conversation: Conversation) -> dict[str, Signature]:
         raise ApiError("`tool_choice` asks for a tool that is not in `tools`.", param="tool_choice")
     budget = WorkBudget()
     return {
-        tool.name: Signature(Schema(tool.parameters or NO_ARGUMENTS, bool(tool.strict), budget))
+        tool.name: Signature(
+            Schema(tool.parameters or NO_ARGUMENTS, bool(tool.strict), budget), tool.text_key
+        )
         for tool in map(tools.__getitem__, dict.fromkeys(names))
+    }
+
+
+def promised_schemas(tools: dict[str, Signature], choice: ToolChoice) -> dict[str, WholeSchema]:
+    """Return the schemas that a call is promised to fit: all if one is required, or the strict."""
+    return {
+        name: WholeSchema.of(tool.schema)
+        for name, tool in tools.items()
+        if tool.schema.strict or choice.mode == "required"
     }
 
 
@@ -48,11 +62,12 @@ def plan_output(
     types = {name: signature.types for name, signature in signatures.items()}
     arguments = tool_format, signatures, choice.parallel, rules
     constrained = CallRules(types, choice.parallel, by_grammar=True)
+    schemas = promised_schemas(signatures, choice)
     if choice.mode == "required":
-        return OutputPlan(rules.source(calls_only(*arguments)), None, constrained)
+        return OutputPlan(rules.source(calls_only(*arguments)), None, constrained, schemas)
     if answer_grammar is not None:
         either = rules.source(f"{ANSWER} | {calls_only(*arguments)}")
-        return OutputPlan(answer_grammar, either, constrained._replace(only_at_start=True))
-    if any(signature.schema.strict for signature in signatures.values()):
-        return OutputPlan(rules.source(text_and_calls(*arguments)), None, constrained)
+        return OutputPlan(answer_grammar, either, constrained._replace(only_at_start=True), schemas)
+    if schemas:
+        return OutputPlan(rules.source(text_and_calls(*arguments)), None, constrained, schemas)
     return OutputPlan(None, None, CallRules(types, choice.parallel))

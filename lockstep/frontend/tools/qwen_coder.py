@@ -35,6 +35,7 @@ class QwenCoder(ToolFormat):
             yield from reader.expect(FUNCTION)
         name = (yield from reader.expect(HEAD))[1]
         arguments = ArgumentWriter(name, reader, calls, python=True)
+        yield from arguments.read_free_text(KEY, FUNCTION_END)
         while key := (yield from reader.accept(KEY)):
             yield from arguments.read_value(key[1], VALUE_END)
         yield from reader.expect(FUNCTION_END)

@@ -32,6 +32,7 @@ class Pattern:
     """
 
     def __init__(self, source: str) -> None:
+        self.source = source
         self.complete = regex.compile(source, regex.DOTALL)
         # This matches, partially, exactly where the pattern could still run past the text's end.
         self.undecided = regex.compile(f"(?:{source}){NEVER}", regex.DOTALL)

@@ -13,13 +13,18 @@ GAP = r"/[ \n]{1,4}/?"
 class Rules:
     """Each method returns a Lark expression, and defines the rules that it needs."""
 
-    def __init__(self, added_token: Callable[[str], int | None], one_line: bool) -> None:
+    def __init__(
+        self, added_token: Callable[[str], int | None], one_line: bool, after: str = ""
+    ) -> None:
+        """With `after`, each grammar first takes any text up to and including that."""
         self._added_token = added_token
         self._one_line = one_line
         self._names: dict[tuple[str, str], str] = {}
         self._lines: list[str] = []
+        self._lead = after and f"{self.text_through(after)} {GAP}"
 
     def source(self, start: str) -> str:
+        start = f"{self._lead} ({start})" if self._lead else start
         return check_grammar_size("\n".join([f"start: {start}", *self._lines]))
 
     def rule(self, expression: str, options: str = "", prefix: str = "r") -> str:

@@ -17,12 +17,14 @@ class SectionFormat(ToolFormat):
         self.markers, self.loose_starts = self.special_tokens[:1], self.special_tokens[2:3]
         self._call_start, self._section_end = Pattern(SPACE + begin), Pattern(SPACE + closing)
         self._call_end = Pattern(f"{self.after_arguments}(?:{SPACE}{end})?")
+        self._text_end = Pattern(f"{self.after_arguments}{end}|{closing}")
 
     def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:
         if start[0] in self.markers:
             yield from reader.expect(self._call_start)
         while True:
-            yield from read_arguments((yield from reader.expect(self.head))["name"], reader, calls)
+            name = (yield from reader.expect(self.head))["name"]
+            yield from read_arguments(name, reader, calls, self._text_end)
             yield from reader.accept(self._call_end)
             reader.record()
             if not (yield from reader.accept(self._call_start)):

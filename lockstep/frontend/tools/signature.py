@@ -76,6 +76,7 @@ class ArgumentTypes(NamedTuple):
 
     by_key: dict[str, ValueType]
     others: ValueType
+    text_key: str | None = None  # See `Tool.text_key`.
 
     def of(self, key: str) -> ValueType:
         return self.by_key.get(key, self.others)
@@ -84,7 +85,7 @@ class ArgumentTypes(NamedTuple):
 class Signature:
     """Looks through references, `allOf`, `anyOf` and `oneOf`, so that spelling does not matter."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, text_key: str | None = None) -> None:
         self.schema = schema
         # By the identity of a node, which is kept alive beside its result. An entry is made before
         # its node is read, which ends a cycle of references.
@@ -96,7 +97,7 @@ class Signature:
             for key, node in variant.properties.items():
                 by_key[key] = self._counted(by_key.get(key, NO_VALUE).union(self.value_type(node)))
         others = self._any_of(variant.additional for variant in self.variants)
-        self.types = ArgumentTypes(by_key, others)
+        self.types = ArgumentTypes(by_key, others, text_key)
 
     def value_type(self, node: Any) -> ValueType:
         if not isinstance(node, dict):

@@ -12,6 +12,7 @@ from typing import Any
 from lockstep.frontend.grammar.build import literal
 from lockstep.frontend.grammar.schema import CHARACTERS_PER_PART
 from lockstep.frontend.tools.base import CallWriter
+from lockstep.frontend.tools.free_text import copy_free_text
 from lockstep.frontend.tools.json_stream import as_json, copy_value, escaped
 from lockstep.frontend.tools.reader import END, NEVER, SPACE, Malformed, Parser, Pattern, Reader
 from lockstep.frontend.tools.rules import Rules
@@ -32,6 +33,12 @@ class ArgumentWriter:
         self._python = python
         self._separator = ""
         calls.write("{")
+
+    def read_free_text(self, first_key: Pattern, end: Pattern) -> Parser[None]:
+        """Read any free text that stands where the first key, or the call's `end`, is due."""
+        reader, key = self._reader, self.types.text_key
+        if key and not ((yield from reader.peek(first_key)) or (yield from reader.peek(end))):
+            yield from copy_free_text(key, reader, self._calls, end)
 
     def read_value(self, key: str, end: Pattern, is_string: bool | None = None) -> Parser[None]:
         """Read a value and the `end` after it. `is_string` is what the model says of its type."""

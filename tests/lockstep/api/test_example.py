@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.processes import Command
 
-pytestmark = pytest.mark.extended
+pytestmark = pytest.mark.slow
 
 
 def test_the_reward_rises_and_runs_on_one_and_two_ranks_are_equal():

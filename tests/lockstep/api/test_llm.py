@@ -132,14 +132,12 @@ def test_a_start_that_fails_says_why(granite):
         lockstep.LLM(granite, max_model_length=9)
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_model_that_cannot_load_says_why(granite, ranks):
     with pytest.raises(RuntimeError, match="cannot start: --max-seq-len 9999 is over"):
         lockstep.LLM(granite, max_model_len=9999, ranks=ranks)
 
 
-@pytest.mark.extended
 def test_under_a_trainers_torchrun_beside_its_own_modules(granite, tmp_path):
     new = checkpoints.retrained(granite, tmp_path / "new")
     (tmp_path / "train.py").write_text(SCRIPT)
@@ -152,7 +150,6 @@ def test_under_a_trainers_torchrun_beside_its_own_modules(granite, tmp_path):
         assert run.output.replace("\n", "") == json.dumps(["mine", "mine", tokens]) * 2
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize(("ranks", "ending"), [(1, "killed"), (2, "killed"), (2, "forgets")])
 def test_no_process_outlives_the_program(granite, ranks, ending):
     script = f"import lockstep, time; llm = lockstep.LLM({str(granite)!r}, ranks={ranks}); "

@@ -36,7 +36,7 @@ def test_the_acceptance_that_breaks_even(tokens, drafts, acceptance):
     assert acceptance_for(tokens, drafts) == acceptance
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_bench_reports_every_workload_as_text_json_and_a_plot(granite, tmp_path):
     files = ["--json", tmp_path / "all.json", "--plot", tmp_path / "plot.svg"]
     with Server(granite, "--no-enable-prefix-caching --api-key key", ranks=1) as server:
@@ -60,7 +60,7 @@ def test_bench_reports_every_workload_as_text_json_and_a_plot(granite, tmp_path)
     assert "Between tokens, ms" in (tmp_path / "plot.svg").read_text()
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_bench_starts_its_own_servers_and_scores_int8(granite):
     command = [*LOCKSTEP, "bench", granite, "--runs", 1, "--suite", "int8"]
     with Command(command, env={"CUDA_VISIBLE_DEVICES": "", "LOCKSTEP_API_KEY": "key"}) as run:
@@ -69,7 +69,7 @@ def test_bench_starts_its_own_servers_and_scores_int8(granite):
     assert 0 < abs(float(change)) < 2
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_the_quantized_suite_compares_packed_weights_with_floats_and_with_the_plan(qwen3):
     bench = BenchContext(str(qwen3), threads=1, runs=1, url=None, llama_cpp=None, llama_cpp_q8=None)
     perplexities, memories = SUITE_FUNCTIONS["quantized"](bench)
@@ -93,7 +93,7 @@ def test_a_scrape_is_charged_with_the_longest_gap_that_it_touches():
     assert delays(arrivals, [(1, 2), (18, 21), (30, 31), (50, 60)]) == [0, 7, 7]
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_the_scrape_suite_has_deepseeks_number_of_series(tmp_path):
     command = [*LOCKSTEP, "bench", "--runs", 1, "--suite", "scrape", "--json", tmp_path / "a"]
     with Command(command) as run:
@@ -104,7 +104,7 @@ def test_the_scrape_suite_has_deepseeks_number_of_series(tmp_path):
     assert min(turns["rows"][0]["Longest turn, ms"]) > 0
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_beside_each_heavy_request_the_server_answers_others(granite, tmp_path):
     command = [*LOCKSTEP, "bench", granite, "--suite", "isolation", "--json", tmp_path / "a"]
     with Command(command) as run:
@@ -135,7 +135,7 @@ def test_a_random_checkpoint_is_served_and_its_bytes_are_counted(family, tmp_pat
     assert reads[1] < 0.9 * reads[0]
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_the_faults_suite_sees_no_changed_token_and_names_every_faulty_rank():
     bench = BenchContext("", threads=1, runs=1, url=None, llama_cpp=None, llama_cpp_q8=None)
     with bench.stack:
@@ -146,7 +146,7 @@ def test_the_faults_suite_sees_no_changed_token_and_names_every_faulty_rank():
     assert unseen[faults.WRONG_LOGPROB] + unseen[faults.WRONG_TOKEN] > 0
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_the_resume_suite_finds_every_answer_equal(monkeypatch):
     monkeypatch.setattr(resume, "FAULTS_PER_RUN", 2)
     bench = BenchContext("", threads=2, runs=1, url=None, llama_cpp=None, llama_cpp_q8=None)
@@ -156,7 +156,7 @@ def test_the_resume_suite_finds_every_answer_equal(monkeypatch):
     assert total["Equal"] == total["Answers"] == 2 * len(resume.LOAD) and total["Choices resumed"]
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_the_suites_for_trainers_time_updates_and_the_python_api(granite, tmp_path):
     command = [*LOCKSTEP, "bench", granite, "--runs", 1, "--json", tmp_path / "a"]
     with Command([*command, "--suite", "weight-updates", "python"]) as run:

@@ -42,7 +42,7 @@ def test_the_simulated_step_counts_what_all_ranks_would_exchange():
     )
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_the_suites_run(granite, tmp_path):
     suites = ["--suite", "groups", "scale", "placement", "--runs", 1, "--json", tmp_path / "out"]
     with Command([*LOCKSTEP, "bench", granite, *suites]) as run:

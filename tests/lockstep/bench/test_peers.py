@@ -104,7 +104,7 @@ def test_every_format_can_be_asked_for():
     assert ("stored", *ON_LOAD_FORMATS, *PRESETS) == BENCH_FORMATS
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_the_peers_suite_sets_each_format_against_its_own_gguf(granite, tmp_path, pytestconfig):
     peer = ik_llama_cpp(tmp_path)
     # Lockstep takes vLLM's flags, so it stands in for vLLM.
@@ -122,7 +122,7 @@ def test_the_peers_suite_sets_each_format_against_its_own_gguf(granite, tmp_path
     assert len({row["Perplexity"] for row in scores}) == 3
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_limit_suite_packs_a_format_once(qwen3, tmp_path):
     store = tmp_path / "packed"

@@ -158,7 +158,7 @@ def test_errors_are_retried_on_request_and_another_model_is_noticed(granite, pat
     assert found == [("a", "other/model", None), *((n, str(granite), None) for n in "bc")]
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 @pytest.mark.parametrize("message", ["File too large", "was replaced"])
 def test_a_job_that_loses_its_output_fails_and_then_resumes(granite, path, message):
     source, count = path.with_name("in"), 200

@@ -232,7 +232,6 @@ def test_a_template_cannot_leave_its_sandbox(server):
         chat(server, {"chat_template_kwargs": {"escape": True}})
 
 
-@pytest.mark.extended
 def test_a_client_that_stops_reading_loses_its_slot(server):
     # The first chunk, with the prompt's log-probabilities, overfills the sockets' buffers.
     body = {"prompt": prompt(2000), "max_tokens": 2000, "ignore_eos": True, "stream": True}

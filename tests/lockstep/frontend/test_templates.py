@@ -12,7 +12,7 @@ from lockstep.frontend.text.history import one_call_at_a_time
 from lockstep.frontend.tools import TOOL_FORMATS
 from lockstep.frontend.tools.base import Call
 from tests.support.scripted import ScriptedServer, text_model
-from tests.support.templates import TEMPLATES, with_variants_extended
+from tests.support.templates import TEMPLATES, with_variants_slow
 
 SCHEMA = {"type": "object", "properties": {"version": {"type": "string"}, "n": {"type": "integer"}}}
 TOOL = {"name": "install", "description": "Sets Python up.", "parameters": SCHEMA}
@@ -21,7 +21,7 @@ CALLS = [Call("install", {"version": "3.10", "n": 2}), Call("install", {"version
 QUESTION = {"role": "user", "content": "Go."}
 
 
-@pytest.fixture(scope="module", params=with_variants_extended([*TEMPLATES, *ENCODINGS]))
+@pytest.fixture(scope="module", params=with_variants_slow([*TEMPLATES, *ENCODINGS]))
 def server(request, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp("template")
     family = name if name in ENCODINGS else "qwen3_moe"

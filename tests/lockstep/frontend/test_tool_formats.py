@@ -20,9 +20,9 @@ from tests.lockstep.frontend.test_output import calls_in
 from tests.support.checkpoints import VOCAB
 from tests.support.schemas import Generator
 from tests.support.scripted import END_TOKEN, MARKERS, matcher, text_model
-from tests.support.templates import VARIANTS, with_variants_extended
+from tests.support.templates import VARIANTS, with_variants_slow
 
-FORMATS = with_variants_extended(TOOL_FORMATS)
+FORMATS = with_variants_slow(TOOL_FORMATS)
 TAGGED = ["glm45", "glm47", "qwen3_coder", "deepseek_v4", "minimax_m2"]
 VOCABULARIES = ["marker tokens", "plain text"]
 # The models of these formats have their markers as tokens, with few exceptions.
@@ -30,7 +30,7 @@ SELDOM_PLAIN = ["kimi_k2", "llama3_json", "minimax_m2", "mistral", "openai"]
 in_each_vocabulary = pytest.mark.parametrize(
     ("model", "name"),
     [
-        pytest.param(kind, name, marks=[pytest.mark.extended] * is_variant)
+        pytest.param(kind, name, marks=[pytest.mark.slow] * is_variant)
         for kind in VOCABULARIES
         for name in TOOL_FORMATS
         for is_variant in [name in VARIANTS or (kind == "plain text" and name in SELDOM_PLAIN)]

@@ -30,7 +30,7 @@ def drafting_steps(rig, monkeypatch, count):
         ("granite", "native", 19, 9),
         ("qwen3", "native", 3, 20),
         ("qwen", "torch", 3, 9),
-        pytest.param("granite", "triton", 2, 3, marks=pytest.mark.extended),
+        pytest.param("granite", "triton", 2, 3, marks=pytest.mark.slow),
     ],
 )
 def test_dflash_agrees_with_a_plain_reference(

@@ -20,7 +20,7 @@ def test_logits_and_greedy_tokens_agree_with_transformers(request, name, kernels
     assert_agrees(folder, REQUESTS, answers, tolerance=2e-4)
 
 
-@pytest.mark.parametrize("kernels", ["native", pytest.param("torch", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("kernels", ["native", pytest.param("torch", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", MORE_FAMILIES)
 def test_the_other_families_agree_too(tiny_of, family, kernels):
     """The longer prompts pass every window, and the top-k of every indexer."""

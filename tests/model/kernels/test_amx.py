@@ -16,7 +16,7 @@ from tests.support.kernel_contract import KernelContract
 from tests.support.operands import normal
 from tests.support.weight_formats import random_weight
 
-pytestmark = pytest.mark.extended
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -104,8 +104,8 @@ def test_bfloat16_agrees_too(run):
 @pytest.mark.parametrize(
     ("name", "mode"),
     [
-        pytest.param("qwen", "snapshot", marks=pytest.mark.extended),
-        pytest.param("v3", "snapshot", marks=pytest.mark.extended),
+        pytest.param("qwen", "snapshot", marks=pytest.mark.slow),
+        pytest.param("v3", "snapshot", marks=pytest.mark.slow),
         ("v4", "replay"),
     ],
 )

@@ -40,9 +40,9 @@ INSTRUCTIONS = {
     scope="module",
     params=[
         ("bfloat16", 80, "one"),
-        pytest.param(("bfloat16", 80, "all"), marks=pytest.mark.extended),
-        pytest.param(("bfloat16", 90, "all"), marks=pytest.mark.extended),
-        pytest.param(("float32", 80, "all"), marks=pytest.mark.extended),
+        pytest.param(("bfloat16", 80, "all"), marks=pytest.mark.slow),
+        pytest.param(("bfloat16", 90, "all"), marks=pytest.mark.slow),
+        pytest.param(("float32", 80, "all"), marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -80,7 +80,7 @@ def test_the_index_may_name_model_safetensors_and_chooses_between_two_copies(tmp
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param(family, marks=[] if family in USUAL_FAMILIES else pytest.mark.extended)
+        pytest.param(family, marks=[] if family in USUAL_FAMILIES else pytest.mark.slow)
         for family in checkpoints.FAMILIES
     ],
 )

@@ -34,9 +34,8 @@ class Cluster:
             model = Model(group, config, draft_fails=None)
             mine = [Drill("token", rank, n) for n, at in enumerate(faulty_ranks, 1) if at == rank]
             drills = Drills(mine, model, config.block_size)
-            self.executors.append(
-                Executor(ModelRunner(group, model, config), drills, FlightRecorder())
-            )
+            self.executors.append(Executor(group, FlightRecorder()))
+            self.executors[-1].attach(ModelRunner(group, model, config), drills)
         self.engine = Engine(self.executors[0], Scheduler(config))
         self.endings = []
 

@@ -13,14 +13,14 @@ from lockstep.ranks.options import Drill, Options
 from tests.ranks.crosscheck.test_faults import DRILLS, GREEDY, SAMPLED, blame_of, explained
 from tests.support.cluster import Cluster
 from tests.support.rig import Rig
-from tests.support.selection import in_ci
+from tests.support.selection import quick_if
 
 
 def one_for_each_group(request, groups):
     return [replace(request, id=str(group)) for group in range(groups)]
 
 
-@pytest.mark.parametrize("graphs", [False, in_ci(False, True)])
+@pytest.mark.parametrize("graphs", [False, quick_if(False, True)])
 def test_each_drill_is_blamed_on_its_rank_in_groups_of_three(glm, tmp_path, capsys, graphs):
     cases = [(kind, (1, 3, 5)[n % 3], (GREEDY, SAMPLED)[n % 2]) for n, kind in enumerate(DRILLS)]
     drills = tuple(Drill(kind, rank, 2 * n + 1) for n, (kind, rank, _) in enumerate(cases))
@@ -70,7 +70,7 @@ def test_a_drill_that_groups_of_one_cannot_see_is_refused(kind):
         ("deepseek_v3", {}),
         ("deepseek_v4", {}),
         ("qwen3_next", {}),
-        *(in_ci(False, each, {}) for each in ("gpt_oss", "glm_moe_dsa", "nemotron_h", "llama")),
+        *(quick_if(False, each, {}) for each in ("gpt_oss", "glm_moe_dsa", "nemotron_h", "llama")),
     ],
 )
 @torch.inference_mode()
@@ -113,7 +113,7 @@ def test_a_damaged_dispatch_fails_the_sequence_whose_row_it_was(granite, before,
     assert [len(answer.tokens) for answer in answers.values()] == [6, 6]
 
 
-@pytest.mark.parametrize("kernels", ["torch", in_ci(False, "triton")])
+@pytest.mark.parametrize("kernels", ["torch", quick_if(False, "triton")])
 @torch.inference_mode()
 def test_the_other_back_ends_check_attentions_weights_too(granite, kernels):
     pytest.importorskip(kernels)

@@ -66,8 +66,8 @@ def test_undoing_drafts_needs_no_value_on_the_host(rollback_states):
 @pytest.mark.parametrize(
     "variation",
     [
-        pytest.param("batched", marks=pytest.mark.extended),
-        pytest.param("four drafts", marks=pytest.mark.extended),
+        pytest.param("batched", marks=pytest.mark.slow),
+        pytest.param("four drafts", marks=pytest.mark.slow),
         "everything, replayed",
     ],
 )

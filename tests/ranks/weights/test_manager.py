@@ -16,7 +16,7 @@ from lockstep.scheduler.commands import DropWeights, LoadWeights, RemoveStaged, 
 from tests.support import checkpoints
 from tests.support.cluster import Cluster
 from tests.support.rig import Rig, workload
-from tests.support.selection import in_ci
+from tests.support.selection import quick_if
 
 REQUESTS = workload(6)
 
@@ -68,9 +68,9 @@ def fresh(folder, **options):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        in_ci(True, "glm4_moe", {"speculative": "mtp", "data_parallel_size": 2}),
-        in_ci(True, "granitemoehybrid", {"quantization": "int8", "dtype": "bfloat16"}),
-        *(in_ci(False, each, {}) for each in checkpoints.FAMILIES | checkpoints.MORE_FAMILIES),
+        quick_if(True, "glm4_moe", {"speculative": "mtp", "data_parallel_size": 2}),
+        quick_if(True, "granitemoehybrid", {"quantization": "int8", "dtype": "bfloat16"}),
+        *(quick_if(False, each, {}) for each in checkpoints.FAMILIES | checkpoints.MORE_FAMILIES),
     ],
 )
 def test_after_an_update_the_bits_are_a_fresh_servers(tiny_of, tmp_path, family, options):

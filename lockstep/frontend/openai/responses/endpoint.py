@@ -10,8 +10,8 @@ from lockstep.frontend.openai.responses.items import to_messages, to_tool_choice
 from lockstep.frontend.openai.responses.reply import ResponseReply
 from lockstep.frontend.openai.responses.schema import Item, ResponsesRequest, TextFormat
 from lockstep.frontend.openai.responses.store import (
-    ResponseStore,
     StoredResponse,
+    TenantResponses,
     response_ids_in,
 )
 from lockstep.frontend.protocol.endpoint import Endpoint, ParsedRequest, shared_options
@@ -37,7 +37,7 @@ class ResponsesEndpoint(Endpoint[ResponsesRequest]):
     body_type = ResponsesRequest
     id_prefix = "resp_"
 
-    def __init__(self, parameters: ParameterParser, store: ResponseStore) -> None:
+    def __init__(self, parameters: ParameterParser, store: TenantResponses) -> None:
         self._parameters = parameters
         self._store = store
 

@@ -8,6 +8,7 @@ from lockstep.frontend.openai.responses import schema
 from lockstep.frontend.protocol.options import MAX_TOOLS
 from lockstep.frontend.protocol.parameters import ParameterParser
 from lockstep.frontend.protocol.request import Message, Tool, ToolCall, ToolChoice
+from lockstep.frontend.tools.json_stream import decode_arguments
 
 # A custom tool takes free text. The model sees it as a function with this one argument.
 CUSTOM_KEY = "input"
@@ -71,9 +72,15 @@ def to_tools(
         name = _needed(tool, "name")
         full_name, is_custom = _full_name(name, namespace), tool.type == "custom"
         if tool.type == "namespace":
-            tools += to_tools(tool.tools or [], parameters, full_name)
+            inner = to_tools(tool.tools or [], parameters, full_name)
+            if inner and tool.description:  # Templates know only tools, so the first one has it.
+                first, about = inner[0][0], f"About all `{full_name}` tools: {tool.description}"
+                first.description = "\n\n".join(filter(None, [first.description, about]))
+            tools += inner
         elif is_custom:
-            custom = Tool(full_name, _custom_description(tool), CUSTOM_PARAMETERS)
+            custom = Tool(
+                full_name, _custom_description(tool), CUSTOM_PARAMETERS, text_key=CUSTOM_KEY
+            )
             tools.append((custom, ToolIdentity(name, namespace, is_custom)))
         else:
             function = Tool(full_name, tool.description, tool.parameters, tool.strict)
@@ -91,6 +98,16 @@ def to_tool_choice(body: schema.ResponsesRequest) -> ToolChoice:
         return ToolChoice("required", [choice.name or ""], parallel=False)
     names = [tool.name for tool in choice.tools or () if tool.name]
     return ToolChoice(choice.mode or "auto", names, parallel)
+
+
+def custom_input(arguments: str) -> str:
+    """Return a custom tool's text, under whichever key the model put it. Other JSON is the text."""
+    values = decode_arguments(arguments, partial_strings=True)
+    if len(values) == 1 and isinstance(text := next(iter(values.values())), str):
+        return text
+    if isinstance(text := values.get(CUSTOM_KEY), str):
+        return text
+    return arguments if values else ""
 
 
 def _custom_description(tool: schema.Tool) -> str | None:

@@ -7,8 +7,8 @@ import msgspec
 
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.generation import Generation
-from lockstep.frontend.openai.responses.items import CUSTOM_KEY, ToolIdentity
-from lockstep.frontend.openai.responses.store import ResponseStore, StoredResponse
+from lockstep.frontend.openai.responses.items import ToolIdentity, custom_input
+from lockstep.frontend.openai.responses.store import StoredResponse, TenantResponses
 from lockstep.frontend.protocol.endpoint import Reply
 from lockstep.frontend.protocol.events import (
     CallArguments,
@@ -20,7 +20,6 @@ from lockstep.frontend.protocol.events import (
     Text,
 )
 from lockstep.frontend.protocol.options import Json
-from lockstep.frontend.tools.json_stream import decode_arguments
 
 # For each type of item: the prefix of its id, and the name of the events that carry its text.
 ITEM_KINDS = {
@@ -38,7 +37,7 @@ class ResponseReply(Reply):
         self,
         settings: Json,
         tools: dict[str, ToolIdentity],
-        store: ResponseStore,
+        store: TenantResponses,
         to_store: list[StoredResponse],
         generation: Generation,
     ) -> None:
@@ -139,7 +138,7 @@ class ResponseReply(Reply):
             done["arguments"] = text
             self._emit_text("done", name=item["name"], arguments=text)
         elif kind == "custom_tool_call":
-            done["input"] = str(decode_arguments(text).get(CUSTOM_KEY, ""))
+            done["input"] = custom_input(text)
             self._emit_text("delta", delta=done["input"])
             self._emit_text("done", input=done["input"])
         else:
@@ -181,7 +180,7 @@ class ResponseReply(Reply):
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
             "output": list(self._output),
-            **self.generation.version_field,
+            **self.generation.model_fields,
         } | self._settings
 
     def _usage(self) -> Json:

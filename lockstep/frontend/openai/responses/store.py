@@ -3,7 +3,11 @@
 import re
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
+
+from lockstep.frontend.tenants import Tenant
 
 MAX_STORED_BYTES = 32 << 20
 ENTRY_BYTES = 400  # What an entry takes beside its JSON.
@@ -24,20 +28,41 @@ class StoredResponse(NamedTuple):
 
 
 class ResponseStore:
-    """When it is full, the responses that were used longest ago go. Any thread may use it."""
+    """Holds each tenant's responses. When it is full, the tenant that has the most makes room."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[str, StoredResponse] = OrderedDict()
-        self._size = 0
+        self._by_tenant: dict[Tenant, TenantResponses] = {}
         self._lock = threading.RLock()
+
+    def of(self, tenant: Tenant) -> "TenantResponses":
+        with self._lock:
+            return self._by_tenant.setdefault(tenant, TenantResponses(self._lock, self._make_room))
+
+    def _make_room(self) -> None:
+        tenants = self._by_tenant.values()
+        while sum(each.size for each in tenants) > MAX_STORED_BYTES:
+            max(tenants, key=lambda each: each.size).drop_oldest()
+
+
+class TenantResponses:
+    """The responses of one tenant, to which no other's exist. Any thread may use it."""
+
+    def __init__(self, lock: AbstractContextManager[bool], make_room: Callable[[], None]) -> None:
+        self.size = 0
+        self._entries: OrderedDict[str, StoredResponse] = OrderedDict()
+        self._lock = lock
+        self._make_room = make_room
 
     def put(self, response_id: str, entry: StoredResponse) -> None:
         with self._lock:
             self.delete(response_id)
             self._entries[response_id] = entry
-            self._size += entry.size
-            while self._size > MAX_STORED_BYTES:
-                self.delete(next(iter(self._entries)))
+            self.size += entry.size
+            self._make_room()
+
+    def drop_oldest(self) -> None:
+        """Drop the response that was used longest ago."""
+        self.delete(next(iter(self._entries)))
 
     def finish(self, response_id: str, response: bytes) -> None:
         with self._lock:
@@ -55,7 +80,7 @@ class ResponseStore:
     def delete(self, response_id: str) -> None:
         with self._lock:
             if entry := self._entries.pop(response_id, None):
-                self._size -= entry.size
+                self.size -= entry.size
 
     def conversation(self, response_id: str | None) -> list[StoredResponse] | None:
         """Return the turns up to this response, oldest first. None if any of them has gone."""
