@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+TOOLS := $(VENV)/tools
 NATIVE := $(wildcard model/kernels/cpu/csrc/* collectives/transports/*.cpp)
 GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU)
 # PyPI's torch is a CUDA build. On a GPU machine `===` also passes over any local +cpu build.
@@ -42,11 +43,17 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+$(TOOLS)/.ready: tests/deploy/install_tools.sh | $(READY)
+	bash $< $(TOOLS)
+	touch $@
+
 test: MARKERS = not slow
+test-all: $(TOOLS)/.ready
 test test-all: $(READY)
 	$(MAKE) --no-print-directory --jobs 2 lint pytest MARKERS='$(MARKERS)'
 
 pytest: $(READY)
+	PATH="$$PATH:$(abspath $(TOOLS))/bin" \
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m '$(MARKERS)' $(ARGS)
 
 gpu-check: $(READY)

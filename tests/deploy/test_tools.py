@@ -1,16 +1,19 @@
-"""Checks with Kubernetes' and Prometheus' own programs, which skip unless those are on PATH."""
+"""Checks with Kubernetes' and Prometheus' own programs, which `make test-all` installs."""
 
 import json
 import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
 import yaml
 
 from lockstep.bench.scale import DEEPSEEK_V3
 from tests.deploy.manifests import DEPLOY, FOLDERS, objects, queries, workload
 from tests.support.processes import LOCKSTEP, Command, free_port, wait_for
 from tests.support.selection import needs
+
+pytestmark = pytest.mark.slow
 
 # A stand-in for the controller's definition, with the fields of its v1 API that we use.
 GROUPS = """

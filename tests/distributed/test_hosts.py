@@ -5,14 +5,16 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import psutil
 import pytest
+import torch
 
 from lockstep.launch.hosts import HostsConfig, gather_hosts
 from lockstep.model.errors import ModelError
 from lockstep.scheduler.request import Request, SamplingParams
 from tests.support.faults import expect_loud_end
-from tests.support.hosts import LEADER, two_hosts
-from tests.support.processes import Command, Server, free_port, torchrun, wait_for
+from tests.support.hosts import ADDRESSES, LEADER, two_hosts
+from tests.support.processes import Command, Server, alive, free_port, torchrun, wait_for
 from tests.support.rig import Rig, prompt
 
 pytestmark = pytest.mark.slow
@@ -33,6 +35,17 @@ def test_two_hosts_give_one_hosts_bits_until_their_link_is_cut(glm):
         leader.wait_until_serving()
         assert worker.events("rank ready")[0]["transport"] == "gloo"
 
+        listening = {
+            each.laddr.ip
+            for process in leader.processes
+            if alive(process)
+            for each in process.net_connections()
+            if each.status == psutil.CONN_LISTEN
+        }
+        assert listening == {ADDRESSES[0], "127.0.0.1"}
+        keys = torch.distributed.TCPStore(ADDRESSES[0], 29500).list_keys()
+        assert keys and not [key for key in keys if "present" in key]  # Rank 0's has the secret.
+
         (choice,) = leader.complete(prompt(50), 30, logprobs=0).choices
         assert choice.token_ids == expected.tokens
         assert choice.logprobs.token_logprobs == [
@@ -49,7 +62,7 @@ def rendezvous_errors(*hosts):
 
     def call(node_rank, nnodes, timeout):
         try:
-            listener, _ = gather_hosts(
+            listener, *_ = gather_hosts(
                 HostsConfig(nnodes, node_rank, "127.0.0.1", port), nnodes, timeout
             )
         except ModelError as error:

@@ -25,7 +25,9 @@ def test_real_smollm2_agrees_with_transformers_and_answers_on_two_ranks():
             max_tokens=24,
             extra_body={"return_token_ids": True},
         ).choices
+        steps = server.http.post("/tokenize", json={"prompt": "Steps:\n\n1. Mix"}).json()
         server.interrupt()
+    assert 1116 in steps["tokens"]  # The blank line, which a rebuilt tokenizer makes two tokens.
     assert "Paris" in choice.message.content
 
     folder = hub.fetch_config_files(MODEL)

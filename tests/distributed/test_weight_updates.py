@@ -5,14 +5,16 @@ import io
 import json
 import shutil
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from lockstep.scheduler.request import Request, SamplingParams
 from tests.support import checkpoints
-from tests.support.processes import Command, Server, wait_for
+from tests.support.processes import Command, Server, free_port, wait_for
 from tests.support.rig import Rig, prompt
 
 pytestmark = pytest.mark.slow
@@ -24,7 +26,7 @@ PROMPT, SAMPLING = prompt(40), {"temperature": 0.8, "seed": 3, "logprobs": 1, "i
 
 @pytest.fixture(scope="module")
 def running_server(granite):
-    with Server(granite, f"{OPTIONS} --api-key {KEY} --step-timeout 20") as server:
+    with Server(granite, f"{OPTIONS} --api-key {KEY} --step-timeout 8") as server:
         server.http.headers["x-api-key"] = KEY
         yield server
         server.process.terminate()
@@ -192,11 +194,54 @@ def test_weights_can_change_during_a_sleep(server, granite, new, tmp_path, pool)
     post(server, "/sleep?level=2")
     held = pool.submit(generate, server)
     shutil.rmtree(gone)
-    assert "changed or removed" in post(server, "/wake_up", 409)["error"]["message"]
+    assert "is not a folder" in post(server, "/wake_up", 409)["error"]["message"]
     assert post(server, "/wake_up?tags=weights") == {"is_sleeping": True}
     post(server, "/update_weights", weight_dir=str(new))
     assert post(server, "/wake_up?tags=kv_cache") == {"is_sleeping": False}
     assert bits(held.result(60)) == fresh(new)
+
+
+def test_an_update_during_a_sleep_is_all_or_nothing(server, granite, new):
+    checkpoints.edit(new, lambda tensors: tensors["model.norm.weight"].div_(0))
+    post(server, "/sleep")
+    assert (
+        "infinity" in post(server, "/update_weights", 400, weight_dir=str(new))["error"]["message"]
+    )
+    post(server, "/wake_up")
+    assert bits(reply := generate(server)) == fresh(granite) and reply["weight_version"] == "first"
+
+
+def test_a_checkpoint_that_is_copied_over_while_it_loads_changes_nothing(
+    server, granite, new, pool
+):
+    path, done = new / "model.safetensors", threading.Event()
+    data, restarts = path.read_bytes(), server.metric("restarts_total")
+
+    def copy_over_and_over():
+        while not done.wait(0.002):
+            path.write_bytes(data)
+
+    copying = pool.submit(copy_over_and_over)
+    try:
+        for _ in range(10):
+            post(server, "/update_weights", 400, weight_dir=str(new))
+    finally:
+        done.set()
+    copying.result(10)
+    assert bits(generate(server)) == fresh(granite) and server.metric("restarts_total") == restarts
+
+
+def test_a_trainer_that_is_stopped_holds_nothing_up_for_long(server, granite, pool):
+    port = free_port()
+    script = f"""import os, signal, torch.distributed as dist
+store = dist.TCPStore("127.0.0.1", {port}, 3, is_master=True, wait_for_workers=False)
+os.kill(os.getpid(), signal.SIGSTOP)"""
+    with Command([sys.executable, "-c", script]) as trainer:
+        wait_for(lambda: trainer.process.status() == psutil.STATUS_STOPPED, 60)
+        info = {"master_address": "127.0.0.1", "master_port": port, "world_size": 3}
+        error = post(server, "/init_weight_transfer_engine", 400, init_info=info)["error"]
+        assert "took over 8 s" in error["message"]
+        assert bits(generate(server)) == fresh(granite)
 
 
 def test_a_trainers_tensors_replace_the_weights(server, new):

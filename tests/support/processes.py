@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).parents[2]
 LOCKSTEP = [sys.executable, "-m", "lockstep"]
 TIMEOUT_SECONDS = 200
+KEYS = ("LOCKSTEP_API_KEY", "VLLM_API_KEY", "LOCKSTEP_ADMIN_KEY")
 FRONT_END, MONITOR = "lockstep.frontend", "lockstep.monitor"
 
 
@@ -71,11 +72,9 @@ class Command:
         self.temp = Path(self._folder.name, "tmp")
         self.temp.mkdir()
         self._out, self._err = self.temp.with_name("out"), self.temp.with_name("err")
-        env = (
-            os.environ
-            | {"TMPDIR": str(self.temp), "XDG_STATE_HOME": self._folder.name}
-            | (env or {})
-        )
+        inherited = {name: value for name, value in os.environ.items() if name not in KEYS}
+        own_folders = {"TMPDIR": str(self.temp), "XDG_STATE_HOME": self._folder.name}
+        env = inherited | own_folders | (env or {})
         self.flight_dir = Path(self._folder.name, "lockstep", "flights")
         env.pop("TRITON_INTERPRET", None)
         with self._out.open("a") as out, self._err.open("a") as err:

@@ -149,6 +149,10 @@ class ScriptedServer:
         return allowed
 
     @property
+    def num_connections(self):
+        return len(self._server.server_state.connections)
+
+    @property
     def request(self):
         """The last request that reached the engine."""
         return self.engine.requests[-1]

@@ -2,9 +2,9 @@
 
 import pytest
 
-from lockstep.frontend.tools import kimi
-from lockstep.frontend.tools.deepseek import BEGIN, CLOSE, END, OPEN, SEPARATOR
-
+# ruff: noqa: RUF001
+OPEN, CLOSE = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+BEGIN, SEPARATOR, END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 TOOLS = "{% if tools %}<|turn|>tools\n{{ tools | tojson }}<|end|>{% endif %}"
 ARGUMENTS = "{% for key, value in c.function.arguments | items %}"
 VALUE = "{{ value if value is string else value | tojson }}"
@@ -91,9 +91,10 @@ TEMPLATES = {
     ),
     # It names a call only by its id.
     "kimi_k2": template(
-        f"{kimi.BEGIN}{{{{ c.id }}}}{kimi.SEPARATOR}{JSON_ARGUMENTS}{kimi.END}",
+        "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>"
+        f"{JSON_ARGUMENTS}<|tool_call_end|>",
         THINKS_IF_ON,
-        calls=(kimi.OPEN, kimi.CLOSE),
+        calls=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
     ).replace("{{ m.content }}", "{{ m.content }}{{ ' for ' ~ m.tool_call_id if m.tool_call_id }}"),
     # It always begins to think.
     "minimax_m2": template(
@@ -136,3 +137,32 @@ HARMONY = (
     "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content | tojson }}<|end|>"
     "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
 )
+
+TURN = "<|turn|>{{ m.role }}:{{ m.content }}<|end|>"
+PROMPT = "{{ '<|turn|>assistant:' if add_generation_prompt }}"
+# Each of these would lose a part of some conversations, or would change a client's text.
+AWKWARD = {
+    "only the last system message": (
+        "{% for m in (messages | selectattr('role', 'eq', 'system') | list)[-1:] %}" + TURN
+        + "{% endfor %}{% for m in messages if m.role != 'system' %}" + TURN + "{% endfor %}"
+        + PROMPT
+    ),
+    "no system message": (
+        "{% for m in messages if m.role != 'system' %}" + TURN + "{% endfor %}" + PROMPT
+    ),
+    "no results": "{% for m in messages if m.role != 'tool' %}" + TURN + "{% endfor %}" + PROMPT,
+    "tools only without a system message": TEMPLATES["hermes"].replace(
+        "{% if tools %}", "{% if tools and messages[0].role != 'system' %}"
+    ),
+    "no text beside a call": TEMPLATES["hermes"].replace(
+        "{{ m.content }}", "{{ m.content if not m.tool_calls }}"
+    ),
+    "trims and joins": (
+        "{% for m in messages %}{{ '<|turn|>' if m.role == 'assistant' }}{{ m.content | trim }}"
+        "{% endfor %}" + PROMPT
+    ),
+    "drops a switch": TEMPLATES["hermes"].replace(
+        "{{ m.content }}", "{{ m.content.replace('/no_think', '') }}"
+    ),
+    "escapes": TEMPLATES["hermes"].replace("{{ m.content }}", "{{ m.content | tojson }}"),
+}  # fmt: skip

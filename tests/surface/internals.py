@@ -8,7 +8,7 @@ from starlette.applications import Starlette
 from lockstep.cli import main as cli
 from lockstep.cli.arguments import build_parser
 from lockstep.collectives.order import Kind, Phase, Tag
-from lockstep.config import FrontendConfig, Keys
+from lockstep.config import FrontendConfig, Keys, RankArgs
 from lockstep.frontend.anthropic.schema import MessagesRequest
 from lockstep.frontend.control.routes import ControlRoutes
 from lockstep.frontend.errors import ApiError
@@ -56,7 +56,9 @@ def configuration(words):
     """Return what a command would start its rank, or its launcher, with. Nothing is started."""
     with mock.patch.object(cli, "start_rank") as start, mock.patch.object(cli, "_launch", start):
         run_command(words)
-    return msgspec.to_builtins(start.call_args.args)
+    arguments = start.call_args.args
+    # The job has all that the rank is given, apart from its options.
+    return msgspec.to_builtins([a.options if isinstance(a, RankArgs) else a for a in arguments])
 
 
 def application(api_keys):

@@ -69,9 +69,7 @@ IGNORED = {
     "--prefill-context-parallel-size": one_of("1"),
     "--response-role": one_of("assistant"),
     "--runner": one_of("auto generate"),
-    "--scheduling-policy": one_of("fcfs priority"),
     "--task": one_of("auto generate"),
-    "--tokenizer-mode": one_of("auto hf slow deepseek_v32 deepseek_v4"),
 }
 ENGINE = HELP | {
     "--ranks --tensor-parallel-size -tp": VALUE,
@@ -136,7 +134,8 @@ ENGINE = HELP | {
     "--chat-template": VALUE,
     "--tool-call-parser": one_of(
         "granite glm45 glm47 hermes qwen3_coder deepseek_v3 deepseek_v31 deepseek_v4 "
-        "deepseek_v32 kimi_k2 llama3_json minimax_m2 mistral mistral_v11 mistral_v13 openai"
+        "deepseek_v32 kimi_k2 llama3_json minimax_m2 mistral mistral_v11 mistral_v13 openai "
+        "nemotron_json"
     ),
     "--enable-auto-tool-choice": SWITCH,
     "--reasoning-parser": one_of(
@@ -156,8 +155,11 @@ ENGINE = HELP | {
     "--allowed-origins": VALUES,
     "--disable-access-log-for-endpoints": VALUE,
     "--expert-metrics --no-expert-metrics": SWITCH,
+    "--share-prefix-cache --no-share-prefix-cache": SWITCH,
+    "--scheduling-policy": one_of("fcfs priority"),
+    "--tokenizer-mode": one_of("auto hf slow deepseek_v32 deepseek_v4"),
 }
-SERVE = ENGINE | {"MODEL": OPTIONAL, "--api-key": VALUES, "--port": VALUE}
+SERVE = ENGINE | {"MODEL": OPTIONAL, "--api-key": VALUES, "--admin-key": VALUE, "--port": VALUE}
 GENERATE = ENGINE | {
     "PROMPT": OPTIONAL,
     "--input -i": VALUE,
@@ -210,7 +212,12 @@ ARRIVALS = [
     ("serve", "other", [(MODEL, "other"), ([MODEL], ["other"])]),
     ("serve", "--model other", [(MODEL, "other"), ([MODEL], ["other"])]),
     ("serve", "--port 8001", [(8000, 8001)]),
-    ("serve", "--api-key a b", [([], ["a", "b"])]),
+    ("serve", "--api-key a", [([], ["a"])]),
+    ("serve", "--api-key a b", [([], ["a", "b"]), (True, False)]),  # And no experts' metrics.
+    ("serve", "--admin-key c", [(None, "c")]),
+    ("serve", "--share-prefix-cache", [(False, True)]),
+    ("serve", "--scheduling-policy fcfs", [("priority", "fcfs")]),
+    ("serve", "--tokenizer-mode deepseek_v4", [("auto", "deepseek_v4")]),
     ("serve", "--revision v2", [(None, "v2")]),
     ("serve", "--download-dir there", [(None, "there")]),
     ("serve", "--device cpu", [("auto", "cpu")]),
@@ -318,7 +325,13 @@ PLAN = (
 
 @pytest.fixture(autouse=True)
 def no_inherited_settings(monkeypatch):
-    for name in ("LOCKSTEP_API_KEY", "VLLM_API_KEY", "LOCAL_WORLD_SIZE", "RANK"):
+    for name in (
+        "LOCKSTEP_API_KEY",
+        "VLLM_API_KEY",
+        "LOCKSTEP_ADMIN_KEY",
+        "LOCAL_WORLD_SIZE",
+        "RANK",
+    ):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -399,6 +412,9 @@ def test_the_variables_that_hold_a_key(monkeypatch):
         monkeypatch.setenv(name, f"from-{name}")
         assert changes(before, settings("serve")) == [([], [f"from-{name}"])]
     assert changes(before, settings("serve --api-key given")) == [([], ["given"])]
+    before = settings("serve")
+    monkeypatch.setenv("LOCKSTEP_ADMIN_KEY", "secret")
+    assert changes(before, settings("serve")) == [(None, "secret")]
 
 
 @pytest.mark.parametrize(
@@ -443,7 +459,8 @@ def test_the_files_of_a_batch_job(granite, tmp_path):
 
     found = {}
     for record in map(json.loads, results.read_text().splitlines()):
-        assert_listed("fields of a result", record, "id custom_id response error checkpoint")
+        listed = "id custom_id response error checkpoint model_digest request_digest"
+        assert_listed("fields of a result", record, listed)
         status = code = None
         if response := record["response"]:
             assert_listed("fields of its response", response, "status_code request_id body")

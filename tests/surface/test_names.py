@@ -55,7 +55,7 @@ SHARED = """
     stop_token_ids=[] ignore_eos=false skip_special_tokens=true structured_outputs guided_json
     guided_regex guided_choice guided_grammar cache_salt="" bad_words=[] allowed_token_ids
     include_stop_str_in_output=false priority=0 truncate_prompt_tokens truncation_side="left"
-    truncation_side:left truncation_side:right
+    truncation_side:left truncation_side:right bad_words_ids=[]
 """ + under("structured_outputs", "json json_object regex choice grammar disable_any_whitespace")
 SAMPLING = (
     SHARED
@@ -72,7 +72,8 @@ TOOL = 'type="function" type:function function!' + under(
 CONVERSATION = (
     " tools=[] chat_template_kwargs={} add_generation_prompt=true continue_final_message=false"
     + under("messages", "role! content name tool_calls tool_call_id reasoning reasoning_content")
-    + under("messages", "refusal" + values("role", "system developer user assistant tool"))
+    + under("messages", "refusal function_call")
+    + under("messages", values("role", "system developer user assistant tool"))
     + under("messages.content", "type! text refusal thinking")
     + values("messages.content.type", "text input_text output_text refusal thinking")
     + under("messages.tool_calls", CALLED + 'id="" function!')
@@ -113,7 +114,7 @@ RESPONSES = (
     + values("text.format.type", "text json_object json_schema")
 )
 BLOCK = (
-    "type! text thinking id name input tool_use_id content is_error tool_name title source"
+    "type! text thinking id name input tool_use_id content is_error tool_name title source context"
     + values("type", "text thinking redacted_thinking tool_use tool_result tool_reference document")
 )
 OUTPUT_FORMAT = "type! type:json_schema schema!"
@@ -256,6 +257,7 @@ def test_how_a_flight_record_names_a_position():
         "while setting up NCCL or shared memory",
         "while capturing CUDA graphs",
         "while running the warm-up step",
+        "while updating",
         "in start of step 3",
     ]
     assert_listed("positions", internals.position_texts(3), positions)

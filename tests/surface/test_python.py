@@ -29,7 +29,7 @@ SAMPLING_PARAMS = (
 )
 RESULTS = {
     "RequestOutput": "request_id prompt prompt_token_ids outputs prompt_logprobs "
-    "num_cached_tokens weight_version",
+    "num_cached_tokens weight_version system_fingerprint",
     "CompletionOutput": "index text token_ids finish_reason logprobs cumulative_logprob "
     "stop_reason routed_experts",
     "Logprob": "logprob rank decoded_token",

@@ -31,7 +31,7 @@ FULL_CHAT = {
 }
 FULL_COMPLETION = SHORT | {"logprobs": 1, "prompt_logprobs": 1, "return_token_ids": True}
 
-ENVELOPE = "id object created model choices.index choices.finish_reason" + under(
+ENVELOPE = "id object created model system_fingerprint choices.index choices.finish_reason" + under(
     "usage",
     "prompt_tokens completion_tokens total_tokens prompt_tokens_details.cached_tokens "
     "completion_tokens_details.reasoning_tokens",
@@ -230,7 +230,7 @@ def server(thinker):
         f"--speculative mtp --num-drafts 1 --probe-port {port} --flight-tokens "
         "--drill token:1:1 --drill token:1:2"
     )
-    with Server(thinker, options, env={"LOCKSTEP_API_KEY": "", "VLLM_API_KEY": ""}) as server:
+    with Server(thinker, options) as server:
         server.probes = f"http://127.0.0.1:{port}"
         server.early_profile = server.http.get("/expert-profile")
         server.drilled = server.http.post(COMPLETIONS, json=SHORT)

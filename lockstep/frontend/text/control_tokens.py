@@ -16,7 +16,7 @@ from lockstep.frontend.errors import ApiError
 # No client can know it, and it passes unchanged through a template's `tojson` and `trim`.
 MARK = secrets.token_hex(10)
 MAX_MARKS = 2**18
-MARKUP = re.compile(r"<.+>|\[.+\]")
+MARKUP = re.compile(r"<.+>|\[.+\]|\uff5c.+\uff5c")  # DeepSeek's calls have a word between bars.
 
 
 def is_control(text: str, special: bool) -> bool:

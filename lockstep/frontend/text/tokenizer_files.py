@@ -59,13 +59,14 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
     """Raises a ValueError that names the file at fault."""
     config = _read(folder / CONFIG_FILE, _Config)
     older = _read(folder / "special_tokens_map.json", _NamedTokens)
-    named = {
+    source, own_names = _read_tokenizer(folder, config)
+    named = own_names | {
         name: token if isinstance(token, str) else token.content
         for name in _NamedTokens.__struct_fields__
         if (token := getattr(config, name) or getattr(older, name))
     }
     try:
-        parts = msgspec.json.decode(_tokenizer_json(folder, config), type=dict[str, msgspec.Raw])
+        parts = msgspec.json.decode(source, type=dict[str, msgspec.Raw])
         added = msgspec.json.decode(parts.get("added_tokens", b"[]"), type=list[AddedToken])
     except msgspec.DecodeError as error:
         raise ValueError(f"{TOKENIZER_FILE} is malformed: {error}") from None
@@ -84,20 +85,25 @@ def _read(path: Path, kind: type[Any]) -> Any:
         raise ValueError(f"{path.name} has a bad value: {error}") from None
 
 
-def _tokenizer_json(folder: Path, config: _Config) -> bytes | str:
-    """transformers is not asked for a tokenizer.json, since it rebuilds one by its class's name."""
+def _read_tokenizer(folder: Path, config: _Config) -> tuple[bytes | str, dict[str, str]]:
+    """Return the text of a tokenizer.json, and any tokens that the tokenizer's own file names.
+
+    transformers is not asked for a tokenizer.json, since it rebuilds one by its class's name.
+    """
     if (folder / TOKENIZER_FILE).exists():
-        return (folder / TOKENIZER_FILE).read_bytes()
+        return (folder / TOKENIZER_FILE).read_bytes(), {}
     if (folder / tiktoken_model.FILE_NAME).exists():
-        return str(tiktoken_model.convert_tiktoken(folder).to_str())
-    return str(_convert_sentencepiece(folder, config.add_bos_token).to_str())
+        return tiktoken_model.convert_tiktoken(folder).to_str(), {}
+    return _convert_sentencepiece(folder, config.add_bos_token)
 
 
-def _convert_sentencepiece(folder: Path, adds_bos: bool) -> tokenizers.Tokenizer:
+def _convert_sentencepiece(folder: Path, adds_bos: bool) -> tuple[str, dict[str, str]]:
     try:
         original = SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
     except (OSError, RuntimeError) as error:
         raise ValueError(f"tokenizer.model is not a SentencePiece model: {error}") from None
+    ids = {"bos_token": original.bos_id(), "eos_token": original.eos_id()}
+    named = {name: original.id_to_piece(id_) for name, id_ in ids.items() if id_ >= 0}
     try:
         converted: tokenizers.Tokenizer = PreTrainedTokenizerFast.from_pretrained(
             folder, trust_remote_code=False, add_bos_token=adds_bos
@@ -109,7 +115,7 @@ def _convert_sentencepiece(folder: Path, adds_bos: bool) -> tokenizers.Tokenizer
             "tokenizer.model cannot be converted so that it gives the same ids. Put a "
             f"{TOKENIZER_FILE} beside it"
         )
-    return converted
+    return converted.to_str(), named
 
 
 def _templates(folder: Path, config: _Config) -> dict[str, str]:

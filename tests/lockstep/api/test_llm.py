@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import math
 import signal
 import sys
 import threading
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -37,6 +39,39 @@ with lockstep.LLM(sys.argv[1], ranks=2) as llm:
     (result,) = llm.generate({"prompt_token_ids": [5, 6]}, params)
 dist.barrier()
 print(json.dumps([model.WHOSE, scheduler.WHOSE, result.outputs[0].token_ids]))
+"""
+ROUGH_SCRIPT = """
+import os, signal, sys, threading, time
+import lockstep
+
+def attempt(token):
+    try:
+        (result,) = llm.generate({"prompt_token_ids": [token]}, use_tqdm=False)
+        print(result.prompt_token_ids, flush=True)
+    except RuntimeError as error:
+        print(error, flush=True)
+
+llm = lockstep.LLM(sys.argv[1], ranks=2)
+long = lockstep.SamplingParams(max_tokens=4000, ignore_eos=True, n=8)
+other = threading.Thread(target=llm.generate, args=("a", long), kwargs={"use_tqdm": False})
+other.start()
+time.sleep(0.3)
+threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+try:
+    llm.pause("wait")
+except KeyboardInterrupt:
+    attempt(4)
+llm.resume()
+other.join(60)
+reading, writing = os.pipe()
+if os.fork() == 0:
+    attempt(5)
+    print(os.getpid(), flush=True)
+    os.write(writing, b".")
+else:
+    os.read(reading, 1)
+    attempt(6)
+time.sleep(100)
 """
 
 
@@ -107,6 +142,22 @@ def test_a_bad_request_or_an_interrupt_stops_the_others_and_spoils_nothing(llm):
     assert llm.generate("a", SAMPLED, **QUIET)[0].outputs[0].finish_reason == "length"
 
 
+def test_a_value_that_json_would_lose_or_a_misspelt_field_is_refused(llm):
+    for name, value in [("temperature", math.nan), ("logit_bias", {5: -math.inf})]:
+        with pytest.raises(ValueError, match=f"`{name}` must be finite"):
+            llm.generate("a", SamplingParams(**{name: value}), **QUIET)
+    with pytest.raises(AttributeError):
+        SamplingParams().max_new_tokens = 5
+
+
+def test_a_stop_token_is_the_reason_for_the_stop(llm):
+    (result,) = llm.generate("a", SAMPLED, **QUIET)
+    token = result.outputs[0].token_ids[2]
+    (stopped,) = llm.generate("a", replace(SAMPLED, stop_token_ids=[token]), **QUIET)
+    assert (stopped.outputs[0].finish_reason, stopped.outputs[0].stop_reason) == ("stop", token)
+    assert stopped.system_fingerprint == result.system_fingerprint is not None
+
+
 def test_new_weights_sleep_and_pauses(llm, granite, tmp_path):
     def now():
         return llm.generate({"prompt_token_ids": [5]}, SAMPLED, **QUIET)[0]
@@ -123,8 +174,11 @@ def test_new_weights_sleep_and_pauses(llm, granite, tmp_path):
             now()
         go_on()
         assert bits(now()) == expected(new, [5]) and now().weight_version == "7"
-    llm.update_weights(granite)
+    llm.update_weights(torch.compile(checkpoints.oracle(granite)).named_parameters())
     assert llm.reset_prefix_cache() and bits(now()) == expected(granite, [5])
+    llm.update_weights(new)
+    assert bits(now()) == expected(new, [5])
+    llm.update_weights(granite)
 
 
 def test_a_start_that_fails_says_why(granite):
@@ -162,12 +216,18 @@ def test_no_process_outlives_the_program(granite, ranks, ending):
         assert program.finish(30) == (-9 if ending == "killed" else 0)
 
 
-def test_the_api_imports_none_of_the_packages_with_generic_names():
-    script = (
-        "import sys, lockstep; lockstep.LLM; print(*{name.split('.')[0] for name in sys.modules})"
-    )
+def test_ctrl_c_a_fork_and_a_kill_leave_nothing_hanging(granite):
+    with Command([sys.executable, "-c", ROUGH_SCRIPT, granite]) as program:
+        wait_for(lambda: program.output.count("\n") == 4 or not alive(program.process), 100)
+        paused, in_child, child, in_parent = program.output.splitlines()
+        assert "Call resume() first" in paused and "cannot be used after a fork" in in_child
+        assert in_parent == "[6]"
+        program.track_descendants()
+        program.process.kill()
+        wait_for(lambda: [each.pid for each in program.processes if alive(each)] == [int(child)])
+
+
+def test_the_api_imports_no_torch():
+    script = "import sys, lockstep; lockstep.LLM; assert 'torch' not in sys.modules"
     with Command([sys.executable, "-c", script]) as program:
         assert program.finish() == 0
-        assert not {"model", "scheduler", "ranks", "collectives", "torch"} & {
-            *program.output.split()
-        }

@@ -5,7 +5,6 @@ import re
 import pytest
 from transformers import AutoTokenizer
 
-from lockstep.cli import main
 from lockstep.cli.arguments import build_parser, options_from
 from lockstep.cli.shared_flags import TOOL_CALL_PARSERS
 from lockstep.frontend.tools import DEFAULT_TOOL_FORMATS, TOOL_FORMATS
@@ -13,6 +12,7 @@ from lockstep.model.families import FAMILIES
 from lockstep.ranks.options import Drill
 from tests.support.processes import LOCKSTEP, Command
 from tests.support.rig import plain_tokens
+from tests.surface.internals import run_command
 
 
 def options(line):
@@ -67,9 +67,8 @@ def test_a_bad_value_is_named(line, capsys):
     ],
 )
 def test_options_that_do_not_go_together_are_named(line, message, capsys):
-    parser = build_parser()
     with pytest.raises(SystemExit):
-        main._run(parser, parser.parse_args(line.split()))
+        run_command(line.split())
     assert message in capsys.readouterr().err
 
 

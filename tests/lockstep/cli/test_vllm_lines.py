@@ -21,7 +21,7 @@ def configured(line):
     parser = build_parser()
     arguments = parser.parse_args(shlex.split(line))
     with (
-        mock.patch.object(main, "_run_rank") as start,
+        mock.patch.object(main, "start_rank") as start,
         mock.patch.object(main, "_launch", start),
         mock.patch.object(main.logs, "configure"),
         capture_logs() as logged,
@@ -139,7 +139,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(line, message, capsys):
 
 @pytest.mark.parametrize("words", ["'-n or -r?'", "'-O3 is what?'", "'--max_tokens is?'", "-- -dp"])
 def test_a_prompt_that_starts_like_a_flag_is_still_a_prompt(words):
-    _, job, _ = configured(f"generate {words}")[0].started
+    _, job = configured(f"generate {words}")[0].started
     assert job.task.prompt == shlex.split(words)[-1]
 
 
@@ -226,7 +226,7 @@ def test_a_bad_config_file_is_refused_with_the_place(text, message, tmp_path, ca
     assert re.search(message, refusal("--config a.yaml", capsys))
 
 
-def test_a_config_file_that_the_ranks_could_not_read_again_is_refused(capsys):
+def test_a_config_file_that_only_one_of_torchruns_ranks_could_read_is_refused(capsys):
     os.mkfifo("pipe")
     assert "must be a regular file" in refusal("--config pipe", capsys)
     assert "No such file" in refusal("--config absent.yaml", capsys)

@@ -10,6 +10,7 @@ import pytest
 from lockstep.frontend.batch.input_file import InputLine, read_input
 from lockstep.frontend.batch.output_file import OutputFile
 from lockstep.scheduler.request import Request
+from tests.support.checkpoints import edit, retrained
 from tests.support.processes import FRONT_END, LOCKSTEP, Command, torchrun, wait_for
 from tests.support.rig import Rig, prompt
 
@@ -35,9 +36,9 @@ CLEAN = request("é", prompt="a\u2028b\x85c") + "\n" + request("b", prompt="d") 
 )
 def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, saved):
     (path := tmp_path / "in").write_bytes(saved)
-    assert list(read_input(path)) == [
-        InputLine(1, "é", "/v1/completions", {"prompt": "a\u2028b\x85c"}),
-        InputLine(2, "b", "/v1/completions", {"prompt": "d"}),
+    assert [(each.number, each.custom_id, each.url, each.body) for each in read_input(path)] == [
+        (1, "é", "/v1/completions", {"prompt": "a\u2028b\x85c"}),
+        (2, "b", "/v1/completions", {"prompt": "d"}),
     ]
 
 
@@ -52,7 +53,7 @@ def test_an_output_that_is_not_ours_is_left_alone(tmp_path):
     first = OutputFile(tmp_path / "out", source, "m")
     with pytest.raises(ValueError, match="another job"):
         OutputFile(tmp_path / "out", source, "m")
-    assert InputLine(1, "b").key not in first
+    assert InputLine(1, 1, "b").key not in first
 
 
 @pytest.fixture
@@ -79,16 +80,16 @@ def old_record(number, custom_id, error=None):
 
 def test_nothing_is_written_after_the_disk_was_full(path):
     output = reopen(path)
-    output.append(InputLine(1, "a"), {}, None)
+    output.append(InputLine(1, 1, "a"), {}, None, "digest")
     whole, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) + 30, limits[1]))
     try:
         with pytest.raises(OSError, match=r"File too large: .*out"):
-            output.append(InputLine(2, "b"), {"text": "x" * 20_000}, None)
+            output.append(InputLine(2, 2, "b"), {"text": "x" * 20_000}, None, "digest")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     with pytest.raises(OSError, match="File too large"):
-        output.append(InputLine(3, "c"), {}, None)
+        output.append(InputLine(3, 3, "c"), {}, None, "digest")
     assert path.read_bytes() == whole
 
 
@@ -103,12 +104,12 @@ def test_nothing_is_written_after_the_disk_was_full(path):
 )
 def test_an_output_that_changes_under_the_job_is_an_error(path, change, message):
     output = reopen(path)
-    output.append(InputLine(1, "a"), {}, None)
+    output.append(InputLine(1, 1, "a"), {}, None, "digest")
     change(path)
     with pytest.raises(OSError, match=message):
         output.sync()
     with pytest.raises(OSError, match=message):
-        output.append(InputLine(2, "b"), {}, None)
+        output.append(InputLine(2, 2, "b"), {}, None, "digest")
 
 
 @pytest.mark.parametrize("cut", [3, 40, -1])
@@ -116,9 +117,9 @@ def test_a_file_that_an_earlier_release_broke_in_the_middle_resumes(path, cut):
     a, b, c, d = (old_record(number, name) for number, name in enumerate("abcd", 1))
     path.write_bytes(a + b[:cut] + c + d)
     output = reopen(path)
-    assert [InputLine(0, name).key in output for name in "abcd"] == [True, False, False, True]
+    assert [InputLine(0, 0, name).key in output for name in "abcd"] == [True, False, False, True]
     assert path.read_bytes() == a + d
-    assert (output.other_models(["new"]), output.other_models(["new", "old"])) == (["old"], [])
+    assert (output.other_names(["new"]), output.other_names(["new", "old"])) == (["old"], [])
 
 
 def test_only_the_errors_to_retry_leave_the_file_and_it_stays_ours(path):
@@ -127,35 +128,77 @@ def test_only_the_errors_to_retry_leave_the_file_and_it_stays_ours(path):
     target.write_bytes(old_record(3, "bad", "not_finite") + kept + old_record(4, None, "invalid"))
     target.chmod(0o640)
     path.symlink_to(target)
-    output, bad = reopen(path), InputLine(3, "bad")
+    output, bad = reopen(path), InputLine(3, 3, "bad")
     assert output.has_error(bad.key)
-    output.drop_errors({bad.key, InputLine(1, "good").key})
+    output.drop_errors({bad.key, InputLine(1, 1, "good").key})
     assert bad.key not in output
     assert (target.read_bytes(), target.stat().st_mode & 0o777) == (kept, 0o640)
     assert sorted(each.name for each in path.parent.iterdir()) == ["in", "out", "target"]
     with pytest.raises(ValueError, match="another job"):
         reopen(path)
-    output.append(bad, {}, None)
+    output.append(bad, {}, None, "digest")
     assert records_in(target)[-1]["custom_id"] == "bad"
 
 
+def run_job(model, path, *more):
+    """Run a job to its end. Returns its exit status, and its log's lines of JSON."""
+    options = f"-i {path.with_name('in')} -o {path} --model {model} --device cpu --log-format json"
+    with Command([*LOCKSTEP, "generate", *options.split(), *more]) as run:
+        return run.finish(), run.events()
+
+
+def released_record(number, custom_id, checkpoint, error=None):
+    """Return a record as releases with `checkpoint`, but without the digests, wrote it."""
+    return (
+        old_record(number, custom_id, error)[:-2] + b',"checkpoint":"%s"}\n' % checkpoint.encode()
+    )
+
+
 @pytest.mark.slow
-def test_errors_are_retried_on_request_and_another_model_is_noticed(granite, path):
-    source = path.with_name("in")
-    source.write_text("\n".join(request(name, prompt="a", max_tokens=1) for name in "abc"))
-    earlier = reopen(path, "other/model")
-    earlier.append(InputLine(1, "a"), {"body": {"model": str(granite)}}, None)
-    earlier.append(InputLine(2, "b"), None, {"code": "not_finite"})
-    del earlier
-    options = f"generate -i {source} -o {path} --model {granite} --device cpu --log-format json"
-    with Command([*LOCKSTEP, *options.split(), "--retry-errors"]) as run:
-        assert run.finish() == 0
-        (ended,) = run.events("job ended")
-        (warning,) = run.events("the output has records from another model")
-    assert [ended[key] for key in ("resumed", "new", "errors")] == [1, 2, 0]
-    assert warning["earlier"] == ["other/model"]
-    found = sorted((r["custom_id"], r["checkpoint"], r["error"]) for r in records_in(path))
-    assert found == [("a", "other/model", None), *((n, str(granite), None) for n in "bc")]
+def test_older_results_resume_and_errors_are_retried_on_request(granite, path):
+    lines = (request(name, prompt="a", max_tokens=1) for name in "abcd")
+    path.with_name("in").write_text("\n".join(lines))
+    kept = old_record(1, "a") + released_record(2, "b", str(granite))
+    path.write_bytes(kept + released_record(3, "c", "other/model", "not_finite"))
+    status, events = run_job(granite, path, "--retry-errors")
+    (ended,) = (line for line in events if line["event"] == "job ended")
+    assert (status, *(ended[key] for key in ("resumed", "new", "errors"))) == (0, 2, 2, 0)
+    assert [line["earlier"] for line in events if "earlier" in line] == [["old"]]
+    assert path.read_bytes().startswith(kept)
+    assert sorted(record["custom_id"] for record in records_in(path)) == [*"abcd"]
+
+
+@pytest.mark.slow
+def test_a_job_does_not_resume_with_a_changed_line_or_other_weights(granite, path, tmp_path):
+    model, source = retrained(granite, tmp_path / "model"), path.with_name("in")
+    lines = [request(name, prompt=name, max_tokens=1) for name in "abc"]
+    source.write_text("\n".join(lines[:2]))
+    assert run_job(model, path)[0] == 0
+    answered = path.read_bytes()
+
+    def refusal():
+        status, events = run_job(model, path)
+        assert (status, path.read_bytes()) == (1, answered)
+        return next(line["event"] for line in events if line["level"] == "error")
+
+    source.write_text("\n\n".join([lines[0], request("b", prompt="B", max_tokens=1), lines[2]]))
+    assert f"line 3 of {source} has changed since it was answered" in refusal()
+    source.write_text("\n".join(lines))
+    moved = shutil.copytree(model, tmp_path / "the same weights")
+    edit(model, lambda tensors: tensors["model.norm.weight"].mul_(2))
+    assert f"line 1 of {source} was answered by other weights" in refusal()
+    assert run_job(moved.rename(tmp_path / "moved"), path, "--ranks", "2")[0] == 0
+    assert len(records_in(path)) == 3
+
+
+def test_a_released_record_of_another_model_is_a_conflict_and_a_respaced_line_is_not(path):
+    path.write_bytes(released_record(1, "a", "other/model"))
+    line = InputLine(1, 1, "a", "/v1/completions", {"prompt": "a", "n": 1})
+    assert "as other/model" in reopen(path).conflict(line, "digest")
+    path.unlink()
+    reopen(path).append(line, {}, None, "digest")
+    line.body = {"n": 1, "prompt": "a", "seed": None}
+    assert reopen(path).conflict(line, "digest") is None
 
 
 @pytest.mark.slow

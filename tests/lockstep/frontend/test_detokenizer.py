@@ -8,6 +8,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from lockstep.frontend.errors import ApiError
 from lockstep.frontend.text import long_text
 from lockstep.frontend.text.detokenizer import Detokenizer, TextOffsets
 from lockstep.frontend.text.stop_strings import StopStrings
@@ -47,11 +48,11 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(trained, monkeypatch):
     assert len(list(tokenizer.encode_in_pieces(text, False))) > 10
 
 
-def test_a_text_without_a_break_is_cut_all_the_same(tokenizer):
-    text = "é" * 100_000
-    pieces = list(tokenizer.encode_in_pieces(text, False))
-    assert max(map(len, pieces)) < 170_000
-    assert tokenizer.decode([token for piece in pieces for token in piece]) == text
+def test_a_text_without_a_break_is_encoded_whole_or_refused(trained):
+    tokenizer, core = trained
+    assert tokenizer.encode("e" * 100_001, True) == core.encode("e" * 100_001).ids
+    with pytest.raises(ApiError, match="over 131072 characters in a row"):
+        tokenizer.encode("e" * 200_000)
 
 
 def test_text_never_breaks_inside_a_character(tokenizer):

@@ -47,6 +47,19 @@ def chat(server, script, messages=(QUESTION,), **fields):
         (f"{ANALYSIS}A.{NEXT}<|channel|>fin", Answer("", "stop", "A.")),
         (" to=python<|channel|>analysis code<|message|>1+1", Answer("", "stop", "to=python 1+1")),
         (TO_WEATHER.replace("weather", "other") + "{}", Answer("to=functions.other {}")),
+        # <|message|> is left out.
+        (f"{ANALYSIS}A.{NEXT}<|channel|>final Four.", Answer("Four.", "stop", "A.")),
+        (f"{ANALYSIS}A.{NEXT}<|channel|>finalFour, I say.", Answer("Four, I say.", "stop", "A.")),
+        (f"{ANALYSIS}A.{NEXT}<|channel|>final\nA\nlist", Answer("A\nlist", "stop", "A.")),
+        ('<|channel|>final <|constrain|>json{"a": 1}', Answer('{"a": 1}')),
+        (f"<|channel|>analysis Hm.{NEXT}{FINAL}B.", Answer("B.", "stop", " Hm.")),
+        # A header is begun twice.
+        (
+            f"<|channel|>final<|start|>assistant{ANALYSIS}A.{NEXT}{FINAL}B.",
+            Answer("B.", "stop", "A."),
+        ),
+        (f"<|channel|>analysis{FINAL}B.", Answer("B.")),
+        (f"<|channel|>commentary to=functions.weather<|start|>assistant{FINAL}B.", Answer("B.")),
     ],
 )
 def test_channels_become_reasoning_and_text_at_any_split(server, text, expected):
@@ -62,6 +75,9 @@ def test_channels_become_reasoning_and_text_at_any_split(server, text, expected)
         "<|channel|>analysis to=functions.weather code<|message|>",
         "<|channel|>commentary to=functions.weather<|channel|>commentary<|message|>",
         "<|channel|>commentary to=weather<|message|>",
+        f"<|channel|>final<|start|>assistant{TO_WEATHER}",
+        f" to=functions.now<|start|>assistant{TO_WEATHER}",
+        "<|channel|>commentary to=functions.weather <|constrain|>json",
     ],
 )
 def test_a_call_may_name_its_tool_in_either_part_of_the_header(server, header):
@@ -78,8 +94,12 @@ def test_a_call_without_arguments_is_complete_and_one_that_is_cut_off_is_not(ser
 
 
 REPLAYED = (
-    f"<|start|>user<|message|>?{NEXT}{ANALYSIS}Hm.\n\nOne moment.{NEXT} to=functions.weather"
-    f"<|channel|>commentary json<|message|>{OSLO}<|call|><|start|>tool<|message|>-17{NEXT}"
+    "<|start|>user<|message|>?<|end|>"
+    "<|start|>assistant<|channel|>analysis<|message|>Hm.<|end|>"
+    "<|start|>assistant<|channel|>commentary<|message|>One moment.<|end|>"
+    '<|start|>assistant to=functions.weather<|channel|>commentary json<|message|>{"city": "Oslo"}'
+    "<|call|><|start|>functions.weather to=assistant<|channel|>commentary<|message|>-17<|end|>"
+    "<|start|>assistant"
 )
 
 
@@ -196,15 +216,32 @@ def test_a_continued_message_stays_in_the_final_channel(server):
     assert chat(server, NEXT + ENDINGS["call"], begun, **fields).choices[0].message.tool_calls
 
 
-def test_the_template_gets_tools_and_parallel_calls_in_a_form_that_it_takes(server):
-    schema = {"properties": {"n": {"enum": [1, 2], "default": 1}}}
-    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}, TOOLS[1]]
+def test_tools_and_results_are_written_as_the_harmony_library_writes_them(server):
+    stop = {"type": "object", "properties": {"at": {"type": "string"}}, "required": ["at"]}
+    properties = {
+        "stops": {"type": "array", "items": stop, "description": "In order."},
+        "n": {"type": "integer", "default": 1},
+        "by": {"type": "string", "enum": ["bus", "boat"]},
+    }
+    schema = {"type": "object", "properties": properties, "required": ["stops"]}
+    function = {"name": "f", "description": "Plans a trip.", "parameters": schema}
     calls = [{"id": n, "function": {"name": n, "arguments": "{}"}} for n in ("f", "now")]
-    results = [{"role": "tool", "tool_call_id": n, "content": f"<{n}>"} for n in ("now", "f")]
-    history = [QUESTION, {"role": "assistant", "tool_calls": calls}, *results]
-    chat(server, ANSWERING, history, tools=tools)
-    places = [*map(server.prompt.index, ["default: 1", "functions.f", "<f>", ".now", "<now>"])]
-    assert places == sorted(places)
+    results = [{"role": "tool", "tool_call_id": n, "content": f'"{n}"\né'} for n in ("now", "f")]
+    rule = {"role": "developer", "content": "Obey."}
+    history = [rule, QUESTION, {"role": "assistant", "tool_calls": calls}, *results]
+    chat(server, ANSWERING, history, tools=[{"type": "function", "function": function}, TOOLS[1]])
+    assert server.prompt.partition("<|end|>")[2] == (
+        "<|start|>developer<|message|># Instructions\n\nObey.\n\n# Tools\n\n## functions\n\n"
+        "namespace functions {\n\n// Plans a trip.\ntype f = (_: {\n// In order.\n"
+        "stops: {\n    at: string,\n    }[],\nn?: number, // default: 1\n"
+        'by?: "bus" | "boat",\n}) => any;\n\ntype now = () => any;\n\n'
+        "} // namespace functions<|end|><|start|>user<|message|>?<|end|>"
+        "<|start|>assistant to=functions.f<|channel|>commentary json<|message|>{}<|call|>"
+        '<|start|>functions.f to=assistant<|channel|>commentary<|message|>"f"\né<|end|>'
+        "<|start|>assistant to=functions.now<|channel|>commentary json<|message|>{}<|call|>"
+        '<|start|>functions.now to=assistant<|channel|>commentary<|message|>"now"\né<|end|>'
+        "<|start|>assistant"
+    )
 
 
 def test_vllms_parser_names_are_taken_and_others_are_refused(tmp_path):

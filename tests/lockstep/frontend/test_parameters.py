@@ -126,10 +126,75 @@ def test_shared_parameters_reach_the_engine_in_every_protocol(scripted, route):
     assert (scripted.request.priority, list(words)) == (-3, ["no", " no"])
 
 
-def test_the_checkpoints_defaults_can_be_passed_over(tmp_path):
-    (tmp_path / "generation_config.json").write_text('{"top_k": 5}')
-    defaults = [text_model(tmp_path, generation_config=how)[0].defaults for how in ("auto", "vllm")]
-    assert defaults == [{"top_k": 5}, {}]
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"max_new_tokens": 3}, {"max_tokens": 3}),
+        ({"n_predict": 3, "max_tokens": 3}, {"max_tokens": 3}),
+        ({"stop_sequences": ["ll"]}, {"stop": ["ll"]}),
+        ({"min_new_tokens": 2, "repeat_penalty": 2}, {"min_tokens": 2, "repetition_penalty": 2}),
+    ],
+)
+def test_other_servers_names_have_their_meaning(strict, theirs, ours):
+    def effect(fields):
+        reply = strict.http.post(CHAT, json=ASK | {"seed": 1} | fields).json()
+        return reply["choices"], strict.request.max_tokens, strict.request.sampling
+
+    assert effect(theirs) == effect(ours) != effect({})
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"max_new_tokens": 3, "max_tokens": 4}, "means `max_tokens`, so give only one"),
+        ({"temprature": 0}, "Did you mean `temperature`"),
+        ({"maxTokens": 3}, "Did you mean `max_tokens`"),
+        ({"do_sample": False}, "`do_sample` is not supported"),
+        ({"typical_p": 0.5}, "`typical_p` is not supported"),
+        ({"extra_body": {"top_k": 1}}, "`extra_body` is not supported"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "function_call"),
+    ],
+)
+def test_what_was_surely_meant_to_count_is_not_ignored(scripted, fields, cause):
+    reply = scripted.http.post(CHAT, json=ASK | fields)
+    assert (reply.status_code, cause in reply.text) == (400, True), reply.text
+
+
+def test_under_fcfs_no_request_can_overtake(tmp_path):
+    with ScriptedServer(*text_model(tmp_path, scheduling_policy="fcfs")) as server:
+        assert server.http.post(CHAT, json=ASK | {"priority": 0}).status_code == 200
+        assert error_of(server.http.post(CHAT, json=ASK | {"priority": -1})) == (
+            400,
+            None,
+            "priority",
+        )
+
+
+def test_token_ids_and_the_reason_for_a_stop_are_returned_as_vllm_returns_them(scripted):
+    asked = {"return_token_ids": True}
+    whole = scripted.http.post(CHAT, json=ASK | asked).json()
+    assert whole["prompt_token_ids"] == scripted.request.prompt
+    first = scripted.http.post(CHAT, json=ASK | asked | {"stream": True}).text.split("\n")[0]
+    assert json.loads(first[6:])["prompt_token_ids"] == scripted.request.prompt
+    text = scripted.http.post(COMPLETIONS, json=asked | {"prompt": [5, 6], "stop": "lo"}).json()
+    assert (text["choices"][0]["prompt_token_ids"], text["choices"][0]["stop_reason"]) == (
+        [5, 6],
+        "lo",
+    )
+
+
+def test_all_of_generation_config_is_honoured_refused_or_passed_over(tmp_path):
+    path = tmp_path / "generation_config.json"
+    stored = {"do_sample": False, "temperature": 0.6, "suppress_tokens": [7], "stop_strings": "ll"}
+    path.write_text(json.dumps(stored | {"num_beams": 1, "transformers_version": "5"}))
+    for how, expected in [("auto", (0, [[7]], "He")), ("vllm", (1, [], "Hello."))]:
+        with ScriptedServer(*text_model(tmp_path, generation_config=how)) as server:
+            text = server.http.post(CHAT, json=ASK).json()["choices"][0]["message"]["content"]
+            sampling = server.request.sampling
+            assert (sampling.temperature, sampling.bad_words, text) == expected
+    path.write_text('{"no_repeat_ngram_size": 3}')
+    with pytest.raises(ValueError, match="sets no_repeat_ngram_size, which is not supported"):
+        text_model(tmp_path)
 
 
 def test_a_request_is_dropped_if_its_client_leaves_while_it_waits_to_be_read(scripted, monkeypatch):
@@ -153,6 +218,8 @@ def test_the_servers_defaults_apply_unless_a_request_says_otherwise(strict):
     asked = {"response_format": {"type": "json_object"}}
     assert strict.allows(asked, '{"a": 1}', pretty) == [True, False]
     assert (strict.request.sampling.temperature, strict.request.max_tokens) == (0.25, 77)
+    strict.http.post(CHAT, json=ASK | {"max_tokens": 99})  # As in vLLM, that one is a limit too.
+    assert strict.request.max_tokens == 77
     assert strict.allows(asked | {"structured_outputs": {"disable_any_whitespace": False}}, pretty)[
         0
     ]
@@ -263,7 +330,7 @@ def test_white_space_is_bounded_and_digits_are_ascii(scripted):
 def test_a_refusal_is_logged_with_its_id_and_code_and_no_text(strict):
     with capture_logs([merge_contextvars]) as logs:
         for path, body, headers in [
-            (CHAT, ASK | {"max_tokens": 10**6}, {}),
+            (COMPLETIONS, {"prompt": "private " * 9999}, {}),
             (CHAT, ASK | {"tool_choice": "private"}, {}),
             (CHAT, ASK, {"x-api-key": "private"}),
             ("/private", {}, {}),
@@ -299,7 +366,7 @@ def test_only_the_listed_origins_may_call_from_a_browser(scripted, strict):
         ({"metadata": {"a": '[{\\"' * 500_000}}, 200, "Hello."),
         ({"messages": [{"role": "user", "content": ""}] * 100_000}, 413, "more than 262144"),
         ({"messages": [{"role": "user", "content": ""}] * 30_000}, 400, "has 30000 messages"),
-        ({"messages": [{"role": "user", "content": "a " * 2 * 10**6}]}, 400, "has over 32"),
+        ({"messages": [{"role": "user", "content": "a " * 2 * 10**6}]}, 400, "has at least 32"),
     ],
 )
 def test_a_heavy_body_is_refused_before_it_is_read_in_full(scripted, fields, status, cause):

@@ -8,7 +8,10 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from lockstep.frontend.openai.responses import store
-from tests.support.scripted import FORBIDDEN
+from lockstep.frontend.openai.responses.endpoint import ResponsesEndpoint
+from lockstep.frontend.tenants import Tenant
+from tests.support.scripted import FORBIDDEN, ScriptedServer, text_model
+from tests.support.templates import HARMONY, TEMPLATES
 from tests.support.tool_loop import (
     ARGUMENTS,
     CALLING,
@@ -112,7 +115,8 @@ def test_a_stored_conversation_counts_as_a_large_input_and_has_a_limit(scripted,
     for _ in range(2):
         last = create(input=turn, previous_response_id=last).id
     small = json.dumps({"previous_response_id": last}).encode()
-    assert scripted.service.endpoints[ROUTE].input_size(small) > 5_000_000
+    own = scripted.service.store.of(Tenant("key-1", is_admin=True))
+    assert ResponsesEndpoint(None, own).input_size(small) > 5_000_000
     with pytest.raises(openai.APIStatusError, match="The stored conversation is over the limit"):
         create(previous_response_id=last)
 
@@ -205,3 +209,40 @@ def test_tool_choice(scripted, create, choice, has_grammar, num_calls):
 def test_a_refusal_names_its_cause(create, fields, cause):
     with pytest.raises((openai.BadRequestError, openai.NotFoundError), match=cause):
         create(**fields)
+
+
+PATCH = '*** Begin Patch\n-say("a")\n+say("{b}\\n")\n*** End Patch'
+TO_PATCH = "<|channel|>commentary to=functions.apply_patch<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "script"),
+    [
+        (
+            "hermes",
+            f'<tool_call>{{"name": "apply_patch", "arguments": {json.dumps(given)}}}</tool_call>',
+        )
+        for given in ({"input": PATCH}, {"patch": PATCH}, PATCH)
+    ]
+    + [
+        ("qwen3_coder", "</think>" + calls({"patch": PATCH}, name="apply_patch")),
+        (
+            "qwen3_coder",
+            f"</think><tool_call>\n<function=apply_patch>\n{PATCH}\n</function>\n</tool_call>",
+        ),
+        ("glm45", f"<tool_call>apply_patch\n{PATCH}\n</tool_call>"),
+        ("gpt_oss", f"{TO_PATCH}{PATCH}<|call|>"),
+        ("gpt_oss", f"{TO_PATCH}{json.dumps({'patch': PATCH})}<|call|>"),
+    ],
+)
+def test_a_custom_tool_gets_its_text_however_the_model_wraps_it(tmp_path, name, script):
+    made = text_model(
+        tmp_path, TEMPLATES.get(name, HARMONY), name if name == "gpt_oss" else "qwen3_moe"
+    )
+    asked = {"input": "Fix it.", "tools": [{"type": "custom", "name": "apply_patch"}]}
+    with ScriptedServer(*made) as server:
+        server.say(script, script)
+        whole = server.http.post(ROUTE, json=asked).json()
+        events = server_sent_events(server.http.post(ROUTE, json=asked | {"stream": True}))
+    for (call,) in (whole["output"], events[-1]["response"]["output"]):
+        assert (call["type"], call["input"].rstrip("\n")) == ("custom_tool_call", PATCH)

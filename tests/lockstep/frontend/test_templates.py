@@ -3,7 +3,9 @@
 import json
 import re
 
+import openai
 import pytest
+from structlog.testing import capture_logs
 
 from lockstep.frontend.protocol.request import Conversation, Message, Thinking, Tool, ToolCall
 from lockstep.frontend.served_model import ENCODINGS
@@ -12,7 +14,7 @@ from lockstep.frontend.text.history import one_call_at_a_time
 from lockstep.frontend.tools import TOOL_FORMATS
 from lockstep.frontend.tools.base import Call
 from tests.support.scripted import ScriptedServer, text_model
-from tests.support.templates import TEMPLATES, with_variants_slow
+from tests.support.templates import TEMPLATES, template, with_variants_slow
 
 SCHEMA = {"type": "object", "properties": {"version": {"type": "string"}, "n": {"type": "integer"}}}
 TOOL = {"name": "install", "description": "Sets Python up.", "parameters": SCHEMA}
@@ -92,7 +94,8 @@ def test_an_earlier_call_may_have_any_arguments(server, arguments):
     call = {"id": "1", "type": "function", "function": {"name": "install", "arguments": arguments}}
     result = {"role": "tool", "tool_call_id": "1", "content": "bad call"}
     chat(server, [QUESTION, {"role": "assistant", "tool_calls": [call]}, result])
-    kept = Call("install", {"n": 1} if "1" in str(arguments) else {})
+    as_text = {"arguments": arguments} if arguments in ("[", "{oops") else {}
+    kept = Call("install", {"n": 1} if "1" in str(arguments) else as_text)
     assert "".join(server.format.render([kept]).split()) in "".join(server.prompt.split())
 
 
@@ -112,10 +115,17 @@ def test_the_line_break_before_thinking_is_no_part_of_structured_output(tmp_path
             assert (answer.content, getattr(answer, "reasoning", None)) == ("{}", reasoning)
 
 
-def test_documents_reach_the_template(tmp_path):
-    with ScriptedServer(*text_model(tmp_path, "{{ documents[0].text }}")) as server:
-        chat(server, [QUESTION], extra_body={"documents": [{"text": "A fact."}]})
-        assert server.prompt == "A fact."
+def test_documents_reach_the_template_or_are_refused(tmp_path):
+    documents = {"documents": [{"text": "A fact."}]}
+    shown = "{{ documents[0].text if documents }} {{ messages[0].content }}"
+    with ScriptedServer(*text_model(tmp_path, shown)) as server:
+        chat(server, [QUESTION], extra_body=documents)
+        assert server.prompt == "A fact. Go."
+    with (
+        ScriptedServer(*text_model(tmp_path, TEMPLATES["hermes"])) as server,
+        pytest.raises(openai.BadRequestError, match="does not show `documents`"),
+    ):
+        chat(server, [QUESTION], extra_body=documents)
 
 
 def test_a_flag_overrides_the_templates_format_and_variables(tmp_path):
@@ -239,7 +249,10 @@ def test_a_system_message_outlasts_a_template_that_shows_it_only_in_the_last_mes
 
 
 def test_a_template_that_asks_for_typescript_gets_it_or_else_nothing(tmp_path):
-    model, _ = text_model(tmp_path, "{{ tools_ts_str or ('JSON' if tools) }}")
+    source = (
+        "{{ tools_ts_str or (tools | tojson) }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    model, _ = text_model(tmp_path, source)
     place = {"type": "object", "description": "A place.", "additionalProperties": False}
     properties = {
         "unit": {"enum": ["C", 1], "default": "C"},
@@ -253,7 +266,43 @@ def test_a_template_that_asks_for_typescript_gets_it_or_else_nothing(tmp_path):
         "// Does it.\ntype f = (_: {\n  where: Place | string | null,\n"
         "  // maxItems: 3\n  days?: Array<\n    // minimum: 1\n    number\n  >,\n"
         '  // Default: "C"\n  unit?: "C" | 1\n}) => any;\n'
-        "type g = (_: {}) => any;\n}\n"
+        "type g = (_: {}) => any;\n}\nGo."
     )
     unspeakable = {"properties": {"x": {"allOf": [{"type": "string"}]}}}
-    assert prompt_of(model, GO, tools=[Tool("f", None, unspeakable)]) == "JSON"
+    assert prompt_of(model, GO, tools=[Tool("f", None, unspeakable)]).startswith(
+        '[{"type": "function"'
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_tags_that_are_plain_text_are_parsed_all_the_same(tmp_path, stream):
+    source = TEMPLATES["nemotron_json"].replace(
+        "assistant:{% endif %}", "assistant:<think>{% endif %}"
+    )
+    calling = '<TOOLCALL>[{"name": "install", "arguments": {"n": 2}}]</TOOLCALL>'
+    with ScriptedServer(*text_model(tmp_path, source, "nemotron_h", markers=[])) as server:
+        server.say(f"Hm <.\n</think>\n\nOne moment.{calling}")
+        asked = {"model": "m", "messages": [QUESTION], "tools": TOOLS}
+        if stream:
+            with server.openai.chat.completions.stream(**asked) as events:
+                said = events.get_final_completion().choices[0].message
+        else:
+            said = server.openai.chat.completions.create(**asked).choices[0].message
+        assert (said.reasoning.strip(), said.content) == ("Hm <.", "One moment.")
+        assert [call.function.arguments for call in said.tool_calls] == ['{"n": 2}']
+        server.say("Four.")
+        assert chat(server, [QUESTION], reasoning_effort="none").content == "Four."
+        with pytest.raises(openai.BadRequestError, match="takes no thinking budget"):
+            chat(server, [QUESTION], extra_body={"thinking_token_budget": 5})
+
+
+def test_a_template_whose_calls_are_in_an_unknown_format_says_so_at_start_up(tmp_path):
+    unknown = template("CALL {{ c.function.name }} WITH {{ c.function.arguments | tojson }}", "")
+    for source, parser, warns in [
+        (unknown, None, 1),
+        (unknown, "hermes", 0),
+        (TEMPLATES["glm45"], None, 0),
+    ]:
+        with capture_logs() as logs:
+            text_model(tmp_path, source, tool_call_parser=parser)
+        assert sum("unknown format" in line["event"] for line in logs) == warns

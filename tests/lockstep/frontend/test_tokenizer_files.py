@@ -177,13 +177,13 @@ def test_a_bad_word_is_known_with_and_without_its_space(llama):
     assert list(map(model.tokenizer.decode_part, prompt.sampling.bad_words)) == ["pear", " pear"]
 
 
-@pytest.mark.parametrize("source", ["{{ bos_token }}a", "a"])
+@pytest.mark.parametrize("source", ["{{ bos_token }}", ""])
 def test_a_chat_has_one_bos_whether_or_not_its_template_writes_it(llama, source):
-    config = FrontendConfig(["m"], chat_template=source)
+    config = FrontendConfig(["m"], chat_template=source + "{{ messages[0].content }}")
     with ScriptedServer(ServedModel(llama[0], config), config) as server:
         server.openai.chat.completions.create(model="m", messages=[QUESTION])
         counted = server.http.post("/tokenize", json={"messages": [QUESTION]}).json()
-    assert counted["tokens"] == server.request.prompt == llama[1].encode("a", add_bos=True)
+    assert counted["tokens"] == server.request.prompt == llama[1].encode("?", add_bos=True)
 
 
 def test_a_base_model_completes_text_and_refuses_a_chat(llama):

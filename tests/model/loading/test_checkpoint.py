@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 
 import psutil
 import pytest
@@ -17,6 +16,7 @@ from lockstep.model.loading import shard_file
 from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.checkpoint import INDEX_FILE, Checkpoint
 from lockstep.model.loading.config import read_config
+from lockstep.model.loading.contents import BlockHashes
 from lockstep.model.loading.loader import Loader
 from lockstep.model.loading.shard_selection import shards_read
 from tests.support import checkpoints
@@ -55,16 +55,14 @@ def test_every_type_and_shape_is_read_as_the_library_reads_it(tmp_path, padding)
             assert found.data_ptr() % found.itemsize == 0
 
 
-def test_a_header_is_parsed_once_and_a_file_is_mapped_only_while_in_use(tmp_path, monkeypatch):
+def test_a_header_is_parsed_once_and_a_tensor_outlives_its_file(tmp_path, monkeypatch):
     path = tmp_path / "model.safetensors"
     save_file({"a": torch.ones(4096)}, path)
     checkpoint = Checkpoint(tmp_path)
     monkeypatch.delattr(shard_file, "safe_open")
     tensor = checkpoint.read("a", (4096,))
-    assert str(path) in Path("/proc/self/maps").read_text()
-    del tensor
-    assert str(path) not in Path("/proc/self/maps").read_text()
-    os.truncate(path, 100)
+    os.truncate(path, 100)  # As `cp` does first. A mapped file would now end the process.
+    assert tensor.sum() == 4096
     with pytest.raises(ModelError, match="missing, truncated or damaged"):
         checkpoint.read("a", (4096,))
 
@@ -120,3 +118,33 @@ def test_a_shard_may_be_larger_than_the_hosts_memory(tmp_path):
         file.seek(size, os.SEEK_CUR)  # The hole takes no room on the disk.
         file.write(torch.tensor([1.0, 2.0]).numpy().tobytes())
     assert Checkpoint(tmp_path).read("last", (2,)).tolist() == [1.0, 2.0]
+
+
+def contents_of(folder, *parts):
+    """Return the hash of the tensor "a", of which each rank reads one part."""
+    messages = []
+    for part in parts:
+        (checkpoint := Checkpoint(folder)).read("a", (700, 1024), part)
+        messages.append(checkpoint.hashes.encode())
+    return BlockHashes.combine(messages)["a"]
+
+
+def test_a_tensors_hash_depends_on_every_value_and_not_on_how_ranks_share_it(tmp_path):
+    tensor, found = torch.randn(700, 1024), set()
+    for row in (0, 255, 256, 699):
+        tensor[row, -1] += 1
+        save_file({"a": tensor}, tmp_path / "model.safetensors")
+        whole = contents_of(tmp_path, slice(None))
+        assert whole == contents_of(tmp_path, slice(0, 233), slice(233, 467), slice(467, 700))
+        found.add(whole)
+    assert len(found) == 4
+
+
+def test_ranks_that_have_read_other_contents_are_told_so(tmp_path):
+    messages = []
+    for value in (0.0, 1.0):
+        save_file({"a": torch.full([4], value)}, tmp_path / "model.safetensors")
+        (checkpoint := Checkpoint(tmp_path)).read("a", (4,))
+        messages.append(checkpoint.hashes.encode())
+    with pytest.raises(ModelError, match="Rank 1 has read other contents of a"):
+        BlockHashes.combine(messages)

@@ -48,7 +48,10 @@ def test_a_nested_config_is_changed_key_by_key():
     [
         ({"model_type": "qwen3_moe"}, "cannot change model_type"),
         ({"num_experts_per_tok": 99}, "with --hf-overrides, routes to 99"),
-        ({"rope_scaling": {"factor": "x"}}, "with --hf-overrides: "),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": "x"}}, "with --hf-overrides: "),
+        ({"rope_scaling": {"factor": 4}}, "RoPE's factor, which needs a type of scaling"),
+        ({"rope_scaling": YARN | {"beta_fats": 9}}, "sets rope_scaling.beta_fats, which"),
+        ({"num_experts_per_token": 2}, "sets num_experts_per_token, which .* does not have"),
     ],
 )
 def test_a_bad_override_is_refused_by_name(glm, overrides, cause):

@@ -2,13 +2,17 @@
 
 import gc
 import json
+import os
 import shutil
 import weakref
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import save_file
 
+from lockstep.api.protocol import ServedTensors
+from lockstep.api.tensor_names import StoredTensors
 from lockstep.model.loading.loader import EMBEDDING, LM_HEAD
 from lockstep.ranks.startup.model_builder import ModelBuilder
 from lockstep.ranks.weights.manager import WeightManager
@@ -24,11 +28,10 @@ REQUESTS = workload(6)
 class Updatable(Cluster):
     def __init__(self, folder, staging, ranks=2, **options):
         super().__init__(folder, ranks, **options)
-        self.managers = {}
 
         def manage(rank):
             rig = self.rigs[rank]
-            self.managers[rank] = WeightManager(rig.startup, rig.executor, str(staging))
+            WeightManager(rig.startup, rig.executor, str(staging))
 
         self.on_all_ranks(manage)
 
@@ -49,8 +52,12 @@ class Updatable(Cluster):
         self.on_all_ranks(run)
         return results[0]
 
-    def load(self, folder=None, *updates):
-        return self.command(LoadWeights(WeightSource(folder and str(folder), list(updates))))
+    def load(self, folder=None):
+        return self.command(LoadWeights(WeightSource(folder and str(folder))))
+
+    def apply(self, base, *files):
+        """Load staged files on top of the weights that an earlier command reported."""
+        return self.command(LoadWeights(replace(base, updates=[*base.updates, *files]), [*files]))
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +108,7 @@ def test_wrong_weights_are_refused_and_the_old_ones_go_on(granite, glm, tmp_path
         "holds NaN": lambda tensors: tensors[experts][-1].fill_(torch.nan),  # Only rank 1's.
     }
     wrong = {"is not a folder": tmp_path / "none", "holds another model": glm}
-    for number, message in enumerate([*changes, "truncated", "its rope", "has neither"]):
+    for number, message in enumerate([*changes, "truncated", "its rope", "has neither", "LoRA"]):
         wrong[message] = checkpoints.retrained(granite, tmp_path / str(number))
         checkpoints.edit(wrong[message], changes.get(message, len))
     with (wrong["truncated"] / "model.safetensors").open("r+b") as file:
@@ -110,6 +117,11 @@ def test_wrong_weights_are_refused_and_the_old_ones_go_on(granite, glm, tmp_path
     config["rope_parameters"]["rope_theta"] *= 2
     (wrong["its rope"] / "config.json").write_text(json.dumps(config))
     (wrong["has neither"] / "model.safetensors").unlink()
+    (wrong["LoRA"] / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    both = shutil.copytree(granite, tmp_path / "both")
+    shutil.copy(wrong["its rope"] / "model.safetensors", both)
+    wrong["two checkpoints: model.safetensors, and shards such as model-00001"] = both
+    wrong["~no-such-user/x is not a folder"] = "~no-such-user/x"
 
     for message, folder in wrong.items():
         result = cluster.load(folder)
@@ -139,9 +151,9 @@ def test_weights_that_change_while_they_load_leave_no_model(granite, tmp_path, m
     with monkeypatch.context() as patch:
         patch.setattr(ModelBuilder, "load", overwrite_before_rank_1)
         result = cluster.load(new)
-    assert "changed or removed" in result.error
+    assert "changed" in result.error
     assert not any(rig.executor.has_model for rig in cluster.rigs)
-    assert cluster.command(LoadWeights(cluster.managers[0].first_source)).has_weights
+    assert cluster.command(LoadWeights(cluster.rigs[0].startup.weights)).has_weights
     assert cluster.bits(REQUESTS) == fresh(granite)
 
 
@@ -153,11 +165,64 @@ def test_staged_tensors_replace_their_own_and_tied_ones(granite, tmp_path):
     save_file(tensors, staging / "rest")
     save_file({"model.nrom.weight": torch.ones(64)}, staging / "misspelt")
     cluster = Updatable(granite, staging)
-    assert "has no tensor model.nrom.weight" in cluster.load(None, "misspelt").error
-    kept = cluster.load(None, "replaced", "head", "rest").source.updates
+    first = cluster.rigs[0].startup.weights
+    assert "has no tensor model.nrom.weight" in cluster.apply(first, "misspelt").error
+    kept = cluster.apply(first, "replaced", "head", "rest").source.updates
     assert cluster.bits(REQUESTS) == fresh(new)
     cluster.command(RemoveStaged(kept))
     assert kept == sorted(file.name for file in staging.iterdir()) == ["head", "rest"]
+
+
+def test_weights_are_known_by_their_contents_on_any_ranks_and_in_any_files(granite, tmp_path):
+    first = Rig(granite).startup.weights
+    save_file(checkpoints.tensors_of(granite), tmp_path / "model.safetensors")
+    cluster = Updatable(granite, tmp_path, ranks=3)
+    assert first.digest == cluster.rigs[0].startup.weights.digest
+    assert first.digest == (source := cluster.load(tmp_path).source).digest
+
+    cluster.command(DropWeights())
+    before = (path := tmp_path / "model.safetensors").stat()
+    name = "model.layers.1.block_sparse_moe.input_linear.weight"
+    checkpoints.edit(tmp_path, lambda tensors: tensors[name][-1, -1, -1].add_(1e-3))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    result = cluster.command(LoadWeights(source))
+    assert f"{name} in {path} is not what was loaded before" in result.error
+    assert not result.has_weights and cluster.load(tmp_path).source.digest != first.digest
+
+
+def test_once_a_folder_has_gone_only_a_complete_set_of_tensors_is_taken(granite, tmp_path):
+    (staging := tmp_path / "staging").mkdir()
+    tensors = checkpoints.tensors_of(new := checkpoints.retrained(granite, tmp_path / "new", 1))
+    save_file(tensors, staging / "all")
+    save_file({"model.norm.weight": tensors["model.norm.weight"]}, staging / "one")
+    cluster = Updatable(served := shutil.copytree(granite, tmp_path / "served"), staging)
+    base = cluster.load(gone := checkpoints.retrained(granite, tmp_path / "gone")).source
+    shutil.rmtree(gone)
+    shutil.rmtree(served)
+    assert "is not a folder on every host. Send every tensor" in cluster.apply(base, "one").error
+    whole = cluster.apply(base, "all").source
+    cluster.command(DropWeights())
+    assert cluster.command(LoadWeights(whole)).error == ""
+    assert cluster.bits(REQUESTS) == fresh(new)
+
+
+@pytest.mark.parametrize(
+    "family", [quick_if(each in ("mixtral", "glm4_moe"), each) for each in checkpoints.FAMILIES]
+)
+def test_the_parameters_of_a_compiled_transformers_model_load(tiny_of, tmp_path, family):
+    new = checkpoints.retrained(tiny_of(family), tmp_path / "new")
+    cluster = Updatable(tiny_of(family), tmp_path, ranks=1)
+    first, model = cluster.rigs[0].startup.weights, checkpoints.oracle(new)
+    served = ServedTensors((new / "config.json").read_bytes(), [*first.contents])
+    for file, given in {
+        "parameters": model.named_parameters(),
+        "state": model.state_dict().items(),
+    }.items():
+        stored = StoredTensors({f"_orig_mod.{name}": each for name, each in given}, served)
+        pairs = zip(stored.update_info()["names"], stored, strict=True)
+        save_file({name: each.contiguous().clone() for name, each in pairs}, tmp_path / file)
+        assert cluster.apply(first, file).error == ""
+    assert cluster.bits(REQUESTS) == fresh(new)
 
 
 def test_sleep_lets_go_of_every_weight_and_cache(glm, tmp_path):
