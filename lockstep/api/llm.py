@@ -186,11 +186,8 @@ class LLM:
         self._server.call(route, body, answers.put)
         try:
             meanwhile()
-        except (
-            RuntimeError,
-            TimeoutError,
-        ):  # If the server has broken the transfer off, it says why.
-            _check(answers.get())
+        except (RuntimeError, TimeoutError):
+            _check(answers.get())  # If the server has broken the transfer off, it says why.
             raise
         return msgspec.json.decode(_check(answers.get()), type=answer_type)
 

@@ -44,10 +44,9 @@ def request_fields(params: SamplingParams) -> dict[str, Any]:
 
 def _check_finite(name: str, value: Any) -> None:
     """JSON has no such numbers, so on their way they would turn into absent values."""
+    is_number = hasattr(value, "__float__") and not getattr(value, "ndim", 0)
     if isinstance(value, Mapping):
         for item in value.values():
             _check_finite(name, item)
-    elif (
-        hasattr(value, "__float__") and not getattr(value, "ndim", 0) and not abs(value) < math.inf
-    ):
+    elif is_number and not abs(value) < math.inf:
         raise ValueError(f"`{name}` must be finite, not {value}.")

@@ -104,11 +104,8 @@ def _job(
     has_tenants = isinstance(task, ServeTask) and len(task.keys.api) > 1
     defaults = {"served_model_name": [options.model], "expert_metrics": not has_tenants}
     flags = defaults | vars(arguments)
-    frontend, monitor = (
-        msgspec.convert(flags, FrontendConfig),
-        msgspec.convert(flags, MonitorConfig),
-    )
-    return Job(task, frontend, monitor, log_settings)
+    frontend = msgspec.convert(flags, FrontendConfig)
+    return Job(task, frontend, msgspec.convert(flags, MonitorConfig), log_settings)
 
 
 def _with_real_paths(options: Options) -> Options:

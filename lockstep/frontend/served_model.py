@@ -67,11 +67,11 @@ class ServedModel:
         else:
             self.reasoning_markers = _reasoning_markers(tokenizer, config.reasoning_parser)
 
+        parser = config.reasoning_parser
+        has_tags = parser != "none" and bool(parser or (template and template[0].reads(END_THINK)))
         # Whether reasoning stands between tags that are not tokens.
-        self.reasons_in_text = not (
-            self.reasoning_markers or config.reasoning_parser == "none"
-        ) and (bool(config.reasoning_parser or (template and template[0].reads(END_THINK))))
-        self.reasons_in_answer = config.reasoning_parser == INLINE_PARSER
+        self.reasons_in_text = has_tags and not self.reasoning_markers
+        self.reasons_in_answer = parser == INLINE_PARSER
 
         self.reasoning_lead_token: int | None = None
         self._chat: ChatTemplate | None = None

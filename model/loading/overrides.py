@@ -47,7 +47,7 @@ def unfamiliar_keys(stored: Json, overrides: Json) -> Iterator[tuple[str, Json]]
         if isinstance(value, dict) and isinstance(inner, dict):
             for name, others in unfamiliar_keys(inner, value):
                 yield f"{key}.{name}", overrides | {key: others}
-        elif key not in (*stored, *ROPE_KEYS, "rope_theta"):
+        elif value is not None and key not in (*stored, *ROPE_KEYS, "rope_theta"):
             yield key, {name: each for name, each in overrides.items() if name != key}
 
 

@@ -170,14 +170,13 @@ class WeightManager:
         """Return the source of what has been read, if that is what the command expects."""
         expected = command.source.contents
         source = self._builder.identify(checkpoint, command.source, self._consensus)
-        shards = {name: checkpoint.shard_of(name) for name in source.contents}
+        found = source.contents
+        shards = {name: checkpoint.shard_of(name) for name in found}
         added = {str(self._staging / file) for file in command.added}
 
         def check() -> None:
-            for name in {**source.contents, **expected} if expected else ():
-                if shards.get(name) not in added and source.contents.get(name) != expected.get(
-                    name
-                ):
+            for name in {**found, **expected} if expected else ():
+                if shards.get(name) not in added and found.get(name) != expected.get(name):
                     raise ModelError(
                         f"The weights were changed or removed while in use: {name} in "
                         f"{checkpoint.folder / shards.get(name, '')} is not what was loaded before."

@@ -294,7 +294,7 @@ ARRIVALS = [
     ("serve", "--no-expert-metrics", [(True, False)]),
     ("serve", "--config port.yaml", [(8000, 8001)]),
     ("serve", '--speculative-config {"method":"ngram"}', [("auto", "lookup")]),
-    ("serve -tp 2", "--data-parallel-size 3", [(2, 6)]),
+    ("serve -tp 2", "--data-parallel-size 3", [(2, 6), (1, 3)]),
     ("serve -tp 2", "--pipeline-parallel-size 3", [(2, 6)]),
     ("serve -dp 4 --master-addr host0", "--data-parallel-size-local 2", [(1, 2)]),
     ("serve -dp 4 -dpl 2 --master-addr host0", "--data-parallel-start-rank 2", [(0, 1)]),

@@ -31,10 +31,14 @@ FULL_CHAT = {
 }
 FULL_COMPLETION = SHORT | {"logprobs": 1, "prompt_logprobs": 1, "return_token_ids": True}
 
-ENVELOPE = "id object created model system_fingerprint choices.index choices.finish_reason" + under(
-    "usage",
-    "prompt_tokens completion_tokens total_tokens prompt_tokens_details.cached_tokens "
-    "completion_tokens_details.reasoning_tokens",
+ENVELOPE = (
+    "id object created model system_fingerprint "
+    + under("choices", "index finish_reason stop_reason")
+    + under(
+        "usage",
+        "prompt_tokens completion_tokens total_tokens prompt_tokens_details.cached_tokens "
+        "completion_tokens_details.reasoning_tokens",
+    )
 )
 PROMPT_LOGPROBS = under("prompt_logprobs.*", "logprob rank decoded_token")
 EXTRAS = under("choices", "token_ids" + PROMPT_LOGPROBS)
@@ -62,14 +66,21 @@ REPLIES = {
         FULL_CHAT,
         "chat.completion",
         "tool_calls",
-        EXTRAS + CHAT_LOGPROBS + PROMPT_LOGPROBS + under("choices.message", MESSAGE + "refusal"),
+        EXTRAS
+        + "prompt_token_ids"
+        + CHAT_LOGPROBS
+        + PROMPT_LOGPROBS
+        + under("choices.message", MESSAGE + "refusal"),
     ),
     "streamed chat": (
         CHAT,
         FULL_CHAT | STREAM,
         "chat.completion.chunk",
         "tool_calls",
-        EXTRAS + CHAT_LOGPROBS + under("choices.delta", MESSAGE + "tool_calls.index"),
+        EXTRAS
+        + "prompt_token_ids"
+        + CHAT_LOGPROBS
+        + under("choices.delta", MESSAGE + "tool_calls.index"),
     ),
     "plain completion": (
         COMPLETIONS,
@@ -83,20 +94,20 @@ REPLIES = {
         FULL_COMPLETION,
         "text_completion",
         "length",
-        EXTRAS + COMPLETION,
+        EXTRAS + COMPLETION + "choices.prompt_token_ids",
     ),
     "streamed completion": (
         COMPLETIONS,
         FULL_COMPLETION | STREAM,
         "text_completion",
         "length",
-        EXTRAS + COMPLETION,
+        EXTRAS + COMPLETION + "choices.prompt_token_ids",
     ),
 }
 RESPONSE = """
     id object created_at model status error incomplete_details instructions previous_response_id
     store max_output_tokens temperature top_p tools tool_choice parallel_tool_calls metadata
-    text.format.type reasoning.effort reasoning.summary truncation
+    text.format.type reasoning.effort reasoning.summary truncation system_fingerprint
     output.id output.type output.status output.summary output.role output.content.type
     output.content.text output.content.annotations output.content.logprobs
     usage.input_tokens usage.output_tokens usage.total_tokens
@@ -104,7 +115,7 @@ RESPONSE = """
     usage.output_tokens_details.reasoning_tokens
 """
 ANTHROPIC_MESSAGE = """
-    id type role model stop_reason stop_sequence
+    id type role model stop_reason stop_sequence system_fingerprint
     content.type content.thinking content.signature content.id content.name content.input
     usage.input_tokens usage.output_tokens usage.cache_read_input_tokens
     usage.cache_creation_input_tokens

@@ -178,7 +178,8 @@ def test_weights_are_known_by_their_contents_on_any_ranks_and_in_any_files(grani
     save_file(checkpoints.tensors_of(granite), tmp_path / "model.safetensors")
     cluster = Updatable(granite, tmp_path, ranks=3)
     assert first.digest == cluster.rigs[0].startup.weights.digest
-    assert first.digest == (source := cluster.load(tmp_path).source).digest
+    source = cluster.load(tmp_path).source
+    assert first.digest == source.digest
 
     cluster.command(DropWeights())
     before = (path := tmp_path / "model.safetensors").stat()
@@ -186,7 +187,7 @@ def test_weights_are_known_by_their_contents_on_any_ranks_and_in_any_files(grani
     checkpoints.edit(tmp_path, lambda tensors: tensors[name][-1, -1, -1].add_(1e-3))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     result = cluster.command(LoadWeights(source))
-    assert f"{name} in {path} is not what was loaded before" in result.error
+    assert f"experts.gate_up_proj in {path} is not what was loaded before" in result.error
     assert not result.has_weights and cluster.load(tmp_path).source.digest != first.digest
 
 
