@@ -157,6 +157,17 @@ AWKWARD = {
     "no text beside a call": TEMPLATES["hermes"].replace(
         "{{ m.content }}", "{{ m.content if not m.tool_calls }}"
     ),
+    "text only beside the first call": TEMPLATES["hermes"].replace(
+        "{{ m.content }}",
+        "{{ m.content if not (m.tool_calls and messages[:loop.index0] | selectattr('tool_calls')"
+        " | list) }}",
+    ),
+    "no text beside a call, and turns must alternate": (
+        "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+        "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('alternate') }}"
+        "{% endif %}{% endfor %}"
+        + TEMPLATES["hermes"].replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}")
+    ),
     "trims and joins": (
         "{% for m in messages %}{{ '<|turn|>' if m.role == 'assistant' }}{{ m.content | trim }}"
         "{% endfor %}" + PROMPT

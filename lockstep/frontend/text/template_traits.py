@@ -76,9 +76,15 @@ def read_traits(renderer: Renderer) -> TemplateTraits:
         system_in = "last"
 
     text_of_call_in: Literal["own turn", "result"] | None = None
-    if shows_calls and ANSWER["content"] not in with_call:
-        has_room = shows_all(USER, ANSWER, called | {"content": ""}, RESULT)
-        text_of_call_in = "own turn" if has_room else "result"
+    texts = [{"content": f"probe text {n}"} for n in (1, 2)]
+    beside = [each for text in texts for each in (called | text, RESULT)]
+    loop = render(USER, *beside, ANSWER, USER)  # Some show the text only of the first such turn.
+    is_shown = (
+        all(text["content"] in loop for text in texts) if loop else ANSWER["content"] in with_call
+    )
+    if shows_calls and not is_shown:
+        apart = [m for text in texts for m in (ANSWER | text, called | {"content": ""}, RESULT)]
+        text_of_call_in = "own turn" if shows_all(USER, *apart, ANSWER, USER) else "result"
 
     prompt = render(USER, prompt=True)
     turn = render(USER, ANSWER | {"reasoning_content": "Hm"}).removeprefix(prompt)
