@@ -6,6 +6,7 @@ transformers renames some as it loads them, and stacks a layer's experts. It can
 import json
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from lockstep.api.protocol import ServedTensors
 from lockstep.model.families import FAMILIES
 from lockstep.model.loading.checkpoint import apply_aliases
+from lockstep.model.loading.config_files import CONFIG_FILE, in_a_folder
 
 
 class StoredTensors:
@@ -62,6 +64,8 @@ class StoredTensors:
         from transformers import AutoConfig, AutoModelForCausalLM
 
         model_type = self._family.config.parse_as or self._config["model_type"]
-        config = AutoConfig.for_model(**self._config | {"model_type": model_type})
+        stored = json.dumps(self._config | {"model_type": model_type}).encode()
+        with in_a_folder({CONFIG_FILE: stored}, Path()) as folder:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(config.get_text_config())

@@ -116,7 +116,8 @@ def test_an_api_server_takes_every_folder_under_the_restricted_policy(tmp_path):
         --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none
         --secure-port={port} --token-auth-file={tokens} --service-cluster-ip-range=10.0.0.0/24
         --service-account-issuer=https://localhost --service-account-key-file={key}
-        --service-account-signing-key-file={key} --disable-admission-plugins=ServiceAccount"""
+        --service-account-signing-key-file={key}
+        --disable-admission-plugins=ServiceAccount,StorageObjectInUseProtection"""
     kubectl = f"""kubectl --kubeconfig=/dev/null --server=https://127.0.0.1:{port} --token=token
         --certificate-authority={tmp_path}/apiserver.crt --cache-dir={tmp_path}/cache""".split()
     with Command(etcd.split()), Command(server.split()):
@@ -133,4 +134,6 @@ def test_an_api_server_takes_every_folder_under_the_restricted_policy(tmp_path):
             pod["metadata"]["name"] = folder
             succeeds(run(*kubectl, *strictly, "-f", "-", text=yaml.dump(pod)))
         for folder in ("rdma", "attention-groups", "monitoring"):
+            # A claim that is not bound cannot grow, and here none is.
+            succeeds(run(*kubectl, "delete", "persistentvolumeclaims", "--all"))
             succeeds(run(*kubectl, *strictly, "-k", DEPLOY / folder))

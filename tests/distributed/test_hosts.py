@@ -1,6 +1,7 @@
 """Serving from several hosts: their rendezvous, equal results, and a broken link."""
 
 import json
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,7 +15,16 @@ from lockstep.model.errors import ModelError
 from lockstep.scheduler.request import Request, SamplingParams
 from tests.support.faults import expect_loud_end
 from tests.support.hosts import ADDRESSES, LEADER, two_hosts
-from tests.support.processes import Command, Server, alive, free_port, torchrun, wait_for
+from tests.support.processes import (
+    LOCKSTEP,
+    MONITOR,
+    Command,
+    Server,
+    alive,
+    free_port,
+    torchrun,
+    wait_for,
+)
 from tests.support.rig import Rig, prompt
 
 pytestmark = pytest.mark.slow
@@ -93,3 +103,24 @@ def test_under_torchrun_the_rendezvous_names_a_rank_that_never_came(granite):
     with Command([*ranks, "-m", "lockstep", "serve", granite, "--port", 0, *options]) as run:
         assert run.finish() == 1
         assert "stopping: rank 1 did not join within 3 s" in json.dumps(run.events())
+
+
+def test_strays_do_no_harm_while_the_monitor_waits_for_a_rank_and_then_it_stops_listening(
+    granite, tmp_path
+):
+    def listening():
+        children = (each for each in run.process.children(recursive=True) if alive(each))
+        monitors = (each for each in children if each.cmdline()[-1:] == [MONITOR])
+        connections = (each for monitor in monitors for each in monitor.net_connections())
+        return [each.laddr for each in connections if each.status == psutil.CONN_LISTEN]
+
+    script = f'while [ "$RANK" = 1 ] && [ ! -e {tmp_path}/go ]; do sleep 0.1; done; exec "$@"'
+    ranks = [*torchrun(2), "--no-python", "--", "sh", "-c", script, "sh", *LOCKSTEP]
+    with Command([*ranks, "serve", granite, "--port", 0, "--log-format", "json"]) as run:
+        (address,) = wait_for(listening, 100)
+        for data in (b"", b"GET / HTTP/1.1\r\n\r\n", b'{"type": "Stop"}\n'):
+            with socket.create_connection(address, 5) as connection:
+                connection.sendall(data)
+        (tmp_path / "go").touch()
+        wait_for(lambda: run.events("serving"), 100)
+        assert not listening() and {event["level"] for event in run.events()} == {"info"}

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import time
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,6 @@ from lockstep.cli.explain import explain
 from tests.support.faults import FAULTS, OPTIONS, expect_loud_end
 from tests.support.processes import (
     LOCKSTEP,
-    MONITOR,
     Command,
     Server,
     free_port,
@@ -27,15 +25,11 @@ from tests.support.rig import prompt
 pytestmark = pytest.mark.slow
 
 
-def test_idling_load_pauses_and_stray_connections_are_no_fault_and_ctrl_c_cleans_up(granite):
+def test_idling_load_and_pauses_are_no_fault_and_ctrl_c_cleans_up(granite):
     shared_before = set(Path("/dev/shm").iterdir())
     with Server(granite, "--step-timeout 1") as server:
         ports = [c.laddr for p in server.processes if p.is_running() for c in p.net_connections()]
         assert {port.ip for port in ports} <= {"127.0.0.1", "::ffff:127.0.0.1"}
-        for address in (c.laddr for c in server.child(MONITOR).net_connections()):
-            for data in (b"", b"GET / HTTP/1.1\r\n\r\n", b'{"type": "Stop"}\n'):
-                with socket.create_connection(address, 5) as connection:
-                    connection.sendall(data)
         time.sleep(2.5)
         for action in ("suspend", "resume"):  # As when a laptop sleeps.
             for process in filter(lambda p: p.is_running(), server.processes):

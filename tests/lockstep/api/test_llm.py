@@ -42,7 +42,7 @@ print(json.dumps([model.WHOSE, scheduler.WHOSE, result.outputs[0].token_ids]))
 """
 ROUGH_SCRIPT = """
 import os, signal, sys, threading, time
-import lockstep
+import lockstep, psutil
 
 def attempt(token):
     try:
@@ -52,17 +52,17 @@ def attempt(token):
         print(error, flush=True)
 
 llm = lockstep.LLM(sys.argv[1], ranks=2)
-long = lockstep.SamplingParams(max_tokens=4000, ignore_eos=True, n=8)
-other = threading.Thread(target=llm.generate, args=("a", long), kwargs={"use_tqdm": False})
-other.start()
-time.sleep(0.3)
+(front_end,) = (
+    each for each in psutil.Process().children(True) if each.cmdline()[-1] == "lockstep.frontend"
+)
+front_end.suspend()  # So the pause lasts until it is interrupted.
 threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
 try:
     llm.pause("wait")
 except KeyboardInterrupt:
+    front_end.resume()
     attempt(4)
 llm.resume()
-other.join(60)
 reading, writing = os.pipe()
 if os.fork() == 0:
     attempt(5)
@@ -80,9 +80,10 @@ def llm(granite):
     before = set(psutil.Process().children(recursive=True))
     options = {"max_num_seqs": 2, "max_queue_size": 1, "enable_return_routed_experts": True}
     with lockstep.LLM(granite, seed=0, enable_prefix_caching=True, **options) as made:
-        yield made
         started = set(psutil.Process().children(recursive=True)) - before
-    assert started and not any(map(alive, started))
+        yield made
+    # A process closes its files, which is what `close` waits for, just before it ends.
+    wait_for(lambda: started and not any(map(alive, started)), 0.5)
     with pytest.raises(RuntimeError, match="has been closed"):
         made.generate("a")
 

@@ -141,7 +141,9 @@ def test_the_faults_suite_sees_no_changed_token_and_names_every_faulty_rank():
     with bench.stack:
         (*places, total), (unseen,) = (table.rows for table in faults.faults_suite(bench))
     assert total["Flips"] == total[faults.HARMLESS] + total[faults.NAMED] == 200
-    assert [row["Place"] for row in places if not row[faults.NAMED]] == ["Embedding", "Drafter"]
+    # Few flips in a router change a choice of experts, and which do depends on the processor.
+    never_named = {row["Place"] for row in places if not row[faults.NAMED]}
+    assert never_named - {"Routers"} == {"Embedding", "Drafter"}
     # So the suite can see a changed answer.
     assert unseen[faults.WRONG_LOGPROB] + unseen[faults.WRONG_TOKEN] > 0
 

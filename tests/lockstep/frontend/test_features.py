@@ -21,7 +21,7 @@ SAMPLED = {"top_k": 0}  # The checkpoint's default is 1.
 HELLO = [{"role": "user", "content": "a private word"}]
 TEMPLATE = """\ufeff{% if escape %}{{ ''.__class__.__mro__[1].__subclasses__() }}{% endif %}\r
 {% for m in messages %}<|turn|>{{ m.content }}{% for c in m.tool_calls %}\r
-{{ c.function.arguments.unit or c.id }}{% endfor %}{% endfor %}<|turn|>\r
+{{ c.function.name }}{{ c.function.arguments.unit or c.id }}{% endfor %}{% endfor %}<|turn|>\r
 {% if enable_thinking %}<think>{% else %}<think></think>{% endif %}"""
 
 
