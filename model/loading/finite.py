@@ -5,12 +5,13 @@ A step cannot be relied on to find them: a NaN in a router only changes which ex
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 # bfloat16 ends 0.4% below float32, so one limit serves for both of the model's dtypes.
 MAX_WEIGHT = torch.finfo(torch.bfloat16).max
-E4M3_NAN = 0x7F  # Apart from the sign bit.
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their bytes.
 E8M0_NAN = 0xFF
 
 
@@ -21,11 +22,7 @@ def value_fault(values: Tensor, limit: float = MAX_WEIGHT) -> str | None:
     """
     if not values.numel():
         return None
-    if values.dtype is torch.float8_e4m3fn:
-        # The format has no infinity. Its two NaNs are the largest signed and unsigned bytes.
-        signed, unsigned = values.view(torch.int8).max(), values.view(torch.uint8).max()
-        return "NaN" if signed == E4M3_NAN or unsigned == E4M3_NAN | 0x80 else None
-    for value in map(float, values.aminmax()):
+    for value in _extremes(values):
         if math.isnan(value):
             return "NaN"
         if math.isinf(value):
@@ -33,6 +30,18 @@ def value_fault(values: Tensor, limit: float = MAX_WEIGHT) -> str | None:
         if abs(value) > limit:
             return f"{value:.4g}, which would give an infinite weight"
     return None
+
+
+def _extremes(values: Tensor) -> list[float]:
+    """Return the value of each sign that is farthest from zero, where NaN is the farthest.
+
+    Those are the floats whose bits make the largest signed and the largest unsigned integer. That
+    is faster to find than a float's maximum, which FP8 does not even have.
+    """
+    signed = values.view(INTEGERS[values.itemsize]).numpy()
+    unsigned = signed.view(f"u{values.itemsize}")
+    bits = np.array([signed.max(), unsigned.max().view(signed.dtype)])
+    return torch.from_numpy(bits).view(values.dtype).tolist()
 
 
 def scale_fault(scales: Tensor, max_value: float) -> str | None:

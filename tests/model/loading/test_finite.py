@@ -45,10 +45,11 @@ def refusal(source, tmp_path, name, value, dtype=None):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_a_value_is_found_wherever_it_lies_in_a_vector_loop(dtype):
     for index in range(131):
-        for value, fault in [(math.nan, "NaN"), (math.inf, "infinity"), (-math.inf, "infinity")]:
-            values = torch.ones(131, dtype=dtype)
-            values[index] = value
-            assert value_fault(values) == fault
+        for value, fault in [(math.nan, "NaN"), (math.inf, "infinity")]:
+            for sign, sign_of_others in [(1, 1), (1, -1), (-1, 1), (-1, -1)]:
+                values = torch.full([131], sign_of_others, dtype=dtype)
+                values[index] = math.copysign(value, sign)
+                assert value_fault(values) == fault
 
 
 def test_an_empty_tensor_is_sound():
