@@ -33,6 +33,30 @@ GetBuffer = Callable[[str, int, int, torch.dtype], Tensor]
 BufferShape = tuple[str, int, torch.dtype]
 
 
+class RowCopier:
+    """Moves the fields of `RoutedRows`, each as [rows, bytes], into and out of packed rows."""
+
+    def __init__(self, call: Callable[..., None]) -> None:
+        self._call = call
+
+    def pack(self, packed: Tensor, first_packed: int, fields: list[Tensor], rows: range) -> None:
+        """Write those rows of the fields side by side, from row `first_packed` on."""
+        places = packed.narrow(0, first_packed, len(rows)).split(_widths(fields), 1)
+        for field, place in zip(fields, places, strict=True):
+            self._call(place.copy_, field[rows.start : rows.stop])
+
+    def unpack(self, fields: list[Tensor], packed: Tensor, own: list[Tensor], group: int) -> None:
+        """Fill the fields from `packed`, of [groups, rows, bytes], but one group's from `own`."""
+        parts = packed[:, : len(own[0])].split(_widths(fields), 2)
+        for field, part, mine in zip(fields, parts, own, strict=True):
+            self._call(field.view_as(part).copy_, part)
+            self._call(field.view_as(part)[group].copy_, mine)
+
+
+def _widths(fields: list[Tensor]) -> list[int]:
+    return [field.shape[1] for field in fields]
+
+
 class ExpertDispatcher(ABC):
     """Moves one MoE layer's rows to the ranks that hold their experts, and the outputs back.
 
@@ -92,9 +116,15 @@ class AllGatherDispatcher(ExpertDispatcher):
     """
 
     def __init__(
-        self, group: Group, placement: list[int], call: Callable[..., None], buffer: GetBuffer
+        self,
+        group: Group,
+        placement: list[int],
+        call: Callable[..., None],
+        buffer: GetBuffer,
+        copier: RowCopier,
     ) -> None:
         super().__init__(group, placement, call)
+        self._copier = copier
         self._buffer = buffer
 
     @staticmethod
@@ -116,20 +146,16 @@ class AllGatherDispatcher(ExpertDispatcher):
         )
         share = groups.share(count)
         packed = self._buffer(name, group.world_size * share, row_bytes, torch.uint8)
-        shares = packed.view(group.world_size, share, row_bytes)
-        widths = [width * dtype.itemsize for _, width, dtype in shapes]
+        own = [field.view(count, -1).view(torch.uint8) for field in rows]
+        mine = range(count)[group.rank % groups.size * share :][:share]
+        self._copier.pack(packed, group.rank * share, own, mine)
+        self.call(group.gather_shares, packed.view(group.world_size, share, row_bytes))
 
-        for field, place in zip(rows, shares[group.rank].split(widths, 1), strict=True):
-            mine = field.view(count, -1).view(torch.uint8)[group.rank % groups.size * share :]
-            self.call(place[: len(mine)].copy_, mine[:share])
-        self.call(group.gather_shares, shares)
-
-        parts = packed.view(groups.num_groups, -1, row_bytes)[:, :count].split(widths, 2)
-        fields = []
-        for (name, width, dtype), part, own in zip(shapes, parts, rows, strict=True):
-            fields.append(field := self._buffer(name, groups.num_groups * count, width, dtype))
-            self.call(field.view(torch.uint8).view_as(part).copy_, part)
-            self.call(group.own_rows(field).copy_, own.view(count, -1))
+        all_rows = groups.num_groups * count
+        fields = [self._buffer(name, all_rows, width, dtype) for name, width, dtype in shapes]
+        by_group = packed.view(groups.num_groups, -1, row_bytes)
+        as_bytes = [field.view(torch.uint8) for field in fields]
+        self._copier.unpack(as_bytes, by_group, own, group.own_group)
         hidden, expert_ids, routing_weights, positions = fields
         return RoutedRows(hidden, expert_ids, routing_weights, positions.view(-1))
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from datetime import timedelta
 
 import structlog
-import torch
 import torch.distributed as dist
 
 from lockstep.collectives.group import Group
@@ -91,8 +90,8 @@ def _is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def upgrade_transports(group: Group, device: torch.device, shared_memory: bool) -> None:
-    """Move from Gloo to shared memory where possible, and to NCCL for tensors on GPUs.
+def upgrade_transports(group: Group, shared_memory: bool) -> None:
+    """Move from Gloo to shared memory where possible. Tensors that go over NCCL stay there.
 
     Byte messages such as plans stay on the host, so that no idle rank waits inside NCCL.
     """
@@ -104,6 +103,7 @@ def upgrade_transports(group: Group, device: torch.device, shared_memory: bool) 
         except shm.Unavailable as reason:
             if group.rank == 0:
                 log.warning("not using shared memory between ranks", reason=str(reason))
-    group.tensors = Nccl(device, START_TIMEOUT) if device.type == "cuda" else group.host
+    if not isinstance(group.tensors, Nccl):
+        group.tensors = group.host
     if shared_memory and isinstance(group.tensors, shm.SharedMemory):
         dist.destroy_process_group()  # Gloo's threads wake a hundred times a second, idle or not.

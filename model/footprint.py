@@ -8,7 +8,7 @@ from operator import add, or_
 
 import torch
 
-from lockstep.model.kernels.types import Buffer, PackedWeight
+from lockstep.model.kernels.types import SPLIT_ROWS, Buffer, PackedWeight
 
 _MAX = {"combine": max}
 _UNION = {"combine": or_}
@@ -84,3 +84,15 @@ def gemm_footprint(weight: PackedWeight | None, name: str = "linear") -> Footpri
         return Footprint()
     result = buffer_footprint(name, weight.total_out_features, torch.float32)
     return result + Footprint(max_in_features=weight.in_features)
+
+
+def split_footprint(
+    heads: int, dim: int, segment_keys: int, ratio: int = 1, max_keys: int | None = None
+) -> Footprint:
+    """Return a GPU's need for attention's partial results, with a key for `ratio` positions."""
+    values = max(1 << (dim - 1).bit_length(), 16) + 4  # As the kernels pad them.
+    segment_bytes = SPLIT_ROWS * heads * values * torch.float32.itemsize
+    if max_keys:
+        return Footprint(fixed_bytes=-(-max_keys // segment_keys) * segment_bytes)
+    per_position = -(-segment_bytes // (segment_keys * ratio))
+    return Footprint(split_bytes=per_position, fixed_bytes=2 * segment_bytes)

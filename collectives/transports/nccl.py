@@ -1,5 +1,6 @@
 """The transport for tensors on GPUs."""
 
+import os
 from datetime import timedelta
 
 import torch
@@ -9,9 +10,15 @@ from lockstep.collectives.order import Tag
 from lockstep.collectives.transports.base import TensorTransport
 
 WATCHDOG_GRACE_SECONDS = 10.0
+TRIAL_VALUES = 1 << 20  # For each rank.
 # Torch 2.13 gave these new names, and warns at the old ones.
 _all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def describe_error(error: Exception) -> str:
+    """Return one of torch's errors on one line. It gives NCCL's own cause only on its fourth."""
+    return " ".join(str(error).partition("\nException raised from")[0].split())
 
 
 class Nccl(TensorTransport):
@@ -19,12 +26,23 @@ class Nccl(TensorTransport):
 
     name = "nccl"
 
-    def __init__(self, device: torch.device, timeout: float) -> None:
+    def __init__(self, device: torch.device, timeout: float, on_loopback: bool) -> None:
+        """Form the communicator and use it, so that it has made all its connections and buffers."""
+        # With registered buffers, a graph of both tiny and large collectives can hang on RDMA.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+        if on_loopback:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         self._world_size = dist.get_world_size()
-        # Given a device, torch forms the communicator at once, so any error comes at start-up.
         self._group = dist.new_group(
             backend="nccl", timeout=timedelta(seconds=timeout), device_id=device
         )
+        for size in (1, TRIAL_VALUES):  # NCCL connects anew for each algorithm, which sizes choose.
+            sums = torch.zeros(self._world_size, size, dtype=torch.float64, device=device)
+            own = sums[dist.get_rank()]
+            dist.all_reduce(sums, group=self._group)
+            _all_gather_single(sums.view(-1), own, group=self._group)
+            _reduce_scatter_single(own, sums.view(-1), group=self._group)
+        torch.cuda.synchronize(device)
 
     def set_timeout(self, seconds: float) -> None:
         """Let torch's watchdog fire last, since it ends the process without telling clients."""

@@ -145,4 +145,5 @@ os.register_at_fork(after_in_child=_disown_servers)
 
 def _clean_environment() -> dict[str, str]:
     """Return this process's environment, without what would mislead the server's processes."""
-    return {k: v for k, v in os.environ.items() if not k.startswith(TORCHRUN_VARIABLES)}
+    own = {k: v for k, v in os.environ.items() if not k.startswith(TORCHRUN_VARIABLES)}
+    return {"NCCL_SOCKET_IFNAME": "lo"} | own  # These ranks' trainer is on their host.

@@ -10,7 +10,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,8 +23,10 @@ import torch
 
 from lockstep import logs
 from lockstep.bench.weights import RandomCheckpoint
+from lockstep.check.timing import device_seconds, read_rate
 from lockstep.collectives.rank_info import RankInfo
 from lockstep.collectives.rendezvous import rendezvous
+from lockstep.model.kernels.gpu.gemm_shapes import LARGE, MEDIUM, SMALL, GemmShape, for_few_rows
 from lockstep.model.kernels.types import RouterOutput
 from lockstep.model.layers.attention import Attention
 from lockstep.model.layers.moe import MoE
@@ -52,8 +54,12 @@ KV_BYTES = 4 << 30
 STEPS = 64
 COUNTED_STEPS = 4
 COMPARED_STREAMS = (1, 4, 16, 64)
-# The values of `TritonGemms.small_batch_rows` that give all those batches one GEMM shape.
-GEMM_SHAPES = {"Small shape": 2 * max(COMPARED_STREAMS), "Large shape": 0}
+GEMM_SHAPES = {
+    "16 rows": for_few_rows(SMALL),
+    "16 rows, unsplit": SMALL,
+    "64 rows": for_few_rows(MEDIUM),
+    "128 rows": for_few_rows(LARGE),
+}
 
 
 @dataclass
@@ -137,11 +143,11 @@ class Bench:
         return patch.object(self.executor, "runner", eager)
 
     @contextmanager
-    def with_gemm_shape(self, small_batch_rows: int) -> Iterator[None]:
-        """Capture the graphs again with that limit. Sequences must be started anew afterwards."""
+    def with_gemm_shape(self, shape: GemmShape) -> Iterator[None]:
+        """Capture the graphs again in that shape. Sequences must be started anew afterwards."""
         usual = self.runner
         gemms = cast("TritonKernels", usual.ops).gemms
-        with patch.object(gemms, "small_batch_rows", small_batch_rows):
+        with patch.object(gemms, "fixed_shape", shape):
             runner = CudaGraphRunner(usual.group, usual.decoder, usual.scheduler_config, 0)
             with (
                 patch.object(self.executor, "runner", runner),
@@ -165,7 +171,7 @@ class Bench:
             return torch.randn(rows, columns, generator=generator).to(ops.device)
 
         def total_seconds(calls: list[partial[torch.Tensor]]) -> float:
-            return device_seconds(lambda: [call() for call in calls], repeats=4)
+            return device_seconds(ops.device, lambda: [call() for call in calls], repeats=4)
 
         seconds = {}
         for name, weights in linears.items():
@@ -181,15 +187,16 @@ class Bench:
 
     def bytes_read(self) -> float:
         """Count the weights and KV that this rank must read in a step, each expert once."""
-        decoder, experts, total = self.runner.decoder, self.runner.ops.experts, 0
+        gemms = cast("TritonKernels", self.runner.ops).gemms
+        decoder, experts, total = self.runner.decoder, gemms.experts, 0
 
-        def counted(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, shard: Any) -> Any:
+        def counted(x: torch.Tensor, ids: torch.Tensor, shard: Any) -> Any:
             nonlocal total
             used = len(set(ids.flatten().tolist()) & set(shard.shard))
             total += used * (shard.gate_up.data[0].nbytes + shard.down.data[0].nbytes)
-            return experts(x, ids, weights, shard)
+            return experts(x, ids, shard)
 
-        with self.eagerly(), patch.object(self.runner.ops, "experts", counted):
+        with self.eagerly(), patch.object(gemms, "experts", counted):
             for _ in range(COUNTED_STEPS):
                 tokens = sum(entry.start for entry in self.step().entries)
                 total += (
@@ -213,32 +220,9 @@ class Bench:
         weights, ids = logits.topk(moe.routing.top_k)
         router, evidence = RouterOutput(logits, ids.int(), weights), decoder.evidence.by_layer
         return len(evidence) * device_seconds(
-            lambda: ops.evidence.fingerprint(evidence[0], positions, residual, normed, router)
+            ops.device,
+            lambda: ops.evidence.fingerprint(evidence[0], positions, residual, normed, router),
         )
-
-
-def device_seconds(work: Callable[[], object], repeats: int = 20) -> float:
-    """Time work on the GPU, as a graph, so that launches are not counted."""
-    work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        for _ in range(repeats):
-            work()
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    graph.replay()
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1000 / repeats
-
-
-def bandwidth() -> float:
-    """Measure the GPU's bytes a second: the better of a plain read and a copy."""
-    source = torch.randn(1 << 28, device="cuda")
-    target = torch.empty_like(source)
-    seconds = min(device_seconds(source.sum), device_seconds(lambda: target.copy_(source)) / 2)
-    return source.nbytes / seconds
 
 
 def measure(bench: Bench, rate: float) -> Iterator[str]:
@@ -278,8 +262,8 @@ def compare_gemm_shapes(bench: Bench) -> Iterator[str]:
     yield "\nMilliseconds in a step, with every GEMM in one shape:\n"
     yield "| GEMMs | Streams | Step (least to most) | QKV | Output | Router | LM head | Experts |"
     yield "|---" * 8 + "|"
-    for name, small_batch_rows in GEMM_SHAPES.items():
-        with bench.with_gemm_shape(small_batch_rows):
+    for name, shape in GEMM_SHAPES.items():
+        with bench.with_gemm_shape(shape):
             for streams in COMPARED_STREAMS:
                 bench.start(streams, 128, SamplingParams())
                 timings, gemms = bench.time(STEPS), bench.gemm_seconds(streams)
@@ -295,7 +279,7 @@ def main() -> None:
     rank_info = RankInfo.from_environment()
     logs.configure(logs.LogSettings("warning"), rank=rank_info.rank)
     torch.cuda.set_device(rank_info.local_rank)
-    rate = bandwidth()
+    rate = read_rate(torch.device("cuda", rank_info.local_rank))
     torch.cuda.empty_cache()
     weight_bytes = torch.cuda.mem_get_info()[1] - OTHER_BYTES
     layers = max(min(int(weight_bytes * rank_info.world_size / LAYER_BYTES), 48), 1)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import msgspec
-import torch
 
 from lockstep import logs
 from lockstep.bench.client import BenchError
@@ -24,13 +23,18 @@ TIMEOUT_SECONDS = 3600
 Load = Callable[[Options], tuple[Startup, Executor]]
 
 
-def run_on_ranks(module: str, ranks: int, **arguments: object) -> Any:
-    """Run a module that calls `rank_main`, and return what its function returned on rank 0."""
+def torchrun_command(module: str, ranks: int, **arguments: object) -> list[str]:
+    """Return the command that runs a module on this host, with the arguments as one in JSON."""
     torchrun = (
         f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
         f" --log-dir {os.devnull}"
     )
-    command = [sys.executable, "-P", *torchrun.split(), "-m", module, json.dumps(arguments)]
+    return [sys.executable, "-P", *torchrun.split(), "-m", module, json.dumps(arguments)]
+
+
+def run_on_ranks(module: str, ranks: int, **arguments: object) -> Any:
+    """Run a module that calls `rank_main`, and return what its function returned on rank 0."""
+    command = torchrun_command(module, ranks, **arguments)
     run = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
     if run.returncode:
         raise BenchError(f"the ranks failed:\n{run.stderr[-4000:]}")
@@ -42,7 +46,7 @@ def rank_main(function: Callable[..., object]) -> NoReturn:
     rank_info = RankInfo.from_environment()
     logs.configure(logs.LogSettings("error"), rank=rank_info.rank)
     joined = rendezvous(rank_info)
-    upgrade_transports(joined, torch.device("cpu"), shared_memory=True)
+    upgrade_transports(joined, shared_memory=True)
 
     def load(options: Options) -> tuple[Startup, Executor]:
         group = Group(rank_info.rank, rank_info.world_size, joined.host)

@@ -13,6 +13,7 @@ import torch
 from lockstep.collectives.order import CollectiveError, Disagreement
 from lockstep.collectives.rank_info import RankInfo
 from lockstep.collectives.rendezvous import rendezvous
+from lockstep.collectives.transports.nccl import describe_error
 from lockstep.config import Job, LauncherInfo, RankArgs
 from lockstep.launch.frontend_process import FrontendProcess
 from lockstep.model.errors import ModelError
@@ -53,6 +54,8 @@ def run_rank(
         stop = Stop(1)
     except Disagreement as error:
         stop = Stop(1, str(error), error.faulty_rank)
+    except torch.distributed.DistBackendError as error:
+        stop = Stop(1, describe_error(error), secondary=True)
     except (CollectiveError, torch.distributed.DistError) as error:
         stop = Stop(1, str(error).partition("\n")[0], secondary=True)
     except Exception as error:

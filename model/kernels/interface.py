@@ -15,21 +15,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lockstep.collectives.dispatch import MAX_CHECKED_SUM, RowCopier
 from lockstep.model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
-from lockstep.model.kernels.mla_types import (
-    ALL_ENTRIES,
-    Compressor,
-    HyperConnection,
-    PagedEntries,
-    RoPE,
-    Window,
-)
+from lockstep.model.kernels.mla_interface import MLAKernels
 from lockstep.model.kernels.packing import Packer
 from lockstep.model.kernels.sampling_types import SamplingTables
 from lockstep.model.kernels.types import (
     AttentionConfig,
     Buffer,
+    ExpertChecks,
     Experts,
+    ExpertSum,
     KVCache,
     LayerEvidence,
     Norm,
@@ -42,102 +38,6 @@ from lockstep.model.kernels.types import (
 
 # Runs a stack of layers on the residual stream, and returns the hidden states.
 Forward = Callable[[Tensor, AttentionMetadata], Tensor]
-
-
-class MLAKernels(ABC):
-    """The operations of DeepSeek's families.
-
-    Their attention is latent: all heads share each cached entry, as both key and value. Results
-    go to `out`, and a tensor's rows may be slices of wider ones.
-    """
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-
-    @abstractmethod
-    def norm_and_rope(
-        self,
-        out: Tensor,
-        x: Tensor,
-        norm: Norm | None,
-        rope: RoPE | None,
-        metadata: AttentionMetadata,
-        sign: int = 1,
-    ) -> None:
-        """Normalise `x`, apply RoPE, and write the result to `out`.
-
-        Both are [rows, heads, head_dim], and may be the same tensor. `out` is float32 only if `x`
-        is, or else has the model's dtype. A `sign` of -1 undoes RoPE.
-        """
-
-    @abstractmethod
-    def update_ring(self, rings: Tensor, x: Tensor, metadata: RecurrentMetadata) -> None:
-        """Store a ring buffer of each sequence's last rows, at each of its state writes."""
-
-    @abstractmethod
-    def compress(
-        self,
-        x: Tensor,
-        rings: Tensor,
-        compressor: Compressor,
-        pages: PagedEntries,
-        metadata: AttentionMetadata,
-    ) -> None:
-        """Cache one entry for each group of tokens that ends in this step.
-
-        The entry is the mean of the group's values, weighted by the softmax of their scores.
-        """
-
-    @abstractmethod
-    def select_entries(
-        self,
-        out: Tensor,
-        q: Tensor,
-        weights: Tensor,
-        pages: PagedEntries,
-        metadata: AttentionMetadata,
-    ) -> None:
-        """Run the indexer: list each row's top-k cached entries, in ascending position.
-
-        An entry's score is the sum over the heads of `weights` times the ReLU of query · entry.
-        """
-
-    @abstractmethod
-    def attend(
-        self,
-        out: Tensor,
-        q: Tensor,
-        scale: float,
-        metadata: AttentionMetadata,
-        pages: PagedEntries | None,
-        max_recent_entries: int = ALL_ENTRIES,
-        selected: Tensor | None = None,
-        window: Window | None = None,
-        sinks: Tensor | None = None,
-    ) -> None:
-        """Attend over the sliding window, and over some of the cached entries.
-
-        Those are the entries that `selected` lists if it is given, and otherwise the last
-        `max_recent_entries`. An entry's value is its first `out.shape[2]` numbers. Its key is the
-        whole entry, or else exactly the part after the value. A sink is one more score in the
-        softmax, with no value.
-        """
-
-    @abstractmethod
-    def hyper_connect(
-        self,
-        out: Tensor,
-        residual: Tensor,
-        delta: Tensor | None,
-        mix: Tensor,
-        connection: HyperConnection,
-        norm: Norm,
-    ) -> None:
-        """Do for several residual streams what `Kernels.add_norm` does for one.
-
-        It mixes the last layer's output `delta` into the streams as `mix` says, writes the next
-        layer's normalised input to `out`, and then sets `mix` for that layer's output.
-        """
 
 
 class EvidenceKernels(ABC):
@@ -331,6 +231,36 @@ class Kernels(Packer, ABC):
     @abstractmethod
     def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
         """Accept each sequence's drafts while each equals the token sampled in the row before."""
+
+    # The operations below are made of those above. A back end may fuse each into fewer.
+
+    def checked_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, checks: ExpertChecks
+    ) -> Tensor:
+        """Do what `experts` does, and collect the evidence."""
+        sums, evidence = self.experts(x, ids, weights, experts), checks.evidence
+        router = RouterOutput(checks.router_logits, ids, weights)
+        self.evidence.fingerprint(evidence, checks.positions, checks.residual, x, router)
+        if checks.sent_limit:
+            self.evidence.checksum(evidence, checks.positions, sums, checks.sent_limit, sent=True)
+        return sums
+
+    def settle(self, output: ExpertSum) -> Tensor:
+        """Take any checksum that is due, and return the whole output."""
+        if output.received:
+            arguments = output.received, output.positions, output.total, MAX_CHECKED_SUM
+            self.evidence.checksum(*arguments, sent=False)
+        if output.shared is not None:
+            self.call(output.total.add_, output.shared)
+        return output.total
+
+    def settle_and_norm(
+        self, residual: Tensor, output: ExpertSum, scale: float, norm: Norm
+    ) -> Tensor:
+        return self.add_norm(residual, self.settle(output), scale, norm)
+
+    def row_copier(self) -> RowCopier:
+        return RowCopier(self.call)
 
     # The defaults below suit a back end that neither reuses buffers nor replays calls.
 

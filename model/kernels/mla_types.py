@@ -10,9 +10,9 @@ from lockstep.model.kernels.types import Norm
 ALL_ENTRIES = 2**31 - 1
 # The most indexer scores that exist at once on a GPU, which bounds its working memory.
 INDEX_SCORES = 1 << 25
-# In a batch of up to this many rows, GPU attention splits each row's keys between programs. The
-# partial results need working memory too.
-SPLIT_ROWS = 4
+# On a GPU, latent attention merges segments of this many keys. A segment's partial results are as
+# large as 230 of DeepSeek's entries, so shorter ones would cost more to write than to attend to.
+LATENT_SEGMENT_KEYS = 1024
 
 
 @dataclass(frozen=True, slots=True)

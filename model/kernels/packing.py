@@ -85,7 +85,7 @@ class Packer:
             if piece.start == 0:
                 data = self._allocate(1, outputs, inputs, weight.format)[0]
             self._lay_out(data[piece], [weight])
-        return PackedWeight(data, outputs, inputs, weight.format)
+        return PackedWeight(data, outputs, inputs, weight.format, is_shard=True)
 
     def pack_gate_up(
         self, weights: list[HostWeight], activation: Activation = SWIGLU
@@ -128,7 +128,7 @@ class Packer:
             )
             gate_ups = replace(gate_ups, bias=self._pack_biases(*gate_up_biases))
             downs = replace(downs, bias=self._pack_biases(down_biases))
-        return Experts(replace(gate_ups, activation=activation), downs, shard)
+        return Experts(replace(gate_ups, activation=activation), downs, shard, shard.stop)
 
     def pack_slices(
         self, shard: range, weights: list[HostWeight], size: int, activation: Activation

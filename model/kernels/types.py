@@ -13,6 +13,11 @@ from lockstep.model.quantization.formats import PLAIN, WeightFormat
 ANSWER_TILE = 64
 # A recurrent layer's scan works in chunks of this many positions. Mirrored in recurrent_rows.h.
 SCAN_CHUNK = 16
+# On a GPU, attention merges segments of this many keys. It keeps the partial results of as many
+# segments as SPLIT_ROWS rows of the longest context have.
+SEGMENT_KEYS, SPLIT_ROWS = 256, 16
+# The most partial sums that a GPU's GEMM keeps, when its programs share the inputs.
+SPLIT_GEMM_BYTES = 32 << 20
 
 
 class Buffer(NamedTuple):
@@ -59,6 +64,26 @@ class RouterOutput(NamedTuple):
     weights: Tensor  # [rows, top_k]
 
 
+class ExpertChecks(NamedTuple):
+    """The evidence to collect along with this rank's part of the sum over experts."""
+
+    evidence: LayerEvidence
+    # For `EvidenceKernels.fingerprint`, with the experts' own input and routing.
+    positions: Tensor
+    residual: Tensor
+    router_logits: Tensor
+    sent_limit: float | None  # If set, the checksum of the sums is taken with it.
+
+
+class ExpertSum(NamedTuple):
+    """An MoE layer's output, with what is left to do before it is added to the residual."""
+
+    total: Tensor  # Of the routed experts.
+    shared: Tensor | None  # The shared experts' output.
+    positions: Tensor
+    received: LayerEvidence | None  # If set, the checksum of `total` is due there.
+
+
 class Activation(NamedTuple):
     """What an MLP does between its projections. The default is SwiGLU.
 
@@ -90,6 +115,7 @@ class PackedWeight:
     # Further output features, which are stored in another format.
     next_part: "PackedWeight | None" = None
     known: KnownAnswers | None = None  # Every GEMM checks it.
+    is_shard: bool = False  # Whether its output features depend on the number of ranks.
 
     @property
     def total_out_features(self) -> int:
@@ -106,6 +132,7 @@ class Experts:
     gate_up: PackedWeight
     down: PackedWeight
     shard: range
+    num_placed: int  # On all ranks together. It tells how many rows an expert usually gets.
 
     @property
     def hidden_size(self) -> int:

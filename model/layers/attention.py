@@ -11,9 +11,10 @@ from lockstep.model.footprint import (
     attention_footprint,
     buffer_footprint,
     gemm_footprint,
+    split_footprint,
 )
 from lockstep.model.kernels.interface import Kernels
-from lockstep.model.kernels.types import AttentionConfig, KVCache, Norm, PackedWeight
+from lockstep.model.kernels.types import SEGMENT_KEYS, AttentionConfig, KVCache, Norm, PackedWeight
 from lockstep.model.layers.base import Mixer, Pools
 from lockstep.model.layers.rotary import rotary_table
 
@@ -58,10 +59,8 @@ class Attention(Mixer):
             slack_bytes=CACHE_SLACK * self.ops.kv_dtype.itemsize,
             rotary_dim=heads.rotary_dim,
             gpu_row_bytes=self.out.in_features * dtype.itemsize,
-            # In a small step a GPU splits the keys, and keeps a partial result for every 256 keys
-            # of each of up to 16 rows.
-            split_bytes=self.out.in_features // 3,
         )
+        own += split_footprint(heads.num_heads, heads.head_dim, SEGMENT_KEYS)
         own += attention_footprint(2 * heads.num_heads * heads.head_dim)
         own += buffer_footprint("attention", self.out.in_features, dtype)
         return own + gemm_footprint(self.qkv) + gemm_footprint(self.gate) + gemm_footprint(self.out)

@@ -12,9 +12,16 @@ from lockstep.model.footprint import (
     attention_footprint,
     buffer_footprint,
     gemm_footprint,
+    split_footprint,
 )
 from lockstep.model.kernels.interface import Kernels
-from lockstep.model.kernels.mla_types import INDEX_SCORES, SPLIT_ROWS, Compressor, RoPE, Window
+from lockstep.model.kernels.mla_types import (
+    INDEX_SCORES,
+    LATENT_SEGMENT_KEYS,
+    Compressor,
+    RoPE,
+    Window,
+)
 from lockstep.model.kernels.types import Norm, PackedWeight
 from lockstep.model.layers.base import Pools
 from lockstep.model.layers.compressed_cache import (
@@ -24,7 +31,7 @@ from lockstep.model.layers.compressed_cache import (
     allocate_layer,
     plan_layer,
 )
-from lockstep.model.layers.mla import BufferedMixer, PagedMixer, store_entries
+from lockstep.model.layers.mla import BufferedMixer, PagedMixer
 
 
 @dataclass(frozen=True)
@@ -182,8 +189,10 @@ class CompressedAttention(SharedKVAttention):
             recurrent_layers=1,
             window_bytes=sum(each.bytes for each in state),
             replay_bytes=sum(each.bytes // each.shape[-2] for each in state),
-            split_bytes=attended * SPLIT_ROWS // (48 * WINDOW),
         )
+        max_keys = WINDOW + self.index_topk if self._index_heads or not ratio else None
+        heads = len(self.weights.sinks)
+        own += split_footprint(heads, shape.head_dim, LATENT_SEGMENT_KEYS, ratio, max_keys)
         if self._index_heads:
             index_q_size = self._index_heads * shape.index_dim
             own += buffer_footprint("index queries", index_q_size, shape.dtype)
@@ -226,6 +235,6 @@ class PagedWindowAttention(SharedKVAttention, PagedMixer):
         extra_up: Tensor,
         metadata: AttentionMetadata,
     ) -> None:
-        store_entries(self.pages, entry, metadata)
+        self.ops.mla.store_entries(self.pages, entry, metadata)
         scale, sinks = q.shape[2] ** -0.5, self.weights.sinks
         self.ops.mla.attend(out, q, scale, metadata, self.pages, WINDOW, sinks=sinks)

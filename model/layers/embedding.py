@@ -21,7 +21,9 @@ class Embedding:
     num_residuals: int = 1  # With hyper-connections, each residual stream starts as a copy.
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        rows = self.table.index_select(0, tokens).float().mul_(self.scale)
+        rows = self.table.index_select(0, tokens).float()
+        if self.scale != 1:
+            rows.mul_(self.scale)
         return rows.repeat(1, self.num_residuals) if self.num_residuals > 1 else rows
 
 

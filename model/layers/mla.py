@@ -17,10 +17,10 @@ from lockstep.model.footprint import (
     attention_footprint,
     buffer_footprint,
     gemm_footprint,
+    split_footprint,
 )
 from lockstep.model.kernels.interface import Kernels
-from lockstep.model.kernels.kv_cache import to_cache
-from lockstep.model.kernels.mla_types import SPLIT_ROWS, PagedEntries, RoPE
+from lockstep.model.kernels.mla_types import LATENT_SEGMENT_KEYS, PagedEntries, RoPE
 from lockstep.model.kernels.types import Norm, PackedWeight
 from lockstep.model.layers.base import Mixer, Pools
 
@@ -31,12 +31,6 @@ def allocate_pages(
     """Allocate a cache with one entry for each token."""
     entries = torch.empty((pools.blocks + 1) * pools.block_size, dim, dtype=dtype, device=device)
     return PagedEntries(entries, 1, pools.block_size, pools.positions)
-
-
-def store_entries(pages: PagedEntries, entries: Tensor, metadata: AttentionMetadata) -> None:
-    """Write each row's entry to such a cache. Masked rows go to the padding block."""
-    slots = metadata.slot_mapping.where(metadata.positions >= 0, len(pages.entries) - 1)
-    pages.entries.index_copy_(0, slots.long(), to_cache(entries, pages.entries.dtype))
 
 
 class BufferedMixer(Mixer):
@@ -110,27 +104,18 @@ class LatentAttention(PagedMixer):
     scale: float
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
-        ops, norm_and_rope, buffers = self.ops, self.ops.mla.norm_and_rope, self._buffers(len(x))
-        heads, rank, dim = len(self.to_latent.data), self.to_latent.out_features, self._entry_dim
+        ops, buffers, rank = self.ops, self._buffers(len(x)), self.to_latent.out_features
         projected = ops.linear(x, self.down, "down")[:, None]
+        latent = (buffers["query latent"], self.query_up[0]) if self.query_up else None
+        ops.mla.cache_latents(
+            self.pages, buffers["entry"], projected, self.norm, self.rope, metadata, latent
+        )
 
-        entry = buffers["entry"]
-        kv_latent, k_rope = projected[..., -dim : rank - dim], projected[..., rank - dim :]
-        norm_and_rope(entry[..., :rank], kv_latent, self.norm, None, metadata)
-        norm_and_rope(entry[..., rank:], k_rope, None, self.rope, metadata)
-        store_entries(self.pages, entry[:, 0], metadata)
-
-        q, queries = projected[..., :-dim], buffers["queries"]
+        q, queries = projected[:, 0, : -self._entry_dim], buffers["queries"]
         if self.query_up:
-            q_norm, q_up = self.query_up
-            norm_and_rope(buffers["query latent"], q, q_norm, None, metadata)
-            q = ops.linear(buffers["query latent"][:, 0], q_up)[:, None]
-        q_nope, q_rope = q[:, 0].tensor_split([heads * self.to_latent.in_features], 1)
-        # With neither a norm nor RoPE, this only converts to the model's dtype.
-        norm_and_rope(buffers["q_nope"], q_nope.unflatten(1, (heads, -1)), None, None, metadata)
+            q = ops.linear(buffers["query latent"][:, 0], self.query_up[1])
+        ops.mla.split_queries(buffers["q_nope"], queries[..., rank:], q, self.rope, metadata)
         ops.batched_gemm(queries[..., :rank], buffers["q_nope"], self.to_latent)
-        q_rope = q_rope.unflatten(1, (heads, -1))
-        norm_and_rope(queries[..., rank:], q_rope, None, self.rope, metadata)
 
         attended, selected = buffers["attended"], self._select(x, buffers, metadata)
         ops.mla.attend(attended, queries, self.scale, metadata, self.pages, selected=selected)
@@ -142,6 +127,10 @@ class LatentAttention(PagedMixer):
     ) -> Tensor | None:
         """Return the entries that each row attends to, or None for all."""
         return None
+
+    def _split_footprint(self, max_keys: int | None = None) -> Footprint:
+        heads, dim = len(self.from_latent.data), self.from_latent.in_features
+        return split_footprint(heads, dim, LATENT_SEGMENT_KEYS, max_keys=max_keys)
 
     def _describe_buffers(self) -> dict[str, tuple[int, int]]:
         heads = len(self.to_latent.data)
@@ -159,7 +148,7 @@ class LatentAttention(PagedMixer):
 
     def footprint(self) -> Footprint:
         attended = len(self.from_latent.data) * self.from_latent.in_features
-        own = Footprint(max_in_features=attended, split_bytes=attended * SPLIT_ROWS // 48)
+        own = Footprint(max_in_features=attended) + self._split_footprint()
         own += attention_footprint(math.prod(self._buffer_shapes["queries"]) + attended)
         own += super().footprint() + gemm_footprint(self.query_up[1] if self.query_up else None)
         return own + gemm_footprint(self.down, "down") + gemm_footprint(self.out)

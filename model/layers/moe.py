@@ -17,7 +17,9 @@ from lockstep.model.footprint import Footprint, buffer_footprint, gemm_footprint
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.types import (
     Buffer,
+    ExpertChecks,
     Experts,
+    ExpertSum,
     LayerEvidence,
     PackedWeight,
     RouterOutput,
@@ -87,7 +89,10 @@ class MoE:
     group_evidence: LayerEvidence | None = None
     routed: Tensor | None = None  # If set, it gets the expert ids of all groups' rows.
 
-    def __call__(self, x: Tensor, metadata: AttentionMetadata, residual: Tensor) -> Tensor:
+    def __post_init__(self) -> None:
+        self.experts = replace(self.experts, num_placed=len(self.dispatcher.placement))
+
+    def __call__(self, x: Tensor, metadata: AttentionMetadata, residual: Tensor) -> ExpertSum:
         """Return the output for `x`, which is the norm of `residual`."""
         ops, positions = self.ops, metadata.positions
         logits = ops.linear(x, self.router)
@@ -96,34 +101,26 @@ class MoE:
         rows = self.dispatcher.dispatch(RoutedRows(inputs, router.ids, router.weights, positions))
         if self.routed is not None:
             ops.call(self.routed[: len(rows.expert_ids)].copy_, rows.expert_ids)
-        partial_sums = ops.experts(rows.hidden, rows.expert_ids, rows.routing_weights, self.experts)
-        total = self._combine(partial_sums, rows.positions, positions)
-        if self.group_evidence:
-            # The sum makes the ranks equal again, so what went into it has to be hashed.
+        # The sum makes the ranks equal again, so what goes into it has to be hashed.
+        if self.group_evidence and self.group_evidence is not self.evidence:
             ops.evidence.fingerprint(self.group_evidence, positions, residual, inputs, router)
-        if self.evidence and self.evidence is not self.group_evidence:
-            self._fingerprint_dispatched(self.evidence, rows)
+            # For the rows of all groups, positions stand in for the residual and the logits.
+            residual = logits = rows.positions.view(torch.float32)[:, None]
+        total = self.dispatcher.combine(self._partial_sums(rows, residual, logits))
+        received = self.group_evidence if self.dispatcher.group.world_size > 1 else None
         if self.latent:
-            total = self.latent.decode(total)
-        if self.shared:
-            ops.call(total.add_, self.shared(x))
-        return total
+            total = self.latent.decode(ops.settle(ExpertSum(total, None, positions, received)))
+            received = None
+        return ExpertSum(total, self.shared(x) if self.shared else None, positions, received)
 
-    def _fingerprint_dispatched(self, evidence: LayerEvidence, rows: RoutedRows) -> None:
-        """Hash all that came from the groups. Positions stand in for the residual and logits."""
-        words = rows.positions.view(torch.float32)[:, None]
-        routed = RouterOutput(words, rows.expert_ids, rows.routing_weights)
-        self.ops.evidence.fingerprint(evidence, rows.positions, words, rows.hidden, routed)
-
-    def _combine(self, partial_sums: Tensor, positions: Tensor, own_positions: Tensor) -> Tensor:
-        """Sum over the ranks, with checksums of what this rank sends and what it receives."""
-        checksum, world_size = self.ops.evidence.checksum, self.dispatcher.group.world_size
-        if not (self.evidence and self.group_evidence) or world_size == 1:
-            return self.dispatcher.combine(partial_sums)
-        checksum(self.evidence, positions, partial_sums, MAX_CHECKED_SUM / world_size, sent=True)
-        total = self.dispatcher.combine(partial_sums)
-        checksum(self.group_evidence, own_positions, total, MAX_CHECKED_SUM, sent=False)
-        return total
+    def _partial_sums(self, rows: RoutedRows, residual: Tensor, logits: Tensor) -> Tensor:
+        arguments = rows.hidden, rows.expert_ids, rows.routing_weights, self.experts
+        if not self.evidence:
+            return self.ops.experts(*arguments)
+        world_size = self.dispatcher.group.world_size
+        limit = MAX_CHECKED_SUM / world_size if world_size > 1 else None
+        checks = ExpertChecks(self.evidence, rows.positions, residual, logits, limit)
+        return self.ops.checked_experts(*arguments, checks)
 
     def start_checks(self, evidence: LayerEvidence, group_evidence: LayerEvidence) -> None:
         """Leave evidence from now on, and run each of this rank's experts to record its answers."""

@@ -16,7 +16,7 @@ from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.mla_types import INDEX_SCORES, PagedEntries, RoPE
 from lockstep.model.kernels.types import Norm, PackedWeight
 from lockstep.model.layers.base import Pools
-from lockstep.model.layers.mla import LatentAttention, allocate_pages, store_entries
+from lockstep.model.layers.mla import LatentAttention, allocate_pages
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Indexer:
         down = ops.linear(x, self.down, "index down")
         key = ops.buffer("index key", rows, dim, ops.dtype)
         ops.mla.norm_and_rope(key[:, None], down[:, None, :dim], self.key_norm, self.rope, metadata)
-        store_entries(self.pages, key, metadata)
+        ops.mla.store_entries(self.pages, key, metadata)
 
         up = ops.linear(query_latent, self.query_up).unflatten(1, (-1, dim))
         queries = ops.buffer("index queries", rows, up[0].numel(), ops.dtype).view(up.shape)
@@ -78,16 +78,12 @@ class SparseAttention(LatentAttention):
             self.indexer.run(x, buffers["query latent"][:, 0], metadata)
         return self.indexer.selected
 
+    def _split_footprint(self, max_keys: int | None = None) -> Footprint:
+        return super()._split_footprint(self.indexer.top_k)
+
     def footprint(self) -> Footprint:
         # The attention itself reads a fixed number of entries, however long the context is.
-        dense = super().footprint()
-        own = replace(
-            dense,
-            attention_flops=0,
-            layer_attention_flops=0,
-            split_bytes=0,
-            fixed_bytes=dense.split_bytes * self.indexer.top_k,
-        )
+        own = replace(super().footprint(), attention_flops=0, layer_attention_flops=0)
         return own + self.indexer.footprint() if self.owns_indexer else own
 
     def allocate(self, pools: Pools) -> None:

@@ -10,7 +10,7 @@ from lockstep.model.batch import AttentionMetadata
 from lockstep.model.footprint import Footprint, buffer_footprint
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.mla_types import HyperConnection
-from lockstep.model.kernels.types import Norm
+from lockstep.model.kernels.types import ExpertSum, Norm
 from lockstep.model.layers.base import Mixer
 from lockstep.model.layers.moe import MLP, MoE
 
@@ -32,7 +32,9 @@ class Layer:
     mlp_norm: Norm
     mlp: MLP | MoE | None
 
-    def feed_forward(self, x: Tensor, metadata: AttentionMetadata, residual: Tensor) -> Tensor:
+    def feed_forward(
+        self, x: Tensor, metadata: AttentionMetadata, residual: Tensor
+    ) -> Tensor | ExpertSum:
         assert self.mlp
         return self.mlp(x, metadata, residual) if isinstance(self.mlp, MoE) else self.mlp(x)
 
@@ -63,20 +65,25 @@ class Stack:
         return all(layer.mixer.recordable for layer in self.layers if layer.mixer)
 
     def _run(self, residual: Tensor, metadata: AttentionMetadata, aux: AuxStates = None) -> Tensor:
-        add_norm, scale, delta = self.ops.add_norm, self.residual_scale, None
+        delta: Tensor | ExpertSum | None = None
         for previous, layer in enumerate(self.layers, -1):
             # Adding the previous layer's output is fused with this layer's norm.
             first_norm = layer.mixer_norm if layer.mixer else layer.mlp_norm
-            x = add_norm(residual, delta, scale, first_norm)
+            x = self._add_norm(residual, delta, first_norm)
             if aux and previous in aux:
                 aux[previous] = residual.to(self.ops.dtype, copy=True)
             if layer.mixer:
                 delta = layer.mixer(x, metadata)
             if layer.mixer and layer.mlp:
-                x = add_norm(residual, delta, scale, layer.mlp_norm)
+                x = self._add_norm(residual, delta, layer.mlp_norm)
             if layer.mlp:
                 delta = layer.feed_forward(x, metadata, residual)
-        return add_norm(residual, delta, scale, self.norm)
+        return self._add_norm(residual, delta, self.norm)
+
+    def _add_norm(self, residual: Tensor, delta: Tensor | ExpertSum | None, norm: Norm) -> Tensor:
+        if isinstance(delta, ExpertSum):
+            return self.ops.settle_and_norm(residual, delta, self.residual_scale, norm)
+        return self.ops.add_norm(residual, delta, self.residual_scale, norm)
 
     def run_first_mixer(self, residual: Tensor, metadata: AttentionMetadata) -> None:
         """Run only as much as it takes to update the first layer's cache."""
@@ -110,7 +117,8 @@ class HyperConnectedStack(Stack):
             ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mixer_norm)
             delta = layer.mixer(x, metadata)
             ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mlp_norm)
-            delta = layer.feed_forward(x, metadata, residual)
+            output = layer.feed_forward(x, metadata, residual)
+            delta = ops.settle(output) if isinstance(output, ExpertSum) else output
         ops.mla.hyper_connect(x, residual, delta, mix, next(connections), self.norm)
         return x
 

@@ -234,7 +234,8 @@ class Loader(WeightReader[Config_co]):
     def _dispatcher(self, placement: list[int]) -> ExpertDispatcher:
         if self.group.attention_groups.num_groups == 1:
             return AllReduceDispatcher(self.group, placement, self.ops.call)
-        return AllGatherDispatcher(self.group, placement, self.ops.call, self.ops.buffer)
+        ops = self.ops
+        return AllGatherDispatcher(self.group, placement, ops.call, ops.buffer, ops.row_copier())
 
     def _experts(
         self,

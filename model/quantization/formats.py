@@ -64,7 +64,7 @@ class WeightFormat:
 
     @property
     def code(self) -> int:
-        """The format as cpu/csrc/dequantize.h and gpu/triton/gemm.py take it."""
+        """The format as cpu/csrc/dequantize.h and gpu/triton/dequantize.py take it."""
         return self.values.code | self.scales.code << 4 | self.zero_points << 7
 
     @property

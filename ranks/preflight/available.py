@@ -46,6 +46,7 @@ class AvailableMemory(msgspec.Struct, frozen=True):
     # What the interpreter or the GPU's driver holds before any weight is loaded.
     process: int
     threads: int = 1
+    communicator: int | None = None  # What NCCL has taken of a GPU, if it has been set up.
 
     def budget(self, utilization: float) -> int:
         """Return the most that the rank may use: that share of the total, if so much is free."""
@@ -63,6 +64,7 @@ def measure_memory(
     threads: int,
     set_aside: int = 0,
     ranks_started: int | None = None,
+    communicator: int | None = None,
 ) -> AvailableMemory:
     """Measure the memory that a rank on `device` has now.
 
@@ -72,8 +74,10 @@ def measure_memory(
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
-        held = allocated_bytes(device) + DRIVER_BYTES
-        return AvailableMemory("cuda", total, free=min(free + held, total), process=DRIVER_BYTES)
+        free += allocated_bytes(device) + DRIVER_BYTES + (communicator or 0)
+        return AvailableMemory(
+            "cuda", total, min(free, total), DRIVER_BYTES, communicator=communicator
+        )
     total, free = host_memory()
     held = (ranks_started or ranks_on_host) * allocated_bytes(device)
     return AvailableMemory(

@@ -6,7 +6,7 @@ The sizes of pools are exact. Most of these parts are upper bounds instead, whic
 
 from lockstep.model.evidence.fields import LayerField, RowField
 from lockstep.model.kernels.cpu.memory import HUGE_PAGE, SLAB
-from lockstep.model.kernels.types import ANSWER_TILE
+from lockstep.model.kernels.types import ANSWER_TILE, SPLIT_GEMM_BYTES
 from lockstep.ranks.preflight.pool_sizes import PoolSizes
 from lockstep.ranks.preflight.units import (
     FLOAT32_BYTES,
@@ -18,7 +18,7 @@ from lockstep.ranks.preflight.units import (
 from lockstep.ranks.routed_experts import expert_id_type
 from lockstep.ranks.runner.cuda_graphs import graph_sizes
 from lockstep.ranks.sampling.grammar_cache import GRAMMAR_MEMORY_BYTES
-from lockstep.ranks.sampling.sampler import LOGIT_ROWS
+from lockstep.ranks.sampling.sampler import LOGIT_ROWS, SAMPLED_ROWS
 
 MASK_COPIES = 6
 ROUTED_COPIES = 4  # Of a step's expert ids, on their way from the device to a request.
@@ -44,7 +44,7 @@ LOGPROBS_BYTES_PER_PROMPT_TOKEN = 700
 PREFIX_CACHE_BYTES_PER_BLOCK = 400
 
 # On a GPU.
-NCCL_BYTES = 1024 * MIB
+NCCL_BYTES = 1024 * MIB  # For a plan that is made without ranks. They measure it.
 CUDA_GRAPH_BYTES = 256 * MIB
 TORCH_ALLOCATOR_BYTES = 512 * MIB
 
@@ -169,14 +169,21 @@ def _request_bytes(sizes: PoolSizes) -> int:
 
 
 def _gpu_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
-    inputs = sizes.inputs
+    memory = sizes.inputs.memories[rank]
+    estimate = NCCL_BYTES if sizes.inputs.world_size > 1 else 0
     return {
-        "driver": inputs.memories[rank].process,
-        "communicator": NCCL_BYTES if inputs.world_size > 1 else 0,
+        "driver": memory.process,
+        "communicator": estimate if memory.communicator is None else memory.communicator,
         "graphs": _cuda_graph_bytes(sizes),
         "workspace": _gpu_workspace(sizes, sizes.token_budget),
         "temporaries": _temporaries(sizes, sizes.token_budget) + TORCH_ALLOCATOR_BYTES,
     }
+
+
+def gpu_step_bytes(sizes: PoolSizes) -> int:
+    """Bound what an eager step allocates beside the layers' results, with room for gaps."""
+    rows = sizes.token_budget
+    return _gpu_workspace(sizes, rows) + _temporaries(sizes, rows) + TORCH_ALLOCATOR_BYTES // 2
 
 
 def _gpu_workspace(sizes: PoolSizes, rows: int) -> int:
@@ -189,7 +196,8 @@ def _gpu_workspace(sizes: PoolSizes, rows: int) -> int:
     experts = sizes.dispatched_rows(rows) * footprint.top_k * (activations + expert_output)
     # The layers declare the rest, such as attention's copy of the queries after RoPE.
     others = rows * (router_scores + footprint.gpu_row_bytes)
-    return experts + others + sizes.max_seq_len * footprint.split_bytes + footprint.fixed_bytes
+    splits = sizes.max_seq_len * footprint.split_bytes + SPLIT_GEMM_BYTES
+    return experts + others + splits + footprint.fixed_bytes
 
 
 def _cuda_graph_bytes(sizes: PoolSizes) -> int:
@@ -199,7 +207,8 @@ def _cuda_graph_bytes(sizes: PoolSizes) -> int:
     """
     if sizes.inputs.model.back_end != "triton" or sizes.inputs.options.enforce_eager:
         return 0
-    captured_rows = graph_sizes(sizes.token_budget)
+    has_probes = 1 < sizes.inputs.num_groups == sizes.inputs.world_size
+    captured_rows = graph_sizes(sizes.token_budget, sizes.max_logits, has_probes)
     rows = max(captured_rows)
     activations = rows * _activation_row_bytes(sizes) + _dispatch_bytes(sizes, rows)
     largest_step = activations + _gpu_workspace(sizes, rows) + _temporaries(sizes, rows)
@@ -237,7 +246,8 @@ def _temporaries(sizes: PoolSizes, rows: int) -> int:
     if inputs.options.logprobs_mode == "processed_logprobs":
         logits_copies += 1
     hidden_values = hidden_tensors * rows * model.hidden_size
-    logits_values = logits_copies * LOGIT_ROWS * model.vocab_size
+    sampled_rows = min(SAMPLED_ROWS[inputs.memories[0].device], sizes.total_logits)
+    logits_values = logits_copies * max(sampled_rows, LOGIT_ROWS) * model.vocab_size
     # Each row may have a mask of one bit for each token, which is copied on its way to the device.
     masks = MASK_COPIES * sizes.total_logits * model.vocab_size // 8
     # With several attention groups, their rows are gathered for the experts and for the LM head.

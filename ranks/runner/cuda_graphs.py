@@ -24,14 +24,22 @@ from lockstep.scheduler.config import SchedulerConfig
 from lockstep.scheduler.step_plan import StepPlan
 
 MAX_ROWS = 512
+SMALLEST_TILE_ROWS = 16
 
 T = TypeVar("T")
 
 
-def graph_sizes(token_budget: int) -> list[int]:
-    """List the numbers of rows to capture. Powers of two suffice, as padding costs very little."""
-    rows = min(token_budget, MAX_ROWS)
-    return [min(1 << power, rows) for power in range((rows - 1).bit_length() + 1)]
+def graph_sizes(token_budget: int, decode_rows: int, has_probes: bool) -> list[int]:
+    """List the numbers of rows to capture. Powers of two suffice, as padding costs very little.
+
+    If every matrix `has_probes`, the sizes leave a GEMM's tile a row for its probe. A full batch of
+    `decode_rows` then has a size of its own, so that it is not padded to twice its rows.
+    """
+    most = min(token_budget, MAX_ROWS)
+    sizes = {1 << power for power in range(most.bit_length())}
+    if has_probes:
+        sizes = {size - (size >= SMALLEST_TILE_ROWS) for size in sizes - {most}} | {decode_rows}
+    return sorted({min(size, most) for size in sizes} | {most})
 
 
 @dataclass
@@ -59,7 +67,9 @@ class CudaGraphRunner(ModelRunner):
     ) -> None:
         super().__init__(group, decoder, scheduler_config)
         self._pool: Any = None
-        self._sizes = graph_sizes(scheduler_config.token_budget)
+        decode_rows = scheduler_config.max_batch_size * (num_drafts + 1)
+        has_probes = decoder.wrong_weights is not None
+        self._sizes = graph_sizes(scheduler_config.token_budget, decode_rows, has_probes)
         self._num_drafts = num_drafts
         self._current: CapturedStep | None = None
         self._no_entries = GroupLayout(StepPlan(0), scheduler_config.num_groups)

@@ -70,7 +70,7 @@ class ModelRunner:
         keys = lm_head.gather_keys(local_logits)
         # A wrong key would reach all ranks alike, so each rank finds its own a second time.
         local_keys = keys[self.group.rank]
-        is_wrong = local_keys != lm_head.local_keys(local_logits)
+        is_wrong = lm_head.local_keys(local_logits).ne_(local_keys)
         self.decoder.evidence.add(RowField.WRONG_LOGITS, rows, is_wrong)
         tokens = self.ops.global_argmax(keys, lm_head.vocab_size)
         return VerifyOutput(forward, local_logits, local_keys, tokens)
@@ -93,11 +93,11 @@ class ModelRunner:
         if all_groups and drafts:
             drafts = self._gather_drafts(drafts, all_groups)
         evidence = self.decoder.evidence
+        tokens = verified.sampled_tokens, torch.stack([*verdicts, *drafts], 1).view(-1)
         parts = (
             evidence.layers,
             evidence.by_sequence(whole.metadata, verdicts.position),
-            verified.sampled_tokens,
-            torch.stack([*verdicts, *drafts], 1),
+            torch.cat(tokens).long(),  # Parts of one type are joined in one launch.
             *(self._group_evidence(batch, own) if all_groups else ()),
         )
         return torch.cat([part.view(-1) for part in parts])

@@ -22,8 +22,10 @@ from lockstep.ranks.sampling.slots import SamplingSlots, to_device
 from lockstep.scheduler.config import SchedulerConfig
 from lockstep.scheduler.step_plan import ScheduledSequence, StepPlan
 
-# Logits over the whole vocabulary exist for at most this many rows at a time.
+# Logits over the whole vocabulary exist for at most this many of a prompt's rows at a time,
 LOGIT_ROWS = 32
+# and for this many that are sampled. A GPU has a multiprocessor for each.
+SAMPLED_ROWS = {"cpu": LOGIT_ROWS, "cuda": 128}
 
 
 class SampledRow(NamedTuple):
@@ -59,8 +61,9 @@ class Sampler:
             on_device = self._pack_masks(masks.masks) if masks.masks else self._no_masks
             slots, tokens = self.slots, batch.metadata.tokens
             tables = SamplingTables(slots.counts, slots.biases, tokens, on_device)
-            for first in range(0, len(rows), LOGIT_ROWS):
-                scores += self._sample_rows(rows[first:][:LOGIT_ROWS], tables, batch, verified)
+            at_once = SAMPLED_ROWS.get(self._ops.device.type, LOGIT_ROWS)
+            for first in range(0, len(rows), at_once):
+                scores += self._sample_rows(rows[first:][:at_once], tables, batch, verified)
         # This comes last, because the LM head may overwrite `verified.local_logits`.
         return scores + self._score_prompts(plan, verified.forward.hidden)
 

@@ -23,7 +23,9 @@ from lockstep.model.loading.meta import MetaCheckpoint, SizeCounter
 from lockstep.ranks.crosscheck.drills import Drills
 from lockstep.ranks.model_record import digest
 from lockstep.ranks.options import Options
+from lockstep.ranks.preflight.breakdown import breakdown_of
 from lockstep.ranks.preflight.pool_sizes import PoolSizes
+from lockstep.ranks.preflight.runtime_overhead import gpu_step_bytes
 from lockstep.ranks.runner.cuda_graphs import CudaGraphRunner
 from lockstep.ranks.runner.model_runner import ModelRunner
 from lockstep.ranks.startup.consensus import Consensus
@@ -139,6 +141,18 @@ class ModelBuilder:
                 raise ModelError(f"The warm-up step failed with {failure.code}: {failure.message}")
 
         consensus.run(check)
+        if self.device.type == "cuda":
+            consensus.run(partial(self._reserve_step_memory, sizes))
+
+    def _reserve_step_memory(self, sizes: PoolSizes) -> None:
+        """Leave torch's allocator one free block, from which it cuts all of a step's tensors.
+
+        Otherwise steps of many sizes leave it blocks that fit no later one, beyond the plan.
+        """
+        torch.cuda.empty_cache()
+        planned = breakdown_of(sizes, self.group.rank)
+        size = planned.arena + planned.gdn_scratch + gpu_step_bytes(sizes)
+        torch.empty(size, dtype=torch.uint8, device=self.device)
 
     def _loader(
         self, checkpoint: Checkpoint, ops: Kernels, progress: bool = False

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 import structlog
+import torch
 
 from lockstep.collectives.group import Group
 from lockstep.collectives.rank_info import RankInfo
@@ -35,7 +36,7 @@ from lockstep.ranks.preflight.inputs import PlanInputs
 from lockstep.ranks.preflight.planner import MemoryPlan, make_plan
 from lockstep.ranks.preflight.post_load import check_after_load
 from lockstep.ranks.preflight.runtime_overhead import runtime_parts
-from lockstep.ranks.startup import devices
+from lockstep.ranks.startup import devices, gpu_host
 from lockstep.ranks.startup.consensus import Consensus
 from lockstep.ranks.startup.download import Wanted, fetch_shards
 from lockstep.ranks.startup.expert_profile import read_profile
@@ -87,7 +88,15 @@ class Startup:
         consensus = self.consensus
         consensus.require_equal({"protocol version": PROTOCOL})
         consensus.require_equal(self.options.shared())
-        consensus.run(partial(self._resolve_options, record))
+        device = consensus.run(self._choose_device)
+        self._nccl_bytes = None
+        if device.type == "cuda" and self.group.world_size > 1:
+            self._recorder.set_state(RankState.CONNECTING)
+            # A process's NCCL has one interface, and a trainer may be on another host.
+            on_loopback = self.rank_info.one_host and not self.options.enable_weight_updates
+            self._nccl_bytes = gpu_host.connect_gpus(self.group, device, on_loopback)
+            self._recorder.set_state(RankState.LOADING)
+        consensus.run(partial(self._resolve_options, device, record))
         configs = [found and found.files.configs for found in (self._model, self._draft)]
         consensus.require_equal({"checkpoint's config": digest(configs)})
         # Memory is measured now, when every rank has its imports.
@@ -180,12 +189,17 @@ class Startup:
         self.group.set_timeout(self.options.step_timeout + TRANSPORT_GRACE_SECONDS)
         self._recorder.set_state(RankState.SERVING)
 
-    def _resolve_options(self, record: ModelRecord | None) -> None:
-        options, world_size = self.options, self.group.world_size
-        if error := validate_drills(options, world_size):
+    def _choose_device(self) -> torch.device:
+        if error := validate_drills(self.options, self.group.world_size):
             raise ModelError(error)
-        device = devices.choose_device(options.device, self.rank_info)
+        device = devices.choose_device(self.options.device, self.rank_info)
         devices.log_location(device)
+        if device.type == "cuda":
+            gpu_host.try_kernels(device, self.options.kernels)
+        return device
+
+    def _resolve_options(self, device: torch.device, record: ModelRecord | None) -> None:
+        options, world_size = self.options, self.group.world_size
         model, draft = (record.model, record.draft_model) if record else (None, None)
         self._model = devices.find_model(
             options.model, options.revision, options.download_dir, model
@@ -212,7 +226,11 @@ class Startup:
         on_rank_0s_host = rank_info.rank == rank_info.local_rank
         reserved = front_end_bytes if on_rank_0s_host else 0
         return measure_memory(
-            self.builder.device, rank_info.local_world_size, self.builder.threads, reserved
+            self.builder.device,
+            rank_info.local_world_size,
+            self.builder.threads,
+            reserved,
+            communicator=self._nccl_bytes,
         )
 
     def _plan(self, sizes: ModelSizes) -> MemoryPlan:
@@ -267,7 +285,7 @@ class Startup:
         shared_memory = self.options.shared_memory and self.rank_info.one_host
         self._recorder.set_state(RankState.CONNECTING)
         self.group.on_collective = self._recorder.collective  # Capturing a layer is progress.
-        upgrade_transports(self.group, self.builder.device, shared_memory)
+        upgrade_transports(self.group, shared_memory)
         return Executor(self.group, self._recorder)
 
     def _use_plan(self, plan: MemoryPlan) -> None:

@@ -20,7 +20,7 @@ from tests.support.processes import report
 rank_info = RankInfo.from_environment()
 rank, world_size = rank_info.rank, rank_info.world_size
 group = rendezvous(rank_info)
-upgrade_transports(group, torch.device("cpu"), sys.argv[1] == "shm")
+upgrade_transports(group, sys.argv[1] == "shm")
 group.set_timeout(30)
 assert group.host.name == sys.argv[1]
 

@@ -4,8 +4,6 @@ any options as :NAME=VALUE."""
 import os
 import sys
 
-import torch
-
 from lockstep import logs
 from lockstep.collectives.group import Group
 from lockstep.collectives.rank_info import RankInfo
@@ -25,7 +23,7 @@ transport, *runs = sys.argv[1:]
 device = "cuda" if transport == "nccl" else "cpu"
 rank_info = RankInfo.from_environment()
 joined = rendezvous(rank_info)
-upgrade_transports(joined, torch.device("cpu"), shared_memory=transport == "shm")
+upgrade_transports(joined, shared_memory=transport == "shm")
 rigs = []  # A communicator must outlive the graphs that use it.
 for run in runs:
     group = Group(rank_info.rank, rank_info.world_size, joined.host)

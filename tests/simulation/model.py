@@ -62,7 +62,9 @@ class Model:
         self._dispatcher = AllReduceDispatcher(group, [], ops.call)
         if self._num_groups > 1:
             self.group_evidence = Evidence(ops.device, rows, 0, 0)
-            self._dispatcher = AllGatherDispatcher(group, [], ops.call, ops.buffer)
+            self._dispatcher = AllGatherDispatcher(
+                group, [], ops.call, ops.buffer, ops.row_copier()
+            )
         self.drafter = Drafter(self._draft) if scheduler_config.max_proposed else None
         self._size, self._draft_fails = scheduler_config.block_size, draft_fails
         self._outputs = OUTPUTS[:, mine.start : mine.stop].sum(1).tolist()

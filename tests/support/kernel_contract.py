@@ -72,9 +72,9 @@ class KernelContract(EvidenceContract, RecurrentContract, SamplingContract):
     row_slices = ((0, 1), (5, 1), (9, 2), (30, 3), (40, 5), (7, 7), (100, 70))
     chunk_sizes = (1, 23)
     long_context = 1170
-    # The last chunk of this context has two rows, so a GPU splits their keys between programs.
     mla_context = 302
-    # Key heads, key dimension, heads and value dimension.
+    # Whether NVFP4's global scale multiplies the sums, and not each group's scale.
+    applies_global_scale_last = False
 
     @pytest.fixture
     def reference(self, ops):
@@ -209,6 +209,10 @@ class KernelContract(EvidenceContract, RecurrentContract, SamplingContract):
         # The outputs fill no panel, and the inputs end in a part of any group over 16.
         weight = random_weight(70, 144, weight_format)
         packed, values = ops.pack(weight), weight.dequantize()
+        if self.applies_global_scale_last and weight_format.global_scale_bytes:
+            global_scale = weight._global_scale().clone()
+            weight._global_scale().fill_(1)
+            values = weight.dequantize() * global_scale
         picked = [0, 1, 2, 3, 4, 5, 6, 7, 63, 64, 129, 143]
         x = torch.cat([torch.eye(144)[picked], normal(7, 144)]).to(ops.device, ops.dtype)
         whole = ops.linear(x, packed).cpu().clone()

@@ -10,6 +10,7 @@ import torch
 from lockstep.collectives.group import Group
 from lockstep.collectives.transports.base import TensorTransport
 from lockstep.model.drafters.dflash import read_draft_model
+from lockstep.model.kernels.gpu.launcher import Launcher
 from lockstep.model.kernels.gpu.ops import TritonKernels
 from lockstep.model.layers.base import Pools
 from lockstep.model.loading.build import BuildOptions
@@ -72,18 +73,24 @@ class HubLikeCheckpoint(MetaCheckpoint):
         return super().read(name, shape, *part, **more)
 
 
-class LaunchRecorder(TritonKernels):
-    """Records each Triton launch instead of making it."""
-
-    def __init__(self, device, dtype):
-        super().__init__(device, dtype)
+class RecordingLauncher(Launcher):
+    def __init__(self, card):
+        super().__init__(META, card)
         self.launches = []
 
-    def launch(self, kernel, grid, *arguments, **options):
+    def __call__(self, kernel, grid, *arguments, **options):
         assert all(type(size) is int for size in grid)
         for argument in arguments:
             assert not torch.is_tensor(argument) or (argument.is_meta and argument.stride(-1) == 1)
         self.launches.append((kernel, arguments, options))
+
+
+class LaunchRecorder(TritonKernels):
+    """Records each Triton launch instead of making it."""
+
+    def __init__(self, device, dtype, card=None):
+        super().__init__(device, dtype, RecordingLauncher(card))
+        self.launches = self.launch.launches
 
     def _quantize(self, weight, fmt):
         """Rounding a real model's weights takes long, and no launch depends on their values."""

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
 from lockstep.model.kernels.cpu.memory import address, delta_addresses
-from lockstep.model.kernels.interface import MLAKernels
 from lockstep.model.kernels.kv_cache import FP8_CACHE
+from lockstep.model.kernels.mla_interface import MLAKernels
 from lockstep.model.kernels.mla_types import (
     ALL_ENTRIES,
     Compressor,

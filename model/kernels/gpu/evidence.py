@@ -1,18 +1,17 @@
 """Launches the Triton kernels that collect the cross-check's evidence."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from lockstep.collectives.dispatch import GRID
 from lockstep.model.kernels.gpu.grids import next_power_of_2
+from lockstep.model.kernels.gpu.launcher import Launcher
 from lockstep.model.kernels.gpu.triton import evidence as kernels
 from lockstep.model.kernels.interface import EvidenceKernels
 from lockstep.model.kernels.types import LayerEvidence, RouterOutput
 
 
 class TritonEvidenceKernels(EvidenceKernels):
-    def __init__(self, launch: Callable[..., None]) -> None:
+    def __init__(self, launch: Launcher) -> None:
         self._launch = launch
 
     def fingerprint(

@@ -1,27 +1,34 @@
 """Launches the Triton GEMMs: of one weight, and of a layer's experts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from lockstep.collectives.dispatch import GRID
-from lockstep.model.kernels.gpu.gemm_shapes import (
-    LARGE_BATCH_SHAPE,
-    SMALL_TILE_ROWS,
-    GemmShape,
-    Multiprocessors,
-    small_batch_shape,
-)
+from lockstep.model.kernels.gpu import gemm_shapes
+from lockstep.model.kernels.gpu.gemm_shapes import LARGE, MEDIUM, SMALL, GemmShape, for_few_rows
 from lockstep.model.kernels.gpu.grids import ceil_div, next_power_of_2
+from lockstep.model.kernels.gpu.launcher import Launcher
 from lockstep.model.kernels.gpu.triton import experts as expert_kernels
 from lockstep.model.kernels.gpu.triton import gemm
 from lockstep.model.kernels.types import (
+    SPLIT_GEMM_BYTES,
     Activation,
     Experts,
+    KnownAnswers,
     PackedWeight,
 )
+
+PLAIN_SHAPES = tuple(map(for_few_rows, (SMALL, MEDIUM, LARGE)))
+EXPERT_SHAPES = (for_few_rows(SMALL), SMALL, LARGE)
+UNSORTED_ROWS = int(expert_kernels.UNSORTED_ROWS)
+TRIAL_ROWS = 50
+
+# Runs a GEMM in a shape, with these inputs and that weight, and returns its outputs.
+Trial = Callable[[GemmShape, Callable[[int], Tensor], PackedWeight], Tensor]
 
 
 def _activation_arguments(activation: Activation | None) -> tuple[object, ...]:
@@ -32,142 +39,224 @@ def _activation_arguments(activation: Activation | None) -> tuple[object, ...]:
     return True, limit, activation.alpha, activation.up_offset, False
 
 
-def _column_tiles(weight: PackedWeight) -> int:
-    gated = weight.activation and weight.activation.gated
-    return ceil_div(weight.out_features * (2 if gated else 1), gemm.TILE_COLUMNS)
+def _num_columns(weight: PackedWeight) -> int:
+    return weight.out_features * (2 if weight.activation and weight.activation.gated else 1)
+
+
+def _kind_of(weight: PackedWeight) -> Hashable:
+    """Return all that the compiled kernel depends on."""
+    sizes = weight.data.shape, weight.in_features, weight.is_shard
+    return sizes, weight.format, weight.activation, weight.bias is None, weight.known is None
 
 
 class TritonGemms:
-    """The GEMMs of `TritonKernels`, whose `launch` it is given."""
+    """The GEMMs of `TritonKernels`."""
 
-    def __init__(
-        self, device: torch.device, dtype: torch.dtype, launch: Callable[..., None]
-    ) -> None:
-        self.device = device
+    def __init__(self, launch: Launcher, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self._launch = launch
-        self._interpreted = device.type == "cpu"
-        self.multiprocessors = Multiprocessors.of(device)
-        # A GEMM of up to this many rows takes the small batches' shape. Either shape is right for
-        # any number of rows, so tests and benchmarks move the limit to compare them.
-        self.small_batch_rows = SMALL_TILE_ROWS
-        # Three pipeline stages of these tiles fit in 99 KB, the shared memory of the smallest
-        # Ampere GPUs.
-        self._tile_k = 128 if dtype is torch.bfloat16 else 32
+        self.trials = gemm_shapes.ShapeTrials() if launch.device.type == "cuda" else None
+        # Every shape is right for any number of rows, so tests and benchmarks can choose one.
+        self.fixed_shape: GemmShape | None = None
 
     def _new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self._launch.device)
 
-    def _tile_k_of(self, weight: PackedWeight) -> int:
-        return min(self._tile_k, weight.format.group_size or self._tile_k)
+    def multiply(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
+        """Multiply `x` by `weight` into `out`, which is [rows, matrices, out_features]."""
 
-    def _shape(self, num_rows: int, weight: PackedWeight, num_matrices: int) -> GemmShape:
-        """Choose the shape of a GEMM in which each row reads `num_matrices` of the matrices."""
-        if num_rows > self.small_batch_rows:
-            return LARGE_BATCH_SHAPE
-        programs = _column_tiles(weight) * num_matrices
-        step_bytes = self._tile_k_of(weight) * self.dtype.itemsize
-        return small_batch_shape(programs, step_bytes, self.multiprocessors)
+        def trial(shape: GemmShape, inputs: Callable[[int], Tensor], own: PackedWeight) -> Tensor:
+            results = out.new_empty_strided((TRIAL_ROWS, *out.shape[1:]), out.stride())
+            self._multiply(results, inputs(TRIAL_ROWS * out.shape[1]), own, shape)
+            return results[..., : weight.out_features]
 
-    def _arguments(self, weight: PackedWeight, shape: GemmShape) -> tuple[object, ...]:
-        """Return the last arguments of both GEMM kernels."""
-        weight_format, known = weight.format, weight.known
-        return (
+        wanted = for_few_rows(gemm_shapes.shape_for(len(out) + bool(weight.known)))
+        shape = self._allow(wanted, (out.dtype, out.stride(0)), weight, PLAIN_SHAPES, trial)
+        self._multiply(out, x, weight, shape)
+
+    def _multiply(self, out: Tensor, x: Tensor, weight: PackedWeight, shape: GemmShape) -> None:
+        (num_rows, num_matrices, _), columns = out.shape, _num_columns(weight)
+        # How many outputs a shard has depends on the number of ranks, and its bits must not.
+        segment = gemm_shapes.whole_steps(weight.in_features)
+        if not weight.is_shard:
+            segment = gemm_shapes.segment_length(columns * num_matrices, weight.in_features)
+        row_tiles = ceil_div(num_rows + bool(weight.known), shape.tile_rows)
+        column_tiles = ceil_div(columns, shape.tile_columns)
+        num_segments = ceil_div(weight.in_features, segment)
+        programs = column_tiles * num_matrices * num_segments
+        values = row_tiles * programs * shape.tile_rows * shape.tile_columns
+        is_split = shape.for_few_rows and num_segments > 1 and 4 * values <= SPLIT_GEMM_BYTES
+        num_splits = num_segments if is_split else 1
+        self._launch_gemm(
+            gemm.gemm,
+            (row_tiles, column_tiles, num_matrices * num_splits),
+            (
+                out,
+                x,
+                weight.data,
+                self._new(values if is_split else 1, dtype=torch.float32),
+                self._launch.counters,
+                num_rows,
+                num_splits,
+                num_matrices,
+                out.stride(0) // num_matrices,
+                segment,
+            ),
+            weight,
+            shape,
+            programs,
+        )
+
+    def experts(self, x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+        """Return the output of each choice of a local expert, as [rows * top_k, hidden size]."""
+        (num_rows, top_k), shard = ids.shape, experts.shard
+
+        def trial(
+            out_dtype: torch.dtype,
+            per_row: int,
+            shape: GemmShape,
+            inputs: Callable[[int], Tensor],
+            own: PackedWeight,
+        ) -> Tensor:
+            chosen = torch.arange(top_k, dtype=torch.int32, device=ids.device) + shard.start
+            chosen = chosen.repeat(TRIAL_ROWS, 1)
+            results = self._new(TRIAL_ROWS * top_k, own.out_features, dtype=out_dtype).zero_()
+            source = inputs(TRIAL_ROWS * top_k // per_row)
+            sorted_choices = self._sort_choices(chosen, shard)
+            self._multiply_experts(results, source, own, chosen, sorted_choices, experts, shape)
+            return results
+
+        # An expert gets about this many rows. A tile has room for half as many again.
+        usual_rows = min(num_rows, ceil_div(3 * num_rows * top_k, 2 * experts.num_placed))
+        wanted = gemm_shapes.shape_for(usual_rows)
+        if wanted == SMALL and num_rows <= UNSORTED_ROWS:
+            wanted = for_few_rows(SMALL)
+        sorted_choices = None
+        for weight, dtype, per_row in (
+            (experts.gate_up, self.dtype, top_k),
+            (experts.down, torch.float32, 1),
+        ):
+            run = partial(trial, dtype, per_row)
+            shape = self._allow(wanted, (top_k, per_row), weight, EXPERT_SHAPES, run)
+            if num_rows > UNSORTED_ROWS:
+                shape = shape._replace(for_few_rows=False)
+            if not shape.for_few_rows:
+                sorted_choices = sorted_choices or self._sort_choices(ids, shard)
+            out = self._new(num_rows * top_k, weight.out_features, dtype=dtype)
+            self._multiply_experts(out, x, weight, ids, sorted_choices, experts, shape)
+            x = out
+        return x
+
+    def _sort_choices(self, ids: Tensor, shard: range) -> tuple[Tensor, Tensor]:
+        """Return each local expert's choices, and their number."""
+        num_rows, top_k = ids.shape
+        choices = self._new(len(shard), num_rows, dtype=torch.int32)
+        counts = self._new(len(shard), dtype=torch.int32)
+        arguments = choices, counts, ids, num_rows, shard.start, top_k
+        self._launch(expert_kernels.sort_choices, (len(shard),), *arguments)
+        return choices, counts
+
+    def _multiply_experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weights: PackedWeight,
+        ids: Tensor,
+        sorted_choices: tuple[Tensor, Tensor] | None,
+        experts: Experts,
+        shape: GemmShape,
+    ) -> None:
+        (num_rows, top_k), num_local = ids.shape, len(experts.shard)
+        column_tiles, programs = ceil_div(_num_columns(weights), shape.tile_columns), num_local
+        if shape.for_few_rows:
+            sorted_choices = None
+        else:  # One for each row tile that is to be expected. If there are more, they take turns.
+            programs += len(out) * num_local // (experts.num_placed * shape.tile_rows)
+        self._launch_gemm(
+            expert_kernels.expert_gemm,
+            (column_tiles, min(programs, len(out))),
+            (
+                out,
+                x,
+                weights.data,
+                ids,
+                *(sorted_choices or (None, None)),
+                num_rows,
+                experts.shard.start,
+                num_local,
+                next_power_of_2(num_local),
+                top_k,
+                next_power_of_2(top_k),
+                len(out) // len(x),
+            ),
+            weights,
+            shape,
+            column_tiles * min(top_k, num_local),
+        )
+
+    def _launch_gemm(
+        self,
+        kernel: object,
+        grid: tuple[int, ...],
+        own_arguments: tuple[object, ...],
+        weight: PackedWeight,
+        shape: GemmShape,
+        programs_for_one_row: int,
+    ) -> None:
+        """Launch either GEMM kernel, with the arguments that both take."""
+        weight_format, known, card = weight.format, weight.known, self._launch.card
+        self._launch(
+            kernel,
+            grid,
+            *own_arguments,
             weight.bias,
             *((known.answers, known.probe, known.wrong) if known else (None, None, None)),
             weight.out_features,
             weight.in_features,
             *_activation_arguments(weight.activation),
             weight_format.code,
-            weight_format.group_inputs(weight.in_features),
+            weight_format.group_size or gemm_shapes.whole_steps(weight.in_features),
             weight.data.shape[-1],
             weight_format.scales_offset(weight.in_features),
+            shape.tile_columns,
             shape.tile_rows,
-            self._tile_k_of(weight),
-            self._interpreted,
+            *gemm_shapes.pipeline(shape, weight_format, self.dtype, programs_for_one_row, card),
+            card.has_fp8,
+            card.is_interpreter,
+            num_warps=shape.num_warps,
+            num_stages=1,
         )
 
-    def multiply(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
-        """Multiply `x` by `weight` into `out`, which is [rows, matrices, out_features]."""
-        num_rows, num_matrices, _ = out.shape
-        rows_with_probe = num_rows + bool(weight.known)
-        shape = self._shape(rows_with_probe, weight, num_matrices)
-        self._launch(
-            gemm.gemm,
-            (ceil_div(rows_with_probe, shape.tile_rows), _column_tiles(weight), num_matrices),
-            out,
-            x,
-            weight.data,
-            num_rows,
-            num_matrices,
-            out.stride(0) // num_matrices,
-            *self._arguments(weight, shape),
-            num_stages=shape.num_stages,
-        )
+    def _allow(
+        self,
+        shape: GemmShape,
+        use: Hashable,
+        weight: PackedWeight,
+        shapes: tuple[GemmShape, ...],
+        trial: Trial,
+    ) -> GemmShape:
+        """Return the shape to launch in: the one that is wanted, unless it fails its trial."""
+        if self.fixed_shape or not self.trials:
+            return self.fixed_shape or shape
+        if self.dtype is torch.float32:  # Without tensor cores, a large tile only spills.
+            shapes = tuple(each for each in shapes if each.tile_rows < LARGE.tile_rows)
+            shape = shape if shape in shapes else MEDIUM
 
-    def _sort_choices(self, ids: Tensor, shard: range) -> tuple[Tensor, Tensor]:
-        """Return each local expert's choices, and their number."""
-        num_rows, top_k = ids.shape
-        expert_choices = self._new(len(shard), num_rows, dtype=torch.int32)
-        expert_counts = self._new(len(shard), dtype=torch.int32)
-        self._launch(
-            expert_kernels.sort_choices,
-            (len(shard),),
-            expert_choices,
-            expert_counts,
-            ids,
-            num_rows,
-            shard.start,
-            top_k,
-        )
-        return expert_choices, expert_counts
-
-    def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
-        num_rows, top_k = ids.shape
-        first_expert, num_local_experts = experts.shard.start, len(experts.shard)
-        sorted_choices: tuple[Tensor | None, ...] = (None, None)
-        programs_per_tile = num_rows * top_k
-        if num_rows > int(expert_kernels.UNSORTED_ROWS):
-            sorted_choices = self._sort_choices(ids, experts.shard)
-            programs_per_tile = min(programs_per_tile, num_local_experts)
-        activations = self._new(num_rows * top_k, experts.intermediate_size)
-        outputs = self._new(num_rows * top_k, experts.hidden_size, dtype=torch.float32)
-        for out, source, weights, choices_per_row in (
-            (activations, x, experts.gate_up, top_k),
-            (outputs, activations, experts.down, 1),
-        ):
-            shape = self._shape(num_rows, weights, min(top_k, num_local_experts))
-            self._launch(
-                expert_kernels.expert_gemm,
-                (_column_tiles(weights), programs_per_tile),
-                out,
-                source,
-                weights.data,
-                ids,
-                *sorted_choices,
-                num_rows,
-                first_expert,
-                num_local_experts,
-                next_power_of_2(num_local_experts),
-                top_k,
-                next_power_of_2(top_k),
-                choices_per_row,
-                *self._arguments(weights, shape),
-                num_stages=shape.num_stages,
+        def inputs(rows: int) -> Tensor:
+            values = torch.rand(
+                rows, weight.in_features, generator=torch.Generator().manual_seed(0)
             )
-        total = self._new(num_rows, experts.hidden_size, dtype=torch.float64)
-        self._launch(
-            expert_kernels.sum_experts,
-            (num_rows, ceil_div(experts.hidden_size, expert_kernels.COMBINE_COLUMNS)),
-            total,
-            outputs,
-            ids,
-            routing_weights,
-            first_expert,
-            num_local_experts,
-            experts.hidden_size,
-            top_k,
-            next_power_of_2(top_k),
-            GRID,
-        )
-        return total
+            return (values - 0.5).to(self._launch.device, self.dtype)
+
+        def results(shape: GemmShape) -> Tensor:
+            """The probe's answers count too, since they hash sums before any rounding."""
+            known = weight.known and KnownAnswers(
+                torch.zeros_like(weight.known.answers),
+                weight.known.probe,
+                torch.zeros_like(weight.known.wrong),
+            )
+            parts = [trial(shape, inputs, replace(weight, known=known))]
+            parts += [known.answers] if known else []
+            return torch.cat([part.flatten().view(torch.uint8) for part in parts])
+
+        return self.trials.allow(shape, (use, _kind_of(weight)), shapes, results)

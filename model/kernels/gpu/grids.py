@@ -16,3 +16,8 @@ def next_power_of_2(count: int) -> int:
 def dot_size(count: int) -> int:
     """Round up to a size that `tl.dot` accepts for a dimension: a power of two, at least 16."""
     return max(next_power_of_2(count), 16)
+
+
+def row_warps(size: int) -> int:
+    """Return the warps of a program that holds a whole row of that many values."""
+    return min(max(next_power_of_2(size) // 512, 4), 16)

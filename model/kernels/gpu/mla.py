@@ -1,24 +1,26 @@
 """Allocates scratch tensors and launches the Triton kernels of DeepSeek's operations."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
 from lockstep.model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
+from lockstep.model.kernels.gpu.launcher import Launcher
 from lockstep.model.kernels.gpu.triton import (
-    attention,
     hyper_connections,
     mla_attention,
     mla_cache,
     mla_indexer,
 )
-from lockstep.model.kernels.interface import MLAKernels
+from lockstep.model.kernels.gpu.work_lists import LISTED_UNITS, plan_splits
+from lockstep.model.kernels.mla_interface import MLAKernels
 from lockstep.model.kernels.mla_types import (
     ALL_ENTRIES,
     INDEX_SCORES,
-    SPLIT_ROWS,
+    LATENT_SEGMENT_KEYS,
     Compressor,
     HyperConnection,
     PagedEntries,
@@ -32,15 +34,24 @@ SPLIT_PROGRAMS = 512
 # About how many values of a ring buffer one program copies.
 RING_TILE_VALUES = 4096
 ROPE_TILE_HEADS = 4
+DTYPES = {torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+
+
+class AttentionShape(NamedTuple):
+    tile_heads: int
+    tile_keys: int
+    num_warps: int
+    num_stages: int
 
 
 class TritonMLAKernels(MLAKernels):
     """DeepSeek's operations for `TritonKernels`, whose `launch` it is given."""
 
-    def __init__(self, dtype: torch.dtype, launch: Callable[..., None], interpreted: bool) -> None:
+    def __init__(self, launch: Launcher, dtype: torch.dtype) -> None:
         super().__init__(dtype)
         self._launch = launch
-        self._interpreted = interpreted
+        self.segment_keys = LATENT_SEGMENT_KEYS  # Tests shorten it.
+        self._interpreted = launch.card.is_interpreter
 
     def norm_and_rope(
         self,
@@ -67,6 +78,56 @@ class TritonMLAKernels(MLAKernels):
             tile_heads,
             *strides[0],
             *strides[1],
+        )
+
+    def cache_latents(
+        self,
+        pages: PagedEntries,
+        entries: Tensor,
+        x: Tensor,
+        norm: Norm,
+        rope: RoPE,
+        metadata: AttentionMetadata,
+        query: tuple[Tensor, Norm] | None,
+    ) -> None:
+        rank, query_size = len(norm.weight), x.shape[2] - entries.shape[2]
+        self._launch(
+            mla_cache.cache_latents,
+            (len(x), 2 if query else 1),
+            pages.entries,
+            query[0] if query else None,
+            x,
+            metadata.positions,
+            metadata.slot_mapping,
+            norm.weight,
+            norm.eps,
+            *((query[1].weight, query[1].eps) if query else (None, 0.0)),
+            *_rope_arguments(rope),
+            rank,
+            next_power_of_2(rank),
+            query_size,
+            next_power_of_2(query_size),
+            DTYPES[self.dtype],
+        )
+
+    def split_queries(
+        self, plain: Tensor, rotated: Tensor, q: Tensor, rope: RoPE, metadata: AttentionMetadata
+    ) -> None:
+        num_rows, heads, dim = plain.shape
+        self._launch(
+            mla_cache.split_queries,
+            (num_rows, ceil_div(heads, ROPE_TILE_HEADS)),
+            plain,
+            rotated,
+            q,
+            metadata.positions,
+            *_rope_arguments(rope),
+            dim,
+            next_power_of_2(dim),
+            heads,
+            ROPE_TILE_HEADS,
+            q.stride(0),
+            rotated.stride(1),
         )
 
     def update_ring(self, rings: Tensor, x: Tensor, metadata: RecurrentMetadata) -> None:
@@ -200,20 +261,19 @@ class TritonMLAKernels(MLAKernels):
             window_size = window.rings.shape[1]
         max_entries = min(pages.positions // pages.ratio, max_recent_entries) if pages else 0
         max_entries = max_entries if selected is None else selected.shape[1]
-        head_tiles = kv_heads * ceil_div(heads // kv_heads, mla_attention.TILE_HEADS)
-        num_segments = ceil_div(window_size + max_entries, attention.SEGMENT_KEYS)
-        num_splits = 1
-        if num_rows <= SPLIT_ROWS:
-            num_splits = min(num_segments, ceil_div(SPLIT_PROGRAMS, num_rows * head_tiles))
-        shape = (num_rows, heads, num_segments, dot_size(value_dim) + 4) if num_splits > 1 else (1,)
-        partials = q.new_empty(shape, dtype=torch.float32)
-        last_keys = torch.empty_like(metadata.positions)
+        shape = self._attention_shape(heads // kv_heads, not window and value_dim < dim)
+        head_tiles = kv_heads * ceil_div(heads // kv_heads, shape.tile_heads)
+        num_segments = ceil_div(window_size + max_entries, self.segment_keys)
+        partials, num_workers = plan_splits(
+            self._launch, num_rows, num_segments, heads, value_dim, head_tiles * shape.num_warps
+        )
+        split_rows = metadata.positions.new_empty(num_rows, 2)
         self._launch(
             mla_attention.mla_attend,
-            (num_rows, head_tiles, num_splits),
+            ((num_rows + num_workers) * head_tiles,),
             out,
             partials,
-            last_keys,
+            split_rows,
             q,
             sinks,
             metadata.positions,
@@ -223,8 +283,8 @@ class TritonMLAKernels(MLAKernels):
             selected,
             *window_arguments,
             float(scale),
-            num_splits,
-            num_segments,
+            num_rows,
+            len(partials),
             heads,
             kv_heads,
             dim,
@@ -235,25 +295,32 @@ class TritonMLAKernels(MLAKernels):
             window_size,
             max_entries,
             *((pages.block_size, pages.ratio) if pages else (1, 1)),
-            64 // self.dtype.itemsize,
+            self.segment_keys,
+            shape.tile_heads,
+            shape.tile_keys,
             self._interpreted,
-            num_stages=1,
+            num_warps=shape.num_warps,
+            num_stages=shape.num_stages,
         )
-        if num_splits > 1:
+        if num_segments > 1:
             self._launch(
-                attention.merge_segments,
-                (num_rows, heads),
+                mla_attention.merge_segments,
+                (min(num_rows, LISTED_UNITS), ceil_div(heads, mla_attention.MERGED_HEADS)),
                 out,
                 partials,
+                split_rows,
                 sinks,
-                last_keys,
-                num_segments,
                 heads,
                 value_dim,
                 dot_size(value_dim),
-                0,
-                num_warps=1,
             )
+
+    def _attention_shape(self, heads: int, is_mla: bool) -> AttentionShape:
+        """Only Hopper has both the shared memory and the instruction for 64 heads at once."""
+        if self._launch.card.capability == 90 and self.dtype is torch.bfloat16 and heads >= 64:
+            # DeepSeek-V4's attention has too few registers for more keys.
+            return AttentionShape(64, 64 if is_mla else 32, 8, 3)
+        return AttentionShape(16, 64 // self.dtype.itemsize, 4, 1)
 
     def hyper_connect(
         self,
@@ -298,6 +365,11 @@ class TritonMLAKernels(MLAKernels):
             connection.sinkhorn_iterations,
             num_warps=8,
         )
+
+
+def _rope_arguments(rope: RoPE) -> tuple[object, ...]:
+    half = len(rope.frequencies)
+    return rope.frequencies, rope.magnitude, half, rope.interleaved, next_power_of_2(2 * half)
 
 
 def _norm_and_rope_arguments(norm: Norm | None, rope: RoPE | None, dim: int) -> tuple[object, ...]:

@@ -1,12 +1,12 @@
 """Allocates outputs and launches the Triton kernels. No launch depends on a tensor's values."""
 
 import math
-from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
+from lockstep.collectives.dispatch import GRID, MAX_CHECKED_SUM, RowCopier
 from lockstep.model.batch import (
     QUERY_TILE_ROWS,
     AttentionMetadata,
@@ -14,18 +14,23 @@ from lockstep.model.batch import (
     RecurrentMetadata,
     Verdicts,
 )
+from lockstep.model.kernels.gpu.dispatch import TritonRowCopier
 from lockstep.model.kernels.gpu.evidence import TritonEvidenceKernels
 from lockstep.model.kernels.gpu.gemms import TritonGemms
-from lockstep.model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
+from lockstep.model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2, row_warps
+from lockstep.model.kernels.gpu.launcher import Launcher
 from lockstep.model.kernels.gpu.mla import TritonMLAKernels
 from lockstep.model.kernels.gpu.sampling import TritonSamplingKernels
 from lockstep.model.kernels.gpu.triton import attention, causal_conv, recurrent, rowwise, verify
+from lockstep.model.kernels.gpu.triton import experts as expert_kernels
 from lockstep.model.kernels.gpu.triton import routing as routing_kernels
+from lockstep.model.kernels.gpu.work_lists import LISTED_UNITS, plan_splits
 from lockstep.model.kernels.interface import Kernels
-from lockstep.model.kernels.reference.keys import best_tokens
 from lockstep.model.kernels.types import (
     AttentionConfig,
+    ExpertChecks,
     Experts,
+    ExpertSum,
     KVCache,
     Norm,
     PackedWeight,
@@ -34,12 +39,8 @@ from lockstep.model.kernels.types import (
     Routing,
 )
 
-# In a batch of up to this many rows, attention splits each sequence's keys between programs, and
-# aims for SPLIT_PROGRAMS programs in all. The bits are the same with and without splits.
-SPLIT_ROWS = 16
-SPLIT_PROGRAMS = 512
-# With multiply-add fusion off, an expression rounds in the same way in every kernel.
-OPTIONS = {"enable_fp_fusion": False}
+# In a batch of up to this many rows, the programs that sum the experts share each row.
+SHARED_SUM_ROWS = 64
 
 
 def _attention_sizes(heads: AttentionConfig, cache: KVCache) -> tuple[int, ...]:
@@ -56,31 +57,47 @@ def _attention_sizes(heads: AttentionConfig, cache: KVCache) -> tuple[int, ...]:
 class TritonKernels(Kernels):
     """The back end for GPUs. On a CPU it runs through Triton's interpreter, for tests."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._interpreted = device.type == "cpu"
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, launch: Launcher | None = None
+    ) -> None:
+        self.launch = launch = launch or Launcher(device)
         super().__init__(
             device,
             dtype,
-            TritonMLAKernels(dtype, self.launch, self._interpreted),
-            TritonEvidenceKernels(self.launch),
-            TritonSamplingKernels(self.launch),
+            TritonMLAKernels(launch, dtype),
+            TritonEvidenceKernels(launch),
+            TritonSamplingKernels(launch),
         )
-        target = "interpreter"
-        if device.type == "cuda":
-            target = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        target = "interpreter" if launch.card.is_interpreter else f"sm_{launch.card.capability}"
         self.variant = f"triton-{triton.__version__}-{target}"
         self.capturable = device.type == "cuda"
-        self.gemms = TritonGemms(device, dtype, self.launch)
-        self._tile_keys = 64 if dtype is torch.bfloat16 else 16
-
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        """Launch a kernel. Every launch goes through here, so that tests can record them."""
-        kernel[grid](*arguments, **options, **OPTIONS)
+        self.gemms = TritonGemms(launch, dtype)
 
     def _new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
+        return self._add_norm(residual, delta, scale, norm, (None, None, None, None, 0))
+
+    def settle_and_norm(
+        self, residual: Tensor, output: ExpertSum, scale: float, norm: Norm
+    ) -> Tensor:
+        due: tuple[object, ...] = None, None, None, 0
+        if evidence := output.received:
+            due = evidence.rows, evidence.layer, output.positions, 1
+        elif output.total.dtype is torch.float64:
+            unused = output.total.view(torch.int64)
+            due = unused, unused, output.positions, 0
+        return self._add_norm(residual, output.total, scale, norm, (output.shared, *due))
+
+    def _add_norm(
+        self,
+        residual: Tensor,
+        delta: Tensor | None,
+        scale: float,
+        norm: Norm,
+        to_settle: tuple[object, ...],
+    ) -> Tensor:
         num_rows, hidden_size = residual.shape
         out = self._new(num_rows, hidden_size)
         self.launch(
@@ -94,6 +111,10 @@ class TritonKernels(Kernels):
             norm.eps,
             hidden_size,
             next_power_of_2(hidden_size),
+            *to_settle,
+            MAX_CHECKED_SUM,
+            GRID,
+            num_warps=row_warps(hidden_size),
         )
         return out
 
@@ -115,7 +136,48 @@ class TritonKernels(Kernels):
         self.gemms.multiply(out, x, weight)
 
     def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
-        return self.gemms.experts(x, ids, routing_weights, experts)
+        return self._experts(x, ids, routing_weights, experts, None)
+
+    def checked_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, checks: ExpertChecks
+    ) -> Tensor:
+        return self._experts(x, ids, weights, experts, checks)
+
+    def _experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, checks: ExpertChecks | None
+    ) -> Tensor:
+        (num_rows, top_k), hidden_size = ids.shape, experts.hidden_size
+        outputs = self.gemms.experts(x, ids, experts)
+        total = self._new(num_rows, hidden_size, dtype=torch.float64)
+        of_checks: tuple[object, ...] = (None,) * 12
+        if checks:
+            evidence, positions, residual, logits, limit = checks
+            tables = evidence.rows, evidence.layer, evidence.wrong_experts
+            sizes = residual.shape[1], x.shape[1], logits.shape[1], len(evidence.wrong_experts)
+            of_checks = limit, *tables, positions, residual, x, logits, *sizes
+        column_tiles = ceil_div(hidden_size, expert_kernels.COMBINE_COLUMNS)
+        self.launch(
+            expert_kernels.sum_experts,
+            (num_rows, column_tiles if num_rows <= SHARED_SUM_ROWS else 1),
+            total,
+            outputs,
+            ids,
+            weights,
+            self.launch.counters,
+            experts.shard.start,
+            len(experts.shard),
+            hidden_size,
+            next_power_of_2(hidden_size),
+            GRID,
+            top_k,
+            next_power_of_2(top_k),
+            *of_checks,
+            num_warps=row_warps(hidden_size),
+        )
+        return total
+
+    def row_copier(self) -> RowCopier:
+        return TritonRowCopier(self.launch)
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         num_rows, dim = x.shape
@@ -239,28 +301,27 @@ class TritonKernels(Kernels):
         sinks: Tensor | None = None,
     ) -> Tensor:
         num_rows, sizes, out = q.shape[0], _attention_sizes(heads, cache), torch.empty_like(q)
-        dim_padded = dot_size(heads.head_dim)
-        num_tiles = metadata.query_tiles.shape[0]
+        dim_padded, num_tiles = dot_size(heads.head_dim), len(metadata.query_tiles)
+        tile_queries, num_warps = 64, 4 if dim_padded <= 128 else 8
+        tile_keys = 64 if self.dtype is torch.bfloat16 and dim_padded <= 128 else 16
         num_segments = ceil_div(len(cache.rotary), attention.SEGMENT_KEYS)
-        num_splits = 1
-        if num_rows <= SPLIT_ROWS:
-            num_splits = min(num_segments, ceil_div(SPLIT_PROGRAMS, num_tiles * heads.num_kv_heads))
-        partials = self._new(
-            num_rows if num_splits > 1 else 1,
-            heads.num_heads,
+        partials, num_workers = plan_splits(
+            self.launch,
+            num_rows,
             num_segments,
-            dim_padded + 4,
-            dtype=torch.float32,
+            heads.num_heads,
+            heads.head_dim,
+            heads.num_kv_heads * num_warps,
         )
-        programs_per_tile = ceil_div(
-            min(num_rows, QUERY_TILE_ROWS) * heads.num_heads // heads.num_kv_heads,
-            attention.TILE_QUERIES,
-        )
+        queries_per_tile = min(num_rows, QUERY_TILE_ROWS) * heads.num_heads // heads.num_kv_heads
+        programs_per_tile = ceil_div(queries_per_tile, tile_queries)
+        assert LISTED_UNITS * heads.num_kv_heads * programs_per_tile <= len(self.launch.counters)
         self.launch(
             attention.attend,
-            (num_tiles, heads.num_kv_heads, programs_per_tile * num_splits),
+            (num_tiles + num_workers, heads.num_kv_heads, programs_per_tile),
             out,
             partials,
+            self.launch.counters,
             q,
             cache.keys,
             cache.values,
@@ -271,29 +332,16 @@ class TritonKernels(Kernels):
             metadata.query_tiles,
             heads.scale * cache.key_scale * math.log2(math.e),
             cache.value_scale,
-            num_splits,
-            num_segments,
+            num_tiles,
+            len(partials),
             *sizes,
             heads.window,
-            self._tile_keys if dim_padded <= 128 else 16,
-            self._interpreted,
-            num_stages=2 if dim_padded * self.dtype.itemsize <= 512 else 1,
+            tile_queries,
+            tile_keys,
+            3 if dim_padded * self.dtype.itemsize <= 512 else 1,
+            self.launch.card.is_interpreter,
+            num_warps=num_warps,
         )
-        if num_splits > 1:
-            self.launch(
-                attention.merge_segments,
-                (num_rows, heads.num_heads),
-                out,
-                partials,
-                sinks,
-                metadata.last_visible,
-                num_segments,
-                heads.num_heads,
-                heads.head_dim,
-                dim_padded,
-                heads.window,
-                num_warps=1,
-            )
         return out
 
     def route(
@@ -332,12 +380,29 @@ class TritonKernels(Kernels):
 
     def local_argmax(self, logits: Tensor, first_id: int) -> Tensor:
         num_rows, num_logits = logits.shape
-        keys = self._new(num_rows, ceil_div(num_logits, verify.TILE_LOGITS), dtype=torch.int64)
-        self.launch(verify.local_argmax, tuple(keys.shape), keys, logits, first_id, num_logits)
-        return keys.amax(1)
+        tiles, out = (
+            ceil_div(num_logits, verify.TILE_LOGITS),
+            self._new(num_rows, dtype=torch.int64),
+        )
+        assert num_rows <= len(self.launch.counters)
+        self.launch(
+            verify.local_argmax,
+            (num_rows, tiles),
+            out,
+            out.new_empty(num_rows, tiles),
+            self.launch.counters,
+            logits,
+            first_id,
+            num_logits,
+            next_power_of_2(tiles),
+        )
+        return out
 
     def global_argmax(self, keys: Tensor, vocab_size: int) -> Tensor:
-        return best_tokens(keys, vocab_size)
+        (ranks, num_rows), out = keys.shape, keys.new_empty(keys.shape[1], dtype=torch.int32)
+        arguments = out, keys, vocab_size, ranks, next_power_of_2(ranks)
+        self.launch(verify.global_argmax, (num_rows,), *arguments, num_warps=1)
+        return out
 
     def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
         num_sequences = batch.num_drafts.shape[0]

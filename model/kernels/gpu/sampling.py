@@ -1,11 +1,10 @@
 """Allocates outputs and launches the Triton kernels for sampling."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from lockstep.model.kernels.gpu.grids import ceil_div
+from lockstep.model.kernels.gpu.launcher import Launcher
 from lockstep.model.kernels.gpu.triton import sampling as kernels
 from lockstep.model.kernels.interface import SamplingKernels
 from lockstep.model.kernels.sampling_types import SamplingTables, Score
@@ -15,7 +14,7 @@ ROW_WARPS = 16
 
 
 class TritonSamplingKernels(SamplingKernels):
-    def __init__(self, launch: Callable[..., None]) -> None:
+    def __init__(self, launch: Launcher) -> None:
         self._launch = launch
 
     def process_logits(self, logits: Tensor, settings: Tensor, tables: SamplingTables) -> Tensor:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
-from lockstep.model.kernels.interface import MLAKernels
 from lockstep.model.kernels.kv_cache import from_cache, to_cache
+from lockstep.model.kernels.mla_interface import MLAKernels
 from lockstep.model.kernels.mla_types import (
     ALL_ENTRIES,
     Compressor,

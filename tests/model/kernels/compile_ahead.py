@@ -1,8 +1,6 @@
-"""Compiles every Triton launch that a step makes, without a GPU.
+"""Compiles the Triton kernels without a GPU, and reports on each.
 
-test_triton_compiles.py runs it. The arguments are a dtype, a compute capability, and the shapes in
-which to compile every variant of a GEMM: "large" or "both". A few GEMMs are always compiled in both
-shapes and for both capabilities.
+test_triton_compiles.py runs it, with a dtype and a compute capability as its arguments.
 """
 
 import re
@@ -10,159 +8,163 @@ import sys
 from dataclasses import replace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from lockstep.model.evidence.tables import with_known_answers
-from lockstep.model.kernels.gpu.gemm_shapes import Multiprocessors
-from lockstep.model.kernels.gpu.ops import OPTIONS
+from lockstep.model.kernels.gpu.card import Card
+from lockstep.model.kernels.gpu.gemm_shapes import REFERENCE
+from lockstep.model.kernels.gpu.gemms import EXPERT_SHAPES, PLAIN_SHAPES
+from lockstep.model.kernels.types import SQUARED_RELU, SWIGLU, Activation
 from lockstep.model.loading.build import BuildOptions
-from lockstep.model.quantization.formats import FP8, PLAIN, HostWeight
+from lockstep.model.quantization.formats import FP4, FP8, PLAIN, HostWeight
+from tests.stand_in import cards
+from tests.support.compiled import compile_for, main_loop, source_of
 from tests.support.meta import META, LaunchRecorder, run_step, with_dflash
 from tests.support.processes import report
 from tests.support.weight_formats import FORMATS
 
-TYPES = {
-    torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32",
-    torch.int64: "*i64", torch.float16: "*fp16", torch.uint8: "*u8",
-    int: "i32", float: "fp32",
-}  # fmt: skip
-# An A10, which has the least shared memory of any GPU that runs sm_80's code, and an H100.
-GPUS = {80: Multiprocessors(72, 99 << 10), 90: Multiprocessors(132, 227 << 10)}
-BATCH_SIZES = (1, 64)
+CARDS = {
+    card.capability: Card(card.capability, card.multiprocessors, card.shared_bytes - 1024)
+    # Code for sm_80 is also what sm_86 gets, which has less shared memory.
+    for card in (
+        cards.A10._replace(capability=80),
+        cards.L40S,
+        cards.H100,
+        cards.B200,
+        cards.RTX_PRO_6000,
+    )
+}
+PAIRED = HostWeight.placeholder(2, 128, FP8).with_paired_scales().format
+WEIGHTS = {"plain": PLAIN, "FP8, paired": PAIRED} | {
+    name: each for name, each in FORMATS.items() if "by row" not in name
+}
+EXPERTS = {
+    "plain": (PLAIN, SWIGLU),
+    "FP8": (FP8, SQUARED_RELU),
+    "MXFP4": (FP4, Activation(True, 7.0, 1.7, 1.0)),
+}
 
 
-class ShapeRecorder(LaunchRecorder):
-    """Records each GEMM at the batch sizes that give it some shapes, whatever its real one."""
-
-    def __init__(self, dtype, capability):
-        super().__init__(META, getattr(torch, dtype))
-        self.gemms.multiprocessors = GPUS[capability]
-        self._multiply, self.gemms.multiply = self.gemms.multiply, self._multiply_at_each_size
-
-    def _multiply_at_each_size(self, out, x, weight):
-        for rows in BATCH_SIZES:
-            self._multiply(out.new_empty_strided((rows, *out.shape[1:]), out.stride()), x, weight)
-
-    def experts(self, x, ids, routing_weights, experts):
-        for rows in BATCH_SIZES:
-            total = super().experts(x, ids.new_empty(rows, ids.shape[1]), routing_weights, experts)
-        return total.new_empty(len(x), experts.hidden_size)
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=META)
 
 
-def run_linear(ops, weight):
-    ops.linear(torch.empty(1, weight.in_features, dtype=ops.dtype, device=META), ops.pack(weight))
+def run_linear(ops, weight_format):
+    """It has several segments, and a probe."""
+    weight = ops.pack(HostWeight.placeholder(7168, 4096, weight_format), bias=torch.zeros(7168))
+    checked = with_known_answers(weight, ops.dtype, empty(2, dtype=torch.int64))
+    ops.linear(empty(1, 4096, dtype=ops.dtype), checked)
 
 
-def run_common_gemms(ops, also_without_probe):
-    """Run GEMMs of Qwen3-30B-A3B's sizes."""
-    for weight_format in (PLAIN, FORMATS["int8"]):
-        run_linear(ops, HostWeight.placeholder(2048, 4096, weight_format))
-    sizes = [(768, 2048), (768, 2048), (2048, 768)]
-    plain = ops.pack_experts(range(8), lambda _: [HostWeight.placeholder(*s, PLAIN) for s in sizes])
-    wrong = torch.empty(8, dtype=torch.int64, device=META)
-    gate_up, down = (with_known_answers(w, ops.dtype, wrong) for w in (plain.gate_up, plain.down))
-    x, scales = torch.empty(1, 2048, dtype=ops.dtype, device=META), torch.empty(1, 8, device=META)
-    ops.experts(x, scales.int(), scales, replace(plain, gate_up=gate_up, down=down))
-    if also_without_probe:
-        ops.experts(x, scales.int(), scales, plain)
+def run_mlp(ops, weight_format):
+    """It has one segment, an activation and no probe."""
+    weight = ops.pack_gate_up([HostWeight.placeholder(18432, 7168, weight_format)] * 2)
+    ops.gate_up(empty(1, 7168, dtype=ops.dtype), weight)
 
 
-def run_the_other_families(ops):
-    run_step(ops, "granitemoe", build_options=with_dflash())
-    run_step(ops, "qwen3_next", fp16_state=True)
-    run_step(ops, "granitemoehybrid")
-    run_step(ops, "deepseek_v3")
-    run_step(ops, "deepseek_v4")
-    # In groups of one, every kind of GEMM has a probe row.
-    run_step(ops, "deepseek_v3", build_options=BuildOptions(num_redundant_experts=2), groups=2)
-    for family in ("gpt_oss", "minimax_m2", "glm_moe_dsa", "mistral", "nemotron_h"):
-        run_step(ops, family, build_options=BuildOptions())
-    for family in ("mistral", "deepseek_v3", "deepseek_v4"):
-        run_step(ops, family, build_options=BuildOptions(fp8_cache=True))
-    # Between them these have each type of values, scales and zero points that the steps do not.
-    for name in ("NVFP4", "int4", "int4, zero points"):
-        run_linear(ops, HostWeight.placeholder(1024, 1024, FORMATS[name]))
-    run_linear(ops, HostWeight.placeholder(1024, 1024, FP8).with_paired_scales())
+def run_batched(ops, weight_format):
+    weight = ops.pack_batched([HostWeight.placeholder(128, 512, weight_format)] * 128)
+    ops.batched_gemm(*(empty(1, 128, size, dtype=ops.dtype) for size in (128, 512)), weight)
 
 
-def source_of(kernel, arguments):
-    """Return the source to compile, and its compile-time arguments by name."""
-    signature, constants, aligned = {}, {}, {}
-    for parameter, argument in zip(kernel.params, arguments, strict=True):
-        if parameter.is_constexpr or argument is None:
-            signature[parameter.name], constants[parameter.name] = "constexpr", argument
-        elif torch.is_tensor(argument):
-            signature[parameter.name] = TYPES[argument.dtype]
-            aligned[parameter.num,] = [["tt.divisibility", 16]]
-        else:
-            # Triton compiles a separate kernel for an integer that is 1 or a multiple of 16, unless
-            # told not to, and that kernel might give other bits.
-            assert type(argument) is float or parameter.do_not_specialize, parameter.name
-            signature[parameter.name] = TYPES[type(argument)]
-    return ASTSource(kernel, signature, constants, aligned), constants
+def run_experts(ops, weight_format, activation):
+    """The first of its two GEMMs is the one that is compiled."""
+    sizes = [(2880, 2880)] * (2 + activation.gated)
+    weights = [HostWeight.placeholder(*size, weight_format) for size in sizes]
+    plain = ops.pack_experts(range(16), lambda _: weights, activation)
+    gate_up = with_known_answers(plain.gate_up, ops.dtype, empty(16, dtype=torch.int64))
+    x, ids = empty(1, 2880, dtype=ops.dtype), empty(1, 4, dtype=torch.int32)
+    ops.gemms.experts(x, ids, replace(plain, gate_up=gate_up))
+
+
+def gemm_launches(ops):
+    """Yield a name and a launch for each kind of GEMM in each shape that it is tried in."""
+    runs = [(name, run_linear, [each], PLAIN_SHAPES) for name, each in WEIGHTS.items()]
+    runs += [
+        (name, run_experts, each, (*EXPERT_SHAPES, REFERENCE)) for name, each in EXPERTS.items()
+    ]
+    runs += [
+        ("FP8, MLP", run_mlp, [FP8], PLAIN_SHAPES),
+        ("FP8, batched", run_batched, [FP8], PLAIN_SHAPES),
+    ]
+    for name, run, arguments, shapes in runs:
+        for ops.gemms.fixed_shape in shapes:
+            # In float32 one shape will do, since it has no instruction that could differ.
+            if ops.dtype is torch.bfloat16 or ops.gemms.fixed_shape == shapes[0]:
+                ops.launches.clear()
+                run(ops, *arguments)
+                yield name, next(each for each in ops.launches if "gemm" in each[0].__name__)
+
+
+def other_launches(ops):
+    """Yield a family and a launch for each variant of the other kernels, from steps of models."""
+    plain, fp8_cache = BuildOptions(), BuildOptions(fp8_cache=True)
+    steps = [
+        ("glm4_moe", {"sampled": True}),
+        ("granitemoe", {"build_options": with_dflash()}),
+        ("qwen3_next", {"fp16_state": True}),
+        ("granitemoehybrid", {}),
+        ("deepseek_v3", {"build_options": BuildOptions(num_redundant_experts=2), "groups": 2}),
+        ("deepseek_v4", {}),
+        *(
+            (family, {"build_options": plain})
+            for family in ("gpt_oss", "minimax_m2", "glm_moe_dsa")
+        ),
+        *((family, {"build_options": plain}) for family in ("mistral", "nemotron_h")),
+        *((f, {"build_options": fp8_cache}) for f in ("mistral", "deepseek_v3", "deepseek_v4")),
+    ]
+    seen, ops.gemms.fixed_shape = set(), REFERENCE  # In this shape the choices are sorted.
+    for family, options in steps:
+        ops.launches.clear()
+        ops.kv_dtype = ops.dtype
+        run_step(ops, family, **options)
+        for launch in ops.launches:
+            variant = variant_of(*source_of(*launch[:2]))
+            if "gemm" not in launch[0].__name__ and variant not in seen:
+                seen.add(variant)
+                yield family + ", FP8 cache" * (ops.kv_dtype is torch.uint8), launch
 
 
 def variant_of(source, constants):
-    """Name what sets a kernel's code apart, but for a GEMM's shape. Sizes only lengthen loops."""
-    of_shape = ("expert_choices", "expert_counts") if source.name == "expert_gemm" else ()
-    variant = [source.name, *(v for name, v in source.signature.items() if name not in of_shape)]
-    variant += [constants.get(name) for name in ("SWIGLU", "FORMAT_CODE", "SQUARED_RELU")]
-    variant.append(bool(constants.get("WINDOW")))
+    """Name what sets a kernel's code apart. Most sizes only lengthen loops."""
+    variant = [source.name, *source.signature.values(), bool(constants.get("WINDOW"))]
     # Heads may be wide or have no RoPE, and a layer may have no query heads.
     if source.name in ("store_kv", "attend"):
-        variant += [constants["DIM_PADDED"] > 128, constants.get("ROTARY_DIM") == 0]
+        variant += [constants["DIM_PADDED"], constants.get("ROTARY_DIM") == 0]
         variant.append(constants["HEADS"] == 0)
-    return " ".join(map(str, variant))
+    return (*variant, constants.get("VALUE_PADDED"))
 
 
-def order_of_sums(compiled, constants):
-    """Describe what decides the order in which a GEMM adds up one output's products."""
-    ptx, tile_rows = compiled.asm["ptx"], constants["TILE_ROWS"]
-    found = re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S+", ptx)
-    found = [name.replace(f"m64n{tile_rows}k", "m64nNk") for name in found]
-    # A warp issues one mma.sync for each 8 rows of the batch, and one wgmma for all of them.
-    per_output = len(found) / (tile_rows // 8 if found and found[0].startswith("mma") else 1)
+def order_of_sums(compiled):
+    """Describe what decides the order in which the tensor cores add up an output's products."""
+    found = re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S+|tcgen05\.mma\S+", compiled.asm["ptx"])
     return {
-        "instructions": sorted(set(found)),
-        "instructions_per_output": per_output,
-        "tile_k": constants["TILE_K"],
+        # The rows of the batch are part of Hopper's instruction.
+        "instructions": sorted({re.sub(r"m64n\d+k", "m64nNk", name) for name in found}),
         # The inputs that a thread holds side by side decide which share an instruction.
         "k_widths": sorted(set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"]))),
     }
 
 
-def main(dtype, chosen_capability, families):
-    launches = []
-    for capability in GPUS:
-        run_common_gemms(ops := ShapeRecorder(dtype, capability), capability == 80)
-        launches += [(capability, *each) for each in ops.launches if "gemm" in each[0].__name__]
-    ops = ShapeRecorder(dtype, int(chosen_capability))
-    run_step(ops, "glm4_moe", sampled=True)
-    if families == "all":
-        run_the_other_families(ops)
-    launches += [(int(chosen_capability), *each) for each in ops.launches]
-    seen = set()  # Each variant is compiled once, for the first and larger model.
-    for capability, kernel, arguments, options in launches:
-        source, constants = source_of(kernel, arguments)
-        is_gemm, variant = "gemm" in source.name, variant_of(source, constants)
-        tile_rows = constants["TILE_ROWS"] if is_gemm else None
-        if (capability, variant, tile_rows) in seen:
-            continue
-        seen.add((capability, variant, tile_rows))
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | OPTIONS)
-        report(
-            kernel=source.name,
-            dtype=dtype,
-            capability=capability,
-            variant=variant,
-            tile_rows=tile_rows,
-            order=order_of_sums(compiled, constants) if is_gemm else None,
-            shared=compiled.metadata.shared,
-            has_probe=source.signature.get("probe", "constexpr") != "constexpr",
-            pipelined_loads=compiled.asm["ptx"].count("cp.async.cg"),
-        )
+def main(dtype, capability, only=""):
+    card = CARDS[int(capability)]
+    for launches in (gemm_launches, other_launches):
+        for name, (kernel, arguments, options) in launches(
+            LaunchRecorder(META, getattr(torch, dtype), card)
+        ):
+            if not re.search(only, f"{kernel.__name__} {name}"):
+                continue
+            source, constants = source_of(kernel, arguments)
+            compiled = compile_for(card.capability, source, options)
+            report(
+                kernel=source.name,
+                name=name,
+                sizes={key: value for key, value in constants.items() if key.startswith("TILE_")},
+                warps=compiled.metadata.num_warps,
+                spare_shared_bytes=card.shared_bytes - compiled.metadata.shared,
+                tensor_memory=compiled.metadata.tmem_size or 0,
+                order=order_of_sums(compiled),
+                loop=main_loop(compiled) if "mma" in compiled.asm["ptx"] else {},
+            )
 
 
 if __name__ == "__main__":

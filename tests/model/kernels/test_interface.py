@@ -6,7 +6,8 @@ import pkgutil
 import pytest
 import torch
 
-from lockstep.model.kernels.interface import EvidenceKernels, Kernels, MLAKernels, SamplingKernels
+from lockstep.model.kernels.interface import EvidenceKernels, Kernels, SamplingKernels
+from lockstep.model.kernels.mla_interface import MLAKernels
 from lockstep.model.kernels.reference.mla import TorchMLAKernels
 from lockstep.model.kernels.reference.ops import TorchKernels
 
@@ -25,7 +26,16 @@ BACK_ENDS = [
     (SamplingKernels, "lockstep.model.kernels.gpu.sampling:TritonSamplingKernels"),
 ]
 # The methods that a back end may leave as they are. Every other one is an operation.
-OPTIONAL = {"buffer", "reserve", "run_recorded", "call"}
+OPTIONAL = {"buffer", "reserve", "run_recorded", "call", "row_copier"}
+# These are made of other operations.
+OPTIONAL |= {
+    "checked_experts",
+    "settle",
+    "settle_and_norm",
+    "store_entries",
+    "cache_latents",
+    "split_queries",
+}
 
 
 def public_methods(interface):

@@ -5,19 +5,19 @@ from functools import partial
 
 import pytest
 import torch
+from triton.runtime import interpreter
 
-from lockstep.model.evidence.tables import with_known_answers
 from lockstep.model.kernels.reference.ops import TorchKernels
 from lockstep.model.kernels.selector import choose_kernels
 from lockstep.scheduler.request import Request
 from tests.support import latent_operands, operands
 from tests.support.checkpoints import assert_agrees
-from tests.support.kernel_contract import KernelContract, assert_close
+from tests.support.kernel_contract import assert_close
 from tests.support.rig import Rig, prompt
+from tests.support.sanitizer import sanitized
 from tests.support.selection import needs
+from tests.support.triton_contract import TritonContract
 
-pytest.importorskip("triton", minversion="3.7")
-interpreter = pytest.importorskip("triton.runtime.interpreter")
 pytestmark = [
     pytest.mark.slow,
     needs("a machine without a GPU", not torch.cuda.is_available()),
@@ -53,9 +53,15 @@ def faster_interpreter(monkeypatch):
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
-class TestInterpreted(KernelContract):
+@pytest.fixture(autouse=True)
+def sanitizer():
+    with sanitized():
+        yield
+
+
+class TestInterpreted(TritonContract):
     # The interpreter is slow, so these sizes only just reach a second row tile and key segment.
-    # The slice takes the small batches' GEMM shape, and the whole batch takes the other.
+    # The slice takes the smallest GEMM shape, and the whole batch a larger one.
     num_rows = 67
     row_slices = ((60, 7),)
     chunk_sizes = ()
@@ -65,25 +71,10 @@ class TestInterpreted(KernelContract):
     tries_every_cut = False
     num_draws = 3
     flips = 1
-    sums_bytes = False
 
     @pytest.fixture
     def ops(self):
         return choose_kernels("triton", CPU, torch.float32, 1)
-
-
-def test_an_expert_with_a_full_small_tile_of_rows_checks_its_answers_in_a_second():
-    ops = choose_kernels("triton", CPU, torch.float32, 1)
-    weights = list(map(operands.host_weight, operands.normal(3, 20, 20)))
-    plain, wrong = ops.pack_experts(range(1), lambda _: weights), torch.zeros(1, dtype=torch.int64)
-    checked = replace(plain, down=with_known_answers(plain.down, ops.dtype, wrong))
-    x, ids, scales = operands.normal(17, 20), torch.zeros(17, 1).int(), torch.ones(17, 1)
-    sorted_batch = ops.experts(x, ids, scales, checked)
-    assert ops.experts(x[:16], ids[:16], scales[:16], checked).equal(sorted_batch[:16])
-    assert not wrong
-    checked.down.data[0, 0, 0] += 1
-    ops.experts(x[:16], ids[:16], scales[:16], checked)
-    assert wrong
 
 
 @pytest.mark.parametrize(
@@ -103,11 +94,7 @@ def test_bfloat16_agrees_too(run):
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [
-        pytest.param("qwen", "snapshot", marks=pytest.mark.slow),
-        pytest.param("v3", "snapshot", marks=pytest.mark.slow),
-        ("v4", "replay"),
-    ],
+    [("qwen", "snapshot"), ("v3", "snapshot"), ("v4", "replay")],
 )
 def test_a_whole_model_with_drafts_agrees_with_transformers(request, name, mode):
     folder, requests = request.getfixturevalue(name), [Request("r", prompt(3), 4)]

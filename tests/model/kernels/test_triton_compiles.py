@@ -1,87 +1,119 @@
 """Checks that the Triton kernels compile for real GPUs, and what they compile to."""
 
 import json
+import pkgutil
+import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import cache
+from pathlib import Path
 
 import pytest
 
+from lockstep.model.kernels.gpu import triton as kernel_folder
 from tests.support.processes import Command
+from tests.support.weight_formats import FORMATS
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
-pytest.importorskip("triton")
-
-# The shared memory that one program may use, by compute capability. Code for sm_80 also runs on
-# sm_86 and sm_89 GPUs, so it is held to their smaller limit.
-MAX_SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
-# Those of a step of `glm4_moe`, and those that only other families use.
-COMMON_KERNELS = {
-    "gemm", "sort_choices", "expert_gemm", "sum_experts", "route",
-    "store_kv", "attend", "merge_segments",
-    "add_norm", "local_argmax", "accept_drafts",
-    "fingerprint", "checksum", "process_logits", "sample", "temper", "score_tokens",
-}  # fmt: skip
-OTHER_KERNELS = {
-    "sigmoid_gate", "gated_norm", "causal_conv", "recurrent_scan",
-    "norm_and_rope", "update_ring", "compress", "mla_attend", "score_entries", "select_entries",
-    "mix_and_project", "read_residuals",
-}  # fmt: skip
-
-
+TARGETS = [*(("bfloat16", each) for each in (80, 89, 90, 100, 120)), ("float32", 80)]
+TENSOR_MEMORY_COLUMNS = 512
 # The matrix instruction for bfloat16, with N for the rows of the batch where they are part of it.
-INSTRUCTIONS = {
-    80: "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32",
+INSTRUCTIONS = dict.fromkeys(
+    (80, 89, 120), "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+) | {
     90: "wgmma.mma_async.sync.aligned.m64nNk16.f32.bf16.bf16",
+    100: "tcgen05.mma.cta_group::1.kind::f16",
 }
+# The instructions of single warps that an H100 issues in a second, at the most.
+ISSUE_RATE = 132 * 4 * 1.755e9
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        ("bfloat16", 80, "one"),
-        pytest.param(("bfloat16", 80, "all"), marks=pytest.mark.slow),
-        pytest.param(("bfloat16", 90, "all"), marks=pytest.mark.slow),
-        pytest.param(("float32", 80, "all"), marks=pytest.mark.slow),
-    ],
-    ids=str,
-)
-def target(request):
-    """The dtype, the compute capability, and whether one family's kernels are compiled or all."""
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def compiled(target):
-    command = [sys.executable, "-m", "tests.model.kernels.compile_ahead", *target]
+@cache
+def compiled(dtype, capability):
+    command = [sys.executable, "-m", "tests.model.kernels.compile_ahead", dtype, capability]
     with Command(command) as run:
         assert run.finish(580) == 0
-        return [json.loads(line) for line in run.output.splitlines()]
+        records = [json.loads(line) for line in run.output.splitlines()]
+    return [record | {"loop": Counter(record["loop"])} for record in records]
 
 
-def test_every_kernel_compiles_and_fits_in_shared_memory(compiled, target):
-    *_, families = target
-    others = OTHER_KERNELS if families == "all" else set()
-    assert {record["kernel"] for record in compiled} == COMMON_KERNELS | others
-    assert [r for r in compiled if r["shared"] > MAX_SHARED_BYTES[r["capability"]]] == []
+def launched_kernels():
+    """Name every kernel that the back end's source launches."""
+    folder = Path(kernel_folder.__path__[0])
+    defined = {
+        name
+        for module in pkgutil.iter_modules([folder])
+        for name in re.findall(r"^def (\w+)", (folder / f"{module.name}.py").read_text(), re.M)
+    }
+    launching = "".join(path.read_text() for path in folder.parent.glob("*.py"))
+    return defined & set(re.findall(r"launch\w*\(\s*\w+\.(\w+),", launching))
 
 
-def test_both_gemm_shapes_sum_with_the_same_instruction_in_the_same_order(compiled):
-    orders = defaultdict(dict)
-    for record in compiled:
-        if record["kernel"] in ("gemm", "expert_gemm"):
-            orders[record["capability"], record["variant"]][record["tile_rows"]] = record["order"]
-            wanted = [INSTRUCTIONS[record["capability"]]] if record["dtype"] == "bfloat16" else []
-            assert record["order"]["instructions"] == wanted, record
-    pairs = {key: shapes for key, shapes in orders.items() if len(shapes) == 2}
-    assert {capability for capability, _ in pairs} == {80, 90}
-    assert {key: shapes for key, shapes in pairs.items() if shapes[16] != shapes[64]} == {}
+def on_hopper(*kernels):
+    return [record for record in compiled("bfloat16", 90) if record["kernel"] in kernels]
 
 
-def test_the_probe_row_does_not_stop_the_other_rows_from_being_loaded_ahead(compiled):
-    loads = {True: [], False: []}
-    for record in compiled:
-        if record["kernel"] == "expert_gemm" and record["capability"] == 80:
-            loads[record["has_probe"]].append(record["pipelined_loads"])
-    # The first four are the two GEMMs of the same experts, in each shape.
-    assert all(loads[True][:4]) and loads[True][:4] == loads[False][:4]
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_every_kernel_compiles_and_fits_the_card(target):
+    records = compiled(*target)
+    assert {record["kernel"] for record in records} == launched_kernels()
+    assert [record for record in records if record["spare_shared_bytes"] < 0] == []
+    assert max(record["tensor_memory"] for record in records) <= TENSOR_MEMORY_COLUMNS
+
+
+@pytest.mark.parametrize("capability", INSTRUCTIONS)
+def test_all_gemm_shapes_sum_with_the_same_instruction_in_the_same_order(capability):
+    orders = defaultdict(list)
+    for record in compiled("bfloat16", capability):
+        if "gemm" in record["kernel"]:
+            orders[record["kernel"], record["name"]].append(record["order"])
+            assert record["order"]["instructions"] == [INSTRUCTIONS[capability]], record
+    assert min(map(len, orders.values())) == 3
+    assert {key: own for key, own in orders.items() if own.count(own[0]) < len(own)} == {}
+
+
+def test_instruction_issue_lets_a_small_batch_read_every_format_fast_enough():
+    ceilings = defaultdict(list)
+    for record in on_hopper("gemm", "expert_gemm"):
+        sizes, weight_format = record["sizes"], FORMATS.get(record["name"].partition(",")[0])
+        if sizes["TILE_ROWS"] == 16:
+            bits = weight_format.values.bits if weight_format else 16
+            step_bytes = sizes["TILE_COLUMNS"] * sizes["TILE_K"] * bits / 8
+            ceilings[bits].append(
+                step_bytes * ISSUE_RATE / record["warps"] / record["loop"].total()
+            )
+    assert min(ceilings[16]) > 15e12 and min(ceilings[8]) > 4.8e12 and min(ceilings[4]) > 3e12
+
+
+def test_the_larger_gemm_shapes_keep_to_their_budgets_of_instructions():
+    for record in on_hopper("gemm", "expert_gemm"):
+        if record["sizes"]["TILE_ROWS"] > 16:
+            assert 0 < record["loop"].total() < (230 if record["name"] == "plain" else 600), record
+
+
+def test_attention_keeps_to_its_budgets_of_instructions():
+    by_name = {(r["kernel"], r["name"]): r for r in on_hopper("attend", "mla_attend")}
+    latent = by_name["mla_attend", "deepseek_v3"]
+    # DeepSeek-R1 has 61 layers of 128 heads. This is a step of 64 rows with 4,096 keys each.
+    tiles = 61 * 64 * 128 * 4096 / latent["sizes"]["TILE_HEADS"] / latent["sizes"]["TILE_KEYS"]
+    assert 0 < tiles * latent["warps"] * latent["loop"].total() / ISSUE_RATE < 4e-3
+    assert latent["loop"]["HGMMA"] == 40  # No product is computed twice.
+    assert 0 < by_name["attend", "glm4_moe"]["loop"].total() < 650
+    assert max(record["loop"].total() for record in by_name.values()) < 1800
+
+
+def test_weights_scales_rows_and_keys_are_all_loaded_ahead():
+    loops = [r for r in on_hopper("gemm", "expert_gemm", "attend") if "FP8 cache" not in r["name"]]
+    loops += [record for record in on_hopper("mla_attend") if record["name"] == "deepseek_v3"]
+    assert [r for r in loops if r["loop"]["LDG"] or not r["loop"]["LDGSTS"]] == []
+
+
+def test_no_main_loop_spills_on_hopper_nor_attention_on_sm_120():
+    records = compiled("bfloat16", 90) + [
+        r for r in compiled("bfloat16", 120) if r["kernel"] == "attend"
+    ]
+    spills = [
+        (r["kernel"], r["name"], r["sizes"], r["loop"]["LDL"] + r["loop"]["STL"]) for r in records
+    ]
+    assert [each for each in spills if each[-1]] == []

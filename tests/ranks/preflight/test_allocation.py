@@ -116,7 +116,9 @@ def test_the_runners_block_tables_take_their_part(granite, block_size, blocks_pe
 
 def test_the_post_load_check_refuses_when_the_memory_has_gone_meanwhile(qwen, monkeypatch):
     measure, shrunk = startup.measure_memory, iter([{}, {"free": 10**6}])
-    monkeypatch.setattr(startup, "measure_memory", lambda *a: replace(measure(*a), **next(shrunk)))
+    monkeypatch.setattr(
+        startup, "measure_memory", lambda *a, **k: replace(measure(*a, **k), **next(shrunk))
+    )
     with capture_logs() as logs, pytest.raises(StartupError, match="After loading, rank 0"):
         Rig(qwen)
     (event,) = [record for record in logs if record["event"] == "memory after loading"]

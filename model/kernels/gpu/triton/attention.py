@@ -1,26 +1,34 @@
 """Grouped-query attention over the paged KV cache, which is [blocks, KV heads, block size, dim].
 
 One kernel serves prefill and decode, so a row gets the same bits in both. Keys are divided into
-segments at fixed positions. Each segment has an online softmax of its own, and segments are merged
-in order. For a large batch one program does all of that. A small batch could not fill the GPU that
-way, so its segments are split between programs and merged by a second kernel, as in flash decoding.
-The arithmetic is the same either way.
+segments at fixed positions. One program may take all of a tile's segments, or several may share
+them, as work_list.py decides. The arithmetic is the same either way.
 """
 
 import triton
 import triton.language as tl
 
-from lockstep.model.kernels.gpu.triton.gemm import dot
+from lockstep.model.kernels import types
+from lockstep.model.kernels.gpu.triton.arrivals import arrives_last
+from lockstep.model.kernels.gpu.triton.dot import dot
 from lockstep.model.kernels.gpu.triton.kv_cache import load_cached, store_cached
+from lockstep.model.kernels.gpu.triton.softmax import (
+    INITIAL_MAX,
+    PARTIAL_EXTRA,
+    merge_partials,
+    merge_segment,
+    normalize_output,
+    start_softmax,
+    store_partials,
+)
+from lockstep.model.kernels.gpu.triton.work_list import LISTED_UNITS, find_work, make_work_list
 from lockstep.model.kernels.reference import ops
 
 TILE_HEADS = tl.constexpr(16)
-TILE_QUERIES = tl.constexpr(64)
-SEGMENT_KEYS = tl.constexpr(256)
+MERGED_QUERIES = tl.constexpr(8)
+SEGMENT_KEYS = tl.constexpr(types.SEGMENT_KEYS)
 MAX_CACHED_VALUE = tl.constexpr(ops.MAX_CACHED_VALUE)
-# The initial maximum is finite, so a query that sees none of a tile gets weights of 0, not NaN.
-INITIAL_MAX = tl.constexpr(-1e30)
-LOG2_E = tl.constexpr(1.4426950408889634)
+NO_POSITION = tl.constexpr(2**30)
 
 
 @triton.jit
@@ -95,52 +103,34 @@ def store_kv(
 
 
 @triton.jit
-def merge_segment(
-    running_max: tl.tensor,
-    running_sum: tl.tensor,
-    acc: tl.tensor,
-    segment_max: tl.tensor,
-    segment_sum: tl.tensor,
-    segment_acc: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Merge a segment into the running softmax. One that the query cannot see changes no bit."""
-    new_max = tl.maximum(running_max, segment_max)
-    old_scale, segment_scale = tl.exp2(running_max - new_max), tl.exp2(segment_max - new_max)
-    return (
-        new_max,
-        running_sum * old_scale + segment_sum * segment_scale,
-        acc * old_scale[:, None] + segment_acc * segment_scale[:, None],
+def _segments_of(
+    tiles: tl.tensor,
+    rows: tl.tensor,
+    query_tiles: tl.tensor,
+    last_visible: tl.tensor,
+    WINDOW: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the first segment that any of each tile's rows sees, and how many they see."""
+    first_rows = tl.load(query_tiles + 2 * tiles, rows > 0, 0)
+    least, greatest = (
+        tl.full(tiles.shape, NO_POSITION, tl.int32),
+        tl.full(tiles.shape, -1, tl.int32),
     )
+    for row in range(tl.max(rows, 0)):
+        last_pos = tl.load(last_visible + first_rows + row, row < rows, -1)
+        least = tl.where(last_pos < 0, least, tl.minimum(least, last_pos))
+        greatest = tl.maximum(greatest, last_pos)
+    first = tl.zeros_like(rows)
+    if WINDOW:
+        first = tl.maximum(tl.minimum(least, greatest) - WINDOW + 1, 0) // SEGMENT_KEYS
+    return first, tl.cdiv(greatest + 1, SEGMENT_KEYS) - first
 
 
-@triton.jit
-def start_softmax(sinks: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return the running maximum and sum before any key. They hold the heads' sinks, if any."""
-    if sinks is not None:
-        running_max = tl.load(sinks + head) * LOG2_E
-        running_sum = tl.full(head.shape, 1, tl.float32)
-    else:
-        running_max = tl.full(head.shape, INITIAL_MAX, tl.float32)
-        running_sum = tl.zeros(head.shape, tl.float32)
-    return running_max, running_sum
-
-
-@triton.jit
-def first_segment(last_pos: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    """Return the first segment that holds a key in the window of this position."""
-    return tl.maximum(last_pos - WINDOW + 1, 0) // SEGMENT_KEYS if WINDOW else 0
-
-
-@triton.jit
-def normalize_output(running_sum: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """Divide by the softmax's denominator. A masked row has none, and gets zeros."""
-    return acc * (1.0 / tl.where(running_sum == 0, 1.0, running_sum))[:, None]
-
-
-@triton.jit(do_not_specialize=["num_splits", "num_segments"])
+@triton.jit(do_not_specialize=["num_tiles", "num_slots"])
 def attend(
     out: tl.tensor,
     partials: tl.tensor,
+    counters: tl.tensor,
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -151,122 +141,135 @@ def attend(
     query_tiles: tl.tensor,
     scale: float,
     value_scale: float,
-    num_splits: int,
-    num_segments: int,
+    num_tiles: int,
+    num_slots: int,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM_PADDED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
     """Run attention for some queries of one KV head. `scale` includes the factor log2(e).
 
-    Grid: (query tiles, KV heads, programs for a query tile's queries * splits). With several
-    splits, each segment's accumulator, maximum and sum go unmerged to `partials`, whose shape is
-    [rows, heads, segments, DIM_PADDED + 4].
+    Grid: (query tiles + workers, KV heads, programs for a tile's queries). `partials` is
+    [slots, heads, DIM_PADDED + PARTIAL_EXTRA], with a slot for each segment and row of a split
+    tile. Whichever worker finishes a tile's last segment merges them.
     """
-    first_row = tl.load(query_tiles + 2 * tl.program_id(0))
-    num_rows = tl.load(query_tiles + 2 * tl.program_id(0) + 1)
-    kv_head, first_query = tl.program_id(1), tl.program_id(2) // num_splits * TILE_QUERIES
-    queries_per_kv: tl.constexpr = HEADS // KV_HEADS
-    if first_query >= num_rows * queries_per_kv:
-        return
-    queries = first_query + tl.arange(0, TILE_QUERIES)
-    query_mask = queries < num_rows * queries_per_kv
-    row = first_row + queries // queries_per_kv
-    q_index = row.to(tl.int64) * HEADS + kv_head * queries_per_kv + queries % queries_per_kv
-    last_pos = tl.load(last_visible + row, query_mask, -1)
-    length = tl.max(last_pos, 0) + 1
-    d = tl.arange(0, DIM_PADDED)
-    query = tl.load(
-        q + q_index[:, None] * HEAD_DIM + d[None, :],
-        (last_pos >= 0)[:, None] & (d < HEAD_DIM)[None, :],
-        0.0,
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    PARTIAL: tl.constexpr = DIM_PADDED + PARTIAL_EXTRA
+    kv_head, first_query = tl.program_id(1), tl.program_id(2) * TILE_QUERIES
+    listed, num_workers = tl.arange(0, LISTED_UNITS), tl.num_programs(0) - num_tiles
+    all_rows = tl.load(query_tiles + 2 * listed + 1, listed < num_tiles, 0)
+    all_segments = _segments_of(listed, all_rows, query_tiles, last_visible, WINDOW)[1]
+    job_ends, slot_ends, end = make_work_list(
+        all_segments, all_rows, tl.program_id(0), num_tiles, num_workers, num_slots
     )
-    block_table = block_tables + tl.load(block_table_offsets + first_row)
-
-    running_max, running_sum = start_softmax(sinks, q_index % HEADS)
-    acc = tl.zeros((TILE_QUERIES, DIM_PADDED), tl.float32)
-    own_segment = tl.program_id(2) % num_splits
-    own_segment += first_segment(tl.min(tl.where(last_pos < 0, length, last_pos), 0), WINDOW)
-    for start in range(own_segment * SEGMENT_KEYS, length, num_splits * SEGMENT_KEYS):
-        segment_max = tl.full((TILE_QUERIES,), INITIAL_MAX, tl.float32)
-        segment_sum = tl.zeros_like(running_sum)
-        segment_acc = tl.zeros_like(acc)
-        for first in range(start, tl.minimum(start + SEGMENT_KEYS, length), TILE_KEYS):
-            key_pos = first + tl.arange(0, TILE_KEYS)
-            block = tl.load(block_table + key_pos // BLOCK_SIZE, key_pos < length, 0).to(tl.int64)
-            cache_offsets = (
-                ((block * KV_HEADS + kv_head) * BLOCK_SIZE + key_pos % BLOCK_SIZE) * HEAD_DIM
-            )[:, None] + d[None, :]
-            mask = (key_pos < length)[:, None] & (d < HEAD_DIM)[None, :]
-            key = tl.trans(load_cached(keys + cache_offsets, mask, query.dtype))
-            scores = (
-                dot(query, key, tl.zeros((TILE_QUERIES, TILE_KEYS), tl.float32), INTERPRETED)
-                * scale
-            )
-            visible = key_pos[None, :] <= last_pos[:, None]
-            if WINDOW:
-                visible &= key_pos[None, :] > last_pos[:, None] - WINDOW
-            scores = tl.where(visible, scores, float("-inf"))
-            new_max = tl.maximum(segment_max, tl.max(scores, 1))
-            rescale, weights = tl.exp2(segment_max - new_max), tl.exp2(scores - new_max[:, None])
-            segment_max, segment_sum = new_max, segment_sum * rescale + tl.sum(weights, 1)
-            value = load_cached(values + cache_offsets, mask, query.dtype)
-            segment_acc = dot(
-                weights.to(value.dtype), value, segment_acc * rescale[:, None], INTERPRETED
-            )
-        segment_acc *= value_scale
-        if num_splits > 1:
-            partial = partials + (q_index * num_segments + start // SEGMENT_KEYS) * (DIM_PADDED + 4)
-            tl.store(partial[:, None] + d[None, :], segment_acc, query_mask[:, None])
-            tl.store(partial + DIM_PADDED, segment_max, query_mask)
-            tl.store(partial + DIM_PADDED + 1, segment_sum, query_mask)
-        else:
-            running_max, running_sum, acc = merge_segment(
-                running_max, running_sum, acc, segment_max, segment_sum, segment_acc
-            )
-    if num_splits == 1:
-        out_pointers = out + q_index[:, None] * HEAD_DIM + d[None, :]
-        tl.store(
-            out_pointers,
-            normalize_output(running_sum, acc),
-            query_mask[:, None] & (d < HEAD_DIM)[None, :],
-        )
-
-
-@triton.jit(do_not_specialize=["num_segments"])
-def merge_segments(
-    out: tl.tensor,
-    partials: tl.tensor,
-    sinks: tl.tensor,
-    last_visible: tl.tensor,
-    num_segments: int,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIM_PADDED: tl.constexpr,
-    WINDOW: tl.constexpr,
-) -> None:
-    """Merge, in order, the segments that a split attention left in `partials`.
-
-    Grid: (rows, heads).
-    """
-    q_index = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1) + tl.arange(0, 1)
     d = tl.arange(0, DIM_PADDED)[None, :]
-    running_max, running_sum = start_softmax(sinks, q_index % HEADS)
-    acc = tl.zeros((1, DIM_PADDED), tl.float32)
-    last_pos = tl.load(last_visible + tl.program_id(0))
-    end = tl.cdiv(last_pos + 1, SEGMENT_KEYS)
-    for segment in tl.range(first_segment(last_pos, WINDOW), end, loop_unroll_factor=8):
-        partial = partials + (q_index * num_segments + segment) * (DIM_PADDED + 4)
-        segment_max, segment_sum = tl.load(partial + DIM_PADDED), tl.load(partial + DIM_PADDED + 1)
-        segment_acc = tl.load(partial[:, None] + d)
-        running_max, running_sum, acc = merge_segment(
-            running_max, running_sum, acc, segment_max, segment_sum, segment_acc
-        )
-    tl.store(
-        out + q_index[:, None] * HEAD_DIM + d, normalize_output(running_sum, acc), d < HEAD_DIM
-    )
+    for work in range(tl.program_id(0), end, num_workers):
+        tile, nth_segment, first_slot = find_work(work, job_ends, slot_ends, num_tiles)
+        first_row, num_rows = tl.load(query_tiles + 2 * tile), tl.load(query_tiles + 2 * tile + 1)
+        if first_query < num_rows * GROUP:
+            only = tile + tl.arange(0, 1)
+            firsts, counts = _segments_of(
+                only, num_rows + 0 * only, query_tiles, last_visible, WINDOW
+            )
+            first_segment, num_segments = tl.sum(firsts, 0) + nth_segment, tl.sum(counts, 0)
+            queries = first_query + tl.arange(0, TILE_QUERIES)
+            query_mask = queries < num_rows * GROUP
+            # A query's index among those of all heads in the tile's rows.
+            index = queries // GROUP * HEADS + kv_head * GROUP + queries % GROUP
+            last_pos = tl.load(last_visible + first_row + queries // GROUP, query_mask, -1)
+            length, first_value = tl.max(last_pos, 0) + 1, first_row.to(tl.int64) * HEADS * HEAD_DIM
+            offsets = first_value + index[:, None] * HEAD_DIM + d
+            query = tl.load(q + offsets, (last_pos >= 0)[:, None] & (d < HEAD_DIM), 0.0)
+            block_table = block_tables + tl.load(block_table_offsets + first_row)
+            slots = partials + first_slot.to(tl.int64) * (HEADS * PARTIAL)
+            slot_stride = num_rows.to(tl.int64) * (HEADS * PARTIAL)
+
+            is_job = work >= num_tiles
+            running_max, running_sum = start_softmax(sinks, index % HEADS)
+            acc = tl.zeros((TILE_QUERIES, DIM_PADDED), tl.float32)
+            # Both loops count from 0. From any other start, Triton 3.7 loses sight of the keys'
+            # alignment, and loads them value by value.
+            for segment in range(tl.where(is_job, 1, num_segments)):
+                start = (first_segment + segment) * SEGMENT_KEYS
+                segment_max, segment_sum, segment_acc = _attend_to_segment(
+                    query, last_pos, keys, values, block_table, kv_head, start,
+                    length, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, STAGES,
+                    INTERPRETED,
+                )  # fmt: skip
+                segment_acc *= value_scale
+                if is_job:
+                    places = slots + nth_segment * slot_stride + index * PARTIAL
+                    store_partials(places, query_mask, segment_max, segment_sum, segment_acc)
+                else:
+                    running_max, running_sum, acc = merge_segment(
+                        running_max, running_sum, acc, segment_max, segment_sum, segment_acc
+                    )
+            counter = (tile * KV_HEADS + kv_head) * tl.num_programs(2) + tl.program_id(2)
+            if not is_job:
+                result = normalize_output(running_sum, acc)
+                tl.store(out + offsets, result, query_mask[:, None] & (d < HEAD_DIM))
+            elif arrives_last(counters + counter, num_segments):
+                end_query = tl.minimum(first_query + TILE_QUERIES, num_rows * GROUP)
+                for first in range(first_query, end_query, MERGED_QUERIES):
+                    few = first + tl.arange(0, MERGED_QUERIES)
+                    own = few // GROUP * HEADS + kv_head * GROUP + few % GROUP
+                    merged = merge_partials(
+                        slots + own * PARTIAL, few < end_query, slot_stride, num_segments, sinks,
+                        own % HEADS, DIM_PADDED,
+                    )  # fmt: skip
+                    is_real = (few < end_query)[:, None] & (d < HEAD_DIM)
+                    tl.store(out + first_value + own[:, None] * HEAD_DIM + d, merged, is_real)
+
+
+@triton.jit
+def _attend_to_segment(
+    query: tl.tensor,
+    last_pos: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    block_table: tl.tensor,
+    kv_head: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
+    INTERPRETED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return the maximum, the sum and the accumulator of the segment that begins at `start`."""
+    d = tl.arange(0, query.shape[1])[None, :]
+    largest = tl.full(last_pos.shape, INITIAL_MAX, tl.float32)
+    total, acc = tl.zeros_like(largest), tl.zeros(query.shape, tl.float32)
+    for first in tl.range(
+        0, tl.minimum(SEGMENT_KEYS, length - start), TILE_KEYS, num_stages=STAGES
+    ):
+        key_pos = start + first + tl.arange(0, TILE_KEYS)
+        unsigned = key_pos.to(tl.uint32)  # Its division takes fewer instructions.
+        block = tl.load(block_table + unsigned // BLOCK_SIZE, key_pos < length, 0).to(tl.int64)
+        entries = (block * KV_HEADS + kv_head) * BLOCK_SIZE + unsigned % BLOCK_SIZE
+        offsets = (entries * HEAD_DIM)[:, None] + d
+        mask = (key_pos < length)[:, None] & (d < HEAD_DIM)
+        key = tl.trans(load_cached(keys + offsets, mask, query.dtype))
+        scores = tl.zeros((query.shape[0], TILE_KEYS), tl.float32)
+        scores = dot(query, key, scores, INTERPRETED) * scale
+        visible = key_pos[None, :] <= last_pos[:, None]
+        if WINDOW:
+            visible &= key_pos[None, :] > last_pos[:, None] - WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
+        new_max = tl.maximum(largest, tl.max(scores, 1))
+        rescale, weights = tl.exp2(largest - new_max), tl.exp2(scores - new_max[:, None])
+        largest, total = new_max, total * rescale + tl.sum(weights, 1)
+        value = load_cached(values + offsets, mask, query.dtype)
+        acc = dot(weights.to(value.dtype), value, acc * rescale[:, None], INTERPRETED)
+    return largest, total, acc

@@ -24,6 +24,11 @@ def key_token(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def column_factors(columns: tl.tensor) -> tl.tensor:
+    """Return an odd factor for each column, so that one change cannot vanish from a sum."""
+    return (2 * columns.to(tl.int64) + 1) * COLUMN_FACTOR & INT31
+
+
+@triton.jit
 def weighted_sum(values: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Sum int64 values with an odd factor for each column, so that one change cannot vanish."""
-    return tl.sum(values * ((2 * columns.to(tl.int64) + 1) * COLUMN_FACTOR & INT31), 0)
+    return tl.sum(values * column_factors(columns), 0)

@@ -61,11 +61,11 @@ def _record(
 
 
 @triton.jit
-def fingerprint(
+def fingerprint_row(
     by_row: tl.tensor,
     layer: tl.tensor,
     wrong_experts: tl.tensor,
-    positions: tl.tensor,
+    row: tl.tensor,
     residual: tl.tensor,
     normed: tl.tensor,
     router_logits: tl.tensor,
@@ -78,9 +78,6 @@ def fingerprint(
     TOP_K_PADDED: tl.constexpr,
     NUM_PLACED: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    if tl.load(positions + row) < 0:
-        return
     own = by_row + row * ROW_FIELDS
     running = tl.load(own + FINGERPRINT)
     total, not_finite = _hash_row(residual, row, RESIDUAL_SIZE, 0)
@@ -107,6 +104,64 @@ def fingerprint(
 
 
 @triton.jit
+def fingerprint(
+    by_row: tl.tensor,
+    layer: tl.tensor,
+    wrong_experts: tl.tensor,
+    positions: tl.tensor,
+    residual: tl.tensor,
+    normed: tl.tensor,
+    router_logits: tl.tensor,
+    ids: tl.tensor,
+    routing_weights: tl.tensor,
+    RESIDUAL_SIZE: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    TOP_K_PADDED: tl.constexpr,
+    NUM_PLACED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if tl.load(positions + row) < 0:
+        return
+    fingerprint_row(
+        by_row, layer, wrong_experts, row, residual, normed, router_logits, ids, routing_weights,
+        RESIDUAL_SIZE, HIDDEN_SIZE, NUM_EXPERTS, TOP_K, TOP_K_PADDED, NUM_PLACED,
+    )  # fmt: skip
+
+
+@triton.jit
+def checksum_row(
+    by_row: tl.tensor,
+    layer: tl.tensor,
+    row: tl.tensor,
+    position: tl.tensor,
+    values: tl.tensor,
+    limit: float,
+    GRID: tl.constexpr,
+    SENT: tl.constexpr,
+) -> None:
+    """`values` are the row's sums, padded with zeros."""
+    own = by_row + row * ROW_FIELDS
+    field = own + (ROW_SENT if SENT else ROW_RECEIVED)
+    running = tl.load(field)
+    steps = values * (1 / GRID)
+    is_exact = (tl.abs(values) < limit) & (tl.floor(steps) == steps)
+    inexact = tl.max(tl.where(is_exact, 0, 1), 0).to(tl.int64)
+    total = weighted_sum(tl.where(is_exact, steps, 0.0).to(tl.int64), tl.arange(0, values.shape[0]))
+    total = (total + inexact) * (2 * position.to(tl.int64) + 1)
+    tl.atomic_add(layer + (LAYER_SENT if SENT else LAYER_RECEIVED), total, sem="relaxed")
+    if SENT:
+        tl.atomic_add(own + ROW_INEXACT, inexact, inexact != 0, sem="relaxed")
+        tl.atomic_add(layer + LAYER_INEXACT, inexact, inexact != 0, sem="relaxed")
+        tl.atomic_add(
+            layer + SENT_WORDS, tl.sum(values.to(tl.int64, bitcast=True), 0), sem="relaxed"
+        )
+    tl.debug_barrier()  # Every thread must have read the old checksum.
+    tl.store(field, running * MIX_FACTOR + total)
+
+
+@triton.jit
 def checksum(
     by_row: tl.tensor,
     layer: tl.tensor,
@@ -119,24 +174,7 @@ def checksum(
     HIDDEN_PADDED: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, HIDDEN_PADDED)
-    position = tl.load(positions + row).to(tl.int64)
-    if position < 0:
-        return
-    own = by_row + row * ROW_FIELDS
-    field = own + (ROW_SENT if SENT else ROW_RECEIVED)
-    running = tl.load(field)
-    values = tl.load(sums + row * HIDDEN_SIZE + columns, columns < HIDDEN_SIZE, 0.0)
-    steps = values * (1 / GRID)
-    is_exact = (tl.abs(values) < limit) & (tl.floor(steps) == steps)
-    inexact = tl.max(tl.where(is_exact, 0, 1), 0).to(tl.int64)
-    total = weighted_sum(tl.where(is_exact, steps, 0.0).to(tl.int64), columns)
-    total = (total + inexact) * (2 * position + 1)
-    tl.atomic_add(layer + (LAYER_SENT if SENT else LAYER_RECEIVED), total, sem="relaxed")
-    if SENT:
-        tl.atomic_add(own + ROW_INEXACT, inexact, inexact != 0, sem="relaxed")
-        tl.atomic_add(layer + LAYER_INEXACT, inexact, inexact != 0, sem="relaxed")
-        tl.atomic_add(
-            layer + SENT_WORDS, tl.sum(values.to(tl.int64, bitcast=True), 0), sem="relaxed"
-        )
-    tl.debug_barrier()  # Every thread must have read the old checksum.
-    tl.store(field, running * MIX_FACTOR + total)
+    position = tl.load(positions + row)
+    if position >= 0:
+        values = tl.load(sums + row * HIDDEN_SIZE + columns, columns < HIDDEN_SIZE, 0.0)
+        checksum_row(by_row, layer, row, position, values, limit, GRID, SENT)

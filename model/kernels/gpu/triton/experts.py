@@ -6,12 +6,14 @@ A choice is one of a row's TOP_K experts. The k-th choice of a row has the index
 import triton
 import triton.language as tl
 
-from lockstep.model.kernels.gpu.triton.gemm import gemm_tile
+from lockstep.model.kernels.gpu.triton.arrivals import arrives_last
+from lockstep.model.kernels.gpu.triton.evidence import checksum_row, fingerprint_row
+from lockstep.model.kernels.gpu.triton.gemm import finish_tile, sum_products, tile_of_weight
 
 CHOICES_PER_PASS = tl.constexpr(1024)
 COMBINE_COLUMNS = tl.constexpr(256)
 # The choices of a batch of up to this many rows are not sorted, which saves a launch.
-UNSORTED_ROWS = tl.constexpr(16)
+UNSORTED_ROWS = tl.constexpr(64)
 
 
 @triton.jit(do_not_specialize=["num_rows", "first_expert"])
@@ -36,17 +38,6 @@ def sort_choices(
         tl.store(expert_choices + expert * num_rows + indices, choices, matches)
         num_choices += tl.sum(matches.to(tl.int32), 0)
     tl.store(expert_counts + expert, num_choices)
-
-
-@triton.jit
-def _nth_used_expert(
-    expert_counts: tl.tensor, n: tl.tensor, num_experts: tl.tensor, EXPERTS_PADDED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return the n-th expert that has any choices, and their number, or 0 if there is none."""
-    experts = tl.arange(0, EXPERTS_PADDED)
-    counts = tl.load(expert_counts + experts, experts < num_experts, 0)
-    is_nth = (counts > 0) & (tl.cumsum((counts > 0).to(tl.int32), 0) == n + 1)
-    return tl.sum(tl.where(is_nth, experts, 0), 0), tl.sum(tl.where(is_nth, counts, 0), 0)
 
 
 @triton.jit(do_not_specialize=["num_rows", "first_expert", "num_local_experts"])
@@ -79,71 +70,65 @@ def expert_gemm(
     GROUP_SIZE: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
     SCALES_OFFSET: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
     """Multiply each choice's input row by its expert's weights, into one output row per choice.
 
     CHOICES_PER_ROW consecutive choices read the same row of `x`.
 
-    With sorted choices the grid is (column tiles, the most experts that can be in use), and program
-    (_, i) serves the i-th expert that has any. Without them it is (column tiles, choices), and
-    program (_, i) serves the expert of choice i, unless an earlier choice has the same expert.
+    Grid: (column tiles, programs). With sorted choices, the programs take turns at the row tiles of
+    all experts. Without, a program finds one expert's choices itself: program i has expert i, or if
+    there are fewer choices than experts, that of choice i unless an earlier choice has it too.
     """
+    PROBES: tl.constexpr = 0 if probe is None else 1
     if expert_choices is None:
-        every_choice = tl.arange(0, UNSORTED_ROWS * TOP_K_PADDED)
-        chosen = tl.load(ids + tl.program_id(1))
-        matches = tl.load(ids + every_choice, every_choice < num_rows * TOP_K, -1) == chosen
-        places = tl.where(matches, tl.cumsum(matches.to(tl.int32), 0) - 1, -1)
-        is_first = tl.sum(tl.where(places == 0, every_choice, 0), 0) == tl.program_id(1)
-        expert = chosen - first_expert
-        is_served = is_first & (expert >= 0) & (expert < num_local_experts)
-        num_choices = tl.where(is_served, tl.max(places, 0) + 1, 0)
+        k = tl.arange(0, TOP_K_PADDED)[None, :]
+        every_choice = tl.arange(0, UNSORTED_ROWS)[:, None] * TOP_K + k
+        every_id = tl.load(ids + every_choice, (every_choice < num_rows * TOP_K) & (k < TOP_K), -1)
+        by_choice = tl.num_programs(1) < num_local_experts
+        chosen = tl.where(
+            by_choice, tl.load(ids + tl.program_id(1)), first_expert + tl.program_id(1)
+        )
+        by_row = tl.max(tl.where(every_id == chosen, every_choice, -1), 1)
+        places = tl.where(by_row >= 0, tl.cumsum((by_row >= 0).to(tl.int32), 0) - 1, -1)
+        is_first = tl.max(tl.where(places == 0, by_row, -1), 0) == tl.program_id(1)
+        expert, num_choices = chosen - first_expert, tl.max(places, 0) + 1
+        is_served = (is_first | ~by_choice) & (expert >= 0) & (expert < num_local_experts)
+        num_tiles = tl.cdiv(num_choices + PROBES, TILE_ROWS)
+        first_tile, end, stride = 0, tl.where(is_served & (num_choices > 0), num_tiles, 0), 1
     else:
-        expert, num_choices = _nth_used_expert(
-            expert_counts, tl.program_id(1), num_local_experts, EXPERTS_PADDED
-        )
-    weight = weights + expert.to(tl.int64) * (OUT_FEATURES * WEIGHT_STRIDE * (2 if SWIGLU else 1))
-    all_rows = num_choices
-    if probe is not None:
-        all_rows += (num_choices > 0).to(tl.int32)
-    for start in range(0, all_rows, TILE_ROWS):
-        indices = start + tl.arange(0, TILE_ROWS)
-        row_mask = indices < num_choices
+        experts = tl.arange(0, EXPERTS_PADDED)
+        counts = tl.load(expert_counts + experts, experts < num_local_experts, 0)
+        tile_ends = tl.cumsum(tl.where(counts > 0, tl.cdiv(counts + PROBES, TILE_ROWS), 0), 0)
+        first_tile, end, stride = tl.program_id(1), tl.max(tile_ends, 0), tl.num_programs(1)
+    weight_rows, column_mask = tile_of_weight(tl.program_id(0), OUT_FEATURES, SWIGLU, TILE_COLUMNS)
+    lanes = tl.arange(0, TILE_ROWS)
+    for row_tile in range(first_tile, end, stride):
         if expert_choices is None:
-            is_at_index = places[None, :] == indices[:, None]
-            choices = tl.sum(tl.where(is_at_index, every_choice[None, :], 0), 1)
+            start, matrix = row_tile * TILE_ROWS, expert
+            num_real = num_choices - start
+            choices = tl.sum(tl.where(places == start + lanes[:, None], by_row, 0), 1)
         else:
-            choices = tl.load(expert_choices + expert * num_rows + indices, row_mask, 0)
-        y, columns = gemm_tile(
-            x,
-            choices // CHOICES_PER_ROW,
-            num_choices - start,
-            weight,
-            tl.program_id(0),
-            bias,
-            answers,
-            probe,
-            wrong,
-            expert,
-            OUT_FEATURES,
-            IN_FEATURES,
-            SWIGLU,
-            LIMIT,
-            ALPHA,
-            UP_OFFSET,
-            SQUARED_RELU,
-            FORMAT_CODE,
-            GROUP_SIZE,
-            WEIGHT_STRIDE,
-            SCALES_OFFSET,
-            TILE_ROWS,
-            TILE_K,
-            INTERPRETED,
-        )
-        out_pointers = out + choices.to(tl.int64)[:, None] * OUT_FEATURES + columns[None, :]
-        tl.store(out_pointers, y, row_mask[:, None] & (columns < OUT_FEATURES)[None, :])
+            matrix = tl.sum((tile_ends <= row_tile).to(tl.int32), 0)
+            start = (row_tile - tl.max(tl.where(experts < matrix, tile_ends, 0), 0)) * TILE_ROWS
+            num_real = tl.load(expert_counts + matrix) - start
+            own = expert_choices + matrix * num_rows + start
+            choices = tl.load(own + lanes, lanes < num_real, 0)
+        weight = weights + matrix.to(tl.int64) * (OUT_FEATURES * WEIGHT_STRIDE * (1 + SWIGLU))
+        acc = sum_products(
+            x, choices // CHOICES_PER_ROW, num_real, probe, weight, weight_rows, column_mask, 0,
+            IN_FEATURES, IN_FEATURES, FORMAT_CODE, GROUP_SIZE, WEIGHT_STRIDE, SCALES_OFFSET, TILE_K,
+            STAGES, NATIVE_FP8, INTERPRETED,
+        )  # fmt: skip
+        finish_tile(
+            out + choices.to(tl.int64) * OUT_FEATURES, acc, num_real, tl.program_id(0), matrix,
+            bias, answers, wrong, OUT_FEATURES, SWIGLU, LIMIT, ALPHA, UP_OFFSET, SQUARED_RELU,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["first_expert", "num_local_experts"])
@@ -152,25 +137,61 @@ def sum_experts(
     y: tl.tensor,
     ids: tl.tensor,
     routing_weights: tl.tensor,
+    counters: tl.tensor,
     first_expert: int,
     num_local_experts: int,
     HIDDEN_SIZE: tl.constexpr,
+    HIDDEN_PADDED: tl.constexpr,
+    GRID: tl.constexpr,
     TOP_K: tl.constexpr,
     TOP_K_PADDED: tl.constexpr,
-    GRID: tl.constexpr,
+    limit: tl.tensor,
+    by_row: tl.tensor,
+    layer: tl.tensor,
+    wrong_experts: tl.tensor,
+    positions: tl.tensor,
+    residual: tl.tensor,
+    normed: tl.tensor,
+    router_logits: tl.tensor,
+    RESIDUAL_SIZE: tl.constexpr,
+    NORMED_SIZE: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    NUM_PLACED: tl.constexpr,
 ) -> None:
     """Add up each row's weighted expert outputs, each rounded to a multiple of GRID.
 
-    Grid: (rows, column tiles). The sum is exact in float64, so its order does not matter.
+    Grid: (rows, programs that share a row's columns). The sum is exact in float64, so its order
+    does not matter. With `by_row` it also takes the row's fingerprint, and with `limit` the
+    checksum of its sums.
     """
     row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * COMBINE_COLUMNS + tl.arange(0, COMBINE_COLUMNS)
     k = tl.arange(0, TOP_K_PADDED)
     choices = row * TOP_K + k
     expert = tl.load(ids + choices, k < TOP_K, -1)
     is_local = (expert >= first_expert) & (expert < first_expert + num_local_experts)
-    mask = is_local[:, None] & (columns < HIDDEN_SIZE)[None, :]
-    outputs = tl.load(y + choices[:, None] * HIDDEN_SIZE + columns[None, :], mask, 0.0)
-    weighted = (outputs * tl.load(routing_weights + choices, is_local, 0.0)[:, None]).to(tl.float64)
-    total = tl.sum(tl.floor(weighted * (1 / GRID) + 0.5), 0) * GRID
-    tl.store(out + row * HIDDEN_SIZE + columns, total, columns < HIDDEN_SIZE)
+    factors = tl.load(routing_weights + choices, is_local, 0.0)[:, None]
+    for tile in range(tl.program_id(1), tl.cdiv(HIDDEN_SIZE, COMBINE_COLUMNS), tl.num_programs(1)):
+        columns = tile * COMBINE_COLUMNS + tl.arange(0, COMBINE_COLUMNS)
+        mask = is_local[:, None] & (columns < HIDDEN_SIZE)[None, :]
+        outputs = tl.load(y + choices[:, None] * HIDDEN_SIZE + columns[None, :], mask, 0.0)
+        total = tl.sum(tl.floor((outputs * factors).to(tl.float64) * (1 / GRID) + 0.5), 0) * GRID
+        tl.store(out + row * HIDDEN_SIZE + columns, total, columns < HIDDEN_SIZE)
+    if by_row is not None:
+        position = tl.load(positions + row)
+        if position < 0:
+            return
+        if tl.program_id(1) == 0:
+            fingerprint_row(
+                by_row, layer, wrong_experts, row, residual, normed, router_logits, ids,
+                routing_weights, RESIDUAL_SIZE, NORMED_SIZE, NUM_EXPERTS, TOP_K, TOP_K_PADDED,
+                NUM_PLACED,
+            )  # fmt: skip
+        if limit is not None:
+            tl.debug_barrier()  # The sums are read back as they were stored.
+            if tl.num_programs(1) > 1:  # noqa: SIM102 (`and` would count the program in anyway)
+                if not arrives_last(counters + row, tl.num_programs(1)):
+                    return
+            whole = tl.arange(0, HIDDEN_PADDED)
+            own = out + row * HIDDEN_SIZE + whole
+            sums = tl.load(own, whole < HIDDEN_SIZE, 0.0, cache_modifier=".cg")
+            checksum_row(by_row, layer, row, position, sums, limit, GRID, True)

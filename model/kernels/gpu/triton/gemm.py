@@ -1,8 +1,9 @@
 """GEMMs with plain or quantised weights, and an optional activation.
 
-Weights are row-major, [out_features, in_features]. Only TILE_ROWS depends on the number of rows,
-and the K dimension is never split between programs. So a row's sums are always taken in the same
-order, and its bits do not depend on the batch.
+Weights are row-major, [out_features, in_features]. An output's inputs are cut into segments at
+positions that the weight alone fixes. Each segment is summed in the order of its inputs, and then
+the segments in theirs, by one program or by several. So neither the batch nor the tile's size
+changes a row's bits.
 
 The weights are the left operand of each product. Hopper's wgmma needs 64 on the left but takes any
 multiple of 8 on the right, so a tile of few rows does not fall back to mma.sync, which need not
@@ -15,221 +16,211 @@ has the same cost however many of its rows are used.
 import triton
 import triton.language as tl
 
-from lockstep.model.kernels.gpu.triton.bits import weighted_sum
-from lockstep.model.kernels.types import ANSWER_TILE
-from lockstep.model.quantization import encodings
+from lockstep.model.kernels import types
+from lockstep.model.kernels.gpu.triton.arrivals import arrives_last
+from lockstep.model.kernels.gpu.triton.bits import column_factors
+from lockstep.model.kernels.gpu.triton.dequantize import (
+    E2M1_VALUES,
+    INT4_VALUES,
+    fp4_factors,
+    load_scales,
+    load_weights,
+)
+from lockstep.model.kernels.gpu.triton.dot import dot
 
-TILE_COLUMNS = tl.constexpr(ANSWER_TILE)
-# The parts of `WeightFormat.code`, which is 0 for unquantised weights.
-E2M1_VALUES = tl.constexpr(encodings.E2M1_VALUES.code)
-E4M3_VALUES = tl.constexpr(encodings.E4M3_VALUES.code)
-INT4_VALUES = tl.constexpr(encodings.INT4_VALUES.code)
-FLOAT32_SCALES = tl.constexpr(encodings.FLOAT32_SCALES.code)
-BFLOAT16_SCALES = tl.constexpr(encodings.BFLOAT16_SCALES.code)
-FLOAT16_SCALES = tl.constexpr(encodings.FLOAT16_SCALES.code)
-E8M0_SCALES = tl.constexpr(encodings.E8M0_SCALES.code)
-PAIRED_SCALES = tl.constexpr(encodings.PAIRED_SCALES.code)
+ANSWER_TILE = tl.constexpr(types.ANSWER_TILE)
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, INTERPRETED: tl.constexpr) -> tl.tensor:
-    """Return `acc + a @ b`, in float32.
+def tile_of_weight(
+    tile: tl.tensor, OUT_FEATURES: tl.constexpr, SWIGLU: tl.constexpr, TILE_COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the weight's row for each column of a tile, and whether it has one.
 
-    Triton's interpreter gets a float64 product instead. Its bf16 product is wrong, and its float32
-    product rounds a row according to its place in the tile, which a GPU's does not.
+    With SWIGLU the columns alternate between gate and up.
     """
-    if INTERPRETED:
-        a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
-        acc += tl.dot(a, b, out_dtype=tl.float64).to(tl.float32)
+    columns = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
+    if SWIGLU:
+        weight_rows, mask = columns // 2 + columns % 2 * OUT_FEATURES, columns // 2 < OUT_FEATURES
     else:
-        acc = tl.dot(a, b, acc, input_precision="ieee")
+        weight_rows, mask = columns, columns < OUT_FEATURES
+    if tl.constexpr(OUT_FEATURES * (1 + SWIGLU)) % TILE_COLUMNS == 0:
+        mask = tl.full(mask.shape, True, tl.int1)
+    return weight_rows, mask
+
+
+@triton.jit
+def _part_of(w: tl.tensor, part: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    """Cut a tile's inputs into equal parts, and return one."""
+    if PARTS > 1:
+        halves = tl.split(tl.permute(tl.reshape(w, (w.shape[0], 2, w.shape[1] // 2)), (0, 2, 1)))
+        result = _part_of(halves[part // (PARTS // 2)], part % (PARTS // 2), PARTS // 2)
+    else:
+        result = w
+    return result
+
+
+@triton.jit
+def sum_products(
+    x: tl.tensor,
+    rows: tl.tensor,
+    num_real: tl.tensor,
+    probe: tl.tensor,
+    weight: tl.tensor,
+    weight_rows: tl.tensor,
+    column_mask: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    IN_FEATURES: tl.constexpr,
+    FORMAT_CODE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
+    SCALES_OFFSET: tl.constexpr,
+    TILE_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    INTERPRETED: tl.constexpr,
+) -> tl.tensor:
+    """Sum over the inputs from `start` to `end`, as [columns, rows]. `num_real` rows are real.
+
+    FP4's scales go into its values. In other formats, each group's sum is scaled.
+    """
+    IS_FP4: tl.constexpr = FORMAT_CODE & 15 == E2M1_VALUES
+    SCALES: tl.constexpr = FORMAT_CODE >> 4 & 7
+    SCALES_SUMS: tl.constexpr = FORMAT_CODE != 0 and not IS_FP4
+    # The interpreter rounds after each product, so its products must not grow with the step.
+    LONGEST: tl.constexpr = min(TILE_K, 128 if SCALES_SUMS else 64 if INTERPRETED else TILE_K)
+    PART: tl.constexpr = min(LONGEST, GROUP_SIZE) if SCALES_SUMS else LONGEST
+    # The interpreter has no arithmetic in bfloat16.
+    dtype: tl.constexpr = tl.float32 if INTERPRETED else x.dtype.element_ty
+    k, lanes = tl.arange(0, PART)[:, None], tl.arange(0, rows.shape[0])
+    starts = x + tl.where(lanes < num_real, rows, 0).to(tl.int64) * IN_FEATURES
+    row_mask = lanes < num_real + (0 if probe is None else 1)
+    if rows.shape[0] > 64:  # It has no registers for a mask, so its spare rows read the first.
+        row_mask = tl.full(lanes.shape, True, tl.int1)
+    if probe is not None:
+        starts = tl.where(lanes == num_real, probe, starts)
+        if IN_FEATURES % 8 == 0 and not INTERPRETED:
+            # The compiler loses sight of the alignment here, and would stop pipelining the loads.
+            starts = tl.multiple_of(starts, 16)
+    x_pointers = starts[None, :] + k
+    w_rows, mask = weight + weight_rows.to(tl.int64)[:, None] * WEIGHT_STRIDE, column_mask[:, None]
+    scales = w_rows + SCALES_OFFSET
+    acc = tl.zeros((weight_rows.shape[0], rows.shape[0]), tl.float32)
+    # Here it would spill what the compiler moves out of the loop.
+    IS_TIGHT: tl.constexpr = rows.shape[0] > 64 and FORMAT_CODE & 15 != INT4_VALUES
+    # With the stages named here, the scales are loaded ahead too, and not only the operands.
+    for step in tl.range(
+        start // TILE_K, tl.cdiv(end, TILE_K), num_stages=STAGES, disable_licm=IS_TIGHT
+    ):
+        if FORMAT_CODE:
+            w = load_weights(
+                w_rows, mask, step, dtype, FORMAT_CODE, GROUP_SIZE, SCALES_OFFSET, IN_FEATURES,
+                TILE_K, NATIVE_FP8, INTERPRETED,
+            )  # fmt: skip
+        else:
+            at = step * TILE_K + tl.arange(0, TILE_K)[None, :]
+            w = tl.load(
+                w_rows + at, mask & (at < IN_FEATURES) if IN_FEATURES % TILE_K else mask, 0.0
+            )
+        for part in tl.static_range(TILE_K // PART):
+            first, x_mask, has_group = step * TILE_K + part * PART, row_mask[None, :], mask
+            if IN_FEATURES % TILE_K:
+                x_mask, has_group = x_mask & (first + k < IN_FEATURES), mask & (first < IN_FEATURES)
+            inputs = tl.load(x_pointers + first, x_mask, 0.0)
+            own = _part_of(w, part, TILE_K // PART)
+            if SCALES_SUMS:
+                factors = load_scales(
+                    scales, weight_rows[:, None] % 2, step, part * PART, has_group, SCALES,
+                    GROUP_SIZE, WEIGHT_STRIDE, TILE_K,
+                )  # fmt: skip
+                products = dot(own, inputs, tl.zeros_like(acc), INTERPRETED)
+                acc = tl.fma(products, tl.broadcast_to(factors, acc.shape), acc)
+            else:
+                acc = dot(own, inputs, acc, INTERPRETED)
+    if IS_FP4:
+        acc *= fp4_factors(scales, mask, SCALES)
     return acc
 
 
 @triton.jit
-def _from_float16_bits(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+def _check_answers(
+    acc: tl.tensor, lane: tl.tensor, answers: tl.tensor, count: tl.tensor, wrong: tl.tensor
+) -> None:
+    """Compare hashes of the probe's sums with the known ones, or record them if there are none.
 
-
-@triton.jit
-def _decode_e4m3(byte: tl.tensor) -> tl.tensor:
-    """In the bits of a float16, a smaller float is its value times a power of two."""
-    return _from_float16_bits((byte & 0x7F) << 7 | (byte & 0x80) << 8) * 256.0
-
-
-@triton.jit
-def _load_values(rows: tl.tensor, k: tl.tensor, mask: tl.tensor, VALUES: tl.constexpr) -> tl.tensor:
-    """Load quantised weights as exact float32 values, without their scales or zero points."""
-    PER_BYTE: tl.constexpr = 2 if VALUES == E2M1_VALUES else 2 if VALUES == INT4_VALUES else 1
-    byte = tl.load(rows + k // PER_BYTE, mask, 0).to(tl.int32)
-    if VALUES == E2M1_VALUES:
-        nibble = byte >> (k % 2 * 4)
-        value = _from_float16_bits((nibble & 7) << 9 | (nibble & 8) << 12) * 16384.0
-    elif VALUES == INT4_VALUES:
-        value = ((byte >> (k % 2 * 4) & 15 ^ 8) - 8).to(tl.float32)
-    elif VALUES == E4M3_VALUES:
-        value = _decode_e4m3(byte)
-    else:
-        value = ((byte ^ 0x80) - 0x80).to(tl.float32)
-    return value
-
-
-@triton.jit
-def _load_scales(
-    at: tl.tensor,
-    is_odd: tl.tensor,
-    group: tl.tensor,
-    mask: tl.tensor,
-    SCALES: tl.constexpr,
-    WEIGHT_STRIDE: tl.constexpr,
-) -> tl.tensor:
-    """Load one group's scales as float32, times the global scale if the format has one.
-
-    The rows have their scales `at` these addresses, and `is_odd` is 1 for the second of a pair.
+    The probe is row `lane` of the tile, and the weight has `count` more answers.
     """
-    if SCALES == FLOAT32_SCALES:
-        scales = tl.load(at.to(tl.pointer_type(tl.float32)) + group, mask, 0.0)
-    elif SCALES == FLOAT16_SCALES:
-        scales = tl.load(at.to(tl.pointer_type(tl.float16)) + group, mask, 0.0).to(tl.float32)
-    elif SCALES == BFLOAT16_SCALES:
-        bits = tl.load(at.to(tl.pointer_type(tl.int16)) + group, mask, 0).to(tl.int32)
-        scales = (bits << 16).to(tl.float32, bitcast=True)
-    elif SCALES == PAIRED_SCALES:
-        low_at = (at - is_odd * WEIGHT_STRIDE).to(tl.pointer_type(tl.uint16)) + group
-        low = tl.load(low_at, mask, 0).to(tl.int32)
-        high = tl.load(low_at + WEIGHT_STRIDE // 2, mask, 0).to(tl.int32)
-        scales = (high << 16 | low).to(tl.float32, bitcast=True)
-    elif SCALES == E8M0_SCALES:
-        scales = (tl.load(at + group, mask, 0).to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    else:
-        global_scale = tl.load(at.to(tl.pointer_type(tl.float32)), mask, 0.0)
-        scales = _decode_e4m3(tl.load(at + 4 + group, mask, 0).to(tl.int32)) * global_scale
-    return scales
+    columns, lanes = tl.arange(0, acc.shape[0])[:, None], tl.arange(0, acc.shape[1])[None, :]
+    bits = tl.where(lanes == lane, acc.to(tl.int32, bitcast=True), 0).to(tl.int64)
+    terms = bits * column_factors(columns % ANSWER_TILE)
+    for part in tl.static_range(acc.shape[0] // ANSWER_TILE):
+        # This is one reduction, because Triton 3.7 cannot compile two in a row here for sm_100.
+        found = tl.sum(tl.where(columns // ANSWER_TILE == part, terms, 0)) << 1 | 1
+        known = tl.load(answers + 2 * part + 1, part < count, found)
+        tl.store(answers + 2 * part + 1, found, known == 0)
+        tl.store(wrong, 1, (known != 0) & (known != found))
 
 
 @triton.jit
-def _load_zero_points(
-    at: tl.tensor, group: tl.tensor, mask: tl.tensor, SCALES: tl.constexpr, GROUPS: tl.constexpr
-) -> tl.tensor:
-    """Load one group's zero points as float32. They follow the scales that start `at`."""
-    first = at + GROUPS * (4 if SCALES == FLOAT32_SCALES else 2)
-    return tl.load(first + group, mask, 0).to(tl.int8, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def _check_answer(acc: tl.tensor, is_probe: tl.tensor, answer: tl.tensor, wrong: tl.tensor) -> None:
-    """Compare the hash of the probe's sums with the known one, or record it if there is none."""
-    bits = tl.sum(tl.where(is_probe[:, None], acc.to(tl.int32, bitcast=True), 0), 0)
-    found = weighted_sum(bits.to(tl.int64), tl.arange(0, TILE_COLUMNS)) << 1 | 1
-    known = tl.load(answer)
-    tl.store(answer, found, known == 0)
-    tl.store(wrong, 1, (known != 0) & (known != found))
-
-
-@triton.jit
-def gemm_tile(
-    x: tl.tensor,
-    rows: tl.tensor,
+def finish_tile(
+    out_rows: tl.tensor,
+    acc: tl.tensor,
     num_real: tl.tensor,
-    weight: tl.tensor,
     tile: tl.tensor,
+    matrix: tl.tensor,
     bias: tl.tensor,
     answers: tl.tensor,
-    probe: tl.tensor,
     wrong: tl.tensor,
-    matrix: tl.tensor,
     OUT_FEATURES: tl.constexpr,
-    IN_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
     UP_OFFSET: tl.constexpr,
     SQUARED_RELU: tl.constexpr,
-    FORMAT_CODE: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    WEIGHT_STRIDE: tl.constexpr,
-    SCALES_OFFSET: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_K: tl.constexpr,
-    INTERPRETED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Compute one tile of outputs, and return it with the indices of its columns.
+) -> None:
+    """Add the bias to the sums, check the probe's, and store the real rows' activations.
 
-    The first `num_real` of `rows` are real. `weight` is the `matrix`-th of those that the bias
-    and the known answers are for.
-
-    With SWIGLU the tile's columns alternate between gate and up, so the result is half as wide. For
-    quantised weights a step of K lies within one group, so it needs one scale per column.
+    The weight is the `matrix`-th of those that the bias and the known answers are for.
     """
-    VALUES: tl.constexpr = FORMAT_CODE & 15
-    SCALES: tl.constexpr = FORMAT_CODE >> 4 & 7
-    HAS_ZERO_POINTS: tl.constexpr = FORMAT_CODE >> 7
-    GROUPS: tl.constexpr = (IN_FEATURES + GROUP_SIZE - 1) // GROUP_SIZE
-    tile_columns = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
-    if SWIGLU:
-        column_mask = tile_columns // 2 < OUT_FEATURES
-        weight_rows = tile_columns // 2 + tile_columns % 2 * OUT_FEATURES
-    else:
-        column_mask, weight_rows = tile_columns < OUT_FEATURES, tile_columns
-    k = tl.arange(0, TILE_K)
-    row_mask = tl.arange(0, TILE_ROWS) < num_real
-    if probe is not None:
-        is_probe = tl.arange(0, TILE_ROWS) == num_real
-        starts = tl.where(is_probe, probe, x + rows.to(tl.int64) * IN_FEATURES)
-        if IN_FEATURES % 8 == 0 and not INTERPRETED:
-            # The compiler loses sight of the alignment here, and would stop pipelining the loads.
-            starts = tl.multiple_of(starts, 16)
-        x_pointers = starts[None, :] + k[:, None]
-        row_mask |= is_probe
-    else:
-        x_pointers = x + rows.to(tl.int64)[None, :] * IN_FEATURES + k[:, None]
-    w_pointers = weight + weight_rows.to(tl.int64)[:, None] * WEIGHT_STRIDE
-    acc = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
-    for first in range(0, IN_FEATURES, TILE_K):
-        k_mask = first + k < IN_FEATURES
-        inputs = tl.load(x_pointers + first, k_mask[:, None] & row_mask[None, :], 0.0)
-        mask = column_mask[:, None] & k_mask[None, :]
-        if FORMAT_CODE:
-            at, in_tile = w_pointers + SCALES_OFFSET, column_mask[:, None]
-            group = first // GROUP_SIZE
-            w = _load_values(w_pointers, first + k[None, :], mask, VALUES)
-            if HAS_ZERO_POINTS:  # The difference is exact even in bfloat16.
-                w -= _load_zero_points(at, group, in_tile, SCALES, GROUPS)
-            is_odd = weight_rows[:, None] % 2
-            scales = _load_scales(at, is_odd, group, in_tile, SCALES, WEIGHT_STRIDE)
-            acc += dot(w.to(inputs.dtype), inputs, tl.zeros_like(acc), INTERPRETED) * scales
-        else:
-            acc = dot(tl.load(w_pointers + k[None, :] + first, mask, 0.0), inputs, acc, INTERPRETED)
-    acc = tl.trans(acc)
+    TILE_COLUMNS: tl.constexpr = acc.shape[0]
+    TILE_ROWS: tl.constexpr = acc.shape[1]
+    WEIGHT_ROWS: tl.constexpr = OUT_FEATURES * (2 if SWIGLU else 1)
     if bias is not None:
-        bias += matrix * (OUT_FEATURES * (2 if SWIGLU else 1))
-        acc += tl.load(bias + weight_rows, column_mask, 0.0)[None, :]
-    if probe is not None:  # noqa: SIM102 (only the outer test is made when compiling)
+        weight_rows, mask = tile_of_weight(tile, OUT_FEATURES, SWIGLU, TILE_COLUMNS)
+        acc += tl.load(bias + matrix * WEIGHT_ROWS + weight_rows, mask, 0.0)[:, None]
+    if answers is not None:  # noqa: SIM102 (only the outer test is made when compiling)
         if num_real < TILE_ROWS:
-            tiles = (OUT_FEATURES * (2 if SWIGLU else 1) + TILE_COLUMNS - 1) // TILE_COLUMNS
-            _check_answer(acc, is_probe, answers + 2 * (matrix * tiles + tile) + 1, wrong + matrix)
+            count = (WEIGHT_ROWS + ANSWER_TILE - 1) // ANSWER_TILE
+            first = tile * (TILE_COLUMNS // ANSWER_TILE)
+            own = answers + 2 * (matrix * count + first)
+            _check_answers(acc, num_real, own, count - first, wrong + matrix)
+    y = tl.trans(acc)
     if SWIGLU:
-        gate, up = tl.split(tl.reshape(acc, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
+        gate, up = tl.split(tl.reshape(y, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
         if LIMIT is not None:
             gate = tl.where(gate > LIMIT, LIMIT, gate)
             up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        result = gate * tl.sigmoid(ALPHA * gate) * (up + UP_OFFSET)
-        columns = tile * (TILE_COLUMNS // 2) + tl.arange(0, TILE_COLUMNS // 2)
+        y = gate * tl.sigmoid(ALPHA * gate) * (up + UP_OFFSET)
     elif SQUARED_RELU:
-        result, columns = tl.where(acc < 0, 0.0, acc * acc), tile_columns
-    else:
-        result, columns = acc, tile_columns
-    return result, columns
+        y = tl.where(y < 0, 0.0, y * y)
+    columns = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    is_real = tl.arange(0, TILE_ROWS)[:, None] < num_real
+    tl.store(out_rows[:, None] + columns, y, is_real & (columns < OUT_FEATURES))
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "num_splits"])
 def gemm(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    partials: tl.tensor,
+    counters: tl.tensor,
     num_rows: int,
+    num_splits: int,
     NUM_MATRICES: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
+    SEGMENT: tl.constexpr,
     bias: tl.tensor,
     answers: tl.tensor,
     probe: tl.tensor,
@@ -245,45 +236,47 @@ def gemm(
     GROUP_SIZE: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
     SCALES_OFFSET: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
     """Implement `linear`, `gate_up` and `batched_gemm`.
 
-    Grid: (row tiles, column tiles, matrices). In `out`, each matrix's outputs begin OUT_STRIDE
-    values after those of the matrix before.
+    Grid: (row tiles, column tiles, matrices * splits). In `out`, each matrix's outputs begin
+    OUT_STRIDE values after those of the matrix before. With several splits, each segment has a
+    program that leaves its sums in `partials`, and the last of a tile's programs adds them up.
     """
-    rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    row_mask = rows < num_rows
-    if NUM_MATRICES > 1:
-        rows = rows * NUM_MATRICES + tl.program_id(2)
-        weight += tl.program_id(2).to(tl.int64) * (OUT_FEATURES * WEIGHT_STRIDE)
-    y, columns = gemm_tile(
-        x,
-        rows,
-        num_rows - tl.program_id(0) * TILE_ROWS,
-        weight,
-        tl.program_id(1),
-        bias,
-        answers,
-        probe,
-        wrong,
-        tl.program_id(2),
-        OUT_FEATURES,
-        IN_FEATURES,
-        SWIGLU,
-        LIMIT,
-        ALPHA,
-        UP_OFFSET,
-        SQUARED_RELU,
-        FORMAT_CODE,
-        GROUP_SIZE,
-        WEIGHT_STRIDE,
-        SCALES_OFFSET,
-        TILE_ROWS,
-        TILE_K,
-        INTERPRETED,
-    )
-    out_pointers = out + rows.to(tl.int64)[:, None] * OUT_STRIDE + columns[None, :]
-    tl.store(out_pointers, y, row_mask[:, None] & (columns < OUT_FEATURES)[None, :])
+    SEGMENTS: tl.constexpr = (IN_FEATURES + SEGMENT - 1) // SEGMENT
+    tile, matrix = tl.program_id(1), tl.program_id(2) // num_splits
+    num_real = num_rows - tl.program_id(0) * TILE_ROWS
+    rows = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)) * NUM_MATRICES + matrix
+    weight += matrix.to(tl.int64) * (OUT_FEATURES * WEIGHT_STRIDE)
+    weight_rows, column_mask = tile_of_weight(tile, OUT_FEATURES, SWIGLU, TILE_COLUMNS)
+    split = tl.program_id(2) % num_splits if SEGMENTS > 1 else 0
+    total = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
+    for segment in range(split, SEGMENTS, num_splits if SEGMENTS > 1 else 1):
+        total += sum_products(
+            x, rows, num_real, probe, weight, weight_rows, column_mask, segment * SEGMENT,
+            tl.minimum((segment + 1) * SEGMENT, IN_FEATURES), IN_FEATURES, FORMAT_CODE, GROUP_SIZE,
+            WEIGHT_STRIDE, SCALES_OFFSET, TILE_K, STAGES, NATIVE_FP8, INTERPRETED,
+        )  # fmt: skip
+    if SEGMENTS > 1:  # noqa: SIM102 (only the outer test is made when compiling)
+        if num_splits > 1:
+            index = (matrix * tl.num_programs(0) + tl.program_id(0)) * tl.num_programs(1) + tile
+            lanes = tl.arange(0, TILE_ROWS)[None, :]
+            places = partials + index * (SEGMENTS * TILE_COLUMNS * TILE_ROWS)
+            places += lanes * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[:, None]
+            tl.store(places + split * (TILE_COLUMNS * TILE_ROWS), total, lanes <= num_real)
+            if not arrives_last(counters + index, SEGMENTS):
+                return
+            total = tl.zeros_like(total)
+            for segment in tl.range(SEGMENTS, loop_unroll_factor=SEGMENTS if TILE_ROWS < 64 else 1):
+                own = places + segment * (TILE_COLUMNS * TILE_ROWS)
+                total += tl.load(own, lanes <= num_real, 0.0, cache_modifier=".cg")
+    finish_tile(
+        out + rows.to(tl.int64) * OUT_STRIDE, total, num_real, tile, matrix, bias, answers, wrong,
+        OUT_FEATURES, SWIGLU, LIMIT, ALPHA, UP_OFFSET, SQUARED_RELU,
+    )  # fmt: skip

@@ -1,26 +1,29 @@
 """Latent attention, in which all heads share each cached entry as both key and value.
 
 Each row lists its own keys: first the sliding window, and then the cache entries. The list is
-divided into segments, which are merged in order as attention.py describes. So a row's bits depend
-neither on the batch nor on the number of splits.
+divided into segments, which are merged in order, by one program or after work_list.py has shared
+them out. So a row's bits do not depend on the batch.
 """
 
 import triton
 import triton.language as tl
 
-from lockstep.model.kernels.gpu.triton.attention import (
+from lockstep.model.kernels.gpu.triton.dot import dot
+from lockstep.model.kernels.gpu.triton.kv_cache import load_cached
+from lockstep.model.kernels.gpu.triton.mla_cache import entry_pointers, recent_row_pointers
+from lockstep.model.kernels.gpu.triton.softmax import (
     INITIAL_MAX,
     LOG2_E,
-    SEGMENT_KEYS,
+    PARTIAL_EXTRA,
+    merge_partials,
     merge_segment,
     normalize_output,
     start_softmax,
+    store_partials,
 )
-from lockstep.model.kernels.gpu.triton.gemm import dot
-from lockstep.model.kernels.gpu.triton.kv_cache import load_cached
-from lockstep.model.kernels.gpu.triton.mla_cache import entry_pointers, recent_row_pointers
+from lockstep.model.kernels.gpu.triton.work_list import LISTED_UNITS, find_work, make_work_list
 
-TILE_HEADS = tl.constexpr(16)
+MERGED_HEADS = tl.constexpr(2)
 
 
 @triton.jit
@@ -43,11 +46,18 @@ def _load_keys(
     return keys
 
 
-@triton.jit(do_not_specialize=["num_splits", "num_segments"])
+@triton.jit
+def _count_keys(
+    position: tl.tensor, WINDOW_SIZE: tl.constexpr, MAX_ENTRIES: tl.constexpr, RATIO: tl.constexpr
+) -> tl.tensor:
+    return tl.minimum(position + 1, WINDOW_SIZE) + tl.minimum((position + 1) // RATIO, MAX_ENTRIES)
+
+
+@triton.jit(do_not_specialize=["num_rows", "num_slots"])
 def mla_attend(
     out: tl.tensor,
     partials: tl.tensor,
-    last_keys: tl.tensor,
+    split_rows: tl.tensor,
     q: tl.tensor,
     sinks: tl.tensor,
     positions: tl.tensor,
@@ -61,8 +71,8 @@ def mla_attend(
     sequences: tl.tensor,
     initial_states: tl.tensor,
     scale: float,
-    num_splits: int,
-    num_segments: int,
+    num_rows: int,
+    num_slots: int,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -74,92 +84,143 @@ def mla_attend(
     MAX_ENTRIES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     RATIO: tl.constexpr,
+    SEGMENT_KEYS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
     """Run attention for a tile of one row's heads. See `MLAKernels.attend`.
 
-    Grid: (rows, KV heads * tiles of each one's heads, splits). The first VALUE_DIM numbers of an
-    entry are its value, and the last QUERY_DIM its key. `last_keys` receives the index of each
-    row's last key, which `merge_segments` needs.
+    Grid: ((rows + workers) * KV heads * tiles of each one's heads,). A row's programs are
+    neighbours, so that they read its keys at the same time. The first VALUE_DIM numbers of an entry
+    are its value, and the last QUERY_DIM its key. `split_rows` receives each row's first slot in
+    `partials` and its number of segments, which is 0 unless `merge_segments` must finish the row.
     """
-    row = tl.program_id(0).to(tl.int64)
     dtype: tl.constexpr = q.dtype.element_ty
-    group: tl.constexpr = HEADS // KV_HEADS
-    tiles: tl.constexpr = (group + TILE_HEADS - 1) // TILE_HEADS
-    kv_head = tl.program_id(1) // tiles
-    member = tl.program_id(1) % tiles * TILE_HEADS + tl.arange(0, TILE_HEADS)
-    q_index, head_mask = row * HEADS + kv_head * group + member, member < group
-    position = tl.load(positions + row)
-    window_keys, num_entries = tl.minimum(position + 1, WINDOW_SIZE), (position + 1) // RATIO
-    length = window_keys + tl.minimum(num_entries, MAX_ENTRIES)
-    tl.store(last_keys + row, length - 1)
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    TILES: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
+    program, head_tile = (
+        tl.program_id(0) // (KV_HEADS * TILES),
+        tl.program_id(0) % (KV_HEADS * TILES),
+    )
+    kv_head, member = head_tile // TILES, head_tile % TILES * TILE_HEADS + tl.arange(0, TILE_HEADS)
+    head, head_mask = kv_head * GROUP + member, member < GROUP
+    listed, factor = tl.arange(0, LISTED_UNITS), scale * LOG2_E
+    num_workers = tl.num_programs(0) // (KV_HEADS * TILES) - num_rows
+    all_positions = tl.load(positions + listed, listed < num_rows, -1)
+    all_keys = _count_keys(all_positions, WINDOW_SIZE, MAX_ENTRIES, RATIO)
+    job_ends, slot_ends, end = make_work_list(
+        tl.cdiv(all_keys, SEGMENT_KEYS), 1, program, num_rows, num_workers, num_slots
+    )
     d, d_rest = tl.arange(0, VALUE_PADDED)[None, :], VALUE_DIM + tl.arange(0, REST_PADDED)[None, :]
-    queries = q + q_index[:, None] * QUERY_DIM + QUERY_DIM - DIM
-    if QUERY_DIM == DIM:
-        query = tl.load(queries + d, head_mask[:, None] & (d < VALUE_DIM), 0.0)
-    if DIM > VALUE_DIM:
-        query_rest = tl.load(queries + d_rest, head_mask[:, None] & (d_rest < DIM), 0.0)
+    for work in range(program, end, num_workers):
+        unit, nth_segment, first_slot = find_work(work, job_ends, slot_ends, num_rows)
+        row, is_job = unit.to(tl.int64), work >= num_rows
+        position = tl.load(positions + row)
+        window_keys, num_entries = tl.minimum(position + 1, WINDOW_SIZE), (position + 1) // RATIO
+        length = _count_keys(position, WINDOW_SIZE, MAX_ENTRIES, RATIO)
+        if (nth_segment == 0) & (head_tile == 0):
+            tl.store(split_rows + 2 * row, first_slot)
+            tl.store(split_rows + 2 * row + 1, tl.where(is_job, tl.cdiv(length, SEGMENT_KEYS), 0))
+        queries = q + (row * HEADS + head[:, None]) * QUERY_DIM + QUERY_DIM - DIM
+        if QUERY_DIM == DIM:
+            query = tl.load(queries + d, head_mask[:, None] & (d < VALUE_DIM), 0.0)
+        if DIM > VALUE_DIM:
+            query_rest = tl.load(queries + d_rest, head_mask[:, None] & (d_rest < DIM), 0.0)
 
-    running_max, running_sum = start_softmax(sinks, q_index % HEADS)
-    acc = tl.zeros((TILE_HEADS, VALUE_PADDED), tl.float32)
-    for start in range(tl.program_id(2) * SEGMENT_KEYS, length, num_splits * SEGMENT_KEYS):
-        segment_max = tl.full((TILE_HEADS,), INITIAL_MAX, tl.float32)
-        segment_sum = tl.zeros_like(running_sum)
-        segment_acc = tl.zeros_like(acc)
-        for first in range(start, tl.minimum(start + SEGMENT_KEYS, length), TILE_KEYS):
-            index = first + tl.arange(0, TILE_KEYS)
-            in_window, is_entry = index < window_keys, (index >= window_keys) & (index < length)
-            recent, paged = None, None
-            if rings is not None:
-                key_positions = position + 1 - window_keys + tl.minimum(index, window_keys - 1)
-                recent = kv_head * DIM + recent_row_pointers(
-                    step_rows,
-                    rings,
-                    row,
-                    key_positions,
-                    sequence_ids,
-                    sequences,
-                    initial_states,
-                    WINDOW_SIZE,
-                    KV_HEADS * DIM,
-                    KV_HEADS * DIM,
+        running_max, running_sum = start_softmax(sinks, head % HEADS)
+        acc = tl.zeros((TILE_HEADS, VALUE_PADDED), tl.float32)
+        first_key = nth_segment * SEGMENT_KEYS
+        for start in range(first_key, tl.where(is_job, first_key + 1, length), SEGMENT_KEYS):
+            segment_max = tl.full((TILE_HEADS,), INITIAL_MAX, tl.float32)
+            segment_sum = tl.zeros_like(running_sum)
+            segment_acc = tl.zeros_like(acc)
+            for first in range(start, tl.minimum(start + SEGMENT_KEYS, length), TILE_KEYS):
+                index = first + tl.arange(0, TILE_KEYS)
+                in_window, is_entry = index < window_keys, (index >= window_keys) & (index < length)
+                recent, paged = None, None
+                if rings is not None:
+                    key_positions = position + 1 - window_keys + tl.minimum(index, window_keys - 1)
+                    recent = kv_head * DIM + recent_row_pointers(
+                        step_rows,
+                        rings,
+                        row,
+                        key_positions,
+                        sequence_ids,
+                        sequences,
+                        initial_states,
+                        WINDOW_SIZE,
+                        KV_HEADS * DIM,
+                        KV_HEADS * DIM,
+                    )
+                if entries is not None:
+                    entry = num_entries - length + index
+                    if selected is not None:
+                        entry = tl.load(
+                            selected + row * MAX_ENTRIES + index - window_keys, is_entry, 0
+                        )
+                    block_table = block_tables + tl.load(block_table_offsets + row)
+                    paged = entry_pointers(
+                        entries, block_table, entry, is_entry, DIM, BLOCK_SIZE, RATIO
+                    )
+                keys = _load_keys(recent, in_window, paged, is_entry, d, VALUE_DIM, dtype)
+                zeros = tl.zeros((TILE_HEADS, TILE_KEYS), tl.float32)
+                scores = zeros
+                if QUERY_DIM == DIM:
+                    scores = dot(query, tl.trans(keys), zeros, INTERPRETED) * factor
+                if DIM > VALUE_DIM:
+                    keys_rest = _load_keys(recent, in_window, paged, is_entry, d_rest, DIM, dtype)
+                    scores += dot(query_rest, tl.trans(keys_rest), zeros, INTERPRETED) * factor
+                # This branch also hides from Triton that one product feeds the next, and so do the
+                # two sums from zero. It would otherwise have both warp groups compute all scores.
+                if first + TILE_KEYS > length:
+                    scores = tl.where((index < length)[None, :], scores, float("-inf"))
+                new_max = tl.maximum(segment_max, tl.max(scores, 1))
+                rescale, weights = (
+                    tl.exp2(segment_max - new_max),
+                    tl.exp2(scores - new_max[:, None]),
                 )
-            if entries is not None:
-                entry = num_entries - length + index
-                if selected is not None:
-                    entry = tl.load(selected + row * MAX_ENTRIES + index - window_keys, is_entry, 0)
-                block_table = block_tables + tl.load(block_table_offsets + row)
-                paged = entry_pointers(
-                    entries, block_table, entry, is_entry, DIM, BLOCK_SIZE, RATIO
+                segment_max, segment_sum = new_max, segment_sum * rescale + tl.sum(weights, 1)
+                segment_acc = dot(
+                    weights.to(keys.dtype), keys, segment_acc * rescale[:, None], INTERPRETED
                 )
-            keys = _load_keys(recent, in_window, paged, is_entry, d, VALUE_DIM, dtype)
-            scores = tl.zeros((TILE_HEADS, TILE_KEYS), tl.float32)
-            if QUERY_DIM == DIM:
-                scores = dot(query, tl.trans(keys), scores, INTERPRETED)
-            if DIM > VALUE_DIM:
-                keys_rest = _load_keys(recent, in_window, paged, is_entry, d_rest, DIM, dtype)
-                scores = dot(query_rest, tl.trans(keys_rest), scores, INTERPRETED)
-            scores = tl.where((index < length)[None, :], scores * (scale * LOG2_E), float("-inf"))
-            new_max = tl.maximum(segment_max, tl.max(scores, 1))
-            rescale, weights = tl.exp2(segment_max - new_max), tl.exp2(scores - new_max[:, None])
-            segment_max, segment_sum = new_max, segment_sum * rescale + tl.sum(weights, 1)
-            segment_acc = dot(
-                weights.to(keys.dtype), keys, segment_acc * rescale[:, None], INTERPRETED
-            )
-        if num_splits > 1:
-            partial = partials + (q_index * num_segments + start // SEGMENT_KEYS) * (
-                VALUE_PADDED + 4
-            )
-            tl.store(partial[:, None] + d, segment_acc, head_mask[:, None])
-            tl.store(partial + VALUE_PADDED, segment_max, head_mask)
-            tl.store(partial + VALUE_PADDED + 1, segment_sum, head_mask)
-        else:
-            running_max, running_sum, acc = merge_segment(
-                running_max, running_sum, acc, segment_max, segment_sum, segment_acc
-            )
-    if num_splits == 1:
-        out_pointers = out + q_index[:, None] * VALUE_DIM + d
-        tl.store(
-            out_pointers, normalize_output(running_sum, acc), head_mask[:, None] & (d < VALUE_DIM)
+            if is_job:
+                slot = (first_slot + nth_segment).to(tl.int64)
+                places = partials + (slot * HEADS + head) * (VALUE_PADDED + PARTIAL_EXTRA)
+                store_partials(places, head_mask, segment_max, segment_sum, segment_acc)
+            else:
+                running_max, running_sum, acc = merge_segment(
+                    running_max, running_sum, acc, segment_max, segment_sum, segment_acc
+                )
+        if not is_job:
+            outputs = out + (row * HEADS + head[:, None]) * VALUE_DIM + d
+            result = normalize_output(running_sum, acc)
+            tl.store(outputs, result, head_mask[:, None] & (d < VALUE_DIM))
+
+
+@triton.jit
+def merge_segments(
+    out: tl.tensor,
+    partials: tl.tensor,
+    split_rows: tl.tensor,
+    sinks: tl.tensor,
+    HEADS: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_PADDED: tl.constexpr,
+) -> None:
+    """Finish the rows that were split. Their partial results are too large for one program.
+
+    Grid: (listed rows, tiles of heads).
+    """
+    PARTIAL: tl.constexpr = VALUE_PADDED + PARTIAL_EXTRA
+    row = tl.program_id(0).to(tl.int64)
+    num_segments = tl.load(split_rows + 2 * row + 1)
+    if num_segments > 0:
+        head = tl.program_id(1) * MERGED_HEADS + tl.arange(0, MERGED_HEADS)
+        places = partials + (tl.load(split_rows + 2 * row).to(tl.int64) * HEADS + head) * PARTIAL
+        merged = merge_partials(
+            places, head < HEADS, HEADS * PARTIAL, num_segments, sinks, head % HEADS, VALUE_PADDED
         )
+        d = tl.arange(0, VALUE_PADDED)[None, :]
+        outputs = out + (row * HEADS + head[:, None]) * VALUE_DIM + d
+        tl.store(outputs, merged, (head < HEADS)[:, None] & (d < VALUE_DIM))

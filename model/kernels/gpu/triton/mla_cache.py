@@ -108,6 +108,106 @@ def norm_and_rope(
 
 
 @triton.jit
+def _load_rotated(
+    x: tl.tensor,
+    mask: tl.tensor,
+    d: tl.tensor,
+    position: tl.tensor,
+    frequencies: tl.tensor,
+    magnitude: float,
+    HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tl.tensor:
+    values = tl.load(x + d, mask, 0.0)
+    partner_values = tl.load(x + _partner(d, 2 * HALF, HALF, INTERLEAVED), mask, 0.0)
+    return _norm_and_rotate(
+        values, partner_values, d, position, None, None, 0.0, frequencies, magnitude, 2 * HALF,
+        HALF, INTERLEAVED,
+    )  # fmt: skip
+
+
+@triton.jit
+def _load_normed(
+    x: tl.tensor, d: tl.tensor, weight: tl.tensor, eps: float, DIM: tl.constexpr
+) -> tl.tensor:
+    values = tl.load(x + d, d < DIM, 0.0)
+    return _norm_and_rotate(values, values, d, 0, weight, None, eps, None, 1.0, DIM, 0, False)
+
+
+@triton.jit
+def cache_latents(
+    entries: tl.tensor,
+    query_latent: tl.tensor,
+    x: tl.tensor,
+    positions: tl.tensor,
+    slot_mapping: tl.tensor,
+    kv_weight: tl.tensor,
+    kv_eps: float,
+    q_weight: tl.tensor,
+    q_eps: float,
+    frequencies: tl.tensor,
+    magnitude: float,
+    HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ROPE_PADDED: tl.constexpr,
+    RANK: tl.constexpr,
+    RANK_PADDED: tl.constexpr,
+    Q_SIZE: tl.constexpr,
+    Q_PADDED: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> None:
+    """See `MLAKernels.cache_latents`. Grid: (rows, 1 or with a query latent 2)."""
+    row = tl.program_id(0).to(tl.int64)
+    x += row * (Q_SIZE + RANK + 2 * HALF)
+    position = tl.load(positions + row)
+    if tl.program_id(1) == 1:
+        if query_latent is not None:
+            columns = tl.arange(0, Q_PADDED)[None, :]
+            normed = _load_normed(x, columns, q_weight, q_eps, Q_SIZE)
+            tl.store(query_latent + row * Q_SIZE + columns, normed, columns < Q_SIZE)
+    elif position >= 0:
+        entry = entries + tl.load(slot_mapping + row).to(tl.int64) * (RANK + 2 * HALF)
+        d, r = tl.arange(0, RANK_PADDED)[None, :], tl.arange(0, ROPE_PADDED)[None, :]
+        latent = _load_normed(x + Q_SIZE, d, kv_weight, kv_eps, RANK)
+        store_cached(entry + d, latent.to(DTYPE).to(tl.float32), d < RANK)
+        key = _load_rotated(
+            x + Q_SIZE + RANK, r < 2 * HALF, r, position, frequencies, magnitude, HALF, INTERLEAVED
+        )
+        store_cached(entry + RANK + r, key.to(DTYPE).to(tl.float32), r < 2 * HALF)
+
+
+@triton.jit
+def split_queries(
+    plain: tl.tensor,
+    rotated: tl.tensor,
+    q: tl.tensor,
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    magnitude: float,
+    HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ROPE_PADDED: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_PADDED: tl.constexpr,
+    HEADS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    Q_STRIDE: tl.constexpr,
+    ROTATED_STRIDE: tl.constexpr,
+) -> None:
+    """See `MLAKernels.split_queries`. Grid: (rows, tiles of heads)."""
+    row = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    d, r = tl.arange(0, DIM_PADDED)[None, :], tl.arange(0, ROPE_PADDED)[None, :]
+    q += row * Q_STRIDE
+    mask = (head < HEADS) & (d < DIM)
+    tl.store(plain + (row * HEADS + head) * DIM + d, tl.load(q + head * DIM + d, mask, 0.0), mask)
+    source, mask = q + HEADS * DIM + head * (2 * HALF), (head < HEADS) & (r < 2 * HALF)
+    position = tl.load(positions + row)
+    y = _load_rotated(source, mask, r, position, frequencies, magnitude, HALF, INTERLEAVED)
+    tl.store(rotated + (row * HEADS + head) * ROTATED_STRIDE + r, y, mask)
+
+
+@triton.jit
 def update_ring(
     rings: tl.tensor,
     x: tl.tensor,
@@ -206,7 +306,7 @@ def entry_pointers(
     RATIO: tl.constexpr,
 ) -> tl.tensor:
     """Point at some of a sequence's cache entries, through its block table."""
-    last = entry * RATIO + RATIO - 1
+    last = (entry * RATIO + RATIO - 1).to(tl.uint32)  # Its division takes fewer instructions.
     return (
         entries
         + entry_index(tl.load(block_table + last // BLOCK_SIZE, mask, 0), last, BLOCK_SIZE, RATIO)

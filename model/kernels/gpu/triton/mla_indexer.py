@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from lockstep.model.kernels.gpu.triton.gemm import dot
+from lockstep.model.kernels.gpu.triton.dot import dot
 from lockstep.model.kernels.gpu.triton.mla_cache import entry_pointers
 
 TILE_ENTRIES = tl.constexpr(64)

@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
+from lockstep.model.kernels.gpu.triton.evidence import checksum_row
 
-@triton.jit
+
+@triton.jit(do_not_specialize=["is_due"])
 def add_norm(
     out: tl.tensor,
     residual: tl.tensor,
@@ -14,13 +16,32 @@ def add_norm(
     eps: float,
     HIDDEN_SIZE: tl.constexpr,
     HIDDEN_PADDED: tl.constexpr,
+    shared: tl.tensor,
+    by_row: tl.tensor,
+    layer: tl.tensor,
+    positions: tl.tensor,
+    is_due: int,
+    LIMIT: tl.constexpr,
+    GRID: tl.constexpr,
 ) -> None:
-    """Add `scale * delta` to the residual, and write its RMS norm. Grid: (rows,)."""
-    columns = tl.arange(0, HIDDEN_PADDED)
-    offsets, mask = tl.program_id(0).to(tl.int64) * HIDDEN_SIZE + columns, columns < HIDDEN_SIZE
+    """Add `scale * delta` to the residual, and write its RMS norm. Grid: (rows,).
+
+    The arguments from `shared` on are for a `delta` that is the total of an `ExpertSum`. Whether
+    its checksum `is_due` depends on the number of ranks, so that must not change the compiled code,
+    in which the norm's sum might then take another order.
+    """
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, HIDDEN_PADDED)
+    offsets, mask = row * HIDDEN_SIZE + columns, columns < HIDDEN_SIZE
     x = tl.load(residual + offsets, mask, 0.0)
     if delta is not None:
-        x += scale * tl.load(delta + offsets, mask, 0.0).to(tl.float32)
+        total = tl.load(delta + offsets, mask, 0.0)
+        if by_row is not None:
+            position = tl.load(positions + row)
+            if (position >= 0) & (is_due != 0):
+                checksum_row(by_row, layer, row, position, total, LIMIT, GRID, False)
+        if shared is not None:
+            total += tl.load(shared + offsets, mask, 0.0).to(total.dtype)
+        x += scale * total.to(tl.float32)
         tl.store(residual + offsets, x, mask)
     factor = tl.rsqrt(tl.sum(x * x, 0) / HIDDEN_SIZE + eps)
     tl.store(out + offsets, x * factor * tl.load(weight + columns, mask), mask)

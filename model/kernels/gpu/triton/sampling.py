@@ -110,12 +110,41 @@ def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _guess_top_k_bound(
+    logits: tl.tensor, top: tl.tensor, k: tl.tensor, VOCAB_SIZE: tl.constexpr
+) -> tl.tensor:
+    """In one pass, find a bound that at least `k` keys are above, and for a small `k` seldom more.
+
+    Each lane of the tile keeps its two largest keys, and it bisects among those, in registers.
+    """
+    first = tl.full((TILE_LOGITS,), LEAST_KEY, tl.int64)
+    second = first
+    for start in range(0, VOCAB_SIZE, TILE_LOGITS):
+        _, _, keys = _load_tile(logits, start, VOCAB_SIZE)
+        first, second = tl.maximum(first, keys), tl.maximum(second, tl.minimum(first, keys))
+    low, high = tl.full((), LEAST_KEY, tl.int64), top
+    count = tl.full((), 2 * TILE_LOGITS, tl.int32)
+    while (count > k) & (low + 1 < high):
+        middle = _middle(low, high)
+        above = tl.sum((first > middle).to(tl.int32) + (second > middle).to(tl.int32), 0)
+        low, high = tl.where(above >= k, middle, low), tl.where(above >= k, high, middle)
+        count = tl.where(above >= k, above, count)
+    return low
+
+
+@triton.jit
 def _top_k_bound(
     logits: tl.tensor, top: tl.tensor, k: tl.tensor, VOCAB_SIZE: tl.constexpr
 ) -> tl.tensor:
-    """Bisect for a bound that exactly `k` keys are above. All keys differ, so there is one."""
+    """Return a bound that exactly `k` keys are above. All keys differ, so there is one.
+
+    If the guess has too many above it, this bisects from there, with a pass for each step.
+    """
     low, high = tl.full((), LEAST_KEY, tl.int64), top
     count = tl.full((), VOCAB_SIZE, tl.int32)
+    if k < VOCAB_SIZE:
+        low = _guess_top_k_bound(logits, top, k, VOCAB_SIZE)
+        count = _count_above(logits, low, VOCAB_SIZE)
     while (count > k) & (low + 1 < high):
         middle = _middle(low, high)
         above = _count_above(logits, middle, VOCAB_SIZE)

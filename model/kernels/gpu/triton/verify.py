@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from lockstep.model.kernels.gpu.triton.bits import to_keys
+from lockstep.model.kernels.gpu.triton.arrivals import arrives_last
+from lockstep.model.kernels.gpu.triton.bits import INFINITY_BITS, key_token, to_keys
 
 TILE_LOGITS = tl.constexpr(4096)
 # This exceeds the number of rows with logits that a sequence can have in a step.
@@ -12,19 +13,41 @@ DRAFTS_PADDED = tl.constexpr(32)
 
 @triton.jit(do_not_specialize=["first_id"])
 def local_argmax(
-    out: tl.tensor, logits: tl.tensor, first_id: int, NUM_LOGITS: tl.constexpr
+    out: tl.tensor,
+    by_tile: tl.tensor,
+    counters: tl.tensor,
+    logits: tl.tensor,
+    first_id: int,
+    NUM_LOGITS: tl.constexpr,
+    TILES_PADDED: tl.constexpr,
 ) -> None:
-    """Write the largest key of each tile of logits. See `Kernels.local_argmax`.
-
-    Grid: (rows, tiles of logits).
-    """
+    """See `Kernels.local_argmax`. Grid: (rows, tiles of logits)."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.minimum(tl.program_id(1) * TILE_LOGITS + tl.arange(0, TILE_LOGITS), NUM_LOGITS - 1)
     values = tl.load(logits + row * NUM_LOGITS + columns)
     keys = to_keys(
         tl.where(tl.abs(values) < float("inf"), values, float("inf")), first_id + columns
     )
-    tl.store(out + row * tl.num_programs(1) + tl.program_id(1), tl.max(keys, 0))
+    by_tile += row * tl.num_programs(1)
+    tl.store(by_tile + tl.program_id(1), tl.max(keys, 0))
+    if arrives_last(counters + row, tl.num_programs(1)):
+        tiles = tl.minimum(tl.arange(0, TILES_PADDED), tl.num_programs(1) - 1)
+        tl.store(out + row, tl.max(tl.load(by_tile + tiles, cache_modifier=".cg"), 0))
+
+
+@triton.jit
+def global_argmax(
+    out: tl.tensor,
+    keys: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    RANKS: tl.constexpr,
+    RANKS_PADDED: tl.constexpr,
+) -> None:
+    """See `Kernels.global_argmax`. Grid: (rows,)."""
+    ranks = tl.minimum(tl.arange(0, RANKS_PADDED), RANKS - 1)
+    top = tl.max(tl.load(keys + ranks * tl.num_programs(0) + tl.program_id(0)), 0)
+    is_valid = (top >> 32 < INFINITY_BITS) & (key_token(top) < VOCAB_SIZE)
+    tl.store(out + tl.program_id(0), tl.where(is_valid, key_token(top), -1))
 
 
 @triton.jit

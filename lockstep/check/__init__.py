@@ -1,0 +1,1 @@
+"""`lockstep check`: whether a host computes rightly, and how fast."""

@@ -1,0 +1,159 @@
+"""Times the kernels that take most of a step, beside what the device can do."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from lockstep.collectives.group import Group
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.types import AttentionConfig, Buffer, PackedWeight, Rotary
+from lockstep.model.layers.attention import Attention
+from lockstep.model.layers.base import Pools
+from lockstep.model.quantization.formats import FP8, HostWeight
+from lockstep.ranks.runner.block_tables import BlockTables
+from lockstep.ranks.runner.inputs import prepare_inputs
+from lockstep.scheduler.step_plan import BlockWrite, ScheduledSequence, StepPlan
+
+WIDTH, CONTEXT, BLOCK_SIZE = 4096, 4096, 16
+HEADS = AttentionConfig(32, 4, 128, Rotary(), scale=0.1)
+
+
+class Sizes(NamedTuple):
+    """What is read is several times as large as the device's caches."""
+
+    squares: int  # A weight is this many squares of WIDTH.
+    prefill_rows: int
+    sequences: int
+    large_sum_bytes: int
+
+
+SIZES = {"cpu": Sizes(8, 64, 24, 4 << 20), "cuda": Sizes(32, 2048, 128, 256 << 20)}
+
+
+class Rate(NamedTuple):
+    work: str
+    per_second: float
+    unit: str  # B or FLOP
+    limit: float | None = None
+    limit_name: str = ""
+
+
+def device_seconds(device: torch.device, work: Callable[[], object], repeats: int = 20) -> float:
+    """Time work on a device. On a GPU it runs as a graph, so that launches are not counted."""
+    work()
+    if device.type != "cuda":
+        began = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        return (time.perf_counter() - began) / repeats
+    torch.cuda.synchronize(device)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        for _ in range(repeats):
+            work()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000 / repeats
+
+
+def read_rate(device: torch.device) -> float:
+    """Measure the memory's bytes a second: the better of a plain read and a copy."""
+    source = torch.ones(SIZES[device.type].squares * WIDTH**2 // 2, device=device)
+    target = torch.empty_like(source)
+    copy_seconds = device_seconds(device, lambda: target.copy_(source), 4)
+    return source.nbytes / min(device_seconds(device, source.sum, 4), copy_seconds / 2)
+
+
+def kernel_rates(ops: Kernels) -> list[Rate]:
+    device, sizes, read = ops.device, SIZES[ops.device.type], read_rate(ops.device)
+    square = torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(0))
+    x = square[: sizes.prefill_rows].to(device, ops.dtype)
+
+    def seconds(weight: PackedWeight, rows: int) -> float:
+        ops.reserve({Buffer("linear", weight.out_features, torch.float32): rows})
+        return device_seconds(device, lambda: ops.linear(x[:rows], weight), 4)
+
+    def streaming(name: str, part: HostWeight) -> Rate:
+        weight = ops.pack(*[part] * sizes.squares)
+        rate = weight.data.nbytes / seconds(weight, 1)
+        return Rate(f"GEMM of one row, {name}", rate, "B", read, "a plain read")
+
+    plain, scales = HostWeight.plain(square.to(ops.dtype)), torch.ones(WIDTH, FP8.num_groups(WIDTH))
+    # torch multiplies bfloat16 slowly on most CPUs, so there it gets float32.
+    theirs = square.to(device, ops.dtype if device.type == "cuda" else torch.float32)
+    flops, rows = 2 * len(x) * WIDTH**2, theirs[: len(x)].clone()
+    best = flops / device_seconds(device, lambda: rows @ theirs.T, 4)
+    return [
+        streaming("bf16", plain),
+        streaming("FP8", HostWeight.quantized(square.to(torch.float8_e4m3fn), scales, FP8)),
+        Rate(
+            f"GEMM of {len(x)} rows",
+            flops / seconds(ops.pack(plain), len(x)),
+            "FLOP",
+            best,
+            "torch's",
+        ),
+        Rate(
+            "Attention in decoding",
+            _attention_rate(ops, sizes.sequences),
+            "B",
+            read,
+            "a plain read",
+        ),
+    ]
+
+
+def _attention_rate(ops: Kernels, sequences: int) -> float:
+    blocks = CONTEXT // BLOCK_SIZE
+    unused = PackedWeight(torch.empty(0), 0, 0)
+    layer = Attention(ops, HEADS, unused, unused, None)
+    layer.allocate(Pools(sequences * blocks, BLOCK_SIZE, CONTEXT))
+    ops.reserve({Buffer("attention", HEADS.num_heads * HEADS.head_dim, ops.dtype): sequences})
+    cache = layer.cache
+    entries = [
+        ScheduledSequence(
+            request_id="", admission=0, slot=slot, starts_slot=True, decoding=True,
+            start=CONTEXT - 1, tokens=[0], drafts=[], next_prompt_token=None,
+            new_blocks=list(range(slot * blocks, (slot + 1) * blocks)),
+            writes=[BlockWrite((slot + 1) * blocks - 1, BLOCK_SIZE - 1, 1)], armed=True,
+            num_to_propose=0,
+        )
+        for slot in range(sequences)
+    ]  # fmt: skip
+    tables = BlockTables(sequences, blocks, ops.device)
+    metadata = prepare_inputs(StepPlan(0, entries), tables, BLOCK_SIZE, None).to_device().metadata
+    width = (HEADS.num_heads + 2 * HEADS.num_kv_heads) * HEADS.head_dim
+    read = cache.keys.fill_(0.1).nbytes + cache.values.fill_(0.1).nbytes
+    q = ops.store_kv(torch.ones(sequences, width, device=ops.device), metadata, HEADS, None, cache)
+    return read / device_seconds(ops.device, lambda: ops.attend(q, metadata, HEADS, cache), 4)
+
+
+def collective_times(group: Group, device: torch.device) -> tuple[float, Rate]:
+    """Return the seconds of a sum of one row, and the bus bandwidth of a large one."""
+    size, ranks = SIZES[device.type].large_sum_bytes, group.world_size
+    large = torch.zeros(size // 8, dtype=torch.float64, device=device)
+    latency = device_seconds(device, lambda: group.all_reduce(large[:WIDTH]))
+    rate = size * 2 * (ranks - 1) / ranks / device_seconds(device, lambda: group.all_reduce(large))
+    work, limit = f"Sum of {size >> 20} MiB over the ranks", None
+    if device.type == "cuda" and torch.cuda.device_count() > 1:
+        with contextlib.suppress(RuntimeError):  # A GPU in exclusive mode takes one process.
+            limit = _link_rate(large)
+    return latency, Rate(work, rate, "B", limit, "a copy to the next GPU")
+
+
+def _link_rate(source: torch.Tensor) -> float:
+    following = (source.device.index + 1) % torch.cuda.device_count()
+    target, times = source.to(following), []
+    for _ in range(4):
+        began = time.perf_counter()
+        target.copy_(source)
+        torch.cuda.synchronize(following)
+        times.append(time.perf_counter() - began)
+    return source.nbytes / min(times)

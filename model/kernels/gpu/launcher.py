@@ -1,0 +1,24 @@
+"""Launches Triton kernels on one device's stream."""
+
+from typing import Any
+
+import torch
+
+from lockstep.model.kernels.gpu.card import Card
+
+# With multiply-add fusion off, an expression rounds in the same way in every kernel.
+OPTIONS = {"enable_fp_fusion": False}
+NUM_COUNTERS = 1 << 18
+
+
+class Launcher:
+    """Every launch goes through here, so that tests can record them."""
+
+    def __init__(self, device: torch.device, card: Card | None = None) -> None:
+        self.device = device
+        self.card = card or Card.of(device)
+        # For `arrives_last`. Each launch leaves them at 0, so all launches share them.
+        self.counters = torch.zeros(NUM_COUNTERS, dtype=torch.int32, device=device)
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        kernel[grid](*arguments, **options, **OPTIONS)
