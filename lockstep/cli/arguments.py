@@ -82,6 +82,17 @@ def _add_explain_arguments(add: AddArgument) -> None:
     # fmt: on
 
 
+def _add_check_arguments(add: AddArgument) -> None:
+    # fmt: off
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto",
+        help="Check this kind of device. auto takes CUDA if there is a GPU (default: auto).")
+    add("--ranks", type=int_range(1, 64), metavar="N",
+        help="Use this many ranks (default: one for each GPU, or two on a CPU).")
+    add("--timeout", type=float_range(1, 86400), default=900, metavar="SECONDS",
+        help="Report a hang after this long (default: %(default)s).")
+    # fmt: on
+
+
 def _add_bench_arguments(add: AddArgument) -> None:
     # fmt: off
     add("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=MODEL_HELP)
@@ -140,6 +151,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_serve_arguments(command("serve", "Serve a model over OpenAI's HTTP API."))
     _add_plan_arguments(command("plan", "Show whether a model fits, and where its memory goes."))
     _add_generate_arguments(command("generate", "Answer one prompt, or a file of requests."))
+    summary = "Test this host's devices with tiny random models, and time their kernels."
+    _add_check_arguments(command("check", summary, runs_model=False))
     summary = "Compare flight records, and name the first step and rank that differ."
     _add_explain_arguments(command("explain", summary, runs_model=False))
     summary = "Measure speed and memory through HTTP, and compare them with other engines'."

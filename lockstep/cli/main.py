@@ -50,6 +50,12 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
 
         return bench(arguments)
 
+    if arguments.command == "check":
+        logs.configure(logs.LogSettings("error"))
+        from lockstep.check.command import check
+
+        return check(arguments.device, arguments.ranks, arguments.timeout)
+
     if arguments.command == "explain":
         from lockstep.cli.explain import explain
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.gpu import outcomes
 from tests.gpu.gpus import NUM_GPUS, ON_GPU, RANKS
-from tests.gpu.stages import BENCHMARK, FAILED, NOT_RUN
+from tests.gpu.stages import BENCHMARK, CHECK, FAILED, NOT_RUN
 
 ONE_GPU = (
     "With one GPU, two ranks share it, and NCCL joins them through sockets. Not covered: binding "
@@ -54,7 +54,8 @@ def write_report(path, stages, machine):
         if stage.state == NOT_RUN:
             continue
         sections.append(f"\n## {stage.name}\n")
-        sections += [stage.read("stdout")] if stage.name == BENCHMARK else outcome_table(cases)
+        printed = {CHECK: ["```", stage.read("stdout"), "```"], BENCHMARK: [stage.read("stdout")]}
+        sections += printed.get(stage.name) or outcome_table(cases)
         if stage.state == FAILED:
             log = (stage.read("stdout") + stage.read("stderr")).splitlines()[-LOG_LINES:]
             sections += ["\n```", *log, "```"]

@@ -5,10 +5,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.gpu.gpus import NUM_GPUS
-from tests.support.processes import torchrun
+from tests.gpu.gpus import DEVICE, NUM_GPUS
+from tests.support.processes import LOCKSTEP, torchrun
 
-BENCHMARK = "benchmark"
+# These two are commands, whose output goes into the report as it is.
+CHECK, BENCHMARK = "check", "benchmark"
 # Compiling kernels takes most of the time, so stages use many processes, on the same GPU.
 MAX_WORKERS = 12
 # Each stage's tests, and the most processes that may run them, with the most valuable stage first.
@@ -20,7 +21,7 @@ TESTS = {
     "ranks": ("test_nccl.py", 1),  # These have time limits that a busy GPU would miss.
     "real-weights": ("test_real_weights.py", 1),
 }
-STAGES = [*TESTS, BENCHMARK]
+STAGES = [CHECK, *TESTS, BENCHMARK]
 PASSED, FAILED, CUT_OFF, NOT_RUN = "passed", "failed", "cut off", "not run"
 
 
@@ -42,6 +43,8 @@ class Stage:
         return self.read("state").partition("\n")[0] or NOT_RUN
 
     def command(self):
+        if self.name == CHECK:
+            return [*LOCKSTEP, "check", "--device", DEVICE]
         if self.name == BENCHMARK:
             return [*torchrun(NUM_GPUS), "-m", "lockstep.bench.gpu"]
         tests, most_workers = TESTS[self.name]

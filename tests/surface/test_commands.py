@@ -201,6 +201,7 @@ COMMANDS = {
     "serve": SERVE | IGNORED,
     "plan": SERVE | IGNORED | {"--device-memory": VALUE, "--json": SWITCH},
     "generate": GENERATE | IGNORED,
+    "check": HELP | {"--device": one_of("auto cpu cuda"), "--ranks": VALUE, "--timeout": VALUE},
     "explain": HELP | {"PATH": ANY_NUMBER},
     "bench": BENCH,
 }
