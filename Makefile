@@ -3,6 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 TOOLS := $(VENV)/tools
+STAND_IN := $(VENV)/cuda/stand-in/libcuda.so.1
 NATIVE := $(wildcard model/kernels/cpu/csrc/* collectives/transports/*.cpp)
 GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU)
 # PyPI's torch is a CUDA build. On a GPU machine `===` also passes over any local +cpu build.
@@ -47,8 +48,11 @@ $(TOOLS)/.ready: tests/deploy/install_tools.sh | $(READY)
 	bash $< $(TOOLS)
 	touch $@
 
+$(STAND_IN): tests/stand_in/install.sh $(wildcard tests/stand_in/csrc/*) | $(READY)
+	bash $< $(VENV) $(VENV)/cuda
+
 test: MARKERS = not slow
-test-all: $(TOOLS)/.ready
+test-all: $(TOOLS)/.ready $(STAND_IN)
 test test-all: $(READY)
 	$(MAKE) --no-print-directory --jobs 2 lint pytest MARKERS='$(MARKERS)'
 
