@@ -42,7 +42,6 @@ class Nccl(TensorTransport):
             dist.all_reduce(sums, group=self._group)
             _all_gather_single(sums.view(-1), own, group=self._group)
             _reduce_scatter_single(own, sums.view(-1), group=self._group)
-        torch.cuda.synchronize(device)
 
     def set_timeout(self, seconds: float) -> None:
         """Let torch's watchdog fire last, since it ends the process without telling clients."""

@@ -53,6 +53,7 @@ def connect_gpus(group: Group, device: torch.device, on_loopback: bool) -> int:
     free, _ = torch.cuda.mem_get_info(device)
     try:
         group.tensors = Nccl(device, START_TIMEOUT, on_loopback)
+        torch.cuda.synchronize(device)
     except RuntimeError as error:
         # The other ranks may be waiting inside NCCL, so there can be no consensus on this.
         reason = f"NCCL could not be set up: {describe_error(error)}"
