@@ -155,7 +155,8 @@ class Monitor(ABC):
         if not signums:
             asyncio.get_running_loop().remove_reader(self.args.signals_fd)
         for signum in set(signums).intersection(STOP_SIGNALS):
-            delay = SIGTERM_DELAY_SECONDS if self.launcher and signum == signal.SIGTERM else 0
+            # The signal can come before the launcher has been reached, so its address decides.
+            delay = SIGTERM_DELAY_SECONDS if self.args.launcher and signum == signal.SIGTERM else 0
             asyncio.get_running_loop().call_later(delay, self.report, SignalReceived(signum))
 
     async def _receive_from_launcher(self, reader: asyncio.StreamReader) -> None:
