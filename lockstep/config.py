@@ -1,7 +1,7 @@
 """The configuration of the front end and the monitors. That of the ranks is in ranks/options.py."""
 
 import os
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
@@ -9,6 +9,7 @@ from lockstep.logs import LogSettings
 from lockstep.ranks.options import Options
 
 API_KEY_VARIABLES, ADMIN_KEY_VARIABLE = ("LOCKSTEP_API_KEY", "VLLM_API_KEY"), "LOCKSTEP_ADMIN_KEY"
+ADMIN_LABEL = "admin"  # Of an admin key that is not one of the API keys.
 # These two are how the processes find each other, and are not for users to set.
 LAUNCHER_VARIABLE, CLIENT_VARIABLE = "LOCKSTEP_LAUNCHER", "LOCKSTEP_CLIENT_FD"
 
@@ -19,9 +20,24 @@ def environment_api_key() -> str | None:
     return next(filter(None, keys), None)
 
 
+class ApiKey(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """An entry of --api-key-file."""
+
+    key: str
+    weight: Annotated[float, msgspec.Meta(ge=0.001, le=1000)] = 1.0
+    highest_priority: int | None = 0  # None is no limit. A file cannot say that.
+
+
 class Keys(msgspec.Struct, frozen=True):
-    api: list[str] = []  # Each is a tenant. Without any, a request needs no key.
+    api: dict[str, ApiKey] = {}  # By label. Without any, a request needs no key.
     admin: str | None = None
+
+    @classmethod
+    def numbered(cls, keys: list[str], admin: str | None = None) -> "Keys":
+        """Label keys that came without labels. Of several, none may overtake the others."""
+        keys = list(dict.fromkeys(keys))
+        limit = 0 if keys[1:] else None
+        return cls({f"key-{n}": ApiKey(key, 1.0, limit) for n, key in enumerate(keys, 1)}, admin)
 
 
 class ServeTask(msgspec.Struct, frozen=True, tag=True):
@@ -76,7 +92,6 @@ class FrontendConfig(msgspec.Struct, frozen=True):
     expert_metrics: bool = True
     enable_weight_updates: bool = False
     share_prefix_cache: bool = False
-    scheduling_policy: str = "priority"
     tokenizer_mode: str = "auto"
 
     # These are part of the model's fingerprint, as are the template, format and defaults in use.

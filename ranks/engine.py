@@ -24,7 +24,7 @@ from lockstep.ranks.step import Executor
 from lockstep.ranks.tokenizer_info import TokenizerInfo
 from lockstep.ranks.tracing.phase_timer import PhaseTimer
 from lockstep.scheduler.commands import Command, CommandResult
-from lockstep.scheduler.request import Failure, Request, RequestOutput
+from lockstep.scheduler.request import Request, RequestOutput, validate_length, validate_request
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.sequence import Sequence
 from lockstep.scheduler.step_plan import SequenceResult, StepPlan
@@ -83,15 +83,21 @@ class Engine:
     def has_unfinished_requests(self) -> bool:
         return not self.scheduler.idle or bool(self._refusals)
 
-    def add_request(self, request: Request) -> None:
+    def add_request(self, request: Request, tokens_are_valid: bool = False) -> None:
         """Queue a request, whose id must be unique. A refusal comes out of the next `step`."""
-        source = request.sampling.grammar
+        source, config = request.sampling.grammar, self.scheduler.config
+        if tokens_are_valid:
+            failure = validate_length(request, config.max_seq_len)
+        else:
+            failure = validate_request(request, config.vocab_size, config.max_seq_len)
         if source is not None and self._pacer is None:
-            self._refuse(request, unusable_grammar("the engine was started without a tokenizer"))
-        elif failure := self.scheduler.add_request(request):
-            self._refuse(request, failure)
-        elif source is not None and self._pacer:
-            self._pacer.add(self.scheduler.sequence(request.id), source)
+            failure = unusable_grammar("the engine was started without a tokenizer")
+        if failure:
+            self._refusals.append(RequestOutput(request.id, failure=failure))
+            return
+        sequence = self.scheduler.add_request(request)
+        if source is not None and self._pacer:
+            self._pacer.add(sequence, source)
 
     def abort_request(self, request_id: str, answered: bool = False) -> None:
         """Drop a request, at the end of the step if one is in flight.
@@ -179,9 +185,6 @@ class Engine:
         self._mask_maker.remove(sequence)
         if self._pacer:
             self._pacer.remove(sequence)
-
-    def _refuse(self, request: Request, failure: Failure) -> None:
-        self._refusals.append(RequestOutput(request.id, failure=failure))
 
     def _prepare_next_step(self) -> None:
         """Do the part of the next plan's work that does not depend on this step's verdicts."""

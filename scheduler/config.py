@@ -49,7 +49,6 @@ class SchedulerConfig:
     vocab_size: int
     max_seq_len: int
     max_batch_size: int
-    max_queue_size: int
     # The most rows in a step. It is at least `max_batch_size`, so every sequence gets a row.
     token_budget: int
     # The most rows in a step that come from prompts.
@@ -68,7 +67,8 @@ class SchedulerConfig:
     adaptive_drafts: bool = False
     # None unless the model has recurrent layers.
     state_layout: StateLayout | None = None
-    max_queue_tokens: int | None = None
+    scheduling_policy: str = "fair"  # Or "priority" or "fcfs", under which tenants do not count.
+    max_chunk: int | None = None  # The most rows of one prompt in a step.
     # The most positions that a step's prompt rows attend to, summed over the rows. None if a row
     # costs the same at any position.
     attention_budget: int | None = None
@@ -102,11 +102,12 @@ class GroupStats(msgspec.Struct, array_like=True, gc=False):
 
 
 class SchedulerStats(msgspec.Struct):
-    """The first three fields are gauges. The rest are totals since start-up."""
+    """The first four fields are gauges. The rest are totals since start-up."""
 
     running: int = 0
     waiting: int = 0
     kv_usage: float = 0.0
+    preempted_tokens: int = 0  # In the sequences that wait to be recomputed.
     steps: int = 0
     preemptions: int = 0
     prefix_queries: int = 0
@@ -121,6 +122,11 @@ class SchedulerStats(msgspec.Struct):
     not_finite: int = 0
     loops: dict[str, int] = {}  # By `LoopOutcome`.
     groups: list[GroupStats] = []
+
+    def without_gauges(self) -> "SchedulerStats":
+        return msgspec.structs.replace(
+            self, running=0, waiting=0, kv_usage=0.0, preempted_tokens=0, groups=[]
+        )
 
     def count_verdict(self, entry: ScheduledSequence, result: SequenceResult) -> None:
         if entry.armed:

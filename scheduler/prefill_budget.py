@@ -1,7 +1,13 @@
-"""Limits a step's prompt rows: by their number, and by the context that they attend to."""
+"""Limits a step's prompt rows, by number and by the context they attend to, and divides them."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
+
+from lockstep.scheduler.sequence import Sequence
+
+# However many others pass it, the oldest unfinished prompt keeps one part in this many.
+OLDEST_SHARE = 4
 
 
 def attended_positions(start: int, rows: int) -> int:
@@ -24,19 +30,54 @@ class PrefillBudget(NamedTuple):
 
     def max_rows(self, start: int) -> int:
         """Return the length of the longest chunk that may begin at position `start`."""
-        if self.positions is None:
-            return self.rows
-        return min(self.rows, chunk_length(start, self.positions))
+        if self.positions is None or self.rows <= 0:
+            return max(self.rows, 0)
+        return min(self.rows, chunk_length(start, self.positions)) if self.positions > 0 else 0
 
-    def after(self, start: int, rows: int, goes_on: bool) -> "PrefillBudget":
-        """Return what is left after a chunk. A prompt that `goes_on` leaves nothing.
+    def less(self, rows: int, positions: int | None) -> "PrefillBudget":
+        left = None if self.positions is None else self.positions - (positions or 0)
+        return PrefillBudget(self.rows - rows, left)
 
-        Positions may remain that a new prompt's cheaper rows would fit in, but only the plan's
-        last entry may be an unfinished prompt.
+    def oldest_share(self) -> "PrefillBudget":
+        positions = self.positions and max(self.positions // OLDEST_SHARE, 1)
+        return PrefillBudget(max(self.rows // OLDEST_SHARE, 1), positions)
+
+
+class Prompt(NamedTuple):
+    """What is left to compute of a sequence's known tokens."""
+
+    sequence: Sequence
+    start: int
+    rows: int
+
+
+class Division(NamedTuple):
+    """Where the division of a step's prompt rows stands."""
+
+    budget: PrefillBudget
+    oldest: Sequence | None  # The oldest unfinished prompt, until it has had its rows.
+    kept: PrefillBudget  # The part of the budget that is kept for that one.
+    max_chunk: int
+    # Recurrent state in float16 can be carried to the next step for only one prompt.
+    max_unfinished: int
+
+    def chunks(self, prompts: list[Prompt]) -> Iterator[tuple[Prompt, int, "Division"]]:
+        """Yield each prompt in turn with its rows, which may be none, and with what is then left.
+
+        A prompt that the budget cuts short leaves nothing but what is kept for the oldest.
         """
-        if goes_on:
-            return PrefillBudget(0, 0)
-        if self.positions is None:
-            return PrefillBudget(self.rows - rows, None)
-        positions = self.positions - attended_positions(start, rows)
-        return PrefillBudget(self.rows - rows, positions) if positions > 0 else PrefillBudget(0, 0)
+        budget, oldest, kept, max_chunk, max_unfinished = self
+        for prompt in prompts:
+            oldest = None if prompt.sequence is oldest else oldest
+            wanted = min(prompt.rows, max_chunk)
+            rows = min(wanted, (budget.less(*kept) if oldest else budget).max_rows(prompt.start))
+            if prompt.sequence is self.oldest:
+                rows = max(rows, 1)
+            if rows < prompt.rows and max_unfinished <= bool(oldest):
+                rows = 0
+            elif rows < wanted:
+                budget = kept if oldest else PrefillBudget(0, 0)
+            else:
+                budget = budget.less(rows, attended_positions(prompt.start, rows))
+            max_unfinished -= 0 < rows < prompt.rows
+            yield prompt, rows, Division(budget, oldest, kept, max_chunk, max_unfinished)

@@ -2,7 +2,7 @@
 
 import enum
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from itertools import chain
 
 import msgspec
@@ -41,6 +41,14 @@ class SamplingParams(msgspec.Struct, frozen=True):
         return bool(self.bad_words) or self.allowed_token_ids is not None
 
 
+class Tenancy(msgspec.Struct, frozen=True, array_like=True):
+    """Whose accounts a request is charged to."""
+
+    key: str = ""  # The label of its API key.
+    weight: float = 1.0  # That key's.
+    fairness_id: str = ""  # Without one, the client's request is a flow of its own.
+
+
 class Request(msgspec.Struct, frozen=True):
     id: str
     prompt: list[int]
@@ -53,11 +61,17 @@ class Request(msgspec.Struct, frozen=True):
     # Set if the request was taken before, and then lost its ranks or was withdrawn from them: the
     # tokens that it goes on from. They include any that the loop detector has since undone.
     resumed: list[int] | None = None
+    parent: str = ""  # The id of the client's request, if this is one of its choices.
+    tenancy: Tenancy = Tenancy()
 
+    @property
+    def parent_id(self) -> str:
+        return self.parent or self.id
 
-# The fields that can be large. The choices of a request share them, as the same objects.
-LARGE_FIELDS = ("prompt", "stop_tokens", "cache_salt")
-LARGE_SAMPLING_FIELDS = ("logit_bias", "bad_words", "allowed_token_ids", "grammar")
+    @property
+    def flow(self) -> str:
+        """Its account among those of its API key."""
+        return self.tenancy.fairness_id or self.parent_id
 
 
 class ErrorCode(enum.StrEnum):
@@ -117,16 +131,12 @@ class RequestOutput(msgspec.Struct, frozen=True, array_like=True, gc=False):
     prompt_routed_experts: bytes = b""  # In the first output only: those of all earlier rows.
 
 
-def validate_request(
-    request: Request,
-    vocab_size: int,
-    max_seq_len: int,
-    is_checked: Callable[[object], bool] = lambda part: False,
-) -> Failure | None:
-    """Return why the request can never run, or None if it can.
+def validate_request(request: Request, vocab_size: int, max_seq_len: int) -> Failure | None:
+    """Return why the request can never run, or None if it can."""
+    return validate_length(request, max_seq_len) or _validate_tokens(request, vocab_size)
 
-    `is_checked` says which of its lists have passed before, as parts of another choice.
-    """
+
+def validate_length(request: Request, max_seq_len: int) -> Failure | None:
     length = len(request.prompt)
     if length == 0:
         return Failure(ErrorCode.INVALID_PROMPT, "The prompt is empty.")
@@ -138,6 +148,10 @@ def validate_request(
             f"tokens and {max_tokens} more for the answer exceed it. Shorten the prompt or lower "
             "max_tokens.",
         )
+    return None
+
+
+def _validate_tokens(request: Request, vocab_size: int) -> Failure | None:
     sampling = request.sampling
     if sampling.allowed_token_ids == []:
         return _invalid("`allowed_token_ids` is empty, so it allows no token.")
@@ -147,14 +161,14 @@ def validate_request(
         "`logit_bias`": sampling.logit_bias,
         "`allowed_token_ids`": sampling.allowed_token_ids or (),
     }
-    if sampling.bad_words and not is_checked(sampling.bad_words):
+    if sampling.bad_words:
         if not all(sampling.bad_words):
             return _invalid("An entry of `bad_words` has no tokens.")
         if (total := sum(map(len, sampling.bad_words))) > MAX_BAD_WORDS_TOKENS:
             return _invalid(f"`bad_words` has {total} tokens; the limit is {MAX_BAD_WORDS_TOKENS}.")
         token_lists["`bad_words`"] = list(chain.from_iterable(sampling.bad_words))
     for name, tokens in token_lists.items():
-        for token in (min(tokens), max(tokens)) if tokens and not is_checked(tokens) else ():
+        for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < vocab_size:
                 where = f"outside the vocabulary (0 to {vocab_size - 1}), in {name}"
                 return _invalid(f"Token id {token} is {where}.")

@@ -14,18 +14,18 @@ import structlog
 from lockstep.scheduler.cache.block_table import BlockTable
 from lockstep.scheduler.commands import Command
 from lockstep.scheduler.config import SchedulerConfig, SchedulerStats
+from lockstep.scheduler.fair_queue import FairQueue
 from lockstep.scheduler.group_scheduler import GroupScheduler
 from lockstep.scheduler.loop_detector import Boundary, LoopDetector, LoopOutcome
 from lockstep.scheduler.prefill_pacer import PrefillPacer
 from lockstep.scheduler.reasoning import initial_reasoning_state
 from lockstep.scheduler.request import ErrorCode, Failure, Request, RequestOutput
-from lockstep.scheduler.router import route
+from lockstep.scheduler.router import Lack, route
 from lockstep.scheduler.rules import apply_stops
 from lockstep.scheduler.sequence import NO_SLOT, Proposer, Sequence
 from lockstep.scheduler.speculation.cost_model import StepShape
 from lockstep.scheduler.speculation.policy import DraftPolicy
 from lockstep.scheduler.step_plan import SequenceResult, StepPlan
-from lockstep.scheduler.waiting_queue import WaitingQueue
 
 log = structlog.get_logger()
 
@@ -42,7 +42,11 @@ class Scheduler:
         """Giving `sentence_end_tokens`, which end a line or a sentence, turns loop detection on."""
         self.config = config
         self.on_remove: Callable[[Sequence], None] = lambda sequence: None  # However it ends.
-        self.groups = [GroupScheduler(n, config, self._preempt) for n in range(config.num_groups)]
+        self._queue = FairQueue(config)
+        self.groups = [
+            GroupScheduler(index, config, self._queue, self._preempt)
+            for index in range(config.num_groups)
+        ]
         self._new_proposer = new_proposer
         self._sentence_end_tokens = sentence_end_tokens
         self._draft_policy = DraftPolicy(config) if config.adaptive_drafts else None
@@ -52,7 +56,6 @@ class Scheduler:
             self._pacer = PrefillPacer(config.min_paced_rows, config.prefill_budget)
         self._last_prompt_rows: int | None = None  # None if the last plan was empty.
         self._sequences: dict[str, Sequence] = {}
-        self._waiting = WaitingQueue(config)
         self._arrivals = count()
         self._resting: set[Sequence] = set()
         self._step = 0
@@ -70,11 +73,11 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         """Whether any sequence runs, or is free to."""
-        return bool(self._num_running or self._waiting.ready)
+        return bool(self._num_running or self._queue.has_ready)
 
     @property
     def _num_running(self) -> int:
-        return len(self._sequences) - len(self._waiting)
+        return len(self._sequences) - self._queue.num_waiting
 
     @property
     def _num_free_slots(self) -> int:
@@ -86,7 +89,8 @@ class Scheduler:
             self._stats,
             steps=self._step,
             running=self._num_running,
-            waiting=len(self._waiting),
+            waiting=self._queue.num_waiting,
+            preempted_tokens=self._queue.preempted_tokens,
             kv_usage=sum(group.kv_usage for group in groups) / len(groups),
             groups=groups,
         )
@@ -99,24 +103,21 @@ class Scheduler:
     def sequence(self, request_id: str) -> Sequence:
         return self._sequences[request_id]
 
-    def add_request(self, request: Request) -> Failure | None:
-        """Queue a request, whose id must be unique, or return why it is refused."""
-        if failure := self._waiting.refusal(request, self._num_free_slots):
-            return failure
+    def add_request(self, request: Request) -> Sequence:
+        """Queue a valid request, whose id must be unique."""
         self._sequences[request.id] = sequence = self._new_sequence(request)
         if request.resumed:
             sequence.replay(request.resumed)
-        self._waiting.add(sequence)
-        return None
+        self._queue.add(sequence)
+        return sequence
 
     def abort_request(self, request_id: str) -> None:
         """Drop a request and free what it holds. An id that is not known is ignored."""
         if (sequence := self._sequences.pop(request_id, None)) is None:
             return
+        self._queue.remove(sequence)
         if sequence.slot != NO_SLOT:
             self.groups[sequence.group].free_slot(sequence)
-        else:
-            self._waiting.remove(sequence)
         self.on_remove(sequence)
 
     def abort_all(self) -> None:
@@ -136,21 +137,18 @@ class Scheduler:
         """Keep a sequence in the queue until `release`. One that runs is preempted."""
         if sequence.slot != NO_SLOT:
             self._preempt(sequence)
-        self._waiting.hold(sequence)
+        self._queue.hold(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        self._waiting.release(sequence)
+        self._queue.release(sequence)
 
     def rest(self, sequences: list[Sequence]) -> None:
         """Leave decoding sequences out of the next plan. They keep their slots and blocks."""
         self._resting = set(sequences)
 
     def schedule(self) -> StepPlan:
-        """Plan the next step.
-
-        Only a group's last entry can be a prompt that goes on, and it will be in the next plan too.
-        The runner relies on that to carry recurrent state between a prompt's chunks.
-        """
+        """Plan the next step."""
+        self._queue.begin_step(self._step)
         config, policy, groups = self.config, self._draft_policy, self.groups
         resting, self._resting = self._resting, set()
         running = [each for group in groups for each in group.running if each not in resting]
@@ -158,10 +156,15 @@ class Scheduler:
         max_prompt_rows = self._max_prompt_rows(running)
         for group in groups:
             group.begin_step(resting, max_prompt_rows, num_to_propose)
-        while (ready := self._waiting.ready) and (chosen := route(ready[0], groups)):
-            self._admit(ready[0], chosen)
+        displaced: list[Sequence] = []
+        while self._start_next(displaced):
+            pass
+        for sequence in displaced:
+            self._queue.release(sequence)
+        for group in groups:
+            group.end_step()
 
-        entries = [entry for group in groups for entry in group.entries]
+        entries = [entry for group in groups for entry in group.entries.values()]
         prompt_rows = max(group.prompt_rows for group in groups)
         self._last_shape, self._last_prompt_rows = None, prompt_rows if entries else None
         if entries:
@@ -177,7 +180,7 @@ class Scheduler:
         config = self.config
         if not config.prefix_caching:
             return
-        next_in = self._waiting.ready[: self._num_free_slots + 1]
+        next_in = self._queue.next_in(self._num_free_slots + 1)
         for sequence in chain(*(group.running for group in self.groups), next_in):
             full_blocks = (len(sequence.tokens) - 1) // config.block_size
             if full_blocks > len(sequence.block_hashes):
@@ -232,7 +235,8 @@ class Scheduler:
         max_tokens = request.max_tokens or config.max_seq_len - len(request.prompt)
         return Sequence(
             request=request,
-            precedence=(request.priority, next(self._arrivals)),
+            priority=request.priority,
+            arrival=next(self._arrivals),
             tokens=request.prompt,
             max_length=len(request.prompt) + max_tokens,
             block_table=BlockTable(config.block_size),
@@ -241,9 +245,39 @@ class Scheduler:
             loop_detector=detector,
         )
 
+    def _start_next(self, displaced: list[Sequence]) -> bool:
+        """Start one waiting sequence, for which others may be displaced. Returns whether it did."""
+        for sequence in self._queue.candidates():
+            found = route(sequence, self.groups)
+            while found in (Lack.SLOT, Lack.BLOCKS) and (victim := self._victim_for(sequence)):
+                self.groups[victim.group].withdraw(victim)
+                self._queue.hold(victim)  # Its part of this step has been planned, and is void.
+                displaced.append(victim)
+                found = route(sequence, self.groups)
+            if isinstance(found, GroupScheduler):
+                self._admit(sequence, found)
+                return True
+            # Smaller ones could keep the blocks from a flow for ever.
+            if found is Lack.BLOCKS and not self._queue.is_served(sequence):
+                break
+        return False
+
+    def _victim_for(self, sequence: Sequence) -> Sequence | None:
+        if not (debtor := self._queue.debtor(sequence)):
+            return None
+        victims = (
+            each
+            for group in self.groups
+            if not group.has_run_out and group.has_rows_for(sequence)
+            for each in group.running
+            if self._queue.is_charged_to(each, debtor)
+        )
+        return max(victims, key=self._queue.unimportance, default=None)
+
     def _admit(self, sequence: Sequence, group: GroupScheduler) -> None:
         """Start a waiting sequence in the group that has given it blocks."""
-        self._waiting.remove(sequence)
+        prompts = group.order_with(sequence)
+        self._queue.start(sequence)
         if not sequence.admission:
             self._admissions += 1
             sequence.admission = self._admissions
@@ -252,7 +286,7 @@ class Scheduler:
             if group.prefix_cache.applies_to(sequence):
                 self._stats.prefix_queries += len(sequence.tokens)
                 self._stats.prefix_hits += sequence.cached_tokens
-        group.admit(sequence)
+        group.admit(sequence, prompts)
 
     def _advance(self, sequence: Sequence, result: SequenceResult) -> RequestOutput:
         """Append the step's tokens to the sequence, up to a stop or the end of a loop."""
@@ -339,6 +373,6 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self.groups[sequence.group].free_slot(sequence)
-        self._waiting.add(sequence)
+        self._queue.requeue(sequence)
         if sequence.loop_detector:
             sequence.loop_detector.forget_saved_states()

@@ -20,7 +20,8 @@ NO_SLOT = -1
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     request: Request
-    precedence: tuple[int, int]  # Its priority and its place in the order of arrival. Low wins.
+    priority: int  # The request's, unless it has waited so long that it was given a better one.
+    arrival: int  # Its place in the order of arrival.
     # The prompt, and then the answer so far. Until its admission this is the request's own list,
     # which other choices share.
     tokens: list[int]

@@ -22,8 +22,8 @@ class SequencePlanner:
     def plan(
         self,
         sequence: Sequence,
-        max_rows: int,
-        max_prompt_rows: int,
+        num_tokens: int,
+        max_drafts: int,
         num_to_propose: int,
         num_older: int,
     ) -> ScheduledSequence | None:
@@ -34,7 +34,7 @@ class SequencePlanner:
         config, table = self._config, sequence.block_table
         blocks_on_ranks = 0 if sequence.starts_slot else len(table.blocks)
         decoding, start = sequence.decoding, table.length
-        end = start + (1 if decoding else min(sequence.num_uncomputed, max_rows, max_prompt_rows))
+        end = start + num_tokens
         tokens = sequence.tokens[start:end]
         armed = _is_armed(sequence)
 
@@ -42,7 +42,7 @@ class SequencePlanner:
             next_prompt_token, drafts, num_to_propose = sequence.tokens[end], [], 0
         else:
             next_prompt_token = None
-            drafts = _drafts_to_verify(sequence, max_rows - len(tokens), armed)
+            drafts = _drafts_to_verify(sequence, max_drafts, armed)
         # Reserve as if every draft will be accepted. Going without drafts beats preempting.
         if not self._reserve(table, end + len(drafts) + config.lookahead_slots(num_to_propose)):
             drafts, num_to_propose = [], min(num_to_propose, 1)
@@ -151,10 +151,10 @@ def _slot_sampling(sequence: Sequence) -> SlotSampling:
     )
 
 
-def _drafts_to_verify(sequence: Sequence, max_rows: int, armed: bool) -> list[int]:
+def _drafts_to_verify(sequence: Sequence, max_drafts: int, armed: bool) -> list[int]:
     if not sequence.drafts:
         return []
-    drafts = sequence.drafts[: min(max_rows, sequence.tokens_left - 1, sequence.drafts_to_verify)]
+    drafts = sequence.drafts[: min(max_drafts, sequence.tokens_left - 1, sequence.drafts_to_verify)]
     if armed:
         drafts = armed_drafts(drafts, sequence.request.sampling, sequence.reasoning_state.stage)
     if sequence.loop_detector:

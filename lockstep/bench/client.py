@@ -101,7 +101,7 @@ class Client:
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self._api_key = api_key
-        self._url = url.rstrip("/").removesuffix("/v1")
+        self.url = url.rstrip("/").removesuffix("/v1")
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self._rotations = itertools.count()
 
@@ -266,7 +266,7 @@ class Client:
     def _open(self, route: str, body: object) -> Iterator[IO[bytes]]:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
-            self._url + route, data, {"content-type": "application/json"}
+            self.url + route, data, {"content-type": "application/json"}
         )
         if self._api_key:
             request.add_unredirected_header("authorization", f"Bearer {self._api_key}")

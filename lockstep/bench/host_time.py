@@ -66,7 +66,6 @@ def roomy_config(
         vocab_size=vocab_size,
         max_seq_len=max_seq_len,
         max_batch_size=slots,
-        max_queue_size=0,
         token_budget=slots * context,
         prefill_budget=slots * context,
         block_size=BLOCK_SIZE,

@@ -21,7 +21,7 @@ SERVER_MODULE = "vllm.entrypoints.openai.api_server"
 LOOPBACK = "127.0.0.1"
 OPTIONS = (
     f"--host {LOOPBACK} --no-enable-prefix-caching --generation-config vllm "
-    f"--max-model-len {WORKLOAD_CONTEXT} --max-num-seqs {STREAMS}"
+    f"--max-model-len {WORKLOAD_CONTEXT}"
 )
 VARIABLES = {
     "VLLM_CPU_KVCACHE_SPACE": "1",  # In GiB. By default it takes most of the machine's memory.
@@ -38,12 +38,12 @@ def check_venv(venv: Path) -> None:
 
 
 @contextmanager
-def run_vllm(venv: Path, model: Path, threads: int) -> Iterator[Client]:
+def run_vllm(venv: Path, model: Path, threads: int, streams: int = STREAMS) -> Iterator[Client]:
     """Serve the model's folder on a free port, and stop the server afterwards."""
     with socket.create_server((LOOPBACK, 0)) as listener:
         port = listener.getsockname()[1]
     command = [str(venv / PYTHON), "-m", SERVER_MODULE, "--model", str(model), "--port", str(port)]
-    command += OPTIONS.split()
+    command += [*OPTIONS.split(), "--max-num-seqs", str(streams)]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=log, env=_variables(venv, threads), start_new_session=True

@@ -3,21 +3,31 @@
 import argparse
 import ipaddress
 import os
+import re
 import socket
+import tomllib
+from pathlib import Path
 
+import msgspec
 import structlog
 
-from lockstep.config import ADMIN_KEY_VARIABLE, API_KEY_VARIABLES, Keys
+from lockstep.config import ADMIN_KEY_VARIABLE, ADMIN_LABEL, API_KEY_VARIABLES, ApiKey, Keys
 from lockstep.model.errors import ModelError
 
 log = structlog.get_logger()
 
+LABEL = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
 
 def read_keys(arguments: argparse.Namespace) -> Keys:
     """Return the keys of the flags, or else of the environment. Raises ModelError."""
-    api = arguments.api_key or [*filter(None, [_from_environment(*API_KEY_VARIABLES)])]
     admin = arguments.admin_key or _from_environment(ADMIN_KEY_VARIABLE)
-    return Keys(list(dict.fromkeys(api)), admin)
+    if arguments.api_key_file:
+        if arguments.api_key:
+            raise ModelError("Give --api-key or --api-key-file, and not both.")
+        return Keys(_read_key_file(arguments.api_key_file), admin)
+    api = arguments.api_key or [*filter(None, [_from_environment(*API_KEY_VARIABLES)])]
+    return Keys.numbered(api, admin)
 
 
 def check_access(keys: Keys, host: str, has_controls: bool) -> None:
@@ -34,6 +44,34 @@ def check_access(keys: Keys, host: str, has_controls: bool) -> None:
             f"there is no API key, so anyone who can reach {host} can use the server, and all "
             f"share its cache: set {API_KEY_VARIABLES[0]}"
         )
+
+
+def _read_key_file(path: Path) -> dict[str, ApiKey]:
+    """No message may quote a key. A label is safe to quote once it has been checked."""
+    try:
+        tables = tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read --api-key-file {path} as TOML: {error}") from None
+    if not tables:
+        raise ModelError(f"--api-key-file {path} has no keys.")
+    keys: dict[str, ApiKey] = {}
+    labels: dict[str, str] = {}
+    for number, (label, table) in enumerate(tables.items(), 1):
+        if not (LABEL.fullmatch(label) and isinstance(table, dict)) or label == ADMIN_LABEL:
+            raise ModelError(
+                f'Entry {number} of {path} must be a [label] with key = "..." under it. A label '
+                f"has 1 to 64 letters, digits, _ or -, and is not {ADMIN_LABEL}."
+            )
+        try:
+            entry = msgspec.convert(table, ApiKey)
+        except msgspec.ValidationError as error:
+            raise ModelError(f"[{label}] in {path} is not valid: {error}") from None
+        if not (key := entry.key.strip()):
+            raise ModelError(f"[{label}] in {path} has an empty key.")
+        if labels.setdefault(key, label) != label:
+            raise ModelError(f"[{labels[key]}] and [{label}] in {path} have the same key.")
+        keys[label] = msgspec.structs.replace(entry, key=key)
+    return keys
 
 
 def _from_environment(*names: str) -> str | None:

@@ -15,9 +15,9 @@ from lockstep.ranks.options import DEFAULT_MODEL, Options
 # The benchmark's suites. The first four can also measure a server that is already running.
 SUITES = (
     "speed", "sampling", "latency", "long", "int8", "drafts", "drafters", "placement", "overheads",
-    "limit", "prefill", "memory", "crosscheck", "faults", "scrape", "isolation", "quantized",
-    "kv-cache", "peers", "groups", "group-faults", "scale", "resume", "restarts", "weight-updates",
-    "python",
+    "limit", "prefill", "memory", "crosscheck", "faults", "scrape", "front-end", "isolation",
+    "quantized", "kv-cache", "peers", "groups", "group-faults", "scale", "resume", "restarts",
+    "weight-updates", "python",
 )  # fmt: skip
 # The weight formats that the limit suite can measure.
 BENCH_FORMATS = ("stored", "int8", "int4", "fp8", "mxfp4", "nvfp4")
@@ -35,6 +35,9 @@ def _add_serve_arguments(add: AddArgument) -> None:
     add("--api-key", type=api_key, nargs="+", metavar="KEY",
         help="Require clients to send one of these keys (default: the value of LOCKSTEP_API_KEY or "
              "VLLM_API_KEY, if set).")
+    add("--api-key-file", type=Path, metavar="FILE",
+        help="Read the keys from this TOML file, which gives each a label, a weight and its "
+             "highest priority.")
     add("--admin-key", type=api_key, metavar="KEY",
         help="Require this key for the routes that control the server (default: the value of "
              "LOCKSTEP_ADMIN_KEY, or else the only API key).")
@@ -53,6 +56,7 @@ def _add_plan_arguments(add: AddArgument) -> None:
     # These are ignored. They are accepted so that a command line for `serve` works unchanged.
     add("--port", help=argparse.SUPPRESS)
     add("--api-key", nargs="+", help=argparse.SUPPRESS)
+    add("--api-key-file", help=argparse.SUPPRESS)
     add("--admin-key", help=argparse.SUPPRESS)
 
 

@@ -127,6 +127,13 @@ def _add_engine_flags(add: AddArgument) -> None:
     add("--max-prefill-tokens", "--max-num-batched-tokens", type=token_count(1, 2**17), metavar="N",
         help="Process at most this many prompt tokens in one step (default: 1024 on CPU, 8192 on "
              "CUDA).")
+    add("--long-prefill-token-threshold", type=token_count(0), metavar="N",
+        help="Process at most this many tokens of any one prompt in a step (default: 0, which is "
+             "no limit).")
+    add("--scheduling-policy", choices=["fair", "priority", "fcfs"],
+        help="With fair, the default, tenants share the server within each priority. With "
+             "priority, requests run by priority and then by arrival. With fcfs they run by "
+             "arrival, and one that has a priority is refused.")
     add("--block-size", type=int_range(1, 1024), metavar="N",
         help="Store this many tokens in each KV cache block (default: 16, or 128 for DeepSeek-V4).")
     add("--kv-cache-dtype", **_choice(KV_DTYPES, KV_DTYPE_ADVICE, KV_DTYPE_ALIASES),
@@ -260,9 +267,6 @@ def _add_request_flags(add: AddArgument) -> None:
     add("--share-prefix-cache", action=argparse.BooleanOptionalAction,
         help="Let all API keys use each other's cached prefixes, by which one can find out what "
              "another has asked (default: off).")
-    add("--scheduling-policy", choices=["priority", "fcfs"],
-        help="With fcfs, requests run in the order of their arrival, and one that has a priority "
-             "is refused (default: priority).")
     add("--tokenizer-mode", **_choice(TOKENIZER_MODES, TOKENIZER_ADVICE),
         help="With deepseek_v32 or deepseek_v4, write prompts in that model's encoding instead of "
              "by a chat template (default: auto).")

@@ -66,7 +66,7 @@ IGNORED_WITH_VALUE = """
     --dcp-comm-backend --decode-context-parallel-size --distributed-executor-backend
     --distributed-timeout-seconds --eplb-config --expert-placement-strategy
     --gdn-prefill-backend --guided-decoding-backend --kernel-config --kv-offloading-backend
-    --kv-offloading-size --limit-mm-per-prompt --linear-backend --long-prefill-token-threshold
+    --kv-offloading-size --limit-mm-per-prompt --linear-backend
     --lora-dtype --mamba-backend --mamba-block-size --mamba-cache-mode --max-cpu-loras
     --max-cudagraph-capture-size --max-log-len --max-long-partial-prefills --max-lora-rank
     --max-loras --max-num-partial-prefills --max-parallel-loading-workers

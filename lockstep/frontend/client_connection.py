@@ -58,7 +58,7 @@ class ClientConnection:
         engine = self._service.engine
         reader, self._writer = await asyncio.open_connection(sock=connection, limit=MAX_LINE_BYTES)
         receiving = asyncio.create_task(self._receive(reader))
-        await engine.draining.wait()
+        await engine.state.until_stopping()
         while self._calls:
             await asyncio.wait(self._calls.values())
         receiving.cancel()
@@ -94,8 +94,8 @@ class ClientConnection:
         if route == GENERATE:
             return await self._generate(msgspec.json.decode(data, type=_Generate))
         if route == READY:
-            await engine.wait_until_ready()
-            engine.check_available()
+            await engine.state.until_ready()
+            engine.state.check_available()
             return Limits(engine.limits.world_size, engine.limits.max_batch_size)
         if route == TENSORS and (record := engine.record):
             config = record.model.configs["config.json"]

@@ -1,15 +1,20 @@
 """The front end's client of rank 0. It keeps the open requests, which can outlive the ranks."""
 
 import asyncio
+from itertools import groupby
+from operator import attrgetter
 
 import structlog
 from msgspec.structs import replace
 
 from lockstep.frontend.errors import ApiError
-from lockstep.frontend.open_request import RESUME_MISMATCH, OpenRequest, Outputs, ServedBy
+from lockstep.frontend.open_request import RESUME_MISMATCH, OpenRequest
 from lockstep.frontend.outbox import MAX_CRASHES, Outbox
+from lockstep.frontend.queue_room import SHED, QueueRoom
 from lockstep.frontend.rank_link import RankLink
 from lockstep.frontend.request_metrics import RequestMetrics
+from lockstep.frontend.state import SHUTTING_DOWN, Gate, Ranks, ServerState
+from lockstep.frontend.submission import ServedBy, Submission
 from lockstep.ranks.leader.protocol import (
     Abort,
     Control,
@@ -26,20 +31,12 @@ from lockstep.ranks.leader.protocol import (
 from lockstep.ranks.model_record import ModelRecord
 from lockstep.scheduler.commands import CommandResult
 from lockstep.scheduler.config import SchedulerStats
-from lockstep.scheduler.queue_load import QueueLoad
-from lockstep.scheduler.request import ErrorCode, Failure, Request, RequestOutput
-from lockstep.scheduler.waiting_queue import queue_is_full
+from lockstep.scheduler.request import ErrorCode, Failure, RequestOutput
 
 log = structlog.get_logger()
 
 # A request is aborted if its client falls this many steps behind.
 MAX_BACKLOG_STEPS = 1024
-# One place of the queue in this many is kept for requests of one choice, so that a few requests of
-# many choices cannot shut out everyone else.
-SINGLE_CHOICE_SHARE = 16
-LOADING = Failure(ErrorCode.UNAVAILABLE, "The model is still loading.")
-DRAINING = Failure(ErrorCode.UNAVAILABLE, "The server is draining.")
-SHUTTING_DOWN = Failure(ErrorCode.UNAVAILABLE, "The server is shutting down.")
 REPEATED_CRASH = Failure(
     ErrorCode.REPEATED_CRASH,
     f"The ranks crashed {MAX_CRASHES} times while this request ran, so it may be the cause.",
@@ -54,7 +51,7 @@ class RanksLost(ApiError):
 
 
 class EngineClient:
-    """Submits requests, routes their outputs back, and tracks whether the server takes any."""
+    """Submits requests, routes their outputs back, and tells `state` what becomes of the ranks."""
 
     def __init__(self) -> None:
         # The latest that rank 0 has reported.
@@ -63,71 +60,57 @@ class EngineClient:
         self.phase_seconds: dict[str, float] = {}
         self.expert_load = ExpertLoad()
 
+        self.state = ServerState()
         self.link = RankLink(self._on_message)
         self.outbox = Outbox()
         self.request_metrics = RequestMetrics()
-        self.restarts = self.resumed_requests = 0
+        self.resumed_requests = 0
         self.record: ModelRecord | None = None  # None until the first ranks have loaded.
         self.served_by = ServedBy()
         self.loaded = asyncio.Queue[EngineReady]()  # It gets one for each start of the ranks.
-        self.started = asyncio.Event()
-        self.ready = asyncio.Event()  # Unlike `started`, it is clear while the ranks restart.
-        self.draining = asyncio.Event()
-        self.closed = asyncio.Event()
-        self.no_weights: Failure | None = None
-        self._has_ranks = False  # Whether those at the other end of the link are still there.
-        self._stopping: Failure | None = None
         self._introduction: FrontendReady | None = None
         self._shutdown: Shutdown | None = None
         self._control: asyncio.Future[CommandResult] | None = None
         self._open: dict[str, OpenRequest] = {}
-        # The open requests that have not had a slot yet, and what they hold.
-        self._queued: dict[str, Request] = {}
-        self._queue_load = QueueLoad()
+        self._room = QueueRoom()
 
     @property
     def is_holding(self) -> bool:
         """Whether requests wait here, because the ranks are restarting, paused or asleep."""
-        return not self.ready.is_set() or self.outbox.is_holding
+        return self.state.gate is not Gate.OPEN or self.outbox.num_unsent > 0
 
     @property
     def has_unfinished_requests(self) -> bool:
         """Whether any open request has been to the ranks."""
         return any(request.was_sent for request in self._open.values())
 
-    def check_available(self) -> None:
-        """Raise an ApiError with status 503 unless the server takes requests."""
-        if failure := self._stopping or self.no_weights or (not self.started.is_set() and LOADING):
-            raise ApiError.from_failure(failure)
+    def submit(self, submission: Submission) -> None:
+        """Take a request, whose outputs are then put into it.
 
-    def submit(self, requests: list[Request]) -> Outputs:
-        """Take requests, and return the one queue that gets all their outputs.
-
-        The choices of one prompt should be neighbours, and share their large fields as the same
-        objects. What the queue cannot take is refused here, whole, with an ApiError.
-        The caller must abort any request that it does not read to its end.
+        What the queue cannot take is refused here, whole, with an ApiError. The caller must abort
+        any choice that it does not read to its end.
         """
         # Draining is no reason to refuse here: this request arrived before the drain began.
-        if self.closed.is_set() or self.no_weights:
-            self.check_available()
-        self._check_room(requests)
-        queue: Outputs = asyncio.Queue()
-        max_backlog = MAX_BACKLOG_STEPS * len(requests)
-        opened = [OpenRequest(each, queue, max_backlog, self.is_holding) for each in requests]
-        for request, each in zip(requests, opened, strict=True):
-            self._open[request.id], self._queued[request.id] = each, request
-            self._queue_load.add(request)
-        self.request_metrics.on_submit(requests)
+        if self.state.is_closed or self.state.no_weights:
+            self.state.check_available()
+        for shed in self._room.to_shed(submission, self.limits, self.stats.preempted_tokens):
+            for request in shed.requests:
+                self._close(request.id, answered=False)
+            shed.put(RequestOutput(shed.requests[0].id, failure=SHED), self.served_by)
+        opened = [
+            OpenRequest(request, submission, index // submission.n, self.is_holding)
+            for index, request in enumerate(submission.requests)
+        ]
+        self._open |= {each.request.id: each for each in opened}
+        self._room.add(submission)
+        self.request_metrics.on_submit(submission)
         self.outbox.add(opened)
         self.send_due()
-        return queue
 
     def abort(self, request_id: str, answered: bool = False) -> None:
-        """Stop a request if it is still open. `answered` means that it has met a stop string."""
-        if request_id in self._open:
-            if self._forget(request_id, answered):
-                self.link.send(Abort(request_id, answered))
-            self.send_due()
+        """Stop a choice if it is still open. `answered` means that it has met a stop string."""
+        self._close(request_id, answered)
+        self.send_due()
 
     def end_all(self, failure: Failure | None) -> None:
         """End the open requests, which no rank is running, with a failure or else as aborted."""
@@ -135,23 +118,28 @@ class EngineClient:
             self._forget(request_id, answered=False)
             reason = None if failure else "abort"
             output = RequestOutput(request_id, [], request.cached_tokens, reason, failure)
-            request.queue.put_nowait((output, self.served_by))
+            request.submission.put(output, self.served_by)
 
     def send_due(self) -> None:
-        if self.ready.is_set() and (due := self.outbox.due()):
-            self.resumed_requests += sum(bool(request.history) for request in due)
-            self.link.send(Submit.pack([each.to_send(self.limits.max_seq_len) for each in due]))
+        for _, neighbours in groupby(self.outbox.due(self.state.gate), attrgetter("submission")):
+            choices = list(neighbours)
+            self.resumed_requests += sum(bool(each.history) for each in choices)
+            requests = [each.to_send(self.limits.max_seq_len) for each in choices]
+            self.link.send(Submit.pack(requests, [each.prompt_index for each in choices]))
 
     def serve(self, record: ModelRecord, weight_version: str | None) -> None:
         """Note which model the ranks have from now on."""
-        self.record, self.no_weights = record, None
-        self.served_by = ServedBy(record.fingerprint(), weight_version)
+        self.record, self.served_by = record, ServedBy(record.fingerprint(), weight_version)
+        self.state.set_no_weights(None)
         for request in self._open.values():
             request.can_repeat = False
 
+    def name_weights(self, weight_version: str) -> None:
+        self.served_by = self.served_by._replace(weight_version=weight_version)
+
     async def control(self, message: Control) -> CommandResult:
         """Have rank 0 carry out a message. Requests must be held meanwhile. Raises `RanksLost`."""
-        if not self._has_ranks:
+        if self.state.ranks is Ranks.ABSENT:
             raise RanksLost("The ranks are restarting. Try again.")
         self._control = asyncio.Future()
         self.link.send(message)
@@ -160,7 +148,7 @@ class EngineClient:
     def connect(self, address: str) -> None:
         """Connect to ranks that are starting. Any before them have said all that they will."""
         self.link.connect(address)
-        self._has_ranks = True
+        self.state.ranks_connected()
         for request in self.outbox.count_crash(list(self._open.values())):
             log.error("a request was running in repeated crashes", request=request.request.id)
             self._deliver(RequestOutput(request.request.id, failure=REPEATED_CRASH))
@@ -174,56 +162,42 @@ class EngineClient:
 
     def shut_down(self, status: int) -> None:
         self._shutdown = Shutdown(status)
-        if self.ready.is_set():
+        if self.state.is_ready:
             self.link.send(self._shutdown)
 
     def note_ready(self) -> None:
         """Let requests go to ranks that have loaded, and have been given the right weights."""
-        if not self._has_ranks:
-            return
-        self.started.set()
-        self.ready.set()
+        self.state.ranks_ready()
         self.send_due()
-        if self._shutdown:
+        if self._shutdown and self.state.is_ready:
             self.link.send(self._shutdown)
 
     def note_restart(self, cause: str) -> None:
-        self.restarts, self._has_ranks = self.restarts + 1, False
-        self.ready.clear()
+        self.state.ranks_lost()
         self._fail_control(f"The ranks are restarting: {cause}. Try again.")
-        self.stats = replace(self.stats, running=0, waiting=0, kv_usage=0.0, groups=[])
+        self.stats = self.stats.without_gauges()
 
     def drain(self, seconds: float) -> None:
         """Refuse new requests from now on, and fail those that are still open after `seconds`."""
-        self._stopping = DRAINING
-        self.draining.set()
+        self.state.drain()
         asyncio.get_running_loop().call_later(seconds, self.close, SHUTTING_DOWN)
 
     def close(self, failure: Failure) -> None:
         """End all open requests with `failure`, and refuse any new ones with it."""
-        if not self.closed.is_set():
-            self._stopping = failure
+        if not self.state.is_closed:
+            self.state.close(failure)
             self.end_all(failure)
             self._fail_control(failure.message)
-            self.draining.set()
-            self.closed.set()
-
-    async def wait_until_ready(self) -> bool:
-        """Wait for start-up, or a restart, to end. Returns whether the server is still there."""
-        waits = [asyncio.create_task(event.wait()) for event in (self.ready, self.closed)]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        for wait in waits:
-            wait.cancel()
-        return not self.closed.is_set()
 
     def _on_message(self, message: ToFrontend) -> None:
         match message:
             case Started():
                 self.request_metrics.on_scheduled(message.request_ids, message.when)
                 for request_id in message.request_ids:
-                    self._leave_queue(request_id)
                     if request := self._open.get(request_id):
-                        request.is_running = True
+                        if not request.has_started:
+                            self._room.note_start(request.submission)
+                        request.has_started = request.is_running = True
             case StepUpdate():
                 self.stats, self.phase_seconds = message.stats, message.phase_seconds
                 for output in message.outputs:
@@ -241,11 +215,12 @@ class EngineClient:
         request_id = received.request_id
         if not ((request := self._open.get(request_id)) and (output := request.take(received))):
             return
+        submission = request.submission
         self.request_metrics.on_output(output)
         if output.failure is RESUME_MISMATCH:
             log.error("a resumed request did not repeat its last token", request=request_id)
             self.abort(request_id)
-        elif request.queue.qsize() >= request.max_backlog:
+        elif submission.backlog >= MAX_BACKLOG_STEPS * len(submission.requests):
             self.abort(request_id)
             message = f"The client fell more than {MAX_BACKLOG_STEPS} steps behind its stream."
             output = RequestOutput(request_id, failure=Failure(ErrorCode.CLIENT_TOO_SLOW, message))
@@ -254,36 +229,19 @@ class EngineClient:
             self.send_due()
         elif self.outbox.clear_of_suspicion(request):
             self.send_due()
-        request.queue.put_nowait((output, self.served_by))
+        submission.put(output, self.served_by)
+
+    def _close(self, request_id: str, answered: bool) -> None:
+        if request_id in self._open and self._forget(request_id, answered):
+            self.link.send(Abort(request_id, answered))
 
     def _forget(self, request_id: str, answered: bool) -> bool:
         """Close a request. Returns whether the ranks have it."""
-        self._leave_queue(request_id)
+        request = self._open.pop(request_id)
+        self._room.note_end(request.submission, request.has_started)
         self.request_metrics.on_finish(request_id, answered)
-        return self.outbox.remove(self._open.pop(request_id))
+        return self.outbox.remove(request)
 
     def _fail_control(self, message: str) -> None:
         if self._control and not self._control.done():
             self._control.set_exception(RanksLost(message))
-
-    def _check_room(self, requests: list[Request]) -> None:
-        capacity = self.limits.max_batch_size + self.limits.max_queue_size
-        if len(requests) > capacity:
-            raise ApiError(f"{len(requests)} choices are more than the server holds ({capacity}).")
-        tokens = sum({id(request.prompt): len(request.prompt) for request in requests}.values())
-        max_tokens = self.limits.max_queue_tokens
-        if max_tokens and tokens > max_tokens:
-            raise ApiError(
-                f"These prompts have {tokens} prompt tokens in all, and the queue holds "
-                f"{max_tokens}. Send fewer prompts at once."
-            )
-        if len(requests) > 1 and self._open:
-            capacity -= self.limits.max_queue_size // SINGLE_CHOICE_SHARE
-        if len(self._open) + len(requests) > capacity:
-            raise ApiError.from_failure(queue_is_full(self.limits.max_queue_size))
-        if failure := self._queue_load.refusal(requests, max_tokens):
-            raise ApiError.from_failure(failure)
-
-    def _leave_queue(self, request_id: str) -> None:
-        if request := self._queued.pop(request_id, None):
-            self._queue_load.remove(request)

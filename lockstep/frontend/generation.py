@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from lockstep.frontend.open_request import ServedBy
 from lockstep.frontend.protocol.options import Json
+from lockstep.frontend.submission import ServedBy
 from lockstep.frontend.text.output import OutputProcessor
 from lockstep.frontend.text.tokenizer import Tokenizer
 from lockstep.frontend.token_trace import TokenTrace

@@ -9,7 +9,8 @@ import socket
 import structlog
 
 from lockstep.config import FrontendArgs
-from lockstep.frontend.engine_client import SHUTTING_DOWN, EngineClient
+from lockstep.frontend.engine_client import EngineClient
+from lockstep.frontend.state import SHUTTING_DOWN
 from lockstep.launch.signals import STOP_SIGNALS
 from lockstep.monitor.protocol import (
     GRACE_SECONDS,
@@ -73,8 +74,8 @@ class HeartbeatClient:
         """Send heartbeats until the supervisor falls silent, and then kill it."""
         engine, args = self._engine, self._args
         async for seconds in ticks():
-            send(writer, Heartbeat(engine.ready.is_set()))
-            if engine.started.is_set():
+            send(writer, Heartbeat(engine.state.is_ready))
+            if engine.state.has_started:
                 self._silent_seconds += seconds
             if self._silent_seconds > args.step_timeout + GRACE_SECONDS:
                 break

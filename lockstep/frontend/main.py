@@ -38,15 +38,15 @@ async def serve(service: Service, task: ServeTask, listener: socket.socket) -> i
     serving = asyncio.create_task(server.serve([listener]))
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    if await engine.wait_until_ready():
+    if await engine.state.until_ready():
         log.info("serving", model=service.model.names[0], url=url)
     # The port stays open during a drain, so that new clients are told why they are refused.
-    await engine.draining.wait()
-    while server.server_state.tasks and not engine.closed.is_set():
+    await engine.state.until_stopping()
+    while server.server_state.tasks and not engine.state.is_closed:
         await asyncio.sleep(POLL_SECONDS)
     server.should_exit = True
     # uvicorn finishes only when even a slow client has received all of its answer.
-    while not (serving.done() or engine.closed.is_set()):
+    while not (serving.done() or engine.state.is_closed):
         await asyncio.sleep(POLL_SECONDS)
     await asyncio.wait([serving], timeout=FLUSH_SECONDS)
     return 0
@@ -83,7 +83,7 @@ async def answer_prompt(service: Service, task: PromptTask) -> int:
 
 
 async def _after_startup(engine: EngineClient, work: Callable[[], Awaitable[int]]) -> int:
-    return await work() if await engine.wait_until_ready() else 1
+    return await work() if await engine.state.until_ready() else 1
 
 
 def _prepare_task(args: FrontendArgs, service: Service) -> Awaitable[int]:
@@ -120,6 +120,11 @@ async def main(args: FrontendArgs) -> None:
             each.cancel()
 
 
+def tune_collector() -> None:
+    """Keep collections from walking the libraries' objects, which would hold up the streams."""
+    gc.freeze()
+
+
 def _begin(
     args: FrontendArgs, engine: EngineClient, folder: str
 ) -> tuple[Service, Awaitable[int]] | None:
@@ -135,6 +140,6 @@ def _begin(
         return None
     eos_tokens = sorted(model.eos_tokens)
     info = TokenizerInfo(model.tokenizer.to_json(), eos_tokens, model.sentence_end_tokens)
-    gc.freeze()  # Collections would walk the libraries' objects, and hold up the streams.
+    tune_collector()
     engine.introduce(FrontendReady(tokenizer=info, digests=model.digests))
     return service, task

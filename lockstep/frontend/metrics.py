@@ -132,7 +132,7 @@ class Metrics:
 
     def _cache_config(self) -> Iterator[Metric]:
         """Yield the KV cache's size once it is known, as the Gateway API's router reads it."""
-        if not self._engine.started.is_set():
+        if not self._engine.state.has_started:
             return
         limits = self._engine.limits
         labels = VLLM_ENGINE | {
@@ -170,10 +170,10 @@ class Metrics:
         engine, controller = self._engine, self._controller
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, text, value in (
-            (counter, "restarts", "Restarts of the ranks after a fault.", engine.restarts),
+            (counter, "restarts", "Restarts of the ranks after a fault.", engine.state.restarts),
             (counter, "resumed_requests", "Answers resumed in mid-text.", engine.resumed_requests),
             (counter, "weight_updates", "Changes of the weights.", controller.num_updates),
-            (gauge, "paused", "1 while paused or asleep.", controller.is_stopped),
+            (gauge, "paused", "1 while paused or asleep.", engine.state.is_stopped),
         ):
             yield kind(f"lockstep:{name}", text, value)
 

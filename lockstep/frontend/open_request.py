@@ -1,11 +1,10 @@
-"""A request that has been accepted, with all that it takes to go on with it on other ranks."""
+"""A choice that has been accepted, with all that it takes to go on with it on other ranks."""
 
-import asyncio
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from lockstep.frontend.submission import Submission
 from lockstep.scheduler.request import ErrorCode, Failure, Request, RequestOutput
 
 RESUME_MISMATCH = Failure(
@@ -15,27 +14,18 @@ RESUME_MISMATCH = Failure(
 )
 
 
-class ServedBy(NamedTuple):
-    """The model as it was when a token was made."""
-
-    fingerprint: str = ""
-    weight_version: str | None = None  # None unless weights can be updated.
-
-
-Outputs = asyncio.Queue[tuple[RequestOutput, ServedBy]]
-
-
 @dataclass(slots=True, eq=False)
 class OpenRequest:
     request: Request
-    queue: Outputs
-    max_backlog: int
+    submission: Submission  # The client's request, of which this is one choice.
+    prompt_index: int  # Which of that one's prompts it has.
     was_held: bool  # Whether it arrived while the ranks took no requests.
     # Every token so far, including any that the loop detector has since undone.
     history: list[int] = field(default_factory=list)
     # Whether the present weights gave the last of them, and so must give it again.
     can_repeat: bool = False
     was_sent: bool = False  # To any ranks, at any time.
+    has_started: bool = False  # Whether it has had a slot, on any ranks.
     is_running: bool = False  # Whether it has had a slot since it was last sent.
     crashes: int = 0  # How many it was running in.
     cached_tokens: int = 0  # As the client was first told.

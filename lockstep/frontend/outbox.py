@@ -5,24 +5,16 @@ have a new token. Ranks compute the same bits again, so a request that crashes t
 at that point, and the others are not blamed with it.
 """
 
-import enum
-
 from lockstep.frontend.open_request import OpenRequest
+from lockstep.frontend.state import Gate
 
 MAX_CRASHES = 2
 # They go back one at a time, unless that would take more rounds than this.
 MAX_ROUNDS = 32
 
 
-class Gate(enum.Enum):
-    OPEN = enum.auto()
-    FINISHING = enum.auto()  # Only requests that have been sent before go to the ranks.
-    CLOSED = enum.auto()
-
-
 class Outbox:
     def __init__(self) -> None:
-        self.gate = Gate.OPEN
         # Each of these is a set in the order of arrival.
         self._unsent: dict[OpenRequest, None] = {}
         self._suspects: dict[OpenRequest, None] = {}  # These are unsent too.
@@ -32,10 +24,6 @@ class Outbox:
     @property
     def num_unsent(self) -> int:
         return len(self._unsent)
-
-    @property
-    def is_holding(self) -> bool:
-        return self.gate is not Gate.OPEN or bool(self._unsent)
 
     def add(self, requests: list[OpenRequest]) -> None:
         self._unsent |= dict.fromkeys(requests)
@@ -74,15 +62,15 @@ class Outbox:
         self._round_size = -(-len(self._suspects) // MAX_ROUNDS)
         return [each for each in blamed if each.crashes >= MAX_CRASHES]
 
-    def due(self) -> list[OpenRequest]:
+    def due(self, gate: Gate) -> list[OpenRequest]:
         """Remove and return the requests that are to be sent now."""
-        if self.gate is Gate.CLOSED or self._on_trial:
+        if gate is Gate.CLOSED or self._on_trial:
             return []
         if self._suspects:
             due = list(self._suspects)[: self._round_size]
             self._on_trial = set(due)
         else:
-            due = [each for each in self._unsent if each.was_sent or self.gate is Gate.OPEN]
+            due = [each for each in self._unsent if each.was_sent or gate is Gate.OPEN]
         for request in due:
             del self._unsent[request]
             self._suspects.pop(request, None)

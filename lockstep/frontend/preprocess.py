@@ -24,7 +24,7 @@ from lockstep.frontend.tools.plan import ANSWER, OutputPlan, plan_output
 from lockstep.frontend.tools.rules import Rules
 from lockstep.ranks.leader.protocol import EngineReady
 from lockstep.scheduler.reasoning import ReasoningParams, ReasoningStage
-from lockstep.scheduler.request import ErrorCode, Request, SamplingParams, validate_request
+from lockstep.scheduler.request import ErrorCode, Request, SamplingParams, Tenancy, validate_request
 
 # This bounds the size of a response. It counts every alternative of every token of every choice.
 MAX_LOGPROBS = 1_000_000
@@ -47,7 +47,8 @@ class PreparedRequest:
                 # A prompt's choices have consecutive seeds, which wrap round in 64 signed bits.
                 seed = (prompt.sampling.seed + number + 2**63) % 2**64 - 2**63
                 sampling = replace(prompt.sampling, seed=seed, grammar=grammar)
-                request = replace(prompt, id=f"{generation_id}-{len(choices)}", sampling=sampling)
+                request_id = f"{generation_id}-{len(choices)}"
+                request = replace(prompt, id=request_id, parent=generation_id, sampling=sampling)
                 choices.append(OutputProcessor(len(choices), request, self.settings))
         return choices
 
@@ -60,17 +61,24 @@ class _Chat(NamedTuple):
 
 
 class Preprocessor:
-    def __init__(self, model: ServedModel, limits: EngineReady, tenant: Tenant = ANONYMOUS) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        limits: EngineReady,
+        tenant: Tenant = ANONYMOUS,
+        fairness_id: str = "",
+    ) -> None:
         self._model = model
         self._limits = limits
         self._tenant = tenant
+        self._tenancy = Tenancy(tenant.label, tenant.weight, fairness_id)
 
     def prepare(self, request: GenerationRequest) -> PreparedRequest:
         """Validate a request, and render and tokenize its prompts."""
         model, options, given = self._model, request.options, request.input
         one_line = getattr(options.structured_outputs, "disable_any_whitespace", None)
         one_line = model.config.disable_any_whitespace if one_line is None else one_line
-        if options.priority and model.config.scheduling_policy == "fcfs":
+        if options.priority and self._limits.scheduling_policy == "fcfs":
             message = "This server has --scheduling-policy fcfs, so `priority` can only be 0."
             raise ApiError(message, param="priority")
         grammar, answer_schema = requested_grammar(request, one_line)
@@ -233,6 +241,7 @@ class Preprocessor:
         # The ranks always generate a token.
         max_tokens = max(min(max_tokens, model.defaults.max_tokens_limit or max_tokens), 1)
         owner = "" if model.config.share_prefix_cache else self._tenant.label
+        highest = self._tenant.highest_priority
         template = Request(
             id="",
             prompt=prompt,
@@ -241,7 +250,8 @@ class Preprocessor:
             sampling=sampling,
             cache_salt=f"{owner}/{options.cache_salt}",
             streamed=options.stream,
-            priority=options.priority,
+            priority=options.priority if highest is None else max(options.priority, highest),
+            tenancy=self._tenancy,
         )
         if failure := validate_request(template, limits.vocab_size, limits.max_seq_len):
             raise ApiError.from_failure(failure)

@@ -9,6 +9,10 @@ import zmq.asyncio
 
 from lockstep.ranks.leader.protocol import ToFrontend, ToRank
 
+# Steps that have piled up are taken together, so that each stream sends one chunk for them all.
+# After this many the streams get their turn.
+MAX_MESSAGES_AT_ONCE = 64
+
 
 class RankLink:
     def __init__(self, on_message: Callable[[ToFrontend], None]) -> None:
@@ -33,13 +37,14 @@ class RankLink:
         decoder = msgspec.msgpack.Decoder(ToFrontend)
         await self._connected.wait()
         while socket := self._socket:
-            try:
-                data = await socket.recv()
-            except asyncio.CancelledError:
-                task = asyncio.current_task()
-                if not task or task.cancelling():  # Otherwise `connect` has closed the socket.
-                    raise
-            if socket is self._socket:
+            for _ in range(MAX_MESSAGES_AT_ONCE):
+                try:
+                    data = await socket.recv()  # It does not yield while messages are waiting.
+                except asyncio.CancelledError:
+                    task = asyncio.current_task()
+                    if not task or task.cancelling():  # Otherwise `connect` has closed the socket.
+                        raise
+                if socket is not self._socket:
+                    break
                 self._on_message(decoder.decode(data))
-            # `recv` does not yield while messages are waiting, which would starve the streams.
             await asyncio.sleep(0)

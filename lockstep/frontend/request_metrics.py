@@ -6,7 +6,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lockstep.scheduler.request import Request, RequestOutput
+from lockstep.frontend.submission import Submission
+from lockstep.scheduler.request import RequestOutput
 
 SECONDS = [
     *(round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)),
@@ -105,13 +106,11 @@ class RequestMetrics:
         self.cached_tokens = 0
         self._open: dict[str, _Progress] = {}
 
-    def on_submit(self, requests: list[Request]) -> None:
-        """Note requests that were sent together. A prompt's choices share its list of tokens."""
-        now = time.monotonic()
-        for _, group in itertools.groupby(requests, key=lambda request: id(request.prompt)):
-            siblings = list(group)
-            choices = _Choices(len(siblings))
-            for each in siblings:
+    def on_submit(self, submission: Submission) -> None:
+        now, n = time.monotonic(), submission.n
+        for first in range(0, len(submission.requests), n):
+            choices = _Choices(n)
+            for each in submission.requests[first : first + n]:
                 self._open[each.id] = _Progress(choices, len(each.prompt), each.max_tokens, now)
 
     def on_scheduled(self, request_ids: list[str], when: float) -> None:

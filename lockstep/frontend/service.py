@@ -31,9 +31,12 @@ from lockstep.frontend.protocol.options import Json, Parameters
 from lockstep.frontend.protocol.parameters import Body, ParameterParser
 from lockstep.frontend.protocol.request import REST_OF_CONTEXT
 from lockstep.frontend.served_model import ServedModel
+from lockstep.frontend.submission import ServedBy, Submission
 from lockstep.frontend.tenants import ANONYMOUS, Tenant
+from lockstep.frontend.text.output import OutputProcessor
 from lockstep.frontend.token_trace import TokenTrace
 from lockstep.frontend.workers import MAX_SMALL_BYTES, Workers
+from lockstep.scheduler.request import RequestOutput
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -80,7 +83,7 @@ class Service:
         if name is not None and name not in self.model.names:
             message = f"This server serves `{self.model.names[0]}`; `{name}` does not exist."
             raise ApiError(message, 404, code="model_not_found", param="model")
-        self.engine.check_available()
+        self.engine.state.check_available()
 
     async def read(
         self, data: bytes, body_type: type[Body], use: Callable[[Body], Result], size: int = 0
@@ -103,8 +106,8 @@ class Service:
 
     async def control(self, route: str, data: bytes, query: Json | None = None) -> Json:
         """Carry out a request to one of `controls`. It goes on even if its client leaves."""
-        if not self.engine.started.is_set():
-            self.engine.check_available()
+        if not self.engine.state.has_started:
+            self.engine.state.check_available()
         _, body_type, handle = self.controls[route]
 
         def parse() -> Parameters:
@@ -113,14 +116,16 @@ class Service:
 
         return await asyncio.shield(handle(await self._workers.run(parse, len(data))))
 
-    async def prepare(self, route: str, data: bytes, tenant: Tenant = ANONYMOUS) -> Reply:
+    async def prepare(
+        self, route: str, data: bytes, tenant: Tenant = ANONYMOUS, fairness_id: str = ""
+    ) -> Reply:
         """Validate and tokenize a request to a route that generates. Nothing is submitted yet."""
         endpoint = self._endpoint(route, tenant)
 
         def use(body: Any) -> tuple[PreparedRequest, str | None, Callable[[Generation], Reply]]:
             request, new_reply = endpoint.parse(body)
-            prepared = Preprocessor(self.model, self.engine.limits, tenant).prepare(request)
-            return prepared, request.options.model, new_reply
+            preprocessor = Preprocessor(self.model, self.engine.limits, tenant, fairness_id)
+            return preprocessor.prepare(request), request.options.model, new_reply
 
         size = endpoint.input_size(data)
         prepared, name, new_reply = await self.read(data, endpoint.body_type, use, size)
@@ -152,32 +157,20 @@ class Service:
         Closing the generator early aborts the choices that are still running.
         """
         running = {choice.request.id: choice for choice in generation.choices}
-        outputs = self.engine.submit([choice.request for choice in generation.choices])
+        submission = Submission([choice.request for choice in generation.choices], generation.n)
+        self.engine.submit(submission)
         end_reason = "abort"
         try:
             while running:
-                output, served_by = await outputs.get()
-                if not (choice := running.get(output.request_id)):
-                    continue  # This choice has met a stop string, and its abort is on its way.
-                if output.failure:
-                    raise ApiError.from_failure(output.failure)
-                delta = choice.process(output)
-                if output.tokens:
-                    generation.served_by = served_by
-                trace = generation.traces[choice.index]
-                trace.add(output, len(delta.tokens), served_by.weight_version)
-                prompt_tokens = len(choice.request.prompt) if delta.first else 0
-                self.metrics.count(prompt_tokens, len(delta.tokens), delta.finish_reason)
-                if delta.finish_reason:
-                    # Rank 0 does not see stop strings, so it may still be running this choice.
-                    self.engine.abort(output.request_id, answered=True)
-                    del running[output.request_id]
-                    if schemas := choice.settings.schemas:
-                        for check in schemas.due(choice.events):
-                            await self._validator.check_answer(check, self.engine.limits.vocab_size)
-                    if not running:
-                        end_reason = delta.finish_reason
-                yield delta
+                for output, served_by in await submission.read():
+                    if not (choice := running.get(output.request_id)):
+                        continue  # This choice has met a stop string, and its abort is on its way.
+                    delta = self._process(generation, choice, output, served_by)
+                    if finish := delta.finish:
+                        del running[output.request_id]
+                        await self._end_choice(choice)
+                        end_reason = end_reason if running else finish.reason
+                    yield delta
         except ApiError as error:
             end_reason = error.log_code
             raise
@@ -191,6 +184,27 @@ class Service:
                 prompt_tokens=generation.num_prompt_tokens,
                 completion_tokens=generation.num_completion_tokens,
             )
+
+    def _process(
+        self, generation: Generation, choice: OutputProcessor, output: RequestOutput, by: ServedBy
+    ) -> Delta:
+        if output.failure:
+            raise ApiError.from_failure(output.failure)
+        delta = choice.process(output)
+        if output.tokens:
+            generation.served_by = by
+        if output.routed_experts or by.weight_version is not None:
+            generation.traces[choice.index].add(output, len(delta.tokens), by.weight_version)
+        prompt_tokens = len(choice.request.prompt) if delta.first else 0
+        self.metrics.count(prompt_tokens, len(delta.tokens), delta.finish_reason)
+        return delta
+
+    async def _end_choice(self, choice: OutputProcessor) -> None:
+        # Rank 0 does not see stop strings, so it may still be running this choice.
+        self.engine.abort(choice.request.id, answered=True)
+        if schemas := choice.settings.schemas:
+            for check in schemas.due(choice.events):
+                await self._validator.check_answer(check, self.engine.limits.vocab_size)
 
     async def whole_reply(self, reply: Reply) -> Json:
         """Run a generation to its end, and return the body of a response that is not streamed."""

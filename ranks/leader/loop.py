@@ -59,7 +59,7 @@ class Leader:
             match message:
                 case Submit():
                     for request in message.unpack():
-                        self._engine.add_request(request)
+                        self._engine.add_request(request, tokens_are_valid=True)
                 case Abort():
                     self._engine.abort_request(message.request_id, message.answered)
                 case Control():

@@ -1,6 +1,5 @@
 """The messages between rank 0 and the front end."""
 
-from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -10,9 +9,7 @@ from lockstep.ranks.model_record import ModelRecord, TextDigests
 from lockstep.ranks.tokenizer_info import TokenizerInfo
 from lockstep.scheduler.commands import Command, CommandResult
 from lockstep.scheduler.config import SchedulerConfig, SchedulerStats
-from lockstep.scheduler.request import LARGE_FIELDS, LARGE_SAMPLING_FIELDS, Request, RequestOutput
-
-BLANK_REQUEST = Request("", [])
+from lockstep.scheduler.request import Request, RequestOutput
 
 
 class FrontendReady(msgspec.Struct, tag=True):
@@ -26,39 +23,44 @@ class FrontendReady(msgspec.Struct, tag=True):
     record: ModelRecord | None = None
 
 
-class Submit(msgspec.Struct, tag=True):
-    """Requests, in which a large field that neighbours share travels and is decoded once."""
+class Choice(msgspec.Struct, array_like=True):
+    """What is particular to one choice of a request. The fields are those of `Request`."""
 
-    requests: list[Request]
-    # For each request after the first, the fields that are left blank and are the last one's.
-    repeated: list[list[str]] = []
+    id: str
+    prompt_index: int
+    seed: int
+    max_tokens: int | None
+    resumed: list[int] | None
+
+
+class Submit(msgspec.Struct, tag=True):
+    """A client's request, or the part of it that resumes. The front end has validated it."""
+
+    shared: Request  # What the choices have in common.
+    prompts: dict[int, list[int]]
+    choices: list[Choice]
 
     @classmethod
-    def pack(cls, requests: list[Request]) -> "Submit":
-        packed, repeated = requests[:1], []
-        for last, request in pairwise(requests):
-            names = _shared(last, request, LARGE_FIELDS)
-            names += _shared(last.sampling, request.sampling, LARGE_SAMPLING_FIELDS)
-            packed.append(_copy_fields(request, BLANK_REQUEST, names))
-            repeated.append(names)
-        return cls(packed, repeated)
+    def pack(cls, requests: list[Request], prompt_indexes: list[int]) -> "Submit":
+        pairs = list(zip(prompt_indexes, requests, strict=True))
+        return cls(
+            replace(requests[0], prompt=[], resumed=None),
+            {index: each.prompt for index, each in pairs},
+            [Choice(r.id, index, r.sampling.seed, r.max_tokens, r.resumed) for index, r in pairs],
+        )
 
     def unpack(self) -> list[Request]:
-        requests = self.requests[:1]
-        for request, names in zip(self.requests[1:], self.repeated, strict=True):
-            requests.append(_copy_fields(request, requests[-1], names))
-        return requests
-
-
-def _shared(first: object, second: object, names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if getattr(first, name) is getattr(second, name)]
-
-
-def _copy_fields(request: Request, source: Request, names: list[str]) -> Request:
-    """Return the request with those of its fields, or of its sampling's, taken from `source`."""
-    own = {name: getattr(source, name) for name in names if name in LARGE_FIELDS}
-    sampling = {name: getattr(source.sampling, name) for name in names if name not in own}
-    return replace(request, sampling=replace(request.sampling, **sampling), **own)
+        return [
+            replace(
+                self.shared,
+                id=choice.id,
+                prompt=self.prompts[choice.prompt_index],
+                max_tokens=choice.max_tokens,
+                sampling=replace(self.shared.sampling, seed=choice.seed),
+                resumed=choice.resumed,
+            )
+            for choice in self.choices
+        ]
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -92,12 +94,13 @@ class EngineReady(msgspec.Struct, tag=True):
     vocab_size: int = 0
     max_seq_len: int = 0
     max_batch_size: int = 0  # This and the blocks are those of all attention groups together.
-    max_queue_size: int = 0
-    max_queue_tokens: int | None = None
     block_size: int = 0
     num_blocks: int = 0
     prefix_caching: bool = False
+    scheduling_policy: str = "fair"
 
+    max_queue_size: int = 0
+    max_queue_tokens: int | None = None
     world_size: int = 1
     record: ModelRecord | None = None  # None if the ranks were given one, and have no weights yet.
     routed_experts: tuple[int, int, str] | None = None  # See `RoutedExperts.row_format`.

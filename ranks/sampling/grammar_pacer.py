@@ -143,7 +143,7 @@ class GrammarPacer:
         """Leave costly sequences the slots that the others do not need. Returns those let in."""
         batch_size = self._scheduler.config.total_slots
         slots = max(batch_size - num_others, -(-batch_size // COSTLY_SLOT_SHARE))
-        costly.sort(key=lambda sequence: (sequence.slot == NO_SLOT, sequence.precedence))
+        costly.sort(key=lambda each: (each.slot == NO_SLOT, each.priority, each.arrival))
         for place, sequence in enumerate(costly):
             if place >= slots and sequence in self._group_of[sequence].active:
                 self._hold(sequence)

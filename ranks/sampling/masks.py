@@ -11,7 +11,7 @@ from lockstep.ranks.sampling.grammar_pacer import GrammarPacer
 from lockstep.ranks.sampling.mask_jobs import MaskJob, Outcome, StepBudget, cannot_go_on
 from lockstep.ranks.sampling.mask_thread import MaskThread
 from lockstep.ranks.sampling.token_limits import TokenLimits
-from lockstep.scheduler.request import Failure, RequestOutput, SamplingParams
+from lockstep.scheduler.request import Failure, Request, RequestOutput
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.sequence import Sequence
 from lockstep.scheduler.step_plan import SequenceResult, StepPlan
@@ -29,8 +29,7 @@ class MaskMaker:
         self._scheduler = scheduler
         self._pacer = pacer
         self._constraints: dict[Sequence, Constraints] = {}
-        # By the identities of the two lists, which an entry keeps alive through its `params`.
-        self._limits: WeakValueDictionary[tuple[int, int], TokenLimits] = WeakValueDictionary()
+        self._limits = WeakValueDictionary[str, TokenLimits]()  # A request's choices share one.
         # This step's jobs that ended early, each with the first row that got no mask, and why.
         self._cut_short: list[tuple[MaskJob, int, Outcome]] = []
 
@@ -98,16 +97,16 @@ class MaskMaker:
                 request,
                 self._scheduler.config.vocab_size,
                 pacer.grammar(sequence) if pacer and has_grammar else None,
-                self._shared_limits(request.sampling),
+                self._shared_limits(request),
             )
         for token in sequence.tokens[constraints.length :]:
             constraints.push(token)
         return constraints
 
-    def _shared_limits(self, params: SamplingParams) -> TokenLimits | None:
+    def _shared_limits(self, request: Request) -> TokenLimits | None:
+        key, params = request.parent_id, request.sampling
         if not params.has_token_limits:
             return None
-        key = id(params.bad_words), id(params.allowed_token_ids)
         if (limits := self._limits.get(key)) is None:
             limits = self._limits[key] = TokenLimits(params, self._scheduler.config.vocab_size)
         return limits

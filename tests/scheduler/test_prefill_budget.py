@@ -26,7 +26,7 @@ def chunks(lengths, attention_budget):
 
 
 def test_no_prompt_starts_behind_one_that_was_cut_short():
-    assert chunks([30, 2], 140) == [[(0, 16)], [(0, 7)], [(0, 5)], [(0, 2), (1, 2)]]
+    assert chunks([30, 8], 140) == [[(0, 16)], [(0, 7)], [(0, 5)], [(0, 2), (1, 8)]]
 
 
 def test_the_prompts_of_a_step_share_the_budget():

@@ -1,14 +1,14 @@
 """Which attention group a request goes to."""
 
 from lockstep.scheduler.config import SchedulerConfig
-from lockstep.scheduler.request import ErrorCode, Request
+from lockstep.scheduler.request import Request
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.step_plan import SequenceResult
 
 
 def scheduler_of(num_groups=3, **changes):
     fields = {
-        "vocab_size": 1000, "max_seq_len": 400, "max_batch_size": 4, "max_queue_size": 2,
+        "vocab_size": 1000, "max_seq_len": 400, "max_batch_size": 4,
         "token_budget": 200, "prefill_budget": 200, "block_size": 16, "num_blocks": 60,
     }  # fmt: skip
     return Scheduler(SchedulerConfig(**fields | changes, num_groups=num_groups))
@@ -17,7 +17,7 @@ def scheduler_of(num_groups=3, **changes):
 def step(scheduler, **prompts):
     """Add requests, run a step, and return its entries by request."""
     for name, prompt in prompts.items():
-        assert scheduler.add_request(Request(name, prompt, 100)) is None
+        scheduler.add_request(Request(name, prompt, 100))
     plan = scheduler.schedule()
     assert [entry.group for entry in plan.entries] == sorted(e.group for e in plan.entries)
     scheduler.update(plan, [SequenceResult([7] * entry.num_logits) for entry in plan.entries])
@@ -58,7 +58,7 @@ def test_a_request_leaves_its_prefix_when_that_group_is_full():
 
 
 def test_long_prompts_run_side_by_side_and_one_waits_only_for_its_prefix():
-    scheduler = scheduler_of(2, prefill_budget=128)
+    scheduler = scheduler_of(2, prefill_budget=128, scheduling_policy="priority")
     step(scheduler, old=[9] * 100)
     scheduler.abort_request("old")
     assert groups(step(scheduler, x=[1] * 300, y=[2] * 150)) == {"x": 0, "y": 1}
@@ -77,12 +77,6 @@ def test_a_preempted_sequence_goes_on_in_a_group_with_room():
         entries = step(scheduler)
     assert groups(entries) == {"a": 0, "c": 1}
     assert scheduler.stats().preemptions == 1
-
-
-def test_the_queue_is_shared_and_counts_the_free_slots_of_all_groups():
-    scheduler = scheduler_of()
-    failures = [scheduler.add_request(Request(str(n), [1], 5)) for n in range(3 * 4 + 2 + 1)]
-    assert not any(failures[:-1]) and failures[-1].code is ErrorCode.QUEUE_FULL
 
 
 def test_one_groups_prompt_is_paced_for_the_streams_of_another():

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from lockstep.scheduler.config import StateLayout
-from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
+from lockstep.scheduler.request import Request, SamplingParams, Tenancy
 from lockstep.scheduler.scheduler import Scheduler
 from tests.support.fake_ranks import VOCAB, FakeRanks, scheduler_config, true_next
 
@@ -25,7 +25,7 @@ def hold_and_rest_some(scheduler, rng):
     if running and rng.random() < 0.2:
         scheduler.hold(victim := rng.choice(running))
         scheduler.release(victim)
-    others = sorted(running, key=lambda sequence: sequence.precedence)[1:]
+    others = sorted(running, key=scheduler._queue.unimportance)[1:]
     scheduler.rest([sequence for sequence in others if sequence.decoding and rng.random() < 0.4])
 
 
@@ -34,7 +34,9 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
     rng = random.Random(seed)
     size, batch = rng.choice([1, 2, 4, 7]), rng.choice([1, 3, 8])
     caching = rng.random() < 0.8
-    states = StateLayout(batch, snapshots=rng.choice([0, 1, 2, 16]) * caching)
+    states = StateLayout(
+        batch, snapshots=rng.choice([0, 1, 2, 16]) * caching, fp16_state=seed % 4 == 1
+    )
     scheduler = Scheduler(
         scheduler_config(
             block_size=size,
@@ -45,7 +47,9 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
             state_layout=states if seed % 2 else None,
             max_proposed=rng.choice([0, 1, 3]),
             adaptive_drafts=rng.random() < 0.3,
-            attention_budget=rng.choice([None, None, 0, 25, 90]),
+            attention_budget=rng.choice([None, None, 1, 25, 90]),
+            max_chunk=rng.choice([None, None, 2]),
+            scheduling_policy=rng.choice(["fair", "fair", "priority"]),
         )
     )
     ranks, stem = FakeRanks(scheduler, rng), rng.choices(range(VOCAB), k=20)
@@ -54,7 +58,11 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
         prompt = stem[: rng.randrange(20)] + rng.choices(range(VOCAB), k=rng.randint(1, 8))
         stops = frozenset(rng.choice([[], [], [0]]))
         max_tokens, priority = rng.choice([None, 1, 5, 12]), rng.randint(-1, 1) * (seed % 3 > 0)
-        requests.append(Request(str(number), prompt, max_tokens, stops, priority=priority))
+        key, fairness_id = rng.choice("aabc"), rng.choice(["", "x", "y"])
+        tenancy = Tenancy(key, 3 if key == "b" else 1, fairness_id)
+        requests.append(
+            Request(str(number), prompt, max_tokens, stops, priority=priority, tenancy=tenancy)
+        )
         ranks.add(requests[-1])
         if rng.random() < 0.15:
             aborted.add(victim := rng.choice(requests).id)
@@ -68,7 +76,9 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
 
     for pool in (scheduler.groups[0].block_pool, scheduler.groups[0].prefix_cache.snapshots):
         assert pool.num_free == pool.size
-    assert scheduler._waiting._load.tokens == 0
+    queue = scheduler._queue
+    assert not (queue.preempted_tokens or queue.num_waiting or queue.has_ready)
+    assert not (queue._priorities or queue._flows or queue._contending or queue._held)
     for request in requests:
         text, outputs = ranks.texts[request.id], ranks.outputs[request.id]
         assert text == expected(request, 40)[: len(text)]
@@ -118,44 +128,22 @@ def test_a_failed_sequences_snapshots_are_forgotten_even_if_its_blocks_come_back
     assert not ranks.scheduler.groups[0].prefix_cache.snapshots._hashes
 
 
-def test_the_queues_tokens_are_bounded():
-    scheduler = Scheduler(scheduler_config(max_queue_tokens=50))
-    assert scheduler.add_request(Request("a", [1] * 30)) is None
-    assert "50 prompt tokens" in scheduler.add_request(Request("b", [1] * 30)).message
-    scheduler.schedule()
-    assert scheduler.add_request(Request("b", [1] * 30)) is None
-
-
-def test_choices_share_one_prompt_while_they_wait_and_it_counts_once():
-    ranks = FakeRanks(Scheduler(scheduler_config(max_queue_tokens=50)))
+def test_choices_share_one_prompt_while_they_wait():
+    ranks = FakeRanks(Scheduler(scheduler_config()))
     prompt = [1] * 30
     for name in "abcdefgh":
         ranks.add(Request(name, prompt, 3))
         assert ranks.scheduler.sequence(name).tokens is prompt
-    ranks.step()
-    assert ranks.scheduler.add_request(Request("z", [1] * 30)).code is ErrorCode.QUEUE_FULL
     ranks.drain()
     assert prompt == [1] * 30
 
 
-@pytest.mark.parametrize(
-    "large",
-    [{"allowed_token_ids": [1] * 45}, {"bad_words": [[1, 2]] * 9}, {"grammar": "x" * 450}],
-)
-def test_large_parameters_count_against_the_queues_limit_once(large):
-    scheduler = Scheduler(scheduler_config(max_queue_tokens=50))
-    for name in "abc":
-        assert scheduler.add_request(Request(name, [1], sampling=SamplingParams(**large))) is None
-    assert scheduler.add_request(Request("d", [1] * 5)).code is ErrorCode.QUEUE_FULL
-
-
-def test_others_pass_a_held_sequence_which_still_takes_a_place_in_the_queue():
-    ranks = FakeRanks(Scheduler(scheduler_config(max_batch_size=1, max_queue_size=1)))
+def test_others_pass_a_held_sequence():
+    ranks = FakeRanks(Scheduler(scheduler_config(max_batch_size=1)))
     scheduler = ranks.scheduler
     for name in "ab":
         ranks.add(Request(name, [1], 1))
     scheduler.hold(scheduler.sequence("a"))
-    assert scheduler.add_request(Request("c", [1])).code is ErrorCode.QUEUE_FULL
     assert ranks.step().entries[0].request_id == "b"
     assert not scheduler.has_work
     scheduler.release(scheduler.sequence("a"))
@@ -184,6 +172,7 @@ def test_the_newest_sequence_is_preempted():
     for name in "ab":
         ranks.add(Request(name, [1] * 8, 30))
     assert [entry.request_id for entry in run_until_preempted(ranks).entries] == ["a"]
+    assert ranks.scheduler.stats().preempted_tokens == len(ranks.texts["b"])
     ranks.drain()
     assert ranks.texts["a"] == ranks.texts["b"]
 
@@ -211,14 +200,6 @@ def test_a_long_prompt_shares_its_steps_with_decoding():
     ranks.step()
     ranks.add(Request("long", [2] * 30, 1))
     assert [(e.num_rows, e.num_logits) for e in ranks.step().entries] == [(1, 1), (8, 0)]
-
-
-def test_the_queue_is_bounded():
-    scheduler = Scheduler(scheduler_config(max_batch_size=1, max_queue_size=2))
-    assert [scheduler.add_request(Request(name, [1])) for name in "abc"] == [None] * 3
-    assert scheduler.add_request(Request("d", [1])).code is ErrorCode.QUEUE_FULL
-    scheduler.abort_request("b")
-    assert scheduler.add_request(Request("d", [1])) is None
 
 
 @pytest.mark.parametrize("seed", range(20))

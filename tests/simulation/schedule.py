@@ -60,7 +60,7 @@ class Clients:
         while self.waiting and rng.random() < 0.4:
             request = self.waiting.pop()
             self.open[request.id] = request
-            messages.append(Submit.pack([request]))
+            messages.append(Submit.pack([request], [0]))
         if self.open and rng.random() < 0.03:
             name = rng.choice(list(self.open))
             self.aborted.add(name)
@@ -102,7 +102,7 @@ def _random_config(rng, num_groups):
     block_size, batch, prefill = rng.choice([2, 3, 4]), rng.randint(1, 5), rng.choice([3, 8, 32])
     propose = rng.choice([0, 0, 1, 2])
     return SchedulerConfig(
-        vocab_size=VOCAB, max_seq_len=LENGTH, max_batch_size=batch, max_queue_size=100,
+        vocab_size=VOCAB, max_seq_len=LENGTH, max_batch_size=batch,
         token_budget=max(prefill, 3 * batch), prefill_budget=prefill, block_size=block_size,
         num_blocks=-(-LENGTH // block_size) + rng.choice([0, 1, 20]),
         prefix_caching=rng.random() < 0.7, max_proposed=propose, adaptive_drafts=rng.random() < 0.3,

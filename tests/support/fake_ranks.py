@@ -23,7 +23,7 @@ def true_next(text):
 
 def scheduler_config(**changes):
     usual = {
-        "vocab_size": VOCAB, "max_seq_len": 40, "max_batch_size": 4, "max_queue_size": 100,
+        "vocab_size": VOCAB, "max_seq_len": 40, "max_batch_size": 4,
         "token_budget": 16, "block_size": 4, "num_blocks": 40,
     }  # fmt: skip
     values = usual | changes
@@ -37,11 +37,12 @@ class FakeRanks:
     def __init__(self, scheduler, rng=None, acceptance=0.6, model=true_next):
         self.scheduler, self.rng, self.acceptance = scheduler, rng or random.Random(0), acceptance
         self.model, self.states, self.block_tables = model, {}, {}
+        self.unfinished = set()
         self.memory, self.texts, self.outputs = {}, {}, defaultdict(list)
 
     def add(self, request):
         self.texts[request.id] = list(request.prompt)
-        assert self.scheduler.add_request(request) is None
+        self.scheduler.add_request(request)
 
     def step(self, failing=()):
         plan = self.scheduler.schedule()
@@ -119,10 +120,16 @@ class FakeRanks:
         self.states[entry.slot] = text[:kept]
 
     def check_prompts(self, plan):
-        """Only the last entry is an unfinished prompt, and no two entries clash over a state."""
+        """Prompts keep to their limits, and no two entries clash over a state."""
+        config = self.scheduler.config
         rows = sum(len(entry.tokens) for entry in plan.entries if not entry.decoding)
         assert rows <= self.scheduler.config.prefill_budget
-        assert all(entry.num_logits for entry in plan.entries[:-1])
+        assert all(0 < len(e.tokens) <= (config.max_chunk or rows or 1) for e in plan.entries)
+        if config.state_layout and config.state_layout.fp16_state:
+            going_on = {e.request_id for e in plan.entries if not (e.decoding or e.starts_slot)}
+            assert going_on <= self.unfinished  # Only the last step's state is still in float32.
+            self.unfinished = {e.request_id for e in plan.entries if not e.num_logits}
+            assert len(self.unfinished) <= 1
         saved = [save.state for entry in plan.entries for save in entry.snapshot_writes]
         if self.scheduler.config.state_layout:
             assert len(set(saved)) == len(saved)

@@ -83,16 +83,16 @@ def grammar_failure(model, request, tokens):
 class ScriptedEngine(EngineClient):
     def __init__(self, model, context):
         super().__init__()
-        self.limits = EngineReady(checkpoints.VOCAB, context, 8, 8)
-        self.started.set()
-        self.ready.set()
+        self.limits = EngineReady(checkpoints.VOCAB, context, 8)
+        self.state.ranks_connected()
+        self.state.ranks_ready()
         self.scripts, self.requests = [], []
-        self._model = model
+        self._model, self._tasks = model, set()
 
-    def submit(self, requests):
+    def submit(self, submission):
         """Give each choice the next script: a text, or a text and then a failure."""
-        queue = asyncio.Queue()
-        for request in requests:
+        outputs = []
+        for request in submission.requests:
             self.requests.append(request)
             script = self.scripts.pop(0) if self.scripts else "Hello."
             text, failure = (script, None) if isinstance(script, str) else script
@@ -106,14 +106,21 @@ class ScriptedEngine(EngineClient):
                 output = RequestOutput(request.id, [token], NUM_CACHED, reason)
                 if reason and failure:
                     output = RequestOutput(request.id, failure=failure)
-                queue.put_nowait((output, self.served_by))
-        return queue
+                outputs.append(output)
+        self._tasks.add(task := asyncio.create_task(self._say(submission, outputs)))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _say(self, submission, outputs):
+        """The reader gets a turn after each token, so that each makes a chunk of its own."""
+        for output in outputs:
+            submission.put(output, self.served_by)
+            await asyncio.sleep(0)
 
 
 class ScriptedServer:
     def __init__(self, model, config, api_key=None, context=20_000, keys=None):
         self.model, self._config, self._key, self._context = model, config, api_key, context
-        self._keys = keys or Keys([api_key] if api_key else [])
+        self._keys = keys or Keys.numbered([api_key] if api_key else [])
 
     def __enter__(self):
         listener = socket.create_server(("127.0.0.1", 0))

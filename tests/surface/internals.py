@@ -63,7 +63,9 @@ def configuration(words):
 
 def application(api_keys):
     """Return the HTTP application with no ranks behind it."""
-    return build_app(mock.Mock(config=FrontendConfig(["m"]), controls=CONTROLS), Keys(api_keys))
+    return build_app(
+        mock.Mock(config=FrontendConfig(["m"]), controls=CONTROLS), Keys.numbered(api_keys)
+    )
 
 
 def routes():

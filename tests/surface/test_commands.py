@@ -41,7 +41,7 @@ IGNORED_WITH_VALUE = """
     --dcp-comm-backend --decode-context-parallel-size --distributed-executor-backend
     --distributed-timeout-seconds --eplb-config --expert-placement-strategy
     --gdn-prefill-backend --guided-decoding-backend --kernel-config --kv-offloading-backend
-    --kv-offloading-size --limit-mm-per-prompt --linear-backend --long-prefill-token-threshold
+    --kv-offloading-size --limit-mm-per-prompt --linear-backend
     --lora-dtype --mamba-backend --mamba-block-size --mamba-cache-mode --max-cpu-loras
     --max-cudagraph-capture-size --max-log-len --max-long-partial-prefills --max-lora-rank
     --max-loras --max-num-partial-prefills --max-parallel-loading-workers
@@ -156,10 +156,17 @@ ENGINE = HELP | {
     "--disable-access-log-for-endpoints": VALUE,
     "--expert-metrics --no-expert-metrics": SWITCH,
     "--share-prefix-cache --no-share-prefix-cache": SWITCH,
-    "--scheduling-policy": one_of("fcfs priority"),
+    "--scheduling-policy": one_of("fair fcfs priority"),
+    "--long-prefill-token-threshold": VALUE,
     "--tokenizer-mode": one_of("auto hf slow deepseek_v32 deepseek_v4"),
 }
-SERVE = ENGINE | {"MODEL": OPTIONAL, "--api-key": VALUES, "--admin-key": VALUE, "--port": VALUE}
+SERVE = ENGINE | {
+    "MODEL": OPTIONAL,
+    "--api-key": VALUES,
+    "--api-key-file": VALUE,
+    "--admin-key": VALUE,
+    "--port": VALUE,
+}
 GENERATE = ENGINE | {
     "PROMPT": OPTIONAL,
     "--input -i": VALUE,
@@ -185,8 +192,8 @@ BENCH = HELP | {
     "--threads": VALUE,
     "--suite": one_of(
         "speed sampling latency long int8 drafts drafters placement overheads limit prefill memory"
-        " crosscheck faults scrape isolation quantized kv-cache peers groups group-faults scale"
-        " resume restarts weight-updates python",
+        " crosscheck faults scrape front-end isolation quantized kv-cache peers groups group-faults"
+        " scale resume restarts weight-updates python",
         VALUES,
     ),
     "--json": VALUE,
@@ -207,17 +214,25 @@ COMMANDS = {
 }
 BENCH_DEFAULTS = {"MODEL": MODEL, "--suite": ["speed", "sampling", "latency"], "--runs": 5}
 
+
+def added(*values):
+    return [(None, value) for value in values]
+
+
 # A command line, words to add to it, and each setting that they change, as (default, new value).
 # Settings are found by their values, so that their Python names are free to change.
 ARRIVALS = [
     ("serve", "other", [(MODEL, "other"), ([MODEL], ["other"])]),
     ("serve", "--model other", [(MODEL, "other"), ([MODEL], ["other"])]),
     ("serve", "--port 8001", [(8000, 8001)]),
-    ("serve", "--api-key a", [([], ["a"])]),
-    ("serve", "--api-key a b", [([], ["a", "b"]), (True, False)]),  # And no experts' metrics.
+    ("serve", "--api-key a", added("a", 1.0)),
+    # With several keys there are no experts' metrics.
+    ("serve", "--api-key a b", [*added("a", 1.0, 0, "b", 1.0, 0), (True, False)]),
+    ("serve", "--api-key-file keys.toml", added("k", 2.0, -1)),
     ("serve", "--admin-key c", [(None, "c")]),
     ("serve", "--share-prefix-cache", [(False, True)]),
-    ("serve", "--scheduling-policy fcfs", [("priority", "fcfs")]),
+    ("serve", "--scheduling-policy fcfs", [("fair", "fcfs")]),
+    ("serve", "--long-prefill-token-threshold 64", [(0, 64)]),
     ("serve", "--tokenizer-mode deepseek_v4", [("auto", "deepseek_v4")]),
     ("serve", "--revision v2", [(None, "v2")]),
     ("serve", "--download-dir there", [(None, "there")]),
@@ -396,6 +411,7 @@ def test_a_flag_has_its_default_and_arrives(line, words, listed, tmp_path, monke
     for name in "ab":
         (tmp_path / name).touch()
     (tmp_path / "port.yaml").write_text("port: 8001")
+    (tmp_path / "keys.toml").write_text('a = {key = "k", weight = 2, highest_priority = -1}')
     found = changes(settings(line), settings(f"{line} {words}"))
     assert len(found) >= len(listed), f"{words} is accepted, but does not reach all its settings"
     assert sorted(found, key=repr) == sorted(listed, key=repr), f"{words}: (default, new value)"
@@ -411,8 +427,8 @@ def test_the_variables_that_hold_a_key(monkeypatch):
     before = settings("serve")
     for name in ("VLLM_API_KEY", "LOCKSTEP_API_KEY"):  # The later one outranks the earlier.
         monkeypatch.setenv(name, f"from-{name}")
-        assert changes(before, settings("serve")) == [([], [f"from-{name}"])]
-    assert changes(before, settings("serve --api-key given")) == [([], ["given"])]
+        assert changes(before, settings("serve")) == added(f"from-{name}", 1.0)
+    assert changes(before, settings("serve --api-key given")) == added("given", 1.0)
     before = settings("serve")
     monkeypatch.setenv("LOCKSTEP_ADMIN_KEY", "secret")
     assert changes(before, settings("serve")) == [(None, "secret")]

@@ -1,7 +1,4 @@
-"""Keeps the server's state: whether it is paused or asleep, and which weights it should have.
-
-The ranks keep none of it, so ranks that have restarted are brought back to it from here.
-"""
+"""Pauses the server, puts it to sleep, and gives the ranks the weights that they should have."""
 
 import asyncio
 import uuid
@@ -14,7 +11,7 @@ from msgspec.structs import replace
 
 from lockstep.frontend.engine_client import EngineClient, RanksLost
 from lockstep.frontend.errors import ApiError
-from lockstep.frontend.outbox import Gate
+from lockstep.frontend.state import Gate, WakeTag
 from lockstep.ranks.leader.protocol import Control
 from lockstep.ranks.model_record import ModelRecord
 from lockstep.scheduler.commands import (
@@ -33,7 +30,6 @@ from lockstep.scheduler.request import ErrorCode, Failure
 log = structlog.get_logger()
 
 PauseMode = Literal["abort", "wait", "keep"]
-WakeTag = Literal["weights", "kv_cache", "scheduling"]
 POLL_SECONDS = 0.02
 
 
@@ -41,22 +37,12 @@ class Controller:
     """Its public methods run one at a time, and requests are held while they do."""
 
     def __init__(self, engine: EngineClient, updates_enabled: bool) -> None:
-        self.is_paused = False
         self.num_updates = 0
         self._engine = engine
+        self._state = engine.state
         self._updates_enabled = updates_enabled
         self._lock = asyncio.Lock()
-        self._asleep: set[WakeTag] = set()
-        self._has_dropped = False  # Whether the ranks have given back their memory, for a sleep.
         self._staged: list[str] | None = None  # Set between the start and the finish of an update.
-
-    @property
-    def is_sleeping(self) -> bool:
-        return bool(self._asleep)
-
-    @property
-    def is_stopped(self) -> bool:
-        return self.is_paused or self.is_sleeping
 
     @property
     def _record(self) -> ModelRecord:
@@ -71,7 +57,7 @@ class Controller:
             with suppress(RanksLost):
                 if first and not engine.record:
                     engine.serve(first, "0" if self._updates_enabled else None)
-                elif not self._has_dropped:
+                elif not self._state.has_dropped:
                     command = LoadWeights(self._record.weights)
                     self._note_restored(await engine.control(Control(command)))
                 engine.note_ready()
@@ -79,11 +65,11 @@ class Controller:
     async def pause(self, mode: PauseMode, clear_cache: bool) -> None:
         async with self._exclusive():
             await self._stop_requests(mode, Control(reset_prefix_cache=clear_cache))
-            self.is_paused = True
+            self._state.set_paused(True)
 
     async def resume(self) -> None:
         async with self._exclusive():
-            self.is_paused = False
+            self._state.set_paused(False)
 
     async def reset_prefix_cache(self) -> None:
         async with self._exclusive():
@@ -93,18 +79,15 @@ class Controller:
         """Level 0 only stops scheduling. Any other also frees the weights and the caches."""
         async with self._exclusive():
             await self._stop_requests(mode, Control(DropWeights() if level else None))
-            self._asleep |= {"weights", "kv_cache"} if level else {"scheduling"}
-            self._has_dropped |= level > 0
+            self._state.sleep(level)
 
     async def wake_up(self, tags: Iterable[WakeTag]) -> None:
         """Nothing stays loaded until the last tag wakes."""
         async with self._exclusive():
-            left = self._asleep - set(tags) if tags else set()
-            if self._has_dropped and not left:
-                if error := (await self._run(LoadWeights(self._record.weights))).error:
-                    raise ApiError(f"Cannot wake up: {error} Send weights, and try again.", 409)
-                self._has_dropped, self._engine.no_weights = False, None
-            self._asleep = left
+            must_load = self._state.has_dropped and not self._state.still_asleep(tags)
+            if must_load and (error := (await self._run(LoadWeights(self._record.weights))).error):
+                raise ApiError(f"Cannot wake up: {error} Send weights, and try again.", 409)
+            self._state.wake(tags)
 
     async def update_from_folder(self, folder: str, version: str | None) -> None:
         async with self._exclusive(), self._removing_staged():
@@ -138,17 +121,16 @@ class Controller:
 
     async def set_version(self, version: str) -> None:
         async with self._exclusive():
-            self._engine.served_by = self._engine.served_by._replace(weight_version=version)
+            self._engine.name_weights(version)
 
     @asynccontextmanager
     async def _exclusive(self) -> AsyncIterator[None]:
-        outbox = self._engine.outbox
         async with self._lock:
-            outbox.gate = Gate.CLOSED
+            self._state.set_control_gate(Gate.CLOSED)
             try:
                 yield
             finally:
-                outbox.gate = Gate.CLOSED if self.is_stopped else Gate.OPEN
+                self._state.set_control_gate(None)
                 self._engine.send_due()
 
     @asynccontextmanager
@@ -157,19 +139,19 @@ class Controller:
         try:
             yield
         finally:
-            if self._engine.ready.is_set():
+            if self._state.is_ready:
                 keep = [*self._record.weights.updates, *(self._staged or ())]
                 with suppress(RanksLost):
                     await self._run(RemoveStaged(keep))
 
     async def _stop_requests(self, mode: PauseMode, control: Control) -> None:
         engine = self._engine
-        if mode == "wait" and not self.is_stopped:
-            engine.outbox.gate = Gate.FINISHING
+        if mode == "wait" and not self._state.is_stopped:
+            self._state.set_control_gate(Gate.FINISHING)
             engine.send_due()
             while engine.has_unfinished_requests:
                 await asyncio.sleep(POLL_SECONDS)
-            engine.outbox.gate = Gate.CLOSED
+            self._state.set_control_gate(Gate.CLOSED)
         await self._send(control)
         if mode == "abort":
             engine.end_all(None)
@@ -179,7 +161,7 @@ class Controller:
         await self._switch_to(replace(base, updates=base.updates + files), files, version)
 
     async def _switch_to(self, source: WeightSource, added: list[str], version: str | None) -> None:
-        result = await self._run(LoadWeights(source, added, trial=self._has_dropped))
+        result = await self._run(LoadWeights(source, added, trial=self._state.has_dropped))
         if result.source:
             self.num_updates += 1
             record = replace(self._record, weights=result.source)
@@ -187,9 +169,9 @@ class Controller:
             log.info("weights updated", updates=self.num_updates)
             return
         log.error("a weight update failed", weights_dropped=not result.has_weights)
-        if not (result.has_weights or self._has_dropped or self._engine.no_weights):
+        if not (result.has_weights or self._state.has_dropped or self._state.no_weights):
             self._note_restored(await self._run(LoadWeights(self._record.weights)))
-            if self._engine.no_weights:
+            if self._state.no_weights:
                 message = f"The update failed, and the old weights are lost too: {result.error}"
                 raise ApiError(message, 503, ErrorCode.UNAVAILABLE.value)
         raise ApiError(f"The weights were not changed: {result.error}", code="invalid_weights")
@@ -197,13 +179,13 @@ class Controller:
     def _note_restored(self, result: CommandResult) -> None:
         """If the right weights could not be loaded again, serve with no others."""
         engine = self._engine
-        engine.no_weights = None
         if not result.error:
+            self._state.set_no_weights(None)
             return
         message = f"The server has lost its weights: {result.error}"
         log.critical(message)
-        engine.no_weights = Failure(ErrorCode.UNAVAILABLE, message)
-        engine.end_all(engine.no_weights)
+        self._state.set_no_weights(failure := Failure(ErrorCode.UNAVAILABLE, message))
+        engine.end_all(failure)
         if not self._updates_enabled:  # Nothing could bring any.
             engine.shut_down(1)
 
@@ -220,8 +202,8 @@ class Controller:
                 return
 
     async def _wait_for_ranks(self) -> None:
-        if not await self._engine.wait_until_ready():
-            self._engine.check_available()
+        if not await self._state.until_ready():
+            self._state.check_available()
 
 
 def _check(result: CommandResult) -> None:

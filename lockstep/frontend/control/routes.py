@@ -5,10 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta
 
-from lockstep.frontend.control.controller import Controller, PauseMode, WakeTag
+from lockstep.frontend.control.controller import Controller, PauseMode
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.protocol.options import Json, NonNegative, Parameters
+from lockstep.frontend.state import WakeTag
 from lockstep.scheduler.commands import JoinTrainer, TensorSpec
 
 Name = Annotated[str, Meta(pattern=r"^[^\x00-\x1f]{1,4096}\Z")]
@@ -115,8 +116,8 @@ class ControlRoutes:
             "/update_weights": ControlRoute("POST", Update, self._update),
             "/finish_weight_update": ControlRoute("POST", Versioned, self._finish_update),
             "/update_weight_version": ControlRoute("POST", NewVersion, self._set_version),
-            "/is_paused": state("is_paused", lambda: controller.is_paused),
-            "/is_sleeping": state("is_sleeping", lambda: controller.is_sleeping),
+            "/is_paused": state("is_paused", lambda: engine.state.is_paused),
+            "/is_sleeping": state("is_sleeping", lambda: bool(engine.state.asleep)),
             "/weight_info": state("weight_version", lambda: engine.served_by.weight_version),
             "/get_world_size": state("world_size", lambda: engine.limits.world_size),
         }
@@ -136,7 +137,7 @@ class ControlRoutes:
 
     async def _wake_up(self, body: WakeUp) -> Json:
         await self._controller.wake_up([body.tags] if isinstance(body.tags, str) else body.tags)
-        return {"is_sleeping": self._controller.is_sleeping}
+        return {"is_sleeping": bool(self._engine.state.asleep)}
 
     async def _reset_prefix_cache(self, _: NoParameters) -> Json:
         await self._controller.reset_prefix_cache()

@@ -29,6 +29,8 @@ from lockstep.frontend.service import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TO
 from lockstep.ranks.startup.expert_profile import FORMAT, ExpertProfile
 from lockstep.scheduler.request import ErrorCode
 
+FAIRNESS_HEADER, MAX_FAIRNESS_ID = "x-gateway-inference-fairness-id", 256
+
 Handler = Callable[[Request], Awaitable[Response]]
 
 
@@ -42,8 +44,12 @@ class Api:
         self._start_time = int(time.time())
 
     async def generate(self, request: Request) -> Response:
+        fairness_id = request.headers.get(FAIRNESS_HEADER, "")
+        if len(fairness_id) > MAX_FAIRNESS_ID:
+            raise ApiError(f"The header {FAIRNESS_HEADER} is over {MAX_FAIRNESS_ID} characters.")
         async with self._bodies.receive(request) as data:
-            preparing = self._service.prepare(request.scope["path"], data, request.user)
+            route = request.scope["path"]
+            preparing = self._service.prepare(route, data, request.user, fairness_id)
             reply = await while_connected(request.receive, preparing)
         return GenerationResponse(self._service, reply)
 
@@ -74,7 +80,7 @@ class Api:
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
     async def models(self, request: Request) -> Response:
-        self._engine.check_available()
+        self._engine.state.check_available()
         cards = [self._model_card(name) for name in self._service.model.names]
         return json_response({"object": "list", "data": cards})
 
@@ -83,8 +89,8 @@ class Api:
         return json_response(self._model_card(request.path_params["name"]))
 
     async def health(self, request: Request) -> Response:
-        self._engine.check_available()
-        if not self._engine.ready.is_set():
+        self._engine.state.check_available()
+        if not self._engine.state.is_ready:
             raise ApiError("The ranks are restarting.", 503, ErrorCode.UNAVAILABLE.value)
         return Response()
 
@@ -95,7 +101,7 @@ class Api:
     async def expert_profile(self, request: Request) -> Response:
         _require_admin(request)
         if not self._engine.expert_load.by_expert:
-            self._engine.check_available()
+            self._engine.state.check_available()
             raise ApiError("No request has been run yet, so there is no load to save.", 409)
         return json_response(ExpertProfile(FORMAT, self._engine.expert_load.by_expert))
 

@@ -1,6 +1,7 @@
 """Sends a reply over HTTP, as one JSON body or as a stream of server-sent events."""
 
 import asyncio
+import time
 from collections.abc import Awaitable
 from contextlib import aclosing, suppress
 from functools import partial
@@ -59,29 +60,47 @@ class GenerationResponse(Response):
             await json_response(await self._service.whole_reply(self._reply))(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        service, reply, stream = self._service, self._reply, _EventStream(send, self._reply)
-        keeping_alive = asyncio.create_task(self._keep_alive(stream))
+        stream = _EventStream(send, self._reply)
+        async with asyncio.timeout(None) as deadline:
+            watching = asyncio.create_task(self._watch(stream, deadline))
+            try:
+                await self._relay(stream)
+            finally:
+                watching.cancel()
+
+    async def _relay(self, stream: "_EventStream") -> None:
+        service, reply = self._service, self._reply
         try:
             async with aclosing(service.stream(reply.generation)) as deltas:
                 async for delta in deltas:
-                    await stream.open()
-                    await stream.write(await service.word(partial(reply.add, delta), [delta]))
+                    chunks = stream.opening()
+                    if delta.logprobs or delta.prompt_logprobs:
+                        chunks += await service.word(partial(reply.add, delta), [delta])
+                    else:
+                        chunks += reply.add(delta)
+                    await stream.write(chunks)
             last_chunks = reply.end()
         except ApiError as error:
             if not stream.has_headers:
                 raise
-            await stream.open()
-            last_chunks = reply.fail(error)
-        finally:
-            keeping_alive.cancel()
+            last_chunks = stream.opening() + reply.fail(error)
         await stream.write(last_chunks, last=True)
 
-    async def _keep_alive(self, stream: "_EventStream") -> None:
+    async def _watch(self, stream: "_EventStream", deadline: asyncio.Timeout) -> None:
+        """End a stream that is stuck in one send, and keep alive one that waits for the ranks.
+
+        That is much cheaper than a timer for each send.
+        """
         with suppress(TimeoutError):
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                if self._service.engine.is_holding:
-                    await stream.send_bytes(KEEP_ALIVE)
+                if stream.sending_since is not None:
+                    if time.monotonic() - stream.sending_since > SEND_TIMEOUT_SECONDS:
+                        break
+                elif self._service.engine.is_holding:
+                    async with asyncio.timeout(SEND_TIMEOUT_SECONDS):
+                        await stream.send_bytes(KEEP_ALIVE)
+        deadline.reschedule(0)
 
 
 class _EventStream:
@@ -89,25 +108,25 @@ class _EventStream:
 
     def __init__(self, send: Send, reply: Reply) -> None:
         self.has_headers = False
+        self.sending_since: float | None = None
         self._send = send
         self._reply = reply
         self._is_open = False
 
-    async def open(self) -> None:
-        """Send the reply's opening chunks, unless that has been done."""
-        if not self._is_open:
-            self._is_open = True
-            await self.write(self._reply.start())
+    def opening(self) -> list[Json]:
+        """Return the reply's opening chunks the first time, and after that none."""
+        was_open, self._is_open = self._is_open, True
+        return [] if was_open else self._reply.start()
 
     async def write(self, chunks: list[Json], last: bool = False) -> None:
         data = b"".join(map(self._reply.encode, chunks))
+        self.sending_since = time.monotonic()
         await self.send_bytes(data + self._reply.terminator if last else data, last)
+        self.sending_since = None
 
     async def send_bytes(self, data: bytes, last: bool = False) -> None:
-        async with asyncio.timeout(SEND_TIMEOUT_SECONDS):
-            if not self.has_headers:
-                self.has_headers = True
-                await self._send(
-                    {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
-                )
-            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        if not self.has_headers:
+            self.has_headers = True
+            start = {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
+            await self._send(start)
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})

@@ -161,12 +161,13 @@ class ChatReply(ChoicesReply):
         """Return one part for each call that the delta starts or adds to."""
         parts: dict[int, Json] = {}
         for event in delta.events:
-            index = self._num_calls[delta.index]
             if isinstance(event, CallStart):
+                index = self._num_calls[delta.index]
                 self._num_calls[delta.index] += 1
                 function = {"name": event.name, "arguments": ""}
                 call_id = f"call_{uuid.uuid4().hex[:24]}"
                 parts[index] = {"id": call_id, "type": "function", "function": function}
             elif isinstance(event, CallArguments):
-                merge(parts.setdefault(index - 1, {}), {"function": {"arguments": event.text}})
+                index = self._num_calls[delta.index] - 1
+                merge(parts.setdefault(index, {}), {"function": {"arguments": event.text}})
         return [{"index": index} | part for index, part in parts.items()]

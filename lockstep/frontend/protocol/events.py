@@ -48,7 +48,7 @@ Event = Reasoning | Text | CallStart | CallArguments | CallEnd | Finish
 
 def append_event(events: list[Event], event: Event) -> None:
     """Append an event, joining its text to that of the last one if they are of one kind."""
-    if not isinstance(event, Reasoning | Text | CallArguments):
+    if not isinstance(event, (Reasoning, Text, CallArguments)):
         events.append(event)
     elif events and isinstance(last := events[-1], type(event)):
         events[-1] = type(event)(last.text + event.text)
@@ -84,11 +84,11 @@ class Delta:
 
     @property
     def text(self) -> str:
-        return "".join(event.text for event in self.events if isinstance(event, Text))
+        return "".join([event.text for event in self.events if isinstance(event, Text)])
 
     @property
     def reasoning(self) -> str:
-        return "".join(event.text for event in self.events if isinstance(event, Reasoning))
+        return "".join([event.text for event in self.events if isinstance(event, Reasoning)])
 
     def extend(self, later: "Delta") -> None:
         """Append a later delta of the same choice to this one."""

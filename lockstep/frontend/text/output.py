@@ -1,5 +1,6 @@
 """Turns the tokens of one choice into events: reasoning, text and tool calls."""
 
+from functools import reduce
 from typing import NamedTuple
 
 from lockstep.frontend.grammar.checks import SchemaChecks
@@ -64,6 +65,8 @@ class OutputProcessor:
         special_tokens = settings.tool_format.special_tokens if settings.call_rules else ()
         special_tokens = () if settings.has_channels else special_tokens
         self._tool_token_texts = {settings.tokenizer.added_token(t): t for t in special_tokens}
+        looks_at_text = settings.stops.stops or settings.text_reasoning is not None
+        self._reads_plainly = not (looks_at_text or settings.has_channels)
         self._reset()
 
     def _reset(self) -> None:
@@ -117,11 +120,14 @@ class OutputProcessor:
         if self.settings.prompt_only:
             self._emit(Finish("length"))
             return delta
-        for token in output.tokens:
-            delta.tokens.append(token)
-            self._add_token(token)
-            if self._stops.found:
-                break
+        if self._add_plain_tokens(output.tokens):
+            delta.tokens += output.tokens
+        else:
+            for token in output.tokens:
+                delta.tokens.append(token)
+                self._add_token(token)
+                if self._stops.found:
+                    break
         delta.logprobs = output.logprobs[: len(delta.tokens)]
         if self._stops.found or output.finish_reason:
             self._finish(output.finish_reason or "stop", delta.tokens[-1:])
@@ -140,6 +146,27 @@ class OutputProcessor:
             prompt_logprobs=so_far.prompt_logprobs,
         )
         return self.process(output)
+
+    def _add_plain_tokens(self, tokens: list[int]) -> bool:
+        """Do what `_add_token` would, if each token only adds its text. Returns whether it did.
+
+        Nearly all tokens are of this kind, and it takes far fewer Python calls.
+        """
+        if not (self._reads_plainly and self.request.stop_tokens.isdisjoint(tokens)):
+            return False
+        if not (texts := self._detokenizer.whole_texts(tokens)):
+            return False
+        if reasoning := self.request.sampling.reasoning:
+            markers = reasoning.start_token, reasoning.end_token
+            if self._is_lead_token() or any(marker in tokens for marker in markers):
+                return False
+            self.reasoning_state = reduce(reasoning.advance, tokens, self.reasoning_state)
+        self.num_generated += len(tokens)
+        # What a call's parser makes of bad text may depend on how much of it comes at once.
+        is_split = self._tool_parser or self._leading_space is not None
+        for text in texts if is_split else ["".join(texts)]:
+            self._add_untagged_text(text)
+        return True
 
     def _add_token(self, token: int) -> None:
         self.num_generated += 1

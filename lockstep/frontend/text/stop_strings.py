@@ -16,13 +16,15 @@ class StopStrings:
 
     def push(self, text: str) -> str:
         """Add text, and return the part that is now known to come before any stop string."""
+        if not self._stops:
+            return text
         text = self.pending + text
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
             end, cut = min(found)  # The match that ends first wins, as it would token by token.
             self.pending, self.found = "", text[cut:end]
             return text[:cut]
-        cut = min((partial_match_start(text, stop) for stop in self._stops), default=len(text))
+        cut = min(partial_match_start(text, stop) for stop in self._stops)
         self.pending = text[cut:]
         return text[:cut]
 

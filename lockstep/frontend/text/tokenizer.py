@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from lockstep.frontend.text.control_tokens import MARK, ControlTokens, is_contro
 from lockstep.frontend.text.long_text import encode_in_pieces
 from lockstep.frontend.text.tokenizer_files import TOKENIZER_FILE, read_tokenizer_files
 
+REPLACEMENT_CHARACTER = "\ufffd"
 SENTENCE_END = re.compile(r"""[\n.!?\u3002\uff01\uff1f]["')\]*\u201d\u2019]*\s*\Z""")
 # How a SentencePiece vocabulary writes a space, and a byte that is not a character of its own.
 SPACE_PIECE, BYTE_PIECE = "\u2581", re.compile("<0x([0-9A-F]{2})>")
@@ -63,6 +65,7 @@ class Tokenizer:
         # A decoder may treat the start of a text specially, so a later part follows this word.
         self._word = self._encode_piece("a")
         self._word_length = len(self.decode(self._word))
+        self.whole_text = cache(self._whole_text)
 
     @property
     def size(self) -> int:
@@ -109,6 +112,11 @@ class Tokenizer:
     def decode_part(self, tokens: list[int], keep_special: bool = False) -> str:
         """Return the text that tokens add to those before them, with any space at its start."""
         return self.decode(self._word + tokens, keep_special)[self._word_length :]
+
+    def _whole_text(self, token: int) -> str:
+        """Return what a token adds to a text. Empty for an added token, or part of a character."""
+        text = "" if token in self.added_tokens else self.decode_part([token])
+        return "" if text.endswith(REPLACEMENT_CHARACTER) else text
 
     def has_text(self, token: int, keep_special: bool) -> bool:
         """Return whether `decode` writes this token. Models have more rows than tokens."""

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from lockstep.bench import faults, resume
+from lockstep.bench import faults, front_end, resume
 from lockstep.bench.bandwidth import bytes_read
 from lockstep.bench.client import BenchError, Client, Stream, decode_rate
 from lockstep.bench.context import BenchContext
@@ -102,6 +102,17 @@ def test_the_scrape_suite_has_deepseeks_number_of_series(tmp_path):
     with_experts, without = (row["Series"] for row in table["rows"])
     assert with_experts - without == 58 * 256
     assert min(turns["rows"][0]["Longest turn, ms"]) > 0
+
+
+@pytest.mark.slow
+def test_the_front_end_suite_streams_every_token(granite, monkeypatch):
+    for name, value in {"LOADS": [(40, 400)], "SECONDS": 1, "ONE_LAYER_TOKENS": 4}.items():
+        monkeypatch.setattr(front_end, name, value)
+    bench = BenchContext(str(granite), 1, 1, None, None, None)
+    with bench.stack:
+        ((stand_in,), (one_layer,)) = (table.rows for table in front_end.front_end_suite(bench))
+    assert 0 < stand_in["Streamed, tokens/s"][0] <= 400 and stand_in["Tokens in a chunk"][0] >= 1
+    assert one_layer["Lockstep, tokens/s"][0] > 0
 
 
 @pytest.mark.slow

@@ -4,8 +4,9 @@ import pytest
 from structlog.contextvars import merge_contextvars
 from structlog.testing import capture_logs
 
-from lockstep.config import Keys
+from lockstep.config import ApiKey, Keys
 from lockstep.frontend.openai.responses import store
+from lockstep.scheduler.request import Tenancy
 from tests.support.scripted import ScriptedServer, text_model
 from tests.surface.internals import configuration, run_command
 
@@ -21,7 +22,7 @@ def serving(folder, keys, **config):
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("shared"), Keys(TWO, "boss")) as server:
+    with serving(tmp_path_factory.mktemp("shared"), Keys.numbered(TWO, "boss")) as server:
         yield server
 
 
@@ -58,7 +59,7 @@ def test_no_salt_leads_to_another_keys_cache_unless_that_is_shared(shared, tmp_p
     anns = salt(shared, ANN)
     assert salt(shared, {"x-api-key": "anns-key"}) == anns != salt(shared, ANN, "other")
     assert anns not in {salt(shared, BOB, given) for given in (None, anns, "key-1", "../key-1/")}
-    with serving(tmp_path, Keys(TWO), share_prefix_cache=True) as server:
+    with serving(tmp_path, Keys.numbered(TWO), share_prefix_cache=True) as server:
         assert salt(server, ANN) == salt(server, BOB) != salt(server, BOB, "other")
 
 
@@ -82,11 +83,11 @@ def test_the_log_names_a_key_by_its_label(shared):
     ("keys", "statuses"),
     [
         (Keys(), [200, 200, 200]),
-        (Keys([], "boss"), [403, 403, 200]),
-        (Keys(TWO[:1]), [401, 200, 401]),
-        (Keys(TWO[:1], "boss"), [401, 403, 200]),
-        (Keys(TWO, "anns-key"), [401, 200, 401]),
-        (Keys(TWO), [401, 403, 401]),
+        (Keys.numbered([], "boss"), [403, 403, 200]),
+        (Keys.numbered(TWO[:1]), [401, 200, 401]),
+        (Keys.numbered(TWO[:1], "boss"), [401, 403, 200]),
+        (Keys.numbered(TWO, "anns-key"), [401, 200, 401]),
+        (Keys.numbered(TWO), [401, 403, 401]),
     ],
 )
 def test_who_may_use_the_control_routes(tmp_path, keys, statuses):
@@ -158,3 +159,56 @@ def test_a_server_that_others_can_reach_without_a_key_says_so(no_keys, words, wa
     with capture_logs() as logs:
         configuration(["serve", *words.split()])
     assert any("there is no API key" in line["event"] for line in logs) == warns
+
+
+FAIRNESS = "x-gateway-inference-fairness-id"
+
+
+def test_a_request_is_charged_to_its_key_and_gets_no_priority_above_that_keys(tmp_path):
+    keys = Keys({"ann": ApiKey("anns-key", 2.5, -5), "bob": ApiKey("bobs-key")})
+    with serving(tmp_path, keys) as server:
+
+        def sent(headers, priority):
+            body = {"prompt": "a", "priority": priority, "n": 2}
+            reply = server.http.post(COMPLETIONS, json=body, headers=headers).raise_for_status()
+            assert server.request.parent == reply.json()["id"]
+            return server.request.priority, server.request.tenancy
+
+        assert sent(ANN, -999) == (-5, Tenancy("ann", 2.5))
+        assert sent(ANN | {FAIRNESS: "team é".encode()}, -2)[0] == -2
+        assert sent(BOB | {FAIRNESS: "team"}, -999) == (0, Tenancy("bob", 1, "team"))
+        assert sent(BOB, 7)[0] == 7
+        long = server.http.post(COMPLETIONS, json={}, headers=BOB | {FAIRNESS: "x" * 257})
+        assert long.status_code == 400 and FAIRNESS in long.text
+
+
+@pytest.mark.parametrize(("keys", "expected"), [([], -9), (TWO[:1], -9), (TWO, 0)])
+def test_only_a_key_that_is_alone_may_have_any_priority_by_default(tmp_path, keys, expected):
+    with serving(tmp_path, Keys.numbered(keys)) as server:
+        server.http.post(COMPLETIONS, json={"prompt": "a", "priority": -9}, headers=ANN)
+        assert server.request.priority == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "No such file"),
+        ("", "has no keys"),
+        ("s3cret", "as TOML"),
+        ('s3cret = "ann"', "Entry 1"),
+        ('["s3cret key"]\nkey = "k"', "Entry 1"),
+        ('[admin]\nkey = "s3cret"', "is not admin"),
+        ('[a]\nkey = " "', "[a] in"),
+        ('[a]\nkey = "s3cret"\nweight = 0', "weight"),
+        ('[a]\nkey = "s3cret"\npriority = 1', "unknown field `priority`"),
+        ('[a]\nkey = "s3cret"\n[b]\nkey = "s3cret\\n"', "[a] and [b]"),
+    ],
+)
+def test_a_bad_file_of_keys_is_refused_without_a_key_being_shown(tmp_path, text, cause):
+    if text is not None:
+        (tmp_path / "keys").write_text(text)
+    with capture_logs() as logs:
+        assert run_command(["serve", "--api-key-file", str(tmp_path / "keys")]) == 1
+    assert cause in logs[-1]["event"] and "s3cret" not in logs[-1]["event"].replace(
+        str(tmp_path), ""
+    )

@@ -161,7 +161,8 @@ def test_what_was_surely_meant_to_count_is_not_ignored(scripted, fields, cause):
 
 
 def test_under_fcfs_no_request_can_overtake(tmp_path):
-    with ScriptedServer(*text_model(tmp_path, scheduling_policy="fcfs")) as server:
+    with ScriptedServer(*text_model(tmp_path)) as server:
+        server.engine.limits.scheduling_policy = "fcfs"
         assert server.http.post(CHAT, json=ASK | {"priority": 0}).status_code == 200
         assert error_of(server.http.post(CHAT, json=ASK | {"priority": -1})) == (
             400,

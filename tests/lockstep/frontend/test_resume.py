@@ -3,11 +3,11 @@
 import random
 
 import pytest
-from msgspec.structs import replace
 
 from lockstep.frontend.grammar.validator_process import grammar_source
 from lockstep.frontend.open_request import OpenRequest
-from lockstep.frontend.outbox import MAX_ROUNDS, Gate, Outbox
+from lockstep.frontend.outbox import MAX_ROUNDS, Outbox
+from lockstep.frontend.state import Gate
 from lockstep.scheduler.reasoning import ReasoningParams, ReasoningStage
 from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support import checkpoints
@@ -87,16 +87,15 @@ def test_ranks_with_other_weights_fail_the_request_at_the_repeated_token(granite
     assert request.take(second.step().outputs[0]).failure.code is ErrorCode.RESUME_MISMATCH
 
 
-def test_a_request_that_resumes_needs_no_room_in_the_queue_and_fits_a_shorter_context(granite):
-    rig = Rig(granite, max_seq_len=32, max_batch_size=1, max_queue_size=0)
+def test_a_request_that_resumes_fits_a_shorter_context(granite):
+    rig = Rig(granite, max_seq_len=32, max_batch_size=1)
     requests = [OpenRequest(Request(name, prompt(20), 100), None, 0, True) for name in "abc"]
     answers = rig.run([request.to_send(32) for request in requests])
     assert [len(answers[name].tokens) for name in "abc"] == [12] * 3
-    assert rig.run([replace(each.request, max_tokens=2) for each in requests])["b"].failure
 
 
-def send(outbox):
-    due = outbox.due()
+def send(outbox, gate=Gate.OPEN):
+    due = outbox.due(gate)
     for request in due:
         request.was_sent = request.is_running = True
     return due
@@ -141,6 +140,5 @@ def test_many_suspects_take_a_bounded_number_of_rounds(count):
 def test_while_finishing_only_requests_that_have_begun_are_sent():
     outbox, (begun,) = crashed(1)
     outbox.add([opened(Request("new", [1]))])
-    outbox.gate = Gate.FINISHING
-    assert send(outbox) == [begun]
-    assert outbox.remove(begun) and send(outbox) == []
+    assert send(outbox, Gate.FINISHING) == [begun]
+    assert outbox.remove(begun) and send(outbox, Gate.FINISHING) == []

@@ -46,5 +46,5 @@ def test_on_a_cpu_only_rank_0_holds_requests_and_grammars():
 
 
 def test_the_queues_tokens_are_limited_on_every_device():
-    assert planned().sizes.scheduler_config().max_queue_tokens == 64 * 262_144
-    assert planned_on_cpu().sizes.scheduler_config().max_queue_tokens == 524_288
+    assert planned().sizes.max_queue_tokens == 64 * 262_144
+    assert planned_on_cpu().sizes.max_queue_tokens == 524_288

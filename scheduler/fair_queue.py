@@ -1,0 +1,208 @@
+"""Who goes next: which waiting sequence starts, whose prompt gets rows, and who gives way."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from itertools import count, islice
+from operator import attrgetter
+
+from lockstep.scheduler.accounts import Account
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.sequence import NO_SLOT, Sequence
+
+# A flow's turn admits one slot in this many. So a request's few choices start together, and share
+# their prompt's blocks.
+TURN_SHARE = 4
+# A prompt may pass the first in the queue if it is among this many flows.
+MAX_CANDIDATES = 16
+# This often, the oldest sequence that waits behind a better priority is given that priority.
+AGING_STEPS = 256
+
+_arrival = attrgetter("arrival")
+Urgency = tuple[int, bool, float, int]
+
+
+class FairQueue:
+    """Follows every sequence from `add` to `remove`. It waits, is held, or runs.
+
+    A sequence that is held counts as waiting, but others pass it until it is released. Unless the
+    policy is `fair`, all sequences of a priority have one account, and so go by their arrival.
+    """
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.num_waiting = 0
+        self.preempted_tokens = 0
+        self._is_fair = config.scheduling_policy == "fair"
+        self._turn_length = max(config.total_slots // TURN_SHARE, 1)
+        self._priorities: dict[int, Account] = {}
+        self._flows: dict[Sequence, Account] = {}
+        self._ready: dict[Account, list[Sequence]] = {}  # For each flow, in the order of arrival.
+        self._held: set[Sequence] = set()
+        self._contending: set[Account] = set()  # Those that both run and wait.
+        self._numbers = count()
+        self._step = 0
+        self._oldest_passed: Sequence | None = None
+
+    @property
+    def has_ready(self) -> bool:
+        return bool(self._ready)
+
+    def add(self, sequence: Sequence) -> None:
+        request, number = sequence.request, next(self._numbers)
+        root = self._priorities.setdefault(sequence.priority, Account(None, "", 1, 1, number))
+        root.settle(self._step)
+        if self._is_fair:
+            key = root.child(request.tenancy.key, request.tenancy.weight, 1, number)
+            key.settle(self._step)
+            self._flows[sequence] = key.child(request.flow, 1, self._turn_length, number)
+        else:
+            self._flows[sequence] = root.child("", 1, 1, number).child("", 1, 1, number)
+        self._join(sequence, members=1)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence. If it runs, it must still have its slot."""
+        if sequence.slot == NO_SLOT:
+            self._leave(sequence, members=-1)
+        else:
+            self._count(sequence, members=-1, running=-1)
+        del self._flows[sequence]
+        if not self._priorities[sequence.priority].members:
+            del self._priorities[sequence.priority]
+
+    def start(self, sequence: Sequence) -> None:
+        for account in self._flows[sequence].path():
+            account.settle(self._step)
+            account.take_turn()
+        self._leave(sequence, running=1)
+
+    def requeue(self, sequence: Sequence) -> None:
+        self._flows[sequence].note_preemption()
+        self._join(sequence, running=-1)
+
+    def hold(self, sequence: Sequence) -> None:
+        if sequence not in self._held:
+            self._held.add(sequence)
+            self._unfile(sequence)
+            self._count(sequence, ready=-1)
+
+    def release(self, sequence: Sequence) -> None:
+        self._held.remove(sequence)
+        self._file(sequence)
+        self._count(sequence, ready=1)
+
+    def charge(self, sequence: Sequence, tokens: int) -> None:
+        self._count(sequence, tokens=tokens)
+
+    def begin_step(self, step: int) -> None:
+        """Bring the accounts up to date. `step` counts the steps that have had any rows."""
+        is_new, self._step = step != self._step, step
+        for account in self._contending:
+            account.settle(step)
+            account.count()
+        if self._is_fair and is_new and step % AGING_STEPS == 0:
+            self._age()
+
+    def candidates(self) -> list[Sequence]:
+        """List the sequences that may start now, first to last."""
+        return self.next_in(MAX_CANDIDATES if self._is_fair else 1)
+
+    def next_in(self, num_sequences: int) -> list[Sequence]:
+        """Return about the next that will start, if so many do."""
+        return list(islice(self._firsts(), num_sequences))
+
+    def urgency(self, sequence: Sequence, rows_left: int) -> Urgency:
+        """Return what a prompt's rows are served by, lowest first.
+
+        Under one key a waiting prompt passes a running one only if it is under half as long. So
+        equal prompts run one after another, and the later ones find a shared prefix cached.
+        """
+        waits = sequence.slot == NO_SLOT
+        if not self._is_fair:
+            return 0, waits, 0.0, sequence.arrival
+        key = self._key(sequence)
+        key.settle(self._step)
+        return sequence.priority, key.running > 0, key.served, rows_left * (1 + waits) + waits
+
+    def unimportance(self, sequence: Sequence) -> tuple[int, float, int, int]:
+        """Return what running sequences are preempted by, highest first."""
+        flow, key = self._flows[sequence], self._key(sequence)
+        surplus = flow.running if flow in key.large else 0
+        return sequence.priority, key.running / key.weight, surplus, sequence.arrival
+
+    def debtor(self, sequence: Sequence) -> Account | None:
+        """Return the account that must give up a running sequence for a waiting one, if any."""
+        if not self._is_fair:
+            return None
+        worst = max((at for at, root in self._priorities.items() if root.running), default=None)
+        if worst is not None and worst > sequence.priority:
+            return self._priorities[worst]
+        root, key, flow = self._flows[sequence].path()
+        for parent, own in ((root, key), (key, flow)):
+            largest = max(parent.large, key=lambda a: (a.running / a.weight, a.name), default=None)
+            if largest and largest is not own and own.is_owed_by(largest):
+                return largest
+        return None
+
+    def is_served(self, sequence: Sequence) -> bool:
+        """Whether a waiting sequence's flow has another that runs."""
+        return self._flows[sequence].running > 0
+
+    def is_charged_to(self, sequence: Sequence, account: Account) -> bool:
+        return account in self._flows[sequence].path()
+
+    def _key(self, sequence: Sequence) -> Account:
+        key = self._flows[sequence].parent
+        assert key
+        return key
+
+    def _firsts(self) -> Iterator[Sequence]:
+        for priority in sorted(self._priorities):
+            for key in self._priorities[priority].line:
+                yield from (self._ready[flow][0] for flow in key.line)
+
+    def _age(self) -> None:
+        def oldest_passed() -> Sequence | None:
+            return min((s for s in self._firsts() if s.priority > best), key=_arrival, default=None)
+
+        best = min(self._priorities, default=0)
+        if (sequence := oldest_passed()) and sequence is self._oldest_passed:
+            self.remove(sequence)
+            sequence.priority = best
+            self.add(sequence)
+        self._oldest_passed = oldest_passed()
+
+    def _join(self, sequence: Sequence, members: int = 0, running: int = 0) -> None:
+        self.num_waiting += 1
+        self.preempted_tokens += len(sequence.tokens) if sequence.admission else 0
+        self._file(sequence)
+        self._count(sequence, members, running, ready=1)
+
+    def _leave(self, sequence: Sequence, members: int = 0, running: int = 0) -> None:
+        self.num_waiting -= 1
+        self.preempted_tokens -= len(sequence.tokens) if sequence.admission else 0
+        if is_ready := sequence not in self._held:
+            self._unfile(sequence)
+        self._held.discard(sequence)
+        self._count(sequence, members, running, ready=-is_ready)
+
+    def _file(self, sequence: Sequence) -> None:
+        insort(self._ready.setdefault(self._flows[sequence], []), sequence, key=_arrival)
+
+    def _unfile(self, sequence: Sequence) -> None:
+        ready = self._ready[flow := self._flows[sequence]]
+        del ready[bisect_left(ready, sequence.arrival, key=_arrival)]
+        if not ready:
+            del self._ready[flow]
+
+    def _count(
+        self,
+        sequence: Sequence,
+        members: int = 0,
+        running: int = 0,
+        ready: int = 0,
+        tokens: int = 0,
+    ) -> None:
+        for account in self._flows[sequence].path():
+            account.settle(self._step, tokens)
+            account.count(members, running, ready)
+            contends = account.running and account.ready
+            (self._contending.add if contends else self._contending.discard)(account)
