@@ -20,7 +20,11 @@ class Group:
     """
 
     def __init__(
-        self, rank: int = 0, world_size: int = 1, host: HostTransport | None = None
+        self,
+        rank: int = 0,
+        world_size: int = 1,
+        host: HostTransport | None = None,
+        on_collective: Callable[[Tag], None] = lambda tag: None,
     ) -> None:
         self.rank = rank
         self.world_size = world_size
@@ -28,7 +32,7 @@ class Group:
         self.host = host
         self.tensors: TensorTransport | None = host
         self.trace: list[Tag] = []  # The current step's collectives.
-        self.on_collective: Callable[[Tag], None] = lambda tag: None
+        self._on_collective = on_collective
         self._timeout = math.inf
         self._step = 0
         self._phase = Phase.START
@@ -61,11 +65,11 @@ class Group:
                 f"the device did not finish step {self._step} within {self._timeout:g} s"
             )
 
-    def begin(self, step: int) -> None:
-        """Start a step, with an empty trace."""
+    def begin(self, step: int, trace: list[Tag] | None = None) -> None:
+        """Start a step, or with its `trace` so far, come back to one."""
         self._step = step
         self._phase = Phase.ANNOUNCE
-        self.trace = []
+        self.trace = [] if trace is None else trace
 
     def enter(self, phase: Phase) -> None:
         self._phase = phase
@@ -136,5 +140,5 @@ class Group:
         """Add a collective to the trace. A replayed CUDA graph calls this for those it ran."""
         tag = Tag(self._step, self._phase, kind, size)
         self.trace.append(tag)
-        self.on_collective(tag)
+        self._on_collective(tag)
         return tag

@@ -11,7 +11,7 @@ import structlog
 import torch.distributed as dist
 
 from lockstep.collectives.group import Group
-from lockstep.collectives.order import CollectiveError
+from lockstep.collectives.order import CollectiveError, Tag
 from lockstep.collectives.rank_info import RankInfo, name_numbers
 from lockstep.collectives.routes import interface_towards
 from lockstep.collectives.transports import shm
@@ -31,6 +31,7 @@ def rendezvous(
     timeout: float = 600.0,
     token: str = "",
     on_present: Callable[[str, str], None] = lambda address, token: None,
+    on_collective: Callable[[Tag], None] = lambda tag: None,
 ) -> Group:
     """Wait for all ranks, and return a group over Gloo, which works anywhere.
 
@@ -38,7 +39,7 @@ def rendezvous(
     which the monitors connect to each other.
     """
     if rank_info.world_size == 1:
-        return Group()
+        return Group(on_collective=on_collective)
     rank, world_size = rank_info.rank, rank_info.world_size
     store, *_ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
     # torchrun's store outlives a restart of the ranks, so each attempt has keys of its own.
@@ -54,7 +55,7 @@ def rendezvous(
     limit = timedelta(seconds=START_TIMEOUT)
     dist.init_process_group("gloo", timeout=limit, store=store, rank=rank, world_size=world_size)
     store.delete_key(f"present/{rank}")  # All have read it by now, and it may hold the token.
-    return Group(rank, world_size, Gloo(START_TIMEOUT))
+    return Group(rank, world_size, Gloo(START_TIMEOUT), on_collective)
 
 
 def _resolve(name: str, timeout: float) -> str:

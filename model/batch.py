@@ -3,19 +3,28 @@
 A row is one token that goes through the model. The rows of all sequences stand end to end.
 """
 
+import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 QUERY_TILE_ROWS = 16  # The most rows that attention handles together.
 
 
-class SequenceRows(NamedTuple):
-    """Where one sequence is in the batch, as the host knows it."""
+class Patch(enum.IntEnum):
+    """Describes an input that depends on a verdict which is still on the device.
 
-    rows: range
-    block_table: range  # Its part of `AttentionMetadata.block_tables`.
+    Its value is BASE, plus the result at SOURCE clamped between 0 and BOUND.
+    """
+
+    TARGET = 0  # Its index among the inputs.
+    SOURCE = 1
+    BASE = 2
+    BOUND = 3
+    # Unless it is -1, the value is a position, and the input is its place by the block table here.
+    TABLE = 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,8 @@ class AttentionMetadata:
     # [tiles, 2]: first row and row count. A tile is up to QUERY_TILE_ROWS rows of one sequence.
     query_tiles: Tensor
     block_tables: Tensor  # All block tables, end to end.
-    sequences: list[SequenceRows]
+    # [sequences, 4], on the host: first row, row count, and its block table's offset and length.
+    sequences: np.ndarray
     recurrent: RecurrentMetadata | None = None  # Only for a model with recurrent layers.
     replay_rows: Tensor | None = None  # The drafts' rows, if those layers replay accepted drafts.
     visible_until: Tensor | None = None  # [rows]: set only if attention is not causal.

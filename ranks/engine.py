@@ -10,51 +10,63 @@ With several ranks only rank 0 has an engine. The others call `Executor.run_work
 """
 
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
+from lockstep.model.loading.dry_run import ModelSizes
 from lockstep.ranks.options import Options
 from lockstep.ranks.routed_experts import RoutedExperts
 from lockstep.ranks.sampling.grammar import GrammarCompiler
 from lockstep.ranks.sampling.grammar_cache import GrammarCache
 from lockstep.ranks.sampling.grammar_pacer import GrammarPacer, unusable_grammar
-from lockstep.ranks.sampling.masks import MaskMaker, StepMasks
+from lockstep.ranks.sampling.masks import MadeMasks, MaskMaker
 from lockstep.ranks.startup.startup import Startup
-from lockstep.ranks.step import Executor
+from lockstep.ranks.step import Commands, Executor, Proposed
 from lockstep.ranks.tokenizer_info import TokenizerInfo
-from lockstep.ranks.tracing.phase_timer import PhaseTimer
 from lockstep.scheduler.commands import Command, CommandResult
-from lockstep.scheduler.request import Request, RequestOutput, validate_length, validate_request
+from lockstep.scheduler.request import (
+    Outputs,
+    Request,
+    RequestOutput,
+    validate_length,
+    validate_request,
+)
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.sequence import Sequence
-from lockstep.scheduler.step_plan import SequenceResult, StepPlan
+from lockstep.scheduler.slots import Step
+from lockstep.scheduler.step_plan import StepPlan
 
 
 class StepOutput(NamedTuple):
-    outputs: list[RequestOutput]  # What clients are to be told, including refusals.
-    plan: StepPlan
-    results: list[SequenceResult]  # For each of the plan's entries, before stop rules.
-    began: float  # By `time.monotonic`.
+    outputs: Outputs  # What clients are to be told, including refusals.
+    plan: StepPlan  # What was launched. If it runs ahead, the outputs are from the plan before.
+    expert_load: list[list[int]] | None  # If the plan asked for it.
+
+
+class _InFlight(NamedTuple):
+    step: Step
+    masks: MadeMasks
+    proposed: Proposed
+    launched_at: float
 
 
 class Engine:
     def __init__(
-        self, executor: Executor, scheduler: Scheduler, grammars: GrammarCache | None = None
+        self,
+        executor: Executor,
+        scheduler: Scheduler,
+        grammars: GrammarCache | None = None,
+        routed_model: ModelSizes | None = None,
     ) -> None:
+        """With `routed_model`, the outputs have each token's routed experts."""
         self.executor = executor
         self.scheduler = scheduler
-        # Called in each step while the device works. It may add and abort requests.
-        self.poll_requests: Callable[[], None] = lambda: None
-        self.on_plan: Callable[[StepPlan], None] = lambda plan: None  # Called before it runs.
-        self.routed_experts: RoutedExperts | None = None
+        self.routed_experts = routed_model and RoutedExperts(executor, scheduler, routed_model)
         self._pacer = GrammarPacer(scheduler, grammars) if grammars else None
         self._mask_maker = MaskMaker(scheduler, self._pacer)
         self._refusals: list[RequestOutput] = []
-        self._in_step = False
-        self._aborts_after_step: list[str] = []
-        scheduler.on_remove = self._forget
-        self._connect_executor()
-        executor.timer = PhaseTimer()  # A new one, so that start-up is not counted.
+        self._in_flight: _InFlight | None = None
+        self._finished_at = 0.0
+        executor.timer.reset()  # Start-up does not count.
 
     @classmethod
     def load(cls, options: Options, tokenizer: TokenizerInfo | None = None) -> "Engine":
@@ -73,15 +85,18 @@ class Engine:
             vocab_size = startup.scheduler_config.vocab_size
             compiler = GrammarCompiler(tokenizer.json, tokenizer.eos_tokens, vocab_size)
             grammars, sentence_end_tokens = GrammarCache(compiler), tokenizer.sentence_end_tokens
-        engine = cls(executor, startup.make_scheduler(sentence_end_tokens), grammars)
-        if startup.options.enable_return_routed_experts:
-            model = startup.plan.sizes.inputs.model
-            engine.routed_experts = RoutedExperts(executor, engine.scheduler, model)
-        return engine
+        is_routed = startup.options.enable_return_routed_experts
+        routed_model = startup.plan.sizes.inputs.model if is_routed else None
+        return cls(executor, startup.make_scheduler(sentence_end_tokens), grammars, routed_model)
 
     @property
     def has_unfinished_requests(self) -> bool:
-        return not self.scheduler.idle or bool(self._refusals)
+        return not self.scheduler.idle or self.has_work
+
+    @property
+    def has_work(self) -> bool:
+        """Whether the next step has anything to run, to finish or to report."""
+        return bool(self.scheduler.has_work or self._in_flight or self._refusals)
 
     def add_request(self, request: Request, tokens_are_valid: bool = False) -> None:
         """Queue a request, whose id must be unique. A refusal comes out of the next `step`."""
@@ -100,45 +115,44 @@ class Engine:
             self._pacer.add(sequence, source)
 
     def abort_request(self, request_id: str, answered: bool = False) -> None:
-        """Drop a request, at the end of the step if one is in flight.
-
-        `answered` says that it ended well, at a stop string, and did not just lose its client.
-        """
+        """Drop a request. `answered` means that it met a stop string, and so ended well."""
         if answered:
             self.executor.cross_check.strikes.note_answer()
-        if self._in_step:
-            self._aborts_after_step.append(request_id)
-        else:
-            self.scheduler.abort_request(request_id)
+        if sequence := self.scheduler.abort_request(request_id):
+            self._forget(sequence)
+
+    def abort_all(self) -> None:
+        for sequence in self.scheduler.abort_all():
+            self._forget(sequence)
 
     def step(self) -> StepOutput:
-        """Schedule a step, run it on all ranks, and apply its results.
+        return self.run(self.schedule())
 
-        With nothing to run, the other ranks get an empty plan, which shows that all are alive.
-        """
-        scheduler, executor = self.scheduler, self.executor
-        executor.timer.enter("schedule")
-        if self._pacer:
-            self._refusals += self._pacer.before_step()
+    def schedule(self, gather_expert_load: bool = False) -> Step:
+        self.executor.timer.enter("schedule")
+        if not self._pacer:
+            return self.scheduler.schedule(gather_expert_load=gather_expert_load)
+        for request_id, failure in self._pacer.unusable().items():
+            self.abort_request(request_id)
+            self._refusals.append(RequestOutput(request_id, failure=failure))
+        return self.scheduler.schedule(*self._pacer.before_step(), gather_expert_load)
 
-        began, self._in_step = time.monotonic(), True
-        self.on_plan(plan := scheduler.schedule())
-        _, results = executor.step(plan)
-        self._in_step = False
-
-        executor.timer.enter("schedule")
-        scheduler.record_step_time(time.monotonic() - began)
-        if self.routed_experts and results:
-            self.routed_experts.add_to(plan, results)
-        outputs = scheduler.update(*self._mask_maker.apply_failures(plan, results))
-        self._mask_maker.follow_rewinds(outputs)
-        while self._aborts_after_step:
-            scheduler.abort_request(self._aborts_after_step.pop())
-        if any(output.finish_reason for output in outputs):
-            executor.cross_check.strikes.note_answer()
+    def run(self, step: Step) -> StepOutput:
+        """Run a step on all ranks. The others follow this order in `Executor.run_worker`."""
+        executor, began = self.executor, time.monotonic()
+        plan = executor.announce(step.plan)
+        load = executor.runner.gather_expert_load() if plan.gather_expert_load else None
+        before = self._in_flight.proposed if self._in_flight else None
+        launched = executor.launch(plan, before) if plan.columns else None
+        outputs = self._finish()
+        if launched:
+            masks = self._mask_maker.make_masks(step)
+            self._in_flight = _InFlight(step, masks, executor.propose(launched, masks.masks), began)
+            if not plan.runs_ahead:
+                outputs = self._finish()
         # Refusals go first, so that one refused choice of a request stops the others' tokens too.
-        outputs, self._refusals = self._refusals + outputs, []
-        return StepOutput(outputs, plan, results, began)
+        outputs.others[:0], self._refusals = self._refusals, []
+        return StepOutput(outputs, plan, load)
 
     def check_health(self) -> None:
         """Raise `Disagreement` if a rank keeps failing the cross-check.
@@ -147,48 +161,46 @@ class Engine:
         """
         self.executor.cross_check.strikes.raise_at_limit()
 
-    def expert_load(self) -> tuple[list[list[int]], list[int]]:
-        """Count the rows routed since start-up: to each layer's experts, and to each rank.
-
-        Call it between steps. Each attention group counts its own rows, so the others are asked.
-        """
-        executor, runner = self.executor, self.executor.runner
-        if self.scheduler.config.num_groups > 1:
-            executor.step(StepPlan(0, gather_expert_load=True))
-            by_expert = executor.expert_load
-        else:
-            by_expert = runner.read(runner.decoder.expert_load).tolist()
-        return by_expert, runner.decoder.rows_by_rank(by_expert)
-
-    def run_command(self, command: Command) -> CommandResult:
+    def run_command(self, command: Command, commands: Commands) -> CommandResult:
         """Run a command on all ranks. No request may be open."""
         assert self.scheduler.idle
-        executor = self.executor
-        plan, _ = executor.step(self.scheduler.command_plan(command))
-        # The warm-up step of new weights is not the scheduler's.
-        executor.make_masks, executor.while_device_works = lambda plan: StepMasks(), lambda: None
-        result = executor.run_command(command, plan.step)
-        self._connect_executor()
+        plan = self._announce_alone(self.scheduler.command_plan(command))
+        result = commands.run(command, plan.step)
         if result.source or not result.has_weights:  # The caches have gone with the weights.
             self.scheduler.reset_prefix_cache()
         return result
 
     def stop_workers(self) -> None:
         """Make `Executor.run_worker` return on the other ranks."""
-        self.executor.step(StepPlan(0, shutdown=True))
+        self._announce_alone(StepPlan(0, shutdown=True))
 
-    def _connect_executor(self) -> None:
-        self.executor.make_masks = self._mask_maker.make_masks
-        self.executor.while_device_works = self._prepare_next_step
+    def _announce_alone(self, plan: StepPlan) -> StepPlan:
+        self.executor.announce(plan)
+        self._finish()
+        return plan
+
+    def _finish(self) -> Outputs:
+        """End the step in flight, if there is one, and apply its results."""
+        if self._in_flight is None:
+            return Outputs()
+        (step, masks, proposed, launched_at), self._in_flight = self._in_flight, None
+        results = self.executor.finish(proposed)
+        self.executor.timer.enter("schedule")
+        began, self._finished_at = max(launched_at, self._finished_at), time.monotonic()
+        self.scheduler.record_step_time(step, self._finished_at - began)
+        self._mask_maker.apply_failures(step, masks, results)
+        if self.routed_experts and proposed.routed is not None:
+            self.routed_experts.add_to(step, proposed.routed, results)
+        outputs, ended, rewinds = self.scheduler.update(step, results)
+        for sequence in ended:
+            self._forget(sequence)
+        for rewind in rewinds:
+            self._mask_maker.rewind(rewind.sequence)
+        if ended and any(output.finish_reason for output in outputs.others):
+            self.executor.cross_check.strikes.note_answer()
+        return outputs
 
     def _forget(self, sequence: Sequence) -> None:
         self._mask_maker.remove(sequence)
         if self._pacer:
             self._pacer.remove(sequence)
-
-    def _prepare_next_step(self) -> None:
-        """Do the part of the next plan's work that does not depend on this step's verdicts."""
-        self.executor.timer.enter("schedule")
-        self.poll_requests()
-        self.scheduler.precompute_hashes()
-        self.executor.timer.enter("verdict")

@@ -54,6 +54,7 @@ class Options(msgspec.Struct, frozen=True):
     ssm_decode_ring_slots: int | None = None
     content_loop_watchdog: bool = False
     shared_memory: bool = True
+    async_scheduling: bool | None = None
     enforce_eager: bool = False
     step_timeout: float = 60.0
     data_parallel_size: int = 1

@@ -6,14 +6,15 @@ too. Dispatch brings it the rows of every attention group, so they need no colle
 
 from functools import cached_property
 
-import msgspec
 import numpy as np
+from torch import Tensor
 
 from lockstep.model.layers.moe import MoE
 from lockstep.model.loading.dry_run import ModelSizes
 from lockstep.ranks.step import Executor
 from lockstep.scheduler.scheduler import Scheduler
-from lockstep.scheduler.step_plan import SequenceResult, StepPlan
+from lockstep.scheduler.slots import Step
+from lockstep.scheduler.step_plan import StepResults, where
 
 
 def expert_id_type(num_experts: int) -> np.dtype:
@@ -44,34 +45,24 @@ class RoutedExperts:
         *_, num_layers, top_k = self._by_block.shape
         return num_layers, top_k, self._by_block.dtype.name
 
-    def add_to(self, plan: StepPlan, results: list[SequenceResult]) -> None:
-        """Keep the step's experts, and add them to the results that have tokens."""
-        rows_per_group = self._executor.rows_per_group
-        rows = self._read(self._scheduler.config.num_groups * rows_per_group)
-        first_rows = plan.first_rows(rows_per_group)
-        for index, (entry, first) in enumerate(zip(plan.entries, first_rows, strict=True)):
-            by_block, at = self._by_block[entry.group], first
-            for write in entry.writes:
-                by_block[write.block, write.offset :][: write.count] = rows[at:][: write.count]
-                at += write.count
-            if not results[index].tokens:
-                continue
-            sequence, prompt = self._scheduler.sequence(entry.request_id), b""
-            if not sequence.num_generated:
-                known = by_block[sequence.block_table.blocks].reshape(-1, *rows.shape[1:])
-                prompt = known[: len(sequence.tokens) - 1].tobytes()
-            sampled = rows[first + len(entry.tokens) - 1 :][: len(results[index].tokens)]
-            results[index] = msgspec.structs.replace(
-                results[index],
-                routed_experts=[row.tobytes() for row in sampled],
-                prompt_routed_experts=prompt,
-            )
-
-    def _read(self, num_rows: int) -> np.ndarray:
-        """Return the last step's experts, as [rows, layers, top_k]."""
-        runner = self._executor.runner
-        assert runner.decoder.routed is not None
-        places = runner.read(runner.decoder.routed[:, :num_rows]).numpy()
+    def add_to(self, step: Step, places: Tensor, results: StepResults) -> None:
+        """Keep a step's experts, and add them to its results. `places` is [layers, rows, top_k]."""
+        plan, config = step.plan, self._scheduler.config
         # Masked rows have -1, and a faulty rank's can have anything. Neither reaches a client.
-        pairs = zip(self._expert_at, places, strict=True)
-        return np.stack([table.take(own, mode="clip") for table, own in pairs], 1)
+        pairs = zip(self._expert_at, places.numpy(), strict=True)
+        rows = np.stack([table.take(own, mode="clip") for table, own in pairs], 1)
+        first_rows = plan.padded(plan.first_rows, len(rows) // config.num_groups)
+        for index in where(self._scheduler.slots.is_live(step)):
+            if index in results.failures:
+                continue
+            sequence, num_tokens = step.sequences[index], plan.entries.num_tokens.item(index)
+            kept = rows[first_rows[index] :][: num_tokens + results.accepted[index]]
+            end, by_block = results.position.item(index), self._by_block[sequence.group]
+            place, offset = np.divmod(np.arange(end - len(kept), end), config.block_size)
+            by_block[np.take(sequence.blocks[place[0] :], place - place[0]), offset] = kept
+            if plan.entries.samples[index]:
+                extras = results.extras[index]
+                extras.routed_experts = [row.tobytes() for row in kept[num_tokens - 1 :]]
+                if not sequence.num_generated:
+                    known = by_block[sequence.blocks].reshape(-1, *rows.shape[1:])
+                    extras.prompt_routed_experts = known[: len(sequence.tokens) - 1].tobytes()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import msgspec
 
 from lockstep.scheduler.request import ErrorCode, Failure
-from lockstep.scheduler.step_plan import ScheduledSequence, SequenceResult
 
 
 @dataclass(frozen=True)
@@ -75,6 +74,9 @@ class SchedulerConfig:
     # If set, `PrefillPacer` sizes prompt chunks beside decoding sequences, down to this many rows.
     min_paced_rows: int | None = None
     num_groups: int = 1
+    runs_ahead: bool = False  # Whether a step is planned and launched before the last has ended.
+    # The numbers of rows that the ranks replay from graphs. Any other up to the last is padded.
+    graph_sizes: tuple[int, ...] = ()
     # Whether log-probabilities are those that tokens are drawn by, and not the model's own.
     processed_logprobs: bool = False
 
@@ -82,9 +84,8 @@ class SchedulerConfig:
     def total_slots(self) -> int:
         return self.num_groups * self.max_batch_size
 
-    def lookahead_slots(self, num_to_propose: int) -> int:
-        """Return how many positions of KV cache the drafter needs past the verified rows."""
-        return num_to_propose + self.extra_lookahead_slots if num_to_propose else 0
+    def slots_of(self, group: int) -> slice:
+        return slice(group * self.max_batch_size, (group + 1) * self.max_batch_size)
 
     @property
     def hash_lookahead(self) -> int:
@@ -127,16 +128,6 @@ class SchedulerStats(msgspec.Struct):
         return msgspec.structs.replace(
             self, running=0, waiting=0, kv_usage=0.0, preempted_tokens=0, groups=[]
         )
-
-    def count_verdict(self, entry: ScheduledSequence, result: SequenceResult) -> None:
-        if entry.armed:
-            self.device_verdicts += 1
-        else:
-            self.host_verdicts += 1
-        if entry.drafts:
-            self.draft_runs += 1
-            self.draft_tokens += len(entry.drafts)
-            self.accepted_tokens += len(result.tokens) - 1
 
     def count_failure(self, failure: Failure) -> None:
         if failure.code is ErrorCode.VERDICT_MISMATCH:

@@ -103,11 +103,8 @@ class FairQueue:
 
     def candidates(self) -> list[Sequence]:
         """List the sequences that may start now, first to last."""
-        return self.next_in(MAX_CANDIDATES if self._is_fair else 1)
-
-    def next_in(self, num_sequences: int) -> list[Sequence]:
-        """Return about the next that will start, if so many do."""
-        return list(islice(self._firsts(), num_sequences))
+        most = MAX_CANDIDATES if self._is_fair else 1
+        return list(islice(self._firsts(), most)) if self._ready else []
 
     def urgency(self, sequence: Sequence, rows_left: int) -> Urgency:
         """Return what a prompt's rows are served by, lowest first.

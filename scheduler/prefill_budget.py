@@ -1,6 +1,7 @@
 """Limits a step's prompt rows, by number and by the context they attend to, and divides them."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ from lockstep.scheduler.sequence import Sequence
 
 # However many others pass it, the oldest unfinished prompt keeps one part in this many.
 OLDEST_SHARE = 4
+# A GEMM's tile has this many rows, so padding up to it is free. Past it, one part in so many is.
+ALWAYS_PADDED_ROWS, PADDING_SHARE = 128, 8
 
 
 def attended_positions(start: int, rows: int) -> int:
@@ -41,6 +44,19 @@ class PrefillBudget(NamedTuple):
     def oldest_share(self) -> "PrefillBudget":
         positions = self.positions and max(self.positions // OLDEST_SHARE, 1)
         return PrefillBudget(max(self.rows // OLDEST_SHARE, 1), positions)
+
+
+def canonical_rows(rows: int, sizes: tuple[int, ...], is_cut: bool) -> int:
+    """Return how many of a step's rows to run, so that they fill one of the graphs' `sizes`.
+
+    Rows that are put off cost a prompt that `is_cut` anyway nothing, and any other one more step.
+    So that one is padded instead, if the padding is small.
+    """
+    place = bisect_left(sizes, rows)
+    if place in (0, len(sizes)) or sizes[place] == rows:
+        return rows
+    is_small = sizes[place] <= ALWAYS_PADDED_ROWS or sizes[place] - rows <= rows // PADDING_SHARE
+    return rows if is_small and not is_cut else sizes[place - 1]
 
 
 class Prompt(NamedTuple):

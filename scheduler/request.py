@@ -2,7 +2,7 @@
 
 import enum
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import chain
 
 import msgspec
@@ -129,6 +129,19 @@ class RequestOutput(msgspec.Struct, frozen=True, array_like=True, gc=False):
     # For each token, the experts of the row that gave it, as [layers, top_k] of `expert_id_type`.
     routed_experts: list[bytes] = []
     prompt_routed_experts: bytes = b""  # In the first output only: those of all earlier rows.
+
+
+class Outputs(msgspec.Struct, array_like=True):
+    """A step's outputs. Those that are one token and nothing else are kept as columns."""
+
+    others: list[RequestOutput] = []
+    request_ids: list[str] = []
+    tokens: list[int] = []
+    cached_tokens: list[int] = []
+
+    def __iter__(self) -> Iterator[RequestOutput]:
+        tokens = ([token] for token in self.tokens)
+        return chain(self.others, map(RequestOutput, self.request_ids, tokens, self.cached_tokens))
 
 
 def validate_request(request: Request, vocab_size: int, max_seq_len: int) -> Failure | None:

@@ -1,11 +1,16 @@
 """Decisions about one sequence: whether it is armed, and when it stops."""
 
+import sys
+
 from lockstep.scheduler.reasoning import ReasoningStage
 from lockstep.scheduler.request import SamplingParams
 
 
 def is_armed(
-    sampling: SamplingParams, num_generated: int, stage: ReasoningStage, has_bans: bool = False
+    sampling: SamplingParams,
+    num_generated: int = sys.maxsize,
+    stage: ReasoningStage = ReasoningStage.ANSWERING,
+    has_bans: bool = False,
 ) -> bool:
     """Return whether the next token must be the argmax, so that it needs no sampler.
 
@@ -13,6 +18,7 @@ def is_armed(
     whose reasoning budget is spent still counts as thinking, since its end token is forced.
     `bad_words` and `allowed_token_ids` are masks, as a grammar is.
     `has_bans` says that the loop detector has banned a token at this position or a later one.
+    With the defaults, this says whether the sequence will ever be armed for good.
     """
     return (
         sampling.temperature == 0
@@ -26,6 +32,10 @@ def is_armed(
         and stage not in (ReasoningStage.THINKING, ReasoningStage.JUST_OUT)
         and not has_bans
     )
+
+
+def may_start_reasoning(sampling: SamplingParams, stage: ReasoningStage) -> bool:
+    return sampling.reasoning is not None and stage is ReasoningStage.BEFORE
 
 
 def armed_drafts(drafts: list[int], sampling: SamplingParams, stage: ReasoningStage) -> list[int]:

@@ -1,37 +1,37 @@
 """Continuous batching: decides which requests run in each step, and with how many tokens.
 
-There are no prefill and decode phases. Each step processes a limited number of tokens in each
-attention group. This module keeps what the groups share: the queue, the requests, and the choice of
-drafts and of prompt chunks. `GroupScheduler` plans one group's rows, and `route` picks the group.
+There are no prefill and decode phases. In each step and attention group, the sequences that decode
+get their rows first, and prompts share what is left.
+
+A step may be planned while the one before it is in flight. An entry whose sequence has meanwhile
+ended, failed, been preempted or been rewound is void, and its results are thrown away. Its blocks
+can be given out at once, since a rank's device runs its steps in order.
 """
 
-from collections.abc import Callable
-from itertools import chain, count
+from collections.abc import Callable, Collection
+from itertools import count
 
 import msgspec
-import structlog
 
-from lockstep.scheduler.cache.block_table import BlockTable
 from lockstep.scheduler.commands import Command
 from lockstep.scheduler.config import SchedulerConfig, SchedulerStats
+from lockstep.scheduler.entry_planner import EntryPlanner
 from lockstep.scheduler.fair_queue import FairQueue
 from lockstep.scheduler.group_scheduler import GroupScheduler
-from lockstep.scheduler.loop_detector import Boundary, LoopDetector, LoopOutcome
+from lockstep.scheduler.loop_detector import LoopDetector, LoopOutcome
 from lockstep.scheduler.prefill_pacer import PrefillPacer
 from lockstep.scheduler.reasoning import initial_reasoning_state
 from lockstep.scheduler.request import ErrorCode, Failure, Request, RequestOutput
 from lockstep.scheduler.router import Lack, route
-from lockstep.scheduler.rules import apply_stops
 from lockstep.scheduler.sequence import NO_SLOT, Proposer, Sequence
+from lockstep.scheduler.slots import Slots, Step
 from lockstep.scheduler.speculation.cost_model import StepShape
-from lockstep.scheduler.speculation.policy import DraftPolicy
-from lockstep.scheduler.step_plan import SequenceResult, StepPlan
-
-log = structlog.get_logger()
+from lockstep.scheduler.step_plan import StepPlan, StepResults
+from lockstep.scheduler.updater import Update, Updater
 
 
 class Scheduler:
-    """Call `schedule`, run the plan, then call `update`. Abort requests only between steps."""
+    """Call `schedule`, run the plan, and call `update`. One more `schedule` may come in between."""
 
     def __init__(
         self,
@@ -41,23 +41,22 @@ class Scheduler:
     ) -> None:
         """Giving `sentence_end_tokens`, which end a line or a sentence, turns loop detection on."""
         self.config = config
-        self.on_remove: Callable[[Sequence], None] = lambda sequence: None  # However it ends.
+        self.slots = Slots(config)
         self._queue = FairQueue(config)
-        self.groups = [
-            GroupScheduler(index, config, self._queue, self._preempt)
-            for index in range(config.num_groups)
-        ]
+        self.groups = [GroupScheduler(n, config, self._queue) for n in range(config.num_groups)]
+        self._planner = EntryPlanner(
+            config, self.slots, [each.prefix_cache for each in self.groups]
+        )
+        self._updater = Updater(config, self.slots, self.groups, self._planner.policy)
         self._new_proposer = new_proposer
         self._sentence_end_tokens = sentence_end_tokens
-        self._draft_policy = DraftPolicy(config) if config.adaptive_drafts else None
-        self._last_shape: StepShape | None = None  # None if the last plan had prompt rows.
         self._pacer = None
         if config.min_paced_rows:
             self._pacer = PrefillPacer(config.min_paced_rows, config.prefill_budget)
-        self._last_prompt_rows: int | None = None  # None if the last plan was empty.
         self._sequences: dict[str, Sequence] = {}
+        # Blocks that the step in flight computes. A prompt that has one waits a step, for a hit.
+        self._pending_hashes: set[bytes] = set()
         self._arrivals = count()
-        self._resting: set[Sequence] = set()
         self._step = 0
         self._admissions = 0
         self._stats = SchedulerStats(loops=dict.fromkeys(LoopOutcome, 0))
@@ -78,10 +77,6 @@ class Scheduler:
     @property
     def _num_running(self) -> int:
         return len(self._sequences) - self._queue.num_waiting
-
-    @property
-    def _num_free_slots(self) -> int:
-        return self.config.total_slots - self._num_running
 
     def stats(self) -> SchedulerStats:
         groups = [group.stats() for group in self.groups]
@@ -111,18 +106,16 @@ class Scheduler:
         self._queue.add(sequence)
         return sequence
 
-    def abort_request(self, request_id: str) -> None:
-        """Drop a request and free what it holds. An id that is not known is ignored."""
-        if (sequence := self._sequences.pop(request_id, None)) is None:
-            return
-        self._queue.remove(sequence)
-        if sequence.slot != NO_SLOT:
-            self.groups[sequence.group].free_slot(sequence)
-        self.on_remove(sequence)
+    def abort_request(self, request_id: str) -> Sequence | None:
+        """Drop a request, free what it holds, and return it. An id that is not known is ignored."""
+        if sequence := self._sequences.pop(request_id, None):
+            self._queue.remove(sequence)
+            if sequence.slot != NO_SLOT:
+                self._free_slot(sequence)
+        return sequence
 
-    def abort_all(self) -> None:
-        for request_id in list(self._sequences):
-            self.abort_request(request_id)
+    def abort_all(self) -> list[Sequence]:
+        return [*filter(None, map(self.abort_request, list(self._sequences)))]
 
     def reset_prefix_cache(self) -> None:
         for group in self.groups:
@@ -142,90 +135,95 @@ class Scheduler:
     def release(self, sequence: Sequence) -> None:
         self._queue.release(sequence)
 
-    def rest(self, sequences: list[Sequence]) -> None:
-        """Leave decoding sequences out of the next plan. They keep their slots and blocks."""
-        self._resting = set(sequences)
+    def charge(self, sequence: Sequence, tokens: int) -> None:
+        """Put work on a sequence's account that is worth so many tokens."""
+        self._queue.charge(sequence, tokens)
 
-    def schedule(self) -> StepPlan:
-        """Plan the next step."""
+    def is_decoding(self, sequence: Sequence) -> bool:
+        return sequence.slot != NO_SLOT and bool(self.slots.decoding[sequence.slot])
+
+    def schedule(
+        self,
+        resting: Collection[Sequence] = (),
+        undrafted: Collection[Sequence] = (),
+        gather_expert_load: bool = False,
+    ) -> Step:
+        """Plan the next step. Sequences that are `resting` sit it out, and keep their slots."""
+        config, slots, planner, builder = self.config, self.slots, self._planner, self.slots.builder
         self._queue.begin_step(self._step)
-        config, policy, groups = self.config, self._draft_policy, self.groups
-        resting, self._resting = self._resting, set()
-        running = [each for group in groups for each in group.running if each not in resting]
-        num_to_propose = policy.choose(running) if policy else config.max_proposed
-        max_prompt_rows = self._max_prompt_rows(running)
-        for group in groups:
-            group.begin_step(resting, max_prompt_rows, num_to_propose)
+        has_drafter = bool(config.max_proposed or self._new_proposer)
+        planner.plan_decoding(resting, undrafted, has_drafter, self._make_room)
+        decoding_rows = (
+            (builder.next.num_rows * builder.is_due).reshape(len(self.groups), -1).sum(1)
+        )
+        paced_rows = self._pacer.max_rows() if self._pacer else config.prefill_budget
+        by_group = decoding_rows.tolist()
+        for group, rows in zip(self.groups, by_group, strict=True):
+            group.begin_step(rows, paced_rows, is_paced=any(by_group))
         displaced: list[Sequence] = []
         while self._start_next(displaced):
             pass
         for sequence in displaced:
             self._queue.release(sequence)
-        for group in groups:
-            group.end_step()
-
-        entries = [entry for group in groups for entry in group.entries.values()]
-        prompt_rows = max(group.prompt_rows for group in groups)
-        self._last_shape, self._last_prompt_rows = None, prompt_rows if entries else None
-        if entries:
-            self._step += 1
-            if policy and not prompt_rows:
-                num_drafts = sum(group.num_rows for group in groups) - len(entries)
-                passes = policy.passes(num_to_propose)
-                self._last_shape = StepShape(len(entries), num_drafts, passes)
-        return StepPlan(self._step, entries)
-
-    def precompute_hashes(self) -> None:
-        """Hash the blocks that `update` and the next plan will need, while the step still runs."""
-        config = self.config
-        if not config.prefix_caching:
-            return
-        next_in = self._queue.next_in(self._num_free_slots + 1)
-        for sequence in chain(*(group.running for group in self.groups), next_in):
-            full_blocks = (len(sequence.tokens) - 1) // config.block_size
-            if full_blocks > len(sequence.block_hashes):
-                sequence.block_hash(full_blocks - 1, config.hash_lookahead)
-
-    def record_step_time(self, seconds: float) -> None:
-        """Tell the draft policy and the prefill pacer how long the last plan took to run."""
-        if self._pacer and self._last_prompt_rows is not None:
-            self._pacer.record(self._last_prompt_rows, seconds)
-        if self._draft_policy:
-            self._draft_policy.cost_model.record(self._last_shape, seconds)
-
-    def update(self, plan: StepPlan, results: list[SequenceResult]) -> list[RequestOutput]:
-        """Apply a step's results. Returns an output for each request that got tokens or failed."""
-        outputs = []
-        for entry, result in zip(plan.entries, results, strict=True):
-            sequence = self._sequences[entry.request_id]
-            if result.failure:
-                outputs.append(self._fail(sequence, result.failure))
-                continue
-            if result.prompt_logprobs:
-                # This replaces and does not append, because a preempted prompt is computed again.
-                sequence.prompt_logprobs[entry.start :] = result.prompt_logprobs
-            if entry.next_prompt_token is None:
-                self._stats.count_verdict(entry, result)
-                outputs.append(self._advance(sequence, result))
-            else:
-                self.groups[sequence.group].prefix_cache.cache(sequence)
+        prompt_rows, snapshots, self._pending_hashes = 0, {}, set()
         for group in self.groups:
-            group.prefix_cache.end_step()
-        return outputs
+            chunks = group.end_step()
+            for sequence, rows in chunks.items():
+                planner.plan_chunk(sequence, rows)
+                if config.runs_ahead:
+                    self._pending_hashes.update(group.prefix_cache.first_pending(sequence, rows))
+            prompt_rows = max(prompt_rows, sum(chunks.values()))
+            if taken := group.prefix_cache.take_snapshots():
+                snapshots[group.index] = taken
 
-    def _max_prompt_rows(self, running: list[Sequence]) -> int:
-        """Prompts get their whole budget, unless a sequence that decodes would wait for them."""
-        if self._pacer and any(sequence.decoding for sequence in running):
-            return self._pacer.max_rows()
-        return self.config.prefill_budget
+        lookups = dict(builder.lookup_drafts)
+        self._step += bool(builder.is_due.any())
+        flags = {"runs_ahead": config.runs_ahead, "gather_expert_load": gather_expert_load}
+        slots.launch(plan := builder.build(self._step, **flags))
+        shape, due = None, plan.entries.slot
+        if planner.policy and not prompt_rows:
+            passes = planner.policy.passes(planner.num_to_propose)
+            shape = StepShape(len(due), sum(by_group) - len(due), passes)
+        held = slots.sequences[due], slots.tenure[due]
+        return Step(plan, *held, lookups, snapshots, prompt_rows, shape)
 
-    def _fail(self, sequence: Sequence, failure: Failure) -> RequestOutput:
-        self._stats.count_failure(failure)
+    def drafts_of(self, step: Step, index: int) -> list[int]:
+        """Return the drafts that an entry verifies. The step before must have been updated."""
+        entry, sequence = step.plan.entry(index), step.sequences[index]
+        return step.lookups.get(entry.slot, sequence.drafts)[: entry.num_drafts]
+
+    def record_step_time(self, step: Step, seconds: float) -> None:
+        """Tell the draft policy and the prefill pacer how long a step took."""
+        if self._pacer:
+            self._pacer.record(step.prompt_rows, seconds)
+        if self._planner.policy:
+            self._planner.policy.cost_model.record(step.shape, seconds)
+
+    def update(self, step: Step, results: StepResults) -> Update:
+        """Apply a step's results. There is an output for each request that got tokens or failed."""
+        update = self._updater.apply(step, results, self._stats)
+        for index, failure in results.failures.items():
+            self._stats.count_failure(failure)
+            sequence: Sequence = step.sequences[index]
+            if self._sequences.get(sequence.request.id) is sequence:
+                self._fail(sequence, failure, update)
+        for sequence, position, saved_state in update.rewinds:
+            self._rewind(sequence, position, saved_state)
+        for sequence in update.ended:
+            self.abort_request(sequence.request.id)
+        return update
+
+    def _fail(self, sequence: Sequence, failure: Failure, update: Update) -> None:
         # A request that left no token to sample says nothing against its blocks.
-        if failure.code not in (ErrorCode.INVALID_GRAMMAR, ErrorCode.INVALID_PROMPT):
+        is_own_fault = failure.code in (ErrorCode.INVALID_GRAMMAR, ErrorCode.INVALID_PROMPT)
+        if sequence.slot != NO_SLOT and not is_own_fault:
             self.groups[sequence.group].prefix_cache.invalidate(sequence)
-        self.abort_request(sequence.request.id)
-        return RequestOutput(sequence.request.id, failure=failure)
+        update.ended.append(sequence)
+        update.outputs.others.append(RequestOutput(sequence.request.id, failure=failure))
+
+    def _make_room(self, index: int) -> None:
+        (group := self.groups[index]).has_run_out = True
+        self._preempt(max(group.running, key=self._queue.unimportance))
 
     def _new_sequence(self, request: Request) -> Sequence:
         config, detector = self.config, None
@@ -239,7 +237,7 @@ class Scheduler:
             arrival=next(self._arrivals),
             tokens=request.prompt,
             max_length=len(request.prompt) + max_tokens,
-            block_table=BlockTable(config.block_size),
+            block_size=config.block_size,
             proposer=self._new_proposer() if self._new_proposer else None,
             reasoning_state=initial_reasoning_state(request.sampling.reasoning),
             loop_detector=detector,
@@ -248,9 +246,12 @@ class Scheduler:
     def _start_next(self, displaced: list[Sequence]) -> bool:
         """Start one waiting sequence, for which others may be displaced. Returns whether it did."""
         for sequence in self._queue.candidates():
+            pending, cache = self._pending_hashes, self.groups[0].prefix_cache
+            if pending and not pending.isdisjoint(cache.hashes(sequence)):
+                continue
             found = route(sequence, self.groups)
             while found in (Lack.SLOT, Lack.BLOCKS) and (victim := self._victim_for(sequence)):
-                self.groups[victim.group].withdraw(victim)
+                self._preempt(victim)
                 self._queue.hold(victim)  # Its part of this step has been planned, and is void.
                 displaced.append(victim)
                 found = route(sequence, self.groups)
@@ -281,98 +282,44 @@ class Scheduler:
         if not sequence.admission:
             self._admissions += 1
             sequence.admission = self._admissions
-            sequence.cached_tokens = sequence.block_table.length
+            sequence.cached_tokens = sequence.planned
             sequence.tokens = list(sequence.tokens)
             if group.prefix_cache.applies_to(sequence):
                 self._stats.prefix_queries += len(sequence.tokens)
                 self._stats.prefix_hits += sequence.cached_tokens
         group.admit(sequence, prompts)
+        self.slots.take(sequence)
 
-    def _advance(self, sequence: Sequence, result: SequenceResult) -> RequestOutput:
-        """Append the step's tokens to the sequence, up to a stop or the end of a loop."""
-        if sequence.drafts and self._draft_policy:
-            self._draft_policy.learn(sequence, result.tokens)
-        request, tokens, table = sequence.request, sequence.tokens, sequence.block_table
-        tokens_left = sequence.max_length - len(tokens)
-        new_tokens, finish_reason = apply_stops(result.tokens, request.stop_tokens, tokens_left)
-        loop_start = None
-        if sequence.loop_detector or request.sampling.reasoning:
-            for kept, token in enumerate(new_tokens, 1):
-                began = sequence.append(token)
-                # An answer that ends with this very token is left alone.
-                if began is not None and (kept < len(new_tokens) or not finish_reason):
-                    new_tokens, loop_start = new_tokens[:kept], began
-                    break
-        else:
-            tokens += new_tokens
-            sequence.plain_decode = self.config.state_layout is None
-        table.length = len(tokens) - 1
-        filled_a_block = table.length // table.block_size > sequence.num_cached_blocks
-        if filled_a_block or not sequence.plain_decode:
-            self.groups[sequence.group].prefix_cache.cache(sequence)
-        sequence.drafts = result.drafts
-
-        rewound_to = None
-        if loop_start is not None:
-            rewound_to = self._leave_loop(sequence, loop_start)
-            finish_reason = None if rewound_to else "length"
-        if finish_reason:
-            self.abort_request(request.id)
-        elif sequence.proposer:
-            sequence.drafts = sequence.proposer(tokens)
-        prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
-        return RequestOutput(
-            request.id,
-            new_tokens,
-            sequence.cached_tokens,
-            finish_reason,
-            logprobs=result.logprobs,
-            prompt_logprobs=prompt_logprobs,
-            rewound_to=rewound_to,
-            routed_experts=result.routed_experts,
-            prompt_routed_experts=result.prompt_routed_experts,
-        )
-
-    def _leave_loop(self, sequence: Sequence, loop_start: int) -> int | None:
-        """Rewind to before the loop, and return the answer's new length. None if it must end."""
-        assert sequence.loop_detector
-        found = sequence.loop_detector.roll_back(sequence.tokens, loop_start)
-        outcome = found if isinstance(found, LoopOutcome) else LoopOutcome.REWOUND
-        self._stats.loops[outcome] += 1
-        log.warning(
-            "content loop", request=sequence.request.id, outcome=outcome.value, at=loop_start
-        )
-        if isinstance(found, LoopOutcome):
-            return None
-        self._rewind(sequence, found)
-        return sequence.num_generated
-
-    def _rewind(self, sequence: Sequence, boundary: Boundary) -> None:
-        """Make the next plan start at the boundary's row, so that all ranks go back together."""
-        table, layout = sequence.block_table, self.config.state_layout
-        sequence.truncate(boundary.position + 1)
-        sequence.drafts = []
+    def _rewind(self, sequence: Sequence, position: int, ring_index: int | None) -> None:
+        """Make the sequence go on from that row, so that all ranks go back together."""
+        config, group, blocks = self.config, self.groups[sequence.group], sequence.blocks
         sequence.proposer = self._new_proposer() if self._new_proposer else None
-        index, pool = boundary.position // table.block_size, self.groups[sequence.group].block_pool
+        index, layout = position // config.block_size, config.state_layout
         # A shared block may not be overwritten, and a state that was not saved is lost. Either
         # way the sequence is recomputed, as after a preemption.
-        if pool.is_shared(table.blocks[index]) or (layout and not boundary.saved):
+        if group.block_pool.is_shared(blocks[index]) or (layout and ring_index is None):
             self._requeue(sequence)
             return
-        pool.invalidate([table.blocks[index]])
-        pool.free(table.blocks[index + 1 :])
-        del table.blocks[index + 1 :]
-        table.length, sequence.num_cached_blocks = boundary.position, index
-        sequence.starts_slot = True
-        if layout:
-            sequence.initial_state = layout.first_in_ring(sequence.slot) + boundary.ring_index
+        group.block_pool.invalidate([blocks[index]])
+        group.block_pool.free(blocks[index + 1 :])
+        del blocks[index + 1 :]
+        sequence.planned, sequence.num_cached_blocks = position, index
+        self.slots.void(sequence.slot)
+        group.restart(sequence)
+        if layout and ring_index is not None:
+            first_in_ring = layout.first_in_ring(sequence.slot % config.max_batch_size)
+            sequence.initial_state = first_in_ring + ring_index
+
+    def _free_slot(self, sequence: Sequence) -> None:
+        self.slots.free(sequence.slot)
+        self.groups[sequence.group].free_slot(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stats.preemptions += 1
         self._requeue(sequence)
 
     def _requeue(self, sequence: Sequence) -> None:
-        self.groups[sequence.group].free_slot(sequence)
+        self._free_slot(sequence)
         self._queue.requeue(sequence)
         if sequence.loop_detector:
             sequence.loop_detector.forget_saved_states()

@@ -1,18 +1,17 @@
 """What the scheduler keeps about a request between steps."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import reduce
 
 from lockstep.scheduler.cache.block_pool import hash_block, root_hash
-from lockstep.scheduler.cache.block_table import BlockTable
 from lockstep.scheduler.loop_detector import Boundary, LoopDetector
 from lockstep.scheduler.reasoning import ReasoningStage, ReasoningState, initial_reasoning_state
 from lockstep.scheduler.request import Request, TokenLogprobs
 
-# Given a sequence's tokens so far, returns drafts without running a model.
-Proposer = Callable[[list[int]], list[int]]
+# Returns drafts without running a model. It is given a sequence's tokens so far, and if a step
+# is in flight, the drafts that this verifies.
+Proposer = Callable[[list[int], list[int] | None], list[int]]
 
 NO_SLOT = -1
 
@@ -26,23 +25,20 @@ class Sequence:
     # which other choices share.
     tokens: list[int]
     max_length: int
-    block_table: BlockTable
+    block_size: int
     proposer: Proposer | None
     reasoning_state: ReasoningState
     loop_detector: LoopDetector | None = None
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # Until the first token.
 
-    # These five go into the plan: see `ScheduledSequence`.
     admission: int = 0  # 0 until it is first admitted.
-    group: int = 0  # It holds only while the sequence has a slot.
+    # These hold only while it has a slot. `Slots` has the rest of what a running sequence needs.
+    group: int = 0
     slot: int = NO_SLOT
-    starts_slot: bool = True
+    blocks: list[int] = field(default_factory=list)
+    planned: int = 0  # How many of its known tokens were cached, or have been planned as a prompt.
+    starts_slot: bool = True  # Whether the ranks have yet to be told that it is there.
     initial_state: int = 0
-
-    # It is decoding, with no reasoning, loop detector or recurrent state, so it can be planned
-    # the quick way. Such a sequence stays armed once it is, and `armed` remembers that.
-    plain_decode: bool = False
-    armed: bool = False
 
     # The prefix cache's records.
     cached_tokens: int = 0  # How much of the prompt was a hit.
@@ -51,27 +47,12 @@ class Sequence:
     snapshot_lengths: list[int] = field(default_factory=list)  # Where to snapshot the prompt.
     latest_snapshot: bytes = b""  # The hash of the last snapshot taken in the answer.
 
-    # Speculative decoding. `DraftPolicy` sets the last two.
-    drafts: list[int] = field(default_factory=list)
-    drafts_to_verify: int = sys.maxsize
+    drafts: list[int] = field(default_factory=list)  # The latest that are known.
     acceptance_offset: float = 0.0  # Its acceptance rate, less that of all sequences.
-
-    @property
-    def tokens_left(self) -> int:
-        return self.max_length - len(self.tokens)
-
-    @property
-    def num_uncomputed(self) -> int:
-        """How many known tokens have no keys and values in the cache yet."""
-        return len(self.tokens) - self.block_table.length
 
     @property
     def num_generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
-
-    @property
-    def decoding(self) -> bool:
-        return self.num_uncomputed == 1 and self.num_generated > 0
 
     @property
     def needs_prompt_logprobs(self) -> bool:
@@ -101,9 +82,9 @@ class Sequence:
                     self.truncate(to.position + 1)
 
     def truncate(self, length: int) -> None:
-        """Drop all but the first `length` tokens. The caller must cut the block table."""
+        """Drop all but the first `length` tokens. The caller must cut its blocks."""
         del self.tokens[length:]
-        del self.block_hashes[(length - 1) // self.block_table.block_size :]
+        del self.block_hashes[(length - 1) // self.block_size :]
         if reasoning := self.request.sampling.reasoning:
             answer = self.tokens[len(self.request.prompt) :]
             initial = initial_reasoning_state(reasoning)
@@ -111,7 +92,7 @@ class Sequence:
 
     def block_hash(self, index: int, lookahead: int) -> bytes:
         """Return the hash of all tokens up to the end of a block, and of `lookahead` more."""
-        size, hashes = self.block_table.block_size, self.block_hashes
+        size, hashes = self.block_size, self.block_hashes
         for first in range(len(hashes) * size, (index + 1) * size, size):
             parent = hashes[-1] if hashes else root_hash(self.request.cache_salt)
             hashes.append(hash_block(parent, self.tokens[first : first + size + lookahead]))

@@ -1,23 +1,27 @@
 """Flips one bit in a live rank: in a weight, a cache or a buffer of the transport."""
 
 import random
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
-from typing import Any
-from unittest.mock import patch
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from lockstep.collectives.dispatch import GRID
 from lockstep.collectives.order import Kind, Tag
+from lockstep.collectives.transports.base import TensorTransport
 from lockstep.model.decoder import Decoder
+from lockstep.model.kernels.interface import Kernels
 from lockstep.model.layers.moe import MoE
+from lockstep.model.layers.stack import Stack
 from lockstep.model.records import find_all
+from lockstep.ranks.crosscheck.drills import Drills
+from lockstep.ranks.runner.block_tables import BlockTables
 from lockstep.ranks.runner.model_runner import ModelRunner
-from lockstep.scheduler.step_plan import StepPlan
+from lockstep.ranks.runner.slot_table import Rows
 
 WEIGHTS = (
     "Experts", "LM head", "Routers", "Norms", "Attention and recurrent layers",
@@ -61,36 +65,84 @@ def weights_in(decoder: Decoder, place: str) -> list[Tensor]:
     return list(find_all(Tensor, parts[WEIGHTS.index(place)], NOT_WEIGHTS))
 
 
-class BitFlip(ExitStack):
-    """While it is open, flips one random bit of `place`, in the given step of the next request.
+class _Tapped(TensorTransport):
+    """Shows `tap` each tensor before it is sent, and each as it has been received."""
 
-    Each attention group must run one request. A weight stays damaged until it closes.
-    """
+    def __init__(self, real: TensorTransport, tap: Callable[[Tag, Tensor, bool], None]) -> None:
+        self.name, self._real, self._tap = real.name, real, tap
 
-    def __init__(self, runner: ModelRunner, place: str, step: int, rng: random.Random) -> None:
-        super().__init__()
-        self.flipped = False
-        self._runner, self._place, self._rng = runner, place, rng
-        steps, prepare_batch = count(step, -1), runner.prepare_batch
+    @property
+    def sent_words(self) -> int | None:
+        return self._real.sent_words
 
-        def counting_down(plan: StepPlan) -> Any:
-            batch = prepare_batch(plan)
-            if next(steps) == 0:
-                self._strike(plan)
-            return batch
+    def set_timeout(self, seconds: float) -> None:
+        self._real.set_timeout(seconds)
 
-        self.enter_context(patch.object(runner, "prepare_batch", counting_down))
+    def all_reduce(self, tag: Tag, tensor: Tensor) -> None:
+        self._tap(tag, tensor, True)
+        self._real.all_reduce(tag, tensor)
+        self._tap(tag, tensor, False)
 
-    def _strike(self, plan: StepPlan) -> None:
-        runner, rng = self._runner, self._rng
+    def all_gather(self, tag: Tag, tensor: Tensor) -> Tensor:
+        self._tap(tag, tensor, True)
+        self._tap(tag, gathered := self._real.all_gather(tag, tensor), False)
+        return gathered
+
+
+class _TappedExperts:
+    """Kernels that replay nothing, and show `tap` the experts' sums before their evidence."""
+
+    checked_experts, run_recorded = Kernels.checked_experts, Kernels.run_recorded
+
+    def __init__(self, real: Kernels, tap: Callable[[Tensor], None]) -> None:
+        self._real, self._tap = real, tap
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def experts(self, *arguments: Any) -> Tensor:
+        self._tap(sums := self._real.experts(*arguments))
+        return sums
+
+
+class BitFlips(Drills):
+    """Takes the place of a rank's drills."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        super().__init__([], runner.decoder, runner.scheduler_config.block_size)
+        self._runner, self._steps_left = runner, 0
+
+    @contextmanager
+    def flipping(self, place: str, step: int, rng: random.Random) -> Iterator[None]:
+        """Flip one random bit of `place`, in the given step of the next request.
+
+        Each attention group must run one request. A weight stays damaged until the block ends.
+        """
+        self._place, self._steps_left, self._rng, self._has_flipped = place, step + 1, rng, False
+        with ExitStack() as self._repairs:
+            yield
+        assert self._has_flipped
+
+    @contextmanager
+    def damaging(self, rows: Rows, tables: BlockTables) -> Iterator[None]:
+        self._steps_left -= 1
+        if self._steps_left == 0:
+            self._strike(rows)
+        yield
+
+    def _strike(self, rows: Rows) -> None:
+        runner, rng, plan = self._runner, self._rng, rows.plan
         decoder = runner.decoder
         if self._place in WEIGHTS:
-            self.callback(self._flip(rng.choice(weights_in(decoder, self._place))))
+            self._repairs.callback(self._flip(rng.choice(weights_in(decoder, self._place))))
         elif self._place == CACHES:
-            entry = plan.entries[runner.group.own_group]
-            table = runner.block_tables.tensor[runner.block_tables.span(entry.slot)].tolist()
-            block = table[rng.randrange(entry.start) // runner.scheduler_config.block_size]
-            self._flip(rng.choice(rng.choice(decoder.mixers).stored(block, entry.slot)))
+            index, tables = runner.group.own_group, runner.block_tables
+            slot, place = plan.entry(index).slot, rng.randrange(rows.start.item(index))
+            block = tables.on_host[
+                tables.offsets(slot) + place // runner.scheduler_config.block_size
+            ]
+            stored = rng.choice(decoder.mixers).stored(int(block), slot % plan.slots_per_group)
+            self._flip(rng.choice(stored))
         elif self._place == EXPERT_OUTPUT:
             self._strike_experts()
         else:
@@ -98,43 +150,33 @@ class BitFlip(ExitStack):
             layers = len(decoder.moes)
             # After the layers' dispatches comes the LM head's. After the argmax's keys come logits.
             calls = {Kind.SUM: layers, Kind.DISPATCH: layers + 1}
-            choices = calls.get(kinds[0], 2 - plan.entries[0].armed)
+            choices = calls.get(kinds[0], 2 - plan.entry(0).armed)
             self._strike_collective(kinds, rng.randrange(choices), before)
 
     def _strike_collective(self, kinds: tuple[Kind, ...], calls_to_skip: int, before: bool) -> None:
-        transport, name = (
-            self._runner.group.tensors,
-            "all_reduce" if Kind.SUM in kinds else "all_gather",
-        )
-        real, calls = getattr(transport, name), count(calls_to_skip, -1)
+        group, calls = self._runner.group, count(calls_to_skip, -1)
 
-        def damaging(tag: Tag, tensor: Tensor) -> Tensor | None:
-            is_due = tag.kind in kinds and next(calls) == 0
-            if is_due and before:
+        def tap(tag: Tag, tensor: Tensor, is_sent: bool) -> None:
+            if tag.kind in kinds and is_sent == before and next(calls) == 0:
                 self._flip(tensor)
-            gathered: Tensor | None = real(tag, tensor)
-            if is_due and not before:
-                self._flip(tensor if gathered is None else gathered)
-            return gathered
 
-        self.enter_context(patch.object(transport, name, damaging))
+        assert group.tensors
+        self._repairs.callback(setattr, group, "tensors", group.tensors)
+        group.tensors = _Tapped(group.tensors, tap)
 
     def _strike_experts(self) -> None:
-        ops = self._runner.ops
-        real = ops.experts
-
-        def damaging(*arguments: Any) -> Tensor:
-            sums = real(*arguments)
-            if not self.flipped:  # As if it had flipped in the kernel, before the rounding.
+        def tap(sums: Tensor) -> None:
+            if not self._has_flipped:  # As if it had flipped in the kernel, before the rounding.
                 values = sums.float()
                 self._flip(values)
                 changed = values != sums.float()
                 sums[changed] = (values[changed].double() / GRID).round() * GRID
-            return sums
 
-        self.enter_context(patch.object(ops, "experts", damaging))
-        # A replayed step would not call it.
-        self.enter_context(patch.object(ops, "run_recorded", lambda _, run, *inputs: run(*inputs)))
+        decoder, ops = self._runner.decoder, self._runner.ops
+        users: list[Stack | MoE] = [decoder.stack, *decoder.moes]
+        for user in users:
+            self._repairs.callback(setattr, user, "ops", ops)
+            user.ops = cast(Kernels, _TappedExperts(ops, tap))
 
     def _flip(self, tensor: Tensor) -> Callable[[], object]:
         """Flip a random bit of the tensor, and return a function that flips it back."""
@@ -142,5 +184,5 @@ class BitFlip(ExitStack):
         byte = data[self._rng.randrange(len(data))]
         flip = partial(byte.bitwise_xor_, 1 << self._rng.randrange(8))
         flip()
-        self.flipped = True
+        self._has_flipped = True
         return flip

@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 from itertools import cycle
 from pydoc_data.topics import topics
+from typing import Any, cast
 
 import torch
 from tokenizers import Tokenizer
@@ -25,10 +26,11 @@ from lockstep.ranks.crosscheck.drills import Drills
 from lockstep.ranks.engine import Engine
 from lockstep.ranks.options import Options
 from lockstep.ranks.runner.model_runner import ModelRunner
-from lockstep.ranks.step import Executor
+from lockstep.ranks.sampling.masks import StepMasks
+from lockstep.ranks.step import NO_MASKS, Executor, Proposed
 from lockstep.ranks.tracing.flight_recorder import FlightRecorder
 from lockstep.scheduler.request import Request
-from lockstep.scheduler.step_plan import SequenceResult, StepPlan
+from lockstep.scheduler.step_plan import StepPlan, StepResults
 
 # For each workload: its streams, the tokens of each prompt, and the tokens of each answer.
 SIZES = {
@@ -50,15 +52,21 @@ class UncheckedExecutor(Executor):
         self._lm_head = replace(decoder.lm_head, weight=replace(decoder.lm_head.weight, known=None))
 
     @torch.inference_mode()
-    def step(self, plan: StepPlan | None) -> tuple[StepPlan, list[SequenceResult]]:
-        self.group.begin(0)
-        plan = self._announce(plan)
-        if not plan.entries:
-            return plan, []
-        batch = self.runner.prepare_batch(plan)
+    def launch(self, plan: StepPlan, before: Proposed | None = None) -> Any:
+        assert self.loaded
+        batch = self.runner.prepare_batch(rows := self.loaded.slots.begin(plan))
         hidden = self._stack(self.runner.decoder.embedding(batch.metadata.tokens), batch.metadata)
-        tokens = self._lm_head.argmax(self._lm_head(hidden.index_select(0, batch.logits_indices)))
-        return plan, [SequenceResult([token]) for token in tokens.tolist()]
+        logits = self._lm_head(hidden.index_select(0, batch.logits_indices))
+        tokens, end = self._lm_head.argmax(logits).numpy(), rows.start + plan.entries.num_tokens
+        results = StepResults(0 * tokens, tokens, end, tokens[:, None][:, :0], tokens)
+        self.loaded.slots.commit(plan, results)
+        return results
+
+    def propose(self, step: Any, masks: StepMasks = NO_MASKS) -> Any:
+        return step
+
+    def finish(self, step: Any) -> StepResults:
+        return cast(StepResults, step)
 
 
 def _unchecked(layer: Layer) -> Layer:
@@ -84,8 +92,9 @@ def crosscheck_suite(bench: BenchContext) -> list[Table]:
 
 def _measure(load: Load, model: str, threads: int, runs: int) -> dict[str, list[float]]:
     options = Options(
-        model, threads=threads, speculative="off", enable_prefix_caching=False, max_seq_len=1024
-    )
+        model, threads=threads, speculative="off", enable_prefix_caching=False, max_seq_len=1024,
+        async_scheduling=False,
+    )  # fmt: skip
     startup, checked = load(options)
     if startup.scheduler_config.state_layout:
         raise BenchError("the crosscheck suite needs a model without recurrent state")
@@ -93,7 +102,9 @@ def _measure(load: Load, model: str, threads: int, runs: int) -> dict[str, list[
     if checked.group.rank:
         turns, stopped = cycle(executors), 0
         while stopped < len(executors):
-            plan, _ = next(turns).step(None)
+            plan = (executor := next(turns)).announce(None)
+            if plan.columns:
+                executor.finish(executor.propose(executor.launch(plan)))
             stopped += plan.shutdown
         return {}
     engines = [Engine.from_startup(startup, executor) for executor in executors]
@@ -123,7 +134,7 @@ def _percent_added(
         seconds, results = [], []
         for engine in engines:
             began = time.perf_counter()
-            results.append(engine.step().results)
+            results.append(list(engine.step().outputs))
             seconds.append(time.perf_counter() - began)
         if results[0] != results[1]:
             raise BenchError("the steps with and without the cross-check gave different tokens")

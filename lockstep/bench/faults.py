@@ -15,7 +15,14 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from lockstep.bench.bit_flips import DISPATCHES, EXPERT_OUTPUT, PLACES, WEIGHTS, BitFlip, weights_in
+from lockstep.bench.bit_flips import (
+    DISPATCHES,
+    EXPERT_OUTPUT,
+    PLACES,
+    WEIGHTS,
+    BitFlips,
+    weights_in,
+)
 from lockstep.bench.context import BenchContext
 from lockstep.bench.on_ranks import Load, rank_main, run_on_ranks
 from lockstep.bench.report import Row, Table
@@ -100,6 +107,7 @@ def _run_trials(load: Load, folder: str, runs: int, groups: int) -> dict[str, Co
         )  # fmt: skip
         startup, executor = load(options)
         rank, decoder = executor.group.rank, executor.runner.decoder
+        executor.attach(executor.runner, flipper := BitFlips(executor.runner))
         engine = Engine.from_startup(startup, executor) if rank == 0 else None
         rng = random.Random(family)
         # The prompt repeats, so that lookup has drafts to offer.
@@ -120,10 +128,8 @@ def _run_trials(load: Load, folder: str, runs: int, groups: int) -> dict[str, Co
                 rng.randrange(len(requests)),
             )
             step, own_rng = rng.randint(1, LAST_DAMAGED_STEP), random.Random(rng.random())
-            flip = BitFlip(executor.runner, place, step, own_rng) if rank == faulty_rank else None
-            with flip or nullcontext():
+            with flipper.flipping(place, step, own_rng) if rank == faulty_rank else nullcontext():
                 answers = _serve(executor, engine, requests[which])
-            assert flip is None or flip.flipped
             outcomes = (_outcome(answer, expected[which][0], faulty_rank) for answer in answers)
             counts[place][max(outcomes, key=OUTCOMES.index, default=HARMLESS)] += 1
     return counts

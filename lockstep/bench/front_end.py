@@ -15,13 +15,14 @@ from pathlib import Path
 
 import psutil
 import uvloop
+from msgspec.structs import replace
 
 from lockstep import logs
 from lockstep.bench.client import GREEDY, OPENINGS, TIMEOUT_SECONDS
 from lockstep.bench.context import BenchContext
 from lockstep.bench.many_streams import stream_all
 from lockstep.bench.report import Row, Table
-from lockstep.bench.server import BASELINE_FLAGS, ON_CPU, run_server
+from lockstep.bench.server import BASELINE_FLAGS, ON_CPU, WORKLOAD_CONTEXT, run_server
 from lockstep.bench.shapes import TINY_SHAPES
 from lockstep.bench.synthetic import write_random
 from lockstep.bench.trials import Trials, interleaved
@@ -37,12 +38,15 @@ from lockstep.model.loading import hub
 from lockstep.ranks.leader.channel import FrontendChannel
 from lockstep.ranks.leader.protocol import EngineReady, Started, StepUpdate, Submit
 from lockstep.scheduler.config import SchedulerStats
-from lockstep.scheduler.request import RequestOutput
+from lockstep.scheduler.request import Outputs
 
 # Streams, and the tokens a second that the ranks give all of them together.
 LOADS = ((512, 8_000), (512, 64_000), (4096, 16_000), (4096, 64_000), (4096, 128_000))
 SECONDS = 8
-ONE_LAYER = TINY_SHAPES["granitemoe"] | {"model_type": "granitemoe", "num_hidden_layers": 1}
+ONE_LAYER = TINY_SHAPES["granitemoe"] | {
+    "model_type": "granitemoe", "architectures": ["GraniteMoeForCausalLM"], "num_hidden_layers": 1,
+    "max_position_embeddings": WORKLOAD_CONTEXT,
+}  # fmt: skip
 ONE_LAYER_STREAMS, ONE_LAYER_TOKENS = 512, 256
 ONE_LAYER_FLAGS = f"{BASELINE_FLAGS} {ON_CPU} --max-num-seqs {ONE_LAYER_STREAMS}"
 BODY: dict[str, object] = {"messages": [{"role": "user", "content": "Tell me a story."}]}
@@ -111,11 +115,10 @@ def measure(
         channel.send(Started(names, began := time.monotonic()))
         busy_before = sum(process.cpu_times()[:2])
         for step in range(1, steps + 1):
-            reason = "length" if step == steps else None
-            outputs = [
-                RequestOutput(name, [text[(step + index) % len(text)]], 0, reason)
-                for index, name in enumerate(names)
-            ]
+            given = [text[(step + index) % len(text)] for index in range(streams)]
+            outputs = Outputs([], names, given, [0] * streams)
+            if step == steps:
+                outputs = Outputs([replace(each, finish_reason="length") for each in outputs])
             await asyncio.sleep(began + step * streams / rate - time.monotonic())
             channel.send(StepUpdate(outputs, SchedulerStats(), {}))
         last_step, streamed = time.monotonic(), await clients

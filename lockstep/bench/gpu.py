@@ -11,13 +11,12 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
-from unittest.mock import patch
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -84,6 +83,7 @@ class Bench:
         options = Options(
             model=str(folder), device="cuda", speculative="off", max_batch_size=64,
             enable_prefix_caching=False, kv_cache_memory_bytes=KV_BYTES, gpu_memory_utilization=1.0,
+            async_scheduling=False,
         )  # fmt: skip
         startup = Startup(options, rank_info, rendezvous(rank_info))
         startup.read_config()
@@ -91,8 +91,11 @@ class Bench:
         startup.finish()
         self.planned_bytes = startup.plan.breakdown(rank_info.rank).total
         self.scheduler = startup.make_scheduler()
-        self.runner = self.executor.runner
         self.streams: list[str] = []
+
+    @property
+    def runner(self) -> ModelRunner:
+        return self.executor.runner
 
     def start(self, streams: int, context: int, sampling: SamplingParams) -> float:
         """Replace the running sequences by new ones. Returns the seconds that prefill took."""
@@ -104,56 +107,56 @@ class Bench:
             prompt = rng.choices(vocabulary, k=context)
             self.scheduler.add_request(Request(name, prompt, sampling=sampling))
         began = time.perf_counter()
-        while sum(entry.num_logits for entry in self.step().entries) < streams:
+        while self.step().first_logits[-1] < streams:
             pass
         return time.perf_counter() - began
 
     def step(self) -> StepPlan:
-        plan = self.scheduler.schedule()
-        plan, results = self.executor.step(None if self.runner.group.rank else plan)
-        self.checked = time.perf_counter()
-        if failures := [result.failure for result in results if result.failure]:
-            raise RuntimeError(failures[0].message)
-        self.scheduler.update(plan, results)
+        """Run a step that does not run ahead, so that its parts can be timed."""
+        executor, step = self.executor, self.scheduler.schedule()
+        plan = executor.announce(None if self.runner.group.rank else step.plan)
+        proposed = executor.propose(executor.launch(plan))
+        executor.runner.wait(proposed.is_done)
+        arrived, results = time.perf_counter(), executor.finish(proposed)
+        self.check_seconds = time.perf_counter() - arrived
+        for failure in results.failures.values():
+            raise RuntimeError(failure.message)
+        self.scheduler.update(step, results)
         return plan
 
     def time(self, steps: int) -> Timings:
-        timings, read, arrivals = Timings(), self.runner.read, []
-
-        def timed_read(tensor: torch.Tensor) -> torch.Tensor:
-            on_host = read(tensor)
-            arrivals.append(time.perf_counter())
-            return on_host
-
-        with patch.object(self.runner, "read", timed_read):
-            for _ in range(steps):
-                began = time.perf_counter()
-                self.step()
-                timings.steps.append(time.perf_counter() - began)
-                timings.checks.append(self.checked - arrivals[-1])
+        timings = Timings()
+        for _ in range(steps):
+            began = time.perf_counter()
+            self.step()
+            timings.steps.append(time.perf_counter() - began)
+            timings.checks.append(self.check_seconds)
         return timings
 
-    def eagerly(self) -> Any:
+    def eagerly(self) -> AbstractContextManager[None]:
         eager = ModelRunner(
             self.runner.group,
             self.runner.decoder,
             self.runner.scheduler_config,
             self.runner.block_tables,
         )
-        return patch.object(self.executor, "runner", eager)
+        return self._using(eager)
 
     @contextmanager
     def with_gemm_shape(self, shape: GemmShape) -> Iterator[None]:
         """Capture the graphs again in that shape. Sequences must be started anew afterwards."""
         usual = self.runner
         gemms = cast("TritonKernels", usual.ops).gemms
-        with patch.object(gemms, "fixed_shape", shape):
-            runner = CudaGraphRunner(usual.group, usual.decoder, usual.scheduler_config, 0)
-            with (
-                patch.object(self.executor, "runner", runner),
-                patch.object(self, "runner", runner),
-            ):
-                yield
+        chosen, gemms.fixed_shape = gemms.fixed_shape, shape
+        with self._using(CudaGraphRunner(usual.group, usual.decoder, usual.scheduler_config, 0)):
+            yield
+        gemms.fixed_shape = chosen
+
+    @contextmanager
+    def _using(self, runner: ModelRunner) -> Iterator[None]:
+        usual = self.executor.swap_runner(runner)
+        yield
+        self.executor.swap_runner(usual)
 
     def gemm_seconds(self, rows: int) -> dict[str, float]:
         """Time each kind of GEMM of a step, over every layer, so that few weights stay cached."""
@@ -187,25 +190,19 @@ class Bench:
 
     def bytes_read(self) -> float:
         """Count the weights and KV that this rank must read in a step, each expert once."""
-        gemms = cast("TritonKernels", self.runner.ops).gemms
-        decoder, experts, total = self.runner.decoder, gemms.experts, 0
-
-        def counted(x: torch.Tensor, ids: torch.Tensor, shard: Any) -> Any:
-            nonlocal total
-            used = len(set(ids.flatten().tolist()) & set(shard.shard))
-            total += used * (shard.gate_up.data[0].nbytes + shard.down.data[0].nbytes)
-            return experts(x, ids, shard)
-
-        with self.eagerly(), patch.object(gemms, "experts", counted):
-            for _ in range(COUNTED_STEPS):
-                tokens = sum(entry.start for entry in self.step().entries)
-                total += (
-                    decoder.lm_head.weight.data.nbytes + tokens * decoder.footprint().token_bytes
-                )
-                for layer in decoder.stack.layers:
-                    assert isinstance(layer.mlp, MoE) and isinstance(layer.mixer, Attention)
-                    matrices = (layer.mixer.qkv, layer.mixer.out, layer.mlp.router)
-                    total += sum(m.data.nbytes for m in matrices)
+        decoder, total = self.runner.decoder, 0
+        for _ in range(COUNTED_STEPS):
+            load_before = decoder.expert_load.clone()
+            total += int(self.step().entries.start.sum()) * decoder.footprint().token_bytes
+            total += decoder.lm_head.weight.data.nbytes
+            is_used = (decoder.expert_load > load_before).tolist()
+            for layer, used in zip(decoder.stack.layers, is_used, strict=True):
+                assert isinstance(layer.mlp, MoE) and isinstance(layer.mixer, Attention)
+                matrices = (layer.mixer.qkv, layer.mixer.out, layer.mlp.router)
+                total += sum(m.data.nbytes for m in matrices)
+                experts = layer.mlp.experts
+                expert_bytes = experts.gate_up.data[0].nbytes + experts.down.data[0].nbytes
+                total += sum(used[index] for index in experts.shard) * expert_bytes
         return total / COUNTED_STEPS
 
     def fingerprint_seconds(self, rows: int) -> float:
@@ -240,7 +237,7 @@ def measure(bench: Bench, rate: float) -> Iterator[str]:
         armed = bench.time(STEPS // 2)
         read = bench.bytes_read()
         armed.steps += bench.time(STEPS // 2).steps
-        with bench.eagerly(), patch.object(bench, "runner", bench.executor.runner):
+        with bench.eagerly():
             eager = bench.time(STEPS // 4)
         check = (statistics.median(armed.checks) + bench.fingerprint_seconds(streams)) / armed.step
         yield (

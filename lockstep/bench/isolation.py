@@ -17,11 +17,13 @@ from lockstep.bench.client import TIMEOUT_SECONDS, BenchError
 from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import Server
+from lockstep.frontend.http.app import FAIRNESS_HEADER
 from lockstep.ranks.preflight.available import FRONT_END_BYTES
 from lockstep.ranks.preflight.units import MIB
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 CROWD = 48
+HEAVY = "heavy"  # The fairness id of the client that sends them.
 # Heavy requests that are still open after this long lose their client.
 WATCH_SECONDS = 8
 NUM_QUIET_RUNS = 5
@@ -32,16 +34,7 @@ HeavyRequests = dict[str, tuple[str, dict[str, object]]]
 
 
 def isolation_suite(context: BenchContext) -> list[Table]:
-    tables = [_table(context, "", _heavy_requests())]
-    context.stack.close()
-    # These are ordinary sequences to the ranks. In a full batch, others would just wait in line.
-    special = {"prompt": "a", "ignore_eos": True, "logit_bias": {"0": 100}, "max_tokens": 32_000}
-    flags = f"--max-num-seqs {CROWD + 16}"
-    return [*tables, _table(context, flags, {"32,000 special tokens": (COMPLETIONS, special)})]
-
-
-def _table(context: BenchContext, flags: str, requests: HeavyRequests) -> Table:
-    server = context.server(flags)
+    server, requests = context.server(""), _heavy_requests()
     address = urlsplit(server.url).netloc
     quiet = statistics.median(_time_short(address)[0] for _ in range(NUM_QUIET_RUNS))
     cases = [(name, count) for name in requests for count in (1, CROWD)]
@@ -50,17 +43,21 @@ def _table(context: BenchContext, flags: str, requests: HeavyRequests) -> Table:
         figures = _measure(server, *requests[name], count, quiet)
         rows.append({"Heavy request": name, "At once": count, **figures})
     title = (
-        f"A short request beside heavy ones, with {flags or 'the default flags'}. Alone it takes "
+        "A short request beside another client's heavy ones. Alone it takes "
         f"{quiet:.2f} s. The plan gives the front end's processes {FRONT_END_BYTES // MIB} MiB."
     )
-    return Table(title, rows)
+    return [Table(title, rows)]
 
 
 def _heavy_requests() -> HeavyRequests:
     hello, empty = {"role": "user", "content": "Hi"}, {"role": "user", "content": ""}
     ambiguous = "start: e\ne: e e e e | e e e | e e | /[a-z0-9]/"
     many_tokens = {"prompt": "a", "ignore_eos": True}
+    special = many_tokens | {"logit_bias": {"0": 100}, "max_tokens": 4000}
     return {
+        "n 128": (COMPLETIONS, many_tokens | {"n": 128, "max_tokens": 200}),
+        "A prompt of 4,000 tokens": (COMPLETIONS, {"prompt": [*range(100, 500)] * 10}),
+        "4,000 special tokens": (COMPLETIONS, special),
         "An ambiguous grammar, n 31": (
             COMPLETIONS,
             many_tokens | {"guided_grammar": ambiguous, "n": 31, "max_tokens": 200},
@@ -93,7 +90,7 @@ def _measure(server: Server, route: str, body: dict[str, object], count: int, qu
     connections = [_connect(address) for _ in range(count)]
     shorts, healths, peak = list[tuple[float, str]](), list[str](), 0
     with ThreadPoolExecutor(count + 1) as pool:
-        heavy = [pool.submit(_status, connection, route, data) for connection in connections]
+        heavy = [pool.submit(_status, connection, route, data, HEAVY) for connection in connections]
         deadline = time.monotonic() + WATCH_SECONDS
         while not shorts or (time.monotonic() < deadline and not all(h.done() for h in heavy)):
             short = pool.submit(_time_short, address)
@@ -121,9 +118,11 @@ def _connect(address: str) -> http.client.HTTPConnection:
     return connection
 
 
-def _status(connection: http.client.HTTPConnection, route: str, data: bytes | None = None) -> str:
+def _status(
+    connection: http.client.HTTPConnection, route: str, data: bytes | None = None, flow: str = ""
+) -> str:
     with closing(connection), suppress(OSError, http.client.HTTPException):
-        connection.request("POST" if data else "GET", route, data)
+        connection.request("POST" if data else "GET", route, data, {FAIRNESS_HEADER: flow})
         response = connection.getresponse()
         response.read()
         return str(response.status)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from lockstep.bench import host_time
 from lockstep.bench.client import STREAMS, Client
 from lockstep.bench.context import BenchContext
+from lockstep.bench.host_time import host_time
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import BASELINE_FLAGS
 from lockstep.bench.trials import Trials, interleaved, ratios
@@ -20,6 +20,7 @@ from lockstep.collectives.expert_placement import balanced_placement, rows_by_ra
 BATCHES = (1, 16, 64, 256)
 WORLD_SIZES = (2, 4, 8)
 PHASES = ("schedule", "announce", "verify", "propose", "verdict")
+PLANNED_SEQUENCES = 8
 CONTEXT, LONG_CONTEXT = 512, 128 * 1024
 
 
@@ -40,13 +41,17 @@ def overheads_suite(bench: BenchContext) -> list[Table]:
                     "Step, ms": sum(spent.values()) * ms_per_step,
                     "Verdict phase, %": 100 * spent["verdict"] / sum(spent.values()),
                     "Schedule phase, ms": spent["schedule"] * ms_per_step,
-                    "Scheduler alone, ms": 1000 * host_time.scheduler_seconds(batch, CONTEXT),
+                    "Host alone, ms": 1000 * host_time(1, 1, batch, 1, runs_ahead=False).seconds,
                 }
             )
-    plans = [host_time.plan_cost(64, context) for context in (CONTEXT, LONG_CONTEXT)]
+    plans: list[Row] = []
+    for context in (CONTEXT, LONG_CONTEXT):
+        host = host_time(1, 1, PLANNED_SEQUENCES, 1, context=context)
+        figures = {"Plan, kB": host.plan_bytes / 1000, "Host time, ms": 1000 * host.seconds}
+        plans.append({"Sequences": PLANNED_SEQUENCES, "Context": context, **figures})
     return [
         Table("Rank 0's time while all sequences decode.", rows),
-        Table("A decoding step's plan, and the host's time to make, send and apply it.", plans),
+        Table("A decoding step's plan, and the host's whole time in the step.", plans),
     ]
 
 

@@ -13,7 +13,7 @@ from lockstep.bench.bandwidth import BandwidthProbe
 from lockstep.bench.client import STREAMS, joined_prompts
 from lockstep.bench.context import BenchContext
 from lockstep.bench.cost_model import CostModel, Device, Load
-from lockstep.bench.group_host_time import HostTime, host_time
+from lockstep.bench.host_time import HostTime, host_time
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import ON_CPU
 from lockstep.bench.trials import Trials, interleaved
@@ -38,6 +38,7 @@ GPU_CONTEXT, MAX_STREAMS_PER_GROUP = 4096, 128
 LAYOUTS = ((1, 1), (2, 1), (2, 2))
 WORKLOADS = ((1, 128), (STREAMS, 128), (STREAMS // 2, 1024))
 SHARED_MEMORY_LATENCY = 20e-6
+BUSY_SEQUENCES, BUSY_STEP_SECONDS = 256, 0.01
 GEMM_ROWS, GEMM_SIZE = 256, 2048
 
 
@@ -46,7 +47,8 @@ def scale_suite(bench: BenchContext) -> list[Table]:
     (folder / "config.json").write_text(json.dumps(DEEPSEEK_V3))
     deepseek = CostModel(folder)
     layers = deepseek.stored.num_layers
-    return [_host_table(layers, bench.runs), _prediction_table(deepseek), _check_table(bench)]
+    tables = [_host_table(layers, bench.runs), _busy_table(layers, bench.runs)]
+    return [*tables, _prediction_table(deepseek), _check_table(bench)]
 
 
 def _host_table(num_layers: int, runs: int) -> Table:
@@ -55,19 +57,21 @@ def _host_table(num_layers: int, runs: int) -> Table:
         streams = groups * MAX_STREAMS_PER_GROUP
         times = [host_time(groups, groups, streams, num_layers) for _ in range(runs)]
         row: Row = {"Groups": groups, "Sequences": streams}
-        for name in (
-            "schedule",
-            "announce",
-            "inputs",
-            "cross_check",
-            "update",
-            "exposed",
-            "hidden",
-        ):
-            title = f"{name.replace('_', '-').capitalize()}, ms"
-            row[title] = [1000 * getattr(each, name) for each in times]
-        rows.append(row | {"Cross-check, MB": times[0].exchanged_bytes / 1e6})
+        for name in ("schedule", "announce", "propose", "verdict", "seconds"):
+            title = "In all" if name == "seconds" else name.capitalize()
+            row[f"{title}, ms"] = [1000 * getattr(each, name) for each in times]
+        sizes = {"Plan, kB": times[0].plan_bytes, "Exchange, kB": times[0].exchanged_bytes}
+        rows.append(row | {title: size / 1000 for title, size in sizes.items()})
     return Table("Rank 0's host time in a decoding step, simulated.", rows)
+
+
+def _busy_table(num_layers: int, runs: int) -> Table:
+    row: Row = {"Sequences": BUSY_SEQUENCES}
+    for title, runs_ahead in (("A step ahead, %", True), ("Without, %", False)):
+        arguments = 8, 8, BUSY_SEQUENCES, num_layers, BUSY_STEP_SECONDS, runs_ahead
+        row[title] = [100 * BUSY_STEP_SECONDS / host_time(*arguments).seconds for _ in range(runs)]
+    step = f"{1000 * BUSY_STEP_SECONDS:g} ms"
+    return Table(f"The share of the time that a stand-in device is busy, at {step} a step.", [row])
 
 
 def _prediction_table(model: CostModel) -> Table:
@@ -86,8 +90,7 @@ def _prediction_table(model: CostModel) -> Table:
             row: Row = {"GPUs": gpus, "Groups": groups, "Streams": load.streams}
             for name, seconds in (on_device._asdict() | {"host": host}).items():
                 row[f"{name.capitalize()}, ms"] = 1000 * seconds
-            row["Tokens/s for each GPU"] = load.streams / gpus / (sum(on_device) + host)
-            row["With no host time"] = load.streams / gpus / sum(on_device)
+            row["Tokens/s for each GPU"] = load.streams / gpus / max(sum(on_device), host)
             rows.append(row)
     return Table(f"Predictions for DeepSeek-V3 in FP8, at a context of {GPU_CONTEXT}.", rows)
 
@@ -95,8 +98,9 @@ def _prediction_table(model: CostModel) -> Table:
 def _host_seconds(measured: HostTime, gpus: int) -> float:
     """Between hosts, the plan and the cross-check also travel over TCP."""
     if gpus <= GPUS_PER_HOST:
-        return measured.exposed
-    return measured.exposed + 2 * TCP_LATENCY + measured.exchanged_bytes / TCP_BYTES
+        return measured.seconds
+    sent = measured.plan_bytes + measured.exchanged_bytes
+    return measured.seconds + 2 * TCP_LATENCY + sent / TCP_BYTES
 
 
 def _check_table(bench: BenchContext) -> Table:
@@ -131,10 +135,8 @@ def _check_table(bench: BenchContext) -> Table:
     for load in loads:
         share = memory / load.ranks
         device = Device(share, flops / load.ranks, share, SHARED_MEMORY_LATENCY)
-        host = host_time(*load[:3], model.stored.num_layers)
-        predicted = load.streams / (
-            sum(model.device_time(load, device)) + host.exposed + host.hidden
-        )
+        host = host_time(*load[:3], model.stored.num_layers, runs_ahead=False)
+        predicted = load.streams / (sum(model.device_time(load, device)) + host.seconds)
         measured = rates["decode", str(load)]
         row: Row = {name.capitalize(): value for name, value in load._asdict().items()}
         row |= {"Predicted": predicted, "Measured": measured}

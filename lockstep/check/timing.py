@@ -14,8 +14,11 @@ from lockstep.model.layers.attention import Attention
 from lockstep.model.layers.base import Pools
 from lockstep.model.quantization.formats import FP8, HostWeight
 from lockstep.ranks.runner.block_tables import BlockTables
-from lockstep.ranks.runner.inputs import prepare_inputs
-from lockstep.scheduler.step_plan import BlockWrite, ScheduledSequence, StepPlan
+from lockstep.ranks.runner.inputs import GroupShape, Layout
+from lockstep.ranks.runner.slot_table import SlotTable
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.plan_builder import PlanBuilder
+from lockstep.scheduler.step_plan import ARMED, SAMPLES, SlotStart
 
 WIDTH, CONTEXT, BLOCK_SIZE = 4096, 4096, 16
 HEADS = AttentionConfig(32, 4, 128, Rotary(), scale=0.1)
@@ -117,18 +120,15 @@ def _attention_rate(ops: Kernels, sequences: int) -> float:
     layer.allocate(Pools(sequences * blocks, BLOCK_SIZE, CONTEXT))
     ops.reserve({Buffer("attention", HEADS.num_heads * HEADS.head_dim, ops.dtype): sequences})
     cache = layer.cache
-    entries = [
-        ScheduledSequence(
-            request_id="", admission=0, slot=slot, starts_slot=True, decoding=True,
-            start=CONTEXT - 1, tokens=[0], drafts=[], next_prompt_token=None,
-            new_blocks=list(range(slot * blocks, (slot + 1) * blocks)),
-            writes=[BlockWrite((slot + 1) * blocks - 1, BLOCK_SIZE - 1, 1)], armed=True,
-            num_to_propose=0,
-        )
-        for slot in range(sequences)
-    ]  # fmt: skip
-    tables = BlockTables(sequences, blocks, ops.device)
-    metadata = prepare_inputs(StepPlan(0, entries), tables, BLOCK_SIZE, None).to_device().metadata
+    config = SchedulerConfig(1, CONTEXT, sequences, sequences, sequences, BLOCK_SIZE, blocks)
+    builder, tables = PlanBuilder(sequences, 1, BLOCK_SIZE), BlockTables(config, 0, ops.device)
+    for slot in range(sequences):
+        builder.start_slot(slot, SlotStart(""), admission=0, position=CONTEXT - 1)
+        builder.send_blocks(slot, list(range(slot * blocks, (slot + 1) * blocks)))
+        builder.add_chunk(slot, [0], SAMPLES, 0, ARMED)
+    rows = SlotTable(config).begin(builder.build(0))
+    inputs = Layout(rows, GroupShape.of(rows.plan, 1), config, 0, tables).host_batch()
+    metadata = inputs.view(inputs.flat.to(ops.device), 0, 0).metadata
     width = (HEADS.num_heads + 2 * HEADS.num_kv_heads) * HEADS.head_dim
     read = cache.keys.fill_(0.1).nbytes + cache.values.fill_(0.1).nbytes
     q = ops.store_kv(torch.ones(sequences, width, device=ops.device), metadata, HEADS, None, cache)

@@ -110,7 +110,7 @@ def _add_bench_arguments(add: AddArgument) -> None:
         help="For the peers suite, compare with ik_llama.cpp, whose llama-bench and "
              "llama-batched-bench are in DIR.")
     add("--vllm", type=Path, metavar="VENV",
-        help="For the peers suite, compare with the vLLM of this virtual environment.")
+        help="Compare with this virtual environment's vLLM, in the peers or front-end suite.")
     add("--gguf", type=Path, metavar="FILE",
         help="Give llama.cpp and ik_llama.cpp this file of the same weights.")
     add("--threads", type=int_range(1, 256), metavar="N",

@@ -130,6 +130,9 @@ def _add_engine_flags(add: AddArgument) -> None:
     add("--long-prefill-token-threshold", type=token_count(0), metavar="N",
         help="Process at most this many tokens of any one prompt in a step (default: 0, which is "
              "no limit).")
+    add("--async-scheduling", action=argparse.BooleanOptionalAction,
+        help="Launch each step before the last one has ended, so that the device never waits for "
+             "the host (default: on for GPUs).")
     add("--scheduling-policy", choices=["fair", "priority", "fcfs"],
         help="With fair, the default, tenants share the server within each priority. With "
              "priority, requests run by priority and then by arrival. With fcfs they run by "

@@ -49,7 +49,7 @@ OTHER_NAMES = {
 
 # Each of these also has a form that starts with --no-.
 IGNORED_SWITCHES = """
-    --aggregate-engine-logging --async-scheduling --cudagraph-metrics --disable-cascade-attn
+    --aggregate-engine-logging --cudagraph-metrics --disable-cascade-attn
     --disable-chunked-mm-input --disable-custom-all-reduce --disable-fastapi-docs
     --disable-frontend-multiprocessing --disable-hybrid-kv-cache-manager --disable-log-requests
     --disable-log-stats --disable-mm-preprocessor-cache --disable-nccl-for-dp-synchronization

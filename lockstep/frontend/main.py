@@ -29,6 +29,7 @@ log = structlog.get_logger()
 # Once the server has stopped, the last errors get this long to reach the clients.
 FLUSH_SECONDS = 2
 POLL_SECONDS = 0.05
+YOUNG_OBJECTS = 50_000
 
 
 async def serve(service: Service, task: ServeTask, listener: socket.socket) -> int:
@@ -121,8 +122,9 @@ async def main(args: FrontendArgs) -> None:
 
 
 def tune_collector() -> None:
-    """Keep collections from walking the libraries' objects, which would hold up the streams."""
+    """Keep collections from walking the libraries' objects, or each step's short-lived outputs."""
     gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
 
 
 def _begin(

@@ -46,10 +46,16 @@ def run_rank(
             args.monitor.join_timeout,
             monitor.connection_token,
             monitor.connect_to_leader,
+            monitor.recorder.collective,
         )
-        stop = _serve(
-            Startup(args.options, rank_info, group, monitor.recorder), started_by, monitor
+        startup = Startup(
+            args.options,
+            rank_info,
+            group,
+            monitor.recorder,
+            lambda step: monitor.send(Mismatch(step)),
         )
+        stop = _serve(startup, started_by, monitor)
     except StartupError:  # Start-up has already logged the reason.
         stop = Stop(1)
     except Disagreement as error:
@@ -95,19 +101,18 @@ def _serve(startup: Startup, started_by: Job | LauncherInfo, monitor: MonitorCli
         lambda: channel or (_open_channel(str(folder), frontend, monitor) if is_leader else None)
     )
     executor = startup.resume(record) if record else startup.load()
-    executor.cross_check.on_mismatch = lambda step: monitor.send(Mismatch(step))
-    WeightManager(startup, executor, monitor.staging_folder)
+    commands = WeightManager(startup, executor, monitor.staging_folder)
     ready = on_all_ranks(lambda: introduced or (channel.wait_for_frontend() if channel else None))
     engine = on_all_ranks(
         lambda: Engine.from_startup(startup, executor, ready.tokenizer) if ready else None
     )
     startup.finish()
     if channel is None or ready is None or engine is None:
-        executor.run_worker()
+        executor.run_worker(commands)
         return None
     if ready.stats:
         engine.scheduler.count_on_from(ready.stats)
-    leader = Leader(engine, channel, step_timeout)
+    leader = Leader(engine, channel, commands, step_timeout)
     channel.send(
         EngineReady.of(
             startup.scheduler_config,

@@ -143,20 +143,23 @@ def _step_record(
     recorded: RecordedStep, keyed_hash: Callable[[object], str], with_tokens: bool
 ) -> StepRecord:
     plan = recorded.plan
-    sequences = [
-        SequenceRecord(
-            request=entry.request_id,
-            slot=entry.slot,
-            start=entry.start,
-            rows=entry.num_rows,
-            drafts=len(entry.drafts),
-            armed=entry.armed,
-            propose=entry.num_to_propose,
-            token_ids=entry.tokens + entry.drafts if with_tokens else None,
-            group=entry.group,
+    firsts, sequences = plan.first_rows.tolist(), []
+    for index, name in enumerate(recorded.request_ids):
+        entry, tokens = plan.entry(index), recorded.tokens[firsts[index] : firsts[index + 1]]
+        group, slot = divmod(entry.slot, plan.slots_per_group)
+        sequences.append(
+            SequenceRecord(
+                request=name,
+                slot=slot,
+                start=recorded.start.item(index),
+                rows=entry.num_rows,
+                drafts=entry.num_drafts,
+                armed=entry.armed,
+                propose=entry.num_to_propose,
+                token_ids=tokens.tolist() if with_tokens else None,
+                group=group,
+            )
         )
-        for entry in plan.entries
-    ]
     collectives = [str(tag) for tag in recorded.collectives]
     record = StepRecord(plan.step, sequences, keyed_hash(plan), collectives, verdicts=None)
     if recorded.results:
@@ -177,7 +180,7 @@ def _verdict_records(
     plan: StepPlan, report: RankReport, keyed_hash: Callable[[object], str], with_tokens: bool
 ) -> list[VerdictRecord]:
     records = []
-    for index in range(len(plan.entries)):
+    for index in range(plan.num_entries):
         rank_verdict = report.verdict(index)
         verdict = rank_verdict.verdict
         # The hashes include the step and the index, so that a record does not reveal where the

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, SequenceRows, Verdicts
+from lockstep.model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, Verdicts
 from lockstep.model.footprint import Footprint
 from lockstep.model.layers.stack import Layer
 
@@ -75,6 +76,8 @@ def lookahead_metadata(
     tile_offsets = arange(0, num_rows, QUERY_TILE_ROWS)
     tile_starts = arange(num_sequences)[:, None] * num_rows + tile_offsets
     tile_lengths = (num_rows - tile_offsets).clamp(max=QUERY_TILE_ROWS).expand_as(tile_starts)
+    sequences = metadata.sequences.copy()
+    sequences[:, 0], sequences[:, 1] = np.arange(len(sequences)) * num_rows, num_rows
     return AttentionMetadata(
         tokens=tokens.flatten(),
         positions=positions,
@@ -83,8 +86,5 @@ def lookahead_metadata(
         sequence_ids=sequence_ids,
         query_tiles=torch.stack([tile_starts, tile_lengths], 2).view(-1, 2),
         block_tables=metadata.block_tables,
-        sequences=[
-            SequenceRows(range(index * num_rows, (index + 1) * num_rows), sequence.block_table)
-            for index, sequence in enumerate(metadata.sequences)
-        ],
+        sequences=sequences,
     )

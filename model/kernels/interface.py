@@ -234,6 +234,15 @@ class Kernels(Packer, ABC):
 
     # The operations below are made of those above. A back end may fuse each into fewer.
 
+    def patch_inputs(
+        self, inputs: Tensor, patches: Tensor, results: Tensor, tables: Tensor, block_size: int
+    ) -> None:
+        """Complete `inputs` from the last step's `results`. `patches` is [Patch, count]."""
+        target, source, base, bound, table = patches
+        value = base + results[source].clamp(min=0).minimum(bound)
+        block = tables[(table + value // block_size).where(table >= 0, 0)]
+        inputs[target.long()] = (block * block_size + value % block_size).where(table >= 0, value)
+
     def checked_experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, checks: ExpertChecks
     ) -> Tensor:

@@ -1,57 +1,80 @@
-"""Compares the ranks' results for all sequences at once, which is all that a sound step needs."""
+"""The few words that each rank sends in the exchange, which are all that a sound step needs."""
 
+from functools import cache
+
+import msgspec
 import numpy as np
+from xxhash import xxh3_64_intdigest as digest
 
 from lockstep.collectives.attention_groups import AttentionGroups
 from lockstep.model.evidence.fields import LayerField, RowField
-from lockstep.ranks.crosscheck.results import INVALID, ResultLayout
-from lockstep.ranks.crosscheck.verdict import RankResults
+from lockstep.ranks.crosscheck.results import ResultLayout
+from lockstep.ranks.crosscheck.sums import MODULUS
+from lockstep.scheduler.step_plan import INVALID, StepResults
+
+# `K2Verdict`, as rank 0 publishes it for each entry.
+K2_COLUMNS = np.dtype(
+    [("accepted", "u1"), ("next_token", "<i4"), ("num_drafts", "u1"), ("position", "<i4")]
+)
+ALARMS = np.array([RowField.NOT_FINITE, RowField.WRONG_EXPERT, RowField.WRONG_LOGITS])
+OF_GROUP = np.array([RowField.FINGERPRINT, RowField.RECEIVED])
 
 
-def all_is_well(layout: ResultLayout, everyone: list[RankResults], groups: AttentionGroups) -> bool:
-    """False only means that the sequences need a closer look."""
-    if any(theirs.faults for theirs in everyone):
+class Summary(msgspec.Struct, frozen=True, array_like=True):
+    collectives: bytes  # A digest of those that it ran.
+    alarm: bool  # Whether it has found anything wrong by itself.
+    verdicts: int  # A digest of its own `K2_COLUMNS`.
+    shared: int  # One of the rest that all ranks compute alike: samples, drafts and fingerprints.
+    of_group: int  # One of what only its attention group does.
+    # The checksums of the sums over experts, weighted by entry and added up.
+    sent: int
+    received: int
+    k2_columns: bytes  # Only from rank 0.
+
+
+def summarize(
+    layout: ResultLayout, values: np.ndarray, mine: StepResults, group: int, is_leader: bool
+) -> Summary:
+    """Return all of a summary but its `collectives`, and without the host's alarms."""
+    plan, has_groups = layout.plan, bool(layout.shape.group_sequences)
+    count, own = plan.num_entries, plan.entries_of(group) if has_groups else range(plan.num_entries)
+    evidence = values[layout.evidence].reshape(-1, len(RowField))[:count]
+    in_group = values[layout.group_evidence].reshape(-1, len(RowField))[: len(own)]
+    alarm = values[layout.wrong_head] or np.count_nonzero(evidence.take(ALARMS, 1))
+    alarm = alarm or np.count_nonzero(values[layout.sampled.start :] == INVALID)
+    if has_groups:
+        wrong_weights = values[layout.group_layers][LayerField.WRONG_ANSWER :: len(LayerField)]
+        alarm = alarm or in_group[:, ALARMS].any() or wrong_weights.any()
+    verdicts = np.empty(count, K2_COLUMNS)
+    verdicts["accepted"], verdicts["next_token"] = mine.accepted, mine.next_token
+    verdicts["num_drafts"], verdicts["position"] = plan.entries.num_to_propose, mine.position
+    shared = evidence[:, RowField.FINGERPRINT], values[layout.sampled.start :]
+    weights, columns = _weights(count.bit_length()), verdicts.tobytes()
+    return Summary(
+        b"",
+        bool(alarm),
+        digest(columns),
+        digest(np.concatenate(shared).data),
+        digest(in_group.take(OF_GROUP, 1).tobytes()),
+        int(evidence[:, RowField.SENT] @ weights[:count]),
+        int(in_group[:, RowField.RECEIVED] @ weights[own.start : own.stop]),
+        columns if is_leader else b"",
+    )
+
+
+def all_is_well(everyone: list[Summary], groups: AttentionGroups) -> bool:
+    """False only means that the sequences need a closer look. Every rank decides the same."""
+    expected = digest(everyone[0].k2_columns), everyone[0].shared, False
+    if any((theirs.verdicts, theirs.shared, theirs.alarm) != expected for theirs in everyone):
         return False
-    by_rank = [np.frombuffer(theirs.results, np.int64) for theirs in everyone]
-    first = by_rank[0]
-    # Bits are set in `differing` wherever some rank has another value than rank 0.
-    total, differing = first.copy(), np.zeros_like(first)
-    for values in by_rank[1:]:
-        total += values
-        differing |= values ^ first
-
-    sent = total[layout.evidence].reshape(-1, len(RowField))[:, RowField.SENT]
-    evidence, differences = (
-        each[layout.evidence].reshape(-1, len(RowField)) for each in (first, differing)
-    )
-    expected = np.zeros_like(evidence[:, : RowField.SENT])
-    expected[:, RowField.FINGERPRINT] = evidence[:, RowField.FINGERPRINT]
-    if groups.num_groups == 1:
-        expected[:, RowField.RECEIVED] = sent
-    elif not _groups_are_well(layout, by_rank, sent, groups):
+    firsts = everyone[:: groups.size]
+    if any(e.of_group != firsts[rank // groups.size].of_group for rank, e in enumerate(everyone)):
         return False
-    return not (
-        np.count_nonzero(evidence[:, : RowField.SENT] != expected)
-        or np.count_nonzero(differences[:, : RowField.SENT])
-        or first[layout.wrong_head] | differing[layout.wrong_head]
-        or np.count_nonzero(differing[layout.tokens])
-        or np.count_nonzero(first[layout.tokens] == INVALID)
-    )
+    return not (sum(e.sent for e in everyone) - sum(e.received for e in firsts)) % MODULUS
 
 
-def _groups_are_well(
-    layout: ResultLayout, by_rank: list[np.ndarray], sent: np.ndarray, groups: AttentionGroups
-) -> bool:
-    """Check each attention group's own evidence. `sent` is what each sequence should receive."""
-    layers = np.stack([values[layout.group_layers] for values in by_rank])
-    evidence = np.stack([values[layout.group_evidence] for values in by_rank])
-    evidence = evidence.reshape(*groups, -1, len(RowField))
-    expected = np.zeros_like(evidence[:, :1])
-    expected[..., RowField.FINGERPRINT] = evidence[:, :1, :, RowField.FINGERPRINT]
-    for group in range(groups.num_groups):
-        own = layout.plan.entries_of(group)
-        expected[group, 0, : len(own), RowField.RECEIVED] = sent[own.start : own.stop]
-    return not (
-        np.count_nonzero(evidence != expected)
-        or np.count_nonzero(layers[:, LayerField.WRONG_ANSWER :: len(LayerField)])
-    )
+@cache
+def _weights(bits: int) -> np.ndarray:
+    """They are odd, so that an error in any one entry changes the weighted sum."""
+    numbers = (digest(index.to_bytes(4)) | 1 for index in range(1 << bits))
+    return np.fromiter(numbers, np.uint64).view(np.int64)

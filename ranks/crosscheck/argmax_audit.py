@@ -27,14 +27,11 @@ class ArgmaxAudit(NamedTuple):
         turn, steps_since = divmod(plan.step, STEPS_PER_AUDIT)
         if steps_since:
             return None
-        armed = [
-            (index, offset)
-            for index, (entry, offset) in enumerate(plan.with_logits_offsets())
-            if entry.armed and entry.num_logits
-        ]
-        if not armed:
+        entries = plan.entries
+        if not len(armed := (entries.armed & entries.samples).nonzero()[0]):
             return None
-        index, row = armed[turn % len(armed)]
+        index = int(armed[turn % len(armed)])
+        row = plan.first_logits.item(index)
         tensors = verified.local_logits[row], verified.local_keys[row]
         return cls(index, *(each.to("cpu", non_blocking=True, copy=True) for each in tensors))
 

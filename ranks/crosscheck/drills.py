@@ -4,8 +4,7 @@ A drill damages only this rank's own data, never the evidence, and tells no othe
 cross-check has to find it.
 """
 
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import takewhile
 
@@ -19,8 +18,9 @@ from lockstep.model.layers.moe import MoE
 from lockstep.model.layers.stack import Layer
 from lockstep.ranks.crosscheck.verdict import accept_drafts
 from lockstep.ranks.options import Drill, Options
-from lockstep.ranks.sampling.sampler import SampledRow
-from lockstep.scheduler.step_plan import ScheduledSequence, SequenceResult, StepPlan
+from lockstep.ranks.runner.block_tables import BlockTables
+from lockstep.ranks.runner.slot_table import Rows
+from lockstep.scheduler.step_plan import INVALID, Entries, StepResults, where
 
 log = structlog.get_logger()
 
@@ -89,25 +89,28 @@ class Drills:
         self._decoder = decoder
         self._block_size = block_size
         self._wrongly_sampled: list[int] = []  # Entries of this step's plan.
+        self._in_flight: dict[Drill, int] = {}  # The step of each that has fired, until it ends.
         if any(drill.kind == "sum" for drill in drills):
             self._sum_errors = torch.zeros_like(decoder.evidence.rows[:, 0], dtype=torch.float64)
             self._moe.dispatcher = FaultyDispatcher(self._moe.dispatcher, self._sum_errors)
 
     @contextmanager
-    def damaging(self, plan: StepPlan) -> Iterator[None]:
+    def damaging(self, rows: Rows, tables: BlockTables) -> Iterator[None]:
         """Damage weights, sums or state for the forward pass. All but state is then repaired."""
-        self._wrongly_sampled = []
+        self._wrongly_sampled, plan, size = [], rows.plan, self._block_size
         with ExitStack() as repairs:
-            for drill, index, entry in self._candidates(plan):
+            for drill, index, entry in self._candidates(rows):
+                if drill in self._in_flight:
+                    continue
                 if drill.kind == "state":
-                    # Only a partly filled block is damaged. Nothing else can share it.
-                    if entry.starts_slot or not entry.start % self._block_size:
+                    # Only a block that stays partly filled is damaged. Nothing else can share it.
+                    place, filled = divmod(rows.start.item(index), size)
+                    if not filled or entry.start // size != place:
                         continue
-                    self._decoder.corrupt(entry.writes[0].block, entry.slot)
+                    block = tables.on_host.item(tables.offsets(entry.slot) + place)
+                    self._decoder.corrupt(block, entry.slot % plan.slots_per_group)
                 elif drill.kind == "sum":
-                    earlier = plan.entries[plan.entries_of(entry.group).start : index]
-                    row = sum(before.num_rows for before in earlier)
-                    self._sum_errors[row] = SUM_ERROR
+                    self._sum_errors[plan.padded(plan.first_rows, 0).item(index)] = SUM_ERROR
                     repairs.callback(self._sum_errors.zero_)
                 elif drill.kind == "sampler" and not entry.armed:
                     self._wrongly_sampled.append(index)
@@ -116,37 +119,38 @@ class Drills:
                     _damage(weights, drill.kind)
                 else:
                     continue
-                self._fired(drill, entry)
+                self._fired(drill, rows, index)
             yield
 
-    def corrupt_logits(self, logits: Tensor, rows: list[SampledRow]) -> Tensor:
-        """For `sampler`, make the least likely tokens the likeliest."""
-        for index, row in enumerate(rows if self._wrongly_sampled else ()):
-            if row.entry in self._wrongly_sampled:
+    def corrupt_logits(self, logits: Tensor, entries: list[int]) -> Tensor:
+        """For `sampler`, make the least likely tokens the likeliest. `entries` is by row."""
+        for index, entry in enumerate(entries if self._wrongly_sampled else ()):
+            if entry in self._wrongly_sampled:
                 logits = logits.clone()
                 logits[index] = logits[index].where(logits[index].isinf(), -logits[index])
         return logits
 
-    def corrupt_sampled_tokens(self, plan: StepPlan, sampled_tokens: Tensor) -> None:
+    def corrupt_sampled_tokens(self, rows: Rows, sampled_tokens: Tensor) -> None:
         """Change the next token for `token` or an armed `sampler`, or a verdict for `accept`."""
-        for drill, index, entry in self._candidates(plan):
-            offset = sum(before.num_logits for before in plan.entries[:index])
-            tokens = sampled_tokens[offset : offset + entry.num_logits]
+        for drill, index, entry in self._candidates(rows):
+            tokens = sampled_tokens[slice(*rows.plan.first_logits[index : index + 2])]
+            drafts = rows.tokens_of(index)[1:]
             if drill.kind == "token" or (drill.kind == "sampler" and entry.armed):
-                accepted, next_token = accept_drafts(entry.drafts, tokens.tolist())
+                verdicts = accept_drafts(rows, sampled_tokens.cpu().numpy())
+                accepted, next_token = (each.item(index) for each in verdicts)
                 # It must not become the rejected draft, either.
-                tokens[accepted] = _other_than(next_token, *entry.drafts[accepted:][:1])
-            elif drill.kind == "accept" and entry.drafts:
-                draft = entry.drafts[0]
-                tokens[0] = _other_than(draft) if tokens[0] == draft else draft
+                tokens[accepted] = _other_than(next_token, *drafts[accepted:][:1])
+            elif drill.kind == "accept" and drafts and drafts[0] != INVALID:
+                tokens[0] = _other_than(drafts[0]) if tokens[0] == drafts[0] else drafts[0]
             else:
                 continue
-            self._fired(drill, entry)
+            self._fired(drill, rows, index)
 
-    def end_step(self, plan: StepPlan, results: list[SequenceResult]) -> None:
-        for drill, index, _ in self._candidates(plan):
-            if results[index].failure:
+    def end_step(self, rows: Rows, results: StepResults) -> None:
+        for drill, index, _ in self._candidates(rows):
+            if index in results.failures:
                 self._pending.remove(drill)
+        self._in_flight = {each: at for each, at in self._in_flight.items() if at > rows.plan.step}
 
     @property
     def _layer(self) -> Layer:
@@ -177,28 +181,26 @@ class Drills:
                 return self._decoder.lm_head.weight.data[0, :1]
         return None
 
-    def _candidates(self, plan: StepPlan) -> Iterator[tuple[Drill, int, ScheduledSequence]]:
-        """Yield each drill whose request is decoding, with the entry and its index.
+    def _candidates(self, rows: Rows) -> Iterator[tuple[Drill, int, Entries]]:
+        """Yield each drill whose request is decoding, with the entry's index and the entry.
 
         The Nth request may go to another attention group. A drill that can act only in its rank's
         own group therefore takes any later request too.
         """
-        group = self._decoder.lm_head.group
+        plan, group = rows.plan, self._decoder.lm_head.group
         for drill in list(self._pending):
-            entries: Iterable[tuple[int, ScheduledSequence]] = enumerate(plan.entries)
-            last = drill.admission
+            is_target = plan.entries.admission == drill.admission
             if drill.kind in IN_GROUP and group.attention_groups.num_groups > 1:
-                entries = ((n, plan.entries[n]) for n in plan.entries_of(group.own_group))
-                last = sys.maxsize
-            for index, entry in entries:
-                if drill.admission <= entry.admission <= last and entry.decoding:
-                    yield drill, index, entry
-                    break
+                is_later = plan.entries.admission >= drill.admission
+                is_target = is_later & (plan.groups == group.own_group)
+            for index in where(is_target & plan.entries.decoding & ~rows.has_failed)[:1]:
+                yield drill, index, plan.entry(index)
 
-    def _fired(self, drill: Drill, entry: ScheduledSequence) -> None:
+    def _fired(self, drill: Drill, rows: Rows, index: int) -> None:
+        self._in_flight[drill] = rows.plan.step
         if drill not in self._announced:
             self._announced.add(drill)
-            log.warning("drill fired", kind=drill.kind, request=entry.request_id)
+            log.warning("drill fired", kind=drill.kind, request=rows.request_ids[index])
 
 
 def _damage(weights: Tensor, kind: str) -> None:

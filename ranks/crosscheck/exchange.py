@@ -1,110 +1,110 @@
 """The cross-check at the end of each step.
 
-One collective both publishes rank 0's verdicts and gathers everyone else's. Every rank sees all of
-them, and so all ranks reach the same result without a second round.
+One collective both publishes rank 0's verdicts and gathers a summary of everyone's. Every rank sees
+all of them, and so all ranks know together whether they must send each other their whole results.
 """
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import msgspec
+import numpy as np
 import structlog
-from torch import Tensor
+from msgspec.structs import replace
 
 from lockstep.collectives.group import Group
 from lockstep.collectives.order import OrderError
-from lockstep.ranks.crosscheck.agreement import all_is_well
+from lockstep.ranks.crosscheck.agreement import Summary, all_is_well, summarize
 from lockstep.ranks.crosscheck.blame import blame
 from lockstep.ranks.crosscheck.results import RankReport, ResultLayout
-from lockstep.ranks.crosscheck.slot_tracker import SlotTracker
 from lockstep.ranks.crosscheck.strikes import Strikes
-from lockstep.ranks.crosscheck.sums import MODULUS, add_sum_faults
-from lockstep.ranks.crosscheck.verdict import Fault, RankResults, RankVerdict
+from lockstep.ranks.crosscheck.sums import add_sum_faults
+from lockstep.ranks.crosscheck.verdict import Fault, RankResults, RankVerdict, host_faults
+from lockstep.ranks.runner.slot_table import Rows
 from lockstep.ranks.tracing.flight_recorder import FlightRecorder
 from lockstep.scheduler.request import ErrorCode, Failure
-from lockstep.scheduler.step_plan import ScheduledSequence, SequenceResult
+from lockstep.scheduler.step_plan import INVALID, StepResults, where
 
 log = structlog.get_logger()
 
 
 class CrossCheck:
-    def __init__(self, group: Group, recorder: FlightRecorder) -> None:
-        self.on_mismatch: Callable[[int], None] = lambda step: None
+    def __init__(
+        self, group: Group, recorder: FlightRecorder, on_mismatch: Callable[[int], None]
+    ) -> None:
+        """`on_mismatch` is given the step."""
         self.strikes = Strikes()
         self._group = group
         self._recorder = recorder
-        self.slots = SlotTracker()
-        self._encoder = msgspec.msgpack.Encoder()
-        self._decoder = msgspec.msgpack.Decoder(RankResults)
+        self._on_mismatch = on_mismatch
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._decode_summary = msgspec.msgpack.Decoder(Summary).decode
         self._log_steps = log.is_enabled_for(logging.DEBUG)
-        self._sent_words: int | None = None
-
-    @contextmanager
-    def counting_sent_words(self) -> Iterator[None]:
-        """Note what the transport sends in the forward pass. A drafter's sums are not checked."""
-        before = self._group.sent_words or 0
-        yield
-        after = self._group.sent_words
-        self._sent_words = None if after is None else (after - before) % MODULUS
 
     def exchange(
-        self, layout: ResultLayout, digest: bytes, output: Tensor, host_faults: dict[int, Fault]
-    ) -> list[SequenceResult]:
-        """Commit this rank's own verdicts, and compare them with every other rank's.
+        self,
+        rows: Rows,
+        layout: ResultLayout,
+        values: np.ndarray,
+        faults: dict[int, Fault],
+        sent_words: int | None,
+    ) -> StepResults:
+        """Compare this rank's own verdicts with every other rank's, and return the outcome.
 
-        `digest` stands for the collectives that this rank has run, `output` is what
-        `ModelRunner.propose` returned, and `host_faults` are those found so far, by entry.
+        `values` are the device's results, and `faults` those found so far, by entry.
         """
-        values = output.numpy()
-        results, faults = self.slots.commit(layout, values)
-        faults, group = host_faults | faults, self._group.own_group
-        mine = RankResults(digest, values.data.cast("B"), faults, self._sent_words, group=group)
-        message = self._encoder.encode(mine)
-        self._recorder.results(layout.shape, message)
-        everyone = list(map(self._decoder.decode, self._group.all_gather_bytes(message)))
+        group, results = self._group, layout.results(values)
+        faults = faults | host_faults(rows, results)
+        mine = RankResults(values.data.cast("B"), faults, sent_words, group=group.own_group)
+        self._recorder.results(rows, layout.shape, message := self._encode(mine))
+        summary = summarize(layout, values, results, group.own_group, group.rank == 0)
+        summary = replace(summary, collectives=group.digest(), alarm=summary.alarm or bool(faults))
+        everyone = list(map(self._decode_summary, group.all_gather_bytes(self._encode(summary))))
         if self._log_steps:
             report = RankReport(layout, mine)
-            verdicts = [report.verdict(index).verdict for index in range(len(results))]
-            log.debug("step", collectives=self._group.trace, verdicts=verdicts)
-        if any(theirs.digest != digest for theirs in everyone):
-            self._raise_order_error(layout.plan.step)
-        if all_is_well(layout, everyone, self._group.attention_groups):
-            return results
-        return self._compare_by_sequence(layout, everyone, results)
-
-    def _compare_by_sequence(
-        self, layout: ResultLayout, everyone: list[RankResults], mine: list[SequenceResult]
-    ) -> list[SequenceResult]:
-        plan, reports = layout.plan, [RankReport(layout, theirs) for theirs in everyone]
-        add_sum_faults(reports, len(plan.entries))
-        self._recorder.results(
-            layout.shape, self._encoder.encode(reports[self._group.rank].results)
-        )
-        results = [
-            self._compare(plan.step, entry, [each.verdict(index) for each in reports], mine[index])
-            for index, entry in enumerate(plan.entries)
-        ]
-        blamed = {
-            rank
-            for result in results
-            if result.failure and result.failure.code is ErrorCode.VERDICT_MISMATCH
-            for rank in result.failure.faulty_ranks or (None,)
-        }
-        if blamed:
-            self.strikes.add(plan.step, blamed)
-            self.on_mismatch(plan.step)
+            verdicts = [report.verdict(index).verdict for index in range(rows.plan.num_entries)]
+            log.debug("step", collectives=group.trace, verdicts=verdicts)
+        if any(theirs.collectives != summary.collectives for theirs in everyone):
+            self._raise_order_error(rows.plan.step)
+        if not all_is_well(everyone, group.attention_groups):
+            decode = msgspec.msgpack.Decoder(RankResults).decode
+            reports = [RankReport(layout, decode(each)) for each in group.all_gather_bytes(message)]
+            self._compare_by_sequence(rows, layout, reports, results)
         return results
 
-    def _compare(
-        self, step: int, entry: ScheduledSequence, verdicts: list[RankVerdict], mine: SequenceResult
-    ) -> SequenceResult:
-        """Decide one sequence's result from all ranks' verdicts, and log what went wrong."""
+    def _compare_by_sequence(
+        self, rows: Rows, layout: ResultLayout, reports: list[RankReport], results: StepResults
+    ) -> None:
+        """Note the failures in `results`, and drop any drafts that the ranks differ on."""
+        step = rows.plan.step
+        add_sum_faults(reports, rows.plan.num_entries)
+        self._recorder.results(rows, layout.shape, self._encode(reports[self._group.rank].results))
+        for index in where(~rows.has_failed):
+            name, verdicts = rows.request_ids[index], [each.verdict(index) for each in reports]
+            faulty = [rank for rank, each in enumerate(verdicts) if each.fault is Fault.DRAFT]
+            if failure := self._compare(step, name, verdicts):
+                log.error("sequence failed", request=name, code=failure.code.value)
+                results.failures[index] = failure
+            elif faulty or len({report.drafts(index) for report in reports}) > 1:
+                log.warning("draft dropped", request=name, failed_on=faulty)
+                results.drafts[index] = INVALID
+        blamed = {
+            rank
+            for failure in results.failures.values()
+            if failure.code is ErrorCode.VERDICT_MISMATCH
+            for rank in failure.faulty_ranks or (None,)
+        }
+        if blamed:
+            self.strikes.add(step, blamed)
+            self._on_mismatch(step)
+
+    def _compare(self, step: int, request_id: str, verdicts: list[RankVerdict]) -> Failure | None:
+        """Decide from all ranks' verdicts whether one sequence fails."""
         faults = [theirs.fault for theirs in verdicts]
         if found := blame(dict(enumerate(verdicts))):
             log.error(
                 "verdict mismatch",
-                request=entry.request_id,
+                request=request_id,
                 blame=str(found),
                 faulty_ranks=list(found.ranks),
                 part=found.part.value,
@@ -115,21 +115,14 @@ class CrossCheck:
                 f"{found}. None of the tokens of step {step} was sent, and the request can be "
                 "retried."
             )
-            failure = Failure(ErrorCode.VERDICT_MISMATCH, message, found.ranks, found.part.value)
-        elif Fault.NOT_FINITE in faults:
+            return Failure(ErrorCode.VERDICT_MISMATCH, message, found.ranks, found.part.value)
+        if Fault.NOT_FINITE in faults:
             message = f"The model computed NaN or infinity in step {step}."
-            failure = Failure(ErrorCode.NOT_FINITE, message)
-        elif Fault.COMMIT in faults:
+            return Failure(ErrorCode.NOT_FINITE, message)
+        if Fault.COMMIT in faults:
             message = f"Rank {faults.index(Fault.COMMIT)} could not commit step {step}."
-            failure = Failure(ErrorCode.COMMIT_FAILED, message)
-        elif Fault.DRAFT in faults:
-            faulty = [rank for rank, fault in enumerate(faults) if fault is Fault.DRAFT]
-            log.warning("draft dropped", request=entry.request_id, failed_on=faulty)
-            return SequenceResult(mine.tokens)
-        else:
-            return mine
-        log.error("sequence failed", request=entry.request_id, code=failure.code.value)
-        return SequenceResult(failure=failure)
+            return Failure(ErrorCode.COMMIT_FAILED, message)
+        return None
 
     def _raise_order_error(self, step: int) -> None:
         """Find the first collective in which the ranks differed.

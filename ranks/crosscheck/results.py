@@ -1,15 +1,16 @@
 """Reads the one tensor in which the device returns a step's results.
 
-The tensor holds the evidence by layer and by sequence, then the sampled tokens, and then each
-sequence's verdict and drafts. With several attention groups, it ends with the evidence of the
-rank's own group, again by layer and by sequence.
+The tensor holds the evidence by layer and by sequence, and with several attention groups the same
+of the rank's own group. Those values are int64. Then come, as int32, the sampled tokens, and each
+sequence's verdict and drafts. On the host, all are int64.
 """
 
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
 from typing import NamedTuple
+
+import numpy as np
 
 from lockstep.model.evidence.fields import LayerField, RowField
 from lockstep.ranks.crosscheck.verdict import (
@@ -20,11 +21,9 @@ from lockstep.ranks.crosscheck.verdict import (
     RankResults,
     RankVerdict,
 )
-from lockstep.scheduler.step_plan import StepPlan
+from lockstep.scheduler.step_plan import INVALID, StepPlan, StepResults
 
 VERDICT_FIELDS = 3  # Accepted, next token and position.
-# Stands for a token or a draft that was computed from values that are not finite.
-INVALID = -1
 HASHED_FIELDS = (LayerField.RESIDUAL, LayerField.NORMED, LayerField.ROUTING, LayerField.RECEIVED)
 
 
@@ -47,25 +46,34 @@ class ResultLayout:
         first = shape.layers * len(LayerField)
         self.evidence = slice(first, first + shape.sequences * len(RowField))
         self.wrong_head = first - len(LayerField) + LayerField.WRONG_ANSWER
-        end = self.evidence.stop + shape.logits + shape.sequences * (VERDICT_FIELDS + shape.drafts)
-        self.tokens = slice(self.evidence.stop, end)  # The sampled tokens, and then the verdicts.
-        self.verdicts = slice(self.evidence.stop + shape.logits, end)
-        # Where each entry's sampled tokens start among those of the step, and where the last end.
-        self.token_offsets = [0, *accumulate([entry.num_logits for entry in plan.entries])]
         # With one group, its evidence is that above.
         self.group_layers, self.group_evidence = slice(0, first), self.evidence
         if shape.group_sequences:
-            self.group_layers = slice(end, end + first)
-            self.group_evidence = slice(
-                end + first, end + first + shape.group_sequences * len(RowField)
-            )
-        self.size = max(end, self.group_evidence.stop)
+            end = self.evidence.stop + first
+            self.group_layers = slice(self.evidence.stop, end)
+            self.group_evidence = slice(end, end + shape.group_sequences * len(RowField))
+        self.sampled = slice(self.group_evidence.stop, self.group_evidence.stop + shape.logits)
+        self.width = VERDICT_FIELDS + shape.drafts
+        self.size = self.sampled.stop + shape.sequences * self.width
+        self.first_verdict_on_device = self.sampled.start + self.sampled.stop
+
+    def widen(self, words: np.ndarray) -> np.ndarray:
+        """Return the device's tensor with one int64 for each value."""
+        wide = 2 * self.sampled.start
+        return np.concatenate([words[:wide].view(np.int64), words[wide:]])
+
+    def results(self, values: np.ndarray) -> StepResults:
+        """Return what the step has given, should the ranks agree. These are views."""
+        verdicts = values[self.sampled.stop :].reshape(-1, self.width)[: self.plan.num_entries]
+        sampled = values[self.sampled][: self.plan.first_logits[-1]]
+        accepted, next_token, position = verdicts.T[:VERDICT_FIELDS]
+        return StepResults(accepted, next_token, position, verdicts[:, VERDICT_FIELDS:], sampled)
 
     def slices(self, index: int) -> tuple[slice, slice]:
         """Return where an entry's sampled tokens are, and its verdict with its drafts."""
-        first, end = (self.tokens.start + self.token_offsets[index + n] for n in (0, 1))
-        verdict = self.verdicts.start + index * (VERDICT_FIELDS + self.shape.drafts)
-        length = VERDICT_FIELDS + self.plan.entries[index].num_to_propose
+        first, end = (self.sampled.start + self.plan.first_logits[index : index + 2]).tolist()
+        verdict = self.sampled.stop + index * self.width
+        length = VERDICT_FIELDS + self.plan.entries.num_to_propose.item(index)
         return slice(first, end), slice(verdict, verdict + length)
 
 
@@ -94,7 +102,7 @@ class RankReport:
 
     def verdict(self, index: int) -> RankVerdict:
         """Return what the rank concluded about entry `index`."""
-        entry, evidence = self._layout.plan.entries[index], self.sequences[index]
+        entry, evidence = self._layout.plan.entry(index), self.sequences[index]
         sampled_tokens, verdict = (self._values[part] for part in self._layout.slices(index))
         accepted, next_token, position, *drafts = verdict
         uses_head = entry.num_logits or entry.num_prompt_logits
@@ -120,6 +128,9 @@ class RankReport:
             self.layer_hashes,
             group,
         )
+
+    def drafts(self, index: int) -> tuple[int, ...]:
+        return tuple(self._values[self._layout.slices(index)[1]][VERDICT_FIELDS:])
 
     def _group_evidence(self, index: int) -> GroupEvidence | None:
         if not (self.group_layer_hashes and (own := self.group_sequences.get(index))):

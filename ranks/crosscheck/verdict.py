@@ -4,6 +4,10 @@ import enum
 from collections.abc import Sequence
 
 import msgspec
+import numpy as np
+
+from lockstep.ranks.runner.slot_table import Rows
+from lockstep.scheduler.step_plan import INVALID, StepResults, where
 
 
 class K2Verdict(msgspec.Struct, frozen=True):
@@ -63,9 +67,8 @@ class RankVerdict(msgspec.Struct, frozen=True):
 
 
 class RankResults(msgspec.Struct, frozen=True, array_like=True):
-    """What a rank sends to the others in the cross-check."""
+    """All that a rank has found in a step. It travels only if the summaries show a fault."""
 
-    digest: bytes  # Of the collectives that it ran.
     results: memoryview  # The bytes of the tensor that `ResultLayout` describes.
     faults: dict[int, Fault]  # Those that its host found, by entry.
     # Its transport's `sent_words` in the forward pass, modulo 2**64, if the transport counts them.
@@ -74,12 +77,24 @@ class RankResults(msgspec.Struct, frozen=True, array_like=True):
     group: int = 0  # Its attention group.
 
 
-def accept_drafts(drafts: Sequence[int], sampled_tokens: Sequence[int]) -> tuple[int, int]:
-    """Return how many drafts are accepted, and the token after them.
+def accept_drafts(rows: Rows, sampled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return for each entry how many drafts are accepted, and the token after them."""
+    plan, entries = rows.plan, rows.plan.entries
+    accepted, first = np.zeros(plan.num_entries, np.int64), plan.first_logits[:-1]
+    for depth in range(plan.max_drafts):
+        drafts = rows.tokens.take(plan.first_rows[:-1] + entries.num_tokens + depth, mode="clip")
+        is_next = (accepted == depth) & (entries.num_drafts > depth) & (drafts != INVALID)
+        accepted += is_next & (drafts == sampled.take(first + depth, mode="clip"))
+    following = sampled.take(first + accepted, mode="clip") if len(sampled) else 0
+    return accepted, np.where(entries.samples, following, entries.next_prompt_token)
 
-    `sampled_tokens` has the token from the last known row, and then one from each draft's row.
-    """
-    accepted = 0
-    while accepted < len(drafts) and drafts[accepted] == sampled_tokens[accepted]:
-        accepted += 1
-    return accepted, sampled_tokens[accepted]
+
+def host_faults(rows: Rows, results: StepResults) -> dict[int, Fault]:
+    """Work out the device's verdicts again from its sampled tokens. Returns faults by entry."""
+    accepted, next_token = accept_drafts(rows, results.sampled)
+    differs = (accepted != results.accepted) | (next_token != results.next_token)
+    differs |= rows.start + rows.plan.entries.num_tokens + accepted != results.position
+    if not np.count_nonzero(differs | rows.is_stray):
+        return {}
+    faults = dict.fromkeys(where(rows.is_stray & ~rows.has_failed), Fault.COMMIT)
+    return faults | dict.fromkeys(where(differs & ~rows.has_failed), Fault.HOST_READING)

@@ -9,7 +9,7 @@ from lockstep.ranks.model_record import ModelRecord, TextDigests
 from lockstep.ranks.tokenizer_info import TokenizerInfo
 from lockstep.scheduler.commands import Command, CommandResult
 from lockstep.scheduler.config import SchedulerConfig, SchedulerStats
-from lockstep.scheduler.request import Request, RequestOutput
+from lockstep.scheduler.request import Outputs, Request
 
 
 class FrontendReady(msgspec.Struct, tag=True):
@@ -123,7 +123,7 @@ class Started(msgspec.Struct, tag=True):
 
 
 class StepUpdate(msgspec.Struct, tag=True):
-    outputs: list[RequestOutput]
+    outputs: Outputs
     stats: SchedulerStats
     phase_seconds: dict[str, float]  # Spent in each phase since start-up.
 

@@ -162,6 +162,18 @@ class PoolSizes:
             else self.batch_size * inputs.max_drafts,
         )
 
+    @property
+    def _runs_ahead(self) -> bool:
+        """A CPU's kernels run in the host's own thread, so there it would only delay the tokens.
+
+        The state to rewind a loop to must be saved before a token that is known.
+        """
+        options = self.inputs.options
+        if self.inputs.recurrent and options.content_loop_watchdog:
+            return False
+        wanted = options.async_scheduling
+        return not self.inputs.on_cpu if wanted is None else wanted
+
     def scheduler_config(self) -> SchedulerConfig:
         """Return the limits that keep the scheduler within these pools."""
         inputs, options = self.inputs, self.inputs.options
@@ -185,5 +197,6 @@ class PoolSizes:
             attention_budget=attention_budget(inputs),
             min_paced_rows=self._min_paced_rows if options.adaptive_prefill else None,
             num_groups=inputs.num_groups,
+            runs_ahead=self._runs_ahead,
             processed_logprobs=options.logprobs_mode == "processed_logprobs",
         )

@@ -1,14 +1,16 @@
-"""The rank's own copy of every running sequence's block table.
+"""The rank's own copy of the block tables of its attention group's slots."""
 
-A long context has thousands of blocks, so a plan carries only those that are new to the ranks.
-"""
-
-from array import array
-
+import numpy as np
 import torch
+from torch import Tensor
 
 from lockstep.scheduler.config import SchedulerConfig
-from lockstep.scheduler.step_plan import StepPlan
+from lockstep.scheduler.step_plan import StepPlan, int32s
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without waiting for the device, which takes pinned memory on a GPU."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 class BlockTables:
@@ -17,32 +19,24 @@ class BlockTables:
     CUDA graphs and replayed CPU calls both hold the tensor's address.
     """
 
-    def __init__(self, num_slots: int, blocks_per_slot: int, device: torch.device) -> None:
-        self.tensor = torch.zeros(num_slots * blocks_per_slot, dtype=torch.int32, device=device)
-        self._blocks_per_slot = blocks_per_slot
-        self._lengths = [0] * num_slots
+    def __init__(self, config: SchedulerConfig, group: int, device: torch.device) -> None:
+        self._blocks_per_slot = -(-config.max_seq_len // config.block_size)
+        self._slots = config.slots_of(group)
+        self.on_host = np.zeros(config.max_batch_size * self._blocks_per_slot, np.int32)
+        self.tensor = torch.from_numpy(self.on_host).to(device)  # On a CPU they are one.
 
-    @classmethod
-    def for_config(cls, config: SchedulerConfig, device: torch.device) -> "BlockTables":
-        return cls(config.max_batch_size, -(-config.max_seq_len // config.block_size), device)
-
-    def span(self, slot: int) -> range:
-        """Return where the slot's blocks are in `tensor`."""
-        first = slot * self._blocks_per_slot
-        return range(first, first + self._lengths[slot])
+    def offsets(self, slots: np.ndarray) -> np.ndarray:
+        """Return where these slots' tables start."""
+        return np.asarray((slots - self._slots.start) * self._blocks_per_slot)
 
     def update(self, plan: StepPlan) -> None:
-        """Append the plan's new blocks, with at most one copy to the device."""
-        indexes, blocks = array("q"), array("q")
-        for entry in plan.entries:
-            if entry.starts_slot:
-                self._lengths[entry.slot] = 0
-            if entry.new_blocks:
-                end = self.span(entry.slot).stop
-                indexes.extend(range(end, end + len(entry.new_blocks)))
-                blocks.fromlist(entry.new_blocks)
-                self._lengths[entry.slot] += len(entry.new_blocks)
-        if indexes:
-            both = torch.frombuffer(indexes + blocks, dtype=torch.int64).view(2, -1)
-            both = both.to(self.tensor.device, non_blocking=True)
-            self.tensor.index_copy_(0, both[0], both[1].int())
+        """Put in the plan's new blocks, with at most one copy to the device."""
+        if not plan.new_blocks:
+            return
+        slots, places, blocks = int32s(plan.new_blocks).reshape(-1, 3).T
+        is_own = (slots >= self._slots.start) & (slots < self._slots.stop)
+        indexes, blocks = (self.offsets(slots) + places)[is_own], blocks[is_own]
+        self.on_host[indexes] = blocks
+        if self.tensor.device.type != "cpu" and len(blocks):
+            both = to_device(torch.from_numpy(np.stack([indexes, blocks])), self.tensor.device)
+            self.tensor[both[0]] = both[1]

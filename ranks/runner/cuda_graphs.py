@@ -17,9 +17,9 @@ from lockstep.collectives.group import Group
 from lockstep.collectives.order import Tag
 from lockstep.model.batch import Batch
 from lockstep.model.decoder import Decoder
-from lockstep.ranks.runner.group_inputs import GroupLayout, GroupShape
-from lockstep.ranks.runner.inputs import HostBatch
+from lockstep.ranks.runner.inputs import GroupShape, InFlight, most_patches
 from lockstep.ranks.runner.model_runner import ModelRunner, VerifyOutput
+from lockstep.ranks.runner.slot_table import Rows, SlotTable
 from lockstep.scheduler.config import SchedulerConfig
 from lockstep.scheduler.step_plan import StepPlan
 
@@ -40,6 +40,11 @@ def graph_sizes(token_budget: int, decode_rows: int, has_probes: bool) -> list[i
     if has_probes:
         sizes = {size - (size >= SMALLEST_TILE_ROWS) for size in sizes - {most}} | {decode_rows}
     return sorted({min(size, most) for size in sizes} | {most})
+
+
+def captured_sizes(group: Group, config: SchedulerConfig, num_drafts: int) -> list[int]:
+    has_probes = 1 < config.num_groups == group.world_size
+    return graph_sizes(config.token_budget, config.max_batch_size * (num_drafts + 1), has_probes)
 
 
 @dataclass
@@ -67,27 +72,29 @@ class CudaGraphRunner(ModelRunner):
     ) -> None:
         super().__init__(group, decoder, scheduler_config)
         self._pool: Any = None
-        decode_rows = scheduler_config.max_batch_size * (num_drafts + 1)
-        has_probes = decoder.wrong_weights is not None
-        self._sizes = graph_sizes(scheduler_config.token_budget, decode_rows, has_probes)
+        self._sizes = captured_sizes(group, scheduler_config, num_drafts)
         self._num_drafts = num_drafts
         self._current: CapturedStep | None = None
-        self._no_entries = GroupLayout(StepPlan(0), scheduler_config.num_groups)
-        largest = self._graph_inputs(self._no_entries, self._sizes[-1])
-        self._inputs = largest.flatten().to(self.ops.device, copy=True)  # All graphs read from it.
+        self._no_rows = SlotTable(scheduler_config).begin(StepPlan(0))
+        largest = self._shape(self._sizes[-1])
+        size = len(self._lay_out(self._no_rows, largest, None).flat)
+        size += most_patches(largest, scheduler_config.num_groups)
+        # All graphs read from it.
+        self._inputs = torch.zeros(size, dtype=torch.int32, device=self.ops.device)
         # The largest goes first, so that the others fit in the memory that it leaves in the pool.
         self._captured = {size: self._capture_step(size) for size in reversed(self._sizes)}
 
-    def prepare_batch(self, plan: StepPlan) -> Batch:
-        layout = GroupLayout(plan, self.scheduler_config.num_groups)
-        num_rows = layout.shape.rows
+    def prepare_batch(self, rows: Rows, in_flight: InFlight | None = None) -> Batch:
+        num_rows = GroupShape.of(rows.plan, self.scheduler_config.num_groups).rows
         size = next((size for size in self._sizes if size >= num_rows), 0)
         self._current = self._captured.get(size)
         if self._current is None:
-            return super().prepare_batch(plan)
-        flat = self._graph_inputs(layout, size).flatten()
+            return super().prepare_batch(rows, in_flight)
+        inputs = self._lay_out(rows, self._shape(size), in_flight)
+        flat = inputs.flat.pin_memory() if self._inputs.is_cuda else inputs.flat
         self._inputs[: len(flat)].copy_(flat, non_blocking=True)
-        wanted = max(entry.num_to_propose for entry in plan.entries)
+        self._complete(inputs, self._inputs, in_flight)
+        wanted = rows.plan.entries.num_to_propose.max()
         return next(batch for depth, (batch, _) in self._current.propose.items() if depth >= wanted)
 
     def verify(self, batch: Batch) -> VerifyOutput:
@@ -101,16 +108,14 @@ class CudaGraphRunner(ModelRunner):
         _, graph = self._current.propose[batch.max_proposed]
         return self._replay(graph)
 
-    def _graph_inputs(self, layout: GroupLayout, size: int) -> HostBatch:
+    def _shape(self, size: int) -> GroupShape:
         slots, drafts = self.scheduler_config.max_batch_size, self._num_drafts
-        counts = (min(size, slots * each) for each in (1, drafts + 1, drafts))
-        return self._padded_inputs(layout, GroupShape(size, *counts), fixed_size=True)
+        return GroupShape(size, *(min(size, slots * each) for each in (1, drafts + 1, drafts)))
 
     def _capture_step(self, size: int) -> CapturedStep:
         config = self.scheduler_config
-        inputs = self._graph_inputs(self._no_entries, size)
-        flat = inputs.flatten()
-        self._inputs[: len(flat)].copy_(flat)
+        inputs = self._lay_out(self._no_rows, self._shape(size), None)
+        self._inputs[: len(inputs.flat)].copy_(inputs.flat)
         batch = inputs.view(self._inputs, self._num_drafts, config.max_proposed)
         captured = CapturedStep(self._record(partial(ModelRunner.verify, self, batch)), {})
         depths = {0, config.max_proposed} if config.adaptive_drafts else {config.max_proposed}
@@ -122,7 +127,7 @@ class CudaGraphRunner(ModelRunner):
 
     def _record(self, work: Callable[[], T]) -> Graph[T]:
         work()  # Kernels compile, and NCCL connects, on first use. Neither can be captured.
-        self.wait()
+        self.wait(self.mark())
         self.group.begin(0)
         replay, result = self._capture(work)
         replay()  # Capturing runs nothing, and the next graph's first run reads these results.

@@ -1,98 +1,93 @@
-"""Turns a step's plan into the tensors that the model takes, with one copy to the device."""
+"""Lays out a step's rows as the tensors that the model takes, with one copy to the device.
 
-from array import array
-from dataclasses import dataclass, field, replace
+With several attention groups every group is padded to one shape, and the fields that sampling and
+verdicts read are laid out a second time, for all groups. `AllGroups` describes those.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.model.batch import QUERY_TILE_ROWS, AttentionMetadata, Batch, SequenceRows
-from lockstep.ranks.runner import group_inputs, recurrent_inputs
+from lockstep.model.batch import QUERY_TILE_ROWS, AllGroups, AttentionMetadata, Batch, Patch
+from lockstep.ranks.runner import recurrent_inputs
 from lockstep.ranks.runner.block_tables import BlockTables
-from lockstep.ranks.runner.group_inputs import GroupShape
-from lockstep.scheduler.config import StateLayout
-from lockstep.scheduler.step_plan import StepPlan
+from lockstep.ranks.runner.slot_table import NONE, Rows
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.step_plan import Entries, StepPlan, offsets, ranges
 
-# The fields of `AttentionMetadata`, and then of `Batch`, each with the value that pads it. Padding
-# makes masked rows, empty query tiles, and sequences that want no token and no draft.
-METADATA_FIELDS = {
-    "tokens": 0,
-    "positions": -1,
-    "slot_mapping": 0,
-    "block_table_offsets": 0,
-    "query_tiles": 0,
-    "sequence_ids": 0,
-}
-BATCH_FIELDS = {
-    "logits_indices": 0,
-    "last_known_row": 0,
-    "first_logits_index": -1,
-    "next_prompt_token": 0,
-    "num_drafts": 0,
-    "num_to_propose": 0,
-    "capacity": 0,
-}
-PADDING = METADATA_FIELDS | BATCH_FIELDS
-# The most values that each field has for one row, or for one sequence.
-WIDTHS = dict.fromkeys(PADDING, 1) | {"query_tiles": 2} | recurrent_inputs.WIDTHS
-SEQUENCE_FIELDS = (*BATCH_FIELDS.keys() - {"logits_indices"}, *recurrent_inputs.SEQUENCE_FIELDS)
+ALL = "all_"  # Begins the names of the fields for all groups.
+ROW_FIELDS = ("tokens", "positions", "sequence_ids")
+CACHE_FIELDS = ("slot_mapping", "block_table_offsets", "query_tiles")
+VERDICT_FIELDS = (
+    "logits_indices", "last_known_row", "first_logits_index", "next_prompt_token", "num_drafts",
+    "num_to_propose",
+)  # fmt: skip
+PLACES = ("logits_places", "sequence_places", "own_sequences")
 # In int32 values. Triton compiles a kernel again for a tensor that does not start on 16 bytes.
 ALIGNMENT = 4
 
 
+class GroupShape(NamedTuple):
+    """What every group is padded to. It follows from the plan, and sets all collectives' sizes."""
+
+    rows: int
+    sequences: int
+    logits: int
+    replay_rows: int | None = None  # If set, every field has the greatest length that it can have.
+
+    @classmethod
+    def of(cls, plan: StepPlan, num_groups: int) -> "GroupShape":
+        """Return the smallest shape that holds each group."""
+        if num_groups == 1:
+            return cls(plan.first_rows.item(-1), plan.num_entries, plan.first_logits.item(-1))
+        bounds = plan.groups.searchsorted(np.arange(num_groups + 1))
+        firsts = plan.first_rows[bounds], bounds, plan.first_logits[bounds]
+        return cls(*(int(np.diff(each).max()) for each in firsts))
+
+
+class InFlight(NamedTuple):
+    """The results of the step in flight, which are still on the device."""
+
+    results: Tensor
+    first: int  # Where its first verdict is. Each is accepted, next token, position and drafts.
+    width: int
+
+
+class Field(NamedTuple):
+    values: Any
+    length: int
+    # Padding makes masked rows, empty query tiles, and sequences that want no token and no draft.
+    padding: int = 0
+
+
 @dataclass
 class HostBatch:
-    """A batch whose fields are still Python lists."""
+    """A batch whose fields stand end to end in one array."""
 
-    fields: dict[str, list[int]]
-    sequences: list[SequenceRows]
+    flat: Tensor
+    spans: dict[str, tuple[int, int]]  # Where each field starts, and its length.
+    sequences: np.ndarray
     block_tables: Tensor
-    block_size: int
-    state_layout: StateLayout | None
-    # With several attention groups, the fields that cover the whole plan.
-    whole_fields: dict[str, np.ndarray] = field(default_factory=dict)
-
-    def pad(self, shape: GroupShape, fixed_size: bool) -> None:
-        """Pad the rows, the sequences and the logits to that shape.
-
-        With `fixed_size`, every other field gets the greatest length that it can then have.
-        Otherwise it gets only one item, if it has none.
-        """
-        counts = dict.fromkeys(SEQUENCE_FIELDS, shape.sequences)
-        counts["logits_indices"] = shape.logits
-        if fixed_size:
-            counts["replay_rows"] = shape.replay_rows
-        else:
-            counts |= dict.fromkeys(("query_tiles", *recurrent_inputs.ROW_FIELDS), 1)
-        for name, values in self.fields.items():
-            length = WIDTHS[name] * counts.get(name, shape.rows)
-            values += [PADDING.get(name, 0)] * (length - len(values))
-
-    def flatten(self) -> Tensor:
-        """Return all the fields end to end, as one tensor on the host."""
-        flat = array("i")
-        for values in self.fields.values():
-            flat.fromlist(values + [0] * (-len(values) % ALIGNMENT))
-        for column in self.whole_fields.values():
-            flat.frombytes(column.astype(np.int32).tobytes())
-            flat.fromlist([0] * (-len(column) % ALIGNMENT))
-        return torch.frombuffer(flat, dtype=torch.int32)
+    config: SchedulerConfig
 
     def view(self, flat: Tensor, max_drafts: int, max_proposed: int) -> Batch:
-        """Return the batch whose fields are views into `flat`, a copy of what `flatten` gave."""
-        tensors, offset = {}, 0
-        for name, values in (self.fields | self.whole_fields).items():
-            tensors[name] = flat.narrow(0, offset, len(values))
-            offset += len(values) + -len(values) % ALIGNMENT
+        """Return the batch whose fields are views into `flat`, a copy of this one's."""
+        tensors = {name: flat.narrow(0, *span) for name, span in self.spans.items()}
         tensors["query_tiles"] = tensors["query_tiles"].view(-1, 2)
+
+        def named(names: tuple[str, ...], prefix: str = "") -> dict[str, Any]:
+            return {name: tensors[prefix + name] for name in names}
+
         recurrent = rollback = replay_rows = None
-        if self.state_layout:
+        if layout := self.config.state_layout:
             recurrent, rollback = recurrent_inputs.view_metadata(tensors)
-            if max_drafts and not self.state_layout.rollback_states:
+            if max_drafts and not layout.rollback_states:
                 replay_rows = tensors["replay_rows"]
         metadata = AttentionMetadata(
-            **{name: tensors[name] for name in METADATA_FIELDS},
+            **named(ROW_FIELDS + CACHE_FIELDS),
             block_tables=self.block_tables,
             sequences=self.sequences,
             recurrent=recurrent,
@@ -100,57 +95,187 @@ class HostBatch:
         )
         batch = Batch(
             metadata,
-            **{name: tensors[name] for name in BATCH_FIELDS},
+            **named((*VERDICT_FIELDS, "capacity")),
             max_drafts=max_drafts,
             max_proposed=max_proposed,
-            block_size=self.block_size,
+            block_size=self.config.block_size,
             rollback=rollback if max_drafts else None,
-            all_groups=None,
         )
-        if self.whole_fields:
-            return replace(batch, all_groups=group_inputs.view_all_groups(tensors, batch))
-        return batch
+        if self.config.num_groups == 1:
+            return batch
+        metadata = replace(metadata, **named(ROW_FIELDS, ALL))
+        whole = replace(batch, metadata=metadata, **named(VERDICT_FIELDS, ALL))
+        return replace(batch, all_groups=AllGroups(whole, **named(PLACES)))
 
-    def to_device(self) -> Batch:
-        """Copy the batch to the device that holds the block tables."""
-        flat = self.flatten().to(self.block_tables.device, non_blocking=True)
-        names = "num_drafts", "num_to_propose"
-        if whole := self.whole_fields:
-            return self.view(flat, *(int(whole[group_inputs.PREFIX + n].max()) for n in names))
-        return self.view(flat, *(max(self.fields[name]) for name in names))
+    def patches(self, flat: Tensor) -> Tensor | None:
+        """Return those that `flat` needs, for `Kernels.patch_inputs`."""
+        span = self.spans.get("patches")
+        return flat.narrow(0, *span).view(len(Patch), -1) if span else None
 
 
-def prepare_inputs(
-    plan: StepPlan, block_tables: BlockTables, block_size: int, state_layout: StateLayout | None
-) -> HostBatch:
-    """Bring `block_tables` up to date with the plan, and lay out the plan's rows and sequences."""
-    block_tables.update(plan)
-    fields: dict[str, list[int]] = {name: [] for name in PADDING}
-    sequences = []
-    end = 0
-    for index, entry in enumerate(plan.entries):
-        num_rows, num_logits = entry.num_rows, entry.num_logits
-        first, end = end, end + num_rows
-        table = block_tables.span(entry.slot)
-        sequences.append(SequenceRows(range(first, end), table))
+class Layout:
+    """Where a step's rows lie. Every rank does this for all groups, so it works on columns."""
 
-        fields["tokens"] += entry.tokens + entry.drafts
-        fields["positions"] += range(entry.start, entry.start + num_rows)
-        for write in entry.writes:
-            first_slot = write.block * block_size + write.offset
-            fields["slot_mapping"] += range(first_slot, first_slot + write.count)
-        fields["block_table_offsets"] += [table.start] * num_rows
-        for row in range(first, end, QUERY_TILE_ROWS):
-            fields["query_tiles"] += row, min(QUERY_TILE_ROWS, end - row)
-        fields["sequence_ids"] += [index] * num_rows
+    def __init__(
+        self,
+        rows: Rows,
+        shape: GroupShape,
+        config: SchedulerConfig,
+        group: int,
+        tables: BlockTables,
+    ) -> None:
+        """This also brings the block `tables` up to date with the plan."""
+        self._rows, self._shape, self._config, self._tables = rows, shape, config, tables
+        plan = self._plan = rows.plan
+        tables.update(plan)
+        self._own = plan.entries_of(group) if config.num_groups > 1 else range(plan.num_entries)
+        self._own_entries = slice(self._own.start, self._own.stop)
+        self._own_rows = slice(
+            *(plan.first_rows.item(at) for at in (self._own.start, self._own.stop))
+        )
+        # For each row: its entry, its place in that entry, and its position.
+        self._entry = np.arange(plan.num_entries).repeat(plan.entries.num_rows)
+        self._depth = np.arange(len(self._entry)) - plan.first_rows[self._entry]
+        self._positions = rows.start[self._entry] + self._depth
+        self._tokens = np.maximum(rows.tokens, 0)
+        self._table_offsets = tables.offsets(plan.entries.slot[self._own_entries])
 
-        fields["last_known_row"].append(first + len(entry.tokens) - 1)
-        fields["first_logits_index"].append(len(fields["logits_indices"]) if num_logits else -1)
-        fields["logits_indices"] += range(end - num_logits, end)
-        fields["next_prompt_token"].append(entry.next_prompt_token or 0)
-        fields["num_drafts"].append(len(entry.drafts))
-        fields["num_to_propose"].append(entry.num_to_propose)
-        fields["capacity"].append(len(table) * block_size)
-    if state_layout:
-        fields |= recurrent_inputs.prepare_fields(plan, state_layout)
-    return HostBatch(fields, sequences, block_tables.tensor, block_size, state_layout)
+    def host_batch(self, in_flight: InFlight | None = None) -> HostBatch:
+        plan, own = self._plan, self._own_entries
+        entries = Entries(*(column[own] for column in plan.entries))
+        firsts = plan.first_rows[own] - self._own_rows.start
+        fields = self._own_fields(entries, firsts)
+        if self._config.num_groups > 1:
+            fields |= self._fields_of_all_groups()
+        spans, end = {}, 0
+        for name, (_, length, _) in fields.items():
+            spans[name] = end, length
+            end += length + -length % ALIGNMENT
+        if in_flight and (patches := self._patches(fields, spans, in_flight)).size:
+            fields["patches"], spans["patches"] = Field(patches, len(patches)), (end, len(patches))
+            end += len(patches)
+        flat = np.zeros(end, np.int32)
+        for (values, _, padding), (at, length) in zip(fields.values(), spans.values(), strict=True):
+            flat[at : at + len(values)] = values
+            if padding and len(values) < length:
+                flat[at + len(values) : at + length] = padding
+        num_blocks = entries.capacity // self._config.block_size
+        sequences = np.array([firsts, entries.num_rows, self._table_offsets, num_blocks]).T
+        return HostBatch(
+            torch.from_numpy(flat), spans, sequences, self._tables.tensor, self._config
+        )
+
+    def _own_fields(self, entries: Entries, firsts: np.ndarray) -> dict[str, Field]:
+        shape, own, size = self._shape, self._own_rows, self._config.block_size
+        positions, ids = self._positions[own], self._entry[own] - self._own.start
+        tables = self._table_offsets[ids]
+        blocks = self._tables.on_host.take(tables + positions // size, mode="clip")
+        tile_rows = (self._depth[own] % QUERY_TILE_ROWS == 0).nonzero()[0]
+        tiles = np.empty((len(tile_rows), 2), np.int32)
+        tiles[:, 0] = tile_rows
+        tiles[:, 1] = np.minimum(
+            (firsts + entries.num_rows)[ids[tile_rows]] - tile_rows, QUERY_TILE_ROWS
+        )
+        is_fixed = shape.replay_rows is not None
+        fields = {
+            "tokens": Field(self._tokens[own], shape.rows),
+            "positions": Field(positions, shape.rows, -1),
+            "sequence_ids": Field(ids, shape.rows),
+            "slot_mapping": Field(blocks * size + positions % size, shape.rows),
+            "block_table_offsets": Field(tables, shape.rows),
+            "query_tiles": Field(tiles.ravel(), 2 * (shape.rows if is_fixed else len(tiles) or 1)),
+            "capacity": Field(entries.capacity, shape.sequences),
+            **_verdict_fields(entries, firsts, shape.sequences, shape.logits),
+        }
+        if layout := self._config.state_layout:
+            lists = recurrent_inputs.prepare_fields(self._rows, self._own, layout)
+            for name, values in lists.items():
+                count = shape.rows if is_fixed else 1
+                if name in recurrent_inputs.SEQUENCE_FIELDS:
+                    count = shape.sequences
+                elif name == "replay_rows" and shape.replay_rows is not None:
+                    count = shape.replay_rows
+                length = recurrent_inputs.WIDTHS[name] * count
+                fields[name] = Field(values, max(length, len(values)))
+        return fields
+
+    def _fields_of_all_groups(self) -> dict[str, Field]:
+        plan, shape, num_groups = self._plan, self._shape, self._config.num_groups
+        count, is_fixed = plan.num_entries, shape.replay_rows is not None
+        firsts = plan.padded(plan.first_rows, shape.rows)
+        by_row = np.zeros((3, num_groups * shape.rows), np.int32)
+        by_row[1] = -1
+        by_row[:, firsts[self._entry] + self._depth] = self._tokens, self._positions, self._entry
+        # There is always a sequence of padding, for a group's own padding to take its verdict from.
+        sequences = 1 + (num_groups * shape.sequences if is_fixed else count)
+        logits = num_groups * shape.logits if is_fixed else plan.first_logits.item(-1)
+        fields = _verdict_fields(plan.entries, firsts, sequences, logits)
+        fields |= {
+            name: Field(each, len(each)) for name, each in zip(ROW_FIELDS, by_row, strict=True)
+        }
+        places = ranges(plan.padded(plan.first_logits, shape.logits), plan.entries.num_logits)
+        # Padding repeats a real row, since a masked one may hold anything.
+        group, indexes = plan.groups.item(0) if count else 0, fields["logits_indices"].values
+        padding = (
+            (indexes[0], places[0]) if len(places) else (group * shape.rows, group * shape.logits)
+        )
+        fields["logits_indices"] = Field(indexes, logits, padding[0])
+        return {ALL + name: field for name, field in fields.items()} | {
+            "logits_places": Field(places, logits, padding[1]),
+            "sequence_places": Field(plan.padded(np.arange(count + 1), shape.sequences), sequences),
+            "own_sequences": Field(self._own, shape.sequences, count),
+        }
+
+    def _patches(
+        self, fields: dict[str, Field], spans: dict[str, tuple[int, int]], in_flight: InFlight
+    ) -> np.ndarray:
+        """List the values that only the device knows yet: tokens, drafts, and what they move."""
+        rows, plan, depth, own = self._rows, self._plan, self._depth, self._own_rows
+        verdicts = in_flight.first + rows.source * in_flight.width
+        verdict, slack = verdicts[self._entry], rows.slack[self._entry]
+        has_token = (rows.source != NONE)[self._entry] & ((depth == 0) | (not plan.lookup_drafts))
+        tokens = verdict + np.where(depth, 2 + depth, 1), 0, self._config.vocab_size - 1
+        moved, moves = (verdict, self._positions, slack), slack > 0
+        parts: list[np.ndarray] = []
+
+        def add(name: str, at: Any, chosen: np.ndarray, *columns: Any) -> None:
+            if chosen.any():
+                values = np.broadcast_arrays(spans[name][0] + at, *columns, NONE)[: len(Patch)]
+                parts.append(np.array(values, np.int32)[:, chosen])
+
+        at, is_own = np.arange(len(depth)) - own.start, np.zeros(len(depth), bool)
+        is_own[own] = True
+        add("tokens", at, has_token & is_own, *tokens)
+        add("positions", at, moves & is_own, *moved)
+        tables = self._tables.offsets(plan.entries.slot)[self._entry]
+        add("slot_mapping", at, moves & is_own, *moved, tables)
+        if self._config.num_groups > 1:
+            at = plan.padded(plan.first_rows, self._shape.rows)[self._entry] + depth
+            add(ALL + "tokens", at, has_token, *tokens)
+            add(ALL + "positions", at, moves, *moved)
+        for name in recurrent_inputs.POSITION_FIELDS if self._config.state_layout else ():
+            slacks, at = rows.slack[self._own_entries], 4 * np.arange(len(self._own)) + 3
+            add(
+                name, at, slacks > 0, verdicts[self._own_entries], fields[name].values[3::4], slacks
+            )
+        return np.concatenate(parts, 1).ravel() if parts else np.zeros(0)
+
+
+def most_patches(shape: GroupShape, num_groups: int) -> int:
+    """Return the most values that the patches of a step of that shape take."""
+    return len(Patch) * (shape.rows * (3 + 2 * num_groups) + 2 * shape.sequences)
+
+
+def _verdict_fields(
+    entries: Entries, firsts: np.ndarray, sequences: int, logits: int
+) -> dict[str, Field]:
+    last_known, num_logits = firsts + entries.num_tokens - 1, entries.num_logits
+    first_logits = np.where(num_logits, offsets(num_logits)[:-1], -1)
+    return {
+        "logits_indices": Field(ranges(last_known, num_logits), logits),
+        "last_known_row": Field(last_known, sequences),
+        "first_logits_index": Field(first_logits, sequences, -1),
+        "next_prompt_token": Field(np.maximum(entries.next_prompt_token, 0), sequences),
+        "num_drafts": Field(entries.num_drafts, sequences),
+        "num_to_propose": Field(entries.num_to_propose, sequences),
+    }

@@ -1,6 +1,7 @@
-"""The part of a step that runs on the device. Only `wait` and `read` synchronise with it."""
+"""The part of a step that runs on the device. Only `wait` synchronises with it."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,18 +9,20 @@ import torch
 from torch import Tensor
 
 from lockstep.collectives.group import Group
-from lockstep.model.batch import AllGroups, Batch, Verdicts
+from lockstep.model.batch import AllGroups, Batch, Patch, Verdicts
 from lockstep.model.decoder import Decoder
 from lockstep.model.drafters.base import ForwardOutput
 from lockstep.model.evidence.fields import LayerField, RowField
 from lockstep.ranks.crosscheck.results import ResultShape
-from lockstep.ranks.runner.block_tables import BlockTables
-from lockstep.ranks.runner.group_inputs import GroupLayout, GroupShape
-from lockstep.ranks.runner.inputs import HostBatch, prepare_inputs
+from lockstep.ranks.runner.block_tables import BlockTables, to_device
+from lockstep.ranks.runner.inputs import GroupShape, HostBatch, InFlight, Layout
+from lockstep.ranks.runner.slot_table import Rows
 from lockstep.scheduler.config import SchedulerConfig
-from lockstep.scheduler.step_plan import StepPlan
+from lockstep.scheduler.step_plan import INVALID
 
 TIMEOUT_CHECK_SECONDS = 0.25
+
+Mark = Callable[[], bool]
 
 
 class VerifyOutput(NamedTuple):
@@ -44,15 +47,21 @@ class ModelRunner:
         self.decoder = decoder
         self.scheduler_config = scheduler_config
         self.ops = decoder.stack.ops
-        self.block_tables = block_tables or BlockTables.for_config(
-            scheduler_config, self.ops.device
-        )
+        own_group, device = group.own_group, self.ops.device
+        self.block_tables = block_tables or BlockTables(scheduler_config, own_group, device)
+        # No warm-up step follows one in flight, so this is what compiles that kernel.
+        zeros = torch.zeros(3, 8, dtype=torch.int32, device=device)
+        self._patch(zeros[0], zeros[1, : len(Patch), None], zeros[2])
 
-    def prepare_batch(self, plan: StepPlan) -> Batch:
-        if (num_groups := self.scheduler_config.num_groups) == 1:
-            return self._own_inputs(plan).to_device()
-        layout = GroupLayout(plan, num_groups)
-        return self._padded_inputs(layout, layout.shape, fixed_size=False).to_device()
+    def prepare_batch(self, rows: Rows, in_flight: InFlight | None = None) -> Batch:
+        entries, shape = (
+            rows.plan.entries,
+            GroupShape.of(rows.plan, self.scheduler_config.num_groups),
+        )
+        inputs = self._lay_out(rows, shape, in_flight)
+        flat = to_device(inputs.flat, self.ops.device)
+        self._complete(inputs, flat, in_flight)
+        return inputs.view(flat, rows.plan.max_drafts, int(entries.num_to_propose.max()))
 
     def verify(self, batch: Batch) -> VerifyOutput:
         """Run the model on all rows, and take the argmax of those that need logits."""
@@ -75,10 +84,21 @@ class ModelRunner:
         tokens = self.ops.global_argmax(keys, lm_head.vocab_size)
         return VerifyOutput(forward, local_logits, local_keys, tokens)
 
+    def reject_dropped_drafts(self, rows: Rows, batch: Batch, verified: VerifyOutput) -> None:
+        """Make sure that no rank accepts drafts which were dropped after they had been planned."""
+        plan, entries, whole = rows.plan, rows.plan.entries, batch.whole
+        if not plan.max_drafts:
+            return
+        first_drafts = rows.tokens.take(plan.first_rows[:-1] + entries.num_tokens, mode="clip")
+        if len(dropped := ((first_drafts == INVALID) & (entries.num_drafts > 0)).nonzero()[0]):
+            at = to_device(torch.from_numpy(dropped), self.ops.device)
+            sampled = verified.sampled_tokens[whole.first_logits_index[at]]
+            whole.metadata.tokens[whole.last_known_row[at] + 1] = (sampled == 0).int()
+
     def propose(self, batch: Batch, verified: VerifyOutput) -> Tensor:
         """Take this rank's own verdicts, commit them, and draft from them.
 
-        Returns the step's results as one tensor, which `ResultLayout` describes.
+        Returns the step's results as one tensor of int32, which `ResultLayout` describes.
         """
         whole, all_groups = batch.whole, batch.all_groups
         verdicts = own = self.ops.accept_drafts(verified.sampled_tokens, whole)
@@ -93,14 +113,14 @@ class ModelRunner:
         if all_groups and drafts:
             drafts = self._gather_drafts(drafts, all_groups)
         evidence = self.decoder.evidence
-        tokens = verified.sampled_tokens, torch.stack([*verdicts, *drafts], 1).view(-1)
         parts = (
             evidence.layers,
             evidence.by_sequence(whole.metadata, verdicts.position),
-            torch.cat(tokens).long(),  # Parts of one type are joined in one launch.
             *(self._group_evidence(batch, own) if all_groups else ()),
+            verified.sampled_tokens,
+            torch.stack([*verdicts, *drafts], 1),
         )
-        return torch.cat([part.view(-1) for part in parts])
+        return torch.cat([part.view(-1).view(torch.int32) for part in parts])
 
     def _gather_drafts(self, drafts: list[Tensor], all_groups: AllGroups) -> list[Tensor]:
         gathered = self.group.gather_rows(torch.stack(drafts, 1))
@@ -124,44 +144,53 @@ class ModelRunner:
 
     def gather_expert_load(self) -> list[list[int]]:
         """Return the rows that all groups have routed to each layer's experts, as a collective."""
-        load, group = self.read(self.decoder.expert_load), self.group
+        load, group = self.fetch(self.decoder.expert_load), self.group
+        self.wait(self.mark())
+        if group.attention_groups.num_groups == 1:
+            return list(load.tolist())
         speaks_for_its_group = group.rank % group.attention_groups.size == 0
         messages = group.all_gather_bytes(load.numpy().tobytes() if speaks_for_its_group else b"")
         counts = np.frombuffer(b"".join(messages), np.int64)
         by_group = counts.reshape(group.attention_groups.num_groups, *load.shape)
         return list(by_group.sum(0).tolist())
 
-    def wait(self) -> None:
-        """Wait for the device to finish its work, or raise when the step times out.
+    def fetch(self, tensor: Tensor) -> Tensor:
+        """Begin a copy to the host. It is whole once a later `mark` has been waited for."""
+        return tensor.to("cpu", non_blocking=True, copy=True)  # Into pinned memory.
+
+    def fetch_routing(self, batch: Batch) -> Tensor | None:
+        """Fetch the places of the experts of all groups' rows, if the model keeps them."""
+        routed, num_rows = self.decoder.routed, len(batch.whole.metadata.tokens)
+        return None if routed is None else self.fetch(routed[:, :num_rows])
+
+    def mark(self) -> Mark:
+        """Return a function that says whether the device has done all that it has been given."""
+        if self.ops.device.type != "cuda":
+            return lambda: True
+        done = torch.cuda.Event()
+        done.record()
+        return done.query
+
+    def wait(self, is_done: Mark) -> None:
+        """Wait for the device to get that far, or raise when the step times out.
 
         A NCCL kernel whose peer has gone never ends, and torch's watchdog does not see those that
         a graph launches. So this polls where a read would block.
         """
-        if self.ops.device.type != "cuda":
-            return
-        done = torch.cuda.Event()
-        done.record()
         began = checked = time.monotonic()
-        while not done.query():
+        while not is_done():
             if (now := time.monotonic()) - checked > TIMEOUT_CHECK_SECONDS:
                 self.group.check_timeout(now - began)
                 checked = now
 
-    def read(self, tensor: Tensor) -> Tensor:
-        """Copy a tensor to the host, within the step's timeout."""
-        on_host = tensor.to("cpu", non_blocking=True)  # Into pinned memory, so it does not block.
-        self.wait()
-        return on_host
+    def _lay_out(self, rows: Rows, shape: GroupShape, in_flight: InFlight | None) -> HostBatch:
+        config, tables = self.scheduler_config, self.block_tables
+        return Layout(rows, shape, config, self.group.own_group, tables).host_batch(in_flight)
 
-    def _own_inputs(self, plan: StepPlan) -> HostBatch:
-        config, own = self.scheduler_config, plan.entries_of(self.group.own_group)
-        plan = StepPlan(plan.step, plan.entries[own.start : own.stop])
-        return prepare_inputs(plan, self.block_tables, config.block_size, config.state_layout)
+    def _complete(self, inputs: HostBatch, flat: Tensor, in_flight: InFlight | None) -> None:
+        if in_flight and (patches := inputs.patches(flat)) is not None:
+            self._patch(flat, patches, in_flight.results)
 
-    def _padded_inputs(self, layout: GroupLayout, shape: GroupShape, fixed_size: bool) -> HostBatch:
-        """Lay out this rank's group's entries, and with several groups also the whole plan."""
-        inputs = self._own_inputs(layout.plan)
-        inputs.pad(shape, fixed_size)
-        if self.scheduler_config.num_groups > 1:
-            inputs.whole_fields = layout.fields(shape, self.group.own_group, fixed_size)
-        return inputs
+    def _patch(self, flat: Tensor, patches: Tensor, results: Tensor) -> None:
+        tables, block_size = self.block_tables.tensor, self.scheduler_config.block_size
+        self.ops.patch_inputs(flat, patches, results, tables, block_size)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from lockstep.ranks.sampling.grammar import CompiledGrammar, Grammar
 from lockstep.ranks.sampling.grammar_cache import GrammarCache
-from lockstep.scheduler.request import ErrorCode, Failure, RequestOutput
+from lockstep.scheduler.request import ErrorCode, Failure
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.sequence import NO_SLOT, Sequence
 
@@ -72,12 +72,20 @@ class GrammarPacer:
     def debt(self, sequence: Sequence) -> float:
         return self._group_of[sequence].debt
 
-    def before_step(self) -> list[RequestOutput]:
-        """Hold, release and rest sequences. Returns the failures of unusable grammars."""
+    def unusable(self) -> dict[str, Failure]:
+        """Return by request the failures of grammars that could not be compiled."""
+        errors = self._cache.update() if self._groups else {}
+        return {
+            sequence.request.id: unusable_grammar(error)
+            for source, error in errors.items()
+            for sequence in (*self._groups[source].active, *self._groups[source].held)
+        }
+
+    def before_step(self) -> tuple[list[Sequence], list[Sequence]]:
+        """Hold and release sequences. Returns those that rest, and those that get no drafts."""
         if not self._groups:
             self._turns = []
-            return []
-        failures = self._drop_failed(self._cache.update())
+            return [], []
         costly, num_held_or_costly = [], 0
         for source, group in self._groups.items():
             self._follow_cache(group, self._cache.get(source))
@@ -91,8 +99,7 @@ class GrammarPacer:
         num_others = self._scheduler.num_sequences - num_held_or_costly
         step_seconds = SHARED_STEP_SECONDS if num_others else OWN_STEP_SECONDS
         self._credit = min(self._credit + step_seconds, step_seconds)
-        self._take_turns(self._share_slots(costly, num_others))
-        return failures
+        return self._take_turns(self._share_slots(costly, num_others)), self._turns
 
     def charge(self, sequence: Sequence, excess: float) -> None:
         """Record by how much a sequence's masks in a step exceeded their free time."""
@@ -103,6 +110,7 @@ class GrammarPacer:
             group.last_excess = excess
         if group.costly:
             self._credit -= excess
+            self._scheduler.charge(sequence, int(excess / FREE_SECONDS_PER_MASK))
 
     def put_off(self, sequence: Sequence) -> None:
         """Preempt a sequence that got no mask. Its grammar is costly until its masks say not."""
@@ -116,15 +124,6 @@ class GrammarPacer:
         assert group.compiled
         group.compiled.spoiled = True
         group.active[sequence] = Grammar(group.compiled)
-
-    def _drop_failed(self, errors: dict[str, str]) -> list[RequestOutput]:
-        outputs = []
-        for source, error in errors.items():
-            group = self._groups[source]
-            for sequence in [*group.active, *group.held]:
-                self._scheduler.abort_request(sequence.request.id)
-                outputs.append(RequestOutput(sequence.request.id, failure=unusable_grammar(error)))
-        return outputs
 
     def _follow_cache(self, group: GrammarGroup, compiled: CompiledGrammar | None) -> None:
         if compiled is group.compiled:
@@ -149,18 +148,16 @@ class GrammarPacer:
                 self._hold(sequence)
         return costly[:slots]
 
-    def _take_turns(self, costly: list[Sequence]) -> None:
-        """Let as many costly sequences start or decode as there is time for. The others wait."""
+    def _take_turns(self, costly: list[Sequence]) -> list[Sequence]:
+        """Let as many costly sequences start or decode as there is time for. Returns the rest."""
         due = dict.fromkeys(
             sequence
             for sequence in costly
-            if sequence in self._group_of[sequence].held
-            or (sequence.slot != NO_SLOT and sequence.decoding)
+            if sequence in self._group_of[sequence].held or self._scheduler.is_decoding(sequence)
         )
         turns = dict.fromkeys(sequence for sequence in self._turns if sequence in due) | due
         seconds_left, chosen, passed_over = self._credit, [], []
         for sequence in turns:
-            sequence.drafts = []
             if seconds_left <= 0:
                 passed_over.append(sequence)
                 continue
@@ -170,7 +167,7 @@ class GrammarPacer:
             if sequence in group.held:
                 self._release(sequence)
         self._turns = passed_over + chosen
-        self._scheduler.rest(passed_over)
+        return [sequence for sequence in passed_over if sequence.slot != NO_SLOT]
 
     def _hold(self, sequence: Sequence) -> None:
         group = self._group_of[sequence]

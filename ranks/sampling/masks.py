@@ -1,25 +1,33 @@
 """The masks of allowed tokens for a step. Rank 0 makes them, and broadcasts them to all ranks."""
 
 from dataclasses import replace
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import msgspec
 
 from lockstep.ranks.sampling.constraints import Constraints
-from lockstep.ranks.sampling.grammar import MASK_TOO_COSTLY, MAX_MASK_SECONDS
+from lockstep.ranks.sampling.grammar import MASK_TOO_COSTLY, MAX_MASK_SECONDS, PutOff
 from lockstep.ranks.sampling.grammar_pacer import GrammarPacer
 from lockstep.ranks.sampling.mask_jobs import MaskJob, Outcome, StepBudget, cannot_go_on
 from lockstep.ranks.sampling.mask_thread import MaskThread
 from lockstep.ranks.sampling.token_limits import TokenLimits
-from lockstep.scheduler.request import Failure, Request, RequestOutput
+from lockstep.scheduler.request import Failure, Request
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.sequence import Sequence
-from lockstep.scheduler.step_plan import SequenceResult, StepPlan
+from lockstep.scheduler.slots import Step
+from lockstep.scheduler.step_plan import StepResults, where
 
 
 class StepMasks(msgspec.Struct, array_like=True):
     masks: list[bytes] = []  # All different. Each has one bit for each token, lowest first.
     by_row: dict[int, int] = {}  # For a row of the step's logits that has one, its mask's index.
+
+
+class MadeMasks(NamedTuple):
+    masks: StepMasks
+    # The jobs that ended early, each with the first row that got no mask, and why.
+    cut_short: list[tuple[MaskJob, int, Failure | type[PutOff]]]
 
 
 class MaskMaker:
@@ -30,19 +38,19 @@ class MaskMaker:
         self._pacer = pacer
         self._constraints: dict[Sequence, Constraints] = {}
         self._limits = WeakValueDictionary[str, TokenLimits]()  # A request's choices share one.
-        # This step's jobs that ended early, each with the first row that got no mask, and why.
-        self._cut_short: list[tuple[MaskJob, int, Outcome]] = []
 
     def remove(self, sequence: Sequence) -> None:
         self._constraints.pop(sequence, None)
 
-    def make_masks(self, plan: StepPlan) -> StepMasks:
+    def make_masks(self, step: Step) -> MadeMasks:
+        """The step before must have been applied, so that each sequence has all its tokens."""
         plain: list[MaskJob] = []
         with_grammar: list[MaskJob] = []
-        for index, (entry, offset) in enumerate(plan.with_logits_offsets()):
-            if entry.is_sampled:
-                sequence = self._scheduler.sequence(entry.request_id)
-                job = MaskJob(index, offset, sequence, self._caught_up(sequence), entry.drafts)
+        plan, scheduler = step.plan, self._scheduler
+        for index in where(plan.entries.needs_sampler & scheduler.slots.is_live(step)):
+            if _may_have_masks(sequence := step.sequences[index]):
+                offset, drafts = plan.first_logits.item(index), scheduler.drafts_of(step, index)
+                job = MaskJob(index, offset, sequence, self._caught_up(sequence), drafts)
                 (with_grammar if job.constraints.grammar else plain).append(job)
         done = [(job, job.fill()) for job in plain]
         if with_grammar:
@@ -50,43 +58,27 @@ class MaskMaker:
 
         indexes: dict[bytes, int] = {}
         by_row = {}
-        for job, outcome in done:
+        for job, _ in done:
             for row, bits in enumerate(job.masks, job.offset):
                 if bits is not None:
                     by_row[row] = indexes.setdefault(bits, len(indexes))
-            if outcome:
-                self._cut_short.append((job, len(job.masks), outcome))
-        return StepMasks(list(indexes), by_row)
+        cut_short = [(job, len(job.masks), outcome) for job, outcome in done if outcome]
+        return MadeMasks(StepMasks(list(indexes), by_row), cut_short)
 
-    def apply_failures(
-        self, plan: StepPlan, results: list[SequenceResult]
-    ) -> tuple[StepPlan, list[SequenceResult]]:
-        """Fail or put off each sequence that came as far as a row whose mask was not made.
-
-        Returns the plan and the results for the scheduler, without those that are put off.
-        """
-        put_off = set()
-        while self._cut_short:
-            job, row, outcome = self._cut_short.pop()
-            if len(results[job.index].tokens) <= row:
+    def apply_failures(self, step: Step, made: MadeMasks, results: StepResults) -> None:
+        """Fail or put off each sequence that came as far as a row whose mask was not made."""
+        for job, row, outcome in made.cut_short:
+            if len(results.tokens(step.plan, job.index)) <= row:
                 continue
-            if isinstance(outcome, Failure):
-                results[job.index] = SequenceResult(failure=outcome)
-            else:
+            if isinstance(outcome, Failure):  # Even if it has since been preempted.
+                results.failures[job.index] = outcome
+            elif self._scheduler.slots.is_live(step)[job.index]:
                 assert self._pacer
                 self._pacer.put_off(job.sequence)
-                put_off.add(job.index)
-        if not put_off:
-            return plan, results
-        kept = [index for index in range(len(results)) if index not in put_off]
-        return StepPlan(plan.step, [plan.entries[i] for i in kept]), [results[i] for i in kept]
 
-    def follow_rewinds(self, outputs: list[RequestOutput]) -> None:
-        for output in outputs:
-            if output.rewound_to:
-                sequence = self._scheduler.sequence(output.request_id)
-                if constraints := self._constraints.get(sequence):
-                    constraints.restart()
+    def rewind(self, sequence: Sequence) -> None:
+        if constraints := self._constraints.get(sequence):
+            constraints.restart()
 
     def _caught_up(self, sequence: Sequence) -> Constraints:
         """Return the sequence's constraints, with all of its answer pushed."""
@@ -115,7 +107,7 @@ class MaskMaker:
         """Make grammars' masks, the cheapest first, within the budgets of a mask and of a step."""
         pacer = self._pacer
         assert pacer
-        jobs.sort(key=lambda job: pacer.debt(job.sequence))
+        jobs.sort(key=lambda job: (pacer.debt(job.sequence), job.sequence.arrival))
         budget = StepBudget()
         done: list[tuple[MaskJob, Outcome]] = []
         while rest := jobs[len(done) :]:
@@ -136,3 +128,9 @@ class MaskMaker:
         self._pacer.abandon(job.sequence)
         self.remove(job.sequence)  # It goes on with new constraints if that row was not needed.
         return replace(job, masks=list(job.masks)), cannot_go_on(MASK_TOO_COSTLY)
+
+
+def _may_have_masks(sequence: Sequence) -> bool:
+    params = sequence.request.sampling
+    limits = params.grammar is not None or params.has_token_limits or params.min_tokens
+    return bool(limits or params.reasoning or sequence.loop_detector)

@@ -4,7 +4,6 @@ Every rank gathers those rows' logits on its device and does all of this for its
 cross-check sees a sampler that goes wrong. Nothing here reads a value back to the host.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
@@ -15,12 +14,15 @@ from lockstep.model.batch import Batch
 from lockstep.model.decoder import Decoder
 from lockstep.model.evidence.fields import RowField
 from lockstep.model.kernels.sampling_types import SamplingTables
+from lockstep.ranks.crosscheck.drills import Drills
+from lockstep.ranks.runner.block_tables import to_device
 from lockstep.ranks.runner.model_runner import VerifyOutput
+from lockstep.ranks.runner.slot_table import Rows
 from lockstep.ranks.sampling.logprobs import Scores
 from lockstep.ranks.sampling.masks import StepMasks
-from lockstep.ranks.sampling.slots import SamplingSlots, to_device
+from lockstep.ranks.sampling.slots import SamplingSlots
 from lockstep.scheduler.config import SchedulerConfig
-from lockstep.scheduler.step_plan import ScheduledSequence, StepPlan
+from lockstep.scheduler.step_plan import where
 
 # Logits over the whole vocabulary exist for at most this many of a prompt's rows at a time,
 LOGIT_ROWS = 32
@@ -37,39 +39,40 @@ class SampledRow(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, decoder: Decoder, config: SchedulerConfig) -> None:
+    def __init__(self, decoder: Decoder, config: SchedulerConfig, drills: Drills) -> None:
         self._decoder = decoder
         self._lm_head = decoder.lm_head
         self._ops = decoder.lm_head.ops
         self.slots = SamplingSlots(config, self._lm_head.vocab_size, self._ops.device)
         self._processed_logprobs = config.processed_logprobs
-        # On rank 0, these are the engine's.
-        self.make_masks: Callable[[StepPlan], StepMasks] = lambda plan: StepMasks()
-        # A drill sets this. It gets the logits that are about to be sampled from.
-        self.before_sampling: Callable[[Tensor, list[SampledRow]], Tensor] = lambda logits, _: (
-            logits
-        )
+        self._drills = drills
         self._no_masks = self._pack_masks([b""])
 
-    def sample(self, plan: StepPlan, batch: Batch, verified: VerifyOutput) -> list[Scores]:
-        """Replace the argmax of each row that is not armed, and score what was asked for."""
-        self.slots.start(plan)
+    def sample(
+        self, rows: Rows, batch: Batch, verified: VerifyOutput, masks: StepMasks
+    ) -> list[Scores]:
+        """Replace the argmax of each row that is not armed, and score what was asked for.
+
+        Only rank 0's `masks` count.
+        """
+        self.slots.start(rows.plan)
         scores, rows_per_group, batch = [], len(batch.metadata.tokens), batch.whole
-        if any(entry.is_sampled for entry in plan.entries):
-            masks = self._broadcast_masks(plan)
-            rows = self._sampled_rows(plan, plan.first_rows(rows_per_group), masks)
+        if indexes := where(rows.plan.entries.needs_sampler):
+            masks = self._broadcast(masks)
+            sampled = self._sampled_rows(rows, indexes, rows_per_group, masks)
             on_device = self._pack_masks(masks.masks) if masks.masks else self._no_masks
             slots, tokens = self.slots, batch.metadata.tokens
             tables = SamplingTables(slots.counts, slots.biases, tokens, on_device)
             at_once = SAMPLED_ROWS.get(self._ops.device.type, LOGIT_ROWS)
-            for first in range(0, len(rows), at_once):
-                scores += self._sample_rows(rows[first:][:at_once], tables, batch, verified)
+            for first in range(0, len(sampled), at_once):
+                scores += self._sample_rows(
+                    sampled[first : first + at_once], tables, batch, verified
+                )
         # This comes last, because the LM head may overwrite `verified.local_logits`.
-        return scores + self._score_prompts(plan, verified.forward.hidden)
+        return scores + self._score_prompts(rows, verified.forward.hidden)
 
-    def _broadcast_masks(self, plan: StepPlan) -> StepMasks:
-        """Rank 0 makes the masks now, while a GPU is still busy with the forward pass."""
-        mine, group = self.make_masks(plan), self._lm_head.group
+    def _broadcast(self, mine: StepMasks) -> StepMasks:
+        group = self._lm_head.group
         message = group.broadcast(msgspec.msgpack.encode(mine))
         return mine if group.rank == 0 else msgspec.msgpack.decode(message, type=StepMasks)
 
@@ -82,20 +85,23 @@ class Sampler:
         return to_device(words.view(len(rows), -1), self._ops.device)
 
     def _sampled_rows(
-        self, plan: StepPlan, first_rows: list[int], masks: StepMasks
+        self, rows: Rows, indexes: list[int], rows_per_group: int, masks: StepMasks
     ) -> list[SampledRow]:
-        rows, slots = [], self.slots
-        for index, (entry, offset) in enumerate(plan.with_logits_offsets()):
-            first_draft, slot = first_rows[index] + len(entry.tokens), slots.slot_of(entry)
-            for depth in range(entry.num_logits if entry.is_sampled else 0):
-                position = entry.start + len(entry.tokens) + depth
+        plan, entries, slots, sampled = rows.plan, rows.plan.entries, self.slots, []
+        first_drafts = plan.padded(plan.first_rows, rows_per_group) + entries.num_tokens
+        positions = rows.start + entries.num_tokens
+        columns = entries.slot, entries.num_logits, plan.first_logits, first_drafts, positions
+        for index, slot, num_logits, offset, first_draft, position in zip(
+            indexes, *(column[indexes].tolist() for column in columns), strict=True
+        ):
+            for depth in range(num_logits):
                 mask = masks.by_row.get(offset + depth, -1)
                 drafts = range(first_draft, first_draft + depth)
-                settings = slots.settings(slot, position, drafts, mask)
+                settings = slots.settings(slot, position + depth, drafts, mask)
                 processed = mask >= 0 or slots.uses_tables(slot)
                 num_top = slots.params[slot].logprobs
-                rows.append(SampledRow(index, offset + depth, settings, processed, num_top))
-        return rows
+                sampled.append(SampledRow(index, offset + depth, settings, processed, num_top))
+        return sampled
 
     def _sample_rows(
         self, rows: list[SampledRow], tables: SamplingTables, batch: Batch, verified: VerifyOutput
@@ -109,7 +115,8 @@ class Sampler:
         settings = self._upload([row.settings for row in rows])
         if any(row.needs_processing for row in rows):
             processed = sampling.process_logits(logits, settings, tables)
-        tokens = sampling.sample(self.before_sampling(processed, rows), settings)
+        entries = [row.entry for row in rows]
+        tokens = sampling.sample(self._drills.corrupt_logits(processed, entries), settings)
         # An argmax of -1 says that the row's logits are not finite, and it has to stay.
         argmax = verified.sampled_tokens[wanted]
         verified.sampled_tokens[wanted] = tokens.where(argmax >= 0, argmax)
@@ -120,22 +127,22 @@ class Sampler:
         scored = [(row.entry, row.num_top) for row in rows]
         return [self._score("logprobs", logits, tokens, batch_rows, scored)]
 
-    def _score_prompts(self, plan: StepPlan, hidden: Tensor) -> list[Scores]:
+    def _score_prompts(self, step: Rows, hidden: Tensor) -> list[Scores]:
         """Score the token after each prompt row that needs log-probabilities."""
-        if not any(entry.num_prompt_logits for entry in plan.entries):
-            return []
-        scores, device, first_rows = [], self._ops.device, plan.first_rows(len(hidden))
-        for index, (entry, first_row) in enumerate(zip(plan.entries, first_rows, strict=True)):
+        scores, device, plan = [], self._ops.device, step.plan
+        for index in where(plan.entries.num_prompt_logits) if plan.prompt_tokens else ():
+            entry, group = plan.entry(index), plan.groups.item(index)
+            first_row = plan.padded(plan.first_rows, len(hidden)).item(index)
+            known = [*step.tokens_of(index), entry.next_prompt_token]
             for first in range(0, entry.num_prompt_logits, LOGIT_ROWS):
                 end = min(first + LOGIT_ROWS, entry.num_prompt_logits)
-                following = [*entry.tokens[first + 1 : end + 1], entry.next_prompt_token or 0]
                 tokens = to_device(
-                    torch.tensor(following[: end - first], dtype=torch.int32), device
+                    torch.tensor(known[first + 1 : end + 1], dtype=torch.int32), device
                 )
                 rows = torch.arange(first_row + first, first_row + end, device=device)
-                logits = self._gather(self._lm_head(self._hidden_of(entry, rows, hidden)), rows)
+                logits = self._gather(self._lm_head(self._hidden_of(group, rows, hidden)), rows)
                 self._decoder.evidence.add(RowField.NOT_FINITE, rows, ~logits.sum(1).isfinite())
-                slot = self.slots.slot_of(entry)
+                slot = entry.slot
                 if self._processed_logprobs:
                     settings = [self.slots.settings(slot, 0, range(0), -1)] * len(rows)
                     logits = self._ops.sampling.temper(logits, self._upload(settings))
@@ -143,13 +150,13 @@ class Sampler:
                 scores.append(self._score("prompt_logprobs", logits, tokens, rows, wanted))
         return scores
 
-    def _hidden_of(self, entry: ScheduledSequence, rows: Tensor, own_hidden: Tensor) -> Tensor:
-        """Return the final hidden states of some of an entry's rows, from the entry's group."""
+    def _hidden_of(self, owner: int, rows: Tensor, own_hidden: Tensor) -> Tensor:
+        """Return the final hidden states of some rows, from the group that owns them."""
         group = self._lm_head.group
         if group.attention_groups.num_groups == 1:
             return own_hidden[rows]
-        gathered = group.gather_rows(own_hidden[rows - entry.group * len(own_hidden)])
-        hidden = gathered.narrow(0, entry.group * len(rows), len(rows))
+        gathered = group.gather_rows(own_hidden[rows - owner * len(own_hidden)])
+        hidden = gathered.narrow(0, owner * len(rows), len(rows))
         self._decoder.evidence.add_gathered(rows, hidden)
         return hidden
 

@@ -3,13 +3,15 @@
 import hashlib
 import struct
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lockstep.model.kernels.sampling_types import Setting
+from lockstep.ranks.runner.block_tables import to_device
 from lockstep.scheduler.config import SchedulerConfig
 from lockstep.scheduler.request import SamplingParams
-from lockstep.scheduler.step_plan import ScheduledSequence, SequenceResult, SlotSampling, StepPlan
+from lockstep.scheduler.step_plan import SlotStart, StepPlan, StepResults, where
 
 SETTINGS = struct.Struct("=5i8s6f")  # The values of `Setting`. The eight bytes are the noise keys.
 assert SETTINGS.size == 4 * len(Setting)
@@ -18,38 +20,29 @@ MIN_TEMPERATURE = 1e-30  # So that its inverse fits a float32.
 IN_PROMPT, IN_ANSWER = 1, 2  # What a token adds to `counts`.
 
 
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from the host without waiting for the device, which takes pinned memory on a GPU."""
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
-
-
 class SamplingSlots:
     """Follows the plans. `SamplingTables` describes `counts` and `biases`."""
 
     def __init__(self, config: SchedulerConfig, vocab_size: int, device: torch.device) -> None:
-        num_slots, self._slots_per_group = config.total_slots, config.max_batch_size
+        num_slots = config.total_slots  # Every rank samples for all attention groups.
+        self._has_penalties = np.zeros(num_slots, bool)
         self.params = [SamplingParams()] * num_slots
         self.counts = torch.zeros(num_slots, vocab_size, dtype=torch.int32, device=device)
         self.biases = torch.zeros(num_slots, vocab_size, device=device)
 
-    def slot_of(self, entry: ScheduledSequence) -> int:
-        """Every rank samples for all attention groups, so here their slots stand end to end."""
-        return entry.group * self._slots_per_group + entry.slot
-
     def start(self, plan: StepPlan) -> None:
         """Take in the sequences that get their slots in this step."""
-        for entry in plan.entries:
-            if entry.sampling:
-                self._start_slot(self.slot_of(entry), entry.sampling)
+        for slot, start in plan.starts.items():
+            self._start_slot(slot, start)
 
-    def commit(self, plan: StepPlan, results: list[SequenceResult]) -> None:
+    def commit(self, plan: StepPlan, results: StepResults) -> None:
         """Count the step's tokens, for the sequences that have a penalty."""
-        vocab_size = self.counts.shape[1]
+        vocab_size, slots = self.counts.shape[1], plan.entries.slot
         indexes = [
-            self.slot_of(entry) * vocab_size + token
-            for entry, result in zip(plan.entries, results, strict=True)
-            if not entry.armed and self.params[self.slot_of(entry)].has_penalties
-            for token in result.tokens
+            slots.item(index) * vocab_size + token
+            for index in where(self._has_penalties[slots])
+            for token in results.tokens(plan, index)
+            if token >= 0  # That of a sequence which failed a step earlier may be INVALID.
         ]
         self._add(self.counts.view(-1), indexes, [IN_ANSWER] * len(indexes))
 
@@ -79,8 +72,9 @@ class SamplingSlots:
             params.frequency_penalty,
         )
 
-    def _start_slot(self, slot: int, sampling: SlotSampling) -> None:
+    def _start_slot(self, slot: int, sampling: SlotStart) -> None:
         params = self.params[slot] = sampling.params
+        self._has_penalties[slot] = params.has_penalties
         if not self.uses_tables(slot):
             return
         prompt, answer = sampling.prompt_tokens, sampling.answer_tokens

@@ -26,15 +26,16 @@ from lockstep.ranks.options import Options
 from lockstep.ranks.preflight.breakdown import breakdown_of
 from lockstep.ranks.preflight.pool_sizes import PoolSizes
 from lockstep.ranks.preflight.runtime_overhead import gpu_step_bytes
-from lockstep.ranks.runner.cuda_graphs import CudaGraphRunner
+from lockstep.ranks.runner.cuda_graphs import CudaGraphRunner, captured_sizes
 from lockstep.ranks.runner.model_runner import ModelRunner
 from lockstep.ranks.startup.consensus import Consensus
 from lockstep.ranks.step import Executor
 from lockstep.ranks.tracing.flight_recorder import FlightRecorder
 from lockstep.ranks.tracing.progress import RankState
 from lockstep.scheduler.commands import WeightSource
+from lockstep.scheduler.plan_builder import PlanBuilder
 from lockstep.scheduler.request import SamplingParams
-from lockstep.scheduler.step_plan import BlockWrite, ScheduledSequence, SlotSampling, StepPlan
+from lockstep.scheduler.step_plan import SAMPLES, SlotStart
 
 
 @dataclass
@@ -94,6 +95,11 @@ class ModelBuilder:
     def uses_graphs(self, ops: Kernels) -> bool:
         return ops.capturable and not self.options.enforce_eager
 
+    def graph_sizes(self, ops: Kernels, sizes: PoolSizes) -> tuple[int, ...]:
+        """Return the numbers of rows that `make_runner` captures."""
+        captured = captured_sizes(self.group, sizes.scheduler_config(), sizes.inputs.max_drafts)
+        return tuple(captured) if self.uses_graphs(ops) else ()
+
     def make_runner(
         self, decoder: Decoder, sizes: PoolSizes, eager: bool = False
     ) -> tuple[ModelRunner, Drills]:
@@ -115,29 +121,17 @@ class ModelBuilder:
         """
         self.recorder.set_state(RankState.WARMING_UP)
         config = executor.runner.scheduler_config
-        entry = ScheduledSequence(
-            request_id="warm-up",
-            admission=0,
-            slot=0,
-            starts_slot=True,
-            decoding=False,
-            start=0,
-            tokens=[0],
-            drafts=[],
-            next_prompt_token=None,
-            new_blocks=[0],
-            writes=[BlockWrite(0, 0, 1)],
-            armed=False,
-            num_to_propose=config.max_proposed,
-            initial_state=sizes.state_layout.zero_state,
-            sampling=SlotSampling(SamplingParams(1.0, presence_penalty=1.0, logprobs=0)),
-        )
-        groups = range(config.num_groups)
-        plan = StepPlan(step, [msgspec.structs.replace(entry, group=group) for group in groups])
-        _, results = executor.step(plan if self.group.rank == 0 else None)
+        builder = PlanBuilder(config.max_batch_size, config.num_groups, config.block_size)
+        params = SamplingParams(1.0, presence_penalty=1.0, logprobs=0)
+        start = SlotStart("warm-up", sizes.state_layout.zero_state, params)
+        for slot in range(0, config.total_slots, config.max_batch_size):
+            builder.start_slot(slot, start, admission=0, position=0)
+            builder.send_blocks(slot, [0])
+            builder.add_chunk(slot, [0], SAMPLES, config.max_proposed, flags=0)
+        results = executor.step(builder.build(step) if self.group.rank == 0 else None)
 
         def check() -> None:
-            if failure := next((result.failure for result in results if result.failure), None):
+            for failure in results.failures.values():
                 raise ModelError(f"The warm-up step failed with {failure.code}: {failure.message}")
 
         consensus.run(check)

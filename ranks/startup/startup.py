@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -53,7 +54,7 @@ log = structlog.get_logger()
 
 # The version of what ranks send each other. Raise it with any change to the step's collectives
 # or to what they carry.
-PROTOCOL = 9
+PROTOCOL = 10
 # The monitors can tell which rank is at fault and a transport cannot. So a transport's timeout
 # is this much longer than theirs.
 TRANSPORT_GRACE_SECONDS = 5
@@ -70,13 +71,15 @@ class Startup:
         rank_info: RankInfo | None = None,
         group: Group | None = None,
         recorder: FlightRecorder | None = None,
+        on_mismatch: Callable[[int], None] = lambda step: None,
     ) -> None:
         """Without `rank_info` and `group`, this is the only rank."""
         self.options = options
         self.rank_info = rank_info or RankInfo()
-        self.group = group or Group()
-        self.consensus = Consensus(self.group, logs_errors=self.rank_info.local_rank == 0)
         self._recorder = recorder or FlightRecorder()
+        self.group = group or Group(on_collective=self._recorder.collective)
+        self.consensus = Consensus(self.group, logs_errors=self.rank_info.local_rank == 0)
+        self._on_mismatch = on_mismatch
         self._recorder.set_state(RankState.LOADING)
 
     def read_config(self, front_end_holds: int = 0, record: ModelRecord | None = None) -> Path:
@@ -138,7 +141,7 @@ class Startup:
         self.weights = builder.identify(checkpoint, WeightSource(), consensus)
         self.stamps = checkpoint.stamps()
         consensus.run(partial(builder.allocate_pools, decoder, self.plan.sizes))
-        executor = self._make_executor()
+        executor = self._make_executor(ops)
         executor.attach(*builder.make_runner(decoder, self.plan.sizes))
         builder.warm_up(executor, self.plan.sizes, 0, consensus)
         self._recorder.set_state(RankState.LOADING)  # The front end may still be loading.
@@ -156,7 +159,7 @@ class Startup:
         wanted = consensus.run(partial(self._wanted_shards, record))
         fetch_shards(wanted, self.options.download_dir, self.rank_info, self.group, consensus)
         self._use_plan(consensus.run(partial(self._plan, ModelSizes.decode(record.sizes))))
-        executor = self._make_executor()
+        executor = self._make_executor(ops)
         self._log_ready(ops)
         return executor
 
@@ -182,7 +185,8 @@ class Startup:
             if inputs.speculative_method == "lookup"
             else None
         )
-        return Scheduler(self.scheduler_config, new_proposer, sentence_end_tokens)
+        config = replace(self.scheduler_config, graph_sizes=self._graph_sizes)
+        return Scheduler(config, new_proposer, sentence_end_tokens)
 
     def finish(self) -> None:
         """End start-up. From here on, the step timeout applies."""
@@ -281,12 +285,12 @@ class Startup:
         self.consensus.run(check)
         return decoder
 
-    def _make_executor(self) -> Executor:
+    def _make_executor(self, ops: Kernels) -> Executor:
+        self._graph_sizes = self.builder.graph_sizes(ops, self.plan.sizes)
         shared_memory = self.options.shared_memory and self.rank_info.one_host
         self._recorder.set_state(RankState.CONNECTING)
-        self.group.on_collective = self._recorder.collective  # Capturing a layer is progress.
         upgrade_transports(self.group, shared_memory)
-        return Executor(self.group, self._recorder)
+        return Executor(self.group, self._recorder, self._on_mismatch)
 
     def _use_plan(self, plan: MemoryPlan) -> None:
         self.plan, self.scheduler_config = plan, plan.sizes.scheduler_config()
@@ -315,6 +319,7 @@ class Startup:
             threads=self.builder.threads,
             transport=transport.name if transport else None,
             graphs=self.builder.uses_graphs(ops),
+            runs_ahead=config.runs_ahead,
             speculative=self.plan.sizes.inputs.speculative_method,
             max_batch_size=config.max_batch_size,
             max_seq_len=config.max_seq_len,

@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import msgspec
+import numpy as np
 
 from lockstep.collectives.order import Phase, Tag
 from lockstep.ranks.crosscheck.results import ResultShape
 from lockstep.ranks.crosscheck.verdict import RankResults
+from lockstep.ranks.runner.slot_table import Rows
 from lockstep.ranks.tracing.progress import Progress, RankState
-from lockstep.scheduler.step_plan import StepPlan
+from lockstep.scheduler.step_plan import StepPlan, int32s
 
 RING_BYTES = 4 << 20
 # A live rank goes on while its record is fetched, so far more steps are kept than are written out.
@@ -26,9 +28,10 @@ STATE, COLLECTIVES, STEP, PHASE, WORK, BYTES_WRITTEN, STEPS_WRITTEN, STEP_OFFSET
 HEADER_BYTES = 8 * (STEP_OFFSETS + KEPT_STEPS)
 SIZE = HEADER_BYTES + RING_BYTES
 
-# The ring holds frames: a kind, the length of the payload, and the payload.
-FRAME_HEADER = struct.Struct("<cI")
-PLAN_FRAME, COLLECTIVE_FRAME, RESULTS_FRAME = b"p", b"c", b"r"
+# The ring holds frames: a kind, a step, the length of the payload, and the payload. The frames of
+# two steps mingle, since one is launched before the other has ended.
+FRAME_HEADER = struct.Struct("<cqI")
+PLAN_FRAME, ROWS_FRAME, COLLECTIVE_FRAME, RESULTS_FRAME = b"p", b"t", b"c", b"r"
 TAG = struct.Struct("<4q")
 RESULT_SHAPE = struct.Struct("<5q")
 
@@ -38,6 +41,10 @@ class RecordedStep:
     """As much of a step as the rank got through."""
 
     plan: StepPlan
+    # These are those of `Rows`.
+    request_ids: list[str]
+    start: np.ndarray
+    tokens: np.ndarray
     collectives: list[Tag] = field(default_factory=list)
     results: tuple[ResultShape, RankResults] | None = None
 
@@ -63,18 +70,23 @@ class FlightRecorder:
     def collective(self, tag: Tag) -> None:
         self._header[COLLECTIVES] += 1
         if tag.phase > Phase.ANNOUNCE:  # An idle rank's heartbeats would push the last steps out.
-            self._append(COLLECTIVE_FRAME, TAG.pack(tag.step, tag.phase, tag.kind, tag.size))
+            self._append(
+                COLLECTIVE_FRAME, tag.step, TAG.pack(tag.step, tag.phase, tag.kind, tag.size)
+            )
 
-    def plan(self, message: bytes) -> None:
-        """Begin a step, with its encoded `StepPlan`."""
+    def plan(self, rows: Rows) -> None:
+        """Begin a step."""
         header, offset = self._header, self._header[BYTES_WRITTEN]
-        self._append(PLAN_FRAME, message)
+        payload = msgspec.msgpack.encode((rows.plan, rows.request_ids.tolist()))
+        self._append(PLAN_FRAME, rows.plan.step, payload)
+        self._append_rows(rows)
         header[STEP_OFFSETS + header[STEPS_WRITTEN] % KEPT_STEPS] = offset
         header[STEPS_WRITTEN] += 1
 
-    def results(self, shape: ResultShape, message: bytes) -> None:
+    def results(self, rows: Rows, shape: ResultShape, message: bytes) -> None:
         """Record the step's encoded `RankResults`. A later call replaces them."""
-        self._append(RESULTS_FRAME, RESULT_SHAPE.pack(*shape) + message)
+        self._append_rows(rows)
+        self._append(RESULTS_FRAME, rows.plan.step, RESULT_SHAPE.pack(*shape) + message)
 
     def progress(self) -> Progress:
         state, collectives, step, phase, work = self._header[:BYTES_WRITTEN]
@@ -92,8 +104,11 @@ class FlightRecorder:
         start = next((offset for offset in offsets if offset >= oldest), end)
         return _decode_steps((ring + ring)[start % size :][: end - start])
 
-    def _append(self, kind: bytes, payload: bytes) -> None:
-        frame = FRAME_HEADER.pack(kind, len(payload)) + payload
+    def _append_rows(self, rows: Rows) -> None:
+        self._append(ROWS_FRAME, rows.plan.step, rows.start.tobytes() + rows.tokens.tobytes())
+
+    def _append(self, kind: bytes, step: int, payload: bytes) -> None:
+        frame = FRAME_HEADER.pack(kind, step, len(payload)) + payload
         written, size = self._header[BYTES_WRITTEN], len(frame)
         offset = written % len(self._ring)
         if offset + size <= len(self._ring):
@@ -105,21 +120,26 @@ class FlightRecorder:
 
 
 def _decode_steps(data: bytes) -> list[RecordedStep]:
-    steps: list[RecordedStep] = []
-    for kind, payload in _frames(data):
+    steps: dict[int, RecordedStep] = {}
+    for kind, number, payload in _frames(data):
         if kind == PLAN_FRAME:
-            steps.append(RecordedStep(msgspec.msgpack.decode(payload, type=StepPlan)))
+            plan, names = msgspec.msgpack.decode(payload, type=tuple[StepPlan, list[str]])
+            steps[number] = RecordedStep(plan, names, plan.entries.start, int32s(b""))
+        elif (step := steps.get(number)) is None:
+            continue
+        elif kind == ROWS_FRAME:
+            step.start, step.tokens = np.split(int32s(payload), [step.plan.num_entries])
         elif kind == COLLECTIVE_FRAME:
-            steps[-1].collectives.append(Tag(*TAG.unpack(payload)))
+            step.collectives.append(Tag(*TAG.unpack(payload)))
         else:
             results = msgspec.msgpack.decode(payload[RESULT_SHAPE.size :], type=RankResults)
-            steps[-1].results = ResultShape(*RESULT_SHAPE.unpack_from(payload)), results
-    return steps
+            step.results = ResultShape(*RESULT_SHAPE.unpack_from(payload)), results
+    return list(steps.values())
 
 
-def _frames(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+def _frames(data: bytes) -> Iterator[tuple[bytes, int, bytes]]:
     offset = 0
     while offset < len(data):
-        kind, length = FRAME_HEADER.unpack_from(data, offset)
+        kind, step, length = FRAME_HEADER.unpack_from(data, offset)
         offset += FRAME_HEADER.size + length
-        yield kind, data[offset - length : offset]
+        yield kind, step, data[offset - length : offset]

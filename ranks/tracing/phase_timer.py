@@ -6,6 +6,9 @@ from collections import defaultdict
 
 class PhaseTimer:
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self._phase = "idle"
         self._since = time.monotonic()

@@ -47,7 +47,7 @@ PLANNED_SIZES = ("footprint", "replicated_bytes", "lm_head_row_bytes", "expert_b
 
 
 class WeightManager:
-    """All ranks make one together, at the end of start-up. It takes over `Executor.run_command`."""
+    """All ranks make one together, at the end of start-up."""
 
     def __init__(self, startup: Startup, executor: Executor, staging_folder: str) -> None:
         """The ranks of a host all use the `staging_folder` of its first, which need not exist."""
@@ -56,7 +56,7 @@ class WeightManager:
         self._executor = executor
         self._sizes = startup.plan.sizes
         self._consensus = Consensus(builder.group, logs_errors=False, survives_bugs=True)
-        self._expert_load = executor.runner.decoder.expert_load if executor.has_model else None
+        self._expert_load = executor.runner.decoder.expert_load if executor.loaded else None
         self._stamps = startup.stamps  # Of the files that the present weights came from.
         folders = builder.group.all_gather_bytes(staging_folder.encode())
         rank_info = builder.rank_info
@@ -68,9 +68,8 @@ class WeightManager:
             builder.options.step_timeout,
             builder.recorder.worked,
         )
-        executor.run_command = self._run
 
-    def _run(self, command: Command, step: int) -> CommandResult:
+    def run(self, command: Command, step: int) -> CommandResult:
         """A failure is every rank's. It may take any time while the monitors see progress."""
         self._executor.timer.enter("command")
         self._builder.recorder.set_state(RankState.UPDATING)
@@ -80,10 +79,10 @@ class WeightManager:
             source = self._dispatch(command, step)
         except StartupError as failure:
             error = str(failure)
-        if not self._executor.has_model:
+        if not self._executor.loaded:
             _give_back_memory()
         self._startup.finish()
-        return CommandResult(error, self._executor.has_model, source)
+        return CommandResult(error, bool(self._executor.loaded), source)
 
     def _dispatch(self, command: Command, step: int) -> WeightSource | None:
         match command:
@@ -164,7 +163,7 @@ class WeightManager:
         """Return whether the ranks have weights that they could not load again."""
         is_intact = all(FileStamp.of(path) == stamp for path, stamp in self._stamps.items())
         by_rank = self._builder.group.all_gather_bytes(b"" if is_intact else b"changed")
-        return self._executor.has_model and any(by_rank)
+        return bool(self._executor.loaded) and any(by_rank)
 
     def _identify(self, checkpoint: Checkpoint, command: LoadWeights) -> WeightSource:
         """Return the source of what has been read, if that is what the command expects."""
@@ -210,7 +209,7 @@ class WeightManager:
         return source
 
     def _drop(self) -> None:
-        if self._executor.has_model:
+        if self._executor.loaded:
             self._executor.detach()
             _give_back_memory()
 

@@ -54,6 +54,9 @@ class BlockPool:
 
     def allocate(self, count: int, shared: list[int] | None = None) -> list[int] | None:
         """Take the cached blocks `shared` and `count` new ones, or return None and take nothing."""
+        if count == 1 and not shared and self._empty:  # What a sequence that decodes asks for.
+            self._ref_counts[block := self._empty.pop()] = 1
+            return [block]
         blocks = list(shared or ())
         if count + sum(block in self._evictable for block in blocks) > self.num_free:
             return None

@@ -5,10 +5,10 @@ snapshot was taken. There is room for only a few snapshots. They are taken at th
 where a later prompt is likely to part from this one.
 """
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lockstep.scheduler.cache.block_pool import BlockPool
-from lockstep.scheduler.cache.block_table import BlockTable
 from lockstep.scheduler.config import SchedulerConfig
 from lockstep.scheduler.sequence import Sequence
 from lockstep.scheduler.step_plan import SnapshotWrite
@@ -18,11 +18,18 @@ TEMPLATE_TOKENS = 5
 
 
 class PendingSnapshot(NamedTuple):
-    """A snapshot that the step in flight writes. It enters the cache once the ranks agree."""
+    """A snapshot that a step writes. It enters the cache once the ranks agree."""
 
     sequence: Sequence
+    start: int  # Where its entry was planned to start. If it starts sooner, the state is another.
     length: int
     snapshot: int
+
+
+@dataclass(slots=True)
+class StepSnapshots:
+    pinned: list[int] = field(default_factory=list)  # Those that a step reads or writes.
+    pending: dict[bytes, PendingSnapshot] = field(default_factory=dict)
 
 
 class PrefixCache:
@@ -32,17 +39,29 @@ class PrefixCache:
         self._config = config
         self._block_pool = block_pool
         self._first_snapshot = layout.first_snapshot if layout else 0
-        self._pinned: list[int] = []  # The snapshots that the step in flight reads or writes.
-        self._pending: dict[bytes, PendingSnapshot] = {}
+        self._step = StepSnapshots()  # Of the step that is being planned.
 
     def applies_to(self, sequence: Sequence) -> bool:
         return self._config.prefix_caching and not sequence.needs_prompt_logprobs
 
     def hit_length(self, sequence: Sequence) -> int:
         """Return how many of a waiting sequence's tokens `allocate` would find cached."""
-        hits = self._cached_blocks(sequence)
+        hits = self._block_pool.find_run(self.hashes(sequence))
         self._cut_to_snapshot(sequence, hits)
         return len(hits) * self._config.block_size
+
+    def first_pending(self, sequence: Sequence, rows: int) -> list[bytes]:
+        """List the hash of the first block that a prompt's last planned `rows` fill, if any."""
+        size, end = self._config.block_size, sequence.planned
+        return sequence.block_hashes[(end - rows) // size : end // size][:1]
+
+    def hashes(self, sequence: Sequence) -> list[bytes]:
+        """Return those of the blocks that a hit may cover, which leave the last token out."""
+        num_blocks = (len(sequence.tokens) - 1) // self._config.block_size
+        if not (num_blocks and self.applies_to(sequence)):
+            return []
+        sequence.block_hash(num_blocks - 1, self._config.hash_lookahead)
+        return sequence.block_hashes[:num_blocks]
 
     def allocate(self, sequence: Sequence) -> bool:
         """Give the sequence its cached blocks, and new ones for the rest of its known tokens.
@@ -50,34 +69,45 @@ class PrefixCache:
         Returns False, and takes nothing, if there are not enough blocks.
         """
         size, layout = self._config.block_size, self._config.state_layout
-        hits = self._cached_blocks(sequence)
+        hits = self._block_pool.find_run(self.hashes(sequence))
         shared_length = len(hits) * size
         snapshot = self._cut_to_snapshot(sequence, hits)
         blocks = self._block_pool.allocate(-(-len(sequence.tokens) // size) - len(hits), hits)
         if blocks is None:
             return False
 
-        sequence.block_table = BlockTable(size, blocks, len(hits) * size)
+        sequence.blocks, sequence.planned = blocks, len(hits) * size
         sequence.num_cached_blocks = len(hits)
         sequence.initial_state = layout.zero_state if layout else 0
         if snapshot is not None:
-            self._pinned += self.snapshots.allocate(0, [snapshot]) or ()
+            self._step.pinned += self.snapshots.allocate(0, [snapshot]) or ()
             sequence.initial_state = self._first_snapshot + snapshot
         last = len(sequence.tokens) - 1
         lengths = shared_length, last - TEMPLATE_TOKENS, last
         sequence.snapshot_lengths = [length - length % size for length in lengths]
         return True
 
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        """Give a sequence blocks for `length` positions, and return whether the pool had them."""
+        config = self._config
+        missing = -(-min(length, config.max_seq_len) // config.block_size) - len(sequence.blocks)
+        blocks = self._block_pool.allocate(missing) if missing > 0 else []
+        sequence.blocks += blocks or ()
+        return blocks is not None
+
     def snapshot_writes(
-        self, sequence: Sequence, start: int, end: int, num_older: int
+        self, sequence: Sequence, start: int, end: int, num_older: int | None
     ) -> list[SnapshotWrite]:
-        """List the snapshots to take among the rows from `start` to `end`."""
+        """List the snapshots to take among the rows from `start` to `end`.
+
+        For a sequence that decodes, `num_older` is how many others that do were admitted before it.
+        """
         if not self.snapshots.size:
             return []
         lengths = sequence.snapshot_lengths
         # The oldest sequences also keep a snapshot at their answer's last full block. If all did,
         # those would push out the snapshots of prompts.
-        if sequence.decoding and num_older < self.snapshots.size // 2:
+        if num_older is not None and num_older < self.snapshots.size // 2:
             lengths = [end - end % self._config.block_size]
         writes = []
         for length in lengths:
@@ -86,24 +116,34 @@ class PrefixCache:
             # Among drafts the hash is not known yet, and the request's id stands in for it.
             known = length < len(sequence.tokens)
             key = self._hash(sequence, length) if known else sequence.request.id.encode()
-            if key in self._pending or self.snapshots.find(key) is not None:
+            if key in self._step.pending or self.snapshots.find(key) is not None:
                 continue
             if taken := self.snapshots.allocate(1):
-                self._pinned += taken
-                self._pending[key] = PendingSnapshot(sequence, length, taken[0])
+                self._step.pinned += taken
+                self._step.pending[key] = PendingSnapshot(sequence, start, length, taken[0])
                 writes.append(SnapshotWrite(length, self._first_snapshot + taken[0]))
         return writes
 
-    def cache(self, sequence: Sequence) -> None:
-        """Add the blocks and snapshots that a step completed. The ranks must have agreed on it."""
-        table, config = sequence.block_table, self._config
-        full_blocks = table.length // table.block_size
-        while config.prefix_caching and sequence.num_cached_blocks < full_blocks:
+    def take_snapshots(self) -> StepSnapshots | None:
+        """Return those of the step that has been planned, if any. Give them to `end_step` later."""
+        taken = self._step if self._step.pinned else None
+        self._step = StepSnapshots() if taken else self._step
+        return taken
+
+    def cache(self, sequence: Sequence, length: int) -> None:
+        """Add the full blocks among the first `length` positions, which the ranks agree on."""
+        config = self._config
+        while config.prefix_caching and sequence.num_cached_blocks < length // config.block_size:
             block_hash = sequence.block_hash(sequence.num_cached_blocks, config.hash_lookahead)
-            self._block_pool.cache(table.blocks[sequence.num_cached_blocks], block_hash)
+            self._block_pool.cache(sequence.blocks[sequence.num_cached_blocks], block_hash)
             sequence.num_cached_blocks += 1
-        for owner, length, snapshot in self._pending.values():
-            if owner is sequence and length <= table.length:
+
+    def cache_snapshots(
+        self, step: StepSnapshots, sequence: Sequence, start: int, end: int
+    ) -> None:
+        """Add the snapshots of a sequence whose rows from `start` to `end` have been kept."""
+        for owner, planned_start, length, snapshot in step.pending.values():
+            if owner is sequence and planned_start == start and length <= end:
                 block_hash = self._hash(sequence, length)
                 self.snapshots.cache(snapshot, block_hash)
                 if length not in sequence.snapshot_lengths:  # It replaces the answer's last one.
@@ -112,24 +152,15 @@ class PrefixCache:
 
     def invalidate(self, sequence: Sequence) -> None:
         """Take all that a failed sequence has used out of the cache, since any of it may be bad."""
-        self._block_pool.invalidate(sequence.block_table.blocks)
+        self._block_pool.invalidate(sequence.blocks)
         self._invalidate_snapshots(sequence.block_hashes)
 
     def reset(self) -> None:
         for pool in (self._block_pool, self.snapshots):
             pool.invalidate_all()
 
-    def end_step(self) -> None:
-        self.snapshots.free(self._pinned[::-1])
-        self._pinned, self._pending = [], {}
-
-    def _cached_blocks(self, sequence: Sequence) -> list[int]:
-        """Find the longest run of cached blocks that leaves the last token to be computed."""
-        num_blocks = (len(sequence.tokens) - 1) // self._config.block_size
-        if not (num_blocks and self.applies_to(sequence)):
-            return []
-        sequence.block_hash(num_blocks - 1, self._config.hash_lookahead)
-        return self._block_pool.find_run(sequence.block_hashes[:num_blocks])
+    def end_step(self, step: StepSnapshots) -> None:
+        self.snapshots.free(step.pinned[::-1])
 
     def _cut_to_snapshot(self, sequence: Sequence, hits: list[int]) -> int | None:
         """With recurrent state, drop the hits past the last snapshot, and return that snapshot."""

@@ -21,8 +21,12 @@ class NgramProposer:
         # When the answer last copied: where the source had got to, and the length of the text.
         self._copy: tuple[int, int] | None = None
 
-    def __call__(self, tokens: list[int]) -> list[int]:
-        """Return up to n + 1 drafts for a match of n tokens."""
+    def __call__(self, tokens: list[int], pending: list[int] | None = None) -> list[int]:
+        """Return up to n + 1 drafts for a match of n tokens.
+
+        With a step in flight that verifies the `pending` drafts, they follow what the match says
+        that step will give.
+        """
         self._text += "".join(map(chr, tokens[len(self._text) :]))
         length, end = self._longest_match()
         if length <= COPY_MATCH:
@@ -32,7 +36,11 @@ class NgramProposer:
         if not length:
             return []
         period = len(tokens) - end  # Drafts that run past the end of the text repeat themselves.
-        return [tokens[end + i % period] for i in range(min(length + 1, self._max_drafts))]
+        count, skipped = min(length + 1, self._max_drafts), 0
+        if pending is not None:
+            differing = (i for i, draft in enumerate(pending) if draft != tokens[end + i % period])
+            skipped = next(differing, len(pending)) + 1
+        return [tokens[end + i % period] for i in range(skipped, skipped + count)]
 
     def _longest_match(self) -> tuple[int, int]:
         """Return the length and end of the longest, latest earlier match of the last tokens."""

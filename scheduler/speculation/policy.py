@@ -1,6 +1,7 @@
 """Chooses how many drafts to verify and to propose in each step, for the most tokens a second."""
 
 import math
+from collections import Counter
 
 from lockstep.scheduler.config import SchedulerConfig
 from lockstep.scheduler.sequence import Sequence
@@ -37,10 +38,10 @@ class DraftPolicy:
         self._samples = [0] * NUM_BUCKETS
         self._trials = self._steps_since_trial = 0
 
-    def learn(self, sequence: Sequence, tokens: list[int]) -> None:
+    def learn(self, sequence: Sequence, drafts: list[int], tokens: list[int]) -> None:
         """Compare the sequence's drafts, verified or not, with the tokens that a step gave it."""
-        bucket, acceptance = self._first_bucket(sequence), self._acceptance
-        for draft, token in zip(sequence.drafts, tokens, strict=False):
+        bucket, acceptance = self._first_bucket(len(drafts)), self._acceptance
+        for draft, token in zip(drafts, tokens, strict=False):
             right = draft == token
             error = right - acceptance[bucket]
             self._samples[bucket] += 1
@@ -50,12 +51,15 @@ class DraftPolicy:
                 return
             bucket += 1
 
-    def choose(self, running: list[Sequence]) -> int:
-        """Set each sequence's `drafts_to_verify`, and return how many drafts to propose."""
-        count = max(len(running), 1)
+    def choose(self, offers: dict[Sequence, int], count: int) -> tuple[dict[Sequence, int], int]:
+        """Return how many of the drafts on offer to verify, and how many to propose.
+
+        `count` sequences decode in the step, with or without an offer.
+        """
+        count, drafted = max(count, 1), list(offers)
         cost = self.cost_model.curve(count)
         # A draft that is less likely than this never pays, however many others come with it.
-        candidates = self._candidates(running, min_chance=cost.growth / 3)
+        candidates = self._candidates(offers, min_chance=cost.growth / 3)
         depth = self._choose_depth(count) if self._config.max_proposed else 0
         passes = self.passes(depth)  # These cost the same whatever is verified.
         max_cost = math.inf
@@ -72,28 +76,23 @@ class DraftPolicy:
             speed = expected_tokens / count / step_cost
             if speed > best_speed:
                 best_speed, best_count = speed, num_drafts
-        for sequence in running:
-            if sequence.drafts:
-                sequence.drafts_to_verify = 0
-        for _, index in candidates[:best_count]:
-            running[index].drafts_to_verify += 1
-        return depth
+        return Counter(drafted[index] for _, index in candidates[:best_count]), depth
 
     def passes(self, depth: int) -> int:
         """Return how many forward passes the drafter takes to propose `depth` drafts."""
         return min(depth, 1) if self._config.block_drafter else depth
 
-    def _first_bucket(self, sequence: Sequence) -> int:
-        return 0 if self._config.max_proposed else len(sequence.drafts)
+    def _first_bucket(self, num_drafts: int) -> int:
+        return 0 if self._config.max_proposed else num_drafts
 
-    def _candidates(self, running: list[Sequence], min_chance: float) -> list[tuple[float, int]]:
+    def _candidates(
+        self, offers: dict[Sequence, int], min_chance: float
+    ) -> list[tuple[float, int]]:
         """List each draft's chance of being accepted and its sequence's index, likeliest first."""
         candidates = []
-        for index, sequence in enumerate(running):
-            if not sequence.drafts:
-                continue
-            chance, first = 1.0, self._first_bucket(sequence)
-            for bucket in range(first, first + len(sequence.drafts)):
+        for index, (sequence, num_drafts) in enumerate(offers.items()):
+            chance, first = 1.0, self._first_bucket(num_drafts)
+            for bucket in range(first, first + num_drafts):
                 chance *= min(self._acceptance[bucket] + sequence.acceptance_offset, 0.99)
                 if chance < min_chance:
                     break

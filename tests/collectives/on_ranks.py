@@ -4,6 +4,7 @@ import sys
 import time
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from lockstep.collectives.group import Group
@@ -14,7 +15,7 @@ from lockstep.collectives.transports.nccl import Nccl
 from lockstep.ranks.crosscheck.exchange import CrossCheck
 from lockstep.ranks.crosscheck.results import ResultLayout, ResultShape
 from lockstep.ranks.tracing.flight_recorder import FlightRecorder
-from lockstep.scheduler.step_plan import StepPlan
+from tests.support.operands import entry, rows_of
 from tests.support.processes import report
 
 rank_info = RankInfo.from_environment()
@@ -79,10 +80,11 @@ untagged.begin(8)
 untagged.enter(Phase.VERIFY)
 untagged.all_reduce(torch.zeros(2 if odd else 1, dtype=torch.float64))
 untagged.enter(Phase.VERDICT)
-nothing = ResultLayout(StepPlan(8), ResultShape(1, 1, 1, 0))
+rows = rows_of([entry(0, [0], [0], 16)], 1, step=8)
+layout = ResultLayout(rows.plan, ResultShape(1, 1, 1, 0))
 errors["digest"] = error_of(
-    lambda: CrossCheck(untagged, FlightRecorder()).exchange(
-        nothing, untagged.digest(), torch.zeros(nothing.size, dtype=torch.int64), {}
+    lambda: CrossCheck(untagged, FlightRecorder(), print).exchange(
+        rows, layout, np.zeros(layout.size, np.int64), {}, None
     )
 )
 

@@ -37,7 +37,7 @@ def ask_all(server):
 
 
 def test_a_server_in_groups_answers_as_one_rank_does_and_reports_each_group(glm, tmp_path):
-    load = Rig(glm, speculative="mtp").engine.expert_load()[0]
+    load = Rig(glm, speculative="mtp").expert_load()
     (profile := tmp_path / "profile").write_text(json.dumps({"format": 1, "rows": load}))
     options = f"-dp 2 --max-num-seqs 3 --expert-profile {profile} --num-redundant-experts 3"
     with Server(glm, f"{options} --drill expert:1:13") as server:
@@ -59,7 +59,7 @@ def test_a_server_in_groups_answers_as_one_rank_does_and_reports_each_group(glm,
 
 
 def test_groups_on_two_hosts_answer_as_one_rank_does(glm):
-    options = f"--nnodes 2 --master-addr {LEADER} -dp 2"
+    options = f"--nnodes 2 --master-addr {LEADER} -dp 2 --async-scheduling"
     with two_hosts() as hosts, ExitStack() as stack:
         hosts.publish_name()
         stack.push(Server(glm, f"{options} --node-rank 1", ranks=4, python=hosts.python(1)))

@@ -34,7 +34,7 @@ def test_each_drill_fails_one_request_and_nothing_else(glm, subtests, capsys):
     # Each case admits three requests: a bystander in the same batch, the victim, and its retry.
     drills = [f"--drill {kind}:{rank}:{3 * n + 2}" for n, (kind, rank, _) in enumerate(CASES)]
     bystander_tokens = []
-    with Server(glm, " ".join([MTP, *drills])) as server:
+    with Server(glm, " ".join([MTP, "--async-scheduling", *drills])) as server:
         for number, (kind, rank, stream) in enumerate(CASES):
             with subtests.test(kind=kind, rank=rank, stream=stream):
                 victim = prompt(37, seed=number)

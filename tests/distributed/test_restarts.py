@@ -68,7 +68,7 @@ def restarted(server, count):
 
 def test_answers_outlive_a_killed_and_a_frozen_rank(thinker):
     probes = f"http://127.0.0.1:{(port := free_port())}"
-    options = f"--max-restarts 2 --step-timeout 2 --probe-port {port}"
+    options = f"--max-restarts 2 --step-timeout 2 --probe-port {port} --async-scheduling"
     with Server(thinker, options) as server, ThreadPoolExecutor(8) as pool:
         undisturbed = list(pool.map(lambda each: answer(server, *each)[0], BODIES))
         assert undisturbed[2][0]["finish_reason"] == "tool_calls" and undisturbed[3][1]
@@ -105,7 +105,9 @@ def test_answers_outlive_a_killed_and_a_frozen_rank(thinker):
 def test_a_request_that_crashes_the_ranks_fails_alone(granite, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(POISONED)
     with (
-        Server(granite, "--max-restarts 5", env={"PYTHONPATH": str(tmp_path)}) as server,
+        Server(
+            granite, "--max-restarts 5 --async-scheduling", env={"PYTHONPATH": str(tmp_path)}
+        ) as server,
         ThreadPoolExecutor() as pool,
     ):
         expected = server.tokens([3], 2000, logit_bias={77: -100})

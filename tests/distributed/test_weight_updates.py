@@ -26,7 +26,9 @@ PROMPT, SAMPLING = prompt(40), {"temperature": 0.8, "seed": 3, "logprobs": 1, "i
 
 @pytest.fixture(scope="module")
 def running_server(granite):
-    with Server(granite, f"{OPTIONS} --api-key {KEY} --step-timeout 8") as server:
+    with Server(
+        granite, f"{OPTIONS} --api-key {KEY} --step-timeout 8 --async-scheduling"
+    ) as server:
         server.http.headers["x-api-key"] = KEY
         yield server
         server.process.terminate()

@@ -101,20 +101,20 @@ def test_the_plain_torch_back_end_agrees_with_transformers(tiny):
 @pytest.mark.parametrize(
     "sampling", [SamplingParams(), SamplingParams(1, 0.9, presence_penalty=1, logprobs=2)]
 )
-def test_a_step_synchronises_only_for_the_exchange(glm, eager, sampling):
+def test_a_step_that_runs_ahead_never_synchronises(glm, eager, sampling):
     rig = Rig(glm, device="cuda", speculative="mtp", num_drafts=2, enforce_eager=eager)
     rig.add(Request("r", prompt(9), 20, sampling=sampling))
     rig.step(defaultdict(Answer))
-    runner, plan = rig.executor.runner, rig.scheduler.schedule()
+    executor, before = rig.executor, rig.engine._in_flight.proposed
+    plan = executor.announce(rig.scheduler.schedule().plan)
+    del executor.runner.verify  # The rig's own copies the logits to the host.
     torch.cuda.set_sync_debug_mode("error")
     try:
-        with torch.inference_mode():
-            batch = runner.prepare_batch(plan)
-            verified = type(runner).verify(runner, batch)
-            rig.executor.sampler.sample(plan, batch, verified)
-            results = runner.propose(batch, verified)
-            with pytest.raises(RuntimeError, match="synchronizing"):
-                results.tolist()
+        launched = executor.launch(plan, before)
+        executor.finish(before)
+        proposed = executor.propose(launched)
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            proposed.in_flight.results.tolist()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert plan.entries[0].drafts
+    assert plan.entry(0).num_drafts

@@ -15,8 +15,8 @@ from tests.support.processes import ROOT
 from tests.support.rig import prompt, tokenizer_info
 
 
-def load(folder, tokenizer=None):
-    return Engine.load(Options(model=str(folder), device="cpu", speculative="off"), tokenizer)
+def load(folder, tokenizer=None, **options):
+    return Engine.load(Options(str(folder), device="cpu", speculative="off", **options), tokenizer)
 
 
 def drain(engine):
@@ -65,17 +65,13 @@ def test_a_request_waits_for_its_grammar(granite):
 
 
 def test_requests_can_be_added_and_aborted_while_a_step_is_in_flight(granite):
-    engine = load(granite)
+    engine = load(granite, async_scheduling=True)
     engine.add_request(Request("first", prompt(9), 50))
-
-    def swap():
-        engine.poll_requests = lambda: None
-        engine.abort_request("first")
-        engine.add_request(Request("second", prompt(9), 4))
-
-    engine.poll_requests = swap
+    first = [tokens_of(engine.step().outputs) for _ in range(2)]
+    engine.abort_request("first")
+    engine.add_request(Request("second", prompt(9), 4))
     outputs = drain(engine)
-    assert tokens_of(outputs["first"]) == tokens_of(outputs["second"])[:1]
+    assert first == [[], tokens_of(outputs.pop("second"))[:1]] and not outputs
     assert engine.scheduler.stats().kv_usage == 0
 
 

@@ -33,7 +33,8 @@ def test_a_cache_hit_changes_no_draft(glm):
         rig = Rig(glm, speculative="mtp", num_drafts=1, block_size=4)
         rig.run(requests[:-1])
         rig.add(second)
-        (entry,) = rig.executor.step(rig.scheduler.schedule())[0].entries
-        states.append(rig.executor.runner.decoder.mixers[-1].cache.values[entry.new_blocks[:4]])
-    assert entry.start == 12
+        rig.executor.step(plan := rig.scheduler.schedule().plan)
+        blocks = rig.scheduler.sequence("b").blocks[:4]
+        states.append(rig.executor.runner.decoder.mixers[-1].cache.values[blocks])
+    assert plan.entry(0).start == 12
     assert states[0].equal(states[1])

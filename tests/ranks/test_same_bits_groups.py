@@ -147,7 +147,7 @@ def test_redundant_experts_share_the_busiest_rows_and_change_no_bit(glm, tmp_pat
 
     rig = varied(glm, "bfloat16", "batched")
     rig.run(workload(4))
-    profile = {"format": 1, "rows": rig.engine.expert_load()[0]}
+    profile = {"format": 1, "rows": rig.expert_load()}
     (file := tmp_path / "profile").write_text(json.dumps(profile))
     bits, plain = rows_taken()
     same_bits, shared = rows_taken(expert_profile=str(file), num_redundant_experts=8)
@@ -166,7 +166,7 @@ def test_the_expert_load_is_the_sum_over_the_groups(glm):
         if rank:
             cluster.rigs[rank].executor.run_worker()
         else:
-            loads.append(cluster.engine.expert_load()[0])
+            loads.append(cluster.rigs[0].expert_load())
             cluster.engine.stop_workers()
 
     def routed(before, after):
@@ -177,6 +177,6 @@ def test_the_expert_load_is_the_sum_over_the_groups(glm):
     cluster.on_all_ranks(read_load)
     cluster.run(workload(4))
     cluster.on_all_ranks(read_load)
-    before = rig.engine.expert_load()[0]
+    before = rig.expert_load()
     rig.run(workload(4))
-    assert routed(*loads) == routed(before, rig.engine.expert_load()[0])
+    assert routed(*loads) == routed(before, rig.expert_load())

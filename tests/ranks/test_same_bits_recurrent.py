@@ -28,10 +28,14 @@ def test_any_run_of_accepts_and_rejects_gives_the_same_bits(hybrid, mode, h_dtyp
     wanted = alone(str(hybrid), "float32", ssm_h_dtype=h_dtype)
     texts = [request.prompt + wanted[request.id][0] for request in requests]
 
-    def guess(tokens):
+    def guess(tokens, pending):
         """The true continuation, spoiled from a random place on."""
         text = next(text for text in texts if text[: len(tokens)] == tokens)
-        drafts, right = text[len(tokens) :][: rng.randint(0, 4)], rng.randint(0, 4)
+        rest = text[len(tokens) :]
+        if pending is not None:
+            wrong = (n for n, draft in enumerate(pending) if [draft] != rest[n : n + 1])
+            del rest[: next(wrong, len(pending)) + 1]
+        drafts, right = rest[: rng.randint(0, 4)], rng.randint(0, 4)
         return drafts[:right] + [(token + 1) % VOCAB for token in drafts[right:]]
 
     rig = Rig(
@@ -68,7 +72,7 @@ def test_turn_two_reads_neither_turn_one_nor_its_answer(hybrid, mode):
     second = Request("two", prompt(50) + answer + prompt(9, seed=1), 10)
     answers = defaultdict(Answer)
     rig.add(second)
-    assert rig.step(answers)[0].entries[0].start == 80
+    assert rig.step(answers).entry(0).start == 80
     while not rig.scheduler.idle:
         rig.step(answers)
     assert answers["two"].bits() == Rig(hybrid).bits([second])["two"]

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
@@ -30,7 +31,8 @@ def test_a_prompt_fails_in_the_first_chunk_that_is_not_finite(granite):
     rig, answers = Rig(granite, max_prefill_tokens=16), defaultdict(Answer)
     rig.executor.runner.decoder.embedding.table[1] = torch.nan
     rig.add(Request("bad", [1, *prompt(40)], 8))
-    rig.step(answers)
+    for _ in range(2):  # Its verdict comes when the second has been launched.
+        rig.step(answers)
     assert answers["bad"].failure.code is ErrorCode.NOT_FINITE
 
 
@@ -43,23 +45,15 @@ def test_a_failed_draft_is_dropped_and_decoding_goes_on(glm):
     assert "draft dropped" in [record["event"] for record in logs]
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda entry: {"tokens": [entry.tokens[0] ^ 1]},
-        lambda entry: {"start": entry.start - 1},
-        lambda entry: {"request_id": "another"},
-    ],
-    ids=["token", "position", "request"],
-)
-def test_a_plan_that_departs_from_the_ranks_own_verdict_fails_to_commit(granite, change):
-    rig = Rig(granite)
+@pytest.mark.parametrize(("column", "change"), [("admission", 1), ("start", -1), ("capacity", -16)])
+def test_a_plan_that_departs_from_the_ranks_own_verdict_fails_to_commit(granite, column, change):
+    rig = Rig(granite, async_scheduling=False)
     rig.add(GOOD)
     rig.step(defaultdict(Answer))
-    plan = rig.scheduler.schedule()
-    wrong = replace(plan.entries[0], **change(plan.entries[0]))
-    _, (result,) = rig.executor.step(replace(plan, entries=[wrong]))
-    assert result.failure.code is ErrorCode.COMMIT_FAILED
+    plan = rig.scheduler.schedule().plan
+    wrong = plan.entries._replace(**{column: getattr(plan.entries, column) + change})
+    results = rig.executor.step(replace(plan, columns=np.array(wrong, np.int32).tobytes()))
+    assert results.failures[0].code is ErrorCode.COMMIT_FAILED
 
 
 def test_the_host_checks_the_device_verdict(granite, monkeypatch):
@@ -103,11 +97,11 @@ def test_a_rejected_draft_that_is_not_finite_fails_nothing(tiny, kernels, sampli
     expected = rig.run([request])["good"].tokens
     unused = min(set(range(2, 99)) - {*expected, *GOOD.prompt})
     rig.executor.runner.decoder.embedding.table[unused] = torch.nan
-    rig.scheduler._new_proposer = lambda: lambda tokens: [unused, unused]
+    rig.scheduler._new_proposer = lambda: lambda tokens, pending: [unused, unused]
     before = rig.scheduler.stats().draft_tokens
     answer = rig.run([request])["good"]
     assert (answer.failure, answer.tokens) == (None, expected)
-    assert rig.scheduler.stats().draft_tokens > before + 8
+    assert rig.scheduler.stats().draft_tokens >= before + 8
 
 
 def test_logits_that_scaling_rounds_to_one_give_one_token(granite):

@@ -13,7 +13,14 @@ from lockstep.frontend.submission import Submission
 from lockstep.ranks.leader.channel import FrontendChannel
 from lockstep.ranks.leader.protocol import Abort, EngineReady, Started, StepUpdate
 from lockstep.scheduler.config import SchedulerStats
-from lockstep.scheduler.request import ErrorCode, Request, RequestOutput, SamplingParams, Tenancy
+from lockstep.scheduler.request import (
+    ErrorCode,
+    Outputs,
+    Request,
+    RequestOutput,
+    SamplingParams,
+    Tenancy,
+)
 
 PLAIN = SamplingParams()
 
@@ -49,7 +56,7 @@ async def tell(client, channel, started=(), steps=((),), **stats):
     """Have rank 0 start these choices and run these steps, and wait until the client knows."""
     channel.send(Started(list(started), 0.0))
     for number, outputs in enumerate(steps, client.stats.steps + 1):
-        channel.send(StepUpdate(list(outputs), SchedulerStats(steps=number, **stats), {}))
+        channel.send(StepUpdate(Outputs(list(outputs)), SchedulerStats(steps=number, **stats), {}))
     while client.stats.steps != number:
         await asyncio.sleep(0.001)
 

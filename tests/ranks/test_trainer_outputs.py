@@ -72,9 +72,7 @@ def test_routed_experts_do_not_depend_on_how_a_request_is_run(tiny_of, tmp_path,
     folder = tiny_of(family)
     rig = varied(folder, "bfloat16", "batched", **ROUTED)
     expected = routed(rig.run(workload(), together=False))
-    (profile := tmp_path / "profile").write_text(
-        f'{{"format": 1, "rows": {rig.engine.expert_load()[0]}}}'
-    )
+    (profile := tmp_path / "profile").write_text(f'{{"format": 1, "rows": {rig.expert_load()}}}')
     placed = {"expert_profile": str(profile), "num_redundant_experts": 2, "data_parallel_size": 2}
     cluster = Cluster(folder, 2, "everything", dtype="bfloat16", **ROUTED, **placed)
     assert routed(cluster.run(workload())) == expected

@@ -125,6 +125,14 @@ def test_a_short_prompt_shares_the_step_and_the_oldest_keeps_a_quarter():
     assert rows(ranks) == {"new": 24, "old": 8}
 
 
+def test_a_prompt_that_passes_does_not_wait_for_a_whole_chunk_of_the_other():
+    ranks = server(min_paced_rows=4)
+    send(ranks, "old", length=250)
+    assert rows(ranks) == {"old": 32}
+    send(ranks, "new", length=3)
+    assert rows(ranks) == {"new": 3, "old": 4}
+
+
 def test_equal_prompts_of_one_key_run_one_after_another():
     ranks = server()
     for name in "ab":

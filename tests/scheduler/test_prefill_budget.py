@@ -1,6 +1,8 @@
 """A prompt's chunks shrink as its context grows."""
 
-from lockstep.scheduler.prefill_budget import attended_positions, chunk_length
+import pytest
+
+from lockstep.scheduler.prefill_budget import attended_positions, canonical_rows, chunk_length
 from lockstep.scheduler.request import Request
 from lockstep.scheduler.scheduler import Scheduler
 from tests.support.fake_ranks import FakeRanks, scheduler_config
@@ -32,3 +34,21 @@ def test_no_prompt_starts_behind_one_that_was_cut_short():
 def test_the_prompts_of_a_step_share_the_budget():
     assert chunks([4, 4, 4], 20) == [[(0, 4), (1, 4)], [(2, 4)]]
     assert chunks([4, 4], 16) == [[(0, 4), (1, 3)], [(1, 1)]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_cut", "expected"),
+    [(64, True, 64), (100, True, 64), (100, False, 100), (130, False, 128), (230, False, 230),
+     (300, False, 256), (600, True, 600)],
+)  # fmt: skip
+def test_a_step_fills_a_graph_unless_a_little_padding_saves_a_step(rows, is_cut, expected):
+    assert canonical_rows(rows, (1, 2, 4, 8, 16, 32, 64, 128, 256, 512), is_cut) == expected
+
+
+def test_a_prompts_tail_runs_in_the_graphs_sizes_beside_a_stream():
+    sizes = {"max_seq_len": 2000, "num_blocks": 600, "token_budget": 1024}
+    ranks = FakeRanks(Scheduler(scheduler_config(**sizes, graph_sizes=(64, 128, 256, 512))))
+    ranks.add(Request("stream", [1], 9))
+    ranks.step()
+    ranks.add(Request("prompt", [2] * (1023 + 430), 1))
+    assert [sum(e.num_rows for e in ranks.step().entries) for _ in range(4)] == [1024, 256, 128, 49]

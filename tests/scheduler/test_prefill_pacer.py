@@ -18,8 +18,9 @@ def chunks(decode_seconds, row_seconds, stream=True, min_paced_rows=MIN_ROWS):
     ranks = FakeRanks(Scheduler(config))
 
     def step():
-        rows = sum(len(entry.tokens) for entry in ranks.step().entries if not entry.decoding)
-        ranks.scheduler.record_step_time(decode_seconds + rows * row_seconds)
+        plan = ranks.step()
+        rows = sum(len(entry.tokens) for entry in plan.entries)
+        ranks.scheduler.record_step_time(plan.step, decode_seconds + rows * row_seconds)
         return rows
 
     if stream:

@@ -3,7 +3,7 @@
 from lockstep.scheduler.config import SchedulerConfig
 from lockstep.scheduler.request import Request
 from lockstep.scheduler.scheduler import Scheduler
-from lockstep.scheduler.step_plan import SequenceResult
+from tests.support.fake_ranks import entries_of, results_of
 
 
 def scheduler_of(num_groups=3, **changes):
@@ -18,10 +18,10 @@ def step(scheduler, **prompts):
     """Add requests, run a step, and return its entries by request."""
     for name, prompt in prompts.items():
         scheduler.add_request(Request(name, prompt, 100))
-    plan = scheduler.schedule()
-    assert [entry.group for entry in plan.entries] == sorted(e.group for e in plan.entries)
-    scheduler.update(plan, [SequenceResult([7] * entry.num_logits) for entry in plan.entries])
-    return {entry.request_id: entry for entry in plan.entries}
+    entries = entries_of(planned := scheduler.schedule())
+    assert [entry.group for entry in entries] == sorted(entry.group for entry in entries)
+    scheduler.update(planned, results_of(planned, [[7] * entry.num_logits for entry in entries]))
+    return {entry.request_id: entry for entry in entries}
 
 
 def groups(entries):

@@ -1,11 +1,13 @@
 import random
+from functools import partial
 
 import pytest
 
 from lockstep.scheduler.config import StateLayout
 from lockstep.scheduler.request import Request, SamplingParams, Tenancy
 from lockstep.scheduler.scheduler import Scheduler
-from tests.support.fake_ranks import VOCAB, FakeRanks, scheduler_config, true_next
+from lockstep.scheduler.speculation.ngram import NgramProposer
+from tests.support.fake_ranks import VOCAB, FakeRanks, entries_of, scheduler_config, true_next
 
 
 def expected(request, max_seq_len):
@@ -26,7 +28,7 @@ def hold_and_rest_some(scheduler, rng):
         scheduler.hold(victim := rng.choice(running))
         scheduler.release(victim)
     others = sorted(running, key=scheduler._queue.unimportance)[1:]
-    scheduler.rest([sequence for sequence in others if sequence.decoding and rng.random() < 0.4])
+    return [each for each in others if scheduler.is_decoding(each) and rng.random() < 0.4]
 
 
 @pytest.mark.parametrize("seed", range(300))
@@ -45,12 +47,15 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
             max_batch_size=batch,
             prefix_caching=caching,
             state_layout=states if seed % 2 else None,
-            max_proposed=rng.choice([0, 1, 3]),
+            max_proposed=(proposed := rng.choice([0, 1, 3])),
             adaptive_drafts=rng.random() < 0.3,
             attention_budget=rng.choice([None, None, 1, 25, 90]),
             max_chunk=rng.choice([None, None, 2]),
             scheduling_policy=rng.choice(["fair", "fair", "priority"]),
-        )
+            runs_ahead=rng.random() < 0.6,
+            graph_sizes=rng.choice([(), (1, 2, 4, 8)]),
+        ),
+        rng.choice([None, partial(NgramProposer, 3)]) if not proposed else None,
     )
     ranks, stem = FakeRanks(scheduler, rng), rng.choices(range(VOCAB), k=20)
     requests, aborted = [], set()
@@ -69,9 +74,8 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
             scheduler.abort_request(victim)
         for _ in range(rng.randrange(6)):
             if not scheduler.idle:
-                if seed % 5 == 0:
-                    hold_and_rest_some(scheduler, rng)
-                ranks.step(failing={rng.choice(requests).id} if rng.random() < 0.1 else ())
+                resting = hold_and_rest_some(scheduler, rng) if seed % 5 == 0 else ()
+                ranks.step({rng.choice(requests).id} if rng.random() < 0.1 else (), resting)
     ranks.drain()
 
     for pool in (scheduler.groups[0].block_pool, scheduler.groups[0].prefix_cache.snapshots):
@@ -94,6 +98,15 @@ def test_a_second_request_reads_the_first_ones_blocks():
         ranks.add(Request(name, [1, 2, 3, 4] * 3, 2))
         ranks.drain()
     assert [ranks.outputs[name][0].cached_tokens for name in "ab"] == [0, 8]
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_a_prompt_that_follows_its_twin_does_not_compute_what_that_has_in_flight(runs_ahead):
+    ranks = FakeRanks(Scheduler(scheduler_config(runs_ahead=runs_ahead)))
+    for name in "ab":
+        ranks.add(Request(name, [1] * 33, 2))
+    ranks.drain()
+    assert ranks.outputs["b"][0].cached_tokens == 32
 
 
 def cached(ranks, prompt, count=1):
@@ -203,21 +216,49 @@ def test_a_long_prompt_shares_its_steps_with_decoding():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_plain_decode_shortcut_changes_no_plan(seed):
-    def plans(shortcut):
+def test_the_shortcut_for_plain_tokens_changes_no_plan_and_no_output(seed):
+    def run(shortcut):
         rng = random.Random(seed)
-        sizes = scheduler_config(
-            num_blocks=rng.choice([11, 40]), max_proposed=seed % 3, adaptive_drafts=seed % 2
-        )
-        ranks = FakeRanks(Scheduler(sizes), rng, acceptance=0.3)
-        if not shortcut:
-            ranks.scheduler.groups[0]._planner.plan_plain_decode = lambda *arguments: None
+        sizes = scheduler_config(num_blocks=rng.choice([11, 40]), runs_ahead=seed % 2 == 0)
+        ranks, plans = FakeRanks(Scheduler(sizes), rng), []
         for name in "abcdef":
             sampling = SamplingParams(rng.choice([0, 0, 1]), min_tokens=rng.randrange(9))
-            ranks.add(Request(name, rng.choices(range(5), k=6), 25, sampling=sampling))
-        return [ranks.step() for _ in iter(lambda: ranks.scheduler.idle, True)]
+            stops = frozenset(rng.choice([[], [0]]))
+            ranks.add(Request(name, rng.choices(range(5), k=6), 25, stops, sampling))
+        while not ranks.scheduler.idle:
+            ranks.scheduler.slots.is_plain &= shortcut
+            plans.append(ranks.step().plan)
+        return plans, ranks.outputs, ranks.scheduler.stats()
 
-    assert plans(shortcut=True) == plans(shortcut=False)
+    assert run(shortcut=True) == run(shortcut=False)
+
+
+def test_a_plan_holds_no_decoded_token():
+    ranks = FakeRanks(Scheduler(scheduler_config(max_proposed=2)))
+    ranks.add(Request("r", [1, 2, 3], 20))
+    first, *later = (ranks.step().plan for _ in range(4))
+    assert first.prompt_tokens == bytes([1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0])
+    assert not any(plan.prompt_tokens or plan.lookup_drafts or plan.starts for plan in later)
+
+
+def test_no_row_is_planned_past_an_answer_that_must_have_ended():
+    ranks = FakeRanks(Scheduler(scheduler_config(runs_ahead=True)))
+    ranks.add(Request("r", [1], 3))
+    assert [len(ranks.step().entries) for _ in range(4)] == [1, 1, 1, 0]
+    assert ranks.scheduler.idle
+
+
+def test_lookup_a_step_ahead_finds_its_way_back_after_a_rejection():
+    cycle = [1, 2, 3, 4, 2, 4, 1, 3, 0]
+
+    def copy_with_a_slip(text):
+        return cycle[(len(text) + (len(text) > 30)) % len(cycle)]
+
+    config = scheduler_config(runs_ahead=True, max_seq_len=150)
+    ranks = FakeRanks(Scheduler(config, partial(NgramProposer, 3)), model=copy_with_a_slip)
+    ranks.add(Request("r", cycle * 2, 120))
+    ranks.drain()
+    assert [len(output.tokens) for output in ranks.outputs["r"][-12:-3]] == [4] * 9
 
 
 def test_a_plan_carries_each_block_to_the_ranks_once():
@@ -258,7 +299,7 @@ def test_the_drafter_gets_blocks_for_the_positions_that_it_writes(extra, num_blo
     config = scheduler_config(max_proposed=3, extra_lookahead_slots=extra)
     scheduler = Scheduler(config)
     scheduler.add_request(Request("r", [1] * 6))
-    assert len(scheduler.schedule().entries[0].new_blocks) == num_blocks
+    assert len(entries_of(scheduler.schedule())[0].new_blocks) == num_blocks
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from lockstep.ranks.runner.model_runner import ModelRunner
 from lockstep.ranks.step import Executor
 from lockstep.ranks.tracing.flight_recorder import HEADER_BYTES, FlightRecorder
 from lockstep.scheduler.config import SchedulerConfig
-from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
+from lockstep.scheduler.request import ErrorCode, Request, SamplingParams, Tenancy
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.speculation.ngram import NgramProposer
 from tests.simulation.model import VOCAB, WORDS, Model, true_answer
@@ -46,14 +46,16 @@ class Clients:
         self.waiting = [self._request(str(n), stem) for n in range(count)]
         self.open, self.aborted, self.endings = {}, set(), {}
         self.answers = defaultdict(list)
-        self.spoiled = set()  # Requests on which some rank has gone wrong.
+        self.spoiled = defaultdict(set)  # By step, the requests on which some rank has gone wrong.
+        self.failed, self.void_entries = set(), 0
 
     def _request(self, name, stem):
         rng = self._rng
         prompt = stem[: rng.choice([0, 4, 8])] + rng.choices(WORDS, k=rng.randint(1, 4))
         stops = frozenset(rng.sample(WORDS, rng.random() < 0.2))
         sampling, priority = rng.choice(SAMPLINGS), rng.choice([0, 0, -1, 1])
-        return Request(name, prompt, rng.randint(1, 8), stops, sampling, priority=priority)
+        shares = {"priority": priority, "tenancy": Tenancy(rng.choice("aab"))}
+        return Request(name, prompt, rng.randint(1, 8), stops, sampling, **shares)
 
     def receive(self, wait):
         rng, messages = self._rng, []
@@ -69,13 +71,19 @@ class Clients:
             messages.append(Shutdown(0))
         return messages
 
+    def check(self, step, results):
+        """Check what the ranks have found in a step, whether or not its tokens are still wanted."""
+        found = {step.sequences[index].request.id for index in results.failures}
+        spoiled = self.spoiled[step.plan.step]
+        assert found <= spoiled, f"a false alarm for {found - spoiled}"
+        self.failed |= found
+        assert spoiled <= self.failed, "an unchecked token was sent"
+
     def send(self, message):
         for output in message.outputs if isinstance(message, StepUpdate) else ():
             name, request = output.request_id, self.open[output.request_id]
             if output.failure:
                 assert output.failure.code is ErrorCode.VERDICT_MISMATCH, output.failure
-                assert name in self.spoiled, f"a false alarm for request {name}"
-            assert not (output.tokens and name in self.spoiled), "an unchecked token was sent"
             answer = self.answers[name]
             answer += output.tokens
             assert answer == true_answer(request.prompt, len(answer)), "a wrong token was sent"
@@ -93,9 +101,46 @@ class RecordedDrills(Drills):
         super().__init__(*arguments)
         self._spoiled = spoiled
 
-    def _fired(self, drill, entry):
-        self._spoiled.add(entry.request_id)
-        super()._fired(drill, entry)
+    def _fired(self, drill, rows, index):
+        self._spoiled[rows.plan.step].add(rows.request_ids[index])
+        super()._fired(drill, rows, index)
+
+
+class LaggingRunner(ModelRunner):
+    """What it is asked to copy to the host is nonsense there, until a wait has seen it arrive."""
+
+    def __init__(self, rng, *arguments):
+        super().__init__(*arguments)
+        self._rng, self._copies = rng, []
+
+    def fetch(self, tensor):
+        self._copies.append((on_host := torch.full_like(tensor, 12345), tensor.clone()))
+        return on_host
+
+    def mark(self):
+        copies, self._copies = self._copies, []
+
+        def is_done():
+            while copies and self._rng.random() < 0.5:
+                torch.Tensor.copy_(*copies.pop(0))
+            return not copies
+
+        return is_done
+
+
+class Watched(Scheduler):
+    def __init__(self, rng, clients, *arguments):
+        super().__init__(*arguments)
+        self._rng, self._clients = rng, clients
+
+    def record_step_time(self, step, seconds):
+        """With real step times, a seed would not give the same drafts twice."""
+        super().record_step_time(step, self._rng.uniform(1, 2))
+
+    def update(self, step, results):
+        self._clients.check(step, results)
+        self._clients.void_entries += int((~self.slots.is_live(step)).sum())
+        return super().update(step, results)
 
 
 def _random_config(rng, num_groups):
@@ -107,6 +152,7 @@ def _random_config(rng, num_groups):
         num_blocks=-(-LENGTH // block_size) + rng.choice([0, 1, 20]),
         prefix_caching=rng.random() < 0.7, max_proposed=propose, adaptive_drafts=rng.random() < 0.3,
         min_paced_rows=rng.choice([None, 1, 3]), num_groups=num_groups,
+        runs_ahead=rng.random() < 0.8,
     )  # fmt: skip
 
 
@@ -136,33 +182,30 @@ def simulate(seed):
 
     executors, recorders = [], []
     for rank in range(world_size):
-        group = Group(rank, world_size, InMemory(network, rank) if world_size > 1 else None)
+        recorders.append(FlightRecorder(bytearray(HEADER_BYTES + 2**14)))
+        host = InMemory(network, rank) if world_size > 1 else None
+        group = Group(rank, world_size, host, recorders[-1].collective)
         group.divide(num_groups)
         model = Model(group, config, draft_fails)
         mine = [drill for drill in drills if drill.rank == rank]
         faults = RecordedDrills(clients.spoiled, mine, model, config.block_size)
-        recorders.append(FlightRecorder(bytearray(HEADER_BYTES + 2**14)))
         executors.append(Executor(group, recorders[-1]))
-        executors[-1].attach(ModelRunner(group, model, config), faults)
+        executors[-1].attach(LaggingRunner(rng, group, model, config), faults)
     lookup = partial(NgramProposer, 2) if not config.max_proposed and rng.random() < 0.6 else None
-    scheduler = Scheduler(config, lookup)
-    # With real step times, a seed would not give the same drafts twice.
-    scheduler.record_step_time = lambda seconds: Scheduler.record_step_time(
-        scheduler, rng.uniform(1, 2)
-    )
-    leader = Leader(Engine(executors[0], scheduler), clients, step_timeout=60)
+    scheduler = Watched(rng, clients, config, lookup)
+    leader = Leader(Engine(executors[0], scheduler), clients, None, step_timeout=60)
+    leader._is_expert_load_due = lambda: leader._has_new_load and rng.random() < 0.1  # Not by time.
     network.run([leader.run, *(executor.run_worker for executor in executors[1:])])
 
     assert not clients.waiting
     assert clients.open.keys() <= clients.aborted, "a request was lost"
-    assert all(clients.endings[name] == "mismatch" for name in clients.spoiled)
     assert len({recorder.progress() for recorder in recorders}) == 1
     assert scheduler.idle
     for group in scheduler.groups:
         assert group.block_pool.num_free == config.num_blocks, "a block has leaked"
         assert len(group.free_slots) == config.max_batch_size
     stats = scheduler.stats()
-    assert stats.mismatches == len(clients.spoiled)
+    assert stats.mismatches >= len(clients.failed)
     names = (
         "steps",
         "preemptions",
@@ -171,7 +214,8 @@ def simulate(seed):
         "host_verdicts",
         "mismatches",
     )
-    return seen + Counter({n: getattr(stats, n) for n in names} | {"aborts": len(clients.aborted)})
+    others = {"aborts": len(clients.aborted), "void entries": clients.void_entries}
+    return seen + Counter({n: getattr(stats, n) for n in names} | others)
 
 
 def simulate_all(seeds):

@@ -1,9 +1,9 @@
 import pytest
 
 from lockstep.ranks.crosscheck.exchange import CrossCheck
+from lockstep.ranks.runner.model_runner import ModelRunner
 from lockstep.ranks.sampling.sampler import Sampler
 from lockstep.scheduler.cache.block_pool import BlockPool
-from lockstep.scheduler.step_plan import SequenceResult
 from tests.simulation.schedule import simulate, simulate_all
 
 # Every 40th seed has 16 ranks or more, which takes long. This one has 64, in 8 groups.
@@ -15,7 +15,8 @@ def test_no_schedule_hangs_breaks_the_order_leaks_or_sends_an_unchecked_token():
     seen = simulate_all([*(seed for seed in range(120) if seed % 40), SEED_OF_64_RANKS])
     assert seen["64 ranks in groups"]
     kinds = ("preemptions", "prefix_hits", "accepted_tokens", "host_verdicts", "mismatches")
-    assert all(seen[kind] > 15 for kind in (*kinds, "aborts", "failed drafts", "in groups")), seen
+    others = "aborts", "failed drafts", "in groups", "void entries"
+    assert all(seen[kind] > 15 for kind in (*kinds, *others)), seen
 
 
 def test_a_few_schedules_hold_and_each_replays_from_its_seed():
@@ -27,7 +28,7 @@ def only_rank_0_samples(sampler, *arguments, real=Sampler.sample):
 
 
 def leaves_early(executor):
-    executor.step(None)
+    executor.announce(None)
 
 
 @pytest.mark.parametrize(
@@ -37,9 +38,11 @@ def leaves_early(executor):
         ("lockstep.ranks.step.Executor.run_worker", leaves_early, "wait for ever"),
         (
             (CrossCheck, "_compare"),
-            lambda self, step, entry, verdicts, mine: SequenceResult(mine.tokens),
+            lambda self, step, name, verdicts: None,
             "unchecked token",
         ),
+        ((ModelRunner, "wait"), lambda self, is_done: None, "false alarm|cannot reshape"),
+        ((ModelRunner, "reject_dropped_drafts"), lambda *_: None, "false alarm"),
         ((BlockPool, "free"), lambda self, blocks: blocks.clear(), "leaked|wait for ever"),
     ],
 )

@@ -107,12 +107,13 @@ def serve(engine, count, length, sampling):
     while True:
         output = engine.step()
         whole += (last := inside.read_log())
-        assert output.plan.entries and not any(each.failure for each in output.outputs), output
-        if sum(entry.decoding for entry in output.plan.entries) == count:
+        assert output.plan.columns and not any(each.failure for each in output.outputs), output
+        if output.plan.entries.decoding.sum() == count:
             break
     assert not inside.freed_pointers()
     for name in map(str, range(count)):
         engine.abort_request(name)
+    engine.step()  # This ends the one in flight.
     return whole, last
 
 

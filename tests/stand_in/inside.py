@@ -21,24 +21,24 @@ card.stand_in_take_peak_bytes.restype = ctypes.c_size_t
 def prepare():
     exchange = CrossCheck.exchange
 
-    def with_made_up_verdicts(self, layout, digest, output, faults):
-        _make_up_verdicts(layout, output.numpy())
-        return exchange(self, layout, digest, output, {})
+    def with_made_up_verdicts(self, rows, layout, values, faults, sent_words):
+        _make_up_verdicts(rows, layout, values)
+        return exchange(self, rows, layout, values, {}, sent_words)
 
     CrossCheck.exchange = with_made_up_verdicts
     if not int(os.environ["STAND_IN_COMPILES"]):
         triton.compiler.compile = _instead_of_compiling
 
 
-def _make_up_verdicts(layout, values):
+def _make_up_verdicts(rows, layout, values):
     """The card gives zeros. These verdicts reject every draft, and are the same on all ranks."""
-    for index, entry in enumerate(layout.plan.entries):
-        tokens, verdict = (values[part] for part in layout.slices(index))
-        position = entry.start + len(entry.tokens)
+    for index in range(rows.plan.num_entries):
+        entry, (tokens, verdict) = rows.plan.entry(index), (values[p] for p in layout.slices(index))
+        position = rows.start[index] + entry.num_tokens
         token = FIRST_TOKEN + position % TOKENS
-        tokens[:] = token = token + (entry.drafts[:1] == [token])
+        tokens[:] = token = token + (rows.tokens_of(index)[entry.num_tokens :][:1] == [token])
         verdict[:] = FIRST_TOKEN
-        verdict[:3] = 0, token if entry.num_logits else entry.next_prompt_token, position
+        verdict[:3] = 0, token if entry.samples else entry.next_prompt_token, position
 
 
 @triton.jit

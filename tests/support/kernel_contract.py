@@ -305,3 +305,20 @@ class KernelContract(EvidenceContract, RecurrentContract, SamplingContract):
             [0, 6, 2],
             *([accepted, token, 12 + accepted] for *_, accepted, token in cases),
         ]
+
+    def test_inputs_are_completed_from_results_that_may_be_wild(self, ops):
+        patches = [  # target, source, base, bound, table
+            (0, 0, 0, 99, -1),  # A token,
+            (1, 1, 0, 99, -1),  # one that is not finite,
+            (2, 2, 0, 99, -1),  # and one past the vocabulary.
+            (4, 3, 7, 3, -1),  # A position after two accepted drafts,
+            (5, 3, 7, 3, 1),  # its place in the cache, which is in another block,
+            (6, 2, 7, 3, 1),  # and its place after too many.
+            *((target, 0, target, 99, -1) for target in range(7, 300)),
+        ]
+        inputs, results, tables, patches = (
+            torch.tensor(each, dtype=torch.int32, device=ops.device)
+            for each in ([-5] * 300, [42, -1, 10**9, 2], [9, 8, 7, 6], patches)
+        )
+        ops.patch_inputs(inputs, patches.T.contiguous(), results, tables, 4)
+        assert inputs.tolist() == [42, 0, 99, -5, 9, 25, 26, *range(49, 342)]

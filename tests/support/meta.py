@@ -17,14 +17,15 @@ from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.loader import Loader
 from lockstep.model.loading.meta import MetaCheckpoint
 from lockstep.model.quantization.formats import HostWeight
+from lockstep.ranks.crosscheck.drills import Drills
 from lockstep.ranks.runner.model_runner import ModelRunner
 from lockstep.ranks.sampling.sampler import Sampler
+from lockstep.ranks.step import NO_MASKS
 from lockstep.scheduler.config import StateLayout
 from lockstep.scheduler.request import SamplingParams
-from lockstep.scheduler.step_plan import SlotSampling, StepPlan
 from tests.support.checkpoints import config_of
 from tests.support.fake_ranks import scheduler_config
-from tests.support.operands import entry
+from tests.support.operands import entry, rows_of
 
 META = torch.device("meta")
 OWN_DRAFTER = BuildOptions("auto")
@@ -150,16 +151,20 @@ def run_step(
     decoder.start_checks(12)
     states = states if decoder.footprint().recurrent_layers else None
     limits = scheduler_config(
-        block_size=16, state_layout=states, num_groups=groups, processed_logprobs=sampled
+        block_size=16,
+        max_batch_size=2,
+        state_layout=states,
+        num_groups=groups,
+        processed_logprobs=sampled,
     )
     runner = ModelRunner(group, decoder, limits)
     params = SamplingParams(0.7, 0.9, repetition_penalty=1.1, logprobs=2)
-    sampling = {"armed": False, "sampling": SlotSampling(params, [1])} if sampled else {}
+    sampling = {"armed": False, "params": params} if sampled else {}
     entries = [
         entry(4, [1], [0], 16, [2, 3], num_to_propose=2 if decoder.drafter else 0, **sampling),
-        entry(0, [1] * 9, [1], 16, slot=1, next_prompt_token=2, group=groups - 1),
+        entry(0, [1] * 9, [1], 16, slot=2 * groups - 1, next_prompt_token=2),
     ]
-    batch = runner.prepare_batch(plan := StepPlan(1, entries))
+    batch = runner.prepare_batch(rows := rows_of(entries, 2))
     verified = runner.verify(batch)
-    Sampler(decoder, runner.scheduler_config).sample(plan, batch, verified)
+    Sampler(decoder, limits, Drills([], decoder, 16)).sample(rows, batch, verified, NO_MASKS)
     return runner.propose(batch, verified), group

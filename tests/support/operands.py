@@ -5,7 +5,9 @@ A function that takes `rows` runs on that slice of a fixed batch of 250 rows.
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from lockstep.model.kernels.kv_cache import to_cache
@@ -21,9 +23,11 @@ from lockstep.model.layers.base import Pools
 from lockstep.model.quantization.formats import FP4, FP8, INT8, HostWeight, WeightFormat
 from lockstep.model.quantization.rounding import quantize
 from lockstep.ranks.runner.block_tables import BlockTables
-from lockstep.ranks.runner.inputs import prepare_inputs
-from lockstep.scheduler.cache.block_table import BlockTable, extend
-from lockstep.scheduler.step_plan import ScheduledSequence, StepPlan
+from lockstep.ranks.runner.inputs import GroupShape, Layout
+from lockstep.ranks.runner.slot_table import Rows
+from lockstep.scheduler.config import SchedulerConfig
+from lockstep.scheduler.request import SamplingParams
+from lockstep.scheduler.step_plan import ARMED, DECODING, SAMPLES, Entries, SlotStart, StepPlan
 from tests.support.weight_formats import random_weight
 
 
@@ -47,22 +51,55 @@ def host_weight(values, format_code=0, group=32):
 
 
 def entry(start, tokens, blocks, block_size, drafts=(), **changes):
-    """Return a `ScheduledSequence` that has its whole block table in `new_blocks`."""
-    table = BlockTable(block_size, list(blocks), start)
+    """Return one sequence of a hand-made step, with its whole block table."""
     fields = {
-        "request_id": "r", "admission": 1, "slot": 0, "starts_slot": True, "decoding": False,
-        "start": start, "tokens": list(tokens), "drafts": list(drafts), "next_prompt_token": None,
-        "new_blocks": list(blocks), "writes": extend(table, [*tokens, *drafts], 10**6, 256),
-        "armed": True, "num_to_propose": 0,
+        "slot": 0, "starts_slot": True, "decoding": False, "start": start, "tokens": list(tokens),
+        "drafts": list(drafts), "next_prompt_token": None, "blocks": list(blocks), "armed": True,
+        "num_to_propose": 0, "initial_state": 0, "snapshot_writes": [], "params": SamplingParams(),
+        "capacity": len(blocks) * block_size,
     }  # fmt: skip
-    return ScheduledSequence(**fields | changes)
+    return SimpleNamespace(**fields | changes)
+
+
+def rows_of(entries, slots_per_group, step=1):
+    """Return a step with these entries, as a slot table that knows all their tokens would."""
+
+    def packed(values):
+        return np.array(values, np.int32).tobytes()
+
+    columns = [
+        Entries(
+            e.slot, 1, e.start, e.capacity, len(e.tokens), len(e.drafts), e.num_to_propose,
+            SAMPLES if e.next_prompt_token is None else e.next_prompt_token,
+            DECODING * e.decoding + ARMED * e.armed,
+        )
+        for e in entries
+    ]  # fmt: skip
+    plan = StepPlan(
+        step,
+        packed(np.transpose(columns)),
+        slots_per_group,
+        new_blocks=packed([(e.slot, *each) for e in entries for each in enumerate(e.blocks)]),
+        starts={
+            e.slot: SlotStart("r", e.initial_state, e.params) for e in entries if e.starts_slot
+        },
+        snapshot_writes={e.slot: e.snapshot_writes for e in entries},
+    )
+    tokens = np.array([token for e in entries for token in e.tokens + e.drafts], np.int32)
+    no, zeros = np.zeros(len(entries), bool), np.zeros(len(entries), np.int32)
+    return Rows(
+        plan, np.full(len(entries), "r"), no, zeros - 1, zeros, plan.entries.start, tokens, no
+    )
 
 
 def batch_of(ops, entries, block_size=16, states=None, step=1):
-    """Return the batch for some entries, each of which must have a slot of its own."""
-    num_slots = max(entry.slot for entry in entries) + 1
-    tables = BlockTables(num_slots, max(len(entry.new_blocks) for entry in entries), ops.device)
-    return prepare_inputs(StepPlan(step, entries), tables, block_size, states).to_device()
+    """Return the batch for some entries. Those that share a slot must share its blocks."""
+    slots, length = max(e.slot for e in entries) + 1, max(e.capacity for e in entries)
+    config = SchedulerConfig(10**6, length, slots, 256, 256, block_size, 0, state_layout=states)
+    rows, tables = rows_of(entries, slots, step), BlockTables(config, 0, ops.device)
+    inputs = Layout(rows, GroupShape.of(rows.plan, 1), config, 0, tables).host_batch()
+    depths = max(len(e.drafts) for e in entries), max(e.num_to_propose for e in entries)
+    return inputs.view(inputs.flat.to(ops.device), *depths)
 
 
 def metadata_of(ops, count, masked=()):

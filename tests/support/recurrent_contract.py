@@ -111,7 +111,7 @@ class Scan:
         out = out.to("cpu", copy=True)
         if metadata.replay_rows is not None:
             module.drafted[: len(metadata.replay_rows)] = x[metadata.replay_rows]
-        if entries[-1].start + entries[-1].num_rows < LENGTH:
+        if entries[-1].start + len(entries[-1].tokens + entries[-1].drafts) < LENGTH:
             counts = batch.num_drafts.clamp(max=accepted)
             Decoder.commit(SimpleNamespace(mixers=[module]), batch, counts)
         return out

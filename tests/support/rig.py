@@ -6,8 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
+from msgspec.structs import replace
 
 from lockstep.frontend.text.tokenizer import Tokenizer
 from lockstep.model.families import FAMILIES
@@ -27,6 +30,7 @@ from lockstep.ranks.startup import devices
 from lockstep.ranks.startup.startup import Startup
 from lockstep.ranks.tokenizer_info import TokenizerInfo
 from lockstep.scheduler.request import Request, SamplingParams
+from lockstep.scheduler.step_plan import where
 from tests.support.checkpoints import VOCAB
 
 
@@ -98,6 +102,7 @@ class Rig:
             options.setdefault("threads", 1)
         usual = {"model": str(folder), "device": "cpu", "speculative": "off"}
         usual["adaptive_prefill"] = False  # Or else chunks would depend on how long steps take.
+        usual["async_scheduling"] = True
         options = Options(**usual | options, content_loop_watchdog=detect_loops)
         startup = Startup(options, rank_info, group)
         startup.read_config()
@@ -108,9 +113,11 @@ class Rig:
             self.engine = Engine.from_startup(startup, self.executor, tokenizer)
             self.scheduler = self.engine.scheduler
             # Adaptive drafts would otherwise depend on how long steps take.
-            self.scheduler.record_step_time = lambda seconds: None
+            self.scheduler.record_step_time = lambda step, seconds: None
         else:
             self.engine, self.scheduler = None, startup.make_scheduler()
+        self._last_logits = []
+        self._logits = {}  # Each request's, in the step in flight.
         self.poison(slice(None))
         self.use(self.executor.runner)
 
@@ -121,12 +128,13 @@ class Rig:
         def recorded(batch):
             verified = verify(batch)
             if len(batch.logits_indices):
-                self._logits = runner.decoder.lm_head.gather_logits(verified.local_logits).to(
+                self._last_logits = runner.decoder.lm_head.gather_logits(verified.local_logits).to(
                     "cpu", copy=True
                 )
             return verified
 
-        runner.verify, self.executor.runner = recorded, runner
+        runner.verify = recorded
+        self.executor.swap_runner(runner)
 
     def add(self, request):
         self.engine.add_request(request)
@@ -145,6 +153,7 @@ class Rig:
 
     def _dead_states(self):
         layout, live = self.scheduler.config.state_layout, set()
+        snapshots = self.scheduler.groups[0].prefix_cache.snapshots
         for sequence in self.scheduler.groups[0].running:
             live.add(sequence.initial_state if sequence.starts_slot else sequence.slot)
             boundaries = sequence.loop_detector._boundaries if sequence.loop_detector else ()
@@ -152,8 +161,7 @@ class Rig:
                 layout.first_in_ring(sequence.slot) + b.ring_index for b in boundaries if b.saved
             }
         live |= {
-            layout.first_snapshot + index
-            for index in self.scheduler.groups[0].prefix_cache.snapshots._hashes
+            layout.first_snapshot + n for n in range(snapshots.size) if n not in snapshots._empty
         }
         return list(set(range(layout.count)) - live - {layout.zero_state})
 
@@ -171,11 +179,16 @@ class Rig:
         self.engine.stop_workers()
         return answers
 
-    def step(self, answers):
-        """Add one step's outputs to `answers`, and return its plan and results."""
+    def step(self, answers, step=None):
+        """Add one step's outputs to `answers`, and return the plan that it has launched."""
         empty = set(self.scheduler.groups[0].block_pool._empty)
-        outputs, plan, results, _ = self.engine.step()
-        offsets = {entry.request_id: offset for entry, offset in plan.with_logits_offsets()}
+        outputs, plan, _ = self.engine.run(step := step or self.engine.schedule())
+        logits, firsts = self._logits, plan.first_logits
+        self._logits = {
+            step.sequences[index].request.id: self._last_logits[firsts[index] :]
+            for index in where(plan.entries.samples)
+        }
+        logits = self._logits if plan.columns and not plan.runs_ahead else logits
         for output in outputs:
             answer = answers[output.request_id]
             answer.tokens += output.tokens
@@ -185,14 +198,25 @@ class Rig:
             answer.routed_experts += [output.prompt_routed_experts]
             answer.routed_experts += output.routed_experts[: len(output.tokens)]
             if output.tokens:
-                first = offsets[output.request_id]
-                answer.logits += self._logits[first : first + len(output.tokens)]
+                answer.logits += logits[output.request_id][: len(output.tokens)]
             answer.finish_reason = output.finish_reason
             if kept := output.rewound_to:
                 answer.undone.append(answer.tokens[kept:])
                 del answer.tokens[kept:], answer.logits[kept:], answer.logprobs[kept:]
         self.poison(list(set(self.scheduler.groups[0].block_pool._empty) - empty))
-        return plan, results
+        return plan
+
+    def step_alone(self, answers):
+        """Run a step of one entry to its end, and return that entry's tokens and drafts."""
+        step, finish, seen = self.engine.schedule(), self.executor.finish, []
+        step.plan = plan = replace(step.plan, runs_ahead=False)
+        with patch.object(self.executor, "finish", lambda x: seen.append(finish(x)) or seen[0]):
+            self.step(answers, step)
+        drafts = seen[0].drafts[0, : plan.entry(0).num_to_propose].tolist()
+        return SimpleNamespace(tokens=seen[0].tokens(plan, 0), drafts=drafts)
+
+    def expert_load(self):
+        return self.engine.run(self.engine.schedule(gather_expert_load=True)).expert_load
 
     def bits(self, requests, together=True):
         return {name: answer.bits() for name, answer in self.run(requests, together).items()}
@@ -229,6 +253,7 @@ VARIATIONS = {
     "chunks of 32": {"max_prefill_tokens": 32},
     "blocks of 3": {"block_size": 3},
     "blocks of 40": {"block_size": 40},
+    "not ahead": {"async_scheduling": False, "drafts": 2},
     "three threads": {"threads": 3},
     "cache hits": {"enable_prefix_caching": True, "max_batch_size": 3, "block_size": 4},
     "preemption": {"kv_tokens": 140, "block_size": 4},

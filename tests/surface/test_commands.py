@@ -24,7 +24,7 @@ def one_of(choices, arity=VALUE):
 HELP = {"-h --help": SWITCH}
 # vLLM's flags that are accepted, and change nothing.
 IGNORED_SWITCHES = """
-    --aggregate-engine-logging --async-scheduling --cudagraph-metrics --disable-cascade-attn
+    --aggregate-engine-logging --cudagraph-metrics --disable-cascade-attn
     --disable-chunked-mm-input --disable-custom-all-reduce --disable-fastapi-docs
     --disable-frontend-multiprocessing --disable-hybrid-kv-cache-manager --disable-log-requests
     --disable-log-stats --disable-mm-preprocessor-cache --disable-nccl-for-dp-synchronization
@@ -158,6 +158,7 @@ ENGINE = HELP | {
     "--share-prefix-cache --no-share-prefix-cache": SWITCH,
     "--scheduling-policy": one_of("fair fcfs priority"),
     "--long-prefill-token-threshold": VALUE,
+    "--async-scheduling --no-async-scheduling": SWITCH,
     "--tokenizer-mode": one_of("auto hf slow deepseek_v32 deepseek_v4"),
 }
 SERVE = ENGINE | {
@@ -232,6 +233,7 @@ ARRIVALS = [
     ("serve", "--admin-key c", [(None, "c")]),
     ("serve", "--share-prefix-cache", [(False, True)]),
     ("serve", "--scheduling-policy fcfs", [("fair", "fcfs")]),
+    ("serve", "--async-scheduling", [(None, True)]),
     ("serve", "--long-prefill-token-threshold 64", [(0, 64)]),
     ("serve", "--tokenizer-mode deepseek_v4", [("auto", "deepseek_v4")]),
     ("serve", "--revision v2", [(None, "v2")]),

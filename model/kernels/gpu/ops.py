@@ -54,6 +54,9 @@ def _attention_sizes(heads: AttentionConfig, cache: KVCache) -> tuple[int, ...]:
     )
 
 
+PATCHES_PER_PROGRAM = 128
+
+
 class TritonKernels(Kernels):
     """The back end for GPUs. On a CPU it runs through Triton's interpreter, for tests."""
 
@@ -403,6 +406,14 @@ class TritonKernels(Kernels):
         arguments = out, keys, vocab_size, ranks, next_power_of_2(ranks)
         self.launch(verify.global_argmax, (num_rows,), *arguments, num_warps=1)
         return out
+
+    def patch_inputs(
+        self, inputs: Tensor, patches: Tensor, results: Tensor, tables: Tensor, block_size: int
+    ) -> None:
+        count = patches.shape[1]
+        grid = (ceil_div(count, PATCHES_PER_PROGRAM),)
+        arguments = inputs, patches, results, tables, count, block_size, PATCHES_PER_PROGRAM
+        self.launch(verify.patch_inputs, grid, *arguments)
 
     def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
         num_sequences = batch.num_drafts.shape[0]

@@ -109,11 +109,9 @@ class TorchKernels(Kernels):
         sinks: Tensor | None = None,
     ) -> Tensor:
         out = torch.zeros_like(q)
-        for sequence in metadata.sequences:
-            rows = slice(sequence.rows.start, sequence.rows.stop)
-            table_range = sequence.block_table
-            block_table = metadata.block_tables[table_range.start : table_range.stop]
-            length = len(sequence.block_table) * cache.block_size
+        for first, count, table, num_blocks in metadata.sequences.tolist():
+            rows, length = slice(first, first + count), num_blocks * cache.block_size
+            block_table = metadata.block_tables[table : table + num_blocks]
             age = metadata.last_visible[rows, None] - torch.arange(length, device=self.device)
             visible = (age >= 0) & (age < (heads.window or length))
             # Slots that were never written may hold anything, and 0 * NaN is NaN, so they are

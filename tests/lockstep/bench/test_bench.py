@@ -122,7 +122,7 @@ def test_beside_each_heavy_request_the_server_answers_others(granite, tmp_path):
         assert run.finish(280) == 0
     tables = json.loads((tmp_path / "a").read_text())["suites"]["isolation"]
     rows = [row for table in tables for row in table["rows"]]
-    assert len(rows) == 24
+    assert len(rows) == 28
     for row in rows:
         assert re.fullmatch(r"(\d+ of 200){2}", row["Short requests"] + row["/health"]), row
         assert "500" not in row["Their statuses"], row

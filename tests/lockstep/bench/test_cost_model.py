@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lockstep.bench.cost_model import CostModel, Device, Load
-from lockstep.bench.group_host_time import host_time
+from lockstep.bench.host_time import host_time
 from lockstep.bench.scale import DEEPSEEK_V3
 from lockstep.collectives.order import Kind
 from lockstep.scheduler.request import Request
@@ -18,10 +18,10 @@ ON_HOST = (Kind.BROADCAST, Kind.EXCHANGE)
 @pytest.mark.parametrize(("ranks", "groups"), [(2, 1), (3, 3), (4, 2)])
 def test_it_lists_the_collectives_of_a_real_step(glm, ranks, groups):
     cluster, tags = Cluster(glm, ranks, data_parallel_size=groups), []
-    cluster.rigs[1].executor.group.on_collective = tags.append
+    cluster.rigs[1].executor.group._on_collective = tags.append
     for rig in cluster.rigs:  # The rig's own record of the logits takes a collective.
         del rig.executor.runner.verify
-        rig._logits = []
+        rig._last_logits = [0] * 5
     cluster.run([Request(str(n), [n], 2) for n in range(5)])
     found = [(tag.kind, tag.size) for tag in tags if tag.step == 2 and tag.kind not in ON_HOST]
     assert found == CostModel(glm).collectives(Load(ranks, groups, streams=5, context=2))
@@ -37,9 +37,8 @@ def test_deepseek_takes_its_published_operations_and_bytes(tmp_path):
 
 def test_the_simulated_step_counts_what_all_ranks_would_exchange():
     small, large = (host_time(8, 4, sequences, num_layers=3) for sequences in (8, 40))
-    assert large.exchanged_bytes - small.exchanged_bytes == pytest.approx(
-        8 * 32 * (88 + 14), abs=32
-    )
+    assert large.exchanged_bytes - small.exchanged_bytes == pytest.approx(32 * 10, abs=32)
+    assert host_time(32, 32, 4096, num_layers=61).exchanged_bytes < 50_000
 
 
 @pytest.mark.slow
@@ -49,4 +48,4 @@ def test_the_suites_run(granite, tmp_path):
         assert run.finish(600) == 0
     tables = json.loads((tmp_path / "out").read_text())["suites"]
     assert [len(table["rows"]) for table in tables["groups"]] == [3, 6]
-    assert [len(table["rows"]) for table in tables["scale"]] == [2, 12, 9]
+    assert [len(table["rows"]) for table in tables["scale"]] == [2, 1, 12, 9]

@@ -23,7 +23,7 @@ def received(engines, requests, rng):
     running, got = {each.id: opened(each) for each in requests}, {each.id: [] for each in requests}
     while running:
         engine = (engines := [*engines[1:], engines[0]])[0]
-        engine.scheduler.abort_all()
+        engine.abort_all()
         for request in running.values():
             engine.add_request(request.to_send(engine.scheduler.config.max_seq_len))
         for _ in range(rng.randint(1, 12) if rng else 10**4):
@@ -78,13 +78,14 @@ def test_ranks_with_other_weights_fail_the_request_at_the_repeated_token(granite
     request = opened(Request("r", prompt(9), 20, sampling=SamplingParams(top_k=1)))
     first = Rig(granite).engine
     first.add_request(request.to_send(64))
-    for _ in range(5):
-        request.take(first.step().outputs[0])
+    for output in [output for _ in range(5) for output in first.step().outputs]:
+        request.take(output)
     other = checkpoints.retrained(granite, tmp_path / "other")
     checkpoints.edit(other, lambda tensors: tensors["model.norm.weight"].neg_())
     second = Rig(other).engine
     second.add_request(request.to_send(64))
-    assert request.take(second.step().outputs[0]).failure.code is ErrorCode.RESUME_MISMATCH
+    (output,) = [output for _ in range(2) for output in second.step().outputs]
+    assert request.take(output).failure.code is ErrorCode.RESUME_MISMATCH
 
 
 def test_a_request_that_resumes_fits_a_shorter_context(granite):

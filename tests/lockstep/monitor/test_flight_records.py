@@ -6,16 +6,17 @@ import re
 import shutil
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from lockstep.cli.explain import explain
 from lockstep.collectives.order import Kind, Phase, Tag
 from lockstep.config import MonitorConfig
 from lockstep.monitor import flight_records
+from lockstep.ranks.runner.slot_table import SlotTable
 from lockstep.ranks.tracing.flight_recorder import HEADER_BYTES, FlightRecorder
 from lockstep.scheduler.request import Request
 from lockstep.scheduler.step_plan import StepPlan
+from tests.support.fake_ranks import scheduler_config
 from tests.support.rig import Rig
 
 STORED = Path(__file__).with_name("flights-format-1")
@@ -40,11 +41,11 @@ def write_record(folder, steps, rank=0, mismatch=None, run="run", **options):
 
 
 def test_the_ring_gives_back_the_newest_steps_whole():
-    rng, recorder, sizes = random.Random(0), FlightRecorder(bytearray(HEADER_BYTES + 4000)), []
+    rng, recorder, sizes = random.Random(0), FlightRecorder(bytearray(HEADER_BYTES + 8000)), []
     for step in range(1500):
         sizes.append(200 if step % 100 == 50 else rng.randrange(9))
         recorder.collective(Tag(step, Phase.ANNOUNCE, Kind.BROADCAST, 0))
-        recorder.plan(msgspec.msgpack.encode(StepPlan(step)))
+        recorder.plan(SlotTable(scheduler_config()).begin(StepPlan(step)))
         for size in range(sizes[-1]):
             recorder.collective(Tag(step, Phase.VERIFY, Kind.SUM, size))
         kept = recorder.steps()

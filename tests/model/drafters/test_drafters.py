@@ -19,7 +19,7 @@ def drafting_steps(rig, monkeypatch, count):
     answers = {"r": Answer()}
     rig.add(Request("r", prompt(21), count))
     while not rig.scheduler.idle:
-        _, (result,) = rig.step(answers)
+        result = rig.step_alone(answers)
         if result.tokens and not rig.scheduler.idle:
             yield prompt(21) + answers["r"].tokens, result.drafts, seen
 
@@ -85,12 +85,7 @@ def test_a_drafter_that_was_paused_drafts_as_if_it_had_not(request, draft, monke
         rig = Rig(folder, speculative="auto", num_drafts=2, **options)
         depths = iter([0 if paused else 2] * 6 + [2])
 
-        def choose(running, depths=depths):
-            for sequence in running:
-                sequence.drafts_to_verify = 0
-            return next(depths)
-
-        rig.scheduler._draft_policy.choose = choose
+        rig.scheduler._planner.policy.choose = lambda *_, depths=depths: ({}, next(depths))
         steps = drafting_steps(rig, monkeypatch, 30)
         *_, (_, drafts, seen) = (next(steps) for _ in range(7))
         found.append((drafts, seen[-1].tolist()))

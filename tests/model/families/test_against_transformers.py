@@ -88,7 +88,7 @@ def test_mtp_draft_logits_agree_with_transformers(request, tiny_of, name, kernel
     answers, accepted = {"r": Answer()}, set()
     rig.add(Request("r", prompt(21), 60))
     while not rig.scheduler.idle:
-        _, (result,) = rig.step(answers)
+        result = rig.step_alone(answers)
         if not result.tokens:
             continue
         accepted.add(len(result.tokens) - 1)

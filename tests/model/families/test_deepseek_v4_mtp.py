@@ -69,7 +69,7 @@ def test_draft_logits_agree_across_the_wrap_of_the_window(v4, reference_mtp, mon
     answers, accepted = {"r": Answer()}, set()
     rig.add(Request("r", prompt(115), 40))
     while not rig.scheduler.idle:
-        _, (result,) = rig.step(answers)
+        result = rig.step_alone(answers)
         if not result.tokens:
             continue
         accepted.add(len(result.tokens) - 1)

@@ -61,7 +61,7 @@ def test_draft_logits_agree_with_the_oracle(folder, monkeypatch):
     rig.add(Request("r", prompt(21), 20))
     accepted = set()
     while not rig.scheduler.idle:
-        _, (result,) = rig.step(answers)
+        result = rig.step_alone(answers)
         accepted.add(len(result.tokens) - 1)
         tokens = torch.tensor([prompt(21) + answers["r"].tokens])
         hidden = model.model(tokens[:, :-1], use_cache=False).last_hidden_state

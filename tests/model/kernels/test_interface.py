@@ -30,6 +30,7 @@ OPTIONAL = {"buffer", "reserve", "run_recorded", "call", "row_copier"}
 # These are made of other operations.
 OPTIONAL |= {
     "checked_experts",
+    "patch_inputs",
     "settle",
     "settle_and_norm",
     "store_entries",

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lockstep.collectives.group import Group
-from lockstep.collectives.order import Disagreement
+from lockstep.collectives.order import Disagreement, Kind
 from lockstep.ranks.crosscheck.drills import Drills
 from lockstep.ranks.engine import Engine
 from lockstep.ranks.options import Drill
@@ -15,7 +15,7 @@ from lockstep.ranks.step import Executor
 from lockstep.ranks.tracing.flight_recorder import FlightRecorder
 from lockstep.scheduler.request import ErrorCode, Request
 from lockstep.scheduler.scheduler import Scheduler
-from tests.simulation.model import VOCAB, Model
+from tests.simulation.model import VOCAB, Drafter, Model
 from tests.simulation.network import InMemory, Network
 from tests.support.fake_ranks import scheduler_config
 
@@ -25,32 +25,34 @@ MISMATCH = ErrorCode.VERDICT_MISMATCH
 class Cluster:
     """Three ranks. The Nth request gets a wrong token on the Nth of `faulty_ranks`, unless None."""
 
-    def __init__(self, faulty_ranks):
-        config = scheduler_config(vocab_size=VOCAB)
+    def __init__(self, faulty_ranks, **changes):
+        config = scheduler_config(vocab_size=VOCAB, **changes)
         self._network, self._requests = Network(3, random.Random(0)), len(faulty_ranks)
-        self.executors = []
+        self.executors, self.tags, self.mismatches = [], [], []
         for rank in range(3):
-            group = Group(rank, 3, InMemory(self._network, rank))
-            model = Model(group, config, draft_fails=None)
+            group = Group(rank, 3, InMemory(self._network, rank), self.tags.append)
+            model = Model(group, config, draft_fails=lambda: False)
             mine = [Drill("token", rank, n) for n, at in enumerate(faulty_ranks, 1) if at == rank]
             drills = Drills(mine, model, config.block_size)
-            self.executors.append(Executor(group, FlightRecorder()))
+            self.executors.append(Executor(group, FlightRecorder(), self.mismatches.append))
             self.executors[-1].attach(ModelRunner(group, model, config), drills)
         self.engine = Engine(self.executors[0], Scheduler(config))
         self.endings = []
 
     @torch.inference_mode()
-    def run(self):
+    def run(self, tokens=3):
         """Serve the requests one after another, and return how each ended."""
+        self._tokens = tokens
         self._network.run([self._lead, *(each.run_worker for each in self.executors[1:])])
         return self.endings
 
     def _lead(self):
         for number in range(self._requests):
-            self.engine.add_request(Request(str(number), [number] * 6, 3))
+            self.engine.add_request(Request(str(number), [number] * 6, self._tokens))
+            outputs = []
             while self.engine.has_unfinished_requests:
-                (output,) = self.engine.step().outputs
-            self.endings.append(output.finish_reason or output.failure.code)
+                outputs += self.engine.step().outputs
+            self.endings.append(outputs[-1].finish_reason or outputs[-1].failure.code)
             self.engine.check_health()
         self.engine.stop_workers()
 
@@ -79,11 +81,8 @@ def test_a_fault_that_comes_and_goes_stops_the_server_unless_it_is_rare(monkeypa
 
 
 def test_every_rank_reports_the_step_of_a_mismatch():
-    cluster, reported = Cluster([None, 1]), []
-    for executor in cluster.executors:
-        executor.cross_check.on_mismatch = reported.append
-    cluster.run()
-    assert reported == [5] * 3  # Three steps for the first request, and the second's prefill.
+    (cluster := Cluster([None, 1])).run()
+    assert cluster.mismatches == [5] * 3  # After three steps for the first request, and a prefill.
 
 
 @pytest.mark.parametrize("row", range(6))
@@ -102,8 +101,29 @@ def test_a_drift_in_any_prompt_row_is_seen_though_no_token_changes(row):
 
 
 def test_collectives_are_tagged_with_their_step():
-    cluster, steps = Cluster([None]), []
-    cluster.executors[1].group.on_collective = lambda tag: steps.append(tag.step)
-    cluster.run()
-    assert {2, 3} <= set(steps)
-    assert steps == sorted(steps)
+    (cluster := Cluster([None], runs_ahead=True)).run()
+    assert [*dict.fromkeys((tag.step, tag.phase.name) for tag in cluster.tags)][2:6] == [
+        (2, "ANNOUNCE"), (2, "VERIFY"), (1, "VERDICT"), (3, "ANNOUNCE"),
+    ]  # fmt: skip
+
+
+def test_a_failed_sequences_next_step_is_no_second_mismatch():
+    (cluster := Cluster([2], runs_ahead=True)).run()
+    assert (cluster.endings, cluster.mismatches) == ([MISMATCH], [2] * 3)
+    assert cluster.engine.scheduler.stats().steps == 3
+
+
+@pytest.mark.parametrize(("faulty_rank", "exchanges"), [(None, 3), (1, 3)])
+def test_whole_results_travel_only_after_a_fault(faulty_rank, exchanges):
+    """There are three sound steps, or a sound one and one that takes two exchanges."""
+    (cluster := Cluster([faulty_rank])).run()
+    assert sum(tag.kind is Kind.EXCHANGE for tag in cluster.tags) == 3 * exchanges
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_drafts_that_one_rank_gets_wrong_are_dropped_and_nothing_fails(runs_ahead):
+    cluster = Cluster([None], runs_ahead=runs_ahead, max_proposed=1)
+    model = cluster.executors[1].runner.decoder
+    model.drafter = Drafter(lambda *inputs: [each ^ 1 for each in model._draft(*inputs)])
+    assert cluster.run(tokens=12) == ["length"]
+    assert cluster.engine.scheduler.stats().accepted_tokens == 0

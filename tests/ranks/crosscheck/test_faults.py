@@ -34,7 +34,7 @@ def blame_of(answer):
     return answer.failure.message.partition(". ")[0]
 
 
-def explained(cluster, folder, capsys, steps=1):
+def explained(cluster, folder, capsys, steps=2):
     for rank, rig in enumerate(cluster.rigs):
         header = flight_records.FlightRecord(1, "run", rank, len(cluster.rigs), "", None, "")
         last = rig.executor._recorder.steps()[-steps:]
@@ -49,9 +49,10 @@ def run_drills(folder, tmp_path, capsys, prepare=lambda cluster: None, **options
     drills = tuple(Drill(kind, rank, 2 * n + 1) for n, (kind, rank, _) in enumerate(cases))
     cluster, sound = Cluster(folder, drill=drills, **options), Rig(folder, **options)
     prepare(cluster)
-    drills = cluster.rigs[0].executor._drills
+    drills = cluster.rigs[0].executor.loaded.drills
     layer = [each is drills._layer for each in cluster.decoder(0).stack.layers].index(True)
-    for kind, rank, request in cases:
+    for kind, rank, short in cases:
+        request = replace(short, max_tokens=11)  # A step ahead, a drill fires in every other step.
         expected, answer = sound.run([request])["r"].tokens, cluster.run([request])["r"]
         assert blame_of(answer) == f"Rank {rank} went wrong in {DRILLS[kind].format(layer)}"
         assert answer.tokens == expected[: len(answer.tokens)]

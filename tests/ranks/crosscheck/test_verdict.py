@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
 from lockstep.ranks.crosscheck.verdict import accept_drafts
+from tests.support.operands import entry, rows_of
 
 
 @pytest.mark.parametrize(
@@ -14,4 +16,6 @@ from lockstep.ranks.crosscheck.verdict import accept_drafts
     ],
 )
 def test_drafts_are_accepted_up_to_the_first_wrong_one(drafts, sampled_tokens, expected):
-    assert accept_drafts(drafts, sampled_tokens) == expected
+    rows = rows_of([entry(0, [5], [0], 16, next_prompt_token=6), entry(0, [5], [1], 16, drafts)], 2)
+    found = accept_drafts(rows, np.array(sampled_tokens))
+    assert np.transpose(found).tolist() == [[0, 6], list(expected)]

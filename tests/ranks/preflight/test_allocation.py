@@ -135,7 +135,7 @@ def test_start_up_says_why_there_are_no_snapshots(qwen):
 def test_the_samplers_tables_and_the_evidence_are_within_their_parts(tiny):
     rig = Rig(tiny)
     parts, decoder = runtime_parts(rig.plan.sizes, 0), rig.executor.runner.decoder
-    slots = rig.executor.sampler.slots
+    slots = rig.executor.loaded.sampler.slots
     assert parts["sampler"] == slots.counts.nbytes + slots.biases.nbytes
     weights = [
         decoder.lm_head.weight,
@@ -150,14 +150,14 @@ def test_the_samplers_tables_and_the_evidence_are_within_their_parts(tiny):
 @pytest.mark.parametrize("family", ["glm4_moe", "qwen3_next", "nemotron_h"])
 def test_in_attention_groups_each_part_takes_what_the_plan_says(tiny_of, tmp_path, family, ranks):
     folder, options = tiny_of(family), {"speculative": "lookup", "max_prefill_tokens": 37}
-    load = Rig(folder, **options).engine.expert_load()[0]
+    load = Rig(folder, **options).expert_load()
     (profile := tmp_path / "profile").write_text(json.dumps({"format": 1, "rows": load}))
     options |= {"expert_profile": str(profile), "num_redundant_experts": 3}
     cluster = Cluster(folder, ranks, data_parallel_size=2, **options)
     cluster.run(workload(2))  # A buffer that the plan lacks, or has too short, would raise.
     for rank, rig in enumerate(cluster.rigs):
         breakdown, parts = rig.plan.breakdown(rank), runtime_parts(rig.plan.sizes, rank)
-        decoder, slots = cluster.decoder(rank), rig.executor.sampler.slots
+        decoder, slots = cluster.decoder(rank), rig.executor.loaded.sampler.slots
         buffers = decoder.stack.ops._scratch.buffers.values()
         assert breakdown.arena + breakdown.gdn_scratch == sum(each.nbytes for each in buffers)
         assert parts["sampler"] == slots.counts.nbytes + slots.biases.nbytes

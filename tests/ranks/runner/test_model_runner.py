@@ -19,7 +19,7 @@ from tests.support.meta import META, LaunchRecorder, run_step, with_dflash
 
 def result_size(layers):
     """Evidence for the layers and two sequences, three tokens, and two verdicts with two drafts."""
-    return (layers + 1) * len(LayerField) + 2 * len(RowField) + 3 + 2 * 5
+    return 2 * ((layers + 1) * len(LayerField) + 2 * len(RowField)) + 3 + 2 * 5
 
 
 @pytest.mark.parametrize("back_end", [TorchKernels, LaunchRecorder])

@@ -148,9 +148,9 @@ def test_costly_sequences_give_up_slots_and_steps_to_a_short_request(rig, monkey
         rig.add(asking(str(n), LETTERS, 8, n))
     step_until(rig, answers, lambda: len(answers["3"].tokens) > 2)
     rig.add(Request("short", prompt(5), 18))
-    plans = [rig.step(answers)[0] for _ in range(18)]
+    plans = [rig.step(answers) for _ in range(19)][:18]
     assert answers["short"].finish_reason == "length"
-    costly_rows = sum(len(plan.entries) - 1 for plan in plans)
+    costly_rows = sum(plan.num_entries - 1 for plan in plans)
     assert 1 <= costly_rows <= 1 + 18 * grammar_pacer.SHARED_STEP_SECONDS / 0.03
     step_until(rig, answers, lambda: rig.scheduler.idle)
     assert all(answer.finish_reason for answer in answers.values())

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from lockstep.ranks.sampling.grammar import Grammar
-from lockstep.scheduler import sequence_planner
+from lockstep.scheduler import entry_planner
 from lockstep.scheduler.reasoning import ReasoningParams, ReasoningStage
 from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.checkpoints import oracle
@@ -76,24 +76,27 @@ def test_any_mix_of_parameters_gives_the_same_with_drafts(glm, mixed, options):
 
 
 def test_an_armed_sequence_gets_the_tokens_that_the_sampler_would_give(glm, mixed, monkeypatch):
-    monkeypatch.setattr(sequence_planner, "is_armed", lambda *facts: False)
+    monkeypatch.setattr(entry_planner, "is_armed", lambda *facts: False)
     rig = Rig(glm)
     assert summary(rig.run(mixed[0])) == mixed[1]
     assert rig.scheduler.stats().device_verdicts == 0
 
 
-def test_a_sequence_is_armed_again_after_min_tokens_and_thinking(glm):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_sequence_is_armed_again_after_min_tokens_and_thinking(glm, ahead):
+    """A step ahead, the scheduler learns of that one token later."""
+
     def paths(sampling):
-        rig = Rig(glm)
+        rig = Rig(glm, async_scheduling=ahead)
         rig.run([Request("r", prompt(5), 12, sampling=sampling)])
         return rig.scheduler.stats().host_verdicts, rig.scheduler.stats().device_verdicts
 
-    assert paths(SamplingParams(min_tokens=4)) == (4, 8)
+    assert paths(SamplingParams(min_tokens=4)) == (4 + ahead, 8 - ahead)
     start_token = plain_tokens(glm, prompt(5), 1)[0]
     # Three tokens of reasoning, its forced end token, and the answer's first token.
     assert paths(
         SamplingParams(reasoning=ReasoningParams(start_token, 300, min_tokens=3, max_tokens=3))
-    ) == (5, 7)
+    ) == (5 + ahead, 7 - ahead)
 
 
 @torch.no_grad()
@@ -140,7 +143,7 @@ def test_a_grammar_that_fails_only_on_a_rejected_draft_goes_on(glm, monkeypatch)
 
     monkeypatch.setattr(Grammar, "push", failing_on_b)
     rig = Rig(glm, speculative="lookup", num_drafts=2)
-    rig.scheduler._new_proposer = lambda: lambda tokens: [b]
+    rig.scheduler._new_proposer = lambda: lambda tokens, pending: [b]
     answer = rig.run([Request("r", [5], 9, frozenset({0}), sampling)])["r"]
     assert (answer.failure, answer.tokens) == (None, [a] * 5 + [0])
     assert rig.scheduler.stats().draft_tokens > 3

@@ -1,5 +1,7 @@
 """What a rank tells its monitor in each stage of start-up."""
 
+from types import SimpleNamespace
+
 from lockstep.model.kernels.reference.ops import TorchKernels
 from lockstep.ranks.options import Options
 from lockstep.ranks.runner.cuda_graphs import CudaGraphRunner
@@ -21,7 +23,7 @@ def test_each_stage_is_reported_and_capturing_counts_as_progress(glm, monkeypatc
 
     def step(self, plan):
         note()
-        return plan, []
+        return SimpleNamespace(failures={})
 
     monkeypatch.setattr("lockstep.ranks.startup.startup.upgrade_transports", note)
     monkeypatch.setattr(TorchKernels, "capturable", True)

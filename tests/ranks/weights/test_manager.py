@@ -29,9 +29,11 @@ class Updatable(Cluster):
     def __init__(self, folder, staging, ranks=2, **options):
         super().__init__(folder, ranks, **options)
 
+        self._commands = {}
+
         def manage(rank):
             rig = self.rigs[rank]
-            WeightManager(rig.startup, rig.executor, str(staging))
+            self._commands[rank] = WeightManager(rig.startup, rig.executor, str(staging))
 
         self.on_all_ranks(manage)
 
@@ -40,13 +42,13 @@ class Updatable(Cluster):
 
         def run(rank):
             rig = self.rigs[rank]
-            had = rig.executor.has_model and weakref.ref(rig.executor.runner)
+            had = rig.executor.loaded and weakref.ref(rig.executor.runner)
             if rank:
-                rig.executor.run_worker()
+                rig.executor.run_worker(self._commands[rank])
             else:
-                results.append(self.engine.run_command(command))
+                results.append(self.engine.run_command(command, self._commands[0]))
                 self.engine.stop_workers()
-            if rig.executor.has_model and not (had and had()):
+            if rig.executor.loaded and not (had and had()):
                 rig.use(rig.executor.runner)
 
         self.on_all_ranks(run)
@@ -152,7 +154,7 @@ def test_weights_that_change_while_they_load_leave_no_model(granite, tmp_path, m
         patch.setattr(ModelBuilder, "load", overwrite_before_rank_1)
         result = cluster.load(new)
     assert "changed" in result.error
-    assert not any(rig.executor.has_model for rig in cluster.rigs)
+    assert not any(rig.executor.loaded for rig in cluster.rigs)
     assert cluster.command(LoadWeights(cluster.rigs[0].startup.weights)).has_weights
     assert cluster.bits(REQUESTS) == fresh(granite)
 

@@ -6,8 +6,7 @@ import pytest
 
 from lockstep.scheduler.request import Request
 from lockstep.scheduler.scheduler import Scheduler
-from lockstep.scheduler.step_plan import SequenceResult
-from tests.support.fake_ranks import scheduler_config
+from tests.support.fake_ranks import entries_of, results_of, scheduler_config
 
 TOKENS = 1500
 
@@ -33,26 +32,25 @@ def speed(
     def guess(count):
         return [int(rng.random() > acceptance) for _ in range(count)]  # The true token is always 0.
 
-    lookup = None if pass_cost else lambda: lambda tokens: guess(max_drafts)
+    lookup = None if pass_cost else lambda: lambda tokens, pending: guess(max_drafts)
     scheduler = Scheduler(scheduler_config(**settings, adaptive_drafts=adaptive), lookup)
     for stream in range(streams):
         scheduler.add_request(Request(str(stream), [1], TOKENS))
     spent, machine = 0.0, 1.0
     while not scheduler.idle:
-        plan = scheduler.schedule()
-        depth = max(entry.num_to_propose for entry in plan.entries)
-        rows = sum(entry.num_rows for entry in plan.entries) / len(plan.entries)
+        entries = entries_of(step := scheduler.schedule())
+        depth = max(entry.num_to_propose for entry in entries)
+        rows = sum(entry.num_rows for entry in entries) / len(entries)
         cost = rows**growth + pass_cost * (min(depth, 1) if block_drafter else depth)
-        spent += cost * len(plan.entries)
+        spent += cost * len(entries)
         machine = rng.choice([0.5, 1, 2]) if rng.random() < 0.02 else machine
         scheduler.record_step_time(
-            step_seconds * cost * machine * rng.uniform(0.9, 1.1) * (1 + 5 * (rng.random() < 0.01))
+            step,
+            step_seconds * cost * machine * rng.uniform(0.9, 1.1) * (1 + 5 * (rng.random() < 0.01)),
         )
-        accepted = ([*entry.drafts, 1].index(1) for entry in plan.entries)
-        pairs = zip(accepted, plan.entries, strict=True)
-        scheduler.update(
-            plan, [SequenceResult([0] * (n + 1), guess(e.num_to_propose)) for n, e in pairs]
-        )
+        drafts = (e.sequence.drafts[: e.num_drafts] for e in entries)
+        tokens = [[0] * ([*each, 1].index(1) + 1) for each in drafts]
+        scheduler.update(step, results_of(step, tokens, [guess(e.num_to_propose) for e in entries]))
     return streams * TOKENS / spent
 
 

@@ -78,3 +78,25 @@ def accept_drafts(
         tl.load(sampled_tokens + first + num_accepted, first >= 0, prompt_token),
     )
     tl.store(position + sequence, tl.load(positions + row) + 1 + num_accepted)
+
+
+@triton.jit(do_not_specialize=["count"])
+def patch_inputs(
+    inputs: tl.tensor,
+    patches: tl.tensor,
+    results: tl.tensor,
+    block_tables: tl.tensor,
+    count: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    PATCHES: tl.constexpr,
+) -> None:
+    """Grid: (patches / PATCHES,). The rows of `patches` are those of `Patch`."""
+    at = tl.program_id(0) * PATCHES + tl.arange(0, PATCHES)
+    is_real = at < count
+    result = tl.load(results + tl.load(patches + count + at, is_real, 0), is_real, 0)
+    bound = tl.load(patches + 3 * count + at, is_real, 0)
+    value = tl.load(patches + 2 * count + at, is_real, 0) + tl.minimum(tl.maximum(result, 0), bound)
+    table = tl.load(patches + 4 * count + at, is_real, -1)
+    block = tl.load(block_tables + table + value // BLOCK_SIZE, table >= 0, 0)
+    value = tl.where(table >= 0, block * BLOCK_SIZE + value % BLOCK_SIZE, value)
+    tl.store(inputs + tl.load(patches + at, is_real, 0), value, is_real)
