@@ -153,11 +153,9 @@ class Scheduler:
         self._queue.begin_step(self._step)
         has_drafter = bool(config.max_proposed or self._new_proposer)
         planner.plan_decoding(resting, undrafted, has_drafter, self._make_room)
-        decoding_rows = (
-            (builder.next.num_rows * builder.is_due).reshape(len(self.groups), -1).sum(1)
-        )
+        decoding_rows = builder.next.num_rows * builder.is_due
+        by_group = decoding_rows.reshape(len(self.groups), -1).sum(1).tolist()
         paced_rows = self._pacer.max_rows() if self._pacer else config.prefill_budget
-        by_group = decoding_rows.tolist()
         for group, rows in zip(self.groups, by_group, strict=True):
             group.begin_step(rows, paced_rows, is_paced=any(by_group))
         displaced: list[Sequence] = []

@@ -130,9 +130,7 @@ class Layout:
         tables.update(plan)
         self._own = plan.entries_of(group) if config.num_groups > 1 else range(plan.num_entries)
         self._own_entries = slice(self._own.start, self._own.stop)
-        self._own_rows = slice(
-            *(plan.first_rows.item(at) for at in (self._own.start, self._own.stop))
-        )
+        self._own_rows = slice(*map(plan.first_rows.item, (self._own.start, self._own.stop)))
         # For each row: its entry, its place in that entry, and its position.
         self._entry = np.arange(plan.num_entries).repeat(plan.entries.num_rows)
         self._depth = np.arange(len(self._entry)) - plan.first_rows[self._entry]
@@ -172,10 +170,8 @@ class Layout:
         blocks = self._tables.on_host.take(tables + positions // size, mode="clip")
         tile_rows = (self._depth[own] % QUERY_TILE_ROWS == 0).nonzero()[0]
         tiles = np.empty((len(tile_rows), 2), np.int32)
-        tiles[:, 0] = tile_rows
-        tiles[:, 1] = np.minimum(
-            (firsts + entries.num_rows)[ids[tile_rows]] - tile_rows, QUERY_TILE_ROWS
-        )
+        rows_left = (firsts + entries.num_rows)[ids[tile_rows]] - tile_rows
+        tiles[:, 0], tiles[:, 1] = tile_rows, np.minimum(rows_left, QUERY_TILE_ROWS)
         is_fixed = shape.replay_rows is not None
         fields = {
             "tokens": Field(self._tokens[own], shape.rows),
@@ -229,7 +225,10 @@ class Layout:
     def _patches(
         self, fields: dict[str, Field], spans: dict[str, tuple[int, int]], in_flight: InFlight
     ) -> np.ndarray:
-        """List the values that only the device knows yet: tokens, drafts, and what they move."""
+        """List the values that only the device knows yet: tokens, drafts, and what they move.
+
+        An entry's first row takes the verdict's next token, and its other rows the drafts.
+        """
         rows, plan, depth, own = self._rows, self._plan, self._depth, self._own_rows
         verdicts = in_flight.first + rows.source * in_flight.width
         verdict, slack = verdicts[self._entry], rows.slack[self._entry]
@@ -255,9 +254,8 @@ class Layout:
             add(ALL + "positions", at, moves, *moved)
         for name in recurrent_inputs.POSITION_FIELDS if self._config.state_layout else ():
             slacks, at = rows.slack[self._own_entries], 4 * np.arange(len(self._own)) + 3
-            add(
-                name, at, slacks > 0, verdicts[self._own_entries], fields[name].values[3::4], slacks
-            )
+            positions = fields[name].values[3::4]
+            add(name, at, slacks > 0, verdicts[self._own_entries], positions, slacks)
         return np.concatenate(parts, 1).ravel() if parts else np.zeros(0)
 
 

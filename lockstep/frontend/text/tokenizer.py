@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from lockstep.frontend.text.control_tokens import MARK, ControlTokens, is_contro
 from lockstep.frontend.text.long_text import encode_in_pieces
 from lockstep.frontend.text.tokenizer_files import TOKENIZER_FILE, read_tokenizer_files
 
+CACHED_TEXTS = 1 << 15  # A few megabytes, and nearly all of any text's tokens.
 REPLACEMENT_CHARACTER = "\ufffd"
 SENTENCE_END = re.compile(r"""[\n.!?\u3002\uff01\uff1f]["')\]*\u201d\u2019]*\s*\Z""")
 # How a SentencePiece vocabulary writes a space, and a byte that is not a character of its own.
@@ -65,7 +66,7 @@ class Tokenizer:
         # A decoder may treat the start of a text specially, so a later part follows this word.
         self._word = self._encode_piece("a")
         self._word_length = len(self.decode(self._word))
-        self.whole_text = cache(self._whole_text)
+        self.whole_text = lru_cache(CACHED_TEXTS)(self._whole_text)
 
     @property
     def size(self) -> int:
