@@ -15,7 +15,7 @@ from lockstep.scheduler.rules import armed_drafts, is_armed, may_start_reasoning
 from lockstep.scheduler.sequence import Sequence
 from lockstep.scheduler.slots import Slots
 from lockstep.scheduler.speculation.policy import DraftPolicy
-from lockstep.scheduler.step_plan import ARMED, SAMPLES, SCORES_PROMPT, SlotStart
+from lockstep.scheduler.step_plan import ARMED, SAMPLES, SCORES_PROMPT, SlotStart, where
 
 # A larger batch takes turns at prompt lookup. Its drafts would seldom pay, and cost host time.
 MAX_LOOKUPS = 256
@@ -47,7 +47,7 @@ class EntryPlanner:
         for sequence in resting:
             is_due[sequence.slot] = False
         due = is_due.nonzero()[0]
-        for slot in (is_due & slots.arming_may_change).nonzero()[0].tolist():
+        for slot in where(is_due & slots.arming_may_change):
             self._arm(slots.sequences[slot])
         counts = self._choose_drafts(due, undrafted) if has_drafter else {}
         self._builder.add_decoding(due, slots.armed[due], self.num_to_propose)

@@ -156,8 +156,9 @@ class Scheduler:
         decoding_rows = builder.next.num_rows * builder.is_due
         by_group = decoding_rows.reshape(len(self.groups), -1).sum(1).tolist()
         paced_rows = self._pacer.max_rows() if self._pacer else config.prefill_budget
+        is_paced = any(by_group)
         for group, rows in zip(self.groups, by_group, strict=True):
-            group.begin_step(rows, paced_rows, is_paced=any(by_group))
+            group.begin_step(rows, paced_rows, is_paced=is_paced)
         displaced: list[Sequence] = []
         while self._start_next(displaced):
             pass
