@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import statistics
 import time
 import urllib.error
 import urllib.request
@@ -85,7 +86,13 @@ class Stream:
 
     sent: float
     tokens: list[int]
-    arrivals: list[float]  # One for each token. The tokens of one step share a time.
+    # One for each token. A chunk's share a time: those of a step, or of several if the server's
+    # front end had fallen behind.
+    arrivals: list[float]
+
+    @property
+    def chunk_times(self) -> list[float]:
+        return sorted(set(self.arrivals))
 
 
 class WorkloadRates(NamedTuple):
@@ -121,7 +128,7 @@ class Client:
     def decode_one(self, prompts: list[list[int]]) -> float:
         """Time the decoding of one stream."""
         prompt = self._uncached(prompts)[0][:SHORT_PROMPT_TOKENS]
-        return decode_rate([self._complete(prompt, SINGLE_STREAM_TOKENS + 1)])
+        return self._concurrent_rate([prompt], SINGLE_STREAM_TOKENS + 1, GREEDY)
 
     def decode_many(self, prompts: list[list[int]]) -> float:
         """Time the decoding of all the prompts at once."""
@@ -144,12 +151,11 @@ class Client:
 
     def step_rate(self, prompt: list[int]) -> float:
         """Return one stream's steps a second, however many tokens each step yields."""
-        times = sorted(set(self._complete(prompt, STREAM_TOKENS).arrivals))
-        return (len(times) - 1) / (times[-1] - times[0])
+        return 1 / statistics.fmean(chunk_gaps([self._complete(prompt, STREAM_TOKENS)]))
 
     def token_times(self, tokens: int) -> list[float]:
-        """Return when each token of one stream arrives."""
-        return self._complete([1], tokens).arrivals
+        """Return when each chunk of one stream arrives."""
+        return self._complete([1], tokens).chunk_times
 
     def long_context(self, prompts: list[list[int]]) -> tuple[float, float]:
         """Return the rate of prefill for a long prompt, and the rate of decoding after it."""
@@ -195,7 +201,7 @@ class Client:
             nonlocal quiet_steps
             quiet_steps = 0 if arrived and not arrived[-1].done() else quiet_steps + 1
             ending = len(stream.tokens) > BUSY_STREAM_TOKENS - CLOSING_TOKENS
-            if quiet_steps >= QUIET_STEPS and not ending:
+            if not arrived if ending else quiet_steps >= QUIET_STEPS:
                 arrived.append(pool.submit(self._first_token, prompts))
                 quiet_steps = 0
 
@@ -354,6 +360,14 @@ def joined_prompts(texts: list[list[int]], length: int) -> list[list[int]]:
     """
     rotations = (itertools.chain(*texts[n:], *texts[:n]) for n in range(len(texts)))
     return [list(itertools.islice(itertools.cycle(each), 1, length + 1)) for each in rotations]
+
+
+def chunk_gaps(streams: list[Stream]) -> list[float]:
+    """Return the times between each stream's chunks."""
+    gaps = [b - a for stream in streams for a, b in itertools.pairwise(stream.chunk_times)]
+    if not gaps:
+        raise BenchError("each answer came in one chunk: use a larger model")
+    return gaps
 
 
 def decode_rate(streams: list[Stream]) -> float:

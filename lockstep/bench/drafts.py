@@ -42,7 +42,7 @@ def drafts_suite(bench: BenchContext) -> list[Table]:
                     raise BenchError(f"--speculative {method} changed an answer")
                 seconds[kind, method][run] += took[method]
                 tokens[kind, method] += len(stream.tokens) - 1
-                steps[kind, method] += len(set(stream.arrivals)) - 1
+                steps[kind, method] += len(stream.chunk_times) - 1
     rows: list[Row] = [
         {
             "Prompts": kind,

@@ -2,12 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from lockstep.bench.client import BUSY_STREAMS, PREFILL_TOKENS, BenchError, Client, Stream
+from lockstep.bench.client import (
+    BUSY_STREAMS,
+    PREFILL_TOKENS,
+    BenchError,
+    Client,
+    Stream,
+    chunk_gaps,
+)
 from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import BASELINE_FLAGS
@@ -38,7 +44,7 @@ def _closed_loop_table(bench: BenchContext, client: Client) -> Table:
         streams = client.closed_loop(bench.prompts(client), clients, requests)
         elapsed = max(each.arrivals[-1] for each in streams) - min(each.sent for each in streams)
         first_tokens = [stream.arrivals[0] - stream.sent for stream in streams]
-        gaps = [b - a for stream in streams for a, b in pairwise(stream.arrivals)]
+        gaps = chunk_gaps(streams)
         row: Row = {"Clients": clients, "Requests": len(streams)}
         row["Tokens/s"] = sum(len(stream.tokens) for stream in streams) / elapsed
         for name, seconds in zip(LATENCIES, (first_tokens, gaps), strict=True):
@@ -72,9 +78,7 @@ def _arriving_prompts_table(bench: BenchContext, clients: dict[str, Client]) -> 
 
 def smoothness(streams: list[Stream], arrived: list[Stream]) -> dict[str, float]:
     """Return the times between the streams' tokens, and the rate that the arriving prompts got."""
-    if not arrived:
-        raise BenchError("the streams ended before a prompt was sent: use --speculative off")
-    gaps = [b - a for stream in streams for a, b in pairwise(stream.arrivals)]
+    gaps = chunk_gaps(streams)
     median, tail = map(float, np.percentile(gaps, PERCENTILES))
     waited = sum(prompt.arrivals[0] - prompt.sent for prompt in arrived)
     return {

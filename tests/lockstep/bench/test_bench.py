@@ -84,8 +84,10 @@ def test_a_stall_shows_in_the_tail_and_a_prompt_is_timed_to_its_first_token():
     stream = Stream(0, [], list(itertools.accumulate([0.25] * 48 + [2.0] * 3)))
     prompts = [Stream(1, [], [2.0]), Stream(4, [], [7.0])]
     assert list(smoothness([stream], prompts).values()) == [250, 2000, 8, 256]
-    with pytest.raises(BenchError, match="before a prompt was sent"):
-        smoothness([stream], [])
+    in_chunks = Stream(0, [], sorted(stream.arrivals * 3))
+    assert smoothness([in_chunks], prompts) == smoothness([stream], prompts)
+    with pytest.raises(BenchError, match="in one chunk"):
+        smoothness([Stream(0, [], [1.0, 1.0])], prompts)
 
 
 def test_a_scrape_is_charged_with_the_longest_gap_that_it_touches():
