@@ -202,23 +202,25 @@ class Scheduler:
         """Apply a step's results. There is an output for each request that got tokens or failed."""
         update = self._updater.apply(step, results, self._stats)
         for index, failure in results.failures.items():
-            self._stats.count_failure(failure)
-            sequence: Sequence = step.sequences[index]
-            if self._sequences.get(sequence.request.id) is sequence:
-                self._fail(sequence, failure, update)
+            self._fail(step, index, failure, update)
         for sequence, position, saved_state in update.rewinds:
             self._rewind(sequence, position, saved_state)
         for sequence in update.ended:
             self.abort_request(sequence.request.id)
         return update
 
-    def _fail(self, sequence: Sequence, failure: Failure, update: Update) -> None:
+    def _fail(self, step: Step, index: int, failure: Failure, update: Update) -> None:
+        self._stats.count_failure(failure)
+        sequence, cache = step.sequences[index], self.groups[step.plan.groups[index]].prefix_cache
         # A request that left no token to sample says nothing against its blocks.
-        is_own_fault = failure.code in (ErrorCode.INVALID_GRAMMAR, ErrorCode.INVALID_PROMPT)
-        if sequence.slot != NO_SLOT and not is_own_fault:
-            self.groups[sequence.group].prefix_cache.invalidate(sequence)
-        update.ended.append(sequence)
-        update.outputs.others.append(RequestOutput(sequence.request.id, failure=failure))
+        if failure.code not in (ErrorCode.INVALID_GRAMMAR, ErrorCode.INVALID_PROMPT):
+            if self.slots.is_live(step)[index]:
+                cache.invalidate(sequence)
+            else:  # It has given up the blocks that the step read, and they may be cached.
+                cache.reset()
+        if self._sequences.get(sequence.request.id) is sequence:
+            update.ended.append(sequence)
+            update.outputs.others.append(RequestOutput(sequence.request.id, failure=failure))
 
     def _make_room(self, index: int) -> None:
         (group := self.groups[index]).has_run_out = True

@@ -174,6 +174,22 @@ def test_a_failed_sequences_blocks_leave_the_prefix_cache():
     assert ranks.scheduler.stats().mismatches == 1
 
 
+@pytest.mark.parametrize("fate", ["preempted", "aborted"])
+def test_so_do_those_of_one_that_lost_its_slot_while_the_failing_step_was_in_flight(fate):
+    ranks = FakeRanks(scheduler := Scheduler(scheduler_config(runs_ahead=True)))
+    ranks.add(Request("bad", [1, 2, 3] * 4, 9))
+    ranks.step()
+    ranks.step(failing={"bad"})
+    if fate == "aborted":
+        scheduler.abort_request("bad")
+    else:
+        scheduler.hold(scheduler.sequence("bad"))
+    ranks.finish()
+    ranks.add(Request("next", [1, 2, 3] * 4, 1))
+    ranks.drain()
+    assert ranks.outputs["next"][0].cached_tokens == 0
+
+
 def run_until_preempted(ranks):
     while not ranks.scheduler.stats().preemptions:
         plan = ranks.step()
