@@ -17,10 +17,10 @@ from lockstep.ranks.options import Options
 from lockstep.ranks.routed_experts import RoutedExperts
 from lockstep.ranks.sampling.grammar import GrammarCompiler
 from lockstep.ranks.sampling.grammar_cache import GrammarCache
-from lockstep.ranks.sampling.grammar_pacer import GrammarPacer, unusable_grammar
+from lockstep.ranks.sampling.grammar_tracker import GrammarTracker, unusable_grammar
 from lockstep.ranks.sampling.masks import MadeMasks, MaskMaker
 from lockstep.ranks.startup.startup import Startup
-from lockstep.ranks.step import Commands, Executor, Proposed
+from lockstep.ranks.step import Begun, Commands, Executor, Proposed
 from lockstep.ranks.tokenizer_info import TokenizerInfo
 from lockstep.scheduler.commands import Command, CommandResult
 from lockstep.scheduler.request import (
@@ -33,7 +33,7 @@ from lockstep.scheduler.request import (
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.sequence import Sequence
 from lockstep.scheduler.slots import Step
-from lockstep.scheduler.step_plan import StepPlan
+from lockstep.scheduler.step_plan import StepPlan, StepResults
 
 
 class StepOutput(NamedTuple):
@@ -42,10 +42,11 @@ class StepOutput(NamedTuple):
     expert_load: list[list[int]] | None  # If the plan asked for it.
 
 
-class _InFlight(NamedTuple):
+class _Pending(NamedTuple):
+    """What rank 0 keeps of a step until its results come."""
+
     step: Step
     masks: MadeMasks
-    proposed: Proposed
     launched_at: float
 
 
@@ -61,10 +62,11 @@ class Engine:
         self.executor = executor
         self.scheduler = scheduler
         self.routed_experts = routed_model and RoutedExperts(executor, scheduler, routed_model)
-        self._pacer = GrammarPacer(scheduler, grammars) if grammars else None
-        self._mask_maker = MaskMaker(scheduler, self._pacer)
+        self._grammars = GrammarTracker(scheduler, grammars) if grammars else None
+        self._mask_maker = MaskMaker(scheduler, self._grammars)
         self._refusals: list[RequestOutput] = []
-        self._in_flight: _InFlight | None = None
+        self._in_flight: Proposed | None = None
+        self._pending: _Pending | None = None
         self._finished_at = 0.0
         executor.timer.reset()  # Start-up does not count.
 
@@ -105,14 +107,14 @@ class Engine:
             failure = validate_length(request, config.max_seq_len)
         else:
             failure = validate_request(request, config.vocab_size, config.max_seq_len)
-        if source is not None and self._pacer is None:
+        if source is not None and self._grammars is None:
             failure = unusable_grammar("the engine was started without a tokenizer")
         if failure:
             self._refusals.append(RequestOutput(request.id, failure=failure))
             return
         sequence = self.scheduler.add_request(request)
-        if source is not None and self._pacer:
-            self._pacer.add(sequence, source)
+        if source is not None and self._grammars:
+            self._grammars.add(sequence, source)
 
     def abort_request(self, request_id: str, answered: bool = False) -> None:
         """Drop a request. `answered` means that it met a stop string, and so ended well."""
@@ -130,29 +132,21 @@ class Engine:
 
     def schedule(self, gather_expert_load: bool = False) -> Step:
         self.executor.timer.enter("schedule")
-        if not self._pacer:
-            return self.scheduler.schedule(gather_expert_load=gather_expert_load)
-        for request_id, failure in self._pacer.unusable().items():
+        for request_id, failure in (self._grammars.before_step() if self._grammars else {}).items():
             self.abort_request(request_id)
             self._refusals.append(RequestOutput(request_id, failure=failure))
-        return self.scheduler.schedule(*self._pacer.before_step(), gather_expert_load)
+        return self.scheduler.schedule(gather_expert_load)
 
     def run(self, step: Step) -> StepOutput:
-        """Run a step on all ranks. The others follow this order in `Executor.run_worker`."""
-        executor, began = self.executor, time.monotonic()
-        plan = executor.announce(step.plan)
-        load = executor.runner.gather_expert_load() if plan.gather_expert_load else None
-        before = self._in_flight.proposed if self._in_flight else None
-        launched = executor.launch(plan, before) if plan.columns else None
-        outputs = self._finish()
-        if launched:
-            masks = self._mask_maker.make_masks(step)
-            self._in_flight = _InFlight(step, masks, executor.propose(launched, masks.masks), began)
-            if not plan.runs_ahead:
-                outputs = self._finish()
+        """Run a step on all ranks. Its masks are made while the device runs its forward pass."""
+        began, (begun, outputs) = time.monotonic(), self._begin(step.plan)
+        if begun.launched:
+            self._pending = _Pending(step, masks := self._mask_maker.make_masks(step), began)
+            self._in_flight, results = self.executor.end(begun, masks.masks)
+            outputs = self._apply(results) if results else outputs
         # Refusals go first, so that one refused choice of a request stops the others' tokens too.
         outputs.others[:0], self._refusals = self._refusals, []
-        return StepOutput(outputs, plan, load)
+        return StepOutput(outputs, step.plan, begun.expert_load)
 
     def check_health(self) -> None:
         """Raise `Disagreement` if a rank keeps failing the cross-check.
@@ -164,7 +158,7 @@ class Engine:
     def run_command(self, command: Command, commands: Commands) -> CommandResult:
         """Run a command on all ranks. No request may be open."""
         assert self.scheduler.idle
-        plan = self._announce_alone(self.scheduler.command_plan(command))
+        self._begin(plan := self.scheduler.command_plan(command))
         result = commands.run(command, plan.step)
         if result.source or not result.has_weights:  # The caches have gone with the weights.
             self.scheduler.reset_prefix_cache()
@@ -172,25 +166,22 @@ class Engine:
 
     def stop_workers(self) -> None:
         """Make `Executor.run_worker` return on the other ranks."""
-        self._announce_alone(StepPlan(0, shutdown=True))
+        self._begin(StepPlan(0, shutdown=True))
 
-    def _announce_alone(self, plan: StepPlan) -> StepPlan:
-        self.executor.announce(plan)
-        self._finish()
-        return plan
+    def _begin(self, plan: StepPlan) -> tuple[Begun, Outputs]:
+        before, self._in_flight = self._in_flight, None
+        begun = self.executor.begin(plan, before)
+        return begun, self._apply(begun.results) if begun.results else Outputs()
 
-    def _finish(self) -> Outputs:
-        """End the step in flight, if there is one, and apply its results."""
-        if self._in_flight is None:
-            return Outputs()
-        (step, masks, proposed, launched_at), self._in_flight = self._in_flight, None
-        results = self.executor.finish(proposed)
+    def _apply(self, results: StepResults) -> Outputs:
+        assert self._pending
+        (step, masks, launched_at), self._pending = self._pending, None
         self.executor.timer.enter("schedule")
         began, self._finished_at = max(launched_at, self._finished_at), time.monotonic()
         self.scheduler.record_step_time(step, self._finished_at - began)
         self._mask_maker.apply_failures(step, masks, results)
-        if self.routed_experts and proposed.routed is not None:
-            self.routed_experts.add_to(step, proposed.routed, results)
+        if self.routed_experts and results.routed is not None:
+            self.routed_experts.add_to(step, results.routed, results)
         outputs, ended, rewinds = self.scheduler.update(step, results)
         for sequence in ended:
             self._forget(sequence)
@@ -202,5 +193,5 @@ class Engine:
 
     def _forget(self, sequence: Sequence) -> None:
         self._mask_maker.remove(sequence)
-        if self._pacer:
-            self._pacer.remove(sequence)
+        if self._grammars:
+            self._grammars.remove(sequence)

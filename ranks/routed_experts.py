@@ -7,7 +7,6 @@ too. Dispatch brings it the rows of every attention group, so they need no colle
 from functools import cached_property
 
 import numpy as np
-from torch import Tensor
 
 from lockstep.model.layers.moe import MoE
 from lockstep.model.loading.dry_run import ModelSizes
@@ -45,11 +44,11 @@ class RoutedExperts:
         *_, num_layers, top_k = self._by_block.shape
         return num_layers, top_k, self._by_block.dtype.name
 
-    def add_to(self, step: Step, places: Tensor, results: StepResults) -> None:
-        """Keep a step's experts, and add them to its results. `places` is [layers, rows, top_k]."""
+    def add_to(self, step: Step, places: np.ndarray, results: StepResults) -> None:
+        """Keep a step's experts, and add them to its results."""
         plan, config = step.plan, self._scheduler.config
         # Masked rows have -1, and a faulty rank's can have anything. Neither reaches a client.
-        pairs = zip(self._expert_at, places.numpy(), strict=True)
+        pairs = zip(self._expert_at, places, strict=True)
         rows = np.stack([table.take(own, mode="clip") for table, own in pairs], 1)
         first_rows = plan.padded(plan.first_rows, len(rows) // config.num_groups)
         for index in where(self._scheduler.slots.is_live(step)):

@@ -75,8 +75,20 @@ class Proposed:
     collectives: list[Tag]
 
 
+class Begun(NamedTuple):
+    plan: StepPlan
+    launched: Launched | None  # None if the plan has no entries.
+    results: StepResults | None  # Those of the step before.
+    expert_load: list[list[int]] | None
+
+
+class Ended(NamedTuple):
+    in_flight: Proposed | None
+    results: StepResults | None
+
+
 class Executor:
-    """Runs plans on one rank, in lockstep with the executors of all other ranks."""
+    """Runs plans on one rank. For each, all ranks call `begin`, and then `end`."""
 
     def __init__(
         self,
@@ -93,24 +105,27 @@ class Executor:
         self._plan_decoder = msgspec.msgpack.Decoder(StepPlan)
         self._next_step = 0
 
+    def begin(self, plan: StepPlan | None, before: Proposed | None = None) -> Begun:
+        """Announce a step and launch it, and then finish the step `before`, which is in flight."""
+        plan = self.announce(plan)
+        load = self.runner.gather_expert_load() if plan.gather_expert_load else None
+        launched = self.launch(plan, before) if plan.columns else None
+        return Begun(plan, launched, self.finish(before) if before else None, load)
+
+    def end(self, step: Begun, masks: StepMasks = NO_MASKS) -> Ended:
+        """Sample and propose, and finish the step unless it is to stay in flight."""
+        proposed = self.propose(step.launched, masks) if step.launched else None
+        if proposed is None or step.plan.runs_ahead:
+            return Ended(proposed, None)
+        return Ended(None, self.finish(proposed))
+
     def run_worker(self, commands: Commands | None = None) -> None:
-        """On a rank other than 0: follow rank 0's `Engine.run`, until a plan says to shut down."""
-        before: Proposed | None = None
-        while True:
-            plan = self.announce(None)
-            if plan.gather_expert_load:
-                self.runner.gather_expert_load()
-            launched = self.launch(plan, before) if plan.columns else None
-            if before:
-                self.finish(before)
-            before = self.propose(launched) if launched else None
-            if before and not plan.runs_ahead:
-                self.finish(before)
-                before = None
-            if plan.command and commands:
-                commands.run(plan.command, plan.step)
-            elif plan.shutdown:
-                return
+        """On a rank other than 0: follow rank 0's plans, until one says to shut down."""
+        in_flight = None
+        while not (step := self.begin(None, in_flight)).plan.shutdown:
+            in_flight = self.end(step).in_flight
+            if step.plan.command and commands:
+                commands.run(step.plan.command, step.plan.step)
 
     def announce(self, plan: StepPlan | None) -> StepPlan:
         """Return the plan that rank 0 passes, on all ranks."""
@@ -175,6 +190,7 @@ class Executor:
         sampler.slots.commit(plan, results)
         drills.end_step(rows, results)
         add_logprobs(results, step.scores)
+        results.routed = None if step.routed is None else step.routed.numpy()
         return results
 
     def step(self, plan: StepPlan | None) -> StepResults:

@@ -96,9 +96,9 @@ class EntryPlanner:
         if not self._config.max_proposed and len(due) > MAX_LOOKUPS:
             self._lookups += MAX_LOOKUPS
             drafted = np.roll(due, -self._lookups)[:MAX_LOOKUPS]
-        offers, left_out = {}, set(undrafted)
+        offers = {}
         for sequence in slots.sequences[drafted].tolist():
-            if sequence not in left_out and (count := self._offer(sequence)):
+            if sequence not in undrafted and (count := self._offer(sequence)):
                 offers[sequence] = count
         if self.policy is None:
             self.num_to_propose = self._config.max_proposed

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import count, islice
 from operator import attrgetter
 
+import numpy as np
+
 from lockstep.scheduler.accounts import Account
 from lockstep.scheduler.config import SchedulerConfig
 from lockstep.scheduler.sequence import NO_SLOT, Sequence
@@ -16,6 +18,10 @@ TURN_SHARE = 4
 MAX_CANDIDATES = 16
 # This often, the oldest sequence that waits behind a better priority is given that priority.
 AGING_STEPS = 256
+# The host's time that all costly sequences may add to a step on average: beside others, and alone.
+SHARED_STEP_SECONDS, OWN_STEP_SECONDS = 0.01, 0.1
+SECONDS_PER_TOKEN = 0.001  # On an account.
+COSTLY_FLOW = ""  # All costly sequences of a key are one flow, and no other has this name.
 
 _arrival = attrgetter("arrival")
 Urgency = tuple[int, bool, float, int]
@@ -26,11 +32,17 @@ class FairQueue:
 
     A sequence that is held counts as waiting, but others pass it until it is released. Unless the
     policy is `fair`, all sequences of a priority have one account, and so go by their arrival.
+
+    A sequence is *costly* if its tokens take rank 0's host so long that the whole step waits.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.num_waiting = 0
         self.preempted_tokens = 0
+        # The seconds that each costly sequence's next token should take, in the order of turns.
+        self.costly: dict[Sequence, float] = {}
+        self._credit = 0.0  # The time that they may take. It is negative after too much.
+        self._may_start_costly = False
         self._is_fair = config.scheduling_policy == "fair"
         self._turn_length = max(config.total_slots // TURN_SHARE, 1)
         self._priorities: dict[int, Account] = {}
@@ -53,7 +65,8 @@ class FairQueue:
         if self._is_fair:
             key = root.child(request.tenancy.key, request.tenancy.weight, 1, number)
             key.settle(self._step)
-            self._flows[sequence] = key.child(request.flow, 1, self._turn_length, number)
+            flow = COSTLY_FLOW if sequence in self.costly else request.flow
+            self._flows[sequence] = key.child(flow, 1, self._turn_length, number)
         else:
             self._flows[sequence] = root.child("", 1, 1, number).child("", 1, 1, number)
         self._join(sequence, members=1)
@@ -65,6 +78,7 @@ class FairQueue:
         else:
             self._count(sequence, members=-1, running=-1)
         del self._flows[sequence]
+        self.costly.pop(sequence, None)
         if not self._priorities[sequence.priority].members:
             del self._priorities[sequence.priority]
 
@@ -72,6 +86,7 @@ class FairQueue:
         for account in self._flows[sequence].path():
             account.settle(self._step)
             account.take_turn()
+        self._may_start_costly &= sequence not in self.costly
         self._leave(sequence, running=1)
 
     def requeue(self, sequence: Sequence) -> None:
@@ -85,12 +100,39 @@ class FairQueue:
             self._count(sequence, ready=-1)
 
     def release(self, sequence: Sequence) -> None:
-        self._held.remove(sequence)
-        self._file(sequence)
-        self._count(sequence, ready=1)
+        if sequence in self._held:
+            self._held.remove(sequence)
+            self._file(sequence)
+            self._count(sequence, ready=1)
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
         self._count(sequence, tokens=tokens)
+
+    def charge_time(self, sequence: Sequence, seconds: float) -> None:
+        """Charge the time that the host has spent on a costly sequence."""
+        self._credit -= seconds
+        self.charge(sequence, int(seconds / SECONDS_PER_TOKEN))
+
+    def set_cost(self, sequence: Sequence, seconds: float | None) -> None:
+        """Say what a costly sequence's next token should take, or with None that it is not one."""
+        if (seconds is not None) != (sequence in self.costly):
+            self._refile(sequence, sequence.priority, seconds)
+        elif seconds is not None:
+            self.costly[sequence] = seconds
+
+    def take_turns(self, is_decoding: np.ndarray) -> list[Sequence]:
+        """Give the step's time to costly sequences that decode. Returns those that must rest."""
+        has_others = len(self._flows) > len(self.costly.keys() | self._held)
+        allowance = SHARED_STEP_SECONDS if has_others else OWN_STEP_SECONDS
+        seconds_left = self._credit = min(self._credit + allowance, allowance)
+        self._may_start_costly, resting = seconds_left > 0, []
+        for sequence in [s for s in self.costly if s.slot != NO_SLOT and is_decoding[s.slot]]:
+            if seconds_left > 0:
+                self.costly[sequence] = seconds = self.costly.pop(sequence)
+                seconds_left -= seconds
+            else:
+                resting.append(sequence)
+        return resting
 
     def begin_step(self, step: int) -> None:
         """Bring the accounts up to date. `step` counts the steps that have had any rows."""
@@ -104,7 +146,8 @@ class FairQueue:
     def candidates(self) -> list[Sequence]:
         """List the sequences that may start now, first to last."""
         most = MAX_CANDIDATES if self._is_fair else 1
-        return list(islice(self._firsts(), most)) if self._ready else []
+        firsts = islice(self._firsts(), most) if self._ready else ()
+        return [each for each in firsts if self._may_start_costly or each not in self.costly]
 
     def urgency(self, sequence: Sequence, rows_left: int) -> Urgency:
         """Return what a prompt's rows are served by, lowest first.
@@ -162,10 +205,21 @@ class FairQueue:
 
         best = min(self._priorities, default=0)
         if (sequence := oldest_passed()) and sequence is self._oldest_passed:
-            self.remove(sequence)
-            sequence.priority = best
-            self.add(sequence)
+            self._refile(sequence, best, self.costly.get(sequence))
         self._oldest_passed = oldest_passed()
+
+    def _refile(self, sequence: Sequence, priority: int, cost: float | None) -> None:
+        """Move a sequence to other accounts. It goes on waiting, being held, or running."""
+        is_held = sequence in self._held
+        self.remove(sequence)
+        sequence.priority = priority
+        if cost is not None:
+            self.costly[sequence] = cost
+        self.add(sequence)
+        if sequence.slot != NO_SLOT:
+            self._leave(sequence, running=1)
+        elif is_held:
+            self.hold(sequence)
 
     def _join(self, sequence: Sequence, members: int = 0, running: int = 0) -> None:
         self.num_waiting += 1

@@ -8,7 +8,7 @@ ended, failed, been preempted or been rewound is void, and its results are throw
 can be given out at once, since a rank's device runs its steps in order.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from itertools import count
 
 import msgspec
@@ -42,8 +42,8 @@ class Scheduler:
         """Giving `sentence_end_tokens`, which end a line or a sentence, turns loop detection on."""
         self.config = config
         self.slots = Slots(config)
-        self._queue = FairQueue(config)
-        self.groups = [GroupScheduler(n, config, self._queue) for n in range(config.num_groups)]
+        self.queue = FairQueue(config)
+        self.groups = [GroupScheduler(n, config, self.queue) for n in range(config.num_groups)]
         self._planner = EntryPlanner(
             config, self.slots, [each.prefix_cache for each in self.groups]
         )
@@ -66,17 +66,13 @@ class Scheduler:
         return not self._sequences
 
     @property
-    def num_sequences(self) -> int:
-        return len(self._sequences)
-
-    @property
     def has_work(self) -> bool:
         """Whether any sequence runs, or is free to."""
-        return bool(self._num_running or self._queue.has_ready)
+        return bool(self._num_running or self.queue.has_ready)
 
     @property
     def _num_running(self) -> int:
-        return len(self._sequences) - self._queue.num_waiting
+        return len(self._sequences) - self.queue.num_waiting
 
     def stats(self) -> SchedulerStats:
         groups = [group.stats() for group in self.groups]
@@ -84,8 +80,8 @@ class Scheduler:
             self._stats,
             steps=self._step,
             running=self._num_running,
-            waiting=self._queue.num_waiting,
-            preempted_tokens=self._queue.preempted_tokens,
+            waiting=self.queue.num_waiting,
+            preempted_tokens=self.queue.preempted_tokens,
             kv_usage=sum(group.kv_usage for group in groups) / len(groups),
             groups=groups,
         )
@@ -103,13 +99,13 @@ class Scheduler:
         self._sequences[request.id] = sequence = self._new_sequence(request)
         if request.resumed:
             sequence.replay(request.resumed)
-        self._queue.add(sequence)
+        self.queue.add(sequence)
         return sequence
 
     def abort_request(self, request_id: str) -> Sequence | None:
         """Drop a request, free what it holds, and return it. An id that is not known is ignored."""
         if sequence := self._sequences.pop(request_id, None):
-            self._queue.remove(sequence)
+            self.queue.remove(sequence)
             if sequence.slot != NO_SLOT:
                 self._free_slot(sequence)
         return sequence
@@ -126,33 +122,23 @@ class Scheduler:
         self._step += 1
         return StepPlan(self._step, command=command)
 
+    def preempt(self, sequence: Sequence) -> None:
+        self._stats.preemptions += 1
+        self._requeue(sequence)
+
     def hold(self, sequence: Sequence) -> None:
-        """Keep a sequence in the queue until `release`. One that runs is preempted."""
+        """Keep a sequence in the queue until that releases it. One that runs is preempted."""
         if sequence.slot != NO_SLOT:
-            self._preempt(sequence)
-        self._queue.hold(sequence)
+            self.preempt(sequence)
+        self.queue.hold(sequence)
 
-    def release(self, sequence: Sequence) -> None:
-        self._queue.release(sequence)
-
-    def charge(self, sequence: Sequence, tokens: int) -> None:
-        """Put work on a sequence's account that is worth so many tokens."""
-        self._queue.charge(sequence, tokens)
-
-    def is_decoding(self, sequence: Sequence) -> bool:
-        return sequence.slot != NO_SLOT and bool(self.slots.decoding[sequence.slot])
-
-    def schedule(
-        self,
-        resting: Collection[Sequence] = (),
-        undrafted: Collection[Sequence] = (),
-        gather_expert_load: bool = False,
-    ) -> Step:
-        """Plan the next step. Sequences that are `resting` sit it out, and keep their slots."""
+    def schedule(self, gather_expert_load: bool = False) -> Step:
+        """Plan the next step."""
         config, slots, planner, builder = self.config, self.slots, self._planner, self.slots.builder
-        self._queue.begin_step(self._step)
+        self.queue.begin_step(self._step)
         has_drafter = bool(config.max_proposed or self._new_proposer)
-        planner.plan_decoding(resting, undrafted, has_drafter, self._make_room)
+        resting = self.queue.take_turns(slots.decoding) if self.queue.costly else ()
+        planner.plan_decoding(resting, self.queue.costly, has_drafter, self._make_room)
         decoding_rows = builder.next.num_rows * builder.is_due
         by_group = decoding_rows.reshape(len(self.groups), -1).sum(1).tolist()
         paced_rows = self._pacer.max_rows() if self._pacer else config.prefill_budget
@@ -163,7 +149,7 @@ class Scheduler:
         while self._start_next(displaced):
             pass
         for sequence in displaced:
-            self._queue.release(sequence)
+            self.queue.release(sequence)
         prompt_rows, snapshots, self._pending_hashes = 0, {}, set()
         for group in self.groups:
             chunks = group.end_step()
@@ -211,7 +197,8 @@ class Scheduler:
 
     def _fail(self, step: Step, index: int, failure: Failure, update: Update) -> None:
         self._stats.count_failure(failure)
-        sequence, cache = step.sequences[index], self.groups[step.plan.groups[index]].prefix_cache
+        sequence: Sequence = step.sequences[index]
+        cache = self.groups[step.plan.groups[index]].prefix_cache
         # A request that left no token to sample says nothing against its blocks.
         if failure.code not in (ErrorCode.INVALID_GRAMMAR, ErrorCode.INVALID_PROMPT):
             if self.slots.is_live(step)[index]:
@@ -224,7 +211,7 @@ class Scheduler:
 
     def _make_room(self, index: int) -> None:
         (group := self.groups[index]).has_run_out = True
-        self._preempt(max(group.running, key=self._queue.unimportance))
+        self.preempt(max(group.running, key=self.queue.unimportance))
 
     def _new_sequence(self, request: Request) -> Sequence:
         config, detector = self.config, None
@@ -246,40 +233,40 @@ class Scheduler:
 
     def _start_next(self, displaced: list[Sequence]) -> bool:
         """Start one waiting sequence, for which others may be displaced. Returns whether it did."""
-        for sequence in self._queue.candidates():
+        for sequence in self.queue.candidates():
             pending, cache = self._pending_hashes, self.groups[0].prefix_cache
             if pending and not pending.isdisjoint(cache.hashes(sequence)):
                 continue
             found = route(sequence, self.groups)
             while found in (Lack.SLOT, Lack.BLOCKS) and (victim := self._victim_for(sequence)):
-                self._preempt(victim)
-                self._queue.hold(victim)  # Its part of this step has been planned, and is void.
+                self.preempt(victim)
+                self.queue.hold(victim)  # Its part of this step has been planned, and is void.
                 displaced.append(victim)
                 found = route(sequence, self.groups)
             if isinstance(found, GroupScheduler):
                 self._admit(sequence, found)
                 return True
             # Smaller ones could keep the blocks from a flow for ever.
-            if found is Lack.BLOCKS and not self._queue.is_served(sequence):
+            if found is Lack.BLOCKS and not self.queue.is_served(sequence):
                 break
         return False
 
     def _victim_for(self, sequence: Sequence) -> Sequence | None:
-        if not (debtor := self._queue.debtor(sequence)):
+        if not (debtor := self.queue.debtor(sequence)):
             return None
         victims = (
             each
             for group in self.groups
             if not group.has_run_out and group.has_rows_for(sequence)
             for each in group.running
-            if self._queue.is_charged_to(each, debtor)
+            if self.queue.is_charged_to(each, debtor)
         )
-        return max(victims, key=self._queue.unimportance, default=None)
+        return max(victims, key=self.queue.unimportance, default=None)
 
     def _admit(self, sequence: Sequence, group: GroupScheduler) -> None:
         """Start a waiting sequence in the group that has given it blocks."""
         prompts = group.order_with(sequence)
-        self._queue.start(sequence)
+        self.queue.start(sequence)
         if not sequence.admission:
             self._admissions += 1
             sequence.admission = self._admissions
@@ -315,12 +302,8 @@ class Scheduler:
         self.slots.free(sequence.slot)
         self.groups[sequence.group].free_slot(sequence)
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self._stats.preemptions += 1
-        self._requeue(sequence)
-
     def _requeue(self, sequence: Sequence) -> None:
         self._free_slot(sequence)
-        self._queue.requeue(sequence)
+        self.queue.requeue(sequence)
         if sequence.loop_detector:
             sequence.loop_detector.forget_saved_states()

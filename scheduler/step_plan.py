@@ -180,6 +180,7 @@ class StepResults:
     sampled: np.ndarray  # For each row that has logits.
     failures: dict[int, Failure] = field(default_factory=dict)
     extras: dict[int, Extras] = field(default_factory=lambda: defaultdict(Extras))
+    routed: np.ndarray | None = None  # [layers, rows, top_k]: experts' places, if they are kept.
 
     def tokens(self, plan: StepPlan, index: int) -> list[int]:
         """Return the tokens that the step has given an entry."""

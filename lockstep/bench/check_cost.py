@@ -102,10 +102,8 @@ def _measure(load: Load, model: str, threads: int, runs: int) -> dict[str, list[
     if checked.group.rank:
         turns, stopped = cycle(executors), 0
         while stopped < len(executors):
-            plan = (executor := next(turns)).announce(None)
-            if plan.columns:
-                executor.finish(executor.propose(executor.launch(plan)))
-            stopped += plan.shutdown
+            (executor := next(turns)).end(step := executor.begin(None))
+            stopped += step.plan.shutdown
         return {}
     engines = [Engine.from_startup(startup, executor) for executor in executors]
     tokenizer = Tokenizer.from_file(str(hub.fetch_config_files(model) / "tokenizer.json"))

@@ -8,12 +8,13 @@ import numpy as np
 
 from lockstep.ranks.sampling.constraints import Constraints
 from lockstep.ranks.sampling.grammar import MAX_MASK_SECONDS, GrammarError, PutOff
-from lockstep.ranks.sampling.grammar_pacer import FREE_SECONDS_PER_MASK
 from lockstep.ranks.sampling.mask_thread import MaskClock
 from lockstep.ranks.sampling.token_limits import NoTokenLeft
 from lockstep.scheduler.request import ErrorCode, Failure
 from lockstep.scheduler.sequence import Sequence
 
+# What a mask may take for free. A JSON schema's usually takes a tenth of it or less.
+FREE_SECONDS_PER_MASK = 0.001
 # Once a step's masks have taken this much more than their free time, the rest are put off.
 MAX_STEP_SECONDS = 0.2
 

@@ -8,7 +8,7 @@ import msgspec
 
 from lockstep.ranks.sampling.constraints import Constraints
 from lockstep.ranks.sampling.grammar import MASK_TOO_COSTLY, MAX_MASK_SECONDS, PutOff
-from lockstep.ranks.sampling.grammar_pacer import GrammarPacer
+from lockstep.ranks.sampling.grammar_tracker import GrammarTracker
 from lockstep.ranks.sampling.mask_jobs import MaskJob, Outcome, StepBudget, cannot_go_on
 from lockstep.ranks.sampling.mask_thread import MaskThread
 from lockstep.ranks.sampling.token_limits import TokenLimits
@@ -33,9 +33,9 @@ class MadeMasks(NamedTuple):
 class MaskMaker:
     """Keeps each sequence's `Constraints`, from its first mask until `remove`."""
 
-    def __init__(self, scheduler: Scheduler, pacer: GrammarPacer | None) -> None:
+    def __init__(self, scheduler: Scheduler, grammars: GrammarTracker | None) -> None:
         self._scheduler = scheduler
-        self._pacer = pacer
+        self._grammars = grammars
         self._constraints: dict[Sequence, Constraints] = {}
         self._limits = WeakValueDictionary[str, TokenLimits]()  # A request's choices share one.
 
@@ -73,8 +73,8 @@ class MaskMaker:
             if isinstance(outcome, Failure):  # Even if it has since been preempted.
                 results.failures[job.index] = outcome
             elif self._scheduler.slots.is_live(step)[job.index]:
-                assert self._pacer
-                self._pacer.put_off(job.sequence)
+                assert self._grammars
+                self._grammars.put_off(job.sequence)
 
     def rewind(self, sequence: Sequence) -> None:
         if constraints := self._constraints.get(sequence):
@@ -83,12 +83,12 @@ class MaskMaker:
     def _caught_up(self, sequence: Sequence) -> Constraints:
         """Return the sequence's constraints, with all of its answer pushed."""
         if (constraints := self._constraints.get(sequence)) is None:
-            request, pacer = sequence.request, self._pacer
+            request, grammars = sequence.request, self._grammars
             has_grammar = request.sampling.grammar is not None
             constraints = self._constraints[sequence] = Constraints(
                 request,
                 self._scheduler.config.vocab_size,
-                pacer.grammar(sequence) if pacer and has_grammar else None,
+                grammars.grammar(sequence) if grammars and has_grammar else None,
                 self._shared_limits(request),
             )
         for token in sequence.tokens[constraints.length :]:
@@ -105,9 +105,9 @@ class MaskMaker:
 
     def _fill_within_budget(self, jobs: list[MaskJob]) -> list[tuple[MaskJob, Outcome]]:
         """Make grammars' masks, the cheapest first, within the budgets of a mask and of a step."""
-        pacer = self._pacer
-        assert pacer
-        jobs.sort(key=lambda job: (pacer.debt(job.sequence), job.sequence.arrival))
+        grammars = self._grammars
+        assert grammars
+        jobs.sort(key=lambda job: (grammars.debt(job.sequence), job.sequence.arrival))
         budget = StepBudget()
         done: list[tuple[MaskJob, Outcome]] = []
         while rest := jobs[len(done) :]:
@@ -115,17 +115,17 @@ class MaskMaker:
             for job, (outcome, excess) in zip(rest, finished, strict=False):
                 done.append((job, outcome))
                 if excess is not None:
-                    pacer.charge(job.sequence, excess)
+                    grammars.charge(job.sequence, excess)
             if len(finished) < len(rest):
                 done.append(self._abandon(rest[len(finished)]))
-                pacer.charge(done[-1][0].sequence, MAX_MASK_SECONDS)
+                grammars.charge(done[-1][0].sequence, MAX_MASK_SECONDS)
                 budget = StepBudget(budget.seconds_left - MAX_MASK_SECONDS)
         return done
 
     def _abandon(self, job: MaskJob) -> tuple[MaskJob, Outcome]:
         """Give up a job whose thread is stuck, and all that the thread can still touch."""
-        assert self._pacer
-        self._pacer.abandon(job.sequence)
+        assert self._grammars
+        self._grammars.abandon(job.sequence)
         self.remove(job.sequence)  # It goes on with new constraints if that row was not needed.
         return replace(job, masks=list(job.masks)), cannot_go_on(MASK_TOO_COSTLY)
 

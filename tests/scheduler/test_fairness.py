@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from lockstep.scheduler.config import StateLayout
-from lockstep.scheduler.fair_queue import AGING_STEPS
+from lockstep.scheduler.fair_queue import AGING_STEPS, OWN_STEP_SECONDS, SHARED_STEP_SECONDS
 from lockstep.scheduler.request import Request, Tenancy
 from lockstep.scheduler.scheduler import Scheduler
 from tests.support.fake_ranks import FakeRanks, scheduler_config
@@ -193,3 +193,37 @@ def test_tenants_that_contend_for_long_do_not_keep_preempting_each_other():
         rows(ranks, 3)
     rows(ranks, 300)
     assert 0 < ranks.scheduler.stats().preemptions <= 8
+
+
+def costly_rows(ranks, steps, seconds=0.02):
+    """Run steps in which each token of "costly" takes the host that long, and count all rows."""
+    queue, counts = ranks.scheduler.queue, Counter()
+    for _ in range(steps):
+        for sequence in list(ranks.scheduler._sequences.values()):
+            queue.set_cost(sequence, seconds if sequence.request.id.startswith("costly") else None)
+        for entry in ranks.step().entries:
+            counts[entry.request_id.partition(":")[0]] += 1
+            if entry.sequence in queue.costly:
+                queue.charge_time(entry.sequence, seconds)
+    return counts
+
+
+@pytest.mark.parametrize("key", ["", "other"])
+def test_costly_requests_are_one_flow_and_add_a_bounded_time_to_the_steps_of_others(key):
+    ranks = server()
+    for _ in range(100):
+        send(ranks, "costly", tokens=200)
+    assert costly_rows(ranks, 40)["costly"] > 30 * OWN_STEP_SECONDS / 0.02
+    send(ranks, "plain", n=2, tokens=200, key=key)
+    counts = costly_rows(ranks, 100)
+    assert counts["plain"] == 200
+    assert counts["costly"] == pytest.approx(100 * SHARED_STEP_SECONDS / 0.02, abs=2)
+
+
+def test_the_hosts_time_counts_against_a_keys_share_of_the_slots():
+    ranks = server()
+    for _ in range(300):
+        send(ranks, "costly", tokens=8, key="a")
+        send(ranks, "plain", tokens=8, key="b")
+    counts = costly_rows(ranks, 300, seconds=0.003)
+    assert counts["costly"] > 100 and counts["plain"] > 1.7 * counts["costly"]

@@ -21,14 +21,17 @@ def expected(request, max_seq_len):
     return text
 
 
-def hold_and_rest_some(scheduler, rng):
-    """Preempt one sequence now and then, and rest some, but never the most important one."""
-    running = scheduler.groups[0].running
+def preempt_and_charge_some(scheduler, rng):
+    """Now and then preempt a sequence, and change which are costly, whether they run or wait."""
+    running, queue = scheduler.groups[0].running, scheduler.queue
     if running and rng.random() < 0.2:
         scheduler.hold(victim := rng.choice(running))
-        scheduler.release(victim)
-    others = sorted(running, key=scheduler._queue.unimportance)[1:]
-    return [each for each in others if scheduler.is_decoding(each) and rng.random() < 0.4]
+        queue.set_cost(victim, rng.choice([None, 0.004]))
+        queue.release(victim)
+    for sequence in list(scheduler._sequences.values()):
+        if rng.random() < 0.2:
+            queue.set_cost(sequence, cost := rng.choice([None, 0.004, 0.03]))
+            queue.charge_time(sequence, cost or 0)
 
 
 @pytest.mark.parametrize("seed", range(300))
@@ -74,15 +77,17 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
             scheduler.abort_request(victim)
         for _ in range(rng.randrange(6)):
             if not scheduler.idle:
-                resting = hold_and_rest_some(scheduler, rng) if seed % 5 == 0 else ()
-                ranks.step({rng.choice(requests).id} if rng.random() < 0.1 else (), resting)
+                if seed % 5 == 0:
+                    preempt_and_charge_some(scheduler, rng)
+                ranks.step({rng.choice(requests).id} if rng.random() < 0.1 else ())
     ranks.drain()
 
     for pool in (scheduler.groups[0].block_pool, scheduler.groups[0].prefix_cache.snapshots):
         assert pool.num_free == pool.size
-    queue = scheduler._queue
+    queue = scheduler.queue
     assert not (queue.preempted_tokens or queue.num_waiting or queue.has_ready)
     assert not (queue._priorities or queue._flows or queue._contending or queue._held)
+    assert not queue.costly
     for request in requests:
         text, outputs = ranks.texts[request.id], ranks.outputs[request.id]
         assert text == expected(request, 40)[: len(text)]
@@ -159,7 +164,7 @@ def test_others_pass_a_held_sequence():
     scheduler.hold(scheduler.sequence("a"))
     assert ranks.step().entries[0].request_id == "b"
     assert not scheduler.has_work
-    scheduler.release(scheduler.sequence("a"))
+    scheduler.queue.release(scheduler.sequence("a"))
     assert ranks.step().entries[0].request_id == "a"
 
 

@@ -96,11 +96,11 @@ class FakeRanks:
         self.texts[request.id] = list(request.prompt)
         self.scheduler.add_request(request)
 
-    def step(self, failing=(), resting=()):
+    def step(self, failing=()):
         """Returns what it has launched, with the `entries`."""
-        step, config = self.scheduler.schedule(resting), self.scheduler.config
+        step, config = self.scheduler.schedule(), self.scheduler.config
         entries = entries_of(step)
-        assert entries or self.in_flight or resting
+        assert entries or self.in_flight or self.scheduler.queue.costly
         assert sum(entry.num_rows for entry in entries) <= config.token_budget
         self.check_blocks()
         self.check_prompts(entries)

@@ -8,8 +8,9 @@ from functools import partial
 import pytest
 from llguidance import LLMatcher, LLParserLimits
 
-from lockstep.ranks.sampling import grammar, grammar_pacer, mask_jobs
+from lockstep.ranks.sampling import grammar, mask_jobs
 from lockstep.ranks.sampling.grammar import Grammar, GrammarCompiler, GrammarError
+from lockstep.scheduler.fair_queue import SHARED_STEP_SECONDS
 from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.rig import Answer, Rig, compiler, prompt, varied
 
@@ -151,7 +152,7 @@ def test_costly_sequences_give_up_slots_and_steps_to_a_short_request(rig, monkey
     plans = [rig.step(answers) for _ in range(19)][:18]
     assert answers["short"].finish_reason == "length"
     costly_rows = sum(plan.num_entries - 1 for plan in plans)
-    assert 1 <= costly_rows <= 1 + 18 * grammar_pacer.SHARED_STEP_SECONDS / 0.03
+    assert 1 <= costly_rows <= 1 + 18 * SHARED_STEP_SECONDS / 0.03
     step_until(rig, answers, lambda: rig.scheduler.idle)
     assert all(answer.finish_reason for answer in answers.values())
 
@@ -167,7 +168,7 @@ def test_memory_is_estimated_from_the_lexers_work_and_from_forced_text(granite):
 
 
 def test_large_grammars_wait_for_memory_and_a_small_one_passes_them(rig):
-    cache = rig.engine._pacer._cache
+    cache = rig.engine._grammars._cache
     cache._max_bytes = 8 << 20
     answers = defaultdict(Answer)
     for n in range(4):
@@ -189,7 +190,7 @@ def test_a_grammar_that_outgrows_the_memory_is_compiled_again(rig, compiles, mon
     monkeypatch.setattr(grammar, "MEASURE_EVERY_SECONDS", 0)
     source = "start: /[a-z]*[a-m][a-z]{24}!/"
     wanted = rig.bits([asking("r", source, 60)])
-    cache = rig.engine._pacer._cache
+    cache = rig.engine._grammars._cache
     cache._max_bytes = cache._spare[source][1] // 2
     assert rig.bits([asking("r", source, 60)]) == wanted
     assert compiles[source] > 2
