@@ -1,6 +1,8 @@
 """The scheduler's settings, the layout of the pool of recurrent states, and its statistics."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import msgspec
 
@@ -26,12 +28,12 @@ class StateLayout:
     def zero_state(self) -> int:
         return self.slots
 
-    def first_rollback_state(self, slot: int) -> int:
+    def first_rollback_state(self, slot: Any) -> Any:
         return self.zero_state + 1 + slot * self.rollback_states
 
     @property
     def first_snapshot(self) -> int:
-        return self.first_rollback_state(self.slots)
+        return int(self.first_rollback_state(self.slots))
 
     def first_in_ring(self, slot: int) -> int:
         return self.first_snapshot + self.snapshots + slot * self.ring_depth
@@ -87,7 +89,7 @@ class SchedulerConfig:
     def slots_of(self, group: int) -> slice:
         return slice(group * self.max_batch_size, (group + 1) * self.max_batch_size)
 
-    @property
+    @cached_property
     def hash_lookahead(self) -> int:
         """How many tokens after a block its hash must cover.
 

@@ -5,6 +5,8 @@ its drafts will pass.
 """
 
 from collections.abc import Callable, Collection
+from itertools import groupby
+from operator import attrgetter
 
 import msgspec
 import numpy as np
@@ -54,7 +56,10 @@ class EntryPlanner:
         self._add_drafts(counts)
 
         reach = entry.start[due] + entry.num_drafts[due] + self._lookahead(self.num_to_propose)
-        for slot in due[reach >= entry.capacity[due]].tolist():
+        capacity = entry.capacity[due]
+        if len(short := due[(reach >= capacity) & (capacity < config.max_seq_len)]):
+            self._add_one_block_each(short)
+        for slot in due[reach >= entry.capacity[due]].tolist() if len(short) else ():
             while slots.decoding[slot] and not self._reserve(slots.sequences[slot]):
                 make_room(slot // config.max_batch_size)
         if config.state_layout:
@@ -142,6 +147,15 @@ class EntryPlanner:
     def _lookahead(self, num_to_propose: int) -> int:
         """Return how many positions of KV cache the drafter needs past the verified rows."""
         return num_to_propose + self._config.extra_lookahead_slots if num_to_propose else 0
+
+    def _add_one_block_each(self, slots: np.ndarray) -> None:
+        """That is nearly always enough, and takes far fewer Python calls than `_reserve`."""
+        grown, blocks = [], []
+        for group, members in groupby(self._slots.sequences[slots].tolist(), attrgetter("group")):
+            if found := self._caches[group].grow_each(sequences := list(members)):
+                grown += [each.slot for each in sequences]
+                blocks += found
+        self._builder.send_one_each(grown, blocks)
 
     def _reserve(self, sequence: Sequence) -> bool:
         """Find blocks for its entry. Going without drafts beats preempting."""

@@ -58,8 +58,9 @@ class GroupScheduler:
         """Prompts get only `paced_rows` if a stream, or a prompt that passes them, would wait."""
         config, self._undivided = self._config, list(self._prompts)
         self._decoding_rows, self._paced_rows = decoding_rows, paced_rows
-        rows = paced_rows if is_paced else config.prefill_budget
-        self._division = self._divide(min(rows, config.token_budget - decoding_rows))
+        if self._prompts or self._queue.has_ready:
+            rows = paced_rows if is_paced else config.prefill_budget
+            self._division = self._divide(min(rows, config.token_budget - decoding_rows))
 
     def order_with(self, sequence: Sequence) -> list[Prompt]:
         """List the prompts that go before a waiting sequence that has its blocks, and then it."""

@@ -44,6 +44,13 @@ class PlanBuilder:
             new += slot, place, blocks[place]
         self.next.capacity[slot] = len(blocks) * self._block_size
 
+    def send_one_each(self, slots: list[int], blocks: list[int]) -> None:
+        """Give the ranks one more block for each of these slots, which have had none this step."""
+        places = (self.next.capacity[slots] // self._block_size).tolist()
+        for slot, place, block in zip(slots, places, blocks, strict=True):
+            self._new_blocks[slot] = [slot, place, block]
+        self.next.capacity[slots] += self._block_size
+
     def add_chunk(
         self, slot: int, tokens: list[int], next_token: int, num_to_propose: int, flags: int
     ) -> None:

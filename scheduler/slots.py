@@ -29,9 +29,8 @@ class Slots:
     def __init__(self, config: SchedulerConfig) -> None:
         self.builder = PlanBuilder(config.max_batch_size, config.num_groups, config.block_size)
         count = config.total_slots
-        self.sequences, self.request_ids, self.tokens, self.stop_tokens = np.empty(
-            (4, count), object
-        )
+        self.sequences, self.request_ids, self.tokens = np.empty((3, count), object)
+        self.num_stopping = np.zeros(config.vocab_size, np.int32)  # By token: those that it ends.
         # The position of its answer's last possible token, and what its prompt found cached.
         self.end, self.cached_tokens = np.zeros((2, count), np.int32)
         # Its entries that are in flight, and their drafts.
@@ -46,7 +45,8 @@ class Slots:
     def take(self, sequence: Sequence) -> None:
         slot, request, config = sequence.slot, sequence.request, self._config
         self.sequences[slot], self.request_ids[slot] = sequence, request.id
-        self.tokens[slot], self.stop_tokens[slot] = sequence.tokens, request.stop_tokens
+        self.tokens[slot] = sequence.tokens
+        self.num_stopping[list(request.stop_tokens)] += 1
         self.end[slot], self.cached_tokens[slot] = sequence.max_length - 1, sequence.cached_tokens
         has_state = config.state_layout or config.max_proposed
         self.is_plain[slot] = not (
@@ -61,7 +61,8 @@ class Slots:
 
     def free(self, slot: int) -> None:
         self.void(slot)
-        self.sequences[slot] = self.tokens[slot] = self.stop_tokens[slot] = None
+        self.num_stopping[list(self.sequences[slot].request.stop_tokens)] -= 1
+        self.sequences[slot] = self.tokens[slot] = None
 
     def is_live(self, step: Step) -> np.ndarray:
         """Return for each entry whether its sequence still wants it."""

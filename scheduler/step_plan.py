@@ -4,6 +4,7 @@ A plan holds no decoded token, since it may be made before the step ahead of it 
 takes those from its own verdicts.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -142,8 +143,8 @@ class StepPlan(msgspec.Struct, frozen=True, dict=True):
 
     def entries_of(self, group: int) -> range:
         """Return the indexes of one attention group's entries."""
-        firsts = self._group_firsts
-        return range(*(firsts.item(min(each, len(firsts) - 1)) for each in (group, group + 1)))
+        slots, first = self.entries.slot.data, group * self.slots_per_group
+        return range(bisect_left(slots, first), bisect_left(slots, first + self.slots_per_group))
 
     def padded(self, firsts: np.ndarray, per_group: int) -> np.ndarray:
         """Return where each entry's items start, if each group's are padded to `per_group`."""
@@ -204,6 +205,14 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Return `range(start, start + count)` for each pair, end to end."""
     firsts = offsets(counts)
     return np.asarray((starts - firsts[:-1]).repeat(counts) + np.arange(firsts[-1]))
+
+
+def table(*columns: Any) -> np.ndarray:
+    """Stack arrays of one length as int32. A number stands for an array that is full of it."""
+    stacked = np.empty((len(columns), np.broadcast(*columns).size), np.int32)
+    for index, column in enumerate(columns):
+        stacked[index] = column
+    return stacked
 
 
 def where(mask: np.ndarray) -> list[int]:

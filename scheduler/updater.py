@@ -1,6 +1,6 @@
 """Gives a step's tokens to their sequences, up to a stop or the end of a loop."""
 
-from operator import contains
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -70,14 +70,13 @@ class Updater:
         Those whose token is a stop are left alone, and taken out of `is_plain`.
         """
         slots, all_slots = self._slots, step.plan.entries.slot
-        stops = slots.stop_tokens[all_slots[is_plain]].tolist()
-        tokens = results.next_token[is_plain].tolist()
-        if any(map(contains, stops, tokens)):
-            is_plain[is_plain] = np.logical_not([*map(contains, stops, tokens)])
-            tokens = results.next_token[is_plain].tolist()
-        plain = all_slots[is_plain]
-        for known, token in zip(slots.tokens[plain].tolist(), tokens, strict=True):
-            known.append(token)
+        for index in where(
+            is_plain & (slots.num_stopping.take(results.next_token, mode="clip") > 0)
+        ):
+            stop_tokens = step.sequences[index].request.stop_tokens
+            is_plain[index] = results.next_token.item(index) not in stop_tokens
+        plain, tokens = all_slots[is_plain], results.next_token[is_plain].tolist()
+        deque(map(list.append, slots.tokens[plain].tolist(), tokens), 0)  # A loop is twice as slow.
         has_filled = is_plain & (results.position % self._config.block_size == 0)
         for sequence in step.sequences[has_filled].tolist():
             self._caches[sequence.group].cache(sequence, len(sequence.tokens) - 1)

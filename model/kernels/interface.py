@@ -232,8 +232,6 @@ class Kernels(Packer, ABC):
     def accept_drafts(self, sampled_tokens: Tensor, batch: Batch) -> Verdicts:
         """Accept each sequence's drafts while each equals the token sampled in the row before."""
 
-    # The operations below are made of those above. A back end may fuse each into fewer.
-
     def patch_inputs(
         self, inputs: Tensor, patches: Tensor, results: Tensor, tables: Tensor, block_size: int
     ) -> None:
@@ -242,6 +240,8 @@ class Kernels(Packer, ABC):
         value = base + results[source].clamp(min=0).minimum(bound)
         block = tables[(table + value // block_size).where(table >= 0, 0)]
         inputs[target.long()] = (block * block_size + value % block_size).where(table >= 0, value)
+
+    # The operations below are made of those above. A back end may fuse each into fewer.
 
     def checked_experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, checks: ExpertChecks

@@ -7,6 +7,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest as digest
 
 from lockstep.collectives.attention_groups import AttentionGroups
+from lockstep.collectives.group import Group
 from lockstep.model.evidence.fields import LayerField, RowField
 from lockstep.ranks.crosscheck.results import ResultLayout
 from lockstep.ranks.crosscheck.sums import MODULUS
@@ -33,32 +34,32 @@ class Summary(msgspec.Struct, frozen=True, array_like=True):
 
 
 def summarize(
-    layout: ResultLayout, values: np.ndarray, mine: StepResults, group: int, is_leader: bool
+    layout: ResultLayout, values: np.ndarray, mine: StepResults, group: Group, alarm: bool
 ) -> Summary:
-    """Return all of a summary but its `collectives`, and without the host's alarms."""
+    """`alarm` says whether the host has found a fault."""
     plan, has_groups = layout.plan, bool(layout.shape.group_sequences)
-    count, own = plan.num_entries, plan.entries_of(group) if has_groups else range(plan.num_entries)
+    count, own = plan.num_entries, plan.entries_of(group.own_group)
     evidence = values[layout.evidence].reshape(-1, len(RowField))[:count]
     in_group = values[layout.group_evidence].reshape(-1, len(RowField))[: len(own)]
-    alarm = values[layout.wrong_head] or np.count_nonzero(evidence.take(ALARMS, 1))
-    alarm = alarm or np.count_nonzero(values[layout.sampled.start :] == INVALID)
+    found = values[layout.wrong_head] or np.count_nonzero(evidence.take(ALARMS, 1))
+    found = found or np.count_nonzero(values[layout.sampled.start :] == INVALID)
     if has_groups:
         wrong_weights = values[layout.group_layers][LayerField.WRONG_ANSWER :: len(LayerField)]
-        alarm = alarm or in_group[:, ALARMS].any() or wrong_weights.any()
+        found = found or in_group[:, ALARMS].any() or wrong_weights.any()
     verdicts = np.empty(count, K2_COLUMNS)
     verdicts["accepted"], verdicts["next_token"] = mine.accepted, mine.next_token
     verdicts["num_drafts"], verdicts["position"] = plan.entries.num_to_propose, mine.position
     shared = evidence[:, RowField.FINGERPRINT], values[layout.sampled.start :]
     weights, columns = _weights(count.bit_length()), verdicts.tobytes()
     return Summary(
-        b"",
-        bool(alarm),
+        group.digest(),
+        bool(alarm or found),
         digest(columns),
         digest(np.concatenate(shared).data),
         digest(in_group.take(OF_GROUP, 1).tobytes()),
         int(evidence[:, RowField.SENT] @ weights[:count]),
         int(in_group[:, RowField.RECEIVED] @ weights[own.start : own.stop]),
-        columns if is_leader else b"",
+        b"" if group.rank else columns,
     )
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 import structlog
-from msgspec.structs import replace
 
 from lockstep.collectives.group import Group
 from lockstep.collectives.order import OrderError
@@ -57,8 +56,7 @@ class CrossCheck:
         faults = faults | host_faults(rows, results)
         mine = RankResults(values.data.cast("B"), faults, sent_words, group=group.own_group)
         self._recorder.results(rows, layout.shape, message := self._encode(mine))
-        summary = summarize(layout, values, results, group.own_group, group.rank == 0)
-        summary = replace(summary, collectives=group.digest(), alarm=summary.alarm or bool(faults))
+        summary = summarize(layout, values, results, group, bool(faults))
         everyone = list(map(self._decode_summary, group.all_gather_bytes(self._encode(summary))))
         if self._log_steps:
             report = RankReport(layout, mine)

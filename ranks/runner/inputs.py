@@ -5,6 +5,7 @@ verdicts read are laid out a second time, for all groups. `AllGroups` describes 
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from lockstep.ranks.runner import recurrent_inputs
 from lockstep.ranks.runner.block_tables import BlockTables
 from lockstep.ranks.runner.slot_table import NONE, Rows
 from lockstep.scheduler.config import SchedulerConfig
-from lockstep.scheduler.step_plan import Entries, StepPlan, offsets, ranges
+from lockstep.scheduler.step_plan import Entries, StepPlan, offsets, ranges, table
 
 ALL = "all_"  # Begins the names of the fields for all groups.
 ROW_FIELDS = ("tokens", "positions", "sequence_ids")
@@ -45,7 +46,7 @@ class GroupShape(NamedTuple):
             return cls(plan.first_rows.item(-1), plan.num_entries, plan.first_logits.item(-1))
         bounds = plan.groups.searchsorted(np.arange(num_groups + 1))
         firsts = plan.first_rows[bounds], bounds, plan.first_logits[bounds]
-        return cls(*(int(np.diff(each).max()) for each in firsts))
+        return cls(*np.diff(firsts).max(1).tolist())
 
 
 class InFlight(NamedTuple):
@@ -128,7 +129,7 @@ class Layout:
         self._rows, self._shape, self._config, self._tables = rows, shape, config, tables
         plan = self._plan = rows.plan
         tables.update(plan)
-        self._own = plan.entries_of(group) if config.num_groups > 1 else range(plan.num_entries)
+        self._own = plan.entries_of(group)
         self._own_entries = slice(self._own.start, self._own.stop)
         self._own_rows = slice(*map(plan.first_rows.item, (self._own.start, self._own.stop)))
         # For each row: its entry, its place in that entry, and its position.
@@ -163,6 +164,12 @@ class Layout:
             torch.from_numpy(flat), spans, sequences, self._tables.tensor, self._config
         )
 
+    @cached_property
+    def _padded_rows(self) -> np.ndarray:
+        """Each row's index among the rows of all groups, with their padding."""
+        firsts = self._plan.padded(self._plan.first_rows, self._shape.rows)
+        return np.asarray(firsts[self._entry] + self._depth)
+
     def _own_fields(self, entries: Entries, firsts: np.ndarray) -> dict[str, Field]:
         shape, own, size = self._shape, self._own_rows, self._config.block_size
         positions, ids = self._positions[own], self._entry[own] - self._own.start
@@ -184,8 +191,9 @@ class Layout:
             **_verdict_fields(entries, firsts, shape.sequences, shape.logits),
         }
         if layout := self._config.state_layout:
-            lists = recurrent_inputs.prepare_fields(self._rows, self._own, layout)
-            for name, values in lists.items():
+            starts = self._rows.start[self._own_entries]
+            found = recurrent_inputs.prepare_fields(self._plan, entries, firsts, starts, layout)
+            for name, values in found.items():
                 count = shape.rows if is_fixed else 1
                 if name in recurrent_inputs.SEQUENCE_FIELDS:
                     count = shape.sequences
@@ -199,9 +207,9 @@ class Layout:
         plan, shape, num_groups = self._plan, self._shape, self._config.num_groups
         count, is_fixed = plan.num_entries, shape.replay_rows is not None
         firsts = plan.padded(plan.first_rows, shape.rows)
-        by_row = np.zeros((3, num_groups * shape.rows), np.int32)
+        by_row, at = np.zeros((3, num_groups * shape.rows), np.int32), self._padded_rows
         by_row[1] = -1
-        by_row[:, firsts[self._entry] + self._depth] = self._tokens, self._positions, self._entry
+        by_row[0][at], by_row[1][at], by_row[2][at] = self._tokens, self._positions, self._entry
         # There is always a sequence of padding, for a group's own padding to take its verdict from.
         sequences = 1 + (num_groups * shape.sequences if is_fixed else count)
         logits = num_groups * shape.logits if is_fixed else plan.first_logits.item(-1)
@@ -238,20 +246,17 @@ class Layout:
         parts: list[np.ndarray] = []
 
         def add(name: str, at: Any, chosen: np.ndarray, *columns: Any) -> None:
-            if chosen.any():
-                values = np.broadcast_arrays(spans[name][0] + at, *columns, NONE)[: len(Patch)]
-                parts.append(np.array(values, np.int32)[:, chosen])
+            if count := np.count_nonzero(chosen):
+                values = table(spans[name][0] + at, *columns, NONE)[: len(Patch)]
+                parts.append(values if count == len(chosen) else values.compress(chosen, 1))
 
-        at, is_own = np.arange(len(depth)) - own.start, np.zeros(len(depth), bool)
-        is_own[own] = True
-        add("tokens", at, has_token & is_own, *tokens)
-        add("positions", at, moves & is_own, *moved)
-        tables = self._tables.offsets(plan.entries.slot)[self._entry]
-        add("slot_mapping", at, moves & is_own, *moved, tables)
+        at, own_moved = np.arange(own.stop - own.start), [each[own] for each in moved]
+        add("tokens", at, has_token[own], tokens[0][own], *tokens[1:])
+        add("positions", at, moves[own], *own_moved)
+        add("slot_mapping", at, moves[own], *own_moved, fields["block_table_offsets"].values)
         if self._config.num_groups > 1:
-            at = plan.padded(plan.first_rows, self._shape.rows)[self._entry] + depth
-            add(ALL + "tokens", at, has_token, *tokens)
-            add(ALL + "positions", at, moves, *moved)
+            add(ALL + "tokens", self._padded_rows, has_token, *tokens)
+            add(ALL + "positions", self._padded_rows, moves, *moved)
         for name in recurrent_inputs.POSITION_FIELDS if self._config.state_layout else ():
             slacks, at = rows.slack[self._own_entries], 4 * np.arange(len(self._own)) + 3
             positions = fields[name].values[3::4]

@@ -4,14 +4,18 @@ There are two sets of it. The first is for the forward pass. The second, whose f
 `rollback_`, takes rejected drafts out of the state once the verdicts are known.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from lockstep.model.batch import RecurrentMetadata
-from lockstep.ranks.runner.slot_table import NONE, Rows
+from lockstep.ranks.runner.slot_table import NONE
 from lockstep.scheduler.config import StateLayout
-from lockstep.scheduler.step_plan import Entries, StepPlan
+from lockstep.scheduler.step_plan import Entries, StepPlan, offsets, ranges, table
+
+T = TypeVar("T")
 
 # The most values that each field has for one sequence, or for one row.
 SEQUENCE_FIELDS = {
@@ -30,26 +34,26 @@ WIDTHS = SEQUENCE_FIELDS | ROW_FIELDS
 POSITION_FIELDS = ("sequences", "rollback_sequences")  # Every fourth value is a position.
 
 
-class StateWrite(NamedTuple):
-    """One row of `RecurrentMetadata.state_writes`."""
-
-    before_row: int
-    state: int
-    fp32_buffer: int = NONE
-    # Whether the scan goes on from the state as it is stored, which for float16 is rounded.
-    rounds: bool = False
-
-
-def prepare_fields(rows: Rows, indexes: range, layout: StateLayout) -> dict[str, list[int]]:
-    """Return the fields for those of the plan's entries, which are one group's."""
-    fields: dict[str, list[int]] = {name: [] for name in WIDTHS}
-    first_row = 0
-    for index in indexes:
-        entry, start = rows.plan.entry(index), rows.start.item(index)
-        _add_forward(fields, rows.plan, entry, first_row, start, layout)
-        _add_rollback(fields, entry, first_row, start, layout)
-        first_row += entry.num_rows
-    return fields
+def prepare_fields(
+    plan: StepPlan, entries: Entries, firsts: np.ndarray, starts: np.ndarray, layout: StateLayout
+) -> dict[str, np.ndarray]:
+    """Return the fields for one group's entries, given their first rows and first positions."""
+    slots, is_prompt = entries.slot % layout.slots, ~entries.decoding
+    initial_states = slots.copy()
+    for index, new in _by_entry(plan.starts, entries):
+        initial_states[index], is_prompt[index] = new.initial_state, False
+    # With float16 state only one prompt is unfinished after a step, and it goes on in the next.
+    # So two float32 buffers, used in turn, are enough to carry its state without rounding.
+    fp32_buffers = np.where(is_prompt & layout.fp16_state, (plan.step - 1) % 2, NONE)
+    owners, writes = _state_writes(plan, entries, firsts, layout)
+    num_writes = np.bincount(owners, minlength=len(slots))
+    return {
+        "sequences": table(firsts, fp32_buffers, offsets(num_writes)[:-1], starts).T.ravel(),
+        "initial_states": initial_states,
+        "num_writes": num_writes,
+        "state_writes": writes.T.ravel(),
+        **_rollback_fields(entries, firsts, starts, layout),
+    }
 
 
 def view_metadata(tensors: dict[str, Tensor]) -> tuple[RecurrentMetadata, RecurrentMetadata]:
@@ -66,65 +70,58 @@ def view_metadata(tensors: dict[str, Tensor]) -> tuple[RecurrentMetadata, Recurr
     return forward, rollback
 
 
-def _add_forward(
-    fields: dict[str, list[int]],
-    plan: StepPlan,
-    entry: Entries,
-    first_row: int,
-    start: int,
-    layout: StateLayout,
-) -> None:
-    # With float16 state only one prompt is unfinished after a step, and it goes on in the next.
-    # So two float32 buffers, used in turn, are enough to carry its state without rounding.
-    new = plan.starts.get(entry.slot)
-    continues_prompt = not (new or entry.decoding)
-    fp32_buffer = (plan.step - 1) % 2 if layout.fp16_state and continues_prompt else NONE
-    writes = _state_writes(plan, entry, first_row, layout)
-    fields["sequences"] += first_row, fp32_buffer, len(fields["state_writes"]) // 4, start
-    fields["initial_states"].append(new.initial_state if new else entry.slot % layout.slots)
-    fields["num_writes"].append(len(writes))
-    for write in writes:
-        fields["state_writes"] += write
-
-
 def _state_writes(
-    plan: StepPlan, entry: Entries, first_row: int, layout: StateLayout
-) -> list[StateWrite]:
-    """List where the sequence's state is saved in this step, in the order of its rows.
+    plan: StepPlan, entries: Entries, firsts: np.ndarray, layout: StateLayout
+) -> tuple[np.ndarray, np.ndarray]:
+    """List where states are saved, in the order of the rows, and for each write its entry.
 
     From the first row that has logits, the state is rounded after every row, as it would be
     between steps of one row. That keeps the bits the same with and without drafts.
     """
-    writes = [
-        StateWrite(first_row + snapshot.length - entry.start, snapshot.state)
-        for snapshot in plan.snapshot_writes.get(entry.slot, ())
-    ]
-    first_draft_row, num_drafts = first_row + entry.num_tokens, entry.num_drafts
-    slot = entry.slot % layout.slots
-    if not entry.num_logits:
-        fp32_buffer = plan.step % 2 if layout.fp16_state else NONE
-        return sorted([*writes, StateWrite(first_draft_row, slot, fp32_buffer)])
+    owners = np.arange(len(firsts)).repeat(1 + entries.num_drafts)
+    depth = ranges(0 * firsts, 1 + entries.num_drafts)
+    slots, rounds = entries.slot[owners] % layout.slots, entries.samples[owners]
     if layout.rollback_states:  # Keep the state before each draft, and leave the slot after all.
-        first_state = layout.first_rollback_state(slot)
-        states = [*range(first_state, first_state + num_drafts), slot]
+        is_last = depth == entries.num_drafts[owners]
+        states = np.where(is_last, slots, layout.first_rollback_state(slots) + depth)
     else:  # Leave the slot before the drafts. The accepted ones are replayed.
-        states = [slot] + [NONE] * num_drafts
-    for row, state in enumerate(states, first_draft_row):
-        writes.append(StateWrite(row, state, rounds=True))
-    return sorted(writes)
+        states = np.where(depth, NONE, slots)
+    fp32_buffers = np.where(~rounds & layout.fp16_state, plan.step % 2, NONE)
+    rows = (firsts + entries.num_tokens)[owners] + depth
+    writes = table(owners, rows, states, fp32_buffers, rounds)
+    if snapshots := [
+        (index, firsts[index] + each.length - entries.start[index], each.state, NONE, False)
+        for index, of_entry in _by_entry(plan.snapshot_writes, entries)
+        for each in of_entry
+    ]:
+        writes = np.hstack([writes, np.transpose(snapshots)])
+        writes = writes[:, np.lexsort(writes[::-1])]
+    return writes[0], writes[1:]
 
 
-def _add_rollback(
-    fields: dict[str, list[int]], entry: Entries, first_row: int, start: int, layout: StateLayout
-) -> None:
-    replay_rows, writes = fields["replay_rows"], fields["rollback_state_writes"]
-    first_position, slot = start + entry.num_tokens, entry.slot % layout.slots
-    fields["rollback_sequences"] += len(replay_rows), NONE, len(writes) // 4, first_position
+def _rollback_fields(
+    entries: Entries, firsts: np.ndarray, starts: np.ndarray, layout: StateLayout
+) -> dict[str, np.ndarray]:
+    slots, positions = entries.slot % layout.slots, starts + entries.num_tokens
     if layout.rollback_states:  # A scan of no rows, which copies one kept state to the slot.
-        fields["rollback_initial_states"].append(layout.first_rollback_state(slot))
-        writes += StateWrite(0, slot)
-        return
-    fields["rollback_initial_states"].append(slot)
-    for row in range(first_row + entry.num_tokens, first_row + entry.num_rows):
-        replay_rows.append(row)
-        writes += StateWrite(len(replay_rows), slot, rounds=True)
+        replay_rows, initial_states = slots[:0], layout.first_rollback_state(slots)
+        sequences = table(0, NONE, np.arange(len(slots)), positions)
+        writes = table(0, slots, NONE, False)
+    else:
+        replay_rows, initial_states = ranges(firsts + entries.num_tokens, entries.num_drafts), slots
+        first_replayed = offsets(entries.num_drafts)[:-1]
+        sequences = table(first_replayed, NONE, first_replayed, positions)
+        after = 1 + np.arange(len(replay_rows))
+        writes = table(after, slots.repeat(entries.num_drafts), NONE, True)
+    return {
+        "rollback_sequences": sequences.T.ravel(),
+        "rollback_initial_states": initial_states,
+        "rollback_state_writes": writes.T.ravel(),
+        "replay_rows": replay_rows,
+    }
+
+
+def _by_entry(by_slot: dict[int, T], entries: Entries) -> Iterator[tuple[int, T]]:
+    for slot, value in by_slot.items():
+        if slot in entries.slot[(index := int(entries.slot.searchsorted(slot))) : index + 1]:
+            yield index, value

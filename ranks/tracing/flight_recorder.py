@@ -86,7 +86,7 @@ class FlightRecorder:
     def results(self, rows: Rows, shape: ResultShape, message: bytes) -> None:
         """Record the step's encoded `RankResults`. A later call replaces them."""
         self._append_rows(rows)
-        self._append(RESULTS_FRAME, rows.plan.step, RESULT_SHAPE.pack(*shape) + message)
+        self._append(RESULTS_FRAME, rows.plan.step, RESULT_SHAPE.pack(*shape), message)
 
     def progress(self) -> Progress:
         state, collectives, step, phase, work = self._header[:BYTES_WRITTEN]
@@ -105,10 +105,10 @@ class FlightRecorder:
         return _decode_steps((ring + ring)[start % size :][: end - start])
 
     def _append_rows(self, rows: Rows) -> None:
-        self._append(ROWS_FRAME, rows.plan.step, rows.start.tobytes() + rows.tokens.tobytes())
+        self._append(ROWS_FRAME, rows.plan.step, rows.start.tobytes(), rows.tokens.tobytes())
 
-    def _append(self, kind: bytes, step: int, payload: bytes) -> None:
-        frame = FRAME_HEADER.pack(kind, step, len(payload)) + payload
+    def _append(self, kind: bytes, step: int, *payload: bytes) -> None:
+        frame = b"".join([FRAME_HEADER.pack(kind, step, sum(map(len, payload))), *payload])
         written, size = self._header[BYTES_WRITTEN], len(frame)
         offset = written % len(self._ring)
         if offset + size <= len(self._ring):

@@ -1,7 +1,7 @@
 """The pool of KV cache blocks: reference counts, lookup by hash, and LRU eviction."""
 
 import hashlib
-from array import array
+import struct
 from collections import OrderedDict
 from itertools import takewhile
 
@@ -19,7 +19,7 @@ def hash_block(parent: bytes, tokens: list[int]) -> bytes:
 
     The hash is cryptographic, since a collision would give one user another's text.
     """
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+    return hashlib.sha256(parent + struct.pack(f"{len(tokens)}i", *tokens)).digest()
 
 
 class BlockPool:
@@ -54,9 +54,6 @@ class BlockPool:
 
     def allocate(self, count: int, shared: list[int] | None = None) -> list[int] | None:
         """Take the cached blocks `shared` and `count` new ones, or return None and take nothing."""
-        if count == 1 and not shared and self._empty:  # What a sequence that decodes asks for.
-            self._ref_counts[block := self._empty.pop()] = 1
-            return [block]
         blocks = list(shared or ())
         if count + sum(block in self._evictable for block in blocks) > self.num_free:
             return None

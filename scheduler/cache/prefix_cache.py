@@ -95,6 +95,13 @@ class PrefixCache:
         sequence.blocks += blocks or ()
         return blocks is not None
 
+    def grow_each(self, sequences: list[Sequence]) -> list[int]:
+        """Give each sequence one more block, and list those. If not all can have one, none does."""
+        blocks = self._block_pool.allocate(len(sequences)) or []
+        for sequence, block in zip(sequences, blocks, strict=False):
+            sequence.blocks.append(block)
+        return blocks
+
     def snapshot_writes(
         self, sequence: Sequence, start: int, end: int, num_older: int | None
     ) -> list[SnapshotWrite]:
