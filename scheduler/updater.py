@@ -70,9 +70,8 @@ class Updater:
         Those whose token is a stop are left alone, and taken out of `is_plain`.
         """
         slots, all_slots = self._slots, step.plan.entries.slot
-        for index in where(
-            is_plain & (slots.num_stopping.take(results.next_token, mode="clip") > 0)
-        ):
+        may_stop = slots.num_stopping.take(results.next_token, mode="clip") > 0
+        for index in where(is_plain & may_stop):
             stop_tokens = step.sequences[index].request.stop_tokens
             is_plain[index] = results.next_token.item(index) not in stop_tokens
         plain, tokens = all_slots[is_plain], results.next_token[is_plain].tolist()

@@ -160,6 +160,10 @@ class ScriptedServer:
         return len(self._server.server_state.connections)
 
     @property
+    def num_open_replies(self):
+        return len(self._server.server_state.tasks)
+
+    @property
     def request(self):
         """The last request that reached the engine."""
         return self.engine.requests[-1]

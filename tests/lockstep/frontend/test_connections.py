@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from lockstep.frontend.http import connections
+from lockstep.frontend.http import connections, streaming
 from tests.support.processes import status_of, wait_for
 from tests.support.scripted import ScriptedServer, text_model
 
@@ -81,3 +81,12 @@ def test_a_whole_reply_that_is_never_read_is_dropped(start):
     reader = connect(post("/v1/completions", body))
     assert reader.recv(12) == b"HTTP/1.1 200" and server.num_connections == 1
     wait_for(lambda: server.num_connections == 0, 20)
+
+
+def test_so_is_a_stream_that_is_stuck_in_one_send(start, monkeypatch):
+    monkeypatch.setattr(streaming, "SEND_TIMEOUT_SECONDS", 0.5)
+    server, connect = start()
+    body = {"prompt": "a " * 9000, "n": 128, "return_token_ids": True, "stream": True}
+    reader = connect(post("/v1/completions", body))
+    assert reader.recv(12) == b"HTTP/1.1 200" and server.num_open_replies == 1
+    wait_for(lambda: server.num_open_replies == 0, 20)
