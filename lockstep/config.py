@@ -73,6 +73,19 @@ class BatchTask(msgspec.Struct, frozen=True, tag=True):
     checkpoint: str  # The model, and any revision, as the records name it.
 
 
+class VerifyTask(msgspec.Struct, frozen=True, tag=True):
+    """`lockstep verify`: check the receipts in a file."""
+
+    path: str
+
+    # The job's exit statuses, which no fault of the ranks has. The command turns them into its own.
+    DIFFERS: ClassVar = 101
+    UNVERIFIABLE: ClassVar = 102
+
+
+Task = ServeTask | ClientTask | PromptTask | BatchTask | VerifyTask
+
+
 class FrontendConfig(msgspec.Struct, frozen=True):
     """How requests are parsed and answered. Each field is filled from the flag of the same name."""
 
@@ -115,7 +128,7 @@ class MonitorConfig(msgspec.Struct, frozen=True):
 class Job(msgspec.Struct, frozen=True):
     """Everything that a command asks for, apart from the ranks' own options."""
 
-    task: ServeTask | ClientTask | PromptTask | BatchTask
+    task: Task
     frontend: FrontendConfig
     monitor: MonitorConfig
     logs: LogSettings

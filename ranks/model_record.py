@@ -62,6 +62,15 @@ class ModelRecord(msgspec.Struct, frozen=True, kw_only=True):
             }
         )
 
+    def why_bits_may_differ(self) -> str | None:
+        """Name the option, if any, under which a prefill may not give an answer's bits again."""
+        options = self.options
+        if self.kernels.startswith("torch"):
+            return "--kernels torch"
+        if options.ssm_h_dtype != "f32":
+            return f"--ssm-h-dtype {options.ssm_h_dtype}"
+        return "--content-loop-watchdog" if options.content_loop_watchdog else None
+
     def fingerprint(self) -> str:
         """Identify all that an answer depends on, which leaves out ranks, batches and drafts."""
         options = [getattr(self.options, name) for name in ANSWER_OPTIONS]

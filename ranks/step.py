@@ -24,9 +24,8 @@ from lockstep.ranks.crosscheck.sums import MODULUS
 from lockstep.ranks.runner.inputs import InFlight
 from lockstep.ranks.runner.model_runner import Mark, ModelRunner, VerifyOutput
 from lockstep.ranks.runner.slot_table import Rows, SlotTable
-from lockstep.ranks.sampling.logprobs import Scores, add_logprobs
 from lockstep.ranks.sampling.masks import StepMasks
-from lockstep.ranks.sampling.sampler import Sampler
+from lockstep.ranks.sampling.sampler import Findings, Sampler
 from lockstep.ranks.tracing.flight_recorder import FlightRecorder
 from lockstep.ranks.tracing.phase_timer import PhaseTimer
 from lockstep.scheduler.commands import Command, CommandResult
@@ -67,7 +66,7 @@ class Proposed:
     layout: ResultLayout
     in_flight: InFlight
     results: Tensor
-    scores: list[Scores]  # These two are only for rank 0.
+    findings: Findings  # These two are only for rank 0.
     routed: Tensor | None
     audit: ArgmaxAudit | None
     is_done: Mark
@@ -157,7 +156,7 @@ class Executor:
         self._enter(plan.step, Phase.VERIFY, step.collectives)
         slots.resolve(rows)
         audit = ArgmaxAudit.begin(plan, verified)
-        scores = sampler.sample(rows, batch, verified, masks)
+        findings = sampler.sample(rows, batch, verified, masks)
         drills.corrupt_sampled_tokens(rows, verified.sampled_tokens)
         self._enter(plan.step, Phase.PROPOSE)
         runner.reject_dropped_drafts(rows, batch, verified)
@@ -168,7 +167,7 @@ class Executor:
             layout,
             InFlight(results, layout.first_verdict_on_device, layout.width),
             runner.fetch(results),
-            [each._replace(values=runner.fetch(each.values)) for each in scores if is_leader],
+            [each._replace(values=runner.fetch(each.values)) for each in findings if is_leader],
             runner.fetch_routing(batch) if is_leader else None,
             audit,
             runner.mark(),
@@ -189,7 +188,8 @@ class Executor:
         slots.commit(plan, results)
         sampler.slots.commit(plan, results)
         drills.end_step(rows, results)
-        add_logprobs(results, step.scores)
+        for each in step.findings:
+            each.add_to(results)
         results.routed = None if step.routed is None else step.routed.numpy()
         return results
 

@@ -17,7 +17,7 @@ from lockstep.scheduler.rules import armed_drafts, is_armed, may_start_reasoning
 from lockstep.scheduler.sequence import Sequence
 from lockstep.scheduler.slots import Slots
 from lockstep.scheduler.speculation.policy import DraftPolicy
-from lockstep.scheduler.step_plan import ARMED, SAMPLES, SCORES_PROMPT, SlotStart, where
+from lockstep.scheduler.step_plan import ARMED, REPLAYS, SAMPLES, SCORES_PROMPT, SlotStart, where
 
 # A larger batch takes turns at prompt lookup. Its drafts would seldom pay, and cost host time.
 MAX_LOOKUPS = 256
@@ -75,6 +75,8 @@ class EntryPlanner:
         start, end = sequence.planned, sequence.planned + num_tokens
         sequence.planned, is_last = end, end == len(sequence.tokens)
         flags = ARMED * self._arm(sequence, False) + SCORES_PROMPT * sequence.needs_prompt_logprobs
+        if answer_start := sequence.request.sampling.answer_start:  # Its own token is not wanted.
+            flags = ARMED + REPLAYS * (end >= answer_start)
         following = (SAMPLES, self.num_to_propose) if is_last else (sequence.tokens[end], 0)
         builder.add_chunk(slot, sequence.tokens[start:end], *following, flags)
         self._reserve(sequence)
@@ -191,6 +193,7 @@ class EntryPlanner:
 
 def _slot_start(sequence: Sequence) -> SlotStart:
     prompt, params = sequence.request.prompt, sequence.request.sampling
+    question = prompt[: params.answer_start] if params.answer_start else prompt
     return SlotStart(
         sequence.request.id,
         sequence.initial_state,
@@ -198,6 +201,6 @@ def _slot_start(sequence: Sequence) -> SlotStart:
         msgspec.structs.replace(
             params, grammar=None, reasoning=None, bad_words=[], allowed_token_ids=None
         ),
-        prompt_tokens=list(set(prompt)) if params.repetition_penalty != 1 else [],
+        prompt_tokens=list(set(question)) if params.repetition_penalty != 1 else [],
         answer_tokens=sequence.tokens[len(prompt) :] if params.has_penalties else [],
     )

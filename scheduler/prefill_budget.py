@@ -85,7 +85,7 @@ class Division(NamedTuple):
         budget, oldest, kept, max_chunk, max_unfinished = self
         for prompt in prompts:
             oldest = None if prompt.sequence is oldest else oldest
-            wanted = min(prompt.rows, max_chunk)
+            wanted = min(prompt.rows, max_chunk, prompt.sequence.max_rows(prompt.start))
             rows = min(wanted, (budget.less(*kept) if oldest else budget).max_rows(prompt.start))
             if prompt.sequence is self.oldest:
                 rows = max(rows, 1)

@@ -31,6 +31,10 @@ class SamplingParams(msgspec.Struct, frozen=True):
     prompt_logprobs: int | None = None
     grammar: str | None = None
     reasoning: ReasoningParams | None = None
+    digests: bool = False  # Whether to report a digest of the logits behind each token.
+    # If set, the request is a replay: its prompt goes on with an answer from this position. Each
+    # token of that answer, and one more, is drawn again from its row of the prompt.
+    answer_start: int = 0
 
     @property
     def has_penalties(self) -> bool:
@@ -129,6 +133,9 @@ class RequestOutput(msgspec.Struct, frozen=True, array_like=True, gc=False):
     # For each token, the experts of the row that gave it, as [layers, top_k] of `expert_id_type`.
     routed_experts: list[bytes] = []
     prompt_routed_experts: bytes = b""  # In the first output only: those of all earlier rows.
+    digests: list[int] = []  # One for each token, if they were asked for. There may be more.
+    # In a replay's one output: each token that was drawn, with the digest of its logits.
+    replayed: list[tuple[int, int]] = []
 
 
 class Outputs(msgspec.Struct, array_like=True):
@@ -174,6 +181,9 @@ def _validate_tokens(request: Request, vocab_size: int) -> Failure | None:
         "`logit_bias`": sampling.logit_bias,
         "`allowed_token_ids`": sampling.allowed_token_ids or (),
     }
+    if reasoning := sampling.reasoning:
+        markers = reasoning.start_token, reasoning.end_token, reasoning.lead_token or 0
+        token_lists["the markers of reasoning"] = markers
     if sampling.bad_words:
         if not all(sampling.bad_words):
             return _invalid("An entry of `bad_words` has no tokens.")

@@ -16,7 +16,8 @@ def is_armed(
 
     A required tool call is enforced by a grammar, so it needs no condition of its own. A sequence
     whose reasoning budget is spent still counts as thinking, since its end token is forced.
-    `bad_words` and `allowed_token_ids` are masks, as a grammar is.
+    `bad_words` and `allowed_token_ids` are masks, as a grammar is. Digests need whole rows of
+    logits, as log-probabilities do.
     `has_bans` says that the loop detector has banned a token at this position or a later one.
     With the defaults, this says whether the sequence will ever be armed for good.
     """
@@ -25,6 +26,7 @@ def is_armed(
         and sampling.grammar is None
         and not sampling.has_token_limits
         and sampling.logprobs is None
+        and not sampling.digests
         and not (sampling.prompt_logprobs is not None and num_generated == 0)
         and not sampling.has_penalties
         and not any(sampling.logit_bias.values())

@@ -14,6 +14,7 @@ from lockstep.scheduler.request import Request, TokenLogprobs
 Proposer = Callable[[list[int], list[int] | None], list[int]]
 
 NO_SLOT = -1
+MASKED_REPLAY_ROWS = 64
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -30,6 +31,9 @@ class Sequence:
     reasoning_state: ReasoningState
     loop_detector: LoopDetector | None = None
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # Until the first token.
+    replayed: list[tuple[int, int]] = field(default_factory=list)
+    # The most rows of a replay's answer in a step, if each may need a mask of its own.
+    masked_rows: int = MASKED_REPLAY_ROWS
 
     admission: int = 0  # 0 until it is first admitted.
     # These hold only while it has a slot. `Slots` has the rest of what a running sequence needs.
@@ -56,8 +60,14 @@ class Sequence:
 
     @property
     def needs_prompt_logprobs(self) -> bool:
-        """Whether every row of the prompt has to be computed, even those that are cached."""
         return self.request.sampling.prompt_logprobs is not None and not self.num_generated
+
+    def max_rows(self, start: int) -> int:
+        """Return the most rows that a chunk of its prompt may have, if it begins at `start`."""
+        params = self.request.sampling
+        if params.answer_start and (params.grammar is not None or params.has_token_limits):
+            return max(params.answer_start - 1 - start, 0) + self.masked_rows
+        return len(self.tokens)
 
     def append(self, token: int) -> int | None:
         """Add a token to the answer. If it completes a loop, return where the loop began."""

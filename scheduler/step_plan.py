@@ -23,6 +23,7 @@ SAMPLES = -1  # In place of a `next_prompt_token`.
 DECODING = 1  # Its one token is the one that its last step gave. Otherwise the plan has its tokens.
 ARMED = 2
 SCORES_PROMPT = 4  # Its tokens need log-probabilities.
+REPLAYS = 8  # Some of its rows are sampled as those of an answer: see `SamplingParams`.
 
 
 class Entries(NamedTuple):
@@ -58,6 +59,14 @@ class Entries(NamedTuple):
     def num_prompt_logits(self) -> Any:
         """How many of the first rows need logits for the prompt's log-probabilities."""
         return (self.flags & SCORES_PROMPT != 0) * (self.num_tokens - self.samples)
+
+    @property
+    def replays(self) -> Any:
+        return self.flags & REPLAYS != 0
+
+    def first_replayed(self, answer_start: int) -> int:
+        """Return the first of one entry's rows that gives a token of the answer."""
+        return int(max(answer_start - 1 - self.start, 0))
 
     @property
     def decoding(self) -> Any:
@@ -168,6 +177,8 @@ class Extras:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # Of this step's rows.
     routed_experts: list[bytes] = field(default_factory=list)
     prompt_routed_experts: bytes = b""
+    digests: list[int] = field(default_factory=list)
+    replayed: list[tuple[int, int]] = field(default_factory=list)  # Of this step's rows.
 
 
 @dataclass(slots=True)

@@ -91,6 +91,9 @@ class Updater:
         start = end - entry.num_tokens - results.accepted.item(index)
         if extras.prompt_logprobs:  # It replaces, because a preempted prompt is computed again.
             sequence.prompt_logprobs[start:] = extras.prompt_logprobs
+        if extras.replayed:
+            done = end + 1 - len(extras.replayed) - sequence.request.sampling.answer_start
+            sequence.replayed[done:] = extras.replayed
         if not given:
             self._cache(step, sequence, start, end)
             return
@@ -124,6 +127,8 @@ class Updater:
             rewound_to=rewound_to,
             routed_experts=extras.routed_experts,
             prompt_routed_experts=extras.prompt_routed_experts,
+            digests=extras.digests,
+            replayed=sequence.replayed,
         )
         update.outputs.others.append(output)
 

@@ -1,5 +1,7 @@
 """What `LLM.generate` and `LLM.chat` return."""
 
+from typing import Any
+
 import msgspec
 import numpy as np
 
@@ -23,6 +25,7 @@ class CompletionOutput(msgspec.Struct):
     stop_reason: str | int | None = None  # The `stop` or the `stop_token_ids` that ended it.
     # [tokens, layers, top_k], for each token of the prompt and the answer but the last.
     routed_experts: np.ndarray | None = None
+    receipt: dict[str, Any] | None = None
 
 
 class RequestOutput(msgspec.Struct):

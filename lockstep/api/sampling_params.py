@@ -33,6 +33,7 @@ class SamplingParams:
     bad_words: list[str] | None = None
     # One of the keys json, json_object, regex, choice and grammar, with its value.
     structured_outputs: dict[str, Any] | None = None
+    receipt: bool = False  # Lockstep's own.
 
 
 def request_fields(params: SamplingParams) -> dict[str, Any]:

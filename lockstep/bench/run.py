@@ -22,6 +22,7 @@ from lockstep.bench import (
     overheads,
     peers,
     quantized,
+    receipts,
     restarts,
     resume,
     scale,
@@ -70,6 +71,7 @@ SUITES: dict[str, Callable[[BenchContext], list[Table]]] = {
     "restarts": restarts.restarts_suite,
     "weight-updates": trainer.weight_updates_suite,
     "python": trainer.python_suite,
+    "receipts": receipts.receipts_suite,
 }
 
 

@@ -17,7 +17,7 @@ SUITES = (
     "speed", "sampling", "latency", "long", "int8", "drafts", "drafters", "placement", "overheads",
     "limit", "prefill", "memory", "crosscheck", "faults", "scrape", "front-end", "isolation",
     "quantized", "kv-cache", "peers", "groups", "group-faults", "scale", "resume", "restarts",
-    "weight-updates", "python",
+    "weight-updates", "python", "receipts",
 )  # fmt: skip
 # The weight formats that the limit suite can measure.
 BENCH_FORMATS = ("stored", "int8", "int4", "fp8", "mxfp4", "nvfp4")
@@ -76,6 +76,14 @@ def _add_generate_arguments(add: AddArgument) -> None:
     add("--temperature", type=float_range(0, 2), help="Sample at this temperature (default: 0).")
     add("--seed", type=int_range(-(2**63), 2**63 - 1),
         help="Sample with this seed (default: a random one).")
+    # fmt: on
+
+
+def _add_verify_arguments(add: AddArgument) -> None:
+    # fmt: off
+    add("file", type=Path, metavar="FILE",
+        help="Receipts, or replies or a batch job's results that hold them, as JSON.")
+    add("--model", help="The model, as a Hugging Face id or a folder (default: the receipt's).")
     # fmt: on
 
 
@@ -155,6 +163,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_serve_arguments(command("serve", "Serve a model over OpenAI's HTTP API."))
     _add_plan_arguments(command("plan", "Show whether a model fits, and where its memory goes."))
     _add_generate_arguments(command("generate", "Answer one prompt, or a file of requests."))
+    _add_verify_arguments(command("verify", "Compute answers again, and check their receipts."))
     summary = "Test this host's devices with tiny random models, and time their kernels."
     _add_check_arguments(command("check", summary, runs_model=False))
     summary = "Compare flight records, and name the first step and rank that differ."

@@ -24,6 +24,8 @@ from lockstep.config import (
     PromptTask,
     RankArgs,
     ServeTask,
+    Task,
+    VerifyTask,
 )
 from lockstep.launch.entry import run_process, start_rank
 from lockstep.launch.hosts import HostsConfig
@@ -61,6 +63,15 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
 
         return explain(arguments.records)
 
+    if arguments.command == "verify":
+        from lockstep.cli.verify import exit_status, follow_receipt
+
+        follow_receipt(parser, arguments)
+        return exit_status(_run_model(parser, arguments))
+    return _run_model(parser, arguments)
+
+
+def _run_model(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     try:
         notes = apply_vllm_settings(arguments)
     except argparse.ArgumentTypeError as error:
@@ -90,7 +101,9 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             if isinstance(job.task, ServeTask):
                 check_access(job.task.keys, job.task.host, options.enable_weight_updates)
         rank_args = RankArgs(_with_real_paths(options), job.monitor, job.logs, job.is_server)
-        if (ranks > 1 or hosts.max_restarts) and not under_torchrun:
+        # A rank's own process never returns, and `verify` has yet to choose its exit status.
+        needs_launcher = ranks > 1 or hosts.max_restarts or isinstance(job.task, VerifyTask)
+        if needs_launcher and not under_torchrun:
             return _launch(job, hosts, ranks, rank_args)
         start_rank(rank_args, job)
     except ModelError as error:
@@ -104,8 +117,13 @@ def _job(
     options: Options,
     log_settings: logs.LogSettings,
 ) -> Job:
-    is_server = arguments.command == "serve"
-    task = _serve_task(arguments) if is_server else _generate_task(parser, arguments, options)
+    task: Task
+    if arguments.command == "serve":
+        task = _serve_task(arguments)
+    elif arguments.command == "verify":
+        task = VerifyTask(str(arguments.file))
+    else:
+        task = _generate_task(parser, arguments, options)
     # /metrics needs no key, and on a quiet server the experts' counts would spell out a prompt.
     has_tenants = isinstance(task, ServeTask) and len(task.keys.api) > 1
     defaults = {"served_model_name": [options.model], "expert_metrics": not has_tenants}

@@ -141,7 +141,7 @@ def _completion(generation: Generation, choice: Delta) -> CompletionOutput:
     finish = choice.finish
     assert finish
     output = CompletionOutput(choice.index, choice.text, choice.tokens, finish.reason)
-    output.stop_reason = finish.stop_reason
+    output.stop_reason, output.receipt = finish.stop_reason, generation.receipt(choice.index)
     # It travels as text, which the program's side turns into an array.
     output.routed_experts = generation.traces[choice.index].routed_experts()  # type: ignore[assignment]
     if generation.choices[choice.index].request.sampling.logprobs is not None:

@@ -12,6 +12,7 @@ from lockstep.frontend.open_request import RESUME_MISMATCH, OpenRequest
 from lockstep.frontend.outbox import MAX_CRASHES, Outbox
 from lockstep.frontend.queue_room import SHED, QueueRoom
 from lockstep.frontend.rank_link import RankLink
+from lockstep.frontend.receipts.receipt import Origin
 from lockstep.frontend.request_metrics import RequestMetrics
 from lockstep.frontend.state import SHUTTING_DOWN, Gate, Ranks, ServerState
 from lockstep.frontend.submission import ServedBy, Submission
@@ -129,7 +130,8 @@ class EngineClient:
 
     def serve(self, record: ModelRecord, weight_version: str | None) -> None:
         """Note which model the ranks have from now on."""
-        self.record, self.served_by = record, ServedBy(record.fingerprint(), weight_version)
+        self.record = record
+        self.served_by = ServedBy(record.fingerprint(), weight_version, Origin.of(record))
         self.state.set_no_weights(None)
         for request in self._open.values():
             request.can_repeat = False

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from lockstep.frontend.protocol.options import Json
+from lockstep.frontend.receipts.receipt import FORMAT, Receipt, ReceiptParameters, spell_digests
 from lockstep.frontend.submission import ServedBy
 from lockstep.frontend.text.output import OutputProcessor
 from lockstep.frontend.text.tokenizer import Tokenizer
@@ -22,6 +25,17 @@ class Generation:
     choices: list[OutputProcessor]
     traces: list[TokenTrace]  # One for each choice.
     served_by: ServedBy  # What gave its latest token.
+    grammar: tuple[str | None, str | None] = None, None  # As it was validated, with its frame.
+
+    def receipt(self, index: int) -> Json | None:
+        """Return an ended choice's receipt. None unless one set of weights gave it some tokens."""
+        trace, request = self.traces[index], self.choices[index].request
+        if len(trace.origins) != 1 or (origin := next(iter(trace.origins))) is None:
+            return None
+        parameters = ReceiptParameters.of(request, *self.grammar)
+        answer = trace.tokens, spell_digests(trace.digests)
+        receipt = Receipt(FORMAT, self.model_name, origin, request.prompt, parameters, *answer)
+        return dict(msgspec.to_builtins(receipt, str_keys=True))
 
     @property
     def model_fields(self) -> Json:

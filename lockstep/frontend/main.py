@@ -1,4 +1,4 @@
-"""The front end's main function. It runs one task: a server, an `LLM`, a prompt or a batch job."""
+"""The front end's main function. It runs one task: a server, an `LLM`, a prompt or a job."""
 
 import asyncio
 import gc
@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from lockstep.config import BatchTask, ClientTask, FrontendArgs, PromptTask, ServeTask
+from lockstep.config import BatchTask, ClientTask, FrontendArgs, PromptTask, ServeTask, VerifyTask
 from lockstep.frontend.batch.job import run_batch
 from lockstep.frontend.batch.output_file import OutputFile
 from lockstep.frontend.client_connection import ClientConnection
@@ -19,6 +19,7 @@ from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.heartbeat import HeartbeatClient
 from lockstep.frontend.http.server import HttpServer
+from lockstep.frontend.receipts.job import run_verify
 from lockstep.frontend.served_model import ServedModel
 from lockstep.frontend.service import CHAT, COMPLETIONS, Service
 from lockstep.ranks.leader.protocol import FrontendReady
@@ -100,6 +101,8 @@ def _prepare_task(args: FrontendArgs, service: Service) -> Awaitable[int]:
             output = OutputFile(task.output_path, task.input_path, task.checkpoint)
             work = partial(run_batch, service, task, output)
             return _after_startup(service.engine, work)
+        case VerifyTask():
+            return _after_startup(service.engine, partial(run_verify, service, task))
 
 
 async def main(args: FrontendArgs) -> None:

@@ -59,6 +59,7 @@ class OpenRequest:
                 tokens=output.tokens[1:],
                 logprobs=output.logprobs[1:],
                 routed_experts=output.routed_experts[1:],
+                digests=output.digests[1:],
                 prompt_logprobs=[],
                 prompt_routed_experts=b"",
             )

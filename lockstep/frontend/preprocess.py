@@ -216,6 +216,7 @@ class Preprocessor:
             allowed_token_ids=options.allowed_token_ids,
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
+            digests=request.receipt,
         )
 
     def _bad_words(self, options: GenerationOptions) -> list[list[int]]:

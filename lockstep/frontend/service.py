@@ -17,7 +17,7 @@ from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.generation import Generation
 from lockstep.frontend.grammar.validator import GrammarValidator
-from lockstep.frontend.http.body import parse_json_object, too_deep
+from lockstep.frontend.http.body import check_structure, parse_json_object, too_deep
 from lockstep.frontend.metrics import Metrics
 from lockstep.frontend.openai.chat import ChatEndpoint
 from lockstep.frontend.openai.completions import CompletionsEndpoint
@@ -30,6 +30,8 @@ from lockstep.frontend.protocol.events import Delta
 from lockstep.frontend.protocol.options import Json, Parameters
 from lockstep.frontend.protocol.parameters import Body, ParameterParser
 from lockstep.frontend.protocol.request import REST_OF_CONTEXT
+from lockstep.frontend.receipts.reading import read_claims
+from lockstep.frontend.receipts.verifier import Status, Verifier
 from lockstep.frontend.served_model import ServedModel
 from lockstep.frontend.submission import ServedBy, Submission
 from lockstep.frontend.tenants import ANONYMOUS, Tenant
@@ -45,6 +47,7 @@ MESSAGES = "/v1/messages"
 TOKEN_IDS = "/inference/v1/generate"
 PYTHON = "LLM.generate"  # No route leads to it.
 RETRY_SECONDS = 0.5
+MAX_CLAIMS = 4096  # In one request to verify.
 LOGPROB_BYTES = 64  # About what one log-probability takes in a reply.
 
 Result = TypeVar("Result")
@@ -77,6 +80,7 @@ class Service:
         }
         self._workers = Workers()
         self._validator = GrammarValidator(model)
+        self.verifier = Verifier(engine, self._validator)
 
     def check_model(self, name: str | None) -> None:
         """Raise an ApiError unless this model is served and ready. None means the served model."""
@@ -124,6 +128,8 @@ class Service:
 
         def use(body: Any) -> tuple[PreparedRequest, str | None, Callable[[Generation], Reply]]:
             request, new_reply = endpoint.parse(body)
+            if request.receipt:
+                self.verifier.check_options()
             preprocessor = Preprocessor(self.model, self.engine.limits, tenant, fairness_id)
             return preprocessor.prepare(request), request.options.model, new_reply
 
@@ -143,8 +149,20 @@ class Service:
             choices=choices,
             traces=[TokenTrace(limits.routed_experts) for _ in choices],
             served_by=self.engine.served_by,
+            grammar=(plan.grammar, plan.frame),
         )
         return new_reply(generation)
+
+    async def verify(self, data: bytes, tenant: Tenant, fairness_id: str) -> Json:
+        """Answer a request to verify receipts. They are all one flow."""
+        self.engine.state.check_available()
+
+        read = partial(read_claims, data, lambda text: check_structure(text.encode(), "The body"))
+        if len(claims := await self._workers.run(read, len(data))) > MAX_CLAIMS:
+            raise ApiError(f"These are {len(claims)} answers, and the limit is {MAX_CLAIMS}.", 413)
+        verify = partial(self.verifier.verify, tenant=tenant, flow=fairness_id or uuid.uuid4().hex)
+        results = await self.verifier.verify_all(claims, verify)
+        return {"verified": all(r.status is Status.VERIFIED for r in results), "results": results}
 
     def _endpoint(self, route: str, tenant: Tenant) -> Endpoint[Any]:
         if route == RESPONSES:
@@ -193,8 +211,8 @@ class Service:
         delta = choice.process(output)
         if output.tokens:
             generation.served_by = by
-        if output.routed_experts or by.weight_version is not None:
-            generation.traces[choice.index].add(output, len(delta.tokens), by.weight_version)
+        if output.routed_experts or output.digests or by.weight_version is not None:
+            generation.traces[choice.index].add(output, len(delta.tokens), by)
         prompt_tokens = len(choice.request.prompt) if delta.first else 0
         self.metrics.count(prompt_tokens, len(delta.tokens), delta.finish_reason)
         return delta

@@ -3,6 +3,7 @@
 import asyncio
 from typing import NamedTuple
 
+from lockstep.frontend.receipts.receipt import Origin
 from lockstep.scheduler.request import Request, RequestOutput
 
 # A token in a list takes as much memory as this many characters can.
@@ -16,6 +17,7 @@ class ServedBy(NamedTuple):
 
     fingerprint: str = ""
     weight_version: str | None = None  # None unless weights can be updated.
+    origin: Origin | None = None
 
 
 Served = tuple[RequestOutput, ServedBy]
@@ -50,6 +52,7 @@ class Submission:
             last[0].tokens.extend(output.tokens)
             last[0].logprobs.extend(output.logprobs)
             last[0].routed_experts.extend(output.routed_experts)
+            last[0].digests.extend(output.digests)
             return
         self._last[output.request_id] = served = output, served_by
         self._unread.append(served)

@@ -1,4 +1,4 @@
-"""What a trainer is told of a choice's tokens: their routed experts and weights' versions."""
+"""What is kept of a choice's tokens: their routed experts, weights' versions and digests."""
 
 import base64
 import io
@@ -7,6 +7,8 @@ from itertools import groupby
 import numpy as np
 
 from lockstep.frontend.protocol.options import Json
+from lockstep.frontend.receipts.receipt import Origin
+from lockstep.frontend.submission import ServedBy
 from lockstep.scheduler.request import RequestOutput
 
 RowFormat = tuple[int, int, str]  # The layers, the experts in each, and their numpy type.
@@ -18,14 +20,22 @@ class TokenTrace:
         self._prompt_rows = b""
         self._rows: list[bytes] = []
         self._versions: list[str] = []
+        # These three are for a receipt.
+        self.tokens: list[int] = []
+        self.digests: list[int] = []
+        self.origins: set[Origin | None] = set()
 
-    def add(self, output: RequestOutput, num_tokens: int, weight_version: str | None) -> None:
+    def add(self, output: RequestOutput, num_tokens: int, by: ServedBy) -> None:
         """Take in an output, of whose tokens the answer has kept `num_tokens`."""
         self._prompt_rows = self._prompt_rows or output.prompt_routed_experts
         # Even without a token, the first row is the prompt's last.
         self._rows += output.routed_experts[: max(num_tokens, not self._rows)]
-        if weight_version is not None:
-            self._versions += [weight_version] * num_tokens
+        if by.weight_version is not None:
+            self._versions += [by.weight_version] * num_tokens
+        if output.digests and num_tokens:
+            self.tokens += output.tokens[:num_tokens]
+            self.digests += output.digests[:num_tokens]
+            self.origins.add(by.origin)
         if kept := output.rewound_to:
             del self._rows[kept:], self._versions[kept:]
 

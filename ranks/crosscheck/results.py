@@ -105,7 +105,7 @@ class RankReport:
         entry, evidence = self._layout.plan.entry(index), self.sequences[index]
         sampled_tokens, verdict = (self._values[part] for part in self._layout.slices(index))
         accepted, next_token, position, *drafts = verdict
-        uses_head = entry.num_logits or entry.num_prompt_logits
+        uses_head = entry.num_logits or entry.num_prompt_logits or entry.replays
         group = self._group_evidence(index)
         found = {
             Fault.DRAFT: INVALID in drafts,

@@ -29,7 +29,9 @@ class Constraints:
     @property
     def length(self) -> int:
         """The length of the prompt and the pushed tokens together."""
-        return len(self._request.prompt) + len(self._answer)
+        return (self._request.sampling.answer_start or len(self._request.prompt)) + len(
+            self._answer
+        )
 
     def restart(self) -> None:
         """Go back to the end of the prompt. After a rewind, push the remaining answer again."""

@@ -23,19 +23,18 @@ class Scores(NamedTuple):
     # For each row, its entry in the plan and how many top tokens it wants, or None for no score.
     wanted: list[tuple[int, int | None]]
 
-
-def add_logprobs(results: StepResults, all_scores: list[Scores]) -> None:
-    """Add log-probabilities to the results. The scores must have come to the host."""
-    for field, values, wanted in all_scores:
+    def add_to(self, results: StepResults) -> None:
+        """The values must have come to the host. Those of rejected drafts are left out."""
+        values = self.values
         logits = key_values(values[:, Score.TOKEN_KEY :]).double()
         log_total = torch.log(values[:, Score.TOTAL_MASS, None].double() / MASS_SCALE)
         logprobs = (logits - logits[:, 1, None] - log_total).float().numpy()
         ids, ranks = key_tokens(values[:, Score.TOP_KEYS :]).numpy(), values[:, Score.RANK].tolist()
-        for (index, num_top), own, top, rank in zip(wanted, logprobs, ids, ranks, strict=True):
+        for (index, num_top), own, top, rank in zip(self.wanted, logprobs, ids, ranks, strict=True):
             if num_top is not None and index not in results.failures:
                 possible = own[1:][:num_top] > -math.inf
                 packed = (each[:num_top][possible].tobytes() for each in (top, own[1:]))
                 logprob = float(own[0]) if own[0] > -math.inf else IMPOSSIBLE
-                getattr(results.extras[index], field).append(TokenLogprobs(logprob, rank, *packed))
-    for index, extras in results.extras.items():
-        del extras.logprobs[results.accepted.item(index) + 1 :]  # Those of rejected drafts.
+                extras = results.extras[index]
+                getattr(extras, self.field).append(TokenLogprobs(logprob, rank, *packed))
+                del extras.logprobs[results.accepted.item(index) + 1 :]

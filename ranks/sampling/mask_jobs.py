@@ -27,7 +27,7 @@ class MaskJob:
     """The masks of one entry of the plan."""
 
     index: int  # In the plan.
-    offset: int  # Of its first row, in the step's logits.
+    offset: int  # The key of its first row, in `StepMasks.by_row`.
     sequence: Sequence
     constraints: Constraints
     drafts: list[int]

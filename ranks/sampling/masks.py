@@ -1,5 +1,6 @@
 """The masks of allowed tokens for a step. Rank 0 makes them, and broadcasts them to all ranks."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -16,12 +17,19 @@ from lockstep.scheduler.request import Failure, Request
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.sequence import Sequence
 from lockstep.scheduler.slots import Step
-from lockstep.scheduler.step_plan import StepResults, where
+from lockstep.scheduler.step_plan import StepPlan, StepResults, where
 
 
 class StepMasks(msgspec.Struct, array_like=True):
     masks: list[bytes] = []  # All different. Each has one bit for each token, lowest first.
-    by_row: dict[int, int] = {}  # For a row of the step's logits that has one, its mask's index.
+    # The index of each row's mask, if it has one: by the row's place among the step's logits, or
+    # in a replay by its `replay_key`.
+    by_row: dict[int, int] = {}
+
+
+def replay_key(plan: StepPlan, index: int) -> int:
+    """Return the key of an entry's first row. Its other rows have those that follow."""
+    return int(plan.first_logits[-1] + plan.first_rows[index])
 
 
 class MadeMasks(NamedTuple):
@@ -44,16 +52,9 @@ class MaskMaker:
 
     def make_masks(self, step: Step) -> MadeMasks:
         """The step before must have been applied, so that each sequence has all its tokens."""
-        plain: list[MaskJob] = []
-        with_grammar: list[MaskJob] = []
-        plan, scheduler = step.plan, self._scheduler
-        for index in where(plan.entries.needs_sampler & scheduler.slots.is_live(step)):
-            if _may_have_masks(sequence := step.sequences[index]):
-                offset, drafts = plan.first_logits.item(index), scheduler.drafts_of(step, index)
-                job = MaskJob(index, offset, sequence, self._caught_up(sequence), drafts)
-                (with_grammar if job.constraints.grammar else plain).append(job)
-        done = [(job, job.fill()) for job in plain]
-        if with_grammar:
+        jobs = list(self._jobs(step))
+        done = [(job, job.fill()) for job in jobs if not job.constraints.grammar]
+        if with_grammar := [job for job in jobs if job.constraints.grammar]:
             done += self._fill_within_budget(with_grammar)
 
         indexes: dict[bytes, int] = {}
@@ -68,20 +69,41 @@ class MaskMaker:
     def apply_failures(self, step: Step, made: MadeMasks, results: StepResults) -> None:
         """Fail or put off each sequence that came as far as a row whose mask was not made."""
         for job, row, outcome in made.cut_short:
-            if len(results.tokens(step.plan, job.index)) <= row:
+            if not _has_come_to(row, job, step.plan, results):
                 continue
             if isinstance(outcome, Failure):  # Even if it has since been preempted.
                 results.failures[job.index] = outcome
             elif self._scheduler.slots.is_live(step)[job.index]:
                 assert self._grammars
                 self._grammars.put_off(job.sequence)
+                job.sequence.masked_rows = max(job.sequence.masked_rows // 2, 1)
 
     def rewind(self, sequence: Sequence) -> None:
         if constraints := self._constraints.get(sequence):
             constraints.restart()
 
-    def _caught_up(self, sequence: Sequence) -> Constraints:
-        """Return the sequence's constraints, with all of its answer pushed."""
+    def _jobs(self, step: Step) -> Iterator[MaskJob]:
+        plan, entries = step.plan, step.plan.entries
+        is_sampled = entries.needs_sampler
+        if plan.prompt_tokens:
+            is_sampled |= entries.replays
+        for index in where(is_sampled & self._scheduler.slots.is_live(step)):
+            if not _may_have_masks(sequence := step.sequences[index]):
+                continue
+            tokens, answer_start = sequence.tokens, sequence.request.sampling.answer_start
+            length, offset = len(tokens), plan.first_logits.item(index)
+            if answer_start:
+                first = (entry := plan.entry(index)).first_replayed(answer_start)
+                length, offset = entry.start + first + 1, replay_key(plan, index) + first
+                if not _agree(sequence.replayed, tokens[answer_start:length]):
+                    continue  # The rest counts for nothing, and its grammar may not allow it.
+                drafts = tokens[length : entry.start + entry.num_tokens]
+            else:
+                drafts = self._scheduler.drafts_of(step, index)
+            yield MaskJob(index, offset, sequence, self._caught_up(sequence, length), drafts)
+
+    def _caught_up(self, sequence: Sequence, length: int) -> Constraints:
+        """Return the sequence's constraints, with its first `length` tokens behind them."""
         if (constraints := self._constraints.get(sequence)) is None:
             request, grammars = sequence.request, self._grammars
             has_grammar = request.sampling.grammar is not None
@@ -91,7 +113,9 @@ class MaskMaker:
                 grammars.grammar(sequence) if grammars and has_grammar else None,
                 self._shared_limits(request),
             )
-        for token in sequence.tokens[constraints.length :]:
+        if constraints.length > length:  # A replay that was preempted begins again.
+            constraints.restart()
+        for token in sequence.tokens[constraints.length : length]:
             constraints.push(token)
         return constraints
 
@@ -128,6 +152,17 @@ class MaskMaker:
         self._grammars.abandon(job.sequence)
         self.remove(job.sequence)  # It goes on with new constraints if that row was not needed.
         return replace(job, masks=list(job.masks)), cannot_go_on(MASK_TOO_COSTLY)
+
+
+def _agree(replayed: list[tuple[int, int]], tokens: list[int]) -> bool:
+    return [token for token, _ in replayed[: len(tokens)]] == tokens
+
+
+def _has_come_to(row: int, job: MaskJob, plan: StepPlan, results: StepResults) -> bool:
+    if not job.sequence.request.sampling.answer_start:
+        return len(results.tokens(plan, job.index)) > row
+    extras = results.extras.get(job.index)
+    return bool(extras and _agree(extras.replayed, job.drafts[:row]))
 
 
 def _may_have_masks(sequence: Sequence) -> bool:

@@ -4,6 +4,7 @@ Every rank gathers those rows' logits on its device and does all of this for its
 cross-check sees a sampler that goes wrong. Nothing here reads a value back to the host.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -18,16 +19,19 @@ from lockstep.ranks.crosscheck.drills import Drills
 from lockstep.ranks.runner.block_tables import to_device
 from lockstep.ranks.runner.model_runner import VerifyOutput
 from lockstep.ranks.runner.slot_table import Rows
+from lockstep.ranks.sampling.digests import Digests, column_factors, digests_of
 from lockstep.ranks.sampling.logprobs import Scores
-from lockstep.ranks.sampling.masks import StepMasks
+from lockstep.ranks.sampling.masks import StepMasks, replay_key
 from lockstep.ranks.sampling.slots import SamplingSlots
 from lockstep.scheduler.config import SchedulerConfig
-from lockstep.scheduler.step_plan import where
+from lockstep.scheduler.step_plan import StepPlan, where
 
 # Logits over the whole vocabulary exist for at most this many of a prompt's rows at a time,
 LOGIT_ROWS = 32
 # and for this many that are sampled. A GPU has a multiprocessor for each.
 SAMPLED_ROWS = {"cpu": LOGIT_ROWS, "cuda": 128}
+
+Findings = list[Scores | Digests]
 
 
 class SampledRow(NamedTuple):
@@ -36,6 +40,7 @@ class SampledRow(NamedTuple):
     settings: bytes
     needs_processing: bool  # Whether it has a bias, a penalty or a mask.
     num_top: int | None  # Its `SamplingParams.logprobs`.
+    wants_digest: bool
 
 
 class Sampler:
@@ -47,29 +52,37 @@ class Sampler:
         self._processed_logprobs = config.processed_logprobs
         self._drills = drills
         self._no_masks = self._pack_masks([b""])
+        self._factors = column_factors(self._lm_head.vocab_size, self._ops.device)
 
     def sample(
         self, rows: Rows, batch: Batch, verified: VerifyOutput, masks: StepMasks
-    ) -> list[Scores]:
-        """Replace the argmax of each row that is not armed, and score what was asked for.
+    ) -> Findings:
+        """Replace the argmax of each row that is not armed, and find what else was asked for.
 
         Only rank 0's `masks` count.
         """
-        self.slots.start(rows.plan)
-        scores, rows_per_group, batch = [], len(batch.metadata.tokens), batch.whole
-        if indexes := where(rows.plan.entries.needs_sampler):
+        plan, hidden, slots = rows.plan, verified.forward.hidden, self.slots
+        slots.start(plan)
+        found: Findings = []
+        rows_per_group, batch = len(batch.metadata.tokens), batch.whole
+        indexes = where(plan.entries.needs_sampler)
+        replays = where(plan.entries.replays) if plan.prompt_tokens else []
+        if indexes or replays:
             masks = self._broadcast(masks)
             sampled = self._sampled_rows(rows, indexes, rows_per_group, masks)
             on_device = self._pack_masks(masks.masks) if masks.masks else self._no_masks
-            slots, tokens = self.slots, batch.metadata.tokens
-            tables = SamplingTables(slots.counts, slots.biases, tokens, on_device)
+            tables = SamplingTables(slots.counts, slots.biases, batch.metadata.tokens, on_device)
             at_once = SAMPLED_ROWS.get(self._ops.device.type, LOGIT_ROWS)
             for first in range(0, len(sampled), at_once):
-                scores += self._sample_rows(
+                found += self._sample_rows(
                     sampled[first : first + at_once], tables, batch, verified
                 )
-        # This comes last, because the LM head may overwrite `verified.local_logits`.
-        return scores + self._score_prompts(rows, verified.forward.hidden)
+        # These come last, because the LM head may overwrite `verified.local_logits`.
+        for index in replays:
+            found += self._replay(rows, index, hidden, tables, masks)
+        for index in where(plan.entries.num_prompt_logits) if plan.prompt_tokens else ():
+            found += self._score_prompt(rows, index, hidden)
+        return found
 
     def _broadcast(self, mine: StepMasks) -> StepMasks:
         group = self._lm_head.group
@@ -99,13 +112,13 @@ class Sampler:
                 drafts = range(first_draft, first_draft + depth)
                 settings = slots.settings(slot, position + depth, drafts, mask)
                 processed = mask >= 0 or slots.uses_tables(slot)
-                num_top = slots.params[slot].logprobs
-                sampled.append(SampledRow(index, offset + depth, settings, processed, num_top))
+                wanted = slots.params[slot].logprobs, slots.params[slot].digests
+                sampled.append(SampledRow(index, offset + depth, settings, processed, *wanted))
         return sampled
 
     def _sample_rows(
         self, rows: list[SampledRow], tables: SamplingTables, batch: Batch, verified: VerifyOutput
-    ) -> list[Scores]:
+    ) -> Iterator[Scores | Digests]:
         sampling, indexes = self._ops.sampling, [row.logits_index for row in rows]
         wanted: slice | Tensor = slice(indexes[0], indexes[-1] + 1)  # A view saves a copy.
         if indexes[-1] - indexes[0] >= len(indexes):
@@ -120,35 +133,74 @@ class Sampler:
         # An argmax of -1 says that the row's logits are not finite, and it has to stay.
         argmax = verified.sampled_tokens[wanted]
         verified.sampled_tokens[wanted] = tokens.where(argmax >= 0, argmax)
-        if all(row.num_top is None for row in rows):
-            return []
-        if self._processed_logprobs:
-            logits = sampling.temper(processed, settings)
-        scored = [(row.entry, row.num_top) for row in rows]
-        return [self._score("logprobs", logits, tokens, batch_rows, scored)]
+        if any(row.wants_digest for row in rows):
+            owners = [row.entry if row.wants_digest else None for row in rows]
+            yield Digests(self._digest(logits, tokens, batch_rows), owners)
+        if any(row.num_top is not None for row in rows):
+            if self._processed_logprobs:
+                logits = sampling.temper(processed, settings)
+            scored = [(row.entry, row.num_top) for row in rows]
+            yield self._score("logprobs", logits, tokens, batch_rows, scored)
 
-    def _score_prompts(self, step: Rows, hidden: Tensor) -> list[Scores]:
-        """Score the token after each prompt row that needs log-probabilities."""
-        scores, device, plan = [], self._ops.device, step.plan
-        for index in where(plan.entries.num_prompt_logits) if plan.prompt_tokens else ():
-            entry, group = plan.entry(index), plan.groups.item(index)
-            first_row = plan.padded(plan.first_rows, len(hidden)).item(index)
-            known = [*step.tokens_of(index), entry.next_prompt_token]
-            for first in range(0, entry.num_prompt_logits, LOGIT_ROWS):
-                end = min(first + LOGIT_ROWS, entry.num_prompt_logits)
-                tokens = to_device(
-                    torch.tensor(known[first + 1 : end + 1], dtype=torch.int32), device
-                )
-                rows = torch.arange(first_row + first, first_row + end, device=device)
-                logits = self._gather(self._lm_head(self._hidden_of(group, rows, hidden)), rows)
-                self._decoder.evidence.add(RowField.NOT_FINITE, rows, ~logits.sum(1).isfinite())
-                slot = entry.slot
-                if self._processed_logprobs:
-                    settings = [self.slots.settings(slot, 0, range(0), -1)] * len(rows)
-                    logits = self._ops.sampling.temper(logits, self._upload(settings))
-                wanted = [(index, self.slots.params[slot].prompt_logprobs)] * len(rows)
-                scores.append(self._score("prompt_logprobs", logits, tokens, rows, wanted))
-        return scores
+    def _score_prompt(self, step: Rows, index: int, hidden: Tensor) -> Iterator[Scores]:
+        """Score the token after each of an entry's rows that needs log-probabilities."""
+        entry = step.plan.entry(index)
+        known, slot = [*step.tokens_of(index), entry.next_prompt_token], entry.slot
+        wanted = range(entry.num_prompt_logits)
+        for part, rows, logits in self._prompt_logits(step.plan, index, wanted, hidden):
+            following = torch.tensor(known[part.start + 1 : part.stop + 1], dtype=torch.int32)
+            if self._processed_logprobs:
+                settings = [self.slots.settings(slot, 0, range(0), -1)] * len(rows)
+                logits = self._ops.sampling.temper(logits, self._upload(settings))
+            tokens = to_device(following, self._ops.device)
+            scored = [(index, self.slots.params[slot].prompt_logprobs)] * len(rows)
+            yield self._score("prompt_logprobs", logits, tokens, rows, scored)
+
+    def _replay(
+        self, step: Rows, index: int, hidden: Tensor, tables: SamplingTables, masks: StepMasks
+    ) -> Iterator[Digests]:
+        """Draw the token after each of an entry's rows in the answer, as decoding would have.
+
+        For penalties, the answer's tokens among the rows at hand count as drafts do.
+        """
+        plan, entry, slots, sampling = (
+            step.plan,
+            step.plan.entry(index),
+            self.slots,
+            self._ops.sampling,
+        )
+        known, answer_start = step.tokens_of(index), slots.params[entry.slot].answer_start
+        first_row = plan.padded(plan.first_rows, len(hidden)).item(index)
+        wanted = range(entry.first_replayed(answer_start), entry.num_tokens)
+        for part, rows, logits in self._prompt_logits(plan, index, wanted, hidden):
+            uncounted = max(part.start, answer_start - entry.start)
+            packed = []
+            for row in part:
+                drafts = range(first_row + uncounted, first_row + row + 1)
+                mask = masks.by_row.get(replay_key(plan, index) + row, -1)
+                packed.append(slots.settings(entry.slot, entry.start + row + 1, drafts, mask))
+            settings = self._upload(packed)
+            tokens = sampling.sample(sampling.process_logits(logits, settings, tables), settings)
+            slots.count(entry.slot, known[uncounted : part.stop])
+            yield Digests(self._digest(logits, tokens, rows), [index] * len(part), is_replay=True)
+
+    def _prompt_logits(
+        self, plan: StepPlan, index: int, wanted: range, hidden: Tensor
+    ) -> Iterator[tuple[range, Tensor, Tensor]]:
+        """Yield a few of an entry's rows at a time, with their places in the batch and logits."""
+        first_row = plan.padded(plan.first_rows, len(hidden)).item(index)
+        for first in range(0, len(wanted), LOGIT_ROWS):
+            part = wanted[first : first + LOGIT_ROWS]
+            rows = first_row + torch.arange(part.start, part.stop, device=self._ops.device)
+            own = self._hidden_of(plan.groups.item(index), rows, hidden)
+            logits = self._gather(self._lm_head(own), rows)
+            self._decoder.evidence.add(RowField.NOT_FINITE, rows, ~logits.sum(1).isfinite())
+            yield part, rows, logits
+
+    def _digest(self, logits: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+        values = torch.stack([tokens, digests_of(logits, self._factors)], 1)
+        self._decoder.evidence.add(RowField.FINGERPRINT, rows, values.sum(1))
+        return values
 
     def _hidden_of(self, owner: int, rows: Tensor, own_hidden: Tensor) -> Tensor:
         """Return the final hidden states of some rows, from the group that owns them."""

@@ -46,6 +46,11 @@ class SamplingSlots:
         ]
         self._add(self.counts.view(-1), indexes, [IN_ANSWER] * len(indexes))
 
+    def count(self, slot: int, tokens: list[int]) -> None:
+        """Count tokens of an answer that is replayed."""
+        if self._has_penalties[slot]:
+            self._add(self.counts[slot], tokens, [IN_ANSWER] * len(tokens))
+
     def uses_tables(self, slot: int) -> bool:
         return self.params[slot].has_penalties or bool(self.params[slot].logit_bias)
 

@@ -42,7 +42,8 @@ class PrefixCache:
         self._step = StepSnapshots()  # Of the step that is being planned.
 
     def applies_to(self, sequence: Sequence) -> bool:
-        return self._config.prefix_caching and not sequence.needs_prompt_logprobs
+        needs_every_row = sequence.needs_prompt_logprobs or sequence.request.sampling.answer_start
+        return self._config.prefix_caching and not needs_every_row
 
     def hit_length(self, sequence: Sequence) -> int:
         """Return how many of a waiting sequence's tokens `allocate` would find cached."""

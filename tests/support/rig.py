@@ -41,6 +41,8 @@ class Answer:
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
     routed_experts: list = field(default_factory=list)
+    digests: list = field(default_factory=list)
+    replayed: list = field(default_factory=list)
     undone: list = field(default_factory=list)
     failure: object = None
     finish_reason: str = None
@@ -195,6 +197,8 @@ class Rig:
             answer.failure = output.failure
             answer.logprobs += output.logprobs[: len(output.tokens)]
             answer.prompt_logprobs += output.prompt_logprobs
+            answer.digests += output.digests[: len(output.tokens)]
+            answer.replayed += output.replayed
             answer.routed_experts += [output.prompt_routed_experts]
             answer.routed_experts += output.routed_experts[: len(output.tokens)]
             if output.tokens:

@@ -194,7 +194,7 @@ BENCH = HELP | {
     "--suite": one_of(
         "speed sampling latency long int8 drafts drafters placement overheads limit prefill memory"
         " crosscheck faults scrape front-end isolation quantized kv-cache peers groups group-faults"
-        " scale resume restarts weight-updates python",
+        " scale resume restarts weight-updates python receipts",
         VALUES,
     ),
     "--json": VALUE,
@@ -209,6 +209,7 @@ COMMANDS = {
     "serve": SERVE | IGNORED,
     "plan": SERVE | IGNORED | {"--device-memory": VALUE, "--json": SWITCH},
     "generate": GENERATE | IGNORED,
+    "verify": ENGINE | IGNORED | {"FILE": VALUE, "--model": VALUE},
     "check": HELP | {"--device": one_of("auto cpu cuda"), "--ranks": VALUE, "--timeout": VALUE},
     "explain": HELP | {"PATH": ANY_NUMBER},
     "bench": BENCH,

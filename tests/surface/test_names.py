@@ -18,6 +18,7 @@ ROUTES = {
     "/v1/responses/{id}": GET | {"DELETE"},
     "/v1/messages": POST,
     "/v1/messages/count_tokens": POST,
+    "/v1/verify": POST,
     "/tokenize": POST,
     "/detokenize": POST,
     "/v1/models": GET,
@@ -60,7 +61,7 @@ SHARED = """
 SAMPLING = (
     SHARED
     + "stream_options n=1 prompt_logprobs return_token_ids=false response_format user metadata"
-    + " routed_experts_prompt_start=0"
+    + " routed_experts_prompt_start=0 receipt=false"
     + under("stream_options", "include_usage continuous_usage_stats")
     + under("response_format", "type! type:text type:json_object type:json_schema json_schema")
     + under("response_format.json_schema", "schema! name description strict")
@@ -143,7 +144,7 @@ REQUESTS = {
     "/tokenize": TOKENIZE + CONVERSATION,
     "/detokenize": "tokens! model",
     "/inference/v1/generate": "token_ids! sampling_params={} model stream stream_options "
-    "cache_salt priority",
+    "cache_salt priority receipt",
     **CONTROLS,
 }
 NEUTRAL = {

@@ -25,13 +25,13 @@ SAMPLING_PARAMS = (
     "frequency_penalty=0.0 repetition_penalty=1.0 max_tokens=16 min_tokens=0 stop=None "
     "stop_token_ids=None include_stop_str_in_output=False ignore_eos=False "
     "skip_special_tokens=True logprobs=None prompt_logprobs=None logit_bias=None "
-    "allowed_token_ids=None bad_words=None structured_outputs=None"
+    "allowed_token_ids=None bad_words=None structured_outputs=None receipt=False"
 )
 RESULTS = {
     "RequestOutput": "request_id prompt prompt_token_ids outputs prompt_logprobs "
     "num_cached_tokens weight_version system_fingerprint",
     "CompletionOutput": "index text token_ids finish_reason logprobs cumulative_logprob "
-    "stop_reason routed_experts",
+    "stop_reason routed_experts receipt",
     "Logprob": "logprob rank decoded_token",
 }
 

@@ -44,14 +44,17 @@ class Api:
         self._start_time = int(time.time())
 
     async def generate(self, request: Request) -> Response:
-        fairness_id = request.headers.get(FAIRNESS_HEADER, "")
-        if len(fairness_id) > MAX_FAIRNESS_ID:
-            raise ApiError(f"The header {FAIRNESS_HEADER} is over {MAX_FAIRNESS_ID} characters.")
+        fairness_id = _fairness_id(request)
         async with self._bodies.receive(request) as data:
             route = request.scope["path"]
             preparing = self._service.prepare(route, data, request.user, fairness_id)
             reply = await while_connected(request.receive, preparing)
         return GenerationResponse(self._service, reply)
+
+    async def verify(self, request: Request) -> Response:
+        async with self._bodies.receive(request) as data:
+            verifying = self._service.verify(data, request.user, _fairness_id(request))
+            return json_response(await while_connected(request.receive, verifying))
 
     async def control(self, request: Request) -> Response:
         _require_admin(request)
@@ -115,6 +118,13 @@ class Api:
         }
 
 
+def _fairness_id(request: Request) -> str:
+    fairness_id = request.headers.get(FAIRNESS_HEADER, "")
+    if len(fairness_id) > MAX_FAIRNESS_ID:
+        raise ApiError(f"The header {FAIRNESS_HEADER} is over {MAX_FAIRNESS_ID} characters.")
+    return fairness_id
+
+
 def _require_admin(request: Request) -> None:
     if not request.user.is_admin:
         raise ApiError("This route needs the server's --admin-key.", 403, "admin_key_required")
@@ -135,6 +145,7 @@ def build_app(service: Service, keys: Keys) -> ASGIApp:
     api, config = Api(service), service.config
     posts = dict.fromkeys((CHAT, COMPLETIONS, RESPONSES, MESSAGES, TOKEN_IDS), api.generate) | {
         f"{MESSAGES}/count_tokens": api.answering(MessagesRequest, tokens.count_tokens),
+        "/v1/verify": api.verify,
         "/tokenize": api.answering(TokenizeRequest, tokens.tokenize),
         "/detokenize": api.answering(DetokenizeRequest, tokens.detokenize),
     }

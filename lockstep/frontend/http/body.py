@@ -75,14 +75,14 @@ def too_deep(what: str) -> ApiError:
 
 def parse_json_object(data: bytes, what: str = "The body") -> dict[str, Any]:
     """Decode a JSON object, or raise an ApiError whose message calls the data `what`."""
-    _check_structure(data, what)
+    check_structure(data, what)
     try:
         return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ApiError(f"{what} is not a valid JSON object: {error}") from None
 
 
-def _check_structure(data: bytes, what: str) -> None:
+def check_structure(data: bytes, what: str) -> None:
     """Refuse JSON that is too deep or has too many parts, without building any of them."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)

@@ -49,6 +49,7 @@ class ChatEndpoint(Endpoint[schema.ChatRequest]):
             n=body.n,
             logprobs=body.top_logprobs if body.logprobs else None,
             prompt_logprobs=body.prompt_logprobs,
+            receipt=body.receipt,
         )
         return ParsedRequest(request, partial(ChatReply, ReplyOptions.of(body)))
 

@@ -90,10 +90,13 @@ class ChoicesReply(Reply):
         return chunks[-1] | {"choices": list(choices.values())}
 
     def _trace_fields(self, index: int) -> Json:
-        generation, fields = self.generation, {}
+        generation = self.generation
+        fields: Json = {}
         trace, prompt = generation.traces[index], generation.choices[index].request.prompt
         if routed := trace.routed_experts(min(self._options.routed_experts_start, len(prompt))):
             fields["routed_experts"] = routed
+        if generation.choices[index].request.sampling.digests:
+            fields["receipt"] = generation.receipt(index)
         if generation.served_by.weight_version is None:
             return fields
         return fields | {"weight_versions": trace.weight_versions()}

@@ -39,6 +39,7 @@ class CompletionsEndpoint(Endpoint[CompletionRequest]):
             prompt_logprobs=body.logprobs
             if prompt_logprobs is None and body.echo
             else prompt_logprobs,
+            receipt=body.receipt,
         )
         echoes = None
         if body.echo:

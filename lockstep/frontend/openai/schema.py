@@ -53,6 +53,7 @@ class ChoicesRequest(GenerationOptions, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     prompt_logprobs: NumLogprobs | None = None
     return_token_ids: bool = False
+    receipt: bool = False
     routed_experts_prompt_start: NonNegative = 0
     response_format: ResponseFormat | None = None
     # These two are labels for the client's own records, and have no effect.

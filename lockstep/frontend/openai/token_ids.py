@@ -14,7 +14,7 @@ from lockstep.frontend.protocol.options import Json, NonNegative, Parameters
 from lockstep.frontend.protocol.parameters import ParameterParser
 from lockstep.frontend.protocol.request import REST_OF_CONTEXT, GenerationRequest, Prompts
 
-OUTER_FIELDS = ("model", "stream", "stream_options", "cache_salt", "priority")
+OUTER_FIELDS = ("model", "stream", "stream_options", "cache_salt", "priority", "receipt")
 
 
 class TokenSampling(ChoicesRequest, kw_only=True):
@@ -36,6 +36,7 @@ class TokenRequest(Parameters):
     stream_options: Json | None = None
     cache_salt: str | None = None
     priority: int | None = None
+    receipt: bool | None = None
 
     without_effect = frozenset({"request_id", "return_token_ids"})
     unsupported: ClassVar[Json] = {
@@ -67,6 +68,7 @@ class TokenEndpoint(Endpoint[TokenRequest]):
             n=params.n,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
+            receipt=params.receipt,
         )
         return ParsedRequest(request, partial(TokenReply, ReplyOptions.of(params)))
 

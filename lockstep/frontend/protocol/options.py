@@ -118,6 +118,7 @@ class GenerationOptions(Parameters, kw_only=True):
         "structural_tag": None,
         "guided_whitespace_pattern": None,
         "moderation": None,
+        "receipt": False,  # Only a choice has one.
         # The names by which SGLang and llama.cpp constrain an answer.
         "json_schema": None,
         "regex": "",

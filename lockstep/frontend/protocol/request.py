@@ -100,3 +100,4 @@ class GenerationRequest(Struct):
     # How many alternatives to report beside each token. None reports no log-probabilities.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    receipt: bool = False

@@ -1,0 +1,1 @@
+"""Receipts: what it takes to compute an answer again, and the check that does so."""
