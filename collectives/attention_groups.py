@@ -30,3 +30,9 @@ def validate_num_groups(num_groups: int, world_size: int) -> str | None:
         f"--data-parallel-size {num_groups} does not divide the number of ranks, {world_size}. "
         f"These values would: {', '.join(map(str, group_counts(world_size)))}."
     )
+
+
+def ranks_left_out_with(rank: int, num_groups: int, world_size: int) -> range:
+    """Return the ranks that must go if one does. Groups are all of one size, so its whole one."""
+    size = world_size // num_groups if num_groups > 1 else 1
+    return range(rank - rank % size, rank - rank % size + size)

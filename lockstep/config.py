@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
+from lockstep.layout import Layout
 from lockstep.logs import LogSettings
 from lockstep.ranks.options import Options
 
@@ -155,12 +156,15 @@ class LauncherInfo(msgspec.Struct, frozen=True):
     """
 
     rank_args: RankArgs
+    layout: Layout
+    may_shrink: bool  # Whether --min-ranks was given.
     address: str  # The abstract Unix socket to which their monitors connect.
     secret: str
     restarts: int  # How often ranks have been started before.
     staging_folder: str  # For tensors from a trainer. It does not exist until some arrive.
     frontend_pid: int | None  # Only on host 0.
     model_folder: str | None = None  # On host 0, once earlier ranks have told it to the front end.
+    last_served: Layout | None = None  # That of the last ranks that became ready.
 
 
 class FrontendArgs(msgspec.Struct, frozen=True):

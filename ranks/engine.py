@@ -61,7 +61,9 @@ class Engine:
         """With `routed_model`, the outputs have each token's routed experts."""
         self.executor = executor
         self.scheduler = scheduler
-        self.routed_experts = routed_model and RoutedExperts(executor, scheduler, routed_model)
+        self.routed_experts = None
+        if routed_model:
+            self.routed_experts = RoutedExperts(executor, scheduler, routed_model)
         self._grammars = GrammarTracker(scheduler, grammars) if grammars else None
         self._mask_maker = MaskMaker(scheduler, self._grammars)
         self._refusals: list[RequestOutput] = []

@@ -22,6 +22,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A fault made the launcher start the ranks again.
+      - alert: LockstepRanksLeftOut
+        expr: lockstep:ranks_left_out > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The server has gone on without a device that kept failing.
       - alert: LockstepDown
         expr: >-
           count by (job, namespace) (last_over_time(lockstep:steps_total[6h]))

@@ -70,7 +70,7 @@ class LLM:
         except BaseException:
             self.close()
             raise
-        self._ranks, self._max_open = limits.world_size, 2 * limits.max_batch_size
+        self._max_open = 2 * limits.max_batch_size
 
     def __enter__(self) -> Self:
         return self
@@ -140,7 +140,7 @@ class LLM:
         tensors = StoredTensors(dict(weights), self._call(TENSORS, answer_type=ServedTensors))
         body["update_info"] = tensors.update_info()
         with self._updating:  # Each update has a group of its own, since the ranks may be new.
-            sender = WeightSender(self._ranks, self._timeout)
+            sender = WeightSender(self._call("/get_world_size")["world_size"], self._timeout)
             init = {"init_info": sender.init_info}
             self._call("/init_weight_transfer_engine", init, meanwhile=sender.connect)
             reply = self._call("/update_weights", body, meanwhile=lambda: sender.send(tensors))

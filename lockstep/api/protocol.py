@@ -26,7 +26,6 @@ class Answer(msgspec.Struct):
 class Limits(msgspec.Struct):
     """The answer to READY."""
 
-    world_size: int
     max_batch_size: int
 
 

@@ -17,12 +17,11 @@ def receipts_suite(bench: BenchContext) -> list[Table]:
     client = bench.client()
     prompt = bench.prompts(client)[0][:SHORT_PROMPT_TOKENS]
     plain = SAMPLED | {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "seed": 0}
-    reply = json.loads(client.post("/v1/completions", plain | {"receipt": True}))
+    asking = plain | {"receipt": True}
+    reply = json.loads(client.post("/v1/completions", asking))
     trials: Trials = {
         ("generate", "plain"): partial(_seconds, client, "/v1/completions", plain),
-        ("generate", "receipt"): partial(
-            _seconds, client, "/v1/completions", plain | {"receipt": True}
-        ),
+        ("generate", "receipt"): partial(_seconds, client, "/v1/completions", asking),
         ("verify", "receipt"): partial(_seconds, client, "/v1/verify", reply),
     }
     without, generating, verifying = interleaved(trials, bench.runs).values()

@@ -27,6 +27,7 @@ from lockstep.config import (
     Task,
     VerifyTask,
 )
+from lockstep.launch.blames import MAX_BLAMES
 from lockstep.launch.entry import run_process, start_rank
 from lockstep.launch.hosts import HostsConfig
 from lockstep.launch.imports import freeze_imports
@@ -199,6 +200,10 @@ def _hosts_config(parser: argparse.ArgumentParser, arguments: argparse.Namespace
         parser.error(f"--node-rank is {hosts.node_rank}, but must be below --nnodes {hosts.nnodes}")
     if (arguments.ranks or 0) % hosts.nnodes:
         parser.error(f"--ranks counts all hosts' ranks, so it must be a multiple of {hosts.nnodes}")
+    if hosts.min_ranks and hosts.max_restarts < MAX_BLAMES:
+        parser.error(f"--min-ranks needs --max-restarts of at least {MAX_BLAMES}")
+    if (hosts.min_ranks or 0) > (ranks := arguments.ranks or hosts.nnodes):
+        parser.error(f"--min-ranks is {hosts.min_ranks}, but there are only {ranks} rank(s)")
     if hosts.nnodes > 1 and "master_addr" not in arguments and arguments.command != "plan":
         parser.error("--nnodes needs --master-addr, the name or address of host 0")
     return hosts

@@ -199,6 +199,9 @@ def _add_operation_flags(add: AddArgument) -> None:
     add("--max-restarts", type=int_range(0), metavar="N",
         help="After a fault, start the ranks again and resume the open requests, up to this many "
              "times (default: 0).")
+    add("--min-ranks", type=int_range(1, MAX_RANKS), metavar="N",
+        help="With --max-restarts, leave out a device that is at fault twice, as long as this many "
+             "ranks remain and can hold the model (default: leave none out).")
     add("--shutdown-timeout", type=float_range(0, 86400), metavar="SECONDS",
         help="After SIGTERM, give open requests this long to finish "
              f"(default: {defaults.shutdown_timeout:g}).")

@@ -96,7 +96,7 @@ class ClientConnection:
         if route == READY:
             await engine.state.until_ready()
             engine.state.check_available()
-            return Limits(engine.limits.world_size, engine.limits.max_batch_size)
+            return Limits(engine.limits.max_batch_size)
         if route == TENSORS and (record := engine.record):
             config = record.model.configs["config.json"]
             return ServedTensors(config, [*record.weights.contents])

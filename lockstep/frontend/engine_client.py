@@ -65,7 +65,7 @@ class EngineClient:
         self.link = RankLink(self._on_message)
         self.outbox = Outbox()
         self.request_metrics = RequestMetrics()
-        self.resumed_requests = 0
+        self.resumed_requests = self.first_world_size = 0
         self.record: ModelRecord | None = None  # None until the first ranks have loaded.
         self.served_by = ServedBy()
         self.loaded = asyncio.Queue[EngineReady]()  # It gets one for each start of the ranks.
@@ -208,6 +208,7 @@ class EngineClient:
                 self.expert_load = message
             case EngineReady():
                 self.limits = message
+                self.first_world_size = self.first_world_size or message.world_size
                 self.loaded.put_nowait(message)
             case ControlDone() if self._control and not self._control.done():
                 self.outbox.take_back(list(self._open.values()))

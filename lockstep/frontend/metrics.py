@@ -169,8 +169,10 @@ class Metrics:
         """Yield the restarts of the ranks, and what a trainer has done."""
         engine, controller = self._engine, self._controller
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        left_out = max(engine.first_world_size - engine.limits.world_size, 0)
         for kind, name, text, value in (
             (counter, "restarts", "Restarts of the ranks after a fault.", engine.state.restarts),
+            (gauge, "ranks_left_out", "Ranks that the server has gone on without.", left_out),
             (counter, "resumed_requests", "Answers resumed in mid-text.", engine.resumed_requests),
             (counter, "weight_updates", "Changes of the weights.", controller.num_updates),
             (gauge, "paused", "1 while paused or asleep.", engine.state.is_stopped),

@@ -19,6 +19,7 @@ import structlog
 from lockstep.collectives.rank_info import name_numbers
 from lockstep.collectives.routes import is_own_address
 from lockstep.launch.sockets import all_interfaces, listen
+from lockstep.layout import Layout
 from lockstep.model.errors import ModelError
 
 log = structlog.get_logger()
@@ -37,12 +38,20 @@ class HostsConfig(msgspec.Struct, frozen=True):
     master_addr: str = "127.0.0.1"
     master_port: int = 29500
     max_restarts: int = 0
+    min_ranks: int | None = None  # Only host 0's counts.
+
+
+class Start(NamedTuple):
+    """Host 0's holds for all, since another host may itself be new."""
+
+    restarts: int
+    layout: Layout
 
 
 class Gathered(NamedTuple):
     listener: socket.socket | None  # On host 0, for torchrun's store to take over.
     address: str  # The one address of host 0's on which that store and its monitor listen.
-    restarts: int  # By host 0's count, since another host may itself be new.
+    start: Start
 
 
 class _JoinRequest(msgspec.Struct, frozen=True, tag=True):
@@ -59,8 +68,9 @@ class _JoinStatus(msgspec.Struct, frozen=True, tag=True):
 
     missing: list[int]
     error: str = ""  # Why host 0 refuses this host.
-    restarts: int = 0
-    address: str = ""  # Once no host is missing, that of `Gathered`.
+    # Once no host is missing, these are those of `Gathered`.
+    start: Start | None = None
+    address: str = ""
 
 
 class _JoinTimer:
@@ -81,16 +91,16 @@ class _JoinTimer:
             self._logged_reason, self._log_time = reason, now
 
 
-def gather_hosts(hosts: HostsConfig, ranks: int, timeout: float, restarts: int = 0) -> Gathered:
+def gather_hosts(hosts: HostsConfig, ranks: int, timeout: float, start: Start) -> Gathered:
     """Wait until all hosts are present, at the start and again before each restart of the ranks."""
     request = _JoinRequest(hosts.node_rank, hosts.nnodes, ranks, hosts.max_restarts)
     if hosts.node_rank:
         status = _join(hosts, request, _JoinTimer(timeout))
-        return Gathered(None, status.address, status.restarts)
+        return Gathered(None, status.address, status.start or start)
     if hosts.nnodes == 1:
-        return Gathered(listen("127.0.0.1", 0), "127.0.0.1", restarts)
+        return Gathered(listen("127.0.0.1", 0), "127.0.0.1", start)
     with listen(_own_address(hosts.master_addr), hosts.master_port, "--master-port") as listener:
-        return asyncio.run(_accept_hosts(listener, request, _JoinTimer(timeout), restarts))
+        return asyncio.run(_accept_hosts(listener, request, _JoinTimer(timeout), start))
 
 
 def _own_address(name: str) -> str:
@@ -122,7 +132,7 @@ def _encode(message: _JoinRequest | _JoinStatus) -> bytes:
 
 
 async def _accept_hosts(
-    listener: socket.socket, ours: _JoinRequest, timer: _JoinTimer, restarts: int
+    listener: socket.socket, ours: _JoinRequest, timer: _JoinTimer, start: Start
 ) -> Gathered:
     """Run host 0's side: accept the other hosts, and keep telling them which are missing."""
     present: dict[int, asyncio.StreamWriter] = {}
@@ -160,8 +170,8 @@ async def _accept_hosts(
     server.close()
     address = _address_reached(present.values())
     for_store = listen(address, port, "--master-port")
-    tell(_JoinStatus([], restarts=restarts, address=address))
-    return Gathered(for_store, address, restarts)
+    tell(_JoinStatus([], start=start, address=address))
+    return Gathered(for_store, address, start)
 
 
 def _validate_join(ours: _JoinRequest, theirs: _JoinRequest) -> str | None:

@@ -1,7 +1,7 @@
 """The launcher: it owns a host's ports and the front end, and starts the ranks again after a fault.
 
 It stands between the front end and rank 0's monitor, and passes on what they say to each other. It
-decides only one thing: whether a stop of the ranks is the server's end.
+decides whether a stop of the ranks is the server's end, and on which devices they start again.
 """
 
 import asyncio
@@ -17,12 +17,14 @@ from msgspec.structs import replace
 
 from lockstep.config import Job, LauncherInfo, RankArgs
 from lockstep.launch import processes
+from lockstep.launch.blames import Blames
 from lockstep.launch.frontend_process import FrontendProcess
 from lockstep.launch.hosts import HostsConfig
 from lockstep.launch.rank_group import RankGroup
 from lockstep.launch.signals import STOP_SIGNALS, exit_status_for
 from lockstep.launch.sockets import listen
 from lockstep.launch.staging import new_staging_folder
+from lockstep.layout import Layout
 from lockstep.model.errors import ModelError
 from lockstep.monitor import probes
 from lockstep.monitor.protocol import (
@@ -32,6 +34,7 @@ from lockstep.monitor.protocol import (
     FrontendExited,
     Heartbeat,
     Message,
+    Planned,
     Restarting,
     SignalReceived,
     Stop,
@@ -48,9 +51,13 @@ KILL_TIMEOUT_SECONDS = 5
 class Launcher:
     def __init__(self, job: Job, hosts: HostsConfig, ranks: int, rank_args: RankArgs) -> None:
         self._job, self._hosts, self._ranks = job, hosts, ranks
+        layout = Layout.whole(hosts.nnodes, ranks, rank_args.options.data_parallel_size)
         self._info = LauncherInfo(
-            rank_args, "", secrets.token_hex(16), 0, new_staging_folder(), None
-        )
+            rank_args, layout, hosts.min_ranks is not None, "", secrets.token_hex(16), 0,
+            new_staging_folder(), None,
+        )  # fmt: skip
+        self._blames = Blames(hosts.min_ranks if hosts.node_rank == 0 else None)
+        self._planned: Planned | None = None  # For the present layout.
         self._frontend: asyncio.StreamWriter | None = None
         self._frontend_exited = asyncio.Event()
         self._frontend_is_up = False  # Whether it has got through its imports.
@@ -82,9 +89,14 @@ class Launcher:
             status = await self._group.run()
             if self._is_ending:
                 return status
-            if self._group.was_ready:  # The hub may have moved on, and the files are all here.
-                os.environ["HF_HUB_OFFLINE"] = "1"
-            self._info = replace(self._info, restarts=self._group.info.restarts + 1)
+            info, stop = self._group.info, self._group.stop
+            culprit = stop.faulty_rank if stop else None
+            layout = self._blames.after_fault(info.layout, culprit, self._planned)
+            self._planned = self._planned if layout == info.layout else None
+            served = info.layout if self._group.was_ready else info.last_served
+            self._info = replace(
+                self._info, restarts=info.restarts + 1, layout=layout, last_served=served
+            )
             self._group = self._new_group()
 
     def _new_group(self) -> RankGroup:
@@ -102,6 +114,9 @@ class Launcher:
         return not (self._is_ending and self._group.stop), self._group.ready
 
     def _on_ranks_message(self, message: Message) -> None:
+        if isinstance(message, Planned):
+            self._planned = message
+            return
         if isinstance(message, Drain):
             self._is_ending = True
         elif isinstance(message, ChannelOpened):

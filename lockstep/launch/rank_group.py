@@ -16,7 +16,7 @@ import structlog
 
 from lockstep.config import LAUNCHER_VARIABLE, LauncherInfo
 from lockstep.launch import processes
-from lockstep.launch.hosts import HostsConfig, gather_hosts
+from lockstep.launch.hosts import HostsConfig, Start, gather_hosts
 from lockstep.launch.imports import freeze_imports
 from lockstep.monitor.protocol import (
     GRACE_SECONDS,
@@ -61,9 +61,13 @@ class RankGroup:
         self._processes: dict[psutil.Process, int] = {}  # The ranks.
         self._abandoned = asyncio.Event()
 
+    @property
+    def _own_ranks(self) -> list[int]:
+        return self.info.layout.ranks_on(self._hosts.node_rank)
+
     def send_to_first(self, message: Message) -> bool:
         """Send a message to the monitor of this host's first rank. Returns whether it is there."""
-        first = self._hosts.node_rank * self._ranks // self._hosts.nnodes
+        first = self._own_ranks[0]
         send(self._monitors.get(first), message)
         return first in self._monitors
 
@@ -105,13 +109,15 @@ class RankGroup:
     def _gather_and_run(self) -> tuple[int, str, bool]:
         gc.collect()  # The last start's store may still hold --master-port.
         timeout = self.info.rank_args.monitor.join_timeout
-        gathered = gather_hosts(self._hosts, self._ranks, timeout, self.info.restarts)
-        self.info = msgspec.structs.replace(self.info, restarts=gathered.restarts)
+        start = Start(self.info.restarts, self.info.layout)
+        gathered = gather_hosts(self._hosts, self._ranks, timeout, start)
+        restarts, layout = gathered.start
+        self.info = msgspec.structs.replace(self.info, restarts=restarts, layout=layout)
         os.environ[LAUNCHER_VARIABLE] = msgspec.json.encode(self.info).decode()
         with contextlib.nullcontext() if "torch" in sys.modules else freeze_imports():
             from lockstep.launch.torchrun import run_torchrun
 
-        return run_torchrun(self._hosts, self._ranks, gathered)
+        return run_torchrun(self._hosts, len(self._own_ranks), gathered)
 
     def _declare(self, stop: Stop) -> None:
         """Stop for a reason that the launcher has found itself. Any monitors log it."""
@@ -171,7 +177,7 @@ class RankGroup:
                 processes.kill(each for each in left if is_late or processes.is_frozen(each.pid))
 
     def _find_ranks(self) -> None:
-        if len(self._processes) < self._ranks // self._hosts.nnodes:
+        if len(self._processes) < len(self._own_ranks):
             for child in psutil.Process().children():
                 with contextlib.suppress(psutil.Error):
                     if child.cmdline()[1:] == ["-u", "-m", "lockstep.launch"]:

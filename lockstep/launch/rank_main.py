@@ -18,12 +18,13 @@ from lockstep.config import Job, LauncherInfo, RankArgs
 from lockstep.launch.frontend_process import FrontendProcess
 from lockstep.model.errors import ModelError
 from lockstep.monitor.client import MonitorClient
-from lockstep.monitor.protocol import ChannelOpened, FrontendStarted, Mismatch, Stop
+from lockstep.monitor.protocol import ChannelOpened, FrontendStarted, Mismatch, Planned, Stop
 from lockstep.ranks.engine import Engine
 from lockstep.ranks.leader.channel import FrontendChannel
 from lockstep.ranks.leader.loop import Leader
 from lockstep.ranks.leader.protocol import EngineReady
 from lockstep.ranks.model_record import ModelRecord
+from lockstep.ranks.preflight.min_ranks import fits_without_a_rank
 from lockstep.ranks.startup.consensus import StartupError
 from lockstep.ranks.startup.startup import Startup
 from lockstep.ranks.weights.manager import WeightManager
@@ -112,6 +113,10 @@ def _serve(startup: Startup, started_by: Job | LauncherInfo, monitor: MonitorCli
         return None
     if ready.stats:
         engine.scheduler.count_on_from(ready.stats)
+    if launcher and launcher.may_shrink:
+        fits = fits_without_a_rank(startup.plan, startup.rank_info.one_host)
+        log.info("planned for a faulty device", fits_without_it=fits)
+        monitor.send(Planned(startup.scheduler_config.max_seq_len, fits))
     leader = Leader(engine, channel, commands, step_timeout)
     channel.send(
         EngineReady.of(

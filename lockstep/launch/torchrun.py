@@ -23,9 +23,8 @@ class Exit(NamedTuple):
 def run_torchrun(hosts: HostsConfig, ranks: int, gathered: Gathered) -> Exit:
     """Run this host's ranks until they exit.
 
-    `ranks` counts the ranks of all hosts. Call this off the main thread, where torchrun installs no
-    signal handlers. Its handler for SIGTERM would kill the ranks 30 seconds into their drain, and
-    then report a failure.
+    Call this off the main thread, where torchrun installs no signal handlers. Its handler for
+    SIGTERM would kill the ranks 30 seconds into their drain, and then report a failure.
     """
     # A rank that fails has already logged why, so torchrun's own tracebacks would add nothing.
     logging.disable(logging.ERROR)
@@ -47,7 +46,7 @@ def run_torchrun(hosts: HostsConfig, ranks: int, gathered: Gathered) -> Exit:
     torchrun_flags = [
         f"--nnodes={hosts.nnodes}",
         f"--node-rank={hosts.node_rank}",
-        f"--nproc-per-node={ranks // hosts.nnodes}",
+        f"--nproc-per-node={ranks}",
         f"--rdzv-endpoint={f'[{address}]' if ':' in address else address}:{port}",
         f"--rdzv-conf=timeout={RENDEZVOUS_TIMEOUT_SECONDS}",
         # With any other value torchrun makes a folder, which nothing would remove after a kill.

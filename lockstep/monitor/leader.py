@@ -24,6 +24,7 @@ from lockstep.monitor.protocol import (
     Heartbeat,
     Message,
     MonitorArgs,
+    Planned,
     RankHeartbeat,
     SignalReceived,
     Stop,
@@ -78,6 +79,8 @@ class LeaderMonitor(Monitor):
         elif isinstance(message, ChannelOpened):
             self._channel = message
             send(self.launcher or self._frontend_writer, message)
+        elif isinstance(message, Planned):
+            send(self.launcher, message)
         else:
             super().on_rank_message(message)
 

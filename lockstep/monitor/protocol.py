@@ -79,6 +79,13 @@ class ChannelOpened(msgspec.Struct, frozen=True, tag=True):
     model_folder: str
 
 
+class Planned(msgspec.Struct, frozen=True, tag=True):
+    """Rank 0 tells the launcher, by way of its monitor, what the memory plan allows."""
+
+    max_seq_len: int
+    fits_without_a_rank: bool
+
+
 class Restarting(msgspec.Struct, frozen=True, tag=True):
     """The launcher tells the front end that the ranks have gone, and that new ones will come."""
 
@@ -141,6 +148,7 @@ Message = (
     | FrontendStarted
     | FrontendExited
     | ChannelOpened
+    | Planned
     | Restarting
     | Mismatch
     | Register

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from lockstep.collectives.attention_groups import ranks_left_out_with
 from lockstep.ranks.preflight import report
 from lockstep.ranks.preflight.inputs import PlanInputs
 from lockstep.ranks.preflight.planner import MemoryPlan, make_plan
@@ -51,3 +52,18 @@ def find_min_ranks(inputs: PlanInputs, hosts: int, max_ranks: int) -> MinRanks:
         if plan.fits:
             break
     return MinRanks(plan)
+
+
+def fits_without_a_rank(plan: MemoryPlan, one_host: bool) -> bool:
+    """Whether the same context fits once any one rank, or its attention group, is left out."""
+    inputs, replace = plan.sizes.inputs, msgspec.structs.replace
+    count = inputs.world_size - len(ranks_left_out_with(0, inputs.num_groups, inputs.world_size))
+    if not count or inputs.options.num_redundant_experts > inputs.model.num_experts * (count - 1):
+        return False
+    least = inputs.memories[min(range(inputs.world_size), key=inputs.budget)]
+    if inputs.on_cpu and one_host:  # The others get its share.
+        total, free = (each * inputs.world_size // count for each in (least.total, least.free))
+        least = replace(least, total=total, free=free)
+    groups, context = max(inputs.num_groups - 1, 1), plan.sizes.max_seq_len
+    options = replace(inputs.options, data_parallel_size=groups, max_seq_len=context)
+    return make_plan(PlanInputs(inputs.model, options, (least,) * count)).fits

@@ -94,6 +94,17 @@ tests:
         exp_samples: [{labels: '{}', value: 1}]
   - interval: 1m
     input_series:
+      - series: 'lockstep:ranks_left_out'
+        values: 0x20 1x40
+    promql_expr_test:
+      - eval_time: 19m
+        expr: count(ALERTS{alertname="LockstepRanksLeftOut", alertstate="firing"}) or vector(0)
+        exp_samples: [{labels: '{}', value: 0}]
+      - eval_time: 50m
+        expr: count(ALERTS{alertname="LockstepRanksLeftOut", alertstate="firing"}) or vector(0)
+        exp_samples: [{labels: '{}', value: 1}]
+  - interval: 1m
+    input_series:
       - series: 'lockstep:restarts_total'
         values: 0x20 1x40
     promql_expr_test:

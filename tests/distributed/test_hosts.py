@@ -10,7 +10,8 @@ import psutil
 import pytest
 import torch
 
-from lockstep.launch.hosts import HostsConfig, gather_hosts
+from lockstep.launch.hosts import HostsConfig, Start, gather_hosts
+from lockstep.layout import Layout
 from lockstep.model.errors import ModelError
 from lockstep.scheduler.request import Request, SamplingParams
 from tests.support.faults import expect_loud_end
@@ -73,7 +74,10 @@ def rendezvous_errors(*hosts):
     def call(node_rank, nnodes, timeout):
         try:
             listener, *_ = gather_hosts(
-                HostsConfig(nnodes, node_rank, "127.0.0.1", port), nnodes, timeout
+                HostsConfig(nnodes, node_rank, "127.0.0.1", port),
+                nnodes,
+                timeout,
+                Start(0, Layout.whole(nnodes, nnodes, 1)),
             )
         except ModelError as error:
             return str(error)

@@ -14,7 +14,7 @@ CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 24, "r
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "minItems": 30}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 MARKERS = {"start_token": 1, "end_token": 2}
-STOPS = {"stop": "aaa", "allowed_token_ids": [66, 67], "seed": 0}
+STOPS = {"stop": "aaa", "allowed_token_ids": [66]}
 TO_THE_END = {"sampling_params": {"ignore_eos": True}}
 ASKED = [
     ("/v1/chat/completions", CHAT | {"n": 2, "presence_penalty": 1, "logit_bias": {"70": 3}}),

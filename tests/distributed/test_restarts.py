@@ -22,8 +22,12 @@ TOOL = {"type": "function", "function": {"name": "dial", "parameters": SCHEMA, "
 CHAT = {"messages": [{"role": "user", "content": "?"}], "max_tokens": 2 * TOKENS, "seed": 1}
 LONG = {"max_tokens": TOKENS, "ignore_eos": True, "temperature": 1, "top_k": 0}
 THINKS = {"logit_bias": {"258": 100}, "min_thinking_tokens": TOKENS, "max_tokens": TOKENS + 20}
+SCORED = {"logprobs": 1, "receipt": True}
 BODIES = [
-    ("/v1/completions", LONG | {"prompt": prompt(40), "seed": 2, "n": 2, "logprobs": 1}),
+    (
+        "/v1/completions",
+        LONG | {"prompt": prompt(40), "seed": 2, "n": 2} | SCORED,
+    ),
     ("/v1/completions", LONG | {"prompt": prompt(9), "temperature": 0, "stream": True}),
     ("/v1/chat/completions", CHAT | {"tools": [TOOL], "tool_choice": TOOL}),
     ("/v1/chat/completions", CHAT | THINKS | {"thinking_token_budget": TOKENS, "stream": True}),
@@ -204,16 +208,45 @@ def test_two_hosts_restart_together_and_a_lost_one_can_be_replaced(glm):
         def start_worker():
             return stack.push(Server(glm, f"{options} --node-rank 1", python=hosts.python(1)))
 
-        def survives(fault):
-            stream = leader.complete([3], 500, stream=True)
-            fault()
-            return [token for chunk in stream for token in chunk.choices[0].token_ids] == expected
-
         workers = [start_worker()]
         leader = stack.enter_context(Server(glm, options, python=hosts.python(0)))
         expected = leader.tokens([3], 500)
-        assert survives(workers[0].rank(1).kill)
-        assert survives(leader.rank(0).kill)
-        assert survives(lambda: (workers[0].process.kill(), workers.append(start_worker())))
+        assert survives(leader, workers[0].rank(1).kill, expected)
+        assert survives(leader, leader.rank(0).kill, expected)
+        assert survives(
+            leader, lambda: (workers[0].process.kill(), workers.append(start_worker())), expected
+        )
         workers[1].rank(1).kill()
         assert (leader.finish(30), workers[1].finish(30)) == (1, 1)
+
+
+def survives(server, fault, expected):
+    stream = server.complete([3], len(expected), stream=True)
+    fault()
+    return [token for chunk in stream for token in chunk.choices[0].token_ids] == expected
+
+
+def test_a_device_that_fails_twice_is_left_out_and_its_answers_go_on(glm):
+    options = "-dp 3 --max-restarts 2 --min-ranks 2"
+    with Server(glm, options, ranks=3, env={"CUDA_VISIBLE_DEVICES": "7,5,3"}) as server:
+        expected = server.tokens([3], 500)
+        for left_out in (0, 1):
+            assert survives(server, server.rank(1).kill, expected)
+            assert server.metric("ranks_left_out") == left_out
+        (line,) = server.events("going on without rank 1")
+        assert (line["node_rank"], line["device"], line["ranks"]) == (0, 1, 2)
+        assert server.rank(1).environ()["WORLD_SIZE"] == "2"
+        assert {each["attention_group"] for each in server.events("rank ready")[-2:]} == {0, 1}
+        assert server.interrupt() == 130
+
+
+def test_hosts_go_on_with_unequal_numbers_of_ranks(glm):
+    options = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --max-restarts 2"
+    with ExitStack() as stack:
+        worker = stack.push(Server(glm, f"{options} --node-rank 1", ranks=4))
+        leader = stack.enter_context(Server(glm, f"{options} --min-ranks 3", ranks=4))
+        expected = leader.tokens([3], 500)
+        assert all(survives(leader, leader.rank(0).kill, expected) for _ in range(2))
+        assert leader.metric("ranks_left_out") == 1
+        assert worker.rank(1).environ()["LOCAL_RANK"] == "0"
+        assert (leader.interrupt(), worker.finish(30)) == (130, 130)

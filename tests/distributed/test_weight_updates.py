@@ -74,9 +74,9 @@ def fresh(folder, count=12, resumed=None):
     return answer.tokens, [each.logprob for each in answer.logprobs]
 
 
-def under_way(server, pool, max_tokens):
+def under_way(server, pool, max_tokens, **more):
     before = server.metric("generation_tokens_total")
-    reply = pool.submit(generate, server, max_tokens)
+    reply = pool.submit(generate, server, max_tokens, **more)
     wait_for(lambda: server.metric("generation_tokens_total") > before)
     return reply
 
@@ -155,7 +155,9 @@ def test_tokens_in_and_out_with_their_experts_streamed_or_not(server):
 
 
 def test_a_kept_answer_goes_on_under_new_weights(server, granite, new, pool):
-    reply = under_way(server, pool, 500)
+    before = generate(server, receipt=True)
+    assert post(server, "/v1/verify", **before)["verified"]
+    reply = under_way(server, pool, 500, receipt=True)
     assert post(server, "/pause?mode=keep&clear_cache=false") == {"status": "paused"}
     post(server, "/update_weights", weight_dir=str(new), weight_version="second")
     assert server.http.get("/is_paused").json() == {"is_paused": True} and not reply.done()
@@ -166,6 +168,8 @@ def test_a_kept_answer_goes_on_under_new_weights(server, granite, new, pool):
     assert later == {"version": "second", "start": cut, "end": 500} and old["version"] == "first"
     assert (tokens[:cut], logprobs[:cut]) == fresh(granite, cut)
     assert (tokens[cut:], logprobs[cut:]) == fresh(new, 500, resumed=tokens[:cut])
+    assert whole["choices"][0]["receipt"] is None
+    assert post(server, "/v1/verify", **before)["results"][0]["status"] == "unverifiable"
 
 
 @pytest.mark.parametrize(("mode", "reason"), [("abort", "abort"), ("wait", "length")])

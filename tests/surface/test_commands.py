@@ -112,6 +112,7 @@ ENGINE = HELP | {
     "--enable-return-routed-experts --no-enable-return-routed-experts": SWITCH,
     "--enable-weight-updates --no-enable-weight-updates": SWITCH,
     "--max-restarts": VALUE,
+    "--min-ranks": VALUE,
     "--log-level": one_of("debug info warning error"),
     "--log-format": one_of("text json"),
     "--nnodes": VALUE,
@@ -286,6 +287,7 @@ ARRIVALS = [
     ("serve", "--flight-dir there", [(None, "there")]),
     ("serve", "--flight-tokens", [(False, True)]),
     ("serve --ranks 2", "--max-restarts 3", [(0, 3)]),
+    ("serve --ranks 2 --max-restarts 2", "--min-ranks 1", [(None, 1)]),
     ("serve", "--logprobs-mode processed_logprobs", [("raw_logprobs", "processed_logprobs")]),
     ("serve", "--enable-return-routed-experts", [(False, True)]),
     ("serve", "--enable-weight-updates", [(False, True)] * 2),  # For the ranks and the front end.

@@ -192,6 +192,7 @@ METRICS = {
     "verdict_mismatches_total": ("counter", set()),
     "rank_faults_total": ("counter", {"rank", "part"}),
     "not_finite_total": ("counter", set()),
+    "ranks_left_out": ("gauge", set()),
     "restarts_total": ("counter", set()),
     "resumed_requests_total": ("counter", set()),
     "weight_updates_total": ("counter", set()),

@@ -151,6 +151,12 @@ def test_a_value_that_json_would_lose_or_a_misspelt_field_is_refused(llm):
         SamplingParams().max_new_tokens = 5
 
 
+def test_an_answer_has_a_receipt_if_it_asks(llm):
+    plain, asking = llm.generate(["a", "a"], [SAMPLED, replace(SAMPLED, receipt=True)], **QUIET)
+    assert plain.outputs[0].receipt is None
+    assert asking.outputs[0].receipt["token_ids"] == plain.outputs[0].token_ids
+
+
 def test_a_stop_token_is_the_reason_for_the_stop(llm):
     (result,) = llm.generate("a", SAMPLED, **QUIET)
     token = result.outputs[0].token_ids[2]

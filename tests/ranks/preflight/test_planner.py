@@ -8,6 +8,7 @@ from lockstep.ranks.options import Options
 from lockstep.ranks.preflight import report
 from lockstep.ranks.preflight.available import AvailableMemory, empty_gpu
 from lockstep.ranks.preflight.inputs import PlanInputs
+from lockstep.ranks.preflight.min_ranks import fits_without_a_rank
 from lockstep.ranks.preflight.planner import make_plan
 from lockstep.ranks.preflight.runtime_overhead import runtime_parts
 from tests.ranks.preflight.plans import (
@@ -141,3 +142,24 @@ def test_the_context_is_lowered_with_a_warning():
     assert plan.fits and 4096 < plan.sizes.max_seq_len < 262144
     assert f"the context is {plan.sizes.max_seq_len} tokens" in report.warnings(plan)[0]
     assert not planned(gib=58, max_seq_len=plan.sizes.max_seq_len + 1).fits
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options", "fits"),
+    [
+        (4, {}, True),
+        (3, {}, False),
+        (6, {"data_parallel_size": 2}, True),
+        (4, {"data_parallel_size": 2}, False),
+    ],
+)
+def test_a_rank_can_be_spared_if_the_rest_hold_the_same_context(ranks, options, fits):
+    plan = planned(ranks=ranks, max_seq_len=4096, **options)
+    assert plan.fits and fits_without_a_rank(plan, one_host=True) == fits
+
+
+def test_it_cannot_if_the_context_would_be_shorter():
+    smallest = next(gib for gib in range(40, 99) if planned(gib=gib, ranks=3).fits)
+    fewer, plan = (planned(gib=smallest, ranks=ranks) for ranks in (3, 4))
+    assert fewer.sizes.max_seq_len < plan.sizes.max_seq_len
+    assert not fits_without_a_rank(plan, one_host=True)
