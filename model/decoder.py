@@ -8,7 +8,8 @@ from torch import Tensor
 from lockstep.model.batch import AttentionMetadata, Batch
 from lockstep.model.drafters.base import Drafter, ForwardOutput
 from lockstep.model.evidence.fields import LayerField
-from lockstep.model.evidence.tables import Evidence, give_known_answers
+from lockstep.model.evidence.stored import StoredChecks
+from lockstep.model.evidence.tables import Evidence
 from lockstep.model.footprint import Footprint
 from lockstep.model.layers.base import Mixer, Pools
 from lockstep.model.layers.embedding import Embedding, LMHead
@@ -28,9 +29,7 @@ class Decoder:
     evidence: Evidence = field(init=False)  # Of the last forward pass, for the rows of all groups.
     # For the rows of this rank's attention group. With one group it is `evidence`.
     group_evidence: Evidence = field(init=False)
-    # In a group of one rank, [layers, matrices]: which matrices outside the experts have missed a
-    # known answer. A larger group compares fingerprints instead.
-    wrong_weights: Tensor | None = field(init=False, default=None)
+    check_stored: StoredChecks = field(init=False)
     # [layers, rows of all groups, top_k]: the last forward pass's indexes into each placement.
     routed: Tensor | None = field(init=False, default=None)
 
@@ -40,12 +39,11 @@ class Decoder:
         self.evidence.clear(num_groups * num_rows)
         if num_groups > 1:
             self.group_evidence.clear(num_rows)
-        if self.wrong_weights is not None:
-            self.wrong_weights.zero_()
         residual = self.embedding(metadata.tokens)
         aux_layers = self.drafter.aux_layers if self.drafter else ()
         aux = dict.fromkeys(aux_layers, residual)  # The stack replaces these values.
         hidden = self.stack(residual, metadata, aux)
+        self.check_stored(metadata)
         final = self.group_evidence.by_layer[-1]
         self.stack.ops.evidence.fingerprint(final, metadata.positions, residual, hidden)
         return ForwardOutput(residual, hidden, [aux[layer] for layer in aux_layers])
@@ -96,7 +94,7 @@ class Decoder:
                 layer.mlp.routed = routed
 
     def start_checks(self, max_rows: int) -> None:
-        """Allocate the evidence, and record the known answers of the experts and the LM head.
+        """Allocate the evidence, and give all that the model stores its known answers.
 
         `max_rows` is for each attention group. A drafter's own layers are not checked. Their faults
         can cost drafts, but never a token.
@@ -111,8 +109,7 @@ class Decoder:
             if isinstance(layer.mlp, MoE):
                 tables = self.evidence, self.group_evidence
                 layer.mlp.start_checks(*(table.by_layer[index] for table in tables))
-        if groups.num_groups > 1 and groups.size == 1:
-            self.wrong_weights = give_known_answers(layers, ops.dtype, ops.device)
+        self.check_stored = StoredChecks(self.stack, self.embedding.table, self.group_evidence)
         self.lm_head.start_checks(self.evidence.layers[-1, LayerField.WRONG_ANSWER, None])
 
     def commit(self, batch: Batch, accepted: Tensor) -> None:

@@ -35,7 +35,6 @@ BUFFERS = {
     "Logits, as sent": ((Kind.GATHER,), True),
     "Logits, as received": ((Kind.GATHER,), False),
 }
-PLACES = (*WEIGHTS, CACHES, *BUFFERS)
 # Rows are dispatched only between attention groups.
 DISPATCHES = {
     "Dispatched rows, as sent": ((Kind.DISPATCH,), True),
@@ -56,7 +55,7 @@ def weights_in(decoder: Decoder, place: str) -> list[Tensor]:
         [moe.experts for moe in moes],
         decoder.lm_head,
         [(moe.router, moe.routing, moe.latent) for moe in moes],
-        [stack.norm, norms, getattr(stack, "connections", None)],
+        [stack.norm, norms, stack.connections],
         [layer.mixer for layer in stack.layers],
         [mlp.shared if isinstance(mlp, MoE) else mlp for mlp in mlps],
         decoder.embedding,

@@ -6,7 +6,8 @@ whatever else slows the machine slows both. They compute the same bits, so they 
 
 import statistics
 import time
-from dataclasses import replace
+from copy import copy
+from dataclasses import fields, is_dataclass, replace
 from itertools import cycle
 from pydoc_data.topics import topics
 from typing import Any, cast
@@ -19,8 +20,6 @@ from lockstep.bench.context import BenchContext
 from lockstep.bench.on_ranks import Load, rank_main, run_on_ranks
 from lockstep.bench.report import Row, Table
 from lockstep.bench.speed import WORKLOADS
-from lockstep.model.layers.moe import MoE
-from lockstep.model.layers.stack import Layer
 from lockstep.model.loading import hub
 from lockstep.ranks.crosscheck.drills import Drills
 from lockstep.ranks.engine import Engine
@@ -38,6 +37,7 @@ SIZES = {
     "prefill": (1, PREFILL_TOKENS, 1),
     "decode_many": (STREAMS, 16, 17),
 }
+CHECKS = ("known", "evidence", "group_evidence")
 
 
 class UncheckedExecutor(Executor):
@@ -48,8 +48,8 @@ class UncheckedExecutor(Executor):
         runner = ModelRunner(checked.group, decoder, config)
         super().__init__(checked.group, FlightRecorder())
         self.attach(runner, Drills([], decoder, config.block_size))
-        self._stack = replace(decoder.stack, layers=list(map(_unchecked, decoder.stack.layers)))
-        self._lm_head = replace(decoder.lm_head, weight=replace(decoder.lm_head.weight, known=None))
+        self._stack = replace(decoder.stack, layers=_unchecked(decoder.stack.layers))
+        self._lm_head = _unchecked(decoder.lm_head)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, before: Proposed | None = None) -> Any:
@@ -69,12 +69,16 @@ class UncheckedExecutor(Executor):
         return cast(StepResults, step)
 
 
-def _unchecked(layer: Layer) -> Layer:
-    if not isinstance(moe := layer.mlp, MoE):
-        return layer
-    gate_up, down = (replace(each, known=None) for each in (moe.experts.gate_up, moe.experts.down))
-    experts = replace(moe.experts, gate_up=gate_up, down=down)
-    return replace(layer, mlp=replace(moe, experts=experts, evidence=None, group_evidence=None))
+def _unchecked(part: Any) -> Any:
+    """Return a copy that shares its tensors, and has no known answers and no evidence."""
+    if isinstance(part, list):
+        return list(map(_unchecked, part))
+    if not is_dataclass(part):
+        return part
+    part = copy(part)
+    for name in (each.name for each in fields(part) if each.init):
+        object.__setattr__(part, name, None if name in CHECKS else _unchecked(getattr(part, name)))
+    return part
 
 
 def crosscheck_suite(bench: BenchContext) -> list[Table]:

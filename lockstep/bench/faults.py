@@ -1,6 +1,6 @@
 """The `faults` suites: flips single bits in live ranks, and counts what the cross-check sees.
 
-Three ranks serve a tiny model of each family, with random weights. Each trial damages one rank
+One, two and three ranks serve a tiny model of each family, with random weights. Each trial damages one rank
 while a request decodes, and compares what comes out with the same request's undamaged answer.
 With attention groups there are four ranks, and each group runs a copy of the request.
 """
@@ -16,9 +16,10 @@ import msgspec
 import torch
 
 from lockstep.bench.bit_flips import (
+    BUFFERS,
+    CACHES,
     DISPATCHES,
     EXPERT_OUTPUT,
-    PLACES,
     WEIGHTS,
     BitFlips,
     weights_in,
@@ -33,7 +34,7 @@ from lockstep.ranks.options import Options
 from lockstep.ranks.step import Executor
 from lockstep.scheduler.request import Failure, Request, SamplingParams
 
-RANKS, RANKS_IN_GROUPS = 3, 4
+RANKS, RANKS_IN_GROUPS = (1, 2, 3), 4
 FLIPS_PER_RUN = 200
 UNSEEN_FLIPS_PER_RUN = 40
 PROMPT_TOKENS, ANSWER_TOKENS, LAST_DAMAGED_STEP = 20, 12, 3
@@ -63,7 +64,7 @@ class Answer(NamedTuple):
 
 def faults_suite(bench: BenchContext) -> list[Table]:
     """Flip 200 bits for each run, and 40 more in the one place that is known to be unseen."""
-    return _tables(bench, RANKS, 1)
+    return [table for ranks in RANKS for table in _tables(bench, ranks, 1)]
 
 
 def group_faults_suite(bench: BenchContext) -> list[Table]:
@@ -71,12 +72,12 @@ def group_faults_suite(bench: BenchContext) -> list[Table]:
     return [table for groups in (2, 4) for table in _tables(bench, RANKS_IN_GROUPS, groups)]
 
 
-def _places(groups: int) -> tuple[str, ...]:
-    return (*PLACES, *DISPATCHES) if groups > 1 else PLACES
+def _places(ranks: int, groups: int) -> tuple[str, ...]:
+    return (*WEIGHTS, CACHES, *(BUFFERS if ranks > 1 else ()), *(DISPATCHES if groups > 1 else ()))
 
 
 def _tables(bench: BenchContext, ranks: int, groups: int) -> list[Table]:
-    places = _places(groups)
+    places = _places(ranks, groups)
     folder = Path(bench.stack.enter_context(tempfile.TemporaryDirectory()))
     for family, fields in TINY_SHAPES.items():
         (folder / family).mkdir()
@@ -89,9 +90,10 @@ def _tables(bench: BenchContext, ranks: int, groups: int) -> list[Table]:
         own = Counter(counts.get(place))
         return {"Place": place, "Flips": own.total(), **{each: own[each] for each in OUTCOMES}}
 
-    where = f"{ranks} ranks in {groups} attention groups" if groups > 1 else f"{ranks} ranks"
+    where = f"one of {ranks} ranks" if ranks > 1 else "a rank that is alone"
+    where += f" in {groups} attention groups" if groups > 1 else ""
     return [
-        Table(f"Single flipped bits, on one of {where}.", [*map(row, places), row("All")]),
+        Table(f"Single flipped bits, on {where}.", [*map(row, places), row("All")]),
         Table("Flipped bits in a result that only one rank computes.", [row(EXPERT_OUTPUT)]),
     ]
 
@@ -115,9 +117,8 @@ def _run_trials(load: Load, folder: str, runs: int, groups: int) -> dict[str, Co
         requests = [Request("r", prompt, ANSWER_TOKENS, sampling=each) for each in SAMPLINGS]
         expected = [_serve(executor, engine, request) for request in requests]
 
-        present = [
-            each for each in _places(groups) if each not in WEIGHTS or weights_in(decoder, each)
-        ]
+        places = _places(executor.group.world_size, groups)
+        present = [each for each in places if each not in WEIGHTS or weights_in(decoder, each)]
         flips, unseen_flips = (
             len(range(index, runs * per_run, len(TINY_SHAPES)))
             for per_run in (FLIPS_PER_RUN, UNSEEN_FLIPS_PER_RUN)

@@ -23,10 +23,12 @@ class RowField(enum.IntEnum):
     # These differ between ranks.
     SENT = 5  # The same checksum, of this rank's part of the sums. The ranks' add up to RECEIVED.
     INEXACT = 6  # That part was too large, or not finite, so the checksums need not add up.
+    # This too is above 0 only on a faulty rank.
+    WRONG_LOOKUP = 7  # The row's embedding, or its position's cosines and sines, have changed.
 
 
 class LayerField(enum.IntEnum):
-    """The same evidence by layer, over all rows. It only serves to say where a fault began.
+    """The same evidence by layer, over all rows. It says where a fault began.
 
     The table has one more row than the model has layers, for the final norm and the LM head.
     """
@@ -35,9 +37,12 @@ class LayerField(enum.IntEnum):
     NORMED = 1  # A hash of the experts' input.
     ROUTING = 2  # A hash of the router's logits, the expert ids and the routing weights.
     RECEIVED = 3
-    # An expert, or in the last row the LM head, missed its known answer. In a group's own table,
-    # one of the layer's other matrices did.
-    WRONG_ANSWER = 4
+    WRONG_ANSWER = 4  # An expert, or in the last row the LM head, missed its known answer.
     SENT = 5
     INEXACT = 6
     SENT_WORDS = 7  # The plain sum of the 64-bit words that this rank gave to the transport.
+    # These parts missed a known answer. With several groups, they are in the group's own table.
+    WRONG_MIXER = 8  # Attention or the recurrent layer, or the norm before it.
+    WRONG_NORM = 9  # The one before the MLP or the experts, or in the last row the final one.
+    WRONG_ROUTER = 10
+    WRONG_MLP = 11  # A dense layer, the shared experts, or the projections round the routed ones.

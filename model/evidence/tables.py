@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch import Tensor
 from lockstep.model.batch import AttentionMetadata
 from lockstep.model.evidence.fields import LayerField, RowField
 from lockstep.model.kernels.types import ANSWER_TILE, KnownAnswers, LayerEvidence, PackedWeight
-from lockstep.model.records import find_all
 
 
 class Evidence:
@@ -65,22 +63,6 @@ def with_known_answers(weight: PackedWeight, dtype: torch.dtype, wrong: Tensor) 
     answers = wrong.new_zeros(*(matrices or [1]), -(-rows // ANSWER_TILE), 2)
     probe = _probe_row(weight.in_features, dtype, wrong.device)
     return replace(weight, known=KnownAnswers(answers, probe, wrong))
-
-
-def give_known_answers(layers: list[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Give empty known answers to every matrix of these layers that has none.
-
-    Returns [layers, matrices], to which a GEMM writes 1 when it misses one.
-    """
-    found = [[each for each in find_all(PackedWeight, layer) if not each.known] for layer in layers]
-    matrices = (weight.data.shape[:-2].numel() for weights in found for weight in weights)
-    widest = max(matrices, default=1)
-    wrong = torch.zeros(len(layers), widest + widest % 2, dtype=torch.int64, device=device)
-    for weights, flags in zip(found, wrong, strict=True):
-        for weight in weights:
-            # In place, because a drafter may share the weight.
-            object.__setattr__(weight, "known", with_known_answers(weight, dtype, flags).known)
-    return wrong
 
 
 @lru_cache

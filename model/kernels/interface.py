@@ -26,6 +26,7 @@ from lockstep.model.kernels.types import (
     ExpertChecks,
     Experts,
     ExpertSum,
+    KnownRows,
     KVCache,
     LayerEvidence,
     Norm,
@@ -65,6 +66,13 @@ class EvidenceKernels(ABC):
 
         A value that is not a multiple of GRID, or not below `limit`, marks a sent row as INEXACT,
         and spoils the checksum of a received one.
+        """
+
+    @abstractmethod
+    def check_rows(self, table: KnownRows, indexes: Tensor, wrong: Tensor, places: Tensor) -> None:
+        """Hash the table's row `indexes[i]`, and write 1 to `wrong[places[i]]` if it has changed.
+
+        A negative index is skipped. Any one changed word changes the hash.
         """
 
 

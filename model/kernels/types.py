@@ -46,7 +46,15 @@ class KnownAnswers:
     # probe's sums. Both are odd. A GEMM that finds a 0 records its own answer there.
     answers: Tensor
     probe: Tensor  # [in_features], in the model's dtype
-    wrong: Tensor  # [matrices] of int64. A GEMM writes 1 for a matrix that misses an answer.
+    wrong: Tensor  # Of int64: one value, or one for each expert. A miss writes 1 there.
+
+
+@dataclass(frozen=True, slots=True)
+class KnownRows:
+    """A table that no GEMM reads, with a hash of each of its rows as it was loaded."""
+
+    words: Tensor  # [rows, width] of int32
+    hashes: Tensor  # [rows] of int64, all odd. A check that finds a 0 records its own there.
 
 
 @dataclass(frozen=True, slots=True)

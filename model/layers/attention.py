@@ -81,3 +81,6 @@ class Attention(Mixer):
 
     def stored(self, block: int, state: int) -> list[Tensor]:
         return [self.cache.keys[block], self.cache.values[block]]
+
+    def position_tables(self) -> list[Tensor]:
+        return [self.cache.rotary] if self.heads.rotary_dim else []

@@ -48,3 +48,7 @@ class Mixer(ABC):
     @abstractmethod
     def stored(self, block: int, state: int) -> list[Tensor]:
         """Return views of what it keeps in that KV block and that state, for injecting faults."""
+
+    def position_tables(self) -> list[Tensor]:
+        """Return the tables that `allocate` has filled, which have a row for each position."""
+        return []

@@ -47,6 +47,8 @@ class Stack:
     layers: list[Layer]
     norm: Norm
     residual_scale: float = 1.0
+    # Only with hyper-connections: one for each norm, in the order in which the norms are applied.
+    connections: list[HyperConnection] = field(default_factory=list)
 
     def __call__(
         self, residual: Tensor, metadata: AttentionMetadata, aux: AuxStates = None
@@ -102,9 +104,6 @@ class Stack:
 @dataclass
 class HyperConnectedStack(Stack):
     """Layers joined by hyper-connections: each reads from and writes to several residuals."""
-
-    # One for each norm, in the order in which the norms are applied.
-    connections: list[HyperConnection] = field(default_factory=list)
 
     def __call__(
         self, residual: Tensor, metadata: AttentionMetadata, aux: AuxStates = None

@@ -17,7 +17,9 @@ from lockstep.scheduler.step_plan import INVALID, StepResults
 K2_COLUMNS = np.dtype(
     [("accepted", "u1"), ("next_token", "<i4"), ("num_drafts", "u1"), ("position", "<i4")]
 )
-ALARMS = np.array([RowField.NOT_FINITE, RowField.WRONG_EXPERT, RowField.WRONG_LOGITS])
+ALARMS = np.array(
+    [RowField.NOT_FINITE, RowField.WRONG_EXPERT, RowField.WRONG_LOGITS, RowField.WRONG_LOOKUP]
+)
 OF_GROUP = np.array([RowField.FINGERPRINT, RowField.RECEIVED])
 
 
@@ -43,9 +45,9 @@ def summarize(
     in_group = values[layout.group_evidence].reshape(-1, len(RowField))[: len(own)]
     found = values[layout.wrong_head] or np.count_nonzero(evidence.take(ALARMS, 1))
     found = found or np.count_nonzero(values[layout.sampled.start :] == INVALID)
-    if has_groups:
-        wrong_weights = values[layout.group_layers][LayerField.WRONG_ANSWER :: len(LayerField)]
-        found = found or in_group[:, ALARMS].any() or wrong_weights.any()
+    by_layer = values[layout.group_layers].reshape(-1, len(LayerField))
+    found = found or np.count_nonzero(by_layer[:, LayerField.WRONG_MIXER :])
+    found = found or (has_groups and in_group[:, ALARMS].any())
     verdicts = np.empty(count, K2_COLUMNS)
     verdicts["accepted"], verdicts["next_token"] = mine.accepted, mine.next_token
     verdicts["num_drafts"], verdicts["position"] = plan.entries.num_to_propose, mine.position

@@ -21,13 +21,17 @@ class Part(enum.StrEnum):
     LOGITS = "logits"
     SAMPLER = "sampler"
     VERDICT = "verdict"
-    # These two need several attention groups.
     WEIGHTS = "weights"
-    DISPATCH = "dispatch"
+    EMBEDDING = "embedding"
+    DISPATCH = "dispatch"  # Between attention groups.
 
 
 # The faults that a rank can pin on itself, with no comparison.
 OWN_FAULTS = {
+    Fault.EMBEDDING: Part.EMBEDDING,
+    Fault.ATTENTION: Part.ATTENTION,
+    Fault.NORM: Part.NORM,
+    Fault.ROUTER: Part.ROUTER,
     Fault.WEIGHTS: Part.WEIGHTS,
     Fault.EXPERT: Part.EXPERT,
     Fault.HEAD: Part.HEAD,
@@ -54,6 +58,7 @@ PART_NAMES = {
     Part.SAMPLER: ("the sampler", ""),
     Part.VERDICT: ("the acceptance of drafts", ""),
     Part.WEIGHTS: ("a matrix outside the experts", "a matrix of layer {}, outside its experts"),
+    Part.EMBEDDING: ("the embedding of a token or of a position", ""),
     Part.DISPATCH: ("the gathering of rows for the LM head", "the dispatch of layer {}"),
 }
 NO_VERDICT = K2Verdict(0, 0, 0, 0)

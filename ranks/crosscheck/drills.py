@@ -25,11 +25,9 @@ from lockstep.scheduler.step_plan import INVALID, Entries, StepResults, where
 log = structlog.get_logger()
 
 # These need no second rank, because they are found by known answers.
-ON_ONE_RANK = ("expert", "head")
+ON_ONE_RANK = ("expert", "head", "router", "norm", "nan")
 # These damage what an attention group computes for its own sequences.
 IN_GROUP = ("state", "router", "norm", "sum", "nan")
-# Of those, these are found only by comparing the ranks of the group.
-BY_FINGERPRINT = ("state", "norm", "nan")
 SUM_ERROR = 2.0**-10
 
 
@@ -39,9 +37,9 @@ def validate_drills(options: Options, world_size: int) -> str | None:
         if world_size == 1 and drill.kind not in ON_ONE_RANK:
             return (
                 f"--drill {drill.kind} needs at least two ranks: one rank has nobody to disagree "
-                "with. Only expert and head work on one."
+                f"with. These work on one: {', '.join(ON_ONE_RANK)}."
             )
-        if options.data_parallel_size == world_size and drill.kind in BY_FINGERPRINT:
+        if options.data_parallel_size == world_size and drill.kind == "state":
             return (
                 f"--drill {drill.kind} needs at least two ranks in each attention group: nothing "
                 "sees that fault in a group of one. Lower --data-parallel-size."

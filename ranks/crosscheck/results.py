@@ -25,6 +25,12 @@ from lockstep.scheduler.step_plan import INVALID, StepPlan, StepResults
 
 VERDICT_FIELDS = 3  # Accepted, next token and position.
 HASHED_FIELDS = (LayerField.RESIDUAL, LayerField.NORMED, LayerField.ROUTING, LayerField.RECEIVED)
+STORED_FAULTS = {
+    Fault.WEIGHTS: LayerField.WRONG_MLP,
+    Fault.ROUTER: LayerField.WRONG_ROUTER,
+    Fault.NORM: LayerField.WRONG_NORM,
+    Fault.ATTENTION: LayerField.WRONG_MIXER,
+}
 
 
 class ResultShape(NamedTuple):
@@ -100,6 +106,17 @@ class RankReport:
         """These are empty if there is only one group."""
         return _hashes(self.group_layers) if self._layout.shape.group_sequences else []
 
+    @cached_property
+    def _stored_faults(self) -> dict[Fault, int | None]:
+        """Each with the first layer that has it, which for the final norm is None."""
+        layers = zip([*range(len(self.group_layers) - 1), None], self.group_layers, strict=True)
+        return {
+            fault: number
+            for number, layer in reversed(list(layers))
+            for fault, field in STORED_FAULTS.items()
+            if layer[field]
+        }
+
     def verdict(self, index: int) -> RankVerdict:
         """Return what the rank concluded about entry `index`."""
         entry, evidence = self._layout.plan.entry(index), self.sequences[index]
@@ -115,8 +132,10 @@ class RankReport:
             Fault.LOGITS: evidence[RowField.WRONG_LOGITS],
             Fault.HEAD: uses_head and self._values[self._layout.wrong_head],
             Fault.EXPERT: evidence[RowField.WRONG_EXPERT],
-            Fault.WEIGHTS: group and self._layer_of(Fault.WEIGHTS) is not None,
         }
+        if own := self.group_sequences.get(index):
+            found |= dict.fromkeys(self._stored_faults, True)
+            found[Fault.EMBEDDING] = own[RowField.WRONG_LOOKUP]
         on_host = self.results.faults.get(index, Fault.NONE)
         fault = max([on_host, *(fault for fault, applies in found.items() if applies)])
         return RankVerdict(
@@ -139,11 +158,10 @@ class RankReport:
         return GroupEvidence(fingerprint, not_finite, self.group_layer_hashes)
 
     def _layer_of(self, fault: Fault) -> int | None:
-        if fault in (Fault.EXPERT, Fault.WEIGHTS):
-            layers = self.layers if fault is Fault.EXPERT else self.group_layers
-            wrong = (n for n, layer in enumerate(layers) if layer[LayerField.WRONG_ANSWER])
+        if fault is Fault.EXPERT:
+            wrong = (n for n, layer in enumerate(self.layers) if layer[LayerField.WRONG_ANSWER])
             return next(wrong, None)
-        return self.results.sum_layer if fault is Fault.SUM else None
+        return self.results.sum_layer if fault is Fault.SUM else self._stored_faults.get(fault)
 
 
 def _hashes(layers: list[Sequence[int]]) -> list[LayerHashes]:

@@ -34,7 +34,12 @@ class Fault(enum.IntEnum):
     SUM = 6  # It sent or received a damaged sum over experts.
     HEAD = 7  # Its shard of the LM head missed a known answer.
     EXPERT = 8  # One of its experts missed a known answer.
-    WEIGHTS = 9  # It is alone in its attention group, and another of its matrices missed one.
+    # So did these. The first is a dense layer, shared experts, or the experts' projections.
+    WEIGHTS = 9
+    ROUTER = 10
+    NORM = 11  # The one before an MLP or experts, or the final one.
+    ATTENTION = 12  # Or a recurrent layer, or the norm before either.
+    EMBEDDING = 13  # A row of that, or of the table of positions.
 
 
 class LayerHashes(msgspec.Struct, frozen=True):

@@ -40,8 +40,8 @@ def warnings(plan: MemoryPlan) -> list[str]:
         )
     if 1 < inputs.num_groups == inputs.world_size:
         lines.append(
-            "each attention group has one rank, so known answers check its matrices, but nothing "
-            "checks its KV cache, recurrent state, embedding, norms or biases; groups of two would"
+            "each attention group has one rank, so known answers check its weights, but nothing "
+            "checks its KV cache, its recurrent state or attention's results; groups of two would"
         )
     max_context = inputs.model.max_context
     if plan.fits and not options.max_seq_len and sizes.max_seq_len < max_context:

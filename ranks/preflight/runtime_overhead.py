@@ -5,6 +5,7 @@ The sizes of pools are exact. Most of these parts are upper bounds instead, whic
 """
 
 from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.model.evidence.stored import ROW_BYTES
 from lockstep.model.kernels.cpu.memory import HUGE_PAGE, SLAB
 from lockstep.model.kernels.types import ANSWER_TILE, SPLIT_GEMM_BYTES
 from lockstep.ranks.preflight.pool_sizes import PoolSizes
@@ -26,6 +27,7 @@ ROUTED_COPIES = 4  # Of a step's expert ids, on their way from the device to a r
 GATHER_COPIES = 3
 # On average, a tile of a matrix that has a known answer takes more than this.
 SMALL_TILE_BYTES = 8192
+SMALL_TENSORS_PER_LAYER = 24
 
 # On a CPU. A process grows after it is measured, by code that has yet to be paged in, the layers'
 # Python objects, and what malloc keeps.
@@ -84,10 +86,11 @@ def _cross_check_bytes(sizes: PoolSizes, rank: int) -> int:
     tiles_per_expert = (2 * intermediate_size + model.hidden_size) // ANSWER_TILE + 2
     tiles = model.moe_layers * -(-num_experts // world_size) * tiles_per_expert
     tiles += model.lm_head_rows(rank, world_size) // ANSWER_TILE + 1
-    if 1 < num_groups == world_size:
-        tiles += model.replicated_bytes // SMALL_TILE_BYTES
+    tiles += model.replicated_bytes // SMALL_TILE_BYTES
+    hashed_rows = model.vocab_size + sizes.pools().positions + sizes.token_budget
     probes = (model.hidden_size + intermediate_size) * model.itemsize
-    return (evidence + 2 * tiles) * INT64_BYTES + probes
+    padding = (model.num_layers + 1) * SMALL_TENSORS_PER_LAYER * ROW_BYTES
+    return (evidence + 2 * tiles + hashed_rows) * INT64_BYTES + probes + padding
 
 
 def _routed_experts_bytes(sizes: PoolSizes, rank: int) -> int:
@@ -207,8 +210,7 @@ def _cuda_graph_bytes(sizes: PoolSizes) -> int:
     """
     if sizes.inputs.model.back_end != "triton" or sizes.inputs.options.enforce_eager:
         return 0
-    has_probes = 1 < sizes.inputs.num_groups == sizes.inputs.world_size
-    captured_rows = graph_sizes(sizes.token_budget, sizes.max_logits, has_probes)
+    captured_rows = graph_sizes(sizes.token_budget, sizes.max_logits)
     rows = max(captured_rows)
     activations = rows * _activation_row_bytes(sizes) + _dispatch_bytes(sizes, rows)
     largest_step = activations + _gpu_workspace(sizes, rows) + _temporaries(sizes, rows)

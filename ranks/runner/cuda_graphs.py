@@ -29,22 +29,20 @@ SMALLEST_TILE_ROWS = 16
 T = TypeVar("T")
 
 
-def graph_sizes(token_budget: int, decode_rows: int, has_probes: bool) -> list[int]:
+def graph_sizes(token_budget: int, decode_rows: int) -> list[int]:
     """List the numbers of rows to capture. Powers of two suffice, as padding costs very little.
 
-    If every matrix `has_probes`, the sizes leave a GEMM's tile a row for its probe. A full batch of
-    `decode_rows` then has a size of its own, so that it is not padded to twice its rows.
+    The sizes leave a GEMM's tile a row for its probe. So a full batch of `decode_rows` has a size
+    of its own, or it would be padded to twice its rows.
     """
     most = min(token_budget, MAX_ROWS)
-    sizes = {1 << power for power in range(most.bit_length())}
-    if has_probes:
-        sizes = {size - (size >= SMALLEST_TILE_ROWS) for size in sizes - {most}} | {decode_rows}
+    powers = {1 << power for power in range(most.bit_length())} - {most}
+    sizes = {size - (size >= SMALLEST_TILE_ROWS) for size in powers} | {decode_rows}
     return sorted({min(size, most) for size in sizes} | {most})
 
 
-def captured_sizes(group: Group, config: SchedulerConfig, num_drafts: int) -> list[int]:
-    has_probes = 1 < config.num_groups == group.world_size
-    return graph_sizes(config.token_budget, config.max_batch_size * (num_drafts + 1), has_probes)
+def captured_sizes(config: SchedulerConfig, num_drafts: int) -> list[int]:
+    return graph_sizes(config.token_budget, config.max_batch_size * (num_drafts + 1))
 
 
 @dataclass
@@ -72,7 +70,7 @@ class CudaGraphRunner(ModelRunner):
     ) -> None:
         super().__init__(group, decoder, scheduler_config)
         self._pool: Any = None
-        self._sizes = captured_sizes(group, scheduler_config, num_drafts)
+        self._sizes = captured_sizes(scheduler_config, num_drafts)
         self._num_drafts = num_drafts
         self._current: CapturedStep | None = None
         self._no_rows = SlotTable(scheduler_config).begin(StepPlan(0))

@@ -12,7 +12,7 @@ from lockstep.collectives.group import Group
 from lockstep.model.batch import AllGroups, Batch, Patch, Verdicts
 from lockstep.model.decoder import Decoder
 from lockstep.model.drafters.base import ForwardOutput
-from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.model.evidence.fields import RowField
 from lockstep.ranks.crosscheck.results import ResultShape
 from lockstep.ranks.runner.block_tables import BlockTables, to_device
 from lockstep.ranks.runner.inputs import GroupShape, HostBatch, InFlight, Layout
@@ -128,8 +128,6 @@ class ModelRunner:
 
     def _group_evidence(self, batch: Batch, verdicts: Verdicts) -> tuple[Tensor, Tensor]:
         evidence = self.decoder.group_evidence
-        if (wrong := self.decoder.wrong_weights) is not None:
-            evidence.layers[:-1, LayerField.WRONG_ANSWER] = wrong.amax(1)
         return evidence.layers, evidence.by_sequence(batch.metadata, verdicts.position)
 
     def result_shape(self, batch: Batch) -> ResultShape:

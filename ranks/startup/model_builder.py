@@ -97,7 +97,7 @@ class ModelBuilder:
 
     def graph_sizes(self, ops: Kernels, sizes: PoolSizes) -> tuple[int, ...]:
         """Return the numbers of rows that `make_runner` captures."""
-        captured = captured_sizes(self.group, sizes.scheduler_config(), sizes.inputs.max_drafts)
+        captured = captured_sizes(sizes.scheduler_config(), sizes.inputs.max_drafts)
         return tuple(captured) if self.uses_graphs(ops) else ()
 
     def make_runner(

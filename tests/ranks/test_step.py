@@ -16,11 +16,18 @@ from tests.support.rig import Answer, Rig, prompt
 GOOD = Request("good", prompt(9), 8)
 
 
+def embed_as_nan(rig, token):
+    """As if it had been loaded so: no rank is at fault."""
+    decoder = rig.executor.runner.decoder
+    decoder.embedding.table[token] = torch.nan
+    decoder.check_stored._embedding.hashes[token] = 0
+
+
 @pytest.mark.parametrize("sampling", [SamplingParams(), SamplingParams(1.0)])
 def test_a_row_that_is_not_finite_fails_only_its_own_sequence(glm, sampling):
     rig = Rig(glm, speculative="mtp", num_drafts=2, max_prefill_tokens=16)
     wanted = rig.bits([GOOD])["good"]
-    rig.executor.runner.decoder.embedding.table[1] = torch.nan
+    embed_as_nan(rig, 1)
     answers = rig.run([Request("bad", [4, 1, 5], 8, sampling=sampling), GOOD])
     assert (answers["bad"].tokens, answers["bad"].failure.code) == ([], ErrorCode.NOT_FINITE)
     assert answers["good"].bits() == wanted
@@ -29,7 +36,7 @@ def test_a_row_that_is_not_finite_fails_only_its_own_sequence(glm, sampling):
 def test_a_prompt_fails_in_the_first_chunk_that_is_not_finite(granite):
     """That step samples nothing, so only its fingerprints can show the fault."""
     rig, answers = Rig(granite, max_prefill_tokens=16), defaultdict(Answer)
-    rig.executor.runner.decoder.embedding.table[1] = torch.nan
+    embed_as_nan(rig, 1)
     rig.add(Request("bad", [1, *prompt(40)], 8))
     for _ in range(2):  # Its verdict comes when the second has been launched.
         rig.step(answers)
@@ -96,7 +103,7 @@ def test_a_rejected_draft_that_is_not_finite_fails_nothing(tiny, kernels, sampli
     rig = Rig(tiny, kernels=kernels, speculative="lookup", num_drafts=2)
     expected = rig.run([request])["good"].tokens
     unused = min(set(range(2, 99)) - {*expected, *GOOD.prompt})
-    rig.executor.runner.decoder.embedding.table[unused] = torch.nan
+    embed_as_nan(rig, unused)
     rig.scheduler._new_proposer = lambda: lambda tokens, pending: [unused, unused]
     before = rig.scheduler.stats().draft_tokens
     answer = rig.run([request])["good"]

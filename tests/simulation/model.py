@@ -49,7 +49,7 @@ class Drafter(partial):
 
 class Model:
     expert_load = torch.zeros(0, 0, dtype=torch.int64)
-    wrong_weights = routed = None
+    routed = None
 
     def __init__(self, group, scheduler_config, draft_fails):
         ops = TorchKernels(torch.device("cpu"), torch.float32)

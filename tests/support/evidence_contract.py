@@ -9,7 +9,7 @@ import torch
 from lockstep.collectives.dispatch import GRID, MAX_CHECKED_SUM
 from lockstep.model.evidence.fields import LayerField, RowField
 from lockstep.model.evidence.tables import Evidence, with_known_answers
-from lockstep.model.kernels.types import RouterOutput
+from lockstep.model.kernels.types import KnownRows, RouterOutput
 from tests.support.operands import host_weight, normal
 from tests.support.weight_formats import FORMATS, random_weight
 
@@ -81,6 +81,26 @@ class EvidenceContract:
         assert adds_up.tolist() == [True, False, False, False]
         total[1, 9] = MAX_CHECKED_SUM
         assert checksums(ops, total, sent=True)[0][:, RowField.INEXACT].tolist() == [0, 2, 2, 2]
+
+    @pytest.mark.parametrize("width", [3, 1100])
+    def test_a_rows_hash_is_recorded_once_and_changes_with_any_word(self, ops, reference, width):
+        def check(kernels, table, *indexes):
+            wrong = torch.zeros(8, dtype=torch.int64, device=kernels.device)
+            indexes = torch.tensor(indexes, dtype=torch.int32, device=kernels.device)
+            places = torch.tensor([7, 2, 2, 4], dtype=torch.int32, device=kernels.device)
+            kernels.evidence.check_rows(table, indexes, wrong, places)
+            return wrong.nonzero().view(-1).tolist()
+
+        words, hashes = normal(ROWS, width).view(torch.int32), torch.zeros(ROWS).long()
+        table = KnownRows(words.clone().to(ops.device), hashes.clone().to(ops.device))
+        assert check(ops, table, 3, 0, -1, 4) == check(reference, KnownRows(words, hashes), 0, 3, 4)
+        assert table.hashes.cpu().equal(hashes) and hashes.count_nonzero() == 3
+        for column, bit in ((0, 1), (width - 1, -(1 << 31))):
+            table.words[0, column] ^= bit
+            assert check(ops, table, 3, 0, 4, -1) == [2]
+            assert check(ops, table, 0, 3, 3, 0) == [4, 7]
+            table.words[0, column] ^= bit
+        assert check(ops, table, 0, 3, 4) == []
 
     @pytest.mark.parametrize("format_code", [0, 4, 8, 9])
     def test_known_answers_hold_in_any_batch_and_see_a_flipped_bit(self, ops, format_code):

@@ -7,7 +7,7 @@ from torch import Tensor
 from lockstep.collectives.dispatch import GRID
 from lockstep.model.kernels.cpu.memory import address
 from lockstep.model.kernels.interface import EvidenceKernels
-from lockstep.model.kernels.types import LayerEvidence, RouterOutput
+from lockstep.model.kernels.types import KnownRows, LayerEvidence, RouterOutput
 
 
 class CpuEvidenceKernels(EvidenceKernels):
@@ -49,3 +49,7 @@ class CpuEvidenceKernels(EvidenceKernels):
             limit,
             sent,
         )
+
+    def check_rows(self, table: KnownRows, indexes: Tensor, wrong: Tensor, places: Tensor) -> None:
+        tensors = table.words, table.hashes, indexes, wrong, places
+        self._kernels["check_rows"](*map(address, tensors), len(indexes), table.words.shape[1])

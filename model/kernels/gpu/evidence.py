@@ -7,7 +7,7 @@ from lockstep.model.kernels.gpu.grids import next_power_of_2
 from lockstep.model.kernels.gpu.launcher import Launcher
 from lockstep.model.kernels.gpu.triton import evidence as kernels
 from lockstep.model.kernels.interface import EvidenceKernels
-from lockstep.model.kernels.types import LayerEvidence, RouterOutput
+from lockstep.model.kernels.types import KnownRows, LayerEvidence, RouterOutput
 
 
 class TritonEvidenceKernels(EvidenceKernels):
@@ -58,3 +58,7 @@ class TritonEvidenceKernels(EvidenceKernels):
             hidden_size,
             next_power_of_2(hidden_size),
         )
+
+    def check_rows(self, table: KnownRows, indexes: Tensor, wrong: Tensor, places: Tensor) -> None:
+        tensors = table.words, table.hashes, indexes, wrong, places
+        self._launch(kernels.check_rows, (len(indexes),), *tensors, table.words.shape[1])

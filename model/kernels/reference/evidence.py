@@ -7,7 +7,7 @@ from lockstep.collectives.dispatch import GRID
 from lockstep.model.evidence.fields import LayerField, RowField
 from lockstep.model.kernels.interface import EvidenceKernels
 from lockstep.model.kernels.reference.keys import INT31, WORD
-from lockstep.model.kernels.types import KnownAnswers, LayerEvidence, RouterOutput
+from lockstep.model.kernels.types import KnownAnswers, KnownRows, LayerEvidence, RouterOutput
 
 COLUMN_FACTOR = 0x9E3779B1
 MIX_FACTOR = 0x2545F4914F6CDD1D
@@ -56,6 +56,14 @@ class TorchEvidenceKernels(EvidenceKernels):
             layer[LayerField.INEXACT] += inexact.sum()
             layer[LayerField.SENT_WORDS] += (sums.view(torch.int64).sum(1) * is_real).sum()
 
+    def check_rows(self, table: KnownRows, indexes: Tensor, wrong: Tensor, places: Tensor) -> None:
+        at, is_real = indexes.clamp(min=0).long(), indexes >= 0
+        found, known = 2 * _weighted_sum(table.words[at].long() & WORD) + 1, table.hashes[at]
+        table.hashes[at] = known = known.where(known != 0, found)
+        wrong.scatter_reduce_(
+            0, places[: len(at)].long(), ((known != found) & is_real).long(), "amax"
+        )
+
 
 def check_known_answer(known: KnownAnswers, matrix: int, data: Tensor, bias: Tensor | None) -> None:
     """Check one matrix and its bias by a checksum of their bytes.
@@ -65,7 +73,7 @@ def check_known_answer(known: KnownAnswers, matrix: int, data: Tensor, bias: Ten
     checksum = data.view(torch.int16).sum() + (0 if bias is None else bias.view(torch.int16).sum())
     found, answer = 2 * checksum + 1, known.answers[matrix, 0, 0]
     answer.copy_(answer.where(answer != 0, found))
-    known.wrong[matrix] |= answer != found
+    known.wrong[matrix % len(known.wrong)] |= answer != found
 
 
 def _weighted_sum(values: Tensor) -> Tensor:

@@ -149,14 +149,14 @@ def test_a_random_checkpoint_is_served_and_its_bytes_are_counted(family, tmp_pat
 
 
 @pytest.mark.slow
-def test_the_faults_suite_sees_no_changed_token_and_names_every_faulty_rank():
+def test_the_faults_suite_sees_no_changed_token_and_names_every_faulty_rank(monkeypatch):
+    monkeypatch.setattr(faults, "RANKS", (3,))
     bench = BenchContext("", threads=1, runs=1, url=None, llama_cpp=None, llama_cpp_q8=None)
     with bench.stack:
         (*places, total), (unseen,) = (table.rows for table in faults.faults_suite(bench))
     assert total["Flips"] == total[faults.HARMLESS] + total[faults.NAMED] == 200
-    # Few flips in a router change a choice of experts, and which do depends on the processor.
     never_named = {row["Place"] for row in places if not row[faults.NAMED]}
-    assert never_named - {"Routers"} == {"Embedding", "Drafter"}
+    assert never_named - {"Embedding"} == {"Drafter"}  # A request reads few of the first's rows.
     # So the suite can see a changed answer.
     assert unseen[faults.WRONG_LOGPROB] + unseen[faults.WRONG_TOKEN] > 0
 

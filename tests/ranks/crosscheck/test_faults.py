@@ -51,10 +51,13 @@ def run_drills(folder, tmp_path, capsys, prepare=lambda cluster: None, **options
     prepare(cluster)
     drills = cluster.rigs[0].executor.loaded.drills
     layer = [each is drills._layer for each in cluster.decoder(0).stack.layers].index(True)
+    layers = cluster.decoder(0).stack.layers
+    attending = max(index for index in range(layer + 1) if layers[index].mixer)
     for kind, rank, short in cases:
         request = replace(short, max_tokens=11)  # A step ahead, a drill fires in every other step.
         expected, answer = sound.run([request])["r"].tokens, cluster.run([request])["r"]
-        assert blame_of(answer) == f"Rank {rank} went wrong in {DRILLS[kind].format(layer)}"
+        where = DRILLS[kind].format(attending if kind == "nan" else layer)
+        assert blame_of(answer) == f"Rank {rank} went wrong in {where}"
         assert answer.tokens == expected[: len(answer.tokens)]
         assert blame_of(answer) in explained(cluster, tmp_path, capsys)
         assert cluster.run([request])["r"].tokens == expected
@@ -85,13 +88,11 @@ def test_drills_inside_graphs(glm, tmp_path, capsys):
     [
         (1, "expert", "Rank 0 went wrong in an expert"),
         (1, "head", "Rank 0 went wrong in the LM head"),
+        (1, "router", "Rank 0 went wrong in the router of layer 1"),
+        (1, "norm", "Rank 0 went wrong in the norm before the experts of layer 1"),
+        (1, "nan", "Rank 0 went wrong in attention, at or before layer 1"),
         (2, "sum", "Rank 0 went wrong in the sum"),
-        (2, "nan", "Rank 0 went wrong in attention"),
-        (
-            2,
-            "router",
-            "It is a tie, so no rank can be blamed: ranks 0 and 1 disagreed in the router",
-        ),
+        (2, "state", "It is a tie, so no rank can be blamed: ranks 0 and 1 disagreed in attention"),
     ],
 )
 def test_what_one_rank_or_two_can_tell(granite, ranks, kind, expected):

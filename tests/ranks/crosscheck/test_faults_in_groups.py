@@ -4,7 +4,6 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from lockstep.bench.bit_flips import weights_in
 from lockstep.collectives.order import Kind
 from lockstep.model.kernels.types import PackedWeight
 from lockstep.model.records import find_all
@@ -42,7 +41,7 @@ def test_each_drill_is_blamed_on_its_rank_in_groups_of_three(glm, tmp_path, caps
 @pytest.mark.parametrize(
     ("ranks", "kind", "expected"),
     [
-        (2, "router", "Rank 1 went wrong in a matrix of layer 1, outside its experts"),
+        (2, "router", "Rank 1 went wrong in the router of layer 1"),
         (2, "sum", "No rank can be blamed, but data was damaged between the ranks in the sum"),
         (4, "sum", "Rank 1 went wrong in the sum over experts of layer 1"),
         (4, "state", "It is a tie, so no rank can be blamed: ranks 0 and 1 disagreed in attention"),
@@ -56,39 +55,10 @@ def test_what_groups_of_one_or_two_can_tell(granite, ranks, kind, expected):
     assert blame_of(failed).startswith(expected)
 
 
-@pytest.mark.parametrize("kind", ["state", "norm", "nan"])
-def test_a_drill_that_groups_of_one_cannot_see_is_refused(kind):
-    options = Options(data_parallel_size=2, drill=(Drill(kind, 1, 1),))
+def test_a_drill_that_groups_of_one_cannot_see_is_refused():
+    options = Options(data_parallel_size=2, drill=(Drill("state", 1, 1),))
     assert "nothing sees that fault in a group of one" in validate_drills(options, 2)
     assert validate_drills(options, 4) is None
-
-
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("glm4_moe", {"quantization": "int4"}),
-        ("deepseek_v3", {}),
-        ("deepseek_v4", {}),
-        ("qwen3_next", {}),
-        *(quick_if(False, each, {}) for each in ("gpt_oss", "glm_moe_dsa", "nemotron_h", "llama")),
-    ],
-)
-@torch.inference_mode()
-def test_in_groups_of_one_every_matrix_has_a_known_answer(tiny_of, family, options):
-    cluster = Cluster(tiny_of(family), 2, data_parallel_size=2, dtype="bfloat16", **options)
-    stack, requests = cluster.decoder(1).stack, one_for_each_group(GREEDY, 2)
-    of_experts = {each.data_ptr() for each in weights_in(cluster.decoder(1), "Experts")}
-    matrices = [each.data for each in find_all(PackedWeight, [stack.layers, stack])]
-    for data in {each.data_ptr(): each for each in matrices}.values():
-        if data.data_ptr() in of_experts:
-            continue
-        sound = data.clone()
-        data.view(-1).view(torch.uint8)[:64] ^= 0x10
-        answers = cluster.run(requests)
-        data.copy_(sound)
-        assert answers["1"].tokens == [] and len(answers["0"].tokens) == 6
-        assert blame_of(answers["1"]).startswith("Rank 1 went wrong in a matrix")
-    assert len(matrices) > 6
 
 
 @pytest.mark.parametrize("before", [True, False], ids=["as sent", "as received"])
@@ -113,12 +83,12 @@ def test_a_damaged_dispatch_fails_the_sequence_whose_row_it_was(granite, before,
     assert [len(answer.tokens) for answer in answers.values()] == [6, 6]
 
 
-@pytest.mark.parametrize("kernels", ["torch", quick_if(False, "triton")])
+@pytest.mark.parametrize("kernels", ["native", "torch", quick_if(False, "triton")])
 @torch.inference_mode()
-def test_the_other_back_ends_check_attentions_weights_too(granite, kernels):
+def test_a_damaged_weight_of_attention_fails_only_its_groups_sequences(granite, kernels):
     pytest.importorskip(kernels)
     cluster = Cluster(granite, 2, data_parallel_size=2, kernels=kernels, max_seq_len=16)
     next(find_all(PackedWeight, cluster.decoder(1).mixers[2])).data[0, 0] += 1
     answers = cluster.run(one_for_each_group(replace(GREEDY, prompt=[5], max_tokens=1), 2))
     assert len(answers["0"].tokens) == 1
-    assert blame_of(answers["1"]).startswith("Rank 1 went wrong in a matrix of layer 2")
+    assert blame_of(answers["1"]) == "Rank 1 went wrong in attention, at or before layer 2"

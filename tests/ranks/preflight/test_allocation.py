@@ -10,6 +10,7 @@ from structlog.testing import capture_logs
 
 from lockstep.collectives.expert_placement import shard_range
 from lockstep.collectives.group import Group
+from lockstep.model.evidence.stored import ROW_BYTES
 from lockstep.model.families import FAMILIES
 from lockstep.model.kernels.selector import choose_kernels
 from lockstep.model.kernels.types import PackedWeight
@@ -20,7 +21,7 @@ from lockstep.model.loading.config import read_config
 from lockstep.model.loading.dry_run import dry_run
 from lockstep.model.loading.loader import Loader
 from lockstep.model.records import find_all
-from lockstep.ranks.preflight.runtime_overhead import runtime_parts
+from lockstep.ranks.preflight.runtime_overhead import SMALL_TENSORS_PER_LAYER, runtime_parts
 from lockstep.ranks.startup import startup
 from lockstep.ranks.startup.consensus import StartupError
 from tests.support.cluster import Cluster
@@ -137,13 +138,22 @@ def test_the_samplers_tables_and_the_evidence_are_within_their_parts(tiny):
     parts, decoder = runtime_parts(rig.plan.sizes, 0), rig.executor.runner.decoder
     slots = rig.executor.loaded.sampler.slots
     assert parts["sampler"] == slots.counts.nbytes + slots.biases.nbytes
-    weights = [
-        decoder.lm_head.weight,
-        *(w for m in decoder.moes for w in (m.experts.gate_up, m.experts.down)),
-    ]
-    tensors = tensors_in([(weight.known.answers, weight.known.probe) for weight in weights], {})
+    weights = find_all(PackedWeight, [decoder.lm_head, decoder.stack])
+    stored = decoder.check_stored
+    known = [(weight.known.answers, weight.known.probe) for weight in weights]
+    known += [each.hashes for each in (stored._small, stored._embedding, *stored._by_position)]
+    known += [stored._small_places, stored._small_rows, stored._row_places]
+    tensors = tensors_in(known, {})
     allocated = decoder.evidence.rows.untyped_storage().nbytes() + sum(t.nbytes for t in tensors)
-    assert allocated <= parts["cross_check"] < 1.1 * allocated
+    table = stored._small.words.untyped_storage()
+    moved = [
+        each for each in tensors_in(decoder.stack, {})
+        if each.untyped_storage().data_ptr() == table.data_ptr()
+    ]  # fmt: skip
+    allocated += table.nbytes() - sum(each.nbytes for each in moved)
+    padding = (len(decoder.stack.layers) + 1) * SMALL_TENSORS_PER_LAYER * ROW_BYTES  # At most.
+    positions = 8 * rig.plan.sizes.pools().positions  # Not every family has a table of them.
+    assert allocated <= parts["cross_check"] < 1.1 * allocated + padding + positions
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

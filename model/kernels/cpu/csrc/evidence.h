@@ -6,10 +6,12 @@
 
 // These mirror model/evidence/fields.py.
 struct RowEvidence {
-    uint64_t fingerprint, not_finite, received, wrong_expert, wrong_logits, sent, inexact;
+    uint64_t fingerprint, not_finite, received, wrong_expert, wrong_logits, sent, inexact,
+        wrong_lookup;
 };
 struct LayerEvidence {
-    uint64_t residual, normed, routing, received, wrong_answer, sent, inexact, sent_words;
+    uint64_t residual, normed, routing, received, wrong_answer, sent, inexact, sent_words,
+        wrong_mixer, wrong_norm, wrong_router, wrong_mlp;
 };
 
 constexpr uint64_t MIX_FACTOR = 0x2545f4914f6cdd1d;
@@ -101,5 +103,19 @@ inline void checksum(RowEvidence* by_row, LayerEvidence* layer, const int32_t* p
         by_row[row].inexact += inexact;
         atomic_add(layer->inexact, inexact);
         atomic_add(layer->sent_words, words);
+    });
+}
+
+inline void check_rows(const uint32_t* words, uint64_t* hashes, const int32_t* indexes, i64* wrong,
+                       const int32_t* places, i64 count, i64 width) {
+    for_rows(count, [=](i64 i) {
+        if (indexes[i] < 0) return;
+        const uint32_t* row = words + indexes[i] * width;
+        uint64_t sum = 0;
+        for (i64 column = 0; column < width; ++column)
+            sum += uint64_t(row[column]) * column_factor(column);
+        uint64_t& known = hashes[indexes[i]];
+        if (!known) known = sum << 1 | 1;
+        if (known != (sum << 1 | 1)) __atomic_store_n(wrong + places[i], 1, __ATOMIC_RELAXED);
     });
 }

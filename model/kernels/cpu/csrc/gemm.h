@@ -30,10 +30,10 @@ struct AnswerTensors {
     }
 
     template <class W>
-    KnownAnswers<Operand<W>> for_call(const PackedWeight weight, i64 panels_per_matrix) const {
+    KnownAnswers<Operand<W>> for_call(const PackedWeight weight, i64 panels_per_flag) const {
         if (!answers) return {};
         const Operand<W>* operand = as_operand<Probe, W>(probe, 1, weight)[0];
-        return {answers, operand, wrong, biases, panels_per_matrix, next_probe_turn()};
+        return {answers, operand, wrong, biases, panels_per_flag, next_probe_turn()};
     }
 };
 
@@ -73,7 +73,7 @@ void gemm(const T* x, const PackedWeight weight, i64 rows, i64 num_matrices, i64
         using W = decltype(type);
         const i64 blocks = ceil_div(rows, ROW_BLOCK);
         const auto operand = as_operand<Inputs, W>(x, rows * num_matrices, weight);
-        const auto known = answers.template for_call<W>(weight, num_panels);
+        const auto known = answers.template for_call<W>(weight, num_matrices * num_panels);
         pool().run(blocks * num_matrices * num_panels, [&](i64 task) {
             const i64 block = task / (num_matrices * num_panels),
                       panel = task % (num_matrices * num_panels);

@@ -52,7 +52,7 @@ struct KnownAnswers {
     const Operand* probe = nullptr;
     i64* wrong = nullptr;
     const float* biases = nullptr;  // Their bytes count with their panel's.
-    i64 panels_per_matrix = 1;
+    i64 panels_per_flag = 1;
     uint64_t turn = 0;
 
     bool probes(i64 panel) const {
@@ -80,7 +80,7 @@ struct KnownAnswers {
         uint64_t& answer = answers[2 * panel + kind];
         if (!answer) answer = found;
         if (answer != found)
-            __atomic_store_n(wrong + panel / panels_per_matrix, 1, __ATOMIC_RELAXED);
+            __atomic_store_n(wrong + panel / panels_per_flag, 1, __ATOMIC_RELAXED);
     }
 };
 

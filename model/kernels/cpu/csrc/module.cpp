@@ -121,6 +121,7 @@ PyMethodDef methods[] = {
     PLAIN(global_argmax),
     PLAIN(accept_drafts),
     PLAIN(checksum),
+    PLAIN(check_rows),
     PLAIN(process_logits),
     PLAIN(sample),
     PLAIN(temper),

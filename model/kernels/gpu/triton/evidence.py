@@ -178,3 +178,26 @@ def checksum(
     if position >= 0:
         values = tl.load(sums + row * HIDDEN_SIZE + columns, columns < HIDDEN_SIZE, 0.0)
         checksum_row(by_row, layer, row, position, values, limit, GRID, SENT)
+
+
+@triton.jit
+def check_rows(
+    words: tl.tensor,
+    hashes: tl.tensor,
+    indexes: tl.tensor,
+    wrong: tl.tensor,
+    places: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    index = tl.load(indexes + tl.program_id(0)).to(tl.int64)
+    if index >= 0:
+        total = tl.zeros((), tl.int64)
+        for first in tl.static_range(0, WIDTH, TILE_VALUES):
+            columns = first + tl.arange(0, TILE_VALUES)
+            row = tl.load(words + index * WIDTH + columns, columns < WIDTH, 0)
+            total += weighted_sum(row.to(tl.uint32, bitcast=True).to(tl.int64), columns)
+        found, known = total << 1 | 1, tl.load(hashes + index)
+        tl.debug_barrier()  # Every thread must have read the old hash.
+        tl.store(hashes + index, found, known == 0)
+        flag = wrong + tl.load(places + tl.program_id(0))
+        tl.atomic_max(flag, 1, (known != 0) & (known != found), sem="relaxed")

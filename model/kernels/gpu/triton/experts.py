@@ -125,9 +125,10 @@ def expert_gemm(
             IN_FEATURES, IN_FEATURES, FORMAT_CODE, GROUP_SIZE, WEIGHT_STRIDE, SCALES_OFFSET, TILE_K,
             STAGES, NATIVE_FP8, INTERPRETED,
         )  # fmt: skip
+        flag = wrong if wrong is None else wrong + matrix
         finish_tile(
             out + choices.to(tl.int64) * OUT_FEATURES, acc, num_real, tl.program_id(0), matrix,
-            bias, answers, wrong, OUT_FEATURES, SWIGLU, LIMIT, ALPHA, UP_OFFSET, SQUARED_RELU,
+            bias, answers, flag, OUT_FEATURES, SWIGLU, LIMIT, ALPHA, UP_OFFSET, SQUARED_RELU,
         )  # fmt: skip
 
 

@@ -194,7 +194,7 @@ def finish_tile(
             count = (WEIGHT_ROWS + ANSWER_TILE - 1) // ANSWER_TILE
             first = tile * (TILE_COLUMNS // ANSWER_TILE)
             own = answers + 2 * (matrix * count + first)
-            _check_answers(acc, num_real, own, count - first, wrong + matrix)
+            _check_answers(acc, num_real, own, count - first, wrong)
     y = tl.trans(acc)
     if SWIGLU:
         gate, up = tl.split(tl.reshape(y, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
