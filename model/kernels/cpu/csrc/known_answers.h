@@ -16,6 +16,7 @@ struct Checksum {
     typedef uint64_t Narrow __attribute__((vector_size(16)));
     Wide wide = {};
     Narrow narrow = {};
+    uint64_t scalar = 0;
 
     template <int SIZE>
     INLINE void add(const char* from) {
@@ -32,7 +33,7 @@ struct Checksum {
     }
 
     INLINE uint64_t total() const {
-        uint64_t sum = narrow[0] + narrow[1];
+        uint64_t sum = scalar + narrow[0] + narrow[1];
         // Indexing `wide` itself would keep it out of registers, in the GEMM's loop too.
         const Wide copy = wide;
         UNROLL for (int lane = 0; lane < LANES / 2; ++lane) sum += copy[lane];

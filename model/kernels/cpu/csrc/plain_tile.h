@@ -16,6 +16,20 @@ INLINE Floats madd_in_place(Floats a, Floats b, Floats sum) {
 #endif
 }
 
+// Adds a line to the checksum. A tall AVX2 tile has no vector register left for that.
+template <int R, int V>
+INLINE void check_line(Checksum& checksum, i64 line, const Strips<V>& strips) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    if constexpr (R > 4) {
+        const auto* words = (const uint64_t*)(strips.starts[0] + line * LINE_BYTES);
+        UNROLL for (int i = 0; i < LINE_BYTES / 8; ++i)
+            asm("addq %1, %0" : "+r"(checksum.scalar) : "m"(words[i]));
+        return;
+    }
+#endif
+    strips.template add_to<LINE_BYTES>(checksum, line * LINE_BYTES);
+}
+
 // Accumulates one line of unquantised weights into the tile.
 template <class T, int R, int V>
 INLINE void add_line(Floats (&sums)[R][V], const FloatOperand<T>* const* rows, i64 line,
@@ -72,7 +86,7 @@ NO_INLINE void sum_lines(const Tile<FloatOperand<T>> tile, const Strips<V> strip
     do {
         if constexpr (STREAMS) strips.template prefetch<LINE_BYTES>(line * LINE_BYTES);
         else __builtin_prefetch(std::exchange(ahead, ahead + tile.stride), 0, 2);
-        if constexpr (CHECKS) strips.template add_to<LINE_BYTES>(checksum, line * LINE_BYTES);
+        if constexpr (CHECKS) check_line<R>(checksum, line, strips);
         add_line<T, R, V>(sums, rows, line, strips);
     } while (++line < lines);
     tile.ahead = ahead;
