@@ -37,6 +37,7 @@ SIZES = {
     "prefill": (1, PREFILL_TOKENS, 1),
     "decode_many": (STREAMS, 16, 17),
 }
+LAYOUTS = ((1, None), (2, None), (1, "int8"), (1, "int4"))  # Ranks and quantisation.
 CHECKS = ("known", "evidence", "group_evidence")
 
 
@@ -82,22 +83,27 @@ def _unchecked(part: Any) -> Any:
 
 
 def crosscheck_suite(bench: BenchContext) -> list[Table]:
-    """Time each workload with and without the cross-check, on one rank and on two."""
+    """Time each workload with and without the cross-check, in each of the layouts."""
     rows: list[Row] = []
-    for ranks in (1, 2):
-        threads = max(bench.threads // ranks, 1)
-        costs = run_on_ranks(__name__, ranks, model=bench.model, threads=threads, runs=bench.runs)
+    for ranks, quantization in LAYOUTS:
+        costs = run_on_ranks(
+            __name__, ranks, model=bench.model, threads=max(bench.threads // ranks, 1),
+            runs=bench.runs, quantization=quantization,
+        )  # fmt: skip
+        layout: Row = {"Ranks": ranks, "Weights": quantization or "stored"}
         rows += (
-            {"Workload": WORKLOADS[name], "Ranks": ranks, "Time added, %": by_run}
+            {"Workload": WORKLOADS[name], **layout, "Time added, %": by_run}
             for name, by_run in costs.items()
         )
     return [Table("The cost of the whole cross-check.", rows)]
 
 
-def _measure(load: Load, model: str, threads: int, runs: int) -> dict[str, list[float]]:
+def _measure(
+    load: Load, model: str, threads: int, runs: int, quantization: Any
+) -> dict[str, list[float]]:
     options = Options(
         model, threads=threads, speculative="off", enable_prefix_caching=False, max_seq_len=1024,
-        async_scheduling=False,
+        async_scheduling=False, quantization=quantization,
     )  # fmt: skip
     startup, checked = load(options)
     if startup.scheduler_config.state_layout:

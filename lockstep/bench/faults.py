@@ -1,6 +1,6 @@
 """The `faults` suites: flips single bits in live ranks, and counts what the cross-check sees.
 
-One, two and three ranks serve a tiny model of each family, with random weights. Each trial damages one rank
+One to three ranks serve a tiny random model of each family. Each trial damages one rank
 while a request decodes, and compares what comes out with the same request's undamaged answer.
 With attention groups there are four ranks, and each group runs a copy of the request.
 """
