@@ -10,7 +10,7 @@ are of what was dispatched, and it has what was SENT and what the experts and th
 import enum
 
 
-class RowField(enum.IntEnum):
+class RowField(enum.IntEnum):  # A Triton kernel needs their number to be a power of two.
     """What a step finds out about one row. The cross-check gets the sums over each sequence."""
 
     # Sound ranks have the same values in these.

@@ -6,7 +6,6 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from lockstep.model.batch import AttentionMetadata
 from lockstep.model.evidence.fields import LayerField, RowField
 from lockstep.model.kernels.types import ANSWER_TILE, KnownAnswers, LayerEvidence, PackedWeight
 
@@ -45,16 +44,6 @@ class Evidence:
         hashes = hidden.view(torch.int16).sum(1)
         self.add(RowField.FINGERPRINT, rows, hashes)
         self.layers[-1, LayerField.NORMED] += hashes.sum()
-
-    def by_sequence(self, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
-        """Sum the rows of each sequence, up to its new length.
-
-        That leaves out rejected drafts. No token depends on them, so they must not fail a request.
-        """
-        sequence_ids = metadata.sequence_ids
-        kept = metadata.positions < lengths.index_select(0, sequence_ids)
-        sums = self.rows.new_zeros(len(lengths), len(RowField))
-        return sums.index_add_(0, sequence_ids, self.rows[: len(kept)] * kept[:, None])
 
 
 def with_known_answers(weight: PackedWeight, dtype: torch.dtype, wrong: Tensor) -> PackedWeight:

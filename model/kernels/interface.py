@@ -75,6 +75,13 @@ class EvidenceKernels(ABC):
         A negative index is skipped. Any one changed word changes the hash.
         """
 
+    @abstractmethod
+    def sum_by_sequence(self, rows: Tensor, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
+        """Sum the evidence of each sequence's rows, up to its new length.
+
+        That leaves out rejected drafts. No token depends on them, so they must not fail a request.
+        """
+
 
 class SamplingKernels(ABC):
     """The operations on logits of the whole vocabulary. `settings` is [rows, Setting]."""

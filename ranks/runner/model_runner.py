@@ -13,6 +13,7 @@ from lockstep.model.batch import AllGroups, Batch, Patch, Verdicts
 from lockstep.model.decoder import Decoder
 from lockstep.model.drafters.base import ForwardOutput
 from lockstep.model.evidence.fields import RowField
+from lockstep.model.evidence.tables import Evidence
 from lockstep.ranks.crosscheck.results import ResultShape
 from lockstep.ranks.runner.block_tables import BlockTables, to_device
 from lockstep.ranks.runner.inputs import GroupShape, HostBatch, InFlight, Layout
@@ -112,11 +113,9 @@ class ModelRunner:
             drafts = drafter(verified.forward, batch, own)
         if all_groups and drafts:
             drafts = self._gather_drafts(drafts, all_groups)
-        evidence = self.decoder.evidence
         parts = (
-            evidence.layers,
-            evidence.by_sequence(whole.metadata, verdicts.position),
-            *(self._group_evidence(batch, own) if all_groups else ()),
+            *self._read(self.decoder.evidence, whole, verdicts),
+            *(self._read(self.decoder.group_evidence, batch, own) if all_groups else ()),
             verified.sampled_tokens,
             torch.stack([*verdicts, *drafts], 1),
         )
@@ -126,9 +125,10 @@ class ModelRunner:
         gathered = self.group.gather_rows(torch.stack(drafts, 1))
         return list(gathered.index_select(0, all_groups.sequence_places).unbind(1))
 
-    def _group_evidence(self, batch: Batch, verdicts: Verdicts) -> tuple[Tensor, Tensor]:
-        evidence = self.decoder.group_evidence
-        return evidence.layers, evidence.by_sequence(batch.metadata, verdicts.position)
+    def _read(self, evidence: Evidence, batch: Batch, verdicts: Verdicts) -> tuple[Tensor, Tensor]:
+        """Return the evidence by layer, and by sequence."""
+        sums = self.ops.evidence.sum_by_sequence(evidence.rows, batch.metadata, verdicts.position)
+        return evidence.layers, sums
 
     def result_shape(self, batch: Batch) -> ResultShape:
         """Return the shape of what `propose` returns for this batch."""

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,6 +82,16 @@ class EvidenceContract:
         assert adds_up.tolist() == [True, False, False, False]
         total[1, 9] = MAX_CHECKED_SUM
         assert checksums(ops, total, sent=True)[0][:, RowField.INEXACT].tolist() == [0, 2, 2, 2]
+
+    def test_a_sequences_evidence_leaves_out_its_rejected_drafts(self, ops):
+        ids, positions, lengths = (
+            torch.tensor(each, dtype=torch.int32, device=ops.device)
+            for each in ([0, 0, 0, 2, 2], [7, 8, 9, 0, 1], [9, 4, 2])
+        )
+        rows = normal(ROWS + 1, 2 * len(RowField)).view(torch.int64)
+        metadata = SimpleNamespace(sequence_ids=ids, positions=positions)
+        sums = ops.evidence.sum_by_sequence(rows.to(ops.device), metadata, lengths).cpu()
+        assert sums.equal(torch.stack([rows[0] + rows[1], 0 * rows[0], rows[3] + rows[4]]))
 
     @pytest.mark.parametrize("width", [3, 1100])
     def test_a_rows_hash_is_recorded_once_and_changes_with_any_word(self, ops, reference, width):

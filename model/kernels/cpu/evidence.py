@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from lockstep.collectives.dispatch import GRID
+from lockstep.model.batch import AttentionMetadata
 from lockstep.model.kernels.cpu.memory import address
 from lockstep.model.kernels.interface import EvidenceKernels
 from lockstep.model.kernels.types import KnownRows, LayerEvidence, RouterOutput
@@ -53,3 +54,9 @@ class CpuEvidenceKernels(EvidenceKernels):
     def check_rows(self, table: KnownRows, indexes: Tensor, wrong: Tensor, places: Tensor) -> None:
         tensors = table.words, table.hashes, indexes, wrong, places
         self._kernels["check_rows"](*map(address, tensors), len(indexes), table.words.shape[1])
+
+    def sum_by_sequence(self, rows: Tensor, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
+        sums = rows.new_zeros(lengths.shape[0], rows.shape[1])
+        tensors = sums, rows, metadata.sequence_ids, metadata.positions, lengths
+        self._kernels["sum_by_sequence"](*map(address, tensors), metadata.positions.shape[0])
+        return sums

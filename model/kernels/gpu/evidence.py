@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from lockstep.collectives.dispatch import GRID
+from lockstep.model.batch import AttentionMetadata
 from lockstep.model.kernels.gpu.grids import next_power_of_2
 from lockstep.model.kernels.gpu.launcher import Launcher
 from lockstep.model.kernels.gpu.triton import evidence as kernels
@@ -62,3 +63,9 @@ class TritonEvidenceKernels(EvidenceKernels):
     def check_rows(self, table: KnownRows, indexes: Tensor, wrong: Tensor, places: Tensor) -> None:
         tensors = table.words, table.hashes, indexes, wrong, places
         self._launch(kernels.check_rows, (len(indexes),), *tensors, table.words.shape[1])
+
+    def sum_by_sequence(self, rows: Tensor, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
+        sums = rows.new_zeros(len(lengths), rows.shape[1])
+        tensors = sums, rows, metadata.sequence_ids, metadata.positions, lengths
+        self._launch(kernels.sum_by_sequence, (len(metadata.positions),), *tensors)
+        return sums

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lockstep.collectives.dispatch import GRID
+from lockstep.model.batch import AttentionMetadata
 from lockstep.model.evidence.fields import LayerField, RowField
 from lockstep.model.kernels.interface import EvidenceKernels
 from lockstep.model.kernels.reference.keys import INT31, WORD
@@ -63,6 +64,12 @@ class TorchEvidenceKernels(EvidenceKernels):
         wrong.scatter_reduce_(
             0, places[: len(at)].long(), ((known != found) & is_real).long(), "amax"
         )
+
+    def sum_by_sequence(self, rows: Tensor, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
+        sequence_ids = metadata.sequence_ids
+        kept = metadata.positions < lengths.index_select(0, sequence_ids)
+        sums = rows.new_zeros(len(lengths), len(RowField))
+        return sums.index_add_(0, sequence_ids, rows[: len(kept)] * kept[:, None])
 
 
 def check_known_answer(known: KnownAnswers, matrix: int, data: Tensor, bias: Tensor | None) -> None:

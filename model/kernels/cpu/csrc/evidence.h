@@ -119,3 +119,12 @@ inline void check_rows(const uint32_t* words, uint64_t* hashes, const int32_t* i
         if (known != (sum << 1 | 1)) __atomic_store_n(wrong + places[i], 1, __ATOMIC_RELAXED);
     });
 }
+
+inline void sum_by_sequence(uint64_t* sums, const uint64_t* rows, const int32_t* sequence_ids,
+                            const int32_t* positions, const int32_t* lengths, i64 count) {
+    constexpr i64 FIELDS = sizeof(RowEvidence) / sizeof(uint64_t);
+    for (i64 row = 0; row < count; ++row)
+        if (positions[row] < lengths[sequence_ids[row]])
+            for (i64 field = 0; field < FIELDS; ++field)
+                sums[sequence_ids[row] * FIELDS + field] += rows[row * FIELDS + field];
+}

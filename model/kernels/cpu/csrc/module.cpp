@@ -122,6 +122,7 @@ PyMethodDef methods[] = {
     PLAIN(accept_drafts),
     PLAIN(checksum),
     PLAIN(check_rows),
+    PLAIN(sum_by_sequence),
     PLAIN(process_logits),
     PLAIN(sample),
     PLAIN(temper),

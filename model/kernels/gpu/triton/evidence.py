@@ -201,3 +201,18 @@ def check_rows(
         tl.store(hashes + index, found, known == 0)
         flag = wrong + tl.load(places + tl.program_id(0))
         tl.atomic_max(flag, 1, (known != 0) & (known != found), sem="relaxed")
+
+
+@triton.jit
+def sum_by_sequence(
+    sums: tl.tensor,
+    rows: tl.tensor,
+    sequence_ids: tl.tensor,
+    positions: tl.tensor,
+    lengths: tl.tensor,
+) -> None:
+    row, fields = tl.program_id(0), tl.arange(0, ROW_FIELDS)
+    sequence = tl.load(sequence_ids + row)
+    if tl.load(positions + row) < tl.load(lengths + sequence):
+        values = tl.load(rows + row * ROW_FIELDS + fields)
+        tl.atomic_add(sums + sequence * ROW_FIELDS + fields, values, sem="relaxed")
