@@ -18,7 +18,7 @@ import uvloop
 from msgspec.structs import replace
 
 from lockstep import logs
-from lockstep.bench.client import GREEDY, OPENINGS, TIMEOUT_SECONDS
+from lockstep.bench.client import GREEDY, OPENINGS, TIMEOUT_SECONDS, BenchError
 from lockstep.bench.context import BenchContext
 from lockstep.bench.many_streams import stream_all
 from lockstep.bench.report import Row, Table
@@ -149,8 +149,10 @@ def _front_end(folder: Path) -> Iterator[tuple[str, FrontendChannel, psutil.Proc
         process = context.Process(target=_serve, args=(folder, channel.address, listener, ready))
         process.start()
         try:
-            while not ready.wait(0.1) and process.is_alive():
-                pass
+            deadline = time.monotonic() + TIMEOUT_SECONDS
+            while not ready.wait(0.1):
+                if not process.is_alive() or time.monotonic() > deadline:
+                    raise BenchError("the front end did not start")
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             yield url, channel, psutil.Process(process.pid)
         finally:

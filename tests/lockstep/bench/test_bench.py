@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from lockstep.bench import faults, front_end, resume
+from lockstep.bench import check_cost, faults, front_end, receipts, resume
 from lockstep.bench.bandwidth import bytes_read
 from lockstep.bench.client import BenchError, Client, Stream, decode_rate
 from lockstep.bench.context import BenchContext
@@ -179,3 +179,14 @@ def test_the_suites_for_trainers_time_updates_and_the_python_api(granite, tmp_pa
     (updates, memory), (python,) = json.loads((tmp_path / "a").read_text())["suites"].values()
     assert [len(row["Ratio"]) for row in updates["rows"] + python["rows"]] == [1, 1, 1]
     assert all(row["Peak, MB"] < row["Plan's total, MB"] for row in memory["rows"])
+
+
+@pytest.mark.slow
+def test_the_suites_that_time_the_checks_and_the_receipts(granite, monkeypatch):
+    monkeypatch.setattr(check_cost, "LAYOUTS", ((2, "int8"),))
+    monkeypatch.setattr(receipts, "ANSWER_TOKENS", 20)
+    bench = BenchContext(str(granite), 2, runs=1, url=None, llama_cpp=None, llama_cpp_q8=None)
+    with bench.stack:
+        (costs,), (times,) = check_cost.crosscheck_suite(bench), receipts.receipts_suite(bench)
+    assert [row["Time added, %"][0] > -100 for row in costs.rows] == [True] * 3
+    assert times.rows[0]["Generating over verifying"][0] > 0
