@@ -209,7 +209,7 @@ def finish_tile(
     tl.store(out_rows[:, None] + columns, y, is_real & (columns < OUT_FEATURES))
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_splits"])
+@triton.jit(do_not_specialize=["num_rows", "num_splits"], do_not_specialize_on_alignment=["wrong"])
 def gemm(
     out: tl.tensor,
     x: tl.tensor,
