@@ -11,6 +11,7 @@ from lockstep.frontend.batch.input_file import InputLine, LineKey, read_input
 from lockstep.frontend.batch.output_file import OutputFile
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.service import Service, when_there_is_room
+from lockstep.frontend.tasks import run_copies
 
 log = structlog.get_logger()
 
@@ -66,12 +67,7 @@ async def _run_job(service: Service, task: BatchTask, output: OutputFile) -> int
     # With twice as many workers as slots, a free slot never waits for a prompt to be tokenized.
     num_workers = 2 * service.engine.limits.max_batch_size
     with tqdm(total=len(keys), initial=resumed, desc="Requests", unit="request") as progress:
-        workers = [asyncio.create_task(worker()) for _ in range(num_workers)]
-        try:
-            await asyncio.gather(*workers)
-        finally:
-            for each in workers:
-                each.cancel()
+        await run_copies(worker, num_workers)
     output.sync()
     if old_errors:
         log.warning("errors of earlier runs were kept; --retry-errors runs them again")

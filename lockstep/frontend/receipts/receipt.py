@@ -63,9 +63,7 @@ class ReceiptParameters(Struct, frozen=True, forbid_unknown_fields=True):
     logit_bias: Annotated[dict[NonNegative, Bias], Meta(max_length=MAX_LISTED_TOKENS)] = {}
     min_tokens: NonNegative = 0
     bad_words_ids: list[TokenRun] = []
-    allowed_token_ids: Annotated[list[NonNegative], Meta(max_length=MAX_ALLOWED_TOKENS)] | None = (
-        None
-    )
+    allowed_token_ids: AllowedTokens | None = None
     # The request's and the model's own.
     stop_token_ids: Annotated[list[NonNegative], Meta(max_length=2 * MAX_LISTED_TOKENS)] = []
     reasoning: ReasoningParams | None = None

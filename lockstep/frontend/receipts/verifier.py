@@ -15,6 +15,7 @@ from lockstep.frontend.grammar.validator import GrammarValidator
 from lockstep.frontend.receipts.reading import Claim
 from lockstep.frontend.receipts.receipt import Origin, Receipt
 from lockstep.frontend.submission import Submission
+from lockstep.frontend.tasks import run_copies
 from lockstep.frontend.tenants import Tenant
 from lockstep.scheduler.request import Request, Tenancy, validate_request
 
@@ -53,13 +54,7 @@ class Verifier:
                 findings[number] = await verify(claim)
                 await asyncio.sleep(0)  # One that cannot be verified never waits.
 
-        count = min(self._engine.limits.max_batch_size, len(claims))
-        workers = [asyncio.create_task(work()) for _ in range(count)]
-        try:
-            await asyncio.gather(*workers)
-        finally:
-            for each in workers:
-                each.cancel()
+        await run_copies(work, min(self._engine.limits.max_batch_size, len(claims)))
         return [findings[number] for number in range(len(claims))]
 
     async def verify(self, claim: Claim, tenant: Tenant, flow: str = "") -> Finding:
