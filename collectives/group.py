@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 from lockstep.collectives.attention_groups import AttentionGroups
+from lockstep.collectives.messages import seal, unseal
 from lockstep.collectives.order import CollectiveError, Kind, Phase, Tag
 from lockstep.collectives.transports.base import HostTransport, TensorTransport
 
@@ -81,13 +82,18 @@ class Group:
 
     def broadcast(self, message: bytes) -> bytes:
         """Return rank 0's message. The other ranks pass an empty one."""
-        tag = self.record(Kind.BROADCAST, 0)
-        return self.host.all_gather_bytes(tag, message)[0] if self.host else message
+        return self._gather_messages(self.record(Kind.BROADCAST, 0), message)[0]
 
     def all_gather_bytes(self, message: bytes) -> list[bytes]:
         """Return every rank's message, in rank order."""
-        tag = self.record(Kind.EXCHANGE, 0)
-        return self.host.all_gather_bytes(tag, message) if self.host else [message]
+        return self._gather_messages(self.record(Kind.EXCHANGE, 0), message)
+
+    def _gather_messages(self, tag: Tag, message: bytes) -> list[bytes]:
+        if not self.host:
+            return [message]
+        if tag.phase == Phase.START:  # Ranks of different releases must be able to tell so.
+            return self.host.all_gather_bytes(tag, message)
+        return unseal(self.host.all_gather_bytes(tag, seal(message)), self.rank, tag)
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a contiguous float64 tensor over the ranks, in place, and return it."""

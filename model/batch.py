@@ -42,6 +42,7 @@ class RecurrentMetadata:
     # [writes, 4]: the row that the write comes before, the state and the float32 buffer to write,
     # and whether the scan goes on from the state as it was stored.
     state_writes: Tensor
+    alarm_rows: Tensor  # [sequences]: the row of the step for which a wrong state is reported.
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from lockstep.model.batch import AttentionMetadata, Batch
 from lockstep.model.drafters.base import Drafter, ForwardOutput
 from lockstep.model.evidence.fields import LayerField
 from lockstep.model.evidence.stored import StoredChecks
-from lockstep.model.evidence.tables import Evidence
+from lockstep.model.evidence.tables import Evidence, row_alarm
 from lockstep.model.footprint import Footprint
 from lockstep.model.layers.base import Mixer, Pools
 from lockstep.model.layers.embedding import Embedding, LMHead
@@ -106,9 +106,12 @@ class Decoder:
         if groups.num_groups > 1:
             self.group_evidence = Evidence(ops.device, max_rows, len(layers), placed)
         for index, layer in enumerate(layers):
+            if layer.mixer:
+                rows = self.group_evidence.rows
+                layer.mixer.start_checks(row_alarm(rows, index, LayerField.WRONG_MIXER))
             if isinstance(layer.mlp, MoE):
                 tables = self.evidence, self.group_evidence
-                layer.mlp.start_checks(*(table.by_layer[index] for table in tables))
+                layer.mlp.start_checks(index, *(table.by_layer[index] for table in tables))
         self.check_stored = StoredChecks(self.stack, self.embedding.table, self.group_evidence)
         self.lm_head.start_checks(self.evidence.layers[-1, LayerField.WRONG_ANSWER, None])
 

@@ -7,8 +7,9 @@ import msgspec
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 DrillKind = Literal[
-    "token", "accept", "state", "router", "norm", "expert", "head", "sum", "sampler", "nan"
-]
+    "token", "accept", "state", "router", "norm", "expert", "head", "sum", "sampler", "nan",
+    "result",
+]  # fmt: skip
 
 
 class Drill(msgspec.Struct, frozen=True):

@@ -142,7 +142,7 @@ class Executor:
         batch = runner.prepare_batch(rows, before.in_flight if before else None)
         self._enter(plan.step, Phase.VERIFY, self.group.trace)
         words = self.group.sent_words
-        with drills.damaging(rows, runner.block_tables):
+        with drills.damaging(rows, runner.block_tables, batch.metadata.tokens.shape[0]):
             verified = runner.verify(batch)
         # A drafter's sums are not checked.
         words = None if words is None else ((self.group.sent_words or 0) - words) % MODULUS

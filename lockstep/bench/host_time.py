@@ -96,7 +96,7 @@ class _StandIn(ModelRunner):
         logits = torch.zeros(1, 1)
         keys = ops.local_argmax(logits, 0).expand(config.total_slots)
         forward: Any = SimpleNamespace(hidden=None)
-        self._verified = VerifyOutput(forward, logits.expand(len(keys), 1), keys, keys)
+        self._verified = VerifyOutput(forward, logits.expand(len(keys), 1), keys, keys, keys)
 
     def prepare_batch(self, rows: Rows, in_flight: InFlight | None = None) -> Batch:
         self._rows = rows

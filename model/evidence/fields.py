@@ -1,6 +1,7 @@
 """The columns of the tables of evidence. csrc/evidence.h mirrors them.
 
 Every value is an int64 that wraps round, and that means something when it is summed over rows.
+Only ALARM is not summed: a sequence has the largest of its rows'.
 
 With several attention groups a rank has two sets of tables. One is for its own group's rows, with
 their fingerprints and what was RECEIVED. The other is for the rows of all groups: its fingerprints
@@ -10,21 +11,27 @@ are of what was dispatched, and it has what was SENT and what the experts and th
 import enum
 
 
-class RowField(enum.IntEnum):  # A Triton kernel needs their number to be a power of two.
+class RowField(enum.IntEnum):
     """What a step finds out about one row. The cross-check gets the sums over each sequence."""
 
     # Sound ranks have the same values in these.
     FINGERPRINT = 0  # A running hash of the row, at each MoE layer and after the final norm.
     NOT_FINITE = 1  # How many of the hashed tensors had NaN or infinity. More means sooner.
     RECEIVED = 2  # A linear checksum of the sums over experts, as they came back.
-    # These are above 0 only on a faulty rank.
-    WRONG_EXPERT = 3  # One of the row's experts missed its known answer.
-    WRONG_LOGITS = 4  # What the ranks gathered is not what this rank's shard of the LM head gave.
     # These differ between ranks.
-    SENT = 5  # The same checksum, of this rank's part of the sums. The ranks' add up to RECEIVED.
-    INEXACT = 6  # That part was too large, or not finite, so the checksums need not add up.
-    # This too is above 0 only on a faulty rank.
-    WRONG_LOOKUP = 7  # The row's embedding, or its position's cosines and sines, have changed.
+    SENT = 3  # The same checksum, of this rank's part of the sums. The ranks' add up to RECEIVED.
+    INEXACT = 4  # That part was too large, or not finite, so the checksums need not add up.
+    # These are above 0 only on a faulty rank.
+    WRONG_EXPERT = 5  # One of the row's experts missed its known answer.
+    ALARM = 6  # A `RowAlarm`, or an `alarm_code`.
+
+
+class RowAlarm(enum.IntEnum):
+    """What went wrong for a row outside the layers."""
+
+    LOOKUP = 1  # Its embedding, or its position's cosines and sines, have changed.
+    SAMPLER = 2  # Its token or its scores came out in two ways, or its logits arrived damaged.
+    LOGITS = 3  # What the ranks gathered is not what this rank's shard of the LM head gave.
 
 
 class LayerField(enum.IntEnum):
@@ -46,3 +53,8 @@ class LayerField(enum.IntEnum):
     WRONG_NORM = 9  # The one before the MLP or the experts, or in the last row the final one.
     WRONG_ROUTER = 10
     WRONG_MLP = 11  # A dense layer, the shared experts, or the projections round the routed ones.
+
+
+def alarm_code(layer: int, part: LayerField) -> int:
+    """Return the ALARM of a row for which that part gave a wrong result, or read a wrong cache."""
+    return (layer + 1) * len(LayerField) + part

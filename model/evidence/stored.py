@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lockstep.model.batch import AttentionMetadata
 from lockstep.model.evidence.fields import LayerField, RowField
-from lockstep.model.evidence.tables import Evidence, with_known_answers
+from lockstep.model.evidence.tables import Evidence, row_alarm, with_known_answers
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.types import KnownRows, PackedWeight
 from lockstep.model.layers.moe import MoE
@@ -34,7 +34,8 @@ class StoredChecks:
         small: dict[int, tuple[Tensor, int]] = {}  # By id, since layers may share one.
         for layer, field, part in _parts(stack):
             for weight in find_all(PackedWeight, part):
-                known = with_known_answers(weight, ops.dtype, evidence.layers[layer, field, None])
+                alarm = row_alarm(evidence.rows, layer, field)
+                known = with_known_answers(weight, ops, evidence.layers[layer, field, None], alarm)
                 object.__setattr__(weight, "known", known.known)  # A drafter may share the weight.
             for tensor in find_all(Tensor, part, NOT_HASHED):
                 small.setdefault(id(tensor), (tensor, layer * len(LayerField) + field))
@@ -45,7 +46,7 @@ class StoredChecks:
         )
         self._small_rows = _int32_range(len(table), ops)
         self._row_places = _int32_range(len(evidence.rows), ops) * len(RowField)
-        self._row_places += RowField.WRONG_LOOKUP
+        self._row_places += RowField.ALARM
         mixers = (layer.mixer for layer in stack.layers if layer.mixer)
         by_position = {id(each): each for mixer in mixers for each in mixer.position_tables()}
         self._small, self._embedding, *self._by_position = (

@@ -6,8 +6,15 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from lockstep.model.evidence.fields import LayerField, RowField
-from lockstep.model.kernels.types import ANSWER_TILE, KnownAnswers, LayerEvidence, PackedWeight
+from lockstep.model.evidence.fields import LayerField, RowField, alarm_code
+from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.types import (
+    ANSWER_TILE,
+    Alarm,
+    KnownAnswers,
+    LayerEvidence,
+    PackedWeight,
+)
 
 
 class Evidence:
@@ -46,12 +53,20 @@ class Evidence:
         self.layers[-1, LayerField.NORMED] += hashes.sum()
 
 
-def with_known_answers(weight: PackedWeight, dtype: torch.dtype, wrong: Tensor) -> PackedWeight:
-    """Return the weight with empty known answers, which its next use will record."""
+def with_known_answers(
+    weight: PackedWeight, ops: Kernels, wrong: Tensor, alarm: Alarm
+) -> PackedWeight:
+    """Return the weight with its output sums, and with answers that its next use will record."""
     *matrices, rows, _ = weight.data.shape
     answers = wrong.new_zeros(*(matrices or [1]), -(-rows // ANSWER_TILE), 2)
-    probe = _probe_row(weight.in_features, dtype, wrong.device)
-    return replace(weight, known=KnownAnswers(answers, probe, wrong))
+    probe = _probe_row(weight.in_features, ops.dtype, wrong.device)
+    known = KnownAnswers(answers, probe, wrong, ops.sum_outputs(weight), alarm)
+    return replace(weight, known=known)
+
+
+def row_alarm(rows: Tensor, layer: int, part: LayerField) -> Alarm:
+    """Return an alarm that reports to this table of `RowField`s."""
+    return Alarm.at(rows[:, RowField.ALARM, None], alarm_code(layer, part))
 
 
 @lru_cache

@@ -7,6 +7,10 @@ result is valid only until the same operation next runs with the same width.
 `reference/` defines each operation's mathematics in plain torch. The tuned back ends must agree
 with it, and must also give a row the same bits whatever else is in the batch. In a bfloat16 model,
 they may round the inputs of an integer or FP4 weight to int8, with a scale for each group of a row.
+
+Given an `Alarm`, a tuned back end compares the caches and states that it reads with their sums, and
+checks attention's products. A wrong sum raises the alarm in at least one row of its sequence that
+no verdict rejects.
 """
 
 from abc import ABC, abstractmethod
@@ -21,6 +25,7 @@ from lockstep.model.kernels.mla_interface import MLAKernels
 from lockstep.model.kernels.packing import Packer
 from lockstep.model.kernels.sampling_types import SamplingTables
 from lockstep.model.kernels.types import (
+    Alarm,
     AttentionConfig,
     Buffer,
     ExpertChecks,
@@ -76,8 +81,17 @@ class EvidenceKernels(ABC):
         """
 
     @abstractmethod
+    def compare(
+        self, table: Tensor, rows: Tensor, first: Tensor, second: Tensor, code: int
+    ) -> None:
+        """Raise ALARM to `code` in the table's row `rows[i]`, if `first[i]` is not `second[i]`.
+
+        Both hold integers.
+        """
+
+    @abstractmethod
     def sum_by_sequence(self, rows: Tensor, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
-        """Sum the evidence of each sequence's rows, up to its new length.
+        """Sum the evidence of each sequence's rows, up to its new length. ALARM takes the largest.
 
         That leaves out rejected drafts. No token depends on them, so they must not fail a request.
         """
@@ -117,6 +131,7 @@ class Kernels(Packer, ABC):
     """A back end: the operations below, and from `Packer` the way it stores weights."""
 
     variant: str  # Names the implementation. Bits are the same only within one variant.
+    checks_rows = True  # Whether it heeds an `Alarm`.
     capturable = False  # Whether its launches can be captured in a CUDA graph.
 
     def __init__(
@@ -155,6 +170,10 @@ class Kernels(Packer, ABC):
         """
 
     @abstractmethod
+    def sum_outputs(self, weight: PackedWeight) -> Tensor:
+        """Return the weight's `KnownAnswers.output_sums`, which are empty if no GEMM reads them."""
+
+    @abstractmethod
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         """Scale `x` in place by the sigmoids of `gates`: one for each value, or for each row."""
 
@@ -172,6 +191,7 @@ class Kernels(Packer, ABC):
         metadata: RecurrentMetadata,
         layer: RecurrentWeights,
         states: RecurrentState,
+        alarm: Alarm | None = None,
     ) -> Tensor:
         """Run each sequence's rows through a recurrent layer, saving state at each state write.
 
@@ -215,6 +235,7 @@ class Kernels(Packer, ABC):
         heads: AttentionConfig,
         cache: KVCache,
         sinks: Tensor | None = None,
+        alarm: Alarm | None = None,
     ) -> Tensor:
         """Run grouped-query attention over the paged KV cache, with optional `sinks` by head."""
 
@@ -265,8 +286,7 @@ class Kernels(Packer, ABC):
         sums, evidence = self.experts(x, ids, weights, experts), checks.evidence
         router = RouterOutput(checks.router_logits, ids, weights)
         self.evidence.fingerprint(evidence, checks.positions, checks.residual, x, router)
-        if checks.sent_limit:
-            self.evidence.checksum(evidence, checks.positions, sums, checks.sent_limit, sent=True)
+        self.evidence.checksum(evidence, checks.positions, sums, checks.sent_limit, sent=True)
         return sums
 
     def settle(self, output: ExpertSum) -> Tensor:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
-from lockstep.model.kernels.kv_cache import to_cache
 from lockstep.model.kernels.mla_types import (
     ALL_ENTRIES,
     Compressor,
@@ -15,7 +14,7 @@ from lockstep.model.kernels.mla_types import (
     RoPE,
     Window,
 )
-from lockstep.model.kernels.types import Norm
+from lockstep.model.kernels.types import Alarm, Norm
 
 
 class MLAKernels(ABC):
@@ -45,8 +44,25 @@ class MLAKernels(ABC):
         """
 
     @abstractmethod
-    def update_ring(self, rings: Tensor, x: Tensor, metadata: RecurrentMetadata) -> None:
-        """Store a ring buffer of each sequence's last rows, at each of its state writes."""
+    def update_ring(
+        self,
+        rings: Tensor,
+        x: Tensor,
+        metadata: RecurrentMetadata,
+        sums: Tensor | None = None,
+        alarm: Alarm | None = None,
+    ) -> None:
+        """Store a ring buffer of each sequence's last rows, at each of its state writes.
+
+        `sums` is [states, ring size] of int32. This checks the rings that it starts from, so call
+        it after whatever reads them. A sum is odd, and a check that finds a 0 records its own.
+        """
+
+    @abstractmethod
+    def store_entries(
+        self, pages: PagedEntries, entries: Tensor, metadata: AttentionMetadata
+    ) -> None:
+        """Write each row's entry to a cache that has one for each token."""
 
     @abstractmethod
     def compress(
@@ -70,6 +86,7 @@ class MLAKernels(ABC):
         weights: Tensor,
         pages: PagedEntries,
         metadata: AttentionMetadata,
+        alarm: Alarm | None = None,
     ) -> None:
         """Run the indexer: list each row's top-k cached entries, in ascending position.
 
@@ -88,6 +105,7 @@ class MLAKernels(ABC):
         selected: Tensor | None = None,
         window: Window | None = None,
         sinks: Tensor | None = None,
+        alarm: Alarm | None = None,
     ) -> None:
         """Attend over the sliding window, and over some of the cached entries.
 
@@ -114,13 +132,6 @@ class MLAKernels(ABC):
         """
 
     # The operations below are made of those above. A back end may fuse each into one.
-
-    def store_entries(
-        self, pages: PagedEntries, entries: Tensor, metadata: AttentionMetadata
-    ) -> None:
-        """Write each row's entry to a cache that has one for each token."""
-        slots = metadata.slot_mapping.where(metadata.positions >= 0, len(pages.entries) - 1)
-        pages.entries.index_copy_(0, slots.long(), to_cache(entries, pages.entries.dtype))
 
     def cache_latents(
         self,

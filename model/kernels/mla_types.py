@@ -38,6 +38,7 @@ class PagedEntries:
     ratio: int
     block_size: int
     positions: int  # The most positions that a sequence can have.
+    sums: Tensor | None = None  # One for each entry, as in `KVCache`.
 
     def in_block(self, block: int) -> Tensor:
         size = -(-self.block_size // self.ratio)

@@ -1,5 +1,6 @@
 """Weights, caches and settings, in the form that the kernels take."""
 
+import enum
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +19,10 @@ SCAN_CHUNK = 16
 SEGMENT_KEYS, SPLIT_ROWS = 256, 16
 # The most partial sums that a GPU's GEMM keeps, when its programs share the inputs.
 SPLIT_GEMM_BYTES = 32 << 20
+ROW_SUMS = 3  # The float32 values that a checked GEMM keeps for each row and tile, at most.
+SUM_BYTES = 4  # Of one sum beside a cache or a state.
+# A recurrent layer's h has room for a sum of every so many columns. Mirrored in state_tiles.h.
+SUMMED_COLUMNS = 8
 
 
 class Buffer(NamedTuple):
@@ -32,6 +37,34 @@ class Buffer(NamedTuple):
         return self.width * self.dtype.itemsize
 
 
+class AlarmWord(enum.IntEnum):
+    """The values in `Alarm.words`. csrc/alarm.h mirrors them."""
+
+    CODE = 0  # What is written for a wrong row.
+    STRIDE = 1  # Of `Alarm.rows`.
+    RECOMPUTED = 2  # How many doubtful rows, or heads of rows, have been computed again.
+    # A glitch flips these bits in one float32 result, before its check and not when it is computed
+    # again. It is data and not a branch, so that graphs and replayed calls apply a drill's too.
+    GLITCH_BITS = 3
+    # Or -1 for all. In attention, head h has the scores 2 * h and the weighted sum 2 * h + 1.
+    GLITCH_MATRIX = 4
+    GLITCH_ROW = 5
+    GLITCH_COLUMN = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Alarm:
+    """Where the kernels of one matrix, or of one mixer, report the rows that went wrong."""
+
+    rows: Tensor  # [rows, 1] of int64, with any stride.
+    words: Tensor  # [AlarmWord] of int64
+
+    @classmethod
+    def at(cls, rows: Tensor, code: int) -> "Alarm":
+        words = [code, rows.stride(0)] + [0] * (len(AlarmWord) - AlarmWord.RECOMPUTED)
+        return cls(rows, torch.tensor(words).to(rows.device))
+
+
 @dataclass(frozen=True, slots=True)
 class KnownAnswers:
     """What a weight gave when it was loaded. Every GEMM with that weight checks it again.
@@ -40,6 +73,10 @@ class KnownAnswers:
     must always give the same float32 sums. That tests the stored values and the arithmetic, with
     no second copy and no tolerance. A checksum of the bytes tests only the stored values, but
     costs less where arithmetic is the limit. Each back end says which of the two it uses.
+
+    Neither sees one wrong result. But a row's results must add up to its product with
+    `output_sums`, up to rounding. A row that does not is computed again, and other bits the second
+    time are a fault.
     """
 
     # [matrices, tiles of ANSWER_TILE outputs, 2] of int64: the checksum, and the hash of the
@@ -47,6 +84,8 @@ class KnownAnswers:
     answers: Tensor
     probe: Tensor  # [in_features], in the model's dtype
     wrong: Tensor  # Of int64: one value, or one for each expert. A miss writes 1 there.
+    output_sums: Tensor  # [matrices, in_features] of float32: each matrix summed over its outputs.
+    alarm: Alarm
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +119,7 @@ class ExpertChecks(NamedTuple):
     positions: Tensor
     residual: Tensor
     router_logits: Tensor
-    sent_limit: float | None  # If set, the checksum of the sums is taken with it.
+    sent_limit: float  # For `EvidenceKernels.checksum`.
 
 
 class ExpertSum(NamedTuple):
@@ -228,6 +267,9 @@ class KVCache:
     # The cache holds keys and values divided by these, to bring them into FP8's range.
     key_scale: float = 1.0
     value_scale: float = 1.0
+    # [blocks + 1, kv heads, block_size] of int32: a sum of each token's key, value and position,
+    # taken as they are written. Attention adds up what it reads. Each back end has its own sum.
+    sums: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -278,6 +320,15 @@ class RecurrentWeights:
         return 2 * self.key_heads * SCAN_CHUNK
 
 
+class StateSums(NamedTuple):
+    """The sums of a `RecurrentState`'s tensors, as int32. They start at 0, as those do."""
+
+    conv_state: Tensor  # [states, tiles of key_dim channels]
+    h: Tensor  # [states, heads, tiles of SUMMED_COLUMNS], of which a back end may use fewer
+    open_chunk: Tensor  # [states, SCAN_CHUNK]
+    fp32_buffers: Tensor | None
+
+
 @dataclass(frozen=True, slots=True)
 class RecurrentState:
     """One recurrent layer's pool of states. Each back end orders a head's values its own way."""
@@ -291,3 +342,4 @@ class RecurrentState:
     # [2, heads, key_dim, value_dim]. If `h` is float16, these carry a prompt's h from step to
     # step without rounding.
     fp32_buffers: Tensor | None
+    sums: StateSums | None = None

@@ -14,7 +14,14 @@ from lockstep.model.footprint import (
     split_footprint,
 )
 from lockstep.model.kernels.interface import Kernels
-from lockstep.model.kernels.types import SEGMENT_KEYS, AttentionConfig, KVCache, Norm, PackedWeight
+from lockstep.model.kernels.types import (
+    SEGMENT_KEYS,
+    SUM_BYTES,
+    AttentionConfig,
+    KVCache,
+    Norm,
+    PackedWeight,
+)
 from lockstep.model.layers.base import Mixer, Pools
 from lockstep.model.layers.rotary import rotary_table
 
@@ -47,15 +54,16 @@ class Attention(Mixer):
                 ops.mla.norm_and_rope(part, part, norm, None, metadata)
             norms = None
         q = ops.store_kv(qkv, metadata, self.heads, norms, self.cache)
-        attended = ops.attend(q, metadata, self.heads, self.cache, self.sinks)
+        attended = ops.attend(q, metadata, self.heads, self.cache, self.sinks, self.alarm)
         if self.gate:
             attended = ops.sigmoid_gate(attended, ops.linear(x, self.gate))
         return ops.linear(attended, self.out)
 
     def footprint(self) -> Footprint:
         heads, dtype = self.heads, self.ops.dtype
+        head_bytes = 2 * heads.head_dim * self.ops.kv_dtype.itemsize + SUM_BYTES
         own = Footprint(
-            token_bytes=2 * heads.num_kv_heads * heads.head_dim * self.ops.kv_dtype.itemsize,
+            token_bytes=heads.num_kv_heads * head_bytes,
             slack_bytes=CACHE_SLACK * self.ops.kv_dtype.itemsize,
             rotary_dim=heads.rotary_dim,
             gpu_row_bytes=self.out.in_features * dtype.itemsize,
@@ -74,7 +82,8 @@ class Attention(Mixer):
         storage = torch.empty(shape.numel() + CACHE_SLACK, dtype=ops.kv_dtype, device=ops.device)
         keys, values = storage[: shape.numel()].view(shape)
         rotary = rotary_table(heads.rotary, pools.positions, ops.device)
-        self.cache = KVCache(keys, values, rotary, pools.block_size, *self.cache_scales)
+        sums = storage.new_empty(shape[1:-1], dtype=torch.int32)
+        self.cache = KVCache(keys, values, rotary, pools.block_size, *self.cache_scales, sums)
 
     def commit(self, metadata: RecurrentMetadata) -> None:
         """Do nothing: no row attends to a rejected one, and the next step overwrites it."""

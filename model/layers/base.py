@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
 from lockstep.model.footprint import Footprint
+from lockstep.model.kernels.types import Alarm
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Mixer(ABC):
 
     # Whether it touches tensors only through the kernels, which `Kernels.run_recorded` requires.
     recordable: ClassVar[bool] = False
+    alarm: Alarm | None = None  # A drafter's own layers have none.
 
     @abstractmethod
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
@@ -48,6 +50,10 @@ class Mixer(ABC):
     @abstractmethod
     def stored(self, block: int, state: int) -> list[Tensor]:
         """Return views of what it keeps in that KV block and that state, for injecting faults."""
+
+    def start_checks(self, alarm: Alarm) -> None:
+        """From now on, check its caches and state as they are read, and attention's products."""
+        self.alarm = alarm
 
     def position_tables(self) -> list[Tensor]:
         """Return the tables that `allocate` has filled, which have a row for each position."""

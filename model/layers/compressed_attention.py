@@ -22,7 +22,7 @@ from lockstep.model.kernels.mla_types import (
     RoPE,
     Window,
 )
-from lockstep.model.kernels.types import Norm, PackedWeight
+from lockstep.model.kernels.types import SUM_BYTES, Norm, PackedWeight
 from lockstep.model.layers.base import Pools
 from lockstep.model.layers.compressed_cache import (
     WINDOW,
@@ -124,6 +124,7 @@ class CompressedAttention(SharedKVAttention):
     compressors: list[Compressor]  # The attention's own, then the indexer's.
     index_topk: int
     cache: LayerCache = field(init=False)
+    sums: list[Tensor] = field(init=False)  # Of each ring buffer's rows.
     drafted: list[Tensor] = field(init=False)  # For each ring buffer, the drafts' rows to replay.
 
     def _attend(
@@ -150,10 +151,12 @@ class CompressedAttention(SharedKVAttention):
             selected=self._select(extra_up, index_weights, metadata) if self._index_heads else None,
             window=Window(entry, self.cache.windows),
             sinks=self.weights.sinks,
+            alarm=self.alarm,
         )
         replay_rows = metadata.replay_rows
-        for rings, x, drafted in zip(self._rings, [entry, *inputs], self.drafted, strict=True):
-            mla.update_ring(rings, x, metadata.recurrent)
+        by_ring = zip(self._rings, self.sums, [entry, *inputs], self.drafted, strict=True)
+        for rings, sums, x, drafted in by_ring:
+            mla.update_ring(rings, x, metadata.recurrent, sums, self.alarm)
             if replay_rows is not None:
                 torch.index_select(x, 0, replay_rows, out=drafted[: len(replay_rows)])
 
@@ -164,7 +167,8 @@ class CompressedAttention(SharedKVAttention):
         q = ops.buffer("index queries", rows, size, ops.dtype).view(projected.shape)
         ops.mla.norm_and_rope(q, projected, None, self.weights.rope, metadata)
         selected = ops.buffer("selected", rows, self.index_topk, torch.int32)
-        ops.mla.select_entries(selected, q, weights, self.cache.compressors[1].pages, metadata)
+        pages = self.cache.compressors[1].pages
+        ops.mla.select_entries(selected, q, weights, pages, metadata, self.alarm)
         return selected
 
     @property
@@ -182,12 +186,15 @@ class CompressedAttention(SharedKVAttention):
         shape, ratio = self.shape, self.shape.ratios[self.layer]
         plan = plan_layer(shape, self.layer, WINDOW).values()
         state = [each for each in plan if each.initial is not None or each.name == "window KV"]
-        entry_bytes = sum(each.bytes // each.shape[0] for each in plan if each not in state)
+        entries = [each for each in plan if each not in state]
+        entry_bytes = sum(each.bytes // each.shape[0] + SUM_BYTES for each in entries)
+        # A compressor's values and scores lie in one ring.
+        ring_rows = sum(each.shape[-2] for each in state if not each.name.endswith("scores"))
         attended = len(self.weights.sinks) * shape.head_dim
         own = super().footprint() + Footprint(
             compressed_entries=((ratio, entry_bytes),) if ratio else (),
             recurrent_layers=1,
-            window_bytes=sum(each.bytes for each in state),
+            window_bytes=sum(each.bytes for each in state) + ring_rows * SUM_BYTES,
             replay_bytes=sum(each.bytes // each.shape[-2] for each in state),
         )
         max_keys = WINDOW + self.index_topk if self._index_heads or not ratio else None
@@ -206,13 +213,14 @@ class CompressedAttention(SharedKVAttention):
 
     def allocate(self, pools: Pools) -> None:
         self.cache = allocate_layer(self.shape, self.layer, pools, self.ops.device)
+        self.sums = [rings.new_zeros(rings.shape[:2], dtype=torch.int32) for rings in self._rings]
         self.drafted = [rings.new_zeros(pools.replay_rows, rings.shape[2]) for rings in self._rings]
 
     def commit(self, metadata: RecurrentMetadata) -> None:
         # Only the ring buffers need it. A compressed entry that a rejected row completed lies past
         # the sequence's end, so it is not read until it has been written again.
-        for rings, drafted in zip(self._rings, self.drafted, strict=True):
-            self.ops.mla.update_ring(rings, drafted, metadata)
+        for rings, sums, drafted in zip(self._rings, self.sums, self.drafted, strict=True):
+            self.ops.mla.update_ring(rings, drafted, metadata, sums, self.alarm)
 
     def stored(self, block: int, state: int) -> list[Tensor]:
         entries = [cache.pages.in_block(block) for cache in self.cache.compressors]

@@ -175,7 +175,9 @@ def allocate_layer(shape: CacheShape, layer: int, pools: Pools, device: torch.de
         for half, planned in zip(rings.chunk(2, 2), (values, scores), strict=True):
             assert planned.initial is not None
             half.fill_(planned.initial)
-        return CompressorCache(PagedEntries(rows, ratio, pools.block_size, pools.positions), rings)
+        sums = empty(values._replace(dtype=torch.int32), len(rows))
+        pages = PagedEntries(rows, ratio, pools.block_size, pools.positions, sums)
+        return CompressorCache(pages, rings)
 
     # The windows and the compressed entries share one allocation.
     both = plan.get("compressed KV", plan["window KV"])

@@ -1,15 +1,17 @@
 """The token embedding and the LM head."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lockstep.collectives.expert_placement import shard_range
 from lockstep.collectives.group import Group
+from lockstep.model.evidence.digests import column_factors, digests_of
 from lockstep.model.evidence.tables import with_known_answers
 from lockstep.model.kernels.interface import Kernels
-from lockstep.model.kernels.types import PackedWeight
+from lockstep.model.kernels.types import Alarm, PackedWeight
 
 
 @dataclass(slots=True)
@@ -25,6 +27,13 @@ class Embedding:
         if self.scale != 1:
             rows.mul_(self.scale)
         return rows.repeat(1, self.num_residuals) if self.num_residuals > 1 else rows
+
+
+class GatheredLogits(NamedTuple):
+    logits: Tensor
+    # [ranks, rows]: digests of each rank's part, as that rank took them and as this one does.
+    sent: Tensor
+    received: Tensor
 
 
 @dataclass(slots=True)
@@ -50,12 +59,13 @@ class LMHead:
         """The tokens whose logits this rank computes."""
         return self._shard_of(self.group.rank)
 
-    def local_keys(self, local_logits: Tensor) -> Tensor:
-        return self.ops.local_argmax(local_logits, self.shard.start)
+    def gather_keys(self, local_logits: Tensor, copies: int = 1) -> Tensor:
+        """Return every rank's best key for each row, as [ranks, copies * rows]. It is a collective.
 
-    def gather_keys(self, local_logits: Tensor) -> Tensor:
-        """Return every rank's best key for each row. This is a collective."""
-        return self.group.all_gather(self.local_keys(local_logits))
+        Each copy is found anew.
+        """
+        keys = [self.ops.local_argmax(local_logits, self.shard.start) for _ in range(copies)]
+        return self.group.all_gather(torch.cat(keys) if copies > 1 else keys[0])
 
     def argmax(self, local_logits: Tensor) -> Tensor:
         """Return each row's best token over all ranks' shards. This is a collective."""
@@ -65,20 +75,22 @@ class LMHead:
         """Return the best token for each of this attention group's rows. This is a collective."""
         return self.group.own_rows(self.argmax(self(self.group.gather_rows(hidden))))
 
-    def gather_logits(self, local_logits: Tensor) -> Tensor:
-        """Return the logits of the whole vocabulary. On several ranks this is a collective."""
-        if self.group.world_size == 1:
-            return local_logits
+    def gather_logits(self, local_logits: Tensor) -> GatheredLogits:
+        """Return the logits of the whole vocabulary. It is a collective, for several ranks."""
         widest = -(-self.vocab_size // self.group.world_size)
-        padded = torch.nn.functional.pad(local_logits, (0, widest - local_logits.shape[1]))
+        padded = torch.nn.functional.pad(local_logits, (0, widest + 1 - local_logits.shape[1]))
+        factors = column_factors(self.vocab_size, padded.device)[:widest]
+        padded.view(torch.int32)[:, -1] = digests_of(padded[:, :-1], factors)
         gathered = self.group.all_gather(padded)
         shards = [part[:, : len(self._shard_of(rank))] for rank, part in enumerate(gathered)]
-        return torch.cat(shards, 1)
+        sent = gathered.view(torch.int32)[..., -1].contiguous()
+        return GatheredLogits(torch.cat(shards, 1), sent, digests_of(gathered[..., :-1], factors))
 
     def start_checks(self, wrong: Tensor) -> None:
-        """Record the shard's known answers. From now on, a miss writes 1 to `wrong`."""
-        self.weight = with_known_answers(self.weight, self.ops.dtype, wrong)
+        """Record the shard's known answers. From now on, any fault writes 1 to `wrong`."""
         ops = self.ops
+        # Its rows are not the step's, so they all report to that one place.
+        self.weight = with_known_answers(self.weight, ops, wrong, Alarm.at(wrong.expand(2, 1), 1))
         self(torch.zeros(1, self.weight.in_features, dtype=ops.dtype, device=ops.device))
 
     def _shard_of(self, rank: int) -> range:

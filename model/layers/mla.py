@@ -21,7 +21,7 @@ from lockstep.model.footprint import (
 )
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.mla_types import LATENT_SEGMENT_KEYS, PagedEntries, RoPE
-from lockstep.model.kernels.types import Norm, PackedWeight
+from lockstep.model.kernels.types import SUM_BYTES, Norm, PackedWeight
 from lockstep.model.layers.base import Mixer, Pools
 
 
@@ -30,7 +30,8 @@ def allocate_pages(
 ) -> PagedEntries:
     """Allocate a cache with one entry for each token."""
     entries = torch.empty((pools.blocks + 1) * pools.block_size, dim, dtype=dtype, device=device)
-    return PagedEntries(entries, 1, pools.block_size, pools.positions)
+    sums = entries.new_empty(len(entries), dtype=torch.int32)
+    return PagedEntries(entries, 1, pools.block_size, pools.positions, sums)
 
 
 class BufferedMixer(Mixer):
@@ -71,7 +72,7 @@ class PagedMixer(BufferedMixer):
         return self._buffer_shapes["entry"][1]
 
     def footprint(self) -> Footprint:
-        token_bytes = self._entry_dim * self.ops.kv_dtype.itemsize
+        token_bytes = self._entry_dim * self.ops.kv_dtype.itemsize + SUM_BYTES
         return super().footprint() + Footprint(token_bytes=token_bytes)
 
     def allocate(self, pools: Pools) -> None:
@@ -118,7 +119,9 @@ class LatentAttention(PagedMixer):
         ops.batched_gemm(queries[..., :rank], buffers["q_nope"], self.to_latent)
 
         attended, selected = buffers["attended"], self._select(x, buffers, metadata)
-        ops.mla.attend(attended, queries, self.scale, metadata, self.pages, selected=selected)
+        ops.mla.attend(
+            attended, queries, self.scale, metadata, self.pages, selected=selected, alarm=self.alarm
+        )
         ops.batched_gemm(buffers["values"], attended, self.from_latent)
         return ops.linear(buffers["values"].flatten(1), self.out)
 

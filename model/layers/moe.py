@@ -12,7 +12,8 @@ from lockstep.collectives.dispatch import (
     RoutedRows,
 )
 from lockstep.model.batch import AttentionMetadata
-from lockstep.model.evidence.tables import with_known_answers
+from lockstep.model.evidence.fields import LayerField
+from lockstep.model.evidence.tables import row_alarm, with_known_answers
 from lockstep.model.footprint import Footprint, buffer_footprint, gemm_footprint
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.types import (
@@ -107,7 +108,7 @@ class MoE:
             # For the rows of all groups, positions stand in for the residual and the logits.
             residual = logits = rows.positions.view(torch.float32)[:, None]
         total = self.dispatcher.combine(self._partial_sums(rows, residual, logits))
-        received = self.group_evidence if self.dispatcher.group.world_size > 1 else None
+        received = self.group_evidence
         if self.latent:
             total = self.latent.decode(ops.settle(ExpertSum(total, None, positions, received)))
             received = None
@@ -117,17 +118,21 @@ class MoE:
         arguments = rows.hidden, rows.expert_ids, rows.routing_weights, self.experts
         if not self.evidence:
             return self.ops.experts(*arguments)
-        world_size = self.dispatcher.group.world_size
-        limit = MAX_CHECKED_SUM / world_size if world_size > 1 else None
+        limit = MAX_CHECKED_SUM / self.dispatcher.group.world_size
         checks = ExpertChecks(self.evidence, rows.positions, residual, logits, limit)
         return self.ops.checked_experts(*arguments, checks)
 
-    def start_checks(self, evidence: LayerEvidence, group_evidence: LayerEvidence) -> None:
+    def start_checks(
+        self, layer: int, evidence: LayerEvidence, group_evidence: LayerEvidence
+    ) -> None:
         """Leave evidence from now on, and run each of this rank's experts to record its answers."""
         ops, shard, top_k = self.ops, self.experts.shard, self.routing.top_k
         wrong = evidence.wrong_experts[shard.start : shard.stop]
-        gate_up = with_known_answers(self.experts.gate_up, ops.dtype, wrong)
-        down = with_known_answers(self.experts.down, ops.dtype, wrong)
+        part = LayerField.WRONG_ANSWER
+        gate_up, down = (
+            with_known_answers(weight, ops, wrong, row_alarm(evidence.rows, layer, part))
+            for weight in (self.experts.gate_up, self.experts.down)
+        )
         self.experts = replace(self.experts, gate_up=gate_up, down=down)
         self.evidence, self.group_evidence = evidence, group_evidence
         x = torch.zeros(1, self.experts.hidden_size, dtype=ops.dtype, device=ops.device)

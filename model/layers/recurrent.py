@@ -1,5 +1,6 @@
 """Recurrent layers: the gated delta net and Mamba-2."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -10,11 +11,14 @@ from lockstep.model.footprint import Footprint, buffer_footprint, gemm_footprint
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.types import (
     SCAN_CHUNK,
+    SUM_BYTES,
+    SUMMED_COLUMNS,
     Buffer,
     Norm,
     PackedWeight,
     RecurrentState,
     RecurrentWeights,
+    StateSums,
 )
 from lockstep.model.layers.base import Mixer, Pools
 
@@ -42,7 +46,7 @@ class Recurrent(Mixer):
         projected = ops.linear(x, self.projection)
         if (replay_rows := metadata.replay_rows) is not None:
             torch.index_select(projected, 0, replay_rows, out=self.drafted[: len(replay_rows)])
-        y = ops.recurrent_scan(projected, metadata.recurrent, layer, self.states)
+        y = ops.recurrent_scan(projected, metadata.recurrent, layer, self.states, self.alarm)
         is_mamba = layer.skip is not None
         y = ops.gated_norm(y, projected, self.norm, self.norm_size, gate_first=is_mamba)
         return ops.linear(y, self.out)
@@ -54,10 +58,11 @@ class Recurrent(Mixer):
             "key_products": layer.key_products_size,
             "recurrent_scan": layer.values_size,
         }
+        inputs_bytes = layer.conv_weight.nbytes + 4 * SCAN_CHUNK * layer.chunk_row_size
         own = Footprint(
             recurrent_layers=1,
             h_values=layer.values_size * layer.key_dim,
-            window_bytes=layer.conv_weight.nbytes + 4 * SCAN_CHUNK * layer.chunk_row_size,
+            window_bytes=inputs_bytes + SUM_BYTES * sum(map(math.prod, self._sums_shapes)),
             replay_bytes=4 * self.projection.total_out_features,
             recurrent_buffers=frozenset(
                 Buffer(*each, torch.float32) for each in scan_widths.items()
@@ -66,22 +71,32 @@ class Recurrent(Mixer):
         own += buffer_footprint("gated_norm", layer.values_size, self.ops.dtype)
         return own + gemm_footprint(self.projection) + gemm_footprint(self.out)
 
+    @property
+    def _sums_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Those of one state's `StateSums`."""
+        layer = self.recurrence
+        conv_tiles = -(-layer.conv_weight.shape[1] // layer.key_dim)
+        return (conv_tiles,), (layer.heads, -(-layer.value_dim // SUMMED_COLUMNS)), (SCAN_CHUNK,)
+
     def allocate(self, pools: Pools) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return self.ops.empty(*shape, dtype=dtype).zero_()
 
         layer = self.recurrence
         h_shape = (layer.heads, layer.key_dim, layer.value_dim)
+        conv, h, chunk = (zeros(pools.states, *s, dtype=torch.int32) for s in self._sums_shapes)
+        has_buffers = pools.h_dtype is not torch.float32
         self.states = RecurrentState(
             zeros(pools.states, *layer.conv_weight.shape),
             zeros(pools.states, *h_shape, dtype=pools.h_dtype),
             zeros(pools.states, SCAN_CHUNK, layer.chunk_row_size),
-            None if pools.h_dtype is torch.float32 else zeros(NUM_FP32_BUFFERS, *h_shape),
+            zeros(NUM_FP32_BUFFERS, *h_shape) if has_buffers else None,
+            StateSums(conv, h, chunk, h[:NUM_FP32_BUFFERS].clone() if has_buffers else None),
         )
         self.drafted = zeros(pools.replay_rows, self.projection.total_out_features)
 
     def commit(self, metadata: RecurrentMetadata) -> None:
-        self.ops.recurrent_scan(self.drafted, metadata, self.recurrence, self.states)
+        self.ops.recurrent_scan(self.drafted, metadata, self.recurrence, self.states, self.alarm)
 
     def stored(self, block: int, state: int) -> list[Tensor]:
         states = self.states

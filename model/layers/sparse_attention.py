@@ -14,7 +14,7 @@ from lockstep.model.footprint import (
 )
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.mla_types import INDEX_SCORES, PagedEntries, RoPE
-from lockstep.model.kernels.types import Norm, PackedWeight
+from lockstep.model.kernels.types import SUM_BYTES, Alarm, Norm, PackedWeight
 from lockstep.model.layers.base import Pools
 from lockstep.model.layers.mla import LatentAttention, allocate_pages
 
@@ -35,7 +35,9 @@ class Indexer:
     pages: PagedEntries = field(init=False)
     selected: Tensor = field(init=False)  # [rows, top_k]: the choice that it made last.
 
-    def run(self, x: Tensor, query_latent: Tensor, metadata: AttentionMetadata) -> None:
+    def run(
+        self, x: Tensor, query_latent: Tensor, metadata: AttentionMetadata, alarm: Alarm | None
+    ) -> None:
         """Cache the rows' keys, and set `selected`."""
         ops, rows, dim = self.ops, len(x), self._dim
         down = ops.linear(x, self.down, "index down")
@@ -47,7 +49,7 @@ class Indexer:
         queries = ops.buffer("index queries", rows, up[0].numel(), ops.dtype).view(up.shape)
         ops.mla.norm_and_rope(queries, up, None, self.rope, metadata)
         self.selected = ops.buffer("selected", rows, self.top_k, torch.int32)
-        ops.mla.select_entries(self.selected, queries, down[:, dim:], self.pages, metadata)
+        ops.mla.select_entries(self.selected, queries, down[:, dim:], self.pages, metadata, alarm)
 
     @property
     def _dim(self) -> int:
@@ -55,7 +57,8 @@ class Indexer:
 
     def footprint(self) -> Footprint:
         dtype, query_size = self.ops.dtype, self.query_up.total_out_features
-        own = Footprint(token_bytes=self._dim * dtype.itemsize, fixed_bytes=4 * INDEX_SCORES)
+        token_bytes = self._dim * dtype.itemsize + SUM_BYTES
+        own = Footprint(token_bytes=token_bytes, fixed_bytes=4 * INDEX_SCORES)
         own += attention_footprint(query_size)
         own += buffer_footprint("index key", self._dim, dtype)
         own += buffer_footprint("index queries", query_size, dtype)
@@ -75,7 +78,7 @@ class SparseAttention(LatentAttention):
 
     def _select(self, x: Tensor, buffers: dict[str, Tensor], metadata: AttentionMetadata) -> Tensor:
         if self.owns_indexer:
-            self.indexer.run(x, buffers["query latent"][:, 0], metadata)
+            self.indexer.run(x, buffers["query latent"][:, 0], metadata, self.alarm)
         return self.indexer.selected
 
     def _split_footprint(self, max_keys: int | None = None) -> Footprint:

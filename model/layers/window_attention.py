@@ -9,7 +9,7 @@ from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
 from lockstep.model.footprint import Footprint, gemm_footprint
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.mla_types import RoPE, Window
-from lockstep.model.kernels.types import AttentionConfig, PackedWeight
+from lockstep.model.kernels.types import SUM_BYTES, AttentionConfig, PackedWeight
 from lockstep.model.layers.base import Pools
 from lockstep.model.layers.mla import BufferedMixer
 
@@ -29,6 +29,7 @@ class WindowAttention(BufferedMixer):
     sinks: Tensor | None
     out: PackedWeight
     rings: Tensor = field(init=False)  # [states, window, each KV head's value and key]
+    sums: Tensor = field(init=False)  # [states, window]
     drafted: Tensor = field(init=False)  # The drafts' entries, kept to replay them.
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
@@ -42,8 +43,17 @@ class WindowAttention(BufferedMixer):
         mla.norm_and_rope(entries[..., dim:], k, None, self.rope, metadata)
 
         window = Window(entries.flatten(1), self.rings, heads.num_kv_heads)
-        mla.attend(attended, queries, heads.scale, metadata, None, window=window, sinks=self.sinks)
-        mla.update_ring(self.rings, window.step_rows, metadata.recurrent)
+        mla.attend(
+            attended,
+            queries,
+            heads.scale,
+            metadata,
+            None,
+            window=window,
+            sinks=self.sinks,
+            alarm=self.alarm,
+        )
+        mla.update_ring(self.rings, window.step_rows, metadata.recurrent, self.sums, self.alarm)
         if (rows := metadata.replay_rows) is not None:
             torch.index_select(window.step_rows, 0, rows, out=self.drafted[: len(rows)])
         return ops.linear(attended.flatten(1), self.out)
@@ -62,19 +72,19 @@ class WindowAttention(BufferedMixer):
 
     def footprint(self) -> Footprint:
         row_bytes = self._row_size * self.ops.dtype.itemsize
-        own = Footprint(
-            recurrent_layers=1, window_bytes=self.heads.window * row_bytes, replay_bytes=row_bytes
-        )
+        window_bytes = self.heads.window * (row_bytes + SUM_BYTES)
+        own = Footprint(recurrent_layers=1, window_bytes=window_bytes, replay_bytes=row_bytes)
         return own + super().footprint() + gemm_footprint(self.qkv) + gemm_footprint(self.out)
 
     def allocate(self, pools: Pools) -> None:
         # Positions tell which rows of a ring are valid, so it is left unwritten.
         ops, size = self.ops, self._row_size
         self.rings = ops.empty(pools.states, self.heads.window, size, dtype=ops.dtype)
+        self.sums = self.rings.new_zeros(self.rings.shape[:2], dtype=torch.int32)
         self.drafted = self.rings.new_zeros(pools.replay_rows, size)
 
     def commit(self, metadata: RecurrentMetadata) -> None:
-        self.ops.mla.update_ring(self.rings, self.drafted, metadata)
+        self.ops.mla.update_ring(self.rings, self.drafted, metadata, self.sums, self.alarm)
 
     def stored(self, block: int, state: int) -> list[Tensor]:
         return [self.rings[state]]

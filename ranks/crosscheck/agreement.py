@@ -17,9 +17,7 @@ from lockstep.scheduler.step_plan import INVALID, StepResults
 K2_COLUMNS = np.dtype(
     [("accepted", "u1"), ("next_token", "<i4"), ("num_drafts", "u1"), ("position", "<i4")]
 )
-ALARMS = np.array(
-    [RowField.NOT_FINITE, RowField.WRONG_EXPERT, RowField.WRONG_LOGITS, RowField.WRONG_LOOKUP]
-)
+ALARMS = np.array([RowField.NOT_FINITE, RowField.WRONG_EXPERT, RowField.ALARM])
 OF_GROUP = np.array([RowField.FINGERPRINT, RowField.RECEIVED])
 
 

@@ -37,6 +37,7 @@ OWN_FAULTS = {
     Fault.HEAD: Part.HEAD,
     Fault.SUM: Part.SUM,
     Fault.LOGITS: Part.LOGITS,
+    Fault.SAMPLER: Part.SAMPLER,
     Fault.HOST_READING: Part.VERDICT,
 }
 # The fields of `LayerHashes`, in the order in which a layer computes them.

@@ -14,35 +14,34 @@ from torch import Tensor
 
 from lockstep.collectives.dispatch import ExpertDispatcher, RoutedRows
 from lockstep.model.decoder import Decoder
+from lockstep.model.kernels.types import Alarm, AlarmWord
 from lockstep.model.layers.moe import MoE
 from lockstep.model.layers.stack import Layer
 from lockstep.ranks.crosscheck.verdict import accept_drafts
 from lockstep.ranks.options import Drill, Options
-from lockstep.ranks.runner.block_tables import BlockTables
+from lockstep.ranks.runner.block_tables import BlockTables, to_device
 from lockstep.ranks.runner.slot_table import Rows
 from lockstep.scheduler.step_plan import INVALID, Entries, StepResults, where
 
 log = structlog.get_logger()
 
-# These need no second rank, because they are found by known answers.
-ON_ONE_RANK = ("expert", "head", "router", "norm", "nan")
 # These damage what an attention group computes for its own sequences.
 IN_GROUP = ("state", "router", "norm", "sum", "nan")
 SUM_ERROR = 2.0**-10
+RESULT_ERROR = 1 << 30  # The highest bit of a float32's exponent.
 
 
-def validate_drills(options: Options, world_size: int) -> str | None:
-    """Return an error message if one of the drills could never be noticed."""
+def validate_drills(options: Options, world_size: int, checks_rows: bool = True) -> str | None:
+    """Return an error message if one of the drills could never be noticed.
+
+    `checks_rows` is that of the kernels, once they are known.
+    """
     for drill in options.drill:
-        if world_size == 1 and drill.kind not in ON_ONE_RANK:
+        is_alone = drill.kind == "state" and options.data_parallel_size == world_size
+        if not checks_rows and (is_alone or drill.kind == "result"):
             return (
-                f"--drill {drill.kind} needs at least two ranks: one rank has nobody to disagree "
-                f"with. These work on one: {', '.join(ON_ONE_RANK)}."
-            )
-        if options.data_parallel_size == world_size and drill.kind == "state":
-            return (
-                f"--drill {drill.kind} needs at least two ranks in each attention group: nothing "
-                "sees that fault in a group of one. Lower --data-parallel-size."
+                f"--drill {drill.kind} needs the native or the Triton kernels. Those of torch check "
+                "no result, and no cache that only one rank has."
             )
         if drill.rank >= world_size:
             return f"--drill names rank {drill.rank}, but the ranks are 0 to {world_size - 1}."
@@ -93,8 +92,8 @@ class Drills:
             self._moe.dispatcher = FaultyDispatcher(self._moe.dispatcher, self._sum_errors)
 
     @contextmanager
-    def damaging(self, rows: Rows, tables: BlockTables) -> Iterator[None]:
-        """Damage weights, sums or state for the forward pass. All but state is then repaired."""
+    def damaging(self, rows: Rows, tables: BlockTables, num_rows: int) -> Iterator[None]:
+        """Damage a forward pass, in which each group has that many rows. Only state stays so."""
         self._wrongly_sampled, plan, size = [], rows.plan, self._block_size
         with ExitStack() as repairs:
             for drill, index, entry in self._candidates(rows):
@@ -110,6 +109,11 @@ class Drills:
                 elif drill.kind == "sum":
                     self._sum_errors[plan.padded(plan.first_rows, 0).item(index)] = SUM_ERROR
                     repairs.callback(self._sum_errors.zero_)
+                elif drill.kind == "result":
+                    known = self._moe.experts.down.known
+                    assert known
+                    row = plan.padded(plan.first_rows, num_rows).item(index)
+                    repairs.enter_context(glitching(known.alarm, RESULT_ERROR, -1, row, 0))
                 elif drill.kind == "sampler" and not entry.armed:
                     self._wrongly_sampled.append(index)
                 elif (weights := self._weights(drill.kind)) is not None:
@@ -199,6 +203,17 @@ class Drills:
         if drill not in self._announced:
             self._announced.add(drill)
             log.warning("drill fired", kind=drill.kind, request=rows.request_ids[index])
+
+
+@contextmanager
+def glitching(alarm: Alarm, bits: int, matrix: int, row: int, column: int) -> Iterator[None]:
+    """Have the kernels flip those bits of one result, as `AlarmWord` describes."""
+    words = alarm.words[AlarmWord.GLITCH_BITS :]
+    words.copy_(to_device(torch.tensor([bits, matrix, row, column]), words.device))
+    try:
+        yield
+    finally:
+        words.zero_()
 
 
 def _damage(weights: Tensor, kind: str) -> None:

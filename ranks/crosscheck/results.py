@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.model.evidence.fields import LayerField, RowAlarm, RowField
 from lockstep.ranks.crosscheck.verdict import (
     Fault,
     GroupEvidence,
@@ -30,6 +30,11 @@ STORED_FAULTS = {
     Fault.ROUTER: LayerField.WRONG_ROUTER,
     Fault.NORM: LayerField.WRONG_NORM,
     Fault.ATTENTION: LayerField.WRONG_MIXER,
+}
+ROW_FAULTS: dict[int, Fault] = {
+    RowAlarm.LOOKUP: Fault.EMBEDDING,
+    RowAlarm.SAMPLER: Fault.SAMPLER,
+    RowAlarm.LOGITS: Fault.LOGITS,
 }
 
 
@@ -129,20 +134,20 @@ class RankReport:
             Fault.NOT_FINITE: evidence[RowField.NOT_FINITE]
             or (group and group.not_finite)
             or INVALID in sampled_tokens[: accepted + 1],
-            Fault.LOGITS: evidence[RowField.WRONG_LOGITS],
             Fault.HEAD: uses_head and self._values[self._layout.wrong_head],
             Fault.EXPERT: evidence[RowField.WRONG_EXPERT],
         }
         if own := self.group_sequences.get(index):
             found |= dict.fromkeys(self._stored_faults, True)
-            found[Fault.EMBEDDING] = own[RowField.WRONG_LOOKUP]
+        alarms = dict(_alarm(each[RowField.ALARM]) for each in (evidence, own or evidence))
+        found |= dict.fromkeys(alarms, True)
         on_host = self.results.faults.get(index, Fault.NONE)
         fault = max([on_host, *(fault for fault, applies in found.items() if applies)])
         return RankVerdict(
             K2Verdict(accepted, next_token, 0 if INVALID in drafts else len(drafts), position),
             evidence[RowField.FINGERPRINT],
             fault,
-            self._layer_of(fault),
+            alarms[fault] if fault in alarms else self._layer_of(fault),
             evidence[RowField.NOT_FINITE],
             self.layer_hashes,
             group,
@@ -162,6 +167,15 @@ class RankReport:
             wrong = (n for n, layer in enumerate(self.layers) if layer[LayerField.WRONG_ANSWER])
             return next(wrong, None)
         return self.results.sum_layer if fault is Fault.SUM else self._stored_faults.get(fault)
+
+
+def _alarm(code: int) -> tuple[Fault, int | None]:
+    """Return the fault that a `RowField.ALARM` stands for, and its layer."""
+    after, part = divmod(code, len(LayerField))
+    if after <= 0:
+        return ROW_FAULTS.get(code, Fault.NONE), None
+    faults = (fault for fault, field in STORED_FAULTS.items() if field == part)
+    return next(faults, Fault.EXPERT), after - 1
 
 
 def _hashes(layers: list[Sequence[int]]) -> list[LayerHashes]:

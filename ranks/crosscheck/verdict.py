@@ -30,16 +30,17 @@ class Fault(enum.IntEnum):
     COMMIT = 2  # The plan does not go on from this rank's last verdict.
     NOT_FINITE = 3  # The model computed NaN or infinity.
     HOST_READING = 4  # From the same sampled tokens, the host got another verdict than the device.
-    LOGITS = 5  # The ranks gathered something else than what its shard of the LM head gave.
-    SUM = 6  # It sent or received a damaged sum over experts.
-    HEAD = 7  # Its shard of the LM head missed a known answer.
-    EXPERT = 8  # One of its experts missed a known answer.
-    # So did these. The first is a dense layer, shared experts, or the experts' projections.
-    WEIGHTS = 9
-    ROUTER = 10
-    NORM = 11  # The one before an MLP or experts, or the final one.
-    ATTENTION = 12  # Or a recurrent layer, or the norm before either.
-    EMBEDDING = 13  # A row of that, or of the table of positions.
+    SAMPLER = 5  # It drew or scored a token in two ways, or received damaged logits.
+    LOGITS = 6  # The ranks gathered something else than what its shard of the LM head gave.
+    SUM = 7  # It sent or received a damaged sum over experts.
+    HEAD = 8  # Its shard of the LM head missed a known answer, or gave a wrong result.
+    # So did these.
+    EXPERT = 9
+    WEIGHTS = 10  # A dense layer, shared experts, or the experts' projections.
+    ROUTER = 11
+    NORM = 12  # The one before an MLP or experts, or the final one.
+    ATTENTION = 13  # Or a recurrent layer, the norm before either, or their cache or state.
+    EMBEDDING = 14  # A row of that, or of the table of positions.
 
 
 class LayerHashes(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ from lockstep.collectives.group import Group
 from lockstep.model.batch import AllGroups, Batch, Patch, Verdicts
 from lockstep.model.decoder import Decoder
 from lockstep.model.drafters.base import ForwardOutput
-from lockstep.model.evidence.fields import RowField
+from lockstep.model.evidence.fields import RowAlarm
 from lockstep.model.evidence.tables import Evidence
 from lockstep.ranks.crosscheck.results import ResultShape
 from lockstep.ranks.runner.block_tables import BlockTables, to_device
@@ -31,6 +31,7 @@ class VerifyOutput(NamedTuple):
     local_logits: Tensor  # [rows with logits, this rank's shard of the vocabulary]
     local_keys: Tensor  # [rows with logits]: the best of `local_logits`, as the ranks gathered it
     sampled_tokens: Tensor  # [rows with logits]: the argmax, until the sampler replaces it
+    tokens_again: Tensor  # The same, found a second time. The verdicts do not read it.
 
 
 class ModelRunner:
@@ -70,20 +71,23 @@ class ModelRunner:
         if not len(batch.logits_indices):
             # The kernels that accept drafts index the sampled tokens, so there is always one.
             placeholder = batch.logits_indices.new_zeros(1)
-            return VerifyOutput(forward, forward.residual[:0], placeholder[:0], placeholder)
+            return VerifyOutput(
+                forward, forward.residual[:0], placeholder[:0], placeholder, placeholder
+            )
         lm_head, rows = self.decoder.lm_head, batch.whole.logits_indices
         hidden = forward.hidden.index_select(0, batch.logits_indices)
         if batch.all_groups:
             hidden = self.group.gather_rows(hidden).index_select(0, batch.all_groups.logits_places)
             self.decoder.evidence.add_gathered(rows, hidden)
         local_logits = lm_head(hidden)
-        keys = lm_head.gather_keys(local_logits)
-        # A wrong key would reach all ranks alike, so each rank finds its own a second time.
-        local_keys = keys[self.group.rank]
-        is_wrong = lm_head.local_keys(local_logits).ne_(local_keys)
-        self.decoder.evidence.add(RowField.WRONG_LOGITS, rows, is_wrong)
+        # A wrong key would reach all ranks alike, so each rank finds and sends its own twice.
+        keys = lm_head.gather_keys(local_logits, copies=2)
+        local_keys, again = keys[self.group.rank].chunk(2)
+        self.ops.evidence.compare(
+            self.decoder.evidence.rows, rows, local_keys, again, RowAlarm.LOGITS
+        )
         tokens = self.ops.global_argmax(keys, lm_head.vocab_size)
-        return VerifyOutput(forward, local_logits, local_keys, tokens)
+        return VerifyOutput(forward, local_logits, local_keys, *tokens.chunk(2))
 
     def reject_dropped_drafts(self, rows: Rows, batch: Batch, verified: VerifyOutput) -> None:
         """Make sure that no rank accepts drafts which were dropped after they had been planned."""
@@ -103,9 +107,16 @@ class ModelRunner:
         """
         whole, all_groups = batch.whole, batch.all_groups
         verdicts = own = self.ops.accept_drafts(verified.sampled_tokens, whole)
+        if (rows := whole.logits_indices).shape[0]:
+            tokens = verified.sampled_tokens, verified.tokens_again
+            self.ops.evidence.compare(self.decoder.evidence.rows, rows, *tokens, RowAlarm.SAMPLER)
         if all_groups:
             own = Verdicts(*(each.index_select(0, all_groups.own_sequences) for each in verdicts))
         self.decoder.commit(batch, own.accepted)
+        # A drafter may run the model's own layers, on rows that are not the step's.
+        evidence = [*self._read(self.decoder.evidence, whole, verdicts)]
+        if all_groups:
+            evidence += self._read(self.decoder.group_evidence, batch, own)
         drafter, drafts = self.decoder.drafter, []
         if drafter and self.scheduler_config.adaptive_drafts and not batch.max_proposed:
             drafter.update_cache(verified.forward, batch, own)
@@ -113,12 +124,7 @@ class ModelRunner:
             drafts = drafter(verified.forward, batch, own)
         if all_groups and drafts:
             drafts = self._gather_drafts(drafts, all_groups)
-        parts = (
-            *self._read(self.decoder.evidence, whole, verdicts),
-            *(self._read(self.decoder.group_evidence, batch, own) if all_groups else ()),
-            verified.sampled_tokens,
-            torch.stack([*verdicts, *drafts], 1),
-        )
+        parts = *evidence, verified.sampled_tokens, torch.stack([*verdicts, *drafts], 1)
         return torch.cat([part.view(-1).view(torch.int32) for part in parts])
 
     def _gather_drafts(self, drafts: list[Tensor], all_groups: AllGroups) -> list[Tensor]:

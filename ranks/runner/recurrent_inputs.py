@@ -64,6 +64,7 @@ def view_metadata(tensors: dict[str, Tensor]) -> tuple[RecurrentMetadata, Recurr
             initial_states=tensors[f"{prefix}initial_states"],
             num_writes=tensors["num_writes"],  # `Decoder.commit` replaces the rollback's.
             state_writes=tensors[f"{prefix}state_writes"].view(-1, 4),
+            alarm_rows=tensors["last_known_row"],
         )
         for prefix in ("", "rollback_")
     )

@@ -2,12 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from lockstep.scheduler.step_plan import StepResults
-
-COLUMN_FACTOR = 0x9E3779B1
 
 
 class Digests(NamedTuple):
@@ -25,13 +22,3 @@ class Digests(NamedTuple):
                 extras.replayed.append((token, digest))
             elif len(extras.digests) <= results.accepted[index]:
                 extras.digests.append(digest)
-
-
-def column_factors(vocab_size: int, device: torch.device) -> Tensor:
-    """They are odd, so that a change to any one logit changes the digest."""
-    return ((2 * torch.arange(vocab_size) + 1) * COLUMN_FACTOR).int().to(device)
-
-
-def digests_of(logits: Tensor, factors: Tensor) -> Tensor:
-    """Return each row's sum of its logits' bits times their factors, modulo 2**32."""
-    return (logits.view(torch.int32) * factors).sum(1, dtype=torch.int32)

@@ -1,7 +1,8 @@
 """Samples the tokens of sequences that are not armed, and scores tokens for log-probabilities.
 
 Every rank gathers those rows' logits on its device and does all of this for itself, so the
-cross-check sees a sampler that goes wrong. Nothing here reads a value back to the host.
+cross-check sees a sampler that goes wrong. One or two ranks cannot outvote each other, so they do it
+twice. Nothing here reads a value back to the host.
 """
 
 from collections.abc import Iterator
@@ -13,13 +14,14 @@ from torch import Tensor
 
 from lockstep.model.batch import Batch
 from lockstep.model.decoder import Decoder
-from lockstep.model.evidence.fields import RowField
+from lockstep.model.evidence.digests import column_factors, digests_of
+from lockstep.model.evidence.fields import RowAlarm, RowField
 from lockstep.model.kernels.sampling_types import SamplingTables
 from lockstep.ranks.crosscheck.drills import Drills
 from lockstep.ranks.runner.block_tables import to_device
 from lockstep.ranks.runner.model_runner import VerifyOutput
 from lockstep.ranks.runner.slot_table import Rows
-from lockstep.ranks.sampling.digests import Digests, column_factors, digests_of
+from lockstep.ranks.sampling.digests import Digests
 from lockstep.ranks.sampling.logprobs import Scores
 from lockstep.ranks.sampling.masks import StepMasks, replay_key
 from lockstep.ranks.sampling.slots import SamplingSlots
@@ -30,6 +32,8 @@ from lockstep.scheduler.step_plan import StepPlan, where
 LOGIT_ROWS = 32
 # and for this many that are sampled. A GPU has a multiprocessor for each.
 SAMPLED_ROWS = {"cpu": LOGIT_ROWS, "cuda": 128}
+
+MIN_RANKS_TO_VOTE = 3
 
 Findings = list[Scores | Digests]
 
@@ -51,6 +55,7 @@ class Sampler:
         self.slots = SamplingSlots(config, self._lm_head.vocab_size, self._ops.device)
         self._processed_logprobs = config.processed_logprobs
         self._drills = drills
+        self._repeats = self._lm_head.group.world_size < MIN_RANKS_TO_VOTE
         self._no_masks = self._pack_masks([b""])
         self._factors = column_factors(self._lm_head.vocab_size, self._ops.device)
 
@@ -124,15 +129,20 @@ class Sampler:
         if indexes[-1] - indexes[0] >= len(indexes):
             wanted = to_device(torch.tensor(indexes), self._ops.device)
         batch_rows = batch.logits_indices[wanted]
-        logits = processed = self._gather(verified.local_logits[wanted], batch_rows)
+        logits = self._gather(verified.local_logits[wanted], batch_rows)
         settings = self._upload([row.settings for row in rows])
-        if any(row.needs_processing for row in rows):
-            processed = sampling.process_logits(logits, settings, tables)
-        entries = [row.entry for row in rows]
+
+        def process() -> Tensor:
+            is_needed = any(row.needs_processing for row in rows)
+            return sampling.process_logits(logits, settings, tables) if is_needed else logits
+
+        processed, entries = process(), [row.entry for row in rows]
         tokens = sampling.sample(self._drills.corrupt_logits(processed, entries), settings)
+        again = sampling.sample(processed := process(), settings) if self._repeats else tokens
         # An argmax of -1 says that the row's logits are not finite, and it has to stay.
-        argmax = verified.sampled_tokens[wanted]
-        verified.sampled_tokens[wanted] = tokens.where(argmax >= 0, argmax)
+        for picks, drawn in ((verified.sampled_tokens, tokens), (verified.tokens_again, again)):
+            argmax = picks[wanted]
+            picks[wanted] = drawn.where(argmax >= 0, argmax)
         if any(row.wants_digest for row in rows):
             owners = [row.entry if row.wants_digest else None for row in rows]
             yield Digests(self._digest(logits, tokens, batch_rows), owners)
@@ -191,7 +201,8 @@ class Sampler:
         first_row = plan.padded(plan.first_rows, len(hidden)).item(index)
         for first in range(0, len(wanted), LOGIT_ROWS):
             part = wanted[first : first + LOGIT_ROWS]
-            rows = first_row + torch.arange(part.start, part.stop, device=self._ops.device)
+            ends = first_row + part.start, first_row + part.stop
+            rows = torch.arange(*ends, dtype=torch.int32, device=self._ops.device)
             own = self._hidden_of(plan.groups.item(index), rows, hidden)
             logits = self._gather(self._lm_head(own), rows)
             self._decoder.evidence.add(RowField.NOT_FINITE, rows, ~logits.sum(1).isfinite())
@@ -213,14 +224,19 @@ class Sampler:
         return hidden
 
     def _gather(self, local_logits: Tensor, rows: Tensor) -> Tensor:
-        """Gather whole rows of logits, and check that this rank's part came through unchanged."""
-        logits, shard = self._lm_head.gather_logits(local_logits), self._lm_head.shard
-        if self._lm_head.group.world_size > 1:
-            # Comparing sums of the words is far quicker than comparing the words.
-            parts = local_logits, logits[:, shard.start : shard.stop]
-            sent, received = (part.view(torch.int32).sum(1, dtype=torch.int32) for part in parts)
-            self._decoder.evidence.add(RowField.WRONG_LOGITS, rows, sent != received)
+        """Gather whole rows of logits, and check that each rank's part came through unchanged."""
+        group = self._lm_head.group
+        if group.world_size == 1:
+            return local_logits
+        logits, sent, received = self._lm_head.gather_logits(local_logits)
+        self._compare(rows, sent.T.contiguous(), received.T.contiguous())
+        self._compare(rows, sent[group.rank], received[group.rank], RowAlarm.LOGITS)
         return logits
+
+    def _compare(
+        self, rows: Tensor, first: Tensor, second: Tensor, alarm: RowAlarm = RowAlarm.SAMPLER
+    ) -> None:
+        self._ops.evidence.compare(self._decoder.evidence.rows, rows, first, second, alarm)
 
     def _score(
         self,
@@ -232,6 +248,8 @@ class Sampler:
     ) -> Scores:
         num_top = min(max(num_top or 1 for _, num_top in wanted), logits.shape[1])
         values = self._ops.sampling.score_tokens(logits, tokens, num_top)
+        if self._repeats:
+            self._compare(rows, values, self._ops.sampling.score_tokens(logits, tokens, num_top))
         # So that the ranks compare their log-probabilities too.
         self._decoder.evidence.add(RowField.FINGERPRINT, rows, values.sum(1))
         return Scores(field, values, wanted)

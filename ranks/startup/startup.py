@@ -128,6 +128,7 @@ class Startup:
         aliases = FAMILIES[builder.config.model_type].aliases
         checkpoint = consensus.run(partial(open_checkpoint, builder.folder, aliases))
         ops = consensus.run(builder.new_kernels)
+        consensus.run(partial(self._check_drills, ops.checks_rows))
         self._require_same("checkpoint", self._model, checkpoint)
         consensus.require_equal({f"kernels (see {MAX_ISA_VARIABLE})": ops.variant})
         self._variant = ops.variant
@@ -193,9 +194,12 @@ class Startup:
         self.group.set_timeout(self.options.step_timeout + TRANSPORT_GRACE_SECONDS)
         self._recorder.set_state(RankState.SERVING)
 
-    def _choose_device(self) -> torch.device:
-        if error := validate_drills(self.options, self.group.world_size):
+    def _check_drills(self, checks_rows: bool = True) -> None:
+        if error := validate_drills(self.options, self.group.world_size, checks_rows):
             raise ModelError(error)
+
+    def _choose_device(self) -> torch.device:
+        self._check_drills()
         device = devices.choose_device(self.options.device, self.rank_info)
         devices.log_location(device)
         if device.type == "cuda":

@@ -45,7 +45,8 @@ def compile_for(capability, source, options):
 def main_loop(compiled):
     """Count the instructions, by name, of the innermost loop that uses the tensor cores.
 
-    Without such a loop the count is empty.
+    Without such a loop the count is empty. The second count is of the part that checks a cache,
+    which most turns jump over.
     """
     with NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(compiled.asm["cubin"])
@@ -61,7 +62,17 @@ def main_loop(compiled):
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(\w+)(.*?);", sass)
     code = [(int(address, 16), name, rest) for address, name, rest in lines]
     jumps = [(re.search(r"0x(\w+)$", rest.strip()), at) for at, name, rest in code if name == "BRA"]
-    loops = [(int(to[1], 16), at) for to, at in jumps if to and int(to[1], 16) < at]
-    bodies = [[name for at, name, _ in code if first <= at <= last] for first, last in loops]
-    on_tensor_cores = [body for body in bodies if any(name.endswith("MMA") for name in body)]
-    return Counter(min(on_tensor_cores, key=len, default=()))
+    targets = [(at, int(to[1], 16)) for to, at in jumps if to]
+
+    def count(first, last):
+        return Counter(name for at, name, _ in code if first <= at <= last)
+
+    def multiplies(counts):
+        return any(name.endswith("MMA") for name in counts)
+
+    loops = [(to, at) for at, to in targets if to < at and multiplies(count(to, at))]
+    first, last = min(loops, key=lambda loop: loop[1] - loop[0], default=(0, -1))
+    skipped = (count(at + 1, to - 1) for at, to in targets if first <= at < to <= last)
+    checks = (each for each in skipped if each["LDG"] and not multiplies(each))
+    check = max(checks, key=Counter.total, default=Counter())
+    return count(first, last) - check, check

@@ -9,9 +9,9 @@ import torch
 
 from lockstep.collectives.dispatch import GRID, MAX_CHECKED_SUM
 from lockstep.model.evidence.fields import LayerField, RowField
-from lockstep.model.evidence.tables import Evidence, with_known_answers
+from lockstep.model.evidence.tables import Evidence
 from lockstep.model.kernels.types import KnownRows, RouterOutput
-from tests.support.operands import host_weight, normal
+from tests.support.operands import host_weight, normal, with_checks
 from tests.support.weight_formats import FORMATS, random_weight
 
 ROWS = 5
@@ -119,7 +119,7 @@ class EvidenceContract:
         values = normal(128, 512, seed=1, scale=0.05)
         plain = ops.pack(host_weight(values, format_code, group=32))
         wrong = torch.zeros(1, dtype=torch.int64, device=ops.device)
-        weight = with_known_answers(plain, ops.dtype, wrong)
+        weight = with_checks(ops, plain, wrong)
         x = normal(self.num_rows, 512).to(ops.device, ops.dtype)
         ops.linear(x[:1], weight)
         for count in (*(count for _, count in self.row_slices), 6, 64):
@@ -142,7 +142,7 @@ class EvidenceContract:
     def test_known_answers_cover_every_byte_of_a_row_with_several_kinds_of_scale(self, ops, name):
         wrong = torch.zeros(1, dtype=torch.int64, device=ops.device)
         packed = ops.pack(random_weight(64, 32, FORMATS[name]))
-        weight, x = with_known_answers(packed, ops.dtype, wrong), normal(1, 32)
+        weight, x = with_checks(ops, packed, wrong), normal(1, 32)
         x, data = x.to(ops.device, ops.dtype), weight.data.view(-1)
         ops.linear(x, weight)
         # In panels no kind of byte has a run shorter than 16. A probe row cannot see padding, so it
@@ -156,7 +156,7 @@ class EvidenceContract:
 
     def test_the_probe_row_sees_what_a_sum_of_bytes_cannot(self, ops):
         wrong = torch.zeros(1, dtype=torch.int64, device=ops.device)
-        weight = with_known_answers(ops.pack(host_weight(normal(64, 64))), ops.dtype, wrong)
+        weight = with_checks(ops, ops.pack(host_weight(normal(64, 64))), wrong)
         x = normal(1, 64).to(ops.device, ops.dtype)
         ops.linear(x, weight)
         weight.data[:2] = weight.data[:2].flip(0)
@@ -172,7 +172,7 @@ class EvidenceContract:
             ops.pack_experts(range(2, 5), read, read_biases=lambda seed: normal(3, 70, seed=seed)),
             torch.zeros(3, device=ops.device).long(),
         )
-        known = (with_known_answers(w, ops.dtype, wrong) for w in (experts.gate_up, experts.down))
+        known = (with_checks(ops, w, wrong) for w in (experts.gate_up, experts.down))
         checked = replace(experts, **dict(zip(("gate_up", "down"), known, strict=True)))
         ids = torch.tensor([[2, 3, 4], [0, 4, 3]], dtype=torch.int32, device=ops.device)
         inputs = normal(2, 70).to(ops.device, ops.dtype), ids, normal(2, 3).to(ops.device)

@@ -10,9 +10,11 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from lockstep.model.evidence.tables import with_known_answers
 from lockstep.model.kernels.kv_cache import to_cache
 from lockstep.model.kernels.types import (
     SWIGLU,
+    Alarm,
     AttentionConfig,
     Norm,
     Rotary,
@@ -266,3 +268,14 @@ def sigmoid_gate(ops, rows, num_gates=74):
 def gated_norm(ops, rows, gate_first=False):
     x, row = (normal(250, width, seed=width)[rows].to(ops.device) for width in (75, 101))
     return ops.gated_norm(x, row, Norm(normal(75, seed=2).to(ops.device), 1e-5), 25, gate_first)
+
+
+def new_alarm(ops, rows=128):
+    return Alarm.at(torch.zeros(rows, 1, dtype=torch.int64, device=ops.device), 5)
+
+
+def with_checks(ops, weight, wrong=None):
+    """Return the weight with known answers, and by default with a flag for each matrix."""
+    if wrong is None:
+        wrong = torch.zeros(weight.data.shape[:-2].numel(), dtype=torch.int64, device=ops.device)
+    return with_known_answers(weight, ops, wrong, new_alarm(ops, 1024))

@@ -130,9 +130,9 @@ class Rig:
         def recorded(batch):
             verified = verify(batch)
             if len(batch.logits_indices):
-                self._last_logits = runner.decoder.lm_head.gather_logits(verified.local_logits).to(
-                    "cpu", copy=True
-                )
+                self._last_logits = runner.decoder.lm_head.gather_logits(verified.local_logits)[
+                    0
+                ].to("cpu", copy=True)
             return verified
 
         runner.verify = recorded

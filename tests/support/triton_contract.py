@@ -11,7 +11,7 @@ import torch
 from structlog.testing import capture_logs
 
 from lockstep.collectives.dispatch import GRID, MAX_CHECKED_SUM, RowCopier
-from lockstep.model.evidence.tables import Evidence, with_known_answers
+from lockstep.model.evidence.tables import Evidence
 from lockstep.model.kernels.gpu import gemm_shapes
 from lockstep.model.kernels.gpu.gemm_shapes import LARGE, MEDIUM, SMALL, for_few_rows
 from lockstep.model.kernels.gpu.gemms import EXPERT_SHAPES, PLAIN_SHAPES
@@ -27,7 +27,7 @@ from lockstep.model.quantization.formats import PLAIN, HostWeight
 from lockstep.scheduler.request import SamplingParams
 from tests.support import latent_operands, operands
 from tests.support.kernel_contract import KernelContract, assert_close
-from tests.support.operands import batch_of, entry, host_weight, metadata_of, normal
+from tests.support.operands import batch_of, entry, host_weight, metadata_of, normal, with_checks
 from tests.support.sampling_contract import settings_of
 from tests.support.weight_formats import FORMATS, random_weight
 
@@ -48,7 +48,7 @@ def in_each_shape(ops, shapes, run):
 
 
 def checked(ops, weight, matrices=1):
-    return with_known_answers(weight, ops.dtype, torch.zeros(matrices, device=ops.device).long())
+    return with_checks(ops, weight, torch.zeros(matrices, device=ops.device).long())
 
 
 class TritonContract(KernelContract):

@@ -55,6 +55,12 @@ class CpuEvidenceKernels(EvidenceKernels):
         tensors = table.words, table.hashes, indexes, wrong, places
         self._kernels["check_rows"](*map(address, tensors), len(indexes), table.words.shape[1])
 
+    def compare(
+        self, table: Tensor, rows: Tensor, first: Tensor, second: Tensor, code: int
+    ) -> None:
+        count, tensors = rows.shape[0], (table, rows, first, second)
+        self._kernels["compare"](*map(address, tensors), count, first.nbytes // count, code)
+
     def sum_by_sequence(self, rows: Tensor, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
         sums = rows.new_zeros(lengths.shape[0], rows.shape[1])
         tensors = sums, rows, metadata.sequence_ids, metadata.positions, lengths

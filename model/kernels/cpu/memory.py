@@ -6,7 +6,7 @@ import mmap
 import torch
 from torch import Tensor
 
-from lockstep.model.kernels.types import Buffer
+from lockstep.model.kernels.types import Alarm, Buffer
 
 HUGE_PAGE = 2 << 20
 SLAB = 256 << 20
@@ -18,6 +18,11 @@ MAX_VIEWS = 4096
 def address(tensor: Tensor | None) -> int:
     """Return a tensor's address for the C++ kernels, or a null pointer for None."""
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def alarm_addresses(alarm: Alarm | None) -> tuple[int, int]:
+    """Return the fields of the C++ `Alarm`."""
+    return (alarm.rows.data_ptr(), alarm.words.data_ptr()) if alarm else (0, 0)
 
 
 def delta_addresses(delta: Tensor | None) -> tuple[int, int]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
-from lockstep.model.kernels.cpu.memory import address, delta_addresses
+from lockstep.model.kernels.cpu.memory import address, alarm_addresses, delta_addresses
 from lockstep.model.kernels.kv_cache import FP8_CACHE
 from lockstep.model.kernels.mla_interface import MLAKernels
 from lockstep.model.kernels.mla_types import (
@@ -17,7 +17,7 @@ from lockstep.model.kernels.mla_types import (
     RoPE,
     Window,
 )
-from lockstep.model.kernels.types import Norm
+from lockstep.model.kernels.types import Alarm, Norm
 
 
 class CpuMLAKernels(MLAKernels):
@@ -49,18 +49,39 @@ class CpuMLAKernels(MLAKernels):
             *_rope_arguments(rope),
         )
 
-    def update_ring(self, rings: Tensor, x: Tensor, metadata: RecurrentMetadata) -> None:
+    def update_ring(
+        self,
+        rings: Tensor,
+        x: Tensor,
+        metadata: RecurrentMetadata,
+        sums: Tensor | None = None,
+        alarm: Alarm | None = None,
+    ) -> None:
         self._kernels["update_ring"](
             rings.data_ptr(),
+            address(sums),
             x.data_ptr(),
             rings.shape[1],
             rings.shape[2] * x.itemsize,
             x.stride(0) * x.itemsize,
+            False,
             metadata.sequences.data_ptr(),
             metadata.initial_states.data_ptr(),
             metadata.num_writes.data_ptr(),
             metadata.state_writes.data_ptr(),
             metadata.num_writes.shape[0],
+            metadata.alarm_rows.data_ptr(),
+            *alarm_addresses(alarm),
+        )
+
+    def store_entries(
+        self, pages: PagedEntries, entries: Tensor, metadata: AttentionMetadata
+    ) -> None:
+        self._kernels["store_entries"](
+            *_page_arguments(pages),
+            *map(address, (entries, metadata.positions, metadata.slot_mapping)),
+            *entries.shape,
+            entries.stride(0),
         )
 
     def compress(
@@ -73,8 +94,7 @@ class CpuMLAKernels(MLAKernels):
     ) -> None:
         assert metadata.recurrent
         self._kernels["compress"](
-            pages.entries.data_ptr(),
-            pages.entries.dtype is FP8_CACHE,
+            *_page_arguments(pages),
             *map(address, (x, rings, compressor.bias)),
             *_norm_arguments(compressor.norm),
             *map(address, (metadata.positions, metadata.slot_mapping, metadata.sequence_ids)),
@@ -96,12 +116,14 @@ class CpuMLAKernels(MLAKernels):
         weights: Tensor,
         pages: PagedEntries,
         metadata: AttentionMetadata,
+        alarm: Alarm | None = None,
     ) -> None:
         tensors = (
             out,
             q,
             weights,
             pages.entries,
+            pages.sums,
             metadata.positions,
             metadata.block_table_offsets,
             metadata.block_tables,
@@ -113,6 +135,7 @@ class CpuMLAKernels(MLAKernels):
             pages.ratio,
             pages.block_size,
             out.shape[1],
+            *alarm_addresses(alarm),
         )
 
     def attend(
@@ -126,11 +149,11 @@ class CpuMLAKernels(MLAKernels):
         selected: Tensor | None = None,
         window: Window | None = None,
         sinks: Tensor | None = None,
+        alarm: Alarm | None = None,
     ) -> None:
-        entry_arguments = (0, False, 1, 1)
+        entry_arguments = (0, 0, False, 1, 1)
         if pages:
-            is_fp8 = pages.entries.dtype is FP8_CACHE
-            entry_arguments = (pages.entries.data_ptr(), is_fp8, pages.ratio, pages.block_size)
+            entry_arguments = (*_page_arguments(pages), pages.ratio, pages.block_size)
         window_arguments = (0, 0, 0, 0, 0, 0)
         if window and metadata.recurrent:
             window_arguments = (
@@ -156,6 +179,7 @@ class CpuMLAKernels(MLAKernels):
             address(selected),
             max_recent_entries if selected is None else selected.shape[1],
             *window_arguments,
+            *alarm_addresses(alarm),
         )
 
     def hyper_connect(
@@ -182,6 +206,10 @@ class CpuMLAKernels(MLAKernels):
             connection.eps,
             norm.eps,
         )
+
+
+def _page_arguments(pages: PagedEntries) -> tuple[int, int, bool]:
+    return pages.entries.data_ptr(), address(pages.sums), pages.entries.dtype is FP8_CACHE
 
 
 def _norm_arguments(norm: Norm | None) -> tuple[int, int, float]:

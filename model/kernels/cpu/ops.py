@@ -16,13 +16,20 @@ from torch import Tensor
 from lockstep.collectives.dispatch import GRID
 from lockstep.model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
 from lockstep.model.kernels.cpu.evidence import CpuEvidenceKernels
-from lockstep.model.kernels.cpu.memory import HugePages, Scratch, address, delta_addresses
+from lockstep.model.kernels.cpu.memory import (
+    HugePages,
+    Scratch,
+    address,
+    alarm_addresses,
+    delta_addresses,
+)
 from lockstep.model.kernels.cpu.mla import CpuMLAKernels
 from lockstep.model.kernels.cpu.replay import MAX_ROWS, CallReplay
 from lockstep.model.kernels.cpu.sampling import CpuSamplingKernels
 from lockstep.model.kernels.interface import Forward, Kernels
 from lockstep.model.kernels.kv_cache import FP8_CACHE
 from lockstep.model.kernels.types import (
+    Alarm,
     AttentionConfig,
     Buffer,
     Experts,
@@ -69,11 +76,12 @@ def _weight_arguments(weight: PackedWeight) -> tuple[int, ...]:
     )
 
 
-def _answer_arguments(weight: PackedWeight) -> tuple[int, int, int]:
+def _answer_arguments(weight: PackedWeight) -> tuple[int, ...]:
     """Return the fields of the C++ `AnswerTensors`."""
-    if known := weight.known:
-        return known.answers.data_ptr(), known.probe.data_ptr(), known.wrong.data_ptr()
-    return 0, 0, 0
+    if not (known := weight.known):
+        return (0,) * 6
+    tensors = known.answers, known.probe, known.wrong, known.output_sums
+    return *map(address, tensors), *alarm_addresses(known.alarm)
 
 
 def _joined(parts: list[HostWeight]) -> Tensor:
@@ -210,6 +218,13 @@ class CpuKernels(Kernels):
             *_answer_arguments(weight),
         )
 
+    def sum_outputs(self, weight: PackedWeight) -> Tensor:
+        *matrices, rows, _ = weight.data.shape
+        out = self.empty(math.prod(matrices), weight.in_features, dtype=torch.float32)
+        arguments = out.data_ptr(), len(out), rows // PANEL, *_weight_arguments(weight)
+        self._kernels["sum_outputs"](*arguments)
+        return out
+
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         self._kernels["sigmoid_gate"](x.data_ptr(), gates.data_ptr(), *x.shape, gates.shape[1])
         return x
@@ -237,6 +252,7 @@ class CpuKernels(Kernels):
         metadata: RecurrentMetadata,
         layer: RecurrentWeights,
         states: RecurrentState,
+        alarm: Alarm | None = None,
     ) -> Tensor:
         num_rows, stride = x.shape
         conv_out = self._scratch["causal_conv", num_rows, layer.conv_out_size, torch.float32]
@@ -249,10 +265,13 @@ class CpuKernels(Kernels):
             metadata.state_writes.data_ptr(),
             metadata.num_writes.shape[0],
         )
+        conv_sums, h_sums, chunk_sums, buffer_sums = map(address, states.sums or (None,) * 4)
+        reports = metadata.alarm_rows.data_ptr(), *alarm_addresses(alarm)
         self._extension.causal_conv(
             conv_out.data_ptr(),
             x.data_ptr(),
             states.conv_state.data_ptr(),
+            conv_sums,
             layer.conv_weight.data_ptr(),
             address(layer.conv_bias),
             layer.log_decay.data_ptr(),
@@ -262,6 +281,7 @@ class CpuKernels(Kernels):
             layer.conv_weight.shape[0],
             *layer.sizes,
             layer.skip is None,
+            *reports,
         )
         if states.h.dtype is torch.float16:
             scan = self._extension.recurrent_scan_fp16_state
@@ -277,6 +297,10 @@ class CpuKernels(Kernels):
             address(layer.skip),
             *scan_metadata,
             *layer.sizes,
+            h_sums,
+            buffer_sums,
+            chunk_sums,
+            *reports,
         )
         return out
 
@@ -293,6 +317,7 @@ class CpuKernels(Kernels):
             qkv.data_ptr(),
             cache.keys.data_ptr(),
             cache.values.data_ptr(),
+            address(cache.sums),
             cache.keys.dtype is FP8_CACHE,
             cache.key_scale,
             cache.value_scale,
@@ -317,6 +342,7 @@ class CpuKernels(Kernels):
         heads: AttentionConfig,
         cache: KVCache,
         sinks: Tensor | None = None,
+        alarm: Alarm | None = None,
     ) -> Tensor:
         out = self._scratch["attention", q.shape[0], heads.num_heads * heads.head_dim, self.dtype]
         self._kernels["attend"](
@@ -324,6 +350,7 @@ class CpuKernels(Kernels):
             q.data_ptr(),
             cache.keys.data_ptr(),
             cache.values.data_ptr(),
+            address(cache.sums),
             cache.keys.dtype is FP8_CACHE,
             cache.value_scale,
             address(sinks),
@@ -338,6 +365,7 @@ class CpuKernels(Kernels):
             cache.block_size,
             heads.window,
             heads.scale * cache.key_scale,
+            *alarm_addresses(alarm),
         )
         return out
 

@@ -64,6 +64,12 @@ class TritonEvidenceKernels(EvidenceKernels):
         tensors = table.words, table.hashes, indexes, wrong, places
         self._launch(kernels.check_rows, (len(indexes),), *tensors, table.words.shape[1])
 
+    def compare(
+        self, table: Tensor, rows: Tensor, first: Tensor, second: Tensor, code: int
+    ) -> None:
+        arguments = table, rows, first, second, int(code), first[0].numel()
+        self._launch(kernels.compare, (len(rows),), *arguments, num_warps=1)
+
     def sum_by_sequence(self, rows: Tensor, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
         sums = rows.new_zeros(len(lengths), rows.shape[1])
         tensors = sums, rows, metadata.sequence_ids, metadata.positions, lengths

@@ -11,21 +11,24 @@ from torch import Tensor
 from lockstep.model.kernels.gpu import gemm_shapes
 from lockstep.model.kernels.gpu.gemm_shapes import LARGE, MEDIUM, SMALL, GemmShape, for_few_rows
 from lockstep.model.kernels.gpu.grids import ceil_div, next_power_of_2
-from lockstep.model.kernels.gpu.launcher import Launcher
+from lockstep.model.kernels.gpu.launcher import Launcher, alarm_tensors
 from lockstep.model.kernels.gpu.triton import experts as expert_kernels
 from lockstep.model.kernels.gpu.triton import gemm
 from lockstep.model.kernels.types import (
+    ROW_SUMS,
     SPLIT_GEMM_BYTES,
     Activation,
+    Alarm,
     Experts,
-    KnownAnswers,
     PackedWeight,
 )
+from lockstep.model.quantization.formats import HostWeight
 
 PLAIN_SHAPES = tuple(map(for_few_rows, (SMALL, MEDIUM, LARGE)))
 EXPERT_SHAPES = (for_few_rows(SMALL), SMALL, LARGE)
 UNSORTED_ROWS = int(expert_kernels.UNSORTED_ROWS)
 TRIAL_ROWS = 50
+SUMMED_VALUES = 1 << 23  # The most that `sum_outputs` dequantises at once.
 
 # Runs a GEMM in a shape, with these inputs and that weight, and returns its outputs.
 Trial = Callable[[GemmShape, Callable[[int], Tensor], PackedWeight], Tensor]
@@ -47,6 +50,20 @@ def _kind_of(weight: PackedWeight) -> Hashable:
     """Return all that the compiled kernel depends on."""
     sizes = weight.data.shape, weight.in_features, weight.is_shard
     return sizes, weight.format, weight.activation, weight.bias is None, weight.known is None
+
+
+def sum_outputs(weight: PackedWeight) -> Tensor:
+    """See `Kernels.sum_outputs`."""
+    size = weight.in_features
+    data = weight.data.view(-1, *weight.data.shape[-2:])
+    out = torch.zeros(len(data), size, device=data.device)
+    rows = max(SUMMED_VALUES // size // 2, 1) * 2  # Two rows may share their scales.
+    count = max(rows // data.shape[1], 1)
+    for sums, matrices in zip(out.split(count), data.split(count), strict=True):
+        for piece in matrices.split(rows, 1):
+            values = HostWeight(piece.flatten(0, 1), size, weight.format).dequantize()
+            sums += values.view(len(sums), -1, size).sum(1, dtype=torch.float32)
+    return out
 
 
 class TritonGemms:
@@ -104,6 +121,7 @@ class TritonGemms:
             ),
             weight,
             shape,
+            num_rows * num_matrices,
             programs,
         )
 
@@ -181,6 +199,7 @@ class TritonGemms:
                 weights.data,
                 ids,
                 *(sorted_choices or (None, None)),
+                self._launch.counters,
                 num_rows,
                 experts.shard.start,
                 num_local,
@@ -191,6 +210,7 @@ class TritonGemms:
             ),
             weights,
             shape,
+            len(out),
             column_tiles * min(top_k, num_local),
         )
 
@@ -201,16 +221,23 @@ class TritonGemms:
         own_arguments: tuple[object, ...],
         weight: PackedWeight,
         shape: GemmShape,
+        num_products: int,
         programs_for_one_row: int,
     ) -> None:
         """Launch either GEMM kernel, with the arguments that both take."""
         weight_format, known, card = weight.format, weight.known, self._launch.card
+        checks: tuple[Tensor | None, ...] = (None,) * 7
+        if known:
+            tiles = ceil_div(_num_columns(weight), shape.tile_columns)
+            row_sums = self._new(num_products, tiles, ROW_SUMS, dtype=torch.float32)
+            checks = known.answers, known.probe, known.wrong, known.output_sums, row_sums
+            checks += alarm_tensors(known.alarm)
         self._launch(
             kernel,
             grid,
             *own_arguments,
             weight.bias,
-            *((known.answers, known.probe, known.wrong) if known else (None, None, None)),
+            *checks,
             weight.out_features,
             weight.in_features,
             *_activation_arguments(weight.activation),
@@ -250,13 +277,12 @@ class TritonGemms:
 
         def results(shape: GemmShape) -> Tensor:
             """The probe's answers count too, since they hash sums before any rounding."""
-            known = weight.known and KnownAnswers(
-                torch.zeros_like(weight.known.answers),
-                weight.known.probe,
-                torch.zeros_like(weight.known.wrong),
-            )
+            if known := weight.known:
+                answers, wrong = torch.zeros_like(known.answers), torch.zeros_like(known.wrong)
+                alarm = Alarm.at(wrong[:1].expand(2, 1), 1)
+                known = replace(known, answers=answers, wrong=wrong, alarm=alarm)
             parts = [trial(shape, inputs, replace(weight, known=known))]
-            parts += [known.answers] if known else []
+            parts += [known.answers, known.wrong] if known else []
             return torch.cat([part.flatten().view(torch.uint8) for part in parts])
 
         return self.trials.allow(shape, (use, _kind_of(weight)), shapes, results)

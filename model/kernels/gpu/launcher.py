@@ -3,12 +3,19 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lockstep.model.kernels.gpu.card import Card
+from lockstep.model.kernels.types import Alarm
 
 # With multiply-add fusion off, an expression rounds in the same way in every kernel.
 OPTIONS = {"enable_fp_fusion": False}
 NUM_COUNTERS = 1 << 18
+
+
+def alarm_tensors(alarm: Alarm | None) -> tuple[Tensor | None, Tensor | None]:
+    """Return a kernel's arguments `alarms` and `words`."""
+    return (alarm.rows, alarm.words) if alarm else (None, None)
 
 
 class Launcher:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
 from lockstep.model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
-from lockstep.model.kernels.gpu.launcher import Launcher
+from lockstep.model.kernels.gpu.launcher import Launcher, alarm_tensors
 from lockstep.model.kernels.gpu.triton import (
     hyper_connections,
     mla_attention,
@@ -27,7 +27,7 @@ from lockstep.model.kernels.mla_types import (
     RoPE,
     Window,
 )
-from lockstep.model.kernels.types import Norm
+from lockstep.model.kernels.types import Alarm, Norm
 
 # A kernel that splits a row's keys between programs aims for this many programs in all.
 SPLIT_PROGRAMS = 512
@@ -80,6 +80,14 @@ class TritonMLAKernels(MLAKernels):
             *strides[1],
         )
 
+    def store_entries(
+        self, pages: PagedEntries, entries: Tensor, metadata: AttentionMetadata
+    ) -> None:
+        num_rows, dim = entries.shape
+        tensors = pages.entries, pages.sums, entries, metadata.positions, metadata.slot_mapping
+        sizes = dim, next_power_of_2(dim), entries.stride(0)
+        self._launch(mla_cache.store_entries, (num_rows,), *tensors, *sizes)
+
     def cache_latents(
         self,
         pages: PagedEntries,
@@ -95,6 +103,7 @@ class TritonMLAKernels(MLAKernels):
             mla_cache.cache_latents,
             (len(x), 2 if query else 1),
             pages.entries,
+            pages.sums,
             query[0] if query else None,
             x,
             metadata.positions,
@@ -130,7 +139,14 @@ class TritonMLAKernels(MLAKernels):
             rotated.stride(1),
         )
 
-    def update_ring(self, rings: Tensor, x: Tensor, metadata: RecurrentMetadata) -> None:
+    def update_ring(
+        self,
+        rings: Tensor,
+        x: Tensor,
+        metadata: RecurrentMetadata,
+        sums: Tensor | None = None,
+        alarm: Alarm | None = None,
+    ) -> None:
         _, ring_size, row_size = rings.shape
         tile_rows = min(
             max(RING_TILE_VALUES // next_power_of_2(row_size), 1), next_power_of_2(ring_size)
@@ -139,6 +155,9 @@ class TritonMLAKernels(MLAKernels):
             mla_cache.update_ring,
             (len(metadata.num_writes), ceil_div(ring_size, tile_rows)),
             rings,
+            sums,
+            metadata.alarm_rows,
+            *alarm_tensors(alarm),
             x,
             metadata.sequences,
             metadata.initial_states,
@@ -164,6 +183,7 @@ class TritonMLAKernels(MLAKernels):
             mla_cache.compress,
             (len(x),),
             pages.entries,
+            pages.sums,
             x,
             rings,
             compressor.bias,
@@ -186,6 +206,7 @@ class TritonMLAKernels(MLAKernels):
         weights: Tensor,
         pages: PagedEntries,
         metadata: AttentionMetadata,
+        alarm: Alarm | None = None,
     ) -> None:
         (num_rows, heads, dim), top_k = q.shape, out.shape[1]
         max_entries = max(pages.positions // pages.ratio, 1)
@@ -205,6 +226,8 @@ class TritonMLAKernels(MLAKernels):
                 q,
                 weights,
                 pages.entries,
+                pages.sums,
+                *alarm_tensors(alarm),
                 metadata.positions,
                 metadata.block_table_offsets,
                 metadata.block_tables,
@@ -245,6 +268,7 @@ class TritonMLAKernels(MLAKernels):
         selected: Tensor | None = None,
         window: Window | None = None,
         sinks: Tensor | None = None,
+        alarm: Alarm | None = None,
     ) -> None:
         (num_rows, heads, query_dim), value_dim = q.shape, out.shape[2]
         kv_heads, dim = (window.kv_heads, window.dim) if window else (1, query_dim)
@@ -280,6 +304,8 @@ class TritonMLAKernels(MLAKernels):
             metadata.block_table_offsets,
             metadata.block_tables,
             pages and pages.entries,
+            pages and pages.sums,
+            *alarm_tensors(alarm),
             selected,
             *window_arguments,
             float(scale),

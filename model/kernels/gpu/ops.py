@@ -16,9 +16,9 @@ from lockstep.model.batch import (
 )
 from lockstep.model.kernels.gpu.dispatch import TritonRowCopier
 from lockstep.model.kernels.gpu.evidence import TritonEvidenceKernels
-from lockstep.model.kernels.gpu.gemms import TritonGemms
+from lockstep.model.kernels.gpu.gemms import TritonGemms, sum_outputs
 from lockstep.model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2, row_warps
-from lockstep.model.kernels.gpu.launcher import Launcher
+from lockstep.model.kernels.gpu.launcher import Launcher, alarm_tensors
 from lockstep.model.kernels.gpu.mla import TritonMLAKernels
 from lockstep.model.kernels.gpu.sampling import TritonSamplingKernels
 from lockstep.model.kernels.gpu.triton import attention, causal_conv, recurrent, rowwise, verify
@@ -27,6 +27,7 @@ from lockstep.model.kernels.gpu.triton import routing as routing_kernels
 from lockstep.model.kernels.gpu.work_lists import LISTED_UNITS, plan_splits
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.types import (
+    Alarm,
     AttentionConfig,
     ExpertChecks,
     Experts,
@@ -80,17 +81,14 @@ class TritonKernels(Kernels):
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
-        return self._add_norm(residual, delta, scale, norm, (None, None, None, None, 0))
+        return self._add_norm(residual, delta, scale, norm, (None,) * 4)
 
     def settle_and_norm(
         self, residual: Tensor, output: ExpertSum, scale: float, norm: Norm
     ) -> Tensor:
-        due: tuple[object, ...] = None, None, None, 0
+        due: tuple[object, ...] = None, None, None
         if evidence := output.received:
-            due = evidence.rows, evidence.layer, output.positions, 1
-        elif output.total.dtype is torch.float64:
-            unused = output.total.view(torch.int64)
-            due = unused, unused, output.positions, 0
+            due = evidence.rows, evidence.layer, output.positions
         return self._add_norm(residual, output.total, scale, norm, (output.shared, *due))
 
     def _add_norm(
@@ -137,6 +135,9 @@ class TritonKernels(Kernels):
 
     def batched_gemm(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
         self.gemms.multiply(out, x, weight)
+
+    def sum_outputs(self, weight: PackedWeight) -> Tensor:
+        return sum_outputs(weight)
 
     def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
         return self._experts(x, ids, routing_weights, experts, None)
@@ -215,6 +216,7 @@ class TritonKernels(Kernels):
         metadata: RecurrentMetadata,
         layer: RecurrentWeights,
         states: RecurrentState,
+        alarm: Alarm | None = None,
     ) -> Tensor:
         (num_rows, stride), (kernel_size, channels) = x.shape, layer.conv_weight.shape
         conv_out = self._new(num_rows, layer.conv_out_size, dtype=torch.float32)
@@ -228,12 +230,16 @@ class TritonKernels(Kernels):
             metadata.state_writes,
         )
         num_sequences = len(metadata.num_writes)
+        conv_sums, h_sums, chunk_sums, buffer_sums = states.sums or (None,) * 4
+        reports = metadata.alarm_rows, *alarm_tensors(alarm)
         self.launch(
             causal_conv.causal_conv,
             (num_sequences, ceil_div(channels, layer.key_dim) + 1),
             conv_out,
             x,
             states.conv_state,
+            conv_sums,
+            *reports,
             layer.conv_weight,
             layer.conv_bias,
             layer.log_decay,
@@ -255,6 +261,9 @@ class TritonKernels(Kernels):
             states.h,
             states.fp32_buffers,
             states.open_chunk,
+            h_sums,
+            buffer_sums,
+            *reports,
             layer.skip,
             *scan_metadata,
             *layer.sizes,
@@ -262,7 +271,8 @@ class TritonKernels(Kernels):
             slice_size,
             num_warps=recurrent.WARPS,
         )
-        self.mla.update_ring(states.open_chunk, conv_out[:, layer.keys_size :], metadata)
+        chunk_rows = conv_out[:, layer.keys_size :]
+        self.mla.update_ring(states.open_chunk, chunk_rows, metadata, chunk_sums, alarm)
         return out
 
     def store_kv(
@@ -278,10 +288,11 @@ class TritonKernels(Kernels):
         q = self._new(num_rows, max(heads.num_heads, 1) * heads.head_dim)
         self.launch(
             attention.store_kv,
-            (num_rows, ceil_div(heads.num_heads + 2 * heads.num_kv_heads, attention.TILE_HEADS)),
+            (num_rows, ceil_div(heads.num_heads + heads.num_kv_heads, attention.TILE_HEADS)),
             q,
             cache.keys,
             cache.values,
+            cache.sums,
             qkv,
             cache.rotary,
             *([norm.weight for norm in norms] if norms else (None, None)),
@@ -302,6 +313,7 @@ class TritonKernels(Kernels):
         heads: AttentionConfig,
         cache: KVCache,
         sinks: Tensor | None = None,
+        alarm: Alarm | None = None,
     ) -> Tensor:
         num_rows, sizes, out = q.shape[0], _attention_sizes(heads, cache), torch.empty_like(q)
         dim_padded, num_tiles = dot_size(heads.head_dim), len(metadata.query_tiles)
@@ -328,6 +340,8 @@ class TritonKernels(Kernels):
             q,
             cache.keys,
             cache.values,
+            cache.sums,
+            *alarm_tensors(alarm),
             sinks,
             metadata.last_visible,
             metadata.block_table_offsets,

@@ -65,11 +65,20 @@ class TorchEvidenceKernels(EvidenceKernels):
             0, places[: len(at)].long(), ((known != found) & is_real).long(), "amax"
         )
 
+    def compare(
+        self, table: Tensor, rows: Tensor, first: Tensor, second: Tensor, code: int
+    ) -> None:
+        differs = (first != second).view(len(rows), -1).any(1)
+        table[:, RowField.ALARM].scatter_reduce_(0, rows.long(), differs * code, "amax")
+
     def sum_by_sequence(self, rows: Tensor, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
         sequence_ids = metadata.sequence_ids
         kept = metadata.positions < lengths.index_select(0, sequence_ids)
         sums = rows.new_zeros(len(lengths), len(RowField))
-        return sums.index_add_(0, sequence_ids, rows[: len(kept)] * kept[:, None])
+        own, alarms = rows[: len(kept)] * kept[:, None], sums[:, RowField.ALARM]
+        sums.index_add_(0, sequence_ids, own)
+        alarms.zero_().scatter_reduce_(0, sequence_ids.long(), own[:, RowField.ALARM], "amax")
+        return sums
 
 
 def check_known_answer(known: KnownAnswers, matrix: int, data: Tensor, bias: Tensor | None) -> None:

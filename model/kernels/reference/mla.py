@@ -14,7 +14,7 @@ from lockstep.model.kernels.mla_types import (
     RoPE,
     Window,
 )
-from lockstep.model.kernels.types import Norm
+from lockstep.model.kernels.types import Alarm, Norm
 
 
 class TorchMLAKernels(MLAKernels):
@@ -31,7 +31,20 @@ class TorchMLAKernels(MLAKernels):
     ) -> None:
         out.copy_(_norm_and_rotate(x.float(), norm, rope, sign * metadata.positions[:, None]))
 
-    def update_ring(self, rings: Tensor, x: Tensor, metadata: RecurrentMetadata) -> None:
+    def store_entries(
+        self, pages: PagedEntries, entries: Tensor, metadata: AttentionMetadata
+    ) -> None:
+        slots = metadata.slot_mapping.where(metadata.positions >= 0, len(pages.entries) - 1)
+        pages.entries.index_copy_(0, slots.long(), to_cache(entries, pages.entries.dtype))
+
+    def update_ring(
+        self,
+        rings: Tensor,
+        x: Tensor,
+        metadata: RecurrentMetadata,
+        sums: Tensor | None = None,
+        alarm: Alarm | None = None,
+    ) -> None:
         writes = metadata.state_writes.tolist()
         by_sequence = (
             metadata.sequences.tolist(),
@@ -80,6 +93,7 @@ class TorchMLAKernels(MLAKernels):
         weights: Tensor,
         pages: PagedEntries,
         metadata: AttentionMetadata,
+        alarm: Alarm | None = None,
     ) -> None:
         for row in range(len(q)):
             entries = pages.entries[_entry_indices(pages, metadata, row)].float()
@@ -98,6 +112,7 @@ class TorchMLAKernels(MLAKernels):
         selected: Tensor | None = None,
         window: Window | None = None,
         sinks: Tensor | None = None,
+        alarm: Alarm | None = None,
     ) -> None:
         out.zero_()
         for row, position in enumerate(metadata.positions.tolist()):

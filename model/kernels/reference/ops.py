@@ -17,6 +17,7 @@ from lockstep.model.kernels.reference.mla import TorchMLAKernels
 from lockstep.model.kernels.reference.recurrent import recurrent_scan
 from lockstep.model.kernels.reference.sampling import TorchSamplingKernels
 from lockstep.model.kernels.types import (
+    Alarm,
     AttentionConfig,
     Experts,
     KVCache,
@@ -36,6 +37,7 @@ class TorchKernels(Kernels):
     """The reference back end. It is slow, and its bits can depend on the batch."""
 
     variant = "torch"
+    checks_rows = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(
@@ -58,6 +60,9 @@ class TorchKernels(Kernels):
         for matrix in range(x.shape[1]):
             out[:, matrix] = _gemm(x[:, matrix], weight, matrix)
 
+    def sum_outputs(self, weight: PackedWeight) -> Tensor:
+        return torch.empty(0, device=self.device)
+
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         return x.copy_(x.float() * gates.sigmoid())
 
@@ -73,6 +78,7 @@ class TorchKernels(Kernels):
         metadata: RecurrentMetadata,
         layer: RecurrentWeights,
         states: RecurrentState,
+        alarm: Alarm | None = None,
     ) -> Tensor:
         return recurrent_scan(x, metadata, layer, states)
 
@@ -107,6 +113,7 @@ class TorchKernels(Kernels):
         heads: AttentionConfig,
         cache: KVCache,
         sinks: Tensor | None = None,
+        alarm: Alarm | None = None,
     ) -> Tensor:
         out = torch.zeros_like(q)
         for first, count, table, num_blocks in metadata.sequences.tolist():

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import torch
 
-from lockstep.model.evidence.tables import with_known_answers
 from lockstep.model.kernels.gpu.card import Card
 from lockstep.model.kernels.gpu.gemm_shapes import REFERENCE
 from lockstep.model.kernels.gpu.gemms import EXPERT_SHAPES, PLAIN_SHAPES
@@ -19,6 +18,7 @@ from lockstep.model.quantization.formats import FP4, FP8, PLAIN, HostWeight
 from tests.stand_in import cards
 from tests.support.compiled import compile_for, main_loop, source_of
 from tests.support.meta import META, LaunchRecorder, run_step, with_dflash
+from tests.support.operands import with_checks
 from tests.support.processes import report
 from tests.support.weight_formats import FORMATS
 
@@ -51,7 +51,7 @@ def empty(*shape, dtype=torch.float32):
 def run_linear(ops, weight_format):
     """It has several segments, and a probe."""
     weight = ops.pack(HostWeight.placeholder(7168, 4096, weight_format), bias=torch.zeros(7168))
-    checked = with_known_answers(weight, ops.dtype, empty(2, dtype=torch.int64))
+    checked = with_checks(ops, weight, empty(2, dtype=torch.int64))
     ops.linear(empty(1, 4096, dtype=ops.dtype), checked)
 
 
@@ -71,7 +71,7 @@ def run_experts(ops, weight_format, activation):
     sizes = [(2880, 2880)] * (2 + activation.gated)
     weights = [HostWeight.placeholder(*size, weight_format) for size in sizes]
     plain = ops.pack_experts(range(16), lambda _: weights, activation)
-    gate_up = with_known_answers(plain.gate_up, ops.dtype, empty(16, dtype=torch.int64))
+    gate_up = with_checks(ops, plain.gate_up, empty(16, dtype=torch.int64))
     x, ids = empty(1, 2880, dtype=ops.dtype), empty(1, 4, dtype=torch.int32)
     ops.gemms.experts(x, ids, replace(plain, gate_up=gate_up))
 
@@ -155,6 +155,7 @@ def main(dtype, capability, only=""):
                 continue
             source, constants = source_of(kernel, arguments)
             compiled = compile_for(card.capability, source, options)
+            loop, check = main_loop(compiled) if "mma" in compiled.asm["ptx"] else ({}, {})
             report(
                 kernel=source.name,
                 name=name,
@@ -163,7 +164,8 @@ def main(dtype, capability, only=""):
                 spare_shared_bytes=card.shared_bytes - compiled.metadata.shared,
                 tensor_memory=compiled.metadata.tmem_size or 0,
                 order=order_of_sums(compiled),
-                loop=main_loop(compiled) if "mma" in compiled.asm["ptx"] else {},
+                loop=loop,
+                check=check,
             )
 
 

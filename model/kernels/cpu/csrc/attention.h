@@ -1,114 +1,96 @@
 // Grouped-query attention over the paged KV cache.
 //
-// Layout. A page is one KV head's part of one block. Keys are stored [head_dim, block_size] and
-// values [block_size, head_dim], so neither QK^T nor PV needs a sum across vector lanes. Loads may
-// run past the end of a short block or head, into lanes that are discarded. The cache ends with
-// slack for that.
-//
 // Batch invariance. Each score is one chain of multiply-adds in dimension order, and each output is
 // one chain in position order, whichever other queries share the tile.
+//
+// Checks. Both products get one more row, which is the sum of the tile's others, and multiply it by
+// the sum of their vectors of keys or of values. So a tile's results must add up to one vector.
 #pragma once
 
-#include "e4m3.h"
-#include "rowwise.h"
+#include <utility>
+
+#include "paged_cache.h"
 
 constexpr int TILE_KEYS = 16;
 constexpr int TILE_QUERIES = LANES / 2;
-constexpr float MAX_CACHED_VALUE = 3.3e38f;  // As in reference/ops.py.
 
-struct AttentionShape {
-    i64 num_heads, num_kv_heads, head_dim, block_size;
+struct Scores;  // A workspace tag, which all instances of a template share.
 
-    i64 qkv_size() const { return (num_heads + 2 * num_kv_heads) * head_dim; }
-    i64 page(i64 block, i64 head) const {
-        return (block * num_kv_heads + head) * head_dim * block_size;
-    }
+// Up to TILE_QUERIES queries of one sequence and KV head.
+template <class T>
+struct QueryTile {
+    int count = 0;
+    const float *queries[TILE_QUERIES], *sinks[TILE_QUERIES];
+    T* outs[TILE_QUERIES];
+    i64 rows[TILE_QUERIES], heads[TILE_QUERIES];
+    i64 first_visible[TILE_QUERIES], num_visible[TILE_QUERIES];
 };
 
-// Applies the optional RMS norm to one head, and then RoPE to its first 2 * `half` values.
-inline void norm_and_rope(float* __restrict x, const float* __restrict norm,
-                          const float* __restrict cos_sin, i64 head_dim, i64 half, float eps) {
-    if (norm) {
-        const float factor = inverse_rms(x, head_dim, eps);
-        for (i64 i = 0; i < head_dim; ++i) x[i] = x[i] * factor * norm[i];
-    }
-    for (i64 i = 0; i < half; ++i) {
-        const float a = x[i], b = x[half + i], cos = cos_sin[i], sin = cos_sin[half + i];
-        x[i] = a * cos - b * sin;
-        x[half + i] = b * cos + a * sin;
-    }
-}
-
-// Normalises and rotates queries and keys in place, and writes keys and values to their cache
-// slots. See `Kernels.store_kv`.
-template <class T>
-void store_kv(float* qkv, void* keys, void* values, bool is_fp8, float key_scale, float value_scale,
-              const float* rotary, const float* q_norm, const float* k_norm,
-              const int32_t* positions, const int32_t* slot_mapping, i64 rows, i64 num_heads,
-              i64 num_kv_heads, i64 head_dim, i64 block_size, i64 rotary_dim, float eps) {
-    const AttentionShape shape{num_heads, num_kv_heads, head_dim, block_size};
-    for_rows(rows, [=](i64 row) {
-        if (positions[row] < 0) return;
-        float* x = qkv + row * shape.qkv_size();
-        const float* cos_sin = rotary + positions[row] * rotary_dim;
-        for (i64 head = 0; head < num_heads + num_kv_heads; ++head)
-            norm_and_rope(x + head * head_dim, head < num_heads ? q_norm : k_norm, cos_sin,
-                          head_dim, rotary_dim / 2, eps);
-        const i64 block = slot_mapping[row] / block_size, offset = slot_mapping[row] % block_size;
-        for (i64 head = 0; head < num_kv_heads; ++head) {
-            const float* key = x + (num_heads + head) * head_dim;
-            const float* value = key + num_kv_heads * head_dim;
-            const i64 page = shape.page(block, head);
-            auto is_finite = [=](i64 d) { return std::fabs(value[d]) < MAX_CACHED_VALUE; };
-            with_cache_type<T>(is_fp8, [&](auto type) {
-                using C = decltype(type);
-                for (i64 d = 0; d < head_dim; ++d)
-                    static_cast<C*>(keys)[page + d * block_size + offset] =
-                        narrow<C>(is_finite(d) ? key[d] / key_scale : NAN);
-                for (i64 d = 0; d < head_dim; ++d)
-                    static_cast<C*>(values)[page + offset * head_dim + d] =
-                        narrow<C>(is_finite(d) ? value[d] / value_scale : 0);
-            });
-        }
-    });
-}
-
-// One sequence's pages of keys or of values, for one KV head.
-template <class T>
-struct Pages {
-    const T* cache;
-    const int32_t* block_table;
-    AttentionShape shape;
-    i64 head, length;
-
-    const T* at(i64 index) const { return cache + shape.page(block_table[index], head); }
-    const T* prefetch_target(i64 index) const {
-        return at(std::min(index + 2, (length - 1) / shape.block_size));
-    }
+// What the checks of one tile have found.
+struct TileEvidence {
+    uint32_t cache_sum = 0;
+    bool is_doubtful = false;
 };
+
+// Adds to `sums` the products of R factors with V vectors. If it CHECKS, it adds the product of one
+// more factor with their sum to `expected`. If MASKED, only the first `width` values count.
+template <bool CHECKS, bool MASKED, int R, int V, class C, class Factor>
+INLINE void add_outer_product(Floats (&sums)[R][V], Floats& expected, const C* from, i64 width,
+                              const Factor& factor) {
+    Floats values[V];
+    UNROLL for (int v = 0; v < V; ++v) {
+        values[v] = widen(from + v * LANES);
+        if constexpr (MASKED) values[v] = first_lanes(values[v], width - v * LANES);
+    }
+    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
+        sums[r][v] = madd(values[v], splat(factor(r)), sums[r][v]);
+    if constexpr (CHECKS) {
+        UNROLL for (int v = 1; v < V; ++v) values[0] += values[v];
+        expected = madd(values[0], splat(factor(R)), expected);
+    }
+}
 
 // Computes the dot products of R queries with all keys. Rows of `scores` are `stride` apart.
-template <class T, int R>
-void query_key_scores(float* scores, i64 stride, const float* const* queries,
-                      const Pages<T>& keys) {
+template <bool CHECKS, int R, class C, class T>
+void query_key_scores(float* scores, i64 stride, const QueryTile<T>& tile, const Pages<C>& keys,
+                      const Alarm alarm, TileEvidence& evidence) {
     constexpr int V = TILE_KEYS / LANES;
     const i64 size = keys.shape.block_size, head_dim = keys.shape.head_dim;
-    for (i64 index = 0, first = 0; first < keys.length; ++index, first += size) {
-        const T *page = keys.at(index), *ahead = keys.prefetch_target(index);
-        for (i64 offset = 0; offset < size && first + offset < keys.length; offset += TILE_KEYS) {
-            Floats sums[R][V] = {};
-            for (i64 d = 0; d < head_dim; ++d) {
-                __builtin_prefetch(ahead + d * size + offset);
-                Floats key[V];
-                UNROLL for (int v = 0; v < V; ++v)
-                    key[v] = widen(page + d * size + offset + v * LANES);
-                UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
-                    sums[r][v] = madd(key[v], splat(queries[r][d]), sums[r][v]);
-            }
-            UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
-                store(scores + r * stride + first + offset + v * LANES, sums[r][v]);
-        }
+    // Side by side, one address reaches them all.
+    auto* queries = workspace<float[R + 1], struct Queries>(head_dim);
+    for (i64 d = 0; d < head_dim; ++d) {
+        float sum = 0;
+        UNROLL for (int r = 0; r < R; ++r) sum += queries[d][r] = tile.queries[r][d];
+        queries[d][R] = sum;
     }
+    Residue residue;
+    for (i64 index = 0, first = 0; first < keys.length; ++index, first += size) {
+        const C *page = keys.at(index), *ahead = keys.prefetch_target(index);
+        const i64 count = std::min(size, keys.length - first);
+        for (i64 offset = 0; offset < count; offset += TILE_KEYS) {
+            Floats sums[R][V] = {}, expected = {};
+            auto multiply = [&](auto masked) ALWAYS_INLINE {
+                for (i64 d = 0; d < head_dim; ++d) {
+                    __builtin_prefetch(ahead + d * size + offset);
+                    add_outer_product<CHECKS, decltype(masked)::value>(
+                        sums, expected, page + d * size + offset, count - offset,
+                        [&](int r) ALWAYS_INLINE { return queries[d][r]; });
+                }
+            };
+            if (CHECKS && count - offset < TILE_KEYS) multiply(std::bool_constant<CHECKS>{});
+            else multiply(std::false_type{});
+            UNROLL for (int r = 0; r < R; ++r) {
+                float* to = scores + r * stride + first + offset;
+                UNROLL for (int v = 0; v < V; ++v) store(to + v * LANES, sums[r][v]);
+                if constexpr (!CHECKS) continue;
+                alarm.strike(to, 2 * tile.heads[r], tile.rows[r], first + offset, TILE_KEYS);
+                UNROLL for (int v = 0; v < V; ++v) residue.add(widen(to + v * LANES));
+            }
+            residue.expect(expected);
+        }
+        if constexpr (CHECKS) evidence.cache_sum += keys.add_up(index, true);
+    }
+    evidence.is_doubtful |= CHECKS && residue.is_doubtful(head_dim);
 }
 
 // Turns the scores from `first_visible` up to `num_visible` into unnormalised softmax weights, and
@@ -135,94 +117,147 @@ inline float softmax(float* scores, i64 first_visible, i64 num_visible, i64 leng
 }
 
 // Computes the outputs of R queries: the values summed with `weights`, times `factors`.
-template <class C, int R, class T>
-void weighted_sum(T* const* outs, const float* weights, i64 stride, const float* factors,
-                  const Pages<C>& values) {
+template <bool CHECKS, int R, class C, class T>
+void weighted_sum(const QueryTile<T>& tile, float* weights, i64 stride, const float* factors,
+                  const Pages<C>& values, const Alarm alarm, TileEvidence& evidence) {
     constexpr int V = 2 * R <= TILE_QUERIES ? 4 : 2;
     const i64 size = values.shape.block_size, head_dim = values.shape.head_dim;
+    for (i64 t = 0; CHECKS && t < values.length; t += LANES) {
+        Floats sum = {};
+        UNROLL for (int r = 0; r < R; ++r) sum += widen(weights + r * stride + t);
+        store(weights + R * stride + t, sum);
+    }
+    Residue residue;
     for (i64 d = 0; d < head_dim; d += V * LANES) {
-        Floats sums[R][V] = {};
-        for (i64 index = 0, first = 0; first < values.length; ++index, first += size) {
-            const C *page = values.at(index) + d, *ahead = values.prefetch_target(index) + d;
-            for (i64 t = 0; t < std::min(size, values.length - first); ++t) {
-                Floats value[V];
-                UNROLL for (int v = 0; v < V; ++v) {
-                    if (v * LANES * sizeof(C) % 64 == 0)
-                        __builtin_prefetch(ahead + t * head_dim + v * LANES);
-                    value[v] = widen(page + t * head_dim + v * LANES);
+        Floats sums[R][V] = {}, expected = {};
+        auto multiply = [&](auto masked) ALWAYS_INLINE {
+            for (i64 index = 0, first = 0; first < values.length; ++index, first += size) {
+                const C *page = values.at(index) + d, *ahead = values.prefetch_target(index) + d;
+                for (i64 t = 0; t < std::min(size, values.length - first); ++t) {
+                    UNROLL for (int v = 0; v < V; ++v)
+                        if (v * LANES * sizeof(C) % 64 == 0)
+                            __builtin_prefetch(ahead + t * head_dim + v * LANES);
+                    add_outer_product<CHECKS, decltype(masked)::value>(
+                        sums, expected, page + t * head_dim, head_dim - d,
+                        [&](int r) ALWAYS_INLINE { return weights[r * stride + first + t]; });
                 }
-                UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
-                    sums[r][v] = madd(value[v], splat(weights[r * stride + first + t]), sums[r][v]);
+                if (CHECKS && d + V * LANES >= head_dim)
+                    evidence.cache_sum += values.add_up(index, false);
             }
-        }
+        };
+        if (CHECKS && head_dim - d < V * LANES) multiply(std::bool_constant<CHECKS>{});
+        else multiply(std::false_type{});
         float results[R][V * LANES];
         UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
-            store(results[r] + v * LANES, sums[r][v] * factors[r]);
-        for (int r = 0; r < R; ++r)
+            store(results[r] + v * LANES, sums[r][v]);
+        for (int r = 0; r < R; ++r) {
+            if constexpr (CHECKS) {
+                alarm.strike(results[r], 2 * tile.heads[r] + 1, tile.rows[r], d, V * LANES);
+                UNROLL for (int v = 0; v < V; ++v) residue.add(widen(results[r] + v * LANES));
+            }
             for (i64 i = 0; i < std::min<i64>(V * LANES, head_dim - d); ++i)
-                outs[r][d + i] = narrow<T>(results[r][i]);
+                tile.outs[r][d + i] = narrow<T>(results[r][i] * factors[r]);
+        }
+        residue.expect(expected);
     }
+    evidence.is_doubtful |= CHECKS && residue.is_doubtful(values.length);
+}
+
+template <bool CHECKS, class C, class T>
+NO_INLINE TileEvidence attend_tile(const QueryTile<T>& tile, Pages<C> pages, const C* values,
+                                   float scale, float value_scale, const Alarm alarm) {
+    // Rows of scores are an odd number of cache lines apart, so they fall in different cache sets.
+    const i64 stride = ((ceil_div(pages.length, TILE_KEYS) + 1) | 1) * TILE_KEYS;
+    float* scores = workspace<float, Scores>((TILE_QUERIES + 1) * stride);
+    TileEvidence evidence;
+    with_constant<TILE_QUERIES>(tile.count, [&](auto constant) {
+        constexpr int R = decltype(constant)::value;
+        query_key_scores<CHECKS, R>(scores, stride, tile, pages, alarm, evidence);
+        float factors[R];
+        for (int r = 0; r < R; ++r)
+            factors[r] = value_scale * softmax(scores + r * stride, tile.first_visible[r],
+                                               tile.num_visible[r], pages.length, scale,
+                                               tile.sinks[r]);
+        pages.cache = values;
+        weighted_sum<CHECKS, R>(tile, scores, stride, factors, pages, alarm, evidence);
+    });
+    return evidence;
+}
+
+// Has attend(tile) compute a doubtful tile again, and raises the alarm for outputs that differ.
+template <class T, class Attend>
+void recompute_tile(const QueryTile<T>& tile, i64 head_dim, const Alarm alarm,
+                    const Attend& attend) {
+    QueryTile<T> again = tile;
+    T* outs = workspace<T, struct Recomputed>(TILE_QUERIES * head_dim);
+    for (int r = 0; r < tile.count; ++r) again.outs[r] = outs + r * head_dim;
+    attend(again);
+    alarm.count_recomputed(tile.count);
+    for (int r = 0; r < tile.count; ++r)
+        if (!are_same(tile.outs[r], again.outs[r], head_dim)) alarm.raise(tile.rows[r]);
 }
 
 // Runs attention with one task for each KV head and query tile. A query tile is (first row, number
 // of rows), all of one sequence. Its queries are gathered and computed TILE_QUERIES at a time.
 template <class T>
-void attend(T* out, const float* qkv, const void* keys, const void* values, bool is_fp8,
-            float value_scale, const float* sinks, const int32_t* last_visible,
+void attend(T* out, const float* qkv, const void* keys, const void* values, const uint32_t* sums,
+            bool is_fp8, float value_scale, const float* sinks, const int32_t* last_visible,
             const int32_t* block_table_offsets, const int32_t* block_tables,
             const int32_t* query_tiles, i64 num_tiles, i64 num_heads, i64 num_kv_heads,
-            i64 head_dim, i64 block_size, i64 window, float scale) {
+            i64 head_dim, i64 block_size, i64 window, float scale, i64* alarms, AlarmWords* words) {
     const AttentionShape shape{num_heads, num_kv_heads, head_dim, block_size};
     const i64 queries_per_kv = num_heads / num_kv_heads;
+    const Alarm alarm{alarms, words};
     pool().run(num_kv_heads * num_tiles, [&](i64 task) {
-        const i64 head = task / num_tiles;
-        const int32_t* tile = query_tiles + 2 * (task % num_tiles);
-        const float *queries[TILE_QUERIES], *query_sinks[TILE_QUERIES];
-        T* outs[TILE_QUERIES];
-        i64 num_visible[TILE_QUERIES];
-        int count = 0;
-        auto flush = [&] {
-            auto first_visible = [=](i64 end) { return window && end > window ? end - window : 0; };
+        const i64 head = task / num_tiles, first_row = query_tiles[2 * (task % num_tiles)];
+        const i64 end_row = first_row + query_tiles[2 * (task % num_tiles) + 1];
+        i64 checked = last_checked(first_row, last_visible, block_table_offsets) + 1;
+        QueryTile<T> tile;
+        auto flush = [&](auto type) {
+            using C = decltype(type);
             // Keys that no query sees are skipped, in steps that leave every score in its lane.
-            const auto [least, most] = std::minmax_element(num_visible, num_visible + count);
-            const i64 skipped_blocks = first_visible(*least) / (block_size * LANES) * LANES;
-            const i64 skipped = skipped_blocks * block_size, length = *most - skipped;
-            // Rows of scores are an odd number of cache lines apart, so they fall in different
-            // cache sets.
-            const i64 stride = ((ceil_div(length, TILE_KEYS) + 1) | 1) * TILE_KEYS;
-            float* scores = workspace<float, struct Scores>(TILE_QUERIES * stride);
-            const int32_t* table = block_tables + block_table_offsets[tile[0]] + skipped_blocks;
-            with_cache_type<T>(is_fp8, [&](auto type) {
-                using C = decltype(type);
-                Pages<C> pages{static_cast<const C*>(keys), table, shape, head, length};
-                with_constant<TILE_QUERIES>(count, [&](auto constant) {
-                    constexpr int R = decltype(constant)::value;
-                    query_key_scores<C, R>(scores, stride, queries, pages);
-                    float factors[R];
-                    for (int r = 0; r < R; ++r)
-                        factors[r] =
-                            value_scale *
-                            softmax(scores + r * stride, first_visible(num_visible[r]) - skipped,
-                                    num_visible[r] - skipped, length, scale, query_sinks[r]);
-                    pages.cache = static_cast<const C*>(values);
-                    weighted_sum<C, R>(outs, scores, stride, factors, pages);
-                });
-            });
-            count = 0;
+            const i64 *firsts = tile.first_visible, *ends = tile.num_visible;
+            const i64 least = *std::min_element(firsts, firsts + tile.count);
+            const i64 most = *std::max_element(ends, ends + tile.count);
+            const i64 skipped_blocks = least / (block_size * LANES) * LANES;
+            const i64 skipped = skipped_blocks * block_size;
+            for (int r = 0; r < tile.count; ++r) {
+                tile.first_visible[r] -= skipped;
+                tile.num_visible[r] -= skipped;
+            }
+            const int32_t* table = block_tables + block_table_offsets[first_row] + skipped_blocks;
+            const Pages<C> pages{static_cast<const C*>(keys), table, shape, head, most - skipped,
+                                 std::max(std::exchange(checked, most), least) - skipped};
+            auto run = [&](const QueryTile<T>& own, auto checks) {
+                return attend_tile<decltype(checks)::value>(
+                    own, pages, static_cast<const C*>(values), scale, value_scale, alarm);
+            };
+            auto run_unchecked = [&](const QueryTile<T>& own) { run(own, std::false_type{}); };
+            if (!alarm) return run_unchecked(tile);
+            const TileEvidence evidence = run(tile, std::true_type{});
+            if (evidence.cache_sum != pages.expected_sum(sums, skipped)) alarm.raise(tile.rows[0]);
+            if (evidence.is_doubtful) recompute_tile(tile, head_dim, alarm, run_unchecked);
         };
-        for (i64 row = tile[0]; row < tile[0] + tile[1]; ++row)
+        for (i64 row = first_row; row < end_row; ++row)
             for (i64 query = head * queries_per_kv; query < (head + 1) * queries_per_kv; ++query) {
                 T* to = out + (row * num_heads + query) * head_dim;
-                if (last_visible[row] < 0) {
+                const i64 end = last_visible[row] + 1;
+                if (!end) {
                     std::fill_n(to, head_dim, T{});
                     continue;
                 }
-                queries[count] = qkv + row * shape.qkv_size() + query * head_dim;
-                query_sinks[count] = sinks ? sinks + query : nullptr;
-                outs[count] = to;
-                num_visible[count] = last_visible[row] + 1;
-                if (++count == TILE_QUERIES) flush();
+                const int r = tile.count++;
+                tile.queries[r] = qkv + row * shape.qkv_size() + query * head_dim;
+                tile.sinks[r] = sinks ? sinks + query : nullptr;
+                tile.outs[r] = to;
+                tile.rows[r] = row;
+                tile.heads[r] = query;
+                tile.first_visible[r] = window && end > window ? end - window : 0;
+                tile.num_visible[r] = end;
+                if (tile.count < TILE_QUERIES) continue;
+                with_cache_type<T>(is_fp8, flush);
+                tile.count = 0;
             }
-        if (count) flush();
+        if (tile.count) with_cache_type<T>(is_fp8, flush);
     });
 }

@@ -1,6 +1,7 @@
 // What comes before a recurrent layer's scan: a causal convolution, and each head's decay and rate.
 #pragma once
 
+#include "cache_sums.h"
 #include "recurrent_rows.h"
 #include "rowwise.h"
 
@@ -21,13 +22,15 @@ inline void decay_and_rate(float* out, const float* in, const float* log_decay,
 // Runs the depthwise causal convolution and its SiLU, and saves the last inputs at each state
 // write. For the delta rule it also L2-normalises queries and keys. A sequence has one task for
 // each `key_dim` channels, and one more for the decays and rates.
-inline void causal_conv(float* conv_out, const float* projected, float* conv_states,
+inline void causal_conv(float* conv_out, const float* projected, float* conv_states, uint32_t* sums,
                         const float* conv_weight, const float* bias, const float* log_decay,
                         const float* step_bias, const SequenceInfo* sequences,
                         const int32_t* initial_states, const int32_t* num_writes,
                         const StateWrite* state_writes, i64 num_sequences, i64 stride,
                         i64 kernel_size, i64 key_heads, i64 key_dim, i64 heads, i64 value_dim,
-                        bool delta_rule) {
+                        bool delta_rule, const int32_t* alarm_rows, i64* alarms,
+                        AlarmWords* words) {
+    const Alarm alarm{alarms, words};
     const RecurrentShape shape{key_heads, key_dim, heads, value_dim};
     const i64 channels = shape.channels(), tiles = ceil_div(channels, key_dim);
     pool().run(num_sequences * (tiles + 1), [&](i64 task) {
@@ -46,6 +49,14 @@ inline void causal_conv(float* conv_out, const float* projected, float* conv_sta
         const i64 at = tile * key_dim, size = std::min(key_dim, channels - at);
         const float* conv_state =
             conv_states + initial_states[sequence] * kernel_size * channels + at;
+        auto sum_of_state = [&] {
+            uint32_t sum = 0;
+            for (i64 j = 0; j < kernel_size; ++j)
+                sum = sum * salt(0) + sum_of(conv_state + j * channels, size);
+            return sum;
+        };
+        if (alarm && sum_of_state() != sums[initial_states[sequence] * tiles + tile])
+            alarm.raise(alarm_rows[sequence]);
         auto input = [&](i64 row) {
             return row < first ? conv_state + (kernel_size + row - first) * channels
                                : projected + row * stride + at;
@@ -80,6 +91,7 @@ inline void causal_conv(float* conv_out, const float* projected, float* conv_sta
                 std::memmove(saved + j * channels, input(state_write->before_row - kernel_size + j),
                              size * 4);
             conv_state = saved;
+            if (sums) sums[state_write->state * tiles + tile] = sum_of_state();
             first = state_write->before_row;
         }
     });

@@ -6,8 +6,7 @@
 
 // These mirror model/evidence/fields.py.
 struct RowEvidence {
-    uint64_t fingerprint, not_finite, received, wrong_expert, wrong_logits, sent, inexact,
-        wrong_lookup;
+    uint64_t fingerprint, not_finite, received, sent, inexact, wrong_expert, alarm;
 };
 struct LayerEvidence {
     uint64_t residual, normed, routing, received, wrong_answer, sent, inexact, sent_words,
@@ -120,11 +119,20 @@ inline void check_rows(const uint32_t* words, uint64_t* hashes, const int32_t* i
     });
 }
 
+inline void compare(RowEvidence* by_row, const int32_t* rows, const char* first, const char* second,
+                    i64 count, i64 bytes, uint64_t code) {
+    for (i64 i = 0; i < count; ++i)
+        if (std::memcmp(first + i * bytes, second + i * bytes, bytes))
+            by_row[rows[i]].alarm = std::max(by_row[rows[i]].alarm, code);
+}
+
 inline void sum_by_sequence(uint64_t* sums, const uint64_t* rows, const int32_t* sequence_ids,
                             const int32_t* positions, const int32_t* lengths, i64 count) {
-    constexpr i64 FIELDS = sizeof(RowEvidence) / sizeof(uint64_t);
-    for (i64 row = 0; row < count; ++row)
-        if (positions[row] < lengths[sequence_ids[row]])
-            for (i64 field = 0; field < FIELDS; ++field)
-                sums[sequence_ids[row] * FIELDS + field] += rows[row * FIELDS + field];
+    constexpr i64 FIELDS = sizeof(RowEvidence) / sizeof(uint64_t), ALARM = FIELDS - 1;
+    for (i64 row = 0; row < count; ++row) {
+        if (positions[row] >= lengths[sequence_ids[row]]) continue;
+        uint64_t* sum = sums + sequence_ids[row] * FIELDS;
+        for (i64 field = 0; field < ALARM; ++field) sum[field] += rows[row * FIELDS + field];
+        sum[ALARM] = std::max(sum[ALARM], rows[row * FIELDS + ALARM]);
+    }
 }

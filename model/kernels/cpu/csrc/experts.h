@@ -6,13 +6,13 @@
 #include "gemm.h"
 
 // The (row, expert) choices that go to this rank's experts, sorted by expert. Each group is one
-// expert's range in `rows` and `weights`.
+// expert's range in the other vectors.
 struct SortedChoices {
     struct Group {
         i64 expert, first, count;
     };
     std::vector<Group> groups;
-    std::vector<i64> rows;
+    std::vector<int32_t> rows, experts;
     std::vector<float> weights;
 
     SortedChoices(const int32_t* ids, const float* routing_weights, i64 num_rows, i64 top_k,
@@ -29,11 +29,13 @@ struct SortedChoices {
             total += size;
         }
         rows.resize(total);
+        experts.resize(total);
         weights.resize(total);
         for (i64 i = 0; i < num_rows * top_k; ++i) {
             if (ids[i] < first_expert || ids[i] >= first_expert + num_local_experts) continue;
             const i64 index = cursor[ids[i] - first_expert]++;
             rows[index] = i / top_k;
+            experts[index] = ids[i] - first_expert;
             weights[index] = routing_weights[i];
         }
     }
@@ -49,21 +51,21 @@ void experts_gate_up(T* activations, const T* x, const SortedChoices& choices,
                      i64 intermediate_size, const Activation activation) {
     const auto operand = as_operand<Inputs, W>(x, rows, weight);
     const i64 panels = ceil_div(intermediate_size, activation.panel_outputs());
-    const auto known = answers.template for_call<W>(weight, panels);
+    auto product = [&](i64 i) {
+        return Product<Operand<W>>{operand[choices.rows[i]], choices.rows[i], choices.experts[i]};
+    };
+    const CheckedGemm checked(W{}, weight, answers, panels, panels, choices.rows.size(), product);
     pool().run(choices.groups.size() * panels, [&](i64 task) {
         const i64 index = task / panels, panel = task % panels;
         const auto& group = choices.groups[index];
-        const i64 this_panel = group.expert * panels + panel;
-        gemm_panel<W>(
-            group.count, [&](i64 i) { return operand[choices.rows[group.first + i]]; },
-            weight, this_panel,
-            panel + 1 < panels ? this_panel + 1 : choices.next_expert(index) * panels, known,
-            [&](i64 i, float* sums) {
-                answers.add_biases(sums, this_panel);
-                activation.apply(activations + (group.first + i) * intermediate_size, sums, panel,
-                                 intermediate_size);
-            });
+        const i64 at = group.expert * panels + panel;
+        const i64 next = panel + 1 < panels ? at + 1 : choices.next_expert(index) * panels;
+        checked.multiply(group.first, group.count, panel, next, [&](i64 i, float* sums) {
+            answers.add_biases(sums, at);
+            activation.apply(activations + i * intermediate_size, sums, panel, intermediate_size);
+        });
     });
+    checked.check();
 }
 
 // Applies the down projections, and adds each choice's weighted output to its row of `out`.
@@ -73,7 +75,10 @@ void experts_down(double* out, const T* activations, const SortedChoices& choice
                   i64 hidden_size, double grid) {
     const i64 panels = ceil_div(hidden_size, PANEL);
     const auto operand = as_operand<DownInputs, W>(activations, choices.rows.size(), weight);
-    const auto known = answers.template for_call<W>(weight, panels);
+    auto product = [&](i64 i) {
+        return Product<Operand<W>>{operand[i], choices.rows[i], choices.experts[i]};
+    };
+    const CheckedGemm checked(W{}, weight, answers, panels, panels, choices.rows.size(), product);
     // Adding this constant and subtracting it again rounds a double to a multiple of `grid`.
     const double rounder = 0x1.8p52 * grid;
     pool().run(panels, [&](i64 panel) {
@@ -82,22 +87,20 @@ void experts_down(double* out, const T* activations, const SortedChoices& choice
         for (size_t index = 0; index < choices.groups.size(); ++index) {
             const auto& group = choices.groups[index];
             const bool last = index + 1 == choices.groups.size();
-            gemm_panel<W>(
-                group.count, [&](i64 i) { return operand[group.first + i]; },
-                weight, group.expert * panels + panel,
-                choices.next_expert(index) * panels + panel + last, known,
-                [&](i64 i, float* sums) {
-                    answers.add_biases(sums, group.expert * panels + panel);
-                    double* total = totals + choices.rows[group.first + i] * PANEL;
-                    const float routing_weight = choices.weights[group.first + i];
-                    for (int c = 0; c < PANEL; ++c)
-                        total[c] += (double(sums[c] * routing_weight) + rounder) - rounder;
-                });
+            const i64 next = choices.next_expert(index) * panels + panel + last;
+            checked.multiply(group.first, group.count, panel, next, [&](i64 i, float* sums) {
+                answers.add_biases(sums, group.expert * panels + panel);
+                double* total = totals + choices.rows[i] * PANEL;
+                const float routing_weight = choices.weights[i];
+                for (int c = 0; c < PANEL; ++c)
+                    total[c] += (double(sums[c] * routing_weight) + rounder) - rounder;
+            });
         }
         const i64 count = std::min<i64>(PANEL, hidden_size - panel * PANEL);
         for (i64 row = 0; row < rows; ++row)
             std::copy_n(totals + row * PANEL, count, out + row * hidden_size + panel * PANEL);
     });
+    checked.check();
 }
 
 // Sets each row of `out` to the sum of this rank's weighted expert outputs. Each term is first
@@ -107,21 +110,26 @@ void experts(double* out, const T* x, const int32_t* ids, const float* routing_w
              i64 top_k, i64 first_expert, i64 num_local_experts, bool gated, float limit,
              float alpha, float up_offset, double grid, const char* gate_up, i64 hidden_size,
              i64 up_code, i64 up_group, i64 up_bytes, uint64_t* up_answers, const T* up_probe,
-             i64* up_wrong, const float* up_biases, const char* down, i64 intermediate_size,
-             i64 down_code, i64 down_group, i64 down_bytes, uint64_t* down_answers,
-             const T* down_probe, i64* down_wrong, const float* down_biases) {
+             i64* up_wrong, const float* up_sums, i64* up_alarms, AlarmWords* up_alarm,
+             const float* up_biases, const char* down, i64 intermediate_size, i64 down_code,
+             i64 down_group, i64 down_bytes, uint64_t* down_answers, const T* down_probe,
+             i64* down_wrong, const float* down_sums, i64* down_alarms, AlarmWords* down_alarm,
+             const float* down_biases) {
     const SortedChoices choices(ids, routing_weights, rows, top_k, first_expert, num_local_experts);
     T* activations = workspace<T, Activations>(choices.rows.size() * intermediate_size);
     with_weight_type<T>(up_code, [&](auto type) {
         const PackedWeight weight{gate_up, hidden_size, up_code, up_group, up_bytes};
-        experts_gate_up<decltype(type)>(activations, x, choices, weight,
-                                        {up_answers, up_probe, up_wrong, up_biases}, rows,
-                                        intermediate_size, {gated, limit, alpha, up_offset});
+        experts_gate_up<decltype(type)>(
+            activations, x, choices, weight,
+            {up_answers, up_probe, up_wrong, up_sums, {up_alarms, up_alarm}, up_biases}, rows,
+            intermediate_size, {gated, limit, alpha, up_offset});
     });
     with_weight_type<T>(down_code, [&](auto type) {
         const PackedWeight weight{down, intermediate_size, down_code, down_group, down_bytes};
-        experts_down<decltype(type)>(out, activations, choices, weight,
-                                     {down_answers, down_probe, down_wrong, down_biases}, rows,
-                                     hidden_size, grid);
+        const Alarm alarm{down_alarms, down_alarm};
+        experts_down<decltype(type)>(
+            out, activations, choices, weight,
+            {down_answers, down_probe, down_wrong, down_sums, alarm, down_biases}, rows,
+            hidden_size, grid);
     });
 }

@@ -1,10 +1,9 @@
 // GEMMs over packed weights: `linear`, `gate_up` and `batched_gemm`. See `Kernels` for each.
 //
-// Each kernel's last arguments are the five fields of `PackedWeight`, and then the three of
-// `AnswerTensors`.
+// Each kernel's last arguments are the fields of `PackedWeight`, and then those of `AnswerTensors`.
 #pragma once
 
-#include "gemm_panel.h"
+#include "checked_gemm.h"
 #include "pack.h"
 
 constexpr i64 ROW_BLOCK = 192;
@@ -14,28 +13,6 @@ struct Inputs;
 struct DownInputs;
 struct Activations;
 struct Totals;
-struct Probe;
-
-// The tensors of Python's `KnownAnswers`. They are null for a weight that has none.
-template <class T>
-struct AnswerTensors {
-    uint64_t* answers = nullptr;
-    const T* probe = nullptr;
-    i64* wrong = nullptr;
-    const float* biases = nullptr;  // Of experts: PANEL for each panel.
-
-    INLINE void add_biases(float* sums, i64 panel) const {
-        if (biases)
-            for (int c = 0; c < PANEL; ++c) sums[c] += biases[panel * PANEL + c];
-    }
-
-    template <class W>
-    KnownAnswers<Operand<W>> for_call(const PackedWeight weight, i64 panels_per_flag) const {
-        if (!answers) return {};
-        const Operand<W>* operand = as_operand<Probe, W>(probe, 1, weight)[0];
-        return {answers, operand, wrong, biases, panels_per_flag, next_probe_turn()};
-    }
-};
 
 // Mirrors Python's `Activation`.
 struct Activation {
@@ -73,27 +50,30 @@ void gemm(const T* x, const PackedWeight weight, i64 rows, i64 num_matrices, i64
         using W = decltype(type);
         const i64 blocks = ceil_div(rows, ROW_BLOCK);
         const auto operand = as_operand<Inputs, W>(x, rows * num_matrices, weight);
-        const auto known = answers.template for_call<W>(weight, num_matrices * num_panels);
-        pool().run(blocks * num_matrices * num_panels, [&](i64 task) {
-            const i64 block = task / (num_matrices * num_panels),
-                      panel = task % (num_matrices * num_panels);
+        auto product = [=](i64 i) {
+            const i64 matrix = num_matrices > 1 ? i / rows : 0, row = i - matrix * rows;
+            return Product<Operand<W>>{operand[row * num_matrices + matrix], row, matrix};
+        };
+        const i64 all_panels = num_matrices * num_panels;
+        const CheckedGemm checked(type, weight, answers, num_panels, all_panels,
+                                  rows * num_matrices, product);
+        pool().run(blocks * all_panels, [&](i64 task) {
+            const i64 block = task / all_panels, at = task % all_panels;
             const i64 first = rows * block / blocks, end = rows * (block + 1) / blocks;
-            const i64 matrix = panel / num_panels;
-            gemm_panel<W>(
-                end - first,
-                [&](i64 row) { return operand[(first + row) * num_matrices + matrix]; }, weight,
-                panel, panel + 1, known,
-                [&](i64 row, float* sums) {
-                    epilogue(first + row, matrix, panel % num_panels, sums);
-                });
+            const i64 matrix = at / num_panels, panel = at % num_panels;
+            checked.multiply(
+                matrix * rows + first, end - first, panel, at + 1,
+                [&](i64 i, float* sums) { epilogue(i - matrix * rows, matrix, panel, sums); });
         });
+        checked.check();
     });
 }
 
 template <class T>
 void linear(float* out, const T* x, const float* bias, i64 rows, i64 out_features, i64 out_stride,
             const char* data, i64 in_features, i64 format_code, i64 group_size, i64 row_bytes,
-            uint64_t* answers, const T* probe, i64* wrong) {
+            uint64_t* answers, const T* probe, i64* wrong, const float* output_sums, i64* alarms,
+            AlarmWords* alarm) {
     const PackedWeight weight{data, in_features, format_code, group_size, row_bytes};
     gemm(x, weight, rows, 1, ceil_div(out_features, PANEL),
          [=](i64 row, i64, i64 panel, float* sums) {
@@ -102,27 +82,29 @@ void linear(float* out, const T* x, const float* bias, i64 rows, i64 out_feature
                  for (i64 i = 0; i < count; ++i) sums[i] += bias[first + i];
              std::copy_n(sums, count, out + row * out_stride + first);
          },
-         AnswerTensors<T>{answers, probe, wrong});
+         AnswerTensors<T>{answers, probe, wrong, output_sums, {alarms, alarm}});
 }
 
 template <class T>
 void gate_up(T* out, const T* x, i64 rows, i64 out_features, bool gated, float limit, float alpha,
              float up_offset, const char* data, i64 in_features, i64 format_code, i64 group_size,
-             i64 row_bytes, uint64_t* answers, const T* probe, i64* wrong) {
+             i64 row_bytes, uint64_t* answers, const T* probe, i64* wrong, const float* output_sums,
+             i64* alarms, AlarmWords* alarm) {
     const PackedWeight weight{data, in_features, format_code, group_size, row_bytes};
     const Activation activation{gated, limit, alpha, up_offset};
     gemm(x, weight, rows, 1, ceil_div(out_features, activation.panel_outputs()),
          [=](i64 row, i64, i64 panel, float* sums) {
              activation.apply(out + row * out_features, sums, panel, out_features);
          },
-         AnswerTensors<T>{answers, probe, wrong});
+         AnswerTensors<T>{answers, probe, wrong, output_sums, {alarms, alarm}});
 }
 
 // In `out`, each matrix's outputs begin `out_stride` values after those of the matrix before.
 template <class T>
 void batched_gemm(T* out, const T* x, i64 rows, i64 num_matrices, i64 out_features, i64 out_stride,
                   const char* data, i64 in_features, i64 format_code, i64 group_size,
-                  i64 row_bytes, uint64_t* answers, const T* probe, i64* wrong) {
+                  i64 row_bytes, uint64_t* answers, const T* probe, i64* wrong,
+                  const float* output_sums, i64* alarms, AlarmWords* alarm) {
     const PackedWeight weight{data, in_features, format_code, group_size, row_bytes};
     gemm(x, weight, rows, num_matrices, ceil_div(out_features, PANEL),
          [=](i64 row, i64 matrix, i64 panel, float* sums) {
@@ -130,5 +112,5 @@ void batched_gemm(T* out, const T* x, i64 rows, i64 num_matrices, i64 out_featur
              for (i64 i = 0; i < std::min<i64>(PANEL, out_features - panel * PANEL); ++i)
                  to[i] = narrow<T>(sums[i]);
          },
-         AnswerTensors<T>{answers, probe, wrong});
+         AnswerTensors<T>{answers, probe, wrong, output_sums, {alarms, alarm}});
 }

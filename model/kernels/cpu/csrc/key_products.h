@@ -12,15 +12,6 @@ struct KeyProducts {
     float key[CHUNK];    // k_t . k_j, for the delta rule
 };
 
-// Adds up the lanes in a fixed order, with a shorter chain of additions than `lane_sum` has.
-INLINE float tree_sum(Floats values) {
-    typedef float Quad __attribute__((vector_size(16)));
-    const char* bytes = reinterpret_cast<const char*>(&values);
-    Quad sum = load<Quad>(bytes);
-    UNROLL for (int lane = 4; lane < LANES; lane += 4) sum += load<Quad>(bytes + 4 * lane);
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
-}
-
 // Fills in `products` for some rows of a chunk. It points at the key head's place in row 0.
 template <bool DELTA_RULE>
 void multiply_keys(KeyProducts* products, const ChunkRows& chunk, const RecurrentShape shape,

@@ -69,7 +69,43 @@ struct KeyChunk {
             accumulate(scores + k, queries, query_dim, keys + k * stride + dim - query_dim, 1,
                        stride);
     }
+
+    // Whether the `scores` fail to add up to the queries' product with the sum of the keys.
+    bool doubts(const HeadTile* scores, const HeadTile* queries, i64 query_dim, i64 count) const {
+        Residue residue;
+        Floats expected[2] = {};
+        for (i64 first = 0; first < query_dim; first += LANES) {
+            Floats sum = {}, own[2] = {};
+            UNROLL for (i64 k = 0; k < CHUNK_KEYS; ++k)
+                sum += widen(keys + k * stride + dim - query_dim + first);
+            for (i64 d = first; d < std::min(first + LANES, query_dim); ++d)
+                UNROLL for (int h = 0; h < 2; ++h)
+                    own[h] = madd(queries[d].half[h], splat(sum[d - first]), own[h]);
+            UNROLL for (int h = 0; h < 2; ++h) expected[h] += own[h];
+        }
+        for (int h = 0; h < 2; ++h) {
+            for (i64 k = 0; k < count; ++k) residue.add(scores[k].half[h]);
+            residue.expect(expected[h]);
+        }
+        return residue.is_doubtful(query_dim);
+    }
+
+    // Returns the sum of a key's first `count` values.
+    float add_up(i64 k, i64 count) const {
+        Floats sum = {};
+        i64 d = 0;
+        for (; d + LANES <= count; d += LANES) sum += widen(keys + k * stride + d);
+        return tree_sum(sum + first_lanes(widen(keys + k * stride + d), count - d));
+    }
 };
+
+// Applies any glitch to `count` results of a tile's heads. A head's first product is its scores.
+INLINE void strike(const Alarm alarm, HeadTile* results, i64 row, i64 head, i64 heads, int product,
+                   i64 first, i64 count) {
+    for (i64 h = 0; alarm.words->glitch_bits && h < heads; ++h)
+        alarm.strike(reinterpret_cast<float*>(results) + h, 2 * (head + h) + product, row, first,
+                     count, HEAD_TILE);
+}
 
 template <class T>
 INLINE void copy_key(float* to, const T* from, i64 dim) {
@@ -89,17 +125,97 @@ INLINE void copy_key(float* to, const e4m3* from, i64 dim) {
 template <class T>
 struct PagedEntries {
     const T* entries;
+    const uint32_t* sums;
     const int32_t* block_table;
     i64 dim, ratio, block_size;
 
-    const T* operator[](i64 entry) const {
+    // Copies an entry. If it `checks`, it returns whether the entry differs from its sum.
+    bool read(float* to, i64 entry, bool checks) const {
         const i64 last = (entry + 1) * ratio - 1;
-        return entries + entry_index(block_table[last / block_size], last, block_size, ratio) * dim;
+        const i64 at = entry_index(block_table[last / block_size], last, block_size, ratio);
+        copy_key(to, entries + at * dim, dim);
+        return checks && sums[at] != sum_of(entries + at * dim, dim) + salt(entry);
     }
 };
 
-// A workspace tag.
+// Some heads of one row.
+template <class T>
+struct LatentTask {
+    const T* queries;
+    const float* sinks;
+    i64 row, head, heads, query_dim, value_dim, dim, num_keys;
+    float scale;
+};
+
+// Workspace tags.
 struct AttentionScratch;
+struct RecomputedHeads;
+
+// Attends to the keys that read_key(index, to) gives. Returns whether its products are doubtful.
+template <class T, class ReadKey>
+bool attend_heads(T* out, const LatentTask<T>& task, const ReadKey& read_key, const Alarm alarm) {
+    const i64 value_dim = task.value_dim;
+    HeadTile* queries = workspace<HeadTile, AttentionScratch>(task.dim + value_dim + REGISTER_ROWS);
+    HeadTile *totals = queries + task.dim, scores[CHUNK_KEYS], running_max, denominator;
+    HeadTile expected = {};  // What each head's totals add up to.
+    bool is_doubtful = false;
+    transpose(queries, task.queries, task.heads, task.query_dim);
+    std::fill_n(totals, value_dim + REGISTER_ROWS, HeadTile{});
+    for (int h = 0; h < 2; ++h) {
+        running_max.half[h] = splat(-INFINITE);
+        if (task.sinks)
+            running_max.half[h] = load_masked(task.sinks + h * LANES, task.heads - h * LANES);
+        denominator.half[h] = splat(task.sinks ? 1 : 0);
+    }
+    const KeyChunk chunk(task.dim);
+    for (i64 first = 0; first < task.num_keys; first += CHUNK_KEYS) {
+        const i64 count = std::min<i64>(CHUNK_KEYS, task.num_keys - first);
+        chunk.read(count, [&](i64 k, float* key) { read_key(first + k, key); });
+        chunk.score(scores, queries, task.query_dim, count);
+        if (alarm) {
+            strike(alarm, scores, task.row, task.head, task.heads, 0, first, count);
+            is_doubtful |= chunk.doubts(scores, queries, task.query_dim, count);
+        }
+        for (int h = 0; h < 2; ++h) {
+            Floats new_max = running_max.half[h];
+            for (i64 k = 0; k < count; ++k) {
+                const Floats score = scores[k].half[h] *= task.scale;
+                new_max = score > new_max ? score : new_max;
+            }
+            const Floats rescale = exponential(running_max.half[h] - new_max);
+            running_max.half[h] = new_max;
+            denominator.half[h] *= rescale;
+            expected.half[h] *= rescale;
+            for (i64 k = 0; k < count; ++k)
+                denominator.half[h] += scores[k].half[h] = exponential(scores[k].half[h] - new_max);
+            for (i64 d = 0; d < value_dim; ++d) totals[d].half[h] *= rescale;
+        }
+        for (i64 d = 0; d < value_dim; d += REGISTER_ROWS)
+            accumulate(totals + d, scores, count, chunk.keys + d, chunk.stride, 1);
+        for (i64 k = 0; alarm && k < count; ++k) {
+            const Floats sum = splat(chunk.add_up(k, value_dim));
+            for (int h = 0; h < 2; ++h)
+                expected.half[h] = madd(scores[k].half[h], sum, expected.half[h]);
+        }
+    }
+    if (alarm) {
+        strike(alarm, totals, task.row, task.head, task.heads, 1, 0, value_dim);
+        Residue residue;
+        for (int h = 0; h < 2; ++h) {  // Unused lanes would only widen the tolerance.
+            auto used = [&](Floats values) { return first_lanes(values, task.heads - h * LANES); };
+            for (i64 d = 0; d < value_dim; ++d) residue.add(used(totals[d].half[h]));
+            residue.expect(used(expected.half[h]));
+        }
+        is_doubtful |= residue.is_doubtful(task.num_keys + value_dim);
+    }
+    for (i64 d = 0; d < value_dim; ++d) {
+        const HeadTile result = {totals[d].half[0] / denominator.half[0],
+                                 totals[d].half[1] / denominator.half[1]};
+        for (i64 h = 0; h < task.heads; ++h)
+            out[h * value_dim + d] = narrow<T>(result.half[h / LANES][h % LANES]);
+    }
+    return is_doubtful;
+}
 
 // Runs attention with one task for each row and tile of heads. A row sees the `selected` entries if
 // those are given, and otherwise its last `max_entries`. A window has `kv_heads` entries of `dim`
@@ -108,11 +224,12 @@ template <class T>
 void mla_attend(T* out, const T* q, const float* sinks, const int32_t* positions,
                 const int32_t* block_table_offsets, const int32_t* block_tables, i64 rows,
                 i64 heads, i64 query_dim, i64 value_dim, i64 kv_heads, i64 dim, float scale,
-                const void* entries, bool is_fp8, i64 ratio, i64 block_size,
+                const void* entries, const uint32_t* sums, bool is_fp8, i64 ratio, i64 block_size,
                 const int32_t* selected, i64 max_entries, const T* step_rows, const T* rings,
                 i64 window_size, const int32_t* sequence_ids, const SequenceInfo* sequences,
-                const int32_t* initial_states) {
+                const int32_t* initial_states, i64* alarms, AlarmWords* words) {
     const i64 group = heads / kv_heads, tiles = ceil_div(group, HEAD_TILE);
+    const Alarm alarm{alarms, words};
     pool().run(rows * kv_heads * tiles, [=](i64 task) {
         const i64 row = task / tiles / kv_heads, kv_head = task / tiles % kv_heads;
         const i64 head = kv_head * group + task % tiles * HEAD_TILE, position = positions[row];
@@ -122,6 +239,9 @@ void mla_attend(T* out, const T* q, const float* sinks, const int32_t* positions
         const i64 window_keys = std::min(window_size, position + 1),
                   num_entries = entries ? (position + 1) / ratio : 0;
         const i64 entry_keys = std::min(num_entries, max_entries);
+        // Rows select different entries, so each checks all of its own.
+        const i64 checked =
+            selected ? 0 : (last_checked(row, positions, block_table_offsets) + 1) / ratio;
         auto read_key = [&](i64 index, float* key) {
             if (index < window_keys) {
                 const RecentRows<T> recent(step_rows, rings, sequences[sequence_ids[row]],
@@ -134,50 +254,20 @@ void mla_attend(T* out, const T* q, const float* sinks, const int32_t* positions
                                        : num_entries - entry_keys + index - window_keys;
             with_cache_type<T>(is_fp8, [&](auto type) {
                 using C = decltype(type);
-                const PagedEntries<C> paged{static_cast<const C*>(entries),
+                const PagedEntries<C> paged{static_cast<const C*>(entries), sums,
                                             block_tables + block_table_offsets[row], dim, ratio,
                                             block_size};
-                copy_key(key, paged[entry], dim);
+                if (paged.read(key, entry, alarm && !head && entry >= checked)) alarm.raise(row);
             });
         };
-
-        HeadTile* queries = workspace<HeadTile, AttentionScratch>(dim + value_dim + REGISTER_ROWS);
-        HeadTile *totals = queries + dim, scores[CHUNK_KEYS], running_max, denominator;
-        transpose(queries, q + (row * heads + head) * query_dim, tile_heads, query_dim);
-        std::fill_n(totals, value_dim + REGISTER_ROWS, HeadTile{});
-        for (int h = 0; h < 2; ++h) {
-            running_max.half[h] =
-                sinks ? load_masked(sinks + head + h * LANES, tile_heads - h * LANES)
-                      : splat(-INFINITE);
-            denominator.half[h] = splat(sinks ? 1 : 0);
-        }
-        const KeyChunk chunk(dim);
-        for (i64 first = 0; first < window_keys + entry_keys; first += CHUNK_KEYS) {
-            const i64 count = std::min<i64>(CHUNK_KEYS, window_keys + entry_keys - first);
-            chunk.read(count, [&](i64 k, float* key) { read_key(first + k, key); });
-            chunk.score(scores, queries, query_dim, count);
-            for (int h = 0; h < 2; ++h) {
-                Floats new_max = running_max.half[h];
-                for (i64 k = 0; k < count; ++k) {
-                    const Floats score = scores[k].half[h] *= scale;
-                    new_max = score > new_max ? score : new_max;
-                }
-                const Floats rescale = exponential(running_max.half[h] - new_max);
-                running_max.half[h] = new_max;
-                denominator.half[h] *= rescale;
-                for (i64 k = 0; k < count; ++k)
-                    denominator.half[h] += scores[k].half[h] =
-                        exponential(scores[k].half[h] - new_max);
-                for (i64 d = 0; d < value_dim; ++d) totals[d].half[h] *= rescale;
-            }
-            for (i64 d = 0; d < value_dim; d += REGISTER_ROWS)
-                accumulate(totals + d, scores, count, chunk.keys + d, chunk.stride, 1);
-        }
-        for (i64 d = 0; d < value_dim; ++d) {
-            const HeadTile result = {totals[d].half[0] / denominator.half[0],
-                                     totals[d].half[1] / denominator.half[1]};
-            for (i64 h = 0; h < tile_heads; ++h)
-                to[h * value_dim + d] = narrow<T>(result.half[h / LANES][h % LANES]);
-        }
+        const LatentTask<T> own{q + (row * heads + head) * query_dim,
+                                sinks ? sinks + head : nullptr,
+                                row, head, tile_heads, query_dim, value_dim, dim,
+                                window_keys + entry_keys, scale};
+        if (!attend_heads(to, own, read_key, alarm)) return;
+        T* again = workspace<T, RecomputedHeads>(tile_heads * value_dim);
+        attend_heads(again, own, read_key, {});
+        alarm.count_recomputed(tile_heads);
+        if (!are_same(to, again, tile_heads * value_dim)) alarm.raise(row);
     });
 }

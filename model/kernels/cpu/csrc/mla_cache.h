@@ -2,6 +2,7 @@
 // into cache entries. See `MLAKernels` for each operation.
 #pragma once
 
+#include "cache_sums.h"
 #include "e4m3.h"
 #include "recurrent_metadata.h"
 #include "rowwise.h"
@@ -108,12 +109,27 @@ INLINE i64 entry_index(i64 block, i64 position, i64 block_size, i64 ratio) {
     return block * ceil_div(block_size, ratio) + position % block_size / ratio;
 }
 
+// Writes each row's entry to a cache that has one for each token.
+template <class T>
+void store_entries(void* entries, uint32_t* sums, bool is_fp8, const T* x, const int32_t* positions,
+                   const int32_t* slot_mapping, i64 rows, i64 dim, i64 stride) {
+    for_rows(rows, [=](i64 row) {
+        if (positions[row] < 0) return;
+        with_cache_type<T>(is_fp8, [&](auto type) {
+            using C = decltype(type);
+            C* entry = static_cast<C*>(entries) + slot_mapping[row] * dim;
+            for (i64 d = 0; d < dim; ++d) entry[d] = narrow<C>(to_float(x[row * stride + d]));
+            if (sums) sums[slot_mapping[row]] = sum_of(entry, dim) + salt(positions[row]);
+        });
+    });
+}
+
 // Writes a cache entry for each row that ends a group of `ratio` tokens. The entry pools the last
 // `ring_size` rows: one group, or two if groups overlap. See `Compressor`.
 template <class T>
-void compress(void* entries, bool is_fp8, const float* x, const float* rings, const float* bias,
-              const float* norm_weight, const float* norm_bias, float eps, const int32_t* positions,
-              const int32_t* slot_mapping, const int32_t* sequence_ids,
+void compress(void* entries, uint32_t* sums, bool is_fp8, const float* x, const float* rings,
+              const float* bias, const float* norm_weight, const float* norm_bias, float eps,
+              const int32_t* positions, const int32_t* slot_mapping, const int32_t* sequence_ids,
               const SequenceInfo* sequences, const int32_t* initial_states, i64 rows, i64 stride,
               i64 dim, i64 ratio, i64 ring_size, i64 block_size, const float* frequencies, i64 half,
               float magnitude, bool interleaved) {
@@ -145,8 +161,10 @@ void compress(void* entries, bool is_fp8, const float* x, const float* rings, co
         }
         const i64 entry = entry_index(slot_mapping[row] / block_size, position, block_size, ratio);
         with_cache_type<T>(is_fp8, [&](auto type) {
-            rope.norm_and_rotate(static_cast<decltype(type)*>(entries) + entry * dim, pooled, dim,
-                                 {norm_weight, norm_bias, eps}, rope.at(position + 1 - ratio));
+            auto* to = static_cast<decltype(type)*>(entries) + entry * dim;
+            rope.norm_and_rotate(to, pooled, dim, {norm_weight, norm_bias, eps},
+                                 rope.at(position + 1 - ratio));
+            if (sums) sums[entry] = sum_of(to, dim) + salt(position / ratio);
         });
     });
 }

@@ -16,6 +16,7 @@
 #include "hyper_connections.h"
 #include "mla_attention.h"
 #include "mla_indexer.h"
+#include "output_sums.h"
 #include "recurrent.h"
 #include "ring.h"
 #include "routing.h"
@@ -97,6 +98,7 @@ PyObject* supported(PyObject*, PyObject*) {
 
 PyMethodDef methods[] = {
     TYPED(pack),
+    TYPED(sum_outputs),
     TYPED(linear),
     TYPED(gate_up),
     TYPED(batched_gemm),
@@ -107,6 +109,7 @@ PyMethodDef methods[] = {
     TYPED(store_kv),
     TYPED(attend),
     TYPED(norm_and_rope),
+    TYPED(store_entries),
     TYPED(compress),
     TYPED(select_entries),
     TYPED(mla_attend),
@@ -122,6 +125,7 @@ PyMethodDef methods[] = {
     PLAIN(accept_drafts),
     PLAIN(checksum),
     PLAIN(check_rows),
+    PLAIN(compare),
     PLAIN(sum_by_sequence),
     PLAIN(process_logits),
     PLAIN(sample),

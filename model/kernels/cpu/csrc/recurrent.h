@@ -159,8 +159,11 @@ void recurrent_scan(float* out, float* conv_out, KeyProducts* products, State* s
                     float* fp32_buffers, float* open_chunks, const float* skip,
                     const SequenceInfo* sequences, const int32_t* initial_states,
                     const int32_t* num_writes, const StateWrite* state_writes, i64 num_sequences,
-                    i64 key_heads, i64 key_dim, i64 heads, i64 value_dim) {
+                    i64 key_heads, i64 key_dim, i64 heads, i64 value_dim, uint32_t* state_sums,
+                    uint32_t* buffer_sums, uint32_t* chunk_sums, const int32_t* alarm_rows,
+                    i64* alarms, AlarmWords* words) {
     if (!num_sequences) return;
+    const Alarm alarm{alarms, words};
     const RecurrentShape shape{key_heads, key_dim, heads, value_dim};
     auto rows_of = [&](i64 sequence) {
         float* open_chunk = open_chunks + initial_states[sequence] * CHUNK * shape.chunk_row_size();
@@ -196,8 +199,21 @@ void recurrent_scan(float* out, float* conv_out, KeyProducts* products, State* s
         // The state that still holds h, if there is one, and whether `State` can hold it exactly.
         i64 holder = info.fp32_buffer < 0 ? initial_states[sequence] : -1;
         bool is_rounded = holder >= 0;
-        if (holder >= 0) h.read(states + holder * size + at);
-        else h.read(fp32_buffers + info.fp32_buffer * size + at);
+        auto sums_in = [&](uint32_t* sums, i64 state) {
+            return sums + (state * heads + head) * ceil_div(value_dim, SUMMED_COLUMNS) +
+                   column / TILE_COLUMNS;
+        };
+        auto read = [&](auto* pool, uint32_t* sums, i64 state) {
+            h.read(pool + state * size + at);
+            if (alarm && !h.has_sums(pool + state * size + at, sums_in(sums, state)))
+                alarm.raise(alarm_rows[sequence]);
+        };
+        auto write = [&](auto* pool, uint32_t* sums, i64 state) {
+            h.write(pool + state * size + at);
+            if (sums) h.take_sums(pool + state * size + at, sums_in(sums, state));
+        };
+        if (holder >= 0) read(states, state_sums, holder);
+        else read(fp32_buffers, buffer_sums, info.fp32_buffer);
 
         i64 row = info.first_row;
         const i64 end = end_of(sequence);
@@ -219,9 +235,9 @@ void recurrent_scan(float* out, float* conv_out, KeyProducts* products, State* s
                 }
             }
             if (state_write.fp32_buffer >= 0)
-                h.write(fp32_buffers + state_write.fp32_buffer * size + at);
+                write(fp32_buffers, buffer_sums, state_write.fp32_buffer);
             if (state_write.state >= 0 && state_write.state != holder)
-                h.write(states + state_write.state * size + at);
+                write(states, state_sums, state_write.state);
             if (rounds && !is_rounded && index + 1 < num_writes[sequence]) {
                 h.round_to_half();
                 is_rounded = true;
@@ -230,8 +246,8 @@ void recurrent_scan(float* out, float* conv_out, KeyProducts* products, State* s
     });
 
     // Tasks share an open chunk's keys, so it can be overwritten only now.
-    update_ring(reinterpret_cast<char*>(open_chunks),
+    update_ring(reinterpret_cast<char*>(open_chunks), chunk_sums,
                 reinterpret_cast<char*>(conv_out + shape.keys_size()), CHUNK,
-                4 * shape.chunk_row_size(), 4 * shape.conv_out_size(), sequences, initial_states,
-                num_writes, state_writes, num_sequences);
+                4 * shape.chunk_row_size(), 4 * shape.conv_out_size(), true, sequences,
+                initial_states, num_writes, state_writes, num_sequences, alarm_rows, alarms, words);
 }

@@ -130,6 +130,15 @@ INLINE float lane_sum(Floats values) {
     return sum;
 }
 
+// Adds up the lanes in a fixed order, with a shorter chain of additions than `lane_sum` has.
+INLINE float tree_sum(Floats values) {
+    typedef float Quad __attribute__((vector_size(16)));
+    const char* bytes = reinterpret_cast<const char*>(&values);
+    Quad sum = load<Quad>(bytes);
+    UNROLL for (int lane = 4; lane < LANES; lane += 4) sum += load<Quad>(bytes + 4 * lane);
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
 // Computes e^x as 2^n e^r with |r| <= ln(2)/2, where the Taylor series to r^7 is within an ulp. The
 // result is exactly 0 below -87, so that a masked attention score has no weight.
 INLINE Floats exponential(Floats x) {

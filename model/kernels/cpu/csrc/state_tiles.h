@@ -4,6 +4,7 @@
 // TILE_COLUMNS], of which the last may be narrower. A tile stays in the L1 cache for a whole chunk.
 #pragma once
 
+#include "cache_sums.h"
 #include "half.h"
 #include "recurrent_rows.h"
 #include "thread_pool.h"
@@ -13,6 +14,7 @@ constexpr int TILE_COLUMNS = TILE_VECTORS * LANES;
 // The lines of a product that are summed in registers together.
 constexpr int BLOCK_LINES = LANES == 16 ? 8 : 6;
 constexpr int PREFETCH_LINES = 32;
+constexpr int SUMMED_COLUMNS = 8;  // As in types.py.
 
 using TileLine = Floats[TILE_VECTORS];
 
@@ -108,6 +110,19 @@ class StateTiles {
         });
     }
 
+    // Each tile has a sum of how it is stored.
+    template <class State>
+    void take_sums(const State* stored, uint32_t* sums) const {
+        for (i64 tile = 0; tile < count; ++tile) sums[tile] = sum_of_tile(stored, tile);
+    }
+
+    template <class State>
+    bool has_sums(const State* stored, const uint32_t* sums) const {
+        for (i64 tile = 0; tile < count; ++tile)
+            if (sums[tile] != sum_of_tile(stored, tile)) return false;
+        return true;
+    }
+
     void round_to_half() {
         for_vectors([&](i64 line, int v, i64, i64) ALWAYS_INLINE {
             copy_[line][v] = from_half(to_half(lines_[line][v]));
@@ -116,6 +131,12 @@ class StateTiles {
     }
 
   private:
+    template <class State>
+    uint32_t sum_of_tile(const State* stored, i64 tile) const {
+        const i64 width = std::min<i64>(TILE_COLUMNS, columns - tile * TILE_COLUMNS);
+        return sum_of(stored + tile * TILE_COLUMNS * key_dim, width * key_dim);
+    }
+
     // Calls body(line, vector in the line, its offset as stored, the columns from it to the edge).
     template <class Body>
     INLINE void for_vectors(const Body& body) const {

@@ -9,9 +9,17 @@ import triton
 import triton.language as tl
 
 from lockstep.model.kernels import types
+from lockstep.model.kernels.gpu.triton.alarm import glitch_bits, raise_alarm, strike
 from lockstep.model.kernels.gpu.triton.arrivals import arrives_last
 from lockstep.model.kernels.gpu.triton.dot import dot
-from lockstep.model.kernels.gpu.triton.kv_cache import load_cached, store_cached
+from lockstep.model.kernels.gpu.triton.kv_cache import (
+    last_checked,
+    load_cached,
+    read_terms,
+    salt,
+    store_cached,
+)
+from lockstep.model.kernels.gpu.triton.products import compare_copies
 from lockstep.model.kernels.gpu.triton.softmax import (
     INITIAL_MAX,
     PARTIAL_EXTRA,
@@ -28,6 +36,7 @@ TILE_HEADS = tl.constexpr(16)
 MERGED_QUERIES = tl.constexpr(8)
 SEGMENT_KEYS = tl.constexpr(types.SEGMENT_KEYS)
 MAX_CACHED_VALUE = tl.constexpr(ops.MAX_CACHED_VALUE)
+FIRST_VALUE = tl.constexpr(4096)  # Its place in a token's sum, after the key.
 NO_POSITION = tl.constexpr(2**30)
 
 
@@ -36,6 +45,7 @@ def store_kv(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sums: tl.tensor,
     qkv: tl.tensor,
     rotary: tl.tensor,
     q_norm: tl.tensor,
@@ -54,7 +64,7 @@ def store_kv(
 ) -> None:
     """Normalise and rotate queries and keys. Write queries to `q`, and the rest to the cache.
 
-    Grid: (rows, tiles of heads), over the query, key and value heads end to end.
+    Grid: (rows, tiles of heads), over the query heads and then the KV heads.
     """
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + row)
@@ -62,14 +72,13 @@ def store_kv(
         return
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     d = tl.arange(0, DIM_PADDED)[None, :]
-    mask = (head < HEADS + 2 * KV_HEADS) & (d < HEAD_DIM)
+    mask = (head < HEADS + KV_HEADS) & (d < HEAD_DIM)
     is_rotated = d < ROTARY_DIM
     partner = tl.where(
         d < ROTARY_DIM // 2, d + ROTARY_DIM // 2, tl.where(is_rotated, d - ROTARY_DIM // 2, d)
     )
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
-    raw = tl.load(source + d, mask, 0.0)
-    x, x_partner = raw, tl.load(source + partner, mask, 0.0)
+    x, x_partner = tl.load(source + d, mask, 0.0), tl.load(source + partner, mask, 0.0)
     if q_norm is not None:
         factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps)
         is_query = head < HEADS
@@ -90,16 +99,17 @@ def store_kv(
 
     tl.store(q + (row * HEADS + head) * HEAD_DIM + d, x, mask & (head < HEADS))
     slot = tl.load(slot_mapping + row).to(tl.int64)
-    cache_offsets = (
-        (slot // BLOCK_SIZE * KV_HEADS + (head - HEADS + KV_HEADS * HEADS) % KV_HEADS) * BLOCK_SIZE
-        + slot % BLOCK_SIZE
-    ) * HEAD_DIM + d
-    is_key = mask & (head >= HEADS) & (head < HEADS + KV_HEADS)
-    value_of_key = tl.load(source + KV_HEADS * HEAD_DIM + d, is_key, 0.0)
-    key = tl.where(tl.abs(value_of_key) < MAX_CACHED_VALUE, x, float("nan"))
-    store_cached(keys + cache_offsets, tl.div_rn(key, key_scale), is_key)
-    value = tl.where(tl.abs(raw) < MAX_CACHED_VALUE, tl.div_rn(raw, value_scale), 0.0)
-    store_cached(values + cache_offsets, value, mask & (head >= HEADS + KV_HEADS))
+    entry = (slot // BLOCK_SIZE * KV_HEADS + head - HEADS) * BLOCK_SIZE + slot % BLOCK_SIZE
+    is_key = mask & (head >= HEADS)
+    value = tl.load(source + KV_HEADS * HEAD_DIM + d, is_key, 0.0)
+    is_finite = tl.abs(value) < MAX_CACHED_VALUE
+    key = tl.div_rn(tl.where(is_finite, x, float("nan")), key_scale)
+    value = tl.where(is_finite, tl.div_rn(value, value_scale), 0.0)
+    total = store_cached(keys + entry * HEAD_DIM + d, key, d, is_key)
+    total += store_cached(values + entry * HEAD_DIM + d, value, FIRST_VALUE + d, is_key)
+    if sums is not None:
+        is_cached = (head >= HEADS) & (head < HEADS + KV_HEADS)
+        tl.store(sums + entry, total[:, None] + salt(position), is_cached)
 
 
 @triton.jit
@@ -134,6 +144,9 @@ def attend(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sums: tl.tensor,
+    alarms: tl.tensor,
+    words: tl.tensor,
     sinks: tl.tensor,
     last_visible: tl.tensor,
     block_table_offsets: tl.tensor,
@@ -159,6 +172,9 @@ def attend(
     Grid: (query tiles + workers, KV heads, programs for a tile's queries). `partials` is
     [slots, heads, DIM_PADDED + PARTIAL_EXTRA], with a slot for each segment and row of a split
     tile. Whichever worker finishes a tile's last segment merges them.
+
+    With an alarm, queries that fill at most half of their lanes are repeated in the other half, and
+    each segment's two results must have the same bits.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PARTIAL: tl.constexpr = DIM_PADDED + PARTIAL_EXTRA
@@ -179,11 +195,23 @@ def attend(
                 only, num_rows + 0 * only, query_tiles, last_visible, WINDOW
             )
             first_segment, num_segments = tl.sum(firsts, 0) + nth_segment, tl.sum(counts, 0)
-            queries = first_query + tl.arange(0, TILE_QUERIES)
-            query_mask = queries < num_rows * GROUP
+            lanes = tl.arange(0, TILE_QUERIES)
+            query_mask = first_query + lanes < num_rows * GROUP
+            if words is not None:
+                has_copies = num_rows * GROUP - first_query <= TILE_QUERIES // 2
+                lanes = tl.where(has_copies, lanes % (TILE_QUERIES // 2), lanes)
+            queries = first_query + lanes
             # A query's index among those of all heads in the tile's rows.
             index = queries // GROUP * HEADS + kv_head * GROUP + queries % GROUP
-            last_pos = tl.load(last_visible + first_row + queries // GROUP, query_mask, -1)
+            rows = first_row + queries // GROUP
+            last_pos = tl.load(last_visible + rows, queries < num_rows * GROUP, -1)
+            first_checked = 0
+            if words is not None:
+                first_own = first_row + first_query // GROUP
+                first_checked = last_checked(first_own, last_visible, block_table_offsets) + 1
+                if WINDOW:
+                    oldest = tl.load(last_visible + first_own) - WINDOW + 1
+                    first_checked = tl.maximum(first_checked, oldest)
             length, first_value = tl.max(last_pos, 0) + 1, first_row.to(tl.int64) * HEADS * HEAD_DIM
             offsets = first_value + index[:, None] * HEAD_DIM + d
             query = tl.load(q + offsets, (last_pos >= 0)[:, None] & (d < HEAD_DIM), 0.0)
@@ -198,11 +226,20 @@ def attend(
             # alignment, and loads them value by value.
             for segment in range(tl.where(is_job, 1, num_segments)):
                 start = (first_segment + segment) * SEGMENT_KEYS
-                segment_max, segment_sum, segment_acc = _attend_to_segment(
-                    query, last_pos, keys, values, block_table, kv_head, start,
-                    length, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, STAGES,
-                    INTERPRETED,
+                segment_max, segment_sum, segment_acc, errors = _attend_to_segment(
+                    query, last_pos, keys, values, None if words is None else sums, block_table,
+                    kv_head, start, length, first_checked, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE,
+                    WINDOW, TILE_KEYS, STAGES, INTERPRETED,
                 )  # fmt: skip
+                if words is not None:
+                    raise_alarm(alarms, words, first_own, tl.max((errors != 0).to(tl.int32), 0) > 0)
+                    segment_acc = strike(
+                        segment_acc, words, glitch_bits(words), 2 * (index % HEADS)[:, None] + 1,
+                        tl.where(query_mask, rows, -1)[:, None], d,
+                    )  # fmt: skip
+                    if has_copies:
+                        results = tl.trans(segment_acc + segment_sum[:, None])
+                        compare_copies(results, rows, query_mask, alarms, words)
                 segment_acc *= value_scale
                 if is_job:
                     places = slots + nth_segment * slot_stride + index * PARTIAL
@@ -234,10 +271,12 @@ def _attend_to_segment(
     last_pos: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sums: tl.tensor,
     block_table: tl.tensor,
     kv_head: tl.tensor,
     start: tl.tensor,
     length: tl.tensor,
+    first_checked: tl.tensor,
     scale: float,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -246,8 +285,12 @@ def _attend_to_segment(
     TILE_KEYS: tl.constexpr,
     STAGES: tl.constexpr,
     INTERPRETED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return the maximum, the sum and the accumulator of the segment that begins at `start`."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Return the maximum, the sum and the accumulator of the segment that begins at `start`.
+
+    The last result is all 0 if the tokens from `first_checked` on add up to their `sums`.
+    """
+    errors = tl.zeros((TILE_KEYS,), tl.int32)
     d = tl.arange(0, query.shape[1])[None, :]
     largest = tl.full(last_pos.shape, INITIAL_MAX, tl.float32)
     total, acc = tl.zeros_like(largest), tl.zeros(query.shape, tl.float32)
@@ -272,4 +315,11 @@ def _attend_to_segment(
         largest, total = new_max, total * rescale + tl.sum(weights, 1)
         value = load_cached(values + offsets, mask, query.dtype)
         acc = dot(weights.to(value.dtype), value, acc * rescale[:, None], INTERPRETED)
-    return largest, total, acc
+        if sums is not None:  # noqa: SIM102 (only the outer test is made when compiling)
+            if start + first + TILE_KEYS > first_checked:
+                is_checked = (key_pos >= first_checked) & (key_pos < length)
+                terms = read_terms(keys + entries * HEAD_DIM, HEAD_DIM, 0)
+                terms += read_terms(values + entries * HEAD_DIM, HEAD_DIM, FIRST_VALUE)
+                expected = tl.load(sums + entries, is_checked, 0) - salt(key_pos)
+                errors |= tl.where(is_checked, tl.sum(terms, 1) - expected, 0)
+    return largest, total, acc, errors

@@ -6,6 +6,8 @@
 import triton
 import triton.language as tl
 
+from lockstep.model.kernels.gpu.triton.alarm import raise_alarm
+from lockstep.model.kernels.gpu.triton.kv_cache import terms_of
 from lockstep.model.kernels.gpu.triton.rowwise import softplus
 
 TILE_ROWS = tl.constexpr(16)
@@ -41,6 +43,10 @@ def causal_conv(
     conv_out: tl.tensor,
     x: tl.tensor,
     conv_states: tl.tensor,
+    sums: tl.tensor,
+    alarm_rows: tl.tensor,
+    alarms: tl.tensor,
+    words: tl.tensor,
     conv_weight: tl.tensor,
     bias: tl.tensor,
     log_decay: tl.tensor,
@@ -91,6 +97,14 @@ def causal_conv(
     channel = tile * KEY_DIM + lanes
     mask = (lanes < KEY_DIM) & (channel < channels)
     source_state = tl.load(initial_states + sequence).to(tl.int64)
+    num_tiles = tl.num_programs(1) - 1
+    if words is not None:
+        found = tl.zeros(lanes.shape, tl.int32)
+        for tap in tl.static_range(KERNEL_SIZE):
+            own = conv_states + (source_state * KERNEL_SIZE + tap) * channels + channel
+            found += terms_of(tl.load(own, mask, 0.0), tap * KEY_DIM + lanes)
+        is_wrong = tl.sum(found) != tl.load(sums + source_state * num_tiles + tile)
+        raise_alarm(alarms, words, tl.load(alarm_rows + sequence), is_wrong)
     for begin in range(first, end, TILE_ROWS):
         row = (begin + tl.arange(0, TILE_ROWS).to(tl.int64))[:, None]
         row_mask = mask & (row < end)
@@ -121,6 +135,7 @@ def causal_conv(
         before_row = tl.load(state_writes + 4 * index).to(tl.int64)
         state = tl.load(state_writes + 4 * index + 1).to(tl.int64)
         if state >= 0:
+            terms = tl.zeros(lanes.shape, tl.int32)
             for tap in tl.static_range(KERNEL_SIZE):
                 input_row = before_row - KERNEL_SIZE + tap + tl.zeros((1, 1), tl.int64)
                 previous = (
@@ -139,4 +154,7 @@ def causal_conv(
                     input_value,
                     mask,
                 )
+                terms += terms_of(input_value, tap * KEY_DIM + lanes)
+            if sums is not None:
+                tl.store(sums + state * num_tiles + tile, tl.sum(terms))
             source_state, first = state, before_row

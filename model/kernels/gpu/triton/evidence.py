@@ -8,12 +8,14 @@ from lockstep.model.kernels.gpu.triton.bits import INFINITY_BITS, INT31, weighte
 from lockstep.model.kernels.reference import evidence
 
 MIX_FACTOR = tl.constexpr(evidence.MIX_FACTOR)
-TILE_VALUES = tl.constexpr(1024)
+TILE_VALUES, COMPARED_VALUES = tl.constexpr(1024), tl.constexpr(32)
 
 ROW_FIELDS = tl.constexpr(len(RowField))
+PADDED_FIELDS = tl.constexpr(triton.next_power_of_2(len(RowField)))
 FINGERPRINT = tl.constexpr(RowField.FINGERPRINT.value)
 NOT_FINITE = tl.constexpr(RowField.NOT_FINITE.value)
 WRONG_EXPERT = tl.constexpr(RowField.WRONG_EXPERT.value)
+ALARM = tl.constexpr(RowField.ALARM.value)
 ROW_SENT = tl.constexpr(RowField.SENT.value)
 ROW_RECEIVED = tl.constexpr(RowField.RECEIVED.value)
 ROW_INEXACT = tl.constexpr(RowField.INEXACT.value)
@@ -203,6 +205,21 @@ def check_rows(
         tl.atomic_max(flag, 1, (known != 0) & (known != found), sem="relaxed")
 
 
+@triton.jit(
+    do_not_specialize=["code", "width"], do_not_specialize_on_alignment=["rows", "first", "second"]
+)
+def compare(
+    table: tl.tensor, rows: tl.tensor, first: tl.tensor, second: tl.tensor, code: int, width: int
+) -> None:
+    differs = tl.zeros((COMPARED_VALUES,), tl.int1)
+    for start in range(0, width, COMPARED_VALUES):
+        columns = start + tl.arange(0, COMPARED_VALUES)
+        at, mask = tl.program_id(0) * width + columns, columns < width
+        differs |= tl.load(first + at, mask, 0) != tl.load(second + at, mask, 0)
+    flag = table + tl.load(rows + tl.program_id(0)) * ROW_FIELDS + ALARM
+    tl.atomic_max(flag, code, tl.max(differs.to(tl.int32), 0) > 0, sem="relaxed")
+
+
 @triton.jit
 def sum_by_sequence(
     sums: tl.tensor,
@@ -211,8 +228,10 @@ def sum_by_sequence(
     positions: tl.tensor,
     lengths: tl.tensor,
 ) -> None:
-    row, fields = tl.program_id(0), tl.arange(0, ROW_FIELDS)
+    row, fields = tl.program_id(0), tl.arange(0, PADDED_FIELDS)
     sequence = tl.load(sequence_ids + row)
     if tl.load(positions + row) < tl.load(lengths + sequence):
-        values = tl.load(rows + row * ROW_FIELDS + fields)
-        tl.atomic_add(sums + sequence * ROW_FIELDS + fields, values, sem="relaxed")
+        values = tl.load(rows + row * ROW_FIELDS + fields, fields < ROW_FIELDS, 0)
+        own = sums + sequence * ROW_FIELDS + fields
+        tl.atomic_add(own, values, fields < ALARM, sem="relaxed")
+        tl.atomic_max(own, values, (fields == ALARM) & (values != 0), sem="relaxed")

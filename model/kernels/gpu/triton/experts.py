@@ -8,7 +8,8 @@ import triton.language as tl
 
 from lockstep.model.kernels.gpu.triton.arrivals import arrives_last
 from lockstep.model.kernels.gpu.triton.evidence import checksum_row, fingerprint_row
-from lockstep.model.kernels.gpu.triton.gemm import finish_tile, sum_products, tile_of_weight
+from lockstep.model.kernels.gpu.triton.gemm import multiply_tile
+from lockstep.model.kernels.gpu.triton.products import lanes_of
 
 CHOICES_PER_PASS = tl.constexpr(1024)
 COMBINE_COLUMNS = tl.constexpr(256)
@@ -48,6 +49,7 @@ def expert_gemm(
     ids: tl.tensor,
     expert_choices: tl.tensor,
     expert_counts: tl.tensor,
+    counters: tl.tensor,
     num_rows: int,
     first_expert: int,
     num_local_experts: int,
@@ -59,6 +61,10 @@ def expert_gemm(
     answers: tl.tensor,
     probe: tl.tensor,
     wrong: tl.tensor,
+    output_sums: tl.tensor,
+    row_sums: tl.tensor,
+    alarms: tl.tensor,
+    words: tl.tensor,
     OUT_FEATURES: tl.constexpr,
     IN_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
@@ -106,29 +112,28 @@ def expert_gemm(
         counts = tl.load(expert_counts + experts, experts < num_local_experts, 0)
         tile_ends = tl.cumsum(tl.where(counts > 0, tl.cdiv(counts + PROBES, TILE_ROWS), 0), 0)
         first_tile, end, stride = tl.program_id(1), tl.max(tile_ends, 0), tl.num_programs(1)
-    weight_rows, column_mask = tile_of_weight(tl.program_id(0), OUT_FEATURES, SWIGLU, TILE_COLUMNS)
-    lanes = tl.arange(0, TILE_ROWS)
     for row_tile in range(first_tile, end, stride):
         if expert_choices is None:
             start, matrix = row_tile * TILE_ROWS, expert
             num_real = num_choices - start
+            counter = counters + row_tile * tl.num_programs(1) + tl.program_id(1)
+            lanes = lanes_of(num_real, TILE_ROWS, words is not None)
             choices = tl.sum(tl.where(places == start + lanes[:, None], by_row, 0), 1)
         else:
             matrix = tl.sum((tile_ends <= row_tile).to(tl.int32), 0)
             start = (row_tile - tl.max(tl.where(experts < matrix, tile_ends, 0), 0)) * TILE_ROWS
-            num_real = tl.load(expert_counts + matrix) - start
+            num_real, counter = tl.load(expert_counts + matrix) - start, counters + row_tile
+            lanes = lanes_of(num_real, TILE_ROWS, words is not None)
             own = expert_choices + matrix * num_rows + start
             choices = tl.load(own + lanes, lanes < num_real, 0)
-        weight = weights + matrix.to(tl.int64) * (OUT_FEATURES * WEIGHT_STRIDE * (1 + SWIGLU))
-        acc = sum_products(
-            x, choices // CHOICES_PER_ROW, num_real, probe, weight, weight_rows, column_mask, 0,
-            IN_FEATURES, IN_FEATURES, FORMAT_CODE, GROUP_SIZE, WEIGHT_STRIDE, SCALES_OFFSET, TILE_K,
-            STAGES, NATIVE_FP8, INTERPRETED,
-        )  # fmt: skip
         flag = wrong if wrong is None else wrong + matrix
-        finish_tile(
-            out + choices.to(tl.int64) * OUT_FEATURES, acc, num_real, tl.program_id(0), matrix,
-            bias, answers, flag, OUT_FEATURES, SWIGLU, LIMIT, ALPHA, UP_OFFSET, SQUARED_RELU,
+        multiply_tile(
+            out, x, weights, choices, lanes, num_real, tl.program_id(0), matrix, counter, None,
+            None, 0, 1, bias, answers, probe, flag, output_sums, row_sums, alarms, words,
+            CHOICES_PER_ROW, TOP_K, OUT_FEATURES, IN_FEATURES,
+            OUT_FEATURES, IN_FEATURES, SWIGLU, LIMIT, ALPHA, UP_OFFSET, SQUARED_RELU, FORMAT_CODE,
+            GROUP_SIZE, WEIGHT_STRIDE, SCALES_OFFSET, TILE_COLUMNS, TILE_K, STAGES, NATIVE_FP8,
+            INTERPRETED,
         )  # fmt: skip
 
 
@@ -162,8 +167,8 @@ def sum_experts(
     """Add up each row's weighted expert outputs, each rounded to a multiple of GRID.
 
     Grid: (rows, programs that share a row's columns). The sum is exact in float64, so its order
-    does not matter. With `by_row` it also takes the row's fingerprint, and with `limit` the
-    checksum of its sums.
+    does not matter. With `by_row` it also takes the row's fingerprint, and the checksum of its
+    sums.
     """
     row = tl.program_id(0).to(tl.int64)
     k = tl.arange(0, TOP_K_PADDED)
@@ -187,12 +192,11 @@ def sum_experts(
                 routing_weights, RESIDUAL_SIZE, NORMED_SIZE, NUM_EXPERTS, TOP_K, TOP_K_PADDED,
                 NUM_PLACED,
             )  # fmt: skip
-        if limit is not None:
-            tl.debug_barrier()  # The sums are read back as they were stored.
-            if tl.num_programs(1) > 1:  # noqa: SIM102 (`and` would count the program in anyway)
-                if not arrives_last(counters + row, tl.num_programs(1)):
-                    return
-            whole = tl.arange(0, HIDDEN_PADDED)
-            own = out + row * HIDDEN_SIZE + whole
-            sums = tl.load(own, whole < HIDDEN_SIZE, 0.0, cache_modifier=".cg")
-            checksum_row(by_row, layer, row, position, sums, limit, GRID, True)
+        tl.debug_barrier()  # The sums are read back as they were stored.
+        if tl.num_programs(1) > 1:  # noqa: SIM102 (`and` would count the program in anyway)
+            if not arrives_last(counters + row, tl.num_programs(1)):
+                return
+        whole = tl.arange(0, HIDDEN_PADDED)
+        own = out + row * HIDDEN_SIZE + whole
+        sums = tl.load(own, whole < HIDDEN_SIZE, 0.0, cache_modifier=".cg")
+        checksum_row(by_row, layer, row, position, sums, limit, GRID, True)

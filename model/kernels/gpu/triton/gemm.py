@@ -10,13 +10,15 @@ multiple of 8 on the right, so a tile of few rows does not fall back to mma.sync
 round alike.
 
 A weight with known answers gets its probe row in the first spare row after the real ones. A tile
-has the same cost however many of its rows are used.
+has the same cost however many of its rows are used. products.py checks the real rows.
 """
 
 import triton
 import triton.language as tl
 
 from lockstep.model.kernels import types
+from lockstep.model.kernels.gpu.triton import products
+from lockstep.model.kernels.gpu.triton.alarm import glitch_bits, raise_alarm, strike
 from lockstep.model.kernels.gpu.triton.arrivals import arrives_last
 from lockstep.model.kernels.gpu.triton.bits import column_factors
 from lockstep.model.kernels.gpu.triton.dequantize import (
@@ -29,10 +31,11 @@ from lockstep.model.kernels.gpu.triton.dequantize import (
 from lockstep.model.kernels.gpu.triton.dot import dot
 
 ANSWER_TILE = tl.constexpr(types.ANSWER_TILE)
+FIRST_ROW_COUNTER = tl.constexpr(1 << 16)  # The counters before it are for a tile's segments.
 
 
 @triton.jit
-def tile_of_weight(
+def _tile_of_weight(
     tile: tl.tensor, OUT_FEATURES: tl.constexpr, SWIGLU: tl.constexpr, TILE_COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the weight's row for each column of a tile, and whether it has one.
@@ -61,9 +64,10 @@ def _part_of(w: tl.tensor, part: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def sum_products(
+def _sum_products(
     x: tl.tensor,
     rows: tl.tensor,
+    lanes: tl.tensor,
     num_real: tl.tensor,
     probe: tl.tensor,
     weight: tl.tensor,
@@ -93,7 +97,7 @@ def sum_products(
     PART: tl.constexpr = min(LONGEST, GROUP_SIZE) if SCALES_SUMS else LONGEST
     # The interpreter has no arithmetic in bfloat16.
     dtype: tl.constexpr = tl.float32 if INTERPRETED else x.dtype.element_ty
-    k, lanes = tl.arange(0, PART)[:, None], tl.arange(0, rows.shape[0])
+    k = tl.arange(0, PART)[:, None]
     starts = x + tl.where(lanes < num_real, rows, 0).to(tl.int64) * IN_FEATURES
     row_mask = lanes < num_real + (0 if probe is None else 1)
     if rows.shape[0] > 64:  # It has no registers for a mask, so its spare rows read the first.
@@ -134,8 +138,8 @@ def sum_products(
                     scales, weight_rows[:, None] % 2, step, part * PART, has_group, SCALES,
                     GROUP_SIZE, WEIGHT_STRIDE, TILE_K,
                 )  # fmt: skip
-                products = dot(own, inputs, tl.zeros_like(acc), INTERPRETED)
-                acc = tl.fma(products, tl.broadcast_to(factors, acc.shape), acc)
+                unscaled = dot(own, inputs, tl.zeros_like(acc), INTERPRETED)
+                acc = tl.fma(unscaled, tl.broadcast_to(factors, acc.shape), acc)
             else:
                 acc = dot(own, inputs, acc, INTERPRETED)
     if IS_FP4:
@@ -163,7 +167,7 @@ def _check_answers(
 
 
 @triton.jit
-def finish_tile(
+def _finish_tile(
     out_rows: tl.tensor,
     acc: tl.tensor,
     num_real: tl.tensor,
@@ -187,7 +191,7 @@ def finish_tile(
     TILE_ROWS: tl.constexpr = acc.shape[1]
     WEIGHT_ROWS: tl.constexpr = OUT_FEATURES * (2 if SWIGLU else 1)
     if bias is not None:
-        weight_rows, mask = tile_of_weight(tile, OUT_FEATURES, SWIGLU, TILE_COLUMNS)
+        weight_rows, mask = _tile_of_weight(tile, OUT_FEATURES, SWIGLU, TILE_COLUMNS)
         acc += tl.load(bias + matrix * WEIGHT_ROWS + weight_rows, mask, 0.0)[:, None]
     if answers is not None:  # noqa: SIM102 (only the outer test is made when compiling)
         if num_real < TILE_ROWS:
@@ -209,7 +213,139 @@ def finish_tile(
     tl.store(out_rows[:, None] + columns, y, is_real & (columns < OUT_FEATURES))
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_splits"], do_not_specialize_on_alignment=["wrong"])
+@triton.jit
+def _add_splits(
+    total: tl.tensor,
+    partials: tl.tensor,
+    counter: tl.tensor,
+    split: tl.tensor,
+    is_used: tl.tensor,
+    SEGMENTS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Leave one segment's sums. Return whether it was the last, and if so the sum of all."""
+    SIZE: tl.constexpr = total.shape[0] * total.shape[1]
+    places = partials + tl.arange(0, total.shape[1])[None, :] * total.shape[0]
+    places += tl.arange(0, total.shape[0])[:, None]
+    tl.store(places + split * SIZE, total, is_used[None, :])
+    is_last = arrives_last(counter, SEGMENTS)
+    if is_last:
+        total = tl.zeros_like(total)
+        for segment in tl.range(SEGMENTS, loop_unroll_factor=SEGMENTS if SIZE < 4096 else 1):
+            total += tl.load(places + segment * SIZE, is_used[None, :], 0.0, cache_modifier=".cg")
+    return is_last, total
+
+
+@triton.jit
+def multiply_tile(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    products_of: tl.tensor,
+    lanes: tl.tensor,
+    num_real: tl.tensor,
+    own_tile: tl.tensor,
+    matrix: tl.tensor,
+    counter: tl.tensor,
+    partials: tl.tensor,
+    split_counter: tl.tensor,
+    own_split: tl.tensor,
+    own_splits: tl.tensor,
+    bias: tl.tensor,
+    answers: tl.tensor,
+    probe: tl.tensor,
+    wrong: tl.tensor,
+    output_sums: tl.tensor,
+    row_sums: tl.tensor,
+    alarms: tl.tensor,
+    words: tl.tensor,
+    PER_INPUT: tl.constexpr,
+    PER_ROW: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    OUT_FEATURES: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    SQUARED_RELU: tl.constexpr,
+    FORMAT_CODE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
+    SCALES_OFFSET: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    INTERPRETED: tl.constexpr,
+) -> None:
+    """Compute, check and store one tile of the `matrix`-th weight's products.
+
+    `products_of` is each lane's row of `out`. PER_INPUT of those read one row of `x`, and PER_ROW
+    belong to one row of the step. `counter` is shared by the tiles of these rows. The program that
+    finds them doubtful goes on through every tile of columns, in this same code.
+    """
+    SEGMENTS: tl.constexpr = (IN_FEATURES + SEGMENT - 1) // SEGMENT
+    WEIGHT_ROWS: tl.constexpr = OUT_FEATURES * (2 if SWIGLU else 1)
+    TILES: tl.constexpr = (WEIGHT_ROWS + TILE_COLUMNS - 1) // TILE_COLUMNS
+    weight += matrix.to(tl.int64) * (WEIGHT_ROWS * WEIGHT_STRIDE)
+    turn, end = tl.full((), -1, tl.int32), tl.zeros((), tl.int32)
+    while turn < end:
+        tile = tl.where(turn < 0, own_tile, turn)
+        bits = glitch_bits(words) if words is not None else 0
+        weight_rows, column_mask = _tile_of_weight(tile, OUT_FEATURES, SWIGLU, TILE_COLUMNS)
+        split, splits = 0, 1
+        if SEGMENTS > 1:
+            split, splits = tl.where(turn < 0, own_split, 0), tl.where(turn < 0, own_splits, 1)
+        total = tl.zeros((TILE_COLUMNS, lanes.shape[0]), tl.float32)
+        for segment in range(split, SEGMENTS, splits):
+            acc = _sum_products(
+                x, products_of // PER_INPUT, lanes, num_real, probe, weight, weight_rows,
+                column_mask, segment * SEGMENT, tl.minimum((segment + 1) * SEGMENT, IN_FEATURES),
+                IN_FEATURES, FORMAT_CODE, GROUP_SIZE, WEIGHT_STRIDE, SCALES_OFFSET, TILE_K, STAGES,
+                NATIVE_FP8, INTERPRETED,
+            )  # fmt: skip
+            total = total + acc if SEGMENTS > 1 else acc
+        is_whole = tl.full((), True, tl.int1)
+        if SEGMENTS > 1:  # noqa: SIM102 (only the outer test is made when compiling)
+            if splits > 1:
+                is_whole, total = _add_splits(
+                    total, partials, split_counter, split, lanes <= num_real, SEGMENTS
+                )
+        if is_whole:
+            is_real, rows = tl.arange(0, lanes.shape[0]) < num_real, products_of // PER_ROW
+            if words is not None:
+                columns = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[:, None]
+                struck_rows = tl.where(is_real & (turn < 0), rows, -1)[None, :]
+                total = strike(total, words, bits, matrix, struck_rows, columns)
+            if turn < 0:
+                _finish_tile(
+                    out + products_of.to(tl.int64) * OUT_STRIDE, total, num_real, tile, matrix,
+                    bias, answers, wrong, OUT_FEATURES, SWIGLU, LIMIT, ALPHA, UP_OFFSET,
+                    SQUARED_RELU,
+                )  # fmt: skip
+            if words is not None:
+                places = row_sums + products_of.to(tl.int64) * (TILES * products.NUM_SUMS)
+                if products.has_copies(num_real, lanes.shape[0]):
+                    products.compare_copies(total, rows, is_real, alarms, words)
+                else:
+                    sums = tl.sum(total, 0)
+                    if turn >= 0:
+                        is_wrong = products.differs_from_first(sums, is_real, places, tile)
+                        raise_alarm(alarms, words, rows, is_wrong)
+                    elif products.is_last_and_doubtful(
+                        sums, tl.sum(total * total, 0),
+                        x + (products_of // PER_INPUT).to(tl.int64) * IN_FEATURES, is_real, places,
+                        tile, counter, output_sums + matrix * IN_FEATURES, words, IN_FEATURES,
+                        TILES,
+                    ):  # fmt: skip
+                        end += TILES
+        turn += 1
+
+
+@triton.jit(
+    do_not_specialize=["num_rows", "num_splits"], do_not_specialize_on_alignment=["wrong", "alarms"]
+)
 def gemm(
     out: tl.tensor,
     x: tl.tensor,
@@ -225,6 +361,10 @@ def gemm(
     answers: tl.tensor,
     probe: tl.tensor,
     wrong: tl.tensor,
+    output_sums: tl.tensor,
+    row_sums: tl.tensor,
+    alarms: tl.tensor,
+    words: tl.tensor,
     OUT_FEATURES: tl.constexpr,
     IN_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
@@ -252,31 +392,16 @@ def gemm(
     SEGMENTS: tl.constexpr = (IN_FEATURES + SEGMENT - 1) // SEGMENT
     tile, matrix = tl.program_id(1), tl.program_id(2) // num_splits
     num_real = num_rows - tl.program_id(0) * TILE_ROWS
-    rows = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)) * NUM_MATRICES + matrix
-    weight += matrix.to(tl.int64) * (OUT_FEATURES * WEIGHT_STRIDE)
-    weight_rows, column_mask = tile_of_weight(tile, OUT_FEATURES, SWIGLU, TILE_COLUMNS)
-    split = tl.program_id(2) % num_splits if SEGMENTS > 1 else 0
-    total = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
-    for segment in range(split, SEGMENTS, num_splits if SEGMENTS > 1 else 1):
-        total += sum_products(
-            x, rows, num_real, probe, weight, weight_rows, column_mask, segment * SEGMENT,
-            tl.minimum((segment + 1) * SEGMENT, IN_FEATURES), IN_FEATURES, FORMAT_CODE, GROUP_SIZE,
-            WEIGHT_STRIDE, SCALES_OFFSET, TILE_K, STAGES, NATIVE_FP8, INTERPRETED,
-        )  # fmt: skip
-    if SEGMENTS > 1:  # noqa: SIM102 (only the outer test is made when compiling)
-        if num_splits > 1:
-            index = (matrix * tl.num_programs(0) + tl.program_id(0)) * tl.num_programs(1) + tile
-            lanes = tl.arange(0, TILE_ROWS)[None, :]
-            places = partials + index * (SEGMENTS * TILE_COLUMNS * TILE_ROWS)
-            places += lanes * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[:, None]
-            tl.store(places + split * (TILE_COLUMNS * TILE_ROWS), total, lanes <= num_real)
-            if not arrives_last(counters + index, SEGMENTS):
-                return
-            total = tl.zeros_like(total)
-            for segment in tl.range(SEGMENTS, loop_unroll_factor=SEGMENTS if TILE_ROWS < 64 else 1):
-                own = places + segment * (TILE_COLUMNS * TILE_ROWS)
-                total += tl.load(own, lanes <= num_real, 0.0, cache_modifier=".cg")
-    finish_tile(
-        out + rows.to(tl.int64) * OUT_STRIDE, total, num_real, tile, matrix, bias, answers, wrong,
-        OUT_FEATURES, SWIGLU, LIMIT, ALPHA, UP_OFFSET, SQUARED_RELU,
+    lanes = products.lanes_of(num_real, TILE_ROWS, words is not None)
+    row_tile = matrix * tl.num_programs(0) + tl.program_id(0)
+    index = row_tile * tl.num_programs(1) + tile
+    multiply_tile(
+        out, x, weight, (tl.program_id(0) * TILE_ROWS + lanes) * NUM_MATRICES + matrix, lanes,
+        num_real, tile, matrix, counters + FIRST_ROW_COUNTER + row_tile,
+        partials + index.to(tl.int64) * (SEGMENTS * TILE_COLUMNS * TILE_ROWS), counters + index,
+        tl.program_id(2) % num_splits, num_splits, bias, answers, probe, wrong, output_sums,
+        row_sums, alarms, words, 1, NUM_MATRICES, OUT_STRIDE, SEGMENT,
+        OUT_FEATURES, IN_FEATURES, SWIGLU, LIMIT, ALPHA, UP_OFFSET, SQUARED_RELU, FORMAT_CODE,
+        GROUP_SIZE, WEIGHT_STRIDE, SCALES_OFFSET, TILE_COLUMNS, TILE_K, STAGES, NATIVE_FP8,
+        INTERPRETED,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Converts values to and from a KV cache, as model/kernels/kv_cache.py defines.
+"""Converts values to and from a KV cache, as model/kernels/kv_cache.py defines, and adds them up.
 
 FP8 is converted by integer arithmetic, because Ampere has no instructions for it.
 """
@@ -9,12 +9,14 @@ import triton.language as tl
 from lockstep.model.kernels import kv_cache
 
 E4M3_MAX = tl.constexpr(kv_cache.E4M3_MAX)
+STEP_WORDS = tl.constexpr(16)
+SALT_FACTOR = tl.constexpr(0x1E3779B1)
 
 
 @triton.jit
-def store_cached(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Store float32 values in a cache."""
-    if pointers.dtype.element_ty == tl.uint8:
+def _to_cached(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Convert float32 values for a cache of that type."""
+    if dtype == tl.uint8:
         magnitude = tl.minimum(tl.abs(values), E4M3_MAX)
         bits = magnitude.to(tl.int32, bitcast=True)
         normal = (bits - (120 << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20
@@ -22,9 +24,8 @@ def store_cached(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> Non
         subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 0xF
         code = tl.where(magnitude < 2.0**-6, subnormal, normal)
         code |= values.to(tl.int32, bitcast=True) >> 24 & 0x80
-        tl.store(pointers, tl.where(tl.abs(values) < float("inf"), code, 0x7F).to(tl.uint8), mask)
-    else:
-        tl.store(pointers, values, mask)
+        values = tl.where(tl.abs(values) < float("inf"), code, 0x7F)
+    return values.to(dtype)
 
 
 @triton.jit
@@ -39,3 +40,68 @@ def load_cached(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl
     else:
         values = tl.load(pointers, mask, 0.0)
     return values
+
+
+@triton.jit
+def terms_of(stored: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """Return what the values at these places add to a sum beside a cache or a state.
+
+    Each 32-bit word has an odd factor, so the sum is the same whether it is taken by value or by
+    word. A word's upper half counts twice, or flips of the highest bit in two words would cancel.
+    """
+    BITS: tl.constexpr = stored.dtype.primitive_bitwidth
+    unsigned: tl.constexpr = tl.uint8 if BITS == 8 else tl.uint16 if BITS == 16 else tl.uint32
+    at = places.to(tl.uint32)
+    words = stored.to(unsigned, bitcast=True).to(tl.uint32) << at % (32 // BITS) * BITS
+    index = at // (32 // BITS)
+    factors = (2 * (index % STEP_WORDS) + 1) * (2 * (index - index % STEP_WORDS) + 1)
+    return ((words + (words >> 16)) * factors).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def read_terms(starts: tl.tensor, SIZE: tl.constexpr, FIRST_PLACE: tl.constexpr) -> tl.tensor:
+    """Read SIZE values from each of `starts`, and return terms that add up to each one's sum.
+
+    Call it just after a product has read them. Taking them out of its operand would spill.
+    """
+    PER_WORD: tl.constexpr = 32 // starts.dtype.element_ty.primitive_bitwidth
+    d = tl.arange(0, STEP_WORDS)[None, :]
+    terms = tl.zeros((starts.shape[0], STEP_WORDS), tl.int32)
+    if SIZE % (PER_WORD * STEP_WORDS):
+        for first in tl.static_range(0, SIZE, STEP_WORDS):
+            values = tl.load(starts[:, None] + first + d, first + d < SIZE, 0)
+            terms += terms_of(values, FIRST_PLACE + first + d)
+    else:  # This takes two instructions for a word.
+        pointers = starts.to(tl.pointer_type(tl.int32), bitcast=True)[:, None] + d
+        for first in tl.static_range(0, SIZE // PER_WORD, STEP_WORDS):
+            words = tl.load(pointers + first)
+            upper = (words.to(tl.uint32, bitcast=True) >> 16).to(tl.int32, bitcast=True)
+            terms += (words + upper) * (2 * (FIRST_PLACE // PER_WORD + first) + 1)
+        terms *= 2 * d + 1
+    return terms
+
+
+@triton.jit
+def salt(position: tl.tensor) -> tl.tensor:
+    """A token's sum includes this, so that it is wrong at any other position."""
+    return (position.to(tl.int32) + 1) * SALT_FACTOR
+
+
+@triton.jit
+def store_cached(
+    pointers: tl.tensor, values: tl.tensor, places: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """Store rows of float32 values in a cache, and return each row's sum."""
+    cached = _to_cached(values, pointers.dtype.element_ty)
+    tl.store(pointers, cached, mask)
+    return tl.sum(tl.where(mask, terms_of(cached, places), 0), 1)
+
+
+@triton.jit
+def last_checked(row: tl.tensor, positions: tl.tensor, block_table_offsets: tl.tensor) -> tl.tensor:
+    """Return the position of the row before, if that is of the same sequence, or else -1.
+
+    A row checks only the tokens after it, so a step checks each token in the first row to see it.
+    """
+    before = tl.load(block_table_offsets + row - 1, row > 0, -1)
+    return tl.load(positions + row - 1, before == tl.load(block_table_offsets + row), -1)

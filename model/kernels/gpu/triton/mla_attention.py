@@ -8,9 +8,15 @@ them out. So a row's bits do not depend on the batch.
 import triton
 import triton.language as tl
 
+from lockstep.model.kernels.gpu.triton.alarm import raise_alarm
 from lockstep.model.kernels.gpu.triton.dot import dot
-from lockstep.model.kernels.gpu.triton.kv_cache import load_cached
-from lockstep.model.kernels.gpu.triton.mla_cache import entry_pointers, recent_row_pointers
+from lockstep.model.kernels.gpu.triton.kv_cache import (
+    last_checked,
+    load_cached,
+    read_terms,
+    salt,
+)
+from lockstep.model.kernels.gpu.triton.mla_cache import entry_indexes, recent_row_pointers
 from lockstep.model.kernels.gpu.triton.softmax import (
     INITIAL_MAX,
     LOG2_E,
@@ -64,6 +70,9 @@ def mla_attend(
     block_table_offsets: tl.tensor,
     block_tables: tl.tensor,
     entries: tl.tensor,
+    sums: tl.tensor,
+    alarms: tl.tensor,
+    words: tl.tensor,
     selected: tl.tensor,
     step_rows: tl.tensor,
     rings: tl.tensor,
@@ -97,6 +106,7 @@ def mla_attend(
     `partials` and its number of segments, which is 0 unless `merge_segments` must finish the row.
     """
     dtype: tl.constexpr = q.dtype.element_ty
+    CHECKS: tl.constexpr = words is not None and entries is not None
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TILES: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
     program, head_tile = (
@@ -131,6 +141,10 @@ def mla_attend(
         running_max, running_sum = start_softmax(sinks, head % HEADS)
         acc = tl.zeros((TILE_HEADS, VALUE_PADDED), tl.float32)
         first_key = nth_segment * SEGMENT_KEYS
+        first_checked = 0
+        if CHECKS and selected is None:  # Rows that select entries each check all of their own.
+            checked = (last_checked(row, positions, block_table_offsets) + 1) // RATIO
+            first_checked = length - num_entries + checked
         for start in range(first_key, tl.where(is_job, first_key + 1, length), SEGMENT_KEYS):
             segment_max = tl.full((TILE_HEADS,), INITIAL_MAX, tl.float32)
             segment_sum = tl.zeros_like(running_sum)
@@ -160,9 +174,8 @@ def mla_attend(
                             selected + row * MAX_ENTRIES + index - window_keys, is_entry, 0
                         )
                     block_table = block_tables + tl.load(block_table_offsets + row)
-                    paged = entry_pointers(
-                        entries, block_table, entry, is_entry, DIM, BLOCK_SIZE, RATIO
-                    )
+                    at = entry_indexes(block_table, entry, is_entry, BLOCK_SIZE, RATIO)
+                    paged = entries + at * DIM
                 keys = _load_keys(recent, in_window, paged, is_entry, d, VALUE_DIM, dtype)
                 zeros = tl.zeros((TILE_HEADS, TILE_KEYS), tl.float32)
                 scores = zeros
@@ -184,6 +197,14 @@ def mla_attend(
                 segment_acc = dot(
                     weights.to(keys.dtype), keys, segment_acc * rescale[:, None], INTERPRETED
                 )
+                if CHECKS:
+                    # A row's programs take turns.
+                    is_own = first // TILE_KEYS % (KV_HEADS * TILES) == head_tile
+                    if is_own & (first + TILE_KEYS > first_checked):
+                        found = tl.sum(read_terms(paged, DIM, 0), 1)
+                        expected = tl.load(sums + at, is_entry, 0) - salt(entry)
+                        is_wrong = tl.max((is_entry & (found != expected)).to(tl.int32), 0) > 0
+                        raise_alarm(alarms, words, row, is_wrong)
             if is_job:
                 slot = (first_slot + nth_segment).to(tl.int64)
                 places = partials + (slot * HEADS + head) * (VALUE_PADDED + PARTIAL_EXTRA)

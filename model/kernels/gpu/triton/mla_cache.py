@@ -6,7 +6,8 @@
 import triton
 import triton.language as tl
 
-from lockstep.model.kernels.gpu.triton.kv_cache import store_cached
+from lockstep.model.kernels.gpu.triton.alarm import raise_alarm
+from lockstep.model.kernels.gpu.triton.kv_cache import salt, store_cached, terms_of
 
 TILE_POOLED_ROWS = tl.constexpr(4)
 
@@ -135,8 +136,37 @@ def _load_normed(
 
 
 @triton.jit
+def store_entries(
+    entries: tl.tensor,
+    sums: tl.tensor,
+    x: tl.tensor,
+    positions: tl.tensor,
+    slot_mapping: tl.tensor,
+    DIM: tl.constexpr,
+    DIM_PADDED: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> None:
+    """See `MLAKernels.store_entries`. Grid: (rows,)."""
+    row, d = tl.program_id(0).to(tl.int64), tl.arange(0, DIM_PADDED)[None, :]
+    position = tl.load(positions + row)
+    if position >= 0:
+        slot = tl.load(slot_mapping + row).to(tl.int64)
+        values = tl.load(x + row * STRIDE + d, d < DIM, 0.0).to(tl.float32)
+        total = store_cached(entries + slot * DIM + d, values, d, d < DIM)
+        _store_sum(sums, slot, total, position)
+
+
+@triton.jit
+def _store_sum(sums: tl.tensor, index: tl.tensor, total: tl.tensor, entry: tl.tensor) -> None:
+    """Store the sum of a sequence's `entry`-th entry, whose values add up to `total`."""
+    if sums is not None:
+        tl.store(sums + index, tl.sum(total, 0) + salt(entry))
+
+
+@triton.jit
 def cache_latents(
     entries: tl.tensor,
+    sums: tl.tensor,
     query_latent: tl.tensor,
     x: tl.tensor,
     positions: tl.tensor,
@@ -166,14 +196,17 @@ def cache_latents(
             normed = _load_normed(x, columns, q_weight, q_eps, Q_SIZE)
             tl.store(query_latent + row * Q_SIZE + columns, normed, columns < Q_SIZE)
     elif position >= 0:
-        entry = entries + tl.load(slot_mapping + row).to(tl.int64) * (RANK + 2 * HALF)
+        slot = tl.load(slot_mapping + row).to(tl.int64)
+        entry = entries + slot * (RANK + 2 * HALF)
         d, r = tl.arange(0, RANK_PADDED)[None, :], tl.arange(0, ROPE_PADDED)[None, :]
         latent = _load_normed(x + Q_SIZE, d, kv_weight, kv_eps, RANK)
-        store_cached(entry + d, latent.to(DTYPE).to(tl.float32), d < RANK)
+        total = store_cached(entry + d, latent.to(DTYPE).to(tl.float32), d, d < RANK)
         key = _load_rotated(
             x + Q_SIZE + RANK, r < 2 * HALF, r, position, frequencies, magnitude, HALF, INTERLEAVED
         )
-        store_cached(entry + RANK + r, key.to(DTYPE).to(tl.float32), r < 2 * HALF)
+        rounded = key.to(DTYPE).to(tl.float32)
+        total += store_cached(entry + RANK + r, rounded, RANK + r, r < 2 * HALF)
+        _store_sum(sums, slot, total, position)
 
 
 @triton.jit
@@ -208,8 +241,19 @@ def split_queries(
 
 
 @triton.jit
+def _sums_of_ring(rows: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """A sum has to be odd, so it is first folded into 31 bits."""
+    total = tl.sum(terms_of(rows, d), 1, keep_dims=True)
+    return (total ^ (total >> 31 & 1)) << 1 | 1
+
+
+@triton.jit
 def update_ring(
     rings: tl.tensor,
+    sums: tl.tensor,
+    alarm_rows: tl.tensor,
+    alarms: tl.tensor,
+    words: tl.tensor,
     x: tl.tensor,
     sequences: tl.tensor,
     initial_states: tl.tensor,
@@ -237,6 +281,17 @@ def update_ring(
     state_writes += 4 * tl.load(sequences + 4 * sequence + 2)
     initial_state = tl.load(initial_states + sequence).to(tl.int64)
     initial_rows = rings + (initial_state * RING_SIZE + ring_index) * ROW_SIZE + d
+    in_ring = ring_index < RING_SIZE
+    if sums is not None:
+        initial_sums = sums + initial_state * RING_SIZE + ring_index
+        known = tl.load(initial_sums, in_ring, 1)
+        if words is not None:
+            found = _sums_of_ring(tl.load(initial_rows, mask, 0.0), d)
+            tl.atomic_or(initial_sums, found, known == 0, sem="relaxed")
+            known = tl.where(known == 0, found, known)
+            is_wrong = tl.max((known != found).to(tl.int32)) > 0
+            raise_alarm(alarms, words, tl.load(alarm_rows + sequence), is_wrong)
+        tl.debug_barrier()  # Every thread must have read the old rows and sums.
     for index in range(count):
         before_row = tl.load(state_writes + 4 * index)
         state = tl.load(state_writes + 4 * index + 1).to(tl.int64)
@@ -246,7 +301,11 @@ def update_ring(
             - (first_position + before_row - 1 - first_row + RING_SIZE - ring_index) % RING_SIZE
         )
         is_new = mask & (row >= first_row)
-        new_rows = tl.load(x + row.to(tl.int64) * STRIDE + d, is_new)
+        new_rows = tl.load(x + row.to(tl.int64) * STRIDE + d, is_new, 0.0)
+        if sums is not None:
+            own_sums = tl.where(row >= first_row, _sums_of_ring(new_rows, d), known)
+            is_written = (state >= 0) & ((state != initial_state) | (row >= first_row))
+            tl.store(sums + state * RING_SIZE + ring_index, own_sums, in_ring & is_written)
         # A write in place touches only new rows, which no later write takes from the ring.
         if state == initial_state:
             tl.store(initial_rows, new_rows, is_new)
@@ -296,27 +355,22 @@ def entry_index(
 
 
 @triton.jit
-def entry_pointers(
-    entries: tl.tensor,
+def entry_indexes(
     block_table: tl.tensor,
     entry: tl.tensor,
     mask: tl.tensor,
-    DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     RATIO: tl.constexpr,
 ) -> tl.tensor:
-    """Point at some of a sequence's cache entries, through its block table."""
+    """Return where some of a sequence's entries are in the cache, through its block table."""
     last = (entry * RATIO + RATIO - 1).to(tl.uint32)  # Its division takes fewer instructions.
-    return (
-        entries
-        + entry_index(tl.load(block_table + last // BLOCK_SIZE, mask, 0), last, BLOCK_SIZE, RATIO)
-        * DIM
-    )
+    return entry_index(tl.load(block_table + last // BLOCK_SIZE, mask, 0), last, BLOCK_SIZE, RATIO)
 
 
 @triton.jit
 def compress(
     entries: tl.tensor,
+    sums: tl.tensor,
     x: tl.tensor,
     rings: tl.tensor,
     bias: tl.tensor,
@@ -391,4 +445,5 @@ def compress(
         INTERLEAVED,
     )
     entry = entry_index(tl.load(slot_mapping + row) // BLOCK_SIZE, position, BLOCK_SIZE, RATIO)
-    store_cached(entries + entry * DIM + d, y, d < DIM)
+    total = store_cached(entries + entry * DIM + d, y, d, d < DIM)
+    _store_sum(sums, entry, total, position // RATIO)

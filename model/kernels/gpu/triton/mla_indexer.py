@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
+from lockstep.model.kernels.gpu.triton.alarm import raise_alarm
 from lockstep.model.kernels.gpu.triton.dot import dot
-from lockstep.model.kernels.gpu.triton.mla_cache import entry_pointers
+from lockstep.model.kernels.gpu.triton.kv_cache import last_checked, read_terms, salt
+from lockstep.model.kernels.gpu.triton.mla_cache import entry_indexes
 
 TILE_ENTRIES = tl.constexpr(64)
 TILE_SCORES = tl.constexpr(2048)
@@ -16,6 +18,9 @@ def score_entries(
     q: tl.tensor,
     weights: tl.tensor,
     entries: tl.tensor,
+    sums: tl.tensor,
+    alarms: tl.tensor,
+    words: tl.tensor,
     positions: tl.tensor,
     block_table_offsets: tl.tensor,
     block_tables: tl.tensor,
@@ -43,14 +48,16 @@ def score_entries(
     query = tl.load(q + (row * HEADS + head) * DIM + d, (head < HEADS) & (d < DIM), 0.0)
     weight = tl.load(weights + row * WEIGHTS_STRIDE + head, head < HEADS, 0.0)
     block_table = block_tables + tl.load(block_table_offsets + row)
+    before = (last_checked(row, positions, block_table_offsets) + 1) // RATIO
+    first_checked = tl.where(before > TOP_K, before, 0)  # Or the row before has read none.
+    errors = tl.zeros((TILE_ENTRIES,), tl.int32)
     for first in range(
         tl.program_id(1) * TILE_ENTRIES, num_entries, tl.num_programs(1) * TILE_ENTRIES
     ):
         entry = first + tl.arange(0, TILE_ENTRIES)
-        key_pointers = entry_pointers(
-            entries, block_table, entry, entry < num_entries, DIM, BLOCK_SIZE, RATIO
-        )
-        keys = tl.load(key_pointers[:, None] + d, (entry < num_entries)[:, None] & (d < DIM), 0.0)
+        is_entry = entry < num_entries
+        at = entry_indexes(block_table, entry, is_entry, BLOCK_SIZE, RATIO)
+        keys = tl.load(entries + at[:, None] * DIM + d, is_entry[:, None] & (d < DIM), 0.0)
         scores = dot(
             query, tl.trans(keys), tl.zeros((HEADS_PADDED, TILE_ENTRIES), tl.float32), INTERPRETED
         )
@@ -58,6 +65,13 @@ def score_entries(
         bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))
         sortable = bits ^ ((bits >> 31) & 0x7FFFFFFF)
         tl.store(out + tl.program_id(0) * scores_stride + entry, sortable, entry < num_entries)
+        if words is not None:  # noqa: SIM102 (only the outer test is made when compiling)
+            if first + TILE_ENTRIES > first_checked:
+                found = tl.sum(read_terms(entries + at * DIM, DIM, 0), 1)
+                expected = tl.load(sums + at, is_entry, 0) - salt(entry)
+                errors |= tl.where(is_entry, found - expected, 0)
+    if words is not None:
+        raise_alarm(alarms, words, row, tl.max((errors != 0).to(tl.int32), 0) > 0)
 
 
 @triton.jit

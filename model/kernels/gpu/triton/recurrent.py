@@ -10,9 +10,12 @@ from their inputs, which costs a tile nothing. So a row has the same bits wherev
 import triton
 import triton.language as tl
 
-from lockstep.model.kernels.types import SCAN_CHUNK
+from lockstep.model.kernels import types
+from lockstep.model.kernels.gpu.triton.alarm import raise_alarm
+from lockstep.model.kernels.gpu.triton.kv_cache import terms_of
 
-CHUNK = tl.constexpr(SCAN_CHUNK)
+CHUNK = tl.constexpr(types.SCAN_CHUNK)
+SUMMED_COLUMNS = tl.constexpr(types.SUMMED_COLUMNS)
 TILE_COLUMNS = tl.constexpr(32)
 WARPS = 8
 
@@ -94,12 +97,22 @@ def _advance(
 
 
 @triton.jit
+def _sum_of(stored: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(mask, terms_of(stored, offsets), 0))
+
+
+@triton.jit
 def recurrent_scan(
     out: tl.tensor,
     conv_out: tl.tensor,
     states: tl.tensor,
     fp32_buffers: tl.tensor,
     open_chunks: tl.tensor,
+    state_sums: tl.tensor,
+    buffer_sums: tl.tensor,
+    alarm_rows: tl.tensor,
+    alarms: tl.tensor,
+    words: tl.tensor,
     skip: tl.tensor,
     sequences: tl.tensor,
     initial_states: tl.tensor,
@@ -134,7 +147,10 @@ def recurrent_scan(
     offsets = (head * KEY_DIM + d[:, :, None]) * VALUE_DIM + column[None, :, :]
     mask = (d[:, :, None] < KEY_DIM) & (column[None, :, :] < VALUE_DIM)
     initial_state = tl.load(initial_states + sequence).to(tl.int64)
-    h = tl.load(states + initial_state * state_size + offsets, mask, 0.0).to(tl.float32)
+    head_sums: tl.constexpr = (VALUE_DIM + SUMMED_COLUMNS - 1) // SUMMED_COLUMNS
+    sum_at, num_sums = head * head_sums + tl.program_id(2), HEADS * head_sums
+    initial = tl.load(states + initial_state * state_size + offsets, mask, 0.0)
+    h = initial.to(tl.float32)
     # Whether the initial state still holds h, and whether the stored type can hold it.
     is_unchanged = tl.load(sequences + 4 * sequence + 1) < 0
     is_rounded = is_unchanged
@@ -142,6 +158,15 @@ def recurrent_scan(
         initial_buffer = tl.load(sequences + 4 * sequence + 1)
         if initial_buffer >= 0:
             h = tl.load(fp32_buffers + initial_buffer * state_size + offsets, mask, 0.0)
+    if words is not None:
+        error = _sum_of(initial, offsets, mask)
+        error -= tl.load(state_sums + initial_state * num_sums + sum_at)
+        if fp32_buffers is not None:  # noqa: SIM102 (only the outer test is made when compiling)
+            if initial_buffer >= 0:
+                error = _sum_of(h, offsets, mask)
+                error -= tl.load(buffer_sums + initial_buffer * num_sums + sum_at)
+        raise_alarm(alarms, words, tl.load(alarm_rows + sequence), error != 0)
+        tl.debug_barrier()  # Every thread must have read the old sum.
 
     first_row = tl.load(sequences + 4 * sequence)
     shift = tl.load(sequences + 4 * sequence + 3) - first_row  # From a row to its position.
@@ -195,10 +220,15 @@ def recurrent_scan(
         stored = h.to(states.dtype.element_ty)
         if (state >= 0) & ~(is_unchanged & (state == initial_state)):
             tl.store(states + state * state_size + offsets, stored, mask)
+            if state_sums is not None:
+                tl.store(state_sums + state * num_sums + sum_at, _sum_of(stored, offsets, mask))
         if fp32_buffers is not None:
             fp32_buffer = tl.load(state_writes + 4 * index + 2)
             if fp32_buffer >= 0:
                 tl.store(fp32_buffers + fp32_buffer * state_size + offsets, h, mask)
+                if buffer_sums is not None:
+                    own = buffer_sums + fp32_buffer * num_sums + sum_at
+                    tl.store(own, _sum_of(h, offsets, mask))
             if rounds:
                 h = stored.to(tl.float32)
             is_rounded |= rounds

@@ -6,7 +6,7 @@ import triton.language as tl
 from lockstep.model.kernels.gpu.triton.evidence import checksum_row
 
 
-@triton.jit(do_not_specialize=["is_due"])
+@triton.jit
 def add_norm(
     out: tl.tensor,
     residual: tl.tensor,
@@ -20,15 +20,12 @@ def add_norm(
     by_row: tl.tensor,
     layer: tl.tensor,
     positions: tl.tensor,
-    is_due: int,
     LIMIT: tl.constexpr,
     GRID: tl.constexpr,
 ) -> None:
     """Add `scale * delta` to the residual, and write its RMS norm. Grid: (rows,).
 
-    The arguments from `shared` on are for a `delta` that is the total of an `ExpertSum`. Whether
-    its checksum `is_due` depends on the number of ranks, so that must not change the compiled code,
-    in which the norm's sum might then take another order.
+    The arguments from `shared` on are for a `delta` that is the total of an `ExpertSum`.
     """
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, HIDDEN_PADDED)
     offsets, mask = row * HIDDEN_SIZE + columns, columns < HIDDEN_SIZE
@@ -37,7 +34,7 @@ def add_norm(
         total = tl.load(delta + offsets, mask, 0.0)
         if by_row is not None:
             position = tl.load(positions + row)
-            if (position >= 0) & (is_due != 0):
+            if position >= 0:
                 checksum_row(by_row, layer, row, position, total, LIMIT, GRID, False)
         if shared is not None:
             total += tl.load(shared + offsets, mask, 0.0).to(total.dtype)

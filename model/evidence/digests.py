@@ -1,0 +1,19 @@
+"""Digests of rows of logits. Receipts hold them, so they are part of that format."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+COLUMN_FACTOR = 0x9E3779B1
+
+
+@cache
+def column_factors(vocab_size: int, device: torch.device) -> Tensor:
+    """They are odd, so that a change to any one logit changes the digest."""
+    return ((2 * torch.arange(vocab_size) + 1) * COLUMN_FACTOR).int().to(device)
+
+
+def digests_of(logits: Tensor, factors: Tensor) -> Tensor:
+    """Return each row's sum of its logits' bits times their factors, modulo 2**32."""
+    return (logits.view(torch.int32) * factors).sum(-1, dtype=torch.int32)
