@@ -34,11 +34,15 @@ class Decoder:
     routed: Tensor | None = field(init=False, default=None)
 
     def __call__(self, metadata: AttentionMetadata) -> ForwardOutput:
-        """Run the forward pass, up to but not including the LM head."""
+        """Run the forward pass, up to but not including the LM head.
+
+        Its buffers stay guarded until `BufferGuards.end`.
+        """
         num_rows, num_groups = len(metadata.tokens), self.lm_head.group.attention_groups.num_groups
         self.evidence.clear(num_groups * num_rows)
         if num_groups > 1:
             self.group_evidence.clear(num_rows)
+        self.stack.ops.guards.end(checks=False)  # In case the last step was not finished.
         residual = self.embedding(metadata.tokens)
         aux_layers = self.drafter.aux_layers if self.drafter else ()
         aux = dict.fromkeys(aux_layers, residual)  # The stack replaces these values.
@@ -106,8 +110,9 @@ class Decoder:
         if groups.num_groups > 1:
             self.group_evidence = Evidence(ops.device, max_rows, len(layers), placed)
         for index, layer in enumerate(layers):
+            rows = self.group_evidence.rows
+            layer.alarm = row_alarm(rows, index, LayerField.RESIDUAL)
             if layer.mixer:
-                rows = self.group_evidence.rows
                 layer.mixer.start_checks(row_alarm(rows, index, LayerField.WRONG_MIXER))
             if isinstance(layer.mlp, MoE):
                 tables = self.evidence, self.group_evidence

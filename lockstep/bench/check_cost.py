@@ -20,6 +20,7 @@ from lockstep.bench.context import BenchContext
 from lockstep.bench.on_ranks import Load, rank_main, run_on_ranks
 from lockstep.bench.report import Row, Table
 from lockstep.bench.speed import WORKLOADS
+from lockstep.model.layers.attention import Attention
 from lockstep.model.loading import hub
 from lockstep.ranks.crosscheck.drills import Drills
 from lockstep.ranks.engine import Engine
@@ -38,7 +39,7 @@ SIZES = {
     "decode_many": (STREAMS, 16, 17),
 }
 LAYOUTS = ((1, None), (2, None), (1, "int8"), (1, "int4"))  # Ranks and quantisation.
-CHECKS = ("known", "evidence", "group_evidence")
+CHECKS = ("known", "evidence", "group_evidence", "alarm")
 
 
 class UncheckedExecutor(Executor):
@@ -77,7 +78,10 @@ def _unchecked(part: Any) -> Any:
     if not is_dataclass(part):
         return part
     part = copy(part)
-    for name in (each.name for each in fields(part) if each.init):
+    names = [each.name for each in fields(part) if each.init]
+    if isinstance(part, Attention):
+        part.alarm, part.cache = None, replace(part.cache, sums=None)
+    for name in names:
         object.__setattr__(part, name, None if name in CHECKS else _unchecked(getattr(part, name)))
     return part
 
@@ -106,8 +110,8 @@ def _measure(
         async_scheduling=False, quantization=quantization,
     )  # fmt: skip
     startup, checked = load(options)
-    if startup.scheduler_config.state_layout:
-        raise BenchError("the crosscheck suite needs a model without recurrent state")
+    if not all(isinstance(mixer, Attention) for mixer in checked.runner.decoder.mixers):
+        raise BenchError("the crosscheck suite needs a model with grouped-query attention alone")
     executors = checked, UncheckedExecutor(checked.runner)
     if checked.group.rank:
         turns, stopped = cycle(executors), 0

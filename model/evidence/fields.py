@@ -56,5 +56,8 @@ class LayerField(enum.IntEnum):
 
 
 def alarm_code(layer: int, part: LayerField) -> int:
-    """Return the ALARM of a row for which that part gave a wrong result, or read a wrong cache."""
+    """Return the ALARM of a row for which that part gave a wrong result, or read a wrong cache.
+
+    RESIDUAL stands for any buffer between the layer's kernels.
+    """
     return (layer + 1) * len(LayerField) + part

@@ -97,6 +97,22 @@ class EvidenceKernels(ABC):
         """
 
 
+class BufferGuards:
+    """Guards the buffers between kernels. Only the native back end does, and this does nothing."""
+
+    def report_to(self, alarm: Alarm) -> None:
+        """Raise this alarm if a row that kernels write from now on changes while it is in use."""
+
+    def add(self, rows: Tensor) -> None:
+        """Guard a contiguous tensor that no kernel has written, as it is now."""
+
+    def release(self, rows: Tensor) -> None:
+        """Check a contiguous tensor and stop guarding it. Do so before torch writes to it."""
+
+    def end(self, checks: bool = True) -> None:
+        """Check all buffers, or else forget them, and stop guarding."""
+
+
 class SamplingKernels(ABC):
     """The operations on logits of the whole vocabulary. `settings` is [rows, Setting]."""
 
@@ -131,6 +147,7 @@ class Kernels(Packer, ABC):
     """A back end: the operations below, and from `Packer` the way it stores weights."""
 
     variant: str  # Names the implementation. Bits are the same only within one variant.
+    guards = BufferGuards()
     checks_rows = True  # Whether it heeds an `Alarm`.
     capturable = False  # Whether its launches can be captured in a CUDA graph.
 
@@ -291,12 +308,22 @@ class Kernels(Packer, ABC):
 
     def settle(self, output: ExpertSum) -> Tensor:
         """Take any checksum that is due, and return the whole output."""
+        self.guards.add(output.total)
+        self.check_received(output)
+        if output.shared is not None:
+            self.rewrite(output.total, output.total.add_, output.shared)
+        return output.total
+
+    def check_received(self, output: ExpertSum) -> None:
         if output.received:
             arguments = output.received, output.positions, output.total, MAX_CHECKED_SUM
             self.evidence.checksum(*arguments, sent=False)
-        if output.shared is not None:
-            self.call(output.total.add_, output.shared)
-        return output.total
+
+    def rewrite(self, rows: Tensor, function: Callable[..., object], *arguments: object) -> None:
+        """Call a function of torch's that writes to `rows`, and guard what it has written."""
+        self.guards.release(rows)
+        self.call(function, *arguments)
+        self.guards.add(rows)
 
     def settle_and_norm(
         self, residual: Tensor, output: ExpertSum, scale: float, norm: Norm

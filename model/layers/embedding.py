@@ -52,7 +52,16 @@ class LMHead:
         They are scaled before any argmax, because scaling can round two logits to one.
         """
         logits = self.ops.linear(hidden, self.weight)
-        return logits if self.scale == 1 else logits.mul_(self.scale)
+        if self.scale != 1:
+            self.ops.rewrite(logits, logits.mul_, self.scale)
+        return logits
+
+    def guarded(self, hidden: Tensor) -> Tensor:
+        """Do the same for the rows of a step, and guard its buffers from here on."""
+        if known := self.weight.known:
+            self.ops.guards.report_to(known.alarm)
+            self.ops.guards.add(hidden)
+        return self(hidden)
 
     @property
     def shard(self) -> range:

@@ -65,7 +65,7 @@ class LatentProjections:
 
     def _in_model_dtype(self, rows: Tensor) -> Tensor:
         converted = self.ops.buffer("latent", len(rows), rows.shape[1], self.ops.dtype)
-        self.ops.call(converted.copy_, rows)
+        self.ops.rewrite(converted, converted.copy_, rows)
         return converted
 
     def footprint(self) -> Footprint:

@@ -10,7 +10,7 @@ from lockstep.model.batch import AttentionMetadata
 from lockstep.model.footprint import Footprint, buffer_footprint
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.mla_types import HyperConnection
-from lockstep.model.kernels.types import ExpertSum, Norm
+from lockstep.model.kernels.types import Alarm, ExpertSum, Norm
 from lockstep.model.layers.base import Mixer
 from lockstep.model.layers.moe import MLP, MoE
 
@@ -31,6 +31,7 @@ class Layer:
     mixer: Mixer | None
     mlp_norm: Norm
     mlp: MLP | MoE | None
+    alarm: Alarm | None = None  # For its buffers. A drafter's layers have none.
 
     def feed_forward(
         self, x: Tensor, metadata: AttentionMetadata, residual: Tensor
@@ -69,6 +70,8 @@ class Stack:
     def _run(self, residual: Tensor, metadata: AttentionMetadata, aux: AuxStates = None) -> Tensor:
         delta: Tensor | ExpertSum | None = None
         for previous, layer in enumerate(self.layers, -1):
+            if layer.alarm:
+                self.ops.guards.report_to(layer.alarm)
             # Adding the previous layer's output is fused with this layer's norm.
             first_norm = layer.mixer_norm if layer.mixer else layer.mlp_norm
             x = self._add_norm(residual, delta, first_norm)
@@ -113,6 +116,8 @@ class HyperConnectedStack(Stack):
         x, mix = self._buffers(len(residual))
         for layer in self.layers:
             assert layer.mixer
+            if layer.alarm:
+                ops.guards.report_to(layer.alarm)
             ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mixer_norm)
             delta = layer.mixer(x, metadata)
             ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mlp_norm)

@@ -23,11 +23,13 @@ class Part(enum.StrEnum):
     VERDICT = "verdict"
     WEIGHTS = "weights"
     EMBEDDING = "embedding"
+    BUFFER = "buffer"  # Between two kernels.
     DISPATCH = "dispatch"  # Between attention groups.
 
 
 # The faults that a rank can pin on itself, with no comparison.
 OWN_FAULTS = {
+    Fault.BUFFER: Part.BUFFER,
     Fault.EMBEDDING: Part.EMBEDDING,
     Fault.ATTENTION: Part.ATTENTION,
     Fault.NORM: Part.NORM,
@@ -60,6 +62,7 @@ PART_NAMES = {
     Part.VERDICT: ("the acceptance of drafts", ""),
     Part.WEIGHTS: ("a matrix outside the experts", "a matrix of layer {}, outside its experts"),
     Part.EMBEDDING: ("the embedding of a token or of a position", ""),
+    Part.BUFFER: ("a buffer", "a buffer of layer {}"),
     Part.DISPATCH: ("the gathering of rows for the LM head", "the dispatch of layer {}"),
 }
 NO_VERDICT = K2Verdict(0, 0, 0, 0)

@@ -40,8 +40,8 @@ def validate_drills(options: Options, world_size: int, checks_rows: bool = True)
         is_alone = drill.kind == "state" and options.data_parallel_size == world_size
         if not checks_rows and (is_alone or drill.kind == "result"):
             return (
-                f"--drill {drill.kind} needs the native or the Triton kernels. Those of torch check "
-                "no result, and no cache that only one rank has."
+                f"--drill {drill.kind} needs the native or the Triton kernels. Those of torch "
+                "check no result, and no cache that only one rank has."
             )
         if drill.rank >= world_size:
             return f"--drill names rank {drill.rank}, but the ranks are 0 to {world_size - 1}."

@@ -31,6 +31,8 @@ STORED_FAULTS = {
     Fault.NORM: LayerField.WRONG_NORM,
     Fault.ATTENTION: LayerField.WRONG_MIXER,
 }
+PART_FAULTS: dict[int, Fault] = {field: fault for fault, field in STORED_FAULTS.items()}
+PART_FAULTS[LayerField.WRONG_ANSWER] = Fault.EXPERT
 ROW_FAULTS: dict[int, Fault] = {
     RowAlarm.LOOKUP: Fault.EMBEDDING,
     RowAlarm.SAMPLER: Fault.SAMPLER,
@@ -174,8 +176,7 @@ def _alarm(code: int) -> tuple[Fault, int | None]:
     after, part = divmod(code, len(LayerField))
     if after <= 0:
         return ROW_FAULTS.get(code, Fault.NONE), None
-    faults = (fault for fault, field in STORED_FAULTS.items() if field == part)
-    return next(faults, Fault.EXPERT), after - 1
+    return PART_FAULTS.get(part, Fault.BUFFER), after - 1
 
 
 def _hashes(layers: list[Sequence[int]]) -> list[LayerHashes]:

@@ -41,6 +41,7 @@ class Fault(enum.IntEnum):
     NORM = 12  # The one before an MLP or experts, or the final one.
     ATTENTION = 13  # Or a recurrent layer, the norm before either, or their cache or state.
     EMBEDDING = 14  # A row of that, or of the table of positions.
+    BUFFER = 15  # A kernel's output changed before its last use.
 
 
 class LayerHashes(msgspec.Struct, frozen=True):

@@ -79,7 +79,7 @@ class ModelRunner:
         if batch.all_groups:
             hidden = self.group.gather_rows(hidden).index_select(0, batch.all_groups.logits_places)
             self.decoder.evidence.add_gathered(rows, hidden)
-        local_logits = lm_head(hidden)
+        local_logits = lm_head.guarded(hidden)
         # A wrong key would reach all ranks alike, so each rank finds and sends its own twice.
         keys = lm_head.gather_keys(local_logits, copies=2)
         local_keys, again = keys[self.group.rank].chunk(2)
@@ -107,6 +107,7 @@ class ModelRunner:
         """
         whole, all_groups = batch.whole, batch.all_groups
         verdicts = own = self.ops.accept_drafts(verified.sampled_tokens, whole)
+        self.ops.guards.end()
         if (rows := whole.logits_indices).shape[0]:
             tokens = verified.sampled_tokens, verified.tokens_again
             self.ops.evidence.compare(self.decoder.evidence.rows, rows, *tokens, RowAlarm.SAMPLER)

@@ -1,7 +1,7 @@
 """Samples the tokens of sequences that are not armed, and scores tokens for log-probabilities.
 
 Every rank gathers those rows' logits on its device and does all of this for itself, so the
-cross-check sees a sampler that goes wrong. One or two ranks cannot outvote each other, so they do it
+cross-check sees a sampler that goes wrong. One or two ranks cannot vote, so they do it
 twice. Nothing here reads a value back to the host.
 """
 
@@ -204,7 +204,7 @@ class Sampler:
             ends = first_row + part.start, first_row + part.stop
             rows = torch.arange(*ends, dtype=torch.int32, device=self._ops.device)
             own = self._hidden_of(plan.groups.item(index), rows, hidden)
-            logits = self._gather(self._lm_head(own), rows)
+            logits = self._gather(self._lm_head.guarded(own), rows)
             self._decoder.evidence.add(RowField.NOT_FINITE, rows, ~logits.sum(1).isfinite())
             yield part, rows, logits
 

@@ -54,7 +54,7 @@ log = structlog.get_logger()
 
 # The version of what ranks send each other. Raise it with any change to the step's collectives
 # or to what they carry.
-PROTOCOL = 11
+PROTOCOL = 12
 # The monitors can tell which rank is at fault and a transport cannot. So a transport's timeout
 # is this much longer than theirs.
 TRANSPORT_GRACE_SECONDS = 5

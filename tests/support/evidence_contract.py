@@ -160,7 +160,7 @@ class EvidenceContract:
         x = normal(1, 64).to(ops.device, ops.dtype)
         ops.linear(x, weight)
         weight.data[:2] = weight.data[:2].flip(0)
-        assert any(ops.linear(x, weight) is not None and wrong.item() for _ in range(500))
+        assert any(ops.linear(x, weight) is not None and wrong.item() for _ in range(3000))
 
     @pytest.mark.parametrize("matrix", ["gate_up", "down"])
     @pytest.mark.parametrize("part", ["data", "bias"])

@@ -4,8 +4,10 @@ The C++ kernels take raw addresses and check nothing. So every tensor must be co
 interface says otherwise, and must have the dtype that the reference back end gives it.
 """
 
+import ctypes
 import importlib.util
 import math
+import weakref
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -16,6 +18,7 @@ from torch import Tensor
 from lockstep.collectives.dispatch import GRID
 from lockstep.model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
 from lockstep.model.kernels.cpu.evidence import CpuEvidenceKernels
+from lockstep.model.kernels.cpu.guards import CpuBufferGuards
 from lockstep.model.kernels.cpu.memory import (
     HugePages,
     Scratch,
@@ -33,6 +36,7 @@ from lockstep.model.kernels.types import (
     AttentionConfig,
     Buffer,
     Experts,
+    ExpertSum,
     KVCache,
     Norm,
     PackedWeight,
@@ -45,6 +49,12 @@ from lockstep.model.quantization.formats import HostWeight
 PANEL = 64  # Mirrored in csrc/panels.h.
 FLOAT32_BYTES = 4
 INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512", "avx2", "portable")  # Fastest first.
+# The names of the kernels that take the back end's `Guards` first begin with one of these.
+GUARDED = (
+    "add_norm", "sigmoid_gate", "gated_norm", "linear", "gate_up", "batched_gemm", "experts",
+    "checksum", "store_kv", "attend", "route", "norm_and_rope", "mla_attend", "select_entries",
+    "hyper_connect", "recurrent_scan", "end_guards", "guard_", "release_rows",
+)  # fmt: skip
 
 
 def variants() -> tuple[str, ...]:
@@ -103,14 +113,18 @@ class CpuKernels(Kernels):
         self._extension.allow_amx(variant == "amx")
         suffix = str(dtype).replace("torch.", "_")
         self._replay = CallReplay()
+        made = ctypes.c_int64()
+        self._extension.new_guards(ctypes.addressof(made))
+        weakref.finalize(self, self._extension.delete_guards, guards := made.value)
         # The kernels by name, where those for this dtype need no suffix. Calls through this table
         # can be recorded and replayed, and direct calls to `_extension` cannot.
         self._kernels: dict[str, Callable[..., None]] = {
-            key: partial(self.call, kernel)
+            key: partial(self.call, kernel, *[guards] * name.startswith(GUARDED))
             for name, kernel in vars(self._extension).items()
             for key in (name, name.removesuffix(suffix))
             if callable(kernel)
         }
+        self.guards = CpuBufferGuards(self._kernels)
         super().__init__(
             torch.device("cpu"),
             dtype,
@@ -160,12 +174,30 @@ class CpuKernels(Kernels):
         )
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
+        return self._add_norm(residual, delta, None, scale, norm)
+
+    def settle_and_norm(
+        self, residual: Tensor, output: ExpertSum, scale: float, norm: Norm
+    ) -> Tensor:
+        out = self._add_norm(residual, output.total, output.shared, scale, norm)
+        self.check_received(output)  # After the sum's last use.
+        return out
+
+    def _add_norm(
+        self,
+        residual: Tensor,
+        delta: Tensor | None,
+        shared: Tensor | None,
+        scale: float,
+        norm: Norm,
+    ) -> Tensor:
         num_rows, hidden_size = residual.shape
         out = self._scratch["add_norm", num_rows, hidden_size, self.dtype]
         self._kernels["add_norm"](
             out.data_ptr(),
             residual.data_ptr(),
             *delta_addresses(delta),
+            address(shared),
             norm.weight.data_ptr(),
             num_rows,
             hidden_size,
@@ -267,7 +299,7 @@ class CpuKernels(Kernels):
         )
         conv_sums, h_sums, chunk_sums, buffer_sums = map(address, states.sums or (None,) * 4)
         reports = metadata.alarm_rows.data_ptr(), *alarm_addresses(alarm)
-        self._extension.causal_conv(
+        self._kernels["causal_conv"](
             conv_out.data_ptr(),
             x.data_ptr(),
             states.conv_state.data_ptr(),
@@ -283,11 +315,7 @@ class CpuKernels(Kernels):
             layer.skip is None,
             *reports,
         )
-        if states.h.dtype is torch.float16:
-            scan = self._extension.recurrent_scan_fp16_state
-        else:
-            scan = self._extension.recurrent_scan_fp32_state
-        scan(
+        self._kernels[f"recurrent_scan_fp{8 * states.h.itemsize}_state"](
             out.data_ptr(),
             conv_out.data_ptr(),
             products.data_ptr(),
@@ -296,6 +324,7 @@ class CpuKernels(Kernels):
             states.open_chunk.data_ptr(),
             address(layer.skip),
             *scan_metadata,
+            num_rows,
             *layer.sizes,
             h_sums,
             buffer_sums,
@@ -359,6 +388,7 @@ class CpuKernels(Kernels):
             metadata.block_tables.data_ptr(),
             metadata.query_tiles.data_ptr(),
             metadata.query_tiles.shape[0],
+            q.shape[0],
             heads.num_heads,
             heads.num_kv_heads,
             heads.head_dim,

@@ -33,7 +33,8 @@ OPTIONAL |= {
     "patch_inputs",
     "settle",
     "settle_and_norm",
-    "store_entries",
+    "check_received",
+    "rewrite",
     "cache_latents",
     "split_queries",
 }

@@ -200,14 +200,16 @@ void recompute_tile(const QueryTile<T>& tile, i64 head_dim, const Alarm alarm,
 // Runs attention with one task for each KV head and query tile. A query tile is (first row, number
 // of rows), all of one sequence. Its queries are gathered and computed TILE_QUERIES at a time.
 template <class T>
-void attend(T* out, const float* qkv, const void* keys, const void* values, const uint32_t* sums,
-            bool is_fp8, float value_scale, const float* sinks, const int32_t* last_visible,
-            const int32_t* block_table_offsets, const int32_t* block_tables,
-            const int32_t* query_tiles, i64 num_tiles, i64 num_heads, i64 num_kv_heads,
-            i64 head_dim, i64 block_size, i64 window, float scale, i64* alarms, AlarmWords* words) {
+void attend(Guards* guards, T* out, const float* qkv, const void* keys, const void* values,
+            const uint32_t* sums, bool is_fp8, float value_scale, const float* sinks,
+            const int32_t* last_visible, const int32_t* block_table_offsets,
+            const int32_t* block_tables, const int32_t* query_tiles, i64 num_tiles, i64 rows,
+            i64 num_heads, i64 num_kv_heads, i64 head_dim, i64 block_size, i64 window, float scale,
+            i64* alarms, AlarmWords* words) {
     const AttentionShape shape{num_heads, num_kv_heads, head_dim, block_size};
     const i64 queries_per_kv = num_heads / num_kv_heads;
     const Alarm alarm{alarms, words};
+    Guard& guard = guards->begin({out, rows, num_heads * head_dim, queries_per_kv * head_dim});
     pool().run(num_kv_heads * num_tiles, [&](i64 task) {
         const i64 head = task / num_tiles, first_row = query_tiles[2 * (task % num_tiles)];
         const i64 end_row = first_row + query_tiles[2 * (task % num_tiles) + 1];
@@ -259,5 +261,6 @@ void attend(T* out, const float* qkv, const void* keys, const void* values, cons
                 tile.count = 0;
             }
         if (tile.count) with_cache_type<T>(is_fp8, flush);
+        for (i64 row = first_row; row < end_row; ++row) guard.wrote(row, head);
     });
 }

@@ -19,17 +19,19 @@ struct PlaceFactors {
 };
 inline constexpr PlaceFactors PLACE_FACTORS;
 
-// Returns the sum of `count` values.
+// Returns the sum of `count` values, of which the first has that place.
 template <class T>
-inline uint32_t sum_of(const T* values, i64 count) {
+inline uint32_t sum_of(const T* values, i64 count, uint64_t place = 0) {
     using Unit = std::conditional_t<sizeof(T) == 1, int8_t, int16_t>;
+    constexpr i64 UNITS = sizeof(T) / sizeof(Unit);
     const char* units = reinterpret_cast<const char*>(values);
     uint32_t sum = 0;
-    for (i64 left = count * sizeof(T) / sizeof(Unit); left > 0; left -= NUM_FACTORS) {
-        const i64 size = std::min(left, NUM_FACTORS);
+    for (i64 left = count * UNITS, first = place * UNITS % NUM_FACTORS; left > 0; first = 0) {
+        const i64 size = std::min(left, NUM_FACTORS - first);
         for (i64 i = 0; i < size; ++i)
-            sum += int16_t(load<Unit>(units + i * sizeof(Unit))) * PLACE_FACTORS.values[i];
+            sum += int16_t(load<Unit>(units + i * sizeof(Unit))) * PLACE_FACTORS.values[first + i];
         units += size * sizeof(Unit);
+        left -= size;
     }
     return sum;
 }

@@ -80,8 +80,7 @@ class CheckedGemm {
                 i64 panels_per_flag, i64 count, const Products& products)
         : weight_(weight), tensors_(tensors), panels_(panels), count_(count), products_(products) {
         if (!tensors.answers) return;
-        const Operand<W>* probe = as_operand<Probe, W>(tensors.probe, 1, weight)[0];
-        known_ = {tensors.answers, probe,           tensors.wrong,
+        known_ = {tensors.answers, nullptr,         tensors.wrong,
                   tensors.biases,  panels_per_flag, next_probe_turn()};
         sums_ = workspace<SumAndSquares, RowSums>((panels + 1) * count);
     }
@@ -95,9 +94,10 @@ class CheckedGemm {
         const bool expects = sums_ && matrix % panels_ == panel;
         const float* output_sums = expects ? tensors_.output_sums + matrix * size : nullptr;
         for (i64 i = 0; expects && i < size; i += 16) __builtin_prefetch(output_sums + i, 0, 2);
+        const i64 at = matrix * panels_ + panel;
         gemm_panel<W>(
-            count, [&](i64 i) { return products_(first + i).inputs; }, weight_,
-            matrix * panels_ + panel, next, known_, [&](i64 i, float* results) {
+            count, [&](i64 i) { return products_(first + i).inputs; }, weight_, at, next,
+            known_.is_probe_due(at) ? with_probe() : known_, [&](i64 i, float* results) {
                 if (sums_) {
                     const auto product = products_(first + i);
                     tensors_.alarm.strike(results, matrix, product.row, panel * PANEL, PANEL);
@@ -116,14 +116,20 @@ class CheckedGemm {
         if (!sums_) return;
         pool().run(ceil_div(count_, PRODUCTS_PER_TASK), [&](i64 task) {
             const i64 first = task * PRODUCTS_PER_TASK;
-            for (i64 i = first; i < std::min(first + PRODUCTS_PER_TASK, count_); ++i) {
-                double error = -sum_at(panels_, i).sum, squares = sum_at(panels_, i).squares;
-                for (i64 panel = 0; panel < panels_; ++panel) {
-                    error += sum_at(panel, i).sum;
-                    squares += sum_at(panel, i).squares;
-                }
-                if (!is_rounding(error * error, squares, weight_.in_features)) recompute(i);
+            const i64 count = std::min(PRODUCTS_PER_TASK, count_ - first);
+            double errors[PRODUCTS_PER_TASK], squares[PRODUCTS_PER_TASK];
+            for (i64 i = 0; i < count; ++i) {
+                errors[i] = -sum_at(panels_, first + i).sum;
+                squares[i] = sum_at(panels_, first + i).squares;
             }
+            for (i64 panel = 0; panel < panels_; ++panel)
+                for (i64 i = 0; i < count; ++i) {
+                    errors[i] += sum_at(panel, first + i).sum;
+                    squares[i] += sum_at(panel, first + i).squares;
+                }
+            for (i64 i = 0; i < count; ++i)
+                if (!is_rounding(errors[i] * errors[i], squares[i], weight_.in_features))
+                    recompute(first + i);
         });
     }
 
@@ -131,13 +137,20 @@ class CheckedGemm {
     // After the sums of the last panel come those that are expected.
     SumAndSquares& sum_at(i64 panel, i64 i) const { return sums_[panel * count_ + i]; }
 
-    // A row has the same bits alone, so any others are a fault.
+    NO_INLINE KnownAnswers<Operand<W>> with_probe() const {
+        auto known = known_;
+        known.probe = as_operand<Probe, W>(tensors_.probe, 1, weight_)[0];
+        return known;
+    }
+
+    // A row has the same bits alone, so any others are a fault. The probe sees one that repeats.
     NO_INLINE void recompute(i64 i) const {
         const auto product = products_(i);
+        const auto known = with_probe();
         tensors_.alarm.count_recomputed(1);
         for (i64 panel = 0, at = product.matrix * panels_; panel < panels_; ++panel, ++at)
             gemm_panel<W>(
-                1, [&](i64) { return product.inputs; }, weight_, at, at + 1, {},
+                1, [&](i64) { return product.inputs; }, weight_, at, at + 1, known,
                 [&](i64, float* results) {
                     if (!are_same(add_up_panel(results).sum, sum_at(panel, i).sum))
                         tensors_.alarm.raise(product.row);

@@ -1,8 +1,11 @@
 // The cross-check's fingerprints and checksums. See `EvidenceKernels`, and reference/evidence.py.
 #pragma once
 
+#include <utility>
+
+#include "dequantize.h"
+#include "guards.h"
 #include "known_answers.h"
-#include "thread_pool.h"
 
 // These mirror model/evidence/fields.py.
 struct RowEvidence {
@@ -24,22 +27,70 @@ INLINE void atomic_add(uint64_t& total, uint64_t value) {
     if (value) __atomic_fetch_add(&total, value, __ATOMIC_RELAXED);
 }
 
+typedef uint64_t Longs __attribute__((vector_size(LANES * 4)));
+typedef double Doubles __attribute__((vector_size(LANES * 4)));
+
+// Multiplies the low 32 bits of each lane.
+INLINE Longs low_products(Longs a, Longs b) {
+#if defined(__AVX512F__)
+    return (Longs)_mm512_maskz_mul_epu32(0xff, (__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+    return (Longs)_mm256_mul_epu32((__m256i)a, (__m256i)b);
+#else
+    return (a & 0xffffffff) * (b & 0xffffffff);
+#endif
+}
+
+INLINE uint64_t lane_sum(const Longs values) {
+    uint64_t sum = 0;
+    UNROLL for (int lane = 0; lane < LANES / 2; ++lane) sum += values[lane];
+    return sum;
+}
+
+// Gives the `column_factor` of one vector of columns after another. A column takes WORDS words.
+template <int WORDS>
+class ColumnFactors {
+  public:
+    explicit ColumnFactors(uint32_t first) {
+        UNROLL for (int i = 0; i < LANES; ++i) factors_[i] = column_factor(first + i / WORDS);
+    }
+
+    INLINE Longs next() {
+        const uint32_t step = column_factor(LANES / WORDS) - column_factor(0);
+        return (Longs)(std::exchange(factors_, factors_ + step) & 0x7fffffff);
+    }
+
+  private:
+    Words factors_;
+};
+
 // Hashes a row that may be made of several tensors' rows, as float32 values.
 struct RowHash {
     uint64_t sum = 0;
     uint32_t largest = 0, columns = 0;
 
     template <class T>
-    RowHash add(const T* values, uint32_t count) const {
-        uint64_t new_sum = sum;
-        uint32_t new_largest = largest;
-        for (i64 i = 0; i < count; ++i) {
-            const float value = std::is_same_v<T, bf16> ? to_float(bf16(values[i])) : values[i];
-            const uint32_t word = load<uint32_t>(&value);
-            new_sum += uint64_t(word) * column_factor(columns + i);
-            new_largest = std::max(new_largest, word & 0x7fffffff);
+    RowHash add(const T* values, i64 count) const {
+        ColumnFactors<1> factors(columns);
+        Longs sums = {};
+        Words magnitudes = {};
+        for (i64 i = 0; i < count; i += LANES) {
+            Words words;
+            if constexpr (std::is_same_v<T, bf16>) {
+                const Halves halves = load_lanes<Halves>(values + i, count - i);
+                words = (Words)widen(reinterpret_cast<const bf16*>(&halves));
+            } else {
+                words = load_lanes<Words>(values + i, count - i);
+                if constexpr (std::is_integral_v<T>) words = (Words)to_floats((SignedWords)words);
+            }
+            const Longs own = factors.next();
+            sums += low_products((Longs)words, own) + low_products((Longs)words >> 32, own >> 32);
+            words &= 0x7fffffff;
+            magnitudes = words > magnitudes ? words : magnitudes;
         }
-        return {new_sum, new_largest, columns + count};
+        uint32_t new_largest = largest;
+        UNROLL for (int i = 0; i < LANES; ++i) new_largest = std::max(new_largest, magnitudes[i]);
+        return {sum + lane_sum(sums), new_largest, uint32_t(columns + count)};
     }
 
     void record(RowEvidence& row, uint64_t& layer_hash) const {
@@ -77,24 +128,33 @@ void fingerprint(RowEvidence* by_row, LayerEvidence* layer, const i64* wrong_exp
     });
 }
 
-inline void checksum(RowEvidence* by_row, LayerEvidence* layer, const int32_t* positions,
-                     const double* sums, i64 rows, i64 hidden_size, double grid, double limit,
-                     bool sent) {
+inline void checksum(Guards* guards, RowEvidence* by_row, LayerEvidence* layer,
+                     const int32_t* positions, const double* sums, i64 rows, i64 hidden_size,
+                     double grid, double limit, bool sent) {
     // After adding this constant, a double's low bits count the multiples of `grid`.
     const double rounder = 0x1.8p52 * grid;
     for_rows(rows, [=](i64 row) {
         if (positions[row] < 0) return;
         const double* values = sums + row * hidden_size;
-        uint64_t sum = 0, words = 0, inexact = 0;
-        for (i64 i = 0; i < hidden_size; ++i) {
-            const double value = values[i], shifted = value + rounder;
-            const uint64_t is_exact = (std::fabs(value) < limit) & (shifted - rounder == value);
-            const uint64_t steps = load<uint64_t>(&shifted) - load<uint64_t>(&rounder);
-            sum += (steps & -is_exact) * column_factor(i);
-            words += load<uint64_t>(&value);
-            inexact |= is_exact ^ 1;
-        }
-        sum = (sum + inexact) * (2 * i64(positions[row]) + 1);
+        ColumnFactors<2> factors(0);
+        Longs low = {}, high = {}, all_words = {}, all_exact = ~Longs{};
+        auto add = [&](Doubles value) ALWAYS_INLINE {
+            const Doubles shifted = value + rounder, size = (Doubles)((Longs)value << 1 >> 1);
+            const Longs is_exact = (Longs)((size < limit) & (shifted - rounder == value));
+            const Longs steps = ((Longs)shifted - load<uint64_t>(&rounder)) & is_exact;
+            const Longs own = factors.next();
+            low += low_products(steps, own);
+            high += low_products(steps >> 32, own);
+            all_words += (Longs)value;
+            all_exact &= is_exact;
+        };
+        i64 i = 0;
+        for (; i + LANES / 2 <= hidden_size; i += LANES / 2) add(load<Doubles>(values + i));
+        Doubles rest = {};
+        std::memcpy(&rest, values + i, (hidden_size - i) * sizeof(double));
+        add(rest);
+        const uint64_t words = lane_sum(all_words), inexact = lane_sum(~all_exact) != 0;
+        const uint64_t sum = (lane_sum(low + (high << 32)) + inexact) * (2 * positions[row] + 1);
         uint64_t& running = sent ? by_row[row].sent : by_row[row].received;
         running = running * MIX_FACTOR + sum;
         atomic_add(sent ? layer->sent : layer->received, sum);
@@ -103,6 +163,8 @@ inline void checksum(RowEvidence* by_row, LayerEvidence* layer, const int32_t* p
         atomic_add(layer->inexact, inexact);
         atomic_add(layer->sent_words, words);
     });
+    // From here on the checksums guard them, through a collective that overwrites them.
+    if (sent) guards->release({sums, rows, hidden_size});
 }
 
 inline void check_rows(const uint32_t* words, uint64_t* hashes, const int32_t* indexes, i64* wrong,

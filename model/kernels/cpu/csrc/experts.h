@@ -70,7 +70,7 @@ void experts_gate_up(T* activations, const T* x, const SortedChoices& choices,
 
 // Applies the down projections, and adds each choice's weighted output to its row of `out`.
 template <class W, class T>
-void experts_down(double* out, const T* activations, const SortedChoices& choices,
+void experts_down(double* out, Guard& guard, const T* activations, const SortedChoices& choices,
                   const PackedWeight weight, const AnswerTensors<T> answers, i64 rows,
                   i64 hidden_size, double grid) {
     const i64 panels = ceil_div(hidden_size, PANEL);
@@ -97,8 +97,10 @@ void experts_down(double* out, const T* activations, const SortedChoices& choice
             });
         }
         const i64 count = std::min<i64>(PANEL, hidden_size - panel * PANEL);
-        for (i64 row = 0; row < rows; ++row)
+        for (i64 row = 0; row < rows; ++row) {
             std::copy_n(totals + row * PANEL, count, out + row * hidden_size + panel * PANEL);
+            guard.wrote(row, panel);
+        }
     });
     checked.check();
 }
@@ -106,15 +108,15 @@ void experts_down(double* out, const T* activations, const SortedChoices& choice
 // Sets each row of `out` to the sum of this rank's weighted expert outputs. Each term is first
 // rounded to a multiple of `grid`. Such sums are exact in float64, so their order does not matter.
 template <class T>
-void experts(double* out, const T* x, const int32_t* ids, const float* routing_weights, i64 rows,
-             i64 top_k, i64 first_expert, i64 num_local_experts, bool gated, float limit,
-             float alpha, float up_offset, double grid, const char* gate_up, i64 hidden_size,
-             i64 up_code, i64 up_group, i64 up_bytes, uint64_t* up_answers, const T* up_probe,
-             i64* up_wrong, const float* up_sums, i64* up_alarms, AlarmWords* up_alarm,
-             const float* up_biases, const char* down, i64 intermediate_size, i64 down_code,
-             i64 down_group, i64 down_bytes, uint64_t* down_answers, const T* down_probe,
-             i64* down_wrong, const float* down_sums, i64* down_alarms, AlarmWords* down_alarm,
-             const float* down_biases) {
+void experts(Guards* guards, double* out, const T* x, const int32_t* ids,
+             const float* routing_weights, i64 rows, i64 top_k, i64 first_expert,
+             i64 num_local_experts, bool gated, float limit, float alpha, float up_offset,
+             double grid, const char* gate_up, i64 hidden_size, i64 up_code, i64 up_group,
+             i64 up_bytes, uint64_t* up_answers, const T* up_probe, i64* up_wrong,
+             const float* up_sums, i64* up_alarms, AlarmWords* up_alarm, const float* up_biases,
+             const char* down, i64 intermediate_size, i64 down_code, i64 down_group, i64 down_bytes,
+             uint64_t* down_answers, const T* down_probe, i64* down_wrong, const float* down_sums,
+             i64* down_alarms, AlarmWords* down_alarm, const float* down_biases) {
     const SortedChoices choices(ids, routing_weights, rows, top_k, first_expert, num_local_experts);
     T* activations = workspace<T, Activations>(choices.rows.size() * intermediate_size);
     with_weight_type<T>(up_code, [&](auto type) {
@@ -127,8 +129,9 @@ void experts(double* out, const T* x, const int32_t* ids, const float* routing_w
     with_weight_type<T>(down_code, [&](auto type) {
         const PackedWeight weight{down, intermediate_size, down_code, down_group, down_bytes};
         const Alarm alarm{down_alarms, down_alarm};
+        Guard& guard = guards->begin({out, rows, hidden_size, PANEL}, alarm);
         experts_down<decltype(type)>(
-            out, activations, choices, weight,
+            out, guard, activations, choices, weight,
             {down_answers, down_probe, down_wrong, down_sums, alarm, down_biases}, rows,
             hidden_size, grid);
     });

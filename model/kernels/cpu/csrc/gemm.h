@@ -4,6 +4,7 @@
 #pragma once
 
 #include "checked_gemm.h"
+#include "guards.h"
 #include "pack.h"
 
 constexpr i64 ROW_BLOCK = 192;
@@ -70,47 +71,54 @@ void gemm(const T* x, const PackedWeight weight, i64 rows, i64 num_matrices, i64
 }
 
 template <class T>
-void linear(float* out, const T* x, const float* bias, i64 rows, i64 out_features, i64 out_stride,
-            const char* data, i64 in_features, i64 format_code, i64 group_size, i64 row_bytes,
-            uint64_t* answers, const T* probe, i64* wrong, const float* output_sums, i64* alarms,
-            AlarmWords* alarm) {
+void linear(Guards* guards, float* out, const T* x, const float* bias, i64 rows, i64 out_features,
+            i64 out_stride, const char* data, i64 in_features, i64 format_code, i64 group_size,
+            i64 row_bytes, uint64_t* answers, const T* probe, i64* wrong, const float* output_sums,
+            i64* alarms, AlarmWords* alarm) {
     const PackedWeight weight{data, in_features, format_code, group_size, row_bytes};
+    Guard& guard = guards->begin({out, rows, out_features, PANEL, out_stride});
     gemm(x, weight, rows, 1, ceil_div(out_features, PANEL),
-         [=](i64 row, i64, i64 panel, float* sums) {
+         [=, &guard](i64 row, i64, i64 panel, float* sums) {
              const i64 first = panel * PANEL, count = std::min<i64>(PANEL, out_features - first);
              if (bias)
                  for (i64 i = 0; i < count; ++i) sums[i] += bias[first + i];
              std::copy_n(sums, count, out + row * out_stride + first);
+             guard.wrote(row, panel);
          },
          AnswerTensors<T>{answers, probe, wrong, output_sums, {alarms, alarm}});
 }
 
 template <class T>
-void gate_up(T* out, const T* x, i64 rows, i64 out_features, bool gated, float limit, float alpha,
-             float up_offset, const char* data, i64 in_features, i64 format_code, i64 group_size,
-             i64 row_bytes, uint64_t* answers, const T* probe, i64* wrong, const float* output_sums,
-             i64* alarms, AlarmWords* alarm) {
+void gate_up(Guards* guards, T* out, const T* x, i64 rows, i64 out_features, bool gated,
+             float limit, float alpha, float up_offset, const char* data, i64 in_features,
+             i64 format_code, i64 group_size, i64 row_bytes, uint64_t* answers, const T* probe,
+             i64* wrong, const float* output_sums, i64* alarms, AlarmWords* alarm) {
     const PackedWeight weight{data, in_features, format_code, group_size, row_bytes};
     const Activation activation{gated, limit, alpha, up_offset};
+    Guard& guard = guards->begin({out, rows, out_features, activation.panel_outputs()});
     gemm(x, weight, rows, 1, ceil_div(out_features, activation.panel_outputs()),
-         [=](i64 row, i64, i64 panel, float* sums) {
+         [=, &guard](i64 row, i64, i64 panel, float* sums) {
              activation.apply(out + row * out_features, sums, panel, out_features);
+             guard.wrote(row, panel);
          },
          AnswerTensors<T>{answers, probe, wrong, output_sums, {alarms, alarm}});
 }
 
 // In `out`, each matrix's outputs begin `out_stride` values after those of the matrix before.
 template <class T>
-void batched_gemm(T* out, const T* x, i64 rows, i64 num_matrices, i64 out_features, i64 out_stride,
-                  const char* data, i64 in_features, i64 format_code, i64 group_size,
-                  i64 row_bytes, uint64_t* answers, const T* probe, i64* wrong,
+void batched_gemm(Guards* guards, T* out, const T* x, i64 rows, i64 num_matrices, i64 out_features,
+                  i64 out_stride, const char* data, i64 in_features, i64 format_code,
+                  i64 group_size, i64 row_bytes, uint64_t* answers, const T* probe, i64* wrong,
                   const float* output_sums, i64* alarms, AlarmWords* alarm) {
     const PackedWeight weight{data, in_features, format_code, group_size, row_bytes};
+    Guard& guard = guards->begin(
+        {out, rows, out_features, PANEL, num_matrices * out_stride, num_matrices, out_stride});
     gemm(x, weight, rows, num_matrices, ceil_div(out_features, PANEL),
-         [=](i64 row, i64 matrix, i64 panel, float* sums) {
+         [=, &guard](i64 row, i64 matrix, i64 panel, float* sums) {
              T* to = out + (row * num_matrices + matrix) * out_stride + panel * PANEL;
              for (i64 i = 0; i < std::min<i64>(PANEL, out_features - panel * PANEL); ++i)
                  to[i] = narrow<T>(sums[i]);
+             guard.wrote(row, panel, matrix);
          },
          AnswerTensors<T>{answers, probe, wrong, output_sums, {alarms, alarm}});
 }

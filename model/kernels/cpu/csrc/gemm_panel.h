@@ -43,7 +43,7 @@ template <int MAX_ROWS, class X, class Input, class Epilogue, class Run>
 INLINE void for_tiles(i64 count, const Input& input, i64 panel, const char* ahead,
                       const KnownAnswers<X>& known, const Epilogue& epilogue, const Run& run) {
     alignas(64) float sums[MAX_ROWS][PANEL];
-    const i64 all_rows = count + known.probes(panel);  // The probe row comes last.
+    const i64 all_rows = count + bool(known.probe);  // The probe row comes last.
     const i64 num_tiles = ceil_div(all_rows, MAX_ROWS);
     uint64_t panel_sum = 0;
     for (i64 first = 0, tiles_left = num_tiles; tiles_left > 0; --tiles_left) {

@@ -42,11 +42,14 @@ inline void sinkhorn(float* matrix, i64 n, i64 iterations, float eps) {
 // A row of `mix` holds n weights with which the layer's output is added to each stream, and then
 // the n x n matrix [from, to] that mixes the streams.
 template <class T>
-void hyper_connect(T* out, float* residual, const float* delta, const double* delta_fp64,
-                   float* mix, const float* projection, const float* base, const float* scales,
-                   const float* weight, i64 rows, i64 n, i64 hidden_size, i64 num_logits,
-                   i64 iterations, float eps, float norm_eps) {
-    for_rows(rows, [=](i64 row) {
+void hyper_connect(Guards* guards, T* out, float* residual, const float* delta,
+                   const double* delta_fp64, float* mix, const float* projection, const float* base,
+                   const float* scales, const float* weight, i64 rows, i64 n, i64 hidden_size,
+                   i64 num_logits, i64 iterations, float eps, float norm_eps) {
+    Guard &updated = guards->begin({residual, rows, n * hidden_size}),
+          &normed = guards->begin({out, rows, hidden_size}),
+          &mixed = guards->begin({mix, rows, n + n * n});
+    for_rows(rows, [=, &updated, &normed, &mixed](i64 row) {
         float *x = residual + row * n * hidden_size, *row_mix = mix + row * (n + n * n);
         float* previous = workspace<float, struct Residuals>((n + 1) * hidden_size);
         // One stream's worth of scratch: first for the layer's output, then for the next one's
@@ -67,6 +70,7 @@ void hyper_connect(T* out, float* residual, const float* delta, const double* de
                 }
             }
         }
+        updated.wrote(row);
         float logits[MAX_RESIDUALS * (MAX_RESIDUALS + 2)];
         const float factor = inverse_rms(x, n * hidden_size, norm_eps);
         for (i64 o = 0; o < num_logits; ++o) {
@@ -82,10 +86,12 @@ void hyper_connect(T* out, float* residual, const float* delta, const double* de
         const float scale = inverse_rms(single, hidden_size, norm_eps);
         for (i64 i = 0; i < hidden_size; ++i)
             out[row * hidden_size + i] = narrow<T>(single[i] * scale * weight[i]);
+        normed.wrote(row);
         // The connection after the last layer only reads the streams.
         if (num_logits == n) return;
         for (i64 to = 0; to < n; ++to) row_mix[to] = 2 * sigmoid(splat(logits[n + to]))[0];
         std::copy_n(logits + 2 * n, n * n, row_mix + n);
         sinkhorn(row_mix + n, n, iterations, eps);
+        mixed.wrote(row);
     });
 }

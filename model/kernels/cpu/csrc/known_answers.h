@@ -2,12 +2,13 @@
 //
 // Every use of a panel adds up its bytes as they stream past, which sees any one flipped bit and
 // costs one addition for each load. The probe row also tests the arithmetic, but a whole extra row
-// is costly when there are few. So each call runs it through only some of the panels.
+// is costly when there are few. So each call runs it through only a few of the panels, and through
+// all of a matrix whose results are doubtful.
 #pragma once
 
 #include "simd.h"
 
-constexpr i64 PANELS_PER_PROBE = 32;
+constexpr i64 PANELS_PER_PROBE = 128;
 constexpr int ANSWER_TILE = 64;  // As in types.py.
 
 // The sum of some memory's 64-bit words, in any order.
@@ -56,7 +57,8 @@ struct KnownAnswers {
     i64 panels_per_flag = 1;
     uint64_t turn = 0;
 
-    bool probes(i64 panel) const {
+    // If so, set `probe` for that panel.
+    bool is_probe_due(i64 panel) const {
         return answers && (!answers[2 * panel + 1] || (panel + turn) % PANELS_PER_PROBE == 0);
     }
 

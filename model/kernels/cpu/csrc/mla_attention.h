@@ -221,7 +221,7 @@ bool attend_heads(T* out, const LatentTask<T>& task, const ReadKey& read_key, co
 // those are given, and otherwise its last `max_entries`. A window has `kv_heads` entries of `dim`
 // values for each position, and a tile's heads all belong to one of them.
 template <class T>
-void mla_attend(T* out, const T* q, const float* sinks, const int32_t* positions,
+void mla_attend(Guards* guards, T* out, const T* q, const float* sinks, const int32_t* positions,
                 const int32_t* block_table_offsets, const int32_t* block_tables, i64 rows,
                 i64 heads, i64 query_dim, i64 value_dim, i64 kv_heads, i64 dim, float scale,
                 const void* entries, const uint32_t* sums, bool is_fp8, i64 ratio, i64 block_size,
@@ -230,7 +230,8 @@ void mla_attend(T* out, const T* q, const float* sinks, const int32_t* positions
                 const int32_t* initial_states, i64* alarms, AlarmWords* words) {
     const i64 group = heads / kv_heads, tiles = ceil_div(group, HEAD_TILE);
     const Alarm alarm{alarms, words};
-    pool().run(rows * kv_heads * tiles, [=](i64 task) {
+    Guard& guard = guards->begin({out, rows, heads * value_dim, value_dim});
+    pool().run(rows * kv_heads * tiles, [=, &guard](i64 task) {
         const i64 row = task / tiles / kv_heads, kv_head = task / tiles % kv_heads;
         const i64 head = kv_head * group + task % tiles * HEAD_TILE, position = positions[row];
         const i64 tile_heads = std::min<i64>(HEAD_TILE, (kv_head + 1) * group - head);
@@ -250,8 +251,10 @@ void mla_attend(T* out, const T* q, const float* sinks, const int32_t* positions
                 const T* entries_of_position = recent[position + 1 - window_keys + index];
                 return copy_key(key, entries_of_position + kv_head * dim, dim);
             }
-            const i64 entry = selected ? selected[row * max_entries + index - window_keys]
-                                       : num_entries - entry_keys + index - window_keys;
+            i64 entry = num_entries - entry_keys + index - window_keys;
+            if (selected)  // A damaged list must give a wrong entry, and no crash.
+                entry = std::clamp<i64>(selected[row * max_entries + index - window_keys], 0,
+                                        num_entries - 1);
             with_cache_type<T>(is_fp8, [&](auto type) {
                 using C = decltype(type);
                 const PagedEntries<C> paged{static_cast<const C*>(entries), sums,
@@ -264,7 +267,9 @@ void mla_attend(T* out, const T* q, const float* sinks, const int32_t* positions
                                 sinks ? sinks + head : nullptr,
                                 row, head, tile_heads, query_dim, value_dim, dim,
                                 window_keys + entry_keys, scale};
-        if (!attend_heads(to, own, read_key, alarm)) return;
+        const bool is_doubtful = attend_heads(to, own, read_key, alarm);
+        for (i64 h = head; h < head + tile_heads; ++h) guard.wrote(row, h);
+        if (!is_doubtful) return;
         T* again = workspace<T, RecomputedHeads>(tile_heads * value_dim);
         attend_heads(again, own, read_key, {});
         alarm.count_recomputed(tile_heads);

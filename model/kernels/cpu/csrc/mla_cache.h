@@ -61,12 +61,14 @@ struct RoPE {
 
 // Normalises and rotates every head of every row. `x` is float32 or has the type of `out`.
 template <class T>
-void norm_and_rope(T* out, const void* x, bool x_is_fp32, const float* weight, const float* bias,
-                   float eps, const int32_t* positions, i64 sign, i64 rows, i64 heads, i64 dim,
-                   i64 out_row_stride, i64 out_head_stride, i64 x_row_stride, i64 x_head_stride,
-                   const float* frequencies, i64 half, float magnitude, bool interleaved) {
+void norm_and_rope(Guards* guards, T* out, const void* x, bool x_is_fp32, const float* weight,
+                   const float* bias, float eps, const int32_t* positions, i64 sign, i64 rows,
+                   i64 heads, i64 dim, i64 out_row_stride, i64 out_head_stride, i64 x_row_stride,
+                   i64 x_head_stride, const float* frequencies, i64 half, float magnitude,
+                   bool interleaved) {
     const RoPE rope{frequencies, half, magnitude, interleaved};
-    for_rows(rows, [=](i64 row) {
+    Guard& guard = guards->begin({out, rows, dim, 0, out_row_stride, heads, out_head_stride});
+    for_rows(rows, [=, &guard](i64 row) {
         const float* cos_sin = rope.at(sign * positions[row]);
         float* values = workspace<float, struct HeadValues>(dim);
         for (i64 head = 0; head < heads; ++head) {
@@ -77,6 +79,7 @@ void norm_and_rope(T* out, const void* x, bool x_is_fp32, const float* weight, c
                     values[i] = to_float(static_cast<const T*>(x)[at + i]);
             rope.norm_and_rotate(out + row * out_row_stride + head * out_head_stride, values, dim,
                                  {weight, bias, eps}, cos_sin);
+            guard.wrote(row, 0, head);
         }
     });
 }

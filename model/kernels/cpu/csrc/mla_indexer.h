@@ -21,14 +21,15 @@ inline bool differ_again(const KeyChunk& chunk, const HeadTile* scores, const He
 // Writes each row's `top_k` highest-scoring entries, in ascending position. Ties go to the earlier
 // entry. See `MLAKernels.select_entries`.
 template <class T>
-void select_entries(int32_t* selected, const T* q, const float* weights, const T* entries,
-                    const uint32_t* entry_sums, const int32_t* positions,
+void select_entries(Guards* guards, int32_t* selected, const T* q, const float* weights,
+                    const T* entries, const uint32_t* entry_sums, const int32_t* positions,
                     const int32_t* block_table_offsets, const int32_t* block_tables, i64 rows,
                     i64 heads, i64 dim, i64 weights_stride, i64 ratio, i64 block_size, i64 top_k,
                     i64* alarms, AlarmWords* words) {
     const Alarm alarm{alarms, words};
     const i64 tiles = ceil_div(heads, HEAD_TILE);
-    for (i64 row = 0; row < rows; ++row, selected += top_k) {
+    Guard& guard = guards->begin({selected, rows, top_k});
+    for (i64 row = 0; row < rows; guard.wrote(row++), selected += top_k) {
         const i64 num_entries = (positions[row] + 1) / ratio;
         if (num_entries <= top_k) {
             std::iota(selected, selected + num_entries, 0);

@@ -38,18 +38,21 @@ inline void norm_and_rope(float* __restrict x, const float* __restrict norm,
 // Normalises and rotates queries and keys in place, and writes keys and values to their cache
 // slots. See `Kernels.store_kv`.
 template <class T>
-void store_kv(float* qkv, void* keys, void* values, uint32_t* sums, bool is_fp8, float key_scale,
-              float value_scale, const float* rotary, const float* q_norm, const float* k_norm,
-              const int32_t* positions, const int32_t* slot_mapping, i64 rows, i64 num_heads,
-              i64 num_kv_heads, i64 head_dim, i64 block_size, i64 rotary_dim, float eps) {
+void store_kv(Guards* guards, float* qkv, void* keys, void* values, uint32_t* sums, bool is_fp8,
+              float key_scale, float value_scale, const float* rotary, const float* q_norm,
+              const float* k_norm, const int32_t* positions, const int32_t* slot_mapping, i64 rows,
+              i64 num_heads, i64 num_kv_heads, i64 head_dim, i64 block_size, i64 rotary_dim,
+              float eps) {
     const AttentionShape shape{num_heads, num_kv_heads, head_dim, block_size};
-    for_rows(rows, [=](i64 row) {
+    Guard& guard = guards->begin({qkv, rows, shape.qkv_size()});
+    for_rows(rows, [=, &guard](i64 row) {
         if (positions[row] < 0) return;
         float* x = qkv + row * shape.qkv_size();
         const float* cos_sin = rotary + positions[row] * rotary_dim;
         for (i64 head = 0; head < num_heads + num_kv_heads; ++head)
             norm_and_rope(x + head * head_dim, head < num_heads ? q_norm : k_norm, cos_sin,
                           head_dim, rotary_dim / 2, eps);
+        guard.wrote(row);
         const i64 block = slot_mapping[row] / block_size, offset = slot_mapping[row] % block_size;
         for (i64 head = 0; head < num_kv_heads; ++head) {
             const float* key = x + (num_heads + head) * head_dim;
@@ -58,17 +61,22 @@ void store_kv(float* qkv, void* keys, void* values, uint32_t* sums, bool is_fp8,
             auto is_finite = [=](i64 d) { return std::fabs(value[d]) < MAX_CACHED_VALUE; };
             with_cache_type<T>(is_fp8, [&](auto type) {
                 using C = decltype(type);
-                C* const pages[] = {static_cast<C*>(keys) + page, static_cast<C*>(values) + page};
-                uint32_t sum = salt(positions[row]);
+                C *own_key = workspace<C, struct Converted>(2 * head_dim),
+                  *own_value = own_key + head_dim;
                 for (i64 d = 0; d < head_dim; ++d) {
-                    const C own_key = narrow<C>(is_finite(d) ? key[d] / key_scale : NAN);
-                    const C own_value = narrow<C>(is_finite(d) ? value[d] / value_scale : 0);
-                    const i64 key_at = d * block_size + offset, value_at = offset * head_dim + d;
-                    pages[0][key_at] = own_key;
-                    pages[1][value_at] = own_value;
-                    sum += term_of(own_key, key_at) + VALUES_FACTOR * term_of(own_value, value_at);
+                    const float scaled_key = key[d] / key_scale, scaled = value[d] / value_scale;
+                    own_key[d] = narrow<C>(is_finite(d) ? scaled_key : NAN);
+                    own_value[d] = narrow<C>(is_finite(d) ? scaled : 0);
                 }
-                if (sums) sums[shape.first_sum(block, head) + offset] = sum;
+                for (i64 d = 0; d < head_dim; ++d)
+                    static_cast<C*>(keys)[page + d * block_size + offset] = own_key[d];
+                const i64 first = offset * head_dim;
+                std::copy_n(own_value, head_dim, static_cast<C*>(values) + page + first);
+                if (!sums) return;
+                uint32_t sum = VALUES_FACTOR * sum_of(own_value, head_dim, first);
+                for (i64 d = 0; d < head_dim; ++d)
+                    sum += term_of(own_key[d], d * block_size + offset);
+                sums[shape.first_sum(block, head) + offset] = sum + salt(positions[row]);
             });
         }
     });
@@ -102,7 +110,7 @@ struct Pages {
         const T* page = at(index);
         uint32_t sum = 0;
         if (end - begin == size) sum = sum_of(page, size * dim);
-        else if (!are_keys) sum = sum_of(page, end * dim) - sum_of(page, begin * dim);
+        else if (!are_keys) sum = sum_of(page + begin * dim, (end - begin) * dim, begin * dim);
         else
             for (i64 offset = begin; offset < end; ++offset)
                 for (i64 i = offset; i < size * dim; i += size) sum += term_of(page[i], i);

@@ -6,6 +6,7 @@
 // with its updates, and the open chunk keeps those.
 #pragma once
 
+#include "guards.h"
 #include "key_products.h"
 #include "ring.h"
 #include "state_tiles.h"
@@ -155,13 +156,13 @@ class HeadScan {
 // Runs the scan, and saves h and the open chunk at each state write. `State` is the type in which h
 // is stored. `skip` is null for the delta rule.
 template <class State>
-void recurrent_scan(float* out, float* conv_out, KeyProducts* products, State* states,
-                    float* fp32_buffers, float* open_chunks, const float* skip,
+void recurrent_scan(Guards* guards, float* out, float* conv_out, KeyProducts* products,
+                    State* states, float* fp32_buffers, float* open_chunks, const float* skip,
                     const SequenceInfo* sequences, const int32_t* initial_states,
                     const int32_t* num_writes, const StateWrite* state_writes, i64 num_sequences,
-                    i64 key_heads, i64 key_dim, i64 heads, i64 value_dim, uint32_t* state_sums,
-                    uint32_t* buffer_sums, uint32_t* chunk_sums, const int32_t* alarm_rows,
-                    i64* alarms, AlarmWords* words) {
+                    i64 num_rows, i64 key_heads, i64 key_dim, i64 heads, i64 value_dim,
+                    uint32_t* state_sums, uint32_t* buffer_sums, uint32_t* chunk_sums,
+                    const int32_t* alarm_rows, i64* alarms, AlarmWords* words) {
     if (!num_sequences) return;
     const Alarm alarm{alarms, words};
     const RecurrentShape shape{key_heads, key_dim, heads, value_dim};
@@ -188,6 +189,8 @@ void recurrent_scan(float* out, float* conv_out, KeyProducts* products, State* s
     const i64 tiles = ceil_div(value_dim, TILE_COLUMNS), size = key_dim * shape.values_size();
     const i64 wanted = ceil_div(TASKS_PER_THREAD * pool().threads(), num_sequences * heads);
     const i64 width = ceil_div(tiles, wanted) * TILE_COLUMNS, parts = ceil_div(value_dim, width);
+    Guard& guard =
+        guards->begin({out, num_rows, value_dim, width, shape.values_size(), heads, value_dim});
     pool().run(num_sequences * heads * parts, [&](i64 task) {
         const i64 sequence = task / (heads * parts), head = task / parts % heads;
         if (!num_writes[sequence]) return;
@@ -228,7 +231,7 @@ void recurrent_scan(float* out, float* conv_out, KeyProducts* products, State* s
                 if (can_wait && (is_rounded || !rounds)) break;
                 if (skip) scan.advance<false>(h, chunk);
                 else scan.advance<true>(h, chunk);
-                row = chunk.origin + chunk.end;
+                for (; row < chunk.origin + chunk.end; ++row) guard.wrote(row, task % parts, head);
                 if (chunk.end == CHUNK) {
                     holder = -1;
                     is_rounded = false;

@@ -34,16 +34,18 @@ inline void mask_other_groups(float* biased_scores, i64 num_experts, i64 num_gro
 }
 
 // Selects each row's experts, in the way that `Routing` describes. A masked row gets ids of -1.
-inline void route(int32_t* ids, float* routing_weights, const float* logits, const float* bias,
-                  const int32_t* hash_table, i64* expert_load, const int32_t* expert_map,
-                  const int32_t* tokens, const int32_t* positions, i64 rows, i64 num_experts,
-                  i64 top_k, i64 num_groups, i64 top_k_groups, bool sqrt_softplus, bool normalize,
-                  float scale, i64 map_columns) {
+inline void route(Guards* guards, int32_t* ids, float* routing_weights, const float* logits,
+                  const float* bias, const int32_t* hash_table, i64* expert_load,
+                  const int32_t* expert_map, const int32_t* tokens, const int32_t* positions,
+                  i64 rows, i64 num_experts, i64 top_k, i64 num_groups, i64 top_k_groups,
+                  bool sqrt_softplus, bool normalize, float scale, i64 map_columns) {
     auto exp = [](float x) { return exponential(splat(x))[0]; };
     auto score_of = [=](float x) {
         return sqrt_softplus ? std::sqrt(softplus(splat(x))[0]) : 1.0f / (1.0f + exp(-x));
     };
-    for_rows(rows, [=](i64 row) {
+    Guard &chosen = guards->begin({ids, rows, top_k}),
+          &weighted = guards->begin({routing_weights, rows, top_k});
+    for_rows(rows, [=, &weighted](i64 row) {
         int32_t* id = ids + row * top_k;
         float* weights = routing_weights + row * top_k;
         const float* logit = logits + row * num_experts;
@@ -79,6 +81,7 @@ inline void route(int32_t* ids, float* routing_weights, const float* logits, con
         }
         if (normalize) divisor = std::accumulate(weights, weights + top_k, 1e-20f);
         for (i64 k = 0; k < top_k; ++k) weights[k] = weights[k] / divisor * scale;
+        weighted.wrote(row);
     });
     for (i64 i = 0; i < rows * top_k; ++i) {
         if (ids[i] < 0) continue;
@@ -87,4 +90,5 @@ inline void route(int32_t* ids, float* routing_weights, const float* logits, con
         const uint32_t turn = tokens[i / top_k] + positions[i / top_k];
         ids[i] = expert_map[ids[i] * map_columns + turn % map_columns];
     }
+    for (i64 row = 0; row < rows; ++row) chosen.wrote(row);
 }

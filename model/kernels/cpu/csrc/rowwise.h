@@ -4,7 +4,7 @@
 #include <limits>
 #include <numeric>
 
-#include "thread_pool.h"
+#include "guards.h"
 
 constexpr float INFINITE = std::numeric_limits<float>::infinity();
 
@@ -17,27 +17,35 @@ INLINE float inverse_rms(const float* x, i64 dim, float eps) {
     return 1.0f / std::sqrt(sum / dim + eps);
 }
 
-// Computes residual += scale * delta, and then out = rms_norm(residual) * weight. At most one of
-// `delta` and `delta_fp64` is given.
+// Computes residual += scale * (delta + delta_fp64 + shared), and then out = rms_norm(residual) *
+// weight. At most one of the first two is given, and `shared` only with one of them.
 template <class T>
-void add_norm(T* out, float* residual, const float* delta, const double* delta_fp64,
-              const float* weight, i64 rows, i64 hidden_size, float scale, float eps) {
-    for_rows(rows, [=](i64 row) {
+void add_norm(Guards* guards, T* out, float* residual, const float* delta, const double* delta_fp64,
+              const float* shared, const float* weight, i64 rows, i64 hidden_size, float scale,
+              float eps) {
+    Guard &updated = guards->begin({residual, rows, hidden_size}),
+          &normed = guards->begin({out, rows, hidden_size});
+    for_rows(rows, [=, &updated, &normed](i64 row) {
         const i64 first = row * hidden_size;
         float* x = residual + first;
-        if (delta)
-            for (i64 i = 0; i < hidden_size; ++i) x[i] += scale * delta[first + i];
-        if (delta_fp64)
-            for (i64 i = 0; i < hidden_size; ++i) x[i] += scale * float(delta_fp64[first + i]);
+        auto add = [&](const auto* values) {
+            for (i64 i = 0; i < hidden_size; ++i)
+                x[i] += scale * float(shared ? values[i] + shared[first + i] : values[i]);
+        };
+        if (delta) add(delta + first);
+        if (delta_fp64) add(delta_fp64 + first);
+        updated.wrote(row);
         const float factor = inverse_rms(x, hidden_size, eps);
         for (i64 i = 0; i < hidden_size; ++i) out[first + i] = narrow<T>(x[i] * factor * weight[i]);
+        normed.wrote(row);
     });
 }
 
 // Computes x *= sigmoid(gates). A row has one gate for each value, or a single gate.
 template <class T>
-void sigmoid_gate(T* x, const float* gates, i64 rows, i64 dim, i64 num_gates) {
-    for_rows(rows, [=](i64 row) {
+void sigmoid_gate(Guards* guards, T* x, const float* gates, i64 rows, i64 dim, i64 num_gates) {
+    Guard& guard = guards->begin({x, rows, dim});
+    for_rows(rows, [=, &guard](i64 row) {
         float* factors = workspace<float, struct Factors>(num_gates);
         for (i64 i = 0; i < num_gates; i += LANES)
             store_masked(factors + i,
@@ -49,14 +57,16 @@ void sigmoid_gate(T* x, const float* gates, i64 rows, i64 dim, i64 num_gates) {
         else
             for (i64 i = 0; i < dim; ++i)
                 x[row * dim + i] = narrow<T>(to_float(x[row * dim + i]) * factors[i]);
+        guard.wrote(row);
     });
 }
 
 // Multiplies `x` by silu(gates), and normalises it in groups. See `Kernels.gated_norm`.
 template <class T>
-void gated_norm(T* out, const float* x, const float* gates, const float* weight, i64 rows, i64 dim,
-                i64 gates_stride, i64 group_size, bool gate_first, float eps) {
-    for_rows(rows, [=](i64 row) {
+void gated_norm(Guards* guards, T* out, const float* x, const float* gates, const float* weight,
+                i64 rows, i64 dim, i64 gates_stride, i64 group_size, bool gate_first, float eps) {
+    Guard& guard = guards->begin({out, rows, dim});
+    for_rows(rows, [=, &guard](i64 row) {
         float* gated = workspace<float, struct Gated>(group_size);
         for (i64 first = 0; first < dim; first += group_size) {
             const float *values = x + row * dim + first, *z = gates + row * gates_stride + first;
@@ -69,5 +79,6 @@ void gated_norm(T* out, const float* x, const float* gates, const float* weight,
             for (i64 i = 0; i < group_size; ++i)
                 out[row * dim + first + i] = narrow<T>(gated[i] * factor * weight[first + i]);
         }
+        guard.wrote(row);
     });
 }
