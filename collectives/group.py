@@ -82,13 +82,13 @@ class Group:
 
     def broadcast(self, message: bytes) -> bytes:
         """Return rank 0's message. The other ranks pass an empty one."""
-        return self._gather_messages(self.record(Kind.BROADCAST, 0), message)[0]
+        return self.gather_messages(self.record(Kind.BROADCAST, 0), message)[0]
 
     def all_gather_bytes(self, message: bytes) -> list[bytes]:
         """Return every rank's message, in rank order."""
-        return self._gather_messages(self.record(Kind.EXCHANGE, 0), message)
+        return self.gather_messages(self.record(Kind.EXCHANGE, 0), message)
 
-    def _gather_messages(self, tag: Tag, message: bytes) -> list[bytes]:
+    def gather_messages(self, tag: Tag, message: bytes) -> list[bytes]:
         if not self.host:
             return [message]
         if tag.phase == Phase.START:  # Ranks of different releases must be able to tell so.

@@ -42,8 +42,8 @@ class Decoder:
         self.evidence.clear(num_groups * num_rows)
         if num_groups > 1:
             self.group_evidence.clear(num_rows)
-        self.stack.ops.guards.end(checks=False)  # In case the last step was not finished.
         residual = self.embedding(metadata.tokens)
+        self.stack.ops.guards.begin(residual)
         aux_layers = self.drafter.aux_layers if self.drafter else ()
         aux = dict.fromkeys(aux_layers, residual)  # The stack replaces these values.
         hidden = self.stack(residual, metadata, aux)

@@ -9,6 +9,7 @@ from operator import add, or_
 import torch
 
 from lockstep.model.kernels.types import SPLIT_ROWS, Buffer, PackedWeight
+from lockstep.model.records import find_all
 
 _MAX = {"combine": max}
 _UNION = {"combine": or_}
@@ -29,6 +30,8 @@ class Footprint:
     h_values: int = 0  # Values in the state matrices h, whose dtype is an option.
     window_bytes: int = 0  # All the state that is not h.
     replay_bytes: int = 0  # What is kept of one draft row, in order to replay it.
+
+    summed_inputs: int = 0  # The values of `output_sums`, for all but the routed experts.
 
     # A draft model.
     draft_rotary_dim: int = 0  # It has a RoPE table of its own.
@@ -83,7 +86,13 @@ def gemm_footprint(weight: PackedWeight | None, name: str = "linear") -> Footpri
     if weight is None:
         return Footprint()
     result = buffer_footprint(name, weight.total_out_features, torch.float32)
-    return result + Footprint(max_in_features=weight.in_features)
+    return result + Footprint(max_in_features=weight.in_features) + checks_footprint(weight)
+
+
+def checks_footprint(*weights: PackedWeight) -> Footprint:
+    """Return what the checks of these weights' products keep."""
+    parts = find_all(PackedWeight, weights)
+    return Footprint(summed_inputs=sum(w.data.shape[:-2].numel() * w.in_features for w in parts))
 
 
 def split_footprint(

@@ -87,7 +87,11 @@ void sum_over_ranks(const Segment& segment, uint32_t round, double* total, size_
 
 void count_sent_words(const Segment& segment, int rank, uint32_t round, size_t count) {
     const uint64_t* words = reinterpret_cast<const uint64_t*>(segment.data(rank, round));
-    segment.header(rank).sent_words += std::accumulate(words, words + count, uint64_t(0));
+    auto add = [](uint64_t sum, uint64_t word) {
+        const uint32_t folded = word ^ word >> 32;
+        return sum + word + uint64_t(folded) * folded;
+    };
+    segment.header(rank).sent_words += std::accumulate(words, words + count, uint64_t(0), add);
 }
 
 // run_round(base, capacity, world_size, rank, round, label, tag_bytes, address, size, add)

@@ -15,6 +15,8 @@ class TensorTransport(ABC):
     def sent_words(self) -> int | None:
         """The sum of the 64-bit words that this rank has put into all-reduces, modulo 2**64.
 
+        Each also adds the square of its two halves' XOR, so that flips in two words do not cancel.
+
         A damaged part reaches all ranks alike, so only this can show whose part it was. A transport
         that cannot tell returns None.
         """

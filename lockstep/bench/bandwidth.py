@@ -6,7 +6,6 @@ just to read a token's bytes. `prefill` compares prefill with that of `transform
 
 import itertools
 import random
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +22,7 @@ from lockstep.bench.client import (
     BenchError,
 )
 from lockstep.bench.context import BenchContext
-from lockstep.bench.packed import packed_copy
+from lockstep.bench.packed import AS_STORED, in_format
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import BASELINE_FLAGS, ON_CPU, WORKLOAD_CONTEXT, quantization_flag
 from lockstep.bench.trials import Trials, interleaved, ratios
@@ -36,11 +35,9 @@ from lockstep.model.loading.checkpoint import Checkpoint
 from lockstep.model.loading.config import choose_dtype, read_config
 from lockstep.model.loading.dry_run import dry_run
 from lockstep.model.quantization.formats import HostWeight
-from lockstep.model.quantization.rounding import ON_LOAD_FORMATS
 
 # This is 1 GiB of float32, far more than any cache holds.
 PROBE_SHAPE = (1 << 16, 1 << 12)
-AS_STORED = "stored"
 # A server for each format runs at once, so each must be small.
 ONE_STREAM = f"{BASELINE_FLAGS} {ON_CPU} --max-batch-size 1 --max-seq-len {WORKLOAD_CONTEXT}"
 
@@ -88,7 +85,7 @@ def bytes_read(
 def limit_suite(bench: BenchContext) -> list[Table]:
     """Compare one stream's rate in each weight format with the most that memory allows."""
     prompts = _random_prompts(hub.fetch_config_files(bench.model))
-    models = {name: _model_in(bench, name) for name in bench.formats or [AS_STORED]}
+    models = {name: in_format(bench, name) for name in bench.formats or [AS_STORED]}
     trials: Trials = {}
     sizes = {}
     for name, (model, quantization) in models.items():
@@ -111,16 +108,6 @@ def limit_suite(bench: BenchContext) -> list[Table]:
         for name, (weights, read) in sizes.items()
     ]
     return [Table("One stream, against the time to read its bytes.", rows)]
-
-
-def _model_in(bench: BenchContext, weight_format: str) -> tuple[str, str | None]:
-    """Return the model, and the value of --quantization, that give weights in that format."""
-    if weight_format == AS_STORED:
-        return bench.model, None
-    if weight_format in ON_LOAD_FORMATS:
-        return bench.model, weight_format
-    store = bench.packed_dir or Path(bench.stack.enter_context(tempfile.TemporaryDirectory()))
-    return str(packed_copy(bench.model, weight_format, store)), None
 
 
 def prefill_suite(bench: BenchContext) -> list[Table]:

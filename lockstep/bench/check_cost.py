@@ -120,10 +120,7 @@ def _measure(
             stopped += step.plan.shutdown
         return {}
     engines = [Engine.from_startup(startup, executor) for executor in executors]
-    tokenizer = Tokenizer.from_file(str(hub.fetch_config_files(model) / "tokenizer.json"))
-    # Python's language reference is natural text that every installation has.
-    texts = sorted(set(topics.values()), key=len, reverse=True)[:STREAMS]
-    prompts = [tokenizer.encode(text).ids for text in texts]
+    prompts = natural_prompts(model, STREAMS)
     costs = {
         # The first run warms up, because the first use of a page of memory is a fault.
         name: [_percent_added(engines, prompts, *sizes) for _ in range(runs + 1)][1:]
@@ -132,6 +129,13 @@ def _measure(
     for engine in engines:
         engine.stop_workers()
     return costs
+
+
+def natural_prompts(model: str, count: int) -> list[list[int]]:
+    """Return the longest parts of Python's language reference, which every installation has."""
+    tokenizer = Tokenizer.from_file(str(hub.fetch_config_files(model) / "tokenizer.json"))
+    texts = sorted(set(topics.values()), key=len, reverse=True)[:count]
+    return [tokenizer.encode(text).ids for text in texts]
 
 
 def _percent_added(

@@ -18,7 +18,8 @@ from lockstep.model.loading.config import choose_dtype, read_config
 from lockstep.model.loading.dry_run import ModelSizes, dry_run
 
 ROUTING_TRIALS = 32
-SUM_BYTES, KEY_BYTES = torch.float64.itemsize, torch.int64.itemsize
+SUM_BYTES = torch.float64.itemsize
+KEY_BYTES = 2 * torch.int64.itemsize  # A rank sends each row's best logit twice.
 # A rank writes its part of the sums and reads it for the checksum. It reads and writes what was
 # dispatched, and reads that again for the fingerprint.
 PASSES = {Kind.SUM: 2, Kind.COMBINE: 2, Kind.DISPATCH: 3, Kind.GATHER: 0}

@@ -1,8 +1,8 @@
-"""The `faults` suites: flips single bits in live ranks, and counts what the cross-check sees.
+"""The `faults` suites: flips bits in live ranks, and counts what the cross-check sees.
 
-One to three ranks serve a tiny random model of each family. Each trial damages one rank
-while a request decodes, and compares what comes out with the same request's undamaged answer.
-With attention groups there are four ranks, and each group runs a copy of the request.
+One to three ranks serve a tiny random model of each family, or one serves a real model. Each
+trial damages one rank while a request decodes, and compares what comes out with the same request's
+undamaged answer. With attention groups there are four ranks, and each group runs a copy of it.
 """
 
 import random
@@ -16,19 +16,27 @@ import msgspec
 import torch
 
 from lockstep.bench.bit_flips import (
+    BETWEEN_KERNELS,
     BUFFERS,
     CACHES,
     DISPATCHES,
-    EXPERT_OUTPUT,
+    MESSAGES,
+    OF_NORM,
+    RESULTS,
+    VERDICTS,
     WEIGHTS,
     BitFlips,
+    Flip,
+    flipping_message,
     weights_in,
 )
+from lockstep.bench.check_cost import natural_prompts
 from lockstep.bench.context import BenchContext
 from lockstep.bench.on_ranks import Load, rank_main, run_on_ranks
 from lockstep.bench.report import Row, Table
 from lockstep.bench.shapes import TINY_SHAPES
 from lockstep.bench.synthetic import write_random
+from lockstep.model.loading import hub
 from lockstep.ranks.engine import Engine
 from lockstep.ranks.options import Options
 from lockstep.ranks.step import Executor
@@ -36,7 +44,9 @@ from lockstep.scheduler.request import Failure, Request, SamplingParams
 
 RANKS, RANKS_IN_GROUPS = (1, 2, 3), 4
 FLIPS_PER_RUN = 200
-UNSEEN_FLIPS_PER_RUN = 40
+UNSEEN_FLIPS_PER_RUN = 20
+SHARE_OF_SEVERAL = 1 / 3
+ALL, SEVERAL = "All", "Of those, several bits at once"
 PROMPT_TOKENS, ANSWER_TOKENS, LAST_DAMAGED_STEP = 20, 12, 3
 # Between them, the models cover every weight format.
 FP8_FAMILIES = ("deepseek_v3", "deepseek_v4")
@@ -63,28 +73,44 @@ class Answer(NamedTuple):
 
 
 def faults_suite(bench: BenchContext) -> list[Table]:
-    """Flip 200 bits for each run, and 40 more in the one place that is known to be unseen."""
-    return [table for ranks in RANKS for table in _tables(bench, ranks, 1)]
+    """Flip bits 200 times for each run, and 20 more in a place that one rank does not see."""
+    models = tiny_models(bench)
+    return [_table(bench, models, ranks, 1) for ranks in RANKS]
 
 
 def group_faults_suite(bench: BenchContext) -> list[Table]:
     """Do the same in attention groups of two ranks, and of one."""
-    return [table for groups in (2, 4) for table in _tables(bench, RANKS_IN_GROUPS, groups)]
+    models = tiny_models(bench)
+    return [_table(bench, models, RANKS_IN_GROUPS, groups) for groups in (2, 4)]
 
 
-def _places(ranks: int, groups: int) -> tuple[str, ...]:
-    return (*WEIGHTS, CACHES, *(BUFFERS if ranks > 1 else ()), *(DISPATCHES if groups > 1 else ()))
+def model_faults_suite(bench: BenchContext) -> list[Table]:
+    """Do the same on one rank of the benchmark's model, in its own format and in int4."""
+    own = {"model": bench.model, "threads": bench.threads}
+    return [_table(bench, [own, own | {"quantization": "int4"}], 1, 1)]
 
 
-def _tables(bench: BenchContext, ranks: int, groups: int) -> list[Table]:
-    places = _places(ranks, groups)
+def tiny_models(bench: BenchContext) -> list[dict[str, Any]]:
+    """Write a model of each family, and return the `Options` that serve them."""
     folder = Path(bench.stack.enter_context(tempfile.TemporaryDirectory()))
     for family, fields in TINY_SHAPES.items():
         (folder / family).mkdir()
         fp8, with_mtp = family in FP8_FAMILIES, family == "glm4_moe"
         write_random(folder / family, fields | {"model_type": family}, fp8, with_mtp)
-    counts = run_on_ranks(__name__, ranks, folder=str(folder), runs=bench.runs, groups=groups)
-    counts["All"] = sum((Counter(counts.get(place)) for place in places), Counter())
+    return [
+        {"model": str(folder / family), "threads": 1, **OPTIONS.get(family, {})}
+        for family in TINY_SHAPES
+    ]
+
+
+def _places(ranks: int, groups: int) -> tuple[str, ...]:
+    between = (*BUFFERS, *MESSAGES) if ranks > 1 else ()
+    own = *WEIGHTS, CACHES, *RESULTS, BETWEEN_KERNELS, VERDICTS
+    return (*own, *between, *(DISPATCHES if groups > 1 else ()))
+
+
+def _table(bench: BenchContext, models: list[dict[str, Any]], ranks: int, groups: int) -> Table:
+    counts = run_on_ranks(__name__, ranks, models=models, runs=bench.runs, groups=groups)
 
     def row(place: str) -> Row:
         own = Counter(counts.get(place))
@@ -92,48 +118,61 @@ def _tables(bench: BenchContext, ranks: int, groups: int) -> list[Table]:
 
     where = f"one of {ranks} ranks" if ranks > 1 else "a rank that is alone"
     where += f" in {groups} attention groups" if groups > 1 else ""
-    return [
-        Table(f"Single flipped bits, on {where}.", [*map(row, places), row("All")]),
-        Table("Flipped bits in a result that only one rank computes.", [row(EXPERT_OUTPUT)]),
-    ]
+    rows = [*map(row, (*_places(ranks, groups), ALL, SEVERAL, OF_NORM))]
+    return Table(f"Flipped bits, on {where}. The last row is not among the others.", rows)
 
 
 @torch.inference_mode()
-def _run_trials(load: Load, folder: str, runs: int, groups: int) -> dict[str, Counter[str]]:
+def _run_trials(
+    load: Load, models: list[dict[str, Any]], runs: int, groups: int
+) -> dict[str, Counter[str]]:
     """Every rank goes through the same seeded trials. Only rank 0 learns their outcomes."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for index, family in enumerate(TINY_SHAPES):
+    for index, model in enumerate(models):
         options = Options(
-            str(Path(folder, family)), threads=1, num_drafts=2, max_seq_len=64, max_batch_size=1,
-            enable_prefix_caching=False, data_parallel_size=groups, **OPTIONS.get(family, {}),
+            **model, num_drafts=2, max_seq_len=64, max_batch_size=1, enable_prefix_caching=False,
+            data_parallel_size=groups, kernels="native",
         )  # fmt: skip
         startup, executor = load(options)
-        rank, decoder = executor.group.rank, executor.runner.decoder
+        group, decoder = executor.group, executor.runner.decoder
         executor.attach(executor.runner, flipper := BitFlips(executor.runner))
-        engine = Engine.from_startup(startup, executor) if rank == 0 else None
-        rng = random.Random(family)
+        engine = Engine.from_startup(startup, executor) if group.rank == 0 else None
+        rng = random.Random(index)
         # The prompt repeats, so that lookup has drafts to offer.
-        prompt = rng.choices(range(decoder.lm_head.vocab_size), k=PROMPT_TOKENS // 2) * 2
+        prompt = _prompt(options.model, decoder.lm_head.vocab_size, rng) * 2
         requests = [Request("r", prompt, ANSWER_TOKENS, sampling=each) for each in SAMPLINGS]
         expected = [_serve(executor, engine, request) for request in requests]
 
-        places = _places(executor.group.world_size, groups)
+        places = _places(group.world_size, groups)
         present = [each for each in places if each not in WEIGHTS or weights_in(decoder, each)]
         flips, unseen_flips = (
-            len(range(index, runs * per_run, len(TINY_SHAPES)))
+            len(range(index, runs * per_run, len(models)))
             for per_run in (FLIPS_PER_RUN, UNSEEN_FLIPS_PER_RUN)
         )
-        for place in rng.choices(present, k=flips) + [EXPERT_OUTPUT] * unseen_flips:
-            faulty_rank, which = (
-                rng.randrange(executor.group.world_size),
-                rng.randrange(len(requests)),
-            )
-            step, own_rng = rng.randint(1, LAST_DAMAGED_STEP), random.Random(rng.random())
-            with flipper.flipping(place, step, own_rng) if rank == faulty_rank else nullcontext():
-                answers = _serve(executor, engine, requests[which])
-            outcomes = (_outcome(answer, expected[which][0], faulty_rank) for answer in answers)
-            counts[place][max(outcomes, key=OUTCOMES.index, default=HARMLESS)] += 1
+        for place in rng.choices(present, k=flips) + [OF_NORM] * unseen_flips:
+            faulty_rank, which = rng.randrange(group.world_size), rng.randrange(len(requests))
+            several = rng.random() < SHARE_OF_SEVERAL
+            flip = Flip(place, rng.randint(1, LAST_DAMAGED_STEP), several, rng.random())
+            if place in MESSAGES:
+                with flipping_message(group, flip, faulty_rank) as blamed:
+                    _serve(executor, engine, requests[which])
+                # Nothing says what the ranks would make of a damaged message that got through.
+                outcome = NAMED if blamed == [faulty_rank] else NOT_NAMED if blamed else WRONG_TOKEN
+            else:
+                with flipper.flipping(flip) if group.rank == faulty_rank else nullcontext():
+                    answers = _serve(executor, engine, requests[which])
+                outcomes = (_outcome(answer, expected[which][0], faulty_rank) for answer in answers)
+                outcome = max(outcomes, key=OUTCOMES.index, default=HARMLESS)
+            for row in (place,) if place == OF_NORM else (place, ALL, *[SEVERAL] * several):
+                counts[row][outcome] += 1
     return counts
+
+
+def _prompt(model: str, vocab_size: int, rng: random.Random) -> list[int]:
+    """Return real text for a model that has a tokenizer, since only that has real outliers."""
+    if (hub.fetch_config_files(model) / "tokenizer.json").exists():
+        return natural_prompts(model, 1)[0][: PROMPT_TOKENS // 2]
+    return rng.choices(range(vocab_size), k=PROMPT_TOKENS // 2)
 
 
 def _serve(executor: Executor, engine: Engine | None, request: Request) -> list[Answer]:

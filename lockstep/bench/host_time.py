@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from lockstep.collectives.group import Group
+from lockstep.collectives.messages import DIGEST_BYTES, seal
 from lockstep.collectives.order import Kind, Phase, Tag
 from lockstep.collectives.transports.base import HostTransport
 from lockstep.model.batch import Batch
@@ -67,9 +68,11 @@ class _Agreeing(HostTransport):
     def all_gather_bytes(self, tag: Tag, message: bytes) -> list[bytes]:
         theirs = b""
         if tag.phase == Phase.VERDICT:
-            summary = msgspec.msgpack.decode(message, type=Summary)
+            summary = msgspec.msgpack.decode(message[DIGEST_BYTES:], type=Summary)
             theirs = msgspec.msgpack.encode(replace(summary, k2_columns=b""))
-        messages = [message] + [theirs] * (self._world_size - 1)
+        messages = [message] + [theirs if tag.phase == Phase.START else seal(theirs)] * (
+            self._world_size - 1
+        )
         self.received[Kind(tag.kind)] = sum(map(len, messages))
         return messages
 

@@ -6,12 +6,26 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from lockstep.bench.client import BenchError
+from lockstep.bench.context import BenchContext
 from lockstep.model.loading import hub
 from lockstep.model.loading.config import read_config
 from lockstep.model.loading.shard_file import sample_digest
+from lockstep.model.quantization.rounding import ON_LOAD_FORMATS
 
 # compressed-tensors' name for each format's scheme.
 PRESETS = {"fp8": "FP8_BLOCK", "mxfp4": "MXFP4A16", "nvfp4": "NVFP4A16"}
+AS_STORED = "stored"
+FORMATS = (AS_STORED, *ON_LOAD_FORMATS, *PRESETS)
+
+
+def in_format(bench: BenchContext, weight_format: str) -> tuple[str, str | None]:
+    """Return the model, and the value of --quantization, that give weights in that format."""
+    if weight_format == AS_STORED:
+        return bench.model, None
+    if weight_format in ON_LOAD_FORMATS:
+        return bench.model, weight_format
+    store = bench.packed_dir or Path(bench.stack.enter_context(tempfile.TemporaryDirectory()))
+    return str(packed_copy(bench.model, weight_format, store)), None
 
 
 def packed_copy(model: str, weight_format: str, store: Path) -> Path:

@@ -28,6 +28,7 @@ from lockstep.bench import (
     scale,
     scrape,
     speed,
+    tolerances,
     trainer,
 )
 from lockstep.bench.client import BenchError
@@ -66,6 +67,8 @@ SUITES: dict[str, Callable[[BenchContext], list[Table]]] = {
     "peers": peers.peers_suite,
     "groups": groups.groups_suite,
     "group-faults": faults.group_faults_suite,
+    "model-faults": faults.model_faults_suite,
+    "tolerances": tolerances.tolerances_suite,
     "scale": scale.scale_suite,
     "resume": resume.resume_suite,
     "restarts": restarts.restarts_suite,

@@ -16,8 +16,8 @@ from lockstep.ranks.options import DEFAULT_MODEL, Options
 SUITES = (
     "speed", "sampling", "latency", "long", "int8", "drafts", "drafters", "placement", "overheads",
     "limit", "prefill", "memory", "crosscheck", "faults", "scrape", "front-end", "isolation",
-    "quantized", "kv-cache", "peers", "groups", "group-faults", "scale", "resume", "restarts",
-    "weight-updates", "python", "receipts",
+    "quantized", "kv-cache", "peers", "groups", "group-faults", "model-faults", "tolerances",
+    "scale", "resume", "restarts",    "weight-updates", "python", "receipts",
 )  # fmt: skip
 # The weight formats that the limit suite can measure.
 BENCH_FORMATS = ("stored", "int8", "int4", "fp8", "mxfp4", "nvfp4")
@@ -128,8 +128,8 @@ def _add_bench_arguments(add: AddArgument) -> None:
     add("--gguf-q4", type=Path, metavar="FILE",
         help="For the peers suite, give ik_llama.cpp this file of the same weights in Q4_0.")
     add("--formats", choices=BENCH_FORMATS, nargs="+", metavar="NAME",
-        help=f"For the limit suite, measure these weight formats, out of {', '.join(BENCH_FORMATS)}"
-             " (default: stored).")
+        help=f"Measure these weight formats, out of {', '.join(BENCH_FORMATS)} (default: stored in "
+             "the limit suite, and all in the tolerances suite).")
     add("--packed-dir", type=Path, metavar="DIR",
         help="Keep the copies that --formats packs in DIR, and use those that are there already.")
     add("--suite", choices=SUITES, nargs="+", default=list(SUITES[:3]), metavar="NAME",

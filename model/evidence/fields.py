@@ -10,8 +10,11 @@ are of what was dispatched, and it has what was SENT and what the experts and th
 
 import enum
 
+TOKEN_FACTOR = 0x5BD1E995
+MAX_LAYERS = 1 << 16
 
-class RowField(enum.IntEnum):
+
+class RowField(enum.IntEnum):  # A Triton kernel needs their number to be a power of two.
     """What a step finds out about one row. The cross-check gets the sums over each sequence."""
 
     # Sound ranks have the same values in these.
@@ -24,6 +27,9 @@ class RowField(enum.IntEnum):
     # These are above 0 only on a faulty rank.
     WRONG_EXPERT = 5  # One of the row's experts missed its known answer.
     ALARM = 6  # A `RowAlarm`, or an `alarm_code`.
+    # Only a sequence has this: its next token times TOKEN_FACTOR. The host compares the two, and
+    # bits that flip on their way to it cannot change both alike.
+    NEXT_TOKEN = 7
 
 
 class RowAlarm(enum.IntEnum):
@@ -47,7 +53,7 @@ class LayerField(enum.IntEnum):
     WRONG_ANSWER = 4  # An expert, or in the last row the LM head, missed its known answer.
     SENT = 5
     INEXACT = 6
-    SENT_WORDS = 7  # The plain sum of the 64-bit words that this rank gave to the transport.
+    SENT_WORDS = 7  # What its parts should add to `TensorTransport.sent_words`.
     # These parts missed a known answer. With several groups, they are in the group's own table.
     WRONG_MIXER = 8  # Attention or the recurrent layer, or the norm before it.
     WRONG_NORM = 9  # The one before the MLP or the experts, or in the last row the final one.
@@ -58,6 +64,6 @@ class LayerField(enum.IntEnum):
 def alarm_code(layer: int, part: LayerField) -> int:
     """Return the ALARM of a row for which that part gave a wrong result, or read a wrong cache.
 
-    RESIDUAL stands for any buffer between the layer's kernels.
+    RESIDUAL stands for any buffer between the layer's kernels. An earlier layer has a larger code.
     """
-    return (layer + 1) * len(LayerField) + part
+    return (MAX_LAYERS - layer) * len(LayerField) + part

@@ -86,11 +86,13 @@ class EvidenceKernels(ABC):
     ) -> None:
         """Raise ALARM to `code` in the table's row `rows[i]`, if `first[i]` is not `second[i]`.
 
-        Both hold integers.
+        Both hold integers, and `first` may be several such tensors end to end.
         """
 
     @abstractmethod
-    def sum_by_sequence(self, rows: Tensor, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
+    def sum_by_sequence(
+        self, rows: Tensor, metadata: AttentionMetadata, verdicts: Verdicts
+    ) -> Tensor:
         """Sum the evidence of each sequence's rows, up to its new length. ALARM takes the largest.
 
         That leaves out rejected drafts. No token depends on them, so they must not fail a request.
@@ -99,6 +101,9 @@ class EvidenceKernels(ABC):
 
 class BufferGuards:
     """Guards the buffers between kernels. Only the native back end does, and this does nothing."""
+
+    def begin(self, residual: Tensor) -> None:
+        """Begin a step that writes to this residual, and forget any that was left unfinished."""
 
     def report_to(self, alarm: Alarm) -> None:
         """Raise this alarm if a row that kernels write from now on changes while it is in use."""
@@ -109,8 +114,8 @@ class BufferGuards:
     def release(self, rows: Tensor) -> None:
         """Check a contiguous tensor and stop guarding it. Do so before torch writes to it."""
 
-    def end(self, checks: bool = True) -> None:
-        """Check all buffers, or else forget them, and stop guarding."""
+    def end(self) -> None:
+        """Check all buffers, and stop guarding."""
 
 
 class SamplingKernels(ABC):

@@ -11,6 +11,7 @@ from lockstep.model.footprint import (
     Footprint,
     attention_footprint,
     buffer_footprint,
+    checks_footprint,
     gemm_footprint,
     split_footprint,
 )
@@ -108,7 +109,7 @@ class SharedKVAttention(BufferedMixer):
     def footprint(self) -> Footprint:
         w = self.weights
         own = Footprint(max_in_features=len(w.grouped.data) * w.grouped.in_features)
-        own += super().footprint()
+        own += super().footprint() + checks_footprint(w.grouped)
         return own + gemm_footprint(w.down, "down") + gemm_footprint(w.up) + gemm_footprint(w.out)
 
 

@@ -68,17 +68,13 @@ class LMHead:
         """The tokens whose logits this rank computes."""
         return self._shard_of(self.group.rank)
 
-    def gather_keys(self, local_logits: Tensor, copies: int = 1) -> Tensor:
-        """Return every rank's best key for each row, as [ranks, copies * rows]. It is a collective.
-
-        Each copy is found anew.
-        """
-        keys = [self.ops.local_argmax(local_logits, self.shard.start) for _ in range(copies)]
-        return self.group.all_gather(torch.cat(keys) if copies > 1 else keys[0])
+    def local_keys(self, local_logits: Tensor) -> Tensor:
+        return self.ops.local_argmax(local_logits, self.shard.start)
 
     def argmax(self, local_logits: Tensor) -> Tensor:
         """Return each row's best token over all ranks' shards. This is a collective."""
-        return self.ops.global_argmax(self.gather_keys(local_logits), self.vocab_size)
+        keys = self.group.all_gather(self.local_keys(local_logits))
+        return self.ops.global_argmax(keys, self.vocab_size)
 
     def best_tokens(self, hidden: Tensor) -> Tensor:
         """Return the best token for each of this attention group's rows. This is a collective."""

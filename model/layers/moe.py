@@ -14,7 +14,7 @@ from lockstep.collectives.dispatch import (
 from lockstep.model.batch import AttentionMetadata
 from lockstep.model.evidence.fields import LayerField
 from lockstep.model.evidence.tables import row_alarm, with_known_answers
-from lockstep.model.footprint import Footprint, buffer_footprint, gemm_footprint
+from lockstep.model.footprint import Footprint, buffer_footprint, checks_footprint, gemm_footprint
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.types import (
     Buffer,
@@ -46,6 +46,7 @@ class MLP:
 
     def footprint(self) -> Footprint:
         intermediate = buffer_footprint("gate_up", self.gate_up.out_features, self.ops.dtype)
+        intermediate += checks_footprint(self.gate_up)
         return intermediate + gemm_footprint(self.output_gate) + gemm_footprint(self.down)
 
 

@@ -53,7 +53,7 @@ class CrossCheck:
         `values` are the device's results, and `faults` those found so far, by entry.
         """
         group, results = self._group, layout.results(values)
-        faults = faults | host_faults(rows, results)
+        faults = faults | host_faults(rows, results, layout.token_checks(values))
         mine = RankResults(values.data.cast("B"), faults, sent_words, group=group.own_group)
         self._recorder.results(rows, layout.shape, message := self._encode(mine))
         summary = summarize(layout, values, results, group, bool(faults))

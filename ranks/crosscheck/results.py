@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lockstep.model.evidence.fields import LayerField, RowAlarm, RowField
+from lockstep.model.evidence.fields import MAX_LAYERS, LayerField, RowAlarm, RowField
 from lockstep.ranks.crosscheck.verdict import (
     Fault,
     GroupEvidence,
@@ -81,6 +81,10 @@ class ResultLayout:
         sampled = values[self.sampled][: self.plan.first_logits[-1]]
         accepted, next_token, position = verdicts.T[:VERDICT_FIELDS]
         return StepResults(accepted, next_token, position, verdicts[:, VERDICT_FIELDS:], sampled)
+
+    def token_checks(self, values: np.ndarray) -> np.ndarray:
+        first = self.evidence.start + RowField.NEXT_TOKEN
+        return values[first : first + self.plan.num_entries * len(RowField) : len(RowField)]
 
     def slices(self, index: int) -> tuple[slice, slice]:
         """Return where an entry's sampled tokens are, and its verdict with its drafts."""
@@ -173,10 +177,10 @@ class RankReport:
 
 def _alarm(code: int) -> tuple[Fault, int | None]:
     """Return the fault that a `RowField.ALARM` stands for, and its layer."""
-    after, part = divmod(code, len(LayerField))
-    if after <= 0:
+    to_go, part = divmod(code, len(LayerField))
+    if to_go <= 0:
         return ROW_FAULTS.get(code, Fault.NONE), None
-    return PART_FAULTS.get(part, Fault.BUFFER), after - 1
+    return PART_FAULTS.get(part, Fault.BUFFER), MAX_LAYERS - to_go
 
 
 def _hashes(layers: list[Sequence[int]]) -> list[LayerHashes]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from lockstep.model.evidence.fields import TOKEN_FACTOR
 from lockstep.ranks.runner.slot_table import Rows
 from lockstep.scheduler.step_plan import INVALID, StepResults, where
 
@@ -96,11 +97,15 @@ def accept_drafts(rows: Rows, sampled: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return accepted, np.where(entries.samples, following, entries.next_prompt_token)
 
 
-def host_faults(rows: Rows, results: StepResults) -> dict[int, Fault]:
-    """Work out the device's verdicts again from its sampled tokens. Returns faults by entry."""
+def host_faults(rows: Rows, results: StepResults, token_checks: np.ndarray) -> dict[int, Fault]:
+    """Work out the device's verdicts again from its sampled tokens. Returns faults by entry.
+
+    `token_checks` are the entries' `RowField.NEXT_TOKEN`.
+    """
     accepted, next_token = accept_drafts(rows, results.sampled)
     differs = (accepted != results.accepted) | (next_token != results.next_token)
     differs |= rows.start + rows.plan.entries.num_tokens + accepted != results.position
+    differs |= token_checks != results.next_token * TOKEN_FACTOR
     if not np.count_nonzero(differs | rows.is_stray):
         return {}
     faults = dict.fromkeys(where(rows.is_stray & ~rows.has_failed), Fault.COMMIT)

@@ -7,7 +7,7 @@ The sizes of pools are exact. Most of these parts are upper bounds instead, whic
 from lockstep.model.evidence.fields import LayerField, RowField
 from lockstep.model.evidence.stored import ROW_BYTES
 from lockstep.model.kernels.cpu.memory import HUGE_PAGE, SLAB
-from lockstep.model.kernels.types import ANSWER_TILE, SPLIT_GEMM_BYTES
+from lockstep.model.kernels.types import ANSWER_TILE, ROW_SUMS, SPLIT_GEMM_BYTES
 from lockstep.ranks.preflight.pool_sizes import PoolSizes
 from lockstep.ranks.preflight.units import (
     FLOAT32_BYTES,
@@ -33,8 +33,8 @@ SMALL_TENSORS_PER_LAYER = 24
 # Python objects, and what malloc keeps.
 PROCESS_GROWTH_BYTES = 96 * MIB
 CPU_TRANSPORT_BYTES_PER_RANK = 1 * MIB
-# The most queries whose attention scores a thread holds at once (`QUERIES` in attention.h).
-QUERIES_PER_THREAD = 8
+# The most rows of attention scores in a thread: `TILE_QUERIES` in attention.h, and their sum.
+QUERIES_PER_THREAD = 9
 
 # In the host memory of rank 0.
 # llguidance's tables exist twice: on the rank, and in the front end's grammar validator.
@@ -75,7 +75,7 @@ def runtime_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
 
 
 def _cross_check_bytes(sizes: PoolSizes, rank: int) -> int:
-    """Bound the tables of evidence, the known answers, and the probe rows."""
+    """Bound the tables of evidence, the known answers, the probe rows and the output sums."""
     model, world_size = sizes.inputs.model, sizes.inputs.world_size
     intermediate_size = model.footprint.expert_intermediate_size
     num_groups, num_experts = sizes.inputs.num_groups, model.num_placed_experts
@@ -84,13 +84,28 @@ def _cross_check_bytes(sizes: PoolSizes, rank: int) -> int:
     if num_groups > 1:  # There are tables for all groups' rows, and for the rank's own group's.
         evidence *= num_groups + 1
     tiles_per_expert = (2 * intermediate_size + model.hidden_size) // ANSWER_TILE + 2
-    tiles = model.moe_layers * -(-num_experts // world_size) * tiles_per_expert
+    local_experts = model.moe_layers * -(-num_experts // world_size)
+    tiles = local_experts * tiles_per_expert
     tiles += model.lm_head_rows(rank, world_size) // ANSWER_TILE + 1
     tiles += model.replicated_bytes // SMALL_TILE_BYTES
     hashed_rows = model.vocab_size + sizes.pools().positions + sizes.token_budget
     probes = (model.hidden_size + intermediate_size) * model.itemsize
     padding = (model.num_layers + 1) * SMALL_TENSORS_PER_LAYER * ROW_BYTES
-    return (evidence + 2 * tiles + hashed_rows) * INT64_BYTES + probes + padding
+    summed = local_experts * (model.hidden_size + intermediate_size)
+    summed += model.footprint.summed_inputs + model.hidden_size
+    if sizes.state_layout.fp16_state:  # The sums of the float32 buffers.
+        summed += model.footprint.h_values // ANSWER_TILE
+    words = evidence + 2 * tiles + hashed_rows
+    return words * INT64_BYTES + summed * FLOAT32_BYTES + probes + padding
+
+
+def _row_sums_bytes(sizes: PoolSizes, rows: int) -> int:
+    """Bound the sums that kernels keep of their results, for their checks and their guards."""
+    model, footprint = sizes.inputs.model, sizes.inputs.model.footprint
+    widest = max(2 * footprint.expert_intermediate_size, model.hidden_size)
+    tiles = sizes.dispatched_rows(rows) * (footprint.top_k + 1) * (widest // ANSWER_TILE + 2)
+    tiles += 2 * max(sizes.total_logits, LOGIT_ROWS) * (model.vocab_size // ANSWER_TILE + 2)
+    return tiles * ROW_SUMS * FLOAT32_BYTES + rows * _activation_row_bytes(sizes) // 4
 
 
 def _routed_experts_bytes(sizes: PoolSizes, rank: int) -> int:
@@ -150,7 +165,8 @@ def _cpu_workspace(sizes: PoolSizes, threads: int) -> int:
     attention_scores = QUERIES_PER_THREAD * sizes.max_seq_len * FLOAT32_BYTES
     # It also samples one row at a time, with a weight and a key for each token.
     sampling = model.vocab_size * (FLOAT32_BYTES + INT64_BYTES)
-    return rows * per_row + threads * (expert_sums + attention_scores + sampling)
+    by_thread = expert_sums + attention_scores + sampling
+    return rows * per_row + threads * by_thread + _row_sums_bytes(sizes, sizes.token_budget)
 
 
 def _grammar_bytes(sizes: PoolSizes) -> int:
@@ -200,7 +216,7 @@ def _gpu_workspace(sizes: PoolSizes, rows: int) -> int:
     # The layers declare the rest, such as attention's copy of the queries after RoPE.
     others = rows * (router_scores + footprint.gpu_row_bytes)
     splits = sizes.max_seq_len * footprint.split_bytes + SPLIT_GEMM_BYTES
-    return experts + others + splits + footprint.fixed_bytes
+    return experts + others + splits + footprint.fixed_bytes + _row_sums_bytes(sizes, rows)
 
 
 def _cuda_graph_bytes(sizes: PoolSizes) -> int:
@@ -244,7 +260,7 @@ def _temporaries(sizes: PoolSizes, rows: int) -> int:
         hidden_tensors *= 3
     hidden_tensors += 2 * model.footprint.aux_layers
     # Whole rows of logits are copied for the sampler, more often if they must be gathered.
-    logits_copies = 2 if inputs.world_size == 1 else 4
+    logits_copies = 2 if inputs.world_size == 1 else 5
     if inputs.options.logprobs_mode == "processed_logprobs":
         logits_copies += 1
     hidden_values = hidden_tensors * rows * model.hidden_size

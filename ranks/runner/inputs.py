@@ -136,7 +136,8 @@ class Layout:
         self._entry = np.arange(plan.num_entries).repeat(plan.entries.num_rows)
         self._depth = np.arange(len(self._entry)) - plan.first_rows[self._entry]
         self._positions = rows.start[self._entry] + self._depth
-        self._tokens = np.maximum(rows.tokens, 0)
+        # A draft may be INVALID, or may have been damaged on its way to the host.
+        self._tokens = np.minimum(np.maximum(rows.tokens, 0), config.vocab_size - 1)
         self._table_offsets = tables.offsets(plan.entries.slot[self._own_entries])
 
     def host_batch(self, in_flight: InFlight | None = None) -> HostBatch:

@@ -29,7 +29,7 @@ Mark = Callable[[], bool]
 class VerifyOutput(NamedTuple):
     forward: ForwardOutput
     local_logits: Tensor  # [rows with logits, this rank's shard of the vocabulary]
-    local_keys: Tensor  # [rows with logits]: the best of `local_logits`, as the ranks gathered it
+    local_keys: Tensor  # [rows with logits]: the best of `local_logits`
     sampled_tokens: Tensor  # [rows with logits]: the argmax, until the sampler replaces it
     tokens_again: Tensor  # The same, found a second time. The verdicts do not read it.
 
@@ -81,11 +81,10 @@ class ModelRunner:
             self.decoder.evidence.add_gathered(rows, hidden)
         local_logits = lm_head.guarded(hidden)
         # A wrong key would reach all ranks alike, so each rank finds and sends its own twice.
-        keys = lm_head.gather_keys(local_logits, copies=2)
-        local_keys, again = keys[self.group.rank].chunk(2)
-        self.ops.evidence.compare(
-            self.decoder.evidence.rows, rows, local_keys, again, RowAlarm.LOGITS
-        )
+        first, local_keys = lm_head.local_keys(local_logits), lm_head.local_keys(local_logits)
+        keys = self.group.all_gather(torch.cat([first, local_keys]))
+        table = self.decoder.evidence.rows
+        self.ops.evidence.compare(table, rows, keys[self.group.rank], local_keys, RowAlarm.LOGITS)
         tokens = self.ops.global_argmax(keys, lm_head.vocab_size)
         return VerifyOutput(forward, local_logits, local_keys, *tokens.chunk(2))
 
@@ -134,7 +133,7 @@ class ModelRunner:
 
     def _read(self, evidence: Evidence, batch: Batch, verdicts: Verdicts) -> tuple[Tensor, Tensor]:
         """Return the evidence by layer, and by sequence."""
-        sums = self.ops.evidence.sum_by_sequence(evidence.rows, batch.metadata, verdicts.position)
+        sums = self.ops.evidence.sum_by_sequence(evidence.rows, batch.metadata, verdicts)
         return evidence.layers, sums
 
     def result_shape(self, batch: Batch) -> ResultShape:

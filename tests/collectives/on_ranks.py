@@ -12,6 +12,7 @@ from lockstep.collectives.order import CollectiveError, Phase
 from lockstep.collectives.rank_info import RankInfo
 from lockstep.collectives.rendezvous import rendezvous, upgrade_transports
 from lockstep.collectives.transports.nccl import Nccl
+from lockstep.model.kernels.reference.evidence import sent_words
 from lockstep.ranks.crosscheck.exchange import CrossCheck
 from lockstep.ranks.crosscheck.results import ResultLayout, ResultShape
 from lockstep.ranks.tracing.flight_recorder import FlightRecorder
@@ -34,7 +35,7 @@ for count in (1, 1000, 100_000):
     before = group.sent_words
     assert group.all_reduce(parts[rank].clone()).equal(parts.sum(0))
     if before is not None:
-        assert (group.sent_words - before - int(parts[rank].view(torch.int64).sum())) % 2**64 == 0
+        assert (group.sent_words - before - int(sent_words(parts[rank]).sum())) % 2**64 == 0
     assert group.all_gather(parts[rank].float()).equal(parts.float())
 
 

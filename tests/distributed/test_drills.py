@@ -62,19 +62,20 @@ def test_each_drill_fails_one_request_and_nothing_else(glm, subtests, capsys):
                 assert {(e["request"], e["part"]) for e in mismatches} == {
                     (fired["request"], PART[kind])
                 }
-                assert all(e["blame"].startswith("It is a tie") for e in mismatches)
+                assert all(e["faulty_ranks"] == [rank] for e in mismatches)
                 one, other = (e["mine"] for e in mismatches)
-                differing = {key for key, value in one.items() if other[key] != value}
+                differing = {key for key, value in one.items() if other.get(key) != value}
                 assert CORRUPTED_FIELD[kind] in differing
-                assert kind != "token" or differing == {"next_token"}
-                assert "fault" not in one | other
+                assert kind != "token" or differing - {"fault"} == {"next_token"}
+                assert (one | other)["fault"] == PART[kind]
 
                 name = f"*step{fired['step']:09}-rank*.json"
                 wait_for(lambda name=name: len(list(server.flight_dir.glob(name))) == 2)
                 assert explain(list(server.flight_dir.glob(name))) == 0
                 last_line = capsys.readouterr().out.strip().splitlines()[-1]
-                assert f"step {fired['step']}: rank 1 differs from rank 0 in " in last_line
-                assert all(field in last_line for field in [*differing, fired["request"], "a tie"])
+                assert f"step {fired['step']}: rank {rank} differs from rank " in last_line
+                assert all(field in last_line for field in [*differing, fired["request"]])
+                assert f"Rank {rank} went wrong" in last_line
     undisturbed = plain_tokens(glm, prompt(5), max(map(len, bystander_tokens)))
     assert all(tokens == undisturbed[: len(tokens)] for tokens in bystander_tokens)
 

@@ -112,8 +112,9 @@ def test_a_damaged_tokenizer(copy):
     assert "Cannot load the tokenizer" in startup_error(serve(copy, ranks=1))
 
 
-def test_a_drill_on_one_rank_alone(glm):
-    assert "at least two ranks" in startup_error_in_process(glm, drill=(Drill("token", 0, 1),))
+def test_a_drill_that_the_kernels_would_not_notice(glm):
+    error = startup_error_in_process(glm, drill=(Drill("result", 0, 1),), kernels="torch")
+    assert "needs the native or the Triton kernels" in error
 
 
 @pytest.mark.slow

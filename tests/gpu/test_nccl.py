@@ -76,11 +76,8 @@ def test_drills_are_caught_and_idleness_is_no_fault(glm):
     with serve(glm, " ".join([MTP, "--step-timeout 3", *drills])) as server:
         ready = server.events("rank ready")[0]
         assert (ready["transport"], ready["graphs"]) == ("nccl", True)
-        for kind, rank in cases:
-            named = RANKS > 2 or kind in ("expert", "head", "sum", "nan")
-            with pytest.raises(
-                openai.InternalServerError, match=f"Rank {rank} went" if named else "a tie"
-            ):
+        for _, rank in cases:
+            with pytest.raises(openai.InternalServerError, match=f"Rank {rank} went"):
                 server.tokens(prompt(37), 20)
             assert server.tokens(prompt(37), 20) == wanted
         assert server.metric("verdict_mismatches_total") == len(cases)

@@ -88,7 +88,7 @@ def test_the_host_checks_the_devices_position(granite, monkeypatch):
 
 
 def test_the_context_shrinks_to_the_cache_unless_it_was_asked_for(granite):
-    token_bytes = 3 * 2 * 2 * 16 * 4
+    token_bytes = 3 * 2 * (2 * 16 * 4 + 4)
     assert Rig(granite, kv_cache_memory_bytes=100 * token_bytes).scheduler.config.max_seq_len == 96
     with pytest.raises(StartupError, match=f"needs {112 * token_bytes} bytes"):
         Rig(granite, kv_cache_memory_bytes=100 * token_bytes, max_seq_len=100)
@@ -123,6 +123,7 @@ def test_logits_that_scaling_rounds_to_one_give_one_token(granite):
     def with_a_near_tie(x, weight, *name):
         out = linear(x, weight, *name)
         if weight is lm_head.weight:
+            lm_head.ops.guards.release(out)
             out.zero_()[:, 5], out[:, 6] = low[pair], high[pair]
         return out
 

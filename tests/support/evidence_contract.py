@@ -1,6 +1,7 @@
 """What every tuned back end's evidence must do. It is a part of `KernelContract`."""
 
 import random
+from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,10 +9,13 @@ import pytest
 import torch
 
 from lockstep.collectives.dispatch import GRID, MAX_CHECKED_SUM
-from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.model.batch import Verdicts
+from lockstep.model.evidence.fields import TOKEN_FACTOR, LayerField, RowField
 from lockstep.model.evidence.tables import Evidence
 from lockstep.model.kernels.types import KnownRows, RouterOutput
-from tests.support.operands import host_weight, normal, with_checks
+from lockstep.model.quantization.formats import PLAIN, HostWeight
+from lockstep.ranks.crosscheck.drills import glitching
+from tests.support.operands import alarmed, host_weight, normal, recomputed, with_checks
 from tests.support.weight_formats import FORMATS, random_weight
 
 ROWS = 5
@@ -90,8 +94,24 @@ class EvidenceContract:
         )
         rows = normal(ROWS + 1, 2 * len(RowField)).view(torch.int64)
         metadata = SimpleNamespace(sequence_ids=ids, positions=positions)
-        sums = ops.evidence.sum_by_sequence(rows.to(ops.device), metadata, lengths).cpu()
-        assert sums.equal(torch.stack([rows[0] + rows[1], 0 * rows[0], rows[3] + rows[4]]))
+        rows[:, RowField.ALARM] = torch.tensor([3, 2, 9, 0, 0, 9])
+        verdicts = Verdicts(None, torch.full_like(lengths, 11), lengths)
+        sums = ops.evidence.sum_by_sequence(rows.to(ops.device), metadata, verdicts).cpu()
+        expected = torch.stack([rows[0] + rows[1], 0 * rows[0], rows[3] + rows[4]])
+        assert sums[:, : RowField.ALARM].equal(expected[:, : RowField.ALARM])
+        assert sums[:, RowField.ALARM].tolist() == [3, 0, 0]
+        assert sums[::2, RowField.NEXT_TOKEN].tolist() == [11 * TOKEN_FACTOR] * 2
+
+    def test_copies_that_differ_raise_the_alarm_of_their_row(self, ops):
+        table = torch.zeros(ROWS, len(RowField), dtype=torch.int64, device=ops.device)
+        rows = torch.tensor([4, 0, 2], dtype=torch.int32, device=ops.device)
+        values = torch.arange(3 * 40, device=ops.device).view(3, 40)
+        copies = values.repeat(2, 1)
+        copies[0, 39] += 1
+        copies[5, 0] += 1 << 40
+        table[2, RowField.ALARM] = 7
+        ops.evidence.compare(table, rows, copies, values, 3)
+        assert table[:, RowField.ALARM].tolist() == [0, 0, 7, 0, 3]
 
     @pytest.mark.parametrize("width", [3, 1100])
     def test_a_rows_hash_is_recorded_once_and_changes_with_any_word(self, ops, reference, width):
@@ -180,3 +200,47 @@ class EvidenceContract:
         getattr(getattr(checked, matrix), part)[1].view(-1)[0] += 1
         ops.experts(*inputs, checked)
         assert wrong.tolist() == [0, 1, 0]
+
+    @pytest.mark.parametrize("weight_format", [PLAIN, *FORMATS.values()], ids=["plain", *FORMATS])
+    def test_one_wrong_result_raises_the_alarm_of_its_row_alone(self, ops, weight_format):
+        """On a GPU, three rows have copies in their tile, and nine have not."""
+        stored = HostWeight.plain(normal(70, 160, seed=1).to(ops.dtype))
+        if weight_format.quantized:
+            stored = random_weight(70, 160, weight_format)
+        weight, sums = with_checks(ops, ops.pack(stored)), stored.dequantize().double().sum(0)
+        assert (weight.known.output_sums[0].cpu() - sums).abs().max() < 1e-5 * sums.abs().max()
+        x, alarm = normal(9, 160).to(ops.device, ops.dtype), weight.known.alarm
+        sound = ops.linear(x, weight).clone()
+        assert (alarmed(alarm), recomputed(alarm)) == ([], 0)
+        for count in (3, 9):
+            row, column = count - 1, int(sound[count - 1].abs().argmax())
+            with glitching(alarm, 1 << 15, 0, row, column):
+                changed = ops.linear(x[:count], weight) != sound[:count]
+            assert changed.nonzero().tolist() == [[row, column]] and alarmed(alarm) == [row]
+        assert not weight.known.wrong
+
+    def test_a_doubtful_row_that_comes_out_the_same_again_is_no_fault(self, ops):
+        weight = with_checks(ops, ops.pack(host_weight(normal(150, 74, seed=1))))
+        x, alarm = normal(9, 74).to(ops.device, ops.dtype), weight.known.alarm
+        sound = ops.linear(x, weight).clone()
+        weight.known.output_sums[0, 73] += 1000
+        assert ops.linear(x, weight).equal(sound)
+        assert (alarmed(alarm), recomputed(alarm), weight.known.wrong.item()) == ([], 9, 0)
+
+    @pytest.mark.parametrize("num_rows", [2, 9, 70])
+    def test_a_wrong_result_of_an_expert_or_of_one_of_several_matrices(self, ops, num_rows):
+        def read(expert):
+            return [host_weight(weight) for weight in normal(3, 70, 70, seed=expert, scale=0.1)]
+
+        plain, row = ops.pack_experts(range(2, 4), read), num_rows - 1
+        weights = {name: with_checks(ops, getattr(plain, name)) for name in ("gate_up", "down")}
+        ids = torch.tensor([[3, 0]] * num_rows, dtype=torch.int32, device=ops.device)
+        x, factors = normal(num_rows, 2, 70).to(ops.device, ops.dtype), normal(num_rows, 2)
+        batched = with_checks(ops, ops.pack_batched(read(0)[:2]))
+        alarms = [weight.known.alarm for weight in (*weights.values(), batched)]
+        with ExitStack() as stack:
+            for number, alarm in enumerate(alarms):
+                stack.enter_context(glitching(alarm, 1 << 22, 1, row - number % 2, 69))
+            ops.experts(x[:, 0].clone(), ids, factors.to(ops.device), replace(plain, **weights))
+            ops.batched_gemm(torch.empty_like(x), x, batched)
+        assert list(map(alarmed, alarms)) == [[row], [row - 1], [row]]

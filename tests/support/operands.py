@@ -15,6 +15,7 @@ from lockstep.model.kernels.kv_cache import to_cache
 from lockstep.model.kernels.types import (
     SWIGLU,
     Alarm,
+    AlarmWord,
     AttentionConfig,
     Norm,
     Rotary,
@@ -279,3 +280,14 @@ def with_checks(ops, weight, wrong=None):
     if wrong is None:
         wrong = torch.zeros(weight.data.shape[:-2].numel(), dtype=torch.int64, device=ops.device)
     return with_known_answers(weight, ops, wrong, new_alarm(ops, 1024))
+
+
+def alarmed(alarm):
+    """Return the rows for which it has been raised, and reset it."""
+    rows = alarm.rows[:, 0].nonzero()[:, 0].tolist()
+    alarm.rows.zero_()
+    return rows
+
+
+def recomputed(alarm):
+    return int(alarm.words[AlarmWord.RECOMPUTED])

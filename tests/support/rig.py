@@ -70,12 +70,16 @@ def by_block(mixer):
     """Each tensor of a mixer's KV cache, with blocks as its first dimension."""
     if isinstance(mixer, Attention):
         return [mixer.cache.keys, mixer.cache.values]
+    return [p.entries.unflatten(0, (-1, -(-p.block_size // p.ratio))) for p in pages_of(mixer)]
+
+
+def pages_of(mixer):
     pages = [mixer.pages] if hasattr(mixer, "pages") else []
     if isinstance(mixer, CompressedAttention):
         pages = [compressor.pages for compressor in mixer.cache.compressors]
     if isinstance(mixer, SparseAttention) and mixer.owns_indexer:
         pages.append(mixer.indexer.pages)
-    return [p.entries.unflatten(0, (-1, -(-p.block_size // p.ratio))) for p in pages]
+    return pages
 
 
 def by_state(mixer):
@@ -84,6 +88,19 @@ def by_state(mixer):
     if isinstance(mixer, WindowAttention):
         return [mixer.rings]
     return mixer._rings if isinstance(mixer, CompressedAttention) else []
+
+
+def sums_by_block(mixer):
+    if isinstance(mixer, Attention):
+        return [mixer.cache.sums]
+    return [p.sums.view(-1, -(-p.block_size // p.ratio)) for p in pages_of(mixer)]
+
+
+def sums_by_state(mixer):
+    if isinstance(mixer, Recurrent):
+        return list(mixer.states.sums[:3])
+    sums = getattr(mixer, "sums", [])
+    return sums if isinstance(sums, list) else [sums]
 
 
 def drafted(mixer):
@@ -130,9 +147,8 @@ class Rig:
         def recorded(batch):
             verified = verify(batch)
             if len(batch.logits_indices):
-                self._last_logits = runner.decoder.lm_head.gather_logits(verified.local_logits)[
-                    0
-                ].to("cpu", copy=True)
+                logits = runner.decoder.lm_head.gather_logits(verified.local_logits).logits
+                self._last_logits = logits.to("cpu", copy=True)
             return verified
 
         runner.verify = recorded

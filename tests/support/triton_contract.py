@@ -24,10 +24,19 @@ from lockstep.model.kernels.types import ExpertChecks, ExpertSum, Norm
 from lockstep.model.layers.attention import Attention
 from lockstep.model.layers.base import Pools
 from lockstep.model.quantization.formats import PLAIN, HostWeight
+from lockstep.ranks.crosscheck.drills import glitching
 from lockstep.scheduler.request import SamplingParams
 from tests.support import latent_operands, operands
 from tests.support.kernel_contract import KernelContract, assert_close
-from tests.support.operands import batch_of, entry, host_weight, metadata_of, normal, with_checks
+from tests.support.operands import (
+    alarmed,
+    batch_of,
+    entry,
+    host_weight,
+    metadata_of,
+    normal,
+    with_checks,
+)
 from tests.support.sampling_contract import settings_of
 from tests.support.weight_formats import FORMATS, random_weight
 
@@ -70,6 +79,13 @@ class TritonContract(KernelContract):
         assert_close(ops, found, x.cpu().float() @ weight.dequantize().to(torch.float32).T, 1e-2)
         assert packed.known.answers[..., 1].all() and not packed.known.wrong
         assert not ops.launch.counters.any()
+
+    def test_rows_that_were_summed_in_segments_are_computed_again_with_the_same_bits(self, ops):
+        weight = with_checks(ops, ops.pack(host_weight(normal(70, 2112, seed=1))))
+        x, alarm = normal(9, 2112).to(ops.device, ops.dtype), weight.known.alarm
+        with glitching(alarm, 1 << 30, 0, 8, 69):
+            ops.linear(x, weight)
+        assert alarmed(alarm) == [8] and not ops.launch.counters.any()
 
     def test_a_shard_of_the_head_has_the_bits_of_the_whole(self, ops, monkeypatch):
         monkeypatch.setattr(gemm_shapes, "WANTED_PROGRAMS", 2)
@@ -124,7 +140,7 @@ class TritonContract(KernelContract):
             assert ops.linear(x, weight).equal(expected) and used == [for_few_rows(MEDIUM)]
         assert [line["shapes"] for line in logs] == [["64 x 16"]]
 
-    @pytest.mark.parametrize(("num_rows", "limit"), [(3, MAX_CHECKED_SUM), (3, None), (65, 1.0)])
+    @pytest.mark.parametrize(("num_rows", "limit"), [(3, MAX_CHECKED_SUM), (65, 1.0)])
     def test_evidence_that_is_fused_is_what_it_is_alone(self, ops, num_rows, limit):
         hidden_size = 300 if num_rows == 3 else 20
         gate, up, down = normal(3, 16, hidden_size, scale=0.1)
@@ -142,7 +158,7 @@ class TritonContract(KernelContract):
                 ops, x.to(ops.dtype), ids.int(), weights, experts, checks
             )
             sums[0, 5] += GRID / 2
-            output = ExpertSum(sums.clone(), shared.clone(), positions, layer if limit else None)
+            output = ExpertSum(sums.clone(), shared.clone(), positions, layer)
             normed = kernels.settle_and_norm(ops, stream, output, 0.5, Norm(x[0].clone(), 1e-5))
             return sums, normed, stream, evidence.rows, evidence.layers
 
@@ -182,6 +198,27 @@ class TritonContract(KernelContract):
             return packed, *fields
 
         assert all(map(same_bits, run(ops.row_copier()), run(RowCopier(ops.call))))
+
+    def test_attention_checks_its_cache_and_the_results_of_a_few_rows(self, ops):
+        heads = operands.ATTENTION_CONFIGS[3]
+        layer, alarm = Attention(ops, heads, None, None, None), operands.new_alarm(ops)
+        layer.allocate(Pools(6, 16, positions=96))
+        size = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
+
+        def attend(start, count):
+            metadata = batch_of(ops, [entry(start, [0] * count, range(6), 16)]).metadata
+            qkv = normal(count, size, seed=start).to(ops.device)
+            q = ops.store_kv(qkv, metadata, heads, None, layer.cache)
+            ops.attend(q, metadata, heads, layer.cache, None, alarm)
+            return alarmed(alarm)
+
+        assert attend(0, 70) == attend(70, 3) == []
+        with glitching(alarm, 1 << 3, 3, 2, 1):
+            assert attend(70, 3) == [2]
+        for pages in (layer.cache.keys, layer.cache.values):
+            pages[4, 0, 5].view(torch.uint8)[-1] ^= 128
+            assert attend(70, 20) == [0]
+            pages[4, 0, 5].view(torch.uint8)[-1] ^= 128
 
     @pytest.mark.parametrize("window", [0, 300])
     @pytest.mark.parametrize("slots_suffice", [True, False])

@@ -195,6 +195,7 @@ BENCH = HELP | {
     "--suite": one_of(
         "speed sampling latency long int8 drafts drafters placement overheads limit prefill memory"
         " crosscheck faults scrape front-end isolation quantized kv-cache peers groups group-faults"
+        " model-faults tolerances"
         " scale resume restarts weight-updates python receipts",
         VALUES,
     ),
@@ -270,7 +271,7 @@ ARRIVALS = [
     ("serve", "--drill token:1:2", [([], [["token", 1, 2]])]),
     *(
         ("serve", f"--drill {kind}:1:2", [([], [[kind, 1, 2]])])
-        for kind in ("router", "norm", "expert", "head", "sum", "sampler", "nan")
+        for kind in ("router", "norm", "expert", "head", "sum", "sampler", "nan", "result")
     ),
     ("serve", "--drill accept:0:1 --drill state:1:3", [([], [["accept", 0, 1], ["state", 1, 3]])]),
     ("serve", "--log-level debug", [("info", "debug")]),

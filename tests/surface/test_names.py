@@ -269,10 +269,10 @@ def test_how_a_flight_record_names_a_fault():
         "faults",
         internals.fault_texts(),
         "none draft commit not_finite host_reading logits sum head expert weights router norm "
-        "attention embedding",
+        "attention embedding sampler buffer",
     )
 
 
 def test_how_a_metric_names_the_part_at_fault():
     parts = "attention norm router expert sum head logits sampler verdict weights dispatch"
-    assert_listed("parts", internals.part_texts(), parts + " embedding")
+    assert_listed("parts", internals.part_texts(), parts + " embedding buffer")

@@ -212,7 +212,7 @@ LABEL_VALUES = {
     "phase": "idle schedule announce verify propose verdict",
     "path": "device host",
     "outcome": "rewound streamed too_many_rollbacks no_snapshot",
-    "rank": "0 1 none",
+    "rank": "0 1",
 }
 SECONDS_BUCKETS = """
     0.001 0.0015 0.0025 0.004 0.006 0.01 0.015 0.025 0.04 0.06 0.1 0.15 0.25 0.4 0.6

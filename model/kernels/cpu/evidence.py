@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from lockstep.collectives.dispatch import GRID
-from lockstep.model.batch import AttentionMetadata
+from lockstep.model.batch import AttentionMetadata, Verdicts
 from lockstep.model.kernels.cpu.memory import address
 from lockstep.model.kernels.interface import EvidenceKernels
 from lockstep.model.kernels.types import KnownRows, LayerEvidence, RouterOutput
@@ -59,10 +59,14 @@ class CpuEvidenceKernels(EvidenceKernels):
         self, table: Tensor, rows: Tensor, first: Tensor, second: Tensor, code: int
     ) -> None:
         count, tensors = rows.shape[0], (table, rows, first, second)
-        self._kernels["compare"](*map(address, tensors), count, first.nbytes // count, code)
+        sizes = first.shape[0] // count, second.nbytes // count
+        self._kernels["compare"](*map(address, tensors), count, *sizes, code)
 
-    def sum_by_sequence(self, rows: Tensor, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
+    def sum_by_sequence(
+        self, rows: Tensor, metadata: AttentionMetadata, verdicts: Verdicts
+    ) -> Tensor:
+        _, next_tokens, lengths = verdicts
         sums = rows.new_zeros(lengths.shape[0], rows.shape[1])
-        tensors = sums, rows, metadata.sequence_ids, metadata.positions, lengths
+        tensors = sums, rows, metadata.sequence_ids, metadata.positions, lengths, next_tokens
         self._kernels["sum_by_sequence"](*map(address, tensors), metadata.positions.shape[0])
         return sums

@@ -14,6 +14,10 @@ class CpuBufferGuards(BufferGuards):
         self._kernels = kernels
         self._guarded: list[Tensor] = []  # They must not be freed meanwhile.
 
+    def begin(self, residual: Tensor) -> None:
+        self._kernels["end_guards"](False)
+        self._guarded = [residual]
+
     def report_to(self, alarm: Alarm) -> None:
         self._kernels["guard_buffers"](*alarm_addresses(alarm))
 
@@ -24,9 +28,9 @@ class CpuBufferGuards(BufferGuards):
     def release(self, rows: Tensor) -> None:
         self._kernels["release_rows"](*_extent(rows))
 
-    def end(self, checks: bool = True) -> None:
-        self._kernels["end_guards"](checks)
-        self._guarded.clear()
+    def end(self) -> None:
+        self._kernels["end_guards"](True)
+        self._guarded = []
 
 
 def _extent(rows: Tensor) -> tuple[int, int, int]:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from lockstep.collectives.dispatch import GRID
-from lockstep.model.batch import AttentionMetadata
+from lockstep.model.batch import AttentionMetadata, Verdicts
 from lockstep.model.kernels.gpu.grids import next_power_of_2
 from lockstep.model.kernels.gpu.launcher import Launcher
 from lockstep.model.kernels.gpu.triton import evidence as kernels
@@ -67,11 +67,14 @@ class TritonEvidenceKernels(EvidenceKernels):
     def compare(
         self, table: Tensor, rows: Tensor, first: Tensor, second: Tensor, code: int
     ) -> None:
-        arguments = table, rows, first, second, int(code), first[0].numel()
-        self._launch(kernels.compare, (len(rows),), *arguments, num_warps=1)
+        arguments = table, rows, first, second, int(code), second[0].numel()
+        self._launch(kernels.compare, (len(rows), len(first) // len(rows)), *arguments, num_warps=1)
 
-    def sum_by_sequence(self, rows: Tensor, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
+    def sum_by_sequence(
+        self, rows: Tensor, metadata: AttentionMetadata, verdicts: Verdicts
+    ) -> Tensor:
+        _, next_tokens, lengths = verdicts
         sums = rows.new_zeros(len(lengths), rows.shape[1])
-        tensors = sums, rows, metadata.sequence_ids, metadata.positions, lengths
+        tensors = sums, rows, metadata.sequence_ids, metadata.positions, lengths, next_tokens
         self._launch(kernels.sum_by_sequence, (len(metadata.positions),), *tensors)
         return sums

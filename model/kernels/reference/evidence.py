@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from lockstep.collectives.dispatch import GRID
-from lockstep.model.batch import AttentionMetadata
-from lockstep.model.evidence.fields import LayerField, RowField
+from lockstep.model.batch import AttentionMetadata, Verdicts
+from lockstep.model.evidence.fields import TOKEN_FACTOR, LayerField, RowField
 from lockstep.model.kernels.interface import EvidenceKernels
 from lockstep.model.kernels.reference.keys import INT31, WORD
 from lockstep.model.kernels.types import KnownAnswers, KnownRows, LayerEvidence, RouterOutput
@@ -55,7 +55,7 @@ class TorchEvidenceKernels(EvidenceKernels):
         if sent:
             rows[:, RowField.INEXACT] += inexact
             layer[LayerField.INEXACT] += inexact.sum()
-            layer[LayerField.SENT_WORDS] += (sums.view(torch.int64).sum(1) * is_real).sum()
+            layer[LayerField.SENT_WORDS] += (sent_words(sums) * is_real).sum()
 
     def check_rows(self, table: KnownRows, indexes: Tensor, wrong: Tensor, places: Tensor) -> None:
         at, is_real = indexes.clamp(min=0).long(), indexes >= 0
@@ -68,16 +68,19 @@ class TorchEvidenceKernels(EvidenceKernels):
     def compare(
         self, table: Tensor, rows: Tensor, first: Tensor, second: Tensor, code: int
     ) -> None:
-        differs = (first != second).view(len(rows), -1).any(1)
+        differs = (first.view(-1, *second.shape) != second).any(0).view(len(rows), -1).any(1)
         table[:, RowField.ALARM].scatter_reduce_(0, rows.long(), differs * code, "amax")
 
-    def sum_by_sequence(self, rows: Tensor, metadata: AttentionMetadata, lengths: Tensor) -> Tensor:
-        sequence_ids = metadata.sequence_ids
+    def sum_by_sequence(
+        self, rows: Tensor, metadata: AttentionMetadata, verdicts: Verdicts
+    ) -> Tensor:
+        sequence_ids, lengths = metadata.sequence_ids, verdicts.position
         kept = metadata.positions < lengths.index_select(0, sequence_ids)
         sums = rows.new_zeros(len(lengths), len(RowField))
         own, alarms = rows[: len(kept)] * kept[:, None], sums[:, RowField.ALARM]
         sums.index_add_(0, sequence_ids, own)
         alarms.zero_().scatter_reduce_(0, sequence_ids.long(), own[:, RowField.ALARM], "amax")
+        sums[:, RowField.NEXT_TOKEN] = verdicts.next_token.long() * TOKEN_FACTOR
         return sums
 
 
@@ -90,6 +93,12 @@ def check_known_answer(known: KnownAnswers, matrix: int, data: Tensor, bias: Ten
     found, answer = 2 * checksum + 1, known.answers[matrix, 0, 0]
     answer.copy_(answer.where(answer != 0, found))
     known.wrong[matrix % len(known.wrong)] |= answer != found
+
+
+def sent_words(sums: Tensor) -> Tensor:
+    """Return what each row adds to `TensorTransport.sent_words`."""
+    words = sums.view(torch.int64)
+    return (words + ((words ^ words >> 32) & WORD).square()).sum(-1)
 
 
 def _weighted_sum(values: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from lockstep.bench import check_cost, faults, front_end, receipts, resume
+from lockstep.bench import check_cost, faults, front_end, receipts, resume, tolerances
 from lockstep.bench.bandwidth import bytes_read
 from lockstep.bench.client import BenchError, Client, Stream, decode_rate
 from lockstep.bench.context import BenchContext
@@ -149,16 +149,29 @@ def test_a_random_checkpoint_is_served_and_its_bytes_are_counted(family, tmp_pat
 
 
 @pytest.mark.slow
-def test_the_faults_suite_sees_no_changed_token_and_names_every_faulty_rank(monkeypatch):
-    monkeypatch.setattr(faults, "RANKS", (3,))
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_faults_suite_sees_no_changed_token_and_names_every_faulty_rank(monkeypatch, ranks):
+    monkeypatch.setattr(faults, "RANKS", (ranks,))
     bench = BenchContext("", threads=1, runs=1, url=None, llama_cpp=None, llama_cpp_q8=None)
     with bench.stack:
-        (*places, total), (unseen,) = (table.rows for table in faults.faults_suite(bench))
-    assert total["Flips"] == total[faults.HARMLESS] + total[faults.NAMED] == 200
+        ((*places, total, several, of_norm),) = (table.rows for table in faults.faults_suite(bench))
+    assert total["Flips"] == 200 and several["Flips"] > 40
+    assert total[faults.WRONG_TOKEN] == total[faults.NOT_NAMED] == 0
     never_named = {row["Place"] for row in places if not row[faults.NAMED]}
-    assert never_named - {"Embedding"} == {"Drafter"}  # A request reads few of the first's rows.
+    assert never_named <= {"Embedding", "Drafter"}  # A request reads few of the first's rows.
     # So the suite can see a changed answer.
-    assert unseen[faults.WRONG_LOGPROB] + unseen[faults.WRONG_TOKEN] > 0
+    assert bool(of_norm[faults.WRONG_LOGPROB] + of_norm[faults.WRONG_TOKEN]) == (ranks == 1)
+
+
+@pytest.mark.slow
+def test_the_tolerances_suite_blames_nobody_and_misses_only_small_errors(granite, monkeypatch):
+    monkeypatch.setattr(tolerances, "REQUESTS_PER_RUN", 60)
+    bench = BenchContext(str(granite), 1, 1, None, None, None, formats=["int4"])
+    with bench.stack:
+        honest, (missed,) = (table.rows for table in tolerances.tolerances_suite(bench))
+    assert [(row["Requests"], row["Failed"]) for row in honest] == [(60, 0), (1, 0)]
+    assert all(1000 * (row["Products again"] + row["Heads again"]) < row["Rows"] for row in honest)
+    assert all(0 < missed[kind] < 1e-2 for kind in ("Experts", "LM head", "Other matrices"))
 
 
 @pytest.mark.slow

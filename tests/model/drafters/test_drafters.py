@@ -99,7 +99,7 @@ def test_the_plan_is_for_the_gamma_in_force(qwen, draft):
     ]
     assert [plan.sizes.state_layout.rollback_states for plan in plans] == [3, dflash.BLOCK - 1]
     without = Rig(qwen).plan
-    extra = 2 * dflash.LAYERS * dflash.KV * dflash.DIM * 4 * 16
+    extra = dflash.LAYERS * dflash.KV * (2 * dflash.DIM * 4 + 4) * 16
     assert plans[0].sizes.inputs.block_bytes == without.sizes.inputs.block_bytes + extra
     assert plans[0].breakdown(0).weights > without.breakdown(0).weights
 

@@ -12,6 +12,7 @@ from lockstep.model.kernels.selector import choose_kernels
 from lockstep.scheduler.request import Request
 from tests.support import latent_operands, operands
 from tests.support.checkpoints import assert_agrees
+from tests.support.damaged_caches import assert_each_cache_is_checked
 from tests.support.kernel_contract import assert_close
 from tests.support.rig import Rig, prompt
 from tests.support.sanitizer import sanitized
@@ -100,3 +101,19 @@ def test_a_whole_model_with_drafts_agrees_with_transformers(request, name, mode)
     folder, requests = request.getfixturevalue(name), [Request("r", prompt(3), 4)]
     options = {"speculative": "mtp", "num_drafts": 1, "ssm_rollback_mode": mode, "max_seq_len": 16}
     assert_agrees(folder, requests, Rig(folder, kernels="triton", **options).run(requests), 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "layers", "options"),
+    [
+        ("gpt_oss", 2, {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}),
+        ("qwen3_next", 1, {"ssm_h_dtype": "f16-pool"}),
+        ("deepseek_v3", 1, {}),
+        ("deepseek_v4", 2, {}),
+    ],
+)
+def test_caches_and_states_are_checked(tiny_of, family, layers, options):
+    plain = {"enable_prefix_caching": False, "async_scheduling": False, "max_seq_len": 64}
+    assert_each_cache_is_checked(
+        Rig(tiny_of(family), kernels="triton", **plain, **options), 4, layers
+    )

@@ -101,7 +101,10 @@ def model_sizes(folder, **fields):
 def test_the_preflight_counts_what_the_cache_plan_does(tmp_path):
     model = model_sizes(tmp_path, num_hidden_layers=43, compress_ratios=[*FLASH.ratios, 0])
     inputs = PlanInputs(model, Options(), (empty_gpu(1),))
-    assert PoolSizes(inputs, 1, MILLION).sequence_bytes == 7_232_045_056
+    # Layers of ratio 4 have two compressors, with rings of 8 rows.
+    fours, others = (FLASH.ratios.count(ratio) for ratio in (4, 128))
+    sums = 43 * 128 + 2 * fours * (MILLION // 4 + 8) + others * (MILLION // 128 + 128)
+    assert PoolSizes(inputs, 1, MILLION).sequence_bytes == 7_232_045_056 + 4 * sums
 
 
 def test_a_million_tokens_cost_only_their_initialised_state():

@@ -1,6 +1,7 @@
 """Real models on several ranks, with one rank's real data damaged."""
 
 from dataclasses import replace as replace_field
+from typing import get_args
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from lockstep.cli.explain import explain
 from lockstep.config import MonitorConfig
 from lockstep.monitor import flight_records
 from lockstep.ranks.crosscheck.argmax_audit import STEPS_PER_AUDIT
-from lockstep.ranks.options import Drill
+from lockstep.ranks.options import Drill, DrillKind
 from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.cluster import Cluster
 from tests.support.rig import Rig, plain_tokens, prompt
@@ -26,6 +27,7 @@ DRILLS = {
     "sum": "the sum over experts of layer {}",
     "head": "the LM head",
     "sampler": "the sampler",
+    "result": "an expert of layer {}",
 }
 
 
@@ -45,7 +47,9 @@ def explained(cluster, folder, capsys, steps=2):
 
 def run_drills(folder, tmp_path, capsys, prepare=lambda cluster: None, **options):
     # Each case admits two requests: the victim, and its retry.
-    cases = [(kind, n % 3, (GREEDY, SAMPLED)[n % 2]) for n, kind in enumerate([*DRILLS] * 2)]
+    kinds = [kind for kind in DRILLS if kind != "result" or options.get("kernels") != "torch"]
+    asked = [(kind, request) for request in (GREEDY, SAMPLED) for kind in kinds]
+    cases = [(kind, n % 3, request) for n, (kind, request) in enumerate(asked)]
     drills = tuple(Drill(kind, rank, 2 * n + 1) for n, (kind, rank, _) in enumerate(cases))
     cluster, sound = Cluster(folder, drill=drills, **options), Rig(folder, **options)
     prepare(cluster)
@@ -83,21 +87,24 @@ def test_drills_inside_graphs(glm, tmp_path, capsys):
     run_drills(glm, tmp_path, capsys, Cluster.use_graphs, max_prefill_tokens=16)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "kind", "expected"),
-    [
-        (1, "expert", "Rank 0 went wrong in an expert"),
-        (1, "head", "Rank 0 went wrong in the LM head"),
-        (1, "router", "Rank 0 went wrong in the router of layer 1"),
-        (1, "norm", "Rank 0 went wrong in the norm before the experts of layer 1"),
-        (1, "nan", "Rank 0 went wrong in attention, at or before layer 1"),
-        (2, "sum", "Rank 0 went wrong in the sum"),
-        (2, "state", "It is a tie, so no rank can be blamed: ranks 0 and 1 disagreed in attention"),
-    ],
-)
-def test_what_one_rank_or_two_can_tell(granite, ranks, kind, expected):
-    answer = Cluster(granite, ranks, drill=(Drill(kind, 0, 1),)).run([GREEDY])["r"]
-    assert blame_of(answer).startswith(expected)
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("asked", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+def test_one_rank_or_two_name_the_rank_in_every_drill(glm, ranks, asked):
+    places = DRILLS | {"state": "attention", "token": "the sampler", "accept": "the sampler"}
+    assert set(places) == set(get_args(DrillKind))
+    drills = tuple(Drill(kind, n % ranks, n + 1) for n, kind in enumerate(places))
+    cluster = Cluster(glm, ranks, drill=drills, speculative="mtp", num_drafts=2)
+    for drill in drills:
+        answer = cluster.run([replace(asked, max_tokens=11)])["r"]
+        where = places[drill.kind].format(2)
+        assert blame_of(answer).startswith(f"Rank {drill.rank} went wrong in {where}")
+
+
+def test_two_ranks_that_cannot_check_their_own_caches_tie(granite):
+    cluster = Cluster(granite, 2, drill=(Drill("state", 0, 1),), kernels="torch")
+    tie = "It is a tie, so no rank can be blamed: ranks 0 and 1 disagreed in attention"
+    assert blame_of(cluster.run([GREEDY])["r"]).startswith(tie)
+    assert cluster.engine.scheduler.stats().faults == {("none", "attention"): 1}
 
 
 @pytest.fixture

@@ -44,7 +44,8 @@ def test_each_drill_is_blamed_on_its_rank_in_groups_of_three(glm, tmp_path, caps
         (2, "router", "Rank 1 went wrong in the router of layer 1"),
         (2, "sum", "No rank can be blamed, but data was damaged between the ranks in the sum"),
         (4, "sum", "Rank 1 went wrong in the sum over experts of layer 1"),
-        (4, "state", "It is a tie, so no rank can be blamed: ranks 0 and 1 disagreed in attention"),
+        (2, "state", "Rank 1 went wrong in attention, at or before layer 0"),
+        (2, "result", "Rank 1 went wrong in an expert of layer 1"),
         (4, "token", "Rank 1 went wrong in the sampler"),
     ],
 )
@@ -55,10 +56,10 @@ def test_what_groups_of_one_or_two_can_tell(granite, ranks, kind, expected):
     assert blame_of(failed).startswith(expected)
 
 
-def test_a_drill_that_groups_of_one_cannot_see_is_refused():
+def test_a_drill_that_the_kernels_of_torch_cannot_see_is_refused():
     options = Options(data_parallel_size=2, drill=(Drill("state", 1, 1),))
-    assert "nothing sees that fault in a group of one" in validate_drills(options, 2)
-    assert validate_drills(options, 4) is None
+    assert "needs the native or the Triton kernels" in validate_drills(options, 2, False)
+    assert validate_drills(options, 2) is validate_drills(options, 4, False) is None
 
 
 @pytest.mark.parametrize("before", [True, False], ids=["as sent", "as received"])

@@ -25,7 +25,15 @@ from lockstep.ranks.preflight.runtime_overhead import SMALL_TENSORS_PER_LAYER, r
 from lockstep.ranks.startup import startup
 from lockstep.ranks.startup.consensus import StartupError
 from tests.support.cluster import Cluster
-from tests.support.rig import Rig, by_block, by_state, drafted, workload
+from tests.support.rig import (
+    Rig,
+    by_block,
+    by_state,
+    drafted,
+    sums_by_block,
+    sums_by_state,
+    workload,
+)
 
 FIRST_FAMILIES = ("granite", "glm", "qwen", "mamba", "v3", "v4")
 
@@ -85,11 +93,12 @@ def test_each_pool_takes_its_term(tiny, options):
     breakdown, decoder = rig.plan.breakdown(0), rig.executor.runner.decoder
     parts, layout = runtime_parts(rig.plan.sizes, 0), rig.plan.sizes.state_layout
     mixers = decoder.mixers
-    paged = [tensor for mixer in mixers for tensor in by_block(mixer)]
+    paged = [tensor for mixer in mixers for tensor in by_block(mixer) + sums_by_block(mixer)]
     caches = [mixer.cache for mixer in mixers if isinstance(mixer, Attention)]
 
     def states(first, end):
-        return sum(pool[first:end].nbytes for mixer in mixers for pool in by_state(mixer))
+        pools = (pool for mixer in mixers for pool in by_state(mixer) + sums_by_state(mixer))
+        return sum(pool[first:end].nbytes for pool in pools)
 
     assert breakdown.ssm_pool == states(0, layout.first_snapshot)
     assert breakdown.prefix_snapshots == states(layout.first_snapshot, layout.first_in_ring(0))
@@ -140,7 +149,7 @@ def test_the_samplers_tables_and_the_evidence_are_within_their_parts(tiny):
     assert parts["sampler"] == slots.counts.nbytes + slots.biases.nbytes
     weights = find_all(PackedWeight, [decoder.lm_head, decoder.stack])
     stored = decoder.check_stored
-    known = [(weight.known.answers, weight.known.probe) for weight in weights]
+    known = [(w.known.answers, w.known.probe, w.known.output_sums) for w in weights]
     known += [each.hashes for each in (stored._small, stored._embedding, *stored._by_position)]
     known += [stored._small_places, stored._small_rows, stored._row_places]
     tensors = tensors_in(known, {})
@@ -171,7 +180,8 @@ def test_in_attention_groups_each_part_takes_what_the_plan_says(tiny_of, tmp_pat
         buffers = decoder.stack.ops._scratch.buffers.values()
         assert breakdown.arena + breakdown.gdn_scratch == sum(each.nbytes for each in buffers)
         assert parts["sampler"] == slots.counts.nbytes + slots.biases.nbytes
-        assert breakdown.kv == sum(t[:-1].nbytes for each in decoder.mixers for t in by_block(each))
+        paged = (t for each in decoder.mixers for t in by_block(each) + sums_by_block(each))
+        assert breakdown.kv == sum(tensor[:-1].nbytes for tensor in paged)
         experts = [
             each.data for moe in decoder.moes for each in find_all(PackedWeight, moe.experts)
         ]
@@ -179,7 +189,9 @@ def test_in_attention_groups_each_part_takes_what_the_plan_says(tiny_of, tmp_pat
         placed = len(shard_range(model.num_experts + 3, rank, ranks))
         assert sum(each.nbytes for each in experts) == placed * model.expert_bytes
         known = [each.known for each in find_all(PackedWeight, [decoder.layers, decoder.lm_head])]
-        checks = tensors_in([(each.answers, each.probe) for each in known if each], {})
+        checks = tensors_in(
+            [(each.answers, each.probe, each.output_sums) for each in known if each], {}
+        )
         tables = (
             each.rows.untyped_storage() for each in (decoder.evidence, decoder.group_evidence)
         )

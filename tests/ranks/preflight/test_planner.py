@@ -48,7 +48,8 @@ def test_a_plan_keeps_its_budget_and_more_memory_never_makes_it_worse(seed):
 def test_a_delta_nets_state_follows_the_formula():
     h, conv = 32 * 128 * 128 * 4, (2 * 16 * 128 + 32 * 128) * 4 * 4
     open_chunk = 16 * (16 * 128 + 32 * 128 + 2 * 32) * 4
-    state = 36 * (h + conv + open_chunk)
+    sums = (32 * 128 // 8 + (2 * 16 + 32) + 16) * 4
+    state = 36 * (h + conv + open_chunk + sums)
     options = {"speculative": "lookup", "num_drafts": 2, "max_batch_size": 4}
     breakdown = planned(**options, ssm_decode_ring_slots=3).breakdown(0)
     assert (breakdown.ssm_pool, breakdown.prefix_snapshots) == ((4 * 3 + 1) * state, 16 * state)
@@ -83,7 +84,7 @@ def test_the_ring_shrinks_unless_its_depth_is_pinned():
     assert (plan.fits, plan.sizes.ring_depth, plan.sizes.batch_size) == (True, 4, 40)
     pinned = planned(ssm_decode_ring_slots=8, max_batch_size=40)
     assert not pinned.fits
-    assert "8 slots x 40 sequences x 90.14 MiB" in report.refusal(pinned)
+    assert "8 slots x 40 sequences x 90.22 MiB" in report.refusal(pinned)
 
 
 def test_the_ring_leaves_every_sequence_4096_tokens_of_kv_cache():

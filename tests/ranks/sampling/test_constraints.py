@@ -26,6 +26,7 @@ def greedy(thinker, request):
         def fixed(x, weight, *name):
             out = linear(x, weight, *name)
             if weight is lm_head.weight:
+                lm_head.ops.guards.release(out)
                 out.fill_(-9)
                 for token, logit in preferences.items():
                     out[:, token] = logit

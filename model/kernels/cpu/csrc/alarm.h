@@ -15,8 +15,11 @@ struct Alarm {
 
     explicit operator bool() const { return words; }
 
+    // The largest code stays. Threads that race here all have the same.
     void raise(i64 row) const {
-        __atomic_store_n(rows + row * words->stride, words->code, __ATOMIC_RELAXED);
+        i64* flag = rows + row * words->stride;
+        if (__atomic_load_n(flag, __ATOMIC_RELAXED) < words->code)
+            __atomic_store_n(flag, words->code, __ATOMIC_RELAXED);
     }
 
     void count_recomputed(i64 count) const {

@@ -236,8 +236,9 @@ void attend(Guards* guards, T* out, const float* qkv, const void* keys, const vo
             };
             auto run_unchecked = [&](const QueryTile<T>& own) { run(own, std::false_type{}); };
             if (!alarm) return run_unchecked(tile);
+            const uint32_t expected = pages.expected_sum(sums, skipped);
             const TileEvidence evidence = run(tile, std::true_type{});
-            if (evidence.cache_sum != pages.expected_sum(sums, skipped)) alarm.raise(tile.rows[0]);
+            if (evidence.cache_sum != expected) alarm.raise(tile.rows[0]);
             if (evidence.is_doubtful) recompute_tile(tile, head_dim, alarm, run_unchecked);
         };
         for (i64 row = first_row; row < end_row; ++row)

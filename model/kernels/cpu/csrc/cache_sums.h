@@ -49,6 +49,29 @@ INLINE uint32_t term_of(T value, uint64_t place) {
                term(load<int32_t>(&value) >> 16, 2 * place + 1);
 }
 
+// Returns the part of a matrix's sum that is in its columns from `begin` up to `end`.
+template <class T>
+uint32_t sum_of_columns(const T* values, i64 rows, i64 width, i64 begin, i64 end) {
+    uint32_t sum = 0;
+#if defined(__AVX2__)
+    if (sizeof(T) == 2 && width == 16) {  // The usual page of keys has one vector in each row.
+        typedef int16_t Row __attribute__((vector_size(32)));
+        typedef uint32_t Sums __attribute__((vector_size(32)));
+        const Row columns = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+        const Row is_kept = (columns >= int16_t(begin)) & (columns < int16_t(end));
+        Sums sums = {};
+        for (i64 i = 0; i < rows * width; i += width)
+            sums += (Sums)_mm256_madd_epi16((__m256i)(load<Row>(values + i) & is_kept),
+                                            load<__m256i>(PLACE_FACTORS.values + i % NUM_FACTORS));
+        UNROLL for (int lane = 0; lane < 8; ++lane) sum += sums[lane];
+        return sum;
+    }
+#endif
+    for (i64 column = begin; column < end; ++column)
+        for (i64 i = column; i < rows * width; i += width) sum += term_of(values[i], i);
+    return sum;
+}
+
 // A token's sum includes this, so that it is wrong at any other position.
 INLINE uint32_t salt(i64 position) { return uint32_t(position + 1) * 0x9e3779b1u; }
 

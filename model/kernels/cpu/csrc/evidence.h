@@ -9,14 +9,14 @@
 
 // These mirror model/evidence/fields.py.
 struct RowEvidence {
-    uint64_t fingerprint, not_finite, received, sent, inexact, wrong_expert, alarm;
+    uint64_t fingerprint, not_finite, received, sent, inexact, wrong_expert, alarm, next_token;
 };
 struct LayerEvidence {
     uint64_t residual, normed, routing, received, wrong_answer, sent, inexact, sent_words,
         wrong_mixer, wrong_norm, wrong_router, wrong_mlp;
 };
 
-constexpr uint64_t MIX_FACTOR = 0x2545f4914f6cdd1d;
+constexpr uint64_t MIX_FACTOR = 0x2545f4914f6cdd1d, TOKEN_FACTOR = 0x5bd1e995;
 
 INLINE uint64_t mix(uint64_t value) {
     value = (value ^ value >> 32) * MIX_FACTOR;
@@ -145,7 +145,8 @@ inline void checksum(Guards* guards, RowEvidence* by_row, LayerEvidence* layer,
             const Longs own = factors.next();
             low += low_products(steps, own);
             high += low_products(steps >> 32, own);
-            all_words += (Longs)value;
+            const Longs folded = (Longs)value ^ (Longs)value >> 32;
+            all_words += (Longs)value + low_products(folded, folded);
             all_exact &= is_exact;
         };
         i64 i = 0;
@@ -182,19 +183,22 @@ inline void check_rows(const uint32_t* words, uint64_t* hashes, const int32_t* i
 }
 
 inline void compare(RowEvidence* by_row, const int32_t* rows, const char* first, const char* second,
-                    i64 count, i64 bytes, uint64_t code) {
-    for (i64 i = 0; i < count; ++i)
-        if (std::memcmp(first + i * bytes, second + i * bytes, bytes))
-            by_row[rows[i]].alarm = std::max(by_row[rows[i]].alarm, code);
+                    i64 count, i64 copies, i64 bytes, uint64_t code) {
+    for (i64 copy = 0; copy < copies; ++copy)
+        for (i64 i = 0; i < count; ++i)
+            if (std::memcmp(first + (copy * count + i) * bytes, second + i * bytes, bytes))
+                by_row[rows[i]].alarm = std::max(by_row[rows[i]].alarm, code);
 }
 
 inline void sum_by_sequence(uint64_t* sums, const uint64_t* rows, const int32_t* sequence_ids,
-                            const int32_t* positions, const int32_t* lengths, i64 count) {
-    constexpr i64 FIELDS = sizeof(RowEvidence) / sizeof(uint64_t), ALARM = FIELDS - 1;
+                            const int32_t* positions, const int32_t* lengths,
+                            const int32_t* next_tokens, i64 count) {
+    constexpr i64 FIELDS = sizeof(RowEvidence) / sizeof(uint64_t), ALARM = FIELDS - 2;
     for (i64 row = 0; row < count; ++row) {
         if (positions[row] >= lengths[sequence_ids[row]]) continue;
         uint64_t* sum = sums + sequence_ids[row] * FIELDS;
         for (i64 field = 0; field < ALARM; ++field) sum[field] += rows[row * FIELDS + field];
         sum[ALARM] = std::max(sum[ALARM], rows[row * FIELDS + ALARM]);
+        sum[ALARM + 1] = next_tokens[sequence_ids[row]] * TOKEN_FACTOR;
     }
 }

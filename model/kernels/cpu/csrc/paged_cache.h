@@ -111,9 +111,7 @@ struct Pages {
         uint32_t sum = 0;
         if (end - begin == size) sum = sum_of(page, size * dim);
         else if (!are_keys) sum = sum_of(page + begin * dim, (end - begin) * dim, begin * dim);
-        else
-            for (i64 offset = begin; offset < end; ++offset)
-                for (i64 i = offset; i < size * dim; i += size) sum += term_of(page[i], i);
+        else sum = sum_of_columns(page, dim, size, begin, end);
         return are_keys ? sum : VALUES_FACTOR * sum;
     }
 

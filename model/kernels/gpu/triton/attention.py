@@ -106,7 +106,7 @@ def store_kv(
     key = tl.div_rn(tl.where(is_finite, x, float("nan")), key_scale)
     value = tl.where(is_finite, tl.div_rn(value, value_scale), 0.0)
     total = store_cached(keys + entry * HEAD_DIM + d, key, d, is_key)
-    total += store_cached(values + entry * HEAD_DIM + d, value, FIRST_VALUE + d, is_key)
+    total += store_cached(values + entry * HEAD_DIM + d, value, d + FIRST_VALUE, is_key)
     if sums is not None:
         is_cached = (head >= HEADS) & (head < HEADS + KV_HEADS)
         tl.store(sums + entry, total[:, None] + salt(position), is_cached)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from lockstep.model.kernels.gpu.triton.alarm import raise_alarm
-from lockstep.model.kernels.gpu.triton.kv_cache import terms_of
+from lockstep.model.kernels.gpu.triton.kv_cache import terms_of, total_of
 from lockstep.model.kernels.gpu.triton.rowwise import softplus
 
 TILE_ROWS = tl.constexpr(16)
@@ -103,7 +103,7 @@ def causal_conv(
         for tap in tl.static_range(KERNEL_SIZE):
             own = conv_states + (source_state * KERNEL_SIZE + tap) * channels + channel
             found += terms_of(tl.load(own, mask, 0.0), tap * KEY_DIM + lanes)
-        is_wrong = tl.sum(found) != tl.load(sums + source_state * num_tiles + tile)
+        is_wrong = total_of(found) != tl.load(sums + source_state * num_tiles + tile)
         raise_alarm(alarms, words, tl.load(alarm_rows + sequence), is_wrong)
     for begin in range(first, end, TILE_ROWS):
         row = (begin + tl.arange(0, TILE_ROWS).to(tl.int64))[:, None]
@@ -156,5 +156,5 @@ def causal_conv(
                 )
                 terms += terms_of(input_value, tap * KEY_DIM + lanes)
             if sums is not None:
-                tl.store(sums + state * num_tiles + tile, tl.sum(terms))
+                tl.store(sums + state * num_tiles + tile, total_of(terms))
             source_state, first = state, before_row

@@ -3,19 +3,21 @@
 import triton
 import triton.language as tl
 
+from lockstep.model.evidence import fields
 from lockstep.model.evidence.fields import LayerField, RowField
 from lockstep.model.kernels.gpu.triton.bits import INFINITY_BITS, INT31, weighted_sum
 from lockstep.model.kernels.reference import evidence
 
 MIX_FACTOR = tl.constexpr(evidence.MIX_FACTOR)
+TOKEN_FACTOR = tl.constexpr(fields.TOKEN_FACTOR)
 TILE_VALUES, COMPARED_VALUES = tl.constexpr(1024), tl.constexpr(32)
 
 ROW_FIELDS = tl.constexpr(len(RowField))
-PADDED_FIELDS = tl.constexpr(triton.next_power_of_2(len(RowField)))
 FINGERPRINT = tl.constexpr(RowField.FINGERPRINT.value)
 NOT_FINITE = tl.constexpr(RowField.NOT_FINITE.value)
 WRONG_EXPERT = tl.constexpr(RowField.WRONG_EXPERT.value)
 ALARM = tl.constexpr(RowField.ALARM.value)
+NEXT_TOKEN = tl.constexpr(RowField.NEXT_TOKEN.value)
 ROW_SENT = tl.constexpr(RowField.SENT.value)
 ROW_RECEIVED = tl.constexpr(RowField.RECEIVED.value)
 ROW_INEXACT = tl.constexpr(RowField.INEXACT.value)
@@ -156,9 +158,9 @@ def checksum_row(
     if SENT:
         tl.atomic_add(own + ROW_INEXACT, inexact, inexact != 0, sem="relaxed")
         tl.atomic_add(layer + LAYER_INEXACT, inexact, inexact != 0, sem="relaxed")
-        tl.atomic_add(
-            layer + SENT_WORDS, tl.sum(values.to(tl.int64, bitcast=True), 0), sem="relaxed"
-        )
+        words = values.to(tl.int64, bitcast=True)
+        folded = (words ^ words >> 32).to(tl.uint32).to(tl.int64)
+        tl.atomic_add(layer + SENT_WORDS, tl.sum(words + folded * folded, 0), sem="relaxed")
     tl.debug_barrier()  # Every thread must have read the old checksum.
     tl.store(field, running * MIX_FACTOR + total)
 
@@ -211,6 +213,8 @@ def check_rows(
 def compare(
     table: tl.tensor, rows: tl.tensor, first: tl.tensor, second: tl.tensor, code: int, width: int
 ) -> None:
+    """Grid: (rows, copies)."""
+    first += tl.program_id(1) * tl.num_programs(0) * width
     differs = tl.zeros((COMPARED_VALUES,), tl.int1)
     for start in range(0, width, COMPARED_VALUES):
         columns = start + tl.arange(0, COMPARED_VALUES)
@@ -227,11 +231,15 @@ def sum_by_sequence(
     sequence_ids: tl.tensor,
     positions: tl.tensor,
     lengths: tl.tensor,
+    next_tokens: tl.tensor,
 ) -> None:
-    row, fields = tl.program_id(0), tl.arange(0, PADDED_FIELDS)
+    row, columns = tl.program_id(0), tl.arange(0, ROW_FIELDS)
     sequence = tl.load(sequence_ids + row)
-    if tl.load(positions + row) < tl.load(lengths + sequence):
-        values = tl.load(rows + row * ROW_FIELDS + fields, fields < ROW_FIELDS, 0)
-        own = sums + sequence * ROW_FIELDS + fields
-        tl.atomic_add(own, values, fields < ALARM, sem="relaxed")
-        tl.atomic_max(own, values, (fields == ALARM) & (values != 0), sem="relaxed")
+    position, length = tl.load(positions + row), tl.load(lengths + sequence)
+    if position < length:
+        token = tl.load(next_tokens + sequence).to(tl.int64) * TOKEN_FACTOR
+        tl.store(sums + sequence * ROW_FIELDS + NEXT_TOKEN, token, position == length - 1)
+        values = tl.load(rows + row * ROW_FIELDS + columns)
+        own = sums + sequence * ROW_FIELDS + columns
+        tl.atomic_add(own, values, columns < ALARM, sem="relaxed")
+        tl.atomic_max(own, values, (columns == ALARM) & (values != 0), sem="relaxed")

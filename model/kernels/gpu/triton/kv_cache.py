@@ -67,10 +67,10 @@ def read_terms(starts: tl.tensor, SIZE: tl.constexpr, FIRST_PLACE: tl.constexpr)
     PER_WORD: tl.constexpr = 32 // starts.dtype.element_ty.primitive_bitwidth
     d = tl.arange(0, STEP_WORDS)[None, :]
     terms = tl.zeros((starts.shape[0], STEP_WORDS), tl.int32)
-    if SIZE % (PER_WORD * STEP_WORDS):
+    if tl.constexpr(SIZE) % (PER_WORD * STEP_WORDS):
         for first in tl.static_range(0, SIZE, STEP_WORDS):
             values = tl.load(starts[:, None] + first + d, first + d < SIZE, 0)
-            terms += terms_of(values, FIRST_PLACE + first + d)
+            terms += terms_of(values, d + FIRST_PLACE + first)
     else:  # This takes two instructions for a word.
         pointers = starts.to(tl.pointer_type(tl.int32), bitcast=True)[:, None] + d
         for first in tl.static_range(0, SIZE // PER_WORD, STEP_WORDS):
@@ -82,9 +82,15 @@ def read_terms(starts: tl.tensor, SIZE: tl.constexpr, FIRST_PLACE: tl.constexpr)
 
 
 @triton.jit
+def total_of(terms: tl.tensor) -> tl.tensor:
+    """Add up all the terms. Triton's interpreter cannot let such a sum wrap round by itself."""
+    return tl.sum(terms.to(tl.int64)).to(tl.int32)
+
+
+@triton.jit
 def salt(position: tl.tensor) -> tl.tensor:
     """A token's sum includes this, so that it is wrong at any other position."""
-    return (position.to(tl.int32) + 1) * SALT_FACTOR
+    return (tl.cast(position, tl.int32) + 1) * SALT_FACTOR
 
 
 @triton.jit

@@ -141,7 +141,7 @@ def mla_attend(
         running_max, running_sum = start_softmax(sinks, head % HEADS)
         acc = tl.zeros((TILE_HEADS, VALUE_PADDED), tl.float32)
         first_key = nth_segment * SEGMENT_KEYS
-        first_checked = 0
+        errors, first_checked = tl.zeros((TILE_KEYS,), tl.int32), 0
         if CHECKS and selected is None:  # Rows that select entries each check all of their own.
             checked = (last_checked(row, positions, block_table_offsets) + 1) // RATIO
             first_checked = length - num_entries + checked
@@ -203,8 +203,7 @@ def mla_attend(
                     if is_own & (first + TILE_KEYS > first_checked):
                         found = tl.sum(read_terms(paged, DIM, 0), 1)
                         expected = tl.load(sums + at, is_entry, 0) - salt(entry)
-                        is_wrong = tl.max((is_entry & (found != expected)).to(tl.int32), 0) > 0
-                        raise_alarm(alarms, words, row, is_wrong)
+                        errors |= tl.where(is_entry, found - expected, 0)
             if is_job:
                 slot = (first_slot + nth_segment).to(tl.int64)
                 places = partials + (slot * HEADS + head) * (VALUE_PADDED + PARTIAL_EXTRA)
@@ -213,6 +212,8 @@ def mla_attend(
                 running_max, running_sum, acc = merge_segment(
                     running_max, running_sum, acc, segment_max, segment_sum, segment_acc
                 )
+        if CHECKS:
+            raise_alarm(alarms, words, row, tl.max((errors != 0).to(tl.int32), 0) > 0)
         if not is_job:
             outputs = out + (row * HEADS + head[:, None]) * VALUE_DIM + d
             result = normalize_output(running_sum, acc)

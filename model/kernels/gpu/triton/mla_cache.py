@@ -205,7 +205,7 @@ def cache_latents(
             x + Q_SIZE + RANK, r < 2 * HALF, r, position, frequencies, magnitude, HALF, INTERLEAVED
         )
         rounded = key.to(DTYPE).to(tl.float32)
-        total += store_cached(entry + RANK + r, rounded, RANK + r, r < 2 * HALF)
+        total += store_cached(entry + RANK + r, rounded, r + RANK, r < 2 * HALF)
         _store_sum(sums, slot, total, position)
 
 
@@ -304,8 +304,9 @@ def update_ring(
         new_rows = tl.load(x + row.to(tl.int64) * STRIDE + d, is_new, 0.0)
         if sums is not None:
             own_sums = tl.where(row >= first_row, _sums_of_ring(new_rows, d), known)
-            is_written = (state >= 0) & ((state != initial_state) | (row >= first_row))
-            tl.store(sums + state * RING_SIZE + ring_index, own_sums, in_ring & is_written)
+            if state >= 0:
+                is_written = tl.where(state == initial_state, row >= first_row, True) & in_ring
+                tl.store(sums + state * RING_SIZE + ring_index, own_sums, is_written)
         # A write in place touches only new rows, which no later write takes from the ring.
         if state == initial_state:
             tl.store(initial_rows, new_rows, is_new)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from lockstep.model.kernels import types
 from lockstep.model.kernels.gpu.triton.alarm import raise_alarm
-from lockstep.model.kernels.gpu.triton.kv_cache import terms_of
+from lockstep.model.kernels.gpu.triton.kv_cache import terms_of, total_of
 
 CHUNK = tl.constexpr(types.SCAN_CHUNK)
 SUMMED_COLUMNS = tl.constexpr(types.SUMMED_COLUMNS)
@@ -98,7 +98,7 @@ def _advance(
 
 @triton.jit
 def _sum_of(stored: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(mask, terms_of(stored, offsets), 0))
+    return total_of(tl.where(mask, terms_of(stored, offsets), 0))
 
 
 @triton.jit
