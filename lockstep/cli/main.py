@@ -166,8 +166,8 @@ def _check_bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
         parser.error("--ik-bin is for the peers suite, so name it in --suite")
     if arguments.vllm and {"peers", "front-end"}.isdisjoint(arguments.suite):
         parser.error("--vllm is for the peers and front-end suites, so name one in --suite")
-    if arguments.formats and "limit" not in arguments.suite:
-        parser.error("--formats is for the limit suite, so name it in --suite")
+    if arguments.formats and {"limit", "tolerances"}.isdisjoint(arguments.suite):
+        parser.error("--formats is for the limit and tolerances suites, so name one in --suite")
     if arguments.packed_dir and not arguments.formats:
         parser.error("--packed-dir goes with --formats")
     if arguments.url and (arguments.random or set(arguments.suite) - set(SUITES[:4])):

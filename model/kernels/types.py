@@ -84,7 +84,9 @@ class KnownAnswers:
     answers: Tensor
     probe: Tensor  # [in_features], in the model's dtype
     wrong: Tensor  # Of int64: one value, or one for each expert. A miss writes 1 there.
-    output_sums: Tensor  # [matrices, in_features] of float32: each matrix summed over its outputs.
+    # [matrices, in_features] of float32: each matrix summed over its outputs. These sums, and those
+    # of results, subtract the odd outputs. What all logits share would otherwise swamp an error.
+    output_sums: Tensor
     alarm: Alarm
 
 

@@ -207,7 +207,8 @@ class EvidenceContract:
         stored = HostWeight.plain(normal(70, 160, seed=1).to(ops.dtype))
         if weight_format.quantized:
             stored = random_weight(70, 160, weight_format)
-        weight, sums = with_checks(ops, ops.pack(stored)), stored.dequantize().double().sum(0)
+        weight, values = with_checks(ops, ops.pack(stored)), stored.dequantize().double()
+        sums = values[::2].sum(0) - values[1::2].sum(0)
         assert (weight.known.output_sums[0].cpu() - sums).abs().max() < 1e-5 * sums.abs().max()
         x, alarm = normal(9, 160).to(ops.device, ops.dtype), weight.known.alarm
         sound = ops.linear(x, weight).clone()

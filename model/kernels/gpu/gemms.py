@@ -62,7 +62,9 @@ def sum_outputs(weight: PackedWeight) -> Tensor:
     for sums, matrices in zip(out.split(count), data.split(count), strict=True):
         for piece in matrices.split(rows, 1):
             values = HostWeight(piece.flatten(0, 1), size, weight.format).dequantize()
-            sums += values.view(len(sums), -1, size).sum(1, dtype=torch.float32)
+            values = values.view(len(sums), -1, size)
+            even, odd = (values[:, first::2].sum(1, dtype=torch.float32) for first in (0, 1))
+            sums += even - odd
     return out
 
 

@@ -59,7 +59,7 @@ def test_a_bad_value_is_named(line, capsys):
         ("bench --suite peers --ik-bin d", "--ik-bin needs --gguf"),
         ("bench --suite peers --gguf-q4 g", "--gguf-q4 goes with --ik-bin"),
         ("bench --vllm v", "is for the peers and front-end suites"),
-        ("bench --formats int4", "is for the limit suite"),
+        ("bench --formats int4", "is for the limit and tolerances suites"),
         ("bench --suite limit --packed-dir d", "--packed-dir goes with --formats"),
         ("bench --api-key k", "--api-key goes with --url"),
         ("generate Hi --retry-errors", "--retry-errors goes with --input"),

@@ -39,7 +39,7 @@ struct SumAndSquares {
 INLINE SumAndSquares add_up_panel(const float* results) {
     Floats sum = load<Floats>(results);
     UNROLL for (int c = LANES; c < PANEL; c += LANES) sum += load<Floats>(results + c);
-    return {tree_sum(sum), tree_sum(sum * sum)};
+    return {alternating_sum(sum), tree_sum(sum * sum)};
 }
 
 // Returns what a row's results must add up to: its product with the matrix's `output_sums`.

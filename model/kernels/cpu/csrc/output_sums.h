@@ -75,7 +75,7 @@ void sum_outputs(float* out, i64 num_matrices, i64 num_panels, const char* data,
                     with_decoder(Format(format_code), [&](auto decoder) {
                         for_quantized_weights<decltype(decoder)>(strip, weight, add);
                     });
-            for (i64 i = 0; i < in_features; ++i) totals[i] += tree_sum(sums[i]);
+            for (i64 i = 0; i < in_features; ++i) totals[i] += alternating_sum(sums[i]);
         }
         std::copy(totals.begin(), totals.end(), out + matrix * in_features);
     });

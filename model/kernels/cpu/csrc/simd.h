@@ -139,6 +139,13 @@ INLINE float tree_sum(Floats values) {
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
+// Adds up the even lanes, and subtracts the odd ones.
+INLINE float alternating_sum(Floats values) {
+    Floats signs;
+    UNROLL for (int lane = 0; lane < LANES; ++lane) signs[lane] = lane % 2 ? -1 : 1;
+    return tree_sum(values * signs);
+}
+
 // Computes e^x as 2^n e^r with |r| <= ln(2)/2, where the Taylor series to r^7 is within an ulp. The
 // result is exactly 0 below -87, so that a masked attention score has no weight.
 INLINE Floats exponential(Floats x) {

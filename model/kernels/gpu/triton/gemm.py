@@ -329,7 +329,7 @@ def multiply_tile(
                 if products.has_copies(num_real, lanes.shape[0]):
                     products.compare_copies(total, rows, is_real, alarms, words)
                 else:
-                    sums = tl.sum(total, 0)
+                    sums = tl.sum(tl.where(weight_rows[:, None] % 2 == 0, total, -total), 0)
                     if turn >= 0:
                         is_wrong = products.differs_from_first(sums, is_real, places, tile)
                         raise_alarm(alarms, words, rows, is_wrong)

@@ -83,7 +83,7 @@ def is_last_and_doubtful(
             expected += tl.load(at + EXPECTED, mask, 0.0, cache_modifier=".cg")
             sizes += tl.load(at + SQUARES, mask, 0.0, cache_modifier=".cg")
         error, total, size = tl.sum(found - expected, 1), tl.sum(expected, 1), tl.sum(sizes, 1)
-        # Tensor cores may truncate, so errors can all have one sign. This bounds the worst case.
+        # Tensor cores may truncate, so an error can grow with every step. This bounds that.
         bound = (IN_FEATURES / 2 + 64) * 2.0**-24 * (tl.sqrt(size) + tl.abs(total))
         is_rounding = (tl.abs(error) <= bound) & (bound < float("inf"))
         # A row that is not finite to begin with would be computed again in every GEMM.
