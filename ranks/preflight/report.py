@@ -38,10 +38,10 @@ def warnings(plan: MemoryPlan) -> list[str]:
             "with MTP there is no decode ring, so the watchdog can end a loop but not undo it; "
             f"use {DEPTH_FLAG} 8 or --speculative lookup"
         )
-    if 1 < inputs.num_groups == inputs.world_size:
+    if 1 < inputs.num_groups == inputs.world_size and inputs.model.back_end == "torch":
         lines.append(
-            "each attention group has one rank, so known answers check its weights, but nothing "
-            "checks its KV cache, its recurrent state or attention's results; groups of two would"
+            "each attention group has one rank, and with the kernels of torch nothing checks its "
+            "KV cache, its recurrent state or its results; groups of two would"
         )
     max_context = inputs.model.max_context
     if plan.fits and not options.max_seq_len and sizes.max_seq_len < max_context:

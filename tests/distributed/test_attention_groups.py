@@ -41,7 +41,6 @@ def test_a_server_in_groups_answers_as_one_rank_does_and_reports_each_group(glm,
     (profile := tmp_path / "profile").write_text(json.dumps({"format": 1, "rows": load}))
     options = f"-dp 2 --max-num-seqs 3 --expert-profile {profile} --num-redundant-experts 3"
     with Server(glm, f"{options} --drill expert:1:13") as server:
-        assert "nothing checks its KV cache" in server.log
         assert ask_all(server) == on_one_rank(glm)
         rows = [server.metric("group_rows_total", group=str(group)) for group in range(2)]
         assert min(rows) > 60

@@ -9,6 +9,7 @@ from lockstep.model.kernels.types import PackedWeight
 from lockstep.model.records import find_all
 from lockstep.ranks.crosscheck.drills import validate_drills
 from lockstep.ranks.options import Drill, Options
+from lockstep.ranks.preflight.report import warnings
 from tests.ranks.crosscheck.test_faults import DRILLS, GREEDY, SAMPLED, blame_of, explained
 from tests.support.cluster import Cluster
 from tests.support.rig import Rig
@@ -54,6 +55,12 @@ def test_what_groups_of_one_or_two_can_tell(granite, ranks, kind, expected):
     answers = cluster.run(one_for_each_group(GREEDY, 2)).values()
     (failed,) = [answer for answer in answers if answer.failure]
     assert blame_of(failed).startswith(expected)
+
+
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+def test_start_up_warns_of_groups_whose_caches_nothing_checks(granite, kernels):
+    plan = Cluster(granite, 2, data_parallel_size=2, kernels=kernels).rigs[0].plan
+    assert ("nothing checks its KV cache" in "".join(warnings(plan))) == (kernels == "torch")
 
 
 def test_a_drill_that_the_kernels_of_torch_cannot_see_is_refused():
