@@ -49,10 +49,11 @@ def empty(*shape, dtype=torch.float32):
 
 
 def run_linear(ops, weight_format):
-    """It has several segments, and a probe."""
+    """It has several segments. The checks' code is alike in all formats, and slow to compile."""
     weight = ops.pack(HostWeight.placeholder(7168, 4096, weight_format), bias=torch.zeros(7168))
-    checked = with_checks(ops, weight, empty(2, dtype=torch.int64))
-    ops.linear(empty(1, 4096, dtype=ops.dtype), checked)
+    if ops.launch.card.capability == 90 or weight_format in (PLAIN, FP8):
+        weight = with_checks(ops, weight, empty(2, dtype=torch.int64))
+    ops.linear(empty(1, 4096, dtype=ops.dtype), weight)
 
 
 def run_mlp(ops, weight_format):
