@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.compiler
 
+from lockstep.model.evidence.fields import TOKEN_FACTOR
 from lockstep.ranks.crosscheck.exchange import CrossCheck
 
 FIRST_TOKEN, TOKENS = 70, 20  # In the tests' tokenizers these are letters.
@@ -39,6 +40,7 @@ def _make_up_verdicts(rows, layout, values):
         tokens[:] = token = token + (rows.tokens_of(index)[entry.num_tokens :][:1] == [token])
         verdict[:] = FIRST_TOKEN
         verdict[:3] = 0, token if entry.samples else entry.next_prompt_token, position
+        layout.token_checks(values)[index] = verdict[1] * TOKEN_FACTOR
 
 
 @triton.jit

@@ -19,7 +19,7 @@ LAYOUTS = {"one rank": (1, 1), "groups of one": (2, 2), "groups of two": (4, 2)}
 # The GEMMs' order is that of the tensor cores, and the others' sums are exact, if they have any.
 IN_FIXED_ORDER = {
     "gemm", "expert_gemm", "sort_choices", "sum_experts", "fingerprint", "checksum", "pack_rows",
-    "unpack_rows", "local_argmax", "global_argmax",
+    "unpack_rows", "local_argmax", "global_argmax", "compare",
 }  # fmt: skip
 
 

@@ -19,7 +19,8 @@ if os.environ.get("RANK") == "1":
 
     def wrong(self, *arguments):
         out = attend(self, *arguments)
-        self.call(out[-1:].mul_ if "batch" in os.environ["DAMAGE"] else out.mul_, 1.5)
+        damage = out[-1:].mul_ if "batch" in os.environ["DAMAGE"] else out.mul_
+        self.rewrite(out, damage, 1.5)  # As wrong arithmetic would, it gets past the guard.
         return out
 
     CpuKernels.attend = wrong
