@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from lockstep.model.evidence.digests import column_factors
 from lockstep.model.evidence.fields import LayerField, RowField, alarm_code
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.types import (
@@ -48,7 +49,8 @@ class Evidence:
 
     def add_gathered(self, rows: Tensor, hidden: Tensor) -> None:
         """Hash the final hidden states of `rows`, as they came from their attention groups."""
-        hashes = hidden.view(torch.int16).sum(1)
+        words = hidden.view(torch.int16)
+        hashes = (words * column_factors(words.shape[1], words.device)).sum(1)
         self.add(RowField.FINGERPRINT, rows, hashes)
         self.layers[-1, LayerField.NORMED] += hashes.sum()
 

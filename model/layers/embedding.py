@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep.collectives.expert_placement import shard_range
 from lockstep.collectives.group import Group
-from lockstep.model.evidence.digests import column_factors, digests_of
+from lockstep.model.evidence.digests import column_factors, folded_digests
 from lockstep.model.evidence.tables import with_known_answers
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.types import Alarm, PackedWeight
@@ -85,11 +85,12 @@ class LMHead:
         widest = -(-self.vocab_size // self.group.world_size)
         padded = torch.nn.functional.pad(local_logits, (0, widest + 1 - local_logits.shape[1]))
         factors = column_factors(self.vocab_size, padded.device)[:widest]
-        padded.view(torch.int32)[:, -1] = digests_of(padded[:, :-1], factors)
+        padded.view(torch.int32)[:, -1] = folded_digests(padded[:, :-1], factors)
         gathered = self.group.all_gather(padded)
         shards = [part[:, : len(self._shard_of(rank))] for rank, part in enumerate(gathered)]
         sent = gathered.view(torch.int32)[..., -1].contiguous()
-        return GatheredLogits(torch.cat(shards, 1), sent, digests_of(gathered[..., :-1], factors))
+        received = folded_digests(gathered[..., :-1], factors)
+        return GatheredLogits(torch.cat(shards, 1), sent, received)
 
     def start_checks(self, wrong: Tensor) -> None:
         """Record the shard's known answers. From now on, any fault writes 1 to `wrong`."""

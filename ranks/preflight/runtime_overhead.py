@@ -260,7 +260,7 @@ def _temporaries(sizes: PoolSizes, rows: int) -> int:
         hidden_tensors *= 3
     hidden_tensors += 2 * model.footprint.aux_layers
     # Whole rows of logits are copied for the sampler, more often if they must be gathered.
-    logits_copies = 2 if inputs.world_size == 1 else 5
+    logits_copies = 2 if inputs.world_size == 1 else 6
     if inputs.options.logprobs_mode == "processed_logprobs":
         logits_copies += 1
     hidden_values = hidden_tensors * rows * model.hidden_size

@@ -14,7 +14,7 @@ from lockstep.model.kernels.interface import Kernels
 from lockstep.model.layers.recurrent import Recurrent
 from lockstep.ranks.crosscheck.drills import glitching
 from lockstep.scheduler.request import Request
-from tests.ranks.crosscheck.test_faults import GREEDY, blame_of
+from tests.ranks.crosscheck.test_faults import GREEDY, SAMPLED, blame_of
 from tests.support.cluster import Cluster
 from tests.support.damaged_caches import assert_each_cache_is_checked
 from tests.support.operands import recomputed
@@ -135,6 +135,22 @@ def test_a_token_that_changes_alike_in_both_its_places_on_the_way_to_the_host(gr
         [],
         "Rank 0 went wrong in the acceptance of drafts",
     )
+
+
+@pytest.mark.parametrize("asked", [GREEDY, SAMPLED], ids=["both keys", "two logits"])
+def test_flips_of_one_bit_in_two_words_of_a_gather_do_not_cancel(granite, asked):
+    cluster = Cluster(granite, 2)
+    transport = cluster.rigs[1].executor.group.tensors
+    all_gather = transport.all_gather
+
+    def damaging(tag, tensor):
+        if tensor.is_floating_point() == (asked is SAMPLED):
+            tensor.view(-1)[:2].view(torch.uint8)[tensor.itemsize - 1 :: tensor.itemsize] ^= 128
+        return all_gather(tag, tensor)
+
+    transport.all_gather = damaging
+    answer = cluster.run([asked])["r"]
+    assert blame_of(answer) == "Rank 1 went wrong in the gathering of the logits"
 
 
 @pytest.mark.parametrize("kind", [Kind.BROADCAST, Kind.EXCHANGE], ids=["plan", "verdicts"])
