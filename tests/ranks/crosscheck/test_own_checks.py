@@ -144,7 +144,7 @@ def test_flips_of_one_bit_in_two_words_of_a_gather_do_not_cancel(granite, asked)
     all_gather = transport.all_gather
 
     def damaging(tag, tensor):
-        if tensor.is_floating_point() == (asked is SAMPLED):
+        if tensor.dtype is (torch.float32 if asked is SAMPLED else torch.int64):
             tensor.view(-1)[:2].view(torch.uint8)[tensor.itemsize - 1 :: tensor.itemsize] ^= 128
         return all_gather(tag, tensor)
 
