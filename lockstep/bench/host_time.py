@@ -70,9 +70,9 @@ class _Agreeing(HostTransport):
         if tag.phase == Phase.VERDICT:
             summary = msgspec.msgpack.decode(message[DIGEST_BYTES:], type=Summary)
             theirs = msgspec.msgpack.encode(replace(summary, k2_columns=b""))
-        messages = [message] + [theirs if tag.phase == Phase.START else seal(theirs)] * (
-            self._world_size - 1
-        )
+        if tag.phase != Phase.START:
+            theirs = seal(theirs)
+        messages = [message] + [theirs] * (self._world_size - 1)
         self.received[Kind(tag.kind)] = sum(map(len, messages))
         return messages
 

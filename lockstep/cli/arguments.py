@@ -17,7 +17,7 @@ SUITES = (
     "speed", "sampling", "latency", "long", "int8", "drafts", "drafters", "placement", "overheads",
     "limit", "prefill", "memory", "crosscheck", "faults", "scrape", "front-end", "isolation",
     "quantized", "kv-cache", "peers", "groups", "group-faults", "model-faults", "tolerances",
-    "scale", "resume", "restarts",    "weight-updates", "python", "receipts",
+    "scale", "resume", "restarts", "weight-updates", "python", "receipts",
 )  # fmt: skip
 # The weight formats that the limit suite can measure.
 BENCH_FORMATS = ("stored", "int8", "int4", "fp8", "mxfp4", "nvfp4")
