@@ -9,8 +9,8 @@ with it, and must also give a row the same bits whatever else is in the batch. I
 they may round the inputs of an integer or FP4 weight to int8, with a scale for each group of a row.
 
 Given an `Alarm`, a tuned back end compares the caches and states that it reads with their sums, and
-checks attention's products. A wrong sum raises the alarm in at least one row of its sequence that
-no verdict rejects.
+checks attention's products (Triton: in grouped-query decoding only). A wrong sum raises the alarm
+in at least one row of its sequence that no verdict rejects.
 """
 
 from abc import ABC, abstractmethod
