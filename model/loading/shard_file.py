@@ -5,17 +5,20 @@ The safetensors library parses the header whenever it opens a file, which takes 
 """
 
 import hashlib
+import math
+import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lockstep.model.errors import ModelError
 
 LENGTH_BYTES = 8  # A file starts with its header's length.
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 READ_BYTES = 16 << 20
 DIGEST_SAMPLES = 64
 DIGEST_SAMPLE_BYTES = 4096
@@ -43,7 +46,7 @@ class TensorHeader(msgspec.Struct, frozen=True, gc=False):
     """What a file's header says of a tensor."""
 
     dtype: str
-    shape: tuple[int, ...]
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
     data_offsets: tuple[int, int]  # Its start and end, in the data that follows the header.
 
     @property
@@ -63,18 +66,37 @@ class ShardHeader(msgspec.Struct, frozen=True):
 
 
 def read_header(path: Path) -> ShardHeader:
-    """Read a file's header, after the library has checked it against the file's size."""
+    """Read a file's header, and check it against the file's size."""
     if not path.is_file():  # Opening a pipe would wait for ever.
         raise _unreadable(path, "it is not a regular file")
     try:
-        with safe_open(path, "numpy"), path.open("rb") as file:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
             length = int.from_bytes(file.read(LENGTH_BYTES), "little")
+            if length > min(size - LENGTH_BYTES, MAX_HEADER_BYTES):
+                raise ValueError(f"its {size:,} bytes do not begin with a header")
             entries = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
-    except (SafetensorError, OSError) as error:
+        entries.pop("__metadata__", None)
+        decode = msgspec.json.Decoder(TensorHeader).decode
+        tensors = {name: decode(raw) for name, raw in entries.items()}
+        _check_offsets(tensors, size - LENGTH_BYTES - length)
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise _unreadable(path, error) from None
-    entries.pop("__metadata__", None)
-    decode = msgspec.json.Decoder(TensorHeader).decode
-    return ShardHeader(LENGTH_BYTES + length, {name: decode(raw) for name, raw in entries.items()})
+    return ShardHeader(LENGTH_BYTES + length, tensors)
+
+
+def _check_offsets(tensors: dict[str, TensorHeader], data_bytes: int) -> None:
+    """Raise ValueError unless the tensors fill the file's data, each with its shape's bytes."""
+    filled = 0
+    for name, header in sorted(tensors.items(), key=lambda item: item[1].data_offsets):
+        start, end = header.data_offsets
+        dtype = DTYPES.get(header.dtype)  # Any other is refused when its tensor is asked for.
+        needed = math.prod(header.shape) * dtype.itemsize if dtype else abs(end - start)
+        if (start, end) != (filled, filled + needed):
+            raise ValueError(f"the offsets of {name} do not fit")
+        filled = end
+    if filled != data_bytes:
+        raise ValueError(f"its tensors have {filled:,} bytes, and it holds {data_bytes:,}")
 
 
 def encode_header(tensors: dict[str, TensorHeader]) -> bytes:

@@ -1,11 +1,15 @@
 """Reading tensors from safetensors files, and choosing the shards that a rank needs."""
 
+import contextlib
 import json
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from lockstep.collectives.group import Group
@@ -59,12 +63,54 @@ def test_a_header_is_parsed_once_and_a_tensor_outlives_its_file(tmp_path, monkey
     path = tmp_path / "model.safetensors"
     save_file({"a": torch.ones(4096)}, path)
     checkpoint = Checkpoint(tmp_path)
-    monkeypatch.delattr(shard_file, "safe_open")
+    monkeypatch.delattr(shard_file, "_check_offsets")
     tensor = checkpoint.read("a", (4096,))
     os.truncate(path, 100)  # As `cp` does first. A mapped file would now end the process.
     assert tensor.sum() == 4096
     with pytest.raises(ModelError, match="missing, truncated or damaged"):
         checkpoint.read("a", (4096,))
+
+
+def test_a_header_is_read_or_refused_while_its_file_is_copied_over(tmp_path):
+    path, done = tmp_path / "model.safetensors", threading.Event()
+    save_file({f"tensor {number}": torch.ones(4) for number in range(2000)}, path)
+    data = path.read_bytes()
+
+    def copy_over_and_over():
+        while not done.wait(0.001):
+            path.write_bytes(data)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(copy_over_and_over)
+        try:
+            for _ in range(200):
+                with contextlib.suppress(ModelError):
+                    assert len(shard_file.read_header(path).tensors) == 2000
+        finally:
+            done.set()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (b"[0,8]", b"[0,4]", "offsets of a"),
+        (b"[8,12]", b"[4, 8]", "offsets of b"),
+        (b'"shape":[2]', b'"shape":[3]', "offsets of a"),
+        (b'"shape"', b'"shake"', "shape"),
+        (b'{"a"', b'{"\xff"', "UTF-8"),
+        (b"\0\0\0\0{", b"\0\0\0\1{", "do not begin with a header"),
+        (b"\0\0\x80?", b"\0\0\x80", "12 bytes, and it holds 11"),
+        (b"\0\0\x80?", b"\0\0\x80??", "12 bytes, and it holds 13"),
+    ],
+)
+def test_a_header_that_safetensors_refuses_is_refused(tmp_path, old, new, cause):
+    path = tmp_path / "model.safetensors"
+    save_file({"a": torch.zeros(2), "b": torch.ones(1)}, path)
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(SafetensorError):
+        safe_open(path, "pt")
+    with pytest.raises(ModelError, match=f"truncated or damaged .*{cause}"):
+        Checkpoint(tmp_path)
 
 
 def test_the_index_may_name_model_safetensors_and_chooses_between_two_copies(tmp_path):
