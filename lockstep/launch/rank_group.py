@@ -94,11 +94,12 @@ class RankGroup:
             _, pending = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             for task in pending:
                 task.cancel()
-            if self._abandoned.is_set():
-                assert self.stop
-                return self.stop.status
-            status, cause, by_signal = running.result()
-            await self._end_orphans()
+            if not self._abandoned.is_set():
+                status, cause, by_signal = running.result()
+                await self._end_orphans()
+        if self._abandoned.is_set():  # Perhaps only while the orphans were ending.
+            assert self.stop
+            return self.stop.status
         if not self.stop:
             self._declare(Stop(status, cause))
         elif self.stop.cause and by_signal:  # A monitor cannot tell which signal it was.

@@ -94,7 +94,6 @@ def test_a_damaged_dispatch_fails_the_sequence_whose_row_it_was(granite, before,
 @pytest.mark.parametrize("kernels", ["native", "torch", quick_if(False, "triton")])
 @torch.inference_mode()
 def test_a_damaged_weight_of_attention_fails_only_its_groups_sequences(granite, kernels):
-    pytest.importorskip(kernels)
     cluster = Cluster(granite, 2, data_parallel_size=2, kernels=kernels, max_seq_len=16)
     next(find_all(PackedWeight, cluster.decoder(1).mixers[2])).data[0, 0] += 1
     answers = cluster.run(one_for_each_group(replace(GREEDY, prompt=[5], max_tokens=1), 2))
