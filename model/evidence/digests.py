@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-COLUMN_FACTOR = 0x9E3779B1
+from lockstep.model.kernels.reference.evidence import COLUMN_FACTOR
 
 
 @cache

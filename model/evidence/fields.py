@@ -64,6 +64,7 @@ class LayerField(enum.IntEnum):
 def alarm_code(layer: int, part: LayerField) -> int:
     """Return the ALARM of a row for which that part gave a wrong result, or read a wrong cache.
 
-    RESIDUAL stands for any buffer between the layer's kernels. An earlier layer has a larger code.
+    RESIDUAL stands for any buffer between the layer's kernels, and for its cheap operations. An
+    earlier layer has a larger code.
     """
     return (MAX_LAYERS - layer) * len(LayerField) + part

@@ -32,8 +32,10 @@ class StoredChecks:
         ops = self._ops = stack.ops
         self._by_layer, self._by_row = evidence.layers.view(-1), evidence.rows.view(-1)
         small: dict[int, tuple[Tensor, int]] = {}  # By id, since layers may share one.
+        matrices: set[int] = set()
         for layer, field, part in _parts(stack):
-            for weight in find_all(PackedWeight, part):
+            for weight in (w for w in find_all(PackedWeight, part) if id(w) not in matrices):
+                matrices.add(id(weight))
                 alarm = row_alarm(evidence.rows, layer, field)
                 known = with_known_answers(weight, ops, evidence.layers[layer, field, None], alarm)
                 object.__setattr__(weight, "known", known.known)  # A drafter may share the weight.

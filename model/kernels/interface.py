@@ -9,8 +9,8 @@ with it, and must also give a row the same bits whatever else is in the batch. I
 they may round the inputs of an integer or FP4 weight to int8, with a scale for each group of a row.
 
 Given an `Alarm`, a tuned back end compares the caches and states that it reads with their sums, and
-checks attention's products (Triton: in grouped-query decoding only). A wrong sum raises the alarm
-in at least one row of its sequence that no verdict rejects.
+checks attention's products and the recurrent scan. A wrong sum raises the alarm in at least one row
+of its sequence that no verdict rejects.
 """
 
 from abc import ABC, abstractmethod
@@ -100,13 +100,16 @@ class EvidenceKernels(ABC):
 
 
 class BufferGuards:
-    """Guards the buffers between kernels. Only the native back end does, and this does nothing."""
+    """Guards the buffers between kernels, and has the cheap operations that write them run twice.
+
+    The native back end does both, and Triton the second. This class does nothing.
+    """
 
     def begin(self, residual: Tensor) -> None:
         """Begin a step that writes to this residual, and forget any that was left unfinished."""
 
     def report_to(self, alarm: Alarm) -> None:
-        """Raise this alarm if a row that kernels write from now on changes while it is in use."""
+        """Raise this alarm if a row that kernels write from now on is wrong, or changes in use."""
 
     def add(self, rows: Tensor) -> None:
         """Guard a contiguous tensor that no kernel has written, as it is now."""

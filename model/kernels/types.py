@@ -37,6 +37,9 @@ class Buffer(NamedTuple):
         return self.width * self.dtype.itemsize
 
 
+ANY_MATRIX, CHEAP_RESULT = -1, -2
+
+
 class AlarmWord(enum.IntEnum):
     """The values in `Alarm.words`. csrc/alarm.h mirrors them."""
 
@@ -46,7 +49,9 @@ class AlarmWord(enum.IntEnum):
     # A glitch flips these bits in one float32 result, before its check and not when it is computed
     # again. It is data and not a branch, so that graphs and replayed calls apply a drill's too.
     GLITCH_BITS = 3
-    # Or -1 for all. In attention, head h has the scores 2 * h and the weighted sum 2 * h + 1.
+    # Or ANY_MATRIX. In attention, head h has the scores 2 * h and the weighted sum 2 * h + 1.
+    # With CHEAP_RESULT, the native kernels count GLITCH_ROW down at each piece of work that they do
+    # twice, and strike the piece that takes it below 0.
     GLITCH_MATRIX = 4
     GLITCH_ROW = 5
     GLITCH_COLUMN = 6

@@ -23,7 +23,7 @@ class Part(enum.StrEnum):
     VERDICT = "verdict"
     WEIGHTS = "weights"
     EMBEDDING = "embedding"
-    BUFFER = "buffer"  # Between two kernels.
+    BUFFER = "buffer"  # Between two kernels, or as a norm, RoPE, a gate or the routing wrote it.
     DISPATCH = "dispatch"  # Between attention groups.
 
 
@@ -62,7 +62,7 @@ PART_NAMES = {
     Part.VERDICT: ("the acceptance of drafts", ""),
     Part.WEIGHTS: ("a matrix outside the experts", "a matrix of layer {}, outside its experts"),
     Part.EMBEDDING: ("the embedding of a token or of a position", ""),
-    Part.BUFFER: ("a buffer", "a buffer of layer {}"),
+    Part.BUFFER: ("a buffer", "a buffer of layer {}, or the kernel that wrote it"),
     Part.DISPATCH: ("the gathering of rows for the LM head", "the dispatch of layer {}"),
 }
 NO_VERDICT = K2Verdict(0, 0, 0, 0)

@@ -8,6 +8,7 @@ from lockstep.model.evidence.fields import LayerField, RowField
 from lockstep.model.evidence.stored import ROW_BYTES
 from lockstep.model.kernels.cpu.memory import HUGE_PAGE, SLAB
 from lockstep.model.kernels.types import ANSWER_TILE, ROW_SUMS, SPLIT_GEMM_BYTES
+from lockstep.model.layers.stack import MAX_RESIDUALS
 from lockstep.ranks.preflight.pool_sizes import PoolSizes
 from lockstep.ranks.preflight.units import (
     FLOAT32_BYTES,
@@ -165,7 +166,8 @@ def _cpu_workspace(sizes: PoolSizes, threads: int) -> int:
     attention_scores = QUERIES_PER_THREAD * sizes.max_seq_len * FLOAT32_BYTES
     # It also samples one row at a time, with a weight and a key for each token.
     sampling = model.vocab_size * (FLOAT32_BYTES + INT64_BYTES)
-    by_thread = expert_sums + attention_scores + sampling
+    # What it computes twice is one row, of which the widest has several residuals.
+    by_thread = expert_sums + attention_scores + sampling + MAX_RESIDUALS * gemm_input
     return rows * per_row + threads * by_thread + _row_sums_bytes(sizes, sizes.token_budget)
 
 

@@ -49,12 +49,6 @@ from lockstep.model.quantization.formats import HostWeight
 PANEL = 64  # Mirrored in csrc/panels.h.
 FLOAT32_BYTES = 4
 INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512", "avx2", "portable")  # Fastest first.
-# The names of the kernels that take the back end's `Guards` first begin with one of these.
-GUARDED = (
-    "add_norm", "sigmoid_gate", "gated_norm", "linear", "gate_up", "batched_gemm", "experts",
-    "checksum", "store_kv", "attend", "route", "norm_and_rope", "mla_attend", "select_entries",
-    "hyper_connect", "recurrent_scan", "end_guards", "guard_", "release_rows",
-)  # fmt: skip
 
 
 def variants() -> tuple[str, ...]:
@@ -119,7 +113,7 @@ class CpuKernels(Kernels):
         # The kernels by name, where those for this dtype need no suffix. Calls through this table
         # can be recorded and replayed, and direct calls to `_extension` cannot.
         self._kernels: dict[str, Callable[..., None]] = {
-            key: partial(self.call, kernel, *[guards] * name.startswith(GUARDED))
+            key: partial(self.call, kernel, *[guards] * (kernel.__doc__ == "guarded"))
             for name, kernel in vars(self._extension).items()
             for key in (name, name.removesuffix(suffix))
             if callable(kernel)

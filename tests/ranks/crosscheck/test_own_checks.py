@@ -1,5 +1,6 @@
-"""One rank alone sees a damaged cache, a wrong result of attention, and a changed buffer."""
+"""One rank alone sees a damaged cache, a wrong result, and a changed buffer."""
 
+import re
 from functools import partial
 from itertools import count
 
@@ -11,7 +12,9 @@ from lockstep.bench.shapes import TINY_SHAPES
 from lockstep.collectives import messages
 from lockstep.collectives.order import Kind
 from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.types import CHEAP_RESULT, AlarmWord, PackedWeight
 from lockstep.model.layers.recurrent import Recurrent
+from lockstep.model.records import find_all
 from lockstep.ranks.crosscheck.drills import glitching
 from lockstep.scheduler.request import Request
 from tests.ranks.crosscheck.test_faults import GREEDY, SAMPLED, blame_of
@@ -117,6 +120,28 @@ def test_the_lowest_bit_of_each_kernels_output(tiny_of, family):
             break
         assert answer.failure and answer.failure.faulty_ranks == (0,), struck
     assert number > 20 and not answer.failure
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [*((family, {}) for family in KINDS), ("granitemoehybrid", {"quantization": "int8"})],
+)
+@torch.inference_mode()
+def test_the_lowest_bit_of_each_piece_of_cheap_work(tiny_of, family, options):
+    rig, request = Rig(tiny_of(family), dtype="bfloat16", **PLAIN, **options), Request("r", [5], 1)
+    for number, layer in enumerate(rig.executor.runner.decoder.stack.layers[:2]):
+        weights = find_all(PackedWeight, layer, ["indexer"] * number)  # Layers may share one.
+        pieces = []
+        for alarm in (layer.alarm, layer.mixer.alarm, *(each.known.alarm for each in weights)):
+            for turn in count():
+                with glitching(alarm, 1, CHEAP_RESULT, turn, turn):
+                    answer, left = rig.run([request])["r"], alarm.words[AlarmWord.GLITCH_ROW].item()
+                if left >= 0:
+                    break
+                assert re.match(rf"Rank 0 went wrong in .* layer {number}\b", blame_of(answer))
+            assert not answer.failure
+            pieces.append(turn)
+        assert pieces[0] >= 4 and pieces[1] >= 2 and any(pieces[2:])
 
 
 def test_a_token_that_changes_alike_in_both_its_places_on_the_way_to_the_host(granite):

@@ -8,6 +8,8 @@ struct AlarmWords {
     i64 code, stride, recomputed, glitch_bits, glitch_matrix, glitch_row, glitch_column;
 };
 
+constexpr i64 ANY_MATRIX = -1, CHEAP_RESULT = -2;  // As in types.py.
+
 // Both are null where nothing is checked.
 struct Alarm {
     i64* rows = nullptr;
@@ -29,7 +31,7 @@ struct Alarm {
     // Returns which of a row's `count` results, from column `first` on, a glitch strikes, or -1.
     INLINE i64 struck(i64 matrix, i64 row, i64 first, i64 count) const {
         if (__builtin_expect(!words->glitch_bits, 1) || row != words->glitch_row) return -1;
-        if (words->glitch_matrix >= 0 && matrix != words->glitch_matrix) return -1;
+        if (words->glitch_matrix != ANY_MATRIX && matrix != words->glitch_matrix) return -1;
         const i64 at = words->glitch_column - first;
         return at >= 0 && at < count ? at : -1;
     }

@@ -14,7 +14,10 @@
 constexpr int TILE_KEYS = 16;
 constexpr int TILE_QUERIES = LANES / 2;
 
-struct Scores;  // A workspace tag, which all instances of a template share.
+// Workspace tags, which all instances of a template share.
+struct Queries;
+struct Scores;
+struct WeightedSums;
 
 // Up to TILE_QUERIES queries of one sequence and KV head.
 template <class T>
@@ -57,7 +60,8 @@ void query_key_scores(float* scores, i64 stride, const QueryTile<T>& tile, const
     constexpr int V = TILE_KEYS / LANES;
     const i64 size = keys.shape.block_size, head_dim = keys.shape.head_dim;
     // Side by side, one address reaches them all.
-    auto* queries = workspace<float[R + 1], struct Queries>(head_dim);
+    auto* queries =
+        reinterpret_cast<float(*)[R + 1]>(workspace<float, Queries>(head_dim * (R + 1)));
     for (i64 d = 0; d < head_dim; ++d) {
         float sum = 0;
         UNROLL for (int r = 0; r < R; ++r) sum += queries[d][r] = tile.queries[r][d];
@@ -94,26 +98,42 @@ void query_key_scores(float* scores, i64 stride, const QueryTile<T>& tile, const
 }
 
 // Turns the scores from `first_visible` up to `num_visible` into unnormalised softmax weights, and
-// the rest, up to `length`, into zeros. Returns the factor that normalises them.
-inline float softmax(float* scores, i64 first_visible, i64 num_visible, i64 length, float scale,
-                     const float* sink) {
+// the rest, up to `length`, into zeros. Returns the factor that normalises them. With an alarm it
+// comes out of every weight twice.
+inline NO_INLINE float softmax(float* scores, i64 first_visible, i64 num_visible, i64 length,
+                               float scale, const float* sink, const Alarm alarm, i64 row) {
     const i64 padded = ceil_div(length, LANES) * LANES;
     std::fill_n(scores, first_visible, -INFINITE);
     std::fill(scores + num_visible, scores + padded, -INFINITE);
-    Floats maxima = splat(-INFINITE), sums = {};
-    for (i64 i = 0; i < padded; i += LANES) {
-        Floats next = widen(scores + i);
-        maxima = next > maxima ? next : maxima;
-    }
-    float max_score = maxima[0];
-    for (int lane = 1; lane < LANES; ++lane) max_score = std::max(max_score, maxima[lane]);
-    for (i64 i = 0; i < padded; i += LANES) {
-        Floats weights = exponential((widen(scores + i) - max_score) * scale);
-        store(scores + i, weights);
-        sums += weights;
-    }
-    const float sink_weight = sink ? exponential(splat(*sink - max_score * scale))[0] : 0;
-    return 1.0f / (lane_sum(sums) + sink_weight);
+    float factor;
+    int turns_left = alarm ? 2 : 1;
+    twice(alarm, row, &factor, 1, [&](float* to) {
+        Floats maxima = splat(-INFINITE), sums = {};
+        for (i64 i = 0; i < padded; i += LANES) {
+            Floats next = widen(scores + i);
+            maxima = next > maxima ? next : maxima;
+        }
+        float max_score = maxima[0];
+        for (int lane = 1; lane < LANES; ++lane) max_score = std::max(max_score, maxima[lane]);
+        const bool is_last = !--turns_left;
+        auto weigh = [&](i64 first, auto vectors) ALWAYS_INLINE {
+            constexpr int N = decltype(vectors)::value;
+            Floats weights[N];
+            UNROLL for (int i = 0; i < N; ++i)
+                weights[i] = (widen(scores + first + i * LANES) - max_score) * scale;
+            exponentiate(weights);
+            UNROLL for (int i = 0; i < N; ++i) {
+                if (is_last) store(scores + first + i * LANES, weights[i]);
+                sums += weights[i];
+            }
+        };
+        i64 i = 0;
+        for (; i + 4 * LANES <= padded; i += 4 * LANES) weigh(i, std::integral_constant<int, 4>{});
+        for (; i < padded; i += LANES) weigh(i, std::integral_constant<int, 1>{});
+        const float sink_weight = sink ? exponential(splat(*sink - max_score * scale))[0] : 0;
+        *to = 1.0f / (lane_sum(sums) + sink_weight);
+    });
+    return factor;
 }
 
 // Computes the outputs of R queries: the values summed with `weights`, times `factors`.
@@ -127,6 +147,8 @@ void weighted_sum(const QueryTile<T>& tile, float* weights, i64 stride, const fl
         UNROLL for (int r = 0; r < R; ++r) sum += widen(weights + r * stride + t);
         store(weights + R * stride + t, sum);
     }
+    const i64 width = ceil_div(head_dim, V * LANES) * V * LANES;
+    float* totals = workspace<float, WeightedSums>(R * width);
     Residue residue;
     for (i64 d = 0; d < head_dim; d += V * LANES) {
         Floats sums[R][V] = {}, expected = {};
@@ -147,19 +169,18 @@ void weighted_sum(const QueryTile<T>& tile, float* weights, i64 stride, const fl
         };
         if (CHECKS && head_dim - d < V * LANES) multiply(std::bool_constant<CHECKS>{});
         else multiply(std::false_type{});
-        float results[R][V * LANES];
         UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
-            store(results[r] + v * LANES, sums[r][v]);
-        for (int r = 0; r < R; ++r) {
-            if constexpr (CHECKS) {
-                alarm.strike(results[r], 2 * tile.heads[r] + 1, tile.rows[r], d, V * LANES);
-                UNROLL for (int v = 0; v < V; ++v) residue.add(widen(results[r] + v * LANES));
-            }
-            for (i64 i = 0; i < std::min<i64>(V * LANES, head_dim - d); ++i)
-                tile.outs[r][d + i] = narrow<T>(results[r][i] * factors[r]);
+            store(totals + r * width + d + v * LANES, sums[r][v]);
+        for (int r = 0; CHECKS && r < R; ++r) {
+            float* results = totals + r * width + d;
+            alarm.strike(results, 2 * tile.heads[r] + 1, tile.rows[r], d, V * LANES);
+            UNROLL for (int v = 0; v < V; ++v) residue.add(widen(results + v * LANES));
         }
         residue.expect(expected);
     }
+    for (int r = 0; r < R; ++r)
+        write_scaled(tile.outs[r], totals + r * width, head_dim, factors[r],
+                     CHECKS ? alarm : Alarm{}, tile.rows[r]);
     evidence.is_doubtful |= CHECKS && residue.is_doubtful(values.length);
 }
 
@@ -177,7 +198,8 @@ NO_INLINE TileEvidence attend_tile(const QueryTile<T>& tile, Pages<C> pages, con
         for (int r = 0; r < R; ++r)
             factors[r] = value_scale * softmax(scores + r * stride, tile.first_visible[r],
                                                tile.num_visible[r], pages.length, scale,
-                                               tile.sinks[r]);
+                                               tile.sinks[r], CHECKS ? alarm : Alarm{},
+                                               tile.rows[r]);
         pages.cache = values;
         weighted_sum<CHECKS, R>(tile, scores, stride, factors, pages, alarm, evidence);
     });

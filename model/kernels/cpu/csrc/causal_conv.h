@@ -41,9 +41,11 @@ inline void causal_conv(float* conv_out, const float* projected, float* conv_sta
         i64 first = sequences[sequence].first_row;
         if (tile == tiles) {
             for (i64 row = first; row < last->before_row; ++row)
-                decay_and_rate(conv_out + row * shape.conv_out_size() + channels,
-                               projected + row * stride + channels, log_decay, step_bias, heads,
-                               delta_rule);
+                twice(alarm, alarm_rows[sequence],
+                      conv_out + row * shape.conv_out_size() + channels, 2 * heads, [&](float* to) {
+                          decay_and_rate(to, projected + row * stride + channels, log_decay,
+                                         step_bias, heads, delta_rule);
+                      });
             return;
         }
         const i64 at = tile * key_dim, size = std::min(key_dim, channels - at);
@@ -65,22 +67,24 @@ inline void causal_conv(float* conv_out, const float* projected, float* conv_sta
             const float* inputs[MAX_CONV_KERNEL];
             for (i64 j = 0; j < kernel_size; ++j) inputs[j] = input(row - kernel_size + 1 + j);
             float* out = conv_out + row * shape.conv_out_size() + at;
-            Floats squares = {};
-            for (i64 c = 0; c < size; c += LANES) {
-                __builtin_prefetch(inputs[kernel_size - 1] + 4 * stride + c);
-                __builtin_prefetch(out + 4 * shape.conv_out_size() + c, 1);
-                Floats sum = bias ? load_masked(bias + at + c, size - c) : Floats{};
-                for (i64 j = 0; j < kernel_size; ++j)
-                    sum = madd(load_masked(conv_weight + j * channels + at + c, size - c),
-                               load_masked(inputs[j] + c, size - c), sum);
-                sum *= sigmoid(sum);
-                squares = madd(sum, sum, squares);
-                store_masked(out + c, sum, size - c);
-            }
-            if (!delta_rule || tile >= 2 * key_heads) continue;
-            float factor = 1.0f / std::sqrt(lane_sum(squares) + 1e-6f);
-            if (tile < key_heads) factor /= std::sqrt(float(key_dim));
-            for (i64 c = 0; c < size; ++c) out[c] *= factor;
+            twice(alarm, alarm_rows[sequence], out, size, [&](float* to) {
+                Floats squares = {};
+                for (i64 c = 0; c < size; c += LANES) {
+                    __builtin_prefetch(inputs[kernel_size - 1] + 4 * stride + c);
+                    __builtin_prefetch(out + 4 * shape.conv_out_size() + c, 1);
+                    Floats sum = bias ? load_masked(bias + at + c, size - c) : Floats{};
+                    for (i64 j = 0; j < kernel_size; ++j)
+                        sum = madd(load_masked(conv_weight + j * channels + at + c, size - c),
+                                   load_masked(inputs[j] + c, size - c), sum);
+                    sum *= sigmoid(sum);
+                    squares = madd(sum, sum, squares);
+                    store_masked(to + c, sum, size - c);
+                }
+                if (!delta_rule || tile >= 2 * key_heads) return;
+                float factor = 1.0f / std::sqrt(lane_sum(squares) + 1e-6f);
+                if (tile < key_heads) factor /= std::sqrt(float(key_dim));
+                for (i64 c = 0; c < size; ++c) to[c] *= factor;
+            });
         }
         // Each saved state is built from the one saved before it, because a state write may
         // overwrite the initial state.

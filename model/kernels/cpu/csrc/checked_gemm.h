@@ -1,12 +1,18 @@
 // Runs the panels of one call's GEMM, and checks every row of its results. See `KnownAnswers`.
 #pragma once
 
-#include "alarm.h"
 #include "gemm_panel.h"
 
 // Workspace tags. They are declared here so that all instances of a template share one workspace.
 struct Probe;
 struct RowSums;
+
+inline NO_INLINE void add_biases(float* sums, const float* biases, i64 count, const Alarm alarm,
+                                 i64 row) {
+    twice(alarm, row, sums, count, [=](float* to) {
+        for (i64 i = 0; i < count; ++i) to[i] = sums[i] + biases[i];
+    });
+}
 
 // The tensors of Python's `KnownAnswers`. They are null for a weight that has none.
 template <class T>
@@ -18,9 +24,8 @@ struct AnswerTensors {
     Alarm alarm;
     const float* biases = nullptr;  // Of experts: PANEL for each panel.
 
-    INLINE void add_biases(float* sums, i64 panel) const {
-        if (biases)
-            for (int c = 0; c < PANEL; ++c) sums[c] += biases[panel * PANEL + c];
+    INLINE void add_biases(float* sums, i64 panel, i64 row) const {
+        if (biases) ::add_biases(sums, biases + panel * PANEL, PANEL, alarm, row);
     }
 };
 
@@ -139,7 +144,8 @@ class CheckedGemm {
 
     NO_INLINE KnownAnswers<Operand<W>> with_probe() const {
         auto known = known_;
-        known.probe = as_operand<Probe, W>(tensors_.probe, 1, weight_)[0];
+        known.probe =
+            as_operand<Probe, W>(tensors_.probe, 1, weight_, {}, [](i64) { return 0; })[0];
         return known;
     }
 

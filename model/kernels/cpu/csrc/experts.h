@@ -49,7 +49,8 @@ template <class W, class T>
 void experts_gate_up(T* activations, const T* x, const SortedChoices& choices,
                      const PackedWeight weight, const AnswerTensors<T> answers, i64 rows,
                      i64 intermediate_size, const Activation activation) {
-    const auto operand = as_operand<Inputs, W>(x, rows, weight);
+    const auto operand =
+        as_operand<Inputs, W>(x, rows, weight, answers.alarm, [](i64 row) { return row; });
     const i64 panels = ceil_div(intermediate_size, activation.panel_outputs());
     auto product = [&](i64 i) {
         return Product<Operand<W>>{operand[choices.rows[i]], choices.rows[i], choices.experts[i]};
@@ -61,11 +62,21 @@ void experts_gate_up(T* activations, const T* x, const SortedChoices& choices,
         const i64 at = group.expert * panels + panel;
         const i64 next = panel + 1 < panels ? at + 1 : choices.next_expert(index) * panels;
         checked.multiply(group.first, group.count, panel, next, [&](i64 i, float* sums) {
-            answers.add_biases(sums, at);
-            activation.apply(activations + i * intermediate_size, sums, panel, intermediate_size);
+            answers.add_biases(sums, at, choices.rows[i]);
+            activation.apply(activations + i * intermediate_size, sums, panel, intermediate_size,
+                             answers.alarm, choices.rows[i]);
         });
     });
     checked.check();
+}
+
+// Adds a panel's weighted results to `totals`, each rounded by adding and subtracting `rounder`.
+inline NO_INLINE void add_weighted(double* totals, const float* results, float weight,
+                                   double rounder, const Alarm alarm, i64 row) {
+    twice(alarm, row, totals, PANEL, [=](double* to) {
+        _Pragma("GCC ivdep") for (int c = 0; c < PANEL; ++c)
+            to[c] = totals[c] + ((double(results[c] * weight) + rounder) - rounder);
+    });
 }
 
 // Applies the down projections, and adds each choice's weighted output to its row of `out`.
@@ -74,7 +85,9 @@ void experts_down(double* out, Guard& guard, const T* activations, const SortedC
                   const PackedWeight weight, const AnswerTensors<T> answers, i64 rows,
                   i64 hidden_size, double grid) {
     const i64 panels = ceil_div(hidden_size, PANEL);
-    const auto operand = as_operand<DownInputs, W>(activations, choices.rows.size(), weight);
+    const auto operand = as_operand<DownInputs, W>(activations, choices.rows.size(), weight,
+                                                   answers.alarm,
+                                                   [&](i64 i) { return choices.rows[i]; });
     auto product = [&](i64 i) {
         return Product<Operand<W>>{operand[i], choices.rows[i], choices.experts[i]};
     };
@@ -89,17 +102,16 @@ void experts_down(double* out, Guard& guard, const T* activations, const SortedC
             const bool last = index + 1 == choices.groups.size();
             const i64 next = choices.next_expert(index) * panels + panel + last;
             checked.multiply(group.first, group.count, panel, next, [&](i64 i, float* sums) {
-                answers.add_biases(sums, group.expert * panels + panel);
-                double* total = totals + choices.rows[i] * PANEL;
-                const float routing_weight = choices.weights[i];
-                for (int c = 0; c < PANEL; ++c)
-                    total[c] += (double(sums[c] * routing_weight) + rounder) - rounder;
+                const i64 row = choices.rows[i];
+                answers.add_biases(sums, group.expert * panels + panel, row);
+                add_weighted(totals + row * PANEL, sums, choices.weights[i], rounder, answers.alarm,
+                             row);
             });
         }
         const i64 count = std::min<i64>(PANEL, hidden_size - panel * PANEL);
         for (i64 row = 0; row < rows; ++row) {
+            guard.copied(totals + row * PANEL, row, panel);
             std::copy_n(totals + row * PANEL, count, out + row * hidden_size + panel * PANEL);
-            guard.wrote(row, panel);
         }
     });
     checked.check();

@@ -22,22 +22,45 @@ struct Activation {
 
     i64 panel_outputs() const { return gated ? SWIGLU_COLUMNS : PANEL; }
 
-    // Applies itself to the sums of one panel, and writes the results to their place in `row`.
+    // Applies itself to the sums of one panel, and writes the results to their place in `out`.
     template <class T>
-    INLINE void apply(T* __restrict row, float* __restrict sums, i64 panel, i64 row_size) const {
-        const Floats bound = splat(limit);
-        if (gated)
-            for (int i = 0; i < SWIGLU_COLUMNS; i += LANES) {
-                Floats gate = load<Floats>(sums + i), up = load<Floats>(sums + SWIGLU_COLUMNS + i);
-                gate = gate > bound ? bound : gate;
-                up = up > bound ? bound : up < -bound ? -bound : up;
-                store(sums + i, gate / (1.0f + exponential(-alpha * gate)) * (up + up_offset));
-            }
-        else
-            for (int i = 0; i < PANEL; ++i) sums[i] = sums[i] < 0 ? 0 : sums[i] * sums[i];
+    NO_INLINE void apply(T* out, const float* sums, i64 panel, i64 row_size, const Alarm alarm,
+                         i64 row) const {
         const i64 first = panel * panel_outputs();
-        for (i64 i = 0; i < std::min(row_size - first, panel_outputs()); ++i)
-            row[first + i] = narrow<T>(sums[i]);
+        const i64 count = std::min(row_size - first, panel_outputs());
+        twice(alarm, row, out + first, count, [&](T* to) {
+            if (!gated) square(to, sums, count);
+            else if (count == SWIGLU_COLUMNS) gate(to, sums, SWIGLU_COLUMNS);
+            else gate(to, sums, count);
+        });
+    }
+
+  private:
+    template <class T>
+    INLINE void gate(T* out, const float* sums, i64 count) const {
+        constexpr int N = SWIGLU_COLUMNS / LANES;
+        const Floats bound = splat(limit);
+        auto gate_of = [&](int i) ALWAYS_INLINE {
+            const Floats value = load<Floats>(sums + i * LANES);
+            return value > bound ? bound : value;
+        };
+        Floats powers[N];
+        UNROLL for (int i = 0; i < N; ++i) powers[i] = -alpha * gate_of(i);
+        exponentiate(powers);
+        UNROLL for (int i = 0; i < N; ++i) {
+            Floats up = load<Floats>(sums + SWIGLU_COLUMNS + i * LANES);
+            up = up > bound ? bound : up < -bound ? -bound : up;
+            const Floats result = gate_of(i) / (1.0f + powers[i]) * (up + up_offset);
+            store_narrowed(out + i * LANES, result, count - i * LANES);
+        }
+    }
+
+    template <class T>
+    static INLINE void square(T* out, const float* sums, i64 count) {
+        for (int i = 0; i < count; i += LANES) {
+            const Floats up = load<Floats>(sums + i);
+            store_narrowed(out + i, up < 0 ? Floats{} : up * up, count - i);
+        }
     }
 };
 
@@ -50,7 +73,8 @@ void gemm(const T* x, const PackedWeight weight, i64 rows, i64 num_matrices, i64
     with_weight_type<T>(weight.format_code, [&](auto type) {
         using W = decltype(type);
         const i64 blocks = ceil_div(rows, ROW_BLOCK);
-        const auto operand = as_operand<Inputs, W>(x, rows * num_matrices, weight);
+        const auto operand = as_operand<Inputs, W>(x, rows * num_matrices, weight, answers.alarm,
+                                                   [=](i64 i) { return i / num_matrices; });
         auto product = [=](i64 i) {
             const i64 matrix = num_matrices > 1 ? i / rows : 0, row = i - matrix * rows;
             return Product<Operand<W>>{operand[row * num_matrices + matrix], row, matrix};
@@ -80,10 +104,9 @@ void linear(Guards* guards, float* out, const T* x, const float* bias, i64 rows,
     gemm(x, weight, rows, 1, ceil_div(out_features, PANEL),
          [=, &guard](i64 row, i64, i64 panel, float* sums) {
              const i64 first = panel * PANEL, count = std::min<i64>(PANEL, out_features - first);
-             if (bias)
-                 for (i64 i = 0; i < count; ++i) sums[i] += bias[first + i];
+             if (bias) add_biases(sums, bias + first, count, {alarms, alarm}, row);
+             guard.copied(sums, row, panel);
              std::copy_n(sums, count, out + row * out_stride + first);
-             guard.wrote(row, panel);
          },
          AnswerTensors<T>{answers, probe, wrong, output_sums, {alarms, alarm}});
 }
@@ -98,7 +121,8 @@ void gate_up(Guards* guards, T* out, const T* x, i64 rows, i64 out_features, boo
     Guard& guard = guards->begin({out, rows, out_features, activation.panel_outputs()});
     gemm(x, weight, rows, 1, ceil_div(out_features, activation.panel_outputs()),
          [=, &guard](i64 row, i64, i64 panel, float* sums) {
-             activation.apply(out + row * out_features, sums, panel, out_features);
+             activation.apply(out + row * out_features, sums, panel, out_features, {alarms, alarm},
+                              row);
              guard.wrote(row, panel);
          },
          AnswerTensors<T>{answers, probe, wrong, output_sums, {alarms, alarm}});
@@ -116,8 +140,8 @@ void batched_gemm(Guards* guards, T* out, const T* x, i64 rows, i64 num_matrices
     gemm(x, weight, rows, num_matrices, ceil_div(out_features, PANEL),
          [=, &guard](i64 row, i64 matrix, i64 panel, float* sums) {
              T* to = out + (row * num_matrices + matrix) * out_stride + panel * PANEL;
-             for (i64 i = 0; i < std::min<i64>(PANEL, out_features - panel * PANEL); ++i)
-                 to[i] = narrow<T>(sums[i]);
+             const i64 count = std::min<i64>(PANEL, out_features - panel * PANEL);
+             write_scaled(to, sums, count, 1, {alarms, alarm}, row);
              guard.wrote(row, panel, matrix);
          },
          AnswerTensors<T>{answers, probe, wrong, output_sums, {alarms, alarm}});

@@ -74,9 +74,11 @@ INLINE i64 prefetch_stride(int vectors, i64 num_tiles) {
 // Multiplies `count` rows by one panel. It reads each row from input(row), and passes the row's 64
 // sums to epilogue(row, sums). `next` is the panel that will probably be read next, for
 // prefetching. The panel is checked against its `known` answers, if it has any.
-template <class W, class Input, class Epilogue>
-void gemm_panel(i64 count, const Input& input, const PackedWeight weight, i64 panel, i64 next,
-                const KnownAnswers<Operand<W>>& known, const Epilogue& epilogue) {
+template <class W>
+NO_INLINE void gemm_panel(i64 count, const Callback<const Operand<W>*, i64> input,
+                          const PackedWeight weight, i64 panel, i64 next,
+                          const KnownAnswers<Operand<W>>& known,
+                          const Callback<void, i64, float*> epilogue) {
     constexpr bool INTEGER = std::is_same_v<W, Integer>;
     if (known.answers) __builtin_prefetch(known.answers + 2 * next);
 #if defined(BUILT_WITH_AMX)

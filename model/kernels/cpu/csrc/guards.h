@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "cache_sums.h"
-#include "thread_pool.h"
+#include "twice.h"
 
 // Where a kernel writes, in bytes. A row has `parts` of one width, and each is cut into pieces.
 struct Extent {
@@ -45,27 +45,40 @@ class Guard {
   public:
     // Call it when a piece has its final values. Threads may share the pieces in any way.
     INLINE void wrote(i64 row, i64 piece = 0, i64 part = 0) {
-        if (alarm_) sums_[(part * pieces_ + piece) * extent_.rows + row] = sum(row, piece, part);
+        if (alarm_) known(row, piece, part) = sum(at(row, piece, part), piece);
+    }
+
+    // The same for a piece that was copied from `source`, which is quicker to read.
+    INLINE void copied(const void* source, i64 row, i64 piece) {
+        if (alarm_) known(row, piece, 0) = sum(source, piece);
     }
 
   private:
     friend class Guards;
 
     // A piece that is left unwritten keeps a sum of 0, and is not checked.
-    uint64_t sum(i64 row, i64 piece, i64 part) const {
-        const char* at = extent_.start + row * extent_.row_stride + part * extent_.part_stride;
+    uint64_t& known(i64 row, i64 piece, i64 part) {
+        return sums_[(part * pieces_ + piece) * extent_.rows + row];
+    }
+
+    const char* at(i64 row, i64 piece, i64 part) const {
+        const i64 in_row = part * extent_.part_stride + piece * extent_.piece;
+        return extent_.start + row * extent_.row_stride + in_row;
+    }
+
+    uint64_t sum(const void* values, i64 piece) const {
         const i64 bytes = std::min(extent_.piece, extent_.width - piece * extent_.piece);
-        const auto* units = reinterpret_cast<const int16_t*>(at + piece * extent_.piece);
+        const auto* units = static_cast<const int16_t*>(values);
         // Most pieces are a panel of float32, whose loop is then unrolled.
         return uint64_t(bytes == 256 ? sum_of(units, 128) : sum_of(units, bytes / 2)) << 1 | 1;
     }
 
     void check_and_end() {
         for_rows(extent_.rows, [&](i64 row) {
-            const uint64_t* known = sums_.data() + row;
             for (i64 part = 0; part < extent_.parts; ++part)
-                for (i64 piece = 0; piece < pieces_; ++piece, known += extent_.rows)
-                    if (*known && *known != sum(row, piece, part)) alarm_.raise(row);
+                for (i64 piece = 0; piece < pieces_; ++piece)
+                    if (const uint64_t expected = known(row, piece, part))
+                        if (expected != sum(at(row, piece, part), piece)) alarm_.raise(row);
         });
         alarm_ = {};
     }
@@ -79,7 +92,9 @@ class Guard {
 // All of one back end's guards.
 class Guards {
   public:
-    Alarm alarm;  // For the buffers that are written from now on. Without one, none is guarded.
+    // For the buffers that are written from now on, and the cheap operations that write them.
+    // Without one, neither is checked.
+    Alarm alarm;
 
     // Call it before writing. A buffer whose rows are not the step's needs its `own` alarm.
     Guard& begin(const Extent extent, const Alarm own = {}) {

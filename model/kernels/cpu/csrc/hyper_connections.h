@@ -41,6 +41,19 @@ inline void sinkhorn(float* matrix, i64 n, i64 iterations, float eps) {
 
 // A row of `mix` holds n weights with which the layer's output is added to each stream, and then
 // the n x n matrix [from, to] that mixes the streams.
+inline void mix_residuals(float* out, const float* residuals, const float* delta, const float* mix,
+                          i64 n, i64 hidden_size) {
+    for (i64 to = 0; to < n; ++to) {
+        float* __restrict line = out + to * hidden_size;
+        for (i64 i = 0; i < hidden_size; ++i) line[i] = mix[to] * delta[i];
+        for (i64 from = 0; from < n; ++from) {
+            const float coefficient = mix[n + from * n + to];
+            for (i64 i = 0; i < hidden_size; ++i)
+                line[i] += coefficient * residuals[from * hidden_size + i];
+        }
+    }
+}
+
 template <class T>
 void hyper_connect(Guards* guards, T* out, float* residual, const float* delta,
                    const double* delta_fp64, float* mix, const float* projection, const float* base,
@@ -55,43 +68,41 @@ void hyper_connect(Guards* guards, T* out, float* residual, const float* delta,
         // One stream's worth of scratch: first for the layer's output, then for the next one's
         // input.
         float* single = previous + n * hidden_size;
+        const Alarm alarm = guards->alarm;
         if (delta || delta_fp64) {
             std::copy_n(x, n * hidden_size, previous);
-            if (delta) std::copy_n(delta + row * hidden_size, hidden_size, single);
-            else std::copy_n(delta_fp64 + row * hidden_size, hidden_size, single);
-            for (i64 to = 0; to < n; ++to) {
-                float* __restrict line = x + to * hidden_size;
-                const float delta_weight = row_mix[to];
-                for (i64 i = 0; i < hidden_size; ++i) line[i] = delta_weight * single[i];
-                for (i64 from = 0; from < n; ++from) {
-                    const float coefficient = row_mix[n + from * n + to];
-                    for (i64 i = 0; i < hidden_size; ++i)
-                        line[i] += coefficient * previous[from * hidden_size + i];
-                }
-            }
+            twice(alarm, row, x, n * hidden_size, [&](float* lines) {
+                if (delta) std::copy_n(delta + row * hidden_size, hidden_size, single);
+                else std::copy_n(delta_fp64 + row * hidden_size, hidden_size, single);
+                mix_residuals(lines, previous, single, row_mix, n, hidden_size);
+            });
         }
         updated.wrote(row);
         float logits[MAX_RESIDUALS * (MAX_RESIDUALS + 2)];
-        const float factor = inverse_rms(x, n * hidden_size, norm_eps);
-        for (i64 o = 0; o < num_logits; ++o) {
-            const float raw = dot(x, projection + o * n * hidden_size, n * hidden_size) * factor;
-            logits[o] = raw * scales[std::min<i64>(o / n, 2)] + base[o];
-        }
-        std::fill_n(single, hidden_size, 0.0f);
-        for (i64 from = 0; from < n; ++from) {
-            const float coefficient = sigmoid(splat(logits[from]))[0] + eps;
-            for (i64 i = 0; i < hidden_size; ++i)
-                single[i] += coefficient * x[from * hidden_size + i];
-        }
-        const float scale = inverse_rms(single, hidden_size, norm_eps);
-        for (i64 i = 0; i < hidden_size; ++i)
-            out[row * hidden_size + i] = narrow<T>(single[i] * scale * weight[i]);
+        twice(alarm, row, logits, num_logits, [&](float* to) {
+            const float factor = inverse_rms(x, n * hidden_size, norm_eps);
+            for (i64 o = 0; o < num_logits; ++o) {
+                const float raw = dot(x, projection + o * n * hidden_size, n * hidden_size);
+                to[o] = raw * factor * scales[std::min<i64>(o / n, 2)] + base[o];
+            }
+        });
+        twice(alarm, row, out + row * hidden_size, hidden_size, [&](T* to) {
+            std::fill_n(single, hidden_size, 0.0f);
+            for (i64 from = 0; from < n; ++from) {
+                const float coefficient = sigmoid(splat(logits[from]))[0] + eps;
+                for (i64 i = 0; i < hidden_size; ++i)
+                    single[i] += coefficient * x[from * hidden_size + i];
+            }
+            rms_norm(to, single, weight, hidden_size, norm_eps);
+        });
         normed.wrote(row);
         // The connection after the last layer only reads the streams.
         if (num_logits == n) return;
-        for (i64 to = 0; to < n; ++to) row_mix[to] = 2 * sigmoid(splat(logits[n + to]))[0];
-        std::copy_n(logits + 2 * n, n * n, row_mix + n);
-        sinkhorn(row_mix + n, n, iterations, eps);
+        twice(alarm, row, row_mix, n + n * n, [&](float* to) {
+            for (i64 i = 0; i < n; ++i) to[i] = 2 * sigmoid(splat(logits[n + i]))[0];
+            std::copy_n(logits + 2 * n, n * n, to + n);
+            sinkhorn(to + n, n, iterations, eps);
+        });
         mixed.wrote(row);
     });
 }

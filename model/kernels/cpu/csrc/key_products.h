@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "recurrent_rows.h"
+#include "twice.h"
 
 // For one row t and one key head. Only the entries j <= t have a meaning.
 struct KeyProducts {
@@ -15,7 +16,7 @@ struct KeyProducts {
 // Fills in `products` for some rows of a chunk. It points at the key head's place in row 0.
 template <bool DELTA_RULE>
 void multiply_keys(KeyProducts* products, const ChunkRows& chunk, const RecurrentShape shape,
-                   i64 key_head) {
+                   i64 key_head, const Alarm alarm, i64 alarm_row) {
     constexpr int KEYS = 4;
     const i64 at = key_head * shape.key_dim;
     for (int j = 0; j < chunk.begin; ++j) prefetch_floats(chunk.rows[j] + at, shape.key_dim);
@@ -23,8 +24,7 @@ void multiply_keys(KeyProducts* products, const ChunkRows& chunk, const Recurren
         const float *key = chunk.rows[t] + at, *query = key - shape.keys_size();
         prefetch_floats(query + 4 * shape.conv_out_size(), shape.key_dim);
         prefetch_floats(key + 4 * shape.conv_out_size(), shape.key_dim);
-        KeyProducts& out = products[(chunk.origin + t) * shape.key_heads];
-        for (int first = 0; first <= t; first += KEYS) {
+        auto multiply = [&](KeyProducts& out, int first) {
             const float* others[KEYS];
             UNROLL for (int j = 0; j < KEYS; ++j)
                 others[j] = chunk.rows[std::min(first + j, t)] + at;
@@ -44,6 +44,11 @@ void multiply_keys(KeyProducts* products, const ChunkRows& chunk, const Recurren
                 out.query[first + j] = tree_sum(by_query[j]);
                 if constexpr (DELTA_RULE) out.key[first + j] = tree_sum(by_key[j]);
             }
-        }
+        };
+        KeyProducts* own = products + (chunk.origin + t) * shape.key_heads;
+        twice(alarm, alarm_row, own, 1, [&](KeyProducts* to) {
+            *to = {};
+            for (int first = 0; first <= t; first += KEYS) multiply(*to, first);
+        });
     }
 }

@@ -147,6 +147,29 @@ struct LatentTask {
     float scale;
 };
 
+// An online softmax, with the weights of its last chunk of keys.
+struct RunningSoftmax {
+    HeadTile largest, denominator, rescale, weights[CHUNK_KEYS];
+
+    // Writes what it is after `count` more scores to `next`, which may be itself.
+    void advance(RunningSoftmax& next, const HeadTile* scores, i64 count, float scale) const {
+        for (int h = 0; h < 2; ++h) {
+            Floats new_max = largest.half[h];
+            for (i64 k = 0; k < count; ++k) {
+                const Floats score = scores[k].half[h] * scale;
+                new_max = score > new_max ? score : new_max;
+            }
+            next.rescale.half[h] = exponential(largest.half[h] - new_max);
+            Floats sum = denominator.half[h] * next.rescale.half[h];
+            for (i64 k = 0; k < count; ++k)
+                sum += next.weights[k].half[h] = exponential(scores[k].half[h] * scale - new_max);
+            next.largest.half[h] = new_max;
+            next.denominator.half[h] = sum;
+        }
+        std::fill(next.weights + count, next.weights + CHUNK_KEYS, HeadTile{});
+    }
+};
+
 // Workspace tags.
 struct AttentionScratch;
 struct RecomputedHeads;
@@ -156,16 +179,17 @@ template <class T, class ReadKey>
 bool attend_heads(T* out, const LatentTask<T>& task, const ReadKey& read_key, const Alarm alarm) {
     const i64 value_dim = task.value_dim;
     HeadTile* queries = workspace<HeadTile, AttentionScratch>(task.dim + value_dim + REGISTER_ROWS);
-    HeadTile *totals = queries + task.dim, scores[CHUNK_KEYS], running_max, denominator;
+    HeadTile *totals = queries + task.dim, scores[CHUNK_KEYS];
+    RunningSoftmax softmax;
     HeadTile expected = {};  // What each head's totals add up to.
     bool is_doubtful = false;
     transpose(queries, task.queries, task.heads, task.query_dim);
     std::fill_n(totals, value_dim + REGISTER_ROWS, HeadTile{});
     for (int h = 0; h < 2; ++h) {
-        running_max.half[h] = splat(-INFINITE);
+        softmax.largest.half[h] = splat(-INFINITE);
         if (task.sinks)
-            running_max.half[h] = load_masked(task.sinks + h * LANES, task.heads - h * LANES);
-        denominator.half[h] = splat(task.sinks ? 1 : 0);
+            softmax.largest.half[h] = load_masked(task.sinks + h * LANES, task.heads - h * LANES);
+        softmax.denominator.half[h] = splat(task.sinks ? 1 : 0);
     }
     const KeyChunk chunk(task.dim);
     for (i64 first = 0; first < task.num_keys; first += CHUNK_KEYS) {
@@ -176,26 +200,20 @@ bool attend_heads(T* out, const LatentTask<T>& task, const ReadKey& read_key, co
             strike(alarm, scores, task.row, task.head, task.heads, 0, first, count);
             is_doubtful |= chunk.doubts(scores, queries, task.query_dim, count);
         }
+        twice(alarm, task.row, &softmax, 1,
+              [&](RunningSoftmax* to) { softmax.advance(*to, scores, count, task.scale); });
         for (int h = 0; h < 2; ++h) {
-            Floats new_max = running_max.half[h];
-            for (i64 k = 0; k < count; ++k) {
-                const Floats score = scores[k].half[h] *= task.scale;
-                new_max = score > new_max ? score : new_max;
-            }
-            const Floats rescale = exponential(running_max.half[h] - new_max);
-            running_max.half[h] = new_max;
-            denominator.half[h] *= rescale;
-            expected.half[h] *= rescale;
-            for (i64 k = 0; k < count; ++k)
-                denominator.half[h] += scores[k].half[h] = exponential(scores[k].half[h] - new_max);
+            const Floats rescale = softmax.rescale.half[h];
             for (i64 d = 0; d < value_dim; ++d) totals[d].half[h] *= rescale;
+            forget_memory();  // The two must not share a register that a fault could change.
+            expected.half[h] *= softmax.rescale.half[h];
         }
         for (i64 d = 0; d < value_dim; d += REGISTER_ROWS)
-            accumulate(totals + d, scores, count, chunk.keys + d, chunk.stride, 1);
+            accumulate(totals + d, softmax.weights, count, chunk.keys + d, chunk.stride, 1);
         for (i64 k = 0; alarm && k < count; ++k) {
             const Floats sum = splat(chunk.add_up(k, value_dim));
             for (int h = 0; h < 2; ++h)
-                expected.half[h] = madd(scores[k].half[h], sum, expected.half[h]);
+                expected.half[h] = madd(softmax.weights[k].half[h], sum, expected.half[h]);
         }
     }
     if (alarm) {
@@ -208,12 +226,15 @@ bool attend_heads(T* out, const LatentTask<T>& task, const ReadKey& read_key, co
         }
         is_doubtful |= residue.is_doubtful(task.num_keys + value_dim);
     }
-    for (i64 d = 0; d < value_dim; ++d) {
-        const HeadTile result = {totals[d].half[0] / denominator.half[0],
-                                 totals[d].half[1] / denominator.half[1]};
-        for (i64 h = 0; h < task.heads; ++h)
-            out[h * value_dim + d] = narrow<T>(result.half[h / LANES][h % LANES]);
-    }
+    twice(alarm, task.row, out, task.heads * value_dim, [&](T* to) {
+        for (i64 d = 0; d < value_dim; ++d) {
+            T result[HEAD_TILE];
+            for (int h = 0; h < 2; ++h)
+                store_narrowed(result + h * LANES, totals[d].half[h] / softmax.denominator.half[h],
+                               LANES);
+            for (i64 h = 0; h < task.heads; ++h) to[h * value_dim + d] = result[h];
+        }
+    });
     return is_doubtful;
 }
 

@@ -33,13 +33,15 @@ struct RoPE {
 
     // Returns a position's cosines, followed by its sines. The angles are rounded to float32, as
     // they were in training.
-    const float* at(i64 position) const {
+    const float* at(i64 position, const Alarm alarm, i64 row) const {
         float* cos_sin = workspace<float, RoPE>(2 * half);
-        for (i64 i = 0; i < half; ++i) {
-            const double angle = float(position) * frequencies[i];
-            cos_sin[i] = float(std::cos(angle)) * magnitude;
-            cos_sin[half + i] = float(std::sin(angle)) * magnitude;
-        }
+        twice(alarm, row, cos_sin, 2 * half, [&](float* to) {
+            for (i64 i = 0; i < half; ++i) {
+                const double angle = float(position) * frequencies[i];
+                to[i] = float(std::cos(angle)) * magnitude;
+                to[half + i] = float(std::sin(angle)) * magnitude;
+            }
+        });
         return cos_sin;
     }
 
@@ -69,16 +71,18 @@ void norm_and_rope(Guards* guards, T* out, const void* x, bool x_is_fp32, const 
     const RoPE rope{frequencies, half, magnitude, interleaved};
     Guard& guard = guards->begin({out, rows, dim, 0, out_row_stride, heads, out_head_stride});
     for_rows(rows, [=, &guard](i64 row) {
-        const float* cos_sin = rope.at(sign * positions[row]);
+        const float* cos_sin = rope.at(sign * positions[row], guards->alarm, row);
         float* values = workspace<float, struct HeadValues>(dim);
         for (i64 head = 0; head < heads; ++head) {
             const i64 at = row * x_row_stride + head * x_head_stride;
-            if (x_is_fp32) std::copy_n(static_cast<const float*>(x) + at, dim, values);
-            else
-                for (i64 i = 0; i < dim; ++i)
-                    values[i] = to_float(static_cast<const T*>(x)[at + i]);
-            rope.norm_and_rotate(out + row * out_row_stride + head * out_head_stride, values, dim,
-                                 {weight, bias, eps}, cos_sin);
+            T* own = out + row * out_row_stride + head * out_head_stride;
+            twice(guards->alarm, row, own, dim, [&](T* to) {
+                if (x_is_fp32) std::copy_n(static_cast<const float*>(x) + at, dim, values);
+                else
+                    for (i64 i = 0; i < dim; ++i)
+                        values[i] = to_float(static_cast<const T*>(x)[at + i]);
+                rope.norm_and_rotate(to, values, dim, {weight, bias, eps}, cos_sin);
+            });
             guard.wrote(row, 0, head);
         }
     });
@@ -114,14 +118,17 @@ INLINE i64 entry_index(i64 block, i64 position, i64 block_size, i64 ratio) {
 
 // Writes each row's entry to a cache that has one for each token.
 template <class T>
-void store_entries(void* entries, uint32_t* sums, bool is_fp8, const T* x, const int32_t* positions,
-                   const int32_t* slot_mapping, i64 rows, i64 dim, i64 stride) {
+void store_entries(Guards* guards, void* entries, uint32_t* sums, bool is_fp8, const T* x,
+                   const int32_t* positions, const int32_t* slot_mapping, i64 rows, i64 dim,
+                   i64 stride) {
     for_rows(rows, [=](i64 row) {
         if (positions[row] < 0) return;
         with_cache_type<T>(is_fp8, [&](auto type) {
             using C = decltype(type);
             C* entry = static_cast<C*>(entries) + slot_mapping[row] * dim;
-            for (i64 d = 0; d < dim; ++d) entry[d] = narrow<C>(to_float(x[row * stride + d]));
+            twice(guards->alarm, row, entry, dim, [&](C* to) {
+                for (i64 d = 0; d < dim; ++d) to[d] = narrow<C>(to_float(x[row * stride + d]));
+            });
             if (sums) sums[slot_mapping[row]] = sum_of(entry, dim) + salt(positions[row]);
         });
     });
@@ -130,9 +137,10 @@ void store_entries(void* entries, uint32_t* sums, bool is_fp8, const T* x, const
 // Writes a cache entry for each row that ends a group of `ratio` tokens. The entry pools the last
 // `ring_size` rows: one group, or two if groups overlap. See `Compressor`.
 template <class T>
-void compress(void* entries, uint32_t* sums, bool is_fp8, const float* x, const float* rings,
-              const float* bias, const float* norm_weight, const float* norm_bias, float eps,
-              const int32_t* positions, const int32_t* slot_mapping, const int32_t* sequence_ids,
+void compress(Guards* guards, void* entries, uint32_t* sums, bool is_fp8, const float* x,
+              const float* rings, const float* bias, const float* norm_weight,
+              const float* norm_bias, float eps, const int32_t* positions,
+              const int32_t* slot_mapping, const int32_t* sequence_ids,
               const SequenceInfo* sequences, const int32_t* initial_states, i64 rows, i64 stride,
               i64 dim, i64 ratio, i64 ring_size, i64 block_size, const float* frequencies, i64 half,
               float magnitude, bool interleaved) {
@@ -144,7 +152,7 @@ void compress(void* entries, uint32_t* sums, bool is_fp8, const float* x, const 
         const RecentRows<float> recent(x, rings, sequences[sequence], initial_states[sequence],
                                        ring_size, 2 * values_size, stride);
         float* pooled = workspace<float, struct Pooled>(dim);
-        for (i64 d = 0; d < dim; d += LANES) {
+        auto pool_columns = [&](i64 d) {
             auto value = [&](i64 j) {
                 return recent[position + 1 - ring_size + j] + j / ratio * dim + d;
             };
@@ -161,13 +169,16 @@ void compress(void* entries, uint32_t* sums, bool is_fp8, const float* x, const 
                 total = madd(probability, load_masked(value(j), dim - d), total);
             }
             store_masked(pooled + d, total / denominator, dim - d);
-        }
+        };
+        const float* cos_sin = rope.at(position + 1 - ratio, guards->alarm, row);
         const i64 entry = entry_index(slot_mapping[row] / block_size, position, block_size, ratio);
         with_cache_type<T>(is_fp8, [&](auto type) {
-            auto* to = static_cast<decltype(type)*>(entries) + entry * dim;
-            rope.norm_and_rotate(to, pooled, dim, {norm_weight, norm_bias, eps},
-                                 rope.at(position + 1 - ratio));
-            if (sums) sums[entry] = sum_of(to, dim) + salt(position / ratio);
+            auto* own = static_cast<decltype(type)*>(entries) + entry * dim;
+            twice(guards->alarm, row, own, dim, [&](auto* to) {
+                for (i64 d = 0; d < dim; d += LANES) pool_columns(d);
+                rope.norm_and_rotate(to, pooled, dim, {norm_weight, norm_bias, eps}, cos_sin);
+            });
+            if (sums) sums[entry] = sum_of(own, dim) + salt(position / ratio);
         });
     });
 }

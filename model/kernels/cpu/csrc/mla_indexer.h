@@ -62,15 +62,21 @@ void select_entries(Guards* guards, int32_t* selected, const T* q, const float* 
                     strike(alarm, scores, row, head, tile_heads, 0, first, count);
                     if (differ_again(chunk, scores, own, count, alarm)) alarm.raise(row);
                 }
-                const Floats weight =
-                    load_masked(weights + row * weights_stride + head, heads - head);
-                for (i64 k = 0; k < count; ++k)
-                    sums[k] =
-                        madd(scores[k].half[h] < 0 ? Floats{} : scores[k].half[h], weight, sums[k]);
+                twice(alarm, row, sums, count, [&](Floats* to) {
+                    const Floats weight =
+                        load_masked(weights + row * weights_stride + head, heads - head);
+                    for (i64 k = 0; k < count; ++k) {
+                        const Floats score = scores[k].half[h];
+                        to[k] = madd(score < 0 ? Floats{} : score, weight, sums[k]);
+                    }
+                });
             }
+            float totals[CHUNK_KEYS];
+            twice(alarm, row, totals, count, [&](float* to) {
+                for (i64 k = 0; k < count; ++k) to[k] = lane_sum(sums[k]) + 0.0f;
+            });
             for (i64 k = 0; k < count; ++k) {
-                const float score = lane_sum(sums[k]) + 0.0f;
-                const int32_t bits = load<int32_t>(&score);
+                const int32_t bits = load<int32_t>(totals + k);
                 // Keys sort by descending score, and then by ascending position.
                 sort_keys[first + k] =
                     ~i64(bits ^ ((bits >> 31) & 0x7fffffff)) * (i64(1) << 32) + first + k;

@@ -62,6 +62,12 @@ PyObject* binding(PyObject*, PyObject* const* objects, Py_ssize_t count) {
     return call(kernel, objects, count);
 }
 
+// By this ops.py knows the kernels that take the back end's `Guards` first.
+template <class First, class... Args>
+constexpr const char* docstring(void (*)(First, Args...)) {
+    return std::is_same_v<First, Guards*> ? "guarded" : nullptr;
+}
+
 void set_threads(i64 threads) { pool().resize(threads); }
 
 // With this, one processor can also test the instructions that others use.
@@ -91,7 +97,8 @@ PyObject* supported(PyObject*, PyObject*) {
 }
 
 // A TYPED kernel is exported once for each model dtype, with the dtype's name as a suffix.
-#define NAMED(name, kernel) {name, (PyCFunction)(void (*)())binding<kernel>, METH_FASTCALL, nullptr}
+#define NAMED(name, kernel) \
+    {name, (PyCFunction)(void (*)())binding<kernel>, METH_FASTCALL, docstring(kernel)}
 #define PLAIN(kernel) NAMED(#kernel, kernel)
 #define TYPED(kernel) \
     NAMED(#kernel "_bfloat16", kernel<bf16>), NAMED(#kernel "_float32", kernel<float>)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "panels.h"
-#include "thread_pool.h"
+#include "twice.h"
 
 // The type in which rows of type T are multiplied with floats.
 #if defined(__AVX512BF16__)
@@ -72,14 +72,14 @@ INLINE LaneBytes low_bytes(SignedWords values) {
 
 // Rounds `count` values to int8, with a scale that makes the largest 127. One that is not finite
 // makes the scale NaN. The values are padded with zeros to whole vectors.
-inline void quantize_group(char* to, const bf16* x, i64 count, int offset) {
+INLINE void quantize_group(char* to, const bf16* x, i64 count, int offset) {
     auto read = [=](i64 i) {
         const Halves halves = load_lanes<Halves>(x + i, count - i);
         return widen(reinterpret_cast<const bf16*>(&halves));
     };
     uint16_t largest = 0;
     for (i64 i = 0; i < count; ++i) largest = std::max<uint16_t>(largest, x[i] & 0x7fff);
-    const float factor = 127.0f / std::fmax(to_float(largest), 1e-30f);
+    const float factor = 127.0f / (to_float(largest) > 1e-30f ? to_float(largest) : 1e-30f);
     SignedWords sums = {};
     for (i64 i = 0; i < count; i += LANES) {
         // After adding this constant, a float's low bits hold the nearest integer.
@@ -96,6 +96,18 @@ inline void quantize_group(char* to, const bf16* x, i64 count, int offset) {
                          {uint16_t(halves[0]), uint16_t(halves[1])}});
 }
 
+inline NO_INLINE void quantize_row(char* __restrict to, const bf16* x, i64 size, i64 group,
+                                   int offset) {
+    for (i64 first = 0; first < size; first += group, to += sizeof(InputGroup) + group) {
+        const i64 count = std::min(group, size - first);
+        if (count == 64) quantize_group(to, x + first, 64, offset);  // These loops are unrolled.
+        else if (count == 32) quantize_group(to, x + first, 32, offset);
+        else quantize_group(to, x + first, count, offset);
+        if (count < group)  // A line of int4 may be longer than a vector.
+            std::fill_n(to + sizeof(InputGroup) + count, group - count, 0);
+    }
+}
+
 template <class X>
 struct Rows {
     const X* data;
@@ -105,25 +117,22 @@ struct Rows {
 };
 
 // Returns `x` in the form that a weight of kind W takes. `Tag` names the workspace for a copy.
+// A row that is converted wrongly raises the alarm for the step's row step_row(row).
 template <class Tag, class W, class T>
-Rows<Operand<W>> as_operand(const T* x, i64 rows, const PackedWeight weight) {
+Rows<Operand<W>> as_operand(const T* x, i64 rows, const PackedWeight weight, const Alarm alarm,
+                            const Callback<i64, i64> step_row) {
     const i64 size = weight.in_features;
     if constexpr (std::is_same_v<W, Integer>) {
-        const i64 group = InputGroup::size(weight), group_bytes = sizeof(InputGroup) + group;
-        const i64 stride = ceil_div(size, group) * group_bytes;
+        const i64 group = InputGroup::size(weight);
+        const i64 stride = ceil_div(size, group) * (sizeof(InputGroup) + group);
         int offset = 0;
         with_integer_decoder(Format(weight.format_code),
                              [&](auto decoder) { offset = decoder.OFFSET; });
         // AMX's kernel reads MAX_SIZE bytes at a time, even from a last group that is shorter.
         char* data = workspace<char, Tag>(rows * stride + InputGroup::MAX_SIZE);
         for_rows(rows, [=](i64 row) {
-            char* to = data + row * stride;
-            for (i64 first = 0; first < size; first += group, to += group_bytes) {
-                const i64 count = std::min(group, size - first);
-                quantize_group(to, x + row * size + first, count, offset);
-                if (count < group)  // A line of int4 may be longer than a vector.
-                    std::fill(to + sizeof(InputGroup) + count, to + group_bytes, 0);
-            }
+            twice(alarm, step_row(row), data + row * stride, stride,
+                  [&](char* to) { quantize_row(to, x + row * size, size, group, offset); });
         });
         return {data, stride};
     } else if constexpr (std::is_same_v<Operand<W>, bf16>) {
@@ -134,7 +143,9 @@ Rows<Operand<W>> as_operand(const T* x, i64 rows, const PackedWeight weight) {
             if (stride == size || !weight.format_code) return {x, size};
         float* data = reinterpret_cast<float*>(workspace<char, Tag>(rows * stride * sizeof(float)));
         for_rows(rows, [=](i64 row) {
-            for (i64 i = 0; i < size; ++i) data[row * stride + i] = to_float(x[row * size + i]);
+            twice(alarm, step_row(row), data + row * stride, size, [&](float* to) {
+                for (i64 i = 0; i < size; ++i) to[i] = to_float(x[row * size + i]);
+            });
             std::fill(data + row * stride + size, data + (row + 1) * stride, 0.0f);
         });
         return {data, stride};

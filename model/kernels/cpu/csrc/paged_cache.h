@@ -35,6 +35,21 @@ inline void norm_and_rope(float* __restrict x, const float* __restrict norm,
     }
 }
 
+// Writes one head's key and then its value, as the cache holds them.
+template <class C>
+void to_cached(C* __restrict out, const float* key, const float* value, i64 head_dim,
+               float key_scale, float value_scale) {
+    float* scaled = workspace<float, struct Scaled>(2 * head_dim);
+    for (i64 d = 0; d < head_dim; d += LANES) {
+        const i64 left = head_dim - d;
+        const Floats k = load_masked(key + d, left), v = load_masked(value + d, left);
+        const auto is_finite = (v < MAX_CACHED_VALUE) & (v > -MAX_CACHED_VALUE);
+        store_masked(scaled + d, is_finite ? k / key_scale : splat(NAN), left);
+        store_masked(scaled + head_dim + d, is_finite ? v / value_scale : Floats{}, left);
+    }
+    for (i64 d = 0; d < 2 * head_dim; ++d) out[d] = narrow<C>(scaled[d]);
+}
+
 // Normalises and rotates queries and keys in place, and writes keys and values to their cache
 // slots. See `Kernels.store_kv`.
 template <class T>
@@ -49,25 +64,26 @@ void store_kv(Guards* guards, float* qkv, void* keys, void* values, uint32_t* su
         if (positions[row] < 0) return;
         float* x = qkv + row * shape.qkv_size();
         const float* cos_sin = rotary + positions[row] * rotary_dim;
-        for (i64 head = 0; head < num_heads + num_kv_heads; ++head)
-            norm_and_rope(x + head * head_dim, head < num_heads ? q_norm : k_norm, cos_sin,
-                          head_dim, rotary_dim / 2, eps);
+        const i64 rotated = (num_heads + num_kv_heads) * head_dim;
+        twice(guards->alarm, row, x, rotated, [&](float* to) {
+            if (to != x) std::copy_n(x, rotated, to);
+            for (i64 head = 0; head < num_heads + num_kv_heads; ++head)
+                norm_and_rope(to + head * head_dim, head < num_heads ? q_norm : k_norm, cos_sin,
+                              head_dim, rotary_dim / 2, eps);
+        });
         guard.wrote(row);
         const i64 block = slot_mapping[row] / block_size, offset = slot_mapping[row] % block_size;
         for (i64 head = 0; head < num_kv_heads; ++head) {
             const float* key = x + (num_heads + head) * head_dim;
             const float* value = key + num_kv_heads * head_dim;
             const i64 page = shape.page(block, head);
-            auto is_finite = [=](i64 d) { return std::fabs(value[d]) < MAX_CACHED_VALUE; };
             with_cache_type<T>(is_fp8, [&](auto type) {
                 using C = decltype(type);
                 C *own_key = workspace<C, struct Converted>(2 * head_dim),
                   *own_value = own_key + head_dim;
-                for (i64 d = 0; d < head_dim; ++d) {
-                    const float scaled_key = key[d] / key_scale, scaled = value[d] / value_scale;
-                    own_key[d] = narrow<C>(is_finite(d) ? scaled_key : NAN);
-                    own_value[d] = narrow<C>(is_finite(d) ? scaled : 0);
-                }
+                twice(guards->alarm, row, own_key, 2 * head_dim, [&](C* to) {
+                    to_cached(to, key, value, head_dim, key_scale, value_scale);
+                });
                 for (i64 d = 0; d < head_dim; ++d)
                     static_cast<C*>(keys)[page + d * block_size + offset] = own_key[d];
                 const i64 first = offset * head_dim;

@@ -22,8 +22,9 @@ struct ChunkWeights {
     float in_update[CHUNK][CHUNK];  // -decay(j -> t) * (k_t . k_j), for the delta rule
     float to_end[CHUNK];            // decay(j -> the last row)
 
-    ChunkWeights(const ChunkRows& chunk, i64 decay_at, const KeyProducts* products, i64 key_heads,
+    void compute(const ChunkRows& chunk, i64 decay_at, const KeyProducts* products, i64 key_heads,
                  bool delta_rule) {
+        *this = {};
         constexpr int VECTORS = CHUNK / LANES;
         Floats lanes, decays[VECTORS] = {};
         UNROLL for (int lane = 0; lane < LANES; ++lane) lanes[lane] = lane;
@@ -47,24 +48,34 @@ struct ChunkWeights {
     }
 };
 
+// What a chunk's row gives in one tile of columns.
+struct RowResult {
+    TileLine output, update;
+};
+
 // One task's part of the scan: the columns of one head from `column` on, as many as its tiles have.
 class HeadScan {
   public:
     HeadScan(const RecurrentShape& shape, i64 head, i64 column, float skip, float* out,
-             const KeyProducts* products)
+             const KeyProducts* products, const Alarm alarm, i64 alarm_row)
         : shape_(shape),
           key_head_(head / (shape.heads / shape.key_heads)),
           value_at_(shape.keys_size() + head * shape.value_dim + column),
           decay_at_(shape.keys_size() + shape.values_size() + head),
           skip_(skip),
           out_(out + head * shape.value_dim + column),
-          products_(products + key_head_) {}
+          products_(products + key_head_),
+          alarm_(alarm),
+          alarm_row_(alarm_row) {}
 
     // Computes the rows' outputs and updates. If they end their chunk, it adds the chunk to h.
     template <bool DELTA_RULE>
     void advance(StateTiles& h, const ChunkRows& chunk) const {
         for (int j = 0; j < chunk.begin; ++j) prefetch_floats(chunk.rows[j] + value_at_, h.columns);
-        const ChunkWeights weights(chunk, decay_at_, products_, shape_.key_heads, DELTA_RULE);
+        ChunkWeights weights;
+        twice(alarm_, alarm_row_, &weights, 1, [&](ChunkWeights* to) {
+            to->compute(chunk, decay_at_, products_, shape_.key_heads, DELTA_RULE);
+        });
         // h is multiplied by the new rows' queries, and for the delta rule by their keys too.
         const int count = chunk.end - chunk.begin;
         const float *keys[CHUNK], *vectors[2 * CHUNK];
@@ -74,14 +85,23 @@ class HeadScan {
             vectors[count + n] = keys[chunk.begin + n];
         }
         for (i64 tile = 0; tile < h.count; ++tile) {
+            const i64 offset = tile * TILE_COLUMNS;
             TileLine recalled[2 * CHUNK], updates[CHUNK];
-            multiply_tile(recalled, vectors, DELTA_RULE ? 2 * count : count, h[tile], h.key_dim);
-            finish_rows<DELTA_RULE>(updates, recalled, weights, chunk, h, tile * TILE_COLUMNS);
+            RowResult results[CHUNK];
+            twice(alarm_, alarm_row_, results, count, [&](RowResult* to) {
+                multiply_tile(recalled, vectors, DELTA_RULE ? 2 * count : count, h[tile],
+                              h.key_dim);
+                finish_rows<DELTA_RULE>(to, updates, recalled, weights, chunk, h, offset);
+            });
+            store_rows(results, chunk, h, offset);
             if (chunk.end < CHUNK) continue;
-            for (int j = 0; j < CHUNK; ++j)
-                UNROLL for (int v = 0; v < TILE_VECTORS; ++v) updates[j][v] *= weights.to_end[j];
-            const float decay = weights.of_state[CHUNK - 1];
-            update_tile(h.next(tile), h[tile], decay, keys, updates, h.key_dim);
+            twice(alarm_, alarm_row_, h.next(tile), h.key_dim, [&](TileLine* to) {
+                TileLine decayed[CHUNK];
+                for (int j = 0; j < CHUNK; ++j)
+                    UNROLL for (int v = 0; v < TILE_VECTORS; ++v)
+                        decayed[j][v] = updates[j][v] * weights.to_end[j];
+                update_tile(to, h[tile], weights.of_state[CHUNK - 1], keys, decayed, h.key_dim);
+            });
         }
         if (chunk.end == CHUNK) h.use_copy();
     }
@@ -90,7 +110,7 @@ class HeadScan {
     // For the tile at column `offset`, adds what the chunk gives each new row to what it `recalled`
     // from h. It fills in `updates` for the earlier rows too.
     template <bool DELTA_RULE>
-    INLINE void finish_rows(TileLine* updates, const TileLine* recalled,
+    INLINE void finish_rows(RowResult* results, TileLine* updates, const TileLine* recalled,
                             const ChunkWeights& weights, const ChunkRows& chunk,
                             const StateTiles& h, i64 offset) const {
         const i64 width = h.columns - offset, count = chunk.end - chunk.begin;
@@ -99,8 +119,7 @@ class HeadScan {
                 updates[j][v] =
                     load_masked(chunk.rows[j] + value_at_ + offset + v * LANES, width - v * LANES);
         for (int t = chunk.begin, n = 0; t < chunk.end; ++t, ++n) {
-            if (chunk.end == CHUNK) prefetch_next_chunk(chunk, t, h, offset);
-            float* values = chunk.rows[t] + value_at_ + offset;
+            const float* values = chunk.rows[t] + value_at_ + offset;
             const Floats decay = splat(weights.of_state[t]);
             TileLine update, sum;
             UNROLL for (int v = 0; v < TILE_VECTORS; ++v) {
@@ -117,12 +136,22 @@ class HeadScan {
                         update[v] = madd(splat(weights.in_update[t][j]), updates[j][v], update[v]);
                 }
             const float rate = chunk.rows[t][decay_at_ + shape_.heads];
+            UNROLL for (int v = 0; v < TILE_VECTORS; ++v) {
+                results[n].update[v] = updates[t][v] = update[v] * rate;
+                results[n].output[v] = madd(splat(weights.in_output[t][t]), updates[t][v], sum[v]);
+            }
+        }
+    }
+
+    INLINE void store_rows(const RowResult* results, const ChunkRows& chunk, const StateTiles& h,
+                           i64 offset) const {
+        for (int t = chunk.begin; t < chunk.end; ++t, ++results) {
+            if (chunk.end == CHUNK) prefetch_next_chunk(chunk, t, h, offset);
             float* to = out_ + (chunk.origin + t) * shape_.values_size() + offset;
             UNROLL for (int v = 0; v < TILE_VECTORS; ++v) {
-                updates[t][v] = update[v] * rate;
-                sum[v] = madd(splat(weights.in_output[t][t]), updates[t][v], sum[v]);
-                store_masked(values + v * LANES, updates[t][v], width - v * LANES);
-                store_masked(to + v * LANES, sum[v], width - v * LANES);
+                const i64 at = offset + v * LANES;
+                store_masked(chunk.rows[t] + value_at_ + at, results->update[v], h.columns - at);
+                store_masked(to + v * LANES, results->output[v], h.columns - at);
             }
         }
     }
@@ -151,6 +180,8 @@ class HeadScan {
     const float skip_;
     float* const out_;
     const KeyProducts* const products_;
+    const Alarm alarm_;
+    const i64 alarm_row_;
 };
 
 // Runs the scan, and saves h and the open chunk at each state write. `State` is the type in which h
@@ -179,8 +210,8 @@ void recurrent_scan(Guards* guards, float* out, float* conv_out, KeyProducts* pr
         if (!num_writes[sequence]) return;
         for (i64 row = sequences[sequence].first_row, end = end_of(sequence); row < end;) {
             const ChunkRows chunk = rows_of(sequence).chunk_from(row, end);
-            if (skip) multiply_keys<false>(products + key_head, chunk, shape, key_head);
-            else multiply_keys<true>(products + key_head, chunk, shape, key_head);
+            const auto multiply = skip ? multiply_keys<false> : multiply_keys<true>;
+            multiply(products + key_head, chunk, shape, key_head, alarm, alarm_rows[sequence]);
             row = chunk.origin + chunk.end;
         }
     });
@@ -197,7 +228,8 @@ void recurrent_scan(Guards* guards, float* out, float* conv_out, KeyProducts* pr
         const SequenceInfo& info = sequences[sequence];
         const SequenceRows rows = rows_of(sequence);
         const i64 column = task % parts * width, at = (head * value_dim + column) * key_dim;
-        const HeadScan scan(shape, head, column, skip ? skip[head] : 0, out, products);
+        const HeadScan scan(shape, head, column, skip ? skip[head] : 0, out, products, alarm,
+                            alarm_rows[sequence]);
         StateTiles h(key_dim, std::min(width, value_dim - column));
         // The state that still holds h, if there is one, and whether `State` can hold it exactly.
         i64 holder = info.fp32_buffer < 0 ? initial_states[sequence] : -1;

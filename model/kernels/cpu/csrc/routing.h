@@ -45,15 +45,8 @@ inline void route(Guards* guards, int32_t* ids, float* routing_weights, const fl
     };
     Guard &chosen = guards->begin({ids, rows, top_k}),
           &weighted = guards->begin({routing_weights, rows, top_k});
-    for_rows(rows, [=, &weighted](i64 row) {
-        int32_t* id = ids + row * top_k;
-        float* weights = routing_weights + row * top_k;
+    auto choose = [=](i64 row, int32_t* id, float* weights) {
         const float* logit = logits + row * num_experts;
-        if (positions[row] < 0) {
-            std::fill_n(id, top_k, -1);
-            std::fill_n(weights, top_k, 0.0f);
-            return;
-        }
         float divisor = 1;
         if (hash_table) {
             for (i64 k = 0; k < top_k; ++k) {
@@ -81,6 +74,18 @@ inline void route(Guards* guards, int32_t* ids, float* routing_weights, const fl
         }
         if (normalize) divisor = std::accumulate(weights, weights + top_k, 1e-20f);
         for (i64 k = 0; k < top_k; ++k) weights[k] = weights[k] / divisor * scale;
+    };
+    for_rows(rows, [=, &weighted](i64 row) {
+        if (positions[row] < 0) {
+            std::fill_n(ids + row * top_k, top_k, -1);
+            std::fill_n(routing_weights + row * top_k, top_k, 0.0f);
+            return;
+        }
+        int32_t* both = workspace<int32_t, struct Choices>(2 * top_k);
+        twice(guards->alarm, row, both, 2 * top_k,
+              [&](int32_t* to) { choose(row, to, reinterpret_cast<float*>(to + top_k)); });
+        std::copy_n(both, top_k, ids + row * top_k);
+        std::memcpy(routing_weights + row * top_k, both + top_k, top_k * sizeof(float));
         weighted.wrote(row);
     });
     for (i64 i = 0; i < rows * top_k; ++i) {

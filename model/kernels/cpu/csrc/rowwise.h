@@ -17,6 +17,15 @@ INLINE float inverse_rms(const float* x, i64 dim, float eps) {
     return 1.0f / std::sqrt(sum / dim + eps);
 }
 
+template <class T>
+void rms_norm(T* out, const float* x, const float* weight, i64 dim, float eps) {
+    const float factor = inverse_rms(x, dim, eps);
+    for (i64 i = 0; i < dim; i += LANES) {
+        const Floats scaled = load_masked(x + i, dim - i) * factor;
+        store_narrowed(out + i, scaled * load_masked(weight + i, dim - i), dim - i);
+    }
+}
+
 // Computes residual += scale * (delta + delta_fp64 + shared), and then out = rms_norm(residual) *
 // weight. At most one of the first two is given, and `shared` only with one of them.
 template <class T>
@@ -29,14 +38,17 @@ void add_norm(Guards* guards, T* out, float* residual, const float* delta, const
         const i64 first = row * hidden_size;
         float* x = residual + first;
         auto add = [&](const auto* values) {
-            for (i64 i = 0; i < hidden_size; ++i)
-                x[i] += scale * float(shared ? values[i] + shared[first + i] : values[i]);
+            twice(guards->alarm, row, x, hidden_size, [&](float* to) {
+                for (i64 i = 0; i < hidden_size; ++i)
+                    to[i] =
+                        x[i] + scale * float(shared ? values[i] + shared[first + i] : values[i]);
+            });
         };
         if (delta) add(delta + first);
         if (delta_fp64) add(delta_fp64 + first);
         updated.wrote(row);
-        const float factor = inverse_rms(x, hidden_size, eps);
-        for (i64 i = 0; i < hidden_size; ++i) out[first + i] = narrow<T>(x[i] * factor * weight[i]);
+        twice(guards->alarm, row, out + first, hidden_size,
+              [&](T* to) { rms_norm(to, x, weight, hidden_size, eps); });
         normed.wrote(row);
     });
 }
@@ -47,16 +59,17 @@ void sigmoid_gate(Guards* guards, T* x, const float* gates, i64 rows, i64 dim, i
     Guard& guard = guards->begin({x, rows, dim});
     for_rows(rows, [=, &guard](i64 row) {
         float* factors = workspace<float, struct Factors>(num_gates);
-        for (i64 i = 0; i < num_gates; i += LANES)
-            store_masked(factors + i,
-                         sigmoid(load_masked(gates + row * num_gates + i, num_gates - i)),
-                         num_gates - i);
-        if (num_gates == 1)
-            for (i64 i = row * dim; i < (row + 1) * dim; ++i)
-                x[i] = narrow<T>(to_float(x[i]) * factors[0]);
-        else
-            for (i64 i = 0; i < dim; ++i)
-                x[row * dim + i] = narrow<T>(to_float(x[row * dim + i]) * factors[i]);
+        T* values = x + row * dim;
+        twice(guards->alarm, row, values, dim, [&](T* to) {
+            for (i64 i = 0; i < num_gates; i += LANES)
+                store_masked(factors + i,
+                             sigmoid(load_masked(gates + row * num_gates + i, num_gates - i)),
+                             num_gates - i);
+            if (num_gates == 1)
+                for (i64 i = 0; i < dim; ++i) to[i] = narrow<T>(to_float(values[i]) * factors[0]);
+            else
+                for (i64 i = 0; i < dim; ++i) to[i] = narrow<T>(to_float(values[i]) * factors[i]);
+        });
         guard.wrote(row);
     });
 }
@@ -70,14 +83,16 @@ void gated_norm(Guards* guards, T* out, const float* x, const float* gates, cons
         float* gated = workspace<float, struct Gated>(group_size);
         for (i64 first = 0; first < dim; first += group_size) {
             const float *values = x + row * dim + first, *z = gates + row * gates_stride + first;
-            for (i64 i = 0; i < group_size; i += LANES) {
-                const Floats g = load_masked(z + i, group_size - i);
-                store_masked(gated + i, load_masked(values + i, group_size - i) * (g * sigmoid(g)),
-                             group_size - i);
-            }
-            const float factor = inverse_rms(gate_first ? gated : values, group_size, eps);
-            for (i64 i = 0; i < group_size; ++i)
-                out[row * dim + first + i] = narrow<T>(gated[i] * factor * weight[first + i]);
+            twice(guards->alarm, row, out + row * dim + first, group_size, [&](T* to) {
+                for (i64 i = 0; i < group_size; i += LANES) {
+                    const i64 left = group_size - i;
+                    const Floats g = load_masked(z + i, left);
+                    store_masked(gated + i, load_masked(values + i, left) * (g * sigmoid(g)), left);
+                }
+                const float factor = inverse_rms(gate_first ? gated : values, group_size, eps);
+                for (i64 i = 0; i < group_size; ++i)
+                    to[i] = narrow<T>(gated[i] * factor * weight[first + i]);
+            });
         }
         guard.wrote(row);
     });

@@ -123,6 +123,21 @@ INLINE T narrow(float value) {
     }
 }
 
+// Stores min(count, LANES) values, as `narrow` converts them.
+INLINE void store_narrowed(float* to, Floats values, i64 count) { store_lanes(to, values, count); }
+
+INLINE void store_narrowed(bf16* to, Floats values, i64 count) {
+    const Words bits = (Words)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    const Words words = values == values ? rounded : Words{} + 0x7fc0;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    const __m128i low = _mm256_castsi256_si128((__m256i)words);
+    const auto halves = (Halves)_mm_packus_epi32(low, _mm256_extracti128_si256((__m256i)words, 1));
+#else
+    const auto halves = __builtin_convertvector(words, Halves);
+#endif
+    store_lanes(to, halves, count);
+}
+
 // Adds up the lanes, always in the same order.
 INLINE float lane_sum(Floats values) {
     float sum = 0;
@@ -148,17 +163,28 @@ INLINE float alternating_sum(Floats values) {
 
 // Computes e^x as 2^n e^r with |r| <= ln(2)/2, where the Taylor series to r^7 is within an ulp. The
 // result is exactly 0 below -87, so that a masked attention score has no weight.
-INLINE Floats exponential(Floats x) {
+// The vectors take each step together, since the series is one long chain.
+template <int N>
+INLINE void exponentiate(Floats (&x)[N]) {
     const Floats low = splat(-87.0f), high = splat(88.0f), rounder = splat(12582912.0f);
-    Floats clamped = x < low ? low : (x > high ? high : x);
-    Floats shifted = madd(clamped, splat(1.44269504f), rounder);
-    Floats n = shifted - rounder;
-    Floats r = madd(n, splat(2.12194440e-4f), madd(n, splat(-0.693359375f), clamped));
-    Floats series = splat(1.0f / 5040);
+    Floats r[N], power[N], series[N];
+    UNROLL for (int i = 0; i < N; ++i) {
+        const Floats clamped = x[i] < low ? low : (x[i] > high ? high : x[i]);
+        const Floats shifted = madd(clamped, splat(1.44269504f), rounder), n = shifted - rounder;
+        r[i] = madd(n, splat(2.12194440e-4f), madd(n, splat(-0.693359375f), clamped));
+        power[i] = x[i] < low ? Floats{} : (Floats)(((Words)shifted + 127) << 23);
+        series[i] = splat(1.0f / 5040);
+    }
     const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-    UNROLL for (int term = 0; term < 7; ++term) series = madd(series, r, splat(terms[term]));
-    Floats power = (Floats)(((Words)shifted + 127) << 23);
-    return x < low ? Floats{} : series * power;
+    UNROLL for (int term = 0; term < 7; ++term) UNROLL for (int i = 0; i < N; ++i)
+        series[i] = madd(series[i], r[i], splat(terms[term]));
+    UNROLL for (int i = 0; i < N; ++i) x[i] = series[i] * power[i];
+}
+
+INLINE Floats exponential(Floats x) {
+    Floats one[] = {x};
+    exponentiate(one);
+    return one[0];
 }
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }

@@ -137,18 +137,32 @@ void for_rows(i64 rows, const Body& body) {
     });
 }
 
-// Returns the calling thread's scratch memory, aligned to a cache line. Each `Tag` type names a
-// separate buffer, which only ever grows.
-template <class T, class Tag>
-T* workspace(i64 count) {
+// Memory that is aligned to a cache line, and only ever grows.
+class Workspace {
+  public:
+    NO_INLINE ~Workspace() {}
+
+    INLINE void* at_least(size_t bytes) {
+        if (lines_.size() * sizeof(Line) < bytes) grow(bytes);
+        return lines_.data();
+    }
+
+  private:
     struct alignas(64) Line {
         char bytes[64];
     };
-    thread_local std::vector<Line> lines;
-    size_t needed = ceil_div(count * sizeof(T), sizeof(Line));
-    if (lines.size() < needed) {
-        lines = std::vector<Line>();  // Free first: the memory plan counts only one copy.
-        lines.resize(needed);
+
+    NO_INLINE void grow(size_t bytes) {
+        lines_ = std::vector<Line>();  // Free first: the memory plan counts only one copy.
+        lines_.resize(ceil_div(bytes, sizeof(Line)));
     }
-    return reinterpret_cast<T*>(lines.data());
+
+    std::vector<Line> lines_;
+};
+
+// Returns the calling thread's scratch memory. Each `Tag` type names a separate buffer.
+template <class T, class Tag>
+T* workspace(i64 count) {
+    thread_local Workspace own;
+    return static_cast<T*>(own.at_least(count * sizeof(T)));
 }
