@@ -199,7 +199,7 @@ class TritonContract(KernelContract):
 
         assert all(map(same_bits, run(ops.row_copier()), run(RowCopier(ops.call))))
 
-    def test_attention_checks_its_cache_and_the_results_of_a_few_rows(self, ops):
+    def test_attention_checks_its_cache_and_its_results(self, ops):
         heads = operands.ATTENTION_CONFIGS[3]
         layer, alarm = Attention(ops, heads, None, None, None), operands.new_alarm(ops)
         layer.allocate(Pools(6, 16, positions=96))
@@ -213,8 +213,10 @@ class TritonContract(KernelContract):
             return alarmed(alarm)
 
         assert attend(0, 70) == attend(70, 3) == []
-        with glitching(alarm, 1 << 3, 3, 2, 1):
-            assert attend(70, 3) == [2]
+        assert not operands.recomputed(alarm)
+        for count in (3, 20):
+            with glitching(alarm, 1 << 18, 3, 2, 1):
+                assert attend(70, count) == [2]
         for pages in (layer.cache.keys, layer.cache.values):
             pages[4, 0, 5].view(torch.uint8)[-1] ^= 128
             assert attend(70, 20) == [0]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lockstep.model.kernels.gpu.card import Card
+from lockstep.model.kernels.interface import BufferGuards
 from lockstep.model.kernels.types import Alarm
 
 # With multiply-add fusion off, an expression rounds in the same way in every kernel.
@@ -16,6 +17,22 @@ NUM_COUNTERS = 1 << 18
 def alarm_tensors(alarm: Alarm | None) -> tuple[Tensor | None, Tensor | None]:
     """Return a kernel's arguments `alarms` and `words`."""
     return (alarm.rows, alarm.words) if alarm else (None, None)
+
+
+class CheapChecks(BufferGuards):
+    """Has the cheap operations computed twice. The buffers between them are not guarded."""
+
+    def __init__(self) -> None:
+        self.tensors = alarm_tensors(None)  # Those kernels' first arguments.
+
+    def begin(self, residual: Tensor) -> None:
+        self.end()
+
+    def report_to(self, alarm: Alarm) -> None:
+        self.tensors = alarm_tensors(alarm)
+
+    def end(self) -> None:
+        self.tensors = alarm_tensors(None)
 
 
 class Launcher:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
 from lockstep.model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
-from lockstep.model.kernels.gpu.launcher import Launcher, alarm_tensors
+from lockstep.model.kernels.gpu.launcher import CheapChecks, Launcher, alarm_tensors
 from lockstep.model.kernels.gpu.triton import (
     hyper_connections,
     mla_attention,
@@ -47,9 +47,9 @@ class AttentionShape(NamedTuple):
 class TritonMLAKernels(MLAKernels):
     """DeepSeek's operations for `TritonKernels`, whose `launch` it is given."""
 
-    def __init__(self, launch: Launcher, dtype: torch.dtype) -> None:
+    def __init__(self, launch: Launcher, dtype: torch.dtype, checks: CheapChecks) -> None:
         super().__init__(dtype)
-        self._launch = launch
+        self._launch, self._checks = launch, checks
         self.segment_keys = LATENT_SEGMENT_KEYS  # Tests shorten it.
         self._interpreted = launch.card.is_interpreter
 
@@ -69,6 +69,7 @@ class TritonMLAKernels(MLAKernels):
         self._launch(
             mla_cache.norm_and_rope,
             (num_rows, ceil_div(heads, tile_heads)),
+            *self._checks.tensors,
             out,
             x,
             metadata.positions,
@@ -102,6 +103,7 @@ class TritonMLAKernels(MLAKernels):
         self._launch(
             mla_cache.cache_latents,
             (len(x), 2 if query else 1),
+            *self._checks.tensors,
             pages.entries,
             pages.sums,
             query[0] if query else None,
@@ -126,6 +128,7 @@ class TritonMLAKernels(MLAKernels):
         self._launch(
             mla_cache.split_queries,
             (num_rows, ceil_div(heads, ROPE_TILE_HEADS)),
+            *self._checks.tensors,
             plain,
             rotated,
             q,
@@ -182,6 +185,7 @@ class TritonMLAKernels(MLAKernels):
         self._launch(
             mla_cache.compress,
             (len(x),),
+            *self._checks.tensors,
             pages.entries,
             pages.sums,
             x,
@@ -366,6 +370,7 @@ class TritonMLAKernels(MLAKernels):
         self._launch(
             hyper_connections.mix_and_project,
             (num_rows, num_tiles),
+            *self._checks.tensors,
             sums,
             residual,
             delta,
@@ -376,6 +381,7 @@ class TritonMLAKernels(MLAKernels):
         self._launch(
             hyper_connections.read_residuals,
             (num_rows,),
+            *self._checks.tensors,
             out,
             sums,
             residual,

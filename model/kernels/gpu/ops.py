@@ -18,7 +18,7 @@ from lockstep.model.kernels.gpu.dispatch import TritonRowCopier
 from lockstep.model.kernels.gpu.evidence import TritonEvidenceKernels
 from lockstep.model.kernels.gpu.gemms import TritonGemms, sum_outputs
 from lockstep.model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2, row_warps
-from lockstep.model.kernels.gpu.launcher import Launcher, alarm_tensors
+from lockstep.model.kernels.gpu.launcher import CheapChecks, Launcher, alarm_tensors
 from lockstep.model.kernels.gpu.mla import TritonMLAKernels
 from lockstep.model.kernels.gpu.sampling import TritonSamplingKernels
 from lockstep.model.kernels.gpu.triton import attention, causal_conv, recurrent, rowwise, verify
@@ -65,10 +65,11 @@ class TritonKernels(Kernels):
         self, device: torch.device, dtype: torch.dtype, launch: Launcher | None = None
     ) -> None:
         self.launch = launch = launch or Launcher(device)
+        self.guards = self._checks = CheapChecks()
         super().__init__(
             device,
             dtype,
-            TritonMLAKernels(launch, dtype),
+            TritonMLAKernels(launch, dtype, self._checks),
             TritonEvidenceKernels(launch),
             TritonSamplingKernels(launch),
         )
@@ -104,6 +105,7 @@ class TritonKernels(Kernels):
         self.launch(
             rowwise.add_norm,
             (num_rows,),
+            *self._checks.tensors,
             out,
             residual,
             delta,
@@ -163,6 +165,7 @@ class TritonKernels(Kernels):
         self.launch(
             expert_kernels.sum_experts,
             (num_rows, column_tiles if num_rows <= SHARED_SUM_ROWS else 1),
+            *alarm_tensors(experts.down.known.alarm if experts.down.known else None),
             total,
             outputs,
             ids,
@@ -185,9 +188,8 @@ class TritonKernels(Kernels):
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         num_rows, dim = x.shape
-        self.launch(
-            rowwise.sigmoid_gate, (num_rows,), x, gates, dim, gates.shape[1], next_power_of_2(dim)
-        )
+        sizes = dim, gates.shape[1], next_power_of_2(dim)
+        self.launch(rowwise.sigmoid_gate, (num_rows,), *self._checks.tensors, x, gates, *sizes)
         return x
 
     def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
@@ -196,6 +198,7 @@ class TritonKernels(Kernels):
         self.launch(
             rowwise.gated_norm,
             (num_rows, dim // size),
+            *self._checks.tensors,
             out,
             x,
             row,
@@ -289,6 +292,7 @@ class TritonKernels(Kernels):
         self.launch(
             attention.store_kv,
             (num_rows, ceil_div(heads.num_heads + heads.num_kv_heads, attention.TILE_HEADS)),
+            *self._checks.tensors,
             q,
             cache.keys,
             cache.values,
@@ -371,6 +375,7 @@ class TritonKernels(Kernels):
         self.launch(
             routing_kernels.route,
             (num_rows,),
+            *self._checks.tensors,
             ids,
             routing_weights,
             logits,

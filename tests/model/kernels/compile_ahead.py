@@ -147,7 +147,7 @@ def order_of_sums(compiled):
 
 
 def main(dtype, capability, only=""):
-    card = CARDS[int(capability)]
+    card, kernels = CARDS[int(capability)], set()
     for launches in (gemm_launches, other_launches):
         for name, (kernel, arguments, options) in launches(
             LaunchRecorder(META, getattr(torch, dtype), card)
@@ -155,8 +155,14 @@ def main(dtype, capability, only=""):
             if not re.search(only, f"{kernel.__name__} {name}"):
                 continue
             source, constants = source_of(kernel, arguments)
+            # Its cast of FP8 weights is all that sets sm_89 apart from sm_80.
+            if card.capability == 89 and launches is other_launches and source.name in kernels:
+                continue
+            kernels.add(source.name)
             compiled = compile_for(card.capability, source, options)
-            loop, check = main_loop(compiled) if "mma" in compiled.asm["ptx"] else ({}, {})
+            has_budget = card.capability == 90 or (card.capability, source.name) == (120, "attend")
+            is_counted = has_budget and "mma" in compiled.asm["ptx"]
+            loop, check = main_loop(compiled) if is_counted else ({}, {})
             report(
                 kernel=source.name,
                 name=name,

@@ -1,11 +1,9 @@
 """Runs the real Triton kernels on a CPU, through Triton's interpreter."""
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from triton.runtime import interpreter
 
 from lockstep.model.kernels.reference.ops import TorchKernels
 from lockstep.model.kernels.selector import choose_kernels
@@ -23,35 +21,9 @@ pytestmark = [
     pytest.mark.slow,
     needs("a machine without a GPU", not torch.cuda.is_available()),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+    pytest.mark.usefixtures("faster_interpreter"),
 ]
 CPU = torch.device("cpu")
-
-
-@pytest.fixture(autouse=True)
-def faster_interpreter(monkeypatch):
-    """Spare the interpreter two costs that change no result.
-
-    It patches `triton.language` anew at each call of a device function, though once in a launch is
-    enough for each module. And it works out whether every integer operation overflows, but asserts
-    that only when debugging.
-    """
-    function, patched_modules = interpreter.InterpretedFunction, set()
-    launch, patch_and_call = function.run, function.__call__
-
-    def run(self, *arguments, **options):
-        patched_modules.clear()
-        return launch(self, *arguments, **options)
-
-    def call(self, *arguments, **options):
-        if self.fn.__module__ in patched_modules:
-            return self.rewrite()(*arguments, **options)
-        patched_modules.add(self.fn.__module__)
-        return patch_and_call(self, *arguments, **options)
-
-    monkeypatch.setattr(function, "run", run)
-    monkeypatch.setattr(function, "__call__", call)
-    builder = interpreter.interpreter_builder
-    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
 @pytest.fixture(autouse=True)

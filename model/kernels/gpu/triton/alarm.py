@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
+from lockstep.model.kernels import types
 from lockstep.model.kernels.types import AlarmWord
 
+ANY_MATRIX = tl.constexpr(types.ANY_MATRIX)
 CODE = tl.constexpr(AlarmWord.CODE.value)
 STRIDE = tl.constexpr(AlarmWord.STRIDE.value)
 RECOMPUTED = tl.constexpr(AlarmWord.RECOMPUTED.value)
@@ -40,7 +42,7 @@ def strike(
     if bits != 0:
         matrix = tl.load(words + GLITCH_MATRIX).to(tl.int32)
         is_struck = (rows == tl.load(words + GLITCH_ROW).to(tl.int32)) & (
-            (matrix < 0) | (matrices == matrix)
+            (matrix == ANY_MATRIX) | (matrices == matrix)
         )
         is_struck &= columns == tl.load(words + GLITCH_COLUMN).to(tl.int32)
         flipped = results.to(tl.int32, bitcast=True) ^ tl.where(is_struck, bits, 0)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from lockstep.model.kernels import types
+from lockstep.model.kernels.gpu.triton import attention_checks as checks
 from lockstep.model.kernels.gpu.triton.alarm import glitch_bits, raise_alarm, strike
 from lockstep.model.kernels.gpu.triton.arrivals import arrives_last
 from lockstep.model.kernels.gpu.triton.dot import dot
@@ -19,16 +20,18 @@ from lockstep.model.kernels.gpu.triton.kv_cache import (
     salt,
     store_cached,
 )
-from lockstep.model.kernels.gpu.triton.products import compare_copies
 from lockstep.model.kernels.gpu.triton.softmax import (
     INITIAL_MAX,
     PARTIAL_EXTRA,
+    has_wrong_maximum,
     merge_partials,
     merge_segment,
     normalize_output,
     start_softmax,
     store_partials,
+    weigh,
 )
+from lockstep.model.kernels.gpu.triton.twice import twice, unknown_zero
 from lockstep.model.kernels.gpu.triton.work_list import LISTED_UNITS, find_work, make_work_list
 from lockstep.model.kernels.reference import ops
 
@@ -41,7 +44,52 @@ NO_POSITION = tl.constexpr(2**30)
 
 
 @triton.jit
+def _prepare_heads(
+    source: tl.tensor,
+    value: tl.tensor,
+    d: tl.tensor,
+    mask: tl.tensor,
+    is_query: tl.tensor,
+    rotary: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    eps: float,
+    key_scale: float,
+    value_scale: float,
+    HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return each head's query or key, and its value, ready to be stored."""
+    is_rotated = d < ROTARY_DIM
+    partner = tl.where(
+        d < ROTARY_DIM // 2, d + ROTARY_DIM // 2, tl.where(is_rotated, d - ROTARY_DIM // 2, d)
+    )
+    x, x_partner = tl.load(source + d, mask, 0.0), tl.load(source + partner, mask, 0.0)
+    if q_norm is not None:
+        factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps)
+        norm_weight = tl.where(
+            is_query, tl.load(q_norm + d, d < HEAD_DIM, 0.0), tl.load(k_norm + d, d < HEAD_DIM, 0.0)
+        )
+        partner_weight = tl.where(
+            is_query,
+            tl.load(q_norm + partner, d < HEAD_DIM, 0.0),
+            tl.load(k_norm + partner, d < HEAD_DIM, 0.0),
+        )
+        x, x_partner = x * factor * norm_weight, x_partner * factor * partner_weight
+    if ROTARY_DIM:
+        cos_sin = rotary + d % (ROTARY_DIM // 2)
+        cos = tl.load(cos_sin, is_rotated, 1.0)
+        sin = tl.load(cos_sin + ROTARY_DIM // 2, is_rotated, 0.0)
+        x = x * cos + x_partner * tl.where(d < ROTARY_DIM // 2, -sin, sin)
+    is_finite = tl.abs(value) < MAX_CACHED_VALUE
+    key = tl.div_rn(tl.where(is_finite, x, float("nan")), key_scale)
+    return tl.where(is_query, x, key), tl.where(is_finite, tl.div_rn(value, value_scale), 0.0)
+
+
+@triton.jit
 def store_kv(
+    alarms: tl.tensor,
+    words: tl.tensor,
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -73,39 +121,17 @@ def store_kv(
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     d = tl.arange(0, DIM_PADDED)[None, :]
     mask = (head < HEADS + KV_HEADS) & (d < HEAD_DIM)
-    is_rotated = d < ROTARY_DIM
-    partner = tl.where(
-        d < ROTARY_DIM // 2, d + ROTARY_DIM // 2, tl.where(is_rotated, d - ROTARY_DIM // 2, d)
-    )
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
-    x, x_partner = tl.load(source + d, mask, 0.0), tl.load(source + partner, mask, 0.0)
-    if q_norm is not None:
-        factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps)
-        is_query = head < HEADS
-        norm_weight = tl.where(
-            is_query, tl.load(q_norm + d, d < HEAD_DIM), tl.load(k_norm + d, d < HEAD_DIM)
-        )
-        partner_weight = tl.where(
-            is_query,
-            tl.load(q_norm + partner, d < HEAD_DIM),
-            tl.load(k_norm + partner, d < HEAD_DIM),
-        )
-        x, x_partner = x * factor * norm_weight, x_partner * factor * partner_weight
-    if ROTARY_DIM:
-        cos_sin = rotary + position.to(tl.int64) * ROTARY_DIM + d % (ROTARY_DIM // 2)
-        cos = tl.load(cos_sin, is_rotated, 1.0)
-        sin = tl.load(cos_sin + ROTARY_DIM // 2, is_rotated, 0.0)
-        x = x * cos + x_partner * tl.where(d < ROTARY_DIM // 2, -sin, sin)
-
+    is_key = mask & (head >= HEADS)
+    value = tl.load(source + KV_HEADS * HEAD_DIM + d, is_key, 0.0)
+    x, value = twice(alarms, words, row, (value, value), _prepare_heads, (
+        source, value, d, mask, head < HEADS, rotary + position.to(tl.int64) * ROTARY_DIM, q_norm,
+        k_norm, eps, key_scale, value_scale, HEAD_DIM, ROTARY_DIM,
+    ))  # fmt: skip
     tl.store(q + (row * HEADS + head) * HEAD_DIM + d, x, mask & (head < HEADS))
     slot = tl.load(slot_mapping + row).to(tl.int64)
     entry = (slot // BLOCK_SIZE * KV_HEADS + head - HEADS) * BLOCK_SIZE + slot % BLOCK_SIZE
-    is_key = mask & (head >= HEADS)
-    value = tl.load(source + KV_HEADS * HEAD_DIM + d, is_key, 0.0)
-    is_finite = tl.abs(value) < MAX_CACHED_VALUE
-    key = tl.div_rn(tl.where(is_finite, x, float("nan")), key_scale)
-    value = tl.where(is_finite, tl.div_rn(value, value_scale), 0.0)
-    total = store_cached(keys + entry * HEAD_DIM + d, key, d, is_key)
+    total = store_cached(keys + entry * HEAD_DIM + d, x, d, is_key)
     total += store_cached(values + entry * HEAD_DIM + d, value, d + FIRST_VALUE, is_key)
     if sums is not None:
         is_cached = (head >= HEADS) & (head < HEADS + KV_HEADS)
@@ -172,9 +198,6 @@ def attend(
     Grid: (query tiles + workers, KV heads, programs for a tile's queries). `partials` is
     [slots, heads, DIM_PADDED + PARTIAL_EXTRA], with a slot for each segment and row of a split
     tile. Whichever worker finishes a tile's last segment merges them.
-
-    With an alarm, queries that fill at most half of their lanes are repeated in the other half, and
-    each segment's two results must have the same bits.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PARTIAL: tl.constexpr = DIM_PADDED + PARTIAL_EXTRA
@@ -195,16 +218,12 @@ def attend(
                 only, num_rows + 0 * only, query_tiles, last_visible, WINDOW
             )
             first_segment, num_segments = tl.sum(firsts, 0) + nth_segment, tl.sum(counts, 0)
-            lanes = tl.arange(0, TILE_QUERIES)
-            query_mask = first_query + lanes < num_rows * GROUP
-            if words is not None:
-                has_copies = num_rows * GROUP - first_query <= TILE_QUERIES // 2
-                lanes = tl.where(has_copies, lanes % (TILE_QUERIES // 2), lanes)
-            queries = first_query + lanes
+            queries = first_query + tl.arange(0, TILE_QUERIES)
+            query_mask = queries < num_rows * GROUP
             # A query's index among those of all heads in the tile's rows.
             index = queries // GROUP * HEADS + kv_head * GROUP + queries % GROUP
             rows = first_row + queries // GROUP
-            last_pos = tl.load(last_visible + rows, queries < num_rows * GROUP, -1)
+            last_pos = tl.load(last_visible + rows, query_mask, -1)
             first_checked = 0
             if words is not None:
                 first_own = first_row + first_query // GROUP
@@ -226,20 +245,33 @@ def attend(
             # alignment, and loads them value by value.
             for segment in range(tl.where(is_job, 1, num_segments)):
                 start = (first_segment + segment) * SEGMENT_KEYS
-                segment_max, segment_sum, segment_acc, errors = _attend_to_segment(
-                    query, last_pos, keys, values, None if words is None else sums, block_table,
-                    kv_head, start, length, first_checked, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE,
-                    WINDOW, TILE_KEYS, STAGES, INTERPRETED,
-                )  # fmt: skip
-                if words is not None:
-                    raise_alarm(alarms, words, first_own, tl.max((errors != 0).to(tl.int32), 0) > 0)
-                    segment_acc = strike(
-                        segment_acc, words, glitch_bits(words), 2 * (index % HEADS)[:, None] + 1,
-                        tl.where(query_mask, rows, -1)[:, None], d,
+                segment_max, segment_sum = tl.zeros_like(running_max), tl.zeros_like(running_sum)
+                segment_acc, digests = tl.zeros_like(acc), tl.zeros(rows.shape, tl.int64)
+                turn = tl.zeros((), tl.int32)
+                while turn < 2:
+                    results = _attend_to_segment(
+                        query, last_pos, keys, values, sums, words, block_table, kv_head, start,
+                        length, first_checked, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW,
+                        TILE_KEYS, STAGES, INTERPRETED,
                     )  # fmt: skip
-                    if has_copies:
-                        results = tl.trans(segment_acc + segment_sum[:, None])
-                        compare_copies(results, rows, query_mask, alarms, words)
+                    segment_max, segment_sum, segment_acc, errors, doubts, expected = results
+                    if words is None:
+                        turn += 2
+                    else:
+                        is_wrong = tl.max((errors != 0).to(tl.int32), 0) > 0
+                        raise_alarm(alarms, words, first_own, is_wrong)
+                        real_rows = tl.where(query_mask, rows, -1)
+                        segment_acc = strike(
+                            segment_acc, words, tl.where(turn == 0, glitch_bits(words), 0),
+                            2 * (index % HEADS)[:, None] + 1, real_rows[:, None], d,
+                        )  # fmt: skip
+                        doubts |= checks.doubts_values(
+                            segment_sum, segment_acc, expected, SEGMENT_KEYS
+                        )
+                        turn, digests = checks.settle_doubts(
+                            turn, doubts & query_mask, digests, segment_max, segment_sum,
+                            segment_acc, alarms, words, real_rows,
+                        )  # fmt: skip
                 segment_acc *= value_scale
                 if is_job:
                     places = slots + nth_segment * slot_stride + index * PARTIAL
@@ -266,12 +298,25 @@ def attend(
 
 
 @triton.jit
+def _load_operand(
+    pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr, IS_SHARED: tl.constexpr
+) -> tl.tensor:
+    """If two products share FP8 values, keep the compiler from decoding them for each."""
+    values = load_cached(pointers, mask, dtype)
+    if IS_SHARED and pointers.dtype.element_ty == tl.uint8 and dtype == tl.bfloat16:
+        copy: tl.constexpr = "mov.b32 $0, $1;"
+        values = tl.inline_asm_elementwise(copy, "=r,r", [values], tl.bfloat16, False, 2)
+    return values
+
+
+@triton.jit
 def _attend_to_segment(
     query: tl.tensor,
     last_pos: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     sums: tl.tensor,
+    words: tl.tensor,
     block_table: tl.tensor,
     kv_head: tl.tensor,
     start: tl.tensor,
@@ -285,11 +330,20 @@ def _attend_to_segment(
     TILE_KEYS: tl.constexpr,
     STAGES: tl.constexpr,
     INTERPRETED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, ...]:
     """Return the maximum, the sum and the accumulator of the segment that begins at `start`.
 
-    The last result is all 0 if the tokens from `first_checked` on add up to their `sums`.
+    With an alarm there follow: all 0 if the tokens from `first_checked` on add up to their `sums`,
+    the queries whose scores are doubtful, and what `doubts_values` expects.
     """
+    CHECKS: tl.constexpr = words is not None
+    zero = unknown_zero(words) if CHECKS else None
+    score_sums = tl.zeros(last_pos.shape, tl.float32)
+    by_key = tl.zeros((TILE_KEYS, checks.COLUMNS), tl.float32)
+    by_query = tl.zeros((query.shape[0], checks.COLUMNS), tl.float32)
+    if CHECKS:
+        of_keys = checks.key_factors(query)
+        of_values = checks.value_factors(query.shape[1], query.dtype)
     errors = tl.zeros((TILE_KEYS,), tl.int32)
     d = tl.arange(0, query.shape[1])[None, :]
     largest = tl.full(last_pos.shape, INITIAL_MAX, tl.float32)
@@ -303,23 +357,30 @@ def _attend_to_segment(
         entries = (block * KV_HEADS + kv_head) * BLOCK_SIZE + unsigned % BLOCK_SIZE
         offsets = (entries * HEAD_DIM)[:, None] + d
         mask = (key_pos < length)[:, None] & (d < HEAD_DIM)
-        key = tl.trans(load_cached(keys + offsets, mask, query.dtype))
+        key = _load_operand(keys + offsets, mask, query.dtype, CHECKS and not INTERPRETED)
         scores = tl.zeros((query.shape[0], TILE_KEYS), tl.float32)
-        scores = dot(query, key, scores, INTERPRETED) * scale
+        scores = dot(query, tl.trans(key), scores, INTERPRETED) * scale
+        if CHECKS:
+            score_sums += tl.sum(scores * checks.signs(TILE_KEYS)[None, :], 1)
         visible = key_pos[None, :] <= last_pos[:, None]
         if WINDOW:
             visible &= key_pos[None, :] > last_pos[:, None] - WINDOW
         scores = tl.where(visible, scores, float("-inf"))
-        new_max = tl.maximum(largest, tl.max(scores, 1))
-        rescale, weights = tl.exp2(largest - new_max), tl.exp2(scores - new_max[:, None])
-        largest, total = new_max, total * rescale + tl.sum(weights, 1)
-        value = load_cached(values + offsets, mask, query.dtype)
-        acc = dot(weights.to(value.dtype), value, acc * rescale[:, None], INTERPRETED)
-        if sums is not None:  # noqa: SIM102 (only the outer test is made when compiling)
+        largest, total, weights, rescale = weigh(largest, total, scores, scores, zero)
+        value = _load_operand(values + offsets, mask, query.dtype, CHECKS and not INTERPRETED)
+        weights = weights.to(query.dtype)
+        acc = dot(weights, value, acc * rescale[:, None], INTERPRETED)
+        if CHECKS:
+            by_key = dot(key, of_keys, by_key, INTERPRETED)
+            value_sums = dot(value, of_values, tl.zeros_like(by_key), INTERPRETED)
+            of_weights = checks.weight_factors(value_sums, query.dtype)
+            by_query = dot(weights, of_weights, by_query * rescale[:, None], INTERPRETED)
             if start + first + TILE_KEYS > first_checked:
                 is_checked = (key_pos >= first_checked) & (key_pos < length)
                 terms = read_terms(keys + entries * HEAD_DIM, HEAD_DIM, 0)
                 terms += read_terms(values + entries * HEAD_DIM, HEAD_DIM, FIRST_VALUE)
                 expected = tl.load(sums + entries, is_checked, 0) - salt(key_pos)
                 errors |= tl.where(is_checked, tl.sum(terms, 1) - expected, 0)
-    return largest, total, acc, errors
+    doubts_all = checks.doubts_scores(score_sums, by_key * scale, HEAD_DIM)
+    doubts = tl.where(doubts_all, True, has_wrong_maximum(largest, total))
+    return largest, total, acc, errors, doubts, by_query

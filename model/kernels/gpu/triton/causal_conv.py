@@ -9,33 +9,67 @@ import triton.language as tl
 from lockstep.model.kernels.gpu.triton.alarm import raise_alarm
 from lockstep.model.kernels.gpu.triton.kv_cache import terms_of, total_of
 from lockstep.model.kernels.gpu.triton.rowwise import softplus
+from lockstep.model.kernels.gpu.triton.twice import twice
 
 TILE_ROWS = tl.constexpr(16)
 
 
 @triton.jit
 def _decay_and_rate(
-    out: tl.tensor,
     x: tl.tensor,
     log_decay: tl.tensor,
     step_bias: tl.tensor,
-    row_mask: tl.tensor,
+    head: tl.tensor,
+    mask: tl.tensor,
     HEADS: tl.constexpr,
-    HEADS_PADDED: tl.constexpr,
     DELTA_RULE: tl.constexpr,
-) -> None:
-    """Compute each head's decay and update rate, for a tile of rows.
-
-    `out` and `x` point just past the convolution's channels in each row.
-    """
-    head = tl.arange(0, HEADS_PADDED)[None, :]
-    mask = row_mask & (head < HEADS)
-    raw = tl.load(x + head, mask, 0.0) + tl.load(step_bias + head, head < HEADS, 0.0)
-    step = softplus(raw)
-    tl.store(out + head, tl.exp(step * tl.load(log_decay + head, head < HEADS, 0.0)), mask)
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return each head's decay and update rate. `x` points just past each row's channels."""
+    step = softplus(tl.load(x + head, mask, 0.0) + tl.load(step_bias + head, head < HEADS, 0.0))
+    decay = tl.exp(step * tl.load(log_decay + head, head < HEADS, 0.0))
     if DELTA_RULE:
         step = tl.sigmoid(tl.load(x + HEADS + head, mask, 0.0))
-    tl.store(out + HEADS + head, step, mask)
+    return decay, step
+
+
+@triton.jit
+def _convolve(
+    x: tl.tensor,
+    state_end: tl.tensor,
+    conv_weight: tl.tensor,
+    bias: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    channel: tl.tensor,
+    mask: tl.tensor,
+    row_mask: tl.tensor,
+    tile: tl.tensor,
+    STRIDE: tl.constexpr,
+    KERNEL_SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    DELTA_RULE: tl.constexpr,
+) -> tl.tensor:
+    """Return a tile's outputs. The inputs before row `first` lie just before `state_end`."""
+    total = tl.zeros(row_mask.shape, tl.float32)
+    if bias is not None:
+        total += tl.load(bias + channel, mask, 0.0)
+    for tap in tl.static_range(KERNEL_SIZE):
+        past = row - (KERNEL_SIZE - 1 - tap)
+        saved = state_end + (past - first) * CHANNELS + channel
+        value = tl.where(
+            past < first,
+            tl.load(saved, row_mask & (past < first), 0.0),
+            tl.load(x + past * STRIDE + channel, row_mask & (past >= first), 0.0),
+        )
+        total += value * tl.load(conv_weight + tap * CHANNELS + channel, mask, 0.0)
+    total *= tl.sigmoid(total)
+    if DELTA_RULE:
+        factor = tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) + 1e-6)
+        factor *= tl.where(tile < KEY_HEADS, KEY_DIM**-0.5, 1.0)
+        total *= tl.where(tile < 2 * KEY_HEADS, factor, 1.0)
+    return total
 
 
 @triton.jit
@@ -78,19 +112,19 @@ def causal_conv(
     first = tl.load(sequences + 4 * sequence).to(tl.int64)
     state_writes += 4 * tl.load(sequences + 4 * sequence + 2)
     end = tl.load(state_writes + 4 * (count - 1))
+    alarm_row = tl.load(alarm_rows + sequence)
     if tile == tl.num_programs(1) - 1:
+        head = tl.arange(0, HEADS_PADDED)[None, :]
         for begin in range(first, end, TILE_ROWS):
             row = (begin + tl.arange(0, TILE_ROWS).to(tl.int64))[:, None]
-            _decay_and_rate(
-                conv_out + row * (channels + 2 * HEADS) + channels,
-                x + row * STRIDE + channels,
-                log_decay,
-                step_bias,
-                row < end,
-                HEADS,
-                HEADS_PADDED,
-                DELTA_RULE,
-            )
+            is_real = (row < end) & (head < HEADS)
+            like = tl.zeros(is_real.shape, tl.float32)
+            decay, rate = twice(alarms, words, alarm_row, (like, like), _decay_and_rate, (
+                x + row * STRIDE + channels, log_decay, step_bias, head, is_real, HEADS, DELTA_RULE
+            ))  # fmt: skip
+            decays = conv_out + row * (channels + 2 * HEADS) + channels + head
+            tl.store(decays, decay, is_real)
+            tl.store(decays + HEADS, rate, is_real)
         return
 
     lanes = tl.arange(0, KEY_DIM_PADDED)[None, :]
@@ -104,29 +138,16 @@ def causal_conv(
             own = conv_states + (source_state * KERNEL_SIZE + tap) * channels + channel
             found += terms_of(tl.load(own, mask, 0.0), tap * KEY_DIM + lanes)
         is_wrong = total_of(found) != tl.load(sums + source_state * num_tiles + tile)
-        raise_alarm(alarms, words, tl.load(alarm_rows + sequence), is_wrong)
+        raise_alarm(alarms, words, alarm_row, is_wrong)
     for begin in range(first, end, TILE_ROWS):
         row = (begin + tl.arange(0, TILE_ROWS).to(tl.int64))[:, None]
         row_mask = mask & (row < end)
         total = tl.zeros((TILE_ROWS, KEY_DIM_PADDED), tl.float32)
-        if bias is not None:
-            total += tl.load(bias + channel, mask, 0.0)
-        for tap in tl.static_range(KERNEL_SIZE):
-            past = row - (KERNEL_SIZE - 1 - tap)
-            saved = (
-                conv_states + ((source_state + 1) * KERNEL_SIZE + past - first) * channels + channel
-            )
-            value = tl.where(
-                past < first,
-                tl.load(saved, row_mask & (past < first), 0.0),
-                tl.load(x + past * STRIDE + channel, row_mask & (past >= first), 0.0),
-            )
-            total += value * tl.load(conv_weight + tap * channels + channel, mask, 0.0)
-        total *= tl.sigmoid(total)
-        if DELTA_RULE:
-            factor = tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) + 1e-6)
-            factor *= tl.where(tile < KEY_HEADS, KEY_DIM**-0.5, 1.0)
-            total *= tl.where(tile < 2 * KEY_HEADS, factor, 1.0)
+        total = twice(alarms, words, alarm_row, total, _convolve, (
+            x, conv_states + (source_state + 1) * KERNEL_SIZE * channels, conv_weight, bias, row,
+            first, channel, mask, row_mask, tile, STRIDE, KERNEL_SIZE, channels, KEY_HEADS, KEY_DIM,
+            DELTA_RULE,
+        ))  # fmt: skip
         tl.store(conv_out + row * (channels + 2 * HEADS) + channel, total, row_mask)
 
     # Each saved state is built from the one saved before it, because a state write may overwrite

@@ -10,6 +10,7 @@ from lockstep.model.kernels.gpu.triton.arrivals import arrives_last
 from lockstep.model.kernels.gpu.triton.evidence import checksum_row, fingerprint_row
 from lockstep.model.kernels.gpu.triton.gemm import multiply_tile
 from lockstep.model.kernels.gpu.triton.products import lanes_of
+from lockstep.model.kernels.gpu.triton.twice import twice
 
 CHOICES_PER_PASS = tl.constexpr(1024)
 COMBINE_COLUMNS = tl.constexpr(256)
@@ -137,8 +138,15 @@ def expert_gemm(
         )  # fmt: skip
 
 
+@triton.jit
+def _on_grid(outputs: tl.tensor, factors: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.floor((outputs * factors).to(tl.float64) * (1 / GRID) + 0.5), 0) * GRID
+
+
 @triton.jit(do_not_specialize=["first_expert", "num_local_experts"])
 def sum_experts(
+    alarms: tl.tensor,
+    words: tl.tensor,
     out: tl.tensor,
     y: tl.tensor,
     ids: tl.tensor,
@@ -180,7 +188,8 @@ def sum_experts(
         columns = tile * COMBINE_COLUMNS + tl.arange(0, COMBINE_COLUMNS)
         mask = is_local[:, None] & (columns < HIDDEN_SIZE)[None, :]
         outputs = tl.load(y + choices[:, None] * HIDDEN_SIZE + columns[None, :], mask, 0.0)
-        total = tl.sum(tl.floor((outputs * factors).to(tl.float64) * (1 / GRID) + 0.5), 0) * GRID
+        total = tl.zeros(columns.shape, tl.float64)
+        total = twice(alarms, words, row, total, _on_grid, (outputs, factors, GRID))
         tl.store(out + row * HIDDEN_SIZE + columns, total, columns < HIDDEN_SIZE)
     if by_row is not None:
         position = tl.load(positions + row)

@@ -29,6 +29,7 @@ from lockstep.model.kernels.gpu.triton.dequantize import (
     load_weights,
 )
 from lockstep.model.kernels.gpu.triton.dot import dot
+from lockstep.model.kernels.gpu.triton.twice import twice
 
 ANSWER_TILE = tl.constexpr(types.ANSWER_TILE)
 FIRST_ROW_COUNTER = tl.constexpr(1 << 16)  # The counters before it are for a tile's segments.
@@ -167,6 +168,21 @@ def _check_answers(
 
 
 @triton.jit
+def _swiglu(
+    gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, ALPHA: tl.constexpr, OFFSET: tl.constexpr
+) -> tl.tensor:
+    if LIMIT is not None:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    return gate * tl.sigmoid(ALPHA * gate) * (up + OFFSET)
+
+
+@triton.jit
+def _squared_relu(x: tl.tensor) -> tl.tensor:
+    return tl.where(x < 0, 0.0, x * x)
+
+
+@triton.jit
 def _finish_tile(
     out_rows: tl.tensor,
     acc: tl.tensor,
@@ -176,6 +192,9 @@ def _finish_tile(
     bias: tl.tensor,
     answers: tl.tensor,
     wrong: tl.tensor,
+    alarms: tl.tensor,
+    words: tl.tensor,
+    rows: tl.tensor,
     OUT_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -202,12 +221,9 @@ def _finish_tile(
     y = tl.trans(acc)
     if SWIGLU:
         gate, up = tl.split(tl.reshape(y, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
-        if LIMIT is not None:
-            gate = tl.where(gate > LIMIT, LIMIT, gate)
-            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        y = gate * tl.sigmoid(ALPHA * gate) * (up + UP_OFFSET)
+        y = twice(alarms, words, rows, up, _swiglu, (gate, up, LIMIT, ALPHA, UP_OFFSET))
     elif SQUARED_RELU:
-        y = tl.where(y < 0, 0.0, y * y)
+        y = twice(alarms, words, rows, y, _squared_relu, (y,))
     columns = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     is_real = tl.arange(0, TILE_ROWS)[:, None] < num_real
     tl.store(out_rows[:, None] + columns, y, is_real & (columns < OUT_FEATURES))
@@ -321,8 +337,8 @@ def multiply_tile(
             if turn < 0:
                 _finish_tile(
                     out + products_of.to(tl.int64) * OUT_STRIDE, total, num_real, tile, matrix,
-                    bias, answers, wrong, OUT_FEATURES, SWIGLU, LIMIT, ALPHA, UP_OFFSET,
-                    SQUARED_RELU,
+                    bias, answers, wrong, alarms, words, tl.where(is_real, rows, 0), OUT_FEATURES,
+                    SWIGLU, LIMIT, ALPHA, UP_OFFSET, SQUARED_RELU,
                 )  # fmt: skip
             if words is not None:
                 places = row_sums + products_of.to(tl.int64) * (TILES * products.NUM_SUMS)

@@ -3,12 +3,18 @@
 Each row lists its own keys: first the sliding window, and then the cache entries. The list is
 divided into segments, which are merged in order, by one program or after work_list.py has shared
 them out. So a row's bits do not depend on the batch.
+
+Hopper has no shared memory left for the sums of attention_checks.py. But where an entry is both key
+and value, a query times its result must equal its scores times their weights, which checks both
+products. That misses a score which comes out so low that it gets no weight. The rest of a key is
+scored twice, and a window with separate keys and values is computed twice.
 """
 
 import triton
 import triton.language as tl
 
-from lockstep.model.kernels.gpu.triton.alarm import raise_alarm
+from lockstep.model.kernels.gpu.triton.alarm import glitch_bits, raise_alarm, strike
+from lockstep.model.kernels.gpu.triton.attention_checks import settle_doubts
 from lockstep.model.kernels.gpu.triton.dot import dot
 from lockstep.model.kernels.gpu.triton.kv_cache import (
     last_checked,
@@ -17,19 +23,24 @@ from lockstep.model.kernels.gpu.triton.kv_cache import (
     salt,
 )
 from lockstep.model.kernels.gpu.triton.mla_cache import entry_indexes, recent_row_pointers
+from lockstep.model.kernels.gpu.triton.products import is_rounding
 from lockstep.model.kernels.gpu.triton.softmax import (
     INITIAL_MAX,
     LOG2_E,
     PARTIAL_EXTRA,
+    has_wrong_maximum,
     merge_partials,
     merge_segment,
     normalize_output,
     start_softmax,
     store_partials,
+    weigh,
 )
+from lockstep.model.kernels.gpu.triton.twice import disguised, unknown_zero
 from lockstep.model.kernels.gpu.triton.work_list import LISTED_UNITS, find_work, make_work_list
 
 MERGED_HEADS = tl.constexpr(2)
+SUM_FACTOR = tl.constexpr(4.0)  # With it, one sum also checks the softmax's denominator.
 
 
 @triton.jit
@@ -57,6 +68,21 @@ def _count_keys(
     position: tl.tensor, WINDOW_SIZE: tl.constexpr, MAX_ENTRIES: tl.constexpr, RATIO: tl.constexpr
 ) -> tl.tensor:
     return tl.minimum(position + 1, WINDOW_SIZE) + tl.minimum((position + 1) // RATIO, MAX_ENTRIES)
+
+
+@triton.jit
+def _doubts(
+    query: tl.tensor,
+    factor: tl.tensor,
+    weighted: tl.tensor,
+    largest: tl.tensor,
+    total: tl.tensor,
+    acc: tl.tensor,
+) -> tl.tensor:
+    terms = query.to(tl.float32) * acc
+    error = tl.sum(terms, 1) * factor + SUM_FACTOR * total - weighted
+    size = tl.sqrt(tl.sum(terms * terms, 1)) * factor + SUM_FACTOR * total + tl.abs(weighted)
+    return ~is_rounding(error, size, query.shape[1]) | has_wrong_maximum(largest, total)
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_slots"])
@@ -123,6 +149,7 @@ def mla_attend(
         tl.cdiv(all_keys, SEGMENT_KEYS), 1, program, num_rows, num_workers, num_slots
     )
     d, d_rest = tl.arange(0, VALUE_PADDED)[None, :], VALUE_DIM + tl.arange(0, REST_PADDED)[None, :]
+    zero = None if words is None else unknown_zero(words)
     for work in range(program, end, num_workers):
         unit, nth_segment, first_slot = find_work(work, job_ends, slot_ends, num_rows)
         row, is_job = unit.to(tl.int64), work >= num_rows
@@ -146,64 +173,82 @@ def mla_attend(
             checked = (last_checked(row, positions, block_table_offsets) + 1) // RATIO
             first_checked = length - num_entries + checked
         for start in range(first_key, tl.where(is_job, first_key + 1, length), SEGMENT_KEYS):
-            segment_max = tl.full((TILE_HEADS,), INITIAL_MAX, tl.float32)
-            segment_sum = tl.zeros_like(running_sum)
-            segment_acc = tl.zeros_like(acc)
-            for first in range(start, tl.minimum(start + SEGMENT_KEYS, length), TILE_KEYS):
-                index = first + tl.arange(0, TILE_KEYS)
-                in_window, is_entry = index < window_keys, (index >= window_keys) & (index < length)
-                recent, paged = None, None
-                if rings is not None:
-                    key_positions = position + 1 - window_keys + tl.minimum(index, window_keys - 1)
-                    recent = kv_head * DIM + recent_row_pointers(
-                        step_rows,
-                        rings,
-                        row,
-                        key_positions,
-                        sequence_ids,
-                        sequences,
-                        initial_states,
-                        WINDOW_SIZE,
-                        KV_HEADS * DIM,
-                        KV_HEADS * DIM,
+            segment_max, segment_sum = tl.zeros_like(running_max), tl.zeros_like(running_sum)
+            segment_acc, digests = tl.zeros_like(acc), tl.zeros((TILE_HEADS,), tl.int64)
+            turn = tl.zeros((), tl.int32)
+            while turn < 2:
+                segment_max = tl.full((TILE_HEADS,), INITIAL_MAX, tl.float32)
+                segment_sum = tl.zeros_like(running_sum)
+                segment_acc, weighted = tl.zeros_like(acc), tl.zeros_like(running_sum)
+                for first in range(start, tl.minimum(start + SEGMENT_KEYS, length), TILE_KEYS):
+                    index = first + tl.arange(0, TILE_KEYS)
+                    in_window = index < window_keys
+                    is_entry = ~in_window & (index < length)
+                    recent, paged = None, None
+                    if rings is not None:
+                        back = window_keys - 1 - tl.minimum(index, window_keys - 1)
+                        recent = kv_head * DIM + recent_row_pointers(
+                            step_rows, rings, row, position - back, sequence_ids, sequences,
+                            initial_states, WINDOW_SIZE, KV_HEADS * DIM, KV_HEADS * DIM,
+                        )  # fmt: skip
+                    if entries is not None:
+                        entry = num_entries - length + index
+                        if selected is not None:
+                            entry = tl.load(
+                                selected + row * MAX_ENTRIES + index - window_keys, is_entry, 0
+                            )
+                        block_table = block_tables + tl.load(block_table_offsets + row)
+                        at = entry_indexes(block_table, entry, is_entry, BLOCK_SIZE, RATIO)
+                        paged = entries + at * DIM
+                    keys = _load_keys(recent, in_window, paged, is_entry, d, VALUE_DIM, dtype)
+                    zeros = tl.zeros((TILE_HEADS, TILE_KEYS), tl.float32)
+                    latent = zeros
+                    if QUERY_DIM == DIM:
+                        latent = dot(query, tl.trans(keys), zeros, INTERPRETED) * factor
+                    scores, again = latent, latent
+                    if DIM > VALUE_DIM:
+                        rest = _load_keys(recent, in_window, paged, is_entry, d_rest, DIM, dtype)
+                        scores += dot(query_rest, tl.trans(rest), zeros, INTERPRETED) * factor
+                        if words is not None:
+                            own = disguised(zeros, zero)
+                            again += dot(query_rest, tl.trans(rest), own, INTERPRETED) * factor
+                    # This branch also hides from Triton that one product feeds the next, and so do
+                    # the sums from zero. Both warp groups would otherwise compute all scores.
+                    if first + TILE_KEYS > length:
+                        scores = tl.where((index < length)[None, :], scores, float("-inf"))
+                        again = tl.where((index < length)[None, :], again, float("-inf"))
+                    segment_max, segment_sum, weights, rescale = weigh(
+                        segment_max, segment_sum, scores, again, zero
                     )
-                if entries is not None:
-                    entry = num_entries - length + index
-                    if selected is not None:
-                        entry = tl.load(
-                            selected + row * MAX_ENTRIES + index - window_keys, is_entry, 0
+                    rounded = weights.to(dtype)
+                    if words is not None:
+                        terms = rounded.to(tl.float32) * latent + SUM_FACTOR * weights
+                        weighted = weighted * rescale + tl.sum(terms, 1)
+                    segment_acc = dot(rounded, keys, segment_acc * rescale[:, None], INTERPRETED)
+                    if CHECKS:
+                        # A row's programs take turns.
+                        is_own = first // TILE_KEYS % (KV_HEADS * TILES) == head_tile
+                        if is_own & (first + TILE_KEYS > first_checked):
+                            found = tl.sum(read_terms(paged, DIM, 0), 1)
+                            expected = tl.load(sums + at, is_entry, 0) - salt(entry)
+                            errors |= tl.where(is_entry, found - expected, 0)
+                if words is None:
+                    turn += 2
+                else:
+                    rows = tl.where(head_mask, row, -1)
+                    segment_acc = strike(
+                        segment_acc, words, tl.where(turn == 0, glitch_bits(words), 0),
+                        2 * head[:, None] + 1, rows[:, None], d,
+                    )  # fmt: skip
+                    doubts = head_mask
+                    if QUERY_DIM == DIM:
+                        doubts &= _doubts(
+                            query, factor, weighted, segment_max, segment_sum, segment_acc
                         )
-                    block_table = block_tables + tl.load(block_table_offsets + row)
-                    at = entry_indexes(block_table, entry, is_entry, BLOCK_SIZE, RATIO)
-                    paged = entries + at * DIM
-                keys = _load_keys(recent, in_window, paged, is_entry, d, VALUE_DIM, dtype)
-                zeros = tl.zeros((TILE_HEADS, TILE_KEYS), tl.float32)
-                scores = zeros
-                if QUERY_DIM == DIM:
-                    scores = dot(query, tl.trans(keys), zeros, INTERPRETED) * factor
-                if DIM > VALUE_DIM:
-                    keys_rest = _load_keys(recent, in_window, paged, is_entry, d_rest, DIM, dtype)
-                    scores += dot(query_rest, tl.trans(keys_rest), zeros, INTERPRETED) * factor
-                # This branch also hides from Triton that one product feeds the next, and so do the
-                # two sums from zero. It would otherwise have both warp groups compute all scores.
-                if first + TILE_KEYS > length:
-                    scores = tl.where((index < length)[None, :], scores, float("-inf"))
-                new_max = tl.maximum(segment_max, tl.max(scores, 1))
-                rescale, weights = (
-                    tl.exp2(segment_max - new_max),
-                    tl.exp2(scores - new_max[:, None]),
-                )
-                segment_max, segment_sum = new_max, segment_sum * rescale + tl.sum(weights, 1)
-                segment_acc = dot(
-                    weights.to(keys.dtype), keys, segment_acc * rescale[:, None], INTERPRETED
-                )
-                if CHECKS:
-                    # A row's programs take turns.
-                    is_own = first // TILE_KEYS % (KV_HEADS * TILES) == head_tile
-                    if is_own & (first + TILE_KEYS > first_checked):
-                        found = tl.sum(read_terms(paged, DIM, 0), 1)
-                        expected = tl.load(sums + at, is_entry, 0) - salt(entry)
-                        errors |= tl.where(is_entry, found - expected, 0)
+                    turn, digests = settle_doubts(
+                        turn, doubts, digests, segment_max, segment_sum, segment_acc, alarms, words,
+                        rows, QUERY_DIM == DIM,
+                    )  # fmt: skip
             if is_job:
                 slot = (first_slot + nth_segment).to(tl.int64)
                 places = partials + (slot * HEADS + head) * (VALUE_PADDED + PARTIAL_EXTRA)

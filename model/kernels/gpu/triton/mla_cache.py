@@ -8,6 +8,7 @@ import triton.language as tl
 
 from lockstep.model.kernels.gpu.triton.alarm import raise_alarm
 from lockstep.model.kernels.gpu.triton.kv_cache import salt, store_cached, terms_of
+from lockstep.model.kernels.gpu.triton.twice import twice
 
 TILE_POOLED_ROWS = tl.constexpr(4)
 
@@ -63,6 +64,8 @@ def _norm_and_rotate(
 
 @triton.jit
 def norm_and_rope(
+    alarms: tl.tensor,
+    words: tl.tensor,
     out: tl.tensor,
     x: tl.tensor,
     positions: tl.tensor,
@@ -90,26 +93,19 @@ def norm_and_rope(
     values = tl.load(source + d, mask, 0.0).to(tl.float32)
     partner_values = tl.load(source + _partner(d, DIM, HALF, INTERLEAVED), mask, 0.0).to(tl.float32)
     position = tl.load(positions + row) * SIGN
-    y = _norm_and_rotate(
-        values,
-        partner_values,
-        d,
-        position,
-        weight,
-        norm_bias,
-        eps,
-        frequencies,
-        magnitude,
-        DIM,
-        HALF,
-        INTERLEAVED,
-    )
+    y = twice(alarms, words, row, values, _norm_and_rotate, (
+        values, partner_values, d, position, weight, norm_bias, eps, frequencies, magnitude, DIM,
+        HALF, INTERLEAVED,
+    ))  # fmt: skip
     tl.debug_barrier()  # `out` may be `x`, so all loads must finish before any store.
     tl.store(out + row * OUT_ROW_STRIDE + head * OUT_HEAD_STRIDE + d, y, mask)
 
 
 @triton.jit
 def _load_rotated(
+    alarms: tl.tensor,
+    words: tl.tensor,
+    row: tl.tensor,
     x: tl.tensor,
     mask: tl.tensor,
     d: tl.tensor,
@@ -121,18 +117,27 @@ def _load_rotated(
 ) -> tl.tensor:
     values = tl.load(x + d, mask, 0.0)
     partner_values = tl.load(x + _partner(d, 2 * HALF, HALF, INTERLEAVED), mask, 0.0)
-    return _norm_and_rotate(
+    return twice(alarms, words, row, values, _norm_and_rotate, (
         values, partner_values, d, position, None, None, 0.0, frequencies, magnitude, 2 * HALF,
         HALF, INTERLEAVED,
-    )  # fmt: skip
+    ))  # fmt: skip
 
 
 @triton.jit
 def _load_normed(
-    x: tl.tensor, d: tl.tensor, weight: tl.tensor, eps: float, DIM: tl.constexpr
+    alarms: tl.tensor,
+    words: tl.tensor,
+    row: tl.tensor,
+    x: tl.tensor,
+    d: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    DIM: tl.constexpr,
 ) -> tl.tensor:
     values = tl.load(x + d, d < DIM, 0.0)
-    return _norm_and_rotate(values, values, d, 0, weight, None, eps, None, 1.0, DIM, 0, False)
+    return twice(alarms, words, row, values, _norm_and_rotate, (
+        values, values, d, 0, weight, None, eps, None, 1.0, DIM, 0, False
+    ))  # fmt: skip
 
 
 @triton.jit
@@ -165,6 +170,8 @@ def _store_sum(sums: tl.tensor, index: tl.tensor, total: tl.tensor, entry: tl.te
 
 @triton.jit
 def cache_latents(
+    alarms: tl.tensor,
+    words: tl.tensor,
     entries: tl.tensor,
     sums: tl.tensor,
     query_latent: tl.tensor,
@@ -193,17 +200,18 @@ def cache_latents(
     if tl.program_id(1) == 1:
         if query_latent is not None:
             columns = tl.arange(0, Q_PADDED)[None, :]
-            normed = _load_normed(x, columns, q_weight, q_eps, Q_SIZE)
+            normed = _load_normed(alarms, words, row, x, columns, q_weight, q_eps, Q_SIZE)
             tl.store(query_latent + row * Q_SIZE + columns, normed, columns < Q_SIZE)
     elif position >= 0:
         slot = tl.load(slot_mapping + row).to(tl.int64)
         entry = entries + slot * (RANK + 2 * HALF)
         d, r = tl.arange(0, RANK_PADDED)[None, :], tl.arange(0, ROPE_PADDED)[None, :]
-        latent = _load_normed(x + Q_SIZE, d, kv_weight, kv_eps, RANK)
+        latent = _load_normed(alarms, words, row, x + Q_SIZE, d, kv_weight, kv_eps, RANK)
         total = store_cached(entry + d, latent.to(DTYPE).to(tl.float32), d, d < RANK)
         key = _load_rotated(
-            x + Q_SIZE + RANK, r < 2 * HALF, r, position, frequencies, magnitude, HALF, INTERLEAVED
-        )
+            alarms, words, row, x + Q_SIZE + RANK, r < 2 * HALF, r, position, frequencies,
+            magnitude, HALF, INTERLEAVED,
+        )  # fmt: skip
         rounded = key.to(DTYPE).to(tl.float32)
         total += store_cached(entry + RANK + r, rounded, r + RANK, r < 2 * HALF)
         _store_sum(sums, slot, total, position)
@@ -211,6 +219,8 @@ def cache_latents(
 
 @triton.jit
 def split_queries(
+    alarms: tl.tensor,
+    words: tl.tensor,
     plain: tl.tensor,
     rotated: tl.tensor,
     q: tl.tensor,
@@ -236,7 +246,9 @@ def split_queries(
     tl.store(plain + (row * HEADS + head) * DIM + d, tl.load(q + head * DIM + d, mask, 0.0), mask)
     source, mask = q + HEADS * DIM + head * (2 * HALF), (head < HEADS) & (r < 2 * HALF)
     position = tl.load(positions + row)
-    y = _load_rotated(source, mask, r, position, frequencies, magnitude, HALF, INTERLEAVED)
+    y = _load_rotated(
+        alarms, words, row, source, mask, r, position, frequencies, magnitude, HALF, INTERLEAVED
+    )
     tl.store(rotated + (row * HEADS + head) * ROTATED_STRIDE + r, y, mask)
 
 
@@ -369,42 +381,24 @@ def entry_indexes(
 
 
 @triton.jit
-def compress(
-    entries: tl.tensor,
-    sums: tl.tensor,
+def _pool(
     x: tl.tensor,
     rings: tl.tensor,
     bias: tl.tensor,
-    positions: tl.tensor,
-    slot_mapping: tl.tensor,
+    row: tl.tensor,
+    position: tl.tensor,
+    d: tl.tensor,
     sequence_ids: tl.tensor,
     sequences: tl.tensor,
     initial_states: tl.tensor,
-    weight: tl.tensor,
-    norm_bias: tl.tensor,
-    eps: float,
-    frequencies: tl.tensor,
-    magnitude: float,
     DIM: tl.constexpr,
-    HALF: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    DIM_PADDED: tl.constexpr,
     STRIDE: tl.constexpr,
     RATIO: tl.constexpr,
     RING_SIZE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-) -> None:
-    """Write a cache entry, if this row ends a group of RATIO tokens. Grid: (rows,).
-
-    The entry pools the last RING_SIZE rows with an online softmax. See `Compressor`.
-    """
+) -> tl.tensor:
+    """Pool the last RING_SIZE rows with an online softmax. See `Compressor`."""
     values_size: tl.constexpr = RING_SIZE // RATIO * DIM
-    row = tl.program_id(0)
-    position = tl.load(positions + row)
-    if (position < 0) | ((position + 1) % RATIO != 0):
-        return
-    d = tl.arange(0, DIM_PADDED)[None, :]
-    running_max = tl.full((1, DIM_PADDED), -1e30, tl.float32)
+    running_max = tl.full(d.shape, -1e30, tl.float32)
     running_sum, acc = tl.zeros_like(running_max), tl.zeros_like(running_max)
     for first in range(0, RING_SIZE, TILE_POOLED_ROWS):
         j = (first + tl.arange(0, TILE_POOLED_ROWS))[:, None]
@@ -429,22 +423,52 @@ def compress(
         running_max = new_max
         running_sum = running_sum * rescale + tl.sum(weights, 0, keep_dims=True)
         acc = acc * rescale + tl.sum(weights * values, 0, keep_dims=True)
-    pooled, group_start = acc / running_sum, position + 1 - RATIO
+    return acc / running_sum
+
+
+@triton.jit
+def compress(
+    alarms: tl.tensor,
+    words: tl.tensor,
+    entries: tl.tensor,
+    sums: tl.tensor,
+    x: tl.tensor,
+    rings: tl.tensor,
+    bias: tl.tensor,
+    positions: tl.tensor,
+    slot_mapping: tl.tensor,
+    sequence_ids: tl.tensor,
+    sequences: tl.tensor,
+    initial_states: tl.tensor,
+    weight: tl.tensor,
+    norm_bias: tl.tensor,
+    eps: float,
+    frequencies: tl.tensor,
+    magnitude: float,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    DIM_PADDED: tl.constexpr,
+    STRIDE: tl.constexpr,
+    RATIO: tl.constexpr,
+    RING_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """Write a cache entry, if this row ends a group of RATIO tokens. Grid: (rows,)."""
+    row = tl.program_id(0)
+    position = tl.load(positions + row)
+    if (position < 0) | ((position + 1) % RATIO != 0):
+        return
+    d = tl.arange(0, DIM_PADDED)[None, :]
+    pooled = twice(alarms, words, row, d.to(tl.float32), _pool, (
+        x, rings, bias, row, position, d, sequence_ids, sequences, initial_states, DIM, STRIDE,
+        RATIO, RING_SIZE,
+    ))  # fmt: skip
     partner_values = tl.gather(pooled, _partner(d, DIM, HALF, INTERLEAVED), 1)
-    y = _norm_and_rotate(
-        pooled,
-        partner_values,
-        d,
-        group_start,
-        weight,
-        norm_bias,
-        eps,
-        frequencies,
-        magnitude,
-        DIM,
-        HALF,
-        INTERLEAVED,
-    )
+    y = twice(alarms, words, row, pooled, _norm_and_rotate, (
+        pooled, partner_values, d, position + 1 - RATIO, weight, norm_bias, eps, frequencies,
+        magnitude, DIM, HALF, INTERLEAVED,
+    ))  # fmt: skip
     entry = entry_index(tl.load(slot_mapping + row) // BLOCK_SIZE, position, BLOCK_SIZE, RATIO)
     total = store_cached(entries + entry * DIM + d, y, d, d < DIM)
     _store_sum(sums, entry, total, position // RATIO)

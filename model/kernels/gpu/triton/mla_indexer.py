@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from lockstep.model.kernels.gpu.triton.alarm import raise_alarm
+from lockstep.model.kernels.gpu.triton import attention_checks as checks
+from lockstep.model.kernels.gpu.triton.alarm import RECOMPUTED, raise_alarm
 from lockstep.model.kernels.gpu.triton.dot import dot
 from lockstep.model.kernels.gpu.triton.kv_cache import last_checked, read_terms, salt
 from lockstep.model.kernels.gpu.triton.mla_cache import entry_indexes
@@ -38,7 +39,8 @@ def score_entries(
 ) -> None:
     """Score a row's entries, and write the scores as int32 values that sort in the same order.
 
-    Grid: (rows, splits of the entries). A row with at most TOP_K entries needs no scores.
+    Grid: (rows, splits of the entries). A row with at most TOP_K entries needs no scores. If
+    the products of its heads are doubtful, a program compares its scores with a second turn's.
     """
     row = first_row + tl.program_id(0).to(tl.int64)
     num_entries = (tl.load(positions + row) + 1) // RATIO
@@ -50,26 +52,41 @@ def score_entries(
     block_table = block_tables + tl.load(block_table_offsets + row)
     before = (last_checked(row, positions, block_table_offsets) + 1) // RATIO
     first_checked = tl.where(before > TOP_K, before, 0)  # Or the row before has read none.
-    errors = tl.zeros((TILE_ENTRIES,), tl.int32)
-    for first in range(
-        tl.program_id(1) * TILE_ENTRIES, num_entries, tl.num_programs(1) * TILE_ENTRIES
-    ):
-        entry = first + tl.arange(0, TILE_ENTRIES)
-        is_entry = entry < num_entries
-        at = entry_indexes(block_table, entry, is_entry, BLOCK_SIZE, RATIO)
-        keys = tl.load(entries + at[:, None] * DIM + d, is_entry[:, None] & (d < DIM), 0.0)
-        scores = dot(
-            query, tl.trans(keys), tl.zeros((HEADS_PADDED, TILE_ENTRIES), tl.float32), INTERPRETED
-        )
-        score = tl.sum(tl.where(scores < 0, 0.0, scores) * weight, 0)
-        bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))
-        sortable = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-        tl.store(out + tl.program_id(0) * scores_stride + entry, sortable, entry < num_entries)
-        if words is not None:  # noqa: SIM102 (only the outer test is made when compiling)
-            if first + TILE_ENTRIES > first_checked:
-                found = tl.sum(read_terms(entries + at * DIM, DIM, 0), 1)
-                expected = tl.load(sums + at, is_entry, 0) - salt(entry)
-                errors |= tl.where(is_entry, found - expected, 0)
+    errors, turn = tl.zeros((TILE_ENTRIES,), tl.int32), tl.zeros((), tl.int32)
+    of_keys, scores = checks.key_factors(query), out + tl.program_id(0) * scores_stride
+    while turn < 2:
+        by_head = tl.zeros((HEADS_PADDED,), tl.float32)
+        by_key = tl.zeros((TILE_ENTRIES, checks.COLUMNS), tl.float32)
+        for first in range(
+            tl.program_id(1) * TILE_ENTRIES, num_entries, tl.num_programs(1) * TILE_ENTRIES
+        ):
+            entry = first + tl.arange(0, TILE_ENTRIES)
+            is_entry = entry < num_entries
+            at = entry_indexes(block_table, entry, is_entry, BLOCK_SIZE, RATIO)
+            keys = tl.load(entries + at[:, None] * DIM + d, is_entry[:, None] & (d < DIM), 0.0)
+            products = tl.zeros((HEADS_PADDED, TILE_ENTRIES), tl.float32)
+            products = dot(query, tl.trans(keys), products, INTERPRETED)
+            score = tl.sum(tl.where(products < 0, 0.0, products) * weight, 0)
+            bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))
+            sortable = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+            if turn == 0:
+                tl.store(scores + entry, sortable, is_entry)
+            else:
+                errors |= tl.where(is_entry, tl.load(scores + entry, is_entry, 0) ^ sortable, 0)
+            if words is not None:
+                by_head += tl.sum(products * checks.signs(TILE_ENTRIES)[None, :], 1)
+                by_key += dot(keys, of_keys, tl.zeros_like(by_key), INTERPRETED)
+                if first + TILE_ENTRIES > first_checked:
+                    found = tl.sum(read_terms(entries + at * DIM, DIM, 0), 1)
+                    expected = tl.load(sums + at, is_entry, 0) - salt(entry)
+                    errors |= tl.where(is_entry, found - expected, 0)
+        if words is None:
+            turn += 2
+        else:
+            repeats = (turn == 0) & checks.doubts_scores(by_head, by_key, DIM)
+            tl.atomic_add(words + RECOMPUTED, 1, repeats, "relaxed")
+            turn += tl.where(repeats, 1, 2)
+            tl.debug_barrier()  # A second turn reads what this one has stored.
     if words is not None:
         raise_alarm(alarms, words, row, tl.max((errors != 0).to(tl.int32), 0) > 0)
 

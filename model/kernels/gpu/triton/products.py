@@ -19,6 +19,13 @@ STEP_INPUTS, STEP_TILES = tl.constexpr(64), tl.constexpr(32)
 
 
 @triton.jit
+def is_rounding(error: tl.tensor, size: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
+    """Tensor cores may truncate, so an error can grow with every term. This bounds that."""
+    bound = (TERMS / 2 + 64) * 2.0**-24 * size
+    return (tl.abs(error) <= bound) & (bound < float("inf"))
+
+
+@triton.jit
 def has_copies(num_real: tl.tensor, TILE_ROWS: tl.constexpr) -> tl.tensor:
     return num_real < TILE_ROWS // 2  # The probe row takes one more lane.
 
@@ -83,11 +90,9 @@ def is_last_and_doubtful(
             expected += tl.load(at + EXPECTED, mask, 0.0, cache_modifier=".cg")
             sizes += tl.load(at + SQUARES, mask, 0.0, cache_modifier=".cg")
         error, total, size = tl.sum(found - expected, 1), tl.sum(expected, 1), tl.sum(sizes, 1)
-        # Tensor cores may truncate, so an error can grow with every step. This bounds that.
-        bound = (IN_FEATURES / 2 + 64) * 2.0**-24 * (tl.sqrt(size) + tl.abs(total))
-        is_rounding = (tl.abs(error) <= bound) & (bound < float("inf"))
+        is_sound = is_rounding(error, tl.sqrt(size) + tl.abs(total), IN_FEATURES)
         # A row that is not finite to begin with would be computed again in every GEMM.
-        doubts = tl.sum((~is_rounding & (tl.abs(total) < float("inf"))).to(tl.int32), 0)
+        doubts = tl.sum((~is_sound & (tl.abs(total) < float("inf"))).to(tl.int32), 0)
         tl.atomic_add(words + RECOMPUTED, tl.sum(is_real.to(tl.int64), 0), doubts > 0, "relaxed")
     return doubts > 0
 

@@ -13,6 +13,7 @@ import triton.language as tl
 from lockstep.model.kernels import types
 from lockstep.model.kernels.gpu.triton.alarm import raise_alarm
 from lockstep.model.kernels.gpu.triton.kv_cache import terms_of, total_of
+from lockstep.model.kernels.gpu.triton.twice import twice
 
 CHUNK = tl.constexpr(types.SCAN_CHUNK)
 SUMMED_COLUMNS = tl.constexpr(types.SUMMED_COLUMNS)
@@ -70,7 +71,7 @@ def _advance(
     decay: tl.tensor,
     rate: tl.tensor,
     ends_chunk: tl.tensor,
-    DELTA_RULE: tl.constexpr,
+    skip: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return h after a chunk's rows, and their outputs.
 
@@ -81,13 +82,15 @@ def _advance(
     of_state = tl.cumprod(decay, 0)[:, None]
     between = tl.cumprod(tl.where(t > j, decay[:, None], 1.0), 0)
     key_columns = tl.trans(keys, 0, 2, 1)
-    if DELTA_RULE:
+    if skip is None:
         inverse = _unit_inverse(rate[:, None] * between * _sliced_dot(keys, key_columns))
         updates = _causal_dot(inverse, rate[:, None] * (values - of_state * _sliced_dot(keys, h)))
     else:
         updates = rate[:, None] * values
     weights = tl.where(t >= j, between * _sliced_dot(queries, key_columns), 0.0)
     out = of_state * _sliced_dot(queries, h) + _causal_dot(weights, updates)
+    if skip is not None:
+        out += values * skip
     if ends_chunk:
         to_end = tl.sum(tl.where(t == CHUNK - 1, between, 0.0), 0)[:, None]
         h *= tl.sum(tl.where(t == CHUNK - 1, of_state, 0.0))
@@ -141,7 +144,7 @@ def recurrent_scan(
     count = tl.load(num_writes + sequence)
     if count == 0:
         return
-    t = tl.arange(0, CHUNK)
+    alarm_row, t = tl.load(alarm_rows + sequence), tl.arange(0, CHUNK)
     d = tl.arange(0, SLICES)[:, None] * SLICE_SIZE + tl.arange(0, SLICE_SIZE)[None, :]
     column = (tl.program_id(2) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
     offsets = (head * KEY_DIM + d[:, :, None]) * VALUE_DIM + column[None, :, :]
@@ -165,7 +168,7 @@ def recurrent_scan(
             if initial_buffer >= 0:
                 error = _sum_of(h, offsets, mask)
                 error -= tl.load(buffer_sums + initial_buffer * num_sums + sum_at)
-        raise_alarm(alarms, words, tl.load(alarm_rows + sequence), error != 0)
+        raise_alarm(alarms, words, alarm_row, error != 0)
         tl.debug_barrier()  # Every thread must have read the old sum.
 
     first_row = tl.load(sequences + 4 * sequence)
@@ -199,7 +202,7 @@ def recurrent_scan(
                 0.0,
             )
             ends_chunk = stop == origin + CHUNK
-            h, y = _advance(
+            h, y = twice(alarms, words, alarm_row, (h, values), _advance, (
                 h,
                 tl.load(step_rows[None, :, None] + key_at, is_new[None, :, :] & in_keys, 0.0),
                 tl.load(inputs[None, :, None] + key_at, is_known[None, :, None] & in_keys, 0.0),
@@ -207,10 +210,8 @@ def recurrent_scan(
                 tl.load(inputs + keys_size + values_size + head, is_known, 1.0),
                 tl.load(inputs + keys_size + values_size + HEADS + head, is_known, 0.0),
                 ends_chunk,
-                skip is None,
-            )
-            if skip is not None:
-                y += values * tl.load(skip + head)
+                None if skip is None else tl.load(skip + head),
+            ))  # fmt: skip
             tl.store(out + rows[:, None] * values_size + value_at, y, is_new & (column < VALUE_DIM))
             is_unchanged &= ~ends_chunk
             is_rounded &= ~ends_chunk

@@ -4,10 +4,52 @@ import triton
 import triton.language as tl
 
 from lockstep.model.kernels.gpu.triton.evidence import checksum_row
+from lockstep.model.kernels.gpu.triton.twice import twice
+
+
+@triton.jit
+def _added(
+    x: tl.tensor,
+    total: tl.tensor,
+    shared: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    scale: float,
+) -> tl.tensor:
+    if shared is not None:
+        total += tl.load(shared + offsets, mask, 0.0).to(total.dtype)
+    return x + scale * total.to(tl.float32)
+
+
+@triton.jit
+def _normed(
+    x: tl.tensor, measured: tl.tensor, weight: tl.tensor, eps: float, SIZE: tl.constexpr
+) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(measured * measured, 0) / SIZE + eps) * weight
+
+
+@triton.jit
+def _gated(x: tl.tensor, gates: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(gates)
+
+
+@triton.jit
+def _gated_and_normed(
+    x: tl.tensor,
+    z: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    SIZE: tl.constexpr,
+    GATE_FIRST: tl.constexpr,
+) -> tl.tensor:
+    gated = x * _gated(z, z)
+    return _normed(gated, gated if GATE_FIRST else x, weight, eps, SIZE)
 
 
 @triton.jit
 def add_norm(
+    alarms: tl.tensor,
+    words: tl.tensor,
     out: tl.tensor,
     residual: tl.tensor,
     delta: tl.tensor,
@@ -36,16 +78,17 @@ def add_norm(
             position = tl.load(positions + row)
             if position >= 0:
                 checksum_row(by_row, layer, row, position, total, LIMIT, GRID, False)
-        if shared is not None:
-            total += tl.load(shared + offsets, mask, 0.0).to(total.dtype)
-        x += scale * total.to(tl.float32)
+        x = twice(alarms, words, row, x, _added, (x, total, shared, offsets, mask, scale))
         tl.store(residual + offsets, x, mask)
-    factor = tl.rsqrt(tl.sum(x * x, 0) / HIDDEN_SIZE + eps)
-    tl.store(out + offsets, x * factor * tl.load(weight + columns, mask), mask)
+    factors = tl.load(weight + columns, mask, 0.0)
+    y = twice(alarms, words, row, x, _normed, (x, x, factors, eps, HIDDEN_SIZE))
+    tl.store(out + offsets, y, mask)
 
 
 @triton.jit
 def sigmoid_gate(
+    alarms: tl.tensor,
+    words: tl.tensor,
     x: tl.tensor,
     gates: tl.tensor,
     DIM: tl.constexpr,
@@ -55,12 +98,15 @@ def sigmoid_gate(
     """Multiply `x` in place by the sigmoids of `gates`. Grid: (rows,)."""
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, DIM_PADDED)
     pointers, mask = x + row * DIM + columns, columns < DIM
-    factors = tl.sigmoid(tl.load(gates + row * NUM_GATES + columns % NUM_GATES, mask, 0.0))
-    tl.store(pointers, tl.load(pointers, mask, 0.0).to(tl.float32) * factors, mask)
+    values = tl.load(pointers, mask, 0.0).to(tl.float32)
+    own = tl.load(gates + row * NUM_GATES + columns % NUM_GATES, mask, 0.0)
+    tl.store(pointers, twice(alarms, words, row, values, _gated, (values, own)), mask)
 
 
 @triton.jit
 def gated_norm(
+    alarms: tl.tensor,
+    words: tl.tensor,
     out: tl.tensor,
     x: tl.tensor,
     rows: tl.tensor,
@@ -80,11 +126,11 @@ def gated_norm(
     columns, mask = tl.program_id(1) * GROUP_SIZE + lanes, lanes < GROUP_SIZE
     values = tl.load(x + row * DIM + columns, mask, 0.0)
     z = tl.load(rows + (row + 1) * ROW_STRIDE - DIM + columns, mask, 0.0)
-    gated = values * (z * tl.sigmoid(z))
-    if GATE_FIRST:
-        values = gated
-    factor = tl.rsqrt(tl.sum(values * values, 0) / GROUP_SIZE + eps)
-    tl.store(out + row * DIM + columns, gated * factor * tl.load(weight + columns, mask), mask)
+    factors = tl.load(weight + columns, mask, 0.0)
+    y = twice(
+        alarms, words, row, z, _gated_and_normed, (values, z, factors, eps, GROUP_SIZE, GATE_FIRST)
+    )
+    tl.store(out + row * DIM + columns, y, mask)
 
 
 @triton.jit

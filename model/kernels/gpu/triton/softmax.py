@@ -3,11 +3,37 @@
 import triton
 import triton.language as tl
 
+from lockstep.model.kernels.gpu.triton.twice import disguised
+
 # The initial maximum is finite, so a query that sees none of a tile gets weights of 0, not NaN.
 INITIAL_MAX = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A query's partial result is its accumulator, and then its maximum and its sum in this many values.
 PARTIAL_EXTRA = tl.constexpr(4)
+
+
+@triton.jit
+def weigh(
+    largest: tl.tensor, total: tl.tensor, scores: tl.tensor, again: tl.tensor, zero: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Return the maximum and the sum after a tile, its weights, and the factor for those before.
+
+    With an `unknown_zero`, the sum has exponentials of its own, from the same scores `again`.
+    """
+    new_max = tl.maximum(largest, tl.max(scores, 1))
+    rescale, weights = tl.exp2(largest - new_max), tl.exp2(scores - new_max[:, None])
+    if zero is None:
+        total = total * rescale + tl.sum(weights, 1)
+    else:
+        own = disguised(new_max, zero)
+        total = total * tl.exp2(largest - own) + tl.sum(tl.exp2(again - own[:, None]), 1)
+    return new_max, total, weights, rescale
+
+
+@triton.jit
+def has_wrong_maximum(largest: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """The largest score has a weight of 1."""
+    return (largest > INITIAL_MAX) & (total < 0.5)
 
 
 @triton.jit
