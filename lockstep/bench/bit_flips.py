@@ -19,7 +19,7 @@ from lockstep.collectives.transports.base import TensorTransport
 from lockstep.model.batch import Batch
 from lockstep.model.decoder import Decoder
 from lockstep.model.kernels.interface import Kernels
-from lockstep.model.kernels.types import Alarm, Experts, PackedWeight
+from lockstep.model.kernels.types import CHEAP_RESULT, Alarm, AlarmWord, Experts, PackedWeight
 from lockstep.model.layers.moe import MoE
 from lockstep.model.layers.recurrent import Recurrent
 from lockstep.model.records import find_all
@@ -52,14 +52,14 @@ MESSAGES = {
     "Verdicts, as sent": (Kind.EXCHANGE, True),
     "Verdicts, as received": (Kind.EXCHANGE, False),
 }
-RESULTS = OF_EXPERT, OF_MATRIX, OF_ATTENTION = (
+RESULTS = OF_EXPERT, OF_MATRIX, OF_ATTENTION, OF_CHEAP = (
     "An expert's result", "Another matrix's result", "A result of attention",
+    "A result of a norm, an activation, a scan or the like",
 )  # fmt: skip
 BETWEEN_KERNELS = "A buffer between kernels"
 VERDICTS = "Verdicts, on their way to the host"
-# Only a second rank of the attention group sees this.
-OF_NORM = "A norm's result"
 MOST_BITS = 8
+MOST_CHEAP_PIECES = 40  # An alarm sees about as many in a tiny model's short answer, or more.
 OPERATIONS = (
     "add_norm", "settle_and_norm", "linear", "gate_up", "batched_gemm", "sigmoid_gate",
     "gated_norm", "recurrent_scan", "store_kv", "attend", "route", "experts",
@@ -124,6 +124,7 @@ class BitFlips(Drills):
     def __init__(self, runner: ModelRunner) -> None:
         super().__init__([], runner.decoder, runner.scheduler_config.block_size)
         self._runner, self._steps_left = runner, 0
+        self.has_flipped = False  # In the last trial, which may have ended before its turn came.
 
     @contextmanager
     def flipping(self, flip: Flip) -> Iterator[None]:
@@ -132,6 +133,7 @@ class BitFlips(Drills):
         A weight stays damaged until the block ends.
         """
         self._flip, self._steps_left, self._rng = flip, flip.step + 1, random.Random(flip.seed)
+        self.has_flipped = False
         with ExitStack() as self._repairs:
             yield
 
@@ -166,8 +168,8 @@ class BitFlips(Drills):
             self._glitch(alarm, rng.randrange(4), 0, rng.randrange(8))
         elif place == BETWEEN_KERNELS:
             self._strike_buffer()
-        elif place == OF_NORM:
-            self._strike_norm()
+        elif place == OF_CHEAP:
+            self._strike_cheap()
         elif place == VERDICTS:
             self._strike_verdicts()
         else:
@@ -213,9 +215,27 @@ class BitFlips(Drills):
         self._glitch(weight.known.alarm, matrix, row, self._rng.randrange(columns))
 
     def _glitch(self, alarm: Alarm, matrix: int, row: int, column: int) -> None:
-        bits = self._rng.sample(range(32), self._num_bits())
-        mask = sum(1 << bit for bit in bits)
-        self._after_step.enter_context(glitching(alarm, mask, matrix, row, column))
+        self._after_step.enter_context(glitching(alarm, self._mask(), matrix, row, column))
+        self.has_flipped = True
+
+    def _strike_cheap(self) -> None:
+        """The glitch waits for its turn, in this step or a later one."""
+        rng = self._rng
+        alarms: list[Alarm | None] = []
+        for layer in self._decoder.stack.layers:
+            known = [w.known for w in find_all(PackedWeight, layer.mlp, ("router",)) if w.known]
+            alarms += [layer.alarm] * 2 + [layer.mixer.alarm if layer.mixer else None]
+            alarms += [rng.choice(known).alarm if known else None]
+        alarm = rng.choice(list(filter(None, alarms)))
+        turn, word = rng.randrange(MOST_CHEAP_PIECES), rng.randrange(1 << 16)
+        self._repairs.enter_context(glitching(alarm, self._mask(), CHEAP_RESULT, turn, word))
+
+        @self._repairs.callback
+        def note() -> None:
+            self.has_flipped = alarm.words[AlarmWord.GLITCH_ROW].item() < 0
+
+    def _mask(self) -> int:
+        return sum(1 << bit for bit in self._rng.sample(range(32), self._num_bits()))
 
     def _strike_buffer(self) -> None:
         """Flip bits in the output of an operation, as soon as that has returned it."""
@@ -234,19 +254,6 @@ class BitFlips(Drills):
         for owner, names in ((ops, OPERATIONS), (ops.mla, MLA_OPERATIONS)):
             for name in names:
                 self._replace(name, partial(tapped, getattr(owner, name)), owner)
-
-    def _strike_norm(self) -> None:
-        """Change an output before its guard has seen it, as a fault in the arithmetic would."""
-        ops = self._runner.ops
-        real, calls = ops.add_norm, count(self._rng.randrange(len(self._decoder.moes)), -1)
-
-        def add_norm(*arguments: Any) -> Tensor:
-            out = real(*arguments)
-            if next(calls) == 0:
-                ops.rewrite(out, self._flip_in, out[0])
-            return out
-
-        self._replace("add_norm", add_norm)
 
     def _strike_verdicts(self) -> None:
         runner, real = self._runner, self._runner.propose
@@ -281,6 +288,7 @@ class BitFlips(Drills):
                 data[byte] ^= mask
 
         flip()
+        self.has_flipped = True
         return flip
 
 
@@ -332,8 +340,7 @@ def flipping_message(group: Group, flip: Flip, rank: int) -> Iterator[list[int |
                 ):
                     gather(tag, message)
             except DamagedMessage as error:
-                # A sender's report comes first.
-                found = bytes([" sent " not in str(error), error.faulty_rank or 0])
+                found = bytes([not error.by_sender, error.faulty_rank or 0])  # A sender's is first.
             reports = sorted(filter(None, real(tag, found)))
             blamed.extend(report[1] for report in reports[:1])
         return gather(tag, message)

@@ -20,7 +20,6 @@ from lockstep.bench.context import BenchContext
 from lockstep.bench.on_ranks import Load, rank_main, run_on_ranks
 from lockstep.bench.report import Row, Table
 from lockstep.bench.speed import WORKLOADS
-from lockstep.model.layers.attention import Attention
 from lockstep.model.loading import hub
 from lockstep.ranks.crosscheck.drills import Drills
 from lockstep.ranks.engine import Engine
@@ -39,7 +38,7 @@ SIZES = {
     "decode_many": (STREAMS, 16, 17),
 }
 LAYOUTS = ((1, None), (2, None), (1, "int8"), (1, "int4"))  # Ranks and quantisation.
-CHECKS = ("known", "evidence", "group_evidence", "alarm")
+CHECKS = ("known", "evidence", "group_evidence", "alarm", "sums")
 
 
 class UncheckedExecutor(Executor):
@@ -50,8 +49,8 @@ class UncheckedExecutor(Executor):
         runner = ModelRunner(checked.group, decoder, config)
         super().__init__(checked.group, FlightRecorder())
         self.attach(runner, Drills([], decoder, config.block_size))
-        self._stack = replace(decoder.stack, layers=_unchecked(decoder.stack.layers))
-        self._lm_head = _unchecked(decoder.lm_head)
+        self._stack = replace(decoder.stack, layers=_unchecked(decoder.stack.layers, {}))
+        self._lm_head = _unchecked(decoder.lm_head, {})
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, before: Proposed | None = None) -> Any:
@@ -71,19 +70,21 @@ class UncheckedExecutor(Executor):
         return cast(StepResults, step)
 
 
-def _unchecked(part: Any) -> Any:
-    """Return a copy that shares its tensors, and has no known answers and no evidence."""
-    if isinstance(part, list):
-        return list(map(_unchecked, part))
+def _unchecked(part: Any, copies: dict[int, Any]) -> Any:
+    """Return a copy that shares its tensors, and has no known answers and no evidence.
+
+    What layers share, such as an indexer, their `copies` share too.
+    """
+    if type(part) in (list, tuple):
+        return type(part)(_unchecked(each, copies) for each in part)
     if not is_dataclass(part):
         return part
-    part = copy(part)
-    names = [each.name for each in fields(part) if each.init]
-    if isinstance(part, Attention):
-        part.alarm, part.cache = None, replace(part.cache, sums=None)
-    for name in names:
-        object.__setattr__(part, name, None if name in CHECKS else _unchecked(getattr(part, name)))
-    return part
+    if id(part) not in copies:
+        copies[id(part)] = own = copy(part)
+        for name in {*(each.name for each in fields(part)), "alarm", "pages"}:
+            if (value := getattr(part, name, None)) is not None:
+                object.__setattr__(own, name, None if name in CHECKS else _unchecked(value, copies))
+    return copies[id(part)]
 
 
 def crosscheck_suite(bench: BenchContext) -> list[Table]:
@@ -110,8 +111,8 @@ def _measure(
         async_scheduling=False, quantization=quantization,
     )  # fmt: skip
     startup, checked = load(options)
-    if not all(isinstance(mixer, Attention) for mixer in checked.runner.decoder.mixers):
-        raise BenchError("the crosscheck suite needs a model with grouped-query attention alone")
+    if startup.scheduler_config.state_layout:
+        raise BenchError("the crosscheck suite needs a model without recurrent state")
     executors = checked, UncheckedExecutor(checked.runner)
     if checked.group.rank:
         turns, stopped = cycle(executors), 0

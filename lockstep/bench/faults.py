@@ -8,7 +8,9 @@ undamaged answer. With attention groups there are four ranks, and each group run
 import random
 import tempfile
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +23,6 @@ from lockstep.bench.bit_flips import (
     CACHES,
     DISPATCHES,
     MESSAGES,
-    OF_NORM,
     RESULTS,
     VERDICTS,
     WEIGHTS,
@@ -31,11 +32,13 @@ from lockstep.bench.bit_flips import (
     weights_in,
 )
 from lockstep.bench.check_cost import natural_prompts
+from lockstep.bench.client import BenchError
 from lockstep.bench.context import BenchContext
 from lockstep.bench.on_ranks import Load, rank_main, run_on_ranks
 from lockstep.bench.report import Row, Table
 from lockstep.bench.shapes import TINY_SHAPES
 from lockstep.bench.synthetic import write_random
+from lockstep.collectives.group import Group
 from lockstep.model.loading import hub
 from lockstep.ranks.engine import Engine
 from lockstep.ranks.options import Options
@@ -44,7 +47,7 @@ from lockstep.scheduler.request import Failure, Request, SamplingParams
 
 RANKS, RANKS_IN_GROUPS = (1, 2, 3), 4
 FLIPS_PER_RUN = 200
-UNSEEN_FLIPS_PER_RUN = 20
+MOST_TRIES = 50  # To flip a bit in one place.
 SHARE_OF_SEVERAL = 1 / 3
 ALL, SEVERAL = "All", "Of those, several bits at once"
 PROMPT_TOKENS, ANSWER_TOKENS, LAST_DAMAGED_STEP = 20, 12, 3
@@ -73,7 +76,7 @@ class Answer(NamedTuple):
 
 
 def faults_suite(bench: BenchContext) -> list[Table]:
-    """Flip bits 200 times for each run, and 20 more in a place that one rank does not see."""
+    """Flip bits 200 times for each run."""
     models = tiny_models(bench)
     return [_table(bench, models, ranks, 1) for ranks in RANKS]
 
@@ -118,8 +121,8 @@ def _table(bench: BenchContext, models: list[dict[str, Any]], ranks: int, groups
 
     where = f"one of {ranks} ranks" if ranks > 1 else "a rank that is alone"
     where += f" in {groups} attention groups" if groups > 1 else ""
-    rows = [*map(row, (*_places(ranks, groups), ALL, SEVERAL, OF_NORM))]
-    return Table(f"Flipped bits, on {where}. The last row is not among the others.", rows)
+    rows = [*map(row, (*_places(ranks, groups), ALL, SEVERAL))]
+    return Table(f"Flipped bits, on {where}.", rows)
 
 
 @torch.inference_mode()
@@ -145,27 +148,41 @@ def _run_trials(
 
         places = _places(group.world_size, groups)
         present = [each for each in places if each not in WEIGHTS or weights_in(decoder, each)]
-        flips, unseen_flips = (
-            len(range(index, runs * per_run, len(models)))
-            for per_run in (FLIPS_PER_RUN, UNSEEN_FLIPS_PER_RUN)
-        )
-        for place in rng.choices(present, k=flips) + [OF_NORM] * unseen_flips:
-            faulty_rank, which = rng.randrange(group.world_size), rng.randrange(len(requests))
-            several = rng.random() < SHARE_OF_SEVERAL
-            flip = Flip(place, rng.randint(1, LAST_DAMAGED_STEP), several, rng.random())
-            if place in MESSAGES:
-                with flipping_message(group, flip, faulty_rank) as blamed:
-                    _serve(executor, engine, requests[which])
-                # Nothing says what the ranks would make of a damaged message that got through.
-                outcome = NAMED if blamed == [faulty_rank] else NOT_NAMED if blamed else WRONG_TOKEN
+        for place in rng.choices(present, k=len(range(index, runs * FLIPS_PER_RUN, len(models)))):
+            for _ in range(MOST_TRIES):
+                faulty_rank, which = rng.randrange(group.world_size), rng.randrange(len(requests))
+                several = rng.random() < SHARE_OF_SEVERAL
+                flip = Flip(place, rng.randint(1, LAST_DAMAGED_STEP), several, rng.random())
+                serve = partial(_serve, executor, engine, requests[which])
+                if outcome := _try(group, flipper, flip, faulty_rank, serve, expected[which]):
+                    break
             else:
-                with flipper.flipping(flip) if group.rank == faulty_rank else nullcontext():
-                    answers = _serve(executor, engine, requests[which])
-                outcomes = (_outcome(answer, expected[which][0], faulty_rank) for answer in answers)
-                outcome = max(outcomes, key=OUTCOMES.index, default=HARMLESS)
-            for row in (place,) if place == OF_NORM else (place, ALL, *[SEVERAL] * several):
+                raise BenchError(f"no bit could be flipped in {options.model}: {place}")
+            for row in (place, ALL, *[SEVERAL] * several):
                 counts[row][outcome] += 1
     return counts
+
+
+def _try(
+    group: Group,
+    flipper: BitFlips,
+    flip: Flip,
+    faulty_rank: int,
+    serve: Callable[[], list[Answer]],
+    expected: list[Answer],
+) -> str | None:
+    """Return one trial's outcome, or None if the request ended before any bit had flipped."""
+    if flip.place in MESSAGES:
+        with flipping_message(group, flip, faulty_rank) as blamed:
+            serve()
+        # Nothing says what the ranks would make of a damaged message that got through.
+        return NAMED if blamed == [faulty_rank] else NOT_NAMED if blamed else WRONG_TOKEN
+    with flipper.flipping(flip) if group.rank == faulty_rank else nullcontext():
+        answers = serve()
+    if not group.all_gather_bytes(b"yes" * flipper.has_flipped)[faulty_rank]:
+        return None
+    outcomes = (outcome_of(answer, expected[0], faulty_rank) for answer in answers)
+    return max(outcomes, key=OUTCOMES.index, default=HARMLESS)
 
 
 def _prompt(model: str, vocab_size: int, rng: random.Random) -> list[int]:
@@ -192,7 +209,7 @@ def _serve(executor: Executor, engine: Engine | None, request: Request) -> list[
     return list(answers.values())
 
 
-def _outcome(answer: Answer, expected: Answer, faulty_rank: int) -> str:
+def outcome_of(answer: Answer, expected: Answer, faulty_rank: int) -> str:
     if answer.tokens != expected.tokens[: len(answer.tokens)]:
         return WRONG_TOKEN
     if answer.logprobs != expected.logprobs[: len(answer.logprobs)]:

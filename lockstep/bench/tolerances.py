@@ -19,7 +19,7 @@ from lockstep.bench.packed import FORMATS, in_format
 from lockstep.bench.report import Row, Table
 from lockstep.model.decoder import Decoder
 from lockstep.model.kernels.interface import Kernels
-from lockstep.model.kernels.types import Alarm, AlarmWord, Experts, PackedWeight
+from lockstep.model.kernels.types import ANY_MATRIX, Alarm, AlarmWord, Experts, PackedWeight
 from lockstep.model.records import find_all
 from lockstep.ranks.crosscheck.drills import glitching
 from lockstep.ranks.engine import Engine
@@ -113,7 +113,7 @@ def _largest_missed(engine: Engine, prompt: list[int]) -> dict[str, float]:
         for _ in range(GLITCHES_PER_MATRIX):
             row, column = rng.choice(x)[None], rng.randrange(weight.out_features)
             sound = _multiply(ops, row, own)
-            with glitching(alarm, 1 << rng.randrange(32), -1, 0, column):
+            with glitching(alarm, 1 << rng.randrange(32), ANY_MATRIX, 0, column):
                 error = (_multiply(ops, row, own) - sound)[column].abs()
             if not alarm.rows.item():
                 largest[kind] = max(largest[kind], float(error / sound.square().mean().sqrt()))

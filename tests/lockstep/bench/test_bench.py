@@ -16,6 +16,7 @@ from lockstep.bench.run import SUITES as SUITE_FUNCTIONS
 from lockstep.bench.scrape import delays
 from lockstep.bench.synthetic import write_random
 from lockstep.cli.arguments import SUITES
+from lockstep.scheduler.request import ErrorCode, Failure
 from tests.support import checkpoints
 from tests.support.processes import LOCKSTEP, Command, Server
 from tests.support.rig import Rig, plain_tokens
@@ -154,13 +155,27 @@ def test_the_faults_suite_sees_no_changed_token_and_names_every_faulty_rank(monk
     monkeypatch.setattr(faults, "RANKS", (ranks,))
     bench = BenchContext("", threads=1, runs=1, url=None, llama_cpp=None, llama_cpp_q8=None)
     with bench.stack:
-        ((*places, total, several, of_norm),) = (table.rows for table in faults.faults_suite(bench))
+        ((*places, total, several),) = (table.rows for table in faults.faults_suite(bench))
     assert total["Flips"] == 200 and several["Flips"] > 40
     assert total[faults.WRONG_TOKEN] == total[faults.NOT_NAMED] == 0
     never_named = {row["Place"] for row in places if not row[faults.NAMED]}
     assert never_named <= {"Embedding", "Drafter"}  # A request reads few of the first's rows.
-    # So the suite can see a changed answer.
-    assert bool(of_norm[faults.WRONG_LOGPROB] + of_norm[faults.WRONG_TOKEN]) == (ranks == 1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "logprobs", "blamed", "outcome"),
+    [
+        ([1, 2], [-1, -2], None, faults.HARMLESS),
+        ([1, 3], [-1, -2], (1,), faults.WRONG_TOKEN),
+        ([1], [-1.5], None, faults.WRONG_LOGPROB),
+        ([1], [-1], (1,), faults.NAMED),
+        ([], [], (0, 1), faults.NOT_NAMED),
+    ],
+)
+def test_the_faults_suite_counts_the_worst_that_a_client_got(tokens, logprobs, blamed, outcome):
+    failure = blamed and Failure(ErrorCode.VERDICT_MISMATCH, "", blamed)
+    expected = faults.Answer([1, 2], [-1, -2], None)
+    assert faults.outcome_of(faults.Answer(tokens, logprobs, failure), expected, 1) == outcome
 
 
 @pytest.mark.slow
@@ -195,10 +210,10 @@ def test_the_suites_for_trainers_time_updates_and_the_python_api(granite, tmp_pa
 
 
 @pytest.mark.slow
-def test_the_suites_that_time_the_checks_and_the_receipts(granite, monkeypatch):
+def test_the_suites_that_time_the_checks_and_the_receipts(tiny_of, monkeypatch):
     monkeypatch.setattr(check_cost, "LAYOUTS", ((2, "int8"),))
     monkeypatch.setattr(receipts, "ANSWER_TOKENS", 20)
-    bench = BenchContext(str(granite), 2, runs=1, url=None, llama_cpp=None, llama_cpp_q8=None)
+    bench = BenchContext(str(tiny_of("glm_moe_dsa")), 2, 1, None, None, None)
     with bench.stack:
         (costs,), (times,) = check_cost.crosscheck_suite(bench), receipts.receipts_suite(bench)
     assert [row["Time added, %"][0] > -100 for row in costs.rows] == [True] * 3
