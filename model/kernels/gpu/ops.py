@@ -21,7 +21,14 @@ from lockstep.model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2
 from lockstep.model.kernels.gpu.launcher import CheapChecks, Launcher, alarm_tensors
 from lockstep.model.kernels.gpu.mla import TritonMLAKernels
 from lockstep.model.kernels.gpu.sampling import TritonSamplingKernels
-from lockstep.model.kernels.gpu.triton import attention, causal_conv, recurrent, rowwise, verify
+from lockstep.model.kernels.gpu.triton import (
+    attention,
+    causal_conv,
+    recurrent,
+    rowwise,
+    store_kv,
+    verify,
+)
 from lockstep.model.kernels.gpu.triton import experts as expert_kernels
 from lockstep.model.kernels.gpu.triton import routing as routing_kernels
 from lockstep.model.kernels.gpu.work_lists import LISTED_UNITS, plan_splits
@@ -290,8 +297,8 @@ class TritonKernels(Kernels):
         # `q` gets at least one head, because an empty tensor has no address to pass.
         q = self._new(num_rows, max(heads.num_heads, 1) * heads.head_dim)
         self.launch(
-            attention.store_kv,
-            (num_rows, ceil_div(heads.num_heads + heads.num_kv_heads, attention.TILE_HEADS)),
+            store_kv.store_kv,
+            (num_rows, ceil_div(heads.num_heads + heads.num_kv_heads, store_kv.TILE_HEADS)),
             *self._checks.tensors,
             q,
             cache.keys,

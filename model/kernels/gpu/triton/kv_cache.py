@@ -9,6 +9,7 @@ import triton.language as tl
 from lockstep.model.kernels import kv_cache
 
 E4M3_MAX = tl.constexpr(kv_cache.E4M3_MAX)
+FIRST_VALUE = tl.constexpr(4096)  # Its place in a token's sum, after the key.
 STEP_WORDS = tl.constexpr(16)
 SALT_FACTOR = tl.constexpr(0x1E3779B1)
 

@@ -209,9 +209,11 @@ def mla_attend(
                     if DIM > VALUE_DIM:
                         rest = _load_keys(recent, in_window, paged, is_entry, d_rest, DIM, dtype)
                         scores += dot(query_rest, tl.trans(rest), zeros, INTERPRETED) * factor
-                        if words is not None:
+                        if words is not None and QUERY_DIM == DIM:
                             own = disguised(zeros, zero)
                             again += dot(query_rest, tl.trans(rest), own, INTERPRETED) * factor
+                        else:
+                            again = scores
                     # This branch also hides from Triton that one product feeds the next, and so do
                     # the sums from zero. Both warp groups would otherwise compute all scores.
                     if first + TILE_KEYS > length:
