@@ -84,7 +84,8 @@ inline void route(Guards* guards, int32_t* ids, float* routing_weights, const fl
         int32_t* both = workspace<int32_t, struct Choices>(2 * top_k);
         twice(guards->alarm, row, both, 2 * top_k,
               [&](int32_t* to) { choose(row, to, reinterpret_cast<float*>(to + top_k)); });
-        std::copy_n(both, top_k, ids + row * top_k);
+        for (i64 k = 0; k < top_k; ++k)  // A wrong id has raised the alarm, and must not crash.
+            ids[row * top_k + k] = std::clamp<i64>(both[k], 0, num_experts - 1);
         std::memcpy(routing_weights + row * top_k, both + top_k, top_k * sizeof(float));
         weighted.wrote(row);
     });
