@@ -30,6 +30,7 @@ class Options(msgspec.Struct, frozen=True):
     device: str = "auto"
     kernels: str = "auto"
     threads: int | None = None
+    numa_bind: bool | None = None
     dtype: str = "auto"
     speculative: str = "auto"
     num_drafts: int | None = None
@@ -66,8 +67,8 @@ class Options(msgspec.Struct, frozen=True):
     drill: tuple[Drill, ...] = ()
 
     def shared(self) -> dict[str, object]:
-        """Return, by flag, what all ranks must have in common. Paths and threads may differ."""
+        """Return, by flag, what all ranks must have in common. Paths and cores may differ."""
         values = msgspec.to_builtins(self)
-        del values["model"], values["download_dir"], values["threads"]
+        del values["model"], values["download_dir"], values["threads"], values["numa_bind"]
         values |= {path: bool(values[path]) for path in ("draft_model", "expert_profile")}
         return {"--" + name.replace("_", "-"): value for name, value in values.items()}

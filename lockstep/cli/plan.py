@@ -32,7 +32,7 @@ from lockstep.ranks.preflight.min_ranks import find_min_ranks
 from lockstep.ranks.preflight.planner import MemoryPlan, make_plan
 from lockstep.ranks.preflight.suggestions import as_flags, more_cache
 from lockstep.ranks.preflight.units import format_bytes
-from lockstep.ranks.startup import devices
+from lockstep.ranks.startup import affinity, devices
 
 
 class Gathered(NamedTuple):
@@ -60,6 +60,8 @@ def show_plan(
     notes, warnings = notes + report.notes(plan), warnings + report.warnings(plan)
     min_ranks = find_min_ranks(inputs, hosts, MAX_RANKS) if device_memory else None
     advice = [min_ranks.sentence] if min_ranks else []
+    if inputs.memories[0].device == "cpu":
+        advice += affinity.advice(affinity.own_cores(), ranks // hosts)
     if found := more_cache(plan):
         changes, regrouped = found
         advice.append(

@@ -152,6 +152,9 @@ def _add_engine_flags(add: AddArgument) -> None:
              "(default: on).")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction,
         help="Reuse the KV cache of prefixes that prompts have in common (default: on).")
+    add("--numa-bind", action=argparse.BooleanOptionalAction,
+        help="Keep each rank to its own cores, or to the NUMA node of its GPU (default: on for "
+             "CPUs on several nodes).")
     add("--shared-memory", action=argparse.BooleanOptionalAction,
         help="Let ranks on one host communicate through shared memory (default: on).")
     add("--enforce-eager", action=argparse.BooleanOptionalAction,

@@ -56,7 +56,7 @@ IGNORED_SWITCHES = """
     --disable-uvicorn-access-log --enable-chunked-prefill --enable-dbo --enable-ep-weight-filter
     --enable-eplb --enable-flashinfer-autotune --enable-log-requests --enable-mfu-metrics
     --enable-prompt-tokens-details --enable-reasoning --enable-request-id-headers
-    --fully-sharded-loras --kv-cache-metrics --language-model-only --numa-bind
+    --fully-sharded-loras --kv-cache-metrics --language-model-only
     --skip-mm-profiling --trust-remote-code --use-tqdm-on-load
 """
 IGNORED_WITH_VALUE = """

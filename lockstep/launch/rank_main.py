@@ -25,6 +25,7 @@ from lockstep.ranks.leader.loop import Leader
 from lockstep.ranks.leader.protocol import EngineReady
 from lockstep.ranks.model_record import ModelRecord
 from lockstep.ranks.preflight.min_ranks import fits_without_a_rank
+from lockstep.ranks.startup import affinity
 from lockstep.ranks.startup.consensus import StartupError
 from lockstep.ranks.startup.startup import Startup
 from lockstep.ranks.weights.manager import WeightManager
@@ -101,6 +102,9 @@ def _serve(startup: Startup, started_by: Job | LauncherInfo, monitor: MonitorCli
     channel = on_all_ranks(
         lambda: channel or (_open_channel(str(folder), frontend, monitor) if is_leader else None)
     )
+    # Only now, so that a front end of rank 0's own does not inherit its cores.
+    device, threads = startup.builder.device, startup.builder.threads
+    affinity.bind(startup.options.numa_bind, device, startup.rank_info, threads)
     executor = startup.resume(record) if record else startup.load()
     commands = WeightManager(startup, executor, monitor.staging_folder)
     ready = on_all_ranks(lambda: introduced or (channel.wait_for_frontend() if channel else None))

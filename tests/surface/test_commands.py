@@ -31,7 +31,7 @@ IGNORED_SWITCHES = """
     --disable-uvicorn-access-log --enable-chunked-prefill --enable-dbo --enable-ep-weight-filter
     --enable-eplb --enable-flashinfer-autotune --enable-log-requests --enable-mfu-metrics
     --enable-prompt-tokens-details --enable-reasoning --enable-request-id-headers
-    --fully-sharded-loras --kv-cache-metrics --language-model-only --numa-bind
+    --fully-sharded-loras --kv-cache-metrics --language-model-only
     --skip-mm-profiling --trust-remote-code --use-tqdm-on-load
 """
 IGNORED_WITH_VALUE = """
@@ -105,6 +105,7 @@ ENGINE = HELP | {
     "--adaptive-prefill --no-adaptive-prefill": SWITCH,
     "--enable-prefix-caching --no-enable-prefix-caching": SWITCH,
     "--shared-memory --no-shared-memory": SWITCH,
+    "--numa-bind --no-numa-bind": SWITCH,
     "--enforce-eager --no-enforce-eager": SWITCH,
     "--step-timeout": VALUE,
     "--drill": VALUE,
@@ -266,6 +267,7 @@ ARRIVALS = [
     ("serve", "--no-adaptive-prefill", [(True, False)]),
     ("serve", "--no-enable-prefix-caching", [(True, False)]),
     ("serve", "--no-shared-memory", [(True, False)]),
+    ("serve", "--numa-bind", [(None, True)]),
     ("serve", "--enforce-eager", [(False, True)]),
     ("serve", "--step-timeout 5", [(60.0, 5.0)]),
     ("serve", "--drill token:1:2", [([], [["token", 1, 2]])]),

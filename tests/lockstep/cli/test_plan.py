@@ -11,6 +11,7 @@ from lockstep.cli.arguments import build_parser
 from lockstep.model.loading.checkpoint import INDEX_FILE
 from lockstep.ranks.preflight.breakdown import MemoryBreakdown
 from lockstep.ranks.preflight.units import format_bytes
+from lockstep.ranks.startup import affinity
 from tests.support.mock_hub import sharded
 from tests.support.processes import LOCKSTEP, Command
 
@@ -30,6 +31,12 @@ def plan(tmp_path, capsys, monkeypatch):
         return status, json.loads(out) if "--json" in line else out + err
 
     return run
+
+
+def test_a_host_with_several_numa_nodes_is_told_to_start_a_rank_for_each(plan, monkeypatch):
+    monkeypatch.setattr(affinity, "own_cores", lambda: [affinity.Core(n, (n,)) for n in (0, 1)])
+    lines = "--device cpu", "--device cpu --ranks 2", "--device-memory 80GiB"
+    assert ["2 NUMA nodes" in plan(line)[1] for line in lines] == [True, False, False]
 
 
 @pytest.mark.slow
