@@ -73,17 +73,16 @@ def main() -> None:
     with lockstep.LLM(MODEL, ranks=args.ranks, seed=args.seed, **options) as llm:
         for step in range(args.steps):
             rollouts, mean_reward = sample(llm, rng)
-            print(f"step {step:2}  reward {mean_reward:.3f}", flush=True)
             if rollouts:
                 loss(model, rollouts).backward()
                 optimizer.step()
                 optimizer.zero_grad()
                 llm.update_weights(model.named_parameters())
-
-    digest = hashlib.sha256()
-    for parameter in model.parameters():
-        digest.update(parameter.detach().numpy())
-    print(f"weights {digest.hexdigest()}")
+            digest = hashlib.sha256()
+            for parameter in model.parameters():
+                digest.update(parameter.detach().numpy())
+            weights = digest.hexdigest()[:16]
+            print(f"step {step:2}  weights {weights}  reward {mean_reward:.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -16,12 +17,43 @@ from lockstep.frontend.tools.dsml import Dsml
 from lockstep.frontend.tools.glm import Glm
 from tests.support import checkpoints, dflash
 
-pytest_plugins = ["tests.support.selection"]
+pytest_plugins = ["tests.support.selection", "tests.support.idle_compiler"]
 
 # A shell starts a background job with SIGINT ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.set_num_threads(1)
 structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("info"))
+
+
+@pytest.fixture(autouse=True)
+def faster_interpreter(request, monkeypatch):
+    """Spare the interpreter two costs that change no result.
+
+    It patches `triton.language` anew at each call of a device function, though once in a launch is
+    enough for each module. And it works out whether every integer operation overflows, but asserts
+    that only when debugging.
+    """
+    if "triton" not in request.node.nodeid or "TRITON_INTERPRET" not in os.environ:
+        return
+    from triton.runtime import interpreter
+
+    function, patched_modules = interpreter.InterpretedFunction, set()
+    launch, patch_and_call = function.run, function.__call__
+
+    def run(self, *arguments, **options):
+        patched_modules.clear()
+        return launch(self, *arguments, **options)
+
+    def call(self, *arguments, **options):
+        if self.fn.__module__ in patched_modules:
+            return self.rewrite()(*arguments, **options)
+        patched_modules.add(self.fn.__module__)
+        return patch_and_call(self, *arguments, **options)
+
+    monkeypatch.setattr(function, "run", run)
+    monkeypatch.setattr(function, "__call__", call)
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
 @pytest.fixture(scope="session")

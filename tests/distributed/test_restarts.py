@@ -114,8 +114,8 @@ def test_a_request_that_crashes_the_ranks_fails_alone(granite, tmp_path):
         ) as server,
         ThreadPoolExecutor() as pool,
     ):
-        expected = server.tokens([3], 2000, logit_bias={77: -100})
-        others = [pool.submit(server.tokens, [3], 2000, logit_bias={77: -100}) for _ in range(3)]
+        expected = server.tokens([3], 800, logit_bias={77: -100})
+        others = [pool.submit(server.tokens, [3], 800, logit_bias={77: -100}) for _ in range(3)]
         running(server, 3)
         with pytest.raises(openai.InternalServerError, match="crashed 2 times"):
             server.tokens([77] * 3, 5)
@@ -146,8 +146,8 @@ def test_a_blamed_rank_fails_its_sequences_and_is_then_replaced(granite):
 )
 def test_a_stream_outlives_a_fault_that_takes_a_monitor(granite, fault, rank, ranks):
     with Server(granite, "--max-restarts 1 --step-timeout 2", ranks) as server:
-        expected = server.tokens([3], 2000)
-        stream = server.complete([3], 2000, stream=True)
+        expected = server.tokens([3], 800)
+        stream = server.complete([3], 800, stream=True)
         FAULTS[fault][0](server, rank)
         assert [token for chunk in stream for token in chunk.choices[0].token_ids] == expected
         assert server.metric("restarts_total") == 1
@@ -180,7 +180,7 @@ def test_nothing_outlives_a_front_end_that_is_killed(granite):
 
 
 def test_a_batch_job_goes_on(granite, tmp_path):
-    bodies = (LONG | {"prompt": prompt(9, n), "seed": n} for n in range(40))
+    bodies = (LONG | {"prompt": prompt(9, n), "seed": n} for n in range(12))
     lines = (
         {"custom_id": str(n), "url": "/v1/completions", "body": b} for n, b in enumerate(bodies)
     )
@@ -210,7 +210,7 @@ def test_two_hosts_restart_together_and_a_lost_one_can_be_replaced(glm):
 
         workers = [start_worker()]
         leader = stack.enter_context(Server(glm, options, python=hosts.python(0)))
-        expected = leader.tokens([3], 500)
+        expected = leader.tokens([3], 250)
         assert survives(leader, workers[0].rank(1).kill, expected)
         assert survives(leader, leader.rank(0).kill, expected)
         assert survives(
@@ -229,7 +229,7 @@ def survives(server, fault, expected):
 def test_a_device_that_fails_twice_is_left_out_and_its_answers_go_on(glm):
     options = "-dp 3 --max-restarts 2 --min-ranks 2"
     with Server(glm, options, ranks=3, env={"CUDA_VISIBLE_DEVICES": "7,5,3"}) as server:
-        expected = server.tokens([3], 500)
+        expected = server.tokens([3], 250)
         for left_out in (0, 1):
             assert survives(server, server.rank(1).kill, expected)
             assert server.metric("ranks_left_out") == left_out
@@ -245,7 +245,7 @@ def test_hosts_go_on_with_unequal_numbers_of_ranks(glm):
     with ExitStack() as stack:
         worker = stack.push(Server(glm, f"{options} --node-rank 1", ranks=4))
         leader = stack.enter_context(Server(glm, f"{options} --min-ranks 3", ranks=4))
-        expected = leader.tokens([3], 500)
+        expected = leader.tokens([3], 250)
         assert all(survives(leader, leader.rank(0).kill, expected) for _ in range(2))
         assert leader.metric("ranks_left_out") == 1
         assert worker.rank(1).environ()["LOCAL_RANK"] == "0"

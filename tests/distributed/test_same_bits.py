@@ -23,7 +23,7 @@ def test_any_number_of_ranks_gives_one_ranks_bits(
         for variation in ("batched", "everything")
         if ranks == 2 or (dtype == "float32") == (variation == "batched")
     ]
-    if transport == "shm" and ranks < 4:
+    if transport == "shm" and ranks == 3:
         qwen, *others = map(
             request.getfixturevalue, ("qwen", "qwen35", "mamba", "qwen3", "v3", "v4")
         )

@@ -1,12 +1,22 @@
 """`lockstep bench`: its arithmetic, and short runs on tiny models."""
 
+import gc
 import itertools
 import json
 import re
 
 import pytest
 
-from lockstep.bench import check_cost, faults, front_end, receipts, resume, tolerances
+from lockstep.bench import (
+    check_cost,
+    faults,
+    front_end,
+    isolation,
+    receipts,
+    resume,
+    scrape,
+    tolerances,
+)
 from lockstep.bench.bandwidth import bytes_read
 from lockstep.bench.client import BenchError, Client, Stream, decode_rate
 from lockstep.bench.context import BenchContext
@@ -97,14 +107,15 @@ def test_a_scrape_is_charged_with_the_longest_gap_that_it_touches():
 
 
 @pytest.mark.slow
-def test_the_scrape_suite_has_deepseeks_number_of_series(tmp_path):
-    command = [*LOCKSTEP, "bench", "--runs", 1, "--suite", "scrape", "--json", tmp_path / "a"]
-    with Command(command) as run:
-        assert run.finish() == 0
-    table, turns = json.loads((tmp_path / "a").read_text())["suites"]["scrape"]
-    with_experts, without = (row["Series"] for row in table["rows"])
+def test_the_scrape_suite_has_deepseeks_number_of_series(monkeypatch):
+    monkeypatch.setattr(scrape, "STREAM_TOKENS", 300)
+    bench = BenchContext("", 1, 1, None, None, None)
+    with bench.stack:
+        table, turns = scrape.scrape_suite(bench)
+    gc.unfreeze()
+    with_experts, without = (row["Series"] for row in table.rows)
     assert with_experts - without == 58 * 256
-    assert min(turns["rows"][0]["Longest turn, ms"]) > 0
+    assert min(turns.rows[0]["Longest turn, ms"]) > 0
 
 
 @pytest.mark.slow
@@ -119,12 +130,11 @@ def test_the_front_end_suite_streams_every_token(granite, monkeypatch):
 
 
 @pytest.mark.slow
-def test_beside_each_heavy_request_the_server_answers_others(granite, tmp_path):
-    command = [*LOCKSTEP, "bench", granite, "--suite", "isolation", "--json", tmp_path / "a"]
-    with Command(command) as run:
-        assert run.finish(280) == 0
-    tables = json.loads((tmp_path / "a").read_text())["suites"]["isolation"]
-    rows = [row for table in tables for row in table["rows"]]
+def test_beside_each_heavy_request_the_server_answers_others(granite, monkeypatch):
+    monkeypatch.setattr(isolation, "WATCH_SECONDS", 2)
+    bench = BenchContext(str(granite), 2, 1, None, None, None)
+    with bench.stack:
+        rows = [row for table in SUITE_FUNCTIONS["isolation"](bench) for row in table.rows]
     assert len(rows) == 28
     for row in rows:
         assert re.fullmatch(r"(\d+ of 200){2}", row["Short requests"] + row["/health"]), row

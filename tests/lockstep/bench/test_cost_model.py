@@ -4,13 +4,14 @@ import json
 
 import pytest
 
+from lockstep.bench.context import BenchContext
 from lockstep.bench.cost_model import CostModel, Device, Load
 from lockstep.bench.host_time import host_time
+from lockstep.bench.run import SUITES
 from lockstep.bench.scale import DEEPSEEK_V3
 from lockstep.collectives.order import Kind
 from lockstep.scheduler.request import Request
 from tests.support.cluster import Cluster
-from tests.support.processes import LOCKSTEP, Command
 
 ON_HOST = (Kind.BROADCAST, Kind.EXCHANGE)
 
@@ -42,10 +43,13 @@ def test_the_simulated_step_counts_what_all_ranks_would_exchange():
 
 
 @pytest.mark.slow
-def test_the_suites_run(granite, tmp_path):
-    suites = ["--suite", "groups", "scale", "placement", "--runs", 1, "--json", tmp_path / "out"]
-    with Command([*LOCKSTEP, "bench", granite, *suites]) as run:
-        assert run.finish(600) == 0
-    tables = json.loads((tmp_path / "out").read_text())["suites"]
-    assert [len(table["rows"]) for table in tables["groups"]] == [3, 6]
-    assert [len(table["rows"]) for table in tables["scale"]] == [2, 1, 12, 9]
+def test_the_suites_run(granite, monkeypatch):
+    monkeypatch.setattr("lockstep.bench.groups.CONTEXT", 256)
+    monkeypatch.setattr("lockstep.bench.host_time.STEPS", 8)
+    monkeypatch.setattr("lockstep.bench.scale.WORKLOADS", ((1, 32), (4, 32), (2, 128)))
+    tables = {}
+    for name in ("groups", "scale", "placement"):
+        bench = BenchContext(str(granite), 2, 1, None, None, None)
+        with bench.stack:
+            tables[name] = [len(table.rows) for table in SUITES[name](bench)]
+    assert (tables["groups"], tables["scale"]) == ([3, 6], [2, 1, 12, 9]) and tables["placement"]

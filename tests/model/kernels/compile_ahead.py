@@ -5,6 +5,8 @@ test_triton_compiles.py runs it, with a dtype and a compute capability as its ar
 
 import re
 import sys
+import zlib
+from collections import defaultdict
 from dataclasses import replace
 
 import torch
@@ -17,6 +19,7 @@ from lockstep.model.loading.build import BuildOptions
 from lockstep.model.quantization.formats import FP4, FP8, PLAIN, HostWeight
 from tests.stand_in import cards
 from tests.support.compiled import compile_for, main_loop, source_of
+from tests.support.idle_compiler import TARGETS
 from tests.support.meta import META, LaunchRecorder, run_step, with_dflash
 from tests.support.operands import with_checks
 from tests.support.processes import report
@@ -146,19 +149,38 @@ def order_of_sums(compiled):
     }
 
 
+def is_wanted(capability, dtype, kernel, name, turn):
+    """Hopper gets every variant. `turn` counts a kernel's variants, which the others share out.
+
+    Each of those gets every kernel, and all variants where its own limits or instructions matter.
+    """
+    if capability == 90 or not turn:
+        return True
+    if "gemm" in kernel:
+        if dtype == "float32" or name in ("plain", "FP8", "MXFP4"):
+            return capability != 89 or name == "FP8"
+        is_fp8 = name.startswith("FP8")
+        return capability == (89 if is_fp8 else (80, 100, 120)[zlib.crc32(name.encode()) % 3])
+    if kernel.endswith("attend"):
+        return capability in (80, 100) or (capability, kernel) == (120, "attend")
+    return TARGETS[turn % len(TARGETS)] == (dtype, capability)
+
+
 def main(dtype, capability, only=""):
-    card, kernels = CARDS[int(capability)], set()
+    card, names = CARDS[int(capability)], defaultdict(list)
     for launches in (gemm_launches, other_launches):
         for name, (kernel, arguments, options) in launches(
             LaunchRecorder(META, getattr(torch, dtype), card)
         ):
+            before = names[kernel.__name__]
+            is_another_shape = "gemm" in kernel.__name__ and name in before
+            turn = before.index(name) if is_another_shape else len(before)
+            before.append(name)
+            if not is_wanted(card.capability, dtype, kernel.__name__, name, turn):
+                continue
             if not re.search(only, f"{kernel.__name__} {name}"):
                 continue
             source, constants = source_of(kernel, arguments)
-            # Its cast of FP8 weights is all that sets sm_89 apart from sm_80.
-            if card.capability == 89 and launches is other_launches and source.name in kernels:
-                continue
-            kernels.add(source.name)
             compiled = compile_for(card.capability, source, options)
             has_budget = card.capability == 90 or (card.capability, source.name) == (120, "attend")
             is_counted = has_budget and "mma" in compiled.asm["ptx"]

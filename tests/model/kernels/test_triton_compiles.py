@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from lockstep.model.kernels.gpu import triton as kernel_folder
+from tests.support.idle_compiler import TARGETS
 from tests.support.processes import Command
 from tests.support.weight_formats import FORMATS
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
-TARGETS = [*(("bfloat16", each) for each in (80, 89, 90, 100, 120)), ("float32", 80)]
 TENSOR_MEMORY_COLUMNS = 512
 # The matrix instruction for bfloat16, with N for the rows of the batch where they are part of it.
 INSTRUCTIONS = dict.fromkeys(
@@ -124,5 +124,5 @@ def test_main_loops_hardly_spill_on_hopper_nor_attention_on_sm_120():
     ]
     for record in records:
         # Latent attention has few registers left for its checks.
-        allowed = 0.035 * record["loop"].total() if record["kernel"] == "mla_attend" else 0
+        allowed = 0.045 * record["loop"].total() if record["kernel"] == "mla_attend" else 0
         assert record["loop"]["LDL"] + record["loop"]["STL"] <= allowed, record

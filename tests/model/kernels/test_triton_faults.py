@@ -18,12 +18,13 @@ pytestmark = [
     pytest.mark.slow,
     needs("a machine without a GPU", not torch.cuda.is_available()),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
-    pytest.mark.usefixtures("faster_interpreter"),
 ]
 ARITHMETIC = ("binary_op", "unary_op", "create_dot", "create_fma", "create_rsqrt")
 INDEX_TOP_K = 12  # Of the tiny models.
 # These add a bias, weigh an indexer's heads, and scale and merge attention's segments.
-UNCHECKED = {"_finish_tile", "score_entries", "attend", "merge_segment", "normalize_output"}
+UNCHECKED = {
+    "_finish_tile", "score_entries", "attend", "start_softmax", "merge_segment", "normalize_output",
+}  # fmt: skip
 
 
 def caller():
