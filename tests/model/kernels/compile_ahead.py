@@ -162,7 +162,9 @@ def is_wanted(capability, dtype, kernel, name, turn):
         is_fp8 = name.startswith("FP8")
         return capability == (89 if is_fp8 else (80, 100, 120)[zlib.crc32(name.encode()) % 3])
     if kernel.endswith("attend"):
-        return capability in (80, 100) or (capability, kernel) == (120, "attend")
+        if dtype == "float32" or capability == 100:
+            return turn % 2 == (capability == 100)
+        return capability == 80 or (capability, kernel) == (120, "attend")
     return TARGETS[turn % len(TARGETS)] == (dtype, capability)
 
 

@@ -84,7 +84,7 @@ def test_a_whole_model_with_drafts_agrees_with_transformers(request, name, mode)
     ],
 )
 def test_caches_and_states_are_checked(tiny_of, family, layers, options):
-    plain = {"enable_prefix_caching": False, "async_scheduling": False, "max_seq_len": 16}
+    plain = {"enable_prefix_caching": False, "async_scheduling": False, "max_seq_len": 64}
     assert_each_cache_is_checked(
         Rig(tiny_of(family), kernels="triton", **plain, **options), 4, layers
     )
