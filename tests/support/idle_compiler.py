@@ -1,4 +1,4 @@
-"""A pytest plugin that fills Triton's cache while other tests sleep, and runs its tests last.
+"""A pytest plugin that fills Triton's cache while other tests sleep.
 
 As a program, it compiles for each target in turn, on whatever processor time is left over.
 """
@@ -12,10 +12,6 @@ from pathlib import Path
 
 TARGETS = [*(("bfloat16", each) for each in (80, 89, 90, 100, 120)), ("float32", 80)]
 FILE = "test_triton_compiles.py"
-
-
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name == FILE)
 
 
 def pytest_collection_finish(session):
