@@ -4,22 +4,42 @@ from typing import NamedTuple
 
 
 class AttentionGroups(NamedTuple):
-    """Each group is `size` ranks in a row, which all hold its sequences and compute their rows."""
+    """Each group is `size` ranks in a row, which all hold its sequences and compute their rows.
+
+    It has `replicas` copies of attention and of the other dense layers. Each copy is split over
+    `tp_size` ranks in a row.
+    """
 
     num_groups: int = 1
     size: int = 1
+    replicas: int = 1
+
+    @classmethod
+    def of(cls, world_size: int, num_groups: int, min_replicas: int = 1) -> "AttentionGroups":
+        """Take the fewest replicas that divide a group and are enough, or one for each rank."""
+        size = world_size // num_groups
+        return cls(num_groups, size, next((n for n in divisors(size) if n >= min_replicas), size))
+
+    @property
+    def tp_size(self) -> int:
+        return self.size // self.replicas
 
     def group_of(self, rank: int) -> int:
         return rank // self.size
+
+    def tp_ranks(self, rank: int) -> range:
+        """Return the ranks that share a replica with this one, which is among them."""
+        first = rank - rank % self.tp_size
+        return range(first, first + self.tp_size)
 
     def share(self, rows: int) -> int:
         """Return how many of its group's rows each rank sends. The last may have fewer to send."""
         return -(-rows // self.size)
 
 
-def group_counts(world_size: int) -> list[int]:
-    """List the numbers of groups into which the ranks can be divided, the fewest first."""
-    return [count for count in range(1, world_size + 1) if world_size % count == 0]
+def divisors(ranks: int) -> list[int]:
+    """List the numbers of equal parts into which that many ranks can be divided, fewest first."""
+    return [count for count in range(1, ranks + 1) if ranks % count == 0]
 
 
 def validate_num_groups(num_groups: int, world_size: int) -> str | None:
@@ -28,7 +48,18 @@ def validate_num_groups(num_groups: int, world_size: int) -> str | None:
         return None
     return (
         f"--data-parallel-size {num_groups} does not divide the number of ranks, {world_size}. "
-        f"These values would: {', '.join(map(str, group_counts(world_size)))}."
+        f"These values would: {', '.join(map(str, divisors(world_size)))}."
+    )
+
+
+def validate_replicas(replicas: int | None, num_groups: int, world_size: int) -> str | None:
+    """Return an error message unless the groups, and their replicas, can all be of one size."""
+    size = world_size // num_groups
+    if (error := validate_num_groups(num_groups, world_size)) or size % (replicas or 1) == 0:
+        return error
+    return (
+        f"--attention-replicas {replicas} does not divide the {size} rank(s) of an attention "
+        f"group. These values would: {', '.join(map(str, divisors(size)))}."
     )
 
 

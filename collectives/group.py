@@ -38,9 +38,14 @@ class Group:
         self._step = 0
         self._phase = Phase.START
 
-    def divide(self, num_groups: int) -> None:
+    def divide(self, num_groups: int, min_replicas: int = 1) -> None:
         """Divide the ranks into attention groups. Do it before a model is built."""
-        self.attention_groups = AttentionGroups(num_groups, self.world_size // num_groups)
+        self.attention_groups = AttentionGroups.of(self.world_size, num_groups, min_replicas)
+
+    @property
+    def tp_rank(self) -> int:
+        """This rank's place among those that share its replica."""
+        return self.rank % self.attention_groups.tp_size
 
     @property
     def own_group(self) -> int:
@@ -111,7 +116,22 @@ class Group:
         """Fill in the other ranks' parts of `shares`, which is [ranks, ...] of bytes."""
         tag = self.record(Kind.DISPATCH, shares.nbytes)
         assert self.tensors
-        self.tensors.all_gather_in_place(tag, shares, self.rank)
+        self.tensors.all_gather_in_place(tag, shares, self.rank, range(self.world_size))
+
+    def gather_shards(self, shards: torch.Tensor) -> None:
+        """Do the same among the ranks of each replica, so `shards` is [tp_size, ...]."""
+        tag, ranks = self.record(Kind.SHARDS, shards.nbytes), self.attention_groups.tp_ranks
+        assert self.tensors
+        self.tensors.all_gather_in_place(tag, shards, self.rank, ranks(self.rank))
+
+    def all_to_all(self, rows: torch.Tensor, counts: list[int]) -> torch.Tensor:
+        """Send each rank in turn its count of `rows`, and return [ranks, own count, width].
+
+        All ranks pass the same `counts`.
+        """
+        tag = self.record(Kind.SCATTER, rows.nbytes)
+        assert self.tensors
+        return self.tensors.all_to_all(tag, rows, counts, self.rank)
 
     def gather_rows(self, rows: torch.Tensor) -> torch.Tensor:
         """Return the rows of all attention groups, end to end. Each group has as many.

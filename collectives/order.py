@@ -25,6 +25,8 @@ class Kind(enum.IntEnum):
     GATHER = 3  # An all-gather of tensors.
     DISPATCH = 4  # An all-gather of the attention groups' rows.
     COMBINE = 5  # A reduce-scatter, which gives each attention group the sums of its own rows.
+    SHARDS = 6  # An all-gather of the columns that the ranks of one replica have computed.
+    SCATTER = 7  # An all-to-all, which brings whole rows of logits to the ranks that sample them.
 
 
 @dataclass(slots=True)

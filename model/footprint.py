@@ -33,6 +33,9 @@ class Footprint:
 
     summed_inputs: int = 0  # The values of `output_sums`, for all but the routed experts.
 
+    # For each all-gather among the ranks of a replica, its bytes for each row.
+    gathered_bytes: tuple[int, ...] = ()
+
     # A draft model.
     draft_rotary_dim: int = 0  # It has a RoPE table of its own.
     aux_layers: int = 0  # The layers whose outputs are kept for it through the step.

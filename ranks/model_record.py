@@ -44,7 +44,7 @@ class ModelRecord(msgspec.Struct, frozen=True, kw_only=True):
     model: ModelFiles
     draft_model: ModelFiles | None
     expert_loads: list[list[int]]
-    sizes: bytes  # The ranks' own `ModelSizes`, from which they can plan memory without weights.
+    stored: bytes  # Its `StoredTensors`, from which any number of ranks can plan without weights.
     text: TextDigests
     weights: WeightSource
 

@@ -33,9 +33,18 @@ class TensorTransport(ABC):
     def all_gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
         """Return every rank's contiguous tensor, stacked in rank order."""
 
-    def all_gather_in_place(self, tag: Tag, stacked: torch.Tensor, rank: int) -> None:
-        """Send `stacked[rank]`, and receive the rest of `stacked` from the other ranks."""
-        stacked.copy_(self.all_gather(tag, stacked[rank]))
+    def all_gather_in_place(self, tag: Tag, stacked: torch.Tensor, rank: int, among: range) -> None:
+        """Send this rank's part of `stacked`, which has one for each rank `among`, and fill it in.
+
+        All ranks call this together, each among as many. Its own part is left as it was sent.
+        """
+        stacked.copy_(self.all_gather(tag, stacked[rank - among.start])[among.start : among.stop])
+
+    def all_to_all(
+        self, tag: Tag, rows: torch.Tensor, counts: list[int], rank: int
+    ) -> torch.Tensor:
+        """See `Group.all_to_all`."""
+        return self.all_gather(tag, rows).narrow(1, sum(counts[:rank]), counts[rank]).contiguous()
 
     def reduce_scatter(self, tag: Tag, tensor: torch.Tensor, own: torch.Tensor) -> None:
         """Sum `tensor` over the ranks, at least in `own`, which is one of its equal parts."""

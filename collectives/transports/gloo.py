@@ -48,6 +48,15 @@ class Gloo(HostTransport):
             self.all_gather_bytes(tag, b"")  # Only to check the tags.
             self._wait(tag, dist.all_reduce(tensor, async_op=True))
 
+    def all_to_all(
+        self, tag: Tag, rows: torch.Tensor, counts: list[int], rank: int
+    ) -> torch.Tensor:
+        self.all_gather_bytes(tag, b"")  # Only to check the tags.
+        received = rows.new_empty(len(counts), counts[rank], rows.shape[1])
+        sizes = [counts[rank]] * len(counts), counts
+        self._wait(tag, dist.all_to_all_single(received.flatten(0, 1), rows, *sizes, async_op=True))
+        return received
+
     def _all_gather(self, tag: Tag, data: bytes, size: int) -> list[bytes]:
         parts = [torch.empty(size, dtype=torch.uint8) for _ in range(self._world_size)]
         self._wait(tag, dist.all_gather(parts, _tensor(data, size), async_op=True))

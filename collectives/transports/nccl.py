@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -26,26 +27,42 @@ class Nccl(TensorTransport):
 
     name = "nccl"
 
-    def __init__(self, device: torch.device, timeout: float, on_loopback: bool) -> None:
-        """Form the communicator and use it, so that it has made all its connections and buffers."""
+    def __init__(
+        self, device: torch.device, timeout: float, on_loopback: bool, tp_size: int
+    ) -> None:
+        """Form the communicators and use them, so that they have their connections and buffers.
+
+        Both enqueue on one stream, in the same order on every rank, so they cannot deadlock.
+        """
         # With registered buffers, a graph of both tiny and large collectives can hang on RDMA.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         if on_loopback:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        self._world_size = dist.get_world_size()
-        self._group = dist.new_group(
-            backend="nccl", timeout=timedelta(seconds=timeout), device_id=device
+        self._world_size, rank = dist.get_world_size(), dist.get_rank()
+        new_group = partial(
+            dist.new_group, backend="nccl", timeout=timedelta(seconds=timeout), device_id=device
         )
+        self._group = self._tp_group = new_group()
+        if 1 < tp_size < self._world_size:
+            firsts = range(0, self._world_size, tp_size)
+            replicas = [new_group(ranks=list(range(first, first + tp_size))) for first in firsts]
+            self._tp_group = replicas[rank // tp_size]
         for size in (1, TRIAL_VALUES):  # NCCL connects anew for each algorithm, which sizes choose.
             sums = torch.zeros(self._world_size, size, dtype=torch.float64, device=device)
-            own = sums[dist.get_rank()]
+            own = sums[rank]
             dist.all_reduce(sums, group=self._group)
             _all_gather_single(sums.view(-1), own, group=self._group)
             _reduce_scatter_single(own, sums.view(-1), group=self._group)
+            dist.all_to_all_single(torch.empty_like(sums), sums, group=self._group)
+            if self._tp_group is not self._group:
+                _all_gather_single(
+                    sums[:tp_size].view(-1), sums[rank % tp_size], group=self._tp_group
+                )
 
     def set_timeout(self, seconds: float) -> None:
         """Let torch's watchdog fire last, since it ends the process without telling clients."""
-        self._group.set_timeout(timedelta(seconds=seconds + WATCHDOG_GRACE_SECONDS))
+        for group in (self._group, self._tp_group):
+            group.set_timeout(timedelta(seconds=seconds + WATCHDOG_GRACE_SECONDS))
 
     def all_reduce(self, tag: Tag, tensor: torch.Tensor) -> None:
         dist.all_reduce(tensor, group=self._group)
@@ -55,9 +72,18 @@ class Nccl(TensorTransport):
         _all_gather_single(stacked, tensor, group=self._group)
         return stacked
 
+    def all_to_all(
+        self, tag: Tag, rows: torch.Tensor, counts: list[int], rank: int
+    ) -> torch.Tensor:
+        received = rows.new_empty(len(counts), counts[rank], rows.shape[1])
+        sizes = [counts[rank]] * len(counts), counts
+        dist.all_to_all_single(received.flatten(0, 1), rows, *sizes, group=self._group)
+        return received
+
     # NCCL works in place when a rank's part lies where it belongs in the whole.
-    def all_gather_in_place(self, tag: Tag, stacked: torch.Tensor, rank: int) -> None:
-        _all_gather_single(stacked.view(-1), stacked[rank].view(-1), group=self._group)
+    def all_gather_in_place(self, tag: Tag, stacked: torch.Tensor, rank: int, among: range) -> None:
+        group = self._group if len(among) == self._world_size else self._tp_group
+        _all_gather_single(stacked.view(-1), stacked[rank - among.start].view(-1), group=group)
 
     def reduce_scatter(self, tag: Tag, tensor: torch.Tensor, own: torch.Tensor) -> None:
         if own.numel() * self._world_size == tensor.numel():

@@ -81,6 +81,35 @@ class SharedMemory(HostTransport):
         for done in range(0, tag.size, CAPACITY):
             self._run_round(tag, label, address + done, min(tag.size - done, CAPACITY), add=True)
 
+    def all_gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
+        stacked, size = tensor.new_empty(len(self._pids), *tensor.shape), tensor.nbytes
+        self._gather(tag, tensor.data_ptr(), size, stacked, range(len(self._pids)), 0)
+        return stacked
+
+    def all_gather_in_place(self, tag: Tag, stacked: torch.Tensor, rank: int, among: range) -> None:
+        size = tag.size // len(among)
+        self._gather(tag, stacked.data_ptr() + (rank - among.start) * size, size, stacked, among, 0)
+
+    def all_to_all(
+        self, tag: Tag, rows: torch.Tensor, counts: list[int], rank: int
+    ) -> torch.Tensor:
+        received = rows.new_empty(len(counts), counts[rank], rows.shape[1])
+        first = sum(counts[:rank]) * rows.shape[1] * rows.itemsize
+        self._gather(tag, rows.data_ptr(), rows.nbytes, received, range(len(counts)), first)
+        return received
+
+    def _gather(
+        self, tag: Tag, address: int, size: int, stacked: torch.Tensor, among: range, first: int
+    ) -> None:
+        """Post `size` bytes, and fill `stacked` with those ranks' bytes from `first` on."""
+        label, part, to = LABEL.pack(*tag, size), stacked.nbytes // len(among), stacked.data_ptr()
+        for done in range(0, size, CAPACITY):
+            self._run_round(tag, label, address + done, min(size - done, CAPACITY), add=False)
+            start, end = max(first, done), min(first + part, done + CAPACITY)
+            for place, rank in enumerate(among if start < end else ()):
+                source = self._segment[0] + self._mailbox(rank) + LABEL_BYTES + start - done
+                ctypes.memmove(to + place * part + start - first, source, end - start)
+
     def exited_ranks(self) -> list[int]:
         return [rank for rank, pid in enumerate(self._pids) if not _alive(pid)]
 

@@ -33,7 +33,7 @@ from lockstep.model.loading import hub
 from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.checkpoint import Checkpoint
 from lockstep.model.loading.config import choose_dtype, read_config
-from lockstep.model.loading.dry_run import dry_run
+from lockstep.model.loading.dry_run import ModelSizer
 from lockstep.model.quantization.formats import HostWeight
 
 # This is 1 GiB of float32, far more than any cache holds.
@@ -72,7 +72,8 @@ def bytes_read(
     config = read_config(folder, 1)
     headers = Checkpoint(folder, FAMILIES[config.model_type].aliases)
     options = BuildOptions(quantization=quantization)
-    model = dry_run(folder, config, headers, "torch", choose_dtype("auto", config), options)
+    sizer = ModelSizer(folder, config, "torch", choose_dtype("auto", config), options)
+    model = sizer.checked_against(headers)()
     footprint, weights = model.footprint, model.weights(0, 1)
     # Of the embedding a token reads one row, and of the experts those that it is routed to.
     unread = model.vocab_size * model.hidden_size * model.itemsize

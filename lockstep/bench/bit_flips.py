@@ -38,8 +38,13 @@ CACHES = "KV cache and recurrent state"
 BUFFERS = {
     "Sum, as sent": ((Kind.SUM, Kind.COMBINE), True),
     "Sum, as received": ((Kind.SUM, Kind.COMBINE), False),
-    "Logits, as sent": ((Kind.GATHER,), True),
-    "Logits, as received": ((Kind.GATHER,), False),
+    "Logits, as sent": ((Kind.GATHER, Kind.SCATTER), True),
+    "Logits, as received": ((Kind.GATHER, Kind.SCATTER), False),
+}
+# Shards are gathered only where ranks share a replica.
+SHARDS = {
+    "Heads and columns, as sent": ((Kind.SHARDS,), True),
+    "Heads and columns, as received": ((Kind.SHARDS,), False),
 }
 # Rows are dispatched only between attention groups.
 DISPATCHES = {
@@ -110,6 +115,12 @@ class _Tapped(TensorTransport):
         self._tap(tag, gathered := self._real.all_gather(tag, tensor), False)
         return gathered
 
+    def all_to_all(self, tag: Tag, rows: Tensor, counts: list[int], rank: int) -> Tensor:
+        self._tap(tag, rows, True)
+        if (received := self._real.all_to_all(tag, rows, counts, rank)).numel():
+            self._tap(tag, received, False)
+        return received
+
 
 class Flip(NamedTuple):
     place: str
@@ -173,11 +184,13 @@ class BitFlips(Drills):
         elif place == VERDICTS:
             self._strike_verdicts()
         else:
-            kinds, before = (BUFFERS | DISPATCHES)[place]
+            kinds, before = (BUFFERS | SHARDS | DISPATCHES)[place]
             layers = len(decoder.moes)
-            # After the layers' dispatches comes the LM head's. After the argmax's keys come logits.
-            calls = {Kind.SUM: layers, Kind.DISPATCH: layers + 1}
-            choices = calls.get(kinds[0], 2 - plan.entry(0).armed)
+            # After the layers' dispatches comes the LM head's. After the argmax's keys come logits,
+            # and then the samplers' results.
+            shards = len(decoder.stack.footprint().gathered_bytes)
+            calls = {Kind.SUM: layers, Kind.DISPATCH: layers + 1, Kind.SHARDS: shards}
+            choices = calls.get(kinds[0], 1 if plan.entry(0).armed else 3)
             self._strike_collective(kinds, rng.randrange(choices), before)
 
     def _strike_collective(self, kinds: tuple[Kind, ...], calls_to_skip: int, before: bool) -> None:

@@ -15,7 +15,7 @@ from lockstep.collectives.expert_placement import shard_range
 from lockstep.collectives.order import Kind
 from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.config import choose_dtype, read_config
-from lockstep.model.loading.dry_run import ModelSizes, dry_run
+from lockstep.model.loading.dry_run import ModelSizer, ModelSizes
 
 ROUTING_TRIALS = 32
 SUM_BYTES = torch.float64.itemsize
@@ -82,8 +82,8 @@ class CostModel:
         model, plain, own = self.stored, self._plain, load.own_streams
         embedding = model.vocab_size * model.hidden_size * model.itemsize  # Hardly any is read.
         replicated = device.seconds(
-            model.replicated_bytes - embedding,
-            own * self._flops(plain.replicated_bytes - embedding),
+            model.dense_bytes - embedding,
+            own * self._flops(plain.dense_bytes - embedding),
         )
         attention = device.seconds(
             own * model.footprint.block_bytes(load.context),
@@ -129,4 +129,4 @@ class CostModel:
 
 def _sizes(folder: Path, overrides: dict[str, object]) -> ModelSizes:
     config = read_config(folder, 1, overrides)
-    return dry_run(folder, config, None, "torch", choose_dtype("auto", config), BuildOptions())
+    return ModelSizer(folder, config, "torch", choose_dtype("auto", config), BuildOptions())()

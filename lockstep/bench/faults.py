@@ -24,6 +24,7 @@ from lockstep.bench.bit_flips import (
     DISPATCHES,
     MESSAGES,
     RESULTS,
+    SHARDS,
     VERDICTS,
     WEIGHTS,
     BitFlips,
@@ -109,7 +110,12 @@ def tiny_models(bench: BenchContext) -> list[dict[str, Any]]:
 def _places(ranks: int, groups: int) -> tuple[str, ...]:
     between = (*BUFFERS, *MESSAGES) if ranks > 1 else ()
     own = *WEIGHTS, CACHES, *RESULTS, BETWEEN_KERNELS, VERDICTS
-    return (*own, *between, *(DISPATCHES if groups > 1 else ()))
+    return (
+        *own,
+        *between,
+        *(SHARDS if ranks > groups else ()),
+        *(DISPATCHES if groups > 1 else ()),
+    )
 
 
 def _table(bench: BenchContext, models: list[dict[str, Any]], ranks: int, groups: int) -> Table:

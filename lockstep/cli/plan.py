@@ -17,7 +17,7 @@ from lockstep.model.kernels.selector import resolve_back_end
 from lockstep.model.loading import hub
 from lockstep.model.loading.checkpoint import INDEX_FILE, Checkpoint, MissingShardError, all_shards
 from lockstep.model.loading.config import choose_dtype
-from lockstep.model.loading.dry_run import dry_run
+from lockstep.model.loading.dry_run import ModelSizer
 from lockstep.model.loading.total_size import find_size_mismatch
 from lockstep.ranks.options import Options
 from lockstep.ranks.preflight import report
@@ -87,6 +87,7 @@ def _gather_inputs(options: Options, ranks: int, hosts: int, device_memory: int 
     folder = hub.fetch_config_files(
         options.model, options.revision, options.download_dir, hub.CONFIG_FILES
     )
+    devices.check_layout(options, ranks)
     config = devices.checked_config(folder, options, ranks)
     memories, back_end = _describe_host(options, ranks // hosts, device_memory)
     dtype = choose_dtype(options.dtype, config)
@@ -94,8 +95,9 @@ def _gather_inputs(options: Options, ranks: int, hosts: int, device_memory: int 
     build_options = devices.build_options(options, config, draft)
 
     def inputs_from(headers: Checkpoint | None) -> PlanInputs:
-        model = dry_run(folder, config, headers, back_end, dtype, build_options)
-        return PlanInputs(model, options, tuple(memories * hosts))
+        sizer = ModelSizer(folder, config, back_end, dtype, build_options).checked_against(headers)
+        sizer()  # This raises for a model that cannot be built with these options.
+        return PlanInputs(sizer, options, tuple(memories * hosts))
 
     # The shards that are here may be all that is read, even if the index names more.
     if any((folder / shard).exists() for shard in all_shards(folder)):

@@ -74,6 +74,9 @@ def _add_engine_flags(add: AddArgument) -> None:
     add("--data-parallel-size", type=int_range(1, MAX_RANKS), metavar="N",
         help="Divide the ranks into this many attention groups, each with its own sequences and KV "
              "cache (default: 1). With -tp, a group has that many ranks. Its short form is -dp.")
+    add("--attention-replicas", type=int_range(1, MAX_RANKS), metavar="N",
+        help="Keep this many copies of attention and its cache in each group, which check each "
+             "other. The group's ranks share out the heads of each (default: 1).")
     add("--pipeline-parallel-size", type=int_range(1, MAX_RANKS), metavar="N",
         help="Multiply the ranks of each attention group. Each still runs every layer. Its short "
              "form is -pp.")

@@ -157,7 +157,8 @@ class DFlash(Drafter):
             mlp = loader.mlp(f"{prefix}.mlp", config.intermediate_size)
             layers.append(loader.layer(prefix, attention, mlp))
             kv = [loader.whole(f"{name}.{part}", kv_size, bias) for part in ("k_proj", "v_proj")]
-            kv_projections.append((attention, loader.fuse(kv)))
+            own = [each.shard(loader.attention_heads.kv_heads) for each in kv]
+            kv_projections.append((attention, loader.fuse(own)))
         aux_size = len(config.target_layer_ids) * config.hidden_size
         return cls(
             loader.ops,

@@ -5,13 +5,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from lockstep.model.kernels.reference.evidence import COLUMN_FACTOR
+DIGEST_FACTOR = 0x9E3779B1
 
 
 @cache
 def column_factors(width: int, device: torch.device) -> Tensor:
     """They are odd, so that a change to any one logit changes the digest."""
-    return ((2 * torch.arange(width) + 1) * COLUMN_FACTOR).int().to(device)
+    return ((2 * torch.arange(width, device=device) + 1) * DIGEST_FACTOR).int()
 
 
 def digests_of(logits: Tensor, factors: Tensor) -> Tensor:

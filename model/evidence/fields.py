@@ -36,8 +36,9 @@ class RowAlarm(enum.IntEnum):
     """What went wrong for a row outside the layers."""
 
     LOOKUP = 1  # Its embedding, or its position's cosines and sines, have changed.
-    SAMPLER = 2  # Its token or its scores came out in two ways, or its logits arrived damaged.
-    LOGITS = 3  # What the ranks gathered is not what this rank's shard of the LM head gave.
+    DISPUTE = 2  # This rank sampled it, and its other sampler got other results.
+    SAMPLER = 3  # Its token or its scores came out in two ways, or something arrived damaged.
+    LOGITS = 4  # What this rank sent is not what its shard of the LM head, or its sampler, gave.
 
 
 class LayerField(enum.IntEnum):
@@ -64,7 +65,7 @@ class LayerField(enum.IntEnum):
 def alarm_code(layer: int, part: LayerField) -> int:
     """Return the ALARM of a row for which that part gave a wrong result, or read a wrong cache.
 
-    RESIDUAL stands for any buffer between the layer's kernels, and for its cheap operations. An
-    earlier layer has a larger code.
+    RESIDUAL stands for any buffer between the layer's kernels, and for its cheap operations. SENT
+    and RECEIVED stand for a shard that was gathered. An earlier layer has a larger code.
     """
     return (MAX_LAYERS - layer) * len(LayerField) + part

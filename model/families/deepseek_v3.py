@@ -66,10 +66,12 @@ def attention(
     config, ops, bias = loader.config, loader.ops, loader.config.attention_bias
     heads, q_rank, kv_rank = config.num_attention_heads, config.q_lora_rank, config.kv_lora_rank
     nope_dim, rope_dim, v_dim = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+    shard = loader.shard_units(heads)
 
     # Regroup the queries: every head's part without RoPE, and then every head's part with it.
     q_name = f"{prefix}.q_b_proj" if q_rank else f"{prefix}.q_proj"
-    q_by_head = loader.slices(q_name, [nope_dim, rope_dim] * heads, in_features=q_rank)
+    whole = loader.whole(q_name, heads * (nope_dim + rope_dim), in_features=q_rank)
+    q_by_head = whole.shard(shard).split([nope_dim, rope_dim] * len(shard.own))
     q = q_by_head[0::2] + q_by_head[1::2]
     query_up = None
     if q_rank:
@@ -77,8 +79,8 @@ def attention(
         q = [loader.whole(f"{prefix}.q_a_proj", q_rank, bias)]
 
     kv_down = loader.whole(f"{prefix}.kv_a_proj_with_mqa", kv_rank + rope_dim, bias)
-    kv_up = loader.host_weight(f"{prefix}.kv_b_proj", heads * (nope_dim + v_dim), kv_rank)
-    kv_by_head = kv_up.split([nope_dim, v_dim] * heads)
+    kv_up = loader.whole(f"{prefix}.kv_b_proj", heads * (nope_dim + v_dim), in_features=kv_rank)
+    kv_by_head = kv_up.shard(shard).weight.split([nope_dim, v_dim] * len(shard.own))
     k_up, v_up = kv_by_head[0::2], kv_by_head[1::2]
     # The keys' projection is applied to the queries, transposed. It can stay quantised only if
     # no scale is shared between two of the parts above.
@@ -90,9 +92,9 @@ def attention(
         query_up=query_up,
         norm=loader.norm(f"{prefix}.kv_a_layernorm", kv_rank, LATENT_EPS),
         rope=loader.rope(config.rope, interleaved=config.rope_interleave),
-        to_latent=ops.pack_batched([weight.transposed(whole_blocks) for weight in k_up]),
-        from_latent=ops.pack_batched(v_up),
-        out=loader.linear(f"{prefix}.o_proj", config.hidden_size, heads * v_dim, bias),
+        to_latent=loader.batched([weight.transposed(whole_blocks) for weight in k_up], shard),
+        from_latent=loader.batched(v_up, shard),
+        out=loader.out_projection(f"{prefix}.o_proj", heads * v_dim, shard, bias),
         scale=config.softmax_scale,
     )
 

@@ -213,8 +213,9 @@ def _projections(
     q_rank, heads, dim = config.q_lora_rank, config.num_attention_heads, config.head_dim
     groups, o_rank = config.o_groups, config.o_lora_rank
     q_down, kv = loader.whole(f"{prefix}.wq_a", q_rank), loader.whole(f"{prefix}.wkv", dim)
-    o_down = loader.host_weight(f"{prefix}.wo_a", groups * o_rank, heads * dim // groups)
-    q_up = loader.whole(f"{prefix}.wq_b", heads * dim, in_features=q_rank)
+    shard = loader.shard_units(groups)  # A rank has whole groups of heads.
+    o_down = loader.whole(f"{prefix}.wo_a", groups * o_rank, in_features=heads * dim // groups)
+    q_up = loader.whole(f"{prefix}.wq_b", heads * dim, in_features=q_rank).shard(shard)
     return Projections(
         down=loader.fuse([q_down, kv, *extra_down]),
         up=loader.fuse([q_up, *extra_up]),
@@ -222,9 +223,9 @@ def _projections(
         query_norm=Norm(loader.ops.pack_floats(torch.ones(dim)), config.rms_norm_eps),
         entry_norm=loader.norm(f"{prefix}.kv_norm", dim),
         rope=rope,
-        sinks=loader.vector(f"{prefix}.attn_sink", heads),
-        grouped=loader.ops.pack_batched(o_down.split([o_rank] * groups)),
-        out=loader.linear(f"{prefix}.wo_b", config.hidden_size, groups * o_rank),
+        sinks=loader.vector(f"{prefix}.attn_sink", heads, shard),
+        grouped=loader.batched(o_down.shard(shard).weight.split([o_rank] * len(shard.own)), shard),
+        out=loader.out_projection(f"{prefix}.wo_b", groups * o_rank, shard),
     )
 
 

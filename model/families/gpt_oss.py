@@ -43,7 +43,8 @@ def _layer(loader: Loader[GptOssConfig], index: int) -> Layer:
 def _attention(loader: Loader[GptOssConfig], prefix: str, window: int | None) -> Mixer:
     config, bias = loader.config, loader.config.attention_bias
     paged = loader.attention(prefix, qkv_bias=bias, out_bias=bias, window=window)
-    paged.sinks = loader.vector(f"{prefix}.sinks", config.num_attention_heads)
+    heads, _ = loader.attention_heads
+    paged.sinks = loader.vector(f"{prefix}.sinks", heads.units, heads)
     if not window:
         return paged
     rope = loader.rope(config.rope, interleaved=False)

@@ -21,9 +21,8 @@ from lockstep.model.config import (
 from lockstep.model.decoder import Decoder
 from lockstep.model.families import granitemoe
 from lockstep.model.families.base import Family
-from lockstep.model.kernels.types import Rotary
+from lockstep.model.kernels.types import Norm, Rotary
 from lockstep.model.layers.base import Mixer
-from lockstep.model.layers.moe import MLP
 from lockstep.model.layers.recurrent import MAX_CONV_WIDTH, Recurrent
 from lockstep.model.layers.stack import Layer
 from lockstep.model.loading.loader import Loader
@@ -78,10 +77,10 @@ def _layer(loader: Loader[GraniteMoeHybridConfig], index: int) -> Layer:
         mixer = mamba(loader, f"{prefix}.mamba")
     else:
         mixer = granitemoe.attention(loader, f"{prefix}.self_attn")
-    *gate_up, down = _shared_weights(loader, f"{prefix}.shared_mlp")
+    weights = _shared_weights(loader, f"{prefix}.shared_mlp")
     if loader.config.is_dense:
-        return loader.layer(prefix, mixer, loader.sliced_mlp([*gate_up, down]))
-    shared = MLP(loader.ops, loader.ops.pack_gate_up(gate_up), loader.ops.pack(down))
+        return loader.layer(prefix, mixer, loader.sliced_mlp(weights))
+    shared = loader.parallel_mlp(weights)
     return loader.layer(prefix, mixer, granitemoe.moe(loader, f"{prefix}.block_sparse_moe", shared))
 
 
@@ -103,23 +102,30 @@ def mamba(loader: Loader[Mamba2Config], prefix: str) -> Recurrent:
         return torch.cat([c, b, x])
 
     z, x, b, c, dt = loader.slices(f"{prefix}.in_proj", [values, values, keys, keys, heads], bias)
+    own, own_groups = shards = loader.shard_heads(heads, groups)
+    slices = [c.shard(own_groups), b.shard(own_groups), *(each.shard(own) for each in (x, dt, z))]
     recurrence = loader.recurrence(
         prefix,
-        key_heads=groups,
+        shards,
         key_dim=config.mamba_d_state,
-        heads=heads,
         value_dim=config.mamba_d_head,
         conv_weight=conv_tensor("weight", 1, config.mamba_d_conv),
         conv_bias=conv_tensor("bias") if config.mamba_conv_bias else None,
-        skip=loader.vector(f"{prefix}.D", heads),
+        skip=loader.vector(f"{prefix}.D", heads, own),
     )
+    # The norm is over a group's heads, so a rank that lacks some of those normalises all.
+    before_norm = None
+    if not own_groups.is_exclusive:
+        before_norm = loader.gather(own, values), loader.gather(own, values, name="gathered gate")
+    normed = None if before_norm else own
     return Recurrent(
         loader.ops,
-        loader.fuse([c, b, x, dt, z]),
+        loader.fuse(slices),
         recurrence,
-        loader.norm(f"{prefix}.norm", values),
+        Norm(loader.vector(f"{prefix}.norm.weight", values, normed), config.rms_norm_eps),
         norm_size=values // groups,
-        out=loader.linear(f"{prefix}.out_proj", config.hidden_size, values, bias),
+        out=loader.out_projection(f"{prefix}.out_proj", values, normed, bias),
+        before_norm=before_norm,
     )
 
 

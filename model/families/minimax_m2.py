@@ -8,6 +8,7 @@ from lockstep.model.decoder import Decoder
 from lockstep.model.families import mixtral
 from lockstep.model.families.base import Family
 from lockstep.model.kernels.types import Routing
+from lockstep.model.layers.attention import JointNorms
 from lockstep.model.layers.stack import Layer
 from lockstep.model.loading.loader import Loader
 
@@ -34,14 +35,19 @@ def build(loader: Loader[MiniMaxM2Config]) -> Decoder:
 def _layer(loader: Loader[MiniMaxM2Config], prefix: str) -> Layer:
     config = loader.config
     attention = loader.attention(f"{prefix}.self_attn")
-    attention.norms = (
-        loader.norm(f"{prefix}.self_attn.q_norm", config.num_attention_heads * config.head_dim),
-        loader.norm(f"{prefix}.self_attn.k_norm", config.num_key_value_heads * config.head_dim),
-    )
+    attention.joint_norms = _joint_norms(loader, f"{prefix}.self_attn")
     bias = loader.vector(f"{prefix}.mlp.e_score_correction_bias", config.num_experts)
     routing = Routing(config.num_experts_per_tok, bias)
     moe = loader.moe(f"{prefix}.mlp", routing, config.num_experts, config.intermediate_size)
     return loader.layer(prefix, attention, moe)
+
+
+def _joint_norms(loader: Loader[MiniMaxM2Config], prefix: str) -> JointNorms:
+    heads, kv_heads = loader.attention_heads
+    q_size, k_size = (each.units * loader.config.head_dim for each in (heads, kv_heads))
+    norms = loader.norm(f"{prefix}.q_norm", q_size), loader.norm(f"{prefix}.k_norm", k_size)
+    gathers = loader.gather(heads, q_size), loader.gather(kv_heads, k_size)
+    return JointNorms(loader.ops, norms, gathers)
 
 
 FAMILY = Family(MiniMaxM2Config, build, aliases=mixtral.ALIASES)

@@ -9,6 +9,7 @@ from lockstep.model.families.base import Family
 from lockstep.model.families.qwen3_next import DeltaNetConfig, Qwen3NextConfig
 from lockstep.model.loading.loader import Loader
 from lockstep.model.loading.weight_reader import WeightSlice
+from lockstep.model.sharding import HeadShards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +25,15 @@ def build(loader: Loader[Qwen35MoeConfig]) -> Decoder:
     return qwen3_next.assemble(loader, in_projection, partial(qwen3_next.mlp, loader))
 
 
-def in_projection(loader: Loader[DeltaNetConfig], prefix: str) -> list[WeightSlice]:
-    config, heads = loader.config, loader.config.linear_num_value_heads
-    sizes = {"qkv": config.conv_channels, "a": heads, "b": heads, "z": config.value_size}
-    return [loader.whole(f"{prefix}.in_proj_{part}", size) for part, size in sizes.items()]
+def in_projection(
+    loader: Loader[DeltaNetConfig], prefix: str, shards: HeadShards
+) -> list[WeightSlice]:
+    config, (heads, key_heads) = loader.config, shards
+    keys = key_heads.units * config.linear_key_head_dim
+    q, k, v = loader.slices(f"{prefix}.in_proj_qkv", [keys, keys, config.value_size])
+    sizes = {"a": heads.units, "b": heads.units, "z": config.value_size}
+    others = [loader.whole(f"{prefix}.in_proj_{part}", size) for part, size in sizes.items()]
+    return [q.shard(key_heads), k.shard(key_heads), *(each.shard(heads) for each in (v, *others))]
 
 
 FAMILY = Family(Qwen35MoeConfig, build, qwen3_next.load_mtp, qwen3_next.ALIASES)

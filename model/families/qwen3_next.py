@@ -17,6 +17,7 @@ from lockstep.model.layers.recurrent import MAX_CONV_WIDTH, Recurrent
 from lockstep.model.layers.stack import Layer
 from lockstep.model.loading.loader import Loader
 from lockstep.model.loading.weight_reader import WeightSlice
+from lockstep.model.sharding import HeadShards
 
 # In a multimodal checkpoint, the language model is nested beside a vision tower.
 ALIASES = ((r"^model\.language_model\.", "model."),)
@@ -55,8 +56,8 @@ class Qwen3NextConfig(DeltaNetConfig, qwen3_moe.Qwen3MoeConfig):
     shared_expert_intermediate_size: int
 
 
-# Reads a delta net's input projection, in the order q, k, v, a, b, z.
-InProjection = Callable[[Loader[DeltaNetConfig], str], list[WeightSlice]]
+# Reads this rank's heads of a delta net's input projection, in the order q, k, v, a, b, z.
+InProjection = Callable[[Loader[DeltaNetConfig], str, HeadShards], list[WeightSlice]]
 # Builds the MLP or experts of the layer with that index, whose tensors have that prefix.
 MlpBuilder = Callable[[int, str], MLP | MoE]
 
@@ -111,41 +112,48 @@ def _delta_net(
     loader: Loader[DeltaNetConfig], prefix: str, in_projection: InProjection
 ) -> Recurrent:
     config = loader.config
-    heads, value_dim = config.linear_num_value_heads, config.linear_value_head_dim
-    projection = loader.fuse(in_projection(loader, prefix))
+    shards = loader.shard_heads(config.linear_num_value_heads, config.linear_num_key_heads)
+    value_dim = config.linear_value_head_dim
+    projection = loader.fuse(in_projection(loader, prefix, shards))
     recurrence = loader.recurrence(
         prefix,
-        key_heads=config.linear_num_key_heads,
+        shards,
         key_dim=config.linear_key_head_dim,
-        heads=heads,
         value_dim=value_dim,
         conv_weight=loader.host_tensor(
             f"{prefix}.conv1d.weight", config.conv_channels, 1, config.linear_conv_kernel_dim
         ),
     )
     # All heads share one norm weight. Unlike the model's other norms, this one has no offset.
-    norm_weight = loader.host_tensor(f"{prefix}.norm.weight", value_dim).repeat(heads)
+    norm_weight = loader.host_tensor(f"{prefix}.norm.weight", value_dim).repeat(recurrence.heads)
     return Recurrent(
         loader.ops,
         projection,
         recurrence,
         Norm(loader.ops.pack_floats(norm_weight), config.rms_norm_eps),
         norm_size=value_dim,
-        out=loader.linear(f"{prefix}.out_proj", config.hidden_size, config.value_size),
+        out=loader.out_projection(f"{prefix}.out_proj", config.value_size, shards.heads),
     )
 
 
-def _in_projection(loader: Loader[DeltaNetConfig], prefix: str) -> list[WeightSlice]:
+def _in_projection(
+    loader: Loader[DeltaNetConfig], prefix: str, shards: HeadShards
+) -> list[WeightSlice]:
     """Regroup the checkpoint's rows, in which all that belongs to one key head stands together."""
     config = loader.config
     key_heads, key_dim = config.linear_num_key_heads, config.linear_key_head_dim
     group = config.linear_num_value_heads // key_heads
     values = group * config.linear_value_head_dim
-    qkvz = loader.slices(f"{prefix}.in_proj_qkvz", [key_dim, key_dim, values, values] * key_heads)
-    ba = loader.slices(f"{prefix}.in_proj_ba", [group, group] * key_heads)
-    q, k, v, z = (qkvz[first::4] for first in range(4))
-    b, a = ba[0::2], ba[1::2]
-    return q + k + v + a + b + z
+
+    def by_key_head(name: str, sizes: list[int]) -> list[list[WeightSlice]]:
+        whole = loader.whole(f"{prefix}.{name}", key_heads * sum(sizes))
+        parts = whole.shard(shards.kv_heads).split(sizes * len(shards.kv_heads.own))
+        return [parts[first :: len(sizes)] for first in range(len(sizes))]
+
+    q, k, v, z = by_key_head("in_proj_qkvz", [key_dim, key_dim, values, values])
+    b, a = by_key_head("in_proj_ba", [group, group])
+    within = shards.within_kv_head
+    return q + k + [each.shard(within) for each in v + a + b + z]
 
 
 def mlp(loader: Loader[Qwen3NextConfig], index: int, prefix: str) -> MLP | MoE:

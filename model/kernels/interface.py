@@ -102,14 +102,18 @@ class EvidenceKernels(ABC):
 class BufferGuards:
     """Guards the buffers between kernels, and has the cheap operations that write them run twice.
 
-    The native back end does both, and Triton the second. This class does nothing.
+    The native back end does both, and Triton the second. This class only keeps the alarm.
     """
+
+    alarm: Alarm | None = None
 
     def begin(self, residual: Tensor) -> None:
         """Begin a step that writes to this residual, and forget any that was left unfinished."""
+        self.alarm = None
 
     def report_to(self, alarm: Alarm) -> None:
         """Raise this alarm if a row that kernels write from now on is wrong, or changes in use."""
+        self.alarm = alarm
 
     def add(self, rows: Tensor) -> None:
         """Guard a contiguous tensor that no kernel has written, as it is now."""
@@ -119,6 +123,7 @@ class BufferGuards:
 
     def end(self) -> None:
         """Check all buffers, and stop guarding."""
+        self.alarm = None
 
 
 class SamplingKernels(ABC):
@@ -155,7 +160,6 @@ class Kernels(Packer, ABC):
     """A back end: the operations below, and from `Packer` the way it stores weights."""
 
     variant: str  # Names the implementation. Bits are the same only within one variant.
-    guards = BufferGuards()
     checks_rows = True  # Whether it heeds an `Alarm`.
     capturable = False  # Whether its launches can be captured in a CUDA graph.
 
@@ -166,8 +170,10 @@ class Kernels(Packer, ABC):
         mla: MLAKernels,
         evidence: EvidenceKernels,
         sampling: SamplingKernels,
+        guards: BufferGuards,
     ) -> None:
         super().__init__(device, dtype)
+        self.guards = guards
         self.mla = mla
         self.evidence = evidence
         self.sampling = sampling
@@ -273,6 +279,23 @@ class Kernels(Packer, ABC):
     @abstractmethod
     def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
         """Return this rank's part of each row's sum over experts, in float64 multiples of GRID."""
+
+    @abstractmethod
+    def pack_shard(self, packed: Tensor, shard: Tensor) -> None:
+        """Write each row of `shard` to that row of bytes, behind SHARD_HEADER with its checksum.
+
+        The rows of `shard` may lie any distance apart.
+        """
+
+    @abstractmethod
+    def unpack_shards(
+        self, out: Tensor, packed: Tensor, columns: tuple[range, ...], own: int
+    ) -> None:
+        """Write each shard of `packed`, which is [shards, rows, bytes], to its columns of `out`.
+
+        A wrong checksum raises the guards' alarm, with `LayerField.SENT` added to its code if the
+        shard is number `own`, and otherwise `LayerField.RECEIVED`.
+        """
 
     @abstractmethod
     def local_argmax(self, logits: Tensor, first_id: int) -> Tensor:

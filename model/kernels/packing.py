@@ -79,13 +79,13 @@ class Packer:
     def pack_in_pieces(
         self, outputs: int, inputs: int, read: Callable[[slice], HostWeight]
     ) -> PackedWeight:
-        """Pack the LM head, of which `read` returns a slice of rows at a time."""
+        """Pack a shard of the LM head, of which `read` returns a slice of rows at a time."""
         for piece in _pieces(outputs):
             weight = self.maybe_quantize(read(piece), sensitive=True)
             if piece.start == 0:
                 data = self._allocate(1, outputs, inputs, weight.format)[0]
             self._lay_out(data[piece], [weight])
-        return PackedWeight(data, outputs, inputs, weight.format, is_shard=True)
+        return PackedWeight(data, outputs, inputs, weight.format)
 
     def pack_gate_up(
         self, weights: list[HostWeight], activation: Activation = SWIGLU

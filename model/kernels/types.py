@@ -3,6 +3,7 @@
 import enum
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,8 @@ ROW_SUMS = 3  # The float32 values that a checked GEMM keeps for each row and ti
 SUM_BYTES = 4  # Of one sum beside a cache or a state.
 # A recurrent layer's h has room for a sum of every so many columns. Mirrored in state_tiles.h.
 SUMMED_COLUMNS = 8
+# A row of a shard travels behind this many bytes, which hold its checksum. Mirrored in shards.h.
+SHARD_HEADER = 16
 
 
 class Buffer(NamedTuple):
@@ -169,7 +172,9 @@ class PackedWeight:
     # Further output features, which are stored in another format.
     next_part: "PackedWeight | None" = None
     known: KnownAnswers | None = None  # Every GEMM checks it.
-    is_shard: bool = False  # Whether its output features depend on the number of ranks.
+    # In a rank's shard of a weight, the rows of all the whole weight's matrices. The order of sums
+    # may follow from this, but not from the shard's own size.
+    whole_rows: int = 0
 
     @property
     def total_out_features(self) -> int:
@@ -350,3 +355,9 @@ class RecurrentState:
     # step without rounding.
     fp32_buffers: Tensor | None
     sums: StateSums | None = None
+
+
+@cache
+def shard_bounds(columns: tuple[range, ...], device: torch.device) -> Tensor:
+    """Return each shard's first column and its width, as int32 that never move."""
+    return torch.tensor([(each.start, len(each)) for each in columns], dtype=torch.int32).to(device)

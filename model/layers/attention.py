@@ -23,6 +23,7 @@ from lockstep.model.kernels.types import (
     PackedWeight,
 )
 from lockstep.model.layers.base import Mixer, Pools
+from lockstep.model.layers.parallel import Gather, ParallelLinear
 from lockstep.model.layers.rotary import rotary_table
 
 # The kernels' vector loads may read this many values past the cache's last block.
@@ -30,48 +31,71 @@ CACHE_SLACK = 64
 
 
 @dataclass
+class JointNorms:
+    """Normalises all heads' queries together, and then their keys, so it needs the whole row."""
+
+    ops: Kernels
+    norms: tuple[Norm, Norm]
+    parts: tuple[Gather, Gather]  # For the queries, and for the keys.
+
+    def __call__(self, qkv: Tensor, metadata: AttentionMetadata) -> None:
+        """Change this rank's queries and keys in place."""
+        ops, first = self.ops, 0
+        for norm, gather in zip(self.norms, self.parts, strict=True):
+            own = gather.columns[gather.group.tp_rank]
+            shard, first = qkv.narrow(1, first, len(own)), first + len(own)
+            whole = gather(shard)
+            ops.mla.norm_and_rope(whole[:, None], whole[:, None], norm, None, metadata)
+            if whole is not shard:
+                ops.rewrite(qkv, shard.copy_, whole[:, own.start : own.stop])
+
+    def footprint(self) -> Footprint:
+        return self.parts[0].footprint() + self.parts[1].footprint()
+
+
+@dataclass
 class Attention(Mixer):
-    """Grouped-query attention with RoPE. Every rank holds all of its heads."""
+    """Grouped-query attention with RoPE, over this rank's heads."""
 
     recordable = True
 
     ops: Kernels
     heads: AttentionConfig
     qkv: PackedWeight
-    out: PackedWeight
-    norms: tuple[Norm, Norm] | None  # For queries and keys: of each head, or of all at once.
+    out: ParallelLinear
+    norms: tuple[Norm, Norm] | None  # For each head's query and key.
     gate: PackedWeight | None = None  # The sigmoids of its outputs scale the attention's result.
     sinks: Tensor | None = None  # For each head, one more score in the softmax.
+    joint_norms: JointNorms | None = None
     cache_scales: tuple[float, float] = (1.0, 1.0)  # Of the keys and the values.
     cache: KVCache = field(init=False)
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
         ops = self.ops
-        qkv, norms = ops.linear(x, self.qkv), self.norms
-        if norms and len(norms[0].weight) > self.heads.head_dim:
-            sizes = [len(norm.weight) for norm in norms]
-            for part, norm in zip(qkv[:, None, : sum(sizes)].split(sizes, 2), norms, strict=True):
-                ops.mla.norm_and_rope(part, part, norm, None, metadata)
-            norms = None
-        q = ops.store_kv(qkv, metadata, self.heads, norms, self.cache)
+        qkv = ops.linear(x, self.qkv)
+        if self.joint_norms:
+            self.joint_norms(qkv, metadata)
+        q = ops.store_kv(qkv, metadata, self.heads, self.norms, self.cache)
         attended = ops.attend(q, metadata, self.heads, self.cache, self.sinks, self.alarm)
         if self.gate:
             attended = ops.sigmoid_gate(attended, ops.linear(x, self.gate))
-        return ops.linear(attended, self.out)
+        return self.out(attended)
 
     def footprint(self) -> Footprint:
         heads, dtype = self.heads, self.ops.dtype
+        attended = heads.num_heads * heads.head_dim
         head_bytes = 2 * heads.head_dim * self.ops.kv_dtype.itemsize + SUM_BYTES
         own = Footprint(
             token_bytes=heads.num_kv_heads * head_bytes,
             slack_bytes=CACHE_SLACK * self.ops.kv_dtype.itemsize,
             rotary_dim=heads.rotary_dim,
-            gpu_row_bytes=self.out.in_features * dtype.itemsize,
+            gpu_row_bytes=attended * dtype.itemsize,
         )
         own += split_footprint(heads.num_heads, heads.head_dim, SEGMENT_KEYS)
-        own += attention_footprint(2 * heads.num_heads * heads.head_dim)
-        own += buffer_footprint("attention", self.out.in_features, dtype)
-        return own + gemm_footprint(self.qkv) + gemm_footprint(self.gate) + gemm_footprint(self.out)
+        own += attention_footprint(2 * attended)
+        own += buffer_footprint("attention", attended, dtype)
+        own += self.joint_norms.footprint() if self.joint_norms else Footprint()
+        return own + gemm_footprint(self.qkv) + gemm_footprint(self.gate) + self.out.footprint()
 
     def allocate(self, pools: Pools) -> None:
         # The cache is left unwritten, so that on a CPU a block costs memory only once it is used.

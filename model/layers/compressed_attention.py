@@ -33,11 +33,12 @@ from lockstep.model.layers.compressed_cache import (
     plan_layer,
 )
 from lockstep.model.layers.mla import BufferedMixer, PagedMixer
+from lockstep.model.layers.parallel import ParallelLinear
 
 
 @dataclass(frozen=True)
 class Projections:
-    """The weights that every kind of DeepSeek-V4 attention layer has."""
+    """The weights that every kind of DeepSeek-V4 attention layer has, for this rank's heads."""
 
     # Gives the queries' latent, the KV entry, each compressor's input, and the indexer's weights.
     down: PackedWeight
@@ -48,7 +49,7 @@ class Projections:
     rope: RoPE
     sinks: Tensor  # [heads]
     grouped: PackedWeight  # The output's first projection: one matrix for each group of heads.
-    out: PackedWeight
+    out: ParallelLinear
 
 
 @dataclass
@@ -78,7 +79,7 @@ class SharedKVAttention(BufferedMixer):
         self._attend(attended, q, entry[:, 0], extra_down, extra_up, metadata)
         norm_and_rope(attended, attended, None, w.rope, metadata, sign=-1)
         ops.batched_gemm(grouped, attended.view(rows, grouped.shape[1], -1), w.grouped)
-        return ops.linear(grouped.flatten(1), w.out)
+        return w.out(grouped.flatten(1))
 
     @abstractmethod
     def _attend(
@@ -110,7 +111,7 @@ class SharedKVAttention(BufferedMixer):
         w = self.weights
         own = Footprint(max_in_features=len(w.grouped.data) * w.grouped.in_features)
         own += super().footprint() + checks_footprint(w.grouped)
-        return own + gemm_footprint(w.down, "down") + gemm_footprint(w.up) + gemm_footprint(w.out)
+        return own + gemm_footprint(w.down, "down") + gemm_footprint(w.up) + w.out.footprint()
 
 
 @dataclass

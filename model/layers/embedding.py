@@ -1,14 +1,12 @@
 """The token embedding and the LM head."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lockstep.collectives.expert_placement import shard_range
 from lockstep.collectives.group import Group
-from lockstep.model.evidence.digests import column_factors, folded_digests
 from lockstep.model.evidence.tables import with_known_answers
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.types import Alarm, PackedWeight
@@ -27,13 +25,6 @@ class Embedding:
         if self.scale != 1:
             rows.mul_(self.scale)
         return rows.repeat(1, self.num_residuals) if self.num_residuals > 1 else rows
-
-
-class GatheredLogits(NamedTuple):
-    logits: Tensor
-    # [ranks, rows]: digests of each rank's part, as that rank took them and as this one does.
-    sent: Tensor
-    received: Tensor
 
 
 @dataclass(slots=True)
@@ -66,7 +57,7 @@ class LMHead:
     @property
     def shard(self) -> range:
         """The tokens whose logits this rank computes."""
-        return self._shard_of(self.group.rank)
+        return shard_range(self.vocab_size, self.group.rank, self.group.world_size)
 
     def local_keys(self, local_logits: Tensor) -> Tensor:
         return self.ops.local_argmax(local_logits, self.shard.start)
@@ -80,24 +71,9 @@ class LMHead:
         """Return the best token for each of this attention group's rows. This is a collective."""
         return self.group.own_rows(self.argmax(self(self.group.gather_rows(hidden))))
 
-    def gather_logits(self, local_logits: Tensor) -> GatheredLogits:
-        """Return the logits of the whole vocabulary. It is a collective, for several ranks."""
-        widest = -(-self.vocab_size // self.group.world_size)
-        padded = torch.nn.functional.pad(local_logits, (0, widest + 1 - local_logits.shape[1]))
-        factors = column_factors(self.vocab_size, padded.device)[:widest]
-        padded.view(torch.int32)[:, -1] = folded_digests(padded[:, :-1], factors)
-        gathered = self.group.all_gather(padded)
-        shards = [part[:, : len(self._shard_of(rank))] for rank, part in enumerate(gathered)]
-        sent = gathered.view(torch.int32)[..., -1].contiguous()
-        received = folded_digests(gathered[..., :-1], factors)
-        return GatheredLogits(torch.cat(shards, 1), sent, received)
-
     def start_checks(self, wrong: Tensor) -> None:
         """Record the shard's known answers. From now on, any fault writes 1 to `wrong`."""
         ops = self.ops
         # Its rows are not the step's, so they all report to that one place.
         self.weight = with_known_answers(self.weight, ops, wrong, Alarm.at(wrong.expand(2, 1), 1))
         self(torch.zeros(1, self.weight.in_features, dtype=ops.dtype, device=ops.device))
-
-    def _shard_of(self, rank: int) -> range:
-        return shard_range(self.vocab_size, rank, self.group.world_size)

@@ -24,6 +24,7 @@ from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.mla_types import LATENT_SEGMENT_KEYS, PagedEntries, RoPE
 from lockstep.model.kernels.types import SUM_BYTES, Norm, PackedWeight
 from lockstep.model.layers.base import Mixer, Pools
+from lockstep.model.layers.parallel import ParallelLinear
 
 
 def allocate_pages(
@@ -91,7 +92,8 @@ class LatentAttention(PagedMixer):
     """MLA with its up-projections absorbed, so that keys and values are never expanded.
 
     Instead, each head's query is projected into the latent space, and its result out of it. A
-    cached entry is the normalised KV latent, followed by the key's RoPE part.
+    cached entry is the normalised KV latent, followed by the key's RoPE part. All heads share it,
+    so every rank has the whole cache, beside its own heads.
     """
 
     ops: Kernels
@@ -102,7 +104,7 @@ class LatentAttention(PagedMixer):
     rope: RoPE
     to_latent: PackedWeight  # For each head, the keys' up-projection, transposed.
     from_latent: PackedWeight  # For each head, the values' up-projection.
-    out: PackedWeight
+    out: ParallelLinear
     scale: float
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
@@ -124,7 +126,7 @@ class LatentAttention(PagedMixer):
             attended, queries, self.scale, metadata, self.pages, selected=selected, alarm=self.alarm
         )
         ops.batched_gemm(buffers["values"], attended, self.from_latent)
-        return ops.linear(buffers["values"].flatten(1), self.out)
+        return self.out(buffers["values"].flatten(1))
 
     def _select(
         self, x: Tensor, buffers: dict[str, Tensor], metadata: AttentionMetadata
@@ -156,4 +158,4 @@ class LatentAttention(PagedMixer):
         own += checks_footprint(self.to_latent, self.from_latent)
         own += attention_footprint(math.prod(self._buffer_shapes["queries"]) + attended)
         own += super().footprint() + gemm_footprint(self.query_up[1] if self.query_up else None)
-        return own + gemm_footprint(self.down, "down") + gemm_footprint(self.out)
+        return own + gemm_footprint(self.down, "down") + self.out.footprint()

@@ -26,15 +26,16 @@ from lockstep.model.kernels.types import (
     RouterOutput,
     Routing,
 )
+from lockstep.model.layers.parallel import ParallelLinear
 
 
 @dataclass(slots=True)
 class MLP:
-    """A feed-forward layer, which every rank computes in full."""
+    """A feed-forward layer, of which each rank computes some outputs of both projections."""
 
     ops: Kernels
     gate_up: PackedWeight
-    down: PackedWeight
+    down: ParallelLinear
     # Gives one value for each row, whose sigmoid scales the row's whole output.
     output_gate: PackedWeight | None = None
 
@@ -42,12 +43,12 @@ class MLP:
         intermediate = self.ops.gate_up(x, self.gate_up)
         if self.output_gate:
             intermediate = self.ops.sigmoid_gate(intermediate, self.ops.linear(x, self.output_gate))
-        return self.ops.linear(intermediate, self.down)
+        return self.down(intermediate)
 
     def footprint(self) -> Footprint:
         intermediate = buffer_footprint("gate_up", self.gate_up.out_features, self.ops.dtype)
         intermediate += checks_footprint(self.gate_up)
-        return intermediate + gemm_footprint(self.output_gate) + gemm_footprint(self.down)
+        return intermediate + gemm_footprint(self.output_gate) + self.down.footprint()
 
 
 @dataclass(slots=True)

@@ -21,6 +21,7 @@ from lockstep.model.kernels.types import (
     StateSums,
 )
 from lockstep.model.layers.base import Mixer, Pools
+from lockstep.model.layers.parallel import Gather, ParallelLinear
 
 MAX_CONV_WIDTH = 16  # Mirrored in csrc/causal_conv.h.
 # With float16 state, these buffers carry a prompt's h from step to step without rounding.
@@ -36,7 +37,9 @@ class Recurrent(Mixer):
     recurrence: RecurrentWeights
     norm: Norm
     norm_size: int  # The output is normalised in groups of this many values.
-    out: PackedWeight
+    out: ParallelLinear
+    # Where such a group spans ranks, these gather the scan's output and its gate before the norm.
+    before_norm: tuple[Gather, Gather] | None = None
     states: RecurrentState = field(init=False)
     drafted: Tensor = field(init=False)  # The drafts' projected rows, kept to replay them.
 
@@ -47,9 +50,12 @@ class Recurrent(Mixer):
         if (replay_rows := metadata.replay_rows) is not None:
             torch.index_select(projected, 0, replay_rows, out=self.drafted[: len(replay_rows)])
         y = ops.recurrent_scan(projected, metadata.recurrent, layer, self.states, self.alarm)
+        if self.before_norm:
+            outputs, gates = self.before_norm
+            y, projected = outputs(y), gates(projected[:, -layer.values_size :])
         is_mamba = layer.skip is not None
         y = ops.gated_norm(y, projected, self.norm, self.norm_size, gate_first=is_mamba)
-        return ops.linear(y, self.out)
+        return self.out(y)
 
     def footprint(self) -> Footprint:
         layer = self.recurrence
@@ -68,8 +74,9 @@ class Recurrent(Mixer):
                 Buffer(*each, torch.float32) for each in scan_widths.items()
             ),
         )
-        own += buffer_footprint("gated_norm", layer.values_size, self.ops.dtype)
-        return own + gemm_footprint(self.projection) + gemm_footprint(self.out)
+        own += buffer_footprint("gated_norm", len(self.norm.weight), self.ops.dtype)
+        own = sum((gather.footprint() for gather in self.before_norm or ()), own)
+        return own + gemm_footprint(self.projection) + self.out.footprint()
 
     @property
     def _sums_shapes(self) -> tuple[tuple[int, ...], ...]:

@@ -12,6 +12,7 @@ from lockstep.model.kernels.mla_types import RoPE, Window
 from lockstep.model.kernels.types import SUM_BYTES, AttentionConfig, PackedWeight
 from lockstep.model.layers.base import Pools
 from lockstep.model.layers.mla import BufferedMixer
+from lockstep.model.layers.parallel import ParallelLinear
 
 
 @dataclass
@@ -27,7 +28,7 @@ class WindowAttention(BufferedMixer):
     qkv: PackedWeight
     rope: RoPE
     sinks: Tensor | None
-    out: PackedWeight
+    out: ParallelLinear
     rings: Tensor = field(init=False)  # [states, window, each KV head's value and key]
     sums: Tensor = field(init=False)  # [states, window]
     drafted: Tensor = field(init=False)  # The drafts' entries, kept to replay them.
@@ -56,7 +57,7 @@ class WindowAttention(BufferedMixer):
         mla.update_ring(self.rings, window.step_rows, metadata.recurrent, self.sums, self.alarm)
         if (rows := metadata.replay_rows) is not None:
             torch.index_select(window.step_rows, 0, rows, out=self.drafted[: len(rows)])
-        return ops.linear(attended.flatten(1), self.out)
+        return self.out(attended.flatten(1))
 
     @property
     def _row_size(self) -> int:
@@ -74,7 +75,7 @@ class WindowAttention(BufferedMixer):
         row_bytes = self._row_size * self.ops.dtype.itemsize
         window_bytes = self.heads.window * (row_bytes + SUM_BYTES)
         own = Footprint(recurrent_layers=1, window_bytes=window_bytes, replay_bytes=row_bytes)
-        return own + super().footprint() + gemm_footprint(self.qkv) + gemm_footprint(self.out)
+        return own + super().footprint() + gemm_footprint(self.qkv) + self.out.footprint()
 
     def allocate(self, pools: Pools) -> None:
         # Positions tell which rows of a ring are valid, so it is left unwritten.

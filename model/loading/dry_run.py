@@ -6,10 +6,10 @@ The family's own code does the building, so the sizes cannot differ from those o
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
-import msgspec
 import torch
 
 from lockstep.collectives.expert_placement import shard_range
@@ -39,7 +39,7 @@ SHARED_WITH_TARGET = ("embed_tokens.weight", LM_HEAD)
 
 @dataclass(frozen=True)
 class ModelSizes:
-    """All that the memory plan knows of a model."""
+    """All that the memory plan knows of a model, as the largest shard of a replica has it."""
 
     footprint: Footprint
     back_end: str
@@ -52,23 +52,15 @@ class ModelSizes:
     gamma: int  # With a draft model, the drafts in its block; otherwise 0.
     num_layers: int  # A drafter's are not counted, here or in `moe_layers`.
     moe_layers: int
-    replicated_bytes: int  # The weights that every rank holds.
+    dense_bytes: int  # The weights other than the routed experts and the LM head.
     lm_head_row_bytes: int  # One row of the LM head.
     expert_bytes: int  # One expert of each layer.
     panel: int  # The back end pads a weight's rows to a multiple of this.
     packing_bytes: int  # The most that one weight takes on the host while it is packed.
     num_residuals: int
-    vision_tensors: int  # How many of the checkpoint's tensors are skipped as a vision tower's.
     num_redundant_experts: int = 0
     # The number of its values as stored. Without headers, packed ones count as if unpacked.
     largest_tensor: int = field(default=0, compare=False)
-
-    def encode(self) -> bytes:
-        return msgspec.msgpack.encode(self, enc_hook=lambda dtype: str(dtype).partition(".")[2])
-
-    @classmethod
-    def decode(cls, data: bytes) -> "ModelSizes":
-        return msgspec.msgpack.decode(data, type=cls, dec_hook=lambda _, name: getattr(torch, name))
 
     @property
     def num_placed_experts(self) -> int:
@@ -84,72 +76,113 @@ class ModelSizes:
         rows = self.lm_head_rows(rank, world_size)
         lm_head = (rows + -rows % self.panel) * self.lm_head_row_bytes
         experts = len(shard_range(self.num_placed_experts, rank, world_size)) * self.expert_bytes
-        return self.replicated_bytes + lm_head + experts
+        return self.dense_bytes + lm_head + experts
 
 
-def dry_run(
-    folder: Path,
-    config: ModelConfig,
-    headers: Checkpoint | None,
-    back_end: str,
-    dtype: torch.dtype,
-    build_options: BuildOptions,
-) -> ModelSizes:
-    """Size the model. With the checkpoint's `headers`, also check every tensor's shape and type.
+class StoredTensors(NamedTuple):
+    """What a checkpoint's headers have said, which is enough to size it again."""
 
-    Without them, each weight is taken to have the format that the config declares for it.
+    types: dict[str, str]  # Of the tensors whose presence or type the build has asked about.
+    vision_tensors: int  # How many are skipped as a vision tower's.
+
+
+@dataclass
+class ModelSizer:
+    """Sizes one model, for any number of ranks that share a replica.
+
+    Without `stored`, each weight is taken to have the format that the config declares for it.
     """
-    panel = cpu_ops.PANEL if back_end == "native" else 1
-    ops = SizeCounter(dtype, panel, read_every_expert=headers is not None)
-    if headers:
+
+    folder: Path
+    config: ModelConfig
+    back_end: str
+    dtype: torch.dtype
+    build_options: BuildOptions
+    stored: StoredTensors | None = None
+    _sizes: dict[int, ModelSizes] = field(default_factory=dict, init=False)
+
+    def checked_against(self, headers: Checkpoint | None) -> "ModelSizer":
+        """Check every tensor's shape and type, if there are headers, and size by what they say."""
+        if headers is None:
+            return self
         checkpoint = MetaCheckpoint(headers, headers.__contains__)
-        loader = Loader(checkpoint, config, ops, Group())
-    else:
+        draft = self.build_options.draft
+        draft_headers = Checkpoint(draft.folder) if draft and has_weights(draft.folder) else None
+        draft_checkpoint = MetaCheckpoint(draft_headers, lambda name: False)
+        ops = self._counter(read_every_expert=True)
+        whole = self._build(Loader(checkpoint, self.config, ops, Group()), draft_checkpoint)
+        if draft_headers and (
+            unused := draft_headers.all_except({*draft_checkpoint.requested, *SHARED_WITH_TARGET})
+        ):
+            raise ModelError(
+                f"The draft model has a tensor {min(unused)} that DFlash has no use for."
+            )
+        vision_tensors = _check_unused(headers, checkpoint.requested, self.config)
+        checked = replace(self, stored=StoredTensors(checkpoint.types, vision_tensors))
+        checked._sizes[1] = whole
+        return checked
+
+    def __call__(self, tp_size: int = 1) -> ModelSizes:
+        if tp_size not in self._sizes:
+            sizes = self._build(self._loader(tp_size), MetaCheckpoint(None, lambda name: False))
+            # The host holds a whole weight while it cuts a shard from it.
+            packing_bytes = (self() if tp_size > 1 else sizes).packing_bytes
+            self._sizes[tp_size] = replace(sizes, packing_bytes=packing_bytes)
+        return self._sizes[tp_size]
+
+    def _counter(self, read_every_expert: bool = False) -> SizeCounter:
+        panel = cpu_ops.PANEL if self.back_end == "native" else 1
+        return SizeCounter(self.dtype, panel, read_every_expert)
+
+    def _loader(self, tp_size: int) -> Loader[ModelConfig]:
+        config, ops, last_rank = self.config, self._counter(), Group(tp_size - 1, tp_size)
+        if self.stored:
+            types = self.stored.types
+            return Loader(MetaCheckpoint(None, types.__contains__, types), config, ops, last_rank)
         aliases = FAMILIES[config.model_type].aliases
-        index = {apply_aliases(name, aliases): name for name in read_index(folder)}
-        contains = index.__contains__ if index else _likely_tensors(config, build_options)
-        checkpoint = MetaCheckpoint(None, contains)
-        loader = DeclaredFormatLoader(
-            checkpoint, config, ops, Group(), aliases=aliases, index=index
+        index = {apply_aliases(name, aliases): name for name in read_index(self.folder)}
+        contains = index.__contains__ if index else _likely_tensors(config, self.build_options)
+        return DeclaredFormatLoader(
+            MetaCheckpoint(None, contains), config, ops, last_rank, aliases=aliases, index=index
         )
-    draft = build_options.draft
-    draft_headers = Checkpoint(draft.folder) if draft and has_weights(draft.folder) else None
-    draft_checkpoint = MetaCheckpoint(draft_headers, lambda name: False)
 
-    decoder = build_options.build(loader, lambda folder: draft_checkpoint)
-    if draft_headers and (
-        unused := draft_headers.all_except({*draft_checkpoint.requested, *SHARED_WITH_TARGET})
-    ):
-        raise ModelError(f"The draft model has a tensor {min(unused)} that DFlash has no use for.")
-    if build_options.speculative == "mtp" and not decoder.drafter:
-        raise ModelError("--speculative mtp needs an MTP head, and this checkpoint has none.")
-
-    if build_options.num_redundant_experts and not decoder.is_sparse:
-        raise ModelError("--num-redundant-experts is not for a dense model, which has no experts.")
-
-    lm_head = decoder.lm_head.weight.data
-    return ModelSizes(
-        footprint=decoder.footprint(),
-        back_end=back_end,
-        itemsize=dtype.itemsize,
-        hidden_size=config.hidden_size,
-        vocab_size=config.vocab_size,
-        max_context=config.max_position_embeddings,
-        num_experts=config.num_experts,
-        has_drafter=decoder.drafter is not None,
-        gamma=draft.gamma if draft else 0,
-        num_layers=len(decoder.stack.layers),
-        moe_layers=sum(isinstance(layer.mlp, MoE) for layer in decoder.stack.layers),
-        replicated_bytes=ops.total_bytes - ops.expert_bytes - lm_head.nbytes,
-        lm_head_row_bytes=lm_head[0].nbytes,
-        expert_bytes=ops.expert_bytes,
-        panel=panel,
-        packing_bytes=ops.packing_bytes,
-        num_residuals=decoder.embedding.num_residuals,
-        vision_tensors=_check_unused(headers, checkpoint.requested, config) if headers else 0,
-        num_redundant_experts=build_options.num_redundant_experts,
-        largest_tensor=max(map(math.prod, checkpoint.requested.values())),
-    )
+    def _build(self, loader: Loader[ModelConfig], draft_checkpoint: Checkpoint) -> ModelSizes:
+        config, options, ops, checkpoint = (
+            self.config,
+            self.build_options,
+            loader.ops,
+            loader.checkpoint,
+        )
+        assert isinstance(ops, SizeCounter) and isinstance(checkpoint, MetaCheckpoint)
+        decoder = options.build(loader, lambda folder: draft_checkpoint)
+        if options.speculative == "mtp" and not decoder.drafter:
+            raise ModelError("--speculative mtp needs an MTP head, and this checkpoint has none.")
+        if options.num_redundant_experts and not decoder.is_sparse:
+            raise ModelError(
+                "--num-redundant-experts is not for a dense model, which has no experts."
+            )
+        lm_head = decoder.lm_head.weight.data
+        return ModelSizes(
+            footprint=decoder.footprint(),
+            back_end=self.back_end,
+            itemsize=self.dtype.itemsize,
+            hidden_size=config.hidden_size,
+            vocab_size=config.vocab_size,
+            max_context=config.max_position_embeddings,
+            num_experts=config.num_experts,
+            has_drafter=decoder.drafter is not None,
+            gamma=options.draft.gamma if options.draft else 0,
+            num_layers=len(decoder.stack.layers),
+            moe_layers=sum(isinstance(layer.mlp, MoE) for layer in decoder.stack.layers),
+            dense_bytes=ops.total_bytes - ops.expert_bytes - lm_head.nbytes,
+            lm_head_row_bytes=lm_head[0].nbytes,
+            expert_bytes=ops.expert_bytes,
+            panel=ops.panel,
+            packing_bytes=ops.packing_bytes,
+            num_residuals=decoder.embedding.num_residuals,
+            num_redundant_experts=options.num_redundant_experts,
+            largest_tensor=max(map(math.prod, checkpoint.requested.values())),
+        )
 
 
 def is_drafters(name: str, config: ModelConfig) -> bool:

@@ -27,13 +27,15 @@ from lockstep.model.layers.attention import Attention
 from lockstep.model.layers.base import Mixer
 from lockstep.model.layers.embedding import Embedding, LMHead
 from lockstep.model.layers.moe import MLP, MoE
+from lockstep.model.layers.parallel import Gather, ParallelLinear
 from lockstep.model.layers.stack import Layer, Stack
 from lockstep.model.loading.finite import MAX_WEIGHT, value_fault
-from lockstep.model.loading.weight_reader import Config_co, WeightReader
+from lockstep.model.loading.weight_reader import Config_co, WeightReader, WeightSlice
 from lockstep.model.quantization.formats import HostWeight, WeightFormat
 from lockstep.model.quantization.readers import (
     read_cache_scale,
 )
+from lockstep.model.sharding import HeadShards, Shard, shard_heads, shard_outputs, shard_units
 
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
@@ -41,7 +43,7 @@ LM_HEAD = "lm_head.weight"
 
 @dataclass
 class Loader(WeightReader[Config_co]):
-    """Builds the parts of a decoder, with this rank's shard of the experts and of the LM head."""
+    """Builds the parts of a decoder, with this rank's shard of each."""
 
     group: Group
     progress: bool = False  # Whether to show a progress bar.
@@ -52,6 +54,40 @@ class Loader(WeightReader[Config_co]):
     def layer_indices(self) -> Iterable[int]:
         indices = range(self.config.num_hidden_layers)
         return tqdm(indices, desc="Loading weights", unit="layer") if self.progress else indices
+
+    def shard_heads(self, num_heads: int, num_kv_heads: int) -> HeadShards:
+        return shard_heads(num_heads, num_kv_heads, *self._tp_place)
+
+    @property
+    def attention_heads(self) -> HeadShards:
+        return self.shard_heads(self.config.num_attention_heads, self.config.num_key_value_heads)
+
+    def shard_units(self, count: int) -> Shard:
+        return shard_units(count, *self._tp_place)
+
+    @property
+    def _tp_place(self) -> tuple[int, int]:
+        return self.group.tp_rank, self.group.attention_groups.tp_size
+
+    def gather(
+        self, shard: Shard, width: int, dtype: torch.dtype = torch.float32, name: str = "gathered"
+    ) -> Gather:
+        """Return what joins the ranks' shards of rows of `width` values."""
+        return Gather(self.ops, self.group, shard.columns(width), dtype, name)
+
+    def out_projection(
+        self, prefix: str, in_features: int, inputs: Shard | None, bias: bool = False
+    ) -> ParallelLinear:
+        """Read a layer's last projection. Each rank has that shard of its `inputs`, or all."""
+        whole = self.whole(prefix, self.config.hidden_size, bias, in_features)
+        return self._parallel(whole, inputs)
+
+    def _parallel(self, whole: WeightSlice, inputs: Shard | None) -> ParallelLinear:
+        ops, weight = self.ops, whole.weight
+        outputs = shard_outputs(len(weight), *self._tp_place)
+        before = self.gather(inputs, weight.in_features, ops.dtype) if inputs else None
+        packed = self.fuse([whole.shard(outputs)])
+        return ParallelLinear(ops, packed, self.gather(outputs, len(weight)), before)
 
     def embedding(self, scale: float = 1.0) -> Embedding:
         shape = (self.config.vocab_size, self.config.hidden_size)
@@ -83,6 +119,7 @@ class Loader(WeightReader[Config_co]):
             )
 
         weight = self.ops.pack_in_pieces(len(shard), hidden_size, read)
+        weight = replace(weight, whole_rows=vocab_size)
         return LMHead(self.ops, self.group, weight, vocab_size, scale)
 
     def stack(
@@ -112,28 +149,28 @@ class Loader(WeightReader[Config_co]):
         If it is `gated`, q_proj holds each head's query followed by the gate for its output.
         """
         config, dim = self.config, self.config.head_dim
+        own, own_kv = self.attention_heads
         heads = AttentionConfig(
-            num_heads=config.num_attention_heads,
-            num_kv_heads=config.num_key_value_heads,
+            num_heads=len(own.own),
+            num_kv_heads=len(own_kv.own),
             head_dim=dim,
             rotary=config.rope,
             scale=dim**-0.5 if scale is None else scale,
             window=window or 0,
         )
-        q_size, kv_size = heads.num_heads * dim, heads.num_kv_heads * dim
-        q_sizes = [dim, dim] * heads.num_heads if gated else [q_size]
-        q = self.slices(f"{prefix}.q_proj", q_sizes, qkv_bias)
-        k = self.whole(f"{prefix}.k_proj", kv_size, qkv_bias)
-        v = self.whole(f"{prefix}.v_proj", kv_size, qkv_bias)
+        q_size, kv_size = own.units * dim, own_kv.units * dim
+        q_sizes = [dim, dim] * heads.num_heads if gated else [heads.num_heads * dim]
+        q = self.whole(f"{prefix}.q_proj", q_size * (1 + gated), qkv_bias).shard(own).split(q_sizes)
+        k, v = (self.whole(f"{prefix}.{x}_proj", kv_size, qkv_bias).shard(own_kv) for x in "kv")
         # Keys and values that several heads share take few weights, and suffer most from 4 bits.
-        shared = heads.num_kv_heads < heads.num_heads
+        shared = own_kv.units < own.units
         k, v = (x._replace(weight=self.ops.maybe_quantize(x.weight, shared)) for x in (k, v))
         qkv = self.fuse([*q[0::2], k, v])
         gate = self.fuse(q[1::2]) if gated else None
         norms = None
         if qk_norm:
             norms = self.norm(f"{prefix}.q_norm", dim), self.norm(f"{prefix}.k_norm", dim)
-        out = self.linear(f"{prefix}.o_proj", config.hidden_size, q_size, out_bias)
+        out = self.out_projection(f"{prefix}.o_proj", q_size, own, out_bias)
         attention = Attention(self.ops, heads, qkv, out, norms, gate)
         if self.ops.kv_dtype is FP8_CACHE:
             key_scale, value_scale = (read_cache_scale(self.checkpoint, prefix, x) for x in "kv")
@@ -143,10 +180,9 @@ class Loader(WeightReader[Config_co]):
     def recurrence(
         self,
         prefix: str,
+        shards: HeadShards,
         *,
-        key_heads: int,
         key_dim: int,
-        heads: int,
         value_dim: int,
         conv_weight: Tensor,
         conv_bias: Tensor | None = None,
@@ -154,22 +190,28 @@ class Loader(WeightReader[Config_co]):
     ) -> RecurrentWeights:
         """Read a recurrent layer's decay and step bias, and pack them with its convolution.
 
-        `conv_weight` is [channels, 1, kernel size], as a Conv1d stores it.
+        `conv_weight` is [channels, 1, kernel size], as a Conv1d stores it. It and `conv_bias` have
+        the channels of all ranks' queries, keys and values.
         """
-        pack, decay_name = self.ops.pack_floats, f"{prefix}.A_log"
-        a_log = self.host_tensor(decay_name, heads)
+        (heads, key_heads), decay_name = shards, f"{prefix}.A_log"
+
+        def own_channels(whole: Tensor) -> Tensor:
+            q, k, v = whole.split([key_heads.units * key_dim] * 2 + [heads.units * value_dim])
+            return torch.cat([key_heads.of(q), key_heads.of(k), heads.of(v)])
+
+        pack, a_log = self.ops.pack_floats, self.host_tensor(decay_name, heads.units)
         # Only the upper end can overflow: a very negative A_log gives a decay rate of 0.
         if fault := value_fault(a_log.clamp(min=0), math.log(MAX_WEIGHT)):
             raise self.checkpoint.damaged(decay_name, fault)
         return RecurrentWeights(
-            key_heads,
+            len(key_heads.own),
             key_dim,
-            heads,
+            len(heads.own),
             value_dim,
-            conv_weight=pack(conv_weight[:, 0].T),
-            conv_bias=None if conv_bias is None else pack(conv_bias),
-            log_decay=pack(-a_log.double().exp()),
-            step_bias=self.vector(f"{prefix}.dt_bias", heads),
+            conv_weight=pack(own_channels(conv_weight)[:, 0].T),
+            conv_bias=None if conv_bias is None else pack(own_channels(conv_bias)),
+            log_decay=pack(heads.of(-a_log.double().exp())),
+            step_bias=self.vector(f"{prefix}.dt_bias", heads.units, heads),
             skip=skip,
         )
 
@@ -180,10 +222,21 @@ class Loader(WeightReader[Config_co]):
         output_gate: PackedWeight | None = None,
         activation: Activation = SWIGLU,
     ) -> MLP:
-        """Read an MLP that every rank holds whole."""
-        *gate_up, down = self.mlp_weights(prefix, intermediate_size, activation)
-        ops = self.ops
-        return MLP(ops, ops.pack_gate_up(gate_up, activation), ops.pack(down), output_gate)
+        """Read a dense layer or shared experts."""
+        weights = self.mlp_weights(prefix, intermediate_size, activation)
+        return self.parallel_mlp(weights, output_gate, activation)
+
+    def parallel_mlp(
+        self,
+        weights: list[HostWeight],
+        output_gate: PackedWeight | None = None,
+        activation: Activation = SWIGLU,
+    ) -> MLP:
+        *gate_up, down = (WeightSlice(weight, None) for weight in weights)
+        shard = shard_outputs(down.weight.in_features, *self._tp_place)
+        packed = self.ops.pack_gate_up([each.shard(shard).weight for each in gate_up], activation)
+        packed = replace(packed, whole_rows=sum(map(len, weights[:-1])))
+        return MLP(self.ops, packed, self._parallel(down, shard), output_gate)
 
     def sliced_mlp(self, weights: list[HostWeight], activation: Activation = SWIGLU) -> MoE:
         """Share a dense model's MLP among the ranks, as experts that every row goes to."""

@@ -17,21 +17,30 @@ class MetaCheckpoint(Checkpoint):
     """Gives tensors that have a shape but no values, and records which were asked for.
 
     Each request is checked against the real checkpoint's `headers`, if those are at hand.
-    `contains` answers whether a tensor that a checkpoint may or may not have is there.
+    `contains` answers whether a tensor that a checkpoint may or may not have is there. With the
+    `types` that the headers have given before, a dry run can be repeated without them.
     """
 
     has_values = False
 
-    def __init__(self, headers: Checkpoint | None, contains: Callable[[str], bool]) -> None:
+    def __init__(
+        self,
+        headers: Checkpoint | None,
+        contains: Callable[[str], bool],
+        types: dict[str, str] | None = None,
+    ) -> None:
+        self.types = types or {}
         self._headers = headers
         self._contains = contains
         self.requested: dict[str, tuple[int, ...]] = {}
 
     def __contains__(self, name: str) -> bool:
-        return self._contains(name)
+        return bool(self.dtype_of(name)) if self._headers else self._contains(name)
 
     def dtype_of(self, name: str) -> str | None:
-        return self._headers.dtype_of(name) if self._headers else None
+        if self._headers and (found := self._headers.dtype_of(name)):
+            self.types[name] = found
+        return self.types.get(name)
 
     def check(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
         if self._headers:

@@ -10,7 +10,7 @@ from lockstep.model.families import FAMILIES
 from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.checkpoint import INDEX_FILE, apply_aliases, read_index
 from lockstep.model.loading.config import choose_dtype
-from lockstep.model.loading.dry_run import dry_run
+from lockstep.model.loading.dry_run import ModelSizer
 
 # Packing changes a weight's size a little: it repeats the scales of a block for each of its rows.
 TOLERANCE = 0.05
@@ -34,7 +34,7 @@ def find_size_mismatch(folder: Path, config: ModelConfig) -> SizeMismatch | None
     names = [apply_aliases(name, FAMILIES[config.model_type].aliases) for name in stored_names]
     # The whole checkpoint as it is stored, whatever the options would leave out or convert.
     dtype = choose_dtype("auto", config)
-    model = dry_run(folder, config, None, "torch", dtype, BuildOptions("auto"))
+    model = ModelSizer(folder, config, "torch", dtype, BuildOptions("auto"))()
     # A rank holds two tables, the embedding and the LM head, however many are stored.
     more_tables = sum(bool(VOCABULARY_TABLE.search(name)) for name in names) - 2
     table_bytes = config.vocab_size * config.hidden_size * dtype.itemsize

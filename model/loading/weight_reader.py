@@ -1,8 +1,7 @@
 """Turns a checkpoint's named tensors into norms, vectors and packed linear layers."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import repeat
+from dataclasses import dataclass, replace
+from itertools import accumulate, repeat
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -24,6 +23,7 @@ from lockstep.model.quantization.readers import (
     read_weight,
 )
 from lockstep.model.quantization.schemes import QuantizationConfig
+from lockstep.model.sharding import Shard
 
 Config_co = TypeVar("Config_co", bound=TransformerConfig, covariant=True)
 
@@ -33,6 +33,17 @@ class WeightSlice(NamedTuple):
 
     weight: HostWeight
     bias: Tensor | None
+    fraction: float = 1.0  # The part that these rows are of those that all ranks have for them.
+
+    def shard(self, shard: Shard) -> "WeightSlice":
+        """Keep this rank's rows."""
+        weight = replace(self.weight, data=shard.of(self.weight.data))
+        bias = None if self.bias is None else shard.of(self.bias)
+        return WeightSlice(weight, bias, self.fraction * len(shard.own) / shard.units)
+
+    def split(self, sizes: list[int]) -> list["WeightSlice"]:
+        biases = repeat(None) if self.bias is None else self.bias.split(sizes)
+        return list(map(WeightSlice, self.weight.split(sizes), biases, repeat(self.fraction)))
 
 
 @dataclass
@@ -52,9 +63,10 @@ class WeightReader(Generic[Config_co]):
         """Read a small tensor as float32, and leave it on the host."""
         return self.checkpoint.read(name, shape).float()
 
-    def vector(self, name: str, size: int) -> Tensor:
-        """Read a vector onto the device, as float32."""
-        return self.ops.pack_floats(self.host_tensor(name, size))
+    def vector(self, name: str, size: int, shard: Shard | None = None) -> Tensor:
+        """Read a vector onto the device as float32, or this rank's `shard` of it."""
+        whole = self.host_tensor(name, size)
+        return self.ops.pack_floats(shard.of(whole) if shard else whole)
 
     def norm(self, prefix: str, size: int | None = None, eps: float | None = None) -> Norm:
         """Read an RMS norm, which is over the hidden size unless `size` is given."""
@@ -101,27 +113,37 @@ class WeightReader(Generic[Config_co]):
         self, prefix: str, sizes: list[int], bias: bool = False, in_features: int | None = None
     ) -> list[WeightSlice]:
         """Read a linear layer and split its outputs. `in_features` defaults to the hidden size."""
-        weight = self.host_weight(prefix, sum(sizes), in_features or self.config.hidden_size)
-        biases: Iterable[Tensor | None] = repeat(None)
-        if bias:
-            biases = self.host_tensor(f"{prefix}.bias", sum(sizes)).split(sizes)
-        return list(map(WeightSlice, weight.split(sizes), biases))
+        return self.whole(prefix, sum(sizes), bias, in_features).split(sizes)
 
     def whole(
         self, prefix: str, out_features: int, bias: bool = False, in_features: int | None = None
     ) -> WeightSlice:
         """Read a linear layer as a single slice, to be fused with others."""
-        return self.slices(prefix, [out_features], bias, in_features)[0]
+        weight = self.host_weight(prefix, out_features, in_features or self.config.hidden_size)
+        biases = self.host_tensor(f"{prefix}.bias", out_features) if bias else None
+        return WeightSlice(weight, biases)
 
     def fuse(self, slices: list[WeightSlice]) -> PackedWeight:
         """Pack slices that take the same input into one weight, with their outputs in order."""
         bias = None
         if any(part.bias is not None for part in slices):
-            bias = torch.cat([torch.zeros(len(w)) if b is None else b for w, b in slices])
-        return self.ops.pack(*(part.weight for part in slices), bias=bias)
+            bias = torch.cat([torch.zeros(len(w)) if b is None else b for w, b, _ in slices])
+        return _with_whole_rows(self.ops.pack(*(part.weight for part in slices), bias=bias), slices)
+
+    def batched(self, blocks: list[HostWeight], shard: Shard) -> PackedWeight:
+        """Pack this rank's matrices for `batched_gemm`. `blocks` are its `shard` of them."""
+        return replace(self.ops.pack_batched(blocks), whole_rows=shard.units * len(blocks[0]))
 
     def linear(
         self, prefix: str, out_features: int, in_features: int, bias: bool = False
     ) -> PackedWeight:
         """Read a linear layer onto the device."""
         return self.fuse([self.whole(prefix, out_features, bias, in_features)])
+
+
+def _with_whole_rows(packed: PackedWeight, slices: list[WeightSlice]) -> PackedWeight:
+    """Set `whole_rows` in each part of a weight that was packed from those slices."""
+    count = list(accumulate(len(each.weight) for each in slices)).index(packed.out_features) + 1
+    whole_rows = round(sum(len(each.weight) / each.fraction for each in slices[:count]))
+    rest = packed.next_part and _with_whole_rows(packed.next_part, slices[count:])
+    return replace(packed, whole_rows=whole_rows, next_part=rest)

@@ -25,10 +25,13 @@ class Part(enum.StrEnum):
     EMBEDDING = "embedding"
     BUFFER = "buffer"  # Between two kernels, or as a norm, RoPE, a gate or the routing wrote it.
     DISPATCH = "dispatch"  # Between attention groups.
+    GATHER = "gather"  # Of the heads and columns that the ranks of a replica compute.
 
 
 # The faults that a rank can pin on itself, with no comparison.
 OWN_FAULTS = {
+    Fault.SHARD_SENT: Part.GATHER,
+    Fault.SHARD_RECEIVED: Part.GATHER,
     Fault.BUFFER: Part.BUFFER,
     Fault.EMBEDDING: Part.EMBEDDING,
     Fault.ATTENTION: Part.ATTENTION,
@@ -64,6 +67,7 @@ PART_NAMES = {
     Part.EMBEDDING: ("the embedding of a token or of a position", ""),
     Part.BUFFER: ("a buffer", "a buffer of layer {}, or the kernel that wrote it"),
     Part.DISPATCH: ("the gathering of rows for the LM head", "the dispatch of layer {}"),
+    Part.GATHER: ("the gathering of heads", "the gathering of heads or columns in layer {}"),
 }
 NO_VERDICT = K2Verdict(0, 0, 0, 0)
 
@@ -93,11 +97,15 @@ def blame(verdicts: Mapping[int, RankVerdict]) -> Blame | None:
     several attention groups, the sequence's own group is first compared within itself.
     """
     worst = max(verdict.fault for verdict in verdicts.values())
+    ranks = tuple(rank for rank, verdict in verdicts.items() if verdict.fault is worst)
+    if worst is Fault.DISPUTE:
+        return Blame((), Part.SAMPLER, tied=ranks)
     if worst in OWN_FAULTS:
-        ranks = tuple(rank for rank, verdict in verdicts.items() if verdict.fault is worst)
         layer = verdicts[ranks[0]].layer
         if worst is Fault.SUM and len(ranks) == len(verdicts) > 1:
             ranks = ()  # All received the same wrong sum, and its sender is not known.
+        if worst is Fault.SHARD_RECEIVED and len(ranks) > 1:
+            ranks = ()  # It was damaged after its sender had checked it.
         return Blame(ranks, OWN_FAULTS[worst], layer)
 
     members = {

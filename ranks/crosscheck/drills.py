@@ -21,7 +21,8 @@ from lockstep.ranks.crosscheck.verdict import accept_drafts
 from lockstep.ranks.options import Drill, Options
 from lockstep.ranks.runner.block_tables import BlockTables, to_device
 from lockstep.ranks.runner.slot_table import Rows
-from lockstep.scheduler.step_plan import INVALID, Entries, StepResults, where
+from lockstep.ranks.sampling.samplers import samplers_by_slot
+from lockstep.scheduler.step_plan import INVALID, Entries, StepPlan, StepResults, where
 
 log = structlog.get_logger()
 
@@ -36,8 +37,9 @@ def validate_drills(options: Options, world_size: int, checks_rows: bool = True)
 
     `checks_rows` is that of the kernels, once they are known.
     """
+    replicas = options.attention_groups(world_size, "native" if checks_rows else "torch").replicas
     for drill in options.drill:
-        is_alone = drill.kind == "state" and options.data_parallel_size == world_size
+        is_alone = drill.kind == "state" and replicas == 1
         if not checks_rows and (is_alone or drill.kind == "result"):
             return (
                 f"--drill {drill.kind} needs the native or the Triton kernels. Those of torch "
@@ -114,7 +116,7 @@ class Drills:
                     assert known
                     row = plan.padded(plan.first_rows, num_rows).item(index)
                     repairs.enter_context(glitching(known.alarm, RESULT_ERROR, -1, row, 0))
-                elif drill.kind == "sampler" and not entry.armed:
+                elif drill.kind == "sampler" and self._samples(plan, entry):
                     self._wrongly_sampled.append(index)
                 elif (weights := self._weights(drill.kind)) is not None:
                     repairs.callback(weights.copy_, weights.clone())
@@ -133,11 +135,14 @@ class Drills:
         return logits
 
     def corrupt_sampled_tokens(self, rows: Rows, sampled_tokens: Tensor) -> None:
-        """Change the next token for `token` or an armed `sampler`, or a verdict for `accept`."""
+        """Change a verdict for `accept`, or the next token for `token` or an idle `sampler`."""
+        plan = rows.plan
         for drill, index, entry in self._candidates(rows):
-            tokens = sampled_tokens[slice(*rows.plan.first_logits[index : index + 2])]
+            tokens = sampled_tokens[slice(*plan.first_logits[index : index + 2])]
             drafts = rows.tokens_of(index)[1:]
-            if drill.kind == "token" or (drill.kind == "sampler" and entry.armed):
+            if drill.kind == "token" or (
+                drill.kind == "sampler" and not self._samples(plan, entry)
+            ):
                 verdicts = accept_drafts(rows, sampled_tokens.cpu().numpy())
                 accepted, next_token = (each.item(index) for each in verdicts)
                 # It must not become the rejected draft, either.
@@ -153,6 +158,11 @@ class Drills:
             if index in results.failures:
                 self._pending.remove(drill)
         self._in_flight = {each: at for each, at in self._in_flight.items() if at > rows.plan.step}
+
+    def _samples(self, plan: StepPlan, entry: Entries) -> bool:
+        group = self._decoder.lm_head.group
+        samplers = samplers_by_slot(group.attention_groups, plan.slots_per_group)
+        return not entry.armed and group.rank in samplers[entry.slot]
 
     @property
     def _layer(self) -> Layer:

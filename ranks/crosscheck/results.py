@@ -32,9 +32,14 @@ STORED_FAULTS = {
     Fault.ATTENTION: LayerField.WRONG_MIXER,
 }
 PART_FAULTS: dict[int, Fault] = {field: fault for fault, field in STORED_FAULTS.items()}
-PART_FAULTS[LayerField.WRONG_ANSWER] = Fault.EXPERT
+PART_FAULTS |= {
+    LayerField.WRONG_ANSWER: Fault.EXPERT,
+    LayerField.RECEIVED: Fault.SHARD_RECEIVED,
+    LayerField.SENT: Fault.SHARD_SENT,
+}
 ROW_FAULTS: dict[int, Fault] = {
     RowAlarm.LOOKUP: Fault.EMBEDDING,
+    RowAlarm.DISPUTE: Fault.DISPUTE,
     RowAlarm.SAMPLER: Fault.SAMPLER,
     RowAlarm.LOGITS: Fault.LOGITS,
 }

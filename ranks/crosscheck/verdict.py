@@ -30,19 +30,22 @@ class Fault(enum.IntEnum):
     DRAFT = 1  # The drafter computed NaN or infinity. Only the drafts are lost.
     COMMIT = 2  # The plan does not go on from this rank's last verdict.
     NOT_FINITE = 3  # The model computed NaN or infinity.
-    HOST_READING = 4  # From the same sampled tokens, the host got another verdict than the device.
-    SAMPLER = 5  # It drew or scored a token in two ways, or received damaged logits.
-    LOGITS = 6  # The ranks gathered something else than what its shard of the LM head gave.
-    SUM = 7  # It sent or received a damaged sum over experts.
-    HEAD = 8  # Its shard of the LM head missed a known answer, or gave a wrong result.
+    DISPUTE = 4  # The sequence's other sampler drew or scored another token than this one.
+    HOST_READING = 5  # From the same sampled tokens, the host got another verdict than the device.
+    SAMPLER = 6  # It drew or scored a token in two ways, or received damaged logits.
+    LOGITS = 7  # The ranks gathered something else than what its shard of the LM head gave.
+    SUM = 8  # It sent or received a damaged sum over experts.
+    HEAD = 9  # Its shard of the LM head missed a known answer, or gave a wrong result.
     # So did these.
-    EXPERT = 9
-    WEIGHTS = 10  # A dense layer, shared experts, or the experts' projections.
-    ROUTER = 11
-    NORM = 12  # The one before an MLP or experts, or the final one.
-    ATTENTION = 13  # Or a recurrent layer, the norm before either, or their cache or state.
-    EMBEDDING = 14  # A row of that, or of the table of positions.
-    BUFFER = 15  # A kernel's output changed before its last use.
+    EXPERT = 10
+    WEIGHTS = 11  # A dense layer, shared experts, or the experts' projections.
+    ROUTER = 12
+    NORM = 13  # The one before an MLP or experts, or the final one.
+    ATTENTION = 14  # Or a recurrent layer, the norm before either, or their cache or state.
+    EMBEDDING = 15  # A row of that, or of the table of positions.
+    BUFFER = 16  # A kernel's output changed before its last use.
+    SHARD_RECEIVED = 17  # Another rank's heads or columns did not match their checksum.
+    SHARD_SENT = 18  # Its own did not, as it had sent them.
 
 
 class LayerHashes(msgspec.Struct, frozen=True):

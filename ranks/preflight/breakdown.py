@@ -44,13 +44,13 @@ def breakdown_of(sizes: PoolSizes, rank: int) -> MemoryBreakdown:
     fp32_buffers = NUM_FP32_BUFFERS if inputs.fp16_state else 0
     return MemoryBreakdown(
         weights=inputs.model.weights(rank, inputs.world_size),
-        arena=_buffer_bytes(sizes.arena(rank)),
+        arena=_buffer_bytes(sizes.arena(rank, footprint)),
         # This term has all the states that lie before the prefix snapshots in the pool.
         ssm_pool=states.first_snapshot * inputs.state_bytes,
         replay_ring=sizes.pools().replay_rows * footprint.replay_bytes,
         ssm_h_stage=fp32_buffers * footprint.h_values * FLOAT32_BYTES,
         prefix_snapshots=states.snapshots * inputs.state_bytes,
-        gdn_scratch=_buffer_bytes(sizes.recurrent_scratch()),
+        gdn_scratch=_buffer_bytes(sizes.recurrent_scratch(footprint)),
         runtime=sum(runtime_parts(sizes, rank).values()),
         per_sequence=_ngram_bytes(sizes, rank),
         decode_ring=states.ring_depth * states.slots * inputs.state_bytes,

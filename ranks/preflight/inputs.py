@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from lockstep.model.loading.dry_run import ModelSizes
+from lockstep.collectives.attention_groups import AttentionGroups
+from lockstep.model.loading.dry_run import ModelSizer, ModelSizes
 from lockstep.ranks.options import Options
 from lockstep.ranks.preflight.available import AvailableMemory
 from lockstep.ranks.preflight.units import FLOAT16_BYTES, FLOAT32_BYTES, GIB
@@ -23,9 +24,17 @@ EXTRA_LOOKAHEAD_SLOTS = {"mtp": -1, "self": 0, "dflash": 1}
 class PlanInputs:
     """The facts that the planner cannot change, and the defaults that follow from them."""
 
-    model: ModelSizes
+    sizer: ModelSizer
     options: Options
     memories: tuple[AvailableMemory, ...]  # By rank.
+
+    @cached_property
+    def groups(self) -> AttentionGroups:
+        return self.options.attention_groups(self.world_size, self.sizer.back_end)
+
+    @cached_property
+    def model(self) -> ModelSizes:
+        return self.sizer(self.groups.tp_size)
 
     @property
     def world_size(self) -> int:

@@ -32,10 +32,9 @@ class MinRanks:
                 f"context of {sizes.max_seq_len} tokens."
             )
         return (
-            f"No number of ranks of {each} fits with these options. More ranks divide only the "
-            "experts and the LM head: each holds the other "
-            f"{format_bytes(inputs.model.replicated_bytes)} of weights, and its group's KV cache. "
-            f"With {inputs.world_size}, the most that this model can use: "
+            f"No number of ranks of {each} fits with these options. With {inputs.world_size}, the "
+            f"most that this model can use, each has {format_bytes(inputs.model.dense_bytes)} of "
+            "weights beside its experts and its part of the LM head. "
             f"{report.shortfall(self.plan)}"
         )
 
@@ -46,9 +45,9 @@ def find_min_ranks(inputs: PlanInputs, hosts: int, max_ranks: int) -> MinRanks:
     if options.max_batch_size == "auto":
         # `auto` fits whenever a batch of one does, which is far quicker to plan.
         options = msgspec.structs.replace(options, max_batch_size=1)
-    step = math.lcm(hosts, inputs.num_groups)
+    step = math.lcm(hosts, inputs.num_groups * (options.attention_replicas or 1))
     for count in range(step, min(inputs.model.num_experts, max_ranks) + 1, step):
-        plan = make_plan(PlanInputs(inputs.model, options, inputs.memories[:1] * count))
+        plan = make_plan(PlanInputs(inputs.sizer, options, inputs.memories[:1] * count))
         if plan.fits:
             break
     return MinRanks(plan)
@@ -66,4 +65,4 @@ def fits_without_a_rank(plan: MemoryPlan, one_host: bool) -> bool:
         least = replace(least, total=total, free=free)
     groups, context = max(inputs.num_groups - 1, 1), plan.sizes.max_seq_len
     options = replace(inputs.options, data_parallel_size=groups, max_seq_len=context)
-    return make_plan(PlanInputs(inputs.model, options, (least,) * count)).fits
+    return make_plan(PlanInputs(inputs.sizer, options, (least,) * count)).fits

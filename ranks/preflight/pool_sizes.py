@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from lockstep.collectives.attention_groups import AttentionGroups
+from lockstep.model.footprint import Footprint
 from lockstep.model.kernels.types import Buffer
 from lockstep.model.layers.base import Pools
 from lockstep.ranks.preflight.attention_budget import attention_budget
@@ -89,10 +89,8 @@ class PoolSizes:
 
     def dispatched_rows(self, rows: int) -> int:
         """Return the rows, padding included, that reach the experts if each group has `rows`."""
-        groups, world_size = self.inputs.num_groups, self.inputs.world_size
-        if groups == 1:
-            return rows
-        return world_size * AttentionGroups(groups, world_size // groups).share(rows)
+        groups = self.inputs.groups
+        return rows if groups.num_groups == 1 else self.inputs.world_size * groups.share(rows)
 
     @property
     def logits_buffer(self) -> Buffer:
@@ -120,21 +118,21 @@ class PoolSizes:
         """The most prompt tokens that may wait."""
         return max(QUEUE_TOKENS[self.inputs.memories[0].device], self.max_seq_len)
 
-    def arena(self, rank: int) -> dict[Buffer, int]:
-        """Return the number of rows in each of the rank's activation buffers."""
+    def arena(self, rank: int, footprint: Footprint) -> dict[Buffer, int]:
+        """Return the number of rows in each activation buffer of a rank with that footprint."""
         model = self.inputs.model
-        rows = dict.fromkeys(model.footprint.buffers, self.token_budget)
+        rows = dict.fromkeys(footprint.buffers, self.token_budget)
         if self.inputs.num_groups > 1:
             dispatched = self.dispatched_rows(self.token_budget)
-            rows |= dict.fromkeys(model.footprint.dispatch_buffers, dispatched)
+            rows |= dict.fromkeys(footprint.dispatch_buffers, dispatched)
         logits = self.logits_buffer._replace(width=model.lm_head_rows(rank, self.inputs.world_size))
         # The LM head shares its buffer with any other GEMM of the same width.
         rows[logits] = max(self.total_logits, LOGIT_ROWS, rows.get(logits, 0))
         return rows
 
-    def recurrent_scratch(self) -> dict[Buffer, int]:
+    def recurrent_scratch(self, footprint: Footprint) -> dict[Buffer, int]:
         """Return the number of rows in each of the recurrent kernels' working buffers."""
-        return dict.fromkeys(self.inputs.model.footprint.recurrent_buffers, self.token_budget)
+        return dict.fromkeys(footprint.recurrent_buffers, self.token_budget)
 
     @cached_property
     def state_layout(self) -> StateLayout:

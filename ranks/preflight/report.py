@@ -21,7 +21,12 @@ def notes(plan: MemoryPlan) -> list[str]:
             f"{groups} attention groups of {inputs.world_size // groups} rank(s), each with its "
             f"own KV cache and a batch of {plan.sizes.batch_size}"
         )
-    if count := inputs.model.vision_tensors:
+    if (layout := inputs.groups).size > 1:
+        lines.append(
+            f"attention has {layout.replicas} replica(s) in a group, each split over "
+            f"{layout.tp_size} rank(s)"
+        )
+    if inputs.sizer.stored and (count := inputs.sizer.stored.vision_tensors):
         lines.append(f"skipping the vision tower's {count} tensors: only text is served")
     return lines
 
@@ -38,10 +43,10 @@ def warnings(plan: MemoryPlan) -> list[str]:
             "with MTP there is no decode ring, so the watchdog can end a loop but not undo it; "
             f"use {DEPTH_FLAG} 8 or --speculative lookup"
         )
-    if 1 < inputs.num_groups == inputs.world_size and inputs.model.back_end == "torch":
+    if inputs.world_size > inputs.groups.replicas == 1 and inputs.model.back_end == "torch":
         lines.append(
-            "each attention group has one rank, and with the kernels of torch nothing checks its "
-            "KV cache, its recurrent state or its results; groups of two would"
+            "attention has one replica, and with the kernels of torch nothing checks its KV cache, "
+            "its recurrent state or its results; two replicas in each group would"
         )
     max_context = inputs.model.max_context
     if plan.fits and not options.max_seq_len and sizes.max_seq_len < max_context:
@@ -115,6 +120,7 @@ def json_fields(plan: MemoryPlan) -> dict[str, object]:
         "max_seq_len": sizes.max_seq_len,
         "kv_tokens": sizes.kv_tokens,
         "data_parallel_size": inputs.num_groups,
+        "attention_replicas": inputs.groups.replicas,
         "sequence_bytes": sizes.sequence_bytes,
         "runtime_parts": runtime_parts(sizes, rank),
         "rank": rank,

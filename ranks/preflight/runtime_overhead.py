@@ -21,6 +21,7 @@ from lockstep.ranks.routed_experts import expert_id_type
 from lockstep.ranks.runner.cuda_graphs import graph_sizes
 from lockstep.ranks.sampling.grammar_cache import GRAMMAR_MEMORY_BYTES
 from lockstep.ranks.sampling.sampler import LOGIT_ROWS, SAMPLED_ROWS
+from lockstep.ranks.sampling.samplers import sampled_slots
 
 MASK_COPIES = 6
 ROUTED_COPIES = 4  # Of a step's expert ids, on their way from the device to a request.
@@ -47,7 +48,7 @@ LOGPROBS_BYTES_PER_PROMPT_TOKEN = 700
 PREFIX_CACHE_BYTES_PER_BLOCK = 400
 
 # On a GPU.
-NCCL_BYTES = 1024 * MIB  # For a plan that is made without ranks. They measure it.
+NCCL_BYTES = 1024 * MIB  # For each communicator, in a plan without ranks. They measure it.
 CUDA_GRAPH_BYTES = 256 * MIB
 TORCH_ALLOCATOR_BYTES = 512 * MIB
 
@@ -61,6 +62,7 @@ def runtime_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
         parts["weight_transfer"] = sizes.transfer_bytes
     if inputs.options.enable_return_routed_experts:
         parts["routed_experts"] = _routed_experts_bytes(sizes, rank)
+    sampled = len(sampled_slots(inputs.groups, sizes.batch_size, rank))
     rotary_dims = footprint.rotary_dim + footprint.draft_rotary_dim
     return parts | {
         # RoPE's cosines and sines, for every position.
@@ -69,8 +71,8 @@ def runtime_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
         "kv_padding": inputs.block_bytes + footprint.slack_bytes,
         # The runner's table of block ids, with a row of full length for each slot.
         "block_tables": sizes.batch_size * sizes.blocks_per_sequence * INT32_BYTES,
-        # Each slot's token counts and logit biases, for all attention groups.
-        "sampler": sizes.total_slots * inputs.model.vocab_size * (INT32_BYTES + FLOAT32_BYTES),
+        # The token counts and logit biases of each slot that the rank samples.
+        "sampler": sampled * inputs.model.vocab_size * (INT32_BYTES + FLOAT32_BYTES),
         "cross_check": _cross_check_bytes(sizes, rank),
     }
 
@@ -88,7 +90,7 @@ def _cross_check_bytes(sizes: PoolSizes, rank: int) -> int:
     local_experts = model.moe_layers * -(-num_experts // world_size)
     tiles = local_experts * tiles_per_expert
     tiles += model.lm_head_rows(rank, world_size) // ANSWER_TILE + 1
-    tiles += model.replicated_bytes // SMALL_TILE_BYTES
+    tiles += model.dense_bytes // SMALL_TILE_BYTES
     hashed_rows = model.vocab_size + sizes.pools().positions + sizes.token_budget
     probes = (model.hidden_size + intermediate_size) * model.itemsize
     padding = (model.num_layers + 1) * SMALL_TENSORS_PER_LAYER * ROW_BYTES
@@ -191,7 +193,8 @@ def _request_bytes(sizes: PoolSizes) -> int:
 
 def _gpu_parts(sizes: PoolSizes, rank: int) -> dict[str, int]:
     memory = sizes.inputs.memories[rank]
-    estimate = NCCL_BYTES if sizes.inputs.world_size > 1 else 0
+    world_size, tp_size = sizes.inputs.world_size, sizes.inputs.groups.tp_size
+    estimate = NCCL_BYTES * ((world_size > 1) + (1 < tp_size < world_size))
     return {
         "driver": memory.process,
         "communicator": estimate if memory.communicator is None else memory.communicator,
@@ -272,4 +275,8 @@ def _temporaries(sizes: PoolSizes, rows: int) -> int:
     masks = MASK_COPIES * sizes.total_logits * model.vocab_size // 8
     # With several attention groups, their rows are gathered for the experts and for the LM head.
     gathered = GATHER_COPIES * _dispatch_bytes(sizes, rows, "dispatch")
+    # Gloo brings every rank's shard of a split layer to all ranks, whichever replica they are of.
+    if inputs.on_cpu:
+        replicas = inputs.world_size // inputs.groups.tp_size
+        gathered += GATHER_COPIES * replicas * rows * max(model.footprint.gathered_bytes, default=0)
     return (hidden_values + logits_values) * FLOAT32_BYTES + masks + gathered

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import msgspec
 
-from lockstep.collectives.attention_groups import group_counts
+from lockstep.collectives.attention_groups import divisors
 from lockstep.ranks.preflight.inputs import PlanInputs
 from lockstep.ranks.preflight.planner import USEFUL_SEQ_LEN, MemoryPlan, make_plan
 
@@ -58,9 +58,10 @@ def more_cache(plan: MemoryPlan) -> tuple[Changes, MemoryPlan] | None:
 def _more_groups(plan: MemoryPlan) -> list[Changes]:
     """List the ways to share the same batch between more attention groups, the fewest first."""
     inputs, slots = plan.sizes.inputs, plan.sizes.total_slots
+    replicas = inputs.options.attention_replicas or 1
     return [
         {"data_parallel_size": groups, "max_batch_size": -(-slots // groups)}
-        for groups in group_counts(inputs.world_size)
+        for groups in divisors(inputs.world_size // replicas)
         if groups > inputs.num_groups
     ]
 
@@ -97,9 +98,8 @@ def _candidates(plan: MemoryPlan) -> Candidates:
     # More ranks on a CPU would only divide the same memory.
     if not inputs.on_cpu:
         max_ranks = min(MAX_RANKS, inputs.model.num_experts)
-        candidates["ranks"] = range(
-            inputs.world_size + inputs.num_groups, max_ranks + 1, inputs.num_groups
-        )
+        step = inputs.num_groups * (options.attention_replicas or 1)
+        candidates["ranks"] = range(inputs.world_size + step, max_ranks + 1, step)
     return {name: values for name, values in candidates.items() if values}
 
 
@@ -145,7 +145,7 @@ def _fits(inputs: PlanInputs, changes: Changes) -> bool:
         msgspec.structs.replace(memory, free=int(memory.free * FREE_MEMORY_SHARE))
         for memory in inputs.memories
     )
-    plan = make_plan(PlanInputs(inputs.model, options, memories))
+    plan = make_plan(PlanInputs(inputs.sizer, options, memories))
     return plan.fits and plan.sizes.max_seq_len >= _wanted_seq_len(inputs)
 
 
@@ -155,7 +155,7 @@ def _apply(inputs: PlanInputs, changes: Changes) -> PlanInputs:
     if isinstance(ranks := fields.pop("ranks", None), int):
         smallest = min(memories, key=lambda memory: (memory.total, memory.free))
         memories = (smallest,) * ranks
-    return PlanInputs(inputs.model, msgspec.structs.replace(inputs.options, **fields), memories)
+    return PlanInputs(inputs.sizer, msgspec.structs.replace(inputs.options, **fields), memories)
 
 
 def _wanted_seq_len(inputs: PlanInputs) -> int:

@@ -1,8 +1,7 @@
 """Samples the tokens of sequences that are not armed, and scores tokens for log-probabilities.
 
-Every rank gathers those rows' logits on its device and does all of this for itself, so the
-cross-check sees a sampler that goes wrong. One or two ranks cannot vote, so they do it
-twice. Nothing here reads a value back to the host.
+Each of a row's two samplers does all of this twice, so one that goes wrong names itself. All ranks
+then take their own verdicts from the tokens. Nothing here reads a value back to the host.
 """
 
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from lockstep.model.batch import Batch
 from lockstep.model.decoder import Decoder
 from lockstep.model.evidence.digests import column_factors, digests_of
 from lockstep.model.evidence.fields import RowAlarm, RowField
-from lockstep.model.kernels.sampling_types import SamplingTables
+from lockstep.model.kernels.sampling_types import SamplingTables, Score
 from lockstep.ranks.crosscheck.drills import Drills
 from lockstep.ranks.runner.block_tables import to_device
 from lockstep.ranks.runner.model_runner import VerifyOutput
@@ -24,27 +23,30 @@ from lockstep.ranks.runner.slot_table import Rows
 from lockstep.ranks.sampling.digests import Digests
 from lockstep.ranks.sampling.logprobs import Scores
 from lockstep.ranks.sampling.masks import StepMasks, replay_key
+from lockstep.ranks.sampling.samplers import Round, in_rounds, sampled_slots, samplers_by_slot
 from lockstep.ranks.sampling.slots import SamplingSlots
 from lockstep.scheduler.config import SchedulerConfig
-from lockstep.scheduler.step_plan import StepPlan, where
+from lockstep.scheduler.step_plan import INVALID, StepPlan, where
 
 # Logits over the whole vocabulary exist for at most this many of a prompt's rows at a time,
 LOGIT_ROWS = 32
-# and for this many that are sampled. A GPU has a multiprocessor for each.
+# and on each rank for this many that are sampled. A GPU has a multiprocessor for each.
 SAMPLED_ROWS = {"cpu": LOGIT_ROWS, "cuda": 128}
-
-MIN_RANKS_TO_VOTE = 3
+# The columns of a row's results. The `Score` values take the last, if any row wants them.
+TOKEN, DIGEST, NOT_FINITE, SCORES = range(4)
 
 Findings = list[Scores | Digests]
 
 
 class SampledRow(NamedTuple):
     entry: int  # Its index in the plan.
-    logits_index: int
-    settings: bytes
-    needs_processing: bool  # Whether it has a bias, a penalty or a mask.
-    num_top: int | None  # Its `SamplingParams.logprobs`.
-    wants_digest: bool
+    slot: int
+    place: int  # Among the step's logits, or for a prompt among its entry's rows.
+    settings: bytes  # Only its samplers have them.
+    needs_processing: bool = False  # Whether it has a bias, a penalty or a mask.
+    num_top: int | None = None  # How many top log-probabilities it wants, if any.
+    wants_digest: bool = False
+    token: int | None = None  # Set for a prompt's token, which is scored and not drawn.
 
 
 class Sampler:
@@ -52,10 +54,12 @@ class Sampler:
         self._decoder = decoder
         self._lm_head = decoder.lm_head
         self._ops = decoder.lm_head.ops
-        self.slots = SamplingSlots(config, self._lm_head.vocab_size, self._ops.device)
+        group = self._lm_head.group
+        layout = group.attention_groups, config.max_batch_size
+        self._samplers, own = samplers_by_slot(*layout), sampled_slots(*layout, group.rank)
+        self.slots = SamplingSlots(config, own, self._lm_head.vocab_size, self._ops.device)
         self._processed_logprobs = config.processed_logprobs
         self._drills = drills
-        self._repeats = self._lm_head.group.world_size < MIN_RANKS_TO_VOTE
         self._no_masks = self._pack_masks([b""])
         self._factors = column_factors(self._lm_head.vocab_size, self._ops.device)
 
@@ -72,21 +76,21 @@ class Sampler:
         rows_per_group, batch = len(batch.metadata.tokens), batch.whole
         indexes = where(plan.entries.needs_sampler)
         replays = where(plan.entries.replays) if plan.prompt_tokens else []
-        if indexes or replays:
-            masks = self._broadcast(masks)
-            sampled = self._sampled_rows(rows, indexes, rows_per_group, masks)
-            on_device = self._pack_masks(masks.masks) if masks.masks else self._no_masks
-            tables = SamplingTables(slots.counts, slots.biases, batch.metadata.tokens, on_device)
-            at_once = SAMPLED_ROWS.get(self._ops.device.type, LOGIT_ROWS)
-            for first in range(0, len(sampled), at_once):
-                found += self._sample_rows(
-                    sampled[first : first + at_once], tables, batch, verified
-                )
+        scored = where(plan.entries.num_prompt_logits) if plan.prompt_tokens else []
+        if not (indexes or replays or scored):
+            return found
+        masks = self._broadcast(masks) if indexes or replays else StepMasks()
+        on_device = self._pack_masks(masks.masks) if masks.masks else self._no_masks
+        tables = SamplingTables(slots.counts, slots.biases, batch.metadata.tokens, on_device)
+        sampled = self._sampled_rows(rows, indexes, rows_per_group, masks)
+        at_once = SAMPLED_ROWS.get(self._ops.device.type, LOGIT_ROWS)
+        for own in in_rounds([self._samplers[row.slot] for row in sampled], at_once):
+            found += self._sample_rows([sampled[n] for n in own], tables, batch, verified)
         # These come last, because the LM head may overwrite `verified.local_logits`.
         for index in replays:
             found += self._replay(rows, index, hidden, tables, masks)
-        for index in where(plan.entries.num_prompt_logits) if plan.prompt_tokens else ():
-            found += self._score_prompt(rows, index, hidden)
+        for index in scored:
+            found += self._score_prompt(rows, index, hidden, tables)
         return found
 
     def _broadcast(self, mine: StepMasks) -> StepMasks:
@@ -118,53 +122,47 @@ class Sampler:
                 settings = slots.settings(slot, position + depth, drafts, mask)
                 processed = mask >= 0 or slots.uses_tables(slot)
                 wanted = slots.params[slot].logprobs, slots.params[slot].digests
-                sampled.append(SampledRow(index, offset + depth, settings, processed, *wanted))
+                sampled.append(
+                    SampledRow(index, slot, offset + depth, settings, processed, *wanted)
+                )
         return sampled
 
     def _sample_rows(
         self, rows: list[SampledRow], tables: SamplingTables, batch: Batch, verified: VerifyOutput
     ) -> Iterator[Scores | Digests]:
-        sampling, indexes = self._ops.sampling, [row.logits_index for row in rows]
+        indexes = [row.place for row in rows]
         wanted: slice | Tensor = slice(indexes[0], indexes[-1] + 1)  # A view saves a copy.
         if indexes[-1] - indexes[0] >= len(indexes):
             wanted = to_device(torch.tensor(indexes), self._ops.device)
         batch_rows = batch.logits_indices[wanted]
-        logits = self._gather(verified.local_logits[wanted], batch_rows)
-        settings = self._upload([row.settings for row in rows])
-
-        def process() -> Tensor:
-            is_needed = any(row.needs_processing for row in rows)
-            return sampling.process_logits(logits, settings, tables) if is_needed else logits
-
-        processed, entries = process(), [row.entry for row in rows]
-        tokens = sampling.sample(self._drills.corrupt_logits(processed, entries), settings)
-        again = sampling.sample(processed := process(), settings) if self._repeats else tokens
+        results = self._run(rows, verified.local_logits[wanted], batch_rows, tables)
+        # What was damaged on its way may name no token.
+        tokens = results[:, TOKEN].clamp(INVALID, self._lm_head.vocab_size - 1).int()
         # An argmax of -1 says that the row's logits are not finite, and it has to stay.
-        for picks, drawn in ((verified.sampled_tokens, tokens), (verified.tokens_again, again)):
+        for picks in (verified.sampled_tokens, verified.tokens_again):
             argmax = picks[wanted]
-            picks[wanted] = drawn.where(argmax >= 0, argmax)
+            picks[wanted] = tokens.where(argmax >= 0, argmax)
         if any(row.wants_digest for row in rows):
             owners = [row.entry if row.wants_digest else None for row in rows]
-            yield Digests(self._digest(logits, tokens, batch_rows), owners)
-        if any(row.num_top is not None for row in rows):
-            if self._processed_logprobs:
-                logits = sampling.temper(processed, settings)
-            scored = [(row.entry, row.num_top) for row in rows]
-            yield self._score("logprobs", logits, tokens, batch_rows, scored)
+            yield Digests(results[:, :NOT_FINITE], owners)
+        if results.shape[1] > SCORES:
+            yield Scores("logprobs", results[:, SCORES:], [(r.entry, r.num_top) for r in rows])
 
-    def _score_prompt(self, step: Rows, index: int, hidden: Tensor) -> Iterator[Scores]:
+    def _score_prompt(
+        self, step: Rows, index: int, hidden: Tensor, tables: SamplingTables
+    ) -> Iterator[Scores]:
         """Score the token after each of an entry's rows that needs log-probabilities."""
         entry = step.plan.entry(index)
         known, slot = [*step.tokens_of(index), entry.next_prompt_token], entry.slot
-        wanted = range(entry.num_prompt_logits)
-        for part, rows, logits in self._prompt_logits(step.plan, index, wanted, hidden):
-            following = torch.tensor(known[part.start + 1 : part.stop + 1], dtype=torch.int32)
-            if self._processed_logprobs:
-                settings = [self.slots.settings(slot, 0, range(0), -1)] * len(rows)
-                logits = self._ops.sampling.temper(logits, self._upload(settings))
-            tokens = to_device(following, self._ops.device)
-            scored = [(index, self.slots.params[slot].prompt_logprobs)] * len(rows)
-            yield self._score("prompt_logprobs", logits, tokens, rows, scored)
+        settings = self.slots.settings(slot, 0, range(0), -1)
+        num_top = self.slots.params[slot].prompt_logprobs
+        for part in _in_parts(range(entry.num_prompt_logits)):
+            rows = [
+                SampledRow(index, slot, row, settings, num_top=num_top, token=known[row + 1])
+                for row in part
+            ]
+            results = self._run_prompt_rows(step.plan, rows, hidden, tables)
+            yield Scores("prompt_logprobs", results[:, SCORES:], [(index, num_top)] * len(rows))
 
     def _replay(
         self, step: Rows, index: int, hidden: Tensor, tables: SamplingTables, masks: StepMasks
@@ -173,45 +171,89 @@ class Sampler:
 
         For penalties, the answer's tokens among the rows at hand count as drafts do.
         """
-        plan, entry, slots, sampling = (
-            step.plan,
-            step.plan.entry(index),
-            self.slots,
-            self._ops.sampling,
-        )
+        plan, entry, slots = step.plan, step.plan.entry(index), self.slots
         known, answer_start = step.tokens_of(index), slots.params[entry.slot].answer_start
         first_row = plan.padded(plan.first_rows, len(hidden)).item(index)
-        wanted = range(entry.first_replayed(answer_start), entry.num_tokens)
-        for part, rows, logits in self._prompt_logits(plan, index, wanted, hidden):
-            uncounted = max(part.start, answer_start - entry.start)
-            packed = []
+        for part in _in_parts(range(entry.first_replayed(answer_start), entry.num_tokens)):
+            uncounted, rows = max(part.start, answer_start - entry.start), []
             for row in part:
                 drafts = range(first_row + uncounted, first_row + row + 1)
                 mask = masks.by_row.get(replay_key(plan, index) + row, -1)
-                packed.append(slots.settings(entry.slot, entry.start + row + 1, drafts, mask))
-            settings = self._upload(packed)
-            tokens = sampling.sample(sampling.process_logits(logits, settings, tables), settings)
+                settings = slots.settings(entry.slot, entry.start + row + 1, drafts, mask)
+                rows.append(SampledRow(index, entry.slot, row, settings, True, wants_digest=True))
+            results = self._run_prompt_rows(plan, rows, hidden, tables)
             slots.count(entry.slot, known[uncounted : part.stop])
-            yield Digests(self._digest(logits, tokens, rows), [index] * len(part), is_replay=True)
+            yield Digests(results[:, :NOT_FINITE], [index] * len(part), is_replay=True)
 
-    def _prompt_logits(
-        self, plan: StepPlan, index: int, wanted: range, hidden: Tensor
-    ) -> Iterator[tuple[range, Tensor, Tensor]]:
-        """Yield a few of an entry's rows at a time, with their places in the batch and logits."""
-        first_row = plan.padded(plan.first_rows, len(hidden)).item(index)
-        for first in range(0, len(wanted), LOGIT_ROWS):
-            part = wanted[first : first + LOGIT_ROWS]
-            ends = first_row + part.start, first_row + part.stop
-            rows = torch.arange(*ends, dtype=torch.int32, device=self._ops.device)
-            own = self._hidden_of(plan.groups.item(index), rows, hidden)
-            logits = self._gather(self._lm_head.guarded(own), rows)
-            self._decoder.evidence.add(RowField.NOT_FINITE, rows, ~logits.sum(1).isfinite())
-            yield part, rows, logits
+    def _run_prompt_rows(
+        self, plan: StepPlan, rows: list[SampledRow], hidden: Tensor, tables: SamplingTables
+    ) -> Tensor:
+        """Do what `_run` does for rows of one entry that have yet to go through the LM head."""
+        index = rows[0].entry
+        first = plan.padded(plan.first_rows, len(hidden)).item(index) + rows[0].place
+        places = torch.arange(first, first + len(rows), dtype=torch.int32, device=self._ops.device)
+        own = self._hidden_of(plan.groups.item(index), places, hidden)
+        results = self._run(rows, self._lm_head.guarded(own), places, tables, has_argmax=False)
+        self._decoder.evidence.add(RowField.NOT_FINITE, places, results[:, NOT_FINITE])
+        return results
 
-    def _digest(self, logits: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
-        values = torch.stack([tokens, digests_of(logits, self._factors)], 1)
-        self._decoder.evidence.add(RowField.FINGERPRINT, rows, values.sum(1))
-        return values
+    def _run(
+        self,
+        rows: list[SampledRow],
+        local_logits: Tensor,
+        batch_rows: Tensor,
+        tables: SamplingTables,
+        has_argmax: bool = True,
+    ) -> Tensor:
+        """Have each row's samplers work out its results, and return those of all rows.
+
+        The argmax of a row that has one already shows whether its logits are finite.
+        """
+        wanted = (row.num_top or 1 for row in rows if row.num_top is not None)
+        num_top = min(max(wanted, default=0), self._lm_head.vocab_size)
+        turn = Round(self._decoder, [self._samplers[row.slot] for row in rows], batch_rows)
+        logits, own = turn.scatter(local_logits), [rows[n] for n in turn.own]
+        width = SCORES + (num_top and Score.TOP_KEYS + num_top)
+        results = torch.zeros(len(own), width, dtype=torch.int64, device=logits.device)
+        if own:
+            self._evaluate(results, own, logits, turn.own_batch_rows, tables)
+        if own and not has_argmax:
+            results[:, NOT_FINITE] = ~logits.sum(1).isfinite()
+        results = turn.gather(results)
+        self._decoder.evidence.add(RowField.FINGERPRINT, batch_rows, results[:, DIGEST:].sum(1))
+        return results
+
+    def _evaluate(
+        self,
+        results: Tensor,
+        rows: list[SampledRow],
+        logits: Tensor,
+        batch_rows: Tensor,
+        tables: SamplingTables,
+    ) -> None:
+        """Fill in the rows' tokens, digests and scores."""
+        sampling, settings = self._ops.sampling, self._upload([row.settings for row in rows])
+
+        def process() -> Tensor:
+            is_needed = any(row.needs_processing for row in rows)
+            return sampling.process_logits(logits, settings, tables) if is_needed else logits
+
+        processed = process()
+        if rows[0].token is None:
+            entries = [row.entry for row in rows]
+            tokens = sampling.sample(self._drills.corrupt_logits(processed, entries), settings)
+            self._compare(batch_rows, tokens, sampling.sample(processed := process(), settings))
+        else:
+            given = torch.tensor([row.token for row in rows], dtype=torch.int32)
+            tokens = to_device(given, self._ops.device)
+        results[:, TOKEN] = tokens
+        if any(row.wants_digest for row in rows):
+            results[:, DIGEST] = digests_of(logits, self._factors)
+        if (num_top := results.shape[1] - SCORES - Score.TOP_KEYS) > 0:
+            if self._processed_logprobs:
+                logits = sampling.temper(processed, settings)
+            results[:, SCORES:] = scores = sampling.score_tokens(logits, tokens, num_top)
+            self._compare(batch_rows, scores, sampling.score_tokens(logits, tokens, num_top))
 
     def _hidden_of(self, owner: int, rows: Tensor, own_hidden: Tensor) -> Tensor:
         """Return the final hidden states of some rows, from the group that owns them."""
@@ -223,33 +265,10 @@ class Sampler:
         self._decoder.evidence.add_gathered(rows, hidden)
         return hidden
 
-    def _gather(self, local_logits: Tensor, rows: Tensor) -> Tensor:
-        """Gather whole rows of logits, and check that each rank's part came through unchanged."""
-        group = self._lm_head.group
-        if group.world_size == 1:
-            return local_logits
-        logits, sent, received = self._lm_head.gather_logits(local_logits)
-        self._compare(rows, sent.T.contiguous(), received.T.contiguous())
-        self._compare(rows, sent[group.rank], received[group.rank], RowAlarm.LOGITS)
-        return logits
+    def _compare(self, rows: Tensor, first: Tensor, second: Tensor) -> None:
+        table = self._decoder.evidence.rows
+        self._ops.evidence.compare(table, rows, first, second, RowAlarm.SAMPLER)
 
-    def _compare(
-        self, rows: Tensor, first: Tensor, second: Tensor, alarm: RowAlarm = RowAlarm.SAMPLER
-    ) -> None:
-        self._ops.evidence.compare(self._decoder.evidence.rows, rows, first, second, alarm)
 
-    def _score(
-        self,
-        field: str,
-        logits: Tensor,
-        tokens: Tensor,
-        rows: Tensor,
-        wanted: list[tuple[int, int | None]],
-    ) -> Scores:
-        num_top = min(max(num_top or 1 for _, num_top in wanted), logits.shape[1])
-        values = self._ops.sampling.score_tokens(logits, tokens, num_top)
-        if self._repeats:
-            self._compare(rows, values, self._ops.sampling.score_tokens(logits, tokens, num_top))
-        # So that the ranks compare their log-probabilities too.
-        self._decoder.evidence.add(RowField.FINGERPRINT, rows, values.sum(1))
-        return Scores(field, values, wanted)
+def _in_parts(rows: range) -> Iterator[range]:
+    return (rows[first : first + LOGIT_ROWS] for first in range(0, len(rows), LOGIT_ROWS))

@@ -23,12 +23,15 @@ IN_PROMPT, IN_ANSWER = 1, 2  # What a token adds to `counts`.
 class SamplingSlots:
     """Follows the plans. `SamplingTables` describes `counts` and `biases`."""
 
-    def __init__(self, config: SchedulerConfig, vocab_size: int, device: torch.device) -> None:
-        num_slots = config.total_slots  # Every rank samples for all attention groups.
-        self._has_penalties = np.zeros(num_slots, bool)
-        self.params = [SamplingParams()] * num_slots
-        self.counts = torch.zeros(num_slots, vocab_size, dtype=torch.int32, device=device)
-        self.biases = torch.zeros(num_slots, vocab_size, device=device)
+    def __init__(
+        self, config: SchedulerConfig, own: list[int], vocab_size: int, device: torch.device
+    ) -> None:
+        """Only the `own` slots, which this rank samples, get rows in the tables."""
+        self._rows = {slot: row for row, slot in enumerate(own)}
+        self._has_penalties = np.zeros(config.total_slots, bool)
+        self.params = [SamplingParams()] * config.total_slots
+        self.counts = torch.zeros(len(own), vocab_size, dtype=torch.int32, device=device)
+        self.biases = torch.zeros(len(own), vocab_size, device=device)
 
     def start(self, plan: StepPlan) -> None:
         """Take in the sequences that get their slots in this step."""
@@ -39,7 +42,7 @@ class SamplingSlots:
         """Count the step's tokens, for the sequences that have a penalty."""
         vocab_size, slots = self.counts.shape[1], plan.entries.slot
         indexes = [
-            slots.item(index) * vocab_size + token
+            self._rows[slots.item(index)] * vocab_size + token
             for index in where(self._has_penalties[slots])
             for token in results.tokens(plan, index)
             if token >= 0  # That of a sequence which failed a step earlier may be INVALID.
@@ -49,7 +52,7 @@ class SamplingSlots:
     def count(self, slot: int, tokens: list[int]) -> None:
         """Count tokens of an answer that is replayed."""
         if self._has_penalties[slot]:
-            self._add(self.counts[slot], tokens, [IN_ANSWER] * len(tokens))
+            self._add(self.counts[self._rows[slot]], tokens, [IN_ANSWER] * len(tokens))
 
     def uses_tables(self, slot: int) -> bool:
         return self.params[slot].has_penalties or bool(self.params[slot].logit_bias)
@@ -60,10 +63,12 @@ class SamplingSlots:
         The noise depends on the seed and the position alone. So batching, drafts and preemption
         cannot change which noise a token gets.
         """
+        if slot not in self._rows:
+            return b""
         params = self.params[slot]
         temperature = params.temperature
         return SETTINGS.pack(
-            slot if self.uses_tables(slot) else -1,
+            self._rows[slot] if self.uses_tables(slot) else -1,
             drafts.start,
             len(drafts),
             mask,
@@ -79,14 +84,16 @@ class SamplingSlots:
 
     def _start_slot(self, slot: int, sampling: SlotStart) -> None:
         params = self.params[slot] = sampling.params
+        if (row := self._rows.get(slot)) is None:
+            return
         self._has_penalties[slot] = params.has_penalties
         if not self.uses_tables(slot):
             return
         prompt, answer = sampling.prompt_tokens, sampling.answer_tokens
         amounts = [IN_PROMPT] * len(prompt) + [IN_ANSWER] * len(answer)
-        self._add(self.counts[slot].zero_(), prompt + answer, amounts)
+        self._add(self.counts[row].zero_(), prompt + answer, amounts)
         bias = params.logit_bias
-        self._add(self.biases[slot].zero_(), list(bias), list(bias.values()))
+        self._add(self.biases[row].zero_(), list(bias), list(bias.values()))
 
     def _add(self, table: Tensor, indexes: list[int], amounts: list[int] | list[float]) -> None:
         if indexes:

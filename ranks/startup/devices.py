@@ -12,7 +12,7 @@ import psutil
 import structlog
 import torch
 
-from lockstep.collectives.attention_groups import validate_num_groups
+from lockstep.collectives.attention_groups import validate_replicas
 from lockstep.collectives.rank_info import RankInfo
 from lockstep.model.config import ModelConfig
 from lockstep.model.drafters.dflash import read_draft_model
@@ -80,12 +80,16 @@ def threads(options: Options, ranks_on_host: int) -> int:
     return options.threads or max(usable_cores() // ranks_on_host, 1)
 
 
+def check_layout(options: Options, world_size: int) -> None:
+    groups = options.data_parallel_size
+    if error := validate_replicas(options.attention_replicas, groups, world_size):
+        raise ModelError(error)
+
+
 def checked_config(
     folder: Path, options: Options, world_size: int, files: ConfigFiles | None = None
 ) -> ModelConfig:
     """Read the model's config, and check the options against it."""
-    if error := validate_num_groups(options.data_parallel_size, world_size):
-        raise ModelError(error)
     config = read_config(folder, world_size, options.hf_overrides, files)
     if options.num_redundant_experts > (most := config.num_experts * (world_size - 1)):
         raise ModelError(

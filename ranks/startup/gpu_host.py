@@ -52,7 +52,7 @@ def connect_gpus(group: Group, device: torch.device, on_loopback: bool) -> int:
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(device)
     try:
-        group.tensors = Nccl(device, START_TIMEOUT, on_loopback)
+        group.tensors = Nccl(device, START_TIMEOUT, on_loopback, group.attention_groups.tp_size)
         torch.cuda.synchronize(device)
     except RuntimeError as error:
         # The other ranks may be waiting inside NCCL, so there can be no consensus on this.

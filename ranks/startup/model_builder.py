@@ -17,7 +17,7 @@ from lockstep.model.kernels.selector import choose_kernels, resolve_back_end
 from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.checkpoint import Checkpoint
 from lockstep.model.loading.contents import BlockHashes
-from lockstep.model.loading.dry_run import ModelSizes, dry_run, is_drafters
+from lockstep.model.loading.dry_run import ModelSizer, StoredTensors, is_drafters
 from lockstep.model.loading.loader import Loader
 from lockstep.model.loading.meta import MetaCheckpoint, SizeCounter
 from lockstep.ranks.crosscheck.drills import Drills
@@ -54,12 +54,10 @@ class ModelBuilder:
     threads: int
     expert_loads: list[list[int]] = field(default_factory=list)  # From an expert profile.
 
-    def size(self, checkpoint: Checkpoint | None) -> ModelSizes:
-        """Size the model from the checkpoint's headers, or from the config alone."""
+    def sizer(self, stored: StoredTensors | None = None) -> ModelSizer:
+        """Without what a checkpoint has `stored`, it goes by the config alone."""
         kernels, _ = resolve_back_end(self.options.kernels, self.device)
-        return dry_run(
-            self.folder, self.config, checkpoint, kernels, self.dtype, self.build_options
-        )
+        return ModelSizer(self.folder, self.config, kernels, self.dtype, self.build_options, stored)
 
     def new_kernels(self) -> Kernels:
         """The weights and pools that they allocate are freed with them."""
@@ -85,7 +83,8 @@ class ModelBuilder:
         return msgspec.structs.replace(source, contents=contents, digest=digest(own))
 
     def allocate_pools(self, decoder: Decoder, sizes: PoolSizes) -> None:
-        decoder.stack.ops.reserve(sizes.arena(self.group.rank) | sizes.recurrent_scratch())
+        own = decoder.footprint()
+        decoder.stack.ops.reserve(sizes.arena(self.group.rank, own) | sizes.recurrent_scratch(own))
         decoder.allocate(sizes.pools())
         decoder.start_checks(sizes.token_budget)
         if self.options.enable_return_routed_experts:

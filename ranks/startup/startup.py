@@ -18,10 +18,10 @@ from lockstep.model.decoder import Decoder
 from lockstep.model.errors import ModelError
 from lockstep.model.families import FAMILIES
 from lockstep.model.kernels.interface import Kernels
-from lockstep.model.kernels.selector import MAX_ISA_VARIABLE
+from lockstep.model.kernels.selector import MAX_ISA_VARIABLE, resolve_back_end
 from lockstep.model.loading.checkpoint import Aliases, Checkpoint, all_shards, has_weights
 from lockstep.model.loading.config import choose_dtype
-from lockstep.model.loading.dry_run import ModelSizes
+from lockstep.model.loading.dry_run import ModelSizer, StoredTensors
 from lockstep.model.loading.shard_selection import shards_read
 from lockstep.ranks.crosscheck.drills import validate_drills
 from lockstep.ranks.model_record import ModelRecord, TextDigests, digest
@@ -54,7 +54,7 @@ log = structlog.get_logger()
 
 # The version of what ranks send each other. Raise it with any change to the step's collectives
 # or to what they carry.
-PROTOCOL = 12
+PROTOCOL = 13
 # The monitors can tell which rank is at fault and a transport cannot. So a transport's timeout
 # is this much longer than theirs.
 TRANSPORT_GRACE_SECONDS = 5
@@ -92,6 +92,7 @@ class Startup:
         consensus.require_equal({"protocol version": PROTOCOL})
         consensus.require_equal(self.options.shared())
         device = consensus.run(self._choose_device)
+        consensus.run(partial(self._divide_ranks, device, is_first_start=record is None))
         self._nccl_bytes = None
         if device.type == "cuda" and self.group.world_size > 1:
             self._recorder.set_state(RankState.CONNECTING)
@@ -112,7 +113,7 @@ class Startup:
         # Weights that cannot fit are refused before they are downloaded.
         if record is None:
             builder = self.builder
-            consensus.run(lambda: has_weights(builder.folder) or self._plan(builder.size(None)))
+            consensus.run(lambda: has_weights(builder.folder) or self._plan(builder.sizer()))
         return self.builder.folder
 
     def load(self, open_checkpoint: OpenCheckpoint = Checkpoint) -> Executor:
@@ -136,7 +137,8 @@ class Startup:
             self._require_same(
                 "draft model", draft, consensus.run(partial(Checkpoint, draft.folder))
             )
-        self._use_plan(consensus.run(lambda: self._plan(builder.size(checkpoint))))
+        sizer = consensus.run(partial(builder.sizer().checked_against, checkpoint))
+        self._use_plan(consensus.run(partial(self._plan, sizer)))
 
         decoder = self._load_weights(checkpoint, ops)
         self.weights = builder.identify(checkpoint, WeightSource(), consensus)
@@ -159,7 +161,8 @@ class Startup:
         # A host that replaces another may have yet to download.
         wanted = consensus.run(partial(self._wanted_shards, record))
         fetch_shards(wanted, self.options.download_dir, self.rank_info, self.group, consensus)
-        self._use_plan(consensus.run(partial(self._plan, ModelSizes.decode(record.sizes))))
+        sizer = builder.sizer(msgspec.msgpack.decode(record.stored, type=StoredTensors))
+        self._use_plan(consensus.run(partial(self._plan, sizer)))
         executor = self._make_executor(ops)
         self._log_ready(ops)
         return executor
@@ -174,7 +177,7 @@ class Startup:
             model=self._model.files,
             draft_model=self._draft.files if self._draft else None,
             expert_loads=self.builder.expert_loads,
-            sizes=self.plan.sizes.inputs.model.encode(),
+            stored=msgspec.msgpack.encode(self.plan.sizes.inputs.sizer.stored),
             text=text,
             weights=self.weights,
         )
@@ -206,6 +209,15 @@ class Startup:
             gpu_host.try_kernels(device, self.options.kernels)
         return device
 
+    def _divide_ranks(self, device: torch.device, is_first_start: bool) -> None:
+        """Once a device has been left out, the replicas that were asked for may not divide them."""
+        options, group = self.options, self.group
+        if is_first_start:
+            devices.check_layout(options, group.world_size)
+        back_end, _ = resolve_back_end(options.kernels, device)
+        groups = options.attention_groups(group.world_size, back_end)
+        group.divide(groups.num_groups, groups.replicas)
+
     def _resolve_options(self, device: torch.device, record: ModelRecord | None) -> None:
         options, world_size = self.options, self.group.world_size
         model, draft = (record.model, record.draft_model) if record else (None, None)
@@ -215,7 +227,6 @@ class Startup:
         folder, files = self._model
         config = devices.checked_config(folder, options, world_size, files.configs)
         self._draft = devices.find_draft_model(options, draft)
-        self.group.divide(options.data_parallel_size)
         self.builder = ModelBuilder(
             options,
             self.rank_info,
@@ -241,8 +252,8 @@ class Startup:
             communicator=self._nccl_bytes,
         )
 
-    def _plan(self, sizes: ModelSizes) -> MemoryPlan:
-        plan = make_plan(PlanInputs(sizes, self.options, self._memories))
+    def _plan(self, sizer: ModelSizer) -> MemoryPlan:
+        plan = make_plan(PlanInputs(sizer, self.options, self._memories))
         if not plan.fits:
             raise ModelError(report.refusal(plan))
         return plan
@@ -271,7 +282,7 @@ class Startup:
         require_same_checkpoint(what, checkpoint, found.files.commit, self.group, self.consensus)
 
     def _read_expert_profile(self, path: str) -> list[list[int]]:
-        model = self.builder.size(None)
+        model = self.builder.sizer()()
         try:
             return read_profile(path, model.moe_layers, model.num_experts)
         except ValueError as error:

@@ -43,7 +43,7 @@ from lockstep.scheduler.commands import (
 # A trainer's copy of config.json may differ in these, which change nothing in a running server.
 FREE_CONFIG_FIELDS = ("dtype", "announces_mtp", "max_position_embeddings")
 # The memory plan holds for any checkpoint that has the same values of these.
-PLANNED_SIZES = ("footprint", "replicated_bytes", "lm_head_row_bytes", "expert_bytes")
+PLANNED_SIZES = ("footprint", "dense_bytes", "lm_head_row_bytes", "expert_bytes")
 
 
 class WeightManager:
@@ -147,7 +147,8 @@ class WeightManager:
         return folder
 
     def _check_sizes(self, checkpoint: Checkpoint) -> None:
-        planned, found = self._sizes.inputs.model, self._builder.size(checkpoint)
+        planned = self._sizes.inputs.sizer()
+        found = self._builder.sizer().checked_against(checkpoint)()
         if planned.has_drafter != found.has_drafter:
             raise ModelError(
                 "Only one of the new weights and the served ones has an MTP module. To leave it "

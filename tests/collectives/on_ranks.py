@@ -52,7 +52,7 @@ groups = [group]
 if sys.argv[1] == "gloo":  # The NCCL transport's calls to torch are tried with Gloo behind them.
     groups.append(Group(rank, world_size, group.host))
     with patch("torch.distributed.new_group", lambda **options: None):
-        groups[1].tensors = Nccl(torch.device("cpu"), 30, on_loopback=True)
+        groups[1].tensors = Nccl(torch.device("cpu"), 30, on_loopback=True, tp_size=1)
 for each in groups:
     check_attention_groups(each, world_size)
 

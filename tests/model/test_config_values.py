@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from lockstep.model.errors import ModelError
 from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.config import read_config
-from lockstep.model.loading.dry_run import dry_run
+from lockstep.model.loading.dry_run import ModelSizer
 from tests.support.checkpoints import COMMON, FAMILIES, config_of
 
 USUAL = [("qwen3_next", 0), ("deepseek_v3", 0), ("nemotron_h", 0)]
@@ -66,9 +66,7 @@ def test_no_number_of_any_family_gives_a_traceback(family, bad, tmp_path):
     for key in [key for key, value in stored.items() if type(value) in (int, float)]:
         (tmp_path / "config.json").write_text(json.dumps(stored | {key: bad}))
         try:
-            dry_run(
-                tmp_path, read_config(tmp_path, 1), None, "torch", torch.float32, BuildOptions()
-            )
+            ModelSizer(tmp_path, read_config(tmp_path, 1), "torch", torch.float32, BuildOptions())()
         except ModelError as error:
             refused.add(key)
             assert "config.json" in str(error)

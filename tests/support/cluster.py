@@ -2,14 +2,24 @@
 
 import random
 from functools import partial
+from unittest.mock import patch
 
 import torch
+from msgspec.structs import replace
 
 from lockstep.collectives.group import Group
 from lockstep.collectives.rank_info import RankInfo
+from lockstep.ranks.preflight.available import measure_memory
+from lockstep.ranks.startup import startup
 from tests.simulation.network import InMemory, Network
 from tests.support.graphs import Replayed
 from tests.support.rig import Rig, varied
+
+
+def _share_of_this_process(device, ranks, *arguments, **options):
+    """The ranks are all in the test's process, whose memory must not count once for each."""
+    memory = measure_memory(device, ranks, *arguments, **options)
+    return replace(memory, process=memory.process // ranks)
 
 
 class Cluster:
@@ -29,7 +39,8 @@ class Cluster:
             place = {"rank_info": RankInfo(rank, ranks, rank, ranks), "group": group}
             self.rigs[rank] = new_rig(folder, shared_memory=False, **place, **options)
 
-        self.on_all_ranks(load)
+        with patch.object(startup, "measure_memory", _share_of_this_process):
+            self.on_all_ranks(load)
         self.engine = self.rigs[0].engine
 
     def decoder(self, rank):

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 from msgspec.structs import replace
 
+from lockstep.collectives.expert_placement import shard_range
 from lockstep.frontend.text.tokenizer import Tokenizer
 from lockstep.model.families import FAMILIES
 from lockstep.model.kernels.kv_cache import to_cache
@@ -22,7 +23,7 @@ from lockstep.model.layers.sparse_attention import SparseAttention
 from lockstep.model.layers.window_attention import WindowAttention
 from lockstep.model.loading.checkpoint import Checkpoint
 from lockstep.model.loading.config import read_config
-from lockstep.model.loading.dry_run import dry_run
+from lockstep.model.loading.dry_run import ModelSizer
 from lockstep.ranks.engine import Engine
 from lockstep.ranks.options import Options
 from lockstep.ranks.sampling.grammar import GrammarCompiler
@@ -108,6 +109,13 @@ def drafted(mixer):
     return rows if isinstance(rows, list) else [rows]
 
 
+def whole_logits(lm_head, local_logits):
+    size, ranks = lm_head.vocab_size, lm_head.group.world_size
+    padded = torch.nn.functional.pad(local_logits, (0, -(-size // ranks) - local_logits.shape[1]))
+    parts = enumerate(lm_head.group.all_gather(padded))
+    return torch.cat([part[:, : len(shard_range(size, rank, ranks))] for rank, part in parts], 1)
+
+
 class Rig:
     """An `Engine` that records logits, and fills free cache with NaN so that a stray read shows.
 
@@ -147,7 +155,7 @@ class Rig:
         def recorded(batch):
             verified = verify(batch)
             if len(batch.logits_indices):
-                logits = runner.decoder.lm_head.gather_logits(verified.local_logits).logits
+                logits = whole_logits(runner.decoder.lm_head, verified.local_logits)
                 self._last_logits = logits.to("cpu", copy=True)
             return verified
 
@@ -304,7 +312,11 @@ def varied(folder, dtype, variation, **more):
     given = {name: options[name] for name in ("draft_model", "kv_cache_dtype") if name in options}
     chosen = Options(speculative=asked, **given)
     build_options = devices.build_options(chosen, config, devices.find_draft_model(chosen))
-    model = dry_run(folder, config, headers, "torch", getattr(torch, dtype), build_options)
+    sizer = ModelSizer(folder, config, "torch", getattr(torch, dtype), build_options)
+    ranks = more["rank_info"].world_size if more.get("rank_info") else 1
+    layout = {k: options[k] for k in ("data_parallel_size", "attention_replicas") if k in options}
+    tp_size = Options(**layout).attention_groups(ranks, options.get("kernels")).tp_size
+    model = sizer.checked_against(headers)(tp_size)
     if drafts:
         method = "mtp" if model.has_drafter else "lookup"
         options = {"speculative": method, "num_drafts": drafts} | options

@@ -13,7 +13,7 @@ VOCAB = 4500  # More than one tile on a GPU.
 
 
 def settings_of(ops, params, positions, drafts=range(0), mask=-1):
-    slots = SamplingSlots(scheduler_config(max_batch_size=1), 1, torch.device("cpu"))
+    slots = SamplingSlots(scheduler_config(max_batch_size=1), [0], 1, torch.device("cpu"))
     slots.params = [params]
     rows = bytearray().join(slots.settings(0, position, drafts, mask) for position in positions)
     return torch.frombuffer(rows, dtype=torch.int32).view(len(positions), -1).to(ops.device)

@@ -1,7 +1,6 @@
 """Loads a checkpoint's weights and sizes it, without the rest of start-up."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,7 +12,7 @@ from lockstep.model.kernels.reference.ops import TorchKernels
 from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.checkpoint import Checkpoint
 from lockstep.model.loading.config import read_config
-from lockstep.model.loading.dry_run import dry_run
+from lockstep.model.loading.dry_run import ModelSizer
 from lockstep.model.loading.loader import Loader
 
 
@@ -26,8 +25,7 @@ def loader_of(folder, group=None):
 
 def sizes_from_headers(folder):
     loader = loader_of(folder)
-    sizes = _dry_run(folder, loader.config, loader.checkpoint)
-    return replace(sizes, vision_tensors=0)
+    return _dry_run(folder, loader.config, loader.checkpoint)
 
 
 def sizes_from_config(folder, with_index=False):
@@ -39,4 +37,5 @@ def sizes_from_config(folder, with_index=False):
 
 
 def _dry_run(folder, config, headers):
-    return dry_run(folder, config, headers, "torch", torch.float32, BuildOptions())
+    sizer = ModelSizer(folder, config, "torch", torch.float32, BuildOptions())
+    return sizer.checked_against(headers)()

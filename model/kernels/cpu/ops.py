@@ -43,6 +43,7 @@ from lockstep.model.kernels.types import (
     RecurrentState,
     RecurrentWeights,
     Routing,
+    shard_bounds,
 )
 from lockstep.model.quantization.formats import HostWeight
 
@@ -118,13 +119,13 @@ class CpuKernels(Kernels):
             for key in (name, name.removesuffix(suffix))
             if callable(kernel)
         }
-        self.guards = CpuBufferGuards(self._kernels)
         super().__init__(
             torch.device("cpu"),
             dtype,
             CpuMLAKernels(dtype, self._kernels),
             CpuEvidenceKernels(self._kernels),
             CpuSamplingKernels(self._kernels),
+            CpuBufferGuards(self._kernels),
         )
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
@@ -444,6 +445,18 @@ class CpuKernels(Kernels):
             address(experts.down.bias),
         )
         return out
+
+    def pack_shard(self, packed: Tensor, shard: Tensor) -> None:
+        sizes = shard.shape[1] * shard.itemsize, shard.stride(0) * shard.itemsize
+        self._kernels["pack_shard"](packed.data_ptr(), shard.data_ptr(), *packed.shape, *sizes)
+
+    def unpack_shards(
+        self, out: Tensor, packed: Tensor, columns: tuple[range, ...], own: int
+    ) -> None:
+        tensors = out, packed, shard_bounds(columns, self.device)
+        self._kernels["unpack_shards"](
+            *map(address, tensors), *packed.shape, out.shape[1], out.itemsize, own
+        )
 
     def local_argmax(self, logits: Tensor, first_id: int) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int64)

@@ -48,7 +48,7 @@ def _num_columns(weight: PackedWeight) -> int:
 
 def _kind_of(weight: PackedWeight) -> Hashable:
     """Return all that the compiled kernel depends on."""
-    sizes = weight.data.shape, weight.in_features, weight.is_shard
+    sizes = weight.data.shape, weight.in_features, weight.whole_rows
     return sizes, weight.format, weight.activation, weight.bias is None, weight.known is None
 
 
@@ -95,10 +95,8 @@ class TritonGemms:
 
     def _multiply(self, out: Tensor, x: Tensor, weight: PackedWeight, shape: GemmShape) -> None:
         (num_rows, num_matrices, _), columns = out.shape, _num_columns(weight)
-        # How many outputs a shard has depends on the number of ranks, and its bits must not.
-        segment = gemm_shapes.whole_steps(weight.in_features)
-        if not weight.is_shard:
-            segment = gemm_shapes.segment_length(columns * num_matrices, weight.in_features)
+        whole_rows = weight.whole_rows or columns * num_matrices
+        segment = gemm_shapes.segment_length(whole_rows, weight.in_features)
         row_tiles = ceil_div(num_rows + bool(weight.known), shape.tile_rows)
         column_tiles = ceil_div(columns, shape.tile_columns)
         num_segments = ceil_div(weight.in_features, segment)

@@ -22,17 +22,10 @@ def alarm_tensors(alarm: Alarm | None) -> tuple[Tensor | None, Tensor | None]:
 class CheapChecks(BufferGuards):
     """Has the cheap operations computed twice. The buffers between them are not guarded."""
 
-    def __init__(self) -> None:
-        self.tensors = alarm_tensors(None)  # Those kernels' first arguments.
-
-    def begin(self, residual: Tensor) -> None:
-        self.end()
-
-    def report_to(self, alarm: Alarm) -> None:
-        self.tensors = alarm_tensors(alarm)
-
-    def end(self) -> None:
-        self.tensors = alarm_tensors(None)
+    @property
+    def tensors(self) -> tuple[Tensor | None, Tensor | None]:
+        """Those kernels' first arguments."""
+        return alarm_tensors(self.alarm)
 
 
 class Launcher:

@@ -26,6 +26,7 @@ from lockstep.model.kernels.gpu.triton import (
     causal_conv,
     recurrent,
     rowwise,
+    shards,
     store_kv,
     verify,
 )
@@ -34,6 +35,7 @@ from lockstep.model.kernels.gpu.triton import routing as routing_kernels
 from lockstep.model.kernels.gpu.work_lists import LISTED_UNITS, plan_splits
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.types import (
+    SHARD_HEADER,
     Alarm,
     AttentionConfig,
     ExpertChecks,
@@ -45,6 +47,7 @@ from lockstep.model.kernels.types import (
     RecurrentState,
     RecurrentWeights,
     Routing,
+    shard_bounds,
 )
 
 # In a batch of up to this many rows, the programs that sum the experts share each row.
@@ -62,6 +65,12 @@ def _attention_sizes(heads: AttentionConfig, cache: KVCache) -> tuple[int, ...]:
     )
 
 
+def _as_words(rows: Tensor, packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """View the rows and the packed values as integers of one size, and then their checksums."""
+    word = torch.int16 if rows.itemsize == torch.int16.itemsize else torch.int32
+    return rows.view(word), packed[..., SHARD_HEADER:].view(word), packed.view(torch.int64)
+
+
 PATCHES_PER_PROGRAM = 128
 
 
@@ -72,13 +81,14 @@ class TritonKernels(Kernels):
         self, device: torch.device, dtype: torch.dtype, launch: Launcher | None = None
     ) -> None:
         self.launch = launch = launch or Launcher(device)
-        self.guards = self._checks = CheapChecks()
+        self._checks = CheapChecks()
         super().__init__(
             device,
             dtype,
             TritonMLAKernels(launch, dtype, self._checks),
             TritonEvidenceKernels(launch),
             TritonSamplingKernels(launch),
+            self._checks,
         )
         target = "interpreter" if launch.card.is_interpreter else f"sm_{launch.card.capability}"
         self.variant = f"triton-{triton.__version__}-{target}"
@@ -406,6 +416,30 @@ class TritonKernels(Kernels):
             num_warps=1,
         )
         return ids, routing_weights
+
+    def pack_shard(self, packed: Tensor, shard: Tensor) -> None:
+        words, values, checksums = _as_words(shard, packed)
+        sizes = words.stride(0), words.shape[1], values.stride(0), checksums.stride(0)
+        self.launch(shards.pack_shard, (len(shard),), values, checksums, words, *sizes)
+
+    def unpack_shards(
+        self, out: Tensor, packed: Tensor, columns: tuple[range, ...], own: int
+    ) -> None:
+        words, values, checksums = _as_words(out, packed)
+        self.launch(
+            shards.unpack_shards,
+            (len(out), len(columns)),
+            *self._checks.tensors,
+            words,
+            values,
+            checksums,
+            shard_bounds(columns, self.device),
+            own,
+            out.shape[1],
+            max(map(len, columns)),
+            values.stride(1),
+            checksums.stride(1),
+        )
 
     def local_argmax(self, logits: Tensor, first_id: int) -> Tensor:
         num_rows, num_logits = logits.shape

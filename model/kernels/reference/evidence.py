@@ -101,6 +101,12 @@ def sent_words(sums: Tensor) -> Tensor:
     return (words + ((words ^ words >> 32) & WORD).square()).sum(-1)
 
 
+def shard_checksums(shard: Tensor) -> Tensor:
+    """Return each row's checksum. It counts the row's number, so a row of zeros has one too."""
+    numbers = torch.arange(1, len(shard) + 1, device=shard.device)
+    return _weighted_sum(shard.contiguous().view(torch.int16).long()) + numbers
+
+
 def _weighted_sum(values: Tensor) -> Tensor:
     """Sum each row with an odd factor for each column, so that one change cannot vanish."""
     odd = 2 * torch.arange(values.shape[1], device=values.device) + 1

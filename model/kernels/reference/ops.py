@@ -9,15 +9,22 @@ from torch import Tensor
 
 from lockstep.collectives.dispatch import GRID
 from lockstep.model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
-from lockstep.model.kernels.interface import Kernels
+from lockstep.model.evidence.fields import LayerField
+from lockstep.model.kernels.interface import BufferGuards, Kernels
 from lockstep.model.kernels.kv_cache import from_cache, to_cache
-from lockstep.model.kernels.reference.evidence import TorchEvidenceKernels, check_known_answer
+from lockstep.model.kernels.reference.evidence import (
+    TorchEvidenceKernels,
+    check_known_answer,
+    shard_checksums,
+)
 from lockstep.model.kernels.reference.keys import best_tokens, to_keys
 from lockstep.model.kernels.reference.mla import TorchMLAKernels
 from lockstep.model.kernels.reference.recurrent import recurrent_scan
 from lockstep.model.kernels.reference.sampling import TorchSamplingKernels
 from lockstep.model.kernels.types import (
+    SHARD_HEADER,
     Alarm,
+    AlarmWord,
     AttentionConfig,
     Experts,
     KVCache,
@@ -41,7 +48,12 @@ class TorchKernels(Kernels):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(
-            device, dtype, TorchMLAKernels(dtype), TorchEvidenceKernels(), TorchSamplingKernels()
+            device,
+            dtype,
+            TorchMLAKernels(dtype),
+            TorchEvidenceKernels(),
+            TorchSamplingKernels(),
+            BufferGuards(),
         )
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, norm: Norm) -> Tensor:
@@ -179,6 +191,21 @@ class TorchKernels(Kernels):
             y = y.where(chosen.any(1, keepdim=True)[rows], 0)
             total[rows] += (y.double() / GRID).round() * GRID
         return total
+
+    def pack_shard(self, packed: Tensor, shard: Tensor) -> None:
+        packed[:, SHARD_HEADER:].view(shard.dtype)[:, : shard.shape[1]] = shard
+        packed.view(torch.int64)[:, 0] = shard_checksums(shard)
+
+    def unpack_shards(
+        self, out: Tensor, packed: Tensor, columns: tuple[range, ...], own: int
+    ) -> None:
+        for index, (rows, span) in enumerate(zip(packed, columns, strict=True)):
+            shard = out[:, span.start : span.stop]
+            shard.copy_(rows[:, SHARD_HEADER:].view(out.dtype)[:, : len(span)])
+            if alarm := self.guards.alarm:
+                is_wrong = rows.view(torch.int64)[:, 0] != shard_checksums(shard)
+                part = LayerField.SENT if index == own else LayerField.RECEIVED
+                alarm.rows[: len(out), 0].clamp_(is_wrong * (alarm.words[AlarmWord.CODE] + part))
 
     def local_argmax(self, logits: Tensor, first_id: int) -> Tensor:
         return to_keys(logits.where(logits.isfinite(), torch.inf), first_id).amax(1)

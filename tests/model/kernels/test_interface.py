@@ -51,7 +51,7 @@ def public_methods(interface):
         (
             Kernels,
             TorchKernels,
-            (torch.device("cpu"), torch.float32, None, None, None),
+            (torch.device("cpu"), torch.float32, None, None, None, None),
         ),
         (MLAKernels, TorchMLAKernels, (torch.float32,)),
     ],

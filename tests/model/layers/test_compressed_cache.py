@@ -13,7 +13,7 @@ from lockstep.model.layers.base import Pools
 from lockstep.model.layers.compressed_cache import CacheShape, allocate_layer, plan_cache
 from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.config import read_config
-from lockstep.model.loading.dry_run import dry_run
+from lockstep.model.loading.dry_run import ModelSizer
 from lockstep.ranks.options import Options
 from lockstep.ranks.preflight.available import allocated_bytes, empty_gpu
 from lockstep.ranks.preflight.inputs import PlanInputs
@@ -89,13 +89,13 @@ def test_each_error_has_its_type_and_names_its_place(action, error, place):
 def test_a_config_meets_the_same_errors(tmp_path, changes, error):
     fields = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128]} | changes
     with pytest.raises(ModelError, match=r"config\.json cannot be served") as raised:
-        model_sizes(tmp_path, **fields)
+        model_sizes(tmp_path, **fields)()
     assert type(raised.value.__cause__) is getattr(compressed_cache, error)
 
 
 def model_sizes(folder, **fields):
     (folder / "config.json").write_text(json.dumps({"model_type": "deepseek_v4"} | fields))
-    return dry_run(folder, read_config(folder, 1), None, "triton", torch.bfloat16, BuildOptions())
+    return ModelSizer(folder, read_config(folder, 1), "triton", torch.bfloat16, BuildOptions())
 
 
 def test_the_preflight_counts_what_the_cache_plan_does(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from lockstep.model.loading.build import BuildOptions
-from lockstep.model.loading.dry_run import dry_run
+from lockstep.model.loading.dry_run import ModelSizer
 from lockstep.ranks.options import Options
 from lockstep.ranks.preflight.available import AvailableMemory, empty_gpu
 from lockstep.ranks.preflight.inputs import PlanInputs
@@ -28,9 +28,7 @@ CONFIGS = {
 @cache
 def model_sizes(name, speculative="off"):
     config = config_of(CONFIGS[name][0], **CONFIGS[name][1])
-    return dry_run(
-        Path("nowhere"), config, None, "triton", torch.bfloat16, BuildOptions(speculative)
-    )
+    return ModelSizer(Path("nowhere"), config, "triton", torch.bfloat16, BuildOptions(speculative))
 
 
 def planned(name="80B", gib=80, ranks=4, **options):
@@ -46,7 +44,7 @@ def random_inputs(rng):
     options = Options(
         speculative=rng.choice(["off", "lookup", "auto"]),
         max_batch_size=rng.choice([1, 7, 32, 200]),
-        max_seq_len=rng.choice([None, 100, 2048, model_sizes(name).max_context]),
+        max_seq_len=rng.choice([None, 100, 2048, model_sizes(name)().max_context]),
         max_prefill_tokens=rng.choice([None, 16, 4096]),
         block_size=rng.choice([1, 16, 100]),
         kv_cache_memory_bytes=rng.choice([None, None, None, 10**6, GIB]),

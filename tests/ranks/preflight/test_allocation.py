@@ -18,7 +18,7 @@ from lockstep.model.layers.attention import Attention
 from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.checkpoint import Checkpoint
 from lockstep.model.loading.config import read_config
-from lockstep.model.loading.dry_run import dry_run
+from lockstep.model.loading.dry_run import ModelSizer
 from lockstep.model.loading.loader import Loader
 from lockstep.model.records import find_all
 from lockstep.ranks.preflight.runtime_overhead import SMALL_TENSORS_PER_LAYER, runtime_parts
@@ -70,13 +70,17 @@ def test_each_ranks_weights_take_what_the_config_alone_predicts(tiny, kernels, d
     family = FAMILIES[config.model_type]
     has_mtp = family.load_mtp and config.model_type != "nemotron_h"
     build_options = BuildOptions("mtp" if has_mtp else "off", quantization=quantization)
-    model = dry_run(tiny, config, None, kernels, dtype, build_options)
-    for rank in range(3):
-        ops = choose_kernels(kernels, torch.device("cpu"), dtype, 1)
+    sizer = ModelSizer(tiny, config, kernels, dtype, build_options)
+    for rank, replicas in ((0, 3), (0, 1), (1, 1), (2, 1)):
+        ops, group = choose_kernels(kernels, torch.device("cpu"), dtype, 1), Group(rank, 3)
+        group.divide(1, replicas)
         decoder = build_options.build(
-            Loader(Checkpoint(tiny, family.aliases), config, ops, Group(rank, 3)), None
+            Loader(Checkpoint(tiny, family.aliases), config, ops, group), None
         )
-        assert sum(t.nbytes for t in tensors_in(decoder, {})) == model.weights(rank, 3)
+        planned = sizer(3 // replicas).weights(rank, 3)
+        taken = sum(t.nbytes for t in tensors_in(decoder, {}))
+        # Every rank is planned for with the largest shard, which is the last.
+        assert taken == planned if replicas == 3 or rank == 2 else taken <= planned
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def chunk(plan, start):
     ],
 )
 def test_the_cost_of_attention_follows_from_the_shapes(name, flops):
-    assert model_sizes(name).footprint.attention_flops == flops
+    assert model_sizes(name)().footprint.attention_flops == flops
 
 
 def test_only_a_long_context_shortens_a_chunk():

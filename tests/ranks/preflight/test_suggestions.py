@@ -32,7 +32,7 @@ def with_flags(inputs, line):
     memories = inputs.memories
     if arguments.ranks:
         memories = (min(memories, key=lambda memory: memory.free),) * arguments.ranks
-    return PlanInputs(inputs.model, options_from(arguments), memories)
+    return PlanInputs(inputs.sizer, options_from(arguments), memories)
 
 
 def test_the_flags_of_a_refusal_really_fit():

@@ -75,6 +75,21 @@ API Result ncclAllGather(char* from, char* to, size_t count, int type, Communica
     return collective("all_gather", comm, from, to, count * TYPE_BYTES[type], comm->ranks, stream);
 }
 
+// An all-to-all is a group of these. One of them may have no values.
+API Result ncclSend(char* from, size_t count, int type, int, Communicator* comm, void* stream) {
+    return count ? collective("send", comm, from, from, count * TYPE_BYTES[type], 1, stream) : SUCCESS;
+}
+
+API Result ncclRecv(char* to, size_t count, int type, int, Communicator* comm, void* stream) {
+    return count ? collective("receive", comm, to, to, count * TYPE_BYTES[type], 1, stream) : SUCCESS;
+}
+
+API Result ncclAlltoAll(char* from, char* to, size_t count, int type, Communicator* comm,
+                        void* stream) {
+    const size_t bytes = comm->ranks * count * TYPE_BYTES[type];
+    return collective("all_to_all", comm, from, to, bytes, 1, stream);
+}
+
 API Result ncclReduceScatter(char* from, char* to, size_t count, int type, int, Communicator* comm,
                              void* stream) {
     const size_t bytes = count * TYPE_BYTES[type];

@@ -18,10 +18,10 @@ struct Alarm {
     explicit operator bool() const { return words; }
 
     // The largest code stays. Threads that race here all have the same.
-    void raise(i64 row) const {
-        i64* flag = rows + row * words->stride;
-        if (__atomic_load_n(flag, __ATOMIC_RELAXED) < words->code)
-            __atomic_store_n(flag, words->code, __ATOMIC_RELAXED);
+    void raise(i64 row, i64 added_to_code = 0) const {
+        i64 *flag = rows + row * words->stride, code = words->code + added_to_code;
+        if (__atomic_load_n(flag, __ATOMIC_RELAXED) < code)
+            __atomic_store_n(flag, code, __ATOMIC_RELAXED);
     }
 
     void count_recomputed(i64 count) const {

@@ -22,6 +22,7 @@
 #include "routing.h"
 #include "rowwise.h"
 #include "sampling.h"
+#include "shards.h"
 #include "verify.h"
 
 namespace {
@@ -127,6 +128,8 @@ PyMethodDef methods[] = {
     PLAIN(allow_amx),
     PLAIN(pack_quantized),
     PLAIN(route),
+    PLAIN(pack_shard),
+    PLAIN(unpack_shards),
     PLAIN(local_argmax),
     PLAIN(global_argmax),
     PLAIN(accept_drafts),
