@@ -10,9 +10,9 @@ from torch import Tensor
 from lockstep.collectives.expert_placement import rows_by_rank, shard_range
 from lockstep.collectives.group import Group
 
-# Each expert's weighted output is rounded to a multiple of this before any sum. Sums of such
-# multiples are exact in float64 up to 2**25, so neither the placement of the experts nor a
-# transport's order can change a bit of them. A NaN still spreads, which an integer sum would hide.
+# Each expert's output is rounded to the model's dtype, weighted, and rounded to a multiple of this.
+# Sums of such multiples are exact in float64 up to 2**25, so neither the placement of the experts
+# nor a transport's order can change a bit of them. A NaN still spreads, unlike in an integer sum.
 GRID = 2.0**-28
 # The checksum of a sum is exact for values below this.
 MAX_CHECKED_SUM = 2.0**51 * GRID

@@ -124,12 +124,12 @@ class Group:
         assert self.tensors
         self.tensors.all_gather_in_place(tag, shards, self.rank, ranks(self.rank))
 
-    def all_to_all(self, rows: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    def all_to_all(self, rows: torch.Tensor, counts: list[int], kind: Kind) -> torch.Tensor:
         """Send each rank in turn its count of `rows`, and return [ranks, own count, width].
 
         All ranks pass the same `counts`.
         """
-        tag = self.record(Kind.SCATTER, rows.nbytes)
+        tag = self.record(kind, rows.nbytes)
         assert self.tensors
         return self.tensors.all_to_all(tag, rows, counts, self.rank)
 

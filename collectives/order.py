@@ -24,7 +24,7 @@ class Kind(enum.IntEnum):
     SUM = 2  # An all-reduce.
     GATHER = 3  # An all-gather of tensors.
     DISPATCH = 4  # An all-gather of the attention groups' rows.
-    COMBINE = 5  # A reduce-scatter, which gives each attention group the sums of its own rows.
+    COMBINE = 5  # A reduce-scatter or a routed return, which gives each group its rows' sums.
     SHARDS = 6  # An all-gather of the columns that the ranks of one replica have computed.
     SCATTER = 7  # An all-to-all, which brings whole rows of logits to the ranks that sample them.
 

@@ -4,7 +4,7 @@ A row is one token that goes through the model. The rows of all sequences stand 
 """
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +65,7 @@ class AttentionMetadata:
     recurrent: RecurrentMetadata | None = None  # Only for a model with recurrent layers.
     replay_rows: Tensor | None = None  # The drafts' rows, if those layers replay accepted drafts.
     visible_until: Tensor | None = None  # [rows]: set only if attention is not causal.
+    routed_return: bool = False  # Whether the experts' outputs come back one by one.
 
     @property
     def last_visible(self) -> Tensor:
@@ -94,6 +95,9 @@ class Batch:
     rollback: RecurrentMetadata | None = None
     # With several attention groups, the above is this rank's group's part of the step.
     all_groups: "AllGroups | None" = None
+
+    def with_routed_return(self) -> "Batch":
+        return replace(self, metadata=replace(self.metadata, routed_return=True))
 
     @property
     def whole(self) -> "Batch":

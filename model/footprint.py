@@ -33,6 +33,11 @@ class Footprint:
 
     summed_inputs: int = 0  # The values of `output_sums`, for all but the routed experts.
 
+    # A decoding step's work. The first is for one row in all matrices but the routed experts, and
+    # the second for one row in one expert of each layer.
+    multiply_adds: int = 0
+    expert_multiply_adds: int = 0
+    launches: int = 0  # Of a GPU's kernels.
     # For each all-gather among the ranks of a replica, its bytes for each row.
     gathered_bytes: tuple[int, ...] = ()
 
@@ -54,6 +59,7 @@ class Footprint:
     max_in_features: int = field(default=0, metadata=_MAX)  # Of any GEMM.
     top_k: int = field(default=0, metadata=_MAX)  # Experts for each row.
     expert_intermediate_size: int = field(default=0, metadata=_MAX)
+    expert_width: int = field(default=0, metadata=_MAX)  # Of an expert's input and its output.
     # The buffers that a back end may reuse for results. The recurrent scan's are counted apart.
     buffers: frozenset[Buffer] = field(default=frozenset(), metadata=_UNION)
     recurrent_buffers: frozenset[Buffer] = field(default=frozenset(), metadata=_UNION)
@@ -89,13 +95,17 @@ def gemm_footprint(weight: PackedWeight | None, name: str = "linear") -> Footpri
     if weight is None:
         return Footprint()
     result = buffer_footprint(name, weight.total_out_features, torch.float32)
-    return result + Footprint(max_in_features=weight.in_features) + checks_footprint(weight)
+    return result + Footprint(max_in_features=weight.in_features) + products_footprint(weight)
 
 
-def checks_footprint(*weights: PackedWeight) -> Footprint:
-    """Return what the checks of these weights' products keep."""
-    parts = find_all(PackedWeight, weights)
-    return Footprint(summed_inputs=sum(w.data.shape[:-2].numel() * w.in_features for w in parts))
+def products_footprint(*weights: PackedWeight) -> Footprint:
+    """Return the work of these weights' products, and what their checks keep."""
+    parts = list(find_all(PackedWeight, weights))
+    return Footprint(
+        summed_inputs=sum(w.data.shape[:-2].numel() * w.in_features for w in parts),
+        multiply_adds=sum(w.data.shape[:-2].numel() * w.multiply_adds for w in parts),
+        launches=len(parts),
+    )
 
 
 def split_footprint(

@@ -62,7 +62,7 @@ def shard_units(count: int, tp_rank: int, tp_size: int) -> Shard:
 def shard_outputs(outputs: int, tp_rank: int, tp_size: int) -> Shard:
     """Divide a matrix's outputs, between whole tiles where there are enough of those."""
     in_tiles = outputs % ANSWER_TILE == 0 and outputs >= tp_size * ANSWER_TILE
-    return shard_units(outputs // ANSWER_TILE if in_tiles else outputs, tp_rank, tp_size)
+    return shard_units(outputs // ANSWER_TILE if in_tiles else outputs or 1, tp_rank, tp_size)
 
 
 @cache

@@ -4,8 +4,6 @@ from typing import Any, Literal
 
 import msgspec
 
-from lockstep.collectives.attention_groups import AttentionGroups
-
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 DrillKind = Literal[
@@ -63,16 +61,12 @@ class Options(msgspec.Struct, frozen=True):
     step_timeout: float = 60.0
     data_parallel_size: int = 1
     attention_replicas: int | None = None
+    expert_return: str = "auto"
     num_redundant_experts: int = 0
     logprobs_mode: str = "raw_logprobs"
     enable_return_routed_experts: bool = False
     enable_weight_updates: bool = False
     drill: tuple[Drill, ...] = ()
-
-    def attention_groups(self, world_size: int, back_end: str) -> AttentionGroups:
-        """The kernels of torch check no cache, so by default each rank has a copy to compare."""
-        replicas = self.attention_replicas or (world_size if back_end == "torch" else 1)
-        return AttentionGroups.of(world_size, self.data_parallel_size, replicas)
 
     def shared(self) -> dict[str, object]:
         """Return, by flag, what all ranks must have in common. Paths and cores may differ."""

@@ -76,6 +76,7 @@ class SchedulerConfig:
     # If set, `PrefillPacer` sizes prompt chunks beside decoding sequences, down to this many rows.
     min_paced_rows: int | None = None
     num_groups: int = 1
+    min_routed_rows: int | None = None  # From this many rows in a group, a routed return pays.
     runs_ahead: bool = False  # Whether a step is planned and launched before the last has ended.
     # The numbers of rows that the ranks replay from graphs. Any other up to the last is padded.
     graph_sizes: tuple[int, ...] = ()
@@ -113,6 +114,7 @@ class SchedulerStats(msgspec.Struct):
     preempted_tokens: int = 0  # In the sequences that wait to be recomputed.
     steps: int = 0
     preemptions: int = 0
+    overflows: int = 0  # Sequences that were computed again after a routed return.
     prefix_queries: int = 0
     prefix_hits: int = 0
     draft_runs: int = 0

@@ -22,6 +22,7 @@ from lockstep.scheduler.loop_detector import LoopDetector, LoopOutcome
 from lockstep.scheduler.prefill_pacer import PrefillPacer
 from lockstep.scheduler.reasoning import initial_reasoning_state
 from lockstep.scheduler.request import ErrorCode, Failure, Request, RequestOutput
+from lockstep.scheduler.return_policy import ReturnPolicy
 from lockstep.scheduler.router import Lack, route
 from lockstep.scheduler.sequence import NO_SLOT, Proposer, Sequence
 from lockstep.scheduler.slots import Slots, Step
@@ -48,6 +49,7 @@ class Scheduler:
             config, self.slots, [each.prefix_cache for each in self.groups]
         )
         self._updater = Updater(config, self.slots, self.groups, self._planner.policy)
+        self._returns = ReturnPolicy(config.min_routed_rows)
         self._new_proposer = new_proposer
         self._sentence_end_tokens = sentence_end_tokens
         self._pacer = None
@@ -106,6 +108,7 @@ class Scheduler:
         """Drop a request, free what it holds, and return it. An id that is not known is ignored."""
         if sequence := self._sequences.pop(request_id, None):
             self.queue.remove(sequence)
+            self._returns.forget(sequence)
             if sequence.slot != NO_SLOT:
                 self._free_slot(sequence)
         return sequence
@@ -151,8 +154,10 @@ class Scheduler:
         for sequence in displaced:
             self.queue.release(sequence)
         prompt_rows, snapshots, self._pending_hashes = 0, {}, set()
+        most_rows = 0
         for group in self.groups:
             chunks = group.end_step()
+            most_rows = max(most_rows, by_group[group.index] + sum(chunks.values()))
             for sequence, rows in chunks.items():
                 planner.plan_chunk(sequence, rows)
                 if config.runs_ahead:
@@ -164,6 +169,7 @@ class Scheduler:
         lookups = dict(builder.lookup_drafts)
         self._step += bool(builder.is_due.any())
         flags = {"runs_ahead": config.runs_ahead, "gather_expert_load": gather_expert_load}
+        flags["routed_return"] = self._returns.is_routed(most_rows)
         slots.launch(plan := builder.build(self._step, **flags))
         shape, due = None, plan.entries.slot
         if planner.policy and not prompt_rows:
@@ -188,7 +194,12 @@ class Scheduler:
         """Apply a step's results. There is an output for each request that got tokens or failed."""
         update = self._updater.apply(step, results, self._stats)
         for index, failure in results.failures.items():
-            self._fail(step, index, failure, update)
+            if not step.plan.may_have_overflowed(failure):
+                self._fail(step, index, failure, update)
+            elif self.slots.is_live(step)[index]:
+                self._returns.overflowed(step.sequences[index])
+                self._stats.overflows += 1
+                self._requeue(step.sequences[index])
         for sequence, position, saved_state in update.rewinds:
             self._rewind(sequence, position, saved_state)
         for sequence in update.ended:

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from lockstep.scheduler.commands import Command
-from lockstep.scheduler.request import Failure, SamplingParams, TokenLogprobs
+from lockstep.scheduler.request import ErrorCode, Failure, SamplingParams, TokenLogprobs
 
 # Stands for a token or a draft that was computed from values that are not finite.
 INVALID = -1
@@ -115,6 +115,7 @@ class StepPlan(msgspec.Struct, frozen=True, dict=True):
     starts: dict[int, SlotStart] = {}  # These two are by slot.
     snapshot_writes: dict[int, list[SnapshotWrite]] = {}
     runs_ahead: bool = False  # Whether the next plan is launched before this one's exchange.
+    routed_return: bool = False  # See `ReturnPolicy`.
     gather_expert_load: bool = False
     shutdown: bool = False
     command: Command | None = None
@@ -146,6 +147,10 @@ class StepPlan(msgspec.Struct, frozen=True, dict=True):
     @property
     def num_entries(self) -> int:
         return len(self.columns) // (4 * len(Entries._fields))
+
+    def may_have_overflowed(self, failure: Failure) -> bool:
+        """Whether a sequence that failed so in this step is to be computed again."""
+        return self.routed_return and failure.code is ErrorCode.NOT_FINITE
 
     def entry(self, index: int) -> Entries:
         return Entries(*self._table[:, index].tolist())

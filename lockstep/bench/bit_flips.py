@@ -70,7 +70,7 @@ OPERATIONS = (
     "gated_norm", "recurrent_scan", "store_kv", "attend", "route", "experts",
 )  # fmt: skip
 MLA_OPERATIONS = ("norm_and_rope", "select_entries", "attend", "hyper_connect")
-NOT_WEIGHTS = ("known", "evidence", "group_evidence", "alarm", "expert_load")
+NOT_WEIGHTS = ("known", "evidence", "group_evidence", "routed_return", "alarm", "expert_load")
 
 
 def weights_in(decoder: Decoder, place: str) -> list[Tensor]:
@@ -224,8 +224,7 @@ class BitFlips(Drills):
 
     def _strike_product(self, weight: PackedWeight, matrix: int, row: int) -> None:
         assert weight.known
-        columns = weight.out_features * (2 if weight.activation and weight.activation.gated else 1)
-        self._glitch(weight.known.alarm, matrix, row, self._rng.randrange(columns))
+        self._glitch(weight.known.alarm, matrix, row, self._rng.randrange(weight.num_rows))
 
     def _glitch(self, alarm: Alarm, matrix: int, row: int, column: int) -> None:
         self._after_step.enter_context(glitching(alarm, self._mask(), matrix, row, column))

@@ -164,7 +164,7 @@ class Bench:
         mixers = [mixer for mixer in decoder.mixers if isinstance(mixer, Attention)]
         linears = {
             "QKV": [mixer.qkv for mixer in mixers],
-            "Output": [mixer.out for mixer in mixers],
+            "Output": [mixer.out.weight for mixer in mixers],
             "Router": [moe.router for moe in decoder.moes],
             "LM head": [decoder.lm_head.weight],
         }
@@ -198,7 +198,7 @@ class Bench:
             is_used = (decoder.expert_load > load_before).tolist()
             for layer, used in zip(decoder.stack.layers, is_used, strict=True):
                 assert isinstance(layer.mlp, MoE) and isinstance(layer.mixer, Attention)
-                matrices = (layer.mixer.qkv, layer.mixer.out, layer.mlp.router)
+                matrices = (layer.mixer.qkv, layer.mixer.out.weight, layer.mlp.router)
                 total += sum(m.data.nbytes for m in matrices)
                 experts = layer.mlp.experts
                 expert_bytes = experts.gate_up.data[0].nbytes + experts.down.data[0].nbytes

@@ -3,24 +3,38 @@
 import json
 import statistics
 import tempfile
-import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
 
 from lockstep.bench.bandwidth import BandwidthProbe
-from lockstep.bench.client import STREAMS, joined_prompts
+from lockstep.bench.client import STREAMS, Client, joined_prompts
 from lockstep.bench.context import BenchContext
-from lockstep.bench.cost_model import CostModel, Device, Load
-from lockstep.bench.host_time import HostTime, host_time
+from lockstep.bench.host_time import host_time
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import ON_CPU
 from lockstep.bench.trials import Trials, interleaved
+from lockstep.check.timing import HEADS, attention_rate, device_seconds
+from lockstep.collectives.attention_groups import AttentionGroups
+from lockstep.collectives.order import Kind
+from lockstep.cost.devices import CARDS, GPUS_PER_HOST, Device
+from lockstep.cost.layouts import rank_layouts
+from lockstep.cost.model import Load, bytes_sent, collectives, device_time
+from lockstep.model.evidence.tables import with_known_answers
 from lockstep.model.kernels.selector import choose_kernels
-from lockstep.model.kernels.types import Buffer
+from lockstep.model.kernels.types import Alarm, Buffer
 from lockstep.model.loading import hub
+from lockstep.model.loading.build import BuildOptions
+from lockstep.model.loading.config import choose_dtype, read_config
+from lockstep.model.loading.dry_run import ModelSizer
 from lockstep.model.quantization.formats import HostWeight
+from lockstep.ranks.options import Options
+from lockstep.ranks.preflight.available import empty_gpu
+from lockstep.ranks.preflight.inputs import PlanInputs
+from lockstep.ranks.preflight.planner import USEFUL_SEQ_LEN
+from lockstep.ranks.preflight.units import MIB
 
 # transformers' defaults are DeepSeek-V3's sizes.
 DEEPSEEK_V3 = {
@@ -28,27 +42,30 @@ DEEPSEEK_V3 = {
     "dtype": "bfloat16",
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
-# docs/scale.md gives the grounds for these.
-IN_ONE_HOST = Device(memory_bytes=2.5e12, flops=180e12, bus_bytes=320e9, latency=20e-6)
-BETWEEN_HOSTS = IN_ONE_HOST._replace(latency=50e-6)
-GPUS_PER_HOST, USABLE_GPU_BYTES = 8, 120e9
-TCP_LATENCY, TCP_BYTES = 1e-3, 3e9
-GPU_CONTEXT, MAX_STREAMS_PER_GROUP = 4096, 128
+GPUS, CARD = (8, 16, 32, 64), "H200"
+MAX_STREAMS_PER_GROUP = 128
 # The runs on this machine: ranks and groups, and then streams and their context.
 LAYOUTS = ((1, 1), (2, 1), (2, 2))
 WORKLOADS = ((1, 128), (STREAMS, 128), (STREAMS // 2, 1024))
-SHARED_MEMORY_LATENCY = 20e-6
+# What a kernel and a collective take on a CPU beyond their work, with the caches cold.
+KERNEL_SECONDS, SHARED_MEMORY_SECONDS = 10e-6, 30e-6
 BUSY_SEQUENCES, BUSY_STEP_SECONDS = 256, 0.01
-GEMM_ROWS, GEMM_SIZE = 256, 2048
+GEMM_ROWS, GEMM_SIZE, ATTENDING_SEQUENCES = 256, 2048, 8
 
 
 def scale_suite(bench: BenchContext) -> list[Table]:
     folder = Path(bench.stack.enter_context(tempfile.TemporaryDirectory()))
     (folder / "config.json").write_text(json.dumps(DEEPSEEK_V3))
-    deepseek = CostModel(folder)
-    layers = deepseek.stored.num_layers
+    deepseek = sizer_of(folder, "triton")
+    layers = deepseek().num_layers
     tables = [_host_table(layers, bench.runs), _busy_table(layers, bench.runs)]
-    return [*tables, _prediction_table(deepseek), _check_table(bench)]
+    return [*tables, prediction_table(deepseek), _check_table(bench)]
+
+
+def sizer_of(folder: Path, back_end: str) -> ModelSizer:
+    """It needs only the folder's config.json."""
+    config = read_config(folder, 1)
+    return ModelSizer(folder, config, back_end, choose_dtype("auto", config), BuildOptions())
 
 
 def _host_table(num_layers: int, runs: int) -> Table:
@@ -74,37 +91,31 @@ def _busy_table(num_layers: int, runs: int) -> Table:
     return Table(f"The share of the time that a stand-in device is busy, at {step} a step.", [row])
 
 
-def _prediction_table(model: CostModel) -> Table:
+def prediction_table(sizer: ModelSizer) -> Table:
+    """Predict the fastest layout of each number of GPUs, with and without routed returns."""
     rows: list[Row] = []
-    for gpus in (8, 16, 32, 64):
-        room = USABLE_GPU_BYTES - model.stored.weights(0, gpus)
-        fitting = int(room // model.stored.footprint.block_bytes(GPU_CONTEXT))
-        for groups in (1, gpus // 2, gpus):
-            load = Load(gpus, groups, groups * min(fitting, MAX_STREAMS_PER_GROUP), GPU_CONTEXT)
-            on_device = model.device_time(
-                load, BETWEEN_HOSTS if gpus > GPUS_PER_HOST else IN_ONE_HOST
-            )
-            host = _host_seconds(
-                host_time(gpus, groups, load.streams, model.stored.num_layers), gpus
-            )
-            row: Row = {"GPUs": gpus, "Groups": groups, "Streams": load.streams}
-            for name, seconds in (on_device._asdict() | {"host": host}).items():
-                row[f"{name.capitalize()}, ms"] = 1000 * seconds
-            row["Tokens/s for each GPU"] = load.streams / gpus / max(sum(on_device), host)
-            rows.append(row)
-    return Table(f"Predictions for DeepSeek-V3 in FP8, at a context of {GPU_CONTEXT}.", rows)
-
-
-def _host_seconds(measured: HostTime, gpus: int) -> float:
-    """Between hosts, the plan and the cross-check also travel over TCP."""
-    if gpus <= GPUS_PER_HOST:
-        return measured.seconds
-    sent = measured.plan_bytes + measured.exchanged_bytes
-    return measured.seconds + 2 * TCP_LATENCY + sent / TCP_BYTES
+    for gpus, way in product(GPUS, ("all-reduce", "auto")):
+        options = Options(
+            speculative="off", max_batch_size=MAX_STREAMS_PER_GROUP, max_seq_len=USEFUL_SEQ_LEN,
+            expert_return=way,
+        )  # fmt: skip
+        inputs = PlanInputs(sizer, options, (empty_gpu(CARDS[CARD].mib * MIB),) * gpus)
+        plan, _, full = rank_layouts(inputs, CARDS[CARD].device(GPUS_PER_HOST))[0]
+        load, on_device, on_host = full
+        sizes = dict(collectives(plan.sizes.inputs.model, load))
+        sent = bytes_sent(Kind.COMBINE, sizes[Kind.COMBINE], load)
+        row: Row = {"GPUs": gpus, "Groups": load.groups.num_groups, "Streams": load.streams}
+        row["Return"] = "routed" if load.routed_return else "sums"
+        row["Combine, kB a token and layer"] = sent * gpus / load.streams / 1000
+        for name, seconds in (on_device._asdict() | {"host": on_host}).items():
+            row[f"{name.capitalize()}, ms"] = 1000 * seconds
+        rows.append(row | {"Tokens/s for each GPU": full.tokens_per_second / gpus})
+    title = f"Predictions for DeepSeek-V3 in FP8 on {CARD}s, at a context of {USEFUL_SEQ_LEN}."
+    return Table(title, rows)
 
 
 def _check_table(bench: BenchContext) -> Table:
-    model = CostModel(hub.fetch_config_files(bench.model))
+    sizer = sizer_of(hub.fetch_config_files(bench.model), "native")
     options = f"{ON_CPU} --speculative off --max-seq-len 2048 --max-batch-size {STREAMS}"
     clients = {
         (ranks, groups): bench.client(f"{options} --data-parallel-size {groups}", ranks)
@@ -113,46 +124,62 @@ def _check_table(bench: BenchContext) -> Table:
     texts = bench.prompts(clients[LAYOUTS[0]])
     # Each workload starts one token further into the texts, so that no two share a prefix.
     prompts = {
-        Load(*layout, streams, context): [
+        Load(AttentionGroups.of(*layout), streams, context): [
             prompt[shift:] for prompt in joined_prompts(texts, context + shift)[:streams]
         ]
         for shift, (streams, context) in enumerate(WORKLOADS)
         for layout in LAYOUTS
     }
     loads = list(prompts)
+
+    def client_for(load: Load) -> Client:
+        return clients[load.ranks, load.groups.num_groups]
+
     trials: Trials = {
-        ("decode", str(load)): partial(clients[load.ranks, load.groups].decode_all, prompts[load])
-        for load in loads
+        ("decode", str(load)): partial(client_for(load).decode_all, prompts[load]) for load in loads
     }
     for load in loads:  # This leaves the prompts in the prefix cache.
-        clients[load.ranks, load.groups].prefill_all(prompts[load])
+        client_for(load).prefill_all(prompts[load])
     trials["probe", "memory"] = BandwidthProbe(bench.threads).measure
-    trials["probe", "flops"] = partial(_flops, bench.threads)
+    trials["probe", "flops"] = partial(_gemm_flops, bench.threads)
+    trials["probe", "attention"] = partial(_attention_flops, bench.threads)
     rates = interleaved(trials, bench.runs)
-    memory, flops = (statistics.median(rates["probe", name]) for name in ("memory", "flops"))
+    probed = [statistics.median(rates["probe", name]) for name in ("memory", "flops", "attention")]
 
     rows: list[Row] = []
     for load in loads:
-        share = memory / load.ranks
-        device = Device(share, flops / load.ranks, share, SHARED_MEMORY_LATENCY)
-        host = host_time(*load[:3], model.stored.num_layers, runs_ahead=False)
-        predicted = load.streams / (sum(model.device_time(load, device)) + host.seconds)
+        memory, flops, attention = (each / load.ranks for each in probed)
+        device = Device(
+            memory, flops, attention, False, KERNEL_SECONDS, memory, SHARED_MEMORY_SECONDS
+        )
+        model, groups = sizer(load.groups.tp_size), load.groups.num_groups
+        host = host_time(load.ranks, groups, load.streams, model.num_layers, runs_ahead=False)
+        predicted = load.streams / (sum(device_time(model, load, device)) + host.seconds)
         measured = rates["decode", str(load)]
-        row: Row = {name.capitalize(): value for name, value in load._asdict().items()}
-        row |= {"Predicted": predicted, "Measured": measured}
+        row: Row = {"Ranks": load.ranks, "Groups": groups, "Streams": load.streams}
+        row |= {"Context": load.context, "Predicted": predicted, "Measured": measured}
         rows.append(row | {"Measured over predicted": statistics.median(measured) / predicted})
-    title = f"Tokens a second here, with {memory / 1e9:.1f} GB/s and {flops / 1e9:.0f} GFLOP/s."
-    return Table(title, rows)
+    title = "Tokens a second here, with {:.1f} GB/s, {:.0f} GFLOP/s, and {:.0f} in attention."
+    return Table(title.format(*(each / 1e9 for each in probed)), rows)
 
 
-def _flops(threads: int) -> float:
-    """Return the operations a second of a large bf16 product, in the quickest of a few tries."""
+def _gemm_flops(threads: int) -> float:
+    """Return the operations a second of a large bf16 product with its checks."""
     ops = choose_kernels("auto", torch.device("cpu"), torch.bfloat16, threads)
     ops.reserve({Buffer("linear", GEMM_SIZE, torch.float32): GEMM_ROWS})
-    weight = ops.pack(HostWeight.plain(torch.rand(GEMM_SIZE, GEMM_SIZE).bfloat16()))
-    rows, seconds = torch.rand(GEMM_ROWS, GEMM_SIZE).bfloat16(), []
-    for _ in range(9):
-        began = time.perf_counter()
-        ops.linear(rows, weight)
-        seconds.append(time.perf_counter() - began)
-    return 2 * GEMM_ROWS * GEMM_SIZE**2 / min(seconds)
+    weight = ops.pack(HostWeight.plain(torch.randn(GEMM_SIZE, GEMM_SIZE).bfloat16()))
+    alarm, rows = _alarm(), torch.randn(GEMM_ROWS, GEMM_SIZE).bfloat16()
+    weight = with_known_answers(weight, ops, alarm.rows[0], alarm)
+    seconds = device_seconds(ops.device, partial(ops.linear, rows, weight))
+    return 2 * GEMM_ROWS * GEMM_SIZE**2 / seconds
+
+
+def _attention_flops(threads: int) -> float:
+    """Return those of attention in decoding, whose reads they include."""
+    ops = choose_kernels("auto", torch.device("cpu"), torch.bfloat16, threads)
+    flops_per_byte = HEADS.num_heads / HEADS.num_kv_heads
+    return flops_per_byte * attention_rate(ops, ATTENDING_SEQUENCES, _alarm())
+
+
+def _alarm() -> Alarm:
+    return Alarm.at(torch.zeros(GEMM_ROWS, 1, dtype=torch.int64), 1)

@@ -3,13 +3,14 @@
 import contextlib
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from lockstep.collectives.group import Group
 from lockstep.model.kernels.interface import Kernels
-from lockstep.model.kernels.types import AttentionConfig, Buffer, PackedWeight, Rotary
+from lockstep.model.kernels.types import Alarm, AttentionConfig, Buffer, PackedWeight, Rotary
 from lockstep.model.layers.attention import Attention
 from lockstep.model.layers.base import Pools
 from lockstep.model.quantization.formats import FP8, HostWeight
@@ -105,7 +106,7 @@ def kernel_rates(ops: Kernels) -> list[Rate]:
         ),
         Rate(
             "Attention in decoding",
-            _attention_rate(ops, sizes.sequences),
+            attention_rate(ops, sizes.sequences),
             "B",
             read,
             "a plain read",
@@ -113,9 +114,10 @@ def kernel_rates(ops: Kernels) -> list[Rate]:
     ]
 
 
-def _attention_rate(ops: Kernels, sequences: int) -> float:
+def attention_rate(ops: Kernels, sequences: int, alarm: Alarm | None = None) -> float:
+    """Return the bytes of cache that attention with HEADS reads in a second of decoding."""
     blocks = CONTEXT // BLOCK_SIZE
-    unused = PackedWeight(torch.empty(0), 0, 0)
+    unused: Any = None  # It only makes the cache.
     layer = Attention(ops, HEADS, unused, unused, None)
     layer.allocate(Pools(sequences * blocks, BLOCK_SIZE, CONTEXT))
     ops.reserve({Buffer("attention", HEADS.num_heads * HEADS.head_dim, ops.dtype): sequences})
@@ -132,7 +134,8 @@ def _attention_rate(ops: Kernels, sequences: int) -> float:
     width = (HEADS.num_heads + 2 * HEADS.num_kv_heads) * HEADS.head_dim
     read = cache.keys.fill_(0.1).nbytes + cache.values.fill_(0.1).nbytes
     q = ops.store_kv(torch.ones(sequences, width, device=ops.device), metadata, HEADS, None, cache)
-    return read / device_seconds(ops.device, lambda: ops.attend(q, metadata, HEADS, cache), 4)
+    attend = partial(ops.attend, q, metadata, HEADS, cache, alarm=alarm)
+    return read / device_seconds(ops.device, attend, 4)
 
 
 def collective_times(group: Group, device: torch.device) -> tuple[float, Rate]:

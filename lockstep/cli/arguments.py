@@ -10,6 +10,7 @@ from lockstep.bench.shapes import SHAPES
 from lockstep.cli.command_parser import CommandParser, ShortErrorParser
 from lockstep.cli.shared_flags import AddArgument, shared_flags
 from lockstep.cli.values import api_key, byte_count, float_range, int_range
+from lockstep.cost.devices import CARDS
 from lockstep.ranks.options import DEFAULT_MODEL, Options
 
 # The benchmark's suites. The first four can also measure a server that is already running.
@@ -51,6 +52,9 @@ def _add_plan_arguments(add: AddArgument) -> None:
     # fmt: off
     add("--device-memory", type=byte_count, metavar="SIZE",
         help="Plan for empty GPUs with this much memory each, instead of for this machine.")
+    add("--card", type=str.upper, choices=CARDS, metavar="NAME",
+        help="Plan for empty GPUs of this kind, and rank the numbers of attention groups by their "
+             f"caches and predicted rates. The names are {', '.join(CARDS)}.")
     # fmt: on
     add("--json", action="store_true", help="Print the plan as JSON.")
     # These are ignored. They are accepted so that a command line for `serve` works unchanged.

@@ -215,8 +215,9 @@ def _plan(
     options: Options,
     hosts: HostsConfig,
 ) -> int:
-    if arguments.device_memory and (options.device == "cpu" or options.kernels == "native"):
-        parser.error("--device-memory plans for GPUs, so not for --device cpu or --kernels native")
+    flag = "--card" if arguments.card else "--device-memory" if arguments.device_memory else None
+    if flag and (options.device == "cpu" or options.kernels == "native"):
+        parser.error(f"{flag} plans for GPUs, so not for --device cpu or --kernels native")
     with freeze_imports():
         from lockstep.cli.plan import show_plan
 
@@ -225,6 +226,7 @@ def _plan(
         arguments.ranks or hosts.nnodes,
         hosts.nnodes,
         arguments.device_memory,
+        arguments.card,
         arguments.json,
     )
 

@@ -8,8 +8,11 @@ from typing import NamedTuple
 import msgspec
 import torch
 
+from lockstep.cli import layouts
 from lockstep.cli.shared_flags import MAX_RANKS
 from lockstep.collectives.rank_info import RankInfo
+from lockstep.cost.devices import CARDS
+from lockstep.cost.layouts import rank_layouts
 from lockstep.model.config import ModelConfig
 from lockstep.model.errors import ModelError
 from lockstep.model.families import FAMILIES
@@ -31,7 +34,7 @@ from lockstep.ranks.preflight.inputs import PlanInputs
 from lockstep.ranks.preflight.min_ranks import find_min_ranks
 from lockstep.ranks.preflight.planner import MemoryPlan, make_plan
 from lockstep.ranks.preflight.suggestions import as_flags, more_cache
-from lockstep.ranks.preflight.units import format_bytes
+from lockstep.ranks.preflight.units import MIB, format_bytes
 from lockstep.ranks.startup import affinity, devices
 
 
@@ -44,13 +47,20 @@ class Gathered(NamedTuple):
 
 
 def show_plan(
-    options: Options, ranks: int, hosts: int, device_memory: int | None, as_json: bool
+    options: Options,
+    ranks: int,
+    hosts: int,
+    device_memory: int | None,
+    card: str | None,
+    as_json: bool,
 ) -> int:
     """Print the plan, and return the exit status.
 
     That is 0 if the plan fits, 1 if not, and 2 if the config or the options cannot be used. With
-    `device_memory` each rank has an empty GPU of that size. Otherwise all hosts are like this one.
+    `device_memory` or a `card`, each rank has an empty GPU. Otherwise all hosts are like this one.
     """
+    if card:
+        device_memory = device_memory or CARDS[card].mib * MIB
     try:
         inputs, notes, warnings = _gather_inputs(options, ranks, hosts, device_memory)
     except (ModelError, OSError) as error:
@@ -68,16 +78,19 @@ def show_plan(
             f"With {as_flags(changes)} the KV caches would hold {regrouped.sizes.kv_tokens} "
             f"tokens: {regrouped.max_concurrency} sequences of that length."
         )
+    ranked = rank_layouts(inputs, CARDS[card].device(ranks // hosts)) if card else []
     if as_json:
         fields = report.json_fields(plan) | {
             "min_ranks": min_ranks.count if min_ranks else None,
+            "layouts": list(map(layouts.json_fields, ranked)),
             "notes": notes + advice,
             "warnings": warnings,
         }
         print(msgspec.json.format(msgspec.json.encode(fields)).decode())
     else:
         remarks = notes + [f"warning: {warning}" for warning in warnings]
-        paragraphs = ([_heading(plan)], report.table(plan), remarks, _conclusion(plan) + advice)
+        paragraphs = [[_heading(plan)], report.table(plan), remarks, _conclusion(plan) + advice]
+        paragraphs += [layouts.table(ranked, card)] if card else []
         print("\n\n".join("\n".join(lines) for lines in paragraphs))
     return 0 if plan.fits else 1
 

@@ -77,6 +77,9 @@ def _add_engine_flags(add: AddArgument) -> None:
     add("--attention-replicas", type=int_range(1, MAX_RANKS), metavar="N",
         help="Keep this many copies of attention and its cache in each group, which check each "
              "other. The group's ranks share out the heads of each (default: 1).")
+    add("--expert-return", choices=["auto", "all-reduce", "routed"],
+        help="Between attention groups, bring the experts' outputs back as sums or one by one "
+             "(default: auto, which is routed in the steps where that moves much less).")
     add("--pipeline-parallel-size", type=int_range(1, MAX_RANKS), metavar="N",
         help="Multiply the ranks of each attention group. Each still runs every layer. Its short "
              "form is -pp.")

@@ -104,6 +104,12 @@ class Metrics:
             (counter, "prompt_tokens_cached", "Those of them that were cached.", cached_tokens),
             (counter, "generation_tokens", "Tokens generated.", self._generation_tokens),
             (counter, "num_preemptions", "Sequences put back in the queue.", stats.preemptions),
+            (
+                counter,
+                "return_overflows",
+                "Sequences that found no return slot.",
+                stats.overflows,
+            ),
             (counter, "prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queries),
             (counter, "prefix_cache_hits", "Prompt tokens found cached.", stats.prefix_hits),
             (counter, "spec_decode_num_drafts", "Runs of drafts verified.", stats.draft_runs),

@@ -66,6 +66,6 @@ def alarm_code(layer: int, part: LayerField) -> int:
     """Return the ALARM of a row for which that part gave a wrong result, or read a wrong cache.
 
     RESIDUAL stands for any buffer between the layer's kernels, and for its cheap operations. SENT
-    and RECEIVED stand for a shard that was gathered. An earlier layer has a larger code.
+    and RECEIVED stand for outputs between ranks. An earlier layer has a larger code.
     """
     return (MAX_LAYERS - layer) * len(LayerField) + part

@@ -281,6 +281,19 @@ class Kernels(Packer, ABC):
         """Return this rank's part of each row's sum over experts, in float64 multiples of GRID."""
 
     @abstractmethod
+    def expert_outputs(self, x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+        """Return each choice's output, as [rows, top_k * hidden size] in the model's dtype.
+
+        Those of other ranks' experts are left unwritten.
+        """
+
+    @abstractmethod
+    def weigh_outputs(
+        self, outputs: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts
+    ) -> Tensor:
+        """Return each row's whole sum over experts, from all ranks' `expert_outputs` for it."""
+
+    @abstractmethod
     def pack_shard(self, packed: Tensor, shard: Tensor) -> None:
         """Write each row of `shard` to that row of bytes, behind SHARD_HEADER with its checksum.
 

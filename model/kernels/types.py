@@ -177,6 +177,15 @@ class PackedWeight:
     whole_rows: int = 0
 
     @property
+    def num_rows(self) -> int:
+        """Those of one matrix, without padding. A gate's and an up projection's both count."""
+        return self.out_features * (2 if self.activation and self.activation.gated else 1)
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.num_rows * self.in_features
+
+    @property
     def total_out_features(self) -> int:
         return self.out_features + (self.next_part.total_out_features if self.next_part else 0)
 

@@ -50,7 +50,7 @@ class JointNorms:
                 ops.rewrite(qkv, shard.copy_, whole[:, own.start : own.stop])
 
     def footprint(self) -> Footprint:
-        return self.parts[0].footprint() + self.parts[1].footprint()
+        return Footprint(launches=2) + self.parts[0].footprint() + self.parts[1].footprint()
 
 
 @dataclass
@@ -89,6 +89,7 @@ class Attention(Mixer):
             token_bytes=heads.num_kv_heads * head_bytes,
             slack_bytes=CACHE_SLACK * self.ops.kv_dtype.itemsize,
             rotary_dim=heads.rotary_dim,
+            launches=2 + bool(self.gate),
             gpu_row_bytes=attended * dtype.itemsize,
         )
         own += split_footprint(heads.num_heads, heads.head_dim, SEGMENT_KEYS)

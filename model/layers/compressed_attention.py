@@ -11,8 +11,8 @@ from lockstep.model.footprint import (
     Footprint,
     attention_footprint,
     buffer_footprint,
-    checks_footprint,
     gemm_footprint,
+    products_footprint,
     split_footprint,
 )
 from lockstep.model.kernels.interface import Kernels
@@ -109,8 +109,8 @@ class SharedKVAttention(BufferedMixer):
 
     def footprint(self) -> Footprint:
         w = self.weights
-        own = Footprint(max_in_features=len(w.grouped.data) * w.grouped.in_features)
-        own += super().footprint() + checks_footprint(w.grouped)
+        own = Footprint(max_in_features=len(w.grouped.data) * w.grouped.in_features, launches=5)
+        own += super().footprint() + products_footprint(w.grouped)
         return own + gemm_footprint(w.down, "down") + gemm_footprint(w.up) + w.out.footprint()
 
 
@@ -196,6 +196,7 @@ class CompressedAttention(SharedKVAttention):
         own = super().footprint() + Footprint(
             compressed_entries=((ratio, entry_bytes),) if ratio else (),
             recurrent_layers=1,
+            launches=1 + 2 * len(self.compressors) + 3 * bool(self._index_heads),
             window_bytes=sum(each.bytes for each in state) + ring_rows * SUM_BYTES,
             replay_bytes=sum(each.bytes // each.shape[-2] for each in state),
         )

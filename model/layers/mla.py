@@ -16,8 +16,8 @@ from lockstep.model.footprint import (
     Footprint,
     attention_footprint,
     buffer_footprint,
-    checks_footprint,
     gemm_footprint,
+    products_footprint,
     split_footprint,
 )
 from lockstep.model.kernels.interface import Kernels
@@ -154,8 +154,8 @@ class LatentAttention(PagedMixer):
 
     def footprint(self) -> Footprint:
         attended = len(self.from_latent.data) * self.from_latent.in_features
-        own = Footprint(max_in_features=attended) + self._split_footprint()
-        own += checks_footprint(self.to_latent, self.from_latent)
+        own = Footprint(max_in_features=attended, launches=3) + self._split_footprint()
+        own += products_footprint(self.to_latent, self.from_latent)
         own += attention_footprint(math.prod(self._buffer_shapes["queries"]) + attended)
         own += super().footprint() + gemm_footprint(self.query_up[1] if self.query_up else None)
         return own + gemm_footprint(self.down, "down") + self.out.footprint()

@@ -14,7 +14,7 @@ from lockstep.collectives.dispatch import (
 from lockstep.model.batch import AttentionMetadata
 from lockstep.model.evidence.fields import LayerField
 from lockstep.model.evidence.tables import row_alarm, with_known_answers
-from lockstep.model.footprint import Footprint, buffer_footprint, checks_footprint, gemm_footprint
+from lockstep.model.footprint import Footprint, buffer_footprint, gemm_footprint, products_footprint
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.types import (
     Buffer,
@@ -27,6 +27,7 @@ from lockstep.model.kernels.types import (
     Routing,
 )
 from lockstep.model.layers.parallel import ParallelLinear
+from lockstep.model.layers.routed_return import RoutedReturn
 
 
 @dataclass(slots=True)
@@ -47,7 +48,9 @@ class MLP:
 
     def footprint(self) -> Footprint:
         intermediate = buffer_footprint("gate_up", self.gate_up.out_features, self.ops.dtype)
-        intermediate += checks_footprint(self.gate_up)
+        intermediate += products_footprint(self.gate_up) + Footprint(
+            launches=bool(self.output_gate)
+        )
         return intermediate + gemm_footprint(self.output_gate) + self.down.footprint()
 
 
@@ -90,6 +93,7 @@ class MoE:
     evidence: LayerEvidence | None = None  # A drafter's layers leave none.
     # That of the attention group's own rows. With one group it is `evidence`.
     group_evidence: LayerEvidence | None = None
+    routed_return: RoutedReturn | None = None  # Only between attention groups.
     routed: Tensor | None = None  # If set, it gets the expert ids of all groups' rows.
 
     def __post_init__(self) -> None:
@@ -109,12 +113,24 @@ class MoE:
             ops.evidence.fingerprint(self.group_evidence, positions, residual, inputs, router)
             # For the rows of all groups, positions stand in for the residual and the logits.
             residual = logits = rows.positions.view(torch.float32)[:, None]
-        total = self.dispatcher.combine(self._partial_sums(rows, residual, logits))
-        received = self.group_evidence
+        if metadata.routed_return and self.routed_return:
+            total, received = self._routed_sums(self.routed_return, rows, residual, logits), None
+        else:
+            total = self.dispatcher.combine(self._partial_sums(rows, residual, logits))
+            received = self.group_evidence
         if self.latent:
             total = self.latent.decode(ops.settle(ExpertSum(total, None, positions, received)))
             received = None
         return ExpertSum(total, self.shared(x) if self.shared else None, positions, received)
+
+    def _routed_sums(
+        self, send_back: RoutedReturn, rows: RoutedRows, residual: Tensor, logits: Tensor
+    ) -> Tensor:
+        hidden, ids, weights, positions = rows
+        outputs = self.ops.expert_outputs(hidden, ids, self.experts)
+        router = RouterOutput(logits, ids, weights)
+        self.ops.evidence.fingerprint(send_back.evidence, positions, residual, hidden, router)
+        return send_back(outputs, ids, weights, self.experts)
 
     def _partial_sums(self, rows: RoutedRows, residual: Tensor, logits: Tensor) -> Tensor:
         arguments = rows.hidden, rows.expert_ids, rows.routing_weights, self.experts
@@ -137,6 +153,8 @@ class MoE:
         )
         self.experts = replace(self.experts, gate_up=gate_up, down=down)
         self.evidence, self.group_evidence = evidence, group_evidence
+        if group_evidence is not evidence:
+            self.routed_return = RoutedReturn(ops, self.dispatcher.group, layer, evidence)
         x = torch.zeros(1, self.experts.hidden_size, dtype=ops.dtype, device=ops.device)
         routing_weights = torch.zeros(1, top_k, device=ops.device)
         for first in shard[::top_k]:  # Ids past the shard's end are skipped.
@@ -144,13 +162,22 @@ class MoE:
             ops.experts(x, ids[None], routing_weights, self.experts)
 
     def footprint(self) -> Footprint:
-        top_k = self.routing.top_k
-        own = Footprint(top_k=top_k, expert_intermediate_size=self.experts.intermediate_size)
+        top_k, experts = self.routing.top_k, self.experts
+        own = Footprint(
+            top_k=top_k,
+            expert_intermediate_size=experts.intermediate_size,
+            expert_width=experts.hidden_size,
+            expert_multiply_adds=experts.gate_up.multiply_adds + experts.down.multiply_adds,
+            launches=4,
+        )
         own += gemm_footprint(self.router)
         own += buffer_footprint("route", top_k, torch.int32)
         own += buffer_footprint("route", top_k, torch.float32)
         hidden_size = self.experts.hidden_size
         sums = frozenset({Buffer("experts", hidden_size, torch.float64)})
         shapes = AllGatherDispatcher.buffers(hidden_size, top_k, self.ops.dtype)
-        own += Footprint(buffers=sums, dispatch_buffers=sums | {Buffer(*each) for each in shapes})
+        own += Footprint(
+            buffers=sums,
+            dispatch_buffers=sums | {Buffer(*each) for each in shapes},
+        )
         return sum((part.footprint() for part in (self.shared, self.latent) if part), own)

@@ -43,7 +43,7 @@ class Gather:
     def footprint(self) -> Footprint:
         if len(self.columns) == 1:
             return Footprint()
-        own = Footprint(gathered_bytes=(self._packed_bytes,))
+        own = Footprint(gathered_bytes=(self._packed_bytes,), launches=2)
         own += buffer_footprint("shards", self._packed_bytes, torch.uint8)
         return own + buffer_footprint(self.name, self.columns[-1].stop, self.dtype)
 

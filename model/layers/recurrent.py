@@ -67,6 +67,7 @@ class Recurrent(Mixer):
         inputs_bytes = layer.conv_weight.nbytes + 4 * SCAN_CHUNK * layer.chunk_row_size
         own = Footprint(
             recurrent_layers=1,
+            launches=5,
             h_values=layer.values_size * layer.key_dim,
             window_bytes=inputs_bytes + SUM_BYTES * sum(map(math.prod, self._sums_shapes)),
             replay_bytes=4 * self.projection.total_out_features,

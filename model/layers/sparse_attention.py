@@ -58,7 +58,7 @@ class Indexer:
     def footprint(self) -> Footprint:
         dtype, query_size = self.ops.dtype, self.query_up.total_out_features
         token_bytes = self._dim * dtype.itemsize + SUM_BYTES
-        own = Footprint(token_bytes=token_bytes, fixed_bytes=4 * INDEX_SCORES)
+        own = Footprint(token_bytes=token_bytes, fixed_bytes=4 * INDEX_SCORES, launches=5)
         own += attention_footprint(query_size)
         own += buffer_footprint("index key", self._dim, dtype)
         own += buffer_footprint("index queries", query_size, dtype)

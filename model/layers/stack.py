@@ -59,7 +59,7 @@ class Stack:
         For each layer that is a key of `aux`, the residual after that layer is stored there. The
         last layer cannot be one of them.
         """
-        if self._recordable and not aux:
+        if self._recordable and not aux and not metadata.routed_return:
             return self.ops.run_recorded(self, self._run, residual, metadata)
         return self._run(residual, metadata, aux)
 
@@ -97,8 +97,9 @@ class Stack:
         layer.mixer(self.ops.add_norm(residual, None, 0.0, layer.mixer_norm), metadata)
 
     def footprint(self) -> Footprint:
-        parts = (part for layer in self.layers for part in (layer.mixer, layer.mlp) if part)
-        return sum((part.footprint() for part in parts), self._own_footprint())
+        parts = [part for layer in self.layers for part in (layer.mixer, layer.mlp) if part]
+        norms = self._own_footprint() + Footprint(launches=len(parts) + 1)
+        return sum((part.footprint() for part in parts), norms)
 
     def _own_footprint(self) -> Footprint:
         return buffer_footprint("add_norm", len(self.norm.weight), self.ops.dtype)

@@ -75,6 +75,7 @@ class WindowAttention(BufferedMixer):
         row_bytes = self._row_size * self.ops.dtype.itemsize
         window_bytes = self.heads.window * (row_bytes + SUM_BYTES)
         own = Footprint(recurrent_layers=1, window_bytes=window_bytes, replay_bytes=row_bytes)
+        own += Footprint(launches=5)
         return own + super().footprint() + gemm_footprint(self.qkv) + self.out.footprint()
 
     def allocate(self, pools: Pools) -> None:

@@ -25,7 +25,7 @@ class Part(enum.StrEnum):
     EMBEDDING = "embedding"
     BUFFER = "buffer"  # Between two kernels, or as a norm, RoPE, a gate or the routing wrote it.
     DISPATCH = "dispatch"  # Between attention groups.
-    GATHER = "gather"  # Of the heads and columns that the ranks of a replica compute.
+    GATHER = "gather"  # Of a split layer's heads and columns, or in a routed return.
 
 
 # The faults that a rank can pin on itself, with no comparison.
@@ -67,7 +67,7 @@ PART_NAMES = {
     Part.EMBEDDING: ("the embedding of a token or of a position", ""),
     Part.BUFFER: ("a buffer", "a buffer of layer {}, or the kernel that wrote it"),
     Part.DISPATCH: ("the gathering of rows for the LM head", "the dispatch of layer {}"),
-    Part.GATHER: ("the gathering of heads", "the gathering of heads or columns in layer {}"),
+    Part.GATHER: ("the exchange of outputs", "the exchange of outputs in layer {}"),
 }
 NO_VERDICT = K2Verdict(0, 0, 0, 0)
 

@@ -19,6 +19,7 @@ from lockstep.model.layers.moe import MoE
 from lockstep.model.layers.stack import Layer
 from lockstep.ranks.crosscheck.verdict import accept_drafts
 from lockstep.ranks.options import Drill, Options
+from lockstep.ranks.replicas import attention_groups
 from lockstep.ranks.runner.block_tables import BlockTables, to_device
 from lockstep.ranks.runner.slot_table import Rows
 from lockstep.ranks.sampling.samplers import samplers_by_slot
@@ -37,7 +38,7 @@ def validate_drills(options: Options, world_size: int, checks_rows: bool = True)
 
     `checks_rows` is that of the kernels, once they are known.
     """
-    replicas = options.attention_groups(world_size, "native" if checks_rows else "torch").replicas
+    replicas = attention_groups(options, world_size, "native" if checks_rows else "torch").replicas
     for drill in options.drill:
         is_alone = drill.kind == "state" and replicas == 1
         if not checks_rows and (is_alone or drill.kind == "result"):
@@ -47,6 +48,8 @@ def validate_drills(options: Options, world_size: int, checks_rows: bool = True)
             )
         if drill.rank >= world_size:
             return f"--drill names rank {drill.rank}, but the ranks are 0 to {world_size - 1}."
+        if drill.kind == "sum" and options.expert_return == "routed":
+            return "--drill sum needs sums between the ranks, but --expert-return is routed."
         if drill.kind == "accept" and options.speculative == "off":
             return "--drill accept needs drafts, but --speculative is off."
         if drill.kind == "state" and options.block_size == 1:

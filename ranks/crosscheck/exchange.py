@@ -81,7 +81,8 @@ class CrossCheck:
             name, verdicts = rows.request_ids[index], [each.verdict(index) for each in reports]
             faulty = [rank for rank, each in enumerate(verdicts) if each.fault is Fault.DRAFT]
             if failure := self._compare(step, name, verdicts):
-                log.error("sequence failed", request=name, code=failure.code.value)
+                if not rows.plan.may_have_overflowed(failure):
+                    log.error("sequence failed", request=name, code=failure.code.value)
                 results.failures[index] = failure
             elif faulty or len({report.drafts(index) for report in reports}) > 1:
                 log.warning("draft dropped", request=name, failed_on=faulty)

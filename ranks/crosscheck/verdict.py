@@ -44,8 +44,8 @@ class Fault(enum.IntEnum):
     ATTENTION = 14  # Or a recurrent layer, the norm before either, or their cache or state.
     EMBEDDING = 15  # A row of that, or of the table of positions.
     BUFFER = 16  # A kernel's output changed before its last use.
-    SHARD_RECEIVED = 17  # Another rank's heads or columns did not match their checksum.
-    SHARD_SENT = 18  # Its own did not, as it had sent them.
+    SHARD_RECEIVED = 17  # Another rank's heads, columns or experts' outputs came damaged.
+    SHARD_SENT = 18  # Its own were damaged as it sent them.
 
 
 class LayerHashes(msgspec.Struct, frozen=True):

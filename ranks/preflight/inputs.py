@@ -9,6 +9,7 @@ from lockstep.model.loading.dry_run import ModelSizer, ModelSizes
 from lockstep.ranks.options import Options
 from lockstep.ranks.preflight.available import AvailableMemory
 from lockstep.ranks.preflight.units import FLOAT16_BYTES, FLOAT32_BYTES, GIB
+from lockstep.ranks.replicas import attention_groups
 
 DEFAULT_BLOCK_SIZE = 16
 # By default the KV cache on a CPU stays modest, rather than take all that the host has left.
@@ -30,7 +31,7 @@ class PlanInputs:
 
     @cached_property
     def groups(self) -> AttentionGroups:
-        return self.options.attention_groups(self.world_size, self.sizer.back_end)
+        return attention_groups(self.options, self.world_size, self.sizer.back_end)
 
     @cached_property
     def model(self) -> ModelSizes:

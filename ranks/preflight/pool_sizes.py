@@ -10,6 +10,7 @@ from lockstep.model.kernels.types import Buffer
 from lockstep.model.layers.base import Pools
 from lockstep.ranks.preflight.attention_budget import attention_budget
 from lockstep.ranks.preflight.inputs import EXTRA_LOOKAHEAD_SLOTS, PlanInputs
+from lockstep.ranks.preflight.returns import min_routed_rows
 from lockstep.ranks.sampling.sampler import LOGIT_ROWS
 from lockstep.scheduler.config import SchedulerConfig, StateLayout
 
@@ -60,6 +61,10 @@ class PoolSizes:
     def token_budget(self) -> int:
         """The most rows in one step."""
         return max(self.prefill_budget, self.max_logits)
+
+    @cached_property
+    def min_routed_rows(self) -> int | None:
+        return min_routed_rows(self.inputs, self.token_budget)
 
     @property
     def total_slots(self) -> int:
@@ -125,6 +130,9 @@ class PoolSizes:
         if self.inputs.num_groups > 1:
             dispatched = self.dispatched_rows(self.token_budget)
             rows |= dict.fromkeys(footprint.dispatch_buffers, dispatched)
+            if self.min_routed_rows and model.back_end == "native":
+                dtype, width = self.inputs.sizer.dtype, footprint.top_k * footprint.expert_width
+                rows[Buffer("expert outputs", width, dtype)] = dispatched
         logits = self.logits_buffer._replace(width=model.lm_head_rows(rank, self.inputs.world_size))
         # The LM head shares its buffer with any other GEMM of the same width.
         rows[logits] = max(self.total_logits, LOGIT_ROWS, rows.get(logits, 0))
@@ -195,6 +203,7 @@ class PoolSizes:
             attention_budget=attention_budget(inputs),
             min_paced_rows=self._min_paced_rows if options.adaptive_prefill else None,
             num_groups=inputs.num_groups,
+            min_routed_rows=self.min_routed_rows,
             runs_ahead=self._runs_ahead,
             processed_logprobs=options.logprobs_mode == "processed_logprobs",
         )

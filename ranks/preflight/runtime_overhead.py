@@ -10,6 +10,7 @@ from lockstep.model.kernels.cpu.memory import HUGE_PAGE, SLAB
 from lockstep.model.kernels.types import ANSWER_TILE, ROW_SUMS, SPLIT_GEMM_BYTES
 from lockstep.model.layers.stack import MAX_RESIDUALS
 from lockstep.ranks.preflight.pool_sizes import PoolSizes
+from lockstep.ranks.preflight.returns import routed_bytes
 from lockstep.ranks.preflight.units import (
     FLOAT32_BYTES,
     FLOAT64_BYTES,
@@ -18,7 +19,7 @@ from lockstep.ranks.preflight.units import (
     MIB,
 )
 from lockstep.ranks.routed_experts import expert_id_type
-from lockstep.ranks.runner.cuda_graphs import graph_sizes
+from lockstep.ranks.runner.cuda_graphs import graph_sizes, ways_of_return
 from lockstep.ranks.sampling.grammar_cache import GRAMMAR_MEMORY_BYTES
 from lockstep.ranks.sampling.sampler import LOGIT_ROWS, SAMPLED_ROWS
 from lockstep.ranks.sampling.samplers import sampled_slots
@@ -215,7 +216,7 @@ def _gpu_workspace(sizes: PoolSizes, rows: int) -> int:
     model, footprint = sizes.inputs.model, sizes.inputs.model.footprint
     # For each expert that a row goes to, there are the activations, and the output before the sum.
     activations = footprint.expert_intermediate_size * model.itemsize
-    expert_output = model.hidden_size * FLOAT32_BYTES
+    expert_output = model.hidden_size * model.itemsize
     router_scores = model.num_experts * FLOAT32_BYTES
     experts = sizes.dispatched_rows(rows) * footprint.top_k * (activations + expert_output)
     # The layers declare the rest, such as attention's copy of the queries after RoPE.
@@ -235,7 +236,8 @@ def _cuda_graph_bytes(sizes: PoolSizes) -> int:
     rows = max(captured_rows)
     activations = rows * _activation_row_bytes(sizes) + _dispatch_bytes(sizes, rows)
     largest_step = activations + _gpu_workspace(sizes, rows) + _temporaries(sizes, rows)
-    logits_rows = sum(min(each, sizes.max_logits) for each in captured_rows)
+    graphs = [n for n in captured_rows for _ in ways_of_return(n, sizes.min_routed_rows)]
+    logits_rows = sum(min(each, sizes.max_logits) for each in graphs)
     logits_rows *= sizes.inputs.num_groups
     return CUDA_GRAPH_BYTES + largest_step + logits_rows * sizes.logits_buffer.row_bytes
 
@@ -275,6 +277,9 @@ def _temporaries(sizes: PoolSizes, rows: int) -> int:
     masks = MASK_COPIES * sizes.total_logits * model.vocab_size // 8
     # With several attention groups, their rows are gathered for the experts and for the LM head.
     gathered = GATHER_COPIES * _dispatch_bytes(sizes, rows, "dispatch")
+    if sizes.min_routed_rows:  # As they are sent, as they come, and in the order of their rows.
+        gathered += 2 * routed_bytes(model, inputs.groups, rows)
+        gathered += rows * model.footprint.top_k * model.footprint.expert_width * model.itemsize
     # Gloo brings every rank's shard of a split layer to all ranks, whichever replica they are of.
     if inputs.on_cpu:
         replicas = inputs.world_size // inputs.groups.tp_size

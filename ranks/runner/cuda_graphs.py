@@ -45,6 +45,11 @@ def captured_sizes(config: SchedulerConfig, num_drafts: int) -> list[int]:
     return graph_sizes(config.token_budget, config.max_batch_size * (num_drafts + 1))
 
 
+def ways_of_return(size: int, min_routed_rows: int | None) -> list[bool]:
+    """List the values that `StepPlan.routed_return` can have in a step of that size."""
+    return [False] if min_routed_rows is None or size < min_routed_rows else [False, True]
+
+
 @dataclass
 class Graph(Generic[T]):
     replay: Callable[[], None]
@@ -80,12 +85,16 @@ class CudaGraphRunner(ModelRunner):
         # All graphs read from it.
         self._inputs = torch.zeros(size, dtype=torch.int32, device=self.ops.device)
         # The largest goes first, so that the others fit in the memory that it leaves in the pool.
-        self._captured = {size: self._capture_step(size) for size in reversed(self._sizes)}
+        self._captured = {
+            (size, routed): self._capture_step(size, routed)
+            for size in reversed(self._sizes)
+            for routed in ways_of_return(size, scheduler_config.min_routed_rows)
+        }
 
     def prepare_batch(self, rows: Rows, in_flight: InFlight | None = None) -> Batch:
         num_rows = GroupShape.of(rows.plan, self.scheduler_config.num_groups).rows
         size = next((size for size in self._sizes if size >= num_rows), 0)
-        self._current = self._captured.get(size)
+        self._current = self._captured.get((size, rows.plan.routed_return))
         if self._current is None:
             return super().prepare_batch(rows, in_flight)
         inputs = self._lay_out(rows, self._shape(size), in_flight)
@@ -110,11 +119,12 @@ class CudaGraphRunner(ModelRunner):
         slots, drafts = self.scheduler_config.max_batch_size, self._num_drafts
         return GroupShape(size, *(min(size, slots * each) for each in (1, drafts + 1, drafts)))
 
-    def _capture_step(self, size: int) -> CapturedStep:
+    def _capture_step(self, size: int, routed: bool) -> CapturedStep:
         config = self.scheduler_config
         inputs = self._lay_out(self._no_rows, self._shape(size), None)
         self._inputs[: len(inputs.flat)].copy_(inputs.flat)
         batch = inputs.view(self._inputs, self._num_drafts, config.max_proposed)
+        batch = batch.with_routed_return() if routed else batch
         captured = CapturedStep(self._record(partial(ModelRunner.verify, self, batch)), {})
         depths = {0, config.max_proposed} if config.adaptive_drafts else {config.max_proposed}
         for depth in sorted(depths):

@@ -63,7 +63,8 @@ class ModelRunner:
         inputs = self._lay_out(rows, shape, in_flight)
         flat = to_device(inputs.flat, self.ops.device)
         self._complete(inputs, flat, in_flight)
-        return inputs.view(flat, rows.plan.max_drafts, int(entries.num_to_propose.max()))
+        batch = inputs.view(flat, rows.plan.max_drafts, int(entries.num_to_propose.max()))
+        return batch.with_routed_return() if rows.plan.routed_return else batch
 
     def verify(self, batch: Batch) -> VerifyOutput:
         """Run the model on all rows, and take the argmax of those that need logits."""

@@ -4,15 +4,16 @@ Two ranks sample each slot, so what they do and hold does not grow with the numb
 ways, each part of a row travels with a digest, which its sender checks as well as its receivers.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cache
-from itertools import chain
+from itertools import chain, count
 
 import torch
 from torch import Tensor
 
 from lockstep.collectives.attention_groups import AttentionGroups
 from lockstep.collectives.expert_placement import shard_range
+from lockstep.collectives.order import Kind
 from lockstep.model.decoder import Decoder
 from lockstep.model.evidence.digests import column_factors, folded_digests
 from lockstep.model.evidence.fields import RowAlarm
@@ -42,15 +43,14 @@ def sampled_slots(groups: AttentionGroups, slots_per_group: int, rank: int) -> l
 
 def in_rounds(by_row: list[Samplers], limit: int) -> list[list[int]]:
     """Divide the rows so that no rank has more than `limit` at once. A slot's stay in order."""
-    rounds: list[list[int]] = []
-    taken: Counter[int] = Counter()
+    rounds: defaultdict[int, list[int]] = defaultdict(list)
+    taken: Counter[tuple[int, int]] = Counter()  # By round and rank.
     for row, ranks in enumerate(by_row):
-        number = max(taken[rank] for rank in ranks) // limit
+        number = next(n for n in count() if all(taken[n, rank] < limit for rank in ranks))
         for rank in ranks:
-            taken[rank] = max(taken[rank], number * limit) + 1
-        rounds += [[]] * (number == len(rounds))
+            taken[number, rank] += 1
         rounds[number].append(row)
-    return rounds
+    return list(rounds.values())
 
 
 class Round:
@@ -84,7 +84,7 @@ class Round:
         if ranks == 1:
             return local_logits
         sent = _sealed(local_logits, -(-vocab_size // ranks)).index_select(0, self._sent)
-        received = self._group.all_to_all(sent, self._counts)
+        received = self._group.all_to_all(sent, self._counts, Kind.SCATTER)
         self._check_seals(self._batch_rows[self._sent], sent, RowAlarm.LOGITS)
         self._check_seals(self.own_batch_rows, received.transpose(0, 1), RowAlarm.SAMPLER)
         widths = (len(shard_range(vocab_size, rank, ranks)) for rank in range(ranks))

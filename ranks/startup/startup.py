@@ -37,6 +37,7 @@ from lockstep.ranks.preflight.inputs import PlanInputs
 from lockstep.ranks.preflight.planner import MemoryPlan, make_plan
 from lockstep.ranks.preflight.post_load import check_after_load
 from lockstep.ranks.preflight.runtime_overhead import runtime_parts
+from lockstep.ranks.replicas import attention_groups
 from lockstep.ranks.startup import devices, gpu_host
 from lockstep.ranks.startup.consensus import Consensus
 from lockstep.ranks.startup.download import Wanted, fetch_shards
@@ -215,7 +216,7 @@ class Startup:
         if is_first_start:
             devices.check_layout(options, group.world_size)
         back_end, _ = resolve_back_end(options.kernels, device)
-        groups = options.attention_groups(group.world_size, back_end)
+        groups = attention_groups(options, group.world_size, back_end)
         group.divide(groups.num_groups, groups.replicas)
 
     def _resolve_options(self, device: torch.device, record: ModelRecord | None) -> None:

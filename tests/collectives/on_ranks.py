@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lockstep.collectives.group import Group
-from lockstep.collectives.order import CollectiveError, Phase
+from lockstep.collectives.order import CollectiveError, Kind, Phase
 from lockstep.collectives.rank_info import RankInfo
 from lockstep.collectives.rendezvous import rendezvous, upgrade_transports
 from lockstep.collectives.transports.nccl import Nccl
@@ -39,6 +39,13 @@ for count in (1, 1000, 100_000):
     assert group.all_gather(parts[rank].float()).equal(parts.float())
 
 
+def check_all_to_all(group):
+    for counts in ([2, 0, 1], [0, 30_000, 50_001]):
+        sent = torch.arange(world_size * sum(counts) * 3).view(world_size, -1, 3)
+        expected = sent.split(counts, 1)[rank]
+        assert group.all_to_all(sent[rank], counts, Kind.SCATTER).equal(expected)
+
+
 def check_attention_groups(group, num_groups):
     group.divide(num_groups)
     for count in (1, 5, 40_001):
@@ -54,6 +61,7 @@ if sys.argv[1] == "gloo":  # The NCCL transport's calls to torch are tried with 
     with patch("torch.distributed.new_group", lambda **options: None):
         groups[1].tensors = Nccl(torch.device("cpu"), 30, on_loopback=True, tp_size=1)
 for each in groups:
+    check_all_to_all(each)
     check_attention_groups(each, world_size)
 
 

@@ -43,7 +43,7 @@ def test_any_number_of_ranks_gives_one_ranks_bits(
             placed := f"{glm}:float32:batched:expert_profile={tmp_path}/profile",
         ]
     in_groups = f"everything:data_parallel_size={3 if ranks == 3 else 2}"
-    runs += [f"{glm}:bfloat16:{in_groups}", f"{granite}:float32:{in_groups}"]
+    runs += [f"{glm}:bfloat16:{in_groups}", f"{granite}:float32:{in_groups}:expert_return=routed"]
     reports = run_on_ranks(ranks, "tests.distributed.on_ranks", transport, *runs)
     assert [report["run"] for report in reports] == runs
     for report in reports:

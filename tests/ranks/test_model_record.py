@@ -17,7 +17,7 @@ RECORD = ModelRecord(
     model=ModelFiles({"config.json": b'{"a": 1, "b": 2}'}, None),
     draft_model=None,
     expert_loads=[],
-    sizes=b"",
+    stored=b"",
     text=TextDigests("tokenizer", "template", "settings"),
     weights=WeightSource(digest="weights"),
 )

@@ -6,6 +6,7 @@ the name of a `format` for its matrices. A line of JSON reports on each.
 
 import gc
 import json
+import math
 import random
 import sys
 import tempfile
@@ -23,11 +24,12 @@ from lockstep import logs
 from lockstep.collectives.group import Group
 from lockstep.collectives.rank_info import RankInfo
 from lockstep.collectives.transports.base import HostTransport
+from lockstep.cost.model import Load, launches
 from lockstep.model.families import FAMILIES
 from lockstep.model.kernels.packing import Packer
 from lockstep.model.loading.checkpoint import OverlaysOnly
 from lockstep.model.loading.declared import DeclaredFormatLoader
-from lockstep.model.loading.dry_run import _likely_tensors
+from lockstep.model.loading.dry_run import ModelSizer, _likely_tensors
 from lockstep.model.loading.meta import MetaCheckpoint, SizeCounter
 from lockstep.model.quantization.formats import HostWeight
 from lockstep.ranks.engine import Engine
@@ -66,11 +68,10 @@ def without_weights(weight_format):
     def in_that_format(self, module, plain):
         return HostWeight.placeholder(len(plain), plain.in_features, FORMATS[weight_format])
 
-    size = ModelBuilder.size
     patches = [
         (Startup, "_wanted_shards", lambda self: []),
         (Startup, "_require_same", lambda *_: None),
-        (ModelBuilder, "size", lambda self, checkpoint: size(self, None)),
+        (ModelSizer, "checked_against", lambda self, headers: self),
         (ModelBuilder, "_loader", loader),
         (Packer, "_lay_out", lambda *_: None),
         (Packer, "_quantize", lambda _, w, to: HostWeight.placeholder(len(w), w.in_features, to)),
@@ -151,12 +152,15 @@ def run(config, ranks=1, options=None, format=None):
             "graphs": kinds["replay"],
             "kernels": Counter(words[1][:80] for words in last if words[0] in LAUNCHES[:2]),
         }
+    inputs = startup.plan.sizes.inputs
+    is_routed = limits.max_batch_size >= (limits.min_routed_rows or math.inf)
     report = {
         "refused": refused,
         "waits": waits,
         "late_compiles": [kernel.__name__ for kernel in compiled[at_start:]],
         "variants": sorted(variants),
         "decoding": decoding,
+        "counted_launches": launches(inputs.model, Load(inputs.groups, full, 1, is_routed)),
         "peak_bytes": inside.card.stand_in_take_peak_bytes(),
         "planned_bytes": startup.plan.breakdown(0).total,
     }

@@ -8,8 +8,9 @@ from tempfile import NamedTemporaryFile
 
 import torch
 import triton
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 
 from lockstep.model.kernels.gpu.launcher import OPTIONS
 
@@ -40,6 +41,18 @@ def source_of(kernel, arguments):
 
 def compile_for(capability, source, options):
     return triton.compile(source, GPUTarget("cuda", capability, 32), options | OPTIONS)
+
+
+def lowered(capability, source, options):
+    """Return the Triton GPU IR, which has each tensor's layout. The rest of a compile is slow."""
+    backend, context, stages = make_backend(GPUTarget("cuda", capability, 32)), ir.context(), {}
+    options = backend.parse_options(options | OPTIONS)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    backend.add_stages(stages, options, source.language)
+    functions = backend.get_codegen_implementation(options), backend.get_module_map()
+    module = source.make_ir(backend.target, options, *functions, context)
+    return str(stages["ttgir"](stages["ttir"](module, {}), {}))
 
 
 def main_loop(compiled):

@@ -12,7 +12,7 @@ from lockstep.collectives.dispatch import GRID, MAX_CHECKED_SUM
 from lockstep.model.batch import Verdicts
 from lockstep.model.evidence.fields import TOKEN_FACTOR, LayerField, RowField
 from lockstep.model.evidence.tables import Evidence
-from lockstep.model.kernels.types import KnownRows, RouterOutput
+from lockstep.model.kernels.types import Alarm, KnownRows, RouterOutput
 from lockstep.model.quantization.formats import PLAIN, HostWeight
 from lockstep.ranks.crosscheck.drills import glitching
 from tests.support.operands import alarmed, host_weight, normal, recomputed, with_checks
@@ -50,6 +50,37 @@ class EvidenceContract:
     flips = 40
     # Whether a flip is always seen. A probe row alone misses one too small to change any sum.
     sums_bytes = True
+
+    def test_shards_are_joined_and_a_wrong_one_says_whether_it_is_the_ranks_own(self, ops):
+        columns = range(3), range(3), range(3, 1100)
+        for dtype in (ops.dtype, torch.float32):
+            whole = normal(4, 1100).to(ops.device, dtype)
+            packed = whole.new_zeros(3, 4, 16 + 1104 * dtype.itemsize, dtype=torch.uint8)
+            for rows, span in zip(packed, columns, strict=True):
+                ops.pack_shard(rows, whole[:, span.start : span.stop])
+            alarm = Alarm.at(torch.zeros(4, 1, dtype=torch.int64, device=ops.device), 24)
+            ops.guards.report_to(alarm)
+            ops.unpack_shards(out := torch.zeros_like(whole), packed, columns, own=2)
+            assert out.equal(whole) and not alarm.rows.any()
+            packed[2, 0, 16 + 1096 * dtype.itemsize] ^= 1
+            packed[0, 1, 16] ^= 128
+            packed[1, 3] = 0
+            ops.unpack_shards(out, packed, columns, own=2)
+            ops.guards.end()
+            assert alarm.rows[:, 0].tolist() == [24 + 5, 24 + 3, 0, 24 + 3]
+
+    def test_outputs_that_are_weighed_apart_give_the_experts_own_sums(self, ops):
+        def read(expert):
+            gate, up = normal(2, 38, 70, seed=expert, scale=0.1)
+            return list(map(host_weight, (gate, up, normal(70, 38, seed=9 + expert))))
+
+        experts, ids = ops.pack_experts(range(4), read), normal(3, 4).topk(2).indices.int()
+        ids[1] = -1
+        ids, weights = ids.to(ops.device), normal(3, 2, seed=2).to(ops.device)
+        x = normal(3, 70).to(ops.device, ops.dtype)
+        expected = ops.experts(x, ids, weights, experts).clone()
+        outputs = ops.expert_outputs(x, ids, experts)
+        assert expected.any() and ops.weigh_outputs(outputs, ids, weights, experts).equal(expected)
 
     def test_fingerprints_agree_and_change_with_any_one_value(self, ops, reference):
         rows, layers = fingerprints(ops)

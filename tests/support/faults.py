@@ -1,5 +1,6 @@
 """Real faults, and the checks of how a server must end after one, for the tests and the soak."""
 
+import itertools
 import re
 import resource
 import time
@@ -8,6 +9,7 @@ from contextlib import suppress
 import httpx
 import openai
 import pytest
+import torch
 
 from tests.support.processes import FRONT_END, MONITOR, status_of
 
@@ -83,3 +85,23 @@ def expect_loud_end(server, make_fault, cause, timeout, others=(), stream=True, 
     assert re.search(f"stopping: .*{cause}", server.log)
     assert re.search(f"stopping: .*({PROGRESS}|monitor froze)", server.log)
     return noticed, ended
+
+
+def damage_collective(cluster, rank, kind, as_sent, nth=0, byte=0, step=2):
+    """Flip a bit in that rank's nth collective of a kind in one step of a `Cluster`.
+
+    As received, it is in the part from rank 0.
+    """
+    transport, calls = cluster.rigs[rank].executor.group.tensors, itertools.count(-nth)
+    all_gather = transport.all_gather
+
+    def damaging(tag, tensor):
+        is_due = (tag.kind, tag.step) == (kind, step) and next(calls) == 0
+        if is_due and as_sent:
+            tensor.view(-1).view(torch.uint8)[byte] ^= 64
+        gathered = all_gather(tag, tensor)
+        if is_due and not as_sent:
+            gathered[0].view(-1).view(torch.uint8)[byte] ^= 64
+        return gathered
+
+    transport.all_gather = damaging

@@ -99,6 +99,9 @@ class LaunchRecorder(TritonKernels):
 
 
 class NoTransport(TensorTransport):
+    def __init__(self, ranks):
+        self._ranks = ranks
+
     def set_timeout(self, seconds):
         pass
 
@@ -106,7 +109,7 @@ class NoTransport(TensorTransport):
         pass
 
     def all_gather(self, tag, tensor):
-        return torch.stack([tensor, tensor])
+        return torch.stack([tensor] * self._ranks)
 
 
 def with_dflash():
@@ -127,16 +130,17 @@ def with_dflash():
 
 def run_step(
     ops, family, rollback_states=2, fp16_state=False, build_options=OWN_DRAFTER, sampled=False,
-    groups=1,
+    groups=1, tp_size=1,
 ):  # fmt: skip
-    """Run one step as rank 1 of 2. Return its results, and the group with its trace.
+    """Run a step as the last of two ranks, or of `tp_size`. Return its results and its group.
 
     With no `rollback_states`, recurrent layers replay accepted drafts. With `sampled`, the step is
     not armed after all, and uses the whole sampler. With two `groups`, each has one of the entries.
     """
-    group = Group(rank=1, world_size=2)
-    group.tensors = NoTransport()
-    group.divide(groups)
+    ranks = max(tp_size, 2)
+    group = Group(ranks - 1, ranks)
+    group.tensors = NoTransport(ranks)
+    group.divide(groups, ranks // groups // tp_size)
     config = config_of(family, **CONFIGS[family])
     checkpoint = HubLikeCheckpoint(None, lambda name: "gate_up_proj" not in name)
     loader = Loader(checkpoint, config, ops, group)

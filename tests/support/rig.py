@@ -26,6 +26,7 @@ from lockstep.model.loading.config import read_config
 from lockstep.model.loading.dry_run import ModelSizer
 from lockstep.ranks.engine import Engine
 from lockstep.ranks.options import Options
+from lockstep.ranks.replicas import attention_groups
 from lockstep.ranks.sampling.grammar import GrammarCompiler
 from lockstep.ranks.startup import devices
 from lockstep.ranks.startup.startup import Startup
@@ -315,7 +316,7 @@ def varied(folder, dtype, variation, **more):
     sizer = ModelSizer(folder, config, "torch", getattr(torch, dtype), build_options)
     ranks = more["rank_info"].world_size if more.get("rank_info") else 1
     layout = {k: options[k] for k in ("data_parallel_size", "attention_replicas") if k in options}
-    tp_size = Options(**layout).attention_groups(ranks, options.get("kernels")).tp_size
+    tp_size = attention_groups(Options(**layout), ranks, options.get("kernels")).tp_size
     model = sizer.checked_against(headers)(tp_size)
     if drafts:
         method = "mtp" if model.has_drafter else "lookup"

@@ -21,6 +21,7 @@ def one_of(choices, arity=VALUE):
     return arity, set(choices.split())
 
 
+CARDS = "A10 L4 L40S A100-40GB A100 H20 H100 H200 B200 RTX-PRO-6000"
 HELP = {"-h --help": SWITCH}
 # vLLM's flags that are accepted, and change nothing.
 IGNORED_SWITCHES = """
@@ -73,6 +74,8 @@ IGNORED = {
 }
 ENGINE = HELP | {
     "--ranks --tensor-parallel-size -tp": VALUE,
+    "--attention-replicas": VALUE,
+    "--expert-return": one_of("auto all-reduce routed"),
     "--config": VALUE,
     "--data-parallel-size": VALUE,
     "--data-parallel-size-local": VALUE,
@@ -210,7 +213,7 @@ BENCH = HELP | {
 }
 COMMANDS = {
     "serve": SERVE | IGNORED,
-    "plan": SERVE | IGNORED | {"--device-memory": VALUE, "--json": SWITCH},
+    "plan": SERVE | IGNORED | {"--device-memory": VALUE, "--card": one_of(CARDS), "--json": SWITCH},
     "generate": GENERATE | IGNORED,
     "verify": ENGINE | IGNORED | {"FILE": VALUE, "--model": VALUE},
     "check": HELP | {"--device": one_of("auto cpu cuda"), "--ranks": VALUE, "--timeout": VALUE},
@@ -338,7 +341,7 @@ ARRIVALS = [
 # The names of the runtime term's parts are internal.
 PLAN = (
     "fits ring_slots max_batch_size max_seq_len kv_tokens sequence_bytes budget free rank "
-    "data_parallel_size "
+    "data_parallel_size attention_replicas layouts "
     "runtime_parts.* notes warnings suggestions min_ranks"
 ) + under(
     "terms",

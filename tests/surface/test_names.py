@@ -241,11 +241,14 @@ def test_the_error_for_a_missing_key():
     assert (error["code"], error["type"]) == ("invalid_api_key", "invalid_request_error")
 
 
+KINDS = "broadcast", "exchange", "sum", "gather", "dispatch", "combine", "shards", "scatter"
+
+
 @pytest.mark.parametrize(("size", "words"), [(512, " of 512 bytes"), (0, "")])
 def test_how_a_flight_record_names_a_collective(size, words):
     listed = [
         f"the {kind}{words} in {phase} of step 3"
-        for kind in ("broadcast", "exchange", "sum", "gather", "dispatch", "combine")
+        for kind in KINDS
         for phase in ("start", "announce", "verify", "propose", "verdict")
     ]
     assert_listed("collectives", internals.collective_texts(3, size), listed)
@@ -269,10 +272,10 @@ def test_how_a_flight_record_names_a_fault():
         "faults",
         internals.fault_texts(),
         "none draft commit not_finite host_reading logits sum head expert weights router norm "
-        "attention embedding sampler buffer",
+        "attention embedding sampler buffer dispute shard_sent shard_received",
     )
 
 
 def test_how_a_metric_names_the_part_at_fault():
     parts = "attention norm router expert sum head logits sampler verdict weights dispatch"
-    assert_listed("parts", internals.part_texts(), parts + " embedding buffer")
+    assert_listed("parts", internals.part_texts(), parts + " embedding buffer gather")

@@ -162,6 +162,7 @@ METRICS = {
     "prefix_cache_queries_total": COUNTER,
     "prefix_cache_hits_total": COUNTER,
     "num_preemptions_total": COUNTER,
+    "return_overflows_total": COUNTER,
     "spec_decode_num_drafts_total": COUNTER,
     "spec_decode_num_draft_tokens_total": COUNTER,
     "spec_decode_num_accepted_tokens_total": COUNTER,
@@ -393,7 +394,7 @@ def test_the_flight_record_of_a_mismatch(server):
         assert record["cause"] == "the ranks disagreed"
         assert re.fullmatch(POSITION, record["position"])
         first = record["steps"][0]
-        assert re.fullmatch(r"the sum of \d+ bytes in verify of step 0", first["collectives"][0])
+        assert re.fullmatch(r"the sum of \d+ bytes in verify of step 0", first["collectives"][2])
         assert first["collectives"][-1] == "the exchange in verdict of step 0"
         assert first["verdicts"][0]["fault"] == "none"
     with Command([*LOCKSTEP, "explain", server.flight_dir]) as run:

@@ -423,14 +423,34 @@ class CpuKernels(Kernels):
         return ids, routing_weights
 
     def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
+        out = self._scratch["experts", ids.shape[0], experts.hidden_size, torch.float64]
+        self._experts(out, x, ids, routing_weights, experts)
+        return out
+
+    def expert_outputs(self, x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+        num_rows, top_k = ids.shape
+        out = self._scratch["expert outputs", num_rows, top_k * experts.hidden_size, self.dtype]
+        self._experts(out, x, ids, None, experts)
+        return out
+
+    def weigh_outputs(
+        self, outputs: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts
+    ) -> Tensor:
+        out = self._scratch["experts", ids.shape[0], experts.hidden_size, torch.float64]
+        tensors = out, outputs, ids, routing_weights
+        self._kernels["weigh_outputs"](*map(address, tensors), *ids.shape, out.shape[1], GRID)
+        return out
+
+    def _experts(
+        self, out: Tensor, x: Tensor, ids: Tensor, routing_weights: Tensor | None, experts: Experts
+    ) -> None:
         assert experts.gate_up.activation
         num_rows, top_k = ids.shape
-        out = self._scratch["experts", num_rows, experts.hidden_size, torch.float64]
         self._kernels["experts"](
             out.data_ptr(),
             x.data_ptr(),
             ids.data_ptr(),
-            routing_weights.data_ptr(),
+            address(routing_weights),
             num_rows,
             top_k,
             experts.shard.start,
@@ -444,7 +464,6 @@ class CpuKernels(Kernels):
             *_answer_arguments(experts.down),
             address(experts.down.bias),
         )
-        return out
 
     def pack_shard(self, packed: Tensor, shard: Tensor) -> None:
         sizes = shard.shape[1] * shard.itemsize, shard.stride(0) * shard.itemsize

@@ -42,10 +42,6 @@ def _activation_arguments(activation: Activation | None) -> tuple[object, ...]:
     return True, limit, activation.alpha, activation.up_offset, False
 
 
-def _num_columns(weight: PackedWeight) -> int:
-    return weight.out_features * (2 if weight.activation and weight.activation.gated else 1)
-
-
 def _kind_of(weight: PackedWeight) -> Hashable:
     """Return all that the compiled kernel depends on."""
     sizes = weight.data.shape, weight.in_features, weight.whole_rows
@@ -94,7 +90,7 @@ class TritonGemms:
         self._multiply(out, x, weight, shape)
 
     def _multiply(self, out: Tensor, x: Tensor, weight: PackedWeight, shape: GemmShape) -> None:
-        (num_rows, num_matrices, _), columns = out.shape, _num_columns(weight)
+        (num_rows, num_matrices, _), columns = out.shape, weight.num_rows
         whole_rows = weight.whole_rows or columns * num_matrices
         segment = gemm_shapes.segment_length(whole_rows, weight.in_features)
         row_tiles = ceil_div(num_rows + bool(weight.known), shape.tile_rows)
@@ -130,7 +126,6 @@ class TritonGemms:
         (num_rows, top_k), shard = ids.shape, experts.shard
 
         def trial(
-            out_dtype: torch.dtype,
             per_row: int,
             shape: GemmShape,
             inputs: Callable[[int], Tensor],
@@ -138,7 +133,7 @@ class TritonGemms:
         ) -> Tensor:
             chosen = torch.arange(top_k, dtype=torch.int32, device=ids.device) + shard.start
             chosen = chosen.repeat(TRIAL_ROWS, 1)
-            results = self._new(TRIAL_ROWS * top_k, own.out_features, dtype=out_dtype).zero_()
+            results = self._new(TRIAL_ROWS * top_k, own.out_features).zero_()
             source = inputs(TRIAL_ROWS * top_k // per_row)
             sorted_choices = self._sort_choices(chosen, shard)
             self._multiply_experts(results, source, own, chosen, sorted_choices, experts, shape)
@@ -150,17 +145,14 @@ class TritonGemms:
         if wanted == SMALL and num_rows <= UNSORTED_ROWS:
             wanted = for_few_rows(SMALL)
         sorted_choices = None
-        for weight, dtype, per_row in (
-            (experts.gate_up, self.dtype, top_k),
-            (experts.down, torch.float32, 1),
-        ):
-            run = partial(trial, dtype, per_row)
+        for weight, per_row in ((experts.gate_up, top_k), (experts.down, 1)):
+            run = partial(trial, per_row)
             shape = self._allow(wanted, (top_k, per_row), weight, EXPERT_SHAPES, run)
             if num_rows > UNSORTED_ROWS:
                 shape = shape._replace(for_few_rows=False)
             if not shape.for_few_rows:
                 sorted_choices = sorted_choices or self._sort_choices(ids, shard)
-            out = self._new(num_rows * top_k, weight.out_features, dtype=dtype)
+            out = self._new(num_rows * top_k, weight.out_features)
             self._multiply_experts(out, x, weight, ids, sorted_choices, experts, shape)
             x = out
         return x
@@ -185,7 +177,7 @@ class TritonGemms:
         shape: GemmShape,
     ) -> None:
         (num_rows, top_k), num_local = ids.shape, len(experts.shard)
-        column_tiles, programs = ceil_div(_num_columns(weights), shape.tile_columns), num_local
+        column_tiles, programs = ceil_div(weights.num_rows, shape.tile_columns), num_local
         if shape.for_few_rows:
             sorted_choices = None
         else:  # One for each row tile that is to be expected. If there are more, they take turns.
@@ -228,7 +220,7 @@ class TritonGemms:
         weight_format, known, card = weight.format, weight.known, self._launch.card
         checks: tuple[Tensor | None, ...] = (None,) * 7
         if known:
-            tiles = ceil_div(_num_columns(weight), shape.tile_columns)
+            tiles = ceil_div(weight.num_rows, shape.tile_columns)
             row_sums = self._new(num_products, tiles, ROW_SUMS, dtype=torch.float32)
             checks = known.answers, known.probe, known.wrong, known.output_sums, row_sums
             checks += alarm_tensors(known.alarm)

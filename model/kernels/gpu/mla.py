@@ -34,6 +34,7 @@ SPLIT_PROGRAMS = 512
 # About how many values of a ring buffer one program copies.
 RING_TILE_VALUES = 4096
 ROPE_TILE_HEADS = 4
+MIN_LATENT_DIM = 512  # Values as wide as this are a latent, which dozens of heads share.
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
@@ -289,7 +290,7 @@ class TritonMLAKernels(MLAKernels):
             window_size = window.rings.shape[1]
         max_entries = min(pages.positions // pages.ratio, max_recent_entries) if pages else 0
         max_entries = max_entries if selected is None else selected.shape[1]
-        shape = self._attention_shape(heads // kv_heads, not window and value_dim < dim)
+        shape = self._attention_shape(value_dim, not window and value_dim < dim)
         head_tiles = kv_heads * ceil_div(heads // kv_heads, shape.tile_heads)
         num_segments = ceil_div(window_size + max_entries, self.segment_keys)
         partials, num_workers = plan_splits(
@@ -345,9 +346,13 @@ class TritonMLAKernels(MLAKernels):
                 dot_size(value_dim),
             )
 
-    def _attention_shape(self, heads: int, is_mla: bool) -> AttentionShape:
-        """Only Hopper has both the shared memory and the instruction for 64 heads at once."""
-        if self._launch.card.capability == 90 and self.dtype is torch.bfloat16 and heads >= 64:
+    def _attention_shape(self, value_dim: int, is_mla: bool) -> AttentionShape:
+        """Only Hopper has both the shared memory and the instruction for 64 heads at once.
+
+        The shape fixes the order of sums, so it must not follow from how many heads a rank has.
+        """
+        is_latent = value_dim >= MIN_LATENT_DIM
+        if self._launch.card.capability == 90 and self.dtype is torch.bfloat16 and is_latent:
             # DeepSeek-V4's attention has too few registers for more keys.
             return AttentionShape(64, 64 if is_mla else 32, 8, 3)
         return AttentionShape(16, 64 // self.dtype.itemsize, 4, 1)

@@ -52,6 +52,7 @@ from lockstep.model.kernels.types import (
 
 # In a batch of up to this many rows, the programs that sum the experts share each row.
 SHARED_SUM_ROWS = 64
+NO_CHECKS = (None,) * 12  # The last arguments of `sum_experts`.
 
 
 def _attention_sizes(heads: AttentionConfig, cache: KVCache) -> tuple[int, ...]:
@@ -169,27 +170,48 @@ class TritonKernels(Kernels):
     def _experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, checks: ExpertChecks | None
     ) -> Tensor:
-        (num_rows, top_k), hidden_size = ids.shape, experts.hidden_size
-        outputs = self.gemms.experts(x, ids, experts)
-        total = self._new(num_rows, hidden_size, dtype=torch.float64)
-        of_checks: tuple[object, ...] = (None,) * 12
+        of_checks: tuple[object, ...] = NO_CHECKS
         if checks:
             evidence, positions, residual, logits, limit = checks
             tables = evidence.rows, evidence.layer, evidence.wrong_experts
             sizes = residual.shape[1], x.shape[1], logits.shape[1], len(evidence.wrong_experts)
             of_checks = limit, *tables, positions, residual, x, logits, *sizes
+        alarm = experts.down.known.alarm if experts.down.known else None
+        outputs = self.expert_outputs(x, ids, experts)
+        return self._sum_experts(outputs, ids, weights, experts.shard, alarm, of_checks)
+
+    def expert_outputs(self, x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+        return self.gemms.experts(x, ids, experts).view(len(ids), -1)
+
+    def weigh_outputs(
+        self, outputs: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts
+    ) -> Tensor:
+        placed = range(experts.num_placed)
+        return self._sum_experts(outputs, ids, routing_weights, placed, self.guards.alarm)
+
+    def _sum_experts(
+        self,
+        outputs: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        shard: range,
+        alarm: Alarm | None,
+        of_checks: tuple[object, ...] = NO_CHECKS,
+    ) -> Tensor:
+        (num_rows, top_k), hidden_size = ids.shape, outputs.numel() // ids.numel()
+        total = self._new(num_rows, hidden_size, dtype=torch.float64)
         column_tiles = ceil_div(hidden_size, expert_kernels.COMBINE_COLUMNS)
         self.launch(
             expert_kernels.sum_experts,
             (num_rows, column_tiles if num_rows <= SHARED_SUM_ROWS else 1),
-            *alarm_tensors(experts.down.known.alarm if experts.down.known else None),
+            *alarm_tensors(alarm),
             total,
             outputs,
             ids,
             weights,
             self.launch.counters,
-            experts.shard.start,
-            len(experts.shard),
+            shard.start,
+            len(shard),
             hidden_size,
             next_power_of_2(hidden_size),
             GRID,

@@ -181,15 +181,27 @@ class TorchKernels(Kernels):
         )
 
     def experts(self, x: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts) -> Tensor:
-        total = torch.zeros_like(x, dtype=torch.float64)
+        is_local = (ids >= experts.shard.start) & (ids < experts.shard.stop)
+        outputs = self.expert_outputs(x, ids, experts)
+        return self.weigh_outputs(outputs, ids.where(is_local, -1), routing_weights, experts)
+
+    def expert_outputs(self, x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+        outputs = x.new_zeros(*ids.shape, experts.hidden_size)
         for index, expert in enumerate(experts.shard):
             chosen = ids == expert
             # Listing the expert's rows reads values back to the host, which is free only on a CPU.
             rows = chosen.any(1).nonzero()[:, 0] if x.is_cpu else slice(None)
             y = _gemm(_gate_up(x[rows], experts.gate_up, index), experts.down, index)
-            y *= routing_weights.where(chosen, 0).sum(1, keepdim=True)[rows]
-            y = y.where(chosen.any(1, keepdim=True)[rows], 0)
-            total[rows] += (y.double() / GRID).round() * GRID
+            outputs[rows] = y.to(self.dtype)[:, None].where(chosen[rows, :, None], outputs[rows])
+        return outputs.flatten(1)
+
+    def weigh_outputs(
+        self, outputs: Tensor, ids: Tensor, routing_weights: Tensor, experts: Experts
+    ) -> Tensor:
+        total = outputs.new_zeros(len(ids), experts.hidden_size, dtype=torch.float64)
+        for k, output in enumerate(outputs.view(*ids.shape, -1).unbind(1)):
+            weighted = (output.float() * routing_weights[:, k, None]).where(ids[:, k, None] >= 0, 0)
+            total += (weighted.double() / GRID).round() * GRID
         return total
 
     def pack_shard(self, packed: Tensor, shard: Tensor) -> None:

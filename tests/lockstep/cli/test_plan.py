@@ -93,9 +93,9 @@ def test_quantised_weights_count_before_they_are_downloaded(plan):
 
 
 def test_it_says_why_no_number_of_ranks_would_do(plan):
-    status, fields = plan("--device-memory 4GiB --json", QWEN | {"num_experts": 16})
+    status, fields = plan("--device-memory 3GiB --json", QWEN | {"num_experts": 16})
     assert (status, fields["min_ranks"]) == (1, None)
-    why = r"No number of ranks of 4.00 GiB .* the other 3\.\d\d GiB of weights.* With 16, .* needs"
+    why = r"No number of ranks of 3.00 GiB .* With 16, .* each has [\d.]+ MiB of weights.* needs"
     assert re.match(why, fields["notes"][-1])
 
 
@@ -138,16 +138,18 @@ def test_attention_groups_add_up_their_caches(plan):
     _, one = plan(f"{line} --max-batch-size 32")
     _, four = plan(f"{line} --max-batch-size 8 -dp 4")
     assert (one["data_parallel_size"], four["data_parallel_size"]) == (1, 4)
-    per_group = four["terms"]["kv"] / (one["terms"]["kv"] / one["kv_tokens"])
+    # This model has two KV heads, so each rank of one group holds half of every token.
+    per_group = four["terms"]["kv"] / (2 * one["terms"]["kv"] / one["kv_tokens"])
     assert four["kv_tokens"] == pytest.approx(4 * per_group)
-    assert four["kv_tokens"] > 3.5 * one["kv_tokens"]
-    flags = "--data-parallel-size 4 --max-batch-size 8"
-    advice = f"With {flags} the KV caches would hold {four['kv_tokens']} tokens"
+    assert four["kv_tokens"] > 1.6 * one["kv_tokens"]
+    _, two = plan(f"{line} --max-batch-size 16 -dp 2")
+    flags = "--data-parallel-size 2 --max-batch-size 16"
+    advice = f"With {flags} the KV caches would hold {two['kv_tokens']} tokens"
     assert any(note.startswith(advice) for note in one["notes"])
 
 
 def test_a_batch_that_is_too_large_for_one_group_is_offered_more(plan):
-    line = "--ranks 4 --device-memory 80GiB"
+    line = "--ranks 4 --device-memory 80GiB --kernels torch"  # Each rank has all of attention.
     status, text = plan(f"{line} --max-batch-size 96")
     assert status == 1 and "  --data-parallel-size 2 --max-batch-size 48\n" in text
     assert plan(f"{line} --data-parallel-size 2 --max-batch-size 48")[0] == 0
@@ -162,3 +164,45 @@ def test_redundant_experts_are_planned_or_refused_with_the_cause(plan):
     assert status == 2 and "1536 would already put each of the 512 experts on each" in text
     status, text = plan(f"{line} --num-redundant-experts 1", {"model_type": "llama"})
     assert status == 2 and "not for a dense model" in text
+
+
+QWEN3_235B = {
+    "model_type": "qwen3_moe", "hidden_size": 4096, "num_hidden_layers": 94, "head_dim": 128,
+    "num_attention_heads": 64, "num_key_value_heads": 4, "moe_intermediate_size": 1536,
+    "vocab_size": 151936, "max_position_embeddings": 40960,
+}  # fmt: skip
+
+
+def test_four_ranks_hold_four_times_the_cache_unless_they_keep_replicas(plan):
+    def tokens_per_byte(options):
+        _, fields = plan(f"--device-memory 640GiB --json {options}", QWEN3_235B)
+        return fields["kv_tokens"] / fields["terms"]["kv"]
+
+    layouts = "", "-tp 4", "-tp 4 --attention-replicas 2", "-tp 4 --attention-replicas 4"
+    one, *others = map(tokens_per_byte, layouts)
+    assert [each / one for each in others] == pytest.approx([4, 2, 1])
+
+
+def test_replicas_must_divide_a_group(plan):
+    status, text = plan("--device-memory 80GiB -tp 6 -dp 2 --attention-replicas 4")
+    assert (
+        status == 2
+        and "the 6 rank(s) of an attention group. These values would: 1, 2, 3, 6" in text
+    )
+
+
+def test_a_card_by_name_ranks_the_layouts_that_fit(plan):
+    line = "--card h100 --ranks 8 --max-seq-len 8192"
+    _, fields = plan(f"{line} --json", QWEN3_235B)
+    layouts = fields["layouts"]
+    rates = [each["predicted_tokens_per_second"] for each in layouts]
+    assert rates == sorted(rates, reverse=True) and len(layouts) > 1
+    for each in layouts:
+        _, own = plan(f"{line} --json -dp {each['data_parallel_size']}", QWEN3_235B)
+        assert own["fits"] and own["kv_tokens"] == each["kv_tokens"]
+        assert each["data_parallel_size"] * each["tensor_parallel_size"] == 8
+    assert 8 not in [each["data_parallel_size"] for each in layouts]  # Whole attention is too much.
+    text = plan(line, QWEN3_235B)[1]
+    assert "The rates are predictions" in text
+    assert f"For throughput use -dp {layouts[0]['data_parallel_size']} -tp" in text
+    assert "No number of attention groups fits." in plan("--card L4 --ranks 2", QWEN3_235B)[1]

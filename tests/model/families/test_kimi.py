@@ -40,4 +40,4 @@ def test_k25_is_served_without_its_vision_tower(v3, tmp_path):
     edit(folder, nest)
     rig = Rig(folder)
     assert rig.bits(REQUESTS) == Rig(v3).bits(REQUESTS)
-    assert rig.plan.sizes.inputs.model.vision_tensors == 2
+    assert rig.plan.sizes.inputs.sizer.stored.vision_tensors == 2

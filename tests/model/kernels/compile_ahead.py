@@ -104,7 +104,7 @@ def other_launches(ops):
     plain, fp8_cache = BuildOptions(), BuildOptions(fp8_cache=True)
     steps = [
         ("glm4_moe", {"sampled": True}),
-        ("granitemoe", {"build_options": with_dflash()}),
+        ("granitemoe", {"build_options": with_dflash(), "tp_size": 2}),
         ("qwen3_next", {"fp16_state": True}),
         ("granitemoehybrid", {}),
         ("deepseek_v3", {"build_options": BuildOptions(num_redundant_experts=2), "groups": 2}),

@@ -181,7 +181,8 @@ def test_log_probabilities_are_compared_too(cluster):
     score_tokens = sampling.score_tokens
     sampling.score_tokens = lambda logits, *rest: score_tokens(logits * 1.01, *rest)
     answer = cluster.run([replace(GREEDY, sampling=SamplingParams(logprobs=1))])["r"]
-    assert (answer.tokens, blame_of(answer)) == ([], "Rank 0 went wrong in the sampler")
+    tie = "It is a tie, so no rank can be blamed: ranks 0 and 1 disagreed in the sampler"
+    assert (answer.tokens, blame_of(answer)) == ([], tie)
 
 
 @torch.inference_mode()

@@ -32,8 +32,9 @@ def model_sizes(name, speculative="off"):
 
 
 def planned(name="80B", gib=80, ranks=4, **options):
-    """Plan for empty GPUs of `gib` GiB each."""
-    options = Options(**{"speculative": "off"} | options)
+    """Plan for empty GPUs of `gib` GiB each. By default each has the whole of attention."""
+    size = ranks // options.get("data_parallel_size", 1)
+    options = Options(**{"speculative": "off", "attention_replicas": size} | options)
     model = model_sizes(name, options.speculative)
     return make_plan(PlanInputs(model, options, (empty_gpu(int(gib * GIB)),) * ranks))
 

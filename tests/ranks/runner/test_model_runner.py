@@ -35,7 +35,7 @@ def test_an_armed_step_needs_no_value_on_the_host(back_end):
 def test_sampling_needs_no_value_on_the_host_either(back_end):
     results, group = run_step(back_end(META, torch.bfloat16), "glm4_moe", sampled=True)
     assert results.is_meta
-    assert [tag.kind for tag in group.trace[2:4]] == [Kind.BROADCAST, Kind.GATHER]
+    assert [tag.kind for tag in group.trace[2:5]] == [Kind.BROADCAST, Kind.SCATTER, Kind.GATHER]
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3", "qwen3_next"])

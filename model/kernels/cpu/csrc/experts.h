@@ -12,11 +12,10 @@ struct SortedChoices {
         i64 expert, first, count;
     };
     std::vector<Group> groups;
-    std::vector<int32_t> rows, experts;
-    std::vector<float> weights;
+    std::vector<int32_t> rows, experts, places;  // A place is an index into the ids.
 
-    SortedChoices(const int32_t* ids, const float* routing_weights, i64 num_rows, i64 top_k,
-                  i64 first_expert, i64 num_local_experts) {
+    SortedChoices(const int32_t* ids, i64 num_rows, i64 top_k, i64 first_expert,
+                  i64 num_local_experts) {
         std::vector<i64> cursor(num_local_experts);
         for (i64 i = 0; i < num_rows * top_k; ++i)
             if (ids[i] >= first_expert && ids[i] < first_expert + num_local_experts)
@@ -30,13 +29,13 @@ struct SortedChoices {
         }
         rows.resize(total);
         experts.resize(total);
-        weights.resize(total);
+        places.resize(total);
         for (i64 i = 0; i < num_rows * top_k; ++i) {
             if (ids[i] < first_expert || ids[i] >= first_expert + num_local_experts) continue;
             const i64 index = cursor[ids[i] - first_expert]++;
             rows[index] = i / top_k;
             experts[index] = ids[i] - first_expert;
-            weights[index] = routing_weights[i];
+            places[index] = i;
         }
     }
 
@@ -70,20 +69,27 @@ void experts_gate_up(T* activations, const T* x, const SortedChoices& choices,
     checked.check();
 }
 
-// Adds a panel's weighted results to `totals`, each rounded by adding and subtracting `rounder`.
-inline NO_INLINE void add_weighted(double* totals, const float* results, float weight,
-                                   double rounder, const Alarm alarm, i64 row) {
+// Rounds a panel's results to T, weights them, and adds them to `totals` on the grid.
+template <class T>
+NO_INLINE void add_weighted(double* totals, const float* results, float weight, double grid,
+                            const Alarm alarm, i64 row) {
+    // Adding this constant and subtracting it again rounds a double to a multiple of `grid`.
+    const double rounder = 0x1.8p52 * grid;
     twice(alarm, row, totals, PANEL, [=](double* to) {
+        float weighted[PANEL];
+        UNROLL for (int c = 0; c < PANEL; c += LANES)
+            store(weighted + c, rounded_to<T>(widen(results + c)) * weight);
         _Pragma("GCC ivdep") for (int c = 0; c < PANEL; ++c)
-            to[c] = totals[c] + ((double(results[c] * weight) + rounder) - rounder);
+            to[c] = totals[c] + ((double(weighted[c]) + rounder) - rounder);
     });
 }
 
-// Applies the down projections, and adds each choice's weighted output to its row of `out`.
+// Applies the down projections. See `experts` for what goes to `out`.
 template <class W, class T>
-void experts_down(double* out, Guard& guard, const T* activations, const SortedChoices& choices,
-                  const PackedWeight weight, const AnswerTensors<T> answers, i64 rows,
-                  i64 hidden_size, double grid) {
+void experts_down(void* out, Guard& guard, const T* activations, const SortedChoices& choices,
+                  const float* routing_weights, const PackedWeight weight,
+                  const AnswerTensors<T> answers, i64 rows, i64 top_k, i64 hidden_size,
+                  double grid) {
     const i64 panels = ceil_div(hidden_size, PANEL);
     const auto operand = as_operand<DownInputs, W>(activations, choices.rows.size(), weight,
                                                    answers.alarm,
@@ -92,9 +98,8 @@ void experts_down(double* out, Guard& guard, const T* activations, const SortedC
         return Product<Operand<W>>{operand[i], choices.rows[i], choices.experts[i]};
     };
     const CheckedGemm checked(W{}, weight, answers, panels, panels, choices.rows.size(), product);
-    // Adding this constant and subtracting it again rounds a double to a multiple of `grid`.
-    const double rounder = 0x1.8p52 * grid;
     pool().run(panels, [&](i64 panel) {
+        const i64 count = std::min<i64>(PANEL, hidden_size - panel * PANEL);
         double* totals = workspace<double, Totals>(rows * PANEL);
         std::fill_n(totals, rows * PANEL, 0.0);
         for (size_t index = 0; index < choices.groups.size(); ++index) {
@@ -102,16 +107,20 @@ void experts_down(double* out, Guard& guard, const T* activations, const SortedC
             const bool last = index + 1 == choices.groups.size();
             const i64 next = choices.next_expert(index) * panels + panel + last;
             checked.multiply(group.first, group.count, panel, next, [&](i64 i, float* sums) {
-                const i64 row = choices.rows[i];
+                const i64 row = choices.rows[i], place = choices.places[i];
                 answers.add_biases(sums, group.expert * panels + panel, row);
-                add_weighted(totals + row * PANEL, sums, choices.weights[i], rounder, answers.alarm,
-                             row);
+                if (routing_weights)
+                    return add_weighted<T>(totals + row * PANEL, sums, routing_weights[place], grid,
+                                           answers.alarm, row);
+                T* output = static_cast<T*>(out) + place * hidden_size + panel * PANEL;
+                write_scaled(output, sums, count, 1.0f, answers.alarm, row);
+                guard.wrote(row, panel, place % top_k);
             });
         }
-        const i64 count = std::min<i64>(PANEL, hidden_size - panel * PANEL);
-        for (i64 row = 0; row < rows; ++row) {
+        for (i64 row = 0; row < rows && routing_weights; ++row) {
             guard.copied(totals + row * PANEL, row, panel);
-            std::copy_n(totals + row * PANEL, count, out + row * hidden_size + panel * PANEL);
+            std::copy_n(totals + row * PANEL, count,
+                        static_cast<double*>(out) + row * hidden_size + panel * PANEL);
         }
     });
     checked.check();
@@ -119,8 +128,9 @@ void experts_down(double* out, Guard& guard, const T* activations, const SortedC
 
 // Sets each row of `out` to the sum of this rank's weighted expert outputs. Each term is first
 // rounded to a multiple of `grid`. Such sums are exact in float64, so their order does not matter.
+// Without `routing_weights`, `out` instead gets each choice's own output, as T.
 template <class T>
-void experts(Guards* guards, double* out, const T* x, const int32_t* ids,
+void experts(Guards* guards, void* out, const T* x, const int32_t* ids,
              const float* routing_weights, i64 rows, i64 top_k, i64 first_expert,
              i64 num_local_experts, bool gated, float limit, float alpha, float up_offset,
              double grid, const char* gate_up, i64 hidden_size, i64 up_code, i64 up_group,
@@ -129,7 +139,7 @@ void experts(Guards* guards, double* out, const T* x, const int32_t* ids,
              const char* down, i64 intermediate_size, i64 down_code, i64 down_group, i64 down_bytes,
              uint64_t* down_answers, const T* down_probe, i64* down_wrong, const float* down_sums,
              i64* down_alarms, AlarmWords* down_alarm, const float* down_biases) {
-    const SortedChoices choices(ids, routing_weights, rows, top_k, first_expert, num_local_experts);
+    const SortedChoices choices(ids, rows, top_k, first_expert, num_local_experts);
     T* activations = workspace<T, Activations>(choices.rows.size() * intermediate_size);
     with_weight_type<T>(up_code, [&](auto type) {
         const PackedWeight weight{gate_up, hidden_size, up_code, up_group, up_bytes};
@@ -141,10 +151,36 @@ void experts(Guards* guards, double* out, const T* x, const int32_t* ids,
     with_weight_type<T>(down_code, [&](auto type) {
         const PackedWeight weight{down, intermediate_size, down_code, down_group, down_bytes};
         const Alarm alarm{down_alarms, down_alarm};
-        Guard& guard = guards->begin({out, rows, hidden_size, PANEL}, alarm);
+        const Extent sums(static_cast<double*>(out), rows, hidden_size, PANEL),
+            outputs(static_cast<T*>(out), rows, hidden_size, PANEL, top_k * hidden_size, top_k,
+                    hidden_size);
         experts_down<decltype(type)>(
-            out, guard, activations, choices, weight,
-            {down_answers, down_probe, down_wrong, down_sums, alarm, down_biases}, rows,
+            out, guards->begin(routing_weights ? sums : outputs, alarm), activations, choices,
+            routing_weights, weight,
+            {down_answers, down_probe, down_wrong, down_sums, alarm, down_biases}, rows, top_k,
             hidden_size, grid);
+    });
+}
+
+// Gives the sums that `experts` would on one rank, from the outputs of all of each row's choices.
+template <class T>
+void weigh_outputs(Guards* guards, double* out, const T* outputs, const int32_t* ids,
+                   const float* routing_weights, i64 rows, i64 top_k, i64 hidden_size,
+                   double grid) {
+    Guard& guard = guards->begin({out, rows, hidden_size, PANEL});
+    for_rows(rows, [=, &guard](i64 row) {
+        for (i64 first = 0; first < hidden_size; first += PANEL) {
+            const i64 count = std::min<i64>(PANEL, hidden_size - first);
+            double totals[PANEL] = {};
+            float results[PANEL] = {};
+            for (i64 place = row * top_k; place < (row + 1) * top_k; ++place) {
+                if (ids[place] < 0) continue;
+                const T* output = outputs + place * hidden_size + first;
+                for (i64 c = 0; c < count; ++c) results[c] = to_float(output[c]);
+                add_weighted<T>(totals, results, routing_weights[place], grid, guards->alarm, row);
+            }
+            guard.copied(totals, row, first / PANEL);
+            std::copy_n(totals, count, out + row * hidden_size + first);
+        }
     });
 }

@@ -111,6 +111,7 @@ PyMethodDef methods[] = {
     TYPED(gate_up),
     TYPED(batched_gemm),
     TYPED(experts),
+    TYPED(weigh_outputs),
     TYPED(add_norm),
     TYPED(sigmoid_gate),
     TYPED(gated_norm),

@@ -138,6 +138,14 @@ INLINE void store_narrowed(bf16* to, Floats values, i64 count) {
     store_lanes(to, halves, count);
 }
 
+// Returns the values as `store_narrowed` would leave them in T, apart from a NaN's bits.
+template <class T>
+INLINE Floats rounded_to(Floats values) {
+    if constexpr (std::is_same_v<T, float>) return values;
+    const Words bits = (Words)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+    return values == values ? (Floats)rounded : values;
+}
+
 // Adds up the lanes, always in the same order.
 INLINE float lane_sum(Floats values) {
     float sum = 0;

@@ -140,7 +140,8 @@ def expert_gemm(
 
 @triton.jit
 def _on_grid(outputs: tl.tensor, factors: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
-    return tl.sum(tl.floor((outputs * factors).to(tl.float64) * (1 / GRID) + 0.5), 0) * GRID
+    weighted = outputs.to(tl.float32) * factors
+    return tl.sum(tl.floor(weighted.to(tl.float64) * (1 / GRID) + 0.5), 0) * GRID
 
 
 @triton.jit(do_not_specialize=["first_expert", "num_local_experts"])

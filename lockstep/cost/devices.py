@@ -1,0 +1,72 @@
+"""What a rank's device can do, and the GPUs that `lockstep plan --card` knows by name."""
+
+from typing import NamedTuple
+
+# docs/scale.md gives the grounds for these shares of a card's published peaks, and for the times.
+MEMORY_SHARE, TENSOR_CORE_SHARE, LINK_SHARE = 0.75, 0.45, 0.7
+LAUNCH_SECONDS, NCCL_SECONDS, NETWORK_SECONDS = 2.5e-6, 20e-6, 50e-6
+ADAPTER_BYTES = 40e9  # One of 400 Gb/s for each GPU.
+GPUS_PER_HOST = 8
+
+
+class Device(NamedTuple):
+    """Rates are for one rank and one second, and times in seconds."""
+
+    memory_bytes: float
+    flops: float
+    attention_flops: float
+    overlaps: bool  # Whether a kernel reads while it computes.
+    launch: float  # What a kernel takes beyond its reads and its arithmetic.
+    bus_bytes: float  # What it sends in a ring within its host.
+    latency: float  # Of a collective there.
+    ranks_per_host: int = GPUS_PER_HOST
+
+    def seconds(self, bytes_read: float, flops: float, in_attention: bool = False) -> float:
+        reading = bytes_read / self.memory_bytes
+        computing = flops / (self.attention_flops if in_attention else self.flops)
+        return max(reading, computing) if self.overlaps else reading + computing
+
+    def ring_seconds(self, bytes_sent: float, ranks: int) -> float:
+        """Between hosts, NCCL runs one ring through each of a host's adapters."""
+        if ranks <= self.ranks_per_host:
+            return self.latency + bytes_sent / self.bus_bytes
+        rate = min(self.bus_bytes, self.ranks_per_host * ADAPTER_BYTES)
+        return NETWORK_SECONDS + bytes_sent / rate
+
+    def all_to_all_seconds(self, size: float, ranks: int) -> float:
+        """What a rank sends to other hosts all goes through its own adapter."""
+        near = min(ranks, self.ranks_per_host)
+        within_host = self.latency + size * (near - 1) / ranks / self.bus_bytes
+        if ranks == near:
+            return within_host
+        return max(within_host, NETWORK_SECONDS + size * (ranks - near) / ranks / ADAPTER_BYTES)
+
+
+class Card(NamedTuple):
+    """A GPU as its maker describes it."""
+
+    mib: int  # As nvidia-smi shows it.
+    memory_bytes: float
+    flops: float  # Dense, in bf16.
+    link_bytes: float  # Each way, over NVLink or else PCIe.
+
+    def device(self, ranks_per_host: int) -> Device:
+        flops = TENSOR_CORE_SHARE * self.flops
+        return Device(
+            MEMORY_SHARE * self.memory_bytes, flops, flops, True, LAUNCH_SECONDS,
+            LINK_SHARE * self.link_bytes, NCCL_SECONDS, min(ranks_per_host, GPUS_PER_HOST),
+        )  # fmt: skip
+
+
+CARDS = {
+    "A10": Card(23028, 0.6e12, 125e12, 32e9),
+    "L4": Card(23034, 0.3e12, 121e12, 32e9),
+    "L40S": Card(46068, 0.864e12, 362e12, 32e9),
+    "A100-40GB": Card(40960, 1.555e12, 312e12, 300e9),
+    "A100": Card(81920, 2.039e12, 312e12, 300e9),
+    "H20": Card(97871, 4.0e12, 148e12, 450e9),
+    "H100": Card(81559, 3.35e12, 989e12, 450e9),
+    "H200": Card(143771, 4.8e12, 989e12, 450e9),
+    "B200": Card(183359, 7.7e12, 2250e12, 900e9),
+    "RTX-PRO-6000": Card(97887, 1.597e12, 480e12, 64e9),
+}
