@@ -12,7 +12,7 @@ TORCH ?= $(if $(filter 0,$(GPUS)),torch==2.13.0,torch===2.13.0)
 RANKS ?= $(if $(filter 1,$(GPUS)),1,2)
 REPORT ?= build/gpu-report.md
 
-.PHONY: setup dependencies extensions serve lint pytest test test-all test-gpu gpu-check soak bench
+.PHONY: setup dependencies extensions serve lint pytest test test-tools test-all test-gpu gpu-check soak bench
 
 setup: $(READY)
 
@@ -52,7 +52,9 @@ $(STAND_IN): tests/stand_in/install.sh $(wildcard tests/stand_in/csrc/*) | $(REA
 	bash $< $(VENV) $(VENV)/cuda
 
 test: MARKERS = not slow
-test-all: $(TOOLS)/.ready $(STAND_IN)
+test-all: test-tools
+test-tools: $(READY)
+	$(MAKE) --no-print-directory --jobs 2 $(TOOLS)/.ready $(STAND_IN)
 test test-all: $(READY)
 	$(MAKE) --no-print-directory --jobs 2 lint pytest MARKERS='$(MARKERS)'
 

@@ -1,7 +1,6 @@
 import os
 import shutil
 import signal
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -15,7 +14,7 @@ from lockstep.frontend.served_model import REASONING_MARKERS
 from lockstep.frontend.tools.deepseek import DeepSeek
 from lockstep.frontend.tools.dsml import Dsml
 from lockstep.frontend.tools.glm import Glm
-from tests.support import checkpoints, dflash
+from tests.support import checkpoints, dflash, interpreter
 
 pytest_plugins = ["tests.support.selection", "tests.support.idle_compiler"]
 
@@ -27,33 +26,8 @@ structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("info"))
 
 @pytest.fixture(autouse=True)
 def faster_interpreter(request, monkeypatch):
-    """Spare the interpreter two costs that change no result.
-
-    It patches `triton.language` anew at each call of a device function, though once in a launch is
-    enough for each module. And it works out whether every integer operation overflows, but asserts
-    that only when debugging.
-    """
-    if "triton" not in request.node.nodeid or "TRITON_INTERPRET" not in os.environ:
-        return
-    from triton.runtime import interpreter
-
-    function, patched_modules = interpreter.InterpretedFunction, set()
-    launch, patch_and_call = function.run, function.__call__
-
-    def run(self, *arguments, **options):
-        patched_modules.clear()
-        return launch(self, *arguments, **options)
-
-    def call(self, *arguments, **options):
-        if self.fn.__module__ in patched_modules:
-            return self.rewrite()(*arguments, **options)
-        patched_modules.add(self.fn.__module__)
-        return patch_and_call(self, *arguments, **options)
-
-    monkeypatch.setattr(function, "run", run)
-    monkeypatch.setattr(function, "__call__", call)
-    builder = interpreter.interpreter_builder
-    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    if "triton" in request.node.nodeid and "TRITON_INTERPRET" in os.environ:
+        interpreter.speed_up(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="session")

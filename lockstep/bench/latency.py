@@ -16,7 +16,7 @@ from lockstep.bench.client import (
 )
 from lockstep.bench.context import BenchContext
 from lockstep.bench.report import Row, Table
-from lockstep.bench.server import BASELINE_FLAGS
+from lockstep.bench.server import PACED_FLAGS
 from lockstep.bench.trials import ratios
 
 CLIENTS = (1, 2, 4, 8, 16)
@@ -29,11 +29,11 @@ PREFILL = "Prefill, tokens/s"
 
 def latency_suite(bench: BenchContext) -> list[Table]:
     """Measure throughput, the time to the first token, and the time between tokens."""
-    client = bench.client()
+    client = bench.client(PACED_FLAGS)
     closed_loop = _closed_loop_table(bench, client)
     clients = {bench.url or "Default": client}
     if not bench.url:
-        clients[FIXED_CHUNKS] = bench.client(f"{BASELINE_FLAGS} {FIXED_CHUNKS}")
+        clients[FIXED_CHUNKS] = bench.client()
     return [closed_loop, _arriving_prompts_table(bench, clients)]
 
 

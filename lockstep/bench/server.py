@@ -23,7 +23,9 @@ IDLE_SECONDS = 10
 EXIT_TIMEOUT_SECONDS = 40
 ON_CPU = "--device cpu"
 # With these flags every token is computed, so a rate does not depend on the text.
-BASELINE_FLAGS = "--speculative off --no-enable-prefix-caching"
+PACED_FLAGS = "--speculative off --no-enable-prefix-caching"
+# With paced prompts, the first of many streams can end before the last has begun.
+BASELINE_FLAGS = f"{PACED_FLAGS} --no-adaptive-prefill"
 # A context that holds every workload but the long one.
 WORKLOAD_CONTEXT = 1024
 

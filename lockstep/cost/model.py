@@ -24,7 +24,7 @@ KEY_BYTES = 2 * torch.int64.itemsize  # A rank sends each row's best logit twice
 PASSES = {Kind.SUM: 2, Kind.COMBINE: 2, Kind.DISPATCH: 3, Kind.SHARDS: 2, Kind.GATHER: 0}
 ROUTED_PASSES = 5
 # The launches that `Footprint.launches` leaves out: in a step, and in each MoE layer with groups.
-STEP_LAUNCHES, DISPATCH_LAUNCHES, ROUTED_LAUNCHES = 25, 3, 70
+STEP_LAUNCHES, DISPATCH_LAUNCHES, ROUTED_LAUNCHES = 25, 3, 76
 
 
 class Load(NamedTuple):

@@ -35,7 +35,7 @@ from lockstep.ranks.tracing.progress import RankState
 from lockstep.scheduler.commands import WeightSource
 from lockstep.scheduler.plan_builder import PlanBuilder
 from lockstep.scheduler.request import SamplingParams
-from lockstep.scheduler.step_plan import SAMPLES, SlotStart
+from lockstep.scheduler.step_plan import SAMPLES, SlotStart, StepPlan, StepResults
 
 
 @dataclass
@@ -116,24 +116,15 @@ class ModelBuilder:
     ) -> None:
         """Run a step of one token in each attention group, to show that the ranks agree.
 
-        It uses the whole sampler, and records any known answers that are still missing.
+        It uses the whole sampler, and records any known answers that are still missing. If there
+        will be routed returns, one more step has the device load their kernels.
         """
         self.recorder.set_state(RankState.WARMING_UP)
         config = executor.runner.scheduler_config
-        builder = PlanBuilder(config.max_batch_size, config.num_groups, config.block_size)
-        params = SamplingParams(1.0, presence_penalty=1.0, logprobs=0)
-        start = SlotStart("warm-up", sizes.state_layout.zero_state, params)
-        for slot in range(0, config.total_slots, config.max_batch_size):
-            builder.start_slot(slot, start, admission=0, position=0)
-            builder.send_blocks(slot, [0])
-            builder.add_chunk(slot, [0], SAMPLES, config.max_proposed, flags=0)
-        results = executor.step(builder.build(step) if self.group.rank == 0 else None)
-
-        def check() -> None:
-            for failure in results.failures.values():
-                raise ModelError(f"The warm-up step failed with {failure.code}: {failure.message}")
-
-        consensus.run(check)
+        for routed in (True, False) if config.min_routed_rows else (False,):
+            plan = _warm_up_plan(sizes, step, routed)
+            results = executor.step(plan if self.group.rank == 0 else None)
+            consensus.run(partial(_check_warm_up, plan, results))
         if self.device.type == "cuda":
             consensus.run(partial(self._reserve_step_memory, sizes))
 
@@ -151,3 +142,21 @@ class ModelBuilder:
         self, checkpoint: Checkpoint, ops: Kernels, progress: bool = False
     ) -> Loader[ModelConfig]:
         return Loader(checkpoint, self.config, ops, self.group, progress, iter(self.expert_loads))
+
+
+def _warm_up_plan(sizes: PoolSizes, step: int, routed_return: bool) -> StepPlan:
+    config = sizes.scheduler_config()
+    builder = PlanBuilder(config.max_batch_size, config.num_groups, config.block_size)
+    params = SamplingParams(1.0, presence_penalty=1.0, logprobs=0)
+    start = SlotStart("warm-up", sizes.state_layout.zero_state, params)
+    for slot in range(0, config.total_slots, config.max_batch_size):
+        builder.start_slot(slot, start, admission=0, position=0)
+        builder.send_blocks(slot, [0])
+        builder.add_chunk(slot, [0], SAMPLES, config.max_proposed, flags=0)
+    return builder.build(step, routed_return=routed_return)
+
+
+def _check_warm_up(plan: StepPlan, results: StepResults) -> None:
+    for failure in results.failures.values():
+        if not plan.may_have_overflowed(failure):
+            raise ModelError(f"The warm-up step failed with {failure.code}: {failure.message}")

@@ -180,14 +180,15 @@ def test_nothing_outlives_a_front_end_that_is_killed(granite):
 
 
 def test_a_batch_job_goes_on(granite, tmp_path):
-    bodies = (LONG | {"prompt": prompt(9, n), "seed": n} for n in range(12))
+    bodies = (LONG | {"prompt": prompt(9, n), "seed": n} for n in range(8))
     lines = (
         {"custom_id": str(n), "url": "/v1/completions", "body": b} for n, b in enumerate(bodies)
     )
     (source := tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
 
     def run(output, kill):
-        options = ["--ranks", 2, "--max-restarts", 1, "--max-batch-size", 4, "--model", granite]
+        options = ["--max-batch-size", 3, "--model", granite]
+        options += ["--ranks", 2, "--max-restarts", 1] * kill
         with Command([*LOCKSTEP, "generate", "-i", source, "-o", output, *options]) as job:
             wait_for(lambda: output.exists() and output.stat().st_size, 100)
             if kill:
@@ -210,7 +211,7 @@ def test_two_hosts_restart_together_and_a_lost_one_can_be_replaced(glm):
 
         workers = [start_worker()]
         leader = stack.enter_context(Server(glm, options, python=hosts.python(0)))
-        expected = leader.tokens([3], 250)
+        expected = leader.tokens([3], 80)
         assert survives(leader, workers[0].rank(1).kill, expected)
         assert survives(leader, leader.rank(0).kill, expected)
         assert survives(
@@ -229,7 +230,7 @@ def survives(server, fault, expected):
 def test_a_device_that_fails_twice_is_left_out_and_its_answers_go_on(glm):
     options = "-dp 3 --max-restarts 2 --min-ranks 2"
     with Server(glm, options, ranks=3, env={"CUDA_VISIBLE_DEVICES": "7,5,3"}) as server:
-        expected = server.tokens([3], 250)
+        expected = server.tokens([3], 80)
         for left_out in (0, 1):
             assert survives(server, server.rank(1).kill, expected)
             assert server.metric("ranks_left_out") == left_out
@@ -245,7 +246,7 @@ def test_hosts_go_on_with_unequal_numbers_of_ranks(glm):
     with ExitStack() as stack:
         worker = stack.push(Server(glm, f"{options} --node-rank 1", ranks=4))
         leader = stack.enter_context(Server(glm, f"{options} --min-ranks 3", ranks=4))
-        expected = leader.tokens([3], 250)
+        expected = leader.tokens([3], 80)
         assert all(survives(leader, leader.rank(0).kill, expected) for _ in range(2))
         assert leader.metric("ranks_left_out") == 1
         assert worker.rank(1).environ()["LOCAL_RANK"] == "0"

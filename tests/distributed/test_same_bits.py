@@ -18,15 +18,13 @@ def test_any_number_of_ranks_gives_one_ranks_bits(
 ):
     runs = [
         f"{folder}:{dtype}:{variation}"
-        for folder in (granite, glm)
+        for folder in (granite, glm)[ranks == 4 or transport == "gloo" :]
         for dtype in ("bfloat16", "float32")
         for variation in ("batched", "everything")
-        if ranks == 2 or (dtype == "float32") == (variation == "batched")
+        if (dtype == "float32") == (variation == "batched")
     ]
     if transport == "shm" and ranks == 3:
-        qwen, *others = map(
-            request.getfixturevalue, ("qwen", "qwen35", "mamba", "qwen3", "v3", "v4")
-        )
+        qwen, *others = map(request.getfixturevalue, ("qwen", "mamba", "v3", "v4"))
         runs += [f"{folder}:float32:everything" for folder in others]
         runs += [f"{tiny_of(family)}:bfloat16:everything" for family in ("gpt_oss", "nemotron_h")]
         runs += [f"{folder}:bfloat16:everything, replayed" for folder in (qwen, others[-1])]

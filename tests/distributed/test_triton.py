@@ -1,7 +1,8 @@
 import pytest
 
 from tests.support.checkpoints import oracle, oracle_logits
-from tests.support.processes import Server
+from tests.support.interpreter import FOR_RANKS
+from tests.support.processes import ROOT, Server
 from tests.support.rig import prompt
 
 pytest.importorskip("triton", minversion="3.7")
@@ -9,10 +10,12 @@ pytest.importorskip("triton", minversion="3.7")
 
 @pytest.mark.slow
 @pytest.mark.parametrize("groups", [1, 2])
-def test_interpreted_triton_kernels_on_two_gloo_ranks_give_transformers_tokens(glm, groups):
+def test_interpreted_triton_on_two_gloo_ranks_gives_transformers_tokens(glm, groups, tmp_path):
     options = f"--kernels triton --no-shared-memory --speculative mtp --num-drafts 1 -dp {groups}"
-    with Server(glm, f"{options} --max-seq-len 16") as server:
-        tokens = server.tokens(prompt(3), 4)
+    options += " --max-seq-len 16 --expert-return routed"
+    (tmp_path / "sitecustomize.py").write_text(FOR_RANKS.format(root=str(ROOT)))
+    with Server(glm, options, env={"PYTHONPATH": str(tmp_path)}) as server:
+        tokens = server.tokens(prompt(3), 3)
         assert server.metric("spec_decode_num_draft_tokens_total") > 0
         for ready in server.events("rank ready"):
             assert (ready["kernels"].split("-")[::2], ready["transport"]) == (

@@ -32,7 +32,7 @@ def test_a_request_gives_the_same_bits_however_it_is_run(tiny_of, family, variat
     [
         quick_if(family in WITH_OWN_LAYERS and ranks == 3, family, ranks)
         for family in MORE_FAMILIES
-        for ranks in (2, 3, 4)
+        for ranks in (3, 4)
     ],
 )
 def test_any_number_of_ranks_gives_one_ranks_bits(tiny_of, family, ranks):

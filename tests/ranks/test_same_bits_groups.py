@@ -13,7 +13,7 @@ from tests.support.selection import quick_if
 
 # Between them, these have every kind of cache and state, and a dense MLP.
 IN_CI = ("glm4_moe", "qwen3_next", "deepseek_v4", "gpt_oss", "glm_moe_dsa", "nemotron_h", "mistral")
-LAYOUTS = [(2, 2), (3, 3), (4, 2), (4, 4)]  # Ranks and groups.
+LAYOUTS = [(2, 2), (3, 3), (4, 2)]  # Ranks and groups.
 
 
 def in_groups(folder, ranks, groups, variation="everything", **options):

@@ -92,7 +92,7 @@ def start(config, ranks, options, weight_format):
     with tempfile.TemporaryDirectory() as folder, without_weights(weight_format):
         Path(folder, "config.json").write_text(json.dumps(config))
         options = Options(folder, device="cuda", shared_memory=False, **options)
-        startup = Startup(options, RankInfo(0, ranks, 0, ranks), group)
+        startup = Startup(options, RankInfo(0, ranks, 0, min(ranks, 8)), group)
         startup.read_config()
         executor = startup.load(lambda *_: OverlaysOnly([], (), lambda: None))
     engine = Engine.from_startup(startup, executor)

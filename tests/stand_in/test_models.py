@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 from lockstep.bench.shapes import TINY_SHAPES
+from tests.model.kernels import orders_of_sums
 from tests.stand_in.cards import A100, B200, H200, PYTHON, needs_stand_in
 from tests.support import checkpoints
 from tests.support.full_size import DEEPSEEK_R1, DEEPSEEK_V32, QWEN3_30B
@@ -19,8 +20,16 @@ LAYOUTS = {"one rank": (1, 1), "groups of one": (2, 2), "groups of two": (4, 2)}
 # The GEMMs' order is that of the tensor cores, and the others' sums are exact, if they have any.
 IN_FIXED_ORDER = {
     "gemm", "expert_gemm", "sort_choices", "sum_experts", "fingerprint", "checksum", "pack_rows",
-    "unpack_rows", "local_argmax", "global_argmax", "compare",
+    "unpack_rows", "local_argmax", "global_argmax", "compare", "pack_shard", "unpack_shards",
 }  # fmt: skip
+# These are compiled for a rank's own heads. test_triton_compiles.py compares their sums.
+BY_HEADS = {
+    *orders_of_sums.BY_HEADS,
+    "merge_segments",
+    "update_ring",
+    "split_queries",
+    "sigmoid_gate",
+}
 
 
 def drive(runs, card=H200, compiles=False):
@@ -54,11 +63,13 @@ def test_every_family_steps_with_no_wait_and_no_compile_inside_its_plan(layout):
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_kernels_that_round_their_sums_are_the_same_code_on_any_number_of_ranks(family):
     """The compiler chooses the order of a reduction, and may choose another for another variant."""
-    first, *others = (
-        [each for each in families_in(layout)[family]["variants"] if each[0] not in IN_FIXED_ORDER]
-        for layout in LAYOUTS
-    )
-    assert first and all(variants == first for variants in others)
+
+    def variants(layout, left_out):
+        return [each for each in families_in(layout)[family]["variants"] if each[0] not in left_out]
+
+    assert variants("one rank", IN_FIXED_ORDER) == variants("groups of one", IN_FIXED_ORDER)
+    left_out = IN_FIXED_ORDER | BY_HEADS | {"cache_latents"}
+    assert variants("one rank", left_out) == variants("groups of two", left_out) != []
 
 
 def test_every_format_and_mode_does():
@@ -80,6 +91,7 @@ def test_every_format_and_mode_does():
     }
     for family in ("qwen3_next", "deepseek_v3"):
         runs |= {f"{name}, {family}": tiny(family, 2, 1, **each) for name, each in modes.items()}
+    runs["routed return"] = tiny("deepseek_v3", 4, 2, expert_return="routed")
     drive(runs, A100)
 
 
@@ -89,15 +101,27 @@ def launches(report):
 
 def test_deepseek_at_full_size_in_eight_groups():
     layout = {"ranks": 8, "options": {"data_parallel_size": 8}}
+    options = {"data_parallel_size": 32, "speculative": "off", "max_batch_size": 64}
+    routed = {"config": DEEPSEEK_R1 | {"num_hidden_layers": 8}, "ranks": 32, "options": options}
     reports = drive(
-        {"R1": {"config": DEEPSEEK_R1} | layout, "V3.2": {"config": DEEPSEEK_V32} | layout}
+        {
+            "R1": {"config": DEEPSEEK_R1} | layout,
+            "V3.2": {"config": DEEPSEEK_V32} | layout,
+            "routed": routed,
+        }
     )
+    for name, load in (("R1", "one"), ("routed", "full")):  # The cost model counts no drafts.
+        traced = reports[name]["decoding"][load]["launches"]
+        assert traced == pytest.approx(reports[name]["counted_launches"], rel=0.1)
     assert 61 * 10 < launches(reports["R1"]) <= 1500
     assert reports["R1"]["decoding"]["one"]["collectives"] == 118
-    assert reports["R1"]["decoding"]["sampled"]["kernels"]["sample"] == 2  # For 256 rows.
+    assert reports["R1"]["decoding"]["sampled"]["kernels"]["sample"] == 2  # 64 rows, twice.
     assert reports["V3.2"]["peak_bytes"] > 0.98 * reports["V3.2"]["planned_bytes"]
 
 
 def test_qwen3_at_full_size_with_its_kernels_compiled_for_a_b200():
     (report,) = drive({"Qwen3": {"config": QWEN3_30B, "ranks": 2}}, B200, compiles=True).values()
-    assert 48 * 10 < launches(report) <= 550 and report["decoding"]["one"]["collectives"] == 49
+    # Splitting attention adds two gathers to each layer, and each of those two launches.
+    assert 48 * 14 < launches(report) <= 550 + 4 * 48
+    assert launches(report) == pytest.approx(report["counted_launches"], rel=0.1)
+    assert report["decoding"]["one"]["collectives"] == 3 * 48 + 1

@@ -35,7 +35,7 @@ def verdicts(output):
     }
 
 
-@pytest.mark.parametrize(("ranks", "comparisons"), [(1, 4), (3, 9)])
+@pytest.mark.parametrize(("ranks", "comparisons"), [(1, 4), (2, 9)])
 def test_a_sound_host_passes_without_a_network(ranks, comparisons, tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('A file in the working folder.')")
     # On one core, since threads would spin against those of other tests.

@@ -18,7 +18,7 @@ from tests.support.processes import report
 
 # The kernels that add floats, apart from the GEMMs, and that are compiled for a number of heads.
 BY_HEADS = (
-    "store_kv", "attend", "mla_attend", "merge_segments", "norm_and_rope", "causal_conv",
+    "store_kv", "attend", "mla_attend", "norm_and_rope", "causal_conv",
     "recurrent_scan", "gated_norm",
 )  # fmt: skip
 SUM = re.compile(

@@ -126,3 +126,12 @@ def test_main_loops_hardly_spill_on_hopper_nor_attention_on_sm_120():
         # Latent attention has few registers left for its checks.
         allowed = 0.045 * record["loop"].total() if record["kernel"] == "mla_attend" else 0
         assert record["loop"]["LDL"] + record["loop"]["STL"] <= allowed, record
+
+
+def test_a_rank_with_fewer_heads_orders_its_sums_as_one_with_all_does():
+    runs = "glm4_moe:1,16", "qwen3_next:1,8", "deepseek_v3:1,8"
+    with Command([sys.executable, "-m", "tests.model.kernels.orders_of_sums", *runs]) as run:
+        assert run.finish() == 0
+        sums = [json.loads(line)["sums"] for line in run.output.splitlines()]
+    assert sums[0::2] == sums[1::2] and len(sums) == 6
+    assert all(layouts for each in sums for layouts in each.values())

@@ -30,8 +30,9 @@ def test_only_a_long_context_shortens_a_chunk():
     assert [chunk(v3, start) for start in (0, 8192, 100_000)] == [8192, 5402, 586]
     assert chunk(planned("V3", ranks=32, step_timeout=120), 100_000) == 1170
     assert chunk(planned("80B"), 250_000) == 8192
-    on_cpu = planned_on_cpu("V3", gib=128, ranks=32)
+    on_cpu = planned_on_cpu("V3", gib=128, ranks=32, attention_replicas=32)
     assert [chunk(on_cpu, start) for start in (0, 100_000)] == [1024, 7]
+    assert chunk(planned("V3", ranks=32, attention_replicas=8), 100_000) > 4 * 570
 
 
 @pytest.mark.parametrize("model", ["v3", "v4", "qwen"])

@@ -16,13 +16,13 @@ SENT, RECEIVED = tl.constexpr(LayerField.SENT.value), tl.constexpr(LayerField.RE
 
 @triton.jit
 def _copy_and_sum(
-    target: tl.tensor, source: tl.tensor, width: tl.tensor, WIDEST: tl.constexpr
+    target: tl.tensor, source: tl.tensor, width: tl.tensor, stored: tl.tensor, WIDEST: tl.constexpr
 ) -> tl.tensor:
     total = tl.program_id(0).to(tl.int64) + 1
     for first in tl.static_range(0, WIDEST, TILE_WORDS):
         columns = first + tl.arange(0, TILE_WORDS)
         words = tl.load(source + columns, columns < width, 0)
-        tl.store(target + columns, words, columns < width)
+        tl.store(target + columns, words, columns < stored)
         total += weighted_sum(words.to(tl.int64), columns)
     return total
 
@@ -39,7 +39,8 @@ def pack_shard(
 ) -> None:
     """Grid: (rows,)."""
     row = tl.program_id(0).to(tl.int64)
-    total = _copy_and_sum(packed + row * PACKED_STRIDE, shard + row * SHARD_STRIDE, WIDTH, WIDTH)
+    target, source = packed + row * PACKED_STRIDE, shard + row * SHARD_STRIDE
+    total = _copy_and_sum(target, source, WIDTH, WIDTH, WIDTH)
     tl.store(checksums + row * CHECKSUMS_STRIDE, total)
 
 
@@ -61,7 +62,10 @@ def unpack_shards(
     row, shard = tl.program_id(0).to(tl.int64), tl.program_id(1)
     at = shard * tl.num_programs(0) + row
     first, width = tl.load(bounds + 2 * shard), tl.load(bounds + 2 * shard + 1)
-    total = _copy_and_sum(out + row * WIDTH + first, packed + at * PACKED_STRIDE, width, WIDEST)
+    # Of ranks that have the same columns, only the first one's are kept.
+    stored = tl.where(tl.load(bounds + 2 * shard - 2, shard > 0, -1) == first, 0, width)
+    target, source = out + row * WIDTH + first, packed + at * PACKED_STRIDE
+    total = _copy_and_sum(target, source, width, stored, WIDEST)
     if alarms is not None:
         code = tl.load(words + CODE) + tl.where(shard == own, SENT, RECEIVED)
         is_wrong = total != tl.load(checksums + at * CHECKSUMS_STRIDE)
