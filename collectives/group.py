@@ -4,7 +4,8 @@ import hashlib
 import itertools
 import math
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -84,6 +85,21 @@ class Group:
         """Return a hash of the step's collectives so far, for the ranks to compare."""
         fields = array("q", itertools.chain.from_iterable(self.trace))
         return hashlib.blake2b(fields, digest_size=8).digest()
+
+    @contextmanager
+    def overlapped(self, is_wanted: bool = True) -> Iterator[None]:
+        """Let the block's first collective run beside the rest of it, which may not touch its data.
+
+        Any other collective waits for that one, so their order stays as it is written.
+        """
+        if self.tensors and is_wanted:
+            self.tensors.defer_next()
+        yield
+        self.wait()
+
+    def wait(self) -> None:
+        if self.tensors:
+            self.tensors.wait()
 
     def broadcast(self, message: bytes) -> bytes:
         """Return rank 0's message. The other ranks pass an empty one."""

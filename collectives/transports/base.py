@@ -25,6 +25,12 @@ class TensorTransport(ABC):
     @abstractmethod
     def set_timeout(self, seconds: float) -> None: ...
 
+    def defer_next(self) -> None:  # noqa: B027
+        """Let the next collective run beside what follows it, until `wait` or the one after."""
+
+    def wait(self) -> None:  # noqa: B027
+        """Have all that follows wait for a deferred collective. A host's have always ended."""
+
     @abstractmethod
     def all_reduce(self, tag: Tag, tensor: torch.Tensor) -> None:
         """Replace a contiguous float64 tensor by its sum over the ranks, the same on each."""

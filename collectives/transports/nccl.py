@@ -1,8 +1,10 @@
 """The transport for tensors on GPUs."""
 
 import os
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -32,12 +34,14 @@ class Nccl(TensorTransport):
     ) -> None:
         """Form the communicators and use them, so that they have their connections and buffers.
 
-        Both enqueue on one stream, in the same order on every rank, so they cannot deadlock.
+        No two collectives run at once, and all ranks have one order, so they cannot deadlock.
         """
         # With registered buffers, a graph of both tiny and large collectives can hang on RDMA.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         if on_loopback:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        self._defers = False
+        self._deferred: dist.Work | None = None
         self._world_size, rank = dist.get_world_size(), dist.get_rank()
         new_group = partial(
             dist.new_group, backend="nccl", timeout=timedelta(seconds=timeout), device_id=device
@@ -64,12 +68,26 @@ class Nccl(TensorTransport):
         for group in (self._group, self._tp_group):
             group.set_timeout(timedelta(seconds=seconds + WATCHDOG_GRACE_SECONDS))
 
+    def defer_next(self) -> None:
+        self._defers = True
+
+    def wait(self) -> None:
+        if self._deferred:
+            self._deferred.wait()  # It is the stream that waits, and not the host.
+        self._defers, self._deferred = False, None
+
+    def _enqueue(self, collective: Callable[..., Any], *arguments: object, group: object) -> None:
+        """A deferred collective goes to a stream of torch's own, also within a graph."""
+        defers = self._defers
+        self.wait()
+        self._deferred = collective(*arguments, group=group, async_op=defers)
+
     def all_reduce(self, tag: Tag, tensor: torch.Tensor) -> None:
-        dist.all_reduce(tensor, group=self._group)
+        self._enqueue(dist.all_reduce, tensor, group=self._group)
 
     def all_gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
         stacked = tensor.new_empty(self._world_size, *tensor.shape)
-        _all_gather_single(stacked, tensor, group=self._group)
+        self._enqueue(_all_gather_single, stacked, tensor, group=self._group)
         return stacked
 
     def all_to_all(
@@ -77,16 +95,19 @@ class Nccl(TensorTransport):
     ) -> torch.Tensor:
         received = rows.new_empty(len(counts), counts[rank], rows.shape[1])
         sizes = [counts[rank]] * len(counts), counts
-        dist.all_to_all_single(received.flatten(0, 1), rows, *sizes, group=self._group)
+        self._enqueue(
+            dist.all_to_all_single, received.flatten(0, 1), rows, *sizes, group=self._group
+        )
         return received
 
     # NCCL works in place when a rank's part lies where it belongs in the whole.
     def all_gather_in_place(self, tag: Tag, stacked: torch.Tensor, rank: int, among: range) -> None:
         group = self._group if len(among) == self._world_size else self._tp_group
-        _all_gather_single(stacked.view(-1), stacked[rank - among.start].view(-1), group=group)
+        own = stacked[rank - among.start]
+        self._enqueue(_all_gather_single, stacked.view(-1), own.view(-1), group=group)
 
     def reduce_scatter(self, tag: Tag, tensor: torch.Tensor, own: torch.Tensor) -> None:
         if own.numel() * self._world_size == tensor.numel():
-            _reduce_scatter_single(own.view(-1), tensor.view(-1), group=self._group)
+            self._enqueue(_reduce_scatter_single, own.view(-1), tensor.view(-1), group=self._group)
         else:  # Several ranks want each part.
             self.all_reduce(tag, tensor)

@@ -18,10 +18,9 @@ from lockstep.bench.server import ON_CPU
 from lockstep.bench.trials import Trials, interleaved
 from lockstep.check.timing import HEADS, attention_rate, device_seconds
 from lockstep.collectives.attention_groups import AttentionGroups
-from lockstep.collectives.order import Kind
 from lockstep.cost.devices import CARDS, GPUS_PER_HOST, Device
 from lockstep.cost.layouts import rank_layouts
-from lockstep.cost.model import Load, bytes_sent, collectives, device_time
+from lockstep.cost.model import Load, combined_bytes, device_time
 from lockstep.model.evidence.tables import with_known_answers
 from lockstep.model.kernels.selector import choose_kernels
 from lockstep.model.kernels.types import Alarm, Buffer
@@ -94,7 +93,7 @@ def _busy_table(num_layers: int, runs: int) -> Table:
 def prediction_table(sizer: ModelSizer) -> Table:
     """Predict the fastest layout of each number of GPUs, with and without routed returns."""
     rows: list[Row] = []
-    for gpus, way in product(GPUS, ("all-reduce", "auto")):
+    for gpus, way in product(GPUS, ("all-reduce", "routed")):
         options = Options(
             speculative="off", max_batch_size=MAX_STREAMS_PER_GROUP, max_seq_len=USEFUL_SEQ_LEN,
             expert_return=way,
@@ -102,11 +101,9 @@ def prediction_table(sizer: ModelSizer) -> Table:
         inputs = PlanInputs(sizer, options, (empty_gpu(CARDS[CARD].mib * MIB),) * gpus)
         plan, _, full = rank_layouts(inputs, CARDS[CARD].device(GPUS_PER_HOST))[0]
         load, on_device, on_host = full
-        sizes = dict(collectives(plan.sizes.inputs.model, load))
-        sent = bytes_sent(Kind.COMBINE, sizes[Kind.COMBINE], load)
         row: Row = {"GPUs": gpus, "Groups": load.groups.num_groups, "Streams": load.streams}
         row["Return"] = "routed" if load.routed_return else "sums"
-        row["Combine, kB a token and layer"] = sent * gpus / load.streams / 1000
+        row["Combine, kB a token and layer"] = combined_bytes(plan.sizes.inputs.model, load) / 1000
         for name, seconds in (on_device._asdict() | {"host": on_host}).items():
             row[f"{name.capitalize()}, ms"] = 1000 * seconds
         rows.append(row | {"Tokens/s for each GPU": full.tokens_per_second / gpus})

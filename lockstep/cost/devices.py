@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 # docs/scale.md gives the grounds for these shares of a card's published peaks, and for the times.
 MEMORY_SHARE, TENSOR_CORE_SHARE, LINK_SHARE = 0.75, 0.45, 0.7
-LAUNCH_SECONDS, NCCL_SECONDS, NETWORK_SECONDS = 2.5e-6, 20e-6, 50e-6
+LAUNCH_SECONDS = 2.5e-6
+# NCCL's own tuner reckons with these for a ring: once, for each step, and for each between hosts.
+NCCL_SECONDS, STEP_SECONDS, NETWORK_SECONDS = 6.6e-6, 0.6e-6, 2.7e-6
 ADAPTER_BYTES = 40e9  # One of 400 Gb/s for each GPU.
 GPUS_PER_HOST = 8
 
@@ -18,7 +20,7 @@ class Device(NamedTuple):
     overlaps: bool  # Whether a kernel reads while it computes.
     launch: float  # What a kernel takes beyond its reads and its arithmetic.
     bus_bytes: float  # What it sends in a ring within its host.
-    latency: float  # Of a collective there.
+    latency: float  # Of a collective, apart from its steps.
     ranks_per_host: int = GPUS_PER_HOST
 
     def seconds(self, bytes_read: float, flops: float, in_attention: bool = False) -> float:
@@ -26,20 +28,19 @@ class Device(NamedTuple):
         computing = flops / (self.attention_flops if in_attention else self.flops)
         return max(reading, computing) if self.overlaps else reading + computing
 
-    def ring_seconds(self, bytes_sent: float, ranks: int) -> float:
-        """Between hosts, NCCL runs one ring through each of a host's adapters."""
-        if ranks <= self.ranks_per_host:
-            return self.latency + bytes_sent / self.bus_bytes
-        rate = min(self.bus_bytes, self.ranks_per_host * ADAPTER_BYTES)
-        return NETWORK_SECONDS + bytes_sent / rate
+    def ring_seconds(self, size: float, ranks: int, rounds: int) -> float:
+        """Return the time to take a buffer round a ring. Between hosts, each adapter has a ring."""
+        hosts, rate = -(-ranks // self.ranks_per_host), self.bus_bytes
+        if hosts > 1:
+            rate = min(rate, self.ranks_per_host * ADAPTER_BYTES)
+        steps = (ranks - 1) * STEP_SECONDS + (hosts - 1) * NETWORK_SECONDS
+        return self.latency + rounds * (steps + size * (ranks - 1) / ranks / rate)
 
     def all_to_all_seconds(self, size: float, ranks: int) -> float:
         """What a rank sends to other hosts all goes through its own adapter."""
         near = min(ranks, self.ranks_per_host)
-        within_host = self.latency + size * (near - 1) / ranks / self.bus_bytes
-        if ranks == near:
-            return within_host
-        return max(within_host, NETWORK_SECONDS + size * (ranks - near) / ranks / ADAPTER_BYTES)
+        moving = max((near - 1) / self.bus_bytes, (ranks - near) / ADAPTER_BYTES) * size / ranks
+        return self.latency + (ranks - 1) * STEP_SECONDS + moving
 
 
 class Card(NamedTuple):

@@ -95,13 +95,16 @@ def collectives(model: ModelSizes, load: Load) -> list[tuple[Kind, int]]:
     return [*found, (Kind.DISPATCH, sent * model.hidden_size * model.itemsize)]
 
 
-def bytes_sent(kind: Kind, size: int, load: Load) -> float:
-    """Return what each rank sends in one of those collectives."""
-    ranks = load.groups.tp_size if kind is Kind.SHARDS else load.ranks
-    # An all-reduce goes round the ring twice. So do sums that several ranks want.
-    is_all_reduce = kind is Kind.COMBINE and load.groups.size > 1 and not load.routed_return
-    times = 2 if kind is Kind.SUM or is_all_reduce else ranks if kind is Kind.GATHER else 1
-    return times * size * (ranks - 1) / ranks
+def combined_bytes(model: ModelSizes, load: Load) -> float:
+    """Return what all ranks together send for each token, in one layer's combine between groups."""
+    size = dict(collectives(model, load))[Kind.COMBINE]
+    return _rounds(Kind.COMBINE, load) * size * (load.ranks - 1) / load.streams
+
+
+def _rounds(kind: Kind, load: Load) -> int:
+    """An all-reduce goes round the ring twice. So do the sums that several ranks want."""
+    is_shared = kind is Kind.COMBINE and load.groups.size > 1 and not load.routed_return
+    return 2 if kind is Kind.SUM or is_shared else 1
 
 
 def _collective_seconds(kind: Kind, size: int, load: Load, device: Device) -> float:
@@ -111,7 +114,8 @@ def _collective_seconds(kind: Kind, size: int, load: Load, device: Device) -> fl
         moving, passes = device.all_to_all_seconds(size, load.ranks), ROUTED_PASSES
     else:
         ranks = load.groups.tp_size if kind is Kind.SHARDS else load.ranks
-        moving, passes = device.ring_seconds(bytes_sent(kind, size, load), ranks), PASSES[kind]
+        whole = size * ranks if kind is Kind.GATHER else size
+        moving, passes = device.ring_seconds(whole, ranks, _rounds(kind, load)), PASSES[kind]
     return moving + passes * size / device.memory_bytes
 
 

@@ -65,7 +65,8 @@ class LayerField(enum.IntEnum):
 def alarm_code(layer: int, part: LayerField) -> int:
     """Return the ALARM of a row for which that part gave a wrong result, or read a wrong cache.
 
-    RESIDUAL stands for any buffer between the layer's kernels, and for its cheap operations. SENT
-    and RECEIVED stand for outputs between ranks. An earlier layer has a larger code.
+    RESIDUAL stands for any buffer between the layer's kernels, and for its cheap operations. Of
+    outputs between ranks, SENT stands for the rank's own, RECEIVED for another's heads or columns,
+    and ROUTING for a slot of a routed return. An earlier layer has a larger code.
     """
     return (MAX_LAYERS - layer) * len(LayerField) + part

@@ -15,6 +15,8 @@ from lockstep.model.quantization.rounding import quantize
 # Embeddings and the LM head are read this many rows at a time, so that few pages of the checkpoint
 # are resident at once.
 PIECE_ROWS = 2048
+# A GPU reads about this many weights in the time of a gather and its two launches.
+GPU_VALUES_PER_GATHER = 24 << 20
 
 
 class Packer:
@@ -22,6 +24,8 @@ class Packer:
 
     # A matrix's rows are padded to a multiple of this. The CPU back end stores them in such panels.
     panel = 1
+    # A matrix is split over ranks only if each is then spared this many values for each gather.
+    values_per_gather = 0
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

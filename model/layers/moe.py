@@ -48,9 +48,8 @@ class MLP:
 
     def footprint(self) -> Footprint:
         intermediate = buffer_footprint("gate_up", self.gate_up.out_features, self.ops.dtype)
-        intermediate += products_footprint(self.gate_up) + Footprint(
-            launches=bool(self.output_gate)
-        )
+        intermediate += products_footprint(self.gate_up)
+        intermediate += Footprint(launches=bool(self.output_gate))
         return intermediate + gemm_footprint(self.output_gate) + self.down.footprint()
 
 
@@ -113,24 +112,30 @@ class MoE:
             ops.evidence.fingerprint(self.group_evidence, positions, residual, inputs, router)
             # For the rows of all groups, positions stand in for the residual and the logits.
             residual = logits = rows.positions.view(torch.float32)[:, None]
-        if metadata.routed_return and self.routed_return:
-            total, received = self._routed_sums(self.routed_return, rows, residual, logits), None
-        else:
-            total = self.dispatcher.combine(self._partial_sums(rows, residual, logits))
-            received = self.group_evidence
+        send_back = self.routed_return if metadata.routed_return else None
+        # The shared experts run while the routed ones' outputs travel.
+        with self.dispatcher.group.overlapped(self.shared is not None):
+            if send_back:
+                outputs = self._outputs(rows, residual, logits)
+                in_flight = send_back.send(outputs, rows.expert_ids, self.experts)
+            else:
+                total = self.dispatcher.combine(self._partial_sums(rows, residual, logits))
+            shared = self.shared(x) if self.shared else None
+        received = self.group_evidence
+        if send_back:
+            total, received = send_back.add_up(in_flight, router, self.experts), None
         if self.latent:
             total = self.latent.decode(ops.settle(ExpertSum(total, None, positions, received)))
             received = None
-        return ExpertSum(total, self.shared(x) if self.shared else None, positions, received)
+        return ExpertSum(total, shared, positions, received)
 
-    def _routed_sums(
-        self, send_back: RoutedReturn, rows: RoutedRows, residual: Tensor, logits: Tensor
-    ) -> Tensor:
+    def _outputs(self, rows: RoutedRows, residual: Tensor, logits: Tensor) -> Tensor:
+        assert self.evidence
         hidden, ids, weights, positions = rows
         outputs = self.ops.expert_outputs(hidden, ids, self.experts)
         router = RouterOutput(logits, ids, weights)
-        self.ops.evidence.fingerprint(send_back.evidence, positions, residual, hidden, router)
-        return send_back(outputs, ids, weights, self.experts)
+        self.ops.evidence.fingerprint(self.evidence, positions, residual, hidden, router)
+        return outputs
 
     def _partial_sums(self, rows: RoutedRows, residual: Tensor, logits: Tensor) -> Tensor:
         arguments = rows.hidden, rows.expert_ids, rows.routing_weights, self.experts
@@ -176,8 +181,5 @@ class MoE:
         hidden_size = self.experts.hidden_size
         sums = frozenset({Buffer("experts", hidden_size, torch.float64)})
         shapes = AllGatherDispatcher.buffers(hidden_size, top_k, self.ops.dtype)
-        own += Footprint(
-            buffers=sums,
-            dispatch_buffers=sums | {Buffer(*each) for each in shapes},
-        )
+        own += Footprint(buffers=sums, dispatch_buffers=sums | {Buffer(*each) for each in shapes})
         return sum((part.footprint() for part in (self.shared, self.latent) if part), own)

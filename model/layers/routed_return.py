@@ -5,16 +5,24 @@ that finds no slot makes its row NaN, so that the cross-check stops it like any 
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lockstep.collectives.group import Group
 from lockstep.collectives.order import Kind
-from lockstep.collectives.routed_return import NONE, ReturnShape, route_returns
+from lockstep.collectives.routed_return import NONE, ReturnRoutes, ReturnShape, route_returns
 from lockstep.model.evidence.fields import LayerField, RowField, alarm_code
 from lockstep.model.kernels.interface import Kernels
-from lockstep.model.kernels.types import Experts, KnownRows, LayerEvidence
+from lockstep.model.kernels.types import Experts, KnownRows, LayerEvidence, RouterOutput
+
+
+class InFlight(NamedTuple):
+    shape: ReturnShape
+    routes: ReturnRoutes
+    sent: Tensor  # These two are [ranks * slots, words].
+    received: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,29 +34,31 @@ class RoutedReturn:
     layer: int
     evidence: LayerEvidence  # For the rows of all groups.
 
-    def __call__(self, outputs: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
-        """Return the sums of this rank's group's rows. The arguments are for all groups' rows."""
-        ops, group, top_k = self.ops, self.group, ids.shape[1]
-        own_ids, own_weights = group.own_rows(ids), group.own_rows(weights)
+    def send(self, outputs: Tensor, ids: Tensor, experts: Experts) -> InFlight:
+        """Begin the all-to-all. `outputs` and `ids` are for the rows of all groups."""
+        group, groups = self.group, self.group.attention_groups
         words = outputs.view(ids.numel(), -1).view(torch.int32)
-        sizes = top_k, experts.num_placed, group.world_size, words[0].nbytes
-        shape = ReturnShape.of(len(own_ids), *sizes)
-        routes = route_returns(ids, experts.num_placed, shape, group.attention_groups, group.rank)
-
-        choices = routes.sent.clamp(min=0)
-        sent = words.index_select(0, choices)
+        sizes = ids.shape[1], experts.num_placed, group.world_size, words[0].nbytes
+        shape = ReturnShape.of(len(ids) // groups.num_groups, *sizes)
+        routes = route_returns(ids, experts.num_placed, shape, groups, group.rank)
+        sent = words.index_select(0, routes.sent.clamp(min=0))
         _hashes(sent, shape).copy_(self._seal(words, routes.sent).view(-1, shape.slots))
         received = group.all_to_all(sent, [shape.slots] * group.world_size, Kind.COMBINE)
-        sealed = _hashes(sent, shape).flatten()
+        return InFlight(shape, routes, sent, received.flatten(0, 1))
+
+    def add_up(self, in_flight: InFlight, router: RouterOutput, experts: Experts) -> Tensor:
+        """Return the sums of this rank's group's rows, whose routing that is."""
+        ops, (shape, routes, sent, received), top_k = self.ops, in_flight, router.ids.shape[1]
+        sealed, choices = _hashes(sent, shape).flatten(), routes.sent.clamp(min=0)
         self._check(sent, sealed, choices, routes.sent != NONE, top_k, LayerField.SENT)
 
-        slots, received = routes.received.clamp(min=0), received.flatten(0, 1)
+        slots = routes.received.clamp(min=0)
         own = received.index_select(0, slots)
-        own_weights = own_weights.masked_fill(routes.overflowed.view_as(own_ids), torch.nan)
-        total = ops.weigh_outputs(own.view(outputs.dtype), own_ids, own_weights, experts)
-        choices = _count(slots, group.own_group * len(slots))
+        weights = router.weights.masked_fill(routes.overflowed.view_as(router.ids), torch.nan)
+        total = ops.weigh_outputs(own.view(ops.dtype), router.ids, weights, experts)
+        choices = _count(slots, self.group.own_group * len(slots))
         sealed = _hashes(received, shape).flatten()[slots]
-        self._check(own, sealed, choices, routes.received != NONE, top_k, LayerField.RECEIVED)
+        self._check(own, sealed, choices, routes.received != NONE, top_k, LayerField.ROUTING)
         return total
 
     def _seal(self, words: Tensor, choices: Tensor) -> Tensor:

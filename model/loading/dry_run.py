@@ -19,6 +19,7 @@ from lockstep.model.errors import ModelError
 from lockstep.model.families import FAMILIES
 from lockstep.model.footprint import Footprint
 from lockstep.model.kernels.cpu import ops as cpu_ops
+from lockstep.model.kernels.packing import GPU_VALUES_PER_GATHER
 from lockstep.model.layers.moe import MoE
 from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.checkpoint import Checkpoint, apply_aliases, has_weights, read_index
@@ -132,7 +133,8 @@ class ModelSizer:
 
     def _counter(self, read_every_expert: bool = False) -> SizeCounter:
         panel = cpu_ops.PANEL if self.back_end == "native" else 1
-        return SizeCounter(self.dtype, panel, read_every_expert)
+        values_per_gather = GPU_VALUES_PER_GATHER if self.back_end == "triton" else 0
+        return SizeCounter(self.dtype, panel, read_every_expert, values_per_gather)
 
     def _loader(self, tp_size: int) -> Loader[ModelConfig]:
         config, ops, last_rank = self.config, self._counter(), Group(tp_size - 1, tp_size)
@@ -147,12 +149,8 @@ class ModelSizer:
         )
 
     def _build(self, loader: Loader[ModelConfig], draft_checkpoint: Checkpoint) -> ModelSizes:
-        config, options, ops, checkpoint = (
-            self.config,
-            self.build_options,
-            loader.ops,
-            loader.checkpoint,
-        )
+        config, options = self.config, self.build_options
+        ops, checkpoint = loader.ops, loader.checkpoint
         assert isinstance(ops, SizeCounter) and isinstance(checkpoint, MetaCheckpoint)
         decoder = options.build(loader, lambda folder: draft_checkpoint)
         if options.speculative == "mtp" and not decoder.drafter:

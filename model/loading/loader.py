@@ -80,11 +80,20 @@ class Loader(WeightReader[Config_co]):
     ) -> ParallelLinear:
         """Read a layer's last projection. Each rank has that shard of its `inputs`, or all."""
         whole = self.whole(prefix, self.config.hidden_size, bias, in_features)
-        return self._parallel(whole, inputs)
+        return self._parallel(whole, inputs, self._place_for([whole.weight], gathers=1))
 
-    def _parallel(self, whole: WeightSlice, inputs: Shard | None) -> ParallelLinear:
+    def _place_for(self, weights: list[HostWeight], gathers: int) -> tuple[int, int]:
+        """Return this rank's place among those that split these weights, if that pays."""
+        tp_rank, tp_size = self._tp_place
+        values = sum(len(weight) * weight.in_features for weight in weights)
+        pays = values - values // tp_size >= gathers * self.ops.values_per_gather
+        return (tp_rank, tp_size) if pays else (0, 1)
+
+    def _parallel(
+        self, whole: WeightSlice, inputs: Shard | None, place: tuple[int, int]
+    ) -> ParallelLinear:
         ops, weight = self.ops, whole.weight
-        outputs = shard_outputs(len(weight), *self._tp_place)
+        outputs = shard_outputs(len(weight), *place)
         before = self.gather(inputs, weight.in_features, ops.dtype) if inputs else None
         packed = self.fuse([whole.shard(outputs)])
         return ParallelLinear(ops, packed, self.gather(outputs, len(weight)), before)
@@ -233,10 +242,11 @@ class Loader(WeightReader[Config_co]):
         activation: Activation = SWIGLU,
     ) -> MLP:
         *gate_up, down = (WeightSlice(weight, None) for weight in weights)
-        shard = shard_outputs(down.weight.in_features, *self._tp_place)
+        place = self._place_for(weights, gathers=2)
+        shard = shard_outputs(down.weight.in_features, *place)
         packed = self.ops.pack_gate_up([each.shard(shard).weight for each in gate_up], activation)
         packed = replace(packed, whole_rows=sum(map(len, weights[:-1])))
-        return MLP(self.ops, packed, self._parallel(down, shard), output_gate)
+        return MLP(self.ops, packed, self._parallel(down, shard, place), output_gate)
 
     def sliced_mlp(self, weights: list[HostWeight], activation: Activation = SWIGLU) -> MoE:
         """Share a dense model's MLP among the ranks, as experts that every row goes to."""

@@ -62,9 +62,11 @@ class MetaCheckpoint(Checkpoint):
 class SizeCounter(TorchKernels):
     """Counts the bytes of weights that a back end with this panel size would allocate."""
 
-    def __init__(self, dtype: torch.dtype, panel: int, read_every_expert: bool) -> None:
+    def __init__(
+        self, dtype: torch.dtype, panel: int, read_every_expert: bool, values_per_gather: int = 0
+    ) -> None:
         super().__init__(torch.device("meta"), dtype)
-        self.panel = panel
+        self.panel, self.values_per_gather = panel, values_per_gather
         self._read_every_expert = read_every_expert
         self.total_bytes = 0
         self.expert_bytes = 0  # The part of the total that is experts: one from each MoE layer.

@@ -41,6 +41,7 @@ OWN_FAULTS = {
     Fault.EXPERT: Part.EXPERT,
     Fault.HEAD: Part.HEAD,
     Fault.SUM: Part.SUM,
+    Fault.RETURN: Part.GATHER,
     Fault.LOGITS: Part.LOGITS,
     Fault.SAMPLER: Part.SAMPLER,
     Fault.HOST_READING: Part.VERDICT,
@@ -104,7 +105,9 @@ def blame(verdicts: Mapping[int, RankVerdict]) -> Blame | None:
         layer = verdicts[ranks[0]].layer
         if worst is Fault.SUM and len(ranks) == len(verdicts) > 1:
             ranks = ()  # All received the same wrong sum, and its sender is not known.
-        if worst is Fault.SHARD_RECEIVED and len(ranks) > 1:
+        if worst is Fault.RETURN and (found := _blame_routing(verdicts, layer or 0)):
+            return found
+        if worst in (Fault.SHARD_RECEIVED, Fault.RETURN) and len(ranks) > 1:
             ranks = ()  # It was damaged after its sender had checked it.
         return Blame(ranks, OWN_FAULTS[worst], layer)
 
@@ -120,6 +123,13 @@ def blame(verdicts: Mapping[int, RankVerdict]) -> Blame | None:
     if found and members and found.part is not Part.SAMPLER:
         return found._replace(part=Part.DISPATCH)
     return found
+
+
+def _blame_routing(verdicts: Mapping[int, RankVerdict], layer: int) -> Blame | None:
+    """A rank whose dispatch was damaged fills a routed return's slots in another order."""
+    seen = {r: RankVerdict(NO_VERDICT, each.layers[layer].routing) for r, each in verdicts.items()}
+    found = _blame_minority(seen)
+    return found and found._replace(part=Part.DISPATCH, layer=layer)
 
 
 def _blame_minority(verdicts: Mapping[int, RankVerdict]) -> Blame | None:

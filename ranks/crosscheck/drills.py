@@ -73,6 +73,7 @@ class FaultyDispatcher(ExpertDispatcher):
 
     def combine(self, partial_sums: Tensor) -> Tensor:
         total = self._real.combine(partial_sums)
+        self.group.wait()
         self.call(total[:, 0].add_, self._errors[: len(total)])
         return total
 

@@ -34,6 +34,7 @@ STORED_FAULTS = {
 PART_FAULTS: dict[int, Fault] = {field: fault for fault, field in STORED_FAULTS.items()}
 PART_FAULTS |= {
     LayerField.WRONG_ANSWER: Fault.EXPERT,
+    LayerField.ROUTING: Fault.RETURN,
     LayerField.RECEIVED: Fault.SHARD_RECEIVED,
     LayerField.SENT: Fault.SHARD_SENT,
 }

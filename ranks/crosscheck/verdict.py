@@ -34,18 +34,19 @@ class Fault(enum.IntEnum):
     HOST_READING = 5  # From the same sampled tokens, the host got another verdict than the device.
     SAMPLER = 6  # It drew or scored a token in two ways, or received damaged logits.
     LOGITS = 7  # The ranks gathered something else than what its shard of the LM head gave.
-    SUM = 8  # It sent or received a damaged sum over experts.
-    HEAD = 9  # Its shard of the LM head missed a known answer, or gave a wrong result.
+    RETURN = 8  # A slot of a routed return did not hold the output that it should have.
+    SUM = 9  # It sent or received a damaged sum over experts.
+    HEAD = 10  # Its shard of the LM head missed a known answer, or gave a wrong result.
     # So did these.
-    EXPERT = 10
-    WEIGHTS = 11  # A dense layer, shared experts, or the experts' projections.
-    ROUTER = 12
-    NORM = 13  # The one before an MLP or experts, or the final one.
-    ATTENTION = 14  # Or a recurrent layer, the norm before either, or their cache or state.
-    EMBEDDING = 15  # A row of that, or of the table of positions.
-    BUFFER = 16  # A kernel's output changed before its last use.
-    SHARD_RECEIVED = 17  # Another rank's heads, columns or experts' outputs came damaged.
-    SHARD_SENT = 18  # Its own were damaged as it sent them.
+    EXPERT = 11
+    WEIGHTS = 12  # A dense layer, shared experts, or the experts' projections.
+    ROUTER = 13
+    NORM = 14  # The one before an MLP or experts, or the final one.
+    ATTENTION = 15  # Or a recurrent layer, the norm before either, or their cache or state.
+    EMBEDDING = 16  # A row of that, or of the table of positions.
+    BUFFER = 17  # A kernel's output changed before its last use.
+    SHARD_RECEIVED = 18  # Another rank's heads or columns came damaged.
+    SHARD_SENT = 19  # Its own were as it sent them, or so were its experts' outputs.
 
 
 class LayerHashes(msgspec.Struct, frozen=True):

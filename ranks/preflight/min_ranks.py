@@ -1,6 +1,7 @@
 """Finds the least number of ranks on which a model fits, given the memory of each."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import msgspec
@@ -40,17 +41,22 @@ class MinRanks:
 
 
 def find_min_ranks(inputs: PlanInputs, hosts: int, max_ranks: int) -> MinRanks:
-    """Try each number of ranks that hosts and groups share evenly, each with rank 0's memory."""
+    """Search the numbers of ranks that hosts and groups share evenly, each with rank 0's memory."""
     options = inputs.options
     if options.max_batch_size == "auto":
         # `auto` fits whenever a batch of one does, which is far quicker to plan.
         options = msgspec.structs.replace(options, max_batch_size=1)
     step = math.lcm(hosts, inputs.num_groups * (options.attention_replicas or 1))
-    for count in range(step, min(inputs.model.num_experts, max_ranks) + 1, step):
-        plan = make_plan(PlanInputs(inputs.sizer, options, inputs.memories[:1] * count))
-        if plan.fits:
-            break
-    return MinRanks(plan)
+    counts = range(step, min(inputs.model.num_experts, max_ranks) + 1, step)
+
+    def plan_for(count: int) -> MemoryPlan:
+        return make_plan(PlanInputs(inputs.sizer, options, inputs.memories[:1] * count))
+
+    # Each number takes a dry run. Past the first, which may need no NCCL, more fit no worse.
+    if plan_for(counts[0]).fits:
+        return MinRanks(plan_for(counts[0]))
+    first = bisect_left(counts, True, key=lambda count: plan_for(count).fits)
+    return MinRanks(plan_for(counts[min(first, len(counts) - 1)]))
 
 
 def fits_without_a_rank(plan: MemoryPlan, one_host: bool) -> bool:

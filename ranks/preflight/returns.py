@@ -9,9 +9,11 @@ from lockstep.ranks.preflight.inputs import PlanInputs
 from lockstep.ranks.preflight.units import FLOAT64_BYTES, MIB
 
 # It takes some dozens of small operations in each layer, which cost about as much as these bytes.
-OVERHEAD_BYTES = {"cpu": 2 * MIB, "cuda": 32 * MIB}
-# An all-to-all uses a network worse than a ring does, so its bytes count this many times.
-PENALTY = 2
+OVERHEAD_BYTES = {"cpu": 2 * MIB, "cuda": 64 * MIB}
+# Its bytes count at least this many times, since it also makes more passes over them.
+MIN_PENALTY = 2
+# A ring takes only one rank's bytes out of a host at each step, and an all-to-all those of all.
+RANKS_PER_HOST = 8
 
 
 def routed_bytes(model: ModelSizes, groups: AttentionGroups, rows: int) -> int:
@@ -33,11 +35,13 @@ def min_routed_rows(inputs: PlanInputs, token_budget: int) -> int | None:
     if any(drill.kind == "sum" for drill in options.drill):
         return None
 
+    penalty = max(RANKS_PER_HOST * (1 - RANKS_PER_HOST / inputs.world_size), MIN_PENALTY)
+
     def pays(rows: int) -> bool:
         # In groups of several ranks the sums are an all-reduce, which goes round the ring twice.
         sums = min(groups.size, 2) * groups.num_groups * rows * width * FLOAT64_BYTES
         overhead = OVERHEAD_BYTES[inputs.memories[0].device]
-        return PENALTY * routed_bytes(model, groups, rows) + overhead < sums
+        return penalty * routed_bytes(model, groups, rows) + overhead < sums
 
     first = bisect_left(range(1, token_budget + 1), True, key=pays) + 1
     return first if first <= token_budget else None

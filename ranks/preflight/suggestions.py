@@ -1,5 +1,6 @@
 """Finds flags that would make a refused plan fit. Each suggestion is planned before it is made."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -131,7 +132,12 @@ def _combination(inputs: PlanInputs, candidates: Candidates, may_add_ranks: bool
 def _first_that_fits(
     inputs: PlanInputs, others: Changes, name: str, values: Sequence[object]
 ) -> object | None:
-    return next((value for value in values if _fits(inputs, others | {name: value})), None)
+    def fits(value: object) -> bool:
+        return _fits(inputs, others | {name: value})
+
+    if name == "ranks":  # Each number takes a dry run, and more ranks fit no worse.
+        values = values[bisect_left(values, True, key=fits) :]
+    return next(filter(fits, values), None)
 
 
 def _fits(inputs: PlanInputs, changes: Changes) -> bool:

@@ -51,7 +51,8 @@ def check_attention_groups(group, num_groups):
     for count in (1, 5, 40_001):
         rows = torch.arange(num_groups * count * 3, dtype=torch.float64).view(-1, 3)
         assert group.gather_rows(group.own_rows(rows)).equal(rows)
-        group.reduce_scatter(sums := rows * (rank + 1))
+        with group.overlapped():
+            group.reduce_scatter(sums := rows * (rank + 1))
         assert group.own_rows(sums).equal(group.own_rows(rows) * sum(range(world_size + 1)))
 
 

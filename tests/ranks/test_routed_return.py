@@ -82,6 +82,22 @@ def test_a_damaged_output_names_its_rank_and_fails_only_its_sequence(
     assert len(answers["1"].tokens) == 6
 
 
+def test_a_rank_that_was_dispatched_wrong_ids_is_blamed_and_not_those_it_misleads(granite):
+    cluster = routed(granite, 3, 3)
+    moe = cluster.decoder(2).moes[1]
+    dispatch = moe.dispatcher.dispatch
+
+    def misrouted(rows):
+        rows = dispatch(rows)
+        rows.expert_ids[0] = torch.tensor(moe.experts.shard)
+        return rows
+
+    moe.dispatcher.dispatch = misrouted
+    answers = cluster.run([replace(GREEDY, id=name) for name in "012"]).values()
+    blames = {blame_of(each) for each in answers if each.failure}
+    assert blames == {"Rank 2 went wrong in the dispatch of layer 1"}
+
+
 @pytest.mark.parametrize("kind", ["expert", "result"])
 def test_a_faulty_expert_is_named_as_with_sums(granite, kind):
     answer = routed(granite, 2, 2, drill=(Drill(kind, 1, 1),)).run([GREEDY])["r"]
@@ -94,5 +110,6 @@ def test_by_default_only_steps_in_which_it_moves_much_less_are_routed():
             "V3", 1000, ranks, data_parallel_size=groups, **options
         ).sizes.min_routed_rows
 
-    assert 1 < min_rows(64, 64) < min_rows(32, 32) < 64 < min_rows(16, 16)
-    assert min_rows(4, 4) is min_rows(32, 1) is min_rows(32, 32, expert_return="all-reduce") is None
+    assert 1 < min_rows(64, 64) < 128 < min_rows(32, 32)
+    assert {min_rows(4, 4), min_rows(16, 16), min_rows(32, 1)} == {None}
+    assert min_rows(64, 64, expert_return="all-reduce") is None

@@ -8,6 +8,7 @@ import gc
 import json
 import math
 import random
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -118,6 +119,11 @@ def serve(engine, count, length, sampling):
     return whole, last
 
 
+def beside_collectives(kinds):
+    """Count the kernels that run between a collective and the wait for it."""
+    return len("".join(re.findall(r"n(t+)j", "".join(kind[0] for kind in kinds))))
+
+
 def run(config, ranks=1, options=None, format=None):
     compiled, variants = [], set()
 
@@ -149,6 +155,7 @@ def run(config, ranks=1, options=None, format=None):
         decoding[name] = {
             "launches": sum(kinds[kind] for kind in LAUNCHES),
             "collectives": kinds["nccl"],
+            "hidden": beside_collectives([words[0] for words in last]),
             "graphs": kinds["replay"],
             "kernels": Counter(words[1][:80] for words in last if words[0] in LAUNCHES[:2]),
         }

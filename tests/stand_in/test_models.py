@@ -101,7 +101,7 @@ def launches(report):
 
 def test_deepseek_at_full_size_in_eight_groups():
     layout = {"ranks": 8, "options": {"data_parallel_size": 8}}
-    options = {"data_parallel_size": 32, "speculative": "off", "max_batch_size": 64}
+    options = {"data_parallel_size": 32, "speculative": "off", "expert_return": "routed"}
     routed = {"config": DEEPSEEK_R1 | {"num_hidden_layers": 8}, "ranks": 32, "options": options}
     reports = drive(
         {
@@ -115,13 +115,15 @@ def test_deepseek_at_full_size_in_eight_groups():
         assert traced == pytest.approx(reports[name]["counted_launches"], rel=0.1)
     assert 61 * 10 < launches(reports["R1"]) <= 1500
     assert reports["R1"]["decoding"]["one"]["collectives"] == 118
+    assert reports["R1"]["decoding"]["one"]["hidden"] == 2 * 58  # The shared experts' GEMMs.
+    assert reports["routed"]["decoding"]["full"]["hidden"] == 2 * 5
     assert reports["R1"]["decoding"]["sampled"]["kernels"]["sample"] == 2  # 64 rows, twice.
     assert reports["V3.2"]["peak_bytes"] > 0.98 * reports["V3.2"]["planned_bytes"]
 
 
 def test_qwen3_at_full_size_with_its_kernels_compiled_for_a_b200():
     (report,) = drive({"Qwen3": {"config": QWEN3_30B, "ranks": 2}}, B200, compiles=True).values()
-    # Splitting attention adds two gathers to each layer, and each of those two launches.
-    assert 48 * 14 < launches(report) <= 550 + 4 * 48
+    # Splitting the heads adds a gather to each layer, with a launch before it and one after.
+    assert 48 * 12 < launches(report) <= 550 + 2 * 48
     assert launches(report) == pytest.approx(report["counted_launches"], rel=0.1)
-    assert report["decoding"]["one"]["collectives"] == 3 * 48 + 1
+    assert report["decoding"]["one"]["collectives"] == 2 * 48 + 1

@@ -272,7 +272,7 @@ def test_how_a_flight_record_names_a_fault():
         "faults",
         internals.fault_texts(),
         "none draft commit not_finite host_reading logits sum head expert weights router norm "
-        "attention embedding sampler buffer dispute shard_sent shard_received",
+        "attention embedding sampler buffer dispute return shard_sent shard_received",
     )
 
 

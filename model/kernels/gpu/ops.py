@@ -34,6 +34,7 @@ from lockstep.model.kernels.gpu.triton import experts as expert_kernels
 from lockstep.model.kernels.gpu.triton import routing as routing_kernels
 from lockstep.model.kernels.gpu.work_lists import LISTED_UNITS, plan_splits
 from lockstep.model.kernels.interface import Kernels
+from lockstep.model.kernels.packing import GPU_VALUES_PER_GATHER
 from lockstep.model.kernels.types import (
     SHARD_HEADER,
     Alarm,
@@ -77,6 +78,8 @@ PATCHES_PER_PROGRAM = 128
 
 class TritonKernels(Kernels):
     """The back end for GPUs. On a CPU it runs through Triton's interpreter, for tests."""
+
+    values_per_gather = GPU_VALUES_PER_GATHER
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, launch: Launcher | None = None

@@ -12,7 +12,7 @@ from lockstep.bench.scale import DEEPSEEK_V3, sizer_of
 from lockstep.collectives.attention_groups import AttentionGroups
 from lockstep.collectives.order import Kind
 from lockstep.cost.devices import Device
-from lockstep.cost.model import Load, bytes_sent, collectives, device_time
+from lockstep.cost.model import Load, collectives, combined_bytes, device_time
 from lockstep.scheduler.request import Request
 from tests.support.cluster import Cluster
 
@@ -48,12 +48,14 @@ def test_deepseek_takes_its_published_operations_and_bytes(deepseek):
     assert deepseek().weights(0, 1) == pytest.approx(671e9, rel=0.02)
 
 
+def test_a_gpu_splits_deepseeks_large_matrices_but_not_its_shared_experts(deepseek):
+    # Each layer gathers its heads and their projection, and each of three dense ones twice more.
+    assert len(deepseek(8).footprint.gathered_bytes) == 2 * 61 + 2 * 3
+
+
 def test_deepseeks_outputs_come_back_in_under_300_kb_on_32_ranks(deepseek):
     def bytes_for_each_token(routed_return):
-        load = Load(AttentionGroups(32, 1), 32 * 128, 1, routed_return)
-        return (
-            bytes_sent(Kind.COMBINE, dict(collectives(deepseek(), load))[Kind.COMBINE], load) / 128
-        )
+        return combined_bytes(deepseek(), Load(AttentionGroups(32, 1), 32 * 128, 1, routed_return))
 
     assert bytes_for_each_token(False) == 31 * 7168 * 8
     assert 115e3 < bytes_for_each_token(True) < 300e3

@@ -14,6 +14,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #define API extern "C"
@@ -54,8 +55,15 @@ struct Card {
     uintptr_t handles = 1;
     Graph* capture = nullptr;
     void* captured_stream = nullptr;
+    // The streams that have joined the capture, each with whether it has work that was not awaited.
+    std::map<void*, bool> forks;
+    std::map<void*, void*> captured_events;  // Each with the stream that it was recorded on.
     unsigned long long captures = 0;
     std::set<uintptr_t> replayed_pointers;
+
+    bool is_captured(void* stream) const {
+        return capture && (stream == captured_stream || forks.count(stream));
+    }
 };
 
 // It is never destroyed, since libraries call in while the process exits.
@@ -89,7 +97,8 @@ inline cudaError_t refuse(const string& reason) {
 // Puts work on a stream, or into the graph that the stream is captured into.
 inline cudaError_t enqueue(void* stream, const string& work) {
     LOCKED;
-    if (card().capture && stream == card().captured_stream) {
+    if (card().is_captured(stream)) {
+        if (stream != card().captured_stream) card().forks[stream] = true;
         card().capture->nodes.push_back(work);
         return cudaSuccess;
     }

@@ -217,10 +217,30 @@ cudaError_t cudaMemsetAsync(void*, int, size_t size, cudaStream_t stream) {
 // Streams and events. All work is done as soon as it is enqueued.
 
 SUCCEEDS(cudaEventDestroy)
-SUCCEEDS(cudaEventRecord)
-SUCCEEDS(cudaEventRecordWithFlags)
 SUCCEEDS(cudaStreamQuery)
-SUCCEEDS(cudaStreamWaitEvent)
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
+    LOCKED;
+    if (card().is_captured(stream)) card().captured_events[event] = stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    return cudaEventRecordWithFlags(event, stream, 0);
+}
+
+// By waiting for a captured event, a stream forks from the capture, or the capture joins it again.
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+    LOCKED;
+    const auto found = card().captured_events.find(event);
+    if (found == card().captured_events.end()) return cudaSuccess;
+    if (stream != card().captured_stream) card().forks.try_emplace(stream, false);
+    else if (found->second != stream) {
+        card().forks[found->second] = false;
+        card().capture->nodes.push_back("join");
+    }
+    return cudaSuccess;
+}
 
 template <class Handle>
 static cudaError_t new_handle(Handle* handle) {
@@ -270,12 +290,15 @@ cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
     give(graph, card().capture);
     card().capture = nullptr;
     thread.is_capturing = false;
+    card().captured_events.clear();
+    for (const auto& [stream, has_work] : std::exchange(card().forks, {}))
+        if (has_work) return refuse("a capture with work on a stream that it has not joined");
     return cudaSuccess;
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
     LOCKED;
-    const bool is_active = card().capture && stream == card().captured_stream;
+    const bool is_active = card().is_captured(stream);
     return give(status, is_active ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
 }
 
