@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 CASES = list(itertools.product(["token", "accept", "state"], [1], [False]))
 CASES += itertools.product(["token", "accept", "state"], [0], [True])
-CORRUPTED_FIELD = {"token": "next_token", "accept": "accepted", "state": "fingerprint"}
+CORRUPTED_FIELD = {"token": "next_token", "accept": "accepted", "state": "fault"}
 PART = {"token": "sampler", "accept": "sampler", "state": "attention"}
 MTP = "--speculative mtp --num-drafts 1"
 BYSTANDER_TOKENS = 4000

@@ -94,7 +94,7 @@ class TritonContract(KernelContract):
 
         def logits(count):
             head = ops.pack_in_pieces(count, 512, lambda rows: HostWeight.plain(values[rows]))
-            return ops.linear(x, head)
+            return ops.linear(x, replace(head, whole_rows=128))
 
         assert logits(128)[:, :64].equal(logits(64))
 

@@ -271,6 +271,8 @@ ARRIVALS = [
     ("serve", "--no-enable-prefix-caching", [(True, False)]),
     ("serve", "--no-shared-memory", [(True, False)]),
     ("serve", "--numa-bind", [(None, True)]),
+    ("serve -tp 2", "--attention-replicas 2", [(None, 2)]),
+    ("serve", "--expert-return routed", [("auto", "routed")]),
     ("serve", "--enforce-eager", [(False, True)]),
     ("serve", "--step-timeout 5", [(60.0, 5.0)]),
     ("serve", "--drill token:1:2", [([], [["token", 1, 2]])]),

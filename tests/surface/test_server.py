@@ -394,7 +394,9 @@ def test_the_flight_record_of_a_mismatch(server):
         assert record["cause"] == "the ranks disagreed"
         assert re.fullmatch(POSITION, record["position"])
         first = record["steps"][0]
-        assert re.fullmatch(r"the sum of \d+ bytes in verify of step 0", first["collectives"][2])
+        assert re.search(
+            r"\|the sum of \d+ bytes in verify of step 0\|", "|".join(first["collectives"])
+        )
         assert first["collectives"][-1] == "the exchange in verdict of step 0"
         assert first["verdicts"][0]["fault"] == "none"
     with Command([*LOCKSTEP, "explain", server.flight_dir]) as run:

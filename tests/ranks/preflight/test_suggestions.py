@@ -50,7 +50,7 @@ def test_the_flags_of_a_refusal_really_fit():
 def refused_batch_of_96(free):
     """Return inputs for four GPUs that are too small for their batch size."""
     memory = AvailableMemory("cuda", total=200 * GIB, free=free, process=DRIVER_BYTES)
-    options = Options(speculative="off", max_batch_size=96, max_seq_len=4096)
+    options = Options(speculative="off", max_batch_size=96, max_seq_len=4096, attention_replicas=4)
     inputs = PlanInputs(model_sizes("80B"), options, (memory,) * 4)
     assert not make_plan(inputs).fits
     return inputs
