@@ -64,7 +64,7 @@ def test_each_drill_fails_one_request_and_nothing_else(glm, subtests, capsys):
                 }
                 assert all(e["faulty_ranks"] == [rank] for e in mismatches)
                 one, other = (e["mine"] for e in mismatches)
-                differing = {key for key, value in one.items() if other.get(key) != value}
+                differing = {key for key in one | other if one.get(key) != other.get(key)}
                 assert CORRUPTED_FIELD[kind] in differing
                 assert kind != "token" or differing - {"fault"} == {"next_token"}
                 assert (one | other)["fault"] == PART[kind]

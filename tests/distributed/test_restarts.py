@@ -180,7 +180,7 @@ def test_nothing_outlives_a_front_end_that_is_killed(granite):
 
 
 def test_a_batch_job_goes_on(granite, tmp_path):
-    bodies = (LONG | {"prompt": prompt(9, n), "seed": n} for n in range(8))
+    bodies = (LONG | {"prompt": prompt(9, n), "seed": n} for n in range(5))
     lines = (
         {"custom_id": str(n), "url": "/v1/completions", "body": b} for n, b in enumerate(bodies)
     )

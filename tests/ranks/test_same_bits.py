@@ -2,10 +2,13 @@ import pytest
 
 from lockstep.scheduler.request import Request
 from tests.support.rig import VARIATIONS, Rig, alone, prompt, varied, workload
+from tests.support.selection import quick_if
+
+QUICK = {"batched", "preemption", "cache hits", "everything"}
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("variation", VARIATIONS)
+@pytest.mark.parametrize("variation", [quick_if(name in QUICK, name) for name in VARIATIONS])
 def test_a_request_gives_the_same_bits_however_it_is_run(tiny, dtype, variation):
     rig = varied(tiny, dtype, variation)
     assert rig.bits(workload()) == alone(str(tiny), dtype)

@@ -51,6 +51,7 @@ def test_replayed_drafts_change_no_bit(tiny_of, family):
 
 
 @pytest.mark.parametrize("method", ["lookup", "mtp", "self", "dflash"])
+@pytest.mark.slow
 def test_each_drafter_proposes_what_it_does_on_one_rank(glm, draft, method):
     options = {"speculative": method, "num_drafts": 3}
     options |= {"draft_model": str(draft)} if method == "dflash" else {}
@@ -129,6 +130,7 @@ def test_padding_to_a_graphs_size_changes_no_bit(tiny_of, draft, family, ranks, 
 
 
 @pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.slow
 def test_redundant_experts_share_the_busiest_rows_and_change_no_bit(glm, tmp_path, groups):
     def rows_taken(**options):
         """Count the rows that really reach each rank's experts."""

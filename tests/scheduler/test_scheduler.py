@@ -8,6 +8,7 @@ from lockstep.scheduler.request import Request, SamplingParams, Tenancy
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.speculation.ngram import NgramProposer
 from tests.support.fake_ranks import VOCAB, FakeRanks, entries_of, scheduler_config, true_next
+from tests.support.selection import quick_if
 
 
 def expected(request, max_seq_len):
@@ -34,7 +35,7 @@ def preempt_and_charge_some(scheduler, rng):
             queue.charge_time(sequence, cost or 0)
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", [quick_if(seed < 50, seed) for seed in range(300)])
 def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(seed):
     rng = random.Random(seed)
     size, batch = rng.choice([1, 2, 4, 7]), rng.choice([1, 3, 8])

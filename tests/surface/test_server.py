@@ -394,15 +394,16 @@ def test_the_flight_record_of_a_mismatch(server):
         assert record["cause"] == "the ranks disagreed"
         assert re.fullmatch(POSITION, record["position"])
         first = record["steps"][0]
-        assert re.search(
-            r"\|the sum of \d+ bytes in verify of step 0\|", "|".join(first["collectives"])
-        )
+        for kind in ("shards", "sum"):
+            pattern = rf"the {kind} of \d+ bytes in verify of step 0"
+            assert any(re.fullmatch(pattern, each) for each in first["collectives"])
         assert first["collectives"][-1] == "the exchange in verdict of step 0"
         assert first["verdicts"][0]["fault"] == "none"
     with Command([*LOCKSTEP, "explain", server.flight_dir]) as run:
         assert run.finish(60) == 0
 
 
+@pytest.mark.slow
 def test_the_json_of_bench(server, tmp_path):
     options = ["--url", server.url, "--suite", "sampling", "--runs", 1]
     with Command([*LOCKSTEP, "bench", *options, "--json", tmp_path / "bench.json"]) as run:

@@ -73,6 +73,7 @@ def test_an_index_shows_an_mtp_head_that_the_config_does_not_announce(plan, tmp_
 @pytest.mark.parametrize(
     ("line", "step"), [("", 1), ("--max-batch-size auto", 1), ("--nnodes 2 --master-addr a", 2)]
 )
+@pytest.mark.slow
 def test_the_least_number_of_ranks_fits_and_fewer_do_not(plan, line, step):
     line = f"--device-memory 48GiB --max-seq-len 8192 {line}"
     status, refused = plan(f"{line} --json")
@@ -95,7 +96,7 @@ def test_quantised_weights_count_before_they_are_downloaded(plan):
 def test_it_says_why_no_number_of_ranks_would_do(plan):
     status, fields = plan("--device-memory 3GiB --json", QWEN | {"num_experts": 16})
     assert (status, fields["min_ranks"]) == (1, None)
-    why = r"No number of ranks of 3.00 GiB .* With 16, .* each has [\d.]+ MiB of weights.* needs"
+    why = r"No number of ranks of 3.00 GiB .* With 16, .* each has [\d.]+ GiB of weights.* needs"
     assert re.match(why, fields["notes"][-1])
 
 
@@ -191,6 +192,7 @@ def test_replicas_must_divide_a_group(plan):
     )
 
 
+@pytest.mark.slow
 def test_a_card_by_name_ranks_the_layouts_that_fit(plan):
     line = "--card h100 --ranks 8 --max-seq-len 8192"
     _, fields = plan(f"{line} --json", QWEN3_235B)

@@ -8,6 +8,7 @@ from lockstep.model.layers.embedding import LMHead
 from lockstep.scheduler.request import Request
 from tests.support.checkpoints import MORE_FAMILIES, assert_agrees, build, oracle, oracle_logits
 from tests.support.rig import Answer, Rig, prompt
+from tests.support.selection import quick_if
 
 REQUESTS = [Request(str(length), prompt(length, seed=length), 20) for length in (1, 18, 120, 250)]
 
@@ -65,13 +66,13 @@ def test_bfloat16_stays_near_float32(tiny, kernels):
         ("glm", "native"),
         ("glm", "torch"),
         ("qwen", "native"),
-        ("qwen", "torch"),
-        ("qwen35", "native"),
+        quick_if(False, "qwen", "torch"),
+        quick_if(False, "qwen35", "native"),
         ("v3", "native"),
-        ("qwen3_5_text", "native"),
-        ("glm4_moe_lite", "native"),
-        ("deepseek_v32", "native"),
-        ("glm_moe_dsa", "native"),
+        quick_if(False, "qwen3_5_text", "native"),
+        quick_if(False, "glm4_moe_lite", "native"),
+        quick_if(False, "deepseek_v32", "native"),
+        quick_if(False, "glm_moe_dsa", "native"),
     ],
 )
 @torch.no_grad()

@@ -15,6 +15,7 @@ from lockstep.ranks.options import Drill, DrillKind
 from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.cluster import Cluster
 from tests.support.rig import Rig, plain_tokens, prompt
+from tests.support.selection import quick_if
 
 GREEDY = Request("r", prompt(9), 6)
 SAMPLED = replace(GREEDY, sampling=SamplingParams(1.0, 0.95, seed=3))
@@ -68,16 +69,23 @@ def run_drills(folder, tmp_path, capsys, prepare=lambda cluster: None, **options
     assert cluster.engine.scheduler.stats().faults["0", "router"] == 1
 
 
-def test_each_drill_is_blamed_on_its_rank_part_and_layer(tiny, tmp_path, capsys):
+@pytest.mark.parametrize(
+    "name",
+    [quick_if(name == "glm", name) for name in ("granite", "glm", "qwen", "mamba", "v3", "v4")],
+)
+def test_each_drill_is_blamed_on_its_rank_part_and_layer(name, request, tmp_path, capsys):
+    tiny = request.getfixturevalue(name)
     run_drills(tiny, tmp_path, capsys, speculative="auto", num_drafts=2, dtype="bfloat16")
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "glm_moe_dsa", "nemotron_h"])
+@pytest.mark.slow
 def test_drills_on_other_kinds_of_layer(tiny_of, family, tmp_path, capsys):
     run_drills(tiny_of(family), tmp_path, capsys, dtype="bfloat16", kv_cache_dtype="fp8")
 
 
 @pytest.mark.parametrize("options", [{"kernels": "torch"}, {"quantization": "int8"}], ids=str)
+@pytest.mark.slow
 def test_drills_on_other_kernels_and_weights(granite, tmp_path, capsys, options):
     run_drills(granite, tmp_path, capsys, **options)
 

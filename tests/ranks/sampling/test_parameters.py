@@ -12,6 +12,7 @@ from lockstep.scheduler.reasoning import ReasoningParams, ReasoningStage
 from lockstep.scheduler.request import ErrorCode, Request, SamplingParams
 from tests.support.checkpoints import oracle
 from tests.support.rig import Rig, plain_tokens, prompt
+from tests.support.selection import quick_if
 
 
 def any_request(rig, seed):
@@ -60,8 +61,8 @@ def mixed(glm):
 @pytest.mark.parametrize(
     "options",
     [
-        {"speculative": "mtp", "num_drafts": 1},
-        {"speculative": "mtp", "num_drafts": 4},
+        quick_if(False, {"speculative": "mtp", "num_drafts": 1}),
+        quick_if(False, {"speculative": "mtp", "num_drafts": 4}),
         {"speculative": "lookup", "num_drafts": 3, "max_prefill_tokens": 7},
         {"speculative": "mtp", "num_drafts": 2, "kv_cache_memory_bytes": 200_000, "block_size": 4},
     ],
