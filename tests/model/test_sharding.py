@@ -5,7 +5,7 @@ import pytest
 from lockstep.model.sharding import shard_heads, shard_outputs
 
 
-@pytest.mark.parametrize(("kv_heads", "group"), product([1, 2, 3, 8], [1, 2, 5, 16]))
+@pytest.mark.parametrize(("kv_heads", "group"), list(product([1, 2, 3, 8], [1, 2, 5, 16])))
 def test_every_head_is_on_a_rank_that_has_its_kv_head(kv_heads, group):
     for ranks in range(1, 20):
         shards = [shard_heads(kv_heads * group, kv_heads, rank, ranks) for rank in range(ranks)]

@@ -46,7 +46,7 @@ def test_the_command_plans_from_the_config_alone(tmp_path):
     with Command([*LOCKSTEP, "plan", tmp_path, *options]) as run:
         assert run.finish() == 0
         assert all(re.search(rf"^{name} +\d", run.output, re.M) for name in MemoryBreakdown._fields)
-        assert re.search(r"^weights +3[67]\.\d\d GiB  #{21,22}$", run.output, re.M)
+        assert re.search(r"^weights +38\.\d\d GiB  #{21,22}$", run.output, re.M)
         assert "trusts config.json" in run.output
 
 
