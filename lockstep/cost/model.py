@@ -15,9 +15,9 @@ from lockstep.collectives.order import Kind
 from lockstep.cost.devices import Device
 from lockstep.model.loading.dry_run import ModelSizes
 from lockstep.ranks.preflight.returns import routed_bytes
+from lockstep.ranks.preflight.units import FLOAT64_BYTES
 
 ROUTING_TRIALS = 32
-SUM_BYTES = torch.float64.itemsize
 KEY_BYTES = 2 * torch.int64.itemsize  # A rank sends each row's best logit twice.
 # How often a rank reads or writes a collective's whole buffer in its own memory. It writes its part
 # of the sums, and reads it for the checksum. It unpacks what was dispatched, and hashes that.
@@ -83,7 +83,7 @@ def launches(model: ModelSizes, load: Load) -> int:
 def collectives(model: ModelSizes, load: Load) -> list[tuple[Kind, int]]:
     """List the kind and the size in bytes of each collective of tensors in a step."""
     footprint, own, groups = model.footprint, load.own_streams, load.groups
-    sums = groups.num_groups * own * footprint.expert_width * SUM_BYTES
+    sums = groups.num_groups * own * footprint.expert_width * FLOAT64_BYTES
     found = [(Kind.SHARDS, own * size) for size in footprint.gathered_bytes]
     found.append((Kind.GATHER, load.streams * KEY_BYTES))
     if groups.num_groups == 1:

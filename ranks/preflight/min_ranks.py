@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import cache
 
 import msgspec
 
@@ -49,6 +50,7 @@ def find_min_ranks(inputs: PlanInputs, hosts: int, max_ranks: int) -> MinRanks:
     step = math.lcm(hosts, inputs.num_groups * (options.attention_replicas or 1))
     counts = range(step, min(inputs.model.num_experts, max_ranks) + 1, step)
 
+    @cache
     def plan_for(count: int) -> MemoryPlan:
         return make_plan(PlanInputs(inputs.sizer, options, inputs.memories[:1] * count))
 
