@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,8 @@ class RoutedRows(NamedTuple):
     positions: Tensor  # [rows]; -1 for a masked row
 
 
+# Returns the rows that this rank's experts are to run on. Call it once their collective has ended.
+Arrival = Callable[[], RoutedRows]
 # Given a name, a number of rows, a width and a type, returns memory that does not move.
 GetBuffer = Callable[[str, int, int, torch.dtype], Tensor]
 # A buffer's name, width and type.
@@ -83,8 +86,8 @@ class ExpertDispatcher(ABC):
         return rows_by_rank(load, self.placement, self.group.world_size)
 
     @abstractmethod
-    def dispatch(self, rows: RoutedRows) -> RoutedRows:
-        """Return the rows that this rank's experts are to run on."""
+    def dispatch(self, rows: RoutedRows) -> Arrival:
+        """Send the rows on their way."""
 
     @abstractmethod
     def combine(self, partial_sums: Tensor) -> Tensor:
@@ -98,9 +101,9 @@ class ExpertDispatcher(ABC):
 class AllReduceDispatcher(ExpertDispatcher):
     """For ranks that all hold every row and compute the same routing."""
 
-    def dispatch(self, rows: RoutedRows) -> RoutedRows:
+    def dispatch(self, rows: RoutedRows) -> Arrival:
         """Nothing has to move: the kernels skip the experts that are not in this rank's shard."""
-        return rows
+        return lambda: rows
 
     def combine(self, partial_sums: Tensor) -> Tensor:
         self.call(self.group.all_reduce, partial_sums)
@@ -139,7 +142,7 @@ class AllGatherDispatcher(ExpertDispatcher):
         row_bytes = sum(width * each.itemsize for _, width, each in fields)
         return [*fields, ("dispatch", row_bytes, torch.uint8)]
 
-    def dispatch(self, rows: RoutedRows) -> RoutedRows:
+    def dispatch(self, rows: RoutedRows) -> Arrival:
         group, groups, (count, hidden_size) = self.group, self.group.attention_groups, rows[0].shape
         *shapes, (name, row_bytes, _) = self.buffers(
             hidden_size, rows.expert_ids.shape[1], rows.hidden.dtype
@@ -150,12 +153,13 @@ class AllGatherDispatcher(ExpertDispatcher):
         mine = range(count)[group.rank % groups.size * share :][:share]
         self._copier.pack(packed, group.rank * share, own, mine)
         self.call(group.gather_shares, packed.view(group.world_size, share, row_bytes))
+        return partial(self._unpack, packed.view(groups.num_groups, -1, row_bytes), own, shapes)
 
-        all_rows = groups.num_groups * count
+    def _unpack(self, by_group: Tensor, own: list[Tensor], shapes: list[BufferShape]) -> RoutedRows:
+        all_rows = len(by_group) * len(own[0])
         fields = [self._buffer(name, all_rows, width, dtype) for name, width, dtype in shapes]
-        by_group = packed.view(groups.num_groups, -1, row_bytes)
         as_bytes = [field.view(torch.uint8) for field in fields]
-        self._copier.unpack(as_bytes, by_group, own, group.own_group)
+        self._copier.unpack(as_bytes, by_group, own, self.group.own_group)
         hidden, expert_ids, routing_weights, positions = fields
         return RoutedRows(hidden, expert_ids, routing_weights, positions.view(-1))
 

@@ -90,12 +90,15 @@ class Group:
     def overlapped(self, is_wanted: bool = True) -> Iterator[None]:
         """Let the block's first collective run beside the rest of it, which may not touch its data.
 
-        Any other collective waits for that one, so their order stays as it is written.
+        Any other collective waits for that one, so their order stays as it is written. The block
+        may give way to another such block, whose collective then goes on past this one's end.
         """
         if self.tensors and is_wanted:
             self.tensors.defer_next()
+        before = len(self.trace)
         yield
-        self.wait()
+        if len(self.trace) <= before + 1:
+            self.wait()
 
     def wait(self) -> None:
         if self.tensors:

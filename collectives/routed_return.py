@@ -48,6 +48,9 @@ def fits_hashes(row_bytes: int) -> bool:
 class ReturnRoutes(NamedTuple):
     """A choice is one row's choice of one expert. Those of all groups are numbered together."""
 
+    shape: ReturnShape
+    top_k: int
+    first_choice: int  # Of this rank's group.
     sent: Tensor  # [ranks * slots]: the choice in each slot that this rank sends, or NONE.
     received: Tensor  # [own choices]: the slot in which each comes back, or NONE.
     overflowed: Tensor  # [own choices]: whether it found no slot.
@@ -73,4 +76,5 @@ def route_returns(
     places = (is_from.cumsum(1) * is_from).sum(0) - 1
     overflowed = places >= capacity
     received = (own * shape.slots + places).where((places >= 0) & ~overflowed, NONE)
-    return ReturnRoutes(sent.expand(-1, groups.size, -1).flatten(), received, overflowed)
+    sent, first = sent.expand(-1, groups.size, -1).flatten(), groups.group_of(rank) * len(own)
+    return ReturnRoutes(shape, expert_ids.shape[1], first, sent, received, overflowed)

@@ -66,6 +66,8 @@ class AttentionMetadata:
     replay_rows: Tensor | None = None  # The drafts' rows, if those layers replay accepted drafts.
     visible_until: Tensor | None = None  # [rows]: set only if attention is not causal.
     routed_return: bool = False  # Whether the experts' outputs come back one by one.
+    is_half: bool = False  # Whether these rows take turns with the step's others.
+    first_row: int = 0  # Among the step's. Only a second half has another than 0.
 
     @property
     def last_visible(self) -> Tensor:

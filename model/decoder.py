@@ -9,8 +9,9 @@ from lockstep.model.batch import AttentionMetadata, Batch
 from lockstep.model.drafters.base import Drafter, ForwardOutput
 from lockstep.model.evidence.fields import LayerField
 from lockstep.model.evidence.stored import StoredChecks
-from lockstep.model.evidence.tables import Evidence, row_alarm
+from lockstep.model.evidence.tables import Evidence
 from lockstep.model.footprint import Footprint
+from lockstep.model.halves import half_of, halves_of, rejoin, take_turns
 from lockstep.model.layers.base import Mixer, Pools
 from lockstep.model.layers.embedding import Embedding, LMHead
 from lockstep.model.layers.moe import MoE
@@ -33,7 +34,7 @@ class Decoder:
     # [layers, rows of all groups, top_k]: the last forward pass's indexes into each placement.
     routed: Tensor | None = field(init=False, default=None)
 
-    def __call__(self, metadata: AttentionMetadata) -> ForwardOutput:
+    def __call__(self, metadata: AttentionMetadata, in_halves: bool = False) -> ForwardOutput:
         """Run the forward pass, up to but not including the LM head.
 
         Its buffers stay guarded until `BufferGuards.end`.
@@ -46,11 +47,36 @@ class Decoder:
         self.stack.ops.guards.begin(residual)
         aux_layers = self.drafter.aux_layers if self.drafter else ()
         aux = dict.fromkeys(aux_layers, residual)  # The stack replaces these values.
-        hidden = self.stack(residual, metadata, aux)
+        hidden = (self._in_halves if in_halves else self.stack)(residual, metadata, aux)
         self.check_stored(metadata)
         final = self.group_evidence.by_layer[-1]
         self.stack.ops.evidence.fingerprint(final, metadata.positions, residual, hidden)
         return ForwardOutput(residual, hidden, [aux[layer] for layer in aux_layers])
+
+    def _in_halves(
+        self, residual: Tensor, metadata: AttentionMetadata, aux: dict[int, Tensor]
+    ) -> Tensor:
+        """Run the stack on two halves of the rows. The back end must not reuse its buffers."""
+        num_rows, num_groups = len(residual), self.lm_head.group.attention_groups.num_groups
+        halves, guards = halves_of(num_rows), self.stack.ops.guards
+        states, alarms = [dict(aux) for _ in halves], [guards.alarm] * len(halves)
+
+        def before_turn(half: int) -> None:
+            alarms[1 - half], guards.alarm = guards.alarm, alarms[half]
+            self.evidence.begin_at(num_groups * halves[half].start)
+            self.group_evidence.begin_at(halves[half].start)
+
+        works = [
+            self.stack.turns(residual[rows], half_of(metadata, rows), own)
+            for rows, own in zip(halves, states, strict=True)
+        ]
+        hidden = torch.cat(take_turns(works, before_turn))
+        before_turn(0)
+        aux |= {layer: torch.cat([own[layer] for own in states]) for layer in aux}
+        rejoin(self.evidence.rows, num_groups, num_rows)
+        if self.routed is not None:
+            rejoin(self.routed.transpose(0, 1), num_groups, num_rows)
+        return hidden
 
     @property
     def layers(self) -> list[Layer]:
@@ -110,13 +136,11 @@ class Decoder:
         if groups.num_groups > 1:
             self.group_evidence = Evidence(ops.device, max_rows, len(layers), placed)
         for index, layer in enumerate(layers):
-            rows = self.group_evidence.rows
-            layer.alarm = row_alarm(rows, index, LayerField.RESIDUAL)
+            layer.alarm = self.group_evidence.alarm(index, LayerField.RESIDUAL)
             if layer.mixer:
-                layer.mixer.start_checks(row_alarm(rows, index, LayerField.WRONG_MIXER))
+                layer.mixer.start_checks(self.group_evidence.alarm(index, LayerField.WRONG_MIXER))
             if isinstance(layer.mlp, MoE):
-                tables = self.evidence, self.group_evidence
-                layer.mlp.start_checks(index, *(table.by_layer[index] for table in tables))
+                layer.mlp.start_checks(index, self.evidence, self.group_evidence)
         self.check_stored = StoredChecks(self.stack, self.embedding.table, self.group_evidence)
         self.lm_head.start_checks(self.evidence.layers[-1, LayerField.WRONG_ANSWER, None])
 

@@ -62,6 +62,7 @@ class Options(msgspec.Struct, frozen=True):
     data_parallel_size: int = 1
     attention_replicas: int | None = None
     expert_return: str = "auto"
+    enable_dbo: bool | None = None
     num_redundant_experts: int = 0
     logprobs_mode: str = "raw_logprobs"
     enable_return_routed_experts: bool = False

@@ -77,6 +77,7 @@ class SchedulerConfig:
     min_paced_rows: int | None = None
     num_groups: int = 1
     min_routed_rows: int | None = None  # From this many rows in a group, a routed return pays.
+    min_halved_rows: int | None = None  # And from this many, running a step as two halves.
     runs_ahead: bool = False  # Whether a step is planned and launched before the last has ended.
     # The numbers of rows that the ranks replay from graphs. Any other up to the last is padded.
     graph_sizes: tuple[int, ...] = ()
@@ -86,6 +87,9 @@ class SchedulerConfig:
     @property
     def total_slots(self) -> int:
         return self.num_groups * self.max_batch_size
+
+    def runs_in_halves(self, rows: int) -> bool:
+        return self.min_halved_rows is not None and rows >= self.min_halved_rows
 
     def slots_of(self, group: int) -> slice:
         return slice(group * self.max_batch_size, (group + 1) * self.max_batch_size)

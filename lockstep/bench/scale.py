@@ -18,9 +18,6 @@ from lockstep.bench.server import ON_CPU
 from lockstep.bench.trials import Trials, interleaved
 from lockstep.check.timing import HEADS, attention_rate, device_seconds
 from lockstep.collectives.attention_groups import AttentionGroups
-from lockstep.cost.devices import CARDS, GPUS_PER_HOST, Device
-from lockstep.cost.layouts import rank_layouts
-from lockstep.cost.model import Load, combined_bytes, device_time
 from lockstep.model.evidence.tables import with_known_answers
 from lockstep.model.kernels.selector import choose_kernels
 from lockstep.model.kernels.types import Alarm, Buffer
@@ -29,6 +26,15 @@ from lockstep.model.loading.build import BuildOptions
 from lockstep.model.loading.config import choose_dtype, read_config
 from lockstep.model.loading.dry_run import ModelSizer
 from lockstep.model.quantization.formats import HostWeight
+from lockstep.ranks.cost.devices import (
+    CARDS,
+    CPU_KERNEL_SECONDS,
+    GPUS_PER_HOST,
+    SHARED_MEMORY_SECONDS,
+    Device,
+)
+from lockstep.ranks.cost.layouts import rank_layouts
+from lockstep.ranks.cost.model import Load, combined_bytes, device_time
 from lockstep.ranks.options import Options
 from lockstep.ranks.preflight.available import empty_gpu
 from lockstep.ranks.preflight.inputs import PlanInputs
@@ -46,8 +52,6 @@ MAX_STREAMS_PER_GROUP = 128
 # The runs on this machine: ranks and groups, and then streams and their context.
 LAYOUTS = ((1, 1), (2, 1), (2, 2))
 WORKLOADS = ((1, 128), (STREAMS, 128), (STREAMS // 2, 1024))
-# What a kernel and a collective take on a CPU beyond their work, with the caches cold.
-KERNEL_SECONDS, SHARED_MEMORY_SECONDS = 10e-6, 30e-6
 BUSY_SEQUENCES, BUSY_STEP_SECONDS = 256, 0.01
 GEMM_ROWS, GEMM_SIZE, ATTENDING_SEQUENCES = 256, 2048, 8
 
@@ -91,18 +95,19 @@ def _busy_table(num_layers: int, runs: int) -> Table:
 
 
 def prediction_table(sizer: ModelSizer) -> Table:
-    """Predict the fastest layout of each number of GPUs, with and without routed returns."""
+    """Predict the fastest layout of each number of GPUs, by default and with the plainest step."""
     rows: list[Row] = []
-    for gpus, way in product(GPUS, ("all-reduce", "routed")):
+    for gpus, (way, halves) in product(GPUS, (("auto", None), ("all-reduce", False))):
         options = Options(
             speculative="off", max_batch_size=MAX_STREAMS_PER_GROUP, max_seq_len=USEFUL_SEQ_LEN,
-            expert_return=way,
+            expert_return=way, enable_dbo=halves,
         )  # fmt: skip
         inputs = PlanInputs(sizer, options, (empty_gpu(CARDS[CARD].mib * MIB),) * gpus)
         plan, _, full = rank_layouts(inputs, CARDS[CARD].device(GPUS_PER_HOST))[0]
         load, on_device, on_host = full
         row: Row = {"GPUs": gpus, "Groups": load.groups.num_groups, "Streams": load.streams}
         row["Return"] = "routed" if load.routed_return else "sums"
+        row["Halves"] = "yes" if load.in_halves else "no"
         row["Combine, kB a token and layer"] = combined_bytes(plan.sizes.inputs.model, load) / 1000
         for name, seconds in (on_device._asdict() | {"host": on_host}).items():
             row[f"{name.capitalize()}, ms"] = 1000 * seconds
@@ -147,7 +152,7 @@ def _check_table(bench: BenchContext) -> Table:
     for load in loads:
         memory, flops, attention = (each / load.ranks for each in probed)
         device = Device(
-            memory, flops, attention, False, KERNEL_SECONDS, memory, SHARED_MEMORY_SECONDS
+            memory, flops, attention, False, CPU_KERNEL_SECONDS, memory, SHARED_MEMORY_SECONDS
         )
         model, groups = sizer(load.groups.tp_size), load.groups.num_groups
         host = host_time(load.ranks, groups, load.streams, model.num_layers, runs_ahead=False)

@@ -10,7 +10,7 @@ from lockstep.bench.shapes import SHAPES
 from lockstep.cli.command_parser import CommandParser, ShortErrorParser
 from lockstep.cli.shared_flags import AddArgument, shared_flags
 from lockstep.cli.values import api_key, byte_count, float_range, int_range
-from lockstep.cost.devices import CARDS
+from lockstep.ranks.cost.devices import CARDS
 from lockstep.ranks.options import DEFAULT_MODEL, Options
 
 # The benchmark's suites. The first four can also measure a server that is already running.

@@ -1,6 +1,6 @@
 """Puts the layouts that `lockstep plan --card` has ranked into words and JSON."""
 
-from lockstep.cost.layouts import Layout
+from lockstep.ranks.cost.layouts import Layout
 
 COLUMNS = {
     "data_parallel_size": "-dp",

@@ -11,8 +11,6 @@ import torch
 from lockstep.cli import layouts
 from lockstep.cli.shared_flags import MAX_RANKS
 from lockstep.collectives.rank_info import RankInfo
-from lockstep.cost.devices import CARDS
-from lockstep.cost.layouts import rank_layouts
 from lockstep.model.config import ModelConfig
 from lockstep.model.errors import ModelError
 from lockstep.model.families import FAMILIES
@@ -22,6 +20,8 @@ from lockstep.model.loading.checkpoint import INDEX_FILE, Checkpoint, MissingSha
 from lockstep.model.loading.config import choose_dtype
 from lockstep.model.loading.dry_run import ModelSizer
 from lockstep.model.loading.total_size import find_size_mismatch
+from lockstep.ranks.cost.devices import CARDS
+from lockstep.ranks.cost.layouts import rank_layouts
 from lockstep.ranks.options import Options
 from lockstep.ranks.preflight import report
 from lockstep.ranks.preflight.available import (

@@ -79,7 +79,10 @@ def _add_engine_flags(add: AddArgument) -> None:
              "other. The group's ranks share out the heads of each (default: 1).")
     add("--expert-return", choices=["auto", "all-reduce", "routed"],
         help="Between attention groups, bring the experts' outputs back as sums or one by one "
-             "(default: auto, which is routed in the steps where that moves much less).")
+             "(default: auto, which is routed in the steps where that is predicted to pay).")
+    add("--enable-dbo", action=argparse.BooleanOptionalAction,
+        help="Between attention groups on GPUs, run a step as two halves, of which one computes "
+             "while the other's rows travel (default: where that is predicted to pay).")
     add("--pipeline-parallel-size", type=int_range(1, MAX_RANKS), metavar="N",
         help="Multiply the ranks of each attention group. Each still runs every layer. Its short "
              "form is -pp.")

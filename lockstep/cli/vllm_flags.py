@@ -53,7 +53,7 @@ IGNORED_SWITCHES = """
     --disable-chunked-mm-input --disable-custom-all-reduce --disable-fastapi-docs
     --disable-frontend-multiprocessing --disable-hybrid-kv-cache-manager --disable-log-requests
     --disable-log-stats --disable-mm-preprocessor-cache --disable-nccl-for-dp-synchronization
-    --disable-uvicorn-access-log --enable-chunked-prefill --enable-dbo --enable-ep-weight-filter
+    --disable-uvicorn-access-log --enable-chunked-prefill --enable-ep-weight-filter
     --enable-eplb --enable-flashinfer-autotune --enable-log-requests --enable-mfu-metrics
     --enable-prompt-tokens-details --enable-reasoning --enable-request-id-headers
     --fully-sharded-loras --kv-cache-metrics --language-model-only

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lockstep.model.batch import AttentionMetadata
 from lockstep.model.evidence.fields import LayerField, RowField
-from lockstep.model.evidence.tables import Evidence, row_alarm, with_known_answers
+from lockstep.model.evidence.tables import Evidence, with_known_answers
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.types import KnownRows, PackedWeight
 from lockstep.model.layers.moe import MoE
@@ -36,7 +36,7 @@ class StoredChecks:
         for layer, field, part in _parts(stack):
             for weight in (w for w in find_all(PackedWeight, part) if id(w) not in matrices):
                 matrices.add(id(weight))
-                alarm = row_alarm(evidence.rows, layer, field)
+                alarm = evidence.alarm(layer, field)
                 known = with_known_answers(weight, ops, evidence.layers[layer, field, None], alarm)
                 object.__setattr__(weight, "known", known.known)  # A drafter may share the weight.
             for tensor in find_all(Tensor, part, NOT_HASHED):

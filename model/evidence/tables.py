@@ -36,9 +36,20 @@ class Evidence:
         self._first_row = sum(sizes[:2])
         parts = map(Tensor.view, self._values.split(sizes), shapes)
         self.layers, wrong_experts, self.rows = parts
+        # The layers report through these two views, which `begin_at` moves.
+        self._window, self._alarms = self.rows[:], self.rows[:, RowField.ALARM, None]
         self.by_layer = [
-            LayerEvidence(self.rows, *own) for own in zip(self.layers, wrong_experts, strict=True)
+            LayerEvidence(self._window, *own)
+            for own in zip(self.layers, wrong_experts, strict=True)
         ]
+
+    def alarm(self, layer: int, part: LayerField) -> Alarm:
+        return Alarm.at(self._alarms, alarm_code(layer, part))
+
+    def begin_at(self, row: int) -> None:
+        """Have the kernels that are launched from now on report their first row in that one."""
+        self._window.set_(self.rows[row:])
+        self._alarms.set_(self.rows[row:, RowField.ALARM, None])
 
     def clear(self, num_rows: int) -> None:
         self._values[: self._first_row + num_rows * len(RowField)].zero_()
@@ -64,11 +75,6 @@ def with_known_answers(
     probe = _probe_row(weight.in_features, ops.dtype, wrong.device)
     known = KnownAnswers(answers, probe, wrong, ops.sum_outputs(weight), alarm)
     return replace(weight, known=known)
-
-
-def row_alarm(rows: Tensor, layer: int, part: LayerField) -> Alarm:
-    """Return an alarm that reports to this table of `RowField`s."""
-    return Alarm.at(rows[:, RowField.ALARM, None], alarm_code(layer, part))
 
 
 @lru_cache

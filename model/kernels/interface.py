@@ -23,6 +23,7 @@ from lockstep.collectives.dispatch import MAX_CHECKED_SUM, RowCopier
 from lockstep.model.batch import AttentionMetadata, Batch, RecurrentMetadata, Verdicts
 from lockstep.model.kernels.mla_interface import MLAKernels
 from lockstep.model.kernels.packing import Packer
+from lockstep.model.kernels.returns import ReturnPacker
 from lockstep.model.kernels.sampling_types import SamplingTables
 from lockstep.model.kernels.types import (
     Alarm,
@@ -376,6 +377,9 @@ class Kernels(Packer, ABC):
 
     def row_copier(self) -> RowCopier:
         return RowCopier(self.call)
+
+    def return_packer(self) -> ReturnPacker:
+        return ReturnPacker(self.evidence.check_rows)
 
     # The defaults below suit a back end that neither reuses buffers nor replays calls.
 

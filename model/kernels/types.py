@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -104,6 +105,9 @@ class KnownRows:
 
     words: Tensor  # [rows, width] of int32
     hashes: Tensor  # [rows] of int64, all odd. A check that finds a 0 records its own there.
+
+
+RowCheck = Callable[[KnownRows, Tensor, Tensor, Tensor], None]  # `EvidenceKernels.check_rows`
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,8 +13,9 @@ from lockstep.collectives.dispatch import (
 )
 from lockstep.model.batch import AttentionMetadata
 from lockstep.model.evidence.fields import LayerField
-from lockstep.model.evidence.tables import row_alarm, with_known_answers
+from lockstep.model.evidence.tables import Evidence, with_known_answers
 from lockstep.model.footprint import Footprint, buffer_footprint, gemm_footprint, products_footprint
+from lockstep.model.halves import Turns
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.types import (
     Buffer,
@@ -98,15 +99,24 @@ class MoE:
     def __post_init__(self) -> None:
         self.experts = replace(self.experts, num_placed=len(self.dispatcher.placement))
 
-    def __call__(self, x: Tensor, metadata: AttentionMetadata, residual: Tensor) -> ExpertSum:
+    def __call__(
+        self, x: Tensor, metadata: AttentionMetadata, residual: Tensor
+    ) -> Turns[ExpertSum]:
         """Return the output for `x`, which is the norm of `residual`."""
-        ops, positions = self.ops, metadata.positions
+        ops, positions, group = self.ops, metadata.positions, self.dispatcher.group
+        is_half = metadata.is_half
         logits = ops.linear(x, self.router)
         router = RouterOutput(logits, *ops.route(logits, metadata, self.routing))
         inputs = self.latent.encode(x) if self.latent else x
-        rows = self.dispatcher.dispatch(RoutedRows(inputs, router.ids, router.weights, positions))
+        with group.overlapped(is_half):
+            rows = RoutedRows(inputs, router.ids, router.weights, positions)
+            arrival = self.dispatcher.dispatch(rows)
+            yield
+        rows = arrival()
+        del arrival  # It holds the rows as they were packed.
         if self.routed is not None:
-            ops.call(self.routed[: len(rows.expert_ids)].copy_, rows.expert_ids)
+            first = group.attention_groups.num_groups * metadata.first_row
+            ops.call(self.routed.narrow(0, first, len(rows.hidden)).copy_, rows.expert_ids)
         # The sum makes the ranks equal again, so what goes into it has to be hashed.
         if self.group_evidence and self.group_evidence is not self.evidence:
             ops.evidence.fingerprint(self.group_evidence, positions, residual, inputs, router)
@@ -114,13 +124,14 @@ class MoE:
             residual = logits = rows.positions.view(torch.float32)[:, None]
         send_back = self.routed_return if metadata.routed_return else None
         # The shared experts run while the routed ones' outputs travel.
-        with self.dispatcher.group.overlapped(self.shared is not None):
+        with group.overlapped(is_half or self.shared is not None):
             if send_back:
                 outputs = self._outputs(rows, residual, logits)
                 in_flight = send_back.send(outputs, rows.expert_ids, self.experts)
             else:
                 total = self.dispatcher.combine(self._partial_sums(rows, residual, logits))
             shared = self.shared(x) if self.shared else None
+            yield
         received = self.group_evidence
         if send_back:
             total, received = send_back.add_up(in_flight, router, self.experts), None
@@ -145,15 +156,13 @@ class MoE:
         checks = ExpertChecks(self.evidence, rows.positions, residual, logits, limit)
         return self.ops.checked_experts(*arguments, checks)
 
-    def start_checks(
-        self, layer: int, evidence: LayerEvidence, group_evidence: LayerEvidence
-    ) -> None:
+    def start_checks(self, layer: int, of_all: Evidence, of_group: Evidence) -> None:
         """Leave evidence from now on, and run each of this rank's experts to record its answers."""
         ops, shard, top_k = self.ops, self.experts.shard, self.routing.top_k
+        evidence, group_evidence = of_all.by_layer[layer], of_group.by_layer[layer]
         wrong = evidence.wrong_experts[shard.start : shard.stop]
-        part = LayerField.WRONG_ANSWER
         gate_up, down = (
-            with_known_answers(weight, ops, wrong, row_alarm(evidence.rows, layer, part))
+            with_known_answers(weight, ops, wrong, of_all.alarm(layer, LayerField.WRONG_ANSWER))
             for weight in (self.experts.gate_up, self.experts.down)
         )
         self.experts = replace(self.experts, gate_up=gate_up, down=down)

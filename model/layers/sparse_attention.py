@@ -33,7 +33,8 @@ class Indexer:
     rope: RoPE
     top_k: int
     pages: PagedEntries = field(init=False)
-    selected: Tensor = field(init=False)  # [rows, top_k]: the choice that it made last.
+    # Its last choices, of [rows, top_k], by whether they were for a step's second half.
+    selected: dict[bool, Tensor] = field(init=False, default_factory=dict)
 
     def run(
         self, x: Tensor, query_latent: Tensor, metadata: AttentionMetadata, alarm: Alarm | None
@@ -48,8 +49,9 @@ class Indexer:
         up = ops.linear(query_latent, self.query_up).unflatten(1, (-1, dim))
         queries = ops.buffer("index queries", rows, up[0].numel(), ops.dtype).view(up.shape)
         ops.mla.norm_and_rope(queries, up, None, self.rope, metadata)
-        self.selected = ops.buffer("selected", rows, self.top_k, torch.int32)
-        ops.mla.select_entries(self.selected, queries, down[:, dim:], self.pages, metadata, alarm)
+        selected = ops.buffer("selected", rows, self.top_k, torch.int32)
+        self.selected[metadata.first_row > 0] = selected
+        ops.mla.select_entries(selected, queries, down[:, dim:], self.pages, metadata, alarm)
 
     @property
     def _dim(self) -> int:
@@ -79,7 +81,7 @@ class SparseAttention(LatentAttention):
     def _select(self, x: Tensor, buffers: dict[str, Tensor], metadata: AttentionMetadata) -> Tensor:
         if self.owns_indexer:
             self.indexer.run(x, buffers["query latent"][:, 0], metadata, self.alarm)
-        return self.indexer.selected
+        return self.indexer.selected[metadata.first_row > 0]
 
     def _split_footprint(self, max_keys: int | None = None) -> Footprint:
         return super()._split_footprint(self.indexer.top_k)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lockstep.model.batch import AttentionMetadata
 from lockstep.model.footprint import Footprint, buffer_footprint
+from lockstep.model.halves import Turns, run_alone
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.mla_types import HyperConnection
 from lockstep.model.kernels.types import Alarm, ExpertSum, Norm
@@ -35,9 +36,11 @@ class Layer:
 
     def feed_forward(
         self, x: Tensor, metadata: AttentionMetadata, residual: Tensor
-    ) -> Tensor | ExpertSum:
+    ) -> Turns[Tensor | ExpertSum]:
         assert self.mlp
-        return self.mlp(x, metadata, residual) if isinstance(self.mlp, MoE) else self.mlp(x)
+        if not isinstance(self.mlp, MoE):
+            return self.mlp(x)
+        return (yield from self.mlp(x, metadata, residual))
 
 
 @dataclass
@@ -68,6 +71,10 @@ class Stack:
         return all(layer.mixer.recordable for layer in self.layers if layer.mixer)
 
     def _run(self, residual: Tensor, metadata: AttentionMetadata, aux: AuxStates = None) -> Tensor:
+        return run_alone(self.turns(residual, metadata, aux))
+
+    def turns(self, residual: Tensor, metadata: AttentionMetadata, aux: AuxStates) -> Turns[Tensor]:
+        """Do what a call does, but give way at each dispatch and each combine."""
         delta: Tensor | ExpertSum | None = None
         for previous, layer in enumerate(self.layers, -1):
             if layer.alarm:
@@ -82,7 +89,7 @@ class Stack:
             if layer.mixer and layer.mlp:
                 x = self._add_norm(residual, delta, layer.mlp_norm)
             if layer.mlp:
-                delta = layer.feed_forward(x, metadata, residual)
+                delta = yield from layer.feed_forward(x, metadata, residual)
         return self._add_norm(residual, delta, self.norm)
 
     def _add_norm(self, residual: Tensor, delta: Tensor | ExpertSum | None, norm: Norm) -> Tensor:
@@ -122,7 +129,7 @@ class HyperConnectedStack(Stack):
             ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mixer_norm)
             delta = layer.mixer(x, metadata)
             ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mlp_norm)
-            output = layer.feed_forward(x, metadata, residual)
+            output = run_alone(layer.feed_forward(x, metadata, residual))
             delta = ops.settle(output) if isinstance(output, ExpertSum) else output
         ops.mla.hyper_connect(x, residual, delta, mix, next(connections), self.norm)
         return x

@@ -12,7 +12,7 @@ import structlog
 import torch
 from torch import Tensor
 
-from lockstep.collectives.dispatch import ExpertDispatcher, RoutedRows
+from lockstep.collectives.dispatch import Arrival, ExpertDispatcher, RoutedRows
 from lockstep.model.decoder import Decoder
 from lockstep.model.kernels.types import Alarm, AlarmWord
 from lockstep.model.layers.moe import MoE
@@ -68,7 +68,7 @@ class FaultyDispatcher(ExpertDispatcher):
         self._real = real
         self._errors = errors  # [rows]
 
-    def dispatch(self, rows: RoutedRows) -> RoutedRows:
+    def dispatch(self, rows: RoutedRows) -> Arrival:
         return self._real.dispatch(rows)
 
     def combine(self, partial_sums: Tensor) -> Tensor:

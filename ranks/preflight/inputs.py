@@ -6,6 +6,8 @@ from functools import cached_property
 
 from lockstep.collectives.attention_groups import AttentionGroups
 from lockstep.model.loading.dry_run import ModelSizer, ModelSizes
+from lockstep.ranks.cost.devices import USUAL_CPU, USUAL_GPU
+from lockstep.ranks.cost.thresholds import Thresholds, thresholds
 from lockstep.ranks.options import Options
 from lockstep.ranks.preflight.available import AvailableMemory
 from lockstep.ranks.preflight.units import FLOAT16_BYTES, FLOAT32_BYTES, GIB
@@ -36,6 +38,11 @@ class PlanInputs:
     @cached_property
     def model(self) -> ModelSizes:
         return self.sizer(self.groups.tp_size)
+
+    @cached_property
+    def thresholds(self) -> Thresholds:
+        device = USUAL_CPU if self.on_cpu else USUAL_GPU
+        return thresholds(self.model, self.groups, self.options, device)
 
     @property
     def world_size(self) -> int:

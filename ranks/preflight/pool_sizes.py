@@ -8,9 +8,9 @@ import torch
 from lockstep.model.footprint import Footprint
 from lockstep.model.kernels.types import Buffer
 from lockstep.model.layers.base import Pools
+from lockstep.ranks.cost.thresholds import Thresholds
 from lockstep.ranks.preflight.attention_budget import attention_budget
 from lockstep.ranks.preflight.inputs import EXTRA_LOOKAHEAD_SLOTS, PlanInputs
-from lockstep.ranks.preflight.returns import min_routed_rows
 from lockstep.ranks.sampling.sampler import LOGIT_ROWS
 from lockstep.scheduler.config import SchedulerConfig, StateLayout
 
@@ -63,8 +63,8 @@ class PoolSizes:
         return max(self.prefill_budget, self.max_logits)
 
     @cached_property
-    def min_routed_rows(self) -> int | None:
-        return min_routed_rows(self.inputs, self.token_budget)
+    def thresholds(self) -> Thresholds:
+        return self.inputs.thresholds.up_to(self.token_budget)
 
     @property
     def total_slots(self) -> int:
@@ -130,7 +130,7 @@ class PoolSizes:
         if self.inputs.num_groups > 1:
             dispatched = self.dispatched_rows(self.token_budget)
             rows |= dict.fromkeys(footprint.dispatch_buffers, dispatched)
-            if self.min_routed_rows and model.back_end == "native":
+            if self.thresholds.routed and model.back_end == "native":
                 dtype, width = self.inputs.sizer.dtype, footprint.top_k * footprint.expert_width
                 rows[Buffer("expert outputs", width, dtype)] = dispatched
         logits = self.logits_buffer._replace(width=model.lm_head_rows(rank, self.inputs.world_size))
@@ -203,7 +203,8 @@ class PoolSizes:
             attention_budget=attention_budget(inputs),
             min_paced_rows=self._min_paced_rows if options.adaptive_prefill else None,
             num_groups=inputs.num_groups,
-            min_routed_rows=self.min_routed_rows,
+            min_routed_rows=self.thresholds.routed,
+            min_halved_rows=self.thresholds.halved,
             runs_ahead=self._runs_ahead,
             processed_logprobs=options.logprobs_mode == "processed_logprobs",
         )

@@ -9,8 +9,8 @@ from lockstep.model.evidence.stored import ROW_BYTES
 from lockstep.model.kernels.cpu.memory import HUGE_PAGE, SLAB
 from lockstep.model.kernels.types import ANSWER_TILE, ROW_SUMS, SPLIT_GEMM_BYTES
 from lockstep.model.layers.stack import MAX_RESIDUALS
+from lockstep.ranks.cost.model import routed_bytes
 from lockstep.ranks.preflight.pool_sizes import PoolSizes
-from lockstep.ranks.preflight.returns import routed_bytes
 from lockstep.ranks.preflight.units import (
     FLOAT32_BYTES,
     FLOAT64_BYTES,
@@ -236,7 +236,7 @@ def _cuda_graph_bytes(sizes: PoolSizes) -> int:
     rows = max(captured_rows)
     activations = rows * _activation_row_bytes(sizes) + _dispatch_bytes(sizes, rows)
     largest_step = activations + _gpu_workspace(sizes, rows) + _temporaries(sizes, rows)
-    graphs = [n for n in captured_rows for _ in ways_of_return(n, sizes.min_routed_rows)]
+    graphs = [n for n in captured_rows for _ in ways_of_return(n, sizes.thresholds.routed)]
     logits_rows = sum(min(each, sizes.max_logits) for each in graphs)
     logits_rows *= sizes.inputs.num_groups
     return CUDA_GRAPH_BYTES + largest_step + logits_rows * sizes.logits_buffer.row_bytes
@@ -277,8 +277,10 @@ def _temporaries(sizes: PoolSizes, rows: int) -> int:
     masks = MASK_COPIES * sizes.total_logits * model.vocab_size // 8
     # With several attention groups, their rows are gathered for the experts and for the LM head.
     gathered = GATHER_COPIES * _dispatch_bytes(sizes, rows, "dispatch")
-    if sizes.min_routed_rows:  # As they are sent, as they come, and in the order of their rows.
-        gathered += 2 * routed_bytes(model, inputs.groups, rows)
+    parts = 2 if sizes.thresholds.halved else 1
+    gathered += (parts - 1) * rows * model.hidden_size * model.itemsize  # The halves, joined.
+    if sizes.thresholds.routed:  # As they are sent, as they come, and in the order of their rows.
+        gathered += 2 * parts * routed_bytes(model, inputs.groups, -(-rows // parts))
         gathered += rows * model.footprint.top_k * model.footprint.expert_width * model.itemsize
     # Gloo brings every rank's shard of a split layer to all ranks, whichever replica they are of.
     if inputs.on_cpu:

@@ -68,7 +68,8 @@ class ModelRunner:
 
     def verify(self, batch: Batch) -> VerifyOutput:
         """Run the model on all rows, and take the argmax of those that need logits."""
-        forward = self.decoder(batch.metadata)
+        in_halves = self.scheduler_config.runs_in_halves(batch.metadata.tokens.shape[0])
+        forward = self.decoder(batch.metadata, in_halves)
         if not len(batch.logits_indices):
             # The kernels that accept drafts index the sampled tokens, so there is always one.
             placeholder = batch.logits_indices.new_zeros(1)

@@ -88,9 +88,9 @@ def test_a_rank_that_was_dispatched_wrong_ids_is_blamed_and_not_those_it_mislead
     dispatch = moe.dispatcher.dispatch
 
     def misrouted(rows):
-        rows = dispatch(rows)
+        rows = dispatch(rows)()
         rows.expert_ids[0] = torch.tensor(moe.experts.shard)
-        return rows
+        return lambda: rows
 
     moe.dispatcher.dispatch = misrouted
     answers = cluster.run([replace(GREEDY, id=name) for name in "012"]).values()
@@ -104,12 +104,12 @@ def test_a_faulty_expert_is_named_as_with_sums(granite, kind):
     assert blame_of(answer) == "Rank 1 went wrong in an expert of layer 1"
 
 
-def test_by_default_only_steps_in_which_it_moves_much_less_are_routed():
+def test_by_default_only_steps_in_which_it_pays_are_routed():
     def min_rows(ranks, groups, **options):
         return planned(
             "V3", 1000, ranks, data_parallel_size=groups, **options
-        ).sizes.min_routed_rows
+        ).sizes.thresholds.routed
 
-    assert 1 < min_rows(64, 64) < 128 < min_rows(32, 32)
-    assert {min_rows(4, 4), min_rows(16, 16), min_rows(32, 1)} == {None}
+    assert 1 < min_rows(64, 64) < min_rows(32, 32) < min_rows(16, 16)
+    assert {min_rows(4, 4), min_rows(8, 8), min_rows(32, 1)} == {None}
     assert min_rows(64, 64, expert_return="all-reduce") is None

@@ -70,7 +70,7 @@ class Model:
         self._outputs = OUTPUTS[:, mine.start : mine.stop].sum(1).tolist()
         self._cache = [-1] * (scheduler_config.num_blocks * scheduler_config.block_size)
 
-    def __call__(self, rows):
+    def __call__(self, rows, in_halves):
         blocks, size, states = rows.block_tables.tolist(), self._size, []
         columns = (rows.tokens, rows.positions, rows.slot_mapping, rows.block_table_offsets)
         for token, position, slot, table in zip(*(c.tolist() for c in columns), strict=True):
@@ -101,7 +101,7 @@ class Model:
     def _hidden(self, states):
         hidden = torch.tensor(states).float()[:, None]
         unused = hidden.int()
-        rows = self._dispatcher.dispatch(RoutedRows(hidden, unused, hidden, unused[:, 0]))
+        rows = self._dispatcher.dispatch(RoutedRows(hidden, unused, hidden, unused[:, 0]))()
         mine = [self._outputs[state % 11] for state in rows.hidden[:, 0].int().tolist()]
         totals = self._dispatcher.combine(torch.tensor(mine, dtype=torch.float64))
         return ONE_HOT[list(map(word, states, totals.tolist()))]

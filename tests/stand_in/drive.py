@@ -6,7 +6,6 @@ the name of a `format` for its matrices. A line of JSON reports on each.
 
 import gc
 import json
-import math
 import random
 import re
 import sys
@@ -25,7 +24,6 @@ from lockstep import logs
 from lockstep.collectives.group import Group
 from lockstep.collectives.rank_info import RankInfo
 from lockstep.collectives.transports.base import HostTransport
-from lockstep.cost.model import Load, launches
 from lockstep.model.families import FAMILIES
 from lockstep.model.kernels.packing import Packer
 from lockstep.model.loading.checkpoint import OverlaysOnly
@@ -33,6 +31,7 @@ from lockstep.model.loading.declared import DeclaredFormatLoader
 from lockstep.model.loading.dry_run import ModelSizer, _likely_tensors
 from lockstep.model.loading.meta import MetaCheckpoint, SizeCounter
 from lockstep.model.quantization.formats import HostWeight
+from lockstep.ranks.cost.model import Load, launches
 from lockstep.ranks.engine import Engine
 from lockstep.ranks.options import Options
 from lockstep.ranks.startup.model_builder import ModelBuilder
@@ -121,7 +120,7 @@ def serve(engine, count, length, sampling):
 
 def beside_collectives(kinds):
     """Count the kernels that run between a collective and the wait for it."""
-    return len("".join(re.findall(r"n(t+)j", "".join(kind[0] for kind in kinds))))
+    return len("".join(re.findall(r"n([tcm]+)j", "".join(kind[0] for kind in kinds))))
 
 
 def run(config, ranks=1, options=None, format=None):
@@ -160,14 +159,14 @@ def run(config, ranks=1, options=None, format=None):
             "kernels": Counter(words[1][:80] for words in last if words[0] in LAUNCHES[:2]),
         }
     inputs = startup.plan.sizes.inputs
-    is_routed = limits.max_batch_size >= (limits.min_routed_rows or math.inf)
+    full_load = inputs.thresholds.applied_to(Load(inputs.groups, full, 1))
     report = {
         "refused": refused,
         "waits": waits,
         "late_compiles": [kernel.__name__ for kernel in compiled[at_start:]],
         "variants": sorted(variants),
         "decoding": decoding,
-        "counted_launches": launches(inputs.model, Load(inputs.groups, full, 1, is_routed)),
+        "counted_launches": launches(inputs.model, full_load),
         "peak_bytes": inside.card.stand_in_take_peak_bytes(),
         "planned_bytes": startup.plan.breakdown(0).total,
     }

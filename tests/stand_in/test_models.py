@@ -92,6 +92,7 @@ def test_every_format_and_mode_does():
     for family in ("qwen3_next", "deepseek_v3"):
         runs |= {f"{name}, {family}": tiny(family, 2, 1, **each) for name, each in modes.items()}
     runs["routed return"] = tiny("deepseek_v3", 4, 2, expert_return="routed")
+    runs["halves"] = tiny("glm_moe_dsa", 2, 2, enable_dbo=True, enable_return_routed_experts=True)
     drive(runs, A100)
 
 
@@ -102,6 +103,7 @@ def launches(report):
 def test_deepseek_at_full_size_in_eight_groups():
     layout = {"ranks": 8, "options": {"data_parallel_size": 8}}
     options = {"data_parallel_size": 32, "speculative": "off", "expert_return": "routed"}
+    options["enable_dbo"] = True
     routed = {"config": DEEPSEEK_R1 | {"num_hidden_layers": 8}, "ranks": 32, "options": options}
     reports = drive(
         {
@@ -116,7 +118,9 @@ def test_deepseek_at_full_size_in_eight_groups():
     assert 61 * 10 < launches(reports["R1"]) <= 1500
     assert reports["R1"]["decoding"]["one"]["collectives"] == 118
     assert reports["R1"]["decoding"]["one"]["hidden"] == 2 * 58  # The shared experts' GEMMs.
-    assert reports["routed"]["decoding"]["full"]["hidden"] == 2 * 5
+    # In two halves, all but the first and the last few of the kernels run beside a collective.
+    halved = reports["routed"]["decoding"]["full"]
+    assert halved["hidden"] > 0.6 * halved["launches"]
     assert reports["R1"]["decoding"]["sampled"]["kernels"]["sample"] == 2  # 64 rows, twice.
     assert reports["V3.2"]["peak_bytes"] > 0.98 * reports["V3.2"]["planned_bytes"]
 

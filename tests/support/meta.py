@@ -130,7 +130,7 @@ def with_dflash():
 
 def run_step(
     ops, family, rollback_states=2, fp16_state=False, build_options=OWN_DRAFTER, sampled=False,
-    groups=1, tp_size=1,
+    groups=1, tp_size=1, routed=False,
 ):  # fmt: skip
     """Run a step as the last of two ranks, or of `tp_size`. Return its results and its group.
 
@@ -169,6 +169,6 @@ def run_step(
         entry(0, [1] * 9, [1], 16, slot=2 * groups - 1, next_prompt_token=2),
     ]
     batch = runner.prepare_batch(rows := rows_of(entries, 2))
-    verified = runner.verify(batch)
+    verified = runner.verify(batch.with_routed_return() if routed else batch)
     Sampler(decoder, limits, Drills([], decoder, 16)).sample(rows, batch, verified, NO_MASKS)
     return runner.propose(batch, verified), group

@@ -10,7 +10,9 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
+from lockstep.collectives.attention_groups import AttentionGroups
 from lockstep.collectives.dispatch import GRID, MAX_CHECKED_SUM, RowCopier
+from lockstep.collectives.routed_return import ReturnShape
 from lockstep.model.evidence.tables import Evidence
 from lockstep.model.kernels.gpu import gemm_shapes
 from lockstep.model.kernels.gpu.gemm_shapes import LARGE, MEDIUM, SMALL, for_few_rows
@@ -20,6 +22,8 @@ from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.kv_cache import FP8_CACHE
 from lockstep.model.kernels.mla_interface import MLAKernels
 from lockstep.model.kernels.mla_types import PagedEntries, RoPE
+from lockstep.model.kernels.reference.ops import TorchKernels
+from lockstep.model.kernels.returns import ReturnPacker
 from lockstep.model.kernels.types import ExpertChecks, ExpertSum, Norm
 from lockstep.model.layers.attention import Attention
 from lockstep.model.layers.base import Pools
@@ -198,6 +202,32 @@ class TritonContract(KernelContract):
             return packed, *fields
 
         assert all(map(same_bits, run(ops.row_copier()), run(RowCopier(ops.call))))
+
+    @pytest.mark.parametrize(("rows", "width"), [(5, 1030), (350, 4)])
+    def test_a_routed_return_is_packed_and_checked_as_torch_does(self, ops, rows, width):
+        groups, shape = AttentionGroups(2, 2), ReturnShape(3, 2)  # Some choices overflow.
+        ids = (normal(2 * rows, 3) * 999).to(ops.device, torch.int32) % 11 - 1
+        outputs = (normal(ids.numel(), 2 * width) * 1e6).to(ops.device, torch.int32)
+
+        def run(packer):
+            routes = [packer.route(ids, 10, shape, groups, rank) for rank in range(4)]
+            sent = [packer.pack(outputs, each) for each in routes]
+            received = torch.cat([each.chunk(4)[3] for each in sent])
+            found, is_in_slot = [], routes[3].received >= 0
+            for damage in (0, 1):
+                alarms = ids.new_zeros(2 * rows, 2, dtype=torch.int64)
+                for slots in (sent[3], received):
+                    slots[shape.slots, -1] ^= damage
+                packer.check_sent(sent[3], routes[3], alarms[:, 0], 5)
+                own = packer.unpack(received, routes[3], alarms[:, 1], 7)
+                assert alarms.sum(0).tolist() == [5 * damage, 7 * damage]
+                found += [alarms, own[is_in_slot]]
+            assert found[1].equal(outputs.chunk(2)[1][is_in_slot]) and routes[3].overflowed.any()
+            return [*found, routes[3].sent, routes[3].received, routes[3].overflowed]
+
+        plain = ReturnPacker(TorchKernels(ops.device, ops.dtype).evidence.check_rows)
+        for ours, theirs in zip(run(ops.return_packer()), run(plain), strict=True):
+            assert ours.tolist() == theirs.tolist()
 
     def test_attention_checks_its_cache_and_its_results(self, ops):
         heads = operands.ATTENTION_CONFIGS[3]

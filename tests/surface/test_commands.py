@@ -29,7 +29,7 @@ IGNORED_SWITCHES = """
     --disable-chunked-mm-input --disable-custom-all-reduce --disable-fastapi-docs
     --disable-frontend-multiprocessing --disable-hybrid-kv-cache-manager --disable-log-requests
     --disable-log-stats --disable-mm-preprocessor-cache --disable-nccl-for-dp-synchronization
-    --disable-uvicorn-access-log --enable-chunked-prefill --enable-dbo --enable-ep-weight-filter
+    --disable-uvicorn-access-log --enable-chunked-prefill --enable-ep-weight-filter
     --enable-eplb --enable-flashinfer-autotune --enable-log-requests --enable-mfu-metrics
     --enable-prompt-tokens-details --enable-reasoning --enable-request-id-headers
     --fully-sharded-loras --kv-cache-metrics --language-model-only
@@ -164,6 +164,7 @@ ENGINE = HELP | {
     "--scheduling-policy": one_of("fair fcfs priority"),
     "--long-prefill-token-threshold": VALUE,
     "--async-scheduling --no-async-scheduling": SWITCH,
+    "--enable-dbo --no-enable-dbo": SWITCH,
     "--tokenizer-mode": one_of("auto hf slow deepseek_v32 deepseek_v4"),
 }
 SERVE = ENGINE | {
@@ -241,6 +242,7 @@ ARRIVALS = [
     ("serve", "--share-prefix-cache", [(False, True)]),
     ("serve", "--scheduling-policy fcfs", [("fair", "fcfs")]),
     ("serve", "--async-scheduling", [(None, True)]),
+    ("serve", "--enable-dbo", [(None, True)]),
     ("serve", "--long-prefill-token-threshold 64", [(0, 64)]),
     ("serve", "--tokenizer-mode deepseek_v4", [("auto", "deepseek_v4")]),
     ("serve", "--revision v2", [(None, "v2")]),

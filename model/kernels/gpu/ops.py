@@ -20,6 +20,7 @@ from lockstep.model.kernels.gpu.gemms import TritonGemms, sum_outputs
 from lockstep.model.kernels.gpu.grids import ceil_div, dot_size, next_power_of_2, row_warps
 from lockstep.model.kernels.gpu.launcher import CheapChecks, Launcher, alarm_tensors
 from lockstep.model.kernels.gpu.mla import TritonMLAKernels
+from lockstep.model.kernels.gpu.returns import TritonReturnPacker
 from lockstep.model.kernels.gpu.sampling import TritonSamplingKernels
 from lockstep.model.kernels.gpu.triton import (
     attention,
@@ -35,6 +36,7 @@ from lockstep.model.kernels.gpu.triton import routing as routing_kernels
 from lockstep.model.kernels.gpu.work_lists import LISTED_UNITS, plan_splits
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.packing import GPU_VALUES_PER_GATHER
+from lockstep.model.kernels.returns import ReturnPacker
 from lockstep.model.kernels.types import (
     SHARD_HEADER,
     Alarm,
@@ -227,6 +229,9 @@ class TritonKernels(Kernels):
 
     def row_copier(self) -> RowCopier:
         return TritonRowCopier(self.launch)
+
+    def return_packer(self) -> ReturnPacker:
+        return TritonReturnPacker(self.launch)
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         num_rows, dim = x.shape

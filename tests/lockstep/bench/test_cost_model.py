@@ -11,8 +11,8 @@ from lockstep.bench.run import SUITES
 from lockstep.bench.scale import DEEPSEEK_V3, sizer_of
 from lockstep.collectives.attention_groups import AttentionGroups
 from lockstep.collectives.order import Kind
-from lockstep.cost.devices import Device
-from lockstep.cost.model import Load, collectives, combined_bytes, device_time
+from lockstep.ranks.cost.devices import Device
+from lockstep.ranks.cost.model import Load, collectives, combined_bytes, device_time
 from lockstep.scheduler.request import Request
 from tests.support.cluster import Cluster
 
@@ -20,10 +20,17 @@ ON_HOST = (Kind.BROADCAST, Kind.EXCHANGE)
 
 
 @pytest.mark.parametrize(
-    ("ranks", "groups", "way"), [(3, 1, "auto"), (3, 3, "auto"), (4, 2, "auto"), (4, 2, "routed")]
+    ("ranks", "groups", "options"),
+    [
+        (3, 1, {}),
+        (3, 3, {}),
+        (4, 2, {}),
+        (4, 2, {"expert_return": "routed"}),
+        (2, 2, {"enable_dbo": True, "kernels": "torch"}),
+    ],
 )
-def test_it_lists_the_collectives_of_a_real_step(glm, ranks, groups, way):
-    cluster, tags = Cluster(glm, ranks, data_parallel_size=groups, expert_return=way), []
+def test_it_lists_the_collectives_of_a_real_step(glm, ranks, groups, options):
+    cluster, tags = Cluster(glm, ranks, data_parallel_size=groups, **options), []
     cluster.rigs[1].executor.group._on_collective = tags.append
     for rig in cluster.rigs:  # The rig's own record of the logits takes a collective.
         del rig.executor.runner.verify
@@ -31,7 +38,7 @@ def test_it_lists_the_collectives_of_a_real_step(glm, ranks, groups, way):
     cluster.run([Request(str(n), [n], 2) for n in range(5)])
     found = [(tag.kind, tag.size) for tag in tags if tag.step == 2 and tag.kind not in ON_HOST]
     inputs = cluster.rigs[0].plan.sizes.inputs
-    load = Load(inputs.groups, streams=5, context=2, routed_return=way == "routed")
+    load = inputs.thresholds.applied_to(Load(inputs.groups, streams=5, context=2))
     assert sorted(found) == sorted(collectives(inputs.model, load))
 
 

@@ -87,7 +87,7 @@ SAME_MEANING = [
         "-dp 16 -dpl 8 -dpr 8 --data-parallel-address h --data-parallel-rpc-port 55 --headless",
         "--ranks 16 -dp 16 --nnodes 2 --node-rank 1 --master-addr h --master-port 55",
     ),
-    ("""-O3 -O 2 -cc.pass_config.fuse=True -cc '{"mode": 3}' --no-enable-dbo m""", "m"),
+    ("""-O3 -O 2 -cc.pass_config.fuse=True -cc '{"mode": 3}' --no-enable-eplb m""", "m"),
     ("--cudagraph-capture-sizes 1 2 4 --kv-cache-dtype auto --no-enable-lora --max_loras 4", ""),
     ("""--kv-transfer-config '{"kv_connector":"OffloadingConnector","kv_role":"kv_both"}'""", ""),
 ]  # fmt: skip

@@ -108,6 +108,7 @@ def other_launches(ops):
         ("qwen3_next", {"fp16_state": True}),
         ("granitemoehybrid", {}),
         ("deepseek_v3", {"build_options": BuildOptions(num_redundant_experts=2), "groups": 2}),
+        ("deepseek_v3", {"build_options": plain, "groups": 2, "routed": True}),
         ("deepseek_v4", {}),
         *(
             (family, {"build_options": plain})

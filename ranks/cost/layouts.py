@@ -5,8 +5,8 @@ from typing import NamedTuple
 import msgspec
 
 from lockstep.collectives.attention_groups import divisors
-from lockstep.cost.devices import Device
-from lockstep.cost.model import DeviceTime, Load, device_time
+from lockstep.ranks.cost.devices import Device
+from lockstep.ranks.cost.model import DeviceTime, Load, device_time
 from lockstep.ranks.preflight.inputs import PlanInputs
 from lockstep.ranks.preflight.planner import USEFUL_SEQ_LEN, MemoryPlan, make_plan
 
@@ -50,10 +50,8 @@ def rank_layouts(inputs: PlanInputs, device: Device) -> list[Layout]:
 
 
 def _predict(plan: MemoryPlan, streams: int, context: int, device: Device) -> Prediction:
-    inputs, min_routed_rows = plan.sizes.inputs, plan.sizes.min_routed_rows
-    load = Load(inputs.groups, streams, context)
-    if min_routed_rows and load.own_streams >= min_routed_rows:
-        load = load._replace(routed_return=True)
+    inputs = plan.sizes.inputs
+    load = inputs.thresholds.applied_to(Load(inputs.groups, streams, context))
     on_host = HOST_SECONDS + streams * HOST_SECONDS_PER_STREAM
     on_host += TCP_SECONDS * (load.ranks > device.ranks_per_host)
     return Prediction(load, device_time(inputs.model, load, device), on_host)

@@ -9,6 +9,8 @@ LAUNCH_SECONDS = 2.5e-6
 NCCL_SECONDS, STEP_SECONDS, NETWORK_SECONDS = 6.6e-6, 0.6e-6, 2.7e-6
 ADAPTER_BYTES = 40e9  # One of 400 Gb/s for each GPU.
 GPUS_PER_HOST = 8
+# What a kernel and a collective take on a CPU beyond their work, with the caches cold.
+CPU_KERNEL_SECONDS, SHARED_MEMORY_SECONDS = 10e-6, 30e-6
 
 
 class Device(NamedTuple):
@@ -71,3 +73,6 @@ CARDS = {
     "B200": Card(183359, 7.7e12, 2250e12, 900e9),
     "RTX-PRO-6000": Card(97887, 1.597e12, 480e12, 64e9),
 }
+# A server does not know its links, so it makes its choices for these.
+USUAL_GPU = CARDS["H100"].device(GPUS_PER_HOST)
+USUAL_CPU = Device(15e9, 100e9, 30e9, False, CPU_KERNEL_SECONDS, 15e9, SHARED_MEMORY_SECONDS)

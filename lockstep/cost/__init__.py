@@ -1,1 +1,0 @@
-"""Predicts how fast a layout of ranks decodes, for `lockstep plan` and `lockstep bench`."""
