@@ -15,6 +15,7 @@ of its sequence that no verdict rejects.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -369,6 +370,10 @@ class Kernels(Packer, ABC):
         self.guards.release(rows)
         self.call(function, *arguments)
         self.guards.add(rows)
+
+    def copy_rows(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
+        """Write those rows of `x` to the first of `out`."""
+        self.call(partial(torch.index_select, out=out[: len(rows)]), x, 0, rows)
 
     def settle_and_norm(
         self, residual: Tensor, output: ExpertSum, scale: float, norm: Norm

@@ -57,8 +57,6 @@ class JointNorms:
 class Attention(Mixer):
     """Grouped-query attention with RoPE, over this rank's heads."""
 
-    recordable = True
-
     ops: Kernels
     heads: AttentionConfig
     qkv: PackedWeight

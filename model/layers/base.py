@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -25,10 +24,11 @@ class Pools:
 
 
 class Mixer(ABC):
-    """Attention or a recurrent layer. Each declares, allocates and rolls back its own state."""
+    """Attention or a recurrent layer. Each declares, allocates and rolls back its own state.
 
-    # Whether it touches tensors only through the kernels, which `Kernels.run_recorded` requires.
-    recordable: ClassVar[bool] = False
+    A call may touch tensors only through the kernels, as `Kernels.run_recorded` requires.
+    """
+
     alarm: Alarm | None = None  # A drafter's own layers have none.
 
     @abstractmethod

@@ -160,7 +160,7 @@ class CompressedAttention(SharedKVAttention):
         for rings, sums, x, drafted in by_ring:
             mla.update_ring(rings, x, metadata.recurrent, sums, self.alarm)
             if replay_rows is not None:
-                torch.index_select(x, 0, replay_rows, out=drafted[: len(replay_rows)])
+                self.ops.copy_rows(drafted, x, replay_rows)
 
     def _select(self, projected: Tensor, weights: Tensor, metadata: AttentionMetadata) -> Tensor:
         """Run the indexer, and return the compressed entries that each row attends to."""

@@ -48,7 +48,7 @@ class Recurrent(Mixer):
         ops, layer = self.ops, self.recurrence
         projected = ops.linear(x, self.projection)
         if (replay_rows := metadata.replay_rows) is not None:
-            torch.index_select(projected, 0, replay_rows, out=self.drafted[: len(replay_rows)])
+            ops.copy_rows(self.drafted, projected, replay_rows)
         y = ops.recurrent_scan(projected, metadata.recurrent, layer, self.states, self.alarm)
         if self.before_norm:
             outputs, gates = self.before_norm

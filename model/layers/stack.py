@@ -1,7 +1,6 @@
 """A stack of decoder layers, with one residual stream or with hyper-connections."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -62,13 +61,9 @@ class Stack:
         For each layer that is a key of `aux`, the residual after that layer is stored there. The
         last layer cannot be one of them.
         """
-        if self._recordable and not aux and not metadata.routed_return:
+        if not aux and not metadata.routed_return:
             return self.ops.run_recorded(self, self._run, residual, metadata)
         return self._run(residual, metadata, aux)
-
-    @cached_property
-    def _recordable(self) -> bool:
-        return all(layer.mixer.recordable for layer in self.layers if layer.mixer)
 
     def _run(self, residual: Tensor, metadata: AttentionMetadata, aux: AuxStates = None) -> Tensor:
         return run_alone(self.turns(residual, metadata, aux))
@@ -116,9 +111,7 @@ class Stack:
 class HyperConnectedStack(Stack):
     """Layers joined by hyper-connections: each reads from and writes to several residuals."""
 
-    def __call__(
-        self, residual: Tensor, metadata: AttentionMetadata, aux: AuxStates = None
-    ) -> Tensor:
+    def turns(self, residual: Tensor, metadata: AttentionMetadata, aux: AuxStates) -> Turns[Tensor]:
         assert not aux
         ops, connections, delta = self.ops, iter(self.connections), None
         x, mix = self._buffers(len(residual))
@@ -129,7 +122,7 @@ class HyperConnectedStack(Stack):
             ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mixer_norm)
             delta = layer.mixer(x, metadata)
             ops.mla.hyper_connect(x, residual, delta, mix, next(connections), layer.mlp_norm)
-            output = run_alone(layer.feed_forward(x, metadata, residual))
+            output = yield from layer.feed_forward(x, metadata, residual)
             delta = ops.settle(output) if isinstance(output, ExpertSum) else output
         ops.mla.hyper_connect(x, residual, delta, mix, next(connections), self.norm)
         return x

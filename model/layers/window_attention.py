@@ -56,7 +56,7 @@ class WindowAttention(BufferedMixer):
         )
         mla.update_ring(self.rings, window.step_rows, metadata.recurrent, self.sums, self.alarm)
         if (rows := metadata.replay_rows) is not None:
-            torch.index_select(window.step_rows, 0, rows, out=self.drafted[: len(rows)])
+            ops.copy_rows(self.drafted, window.step_rows, rows)
         return self.out(attended.flatten(1))
 
     @property

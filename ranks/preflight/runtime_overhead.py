@@ -171,6 +171,8 @@ def _cpu_workspace(sizes: PoolSizes, threads: int) -> int:
     sampling = model.vocab_size * (FLOAT32_BYTES + INT64_BYTES)
     # What it computes twice is one row, of which the widest has several residuals.
     by_thread = expert_sums + attention_scores + sampling + MAX_RESIDUALS * gemm_input
+    widest = max(footprint.max_in_features, footprint.expert_intermediate_size)
+    by_thread += model.panel * widest * model.itemsize  # The plain copy of a compact panel.
     return rows * per_row + threads * by_thread + _row_sums_bytes(sizes, sizes.token_budget)
 
 

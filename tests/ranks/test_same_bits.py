@@ -20,12 +20,19 @@ def test_a_request_gives_the_same_bits_however_it_is_run(tiny, dtype, variation)
         assert 20 < stats.accepted_tokens < stats.draft_tokens - 20
 
 
-def test_replaying_a_steps_calls_changes_no_bit(glm, monkeypatch):
-    rig = varied(glm, "bfloat16", "everything")
+@pytest.mark.parametrize(
+    "family",
+    [
+        "glm4_moe",
+        *(quick_if(False, f) for f in ("qwen3_next", "gpt_oss", "glm_moe_dsa", "deepseek_v4")),
+    ],
+)
+def test_replaying_a_steps_calls_changes_no_bit(tiny_of, family, monkeypatch):
+    rig = varied(tiny_of(family), "bfloat16", "everything, replayed")
     replayed = rig.bits(workload())
     assert len(rig.executor.runner.ops._replay.recordings) > 3
     monkeypatch.setattr("lockstep.model.kernels.cpu.ops.MAX_ROWS", 0)
-    assert varied(glm, "bfloat16", "everything").bits(workload()) == replayed
+    assert varied(tiny_of(family), "bfloat16", "everything, replayed").bits(workload()) == replayed
 
 
 def test_a_cache_hit_changes_no_draft(glm):

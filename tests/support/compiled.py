@@ -17,7 +17,7 @@ from lockstep.model.kernels.gpu.launcher import OPTIONS
 TYPES = {
     torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32",
     torch.int64: "*i64", torch.float16: "*fp16", torch.uint8: "*u8", torch.int16: "*i16",
-    int: "i32", float: "fp32",
+    torch.bool: "*u1", int: "i32", float: "fp32",
 }  # fmt: skip
 TOOLS = Path(triton.__path__[0], "backends/nvidia/bin")
 

@@ -166,8 +166,9 @@ class EvidenceContract:
 
     @pytest.mark.parametrize("format_code", [0, 4, 8, 9])
     def test_known_answers_hold_in_any_batch_and_see_a_flipped_bit(self, ops, format_code):
-        # No padding, so that every stored bit is in use.
+        # No padding, and too wide a span for compact panels, so that every stored bit is in use.
         values = normal(128, 512, seed=1, scale=0.05)
+        values[::64, ::2] = 0
         plain = ops.pack(host_weight(values, format_code, group=32))
         wrong = torch.zeros(1, dtype=torch.int64, device=ops.device)
         weight = with_checks(ops, plain, wrong)

@@ -107,7 +107,7 @@ class CpuKernels(Kernels):
         self._extension.set_threads(threads)
         self._extension.allow_amx(variant == "amx")
         suffix = str(dtype).replace("torch.", "_")
-        self._replay = CallReplay()
+        self._replay = CallReplay(self._extension)
         made = ctypes.c_int64()
         self._extension.new_guards(ctypes.addressof(made))
         weakref.finalize(self, self._extension.delete_guards, guards := made.value)
@@ -163,7 +163,7 @@ class CpuKernels(Kernels):
         return self._scratch[name, rows, width, dtype]
 
     def reserve(self, buffers: dict[Buffer, int]) -> None:
-        self._replay = CallReplay()
+        self._replay = CallReplay(self._extension)
         self._scratch = Scratch(
             {b: self.empty(rows, b.width, dtype=b.dtype).zero_() for b, rows in buffers.items()}
         )

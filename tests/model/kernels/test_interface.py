@@ -26,7 +26,7 @@ BACK_ENDS = [
     (SamplingKernels, "lockstep.model.kernels.gpu.sampling:TritonSamplingKernels"),
 ]
 # The methods that a back end may leave as they are. Every other one is an operation.
-OPTIONAL = {"buffer", "reserve", "run_recorded", "call", "row_copier"}
+OPTIONAL = {"buffer", "reserve", "run_recorded", "call", "row_copier", "return_packer"}
 # These are made of other operations.
 OPTIONAL |= {
     "checked_experts",
@@ -35,6 +35,7 @@ OPTIONAL |= {
     "settle_and_norm",
     "check_received",
     "rewrite",
+    "copy_rows",
     "cache_latents",
     "split_queries",
 }

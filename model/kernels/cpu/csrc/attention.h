@@ -9,180 +9,9 @@
 
 #include <utility>
 
-#include "paged_cache.h"
-
-constexpr int TILE_KEYS = 16;
-constexpr int TILE_QUERIES = LANES / 2;
-
-// Workspace tags, which all instances of a template share.
-struct Queries;
-struct Scores;
-struct WeightedSums;
-
-// Up to TILE_QUERIES queries of one sequence and KV head.
-template <class T>
-struct QueryTile {
-    int count = 0;
-    const float *queries[TILE_QUERIES], *sinks[TILE_QUERIES];
-    T* outs[TILE_QUERIES];
-    i64 rows[TILE_QUERIES], heads[TILE_QUERIES];
-    i64 first_visible[TILE_QUERIES], num_visible[TILE_QUERIES];
-};
-
-// What the checks of one tile have found.
-struct TileEvidence {
-    uint32_t cache_sum = 0;
-    bool is_doubtful = false;
-};
-
-// Adds to `sums` the products of R factors with V vectors. If it CHECKS, it adds the product of one
-// more factor with their sum to `expected`. If MASKED, only the first `width` values count.
-template <bool CHECKS, bool MASKED, int R, int V, class C, class Factor>
-INLINE void add_outer_product(Floats (&sums)[R][V], Floats& expected, const C* from, i64 width,
-                              const Factor& factor) {
-    Floats values[V];
-    UNROLL for (int v = 0; v < V; ++v) {
-        values[v] = widen(from + v * LANES);
-        if constexpr (MASKED) values[v] = first_lanes(values[v], width - v * LANES);
-    }
-    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
-        sums[r][v] = madd(values[v], splat(factor(r)), sums[r][v]);
-    if constexpr (CHECKS) {
-        UNROLL for (int v = 1; v < V; ++v) values[0] += values[v];
-        expected = madd(values[0], splat(factor(R)), expected);
-    }
-}
-
-// Computes the dot products of R queries with all keys. Rows of `scores` are `stride` apart.
-template <bool CHECKS, int R, class C, class T>
-void query_key_scores(float* scores, i64 stride, const QueryTile<T>& tile, const Pages<C>& keys,
-                      const Alarm alarm, TileEvidence& evidence) {
-    constexpr int V = TILE_KEYS / LANES;
-    const i64 size = keys.shape.block_size, head_dim = keys.shape.head_dim;
-    // Side by side, one address reaches them all.
-    auto* queries =
-        reinterpret_cast<float(*)[R + 1]>(workspace<float, Queries>(head_dim * (R + 1)));
-    for (i64 d = 0; d < head_dim; ++d) {
-        float sum = 0;
-        UNROLL for (int r = 0; r < R; ++r) sum += queries[d][r] = tile.queries[r][d];
-        queries[d][R] = sum;
-    }
-    Residue residue;
-    for (i64 index = 0, first = 0; first < keys.length; ++index, first += size) {
-        const C *page = keys.at(index), *ahead = keys.prefetch_target(index);
-        const i64 count = std::min(size, keys.length - first);
-        for (i64 offset = 0; offset < count; offset += TILE_KEYS) {
-            Floats sums[R][V] = {}, expected = {};
-            auto multiply = [&](auto masked) ALWAYS_INLINE {
-                for (i64 d = 0; d < head_dim; ++d) {
-                    __builtin_prefetch(ahead + d * size + offset);
-                    add_outer_product<CHECKS, decltype(masked)::value>(
-                        sums, expected, page + d * size + offset, count - offset,
-                        [&](int r) ALWAYS_INLINE { return queries[d][r]; });
-                }
-            };
-            if (CHECKS && count - offset < TILE_KEYS) multiply(std::bool_constant<CHECKS>{});
-            else multiply(std::false_type{});
-            UNROLL for (int r = 0; r < R; ++r) {
-                float* to = scores + r * stride + first + offset;
-                UNROLL for (int v = 0; v < V; ++v) store(to + v * LANES, sums[r][v]);
-                if constexpr (!CHECKS) continue;
-                alarm.strike(to, 2 * tile.heads[r], tile.rows[r], first + offset, TILE_KEYS);
-                UNROLL for (int v = 0; v < V; ++v) residue.add(widen(to + v * LANES));
-            }
-            residue.expect(expected);
-        }
-        if constexpr (CHECKS) evidence.cache_sum += keys.add_up(index, true);
-    }
-    evidence.is_doubtful |= CHECKS && residue.is_doubtful(head_dim);
-}
-
-// Turns the scores from `first_visible` up to `num_visible` into unnormalised softmax weights, and
-// the rest, up to `length`, into zeros. Returns the factor that normalises them. With an alarm it
-// comes out of every weight twice.
-inline NO_INLINE float softmax(float* scores, i64 first_visible, i64 num_visible, i64 length,
-                               float scale, const float* sink, const Alarm alarm, i64 row) {
-    const i64 padded = ceil_div(length, LANES) * LANES;
-    std::fill_n(scores, first_visible, -INFINITE);
-    std::fill(scores + num_visible, scores + padded, -INFINITE);
-    float factor;
-    int turns_left = alarm ? 2 : 1;
-    twice(alarm, row, &factor, 1, [&](float* to) {
-        Floats maxima = splat(-INFINITE), sums = {};
-        for (i64 i = 0; i < padded; i += LANES) {
-            Floats next = widen(scores + i);
-            maxima = next > maxima ? next : maxima;
-        }
-        float max_score = maxima[0];
-        for (int lane = 1; lane < LANES; ++lane) max_score = std::max(max_score, maxima[lane]);
-        const bool is_last = !--turns_left;
-        auto weigh = [&](i64 first, auto vectors) ALWAYS_INLINE {
-            constexpr int N = decltype(vectors)::value;
-            Floats weights[N];
-            UNROLL for (int i = 0; i < N; ++i)
-                weights[i] = (widen(scores + first + i * LANES) - max_score) * scale;
-            exponentiate(weights);
-            UNROLL for (int i = 0; i < N; ++i) {
-                if (is_last) store(scores + first + i * LANES, weights[i]);
-                sums += weights[i];
-            }
-        };
-        i64 i = 0;
-        for (; i + 4 * LANES <= padded; i += 4 * LANES) weigh(i, std::integral_constant<int, 4>{});
-        for (; i < padded; i += LANES) weigh(i, std::integral_constant<int, 1>{});
-        const float sink_weight = sink ? exponential(splat(*sink - max_score * scale))[0] : 0;
-        *to = 1.0f / (lane_sum(sums) + sink_weight);
-    });
-    return factor;
-}
-
-// Computes the outputs of R queries: the values summed with `weights`, times `factors`.
-template <bool CHECKS, int R, class C, class T>
-void weighted_sum(const QueryTile<T>& tile, float* weights, i64 stride, const float* factors,
-                  const Pages<C>& values, const Alarm alarm, TileEvidence& evidence) {
-    constexpr int V = 2 * R <= TILE_QUERIES ? 4 : 2;
-    const i64 size = values.shape.block_size, head_dim = values.shape.head_dim;
-    for (i64 t = 0; CHECKS && t < values.length; t += LANES) {
-        Floats sum = {};
-        UNROLL for (int r = 0; r < R; ++r) sum += widen(weights + r * stride + t);
-        store(weights + R * stride + t, sum);
-    }
-    const i64 width = ceil_div(head_dim, V * LANES) * V * LANES;
-    float* totals = workspace<float, WeightedSums>(R * width);
-    Residue residue;
-    for (i64 d = 0; d < head_dim; d += V * LANES) {
-        Floats sums[R][V] = {}, expected = {};
-        auto multiply = [&](auto masked) ALWAYS_INLINE {
-            for (i64 index = 0, first = 0; first < values.length; ++index, first += size) {
-                const C *page = values.at(index) + d, *ahead = values.prefetch_target(index) + d;
-                for (i64 t = 0; t < std::min(size, values.length - first); ++t) {
-                    UNROLL for (int v = 0; v < V; ++v)
-                        if (v * LANES * sizeof(C) % 64 == 0)
-                            __builtin_prefetch(ahead + t * head_dim + v * LANES);
-                    add_outer_product<CHECKS, decltype(masked)::value>(
-                        sums, expected, page + t * head_dim, head_dim - d,
-                        [&](int r) ALWAYS_INLINE { return weights[r * stride + first + t]; });
-                }
-                if (CHECKS && d + V * LANES >= head_dim)
-                    evidence.cache_sum += values.add_up(index, false);
-            }
-        };
-        if (CHECKS && head_dim - d < V * LANES) multiply(std::bool_constant<CHECKS>{});
-        else multiply(std::false_type{});
-        UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
-            store(totals + r * width + d + v * LANES, sums[r][v]);
-        for (int r = 0; CHECKS && r < R; ++r) {
-            float* results = totals + r * width + d;
-            alarm.strike(results, 2 * tile.heads[r] + 1, tile.rows[r], d, V * LANES);
-            UNROLL for (int v = 0; v < V; ++v) residue.add(widen(results + v * LANES));
-        }
-        residue.expect(expected);
-    }
-    for (int r = 0; r < R; ++r)
-        write_scaled(tile.outs[r], totals + r * width, head_dim, factors[r],
-                     CHECKS ? alarm : Alarm{}, tile.rows[r]);
-    evidence.is_doubtful |= CHECKS && residue.is_doubtful(values.length);
-}
+#include "amx.h"
+#include "attention_floats.h"
+#include "attention_pairs.h"
 
 template <bool CHECKS, class C, class T>
 NO_INLINE TileEvidence attend_tile(const QueryTile<T>& tile, Pages<C> pages, const C* values,
@@ -191,17 +20,27 @@ NO_INLINE TileEvidence attend_tile(const QueryTile<T>& tile, Pages<C> pages, con
     const i64 stride = ((ceil_div(pages.length, TILE_KEYS) + 1) | 1) * TILE_KEYS;
     float* scores = workspace<float, Scores>((TILE_QUERIES + 1) * stride);
     TileEvidence evidence;
+    auto run = [&](auto find_scores, auto find_weights, auto add_values) {
+        find_scores(scores, stride, tile, pages, alarm, evidence);
+        float factors[TILE_QUERIES];
+        for (int r = 0; r < tile.count; ++r)
+            factors[r] = value_scale * find_weights(scores + r * stride, tile.first_visible[r],
+                                                    tile.num_visible[r], pages.length, scale,
+                                                    tile.sinks[r], CHECKS ? alarm : Alarm{},
+                                                    tile.rows[r]);
+        pages.cache = values;
+        add_values(tile, scores, stride, factors, pages, alarm, evidence);
+    };
     with_constant<TILE_QUERIES>(tile.count, [&](auto constant) {
         constexpr int R = decltype(constant)::value;
-        query_key_scores<CHECKS, R>(scores, stride, tile, pages, alarm, evidence);
-        float factors[R];
-        for (int r = 0; r < R; ++r)
-            factors[r] = value_scale * softmax(scores + r * stride, tile.first_visible[r],
-                                               tile.num_visible[r], pages.length, scale,
-                                               tile.sinks[r], CHECKS ? alarm : Alarm{},
-                                               tile.rows[r]);
-        pages.cache = values;
-        weighted_sum<CHECKS, R>(tile, scores, stride, factors, pages, alarm, evidence);
+#if defined(__AVX512BF16__)
+        // The processors that have AMX multiply pairs no faster than floats.
+        if constexpr (std::is_same_v<C, bf16>)
+            if (!use_amx() && pages.shape.head_dim % 2 == 0)
+                return run(paired_scores<CHECKS, R>, paired_softmax,
+                           paired_weighted_sum<CHECKS, R>);
+#endif
+        run(query_key_scores<CHECKS, R, C, T>, softmax, weighted_sum<CHECKS, R, C, T>);
     });
     return evidence;
 }
@@ -243,7 +82,7 @@ void attend(Guards* guards, T* out, const float* qkv, const void* keys, const vo
             const i64 *firsts = tile.first_visible, *ends = tile.num_visible;
             const i64 least = *std::min_element(firsts, firsts + tile.count);
             const i64 most = *std::max_element(ends, ends + tile.count);
-            const i64 skipped_blocks = least / (block_size * LANES) * LANES;
+            const i64 skipped_blocks = least / (block_size * 2 * LANES) * 2 * LANES;
             const i64 skipped = skipped_blocks * block_size;
             for (int r = 0; r < tile.count; ++r) {
                 tile.first_visible[r] -= skipped;

@@ -28,7 +28,6 @@ INLINE void atomic_add(uint64_t& total, uint64_t value) {
 }
 
 typedef uint64_t Longs __attribute__((vector_size(LANES * 4)));
-typedef double Doubles __attribute__((vector_size(LANES * 4)));
 
 // Multiplies the low 32 bits of each lane.
 INLINE Longs low_products(Longs a, Longs b) {

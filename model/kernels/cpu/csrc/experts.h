@@ -75,13 +75,17 @@ NO_INLINE void add_weighted(double* totals, const float* results, float weight, 
                             const Alarm alarm, i64 row) {
     // Adding this constant and subtracting it again rounds a double to a multiple of `grid`.
     const double rounder = 0x1.8p52 * grid;
-    twice(alarm, row, totals, PANEL, [=](double* to) {
-        float weighted[PANEL];
-        UNROLL for (int c = 0; c < PANEL; c += LANES)
-            store(weighted + c, rounded_to<T>(widen(results + c)) * weight);
-        _Pragma("GCC ivdep") for (int c = 0; c < PANEL; ++c)
-            to[c] = totals[c] + ((double(weighted[c]) + rounder) - rounder);
-    });
+    for (int c = 0; c < PANEL; c += 2 * LANES) {
+        Doubles updated[4];
+        twice_in_registers<double>(alarm, row, updated, [=](auto& to) ALWAYS_INLINE {
+            UNROLL for (int i = 0; i < 4; ++i) {
+                const Floats term = rounded_to<T>(widen(results + c + i / 2 * LANES)) * weight;
+                const Doubles on_grid = (to_doubles(term, i % 2) + rounder) - rounder;
+                to[i] = load<Doubles>(totals + c + i * LANES / 2) + on_grid;
+            }
+        });
+        UNROLL for (int i = 0; i < 4; ++i) store(totals + c + i * LANES / 2, updated[i]);
+    }
 }
 
 // Applies the down projections. See `experts` for what goes to `out`.
@@ -119,8 +123,8 @@ void experts_down(void* out, Guard& guard, const T* activations, const SortedCho
         }
         for (i64 row = 0; row < rows && routing_weights; ++row) {
             guard.copied(totals + row * PANEL, row, panel);
-            std::copy_n(totals + row * PANEL, count,
-                        static_cast<double*>(out) + row * hidden_size + panel * PANEL);
+            copy_panel(static_cast<double*>(out) + row * hidden_size + panel * PANEL,
+                       totals + row * PANEL, count);
         }
     });
     checked.check();
@@ -180,7 +184,7 @@ void weigh_outputs(Guards* guards, double* out, const T* outputs, const int32_t*
                 add_weighted<T>(totals, results, routing_weights[place], grid, guards->alarm, row);
             }
             guard.copied(totals, row, first / PANEL);
-            std::copy_n(totals, count, out + row * hidden_size + first);
+            copy_panel(out + row * hidden_size + first, totals, count);
         }
     });
 }

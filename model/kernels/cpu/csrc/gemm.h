@@ -15,6 +15,14 @@ struct DownInputs;
 struct Activations;
 struct Totals;
 
+// A whole panel's results are copied without a call.
+template <class T>
+INLINE void copy_panel(T* to, const T* from, i64 count) {
+    if (count < PANEL) return (void)std::copy_n(from, count, to);
+    UNROLL for (size_t i = 0; i < PANEL; i += sizeof(Words) / sizeof(T))
+        store(to + i, load<Words>(from + i));
+}
+
 // Mirrors Python's `Activation`.
 struct Activation {
     bool gated;
@@ -28,17 +36,22 @@ struct Activation {
                          i64 row) const {
         const i64 first = panel * panel_outputs();
         const i64 count = std::min(row_size - first, panel_outputs());
-        twice(alarm, row, out + first, count, [&](T* to) {
-            if (!gated) square(to, sums, count);
-            else if (count == SWIGLU_COLUMNS) gate(to, sums, SWIGLU_COLUMNS);
-            else gate(to, sums, count);
-        });
+        for (i64 at = 0; at < count; at += SWIGLU_COLUMNS) {
+            Narrowed<T> results[N];
+            twice_in_registers<T>(alarm, row, results, [&](auto& to) ALWAYS_INLINE {
+                if (gated) gate<T>(to, sums);
+                else square<T>(to, sums + at);
+            });
+            UNROLL for (int i = 0; i < N; ++i)
+                store_lanes(out + first + at + i * LANES, results[i], count - at - i * LANES);
+        }
     }
 
   private:
+    static constexpr int N = SWIGLU_COLUMNS / LANES;
+
     template <class T>
-    INLINE void gate(T* out, const float* sums, i64 count) const {
-        constexpr int N = SWIGLU_COLUMNS / LANES;
+    INLINE void gate(Narrowed<T> (&out)[N], const float* sums) const {
         const Floats bound = splat(limit);
         auto gate_of = [&](int i) ALWAYS_INLINE {
             const Floats value = load<Floats>(sums + i * LANES);
@@ -50,16 +63,15 @@ struct Activation {
         UNROLL for (int i = 0; i < N; ++i) {
             Floats up = load<Floats>(sums + SWIGLU_COLUMNS + i * LANES);
             up = up > bound ? bound : up < -bound ? -bound : up;
-            const Floats result = gate_of(i) / (1.0f + powers[i]) * (up + up_offset);
-            store_narrowed(out + i * LANES, result, count - i * LANES);
+            out[i] = narrowed<T>(gate_of(i) / (1.0f + powers[i]) * (up + up_offset));
         }
     }
 
     template <class T>
-    static INLINE void square(T* out, const float* sums, i64 count) {
-        for (int i = 0; i < count; i += LANES) {
-            const Floats up = load<Floats>(sums + i);
-            store_narrowed(out + i, up < 0 ? Floats{} : up * up, count - i);
+    static INLINE void square(Narrowed<T> (&out)[N], const float* sums) {
+        UNROLL for (int i = 0; i < N; ++i) {
+            const Floats up = load<Floats>(sums + i * LANES);
+            out[i] = narrowed<T>(up < 0 ? Floats{} : up * up);
         }
     }
 };
@@ -80,6 +92,8 @@ void gemm(const T* x, const PackedWeight weight, i64 rows, i64 num_matrices, i64
             return Product<Operand<W>>{operand[row * num_matrices + matrix], row, matrix};
         };
         const i64 all_panels = num_matrices * num_panels;
+        pool().read_ahead.reading(weight.data, all_panels, weight[1] - weight[0],
+                                  used_bytes<W>(weight));
         const CheckedGemm checked(type, weight, answers, num_panels, all_panels,
                                   rows * num_matrices, product);
         pool().run(blocks * all_panels, [&](i64 task) {
@@ -106,7 +120,7 @@ void linear(Guards* guards, float* out, const T* x, const float* bias, i64 rows,
              const i64 first = panel * PANEL, count = std::min<i64>(PANEL, out_features - first);
              if (bias) add_biases(sums, bias + first, count, {alarms, alarm}, row);
              guard.copied(sums, row, panel);
-             std::copy_n(sums, count, out + row * out_stride + first);
+             copy_panel(out + row * out_stride + first, sums, count);
          },
          AnswerTensors<T>{answers, probe, wrong, output_sums, {alarms, alarm}});
 }

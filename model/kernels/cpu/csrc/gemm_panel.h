@@ -6,8 +6,8 @@
 #include "quantized_tile.h"
 
 template <class W, int R, int V>
-INLINE void run_tile(const Tile<Operand<W>> tile, const Strips<V> strips,
-                     const PackedWeight weight) {
+INLINE void run_tile(const Tile<Operand<W>>& tile, const Strips<V>& strips,
+                     const PackedWeight& weight) {
     const Format format(weight.format_code);
     if constexpr (std::is_same_v<W, Integer>) {
         auto run = [&](auto vnni) {
@@ -35,6 +35,16 @@ INLINE void run_tile(const Tile<Operand<W>> tile, const Strips<V> strips,
     } else {
         plain_tile<W, R, V>(tile, strips, num_lines<W>(weight.in_features));
     }
+}
+
+// Returns about how much of each of the weight's panels is read.
+template <class W>
+i64 used_bytes(const PackedWeight weight) {
+#if defined(__AVX512BF16__)
+    if (std::is_same_v<W, bf16> && is_compact(weight[0]))
+        return load<CompactHeader>(weight[0]).size;
+#endif
+    return weight[1] - weight[0];
 }
 
 // Cuts the rows into tiles of up to MAX_ROWS, and calls run(tile, height, num_tiles) for each. See
@@ -71,6 +81,32 @@ INLINE i64 prefetch_stride(int vectors, i64 num_tiles) {
     return std::min<i64>(ceil_div(vectors * LANES * 4, num_tiles), 64);
 }
 
+#if defined(__AVX512BF16__)
+// Is `gemm_panel` for a compact panel.
+inline void compact_panel(i64 count, const Callback<const bf16*, i64> input,
+                          const PackedWeight weight, i64 panel, i64 next,
+                          const KnownAnswers<bf16>& known,
+                          const Callback<void, i64, float*> epilogue) {
+    const i64 lines = num_lines<bf16>(weight.in_features);
+    PackedWeight plain = weight;
+    auto run = [&](Tile<bf16> tile, int height, i64 num_tiles) {
+        with_constant<TILE_ROWS>(height, [&](auto constant) {
+            constexpr int R = decltype(constant)::value;
+            if (num_tiles == 1)
+                return sum_compact_lines<R, false>(tile, weight[panel], weight[next], lines, 0);
+            if constexpr (2 * R >= TILE_ROWS) {
+                tile.stride = std::min<i64>(ceil_div(COMPACT_LINE_BYTES, num_tiles - 1), 64);
+                if (!tile.first) return plain_tile<bf16, R, 4>(tile, {plain, 0, 0, 0}, lines);
+                char* copy = workspace<char, PlainPanel>(lines * LINE_BYTES);
+                plain.data = copy;
+                sum_compact_lines<R, true>(tile, weight[panel], weight[next], lines, copy);
+            }
+        });
+    };
+    for_tiles<TILE_ROWS>(count, input, panel, weight[next], known, epilogue, run);
+}
+#endif
+
 // Multiplies `count` rows by one panel. It reads each row from input(row), and passes the row's 64
 // sums to epilogue(row, sums). `next` is the panel that will probably be read next, for
 // prefetching. The panel is checked against its `known` answers, if it has any.
@@ -81,6 +117,11 @@ NO_INLINE void gemm_panel(i64 count, const Callback<const Operand<W>*, i64> inpu
                           const Callback<void, i64, float*> epilogue) {
     constexpr bool INTEGER = std::is_same_v<W, Integer>;
     if (known.answers) __builtin_prefetch(known.answers + 2 * next);
+#if defined(__AVX512BF16__)
+    if constexpr (std::is_same_v<W, bf16>)
+        if (is_compact(weight[panel]))
+            return compact_panel(count, input, weight, panel, next, known, epilogue);
+#endif
 #if defined(BUILT_WITH_AMX)
     if constexpr (INTEGER || std::is_same_v<W, bf16>)
         // Integer sums are the same either way, and a few rows would leave the tile mostly empty.
@@ -101,7 +142,7 @@ NO_INLINE void gemm_panel(i64 count, const Callback<const Operand<W>*, i64> inpu
 #endif
     // Integer products need more registers beside their sums.
     constexpr int MAX_ROWS = INTEGER && LANES < 16 ? 4 : TILE_ROWS;
-    auto run = [&](Tile<Operand<W>> tile, int height, i64 num_tiles) {
+    auto run = [&](Tile<Operand<W>>&& tile, int height, i64 num_tiles) {
         with_constant<MAX_ROWS>(height, [&](auto constant) {
             constexpr int R = decltype(constant)::value;
             constexpr int V = LANES == 16 ? 4 : R == 1 ? 8 : R == 2 ? 4 : 2;

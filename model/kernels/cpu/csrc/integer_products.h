@@ -7,8 +7,6 @@
 #include <cpuid.h>
 #endif
 
-#include <cstddef>
-
 #include "operands.h"
 
 // Lets a function use VNNI in a build that does not assume it. Its callees are compiled into it.
@@ -143,6 +141,7 @@ struct IntegerProducts {
             // Given both halves at once, the compiler would add their products to each other
             // first, and run out of registers. This jump is never taken, but it keeps them apart.
             if constexpr (SUMS_IN_HALVES && LANES == 8) asm goto("" : : : : done);
+            if constexpr (HALVES == 2 && LANES == 16 && R > 4) forget_memory();
             if constexpr (HALVES == 2) add_half(1);
         }
     done:;

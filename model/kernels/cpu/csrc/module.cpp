@@ -4,6 +4,7 @@
 // only callers, ops.py and mla.py, are responsible for shapes and dtypes.
 #include <Python.h>
 
+#include <functional>
 #include <new>
 #include <tuple>
 #include <utility>
@@ -34,20 +35,53 @@ T unbox(PyObject* object) {
     else return T(PyLong_AsLongLong(object));
 }
 
-// Converts the Python arguments to the kernel's parameter types, and runs it without the GIL.
-template <class... Args, size_t... I>
-PyObject* call(void (*kernel)(Args...), PyObject* const* objects, std::index_sequence<I...>) {
-    std::tuple<Args...> arguments{unbox<Args>(objects[I])...};
-    if (PyErr_Occurred()) return nullptr;
+// Kernels with their arguments, which run one after the other with no Python between them.
+using Program = std::vector<std::function<void()>>;
+thread_local Program* being_bound = nullptr;
+
+PyObject* run_without_gil(const Callback<void> work) {
     bool out_of_memory = false;
     Py_BEGIN_ALLOW_THREADS
     try {
-        std::apply(kernel, arguments);
+        work();
     } catch (const std::bad_alloc&) {
         out_of_memory = true;
     }
     Py_END_ALLOW_THREADS
     return out_of_memory ? PyErr_NoMemory() : Py_BuildValue("");
+}
+
+// Converts the Python arguments to the kernel's parameter types, and runs it, or else binds it.
+template <class... Args, size_t... I>
+PyObject* call(void (*kernel)(Args...), PyObject* const* objects, std::index_sequence<I...>) {
+    std::tuple<Args...> arguments{unbox<Args>(objects[I])...};
+    if (PyErr_Occurred()) return nullptr;
+    auto work = [=] { std::apply(kernel, arguments); };
+    if (!being_bound) return run_without_gil(work);
+    being_bound->push_back(work);
+    return Py_BuildValue("");
+}
+
+Program* program_in(PyObject* capsule) {
+    return static_cast<Program*>(PyCapsule_GetPointer(capsule, nullptr));
+}
+
+// Calls a Python function, and returns as a program the kernels that it would have run.
+PyObject* bind(PyObject*, PyObject* function) {
+    auto destroy = [](PyObject* capsule) { delete program_in(capsule); };
+    PyObject* capsule = PyCapsule_New(being_bound = new Program, nullptr, destroy);
+    PyObject* result = capsule ? PyObject_CallNoArgs(function) : nullptr;
+    being_bound = nullptr;
+    Py_XDECREF(result ? result : capsule);
+    return result ? capsule : nullptr;
+}
+
+PyObject* run_program(PyObject*, PyObject* capsule) {
+    const Program* program = program_in(capsule);
+    if (!program) return nullptr;
+    return run_without_gil([=] {
+        for (const auto& kernel : *program) kernel();
+    });
 }
 
 template <class... Args>
@@ -152,6 +186,8 @@ PyMethodDef methods[] = {
     PLAIN(causal_conv),
     NAMED("recurrent_scan_fp32_state", recurrent_scan<float>),
     NAMED("recurrent_scan_fp16_state", recurrent_scan<f16>),
+    {"bind", bind, METH_O, nullptr},
+    {"run_program", run_program, METH_O, nullptr},
     {"supported", supported, METH_NOARGS, nullptr},
     {},
 };

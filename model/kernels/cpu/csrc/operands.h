@@ -1,6 +1,8 @@
 // The forms in which input rows are multiplied with each kind of weight.
 #pragma once
 
+#include <cstddef>
+
 #include "panels.h"
 #include "twice.h"
 
@@ -50,8 +52,9 @@ struct InputGroup {
 
     float scale;
     int32_t correction;  // The sum of the values, times -OFFSET of the weights' type.
-    // The same for the first two of each four values, and for the last two. It fits for 4 bits.
-    uint16_t half_corrections[2];
+    // The same for the first two of each four values, and for the last two. For 4-bit weights,
+    // each fits its 16 bits.
+    int32_t half_corrections;
 
     // A group never spans two of the weight's.
     static i64 size(const PackedWeight weight) {
@@ -61,7 +64,9 @@ struct InputGroup {
 };
 
 INLINE LaneBytes low_bytes(SignedWords values) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+    return (LaneBytes)_mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)values);
+#elif defined(__AVX2__)
     const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values),
                                            _mm256_extracti128_si256((__m256i)values, 1));
     return (LaneBytes)_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));
@@ -70,41 +75,65 @@ INLINE LaneBytes low_bytes(SignedWords values) {
 #endif
 }
 
-// Rounds `count` values to int8, with a scale that makes the largest 127. One that is not finite
-// makes the scale NaN. The values are padded with zeros to whole vectors.
-INLINE void quantize_group(char* to, const bf16* x, i64 count, int offset) {
-    auto read = [=](i64 i) {
-        const Halves halves = load_lanes<Halves>(x + i, count - i);
+// Rounds up to LANES groups of `size` values in all to int8, each with a scale that makes its
+// largest 127. A value that is not finite makes the scale NaN. The last is padded with zeros.
+INLINE void quantize_groups(char* __restrict to, const bf16* x, i64 size, i64 group, int offset) {
+    auto read = [=](i64 first, i64 i) ALWAYS_INLINE {
+        const Halves halves = load_lanes<Halves>(x + first + i, std::min(group, size - first) - i);
         return widen(reinterpret_cast<const bf16*>(&halves));
     };
-    uint16_t largest = 0;
-    for (i64 i = 0; i < count; ++i) largest = std::max<uint16_t>(largest, x[i] & 0x7fff);
-    const float factor = 127.0f / (to_float(largest) > 1e-30f ? to_float(largest) : 1e-30f);
-    SignedWords sums = {};
-    for (i64 i = 0; i < count; i += LANES) {
-        // After adding this constant, a float's low bits hold the nearest integer.
-        const Floats rounder = splat(0x1.8p23f);
-        const SignedWords values = (SignedWords)(read(i) * factor + rounder) - (SignedWords)rounder;
-        store(to + sizeof(InputGroup) + i, low_bytes(values));
-        sums += values;
+    auto larger = [](SignedWords a, SignedWords b) ALWAYS_INLINE { return a > b ? a : b; };
+    const i64 groups = ceil_div(size, group), stride = sizeof(InputGroup) + group;
+    SignedWords by_group[LANES];
+    for (i64 g = 0; g < LANES; ++g) {
+        SignedWords largest = {};
+        for (i64 i = 0; g < groups && i < group; i += LANES)
+            largest = larger(largest, (SignedWords)read(g * group, i) & 0x7fffffff);
+        by_group[g] = largest;
     }
-    uint32_t halves[2] = {};
-    UNROLL for (int lane = 0; lane < LANES; ++lane) halves[lane / 2 % 2] += sums[lane];
-    for (uint32_t& half : halves) half *= -offset;
-    const float scale = std::isfinite(to_float(largest)) ? to_float(largest) / 127.0f : NAN;
-    store(to, InputGroup{scale, int32_t(halves[0] + halves[1]),
-                         {uint16_t(halves[0]), uint16_t(halves[1])}});
+    const SignedWords bits = reduce_each(by_group, larger);
+    const Floats largest = (Floats)bits, least = splat(1e-30f);
+    const Floats factors = 127.0f / (largest > least ? largest : least);
+    const Floats scales = bits < 0x7f800000 ? largest / 127.0f : splat(NAN);
+
+    // A sum's low 16 bits are for the first two of each four values, and its high ones the rest.
+    Words shifts;
+    UNROLL for (int lane = 0; lane < LANES; ++lane) shifts[lane] = lane / 2 % 2 * 16;
+    Words sums[LANES];
+    for (i64 g = 0; g < LANES; ++g) {
+        Words sum = {};
+        for (i64 i = 0; g < groups && i < group; i += LANES) {
+            // After adding this constant, a float's low bits hold the nearest integer.
+            const Floats rounder = splat(0x1.8p23f);
+            const Floats shifted = read(g * group, i) * factors[g] + rounder;
+            const Words values = (Words)shifted - (Words)rounder;
+            store_lanes(to + g * stride + sizeof(InputGroup) + i, low_bytes((SignedWords)values),
+                        group - i);
+            sum += values;
+        }
+        sums[g] = sum << shifts;
+    }
+    const auto both = (SignedWords)reduce_each(sums, [](Words a, Words b) { return a + b; });
+    const SignedWords first = both << 16 >> 16, second = (both - first) >> 16;
+    const SignedWords corrections = (first + second) * -offset;
+    const SignedWords halves = (first * -offset & 0xffff) | second * -offset << 16;
+    for (i64 g = 0; g < groups; ++g, to += stride) {
+        store(to + offsetof(InputGroup, scale), scales[g]);
+        store(to + offsetof(InputGroup, correction), corrections[g]);
+        store(to + offsetof(InputGroup, half_corrections), halves[g]);
+    }
 }
 
 inline NO_INLINE void quantize_row(char* __restrict to, const bf16* x, i64 size, i64 group,
                                    int offset) {
-    for (i64 first = 0; first < size; first += group, to += sizeof(InputGroup) + group) {
-        const i64 count = std::min(group, size - first);
-        if (count == 64) quantize_group(to, x + first, 64, offset);  // These loops are unrolled.
-        else if (count == 32) quantize_group(to, x + first, 32, offset);
-        else quantize_group(to, x + first, count, offset);
-        if (count < group)  // A line of int4 may be longer than a vector.
-            std::fill_n(to + sizeof(InputGroup) + count, group - count, 0);
+    for (; size > 0; size -= LANES * group, x += LANES * group) {
+        const i64 count = std::min(LANES * group, size);
+        // With these sizes known, the loops are unrolled.
+        if (group == 64 && count == LANES * 64) quantize_groups(to, x, LANES * 64, 64, offset);
+        else if (group == 64 && count == LANES * 32) quantize_groups(to, x, LANES * 32, 64, offset);
+        else if (group == 32 && count == LANES * 32) quantize_groups(to, x, LANES * 32, 32, offset);
+        else quantize_groups(to, x, count, group, offset);
+        to += LANES * (sizeof(InputGroup) + group);
     }
 }
 

@@ -3,11 +3,15 @@
 
 #include <vector>
 
+#include "compact.h"
 #include "operands.h"
 
 // Calls add(input, weights) for every vector of a strip's unquantised weights.
 template <class T, class Add>
 void for_plain_weights(const char* strip, i64 in_features, const Add& add) {
+#if defined(__AVX512BF16__)
+    if constexpr (std::is_same_v<T, bf16>) strip = as_plain(strip, num_lines<T>(in_features));
+#endif
     for (i64 line = 0; line < num_lines<T>(in_features); ++line)
         UNROLL for (int column = 0; column < STRIP; column += LANES) {
             const Words words = load<Words>(strip + line * LINE_BYTES + 4 * column);

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "panels.h"
-#include "thread_pool.h"
+#include "amx.h"
+#include "compact.h"
 
 // A SwiGLU panel has 32 gate columns, followed by the matching 32 up columns.
 constexpr int SWIGLU_COLUMNS = PANEL / 2;
@@ -37,7 +37,13 @@ void pack(char* out, const T* weight, const T* up, i64 out_features, i64 in_feat
             const T* row = (column < panel_outputs ? weight : up) + output * in_features;
             rows[i] = output < out_features ? (const uint32_t*)row : padding.data();
         }
-        uint32_t* to = reinterpret_cast<uint32_t*>(out) + strip * lines * STRIP;
+        char* const place = out + strip * lines * LINE_BYTES;
+        auto* to = reinterpret_cast<uint32_t*>(place);
+#if defined(__AVX512BF16__)
+        // AMX's tiles load from memory, so they could gain nothing without a plain copy.
+        const bool may_compact = sizeof(T) == 2 && lines >= MIN_COMPACT_LINES && !use_amx();
+        if (may_compact) to = workspace<uint32_t, PlainPanel>(lines * STRIP);
+#endif
         i64 line = 0;
         // The rows often share a set of the cache, so each of its lines is used up at once.
         for (; line + 16 <= lines; line += 16)
@@ -46,6 +52,9 @@ void pack(char* out, const T* weight, const T* up, i64 out_features, i64 in_feat
                     transpose_square(to + (line + step) * STRIP + i, rows + i, line + step);
         for (; line < lines; ++line)
             for (int i = 0; i < STRIP; ++i) to[line * STRIP + i] = load<uint32_t>(rows[i] + line);
+#if defined(__AVX512BF16__)
+        if (may_compact) compact_or_copy(place, reinterpret_cast<char*>(to), lines);
+#endif
     });
 }
 

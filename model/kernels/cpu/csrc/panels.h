@@ -6,6 +6,8 @@
 // strip each group of input features has its columns' scales first, then any zero points, and then
 // its lines. Any global scales come before the first group, and padding after the last.
 //
+// With AVX-512 BF16, a panel of bf16 may be stored in fewer bytes: see compact.h.
+//
 // Batch invariance. Vector lanes run across output columns, and the input features are never split
 // between lanes or threads. So each output is one chain of multiply-adds in input order, and its
 // bits do not depend on how many rows or columns are computed beside it.
@@ -26,6 +28,19 @@ constexpr int LINE_BYTES = 4 * STRIP;
 constexpr int TILE_ROWS = 6;
 // The prefetch distance, which is divided between the strips that are read at once.
 constexpr i64 PREFETCH_BYTES = 4096;
+
+#if defined(__AVX512BF16__)
+inline const bool IS_AMD = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+constexpr bool IS_AMD = false;
+#endif
+
+// Fetches weights that will be read once. AMD's processors can keep those out of the last cache,
+// where the step's Python then stays. On Intel's, the same hint would bypass the second cache too.
+INLINE void prefetch(const char* at) {
+    if (IS_AMD) __builtin_prefetch(at, 0, 0);
+    else __builtin_prefetch(at);
+}
 
 template <class T>
 INLINE i64 num_lines(i64 in_features) {
@@ -52,7 +67,7 @@ struct Strips {
     i64 bytes, next_panel_offset;
 
     Strips(const PackedWeight weight, i64 panel, i64 next, int column)
-        : first_column(COUNT > 1 ? 0 : column % STRIP),
+        : first_column(column % STRIP),
           bytes(weight.strip_bytes()),
           next_panel_offset(weight[next] - weight[panel]) {
         UNROLL for (int i = 0; i < COUNT; ++i)
@@ -67,7 +82,7 @@ struct Strips {
         if (COUNT * STRIP == PANEL && target >= bytes) target += next_panel_offset - bytes;
         for (int i = 0; i < COUNT; ++i)
             for (int part = 0; part < SIZE; part += 64)
-                __builtin_prefetch(starts[i] + target + part);
+                ::prefetch(starts[i] + target + part);
     }
 
     // Adds SIZE bytes of each strip, from offset `at` on, to the checksum.
@@ -83,7 +98,8 @@ struct Strips {
 
     // Returns the address of vector v in the strip's first line, if a column takes `size` bytes.
     INLINE const char* at(int v, int size) const {
-        return starts[v * LANES / STRIP] + (first_column + v * LANES % STRIP) * size;
+        const int column = (V * LANES < STRIP ? first_column : 0) + v * LANES % STRIP;
+        return starts[v * LANES / STRIP] + column * size;
     }
 };
 

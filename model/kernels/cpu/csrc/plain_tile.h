@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "compact.h"
 #include "operands.h"
 
 // Is `madd`. A full AVX2 tile needs all 16 registers, and left to itself the compiler moves sums
@@ -96,6 +97,35 @@ NO_INLINE void sum_lines(const Tile<FloatOperand<T>> tile, const Strips<V> strip
     if constexpr (CHECKS)
         if (tile.bytes_sum) *tile.bytes_sum += checksum.total();
 }
+
+#if defined(__AVX512BF16__)
+// Does the same for the first tile of a compact panel. If it COPIES, it leaves the others a plain
+// one. The checksum is that of the plain panel, so it also covers the decoding.
+template <int R, bool COPIES>
+NO_INLINE void sum_compact_lines(const Tile<bf16> tile, const char* panel, const char* next,
+                                 i64 lines, char* copy) {
+    Floats sums[R][4];
+    Checksum checksum;
+    const bf16* rows[R];
+    UNROLL for (int r = 0; r < R; ++r) {
+        rows[r] = tile.rows[r];
+        UNROLL for (int v = 0; v < 4; ++v) sums[r][v] = Floats{};
+    }
+    for_compact_lines(panel, next, lines, [&](i64 line, const Line& weights) ALWAYS_INLINE {
+        UNROLL for (int v = 0; v < 4; ++v) {
+            checksum.wide += (Checksum::Wide)weights[v];
+            if constexpr (COPIES) store(copy + line * LINE_BYTES + 64 * v, weights[v]);
+        }
+        UNROLL for (int r = 0; r < R; ++r) {
+            const Words pair = Words{} + load<uint32_t>(rows[r] + 2 * line);
+            UNROLL for (int v = 0; v < 4; ++v) sums[r][v] = dot_bf16(sums[r][v], weights[v], pair);
+        }
+    });
+    UNROLL for (int r = 0; r < R; ++r)
+        UNROLL for (int v = 0; v < 4; ++v) store(tile.sums[r] + v * LANES, sums[r][v]);
+    if (tile.bytes_sum) *tile.bytes_sum += checksum.total();
+}
+#endif
 
 template <class T, int R, int V>
 INLINE void plain_tile(const Tile<FloatOperand<T>> tile, const Strips<V> strips, i64 lines) {

@@ -1,4 +1,4 @@
-// Copies a rank's columns into and out of the buffer that the ranks gather. See `Kernels.pack_shard`.
+// Copies a rank's columns to and from the buffer that the ranks gather. See `Kernels.pack_shard`.
 #pragma once
 
 #include "guards.h"
@@ -19,7 +19,8 @@ inline void pack_shard(char* packed, const char* shard, i64 rows, i64 packed_byt
 }
 
 inline void unpack_shards(Guards* guards, char* out, const char* packed, const int32_t* bounds,
-                          i64 shards, i64 rows, i64 packed_bytes, i64 width, i64 itemsize, i64 own) {
+                          i64 shards, i64 rows, i64 packed_bytes, i64 width, i64 itemsize,
+                          i64 own) {
     Guard& guard = guards->begin({out, rows, width * itemsize});
     for_rows(rows, [=, &guard](i64 row) {
         for (i64 shard = 0; shard < shards; ++shard) {

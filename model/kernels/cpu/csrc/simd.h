@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 #if defined(__AVX2__)
 #include <immintrin.h>
 #endif
@@ -28,6 +29,7 @@ constexpr int LANES = 4;
 using bf16 = uint16_t;
 using i64 = int64_t;
 typedef float Floats __attribute__((vector_size(LANES * 4)));
+typedef double Doubles __attribute__((vector_size(LANES * 4)));
 typedef uint32_t Words __attribute__((vector_size(LANES * 4)));
 typedef uint16_t Halves __attribute__((vector_size(LANES * 2)));
 typedef int8_t LaneBytes __attribute__((vector_size(LANES)));
@@ -74,6 +76,20 @@ INLINE Floats madd(Floats a, Floats b, Floats c) {
 #else
     return a * b + c;
 #endif
+}
+
+template <class V>
+INLINE bool is_zero(V bits) {
+#if defined(__AVX512F__)
+    if constexpr (sizeof bits == 64) return !_mm512_test_epi64_mask((__m512i)bits, (__m512i)bits);
+#endif
+#if defined(__AVX2__)
+    if constexpr (sizeof bits == 32) return _mm256_testz_si256((__m256i)bits, (__m256i)bits);
+    if constexpr (sizeof bits == 16) return _mm_testz_si128((__m128i)bits, (__m128i)bits);
+#endif
+    uint32_t any = 0;
+    UNROLL for (int lane = 0; lane < LANES; ++lane) any |= bits[lane];
+    return !any;
 }
 
 // Makes the compiler load values again. It would otherwise keep inputs or weights in registers, and
@@ -123,19 +139,47 @@ INLINE T narrow(float value) {
     }
 }
 
-// Stores min(count, LANES) values, as `narrow` converts them.
-INLINE void store_narrowed(float* to, Floats values, i64 count) { store_lanes(to, values, count); }
-
-INLINE void store_narrowed(bf16* to, Floats values, i64 count) {
-    const Words bits = (Words)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    const Words words = values == values ? rounded : Words{} + 0x7fc0;
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    const __m128i low = _mm256_castsi256_si128((__m256i)words);
-    const auto halves = (Halves)_mm_packus_epi32(low, _mm256_extracti128_si256((__m256i)words, 1));
+// Does the same for a vector.
+template <class T>
+INLINE auto narrowed(Floats values) {
+    if constexpr (std::is_same_v<T, float>) {
+        return values;
+    } else {
+        const Words bits = (Words)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        const Words words = values == values ? rounded : Words{} + 0x7fc0;
+#if defined(__AVX512F__)
+        return (Halves)_mm512_maskz_cvtepi32_epi16(0xffff, (__m512i)words);
+#elif defined(__AVX2__)
+        const __m128i low = _mm256_castsi256_si128((__m256i)words);
+        return (Halves)_mm_packus_epi32(low, _mm256_extracti128_si256((__m256i)words, 1));
 #else
-    const auto halves = __builtin_convertvector(words, Halves);
+        return __builtin_convertvector(words, Halves);
 #endif
-    store_lanes(to, halves, count);
+    }
+}
+
+template <class T>
+using Narrowed = decltype(narrowed<T>(Floats{}));
+
+// Stores min(count, LANES) values, as `narrow` converts them.
+template <class T>
+INLINE void store_narrowed(T* to, Floats values, i64 count) {
+    store_lanes(to, narrowed<T>(values), count);
+}
+
+// Converts the first half of the lanes, or the second.
+INLINE Doubles to_doubles(Floats values, int half) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtps_pd(0xff, half ? _mm512_maskz_extractf32x8_ps(0xff, values, 1)
+                                            : _mm512_maskz_extractf32x8_ps(0xff, values, 0));
+#elif defined(__AVX2__)
+    return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(values, 1)
+                                : _mm256_castps256_ps128(values));
+#else
+    Doubles doubles;
+    UNROLL for (int i = 0; i < LANES / 2; ++i) doubles[i] = values[half * LANES / 2 + i];
+    return doubles;
+#endif
 }
 
 // Returns the values as `store_narrowed` would leave them in T, apart from a NaN's bits.
@@ -167,6 +211,28 @@ INLINE float alternating_sum(Floats values) {
     Floats signs;
     UNROLL for (int lane = 0; lane < LANES; ++lane) signs[lane] = lane % 2 ? -1 : 1;
     return tree_sum(values * signs);
+}
+
+template <int FIRST, class V, int... I>
+INLINE V every_other_lane(V a, V b, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, (2 * I + FIRST)...);
+#else
+    return __builtin_shuffle(a, b, Words{(2 * I + FIRST)...});
+#endif
+}
+
+// Reduces each of LANES vectors to one lane of the result, which is far cheaper than one by one.
+template <class V, class Combine>
+INLINE V reduce_each(V (&vectors)[LANES], const Combine& combine) {
+    constexpr std::make_integer_sequence<int, LANES> lanes;
+    UNROLL for (int count = LANES / 2; count; count /= 2)
+        UNROLL for (int i = 0; i < count; ++i) {
+            const V a = vectors[2 * i], b = vectors[2 * i + 1];
+            vectors[i] =
+                combine(every_other_lane<0>(a, b, lanes), every_other_lane<1>(a, b, lanes));
+        }
+    return vectors[0];
 }
 
 // Computes e^x as 2^n e^r with |r| <= ln(2)/2, where the Taylor series to r^7 is within an ulp. The

@@ -14,7 +14,8 @@
 #include <thread>
 #include <vector>
 
-#include "simd.h"
+#include "callback.h"
+#include "read_ahead.h"
 
 class ThreadPool {
   public:
@@ -27,6 +28,8 @@ class ThreadPool {
         threads_ = threads;
     }
 
+    ReadAhead read_ahead;
+
     int threads() const { return threads_; }
 
     // Runs task(0) to task(count - 1), on this thread too, and returns when all have finished.
@@ -37,8 +40,8 @@ class ThreadPool {
             for (i64 index = 0; index < count; ++index) task(index);
             return;
         }
-        task_ = &task;
-        call_ = [](const void* task, i64 index) { (*static_cast<const Task*>(task))(index); };
+        const Callback<void, i64> callback(task);
+        task_ = &callback;
         unfinished_ = count;
         for (int thread = 0; thread < threads; ++thread)
             ranges_[thread].bounds =
@@ -89,12 +92,15 @@ class ThreadPool {
         i64 done = 0;
         for (int offset = 0; offset < threads; ++offset)
             for (i64 index; (index = claim((self + offset) % threads, offset == 0)) >= 0; ++done)
-                call_(task_, index);
+                (*task_)(index);
         if (done) unfinished_ -= done;
     }
 
     void worker_loop(int self) {
+        ReadAhead::Cursor cursor;
         for (uint64_t seen = generation_;;) {
+            while (generation_ == seen && self < threads_)
+                if (!cursor.advance(read_ahead, self, threads_)) break;
             auto deadline = std::chrono::steady_clock::now() + SPIN_TIME;
             for (int spins = 0; generation_ == seen; ++spins) {
                 relax(spins);
@@ -111,8 +117,7 @@ class ThreadPool {
 
     TaskRange ranges_[MAX_THREADS];
     alignas(64) std::atomic<uint64_t> generation_{0};
-    const void* task_ = nullptr;
-    void (*call_)(const void*, i64) = nullptr;
+    const Callback<void, i64>* task_ = nullptr;
     std::atomic<int> threads_{1}, sleepers_{0};
     alignas(64) std::atomic<i64> unfinished_{0};
     int started_ = 1;

@@ -41,6 +41,20 @@ NO_INLINE bool differ_in_nan_alone(const char* a, const char* b, i64 bytes) {
     return true;
 }
 
+// A type narrower than float has only one NaN. The structs that are judged hold floats.
+template <class T>
+using Judged = std::conditional_t<(sizeof(T) < 4), char,
+                                  std::conditional_t<std::is_same_v<T, double>, double, float>>;
+
+// Applies any glitch to the second results, and raises the alarm if they are not the first.
+template <class F>
+NO_INLINE void judge(const Alarm alarm, i64 row, const char* first, char* second, i64 bytes) {
+    if (__builtin_expect(alarm.words->glitch_bits, 0)) strike_in_turn(alarm, second, bytes);
+    if (__builtin_expect(!have_same_bytes(first, second, bytes), 0))
+        if (std::is_integral_v<F> || !differ_in_nan_alone<F>(first, second, bytes))
+            alarm.raise(row);
+}
+
 template <class F>
 NO_INLINE void run_twice(const Alarm alarm, i64 row, char* out, i64 bytes,
                          const Callback<void, void*> compute) {
@@ -51,10 +65,7 @@ NO_INLINE void run_twice(const Alarm alarm, i64 row, char* out, i64 bytes,
     char* second = bytes > i64(sizeof tiny) ? out : tiny;
     compute(first);
     compute(second);
-    if (__builtin_expect(alarm.words->glitch_bits, 0)) strike_in_turn(alarm, second, bytes);
-    if (__builtin_expect(!have_same_bytes(first, second, bytes), 0))
-        if (std::is_integral_v<F> || !differ_in_nan_alone<F>(first, second, bytes))
-            alarm.raise(row);
+    judge<F>(alarm, row, first, second, bytes);
     if (second != out) std::memcpy(out, second, bytes);
 }
 
@@ -63,19 +74,38 @@ NO_INLINE void run_twice(const Alarm alarm, i64 row, char* out, i64 bytes,
 // `to` and change none of its inputs. It may not call this function.
 template <class T, class Compute>
 INLINE void twice(const Alarm alarm, i64 row, T* out, i64 count, const Compute& compute) {
-    // A type narrower than float has only one NaN. The structs that come here hold floats.
-    using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
-    using F = std::conditional_t<(sizeof(T) < 4), char, Wide>;
-    run_twice<F>(alarm, row, reinterpret_cast<char*>(out), count * sizeof(T),
-                 [&](void* to) { compute(static_cast<T*>(to)); });
+    run_twice<Judged<T>>(alarm, row, reinterpret_cast<char*>(out), count * sizeof(T),
+                         [&](void* to) { compute(static_cast<T*>(to)); });
+}
+
+// Does what `twice` does for a few vectors of T, which stay in registers. compute(to) fills such an
+// array from memory.
+template <class T, class V, int N, class Compute>
+INLINE void twice_in_registers(const Alarm alarm, i64 row, V (&out)[N], const Compute& compute) {
+    if (!alarm) return compute(out);
+    V first[N];
+    compute(first);
+    forget_memory();
+    compute(out);
+    using Bits = std::conditional_t<sizeof(V) == sizeof(Words), Words, Halves>;
+    Bits differences = {};
+    UNROLL for (int i = 0; i < N; ++i) differences |= (Bits)first[i] ^ (Bits)out[i];
+    if (__builtin_expect(is_zero(differences) && !alarm.words->glitch_bits, 1)) return;
+    V copies[2][N];  // Only these have their address taken.
+    UNROLL for (int i = 0; i < N; ++i) copies[0][i] = first[i], copies[1][i] = out[i];
+    judge<Judged<T>>(alarm, row, (const char*)copies[0], (char*)copies[1], sizeof first);
+    UNROLL for (int i = 0; i < N; ++i) out[i] = copies[1][i];
 }
 
 // Writes `count` results times `factor`.
 template <class T>
 NO_INLINE void write_scaled(T* out, const float* results, i64 count, float factor,
                             const Alarm alarm, i64 row) {
-    twice(alarm, row, out, count, [=](T* to) {
-        for (i64 i = 0; i < count; i += LANES)
-            store_narrowed(to + i, load_masked(results + i, count - i) * factor, count - i);
-    });
+    for (i64 i = 0; i < count; i += LANES) {
+        Narrowed<T> scaled[1];
+        twice_in_registers<T>(alarm, row, scaled, [=](auto& to) ALWAYS_INLINE {
+            to[0] = narrowed<T>(load_masked(results + i, count - i) * factor);
+        });
+        store_lanes(out + i, scaled[0], count - i);
+    }
 }
