@@ -26,9 +26,8 @@ class TrainerGroup:
         device: torch.device,
         timeout: float,
         name: str | None = None,
-        store: dist.Store | None = None,
     ) -> None:
-        """Join over NCCL on a GPU, and over Gloo on a CPU. Rank 0's `store` is at `address`.
+        """Join over NCCL on a GPU, and over Gloo on a CPU. Rank 0's store is at `address`.
 
         The store's keys are those of the trainer's default group or, with a `name`, of the group
         that trainers make for SGLang.
@@ -38,7 +37,7 @@ class TrainerGroup:
         prefix = f"{name}/{name}/" if name else "default_pg/0/"
 
         def join() -> Any:
-            connection = store or dist.TCPStore(*address, world_size, timeout=limit)
+            connection = dist.TCPStore(*address, world_size, timeout=limit)
             keys = dist.PrefixStore(f"{prefix}/{device.type}/", connection)
             options: Any
             if device.type == "cuda":

@@ -5,7 +5,9 @@ import os
 import random
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -15,6 +17,7 @@ from tqdm.auto import tqdm
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.protocol import (
     GENERATE,
+    LOAD_STAGED,
     READY,
     TENSORS,
     Answer,
@@ -62,7 +65,6 @@ class LLM:
         self._server = Server([f"--model={os.fspath(model)}", *flags], _visible(device_ids))
         self._close = weakref.finalize(self, self._server.close)
         self._seeds = None if seed is None else random.Random(seed)
-        self._timeout = float(options["step_timeout"])
         self._updating = threading.Lock()
         self._stopped_by: dict[str, int] = {}  # The threads that have called `pause` and `sleep`.
         try:
@@ -133,18 +135,18 @@ class LLM:
         body: dict[str, Any] = {"weight_version": weight_version}
         if isinstance(weights, str | os.PathLike):
             body["weight_dir"] = os.path.abspath(os.path.expanduser(weights))
-            return str(self._call("/update_weights", body)["weight_version"])
+            with self._update_turn():
+                return str(self._call("/update_weights", body)["weight_version"])
+        from lockstep.api.staging import staged
         from lockstep.api.tensor_names import StoredTensors
-        from lockstep.api.weight_sender import WeightSender
 
-        tensors = StoredTensors(dict(weights), self._call(TENSORS, answer_type=ServedTensors))
-        body["update_info"] = tensors.update_info()
-        with self._updating:  # Each update has a group of its own, since the ranks may be new.
-            sender = WeightSender(self._call("/get_world_size")["world_size"], self._timeout)
-            init = {"init_info": sender.init_info}
-            self._call("/init_weight_transfer_engine", init, meanwhile=sender.connect)
-            reply = self._call("/update_weights", body, meanwhile=lambda: sender.send(tensors))
-        return str(reply["weight_version"])
+        if not (given := dict(weights)):
+            raise ValueError("`weights` holds no tensor.")
+        with self._update_turn():
+            served = self._call(TENSORS, answer_type=ServedTensors)
+            path = Path(served.staging_file)
+            with staged(StoredTensors(given, served), path):
+                return str(self._call(LOAD_STAGED, body | {"file": path.name})["weight_version"])
 
     def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
         """Run no request until `resume`. Open ones are aborted, waited for, or kept for later."""
@@ -175,20 +177,14 @@ class LLM:
             raise
         self._stopped_by[remedy] = threading.get_ident()
 
-    def _call(
-        self,
-        route: str,
-        body: object = None,
-        meanwhile: Callable[[], None] = lambda: None,
-        answer_type: Any = Any,
-    ) -> Any:
+    def _update_turn(self) -> AbstractContextManager[object]:
+        """Updates take turns, because the end of one deletes the file that another is writing."""
+        self._server.check_owner()
+        return self._updating
+
+    def _call(self, route: str, body: object = None, answer_type: Any = Any) -> Any:
         answers: SimpleQueue[Answer] = SimpleQueue()
         self._server.call(route, body, answers.put)
-        try:
-            meanwhile()
-        except (RuntimeError, TimeoutError):
-            _check(answers.get())  # If the server has broken the transfer off, it says why.
-            raise
         return msgspec.json.decode(_check(answers.get()), type=answer_type)
 
     def _run(

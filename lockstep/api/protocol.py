@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 
 # A call is to one of these, or to a route of `--enable-weight-updates`.
-READY, GENERATE, CANCEL, TENSORS = "ready", "generate", "cancel", "tensors"
+READY, GENERATE, CANCEL = "ready", "generate", "cancel"
+TENSORS, LOAD_STAGED = "tensors", "load staged"
 
 
 class Call(msgspec.Struct):
@@ -34,6 +35,7 @@ class ServedTensors(msgspec.Struct):
 
     config: bytes  # The model's config.json.
     names: list[str]  # Of the tensors that the ranks have loaded.
+    staging_file: str  # Where to write new ones, before calling LOAD_STAGED.
 
 
 def encode(value: object) -> bytes:

@@ -19,7 +19,7 @@ from lockstep.model.loading.config_files import CONFIG_FILE, in_a_folder
 
 
 class StoredTensors:
-    """Tensors are converted one at a time as they are sent, so there is never a copy of all."""
+    """Tensors are converted one at a time as they are written, so there is never a copy of all."""
 
     def __init__(self, tensors: dict[str, Tensor], served: ServedTensors) -> None:
         for name, tensor in tensors.items():
@@ -30,17 +30,11 @@ class StoredTensors:
         self._family = FAMILIES[self._config["model_type"]]
         self._served = set(served.names)
 
-    def update_info(self) -> dict[str, object]:
-        shapes = {
-            name: each
-            for given, tensor in self._tensors.items()
-            for name, each in self._convert(given, torch.empty_like(tensor, device="meta")).items()
-        }
-        return {
-            "names": list(shapes),
-            "dtype_names": [str(tensor.dtype) for tensor in shapes.values()],
-            "shapes": [list(tensor.shape) for tensor in shapes.values()],
-        }
+    def specs(self) -> Iterator[tuple[str, str, torch.Size]]:
+        """Yield the name, the type and the shape of each tensor that iterating will give."""
+        for given, tensor in self._tensors.items():
+            for name, each in self._convert(given, torch.empty_like(tensor, device="meta")).items():
+                yield name, str(each.dtype), each.shape
 
     def __iter__(self) -> Iterator[Tensor]:
         for name, tensor in self._tensors.items():

@@ -16,6 +16,7 @@ from lockstep.api.outputs import CompletionOutput, RequestOutput
 from lockstep.api.protocol import (
     CANCEL,
     GENERATE,
+    LOAD_STAGED,
     READY,
     TENSORS,
     Answer,
@@ -97,12 +98,13 @@ class ClientConnection:
             await engine.state.until_ready()
             engine.state.check_available()
             return Limits(engine.limits.max_batch_size)
-        if route == TENSORS and (record := engine.record):
-            config = record.model.configs["config.json"]
-            return ServedTensors(config, [*record.weights.contents])
-        if route not in service.controls:
+        if not service.controls:
             raise ApiError("This LLM was made with enable_weight_updates=False.")
-        return await service.control(route, data)
+        if route == TENSORS and (record := engine.record):
+            config, names = record.model.configs["config.json"], [*record.weights.contents]
+            return ServedTensors(config, names, str(await service.controller.new_staging_file()))
+        control = service.load_staged if route == LOAD_STAGED else service.controls[route]
+        return await service.control(control, data)
 
     async def _generate(self, call: _Generate) -> RequestOutput:
         service, prompt = self._service, call.text if call.token_ids is None else call.token_ids

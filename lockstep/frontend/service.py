@@ -12,7 +12,7 @@ from lockstep.config import FrontendConfig
 from lockstep.frontend.access_log import log_access
 from lockstep.frontend.anthropic.messages import MessagesEndpoint
 from lockstep.frontend.control.controller import Controller
-from lockstep.frontend.control.routes import ControlRoutes
+from lockstep.frontend.control.routes import ControlRoute, ControlRoutes
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.errors import ApiError
 from lockstep.frontend.generation import Generation
@@ -64,9 +64,9 @@ class Service:
         self.model = model
         self.config = config
         self.controller = Controller(engine, config.enable_weight_updates)
-        self.controls = (
-            ControlRoutes(self.controller, engine).table if config.enable_weight_updates else {}
-        )
+        routes = ControlRoutes(self.controller, engine)
+        self.controls = routes.table if config.enable_weight_updates else {}
+        self.load_staged = routes.load_staged
         self.metrics = Metrics(engine, self.controller, model.names[0], config.expert_metrics)
         self.store = ResponseStore()
         self._parameters = ParameterParser(model.defaults.parameters, config.strict_parameters)
@@ -108,11 +108,11 @@ class Service:
             raise result
         return result
 
-    async def control(self, route: str, data: bytes, query: Json | None = None) -> Json:
+    async def control(self, route: ControlRoute, data: bytes, query: Json | None = None) -> Json:
         """Carry out a request to one of `controls`. It goes on even if its client leaves."""
         if not self.engine.state.has_started:
             self.engine.state.check_available()
-        _, body_type, handle = self.controls[route]
+        _, body_type, handle = route
 
         def parse() -> Parameters:
             fields = parse_json_object(data) if data.strip() not in (b"", b"null") else {}

@@ -128,6 +128,7 @@ def _serve(startup: Startup, started_by: Job | LauncherInfo, monitor: MonitorCli
             max_queue_size=startup.options.max_queue_size,
             max_queue_tokens=startup.plan.sizes.max_queue_tokens,
             world_size=startup.group.world_size,
+            staging_folder=monitor.staging_folder,
             record=None if record else startup.make_record(ready.digests),
             routed_experts=engine.routed_experts.row_format if engine.routed_experts else None,
         )

@@ -48,8 +48,9 @@ class Evidence:
 
     def begin_at(self, row: int) -> None:
         """Have the kernels that are launched from now on report their first row in that one."""
-        self._window.set_(self.rows[row:])
-        self._alarms.set_(self.rows[row:, RowField.ALARM, None])
+        window = self.rows[row:]
+        for view, to in (self._window, window), (self._alarms, window[:, RowField.ALARM, None]):
+            view.set_(to.untyped_storage(), to.storage_offset(), to.shape, to.stride())
 
     def clear(self, num_rows: int) -> None:
         self._values[: self._first_row + num_rows * len(RowField)].zero_()

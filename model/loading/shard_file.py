@@ -7,7 +7,7 @@ The safetensors library parses the header whenever it opens a file, which takes 
 import hashlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -40,6 +40,8 @@ DTYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
 }
+# By torch's name for a type, that of safetensors.
+STORED_TYPES = {str(dtype).removeprefix("torch."): name for name, dtype in DTYPES.items()}
 
 
 class TensorHeader(msgspec.Struct, frozen=True, gc=False):
@@ -97,6 +99,22 @@ def _check_offsets(tensors: dict[str, TensorHeader], data_bytes: int) -> None:
         filled = end
     if filled != data_bytes:
         raise ValueError(f"its tensors have {filled:,} bytes, and it holds {data_bytes:,}")
+
+
+def headers_for(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> dict[str, TensorHeader]:
+    """Lay tensors end to end. Each is given by its name, torch's name for its type, and a shape."""
+    headers, start = {}, 0
+    for name, type_name, shape in tensors:
+        if (dtype := STORED_TYPES.get(type_name.removeprefix("torch."))) is None:
+            raise ModelError(f"{name} has the unknown type {type_name!r}.")
+        end = start + math.prod(shape) * DTYPES[dtype].itemsize
+        headers[name], start = TensorHeader(dtype, tuple(shape), (start, end)), end
+    return headers
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    """Return a tensor's values as a file holds them."""
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def encode_header(tensors: dict[str, TensorHeader]) -> bytes:

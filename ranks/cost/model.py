@@ -162,7 +162,8 @@ def _experts_seconds(model: ModelSizes, streams: int, ranks: int, device: Device
     logs = np.log((streams + 1 - rows[1:]) / rows[1:] * chance / (1 - chance)).cumsum()
     odds = np.exp(np.append(0, logs) - logs.max(initial=0))
     flops = 2 * model.footprint.expert_multiply_adds
-    seconds = np.array([device.seconds(model.expert_bytes, n * flops) if n else 0 for n in rows])
+    each = [device.seconds(model.expert_bytes, n * flops) if n else 0 for n in rows.tolist()]
+    seconds = np.array(each)
     usual = np.average(seconds, weights=odds)
     variance = np.average((seconds - usual) ** 2, weights=odds)
     # Blom's estimate of the largest of that many normal values.

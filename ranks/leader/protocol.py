@@ -102,6 +102,7 @@ class EngineReady(msgspec.Struct, tag=True):
     max_queue_size: int = 0
     max_queue_tokens: int | None = None
     world_size: int = 1
+    staging_folder: str = ""  # That of rank 0's host.
     record: ModelRecord | None = None  # None if the ranks were given one, and have no weights yet.
     routed_experts: tuple[int, int, str] | None = None  # See `RoutedExperts.row_format`.
 

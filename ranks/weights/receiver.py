@@ -4,7 +4,6 @@ The file lets a whole update be checked before any weight changes, and be loaded
 or a crash. Only raw values arrive: names, types and shapes come in the request.
 """
 
-import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,11 +14,8 @@ import torch
 from lockstep.collectives.rank_info import RankInfo
 from lockstep.collectives.trainer_group import TrainerGroup
 from lockstep.model.errors import ModelError
-from lockstep.model.loading.shard_file import DTYPES, TensorHeader, encode_header
+from lockstep.model.loading.shard_file import as_bytes, encode_header, headers_for
 from lockstep.scheduler.commands import JoinTrainer, TensorSpec
-
-# By torch's name for a type, that of safetensors.
-STORED_TYPES = {str(dtype).removeprefix("torch."): name for name, dtype in DTYPES.items()}
 
 
 class TensorReceiver:
@@ -65,9 +61,16 @@ class TensorReceiver:
         """Every rank takes part in each broadcast, and the first on each host writes the file."""
         if (group := self._group) is None:
             raise ModelError("The ranks are in no group. Call init_weight_transfer_engine first.")
-        # A GPU's rank has only its device's memory in the plan. Gloo's tensors may be float32.
-        headers = _headers(tensors, self._max_bytes * (1 if group.device == self._device else 2))
+        headers = headers_for((each.name, each.dtype, each.shape) for each in tensors)
         sizes = [end - start for start, end in (each.data_offsets for each in headers.values())]
+        # A GPU's rank has only its device's memory in the plan. Gloo's tensors may be float32.
+        room = self._max_bytes * (1 if group.device == self._device else 2)
+        for name, size in zip(headers, sizes, strict=True):
+            if size > room:
+                raise ModelError(
+                    f"{name} has {size} bytes, and the memory plan has room for {room}. "
+                    "Send each tensor in the checkpoint's shape and type."
+                )
         buffer = torch.empty(max(sizes), dtype=torch.uint8, device=group.device)
         if writes := self._rank_info.local_rank == 0:
             path.parent.mkdir(0o700, exist_ok=True)
@@ -78,7 +81,7 @@ class TensorReceiver:
                     group.broadcast(buffer[:size])
                 self._on_progress()
                 if writes:
-                    file.write(buffer[:size].cpu().numpy().data)
+                    file.write(as_bytes(buffer[:size]))
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
@@ -90,19 +93,3 @@ class TensorReceiver:
                 f"{action} failed, or took over {self._timeout:g} s ({reason:.200}). Call "
                 "init_weight_transfer_engine again."
             ) from None
-
-
-def _headers(tensors: list[TensorSpec], max_bytes: int) -> dict[str, TensorHeader]:
-    headers, start = {}, 0
-    for tensor in tensors:
-        if (dtype := STORED_TYPES.get(tensor.dtype.removeprefix("torch."))) is None:
-            raise ModelError(f"{tensor.name} has the unknown type {tensor.dtype!r}.")
-        size = math.prod(tensor.shape) * DTYPES[dtype].itemsize
-        if size > max_bytes:
-            raise ModelError(
-                f"{tensor.name} has {size} bytes, and the memory plan has room for {max_bytes}. "
-                "Send each tensor in the checkpoint's shape and type."
-            )
-        headers[tensor.name] = TensorHeader(dtype, tuple(tensor.shape), (start, start + size))
-        start += size
-    return headers

@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Literal
 
 import structlog
@@ -105,12 +106,21 @@ class Controller:
     async def receive_tensors(self, tensors: list[TensorSpec], version: str | None) -> None:
         """Outside a started update, the tensors are a whole update."""
         async with self._exclusive(), self._removing_staged():
-            file = f"{uuid.uuid4().hex}.safetensors"
+            file = _new_file_name()
             if self._staged is not None:
                 self._staged.append(file)  # If it does not arrive, the update cannot finish.
             _check(await self._run(ReceiveTensors(file, tensors)))
             if self._staged is None:
                 await self._apply([file], version)
+
+    async def new_staging_file(self) -> Path:
+        """Name a file that a program on this host may write, once earlier updates have ended."""
+        async with self._lock:
+            return Path(self._engine.limits.staging_folder, _new_file_name())
+
+    async def update_from_staged(self, file: str, version: str | None) -> None:
+        async with self._exclusive(), self._removing_staged():
+            await self._apply([file], version)
 
     async def finish_update(self, version: str | None) -> None:
         async with self._exclusive(), self._removing_staged():
@@ -204,6 +214,10 @@ class Controller:
     async def _wait_for_ranks(self) -> None:
         if not await self._state.until_ready():
             self._state.check_available()
+
+
+def _new_file_name() -> str:
+    return f"{uuid.uuid4().hex}.safetensors"
 
 
 def _check(result: CommandResult) -> None:

@@ -82,6 +82,10 @@ class Update(Versioned):
     update_info: UpdateInfo | None = None
 
 
+class Staged(Versioned, kw_only=True):
+    file: Name
+
+
 class NewVersion(Parameters):
     new_version: Version
 
@@ -121,6 +125,8 @@ class ControlRoutes:
             "/weight_info": state("weight_version", lambda: engine.served_by.weight_version),
             "/get_world_size": state("world_size", lambda: engine.limits.world_size),
         }
+        # This is for `lockstep.LLM` alone, and has no path.
+        self.load_staged = ControlRoute("POST", Staged, self._load_staged)
 
     async def _pause(self, body: Pause) -> Json:
         mode: PauseMode = "wait" if body.wait_for_inflight_requests else body.mode
@@ -166,6 +172,10 @@ class ControlRoutes:
             await self._controller.receive_tensors(_tensors(body.update_info), body.version)
         else:
             raise ApiError("Give either `weight_dir` or `update_info`.")
+        return self._updated("Weights updated")
+
+    async def _load_staged(self, body: Staged) -> Json:
+        await self._controller.update_from_staged(body.file, body.version)
         return self._updated("Weights updated")
 
     async def _finish_update(self, body: Versioned) -> Json:

@@ -60,8 +60,9 @@ class Api:
         _require_admin(request)
         lists = {name: request.query_params.getlist(name) for name in request.query_params}
         query = {name: values if values[1:] else values[0] for name, values in lists.items()}
+        route = self._service.controls[request.scope["path"]]
         async with self._bodies.receive(request) as data:
-            return json_response(await self._service.control(request.scope["path"], data, query))
+            return json_response(await self._service.control(route, data, query))
 
     def answering(self, body_type: type[Body], answer: Callable[[Service, Body], Json]) -> Handler:
         """Return the handler of a route that needs no ranks."""

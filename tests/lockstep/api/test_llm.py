@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -173,8 +174,16 @@ def test_new_weights_sleep_and_pauses(llm, granite, tmp_path):
     assert llm.update_weights(iter(tensors.items()), weight_version=7) == "7"
     with pytest.raises(ValueError, match="holds NaN"):
         llm.update_weights({"model.norm.weight": torch.full([64], torch.nan)})
-    with pytest.raises(ValueError, match="the memory plan has room for"):
-        llm.update_weights({"model.norm.weight": torch.ones(10**6)})
+    for wrong, cause in [
+        ({"model.norm.weight": torch.ones(10**6)}, r"model\.norm\.weight.*1000000"),
+        ({"model.norm.weight": torch.ones(64) * 1j}, "unknown type 'torch.complex64'"),
+        ({"model.norn.weight": torch.ones(64)}, r"no tensor model\.norn\.weight"),
+        ({}, "no tensor"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            llm.update_weights(wrong)
+    folder = Path(llm._call("tensors")["staging_file"]).parent
+    assert len(list(folder.iterdir())) == 1 and folder.stat().st_mode & 0o777 == 0o700
     for stop, go_on in ((llm.sleep, llm.wake_up), (llm.pause, llm.resume)):
         stop()
         with pytest.raises(RuntimeError, match=go_on.__name__):

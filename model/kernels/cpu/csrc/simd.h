@@ -18,7 +18,7 @@
 #define NO_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-#if defined(__AVX512F__) || defined(AMX_EMULATOR)
+#if defined(__AVX512F__)
 constexpr int LANES = 16;
 #elif defined(__AVX2__)
 constexpr int LANES = 8;

@@ -1,4 +1,4 @@
-"""Runs the AMX kernels on any processor, with the tile instructions emulated in C++."""
+"""Runs the AVX-512 BF16 and AMX kernels on AVX2, with their instructions emulated in C++."""
 
 import importlib.util
 import subprocess
@@ -10,13 +10,15 @@ import torch
 
 from lockstep.model.kernels.cpu import ops as cpu_ops
 from lockstep.model.quantization.formats import HostWeight
+from tests.model.kernels.test_compact import CompactPanels
 from tests.model.kernels.test_cpu import BuffersOnDemand
 from tests.model.kernels.test_integer_gemm import INTEGER_FORMATS
 from tests.support.kernel_contract import KernelContract
 from tests.support.operands import normal
+from tests.support.selection import needs
 from tests.support.weight_formats import random_weight
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs("a processor with avx2", "avx2" in cpu_ops.variants())]
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +26,8 @@ def extension(tmp_path_factory):
     library = tmp_path_factory.mktemp("amx") / "emulated.so"
     command = [
         *["c++", "-std=c++17", "-Og", "-ffp-contract=off", "-shared", "-fPIC", "-pthread", "-w"],
-        *["-fvisibility=hidden", "-DINIT_FUNCTION=PyInit_emulated"],
+        *["-fvisibility=hidden", "-DINIT_FUNCTION=PyInit_emulated", "-Wno-psabi"],
+        *["-mavx2", "-mfma", "-mf16c", "-include", Path(__file__).with_name("avx512_emulator.h")],
         f'-DAMX_EMULATOR="{Path(__file__).with_name("amx_emulator.h")}"',
         f"-I{sysconfig.get_path('include')}",
         *[Path(cpu_ops.__file__).parent / "csrc" / "module.cpp", "-o", library],
@@ -36,9 +39,14 @@ def extension(tmp_path_factory):
 
 
 @pytest.fixture
-def ops(extension, monkeypatch):
+def variant():
+    return "amx"
+
+
+@pytest.fixture
+def ops(extension, variant, monkeypatch):
     monkeypatch.setattr(cpu_ops, "_module", lambda variant: extension)
-    ops = cpu_ops.CpuKernels(torch.bfloat16, "amx", threads=2)
+    ops = cpu_ops.CpuKernels(torch.bfloat16, variant, threads=2)
     ops._scratch.buffers = BuffersOnDemand()
     return ops
 
@@ -47,6 +55,12 @@ class TestEmulatedAmx(KernelContract):
     @pytest.fixture
     def dtype(self):
         return torch.bfloat16
+
+
+class TestEmulatedAvx512Bf16(TestEmulatedAmx, CompactPanels):
+    @pytest.fixture
+    def variant(self):
+        return "avx512bf16"
 
 
 def with_and_without_amx(ops, x, weight):
