@@ -177,7 +177,7 @@ def test_new_weights_sleep_and_pauses(llm, granite, tmp_path):
     for wrong, cause in [
         ({"model.norm.weight": torch.ones(10**6)}, r"model\.norm\.weight.*1000000"),
         ({"model.norm.weight": torch.ones(64) * 1j}, "unknown type 'torch.complex64'"),
-        ({"model.norn.weight": torch.ones(64)}, r"no tensor model\.norn\.weight"),
+        ({"model.norn.weight": torch.ones(64)}, r"model\.norn\.weight .* no use"),
         ({}, "no tensor"),
     ]:
         with pytest.raises(ValueError, match=cause):
