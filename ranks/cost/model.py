@@ -120,8 +120,9 @@ def _in_layers(model: ModelSizes, load: Load, rows: int) -> list[tuple[Kind, int
     found = [(Kind.SHARDS, rows * size) for size in footprint.gathered_bytes]
     if groups.num_groups == 1:
         return found + [(Kind.SUM, sums)] * model.moe_layers
-    (packed,) = (each for each in footprint.dispatch_buffers if each.dtype is torch.uint8)
-    sent = load.ranks * groups.share(rows) * packed.row_bytes
+    # Self-speculation has a narrower one too.
+    packed = max(each.row_bytes for each in footprint.dispatch_buffers if each.dtype is torch.uint8)
+    sent = load.ranks * groups.share(rows) * packed
     returned = routed_bytes(model, groups, rows) if load.routed_return else sums
     return found + [(Kind.DISPATCH, sent), (Kind.COMBINE, returned)] * model.moe_layers
 

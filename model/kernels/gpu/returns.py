@@ -48,7 +48,7 @@ class TritonReturnPacker(ReturnPacker):
         self._launch(
             kernels.check_returns,
             (len(listed),),
-            alarms,
+            alarms[:, None],
             out,
             slots,
             slots.view(torch.int64),

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from safetensors.torch import save_file
 
 from lockstep.api.protocol import ServedTensors
+from lockstep.api.staging import staged
 from lockstep.api.tensor_names import StoredTensors
 from lockstep.model.loading.loader import EMBEDDING, LM_HEAD
 from lockstep.ranks.startup.model_builder import ModelBuilder
@@ -216,15 +217,14 @@ def test_the_parameters_of_a_compiled_transformers_model_load(tiny_of, tmp_path,
     new = checkpoints.retrained(tiny_of(family), tmp_path / "new")
     cluster = Updatable(tiny_of(family), tmp_path, ranks=1)
     first, model = cluster.rigs[0].startup.weights, checkpoints.oracle(new)
-    served = ServedTensors((new / "config.json").read_bytes(), [*first.contents])
+    served = ServedTensors((new / "config.json").read_bytes(), [*first.contents], "")
     for file, given in {
         "parameters": model.named_parameters(),
         "state": model.state_dict().items(),
     }.items():
         stored = StoredTensors({f"_orig_mod.{name}": each for name, each in given}, served)
-        pairs = zip(stored.update_info()["names"], stored, strict=True)
-        save_file({name: each.contiguous().clone() for name, each in pairs}, tmp_path / file)
-        assert cluster.apply(first, file).error == ""
+        with staged(stored, tmp_path / file):
+            assert cluster.apply(first, file).error == ""
     assert cluster.bits(REQUESTS) == fresh(new)
 
 
