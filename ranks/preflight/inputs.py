@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import msgspec
+
 from lockstep.collectives.attention_groups import AttentionGroups
 from lockstep.model.loading.dry_run import ModelSizer, ModelSizes
 from lockstep.ranks.cost.devices import USUAL_CPU, USUAL_GPU
@@ -51,6 +53,17 @@ class PlanInputs:
     @property
     def num_groups(self) -> int:
         return self.options.data_parallel_size
+
+    @property
+    def rank_step(self) -> int:
+        """What any number of ranks must be a multiple of, with these options."""
+        return self.num_groups * (self.options.attention_replicas or 1)
+
+    @property
+    def least_options(self) -> Options:
+        """The options, but for an `auto` batch one of 1, which fits as well and plans quicker."""
+        is_auto = self.options.max_batch_size == "auto"
+        return msgspec.structs.replace(self.options, max_batch_size=1) if is_auto else self.options
 
     @property
     def on_cpu(self) -> bool:

@@ -43,11 +43,7 @@ class MinRanks:
 
 def find_min_ranks(inputs: PlanInputs, hosts: int, max_ranks: int) -> MinRanks:
     """Search the numbers of ranks that hosts and groups share evenly, each with rank 0's memory."""
-    options = inputs.options
-    if options.max_batch_size == "auto":
-        # `auto` fits whenever a batch of one does, which is far quicker to plan.
-        options = msgspec.structs.replace(options, max_batch_size=1)
-    step = math.lcm(hosts, inputs.num_groups * (options.attention_replicas or 1))
+    options, step = inputs.least_options, math.lcm(hosts, inputs.rank_step)
     counts = range(step, min(inputs.model.num_experts, max_ranks) + 1, step)
 
     @cache

@@ -99,7 +99,7 @@ def _candidates(plan: MemoryPlan) -> Candidates:
     # More ranks on a CPU would only divide the same memory.
     if not inputs.on_cpu:
         max_ranks = min(MAX_RANKS, inputs.model.num_experts)
-        step = inputs.num_groups * (options.attention_replicas or 1)
+        step = inputs.rank_step
         candidates["ranks"] = range(inputs.world_size + step, max_ranks + 1, step)
     return {name: values for name, values in candidates.items() if values}
 
@@ -143,15 +143,11 @@ def _first_that_fits(
 def _fits(inputs: PlanInputs, changes: Changes) -> bool:
     """Whether the changed plan fits with memory to spare, and with a context worth having."""
     inputs = _apply(inputs, changes)
-    options = inputs.options
-    if options.max_batch_size == "auto":
-        # `auto` fits whenever a batch of one does, which is far quicker to plan.
-        options = msgspec.structs.replace(options, max_batch_size=1)
     memories = tuple(
         msgspec.structs.replace(memory, free=int(memory.free * FREE_MEMORY_SHARE))
         for memory in inputs.memories
     )
-    plan = make_plan(PlanInputs(inputs.sizer, options, memories))
+    plan = make_plan(PlanInputs(inputs.sizer, inputs.least_options, memories))
     return plan.fits and plan.sizes.max_seq_len >= _wanted_seq_len(inputs)
 
 
