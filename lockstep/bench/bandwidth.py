@@ -6,8 +6,6 @@ just to read a token's bytes. `prefill` compares prefill with that of `transform
 
 import itertools
 import random
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -25,7 +23,7 @@ from lockstep.bench.context import BenchContext
 from lockstep.bench.packed import AS_STORED, in_format
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import BASELINE_FLAGS, ON_CPU, WORKLOAD_CONTEXT, quantization_flag
-from lockstep.bench.trials import Trials, interleaved, ratios
+from lockstep.bench.trials import Trials, interleaved, ratios, seconds_of
 from lockstep.model.families import FAMILIES
 from lockstep.model.kernels.selector import choose_kernels
 from lockstep.model.kernels.types import Buffer
@@ -56,7 +54,7 @@ class BandwidthProbe:
 
     def measure(self) -> float:
         """Return the bytes a second of the quickest read, with three tries of each kind."""
-        return self._bytes / min(_seconds(read) for read in self._reads * 3)
+        return self._bytes / min(seconds_of(read) for read in self._reads * 3)
 
 
 def bytes_read(
@@ -143,10 +141,4 @@ def _random_prompts(folder: Path) -> list[list[int]]:
 
 @torch.inference_mode()
 def _prefill_rate(model: torch.nn.Module, tokens: torch.Tensor) -> float:
-    return tokens.shape[1] / _seconds(lambda: model(tokens, logits_to_keep=1))
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+    return tokens.shape[1] / seconds_of(lambda: model(tokens, logits_to_keep=1))

@@ -23,7 +23,6 @@ STREAMS = 16
 STREAM_PROMPT_TOKENS = 128
 STREAM_TOKENS = 32
 SHORT_PROMPT_TOKENS = 16
-LONG_PROMPT_TOKENS = 5120
 CHAT_TOKENS = 100
 # The workload in which prompts arrive: its streams, the tokens that each decodes, the steps that
 # they take between two prompts, and the last tokens, during which no new prompt is sent.
@@ -103,6 +102,13 @@ class WorkloadRates(NamedTuple):
     decode_many: float
 
 
+class BatchRates(NamedTuple):
+    """The tokens a second of streams that start together."""
+
+    prefill: float
+    decode: float
+
+
 class Client:
     """Runs workloads on one server. Unless a method says otherwise, it returns tokens a second."""
 
@@ -128,7 +134,7 @@ class Client:
     def decode_one(self, prompts: list[list[int]]) -> float:
         """Time the decoding of one stream."""
         prompt = self._uncached(prompts)[0][:SHORT_PROMPT_TOKENS]
-        return self._concurrent_rate([prompt], SINGLE_STREAM_TOKENS + 1, GREEDY)
+        return self._together([prompt], SINGLE_STREAM_TOKENS + 1).decode
 
     def decode_many(self, prompts: list[list[int]]) -> float:
         """Time the decoding of all the prompts at once."""
@@ -147,7 +153,7 @@ class Client:
         The prompts are cut short, so that the runs to be compared follow each other closely.
         """
         short = [prompt[:SHORT_PROMPT_TOKENS] for prompt in prompts[:streams]]
-        return self._concurrent_rate(short, STREAM_TOKENS, sampling)
+        return self._together(short, STREAM_TOKENS, sampling).decode
 
     def step_rate(self, prompt: list[int]) -> float:
         """Return one stream's steps a second, however many tokens each step yields."""
@@ -157,22 +163,21 @@ class Client:
         """Return when each chunk of one stream arrives."""
         return self._complete([1], tokens).chunk_times
 
-    def long_context(self, prompts: list[list[int]]) -> tuple[float, float]:
-        """Return the rate of prefill for a long prompt, and the rate of decoding after it."""
-        text = itertools.cycle(itertools.chain(*self._uncached(prompts)))
-        stream = self._complete(list(itertools.islice(text, LONG_PROMPT_TOKENS)), STREAM_TOKENS + 1)
-        return LONG_PROMPT_TOKENS / (stream.arrivals[0] - stream.sent), decode_rate([stream])
+    def batched(self, texts: list[list[int]], prompt_tokens: int, streams: int) -> BatchRates:
+        """Time streams that start together, each with another prompt made from the texts."""
+        prompts: list[list[int]] = []
+        while len(prompts) < streams:
+            prompts += joined_prompts(self._uncached(texts), prompt_tokens)
+        # The first streams decode while the last are still in prefill.
+        return self._together(prompts[:streams], STREAM_TOKENS + 1 + streams // 4)
 
     def prefill_all(self, prompts: list[list[int]]) -> float:
         """Send all the prompts at once, and time them up to the last one's first token."""
-        began = time.perf_counter()
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            list(pool.map(lambda prompt: self._complete(prompt, 1), prompts))
-        return sum(map(len, prompts)) / (time.perf_counter() - began)
+        return _prefill_rate(prompts, self._complete_all(prompts, 1))
 
     def decode_all(self, prompts: list[list[int]]) -> float:
         """Time the decoding of all the prompts at once. The server may have them cached."""
-        return self._concurrent_rate(prompts, STREAM_TOKENS + 4, GREEDY)
+        return self._together(prompts, STREAM_TOKENS + 4).decode
 
     def closed_loop(self, prompts: list[list[int]], clients: int, requests: int) -> list[Stream]:
         """Send requests from several clients, each of which waits for a reply before its next."""
@@ -213,7 +218,7 @@ class Client:
     def chat(self, text: str) -> Stream:
         """Stream the greedy answer to one chat message."""
         body = {"messages": [{"role": "user", "content": text}], "max_tokens": CHAT_TOKENS}
-        return self._timed_request("/v1/chat/completions", body | GREEDY)
+        return self.timed_request("/v1/chat/completions", body | GREEDY)
 
     def logprobs(self, text: str) -> list[float]:
         """Return the log-probabilities of the text's first tokens."""
@@ -287,20 +292,25 @@ class Client:
                 ) from None
             raise BenchError(f"the server answered {error.code}: {error.read(300)!r}") from None
 
-    def _concurrent_rate(
-        self, prompts: list[list[int]], max_tokens: int, sampling: dict[str, object]
-    ) -> float:
+    def _together(
+        self, prompts: list[list[int]], max_tokens: int, sampling: dict[str, object] = GREEDY
+    ) -> BatchRates:
 
-        def rate(tokens: int) -> float:
-            with ThreadPoolExecutor(len(prompts)) as pool:
-                streams = pool.map(lambda prompt: self._complete(prompt, tokens, sampling), prompts)
-                return decode_rate(list(streams))
+        def rates(tokens: int) -> BatchRates:
+            streams = self._complete_all(prompts, tokens, sampling)
+            return BatchRates(_prefill_rate(prompts, streams), decode_rate(streams))
 
         try:
-            return rate(max_tokens)
+            return rates(max_tokens)
         except NoOverlap:
             # A very small model can end one stream before another begins, so it gets longer ones.
-            return rate(16 * max_tokens)
+            return rates(16 * max_tokens)
+
+    def _complete_all(
+        self, prompts: list[list[int]], max_tokens: int, sampling: dict[str, object] = GREEDY
+    ) -> list[Stream]:
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(lambda each: self._complete(each, max_tokens, sampling), prompts))
 
     def _first_token(self, prompts: list[list[int]]) -> Stream:
         """Ask for one token after a prompt of PREFILL_TOKENS."""
@@ -320,9 +330,9 @@ class Client:
         after_step: Callable[[Stream], None] | None = None,
     ) -> Stream:
         body = {"prompt": prompt, "max_tokens": max_tokens, "seed": 0, "ignore_eos": True}
-        return self._timed_request("/v1/completions", body | sampling, after_step)
+        return self.timed_request("/v1/completions", body | sampling, after_step)
 
-    def _timed_request(
+    def timed_request(
         self,
         route: str,
         fields: dict[str, object],
@@ -360,6 +370,11 @@ def joined_prompts(texts: list[list[int]], length: int) -> list[list[int]]:
     """
     rotations = (itertools.chain(*texts[n:], *texts[:n]) for n in range(len(texts)))
     return [list(itertools.islice(itertools.cycle(each), 1, length + 1)) for each in rotations]
+
+
+def _prefill_rate(prompts: list[list[int]], streams: list[Stream]) -> float:
+    seconds = max(each.arrivals[0] for each in streams) - min(each.sent for each in streams)
+    return sum(map(len, prompts)) / seconds
 
 
 def chunk_gaps(streams: list[Stream]) -> list[float]:

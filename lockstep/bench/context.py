@@ -1,5 +1,6 @@
 """What every suite is given: the benchmark's arguments, and a way to start servers."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,7 @@ class BenchContext:
     vllm: Path | None = None  # The virtual environment that holds vLLM.
     formats: list[str] | None = None  # The weight formats of the `limit` suite.
     packed_dir: Path | None = None  # Keeps the packed copies of the model between benchmarks.
+    contexts: Sequence[int] = ()  # The prompts' lengths in the `long` suite.
     # Holds a suite's servers and temporary files, and is closed after each suite.
     stack: ExitStack = field(default_factory=ExitStack)
     _prompts: list[list[int]] = field(default_factory=list)

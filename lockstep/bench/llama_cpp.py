@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lockstep.bench import client
-from lockstep.bench.client import BenchError, WorkloadRates
+from lockstep.bench.client import BatchRates, BenchError, WorkloadRates
 
 # This makes glibc's allocator ask for transparent huge pages, which Lockstep's weights also have.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -59,19 +59,16 @@ class LlamaCpp(Programs):
         return self._single(prompt_tokens=0, new_tokens=client.SINGLE_STREAM_TOKENS)
 
     def decode_many(self) -> float:
-        return self._batched(client.STREAM_PROMPT_TOKENS, client.STREAMS)["speed_tg"]
+        return self.batched(client.STREAM_PROMPT_TOKENS, client.STREAMS).decode
 
-    def long_context(self) -> tuple[float, float]:
-        record = self._batched(client.LONG_PROMPT_TOKENS, 1)
-        return record["speed_pp"], record["speed_tg"]
+    def batched(self, prompt_tokens: int, streams: int) -> BatchRates:
+        sizes = _batch_sizes(prompt_tokens, streams)
+        record = self._record("llama-batched-bench", f"{sizes} --output-format jsonl")
+        return BatchRates(record["speed_pp"], record["speed_tg"])
 
     def _single(self, prompt_tokens: int, new_tokens: int) -> float:
         arguments = f"-p {prompt_tokens} -n {new_tokens} -r 1 -o jsonl"
         return self._record("llama-bench", arguments)["avg_ts"]
-
-    def _batched(self, prompt_tokens: int, streams: int) -> dict[str, float]:
-        sizes = _batch_sizes(prompt_tokens, streams)
-        return self._record("llama-batched-bench", f"{sizes} --output-format jsonl")
 
     def _record(self, program: str, arguments: str) -> dict[str, float]:
         done = self._run(program, arguments)
@@ -87,7 +84,12 @@ class IkLlamaCpp(Programs):
     def workload_rates(self) -> WorkloadRates:
         """Time each workload once. Prefill and one stream share one loading of the model."""
         prefill, decode_one = self._single()
-        return WorkloadRates(prefill, decode_one, self._decode_many())
+        many = self.batched(client.STREAM_PROMPT_TOKENS, client.STREAMS)
+        return WorkloadRates(prefill, decode_one, many.decode)
+
+    def first_token(self) -> None:
+        """Load the model, and make one token."""
+        self._run("llama-bench", "-p 0 -n 1 -rtr 1 -r 1", HUGE_PAGES)
 
     def _single(self) -> tuple[float, float]:
         sizes = f"-p {client.PREFILL_TOKENS} -n {client.SINGLE_STREAM_TOKENS}"
@@ -99,10 +101,10 @@ class IkLlamaCpp(Programs):
             raise _failure(done)
         return rates[0], rates[1]
 
-    def _decode_many(self) -> float:
-        sizes = _batch_sizes(client.STREAM_PROMPT_TOKENS, client.STREAMS)
-        # Its flash attention aborts with this many sequences.
-        done = self._run("llama-batched-bench", f"{sizes} -rtr -fa off", HUGE_PAGES)
+    def batched(self, prompt_tokens: int, streams: int) -> BatchRates:
+        # Its flash attention aborts with many sequences.
+        flags = f"{_batch_sizes(prompt_tokens, streams)} -rtr -fa {'off' if streams > 1 else 'on'}"
+        done = self._run("llama-batched-bench", flags, HUGE_PAGES)
         # The result is a Markdown table in the log: the titles, a rule, and one row.
         table = [
             [cell.strip() for cell in line.split("|")]
@@ -111,11 +113,13 @@ class IkLlamaCpp(Programs):
         ]
         if len(table) != 3 or "S_TG t/s" not in table[0]:
             raise _failure(done)
-        return float(table[2][table[0].index("S_TG t/s")])
+        row = dict(zip(table[0], table[2], strict=True))
+        return BatchRates(float(row["S_PP t/s"]), float(row["S_TG t/s"]))
 
 
 def _batch_sizes(prompt_tokens: int, streams: int) -> str:
-    return f"-c {BATCH_CONTEXT} -npp {prompt_tokens} -ntg {client.STREAM_TOKENS} -npl {streams}"
+    context = max(BATCH_CONTEXT, streams * (prompt_tokens + client.STREAM_TOKENS))
+    return f"-c {context} -npp {prompt_tokens} -ntg {client.STREAM_TOKENS} -npl {streams}"
 
 
 def _failure(done: subprocess.CompletedProcess[str]) -> BenchError:

@@ -30,6 +30,7 @@ from lockstep.bench import (
     speed,
     tolerances,
     trainer,
+    width,
 )
 from lockstep.bench.client import BenchError
 from lockstep.bench.context import BenchContext
@@ -48,7 +49,7 @@ SUITES: dict[str, Callable[[BenchContext], list[Table]]] = {
     "speed": speed.speed_suite,
     "sampling": speed.sampling_suite,
     "latency": latency.latency_suite,
-    "long": speed.long_context_suite,
+    "long": width.long_suite,
     "int8": speed.int8_suite,
     "drafts": drafts.drafts_suite,
     "drafters": drafts.drafters_suite,
@@ -75,6 +76,7 @@ SUITES: dict[str, Callable[[BenchContext], list[Table]]] = {
     "weight-updates": trainer.weight_updates_suite,
     "python": trainer.python_suite,
     "receipts": receipts.receipts_suite,
+    "width": width.width_suite,
 }
 
 
@@ -129,6 +131,7 @@ def _run_suites(arguments: argparse.Namespace, folder: Path) -> None:
         arguments.vllm,
         arguments.formats,
         arguments.packed_dir,
+        arguments.contexts,
     )
     name = arguments.url or arguments.random or model
     report = Report(FORMAT, __version__, name, threads, {})

@@ -22,6 +22,8 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 6, "head_dim": 128, "n_routed_experts": 16, "attention_bias": True,
         "num_mtp_layers": 0,
     },
+    # gpt-oss-120b.
+    "gpt_oss": {"num_hidden_layers": 6, "num_local_experts": 12},
     # Granite-4.0-H-Tiny.
     "granitemoehybrid": {
         "intermediate_size": 512, "tie_word_embeddings": True, "max_position_embeddings": 32768,

@@ -1,14 +1,12 @@
-"""The `speed`, `long`, `int8` and `sampling` suites, which measure tokens a second.
+"""The `speed`, `int8` and `sampling` suites, which measure tokens a second.
 
 All but `sampling` compare with llama.cpp, if it was given.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 from lockstep.bench.client import (
     GREEDY,
-    LONG_PROMPT_TOKENS,
     PREFILL_TOKENS,
     SAMPLED,
     SCHEMA,
@@ -49,22 +47,6 @@ def speed_suite(bench: BenchContext) -> list[Table]:
             trials[label, LLAMA_CPP] = getattr(bench.llama_cpp, workload)
     heading = "Server" if bench.url else "Ranks x threads"
     return [_comparison_table(interleaved(trials, bench.runs), heading), *tables]
-
-
-def long_context_suite(bench: BenchContext) -> list[Table]:
-    """Time the prefill of a long prompt, and the decoding after it."""
-    client = bench.client()
-    prompts = bench.prompts(client)
-    engines: dict[str, Callable[[], tuple[float, float]]]
-    engines = {"as stored": partial(client.long_context, prompts)}
-    if bench.llama_cpp:
-        engines[LLAMA_CPP] = bench.llama_cpp.long_context
-    labels = f"Prefill, {LONG_PROMPT_TOKENS} tokens", f"Decode after {LONG_PROMPT_TOKENS} tokens"
-    rates: Rates = {(label, name): [] for label in labels for name in engines}
-    for name in list(engines) * bench.runs:
-        for label, rate in zip(labels, engines[name](), strict=True):
-            rates[label, name].append(rate)
-    return [_comparison_table(rates, "Weights")]
 
 
 def int8_suite(bench: BenchContext) -> list[Table]:

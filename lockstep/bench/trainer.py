@@ -1,7 +1,6 @@
 """The `weight-updates` and `python` suites: what a trainer waits for."""
 
 import json
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,7 +14,7 @@ from lockstep.bench.context import BenchContext
 from lockstep.bench.memory import OPTIONS, apply_worst_load
 from lockstep.bench.report import Row, Table
 from lockstep.bench.server import BASELINE_FLAGS, ON_CPU
-from lockstep.bench.trials import Trials, interleaved, ratios
+from lockstep.bench.trials import Trials, interleaved, ratios, seconds_of
 from lockstep.model.loading import hub
 from lockstep.model.loading.checkpoint import all_shards
 from lockstep.model.loading.config import read_config
@@ -35,11 +34,11 @@ def weight_updates_suite(bench: BenchContext) -> list[Table]:
     def wake_up() -> float:
         client.post("/sleep", {})
         asleep[:] = (server.resident_bytes(rank)[0] for rank in range(RANKS))
-        return _seconds(partial(client.post, "/wake_up", {}))
+        return seconds_of(partial(client.post, "/wake_up", {}))
 
     apply_worst_load(server, read_config(folder, 1).vocab_size)  # So that the caches are full.
     update = partial(client.post, "/update_weights", {"weight_dir": str(folder)})
-    trials: Trials = {("folder", ""): partial(_seconds, update), ("load", ""): wake_up}
+    trials: Trials = {("folder", ""): partial(seconds_of, update), ("load", ""): wake_up}
     seconds = interleaved(trials, bench.runs)
     totals = {event["rank"]: event["total"] for event in server.events("memory plan")}
     memory: list[Row] = [
@@ -64,9 +63,9 @@ def weight_updates_suite(bench: BenchContext) -> list[Table]:
 
         def wake_llm() -> float:
             llm.sleep()
-            return _seconds(llm.wake_up)
+            return seconds_of(llm.wake_up)
 
-        trials = {("sent", ""): partial(_seconds, partial(llm.update_weights, tensors))}
+        trials = {("sent", ""): partial(seconds_of, partial(llm.update_weights, tensors))}
         sent = interleaved(trials | {("load", ""): wake_llm}, bench.runs)
     rows = [
         row("A folder", seconds["folder", ""], seconds["load", ""]),
@@ -101,15 +100,9 @@ def python_suite(bench: BenchContext) -> list[Table]:
         llm.generate([{"prompt_token_ids": each} for each in prompts], params, use_tqdm=False)
 
     def rate(run: Callable[[], None]) -> float:
-        return NUM_PROMPTS * STREAM_TOKENS / _seconds(run)
+        return NUM_PROMPTS * STREAM_TOKENS / seconds_of(run)
 
     trials: Trials = {(run.__name__, ""): partial(rate, run) for run in (in_python, over_http)}
     python, http = interleaved(trials, bench.runs).values()
     row: Row = {"LLM.generate": python, "HTTP": http, "Ratio": ratios(python, http)}
     return [Table(f"Tokens a second, for {NUM_PROMPTS} sampled answers on one rank.", [row])]
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began

@@ -1,6 +1,7 @@
 """Runs trials in turn, so that a change in the machine's speed reaches them all alike."""
 
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -17,6 +18,12 @@ def interleaved(trials: Trials, runs: int) -> Rates:
     for key in tqdm(list(trials) * runs, desc="Measuring", unit="trial", disable=None):
         rates[key].append(trials[key]())
     return rates
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
 
 
 def ratios(ours: list[float], theirs: list[float]) -> list[float]:

@@ -18,7 +18,7 @@ SUITES = (
     "speed", "sampling", "latency", "long", "int8", "drafts", "drafters", "placement", "overheads",
     "limit", "prefill", "memory", "crosscheck", "faults", "scrape", "front-end", "isolation",
     "quantized", "kv-cache", "peers", "groups", "group-faults", "model-faults", "tolerances",
-    "scale", "resume", "restarts", "weight-updates", "python", "receipts",
+    "scale", "resume", "restarts", "weight-updates", "python", "receipts", "width",
 )  # fmt: skip
 # The weight formats that the limit suite can measure.
 BENCH_FORMATS = ("stored", "int8", "int4", "fp8", "mxfp4", "nvfp4")
@@ -119,8 +119,8 @@ def _add_bench_arguments(add: AddArgument) -> None:
     add("--llama-bin", type=Path, metavar="DIR",
         help="Compare with llama.cpp, whose llama-bench and llama-batched-bench are in DIR.")
     add("--ik-bin", type=Path, metavar="DIR",
-        help="For the peers suite, compare with ik_llama.cpp, whose llama-bench and "
-             "llama-batched-bench are in DIR.")
+        help="For the peers, long and width suites, compare with ik_llama.cpp, whose llama-bench "
+             "and llama-batched-bench are in DIR.")
     add("--vllm", type=Path, metavar="VENV",
         help="Compare with this virtual environment's vLLM, in the peers or front-end suite.")
     add("--gguf", type=Path, metavar="FILE",
@@ -128,12 +128,14 @@ def _add_bench_arguments(add: AddArgument) -> None:
     add("--threads", type=int_range(1, 256), metavar="N",
         help="Use this many CPU threads, over all ranks together (default: one for each core).")
     add("--gguf-q8", type=Path, metavar="FILE",
-        help="For the int8 and peers suites, give the peer this file of the same weights in Q8_0.")
+        help="Give llama.cpp and ik_llama.cpp this file of the same weights in Q8_0.")
     add("--gguf-q4", type=Path, metavar="FILE",
-        help="For the peers suite, give ik_llama.cpp this file of the same weights in Q4_0.")
+        help="Give ik_llama.cpp this file of the same weights in Q4_0.")
     add("--formats", choices=BENCH_FORMATS, nargs="+", metavar="NAME",
         help=f"Measure these weight formats, out of {', '.join(BENCH_FORMATS)} (default: stored in "
              "the limit suite, and all in the tolerances suite).")
+    add("--contexts", type=int_range(1, 1 << 20), nargs="+", default=[5120], metavar="N",
+        help="Give the long suite's prompts these numbers of tokens (default: 5120).")
     add("--packed-dir", type=Path, metavar="DIR",
         help="Keep the copies that --formats packs in DIR, and use those that are there already.")
     add("--suite", choices=SUITES, nargs="+", default=list(SUITES[:3]), metavar="NAME",

@@ -195,19 +195,21 @@ BENCH = HELP | {
     "--ik-bin": VALUE,
     "--vllm": VALUE,
     "--formats": one_of("stored int8 int4 fp8 mxfp4 nvfp4", VALUES),
+    "--contexts": VALUES,
     "--packed-dir": VALUE,
     "--threads": VALUE,
     "--suite": one_of(
         "speed sampling latency long int8 drafts drafters placement overheads limit prefill memory"
         " crosscheck faults scrape front-end isolation quantized kv-cache peers groups group-faults"
         " model-faults tolerances"
-        " scale resume restarts weight-updates python receipts",
+        " scale resume restarts weight-updates python receipts width",
         VALUES,
     ),
     "--json": VALUE,
     "--plot": VALUE,
     "--random": one_of(
-        "deepseek_v3 deepseek_v4 glm4_moe granitemoehybrid qwen3_5_moe_text qwen3_moe qwen3_next"
+        "deepseek_v3 deepseek_v4 glm4_moe gpt_oss granitemoehybrid qwen3_5_moe_text qwen3_moe"
+        " qwen3_next"
     ),
     "--fp8": SWITCH,
     "--runs": VALUE,
@@ -221,7 +223,12 @@ COMMANDS = {
     "explain": HELP | {"PATH": ANY_NUMBER},
     "bench": BENCH,
 }
-BENCH_DEFAULTS = {"MODEL": MODEL, "--suite": ["speed", "sampling", "latency"], "--runs": 5}
+BENCH_DEFAULTS = {
+    "MODEL": MODEL,
+    "--suite": ["speed", "sampling", "latency"],
+    "--runs": 5,
+    "--contexts": [5120],
+}
 
 
 def added(*values):

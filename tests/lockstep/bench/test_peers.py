@@ -7,8 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lockstep.bench import agent_turns, width
 from lockstep.bench.bandwidth import bytes_read
 from lockstep.bench.client import BenchError, WorkloadRates
+from lockstep.bench.context import BenchContext
 from lockstep.bench.gguf_values import write_checkpoint
 from lockstep.bench.llama_cpp import IkLlamaCpp
 from lockstep.bench.packed import PRESETS, packed_copy
@@ -24,12 +26,14 @@ echo '['
 echo '============ Repacked 169 tensors'
 printf '  {\\n    "avg_ts": %s,\\n    "stddev_ts": 0.0\\n  },\\n' 300.5 25.25
 """
-BATCHED = """
-case "$*" in *"-npp 128 -ntg 32 -npl 16 -rtr -fa off"*) ;; *) exit 2;; esac
+BATCHED_TABLE = """
 echo '|    PP |     TG |    B | S_PP t/s |   T_TG s | S_TG t/s |' >&2
 echo '|-------|--------|------|----------|----------|----------|' >&2
 echo '|   128 |     32 |   16 |   400.00 |    4.000 |   128.00 |' >&2
 """
+BATCHED = f"""
+case "$*" in *"-npp 128 -ntg 32 -npl 16 -rtr -fa off"*) ;; *) exit 2;; esac
+{BATCHED_TABLE}"""
 
 
 def script(path, body):
@@ -120,6 +124,23 @@ def test_the_peers_suite_sets_each_format_against_its_own_gguf(granite, tmp_path
     assert [bool(row["vLLM"]) for row in rates] == [True] * 3 + [False] * 6
     assert rates[1]["Limit"] < rates[4]["Limit"] < rates[7]["Limit"] < rates[8]["Limit"]
     assert len({row["Perplexity"] for row in scores}) == 3
+
+
+@pytest.mark.slow
+def test_the_long_and_width_suites_give_the_peer_the_same_sizes(granite, tmp_path, monkeypatch):
+    for module, name, value in ((width, "MANY_STREAMS", 20), (agent_turns, "CHAT_BYTES", 2000)):
+        monkeypatch.setattr(module, name, value)
+    peer = ik_llama_cpp(tmp_path, "true", f'echo "$*" >> {tmp_path / "calls"}; {BATCHED_TABLE}')
+    bench = BenchContext(str(granite), 1, 1, None, None, None, None, {None: peer}, contexts=[300])
+    (long,), (many, turns, starts) = width.long_suite(bench), width.width_suite(bench)
+    assert [line.partition("-npp ")[2] for line in (tmp_path / "calls").open()] == [
+        "300 -ntg 32 -npl 1 -rtr -fa on\n",
+        "128 -ntg 32 -npl 20 -rtr -fa off\n",
+    ]
+    for row, theirs in zip(long.rows + many.rows, [400, 128] * 2, strict=True):
+        assert row["Ratio to ik_llama.cpp"] == row["Lockstep"][0] / theirs
+    assert [row["Milliseconds"][0] > 0 for row in turns.rows] == [True] * 3
+    assert [row["Ratio of the times"][0] > 0 for row in starts.rows] == [True] * 2
 
 
 @pytest.mark.slow
