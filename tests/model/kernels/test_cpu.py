@@ -7,7 +7,9 @@ from structlog.testing import capture_logs
 from lockstep.model.errors import ModelError
 from lockstep.model.kernels.cpu import ops as cpu_ops
 from lockstep.model.kernels.selector import choose_kernels
+from lockstep.model.quantization.formats import FP8, HostWeight
 from tests.support.kernel_contract import KernelContract
+from tests.support.operands import normal
 from tests.support.selection import needs
 
 CPU = torch.device("cpu")
@@ -34,6 +36,15 @@ class TestNative(KernelContract):
         ops = cpu_ops.CpuKernels(dtype, request.param, threads=2)
         ops._scratch.buffers = BuffersOnDemand()
         return ops
+
+    @pytest.mark.parametrize("exponent", [-120, -100, -70, 0, 40, 60])
+    def test_one_row_times_fp8_has_a_batchs_bits_at_any_magnitude(self, ops, exponent):
+        codes = torch.randint(127, (70, 256), generator=torch.Generator().manual_seed(0))
+        codes[:, ::3] += 128
+        weight = ops.pack(HostWeight.quantized(codes.byte(), torch.ones(70, 2), FP8))
+        x = (normal(3, 256) * 2.0**exponent).to(ops.dtype)
+        together = ops.linear(x, weight).clone()
+        assert together.isfinite().all() and ops.linear(x[:1], weight).equal(together[:1])
 
 
 def test_the_tuned_path_is_the_default():

@@ -3,7 +3,7 @@
 
 #include "amx_tile.h"
 #include "plain_tile.h"
-#include "quantized_tile.h"
+#include "shifted_fp8.h"
 
 template <class W, int R, int V>
 INLINE void run_tile(const Tile<Operand<W>>& tile, const Strips<V>& strips,
@@ -25,6 +25,12 @@ INLINE void run_tile(const Tile<Operand<W>>& tile, const Strips<V>& strips,
         run(std::false_type{});
 #endif
     } else if constexpr (std::is_class_v<W>) {
+#if defined(BUILT_WITH_SHIFTED_FP8)
+        if constexpr (R == 1)
+            if (format.values == ValueType::E4M3 &&
+                ShiftedFp8Products<V>::suits(tile.rows[0], weight.in_features))
+                return quantized_tile<ShiftedFp8Products<V>, R, V>(tile, strips, weight);
+#endif
         with_decoder(format, [&](auto decoder) {
             using Decoder = decltype(decoder);
             // In a bf16 model, all but FP8 are of the kind `Integer`.

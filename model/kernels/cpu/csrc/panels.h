@@ -29,7 +29,7 @@ constexpr int TILE_ROWS = 6;
 // The prefetch distance, which is divided between the strips that are read at once.
 constexpr i64 PREFETCH_BYTES = 4096;
 
-#if defined(__AVX512BF16__)
+#if defined(__AVX2__)
 inline const bool IS_AMD = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
 #else
 constexpr bool IS_AMD = false;
@@ -37,8 +37,9 @@ constexpr bool IS_AMD = false;
 
 // Fetches weights that will be read once. AMD's processors can keep those out of the last cache,
 // where the step's Python then stays. On Intel's, the same hint would bypass the second cache too.
+// With AVX2 it gains in int4 what it loses in FP8.
 INLINE void prefetch(const char* at) {
-    if (IS_AMD) __builtin_prefetch(at, 0, 0);
+    if (LANES == 16 && IS_AMD) __builtin_prefetch(at, 0, 0);
     else __builtin_prefetch(at);
 }
 
