@@ -14,12 +14,8 @@ RANKS = 2
 PROMPT = list(range(100, 164))
 TOKENS, TOKENS_BEFORE_KILL = 24, 8
 # Each stage, and the event in the log that ends it. The last one ends with a token.
-STAGES = {
-    "Imports": "rank location",
-    "Memory plan": "memory plan",
-    "Weights": "memory after loading",
-    "Pools and warm-up": "rank ready",
-}
+STAGES = {"Imports": "rank location", "Memory plan": "memory plan"}
+LAST_STAGE = "Weights, warm-up and the prompt"
 
 
 def restarts_suite(bench: BenchContext) -> list[Table]:
@@ -70,6 +66,4 @@ def _stages(server: Server, began: float, token_arrival: float) -> dict[str, flo
     end = token_arrival + time.time() - time.perf_counter()
     times = [began, *map(server.last_time, STAGES.values()), end]
     seconds = (later - earlier for earlier, later in pairwise(times))
-    return dict(zip([*STAGES, "Grammar tables and the prompt"], seconds, strict=True)) | {
-        "Total": end - began
-    }
+    return dict(zip([*STAGES, LAST_STAGE], seconds, strict=True)) | {"Total": end - began}

@@ -38,8 +38,6 @@ def long_suite(bench: BenchContext) -> list[Table]:
 
 def width_suite(bench: BenchContext) -> list[Table]:
     """Time many streams, an agent's turns, start-up and a batch job."""
-    if bench.url:
-        raise BenchError("the width suite starts its own servers, so it takes no --url")
     many = _batch_table(bench, [STREAM_PROMPT_TOKENS], MANY_STREAMS)
     return [many, agent_table(bench), _start_table(bench)]
 

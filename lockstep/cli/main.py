@@ -162,8 +162,8 @@ def _check_bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
         parser.error("--ik-bin needs --gguf, --gguf-q8 or --gguf-q4")
     if arguments.gguf_q4 and not arguments.ik_bin:
         parser.error("--gguf-q4 goes with --ik-bin")
-    if arguments.ik_bin and "peers" not in arguments.suite:
-        parser.error("--ik-bin is for the peers suite, so name it in --suite")
+    if arguments.ik_bin and {"peers", "long", "width"}.isdisjoint(arguments.suite):
+        parser.error("--ik-bin is for the peers, long and width suites, so name one in --suite")
     if arguments.vllm and {"peers", "front-end"}.isdisjoint(arguments.suite):
         parser.error("--vllm is for the peers and front-end suites, so name one in --suite")
     if arguments.formats and {"limit", "tolerances"}.isdisjoint(arguments.suite):

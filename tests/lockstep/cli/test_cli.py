@@ -58,6 +58,7 @@ def test_a_bad_value_is_named(line, capsys):
         ("bench --gguf g", "as do --ik-bin and --gguf"),
         ("bench --suite peers --ik-bin d", "--ik-bin needs --gguf"),
         ("bench --suite peers --gguf-q4 g", "--gguf-q4 goes with --ik-bin"),
+        ("bench --ik-bin d --gguf g", "is for the peers, long and width suites"),
         ("bench --vllm v", "is for the peers and front-end suites"),
         ("bench --formats int4", "is for the limit and tolerances suites"),
         ("bench --suite limit --packed-dir d", "--packed-dir goes with --formats"),
