@@ -28,7 +28,7 @@ from lockstep.bench.speed import LLAMA_CPP
 from lockstep.bench.trials import Trials, interleaved, ratio_of_medians, ratios, seconds_of
 
 MANY_STREAMS = 64
-FLAGS = f"{BASELINE_FLAGS} {ON_CPU}"
+FLAGS = f"{BASELINE_FLAGS} {ON_CPU} --max-batch-size {MANY_STREAMS}"
 
 
 def long_suite(bench: BenchContext) -> list[Table]:
