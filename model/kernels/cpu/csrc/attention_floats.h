@@ -3,6 +3,8 @@
 
 #include "attention_tile.h"
 
+constexpr i64 SPAN_KEYS = 64;
+
 // Adds to `sums` the products of R factors with V vectors. If it CHECKS, it adds the product of one
 // more factor with their sum to `expected`. If MASKED, only the first `width` values count.
 template <bool CHECKS, bool MASKED, int R, int V, class C, class Factor>
@@ -97,7 +99,7 @@ inline NO_INLINE float softmax(float* scores, i64 first_visible, i64 num_visible
 template <bool CHECKS, int R, class C, class T>
 void weighted_sum(const QueryTile<T>& tile, float* weights, i64 stride, const float* factors,
                   const Pages<C>& values, const Alarm alarm, TileEvidence& evidence) {
-    constexpr int V = 2 * R <= TILE_QUERIES ? 4 : 2;
+    constexpr int V = 4 * R <= LANES ? 4 : 2;
     const i64 size = values.shape.block_size, head_dim = values.shape.head_dim;
     for (i64 t = 0; CHECKS && t < values.length; t += LANES) {
         Floats sum = {};
@@ -105,30 +107,47 @@ void weighted_sum(const QueryTile<T>& tile, float* weights, i64 stride, const fl
         store(weights + R * stride + t, sum);
     }
     const i64 width = ceil_div(head_dim, V * LANES) * V * LANES;
-    float* totals = workspace<float, WeightedSums>(R * width);
+    float* totals = workspace<float, WeightedSums>((R + 1) * width);
+    std::fill_n(totals, (R + 1) * width, 0.0f);
+    // A head takes several passes, so all go over a few pages while those are in the first cache.
+    const i64 pages = ceil_div(values.length, size), span = ceil_div(SPAN_KEYS, size);
     Residue residue;
-    for (i64 d = 0; d < head_dim; d += V * LANES) {
-        Floats sums[R][V] = {}, expected = {};
-        auto multiply = [&](auto masked) ALWAYS_INLINE {
-            for (i64 index = 0, first = 0; first < values.length; ++index, first += size) {
-                const C *page = values.at(index) + d, *ahead = values.prefetch_target(index) + d;
-                for (i64 t = 0; t < std::min(size, values.length - first); ++t) {
-                    UNROLL for (int v = 0; v < V; ++v)
-                        if (v * LANES * sizeof(C) % 64 == 0)
-                            __builtin_prefetch(ahead + t * head_dim + v * LANES);
-                    add_outer_product<CHECKS, decltype(masked)::value>(
-                        sums, expected, page + t * head_dim, head_dim - d,
-                        [&](int r) ALWAYS_INLINE { return weights[r * stride + first + t]; });
+    for (i64 begin = 0; begin < pages; begin += span) {
+        const i64 end = std::min(begin + span, pages);
+        for (i64 d = 0; d < head_dim; d += V * LANES) {
+            Floats sums[R][V], expected = widen(totals + R * width + d);
+            UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
+                sums[r][v] = widen(totals + r * width + d + v * LANES);
+            auto multiply = [&](auto masked) ALWAYS_INLINE {
+                for (i64 index = begin; index < end; ++index) {
+                    const C* page = values.at(index) + d;
+                    const C* ahead = values.prefetch_target(index, span) + d;
+                    const float* own = weights + index * size;
+                    for (i64 t = 0; t < std::min(size, values.length - index * size); ++t) {
+                        UNROLL for (int v = 0; v < V; ++v)
+                            if (v * LANES * sizeof(C) % 64 == 0)
+                                __builtin_prefetch(ahead + t * head_dim + v * LANES);
+                        add_outer_product<CHECKS, decltype(masked)::value>(
+                            sums, expected, page + t * head_dim, head_dim - d,
+                            [&](int r) ALWAYS_INLINE { return own[r * stride + t]; });
+                    }
                 }
-                if (CHECKS && d + V * LANES >= head_dim)
-                    evidence.cache_sum += values.add_up(index, false);
+            };
+            if (CHECKS && head_dim - d < V * LANES) multiply(std::bool_constant<CHECKS>{});
+            else multiply(std::false_type{});
+            if (end < pages) {
+                store(totals + R * width + d, expected);
+                UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v)
+                    store(totals + r * width + d + v * LANES, sums[r][v]);
+                continue;
             }
-        };
-        if (CHECKS && head_dim - d < V * LANES) multiply(std::bool_constant<CHECKS>{});
-        else multiply(std::false_type{});
-        UNROLL for (int v = 0; v < V; ++v)
-            keep_results<CHECKS>(totals, width, d + v * LANES, sums, v, tile, 1, alarm, residue);
-        residue.expect(expected);
+            UNROLL for (int v = 0; v < V; ++v)
+                keep_results<CHECKS>(totals, width, d + v * LANES, sums, v, tile, 1, alarm,
+                                     residue);
+            residue.expect(expected);
+        }
+        for (i64 index = begin; CHECKS && index < end; ++index)
+            evidence.cache_sum += values.add_up(index, false);
     }
     write_outputs<CHECKS>(tile, totals, width, factors, values, alarm, residue, evidence);
 }

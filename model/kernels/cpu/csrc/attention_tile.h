@@ -4,7 +4,7 @@
 #include "paged_cache.h"
 
 constexpr int TILE_KEYS = 16;
-constexpr int TILE_QUERIES = LANES / 2;
+constexpr int TILE_QUERIES = LANES == 8 ? 6 : LANES / 2;  // As many as the registers hold.
 
 // Workspace tags, which all instances of a template share.
 struct Queries;

@@ -108,8 +108,8 @@ struct Pages {
     i64 first_checked;  // The tokens from this one on are compared with their sums.
 
     const T* at(i64 index) const { return cache + shape.page(block_table[index], head); }
-    const T* prefetch_target(i64 index) const {
-        return at(std::min(index + 2, (length - 1) / shape.block_size));
+    const T* prefetch_target(i64 index, i64 distance = 2) const {
+        return at(std::min(index + distance, (length - 1) / shape.block_size));
     }
 
     // Returns the offsets of the tokens to check in a page, as a range that may be empty.

@@ -114,7 +114,11 @@ INLINE Floats widen(const bf16* from) {
 #if defined(__AVX512F__)
     return (Floats)((Words)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from)) << 16);
 #elif defined(__AVX2__)
-    return (Floats)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
+    // The load broadcasts for free, so this is one operation where extending and shifting are two.
+    Words places;
+    UNROLL for (int lane = 0; lane < LANES; ++lane) places[lane] = 0x01008080 + 0x02020000 * lane;
+    const __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(from));
+    return (Floats)_mm256_shuffle_epi8(twice, (__m256i)places);
 #else
     return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
 #endif
