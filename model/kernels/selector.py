@@ -9,6 +9,7 @@ import torch
 
 from lockstep.model.errors import ModelError
 from lockstep.model.kernels.cpu import ops as cpu_ops
+from lockstep.model.kernels.cpu.amx import tune_amx
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.reference.ops import TorchKernels
 
@@ -44,7 +45,9 @@ def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads:
 
     torch.set_num_threads(1)  # Torch's own threads would spin on cores that others need.
     if wanted == "native":
-        return cpu_ops.CpuKernels(dtype, _native_variant(), threads)
+        if (variant := _native_variant()) == "amx":
+            log.info("AMX timed", least_rows_by_group_size=tune_amx())
+        return cpu_ops.CpuKernels(dtype, variant, threads)
     if device.type == "cpu":
         log.warning("running Triton's interpreter, which is for checking kernels, not for speed")
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.

@@ -55,7 +55,7 @@ INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512", "avx2", "portable")  # Fastes
 def variants() -> tuple[str, ...]:
     """Return the instruction sets that were built and that this processor runs, fastest first."""
     try:
-        supported: tuple[str, ...] = _module("portable").supported()
+        supported: tuple[str, ...] = load_extension("portable").supported()
     except ImportError:
         return ()
     return tuple(name for name in supported if importlib.util.find_spec(_module_name(name)))
@@ -65,7 +65,7 @@ def _module_name(variant: str) -> str:
     return f"lockstep.model.kernels.cpu._{'avx512bf16' if variant == 'amx' else variant}"
 
 
-def _module(variant: str) -> ModuleType:
+def load_extension(variant: str) -> ModuleType:
     return importlib.import_module(_module_name(variant))
 
 
@@ -102,7 +102,7 @@ class CpuKernels(Kernels):
         self.variant = f"native-{variant}"
         self._huge_pages = HugePages()
         self._scratch = Scratch({})
-        self._extension = _module(variant)
+        self._extension = load_extension(variant)
         # These two hold for the whole process, which has one back end.
         self._extension.set_threads(threads)
         self._extension.allow_amx(variant == "amx")

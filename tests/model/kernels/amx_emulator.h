@@ -8,6 +8,8 @@ struct EmulatedTile {
 };
 inline thread_local EmulatedTile emulated_tiles[8];
 
+[[gnu::visibility("default")]] bool tiles_were_used;  // Tests read and clear it.
+
 inline void require(bool condition) {
     if (!condition) std::abort();
 }
@@ -16,6 +18,7 @@ inline bool request_amx() { return true; }
 
 inline void configure_tiles(const TileConfig& config) {
     static_assert(sizeof config == 64);
+    tiles_were_used = true;
     const uint8_t* raw = reinterpret_cast<const uint8_t*>(&config);
     require(raw[0] == 1);
     for (int at = 1; at < 64; ++at)

@@ -1,13 +1,16 @@
 """Runs the AVX-512 BF16 and AMX kernels on AVX2, with their instructions emulated in C++."""
 
+import ctypes
 import importlib.util
 import subprocess
 import sysconfig
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
+from lockstep.model.kernels.cpu import amx
 from lockstep.model.kernels.cpu import ops as cpu_ops
 from lockstep.model.quantization.formats import HostWeight
 from tests.model.kernels.test_compact import CompactPanels
@@ -45,7 +48,7 @@ def variant():
 
 @pytest.fixture
 def ops(extension, variant, monkeypatch):
-    monkeypatch.setattr(cpu_ops, "_module", lambda variant: extension)
+    monkeypatch.setattr(cpu_ops, "load_extension", lambda variant: extension)
     ops = cpu_ops.CpuKernels(torch.bfloat16, variant, threads=2)
     ops._scratch.buffers = BuffersOnDemand()
     return ops
@@ -75,6 +78,30 @@ def with_and_without_amx(ops, x, weight):
 def test_integer_products_have_the_bits_of_vector_instructions(ops, weight_format, in_features):
     x, weight = normal(37, in_features).bfloat16(), random_weight(70, in_features, weight_format)
     assert torch.equal(*with_and_without_amx(ops, x, weight))
+
+
+@pytest.mark.parametrize(
+    ("tiles_seconds", "rows_on_tiles"), [(0.5, [8, 16, 17]), (0.75, [16]), (1.1, [])]
+)
+def test_start_up_gives_tiles_only_the_integer_products_that_they_do_faster(
+    ops, extension, monkeypatch, request, tiles_seconds, rows_on_tiles
+):
+    used = ctypes.c_bool.in_dll(ctypes.CDLL(extension.__file__), "tiles_were_used")
+
+    def uses_tiles(work):
+        used.value = False
+        work()
+        return used.value
+
+    for fmt in amx.FORMATS:
+        request.addfinalizer(partial(extension.set_amx_break_even, fmt.group_size, amx.ALWAYS))
+    monkeypatch.setattr(amx, "OUTPUTS", 64)
+    monkeypatch.setattr(amx, "repeat", lambda work, **_: [tiles_seconds if uses_tiles(work) else 1])
+    amx.tune_amx()
+    for weight_format in INTEGER_FORMATS.values():
+        weight = ops.pack(random_weight(64, 256, weight_format))
+        works = {n: partial(ops.linear, normal(n, 256).bfloat16(), weight) for n in (7, 8, 16, 17)}
+        assert [rows for rows, work in works.items() if uses_tiles(work)] == rows_on_tiles
 
 
 def test_even_one_row_of_bf16_goes_through_the_tiles(ops):

@@ -4,11 +4,21 @@
 // the inputs are copied together first.
 #pragma once
 
+#include <vector>
+
 #include "amx.h"
 #include "quantized_tile.h"
 
 #if defined(BUILT_WITH_AMX)
 constexpr int AMX_VECTORS = PANEL / LANES;
+
+// By the size of a group of inputs, the rows that vector instructions multiply by integers in the
+// time of one tile. Start-up measures it.
+inline std::vector<i64> amx_break_even(InputGroup::MAX_SIZE + 1, 12);
+
+inline bool amx_pays_for_integers(i64 rows, const PackedWeight weight) {
+    return rows >= ceil_div(rows, AMX_ROWS) * amx_break_even[InputGroup::size(weight)];
+}
 
 // Configures this thread's tile registers for as long as it lives. Released, they cost nothing in a
 // context switch.

@@ -130,8 +130,8 @@ NO_INLINE void gemm_panel(i64 count, const Callback<const Operand<W>*, i64> inpu
 #endif
 #if defined(BUILT_WITH_AMX)
     if constexpr (INTEGER || std::is_same_v<W, bf16>)
-        // Integer sums are the same either way, and a few rows would leave the tile mostly empty.
-        if (use_amx() && (!INTEGER || count > 2 * TILE_ROWS)) {
+        // Integer sums are the same either way.
+        if (use_amx() && (!INTEGER || amx_pays_for_integers(count, weight))) {
             const TilesInUse in_use(INTEGER ? InputGroup::size(weight) : AMX_ROW_BYTES);
             const Strips<AMX_VECTORS> strips(weight, panel, next, 0);
             auto run = [&](Tile<Operand<W>> tile, int height, i64 num_tiles) {

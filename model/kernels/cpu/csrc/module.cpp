@@ -111,6 +111,10 @@ void allow_vnni(bool allowed) { use_vnni() = allowed && has_vnni(); }
 // The `amx` variant is the AVX-512 BF16 build, with this turned on.
 void allow_amx(bool allowed) { use_amx() = allowed && request_amx(); }
 
+#if defined(BUILT_WITH_AMX)
+void set_amx_break_even(i64 group_size, i64 rows) { amx_break_even[group_size] = rows; }
+#endif
+
 // Returns the names of the instruction sets that this processor supports, fastest first.
 PyObject* supported(PyObject*, PyObject*) {
 #if defined(__x86_64__)
@@ -161,6 +165,9 @@ PyMethodDef methods[] = {
     PLAIN(set_threads),
     PLAIN(allow_vnni),
     PLAIN(allow_amx),
+#if defined(BUILT_WITH_AMX)
+    PLAIN(set_amx_break_even),
+#endif
     PLAIN(pack_quantized),
     PLAIN(route),
     PLAIN(pack_shard),
