@@ -31,6 +31,13 @@ MAX_MLP_SLICES = 8
 SLICE_ALIGNMENT = 128  # Every weight format's groups of scales divide this.
 
 
+def family_name(stored: dict[str, Any]) -> Any:
+    """Return a config's `model_type`, or its language model's if it can hold more than one kind."""
+    if stored.get("model_type") == "mistral3" and isinstance(stored.get("text_config"), dict):
+        return stored["text_config"].get("model_type", "mistral")
+    return stored.get("model_type")
+
+
 class ConfigSource:
     """config.json as transformers parses it. It exists only while a typed config is being read.
 
@@ -119,12 +126,14 @@ class TransformerConfig:
 
     # Keys for which the layers implement only one value. Any other value is refused.
     required_values: ClassVar[dict[str, object]] = {}
+    # Sizes that are 0 in this family, although no other's may be.
+    zero_keys: ClassVar[tuple[str, ...]] = ()
     # An RMS norm scales by its stored weight plus this.
     norm_offset: ClassVar[float] = 0.0
     # For a `model_type` that transformers does not know, the one whose config has the same keys.
     parse_as: ClassVar[str | None] = None
 
-    model_type: Annotated[str, Computed(lambda source: source.stored["model_type"])]
+    model_type: Annotated[str, Computed(lambda source: family_name(source.stored))]
     vocab_size: int
     hidden_size: int
     num_hidden_layers: int
@@ -140,7 +149,7 @@ class TransformerConfig:
     @classmethod
     def read(cls, folder: Path, stored: dict[str, Any]) -> Self:
         """Read and check the config.json in `folder`, whose JSON is `stored`."""
-        with values_checked(stored):
+        with values_checked(stored, cls.zero_keys):
             return cls._read(folder, stored)
 
     @classmethod

@@ -50,9 +50,12 @@ class BadValueError(ConfigError):
 
 
 @contextmanager
-def values_checked(stored: dict[str, Any]) -> Iterator[None]:
-    """Check a config's JSON before it is read, and name the keys at fault if reading it fails."""
-    values = dict(_entries(stored))
+def values_checked(stored: dict[str, Any], zero_keys: tuple[str, ...] = ()) -> Iterator[None]:
+    """Check a config's JSON before it is read, and name the keys at fault if reading it fails.
+
+    The `zero_keys` are sizes that a family gives as 0, because it has no such part.
+    """
+    values = {k: v for k, v in _entries(stored) if v != 0 or k.split(".")[-1] not in zero_keys}
     faults = {
         path: fault
         for path, value in values.items()
@@ -101,7 +104,8 @@ def _blamed(error: str, values: dict[str, object], faulty: list[str]) -> list[st
     if named := [path for path in suspects if keys[path] in error]:
         return named
     # An error that quotes some other key explains itself.
-    return [] if any(f"'{key}'" in error for key in keys.values()) else suspects
+    is_quoted = any(f"'{key}'" in error or f"has {key} " in error for key in keys.values())
+    return [] if is_quoted else suspects
 
 
 def _entries(stored: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -10,7 +10,6 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before transformers imports Triton.
 
-from lockstep.frontend.served_model import REASONING_MARKERS
 from lockstep.frontend.tools.deepseek import DeepSeek
 from lockstep.frontend.tools.dsml import Dsml
 from lockstep.frontend.tools.glm import Glm
@@ -92,7 +91,13 @@ def thinker(glm, tmp_path_factory):
     folder = shutil.copytree(glm, tmp_path_factory.mktemp("thinker") / "glm")
     checkpoints.save_tokenizer(
         folder,
-        [*REASONING_MARKERS, *Glm.special_tokens, *DeepSeek.special_tokens, *Dsml.special_tokens],
+        [
+            "<think>",
+            "</think>",
+            *Glm("").special_tokens,
+            *DeepSeek.special_tokens,
+            *Dsml.special_tokens,
+        ],
     )
     (folder / "generation_config.json").write_text('{"eos_token_id": [0, 1], "top_k": 1}')
     return folder

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lockstep.api.protocol import ServedTensors
+from lockstep.model.config import family_name
 from lockstep.model.families import FAMILIES
 from lockstep.model.loading.checkpoint import apply_aliases
 from lockstep.model.loading.config_files import CONFIG_FILE, in_a_folder
@@ -27,7 +28,7 @@ class StoredTensors:
                 raise TypeError(f"{name} must be a whole tensor, not a {type(tensor).__name__}.")
         self._tensors = {apply_aliases(name, ()): each.detach() for name, each in tensors.items()}
         self._config = json.loads(served.config)
-        self._family = FAMILIES[self._config["model_type"]]
+        self._family = FAMILIES[family_name(self._config)]
         self._served = set(served.names)
 
     def specs(self) -> Iterator[tuple[str, str, torch.Size]]:
@@ -55,11 +56,18 @@ class StoredTensors:
     @cached_property
     def _model(self) -> Any:
         """transformers' model without values, which knows the conversions."""
-        from transformers import AutoConfig, AutoModelForCausalLM
+        from transformers import (
+            MODEL_FOR_CAUSAL_LM_MAPPING,
+            AutoConfig,
+            AutoModel,
+            AutoModelForCausalLM,
+        )
 
         model_type = self._family.config.parse_as or self._config["model_type"]
         stored = json.dumps(self._config | {"model_type": model_type}).encode()
         with in_a_folder({CONFIG_FILE: stored}, Path()) as folder:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = config.get_text_config()
+        auto = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config.get_text_config())
+            return auto.from_config(config)

@@ -22,6 +22,11 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 6, "head_dim": 128, "n_routed_experts": 16, "attention_bias": True,
         "num_mtp_layers": 0,
     },
+    # GLM-5.3-Flash.
+    "glm5_next_text": {
+        "num_hidden_layers": 4, "mlp_layer_types": ["sparse"] * 4, "n_routed_experts": 12,
+        "index_kpool": 4,
+    },
     # gpt-oss-120b.
     "gpt_oss": {"num_hidden_layers": 6, "num_local_experts": 12},
     # Granite-4.0-H-Tiny.
@@ -32,6 +37,18 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 6, "mamba_n_heads": 48, "mamba_d_state": 128,
         "layer_types": [*["linear_attention"] * 5, "full_attention", *["linear_attention"] * 4],
     },
+    # Hy3.
+    "hy_v3": {"num_hidden_layers": 5, "mlp_layer_types": ["sparse"] * 5, "num_experts": 12},
+    # transformers' Hy4, which is narrower than Hy4-preview.
+    "hy_v4": {"num_hidden_layers": 8, "n_routed_experts": 16},
+    # Kimi-Linear-48B-A3B.
+    "kimi_linear": {"num_hidden_layers": 9, "num_local_experts": 16},
+    # MiMo-V2-Flash.
+    "mimo_v2_flash": {
+        "num_hidden_layers": 4, "mlp_layer_types": ["sparse"] * 4, "n_routed_experts": 12,
+    },
+    # Mistral Small 4.
+    "mistral4": {"num_hidden_layers": 6, "n_routed_experts": 8},
     # Qwen3.5-35B-A3B.
     "qwen3_5_moe_text": {"num_hidden_layers": 12, "num_experts": 16},
     # Qwen3-30B-A3B.
@@ -66,6 +83,12 @@ TINY_SHAPES: dict[str, dict[str, Any]] = {
         "num_nextn_predict_layers": 0,
     },
     "glm4_moe": _GROUPED,
+    "glm5_next_text": _LATENT | {
+        "qk_rope_head_dim": None, "linear_num_heads": 4, "linear_head_dim": 16, "index_n_heads": 4,
+        "index_head_dim": 16, "index_topk": 4, "index_kpool": 4, "pad_token_id": 1,
+        "layer_types": ["linear_attention", "indexed_attention", "linear_attention"],
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+    },
     "glm_moe_dsa": _LATENT | {"index_n_heads": 4, "index_head_dim": 16, "index_topk": 6},
     "gpt_oss": _TINY | {"num_local_experts": 8, "head_dim": 32, "sliding_window": 8},
     "granitemoe": _TINY | {"num_local_experts": 8},
@@ -74,6 +97,7 @@ TINY_SHAPES: dict[str, dict[str, Any]] = {
         "mamba_d_state": 16,
     },
     "llama": _TINY | {"intermediate_size": 500},
+    "mimo_v2_flash": _GROUPED | {"head_dim": 48, "v_head_dim": 32, "sliding_window": 8},
     "minimax_m2": _TINY | {"num_local_experts": 8, "head_dim": 32, "rotary_dim": 16},
     "nemotron_h": _MOE | {
         "layers_block_type": ["linear_attention", "moe", "full_attention", "moe"],

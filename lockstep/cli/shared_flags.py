@@ -29,13 +29,18 @@ MAX_RANKS = 1024
 TOOL_CALL_PARSERS = [
     "granite", "glm45", "glm47", "hermes", "qwen3_coder", "deepseek_v3", "deepseek_v31",
     "deepseek_v32", "deepseek_v4", "kimi_k2", "llama3_json", "minimax_m2", "mistral", "mistral_v11",
-    "mistral_v13", "nemotron_json", "openai",
+    "mistral_v13", "nemotron_json", "openai", "hy_v3", "hy_v4",
 ]  # fmt: skip
-TOOL_CALL_ALIASES = {"qwen3_xml": "qwen3_coder", "qwen3_json": "hermes", "granite4": "hermes"}
+TOOL_CALL_ALIASES = {
+    "qwen3_xml": "qwen3_coder",
+    "qwen3_json": "hermes",
+    "granite4": "hermes",
+    "mimo": "qwen3_coder",
+}
 # These are vLLM's names. All but the last three mean reasoning between <think> and </think>.
 REASONING_PARSERS = [
     "deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "ernie45", "glm45", "glm47",
-    "holo2", "hy_v3", "kimi_k2", "ling3", "mimo", "minimax_m2", "nemotron_v3", "olmo3",
+    "holo2", "hy_v3", "hy_v4", "kimi_k2", "ling3", "mimo", "minimax_m2", "nemotron_v3", "olmo3",
     "poolside_v1", "qwen3", "step3", "step3p5", "step5", "minimax_m2_append_think", "mistral",
     "openai_gptoss", "none",
 ]  # fmt: skip

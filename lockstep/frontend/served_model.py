@@ -20,11 +20,12 @@ from lockstep.frontend.text.think_tags import END_THINK, THINK
 from lockstep.frontend.text.tokenizer import Tokenizer
 from lockstep.frontend.text.tokenizer_files import TEMPLATE_FILE
 from lockstep.frontend.tools import COMMON_TOOL_FORMAT, DEFAULT_TOOL_FORMATS, TOOL_FORMATS, harmony
+from lockstep.frontend.tools.hunyuan import SUFFIXED_TAG
 from lockstep.ranks.model_record import TextDigests, digest
 
 log = structlog.get_logger()
 
-REASONING_MARKERS, MISTRAL_MARKERS = (THINK, END_THINK), ("[THINK]", "[/THINK]")
+MISTRAL_MARKERS = "[THINK]", "[/THINK]"
 HARMONY_PARSER, INLINE_PARSER = "openai_gptoss", "minimax_m2_append_think"
 # The families whose checkpoints come with an encoder instead of a chat template.
 ENCODINGS: dict[str, Callable[[Path], Renderer]] = {
@@ -56,18 +57,22 @@ class ServedModel:
         end_tokens = own_format.end_tokens + self.tool_format.end_tokens
         self.eos_tokens = declared_ends.with_tokenizer(tokenizer, end_tokens)
 
-        is_named = config.tool_call_parser == "openai" or config.reasoning_parser == HARMONY_PARSER
+        parser = config.reasoning_parser
+        is_named = config.tool_call_parser == "openai" or parser == HARMONY_PARSER
         has_channels = tokenizer.added_token(harmony.CHANNEL) is not None
         self.uses_harmony = is_named or (has_channels and own_format is TOOL_FORMATS["openai"])
         self.reasoning_markers: tuple[str, str] | None
+        suffix = _tag_suffix(tokenizer)
+        self._think_tags = f"<think{suffix}>", f"</think{suffix}>"
         if self.uses_harmony:
             _check_harmony(tokenizer, config)
             self.tool_format = TOOL_FORMATS["openai"]
             self.reasoning_markers = harmony.MESSAGE, harmony.END
         else:
-            self.reasoning_markers = _reasoning_markers(tokenizer, config.reasoning_parser)
+            self.reasoning_markers = _reasoning_markers(tokenizer, parser, self._think_tags)
+        formats = [name for name, each in TOOL_FORMATS.items() if each is self.tool_format]
+        self.tool_format = self.tool_format.with_suffix(suffix)
 
-        parser = config.reasoning_parser
         has_tags = parser != "none" and bool(parser or (template and template[0].reads(END_THINK)))
         # Whether reasoning stands between tags that are not tokens.
         self.reasons_in_text = has_tags and not self.reasoning_markers
@@ -77,7 +82,6 @@ class ServedModel:
         self._chat: ChatTemplate | None = None
         if template:
             self._use_template(*template)
-        formats = [name for name, each in TOOL_FORMATS.items() if each is self.tool_format]
         self.digests = TextDigests(
             tokenizer=digest([tokenizer.source.decode(), tokenizer.named_tokens]),
             template=digest(template and template[0].source),
@@ -104,7 +108,7 @@ class ServedModel:
         config = self.config
         if len(lead := self.tokenizer.encode_part(traits.before_reasoning)) == 1:
             self.reasoning_lead_token = lead[0]
-        own_markers = (*REASONING_MARKERS, *MISTRAL_MARKERS, *self.tool_format.special_tokens)
+        own_markers = (*self._think_tags, *MISTRAL_MARKERS, *self.tool_format.special_tokens)
         if self.uses_harmony:  # Its tokens stand between an assistant's messages, never in one.
             renderer, own_markers = HarmonyRenderer(renderer), ()
             traits = read_traits(renderer)
@@ -154,12 +158,22 @@ def _check_harmony(tokenizer: Tokenizer, config: FrontendConfig) -> None:
             raise ValueError(f"this model writes Harmony, so {flag} can only be {needed}")
 
 
-def _reasoning_markers(tokenizer: Tokenizer, parser: str | None) -> tuple[str, str] | None:
+def _tag_suffix(tokenizer: Tokenizer) -> str:
+    """Return what ends the names of the tokenizer's tags, as in Hunyuan's <think:opensource>."""
+    if tokenizer.added_token(THINK) is not None:
+        return ""
+    tags = map(SUFFIXED_TAG.fullmatch, tokenizer.added_tokens.values())
+    return next((tag[2] for tag in tags if tag), "")
+
+
+def _reasoning_markers(
+    tokenizer: Tokenizer, parser: str | None, think_tags: tuple[str, str]
+) -> tuple[str, str] | None:
     """Return the tokens that start and end reasoning, or None if no tokens do."""
     if parser == "none":
         return None
-    named = MISTRAL_MARKERS if parser == "mistral" else REASONING_MARKERS
-    for markers in [named] if parser else [REASONING_MARKERS, MISTRAL_MARKERS]:
+    named = MISTRAL_MARKERS if parser == "mistral" else think_tags
+    for markers in [named] if parser else [think_tags, MISTRAL_MARKERS]:
         if None not in map(tokenizer.added_token, markers):
             return markers
     if parser == "mistral":

@@ -5,7 +5,6 @@ GLM-4.7-Flash (`glm4_moe_lite`) is the same architecture.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Annotated, ClassVar
 
 from transformers.modeling_rope_utils import yarn_apply_mscale
@@ -18,8 +17,6 @@ from lockstep.model.families.base import Family
 from lockstep.model.kernels.types import Rotary
 from lockstep.model.layers.mla import LatentAttention
 from lockstep.model.loading.loader import Loader
-
-LATENT_EPS = 1e-6  # Of the two latents' norms, whatever `rms_norm_eps` is.
 
 
 def _rope(source: ConfigSource) -> Rotary:
@@ -48,13 +45,18 @@ class DeepseekV3Config(glm4_moe.GroupedMoeConfig):
     rope_interleave: bool
     softmax_scale: Annotated[float, Computed(_softmax_scale)]
 
+    @property
+    def latent_eps(self) -> float:
+        """That of the two latents' norms."""
+        return 1e-6
+
 
 def build(loader: Loader[DeepseekV3Config]) -> Decoder:
-    return glm4_moe.assemble(loader, partial(attention, loader))
+    return glm4_moe.assemble(loader, lambda _, prefix: attention(loader, prefix))
 
 
 def load_mtp(loader: Loader[DeepseekV3Config], decoder: Decoder) -> MTP | None:
-    return glm4_moe.assemble_mtp(loader, decoder, partial(attention, loader))
+    return glm4_moe.assemble_mtp(loader, decoder, lambda _, prefix: attention(loader, prefix))
 
 
 def attention(
@@ -66,16 +68,16 @@ def attention(
     config, ops, bias = loader.config, loader.ops, loader.config.attention_bias
     heads, q_rank, kv_rank = config.num_attention_heads, config.q_lora_rank, config.kv_lora_rank
     nope_dim, rope_dim, v_dim = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-    shard = loader.shard_units(heads)
+    shard, eps = loader.shard_units(heads), config.latent_eps
 
     # Regroup the queries: every head's part without RoPE, and then every head's part with it.
     q_name = f"{prefix}.q_b_proj" if q_rank else f"{prefix}.q_proj"
     whole = loader.whole(q_name, heads * (nope_dim + rope_dim), in_features=q_rank)
     q_by_head = whole.shard(shard).split([nope_dim, rope_dim] * len(shard.own))
-    q = q_by_head[0::2] + q_by_head[1::2]
+    q = q_by_head[0::2] + (q_by_head[1::2] if rope_dim else [])
     query_up = None
     if q_rank:
-        query_up = loader.norm(f"{prefix}.q_a_layernorm", q_rank, LATENT_EPS), loader.fuse(q)
+        query_up = loader.norm(f"{prefix}.q_a_layernorm", q_rank, eps), loader.fuse(q)
         q = [loader.whole(f"{prefix}.q_a_proj", q_rank, bias)]
 
     kv_down = loader.whole(f"{prefix}.kv_a_proj_with_mqa", kv_rank + rope_dim, bias)
@@ -90,8 +92,8 @@ def attention(
         ops,
         down=loader.fuse([*q, kv_down]),
         query_up=query_up,
-        norm=loader.norm(f"{prefix}.kv_a_layernorm", kv_rank, LATENT_EPS),
-        rope=loader.rope(config.rope, interleaved=config.rope_interleave),
+        norm=loader.norm(f"{prefix}.kv_a_layernorm", kv_rank, eps),
+        rope=loader.rope(config.rope, interleaved=config.rope_interleave) if rope_dim else None,
         to_latent=loader.batched([weight.transposed(whole_blocks) for weight in k_up], shard),
         from_latent=loader.batched(v_up, shard),
         out=loader.out_projection(f"{prefix}.o_proj", heads * v_dim, shard, bias),

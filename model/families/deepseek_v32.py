@@ -1,5 +1,6 @@
 """DeepSeek-V3.2 and GLM-5: DeepSeek-V3 with sparse attention over an indexer's top-k positions."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
@@ -15,13 +16,12 @@ from lockstep.model.layers.sparse_attention import Indexer, SparseAttention
 from lockstep.model.loading.loader import Loader
 from lockstep.model.loading.weight_reader import WeightSlice
 
-KEY_NORM_EPS = 1e-6
-
 
 @dataclass(frozen=True, kw_only=True)
 class DeepseekV32Config(deepseek_v3.DeepseekV3Config):
     supported_layer_types: ClassVar[tuple[str, ...]] = ("indexed_attention",)
     indexer_rope_interleave: ClassVar[bool] = False
+    indexer_rope_first: ClassVar[bool] = True  # Whether it acts on a head's first values.
 
     rope_interleave: bool = field(default=True, init=False)
     q_lora_rank: int
@@ -38,6 +38,15 @@ class DeepseekV32Config(deepseek_v3.DeepseekV3Config):
         """Return whether that layer has an indexer, or else uses the last one's choice."""
         return True
 
+    @property
+    def indexer_eps(self) -> float:
+        return 1e-6
+
+    @property
+    def num_selected(self) -> int:
+        """The number of its keys that an indexer selects."""
+        return self.index_topk
+
 
 @dataclass(frozen=True, kw_only=True)
 class GlmMoeDsaConfig(DeepseekV32Config):
@@ -51,7 +60,9 @@ class GlmMoeDsaConfig(DeepseekV32Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(self.indexer_types) != self.num_hidden_layers or not self.has_indexer(0):
+        by_layer = zip(self.indexer_types, self.layer_types, strict=False)
+        first = next((own for own, kind in by_layer if kind == "indexed_attention"), "full")
+        if len(self.indexer_types) != self.num_hidden_layers or first == "shared":
             raise ConfigError("must have one of indexer_types for each layer, the first 'full'.")
 
     def has_indexer(self, index: int) -> bool:
@@ -59,48 +70,58 @@ class GlmMoeDsaConfig(DeepseekV32Config):
 
 
 def build(loader: Loader[DeepseekV32Config]) -> Decoder:
-    by_layer = map(loader.config.has_indexer, range(loader.config.num_hidden_layers))
-    indexers: list[Indexer] = []
-
-    def attention(prefix: str) -> Mixer:
-        if owns_indexer := next(by_layer):
-            indexers.append(_indexer(loader, f"{prefix}.indexer"))
-        make = partial(SparseAttention, indexer=indexers[-1], owns_indexer=owns_indexer)
-        return deepseek_v3.attention(loader, prefix, make)
-
-    return glm4_moe.assemble(loader, attention)
+    return glm4_moe.assemble(loader, SparseLayers(loader, partial(read_indexer, loader)))
 
 
 def load_mtp(loader: Loader[DeepseekV32Config], decoder: Decoder) -> MTP | None:
-    def attention(prefix: str) -> Mixer:
-        indexer = _indexer(loader, f"{prefix}.indexer")
-        make = partial(SparseAttention, indexer=indexer, owns_indexer=True)
-        return deepseek_v3.attention(loader, prefix, make)
-
+    attention = SparseLayers(loader, partial(read_indexer, loader))
     return glm4_moe.assemble_mtp(loader, decoder, attention)
 
 
-def _indexer(loader: Loader[DeepseekV32Config], prefix: str) -> Indexer:
-    """Read an indexer. RoPE acts on a head's first values, which are moved to its end."""
+@dataclass
+class SparseLayers:
+    """Builds attention layers in their order. One without an indexer gets the last one before."""
+
+    loader: Loader[DeepseekV32Config]
+    read_indexer: Callable[[str], Indexer]
+    _indexers: list[Indexer] = field(default_factory=list)
+
+    def __call__(self, index: int, prefix: str, **more: object) -> Mixer:
+        """`more` are further fields of `SparseAttention`."""
+        config = self.loader.config
+        if owns := index == config.num_hidden_layers or config.has_indexer(index):
+            self._indexers.append(self.read_indexer(f"{prefix}.indexer"))
+        make = partial(SparseAttention, indexer=self._indexers[-1], owns_indexer=owns)
+        return deepseek_v3.attention(self.loader, prefix, partial(make, **more))
+
+
+def read_indexer(
+    loader: Loader[DeepseekV32Config],
+    prefix: str,
+    make: Callable[..., Indexer] = Indexer,
+    after_key: Sequence[WeightSlice] = (),
+) -> Indexer:
+    """Read an indexer, and give its weights to `make`. A head's part with RoPE goes last."""
     config, pack = loader.config, loader.ops.pack_floats
     heads, dim, rope_dim = config.index_n_heads, config.index_head_dim, config.qk_rope_head_dim
+    moved = rope_dim if config.indexer_rope_first else 0
 
-    def rope_last(name: str, count: int, in_features: int | None = None) -> list[WeightSlice]:
-        sizes = [rope_dim, dim - rope_dim] * count
-        parts = loader.slices(f"{prefix}.{name}", sizes, in_features=in_features)
-        return [parts[index ^ 1] for index in range(len(parts))]
+    def read(name: str, count: int, in_features: int | None = None) -> list[WeightSlice]:
+        whole = loader.whole(f"{prefix}.{name}", count * dim, in_features=in_features)
+        return whole.rope_last(dim, moved) if moved else [whole]
 
     weight, bias = (
-        pack(loader.host_tensor(f"{prefix}.k_norm.{name}", dim).roll(-rope_dim))
+        pack(loader.host_tensor(f"{prefix}.k_norm.{name}", dim).roll(-moved))
         for name in ("weight", "bias")
     )
-    return Indexer(
+    head_weights = loader.whole(f"{prefix}.weights_proj", heads)
+    return make(
         loader.ops,
-        down=loader.fuse([*rope_last("wk", 1), loader.whole(f"{prefix}.weights_proj", heads)]),
-        query_up=loader.fuse(rope_last("wq_b", heads, config.q_lora_rank)),
-        key_norm=Norm(weight, KEY_NORM_EPS, bias),
-        rope=loader.rope(config.rope, interleaved=config.indexer_rope_interleave),
-        top_k=config.index_topk,
+        down=loader.fuse([*read("wk", 1), *after_key, head_weights]),
+        query_up=loader.fuse(read("wq_b", heads, config.q_lora_rank)),
+        key_norm=Norm(weight, config.indexer_eps, bias),
+        rope=loader.rope(config.rope, config.indexer_rope_interleave) if rope_dim else None,
+        top_k=config.num_selected,
     )
 
 

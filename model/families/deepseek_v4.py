@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar
 
 import torch
 
-from lockstep.model.config import Computed, ConfigSource, Key, ModelConfig, check_at_most
+from lockstep.model.config import Computed, ConfigSource, Key
 from lockstep.model.decoder import Decoder
 from lockstep.model.drafters.mtp import MTP, SumMTP
 from lockstep.model.families.base import Family
-from lockstep.model.kernels.mla_types import Compressor, HyperConnection, RoPE
+from lockstep.model.kernels.mla_types import Compressor, RoPE
 from lockstep.model.kernels.types import Activation, Norm, Rotary, Routing
 from lockstep.model.layers.compressed_attention import (
     CompressedAttention,
@@ -24,8 +24,8 @@ from lockstep.model.layers.compressed_cache import (
     plan_cache,
 )
 from lockstep.model.layers.moe import MoE
-from lockstep.model.layers.stack import MAX_RESIDUALS, HyperConnectedStack, Layer
 from lockstep.model.loading.checkpoint import INTEGERS
+from lockstep.model.loading.hyper_connections import HyperConnectedConfig, connected_stack
 from lockstep.model.loading.loader import Loader
 from lockstep.model.loading.weight_reader import WeightSlice
 
@@ -49,7 +49,7 @@ def _compress_ratios(source: ConfigSource) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepseekV4Config(ModelConfig):
+class DeepseekV4Config(HyperConnectedConfig):
     required_values: ClassVar[dict[str, object]] = {
         "scoring_func": "sqrtsoftplus",
         "n_shared_experts": 1,
@@ -79,10 +79,6 @@ class DeepseekV4Config(ModelConfig):
     routed_scaling_factor: float
     swiglu_limit: float
 
-    hc_mult: int  # The number of residual streams.
-    hc_sinkhorn_iters: int
-    hc_eps: float
-
     @classmethod
     def check_stored(cls, stored: dict[str, Any]) -> None:
         """Check the hub's list of ratios, which transformers would silently cut to length.
@@ -97,7 +93,6 @@ class DeepseekV4Config(ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_at_most("hc_mult", self.hc_mult, MAX_RESIDUALS)
         self.cache_shape(torch.bfloat16)  # A CacheShape checks the window and the ratios.
 
     def cache_shape(self, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> CacheShape:
@@ -122,7 +117,7 @@ def build(loader: Loader[DeepseekV4Config]) -> Decoder:
         prefix, hashed = f"model.layers.{index}", loader.config.mlp_layer_types[index] == "hash_moe"
         mixer = _attention(loader, f"{prefix}.attn", shape, index)
         layers[prefix] = loader.layer(prefix, mixer, _moe(loader, f"{prefix}.ffn", hashed))
-    return Decoder(embedding, _stack(loader, "model", layers), loader.lm_head())
+    return Decoder(embedding, connected_stack(loader, layers), loader.lm_head())
 
 
 def load_mtp(loader: Loader[DeepseekV4Config], decoder: Decoder) -> MTP | None:
@@ -138,39 +133,11 @@ def load_mtp(loader: Loader[DeepseekV4Config], decoder: Decoder) -> MTP | None:
         replace(decoder.embedding, num_residuals=1),
         embedding_norm=loader.norm(f"{prefix}.enorm"),
         hidden_norm=loader.norm(f"{prefix}.hnorm"),
-        stack=_stack(loader, prefix, {prefix: layer}),
+        stack=connected_stack(loader, {prefix: layer}, prefix),
         lm_head=decoder.lm_head,
         embedding_projection=loader.linear(f"{prefix}.e_proj", hidden_size, hidden_size),
         residual_projection=loader.linear(f"{prefix}.h_proj", hidden_size, hidden_size),
     )
-
-
-def _stack(
-    loader: Loader[DeepseekV4Config], prefix: str, layers: dict[str, Layer]
-) -> HyperConnectedStack:
-    """Put a hyper-connection before each attention, each MoE, and the final norm.
-
-    `layers` maps each layer's tensor prefix to the layer.
-    """
-    config, n = loader.config, loader.config.hc_mult
-
-    def connection(name: str, out_features: int, num_scales: int) -> HyperConnection:
-        projection = loader.host_tensor(f"{name}_fn", out_features, n * config.hidden_size)
-        return HyperConnection(
-            num_residuals=n,
-            projection=loader.ops.pack_floats(projection),
-            base=loader.vector(f"{name}_base", out_features),
-            scales=loader.vector(f"{name}_scale", num_scales),
-            sinkhorn_iterations=config.hc_sinkhorn_iters,
-            eps=config.hc_eps,
-        )
-
-    # A layer's connection has n weights to read the streams, n to write, and n * n to mix them.
-    names = (f"{layer}.hc_{part}" for layer in layers for part in ("attn", "ffn"))
-    connections = [connection(name, n * (n + 2), num_scales=3) for name in names]
-    connections.append(connection(f"{prefix}.hc_head", n, num_scales=1))
-    norm = loader.norm(f"{prefix}.norm")
-    return HyperConnectedStack(loader.ops, list(layers.values()), norm, connections=connections)
 
 
 def _attention(

@@ -1,26 +1,25 @@
 """GLM-4.5 and its kin: leading dense layers, sigmoid routing, a shared expert, an MTP module.
 
-DeepSeek-V3 differs only in its attention, so the builders here take the attention as an argument.
+Many families differ from it mainly in their attention, so the builders here take that as an
+argument.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from lockstep.model.config import Computed, ConfigSource, Key, ModelConfig
 from lockstep.model.decoder import Decoder
 from lockstep.model.drafters.mtp import MTP, ConcatMTP
 from lockstep.model.errors import ConfigError
 from lockstep.model.families.base import Family
-from lockstep.model.kernels.types import Routing
+from lockstep.model.families.llama import AttentionBuilder
+from lockstep.model.kernels.types import SWIGLU, Activation, Routing
 from lockstep.model.layers.base import Mixer
-from lockstep.model.layers.moe import MoE
+from lockstep.model.layers.moe import MLP, MoE
 from lockstep.model.layers.stack import Layer
 from lockstep.model.loading.loader import Loader
-
-# Builds the attention whose tensors have that prefix.
-AttentionBuilder = Callable[[str], Mixer]
 
 
 def _dense_layers(source: ConfigSource) -> Container[int]:
@@ -32,6 +31,9 @@ def _dense_layers(source: ConfigSource) -> Container[int]:
 @dataclass(frozen=True, kw_only=True)
 class GroupedRoutingConfig(ModelConfig):
     """The experts form `n_group` groups, and a token uses only its `topk_group` best groups."""
+
+    # Without a bias for choosing, the scores are a softmax and not sigmoids.
+    has_routing_bias: ClassVar[bool] = True
 
     num_experts: Annotated[int, Key("n_routed_experts")]
     intermediate_size: int
@@ -58,6 +60,10 @@ class GroupedMoeConfig(GroupedRoutingConfig):
     dense_layers: Annotated[Container[int], Computed(_dense_layers)]
     n_shared_experts: int
 
+    def activation(self, routed: bool) -> Activation:
+        """Return that of the routed experts, or that of the shared ones and the dense layers."""
+        return SWIGLU
+
 
 @dataclass(frozen=True, kw_only=True)
 class Glm4MoeConfig(GroupedMoeConfig):
@@ -72,14 +78,19 @@ def load_mtp(loader: Loader[Glm4MoeConfig], decoder: Decoder) -> MTP | None:
     return assemble_mtp(loader, decoder, partial(_attention, loader))
 
 
-def _attention(loader: Loader[Glm4MoeConfig], prefix: str) -> Mixer:
+def _attention(loader: Loader[Glm4MoeConfig], index: int, prefix: str) -> Mixer:
     config = loader.config
     return loader.attention(prefix, qkv_bias=config.attention_bias, qk_norm=config.use_qk_norm)
 
 
 def assemble(loader: Loader[GroupedMoeConfig], attention: AttentionBuilder) -> Decoder:
-    layers = [_layer(loader, index, attention) for index in loader.layer_indices()]
-    return Decoder(loader.embedding(), loader.stack(layers), loader.lm_head())
+    stack = loader.stack(list(layers(loader, attention).values()))
+    return Decoder(loader.embedding(), stack, loader.lm_head())
+
+
+def layers(loader: Loader[GroupedMoeConfig], attention: AttentionBuilder) -> dict[str, Layer]:
+    """Return the layers by their tensors' prefixes."""
+    return {f"model.layers.{n}": _layer(loader, n, attention) for n in loader.layer_indices()}
 
 
 def assemble_mtp(
@@ -104,25 +115,30 @@ def assemble_mtp(
 
 def _layer(loader: Loader[GroupedMoeConfig], index: int, attention: AttentionBuilder) -> Layer:
     config, prefix = loader.config, f"model.layers.{index}"
-    mixer = attention(f"{prefix}.self_attn")
+    mixer = attention(index, f"{prefix}.self_attn")
     if index in config.dense_layers:
-        return loader.layer(prefix, mixer, loader.mlp(f"{prefix}.mlp", config.intermediate_size))
+        return loader.layer(prefix, mixer, _mlp(loader, f"{prefix}.mlp", config.intermediate_size))
     return loader.layer(prefix, mixer, _moe(loader, f"{prefix}.mlp"))
+
+
+def _mlp(loader: Loader[GroupedMoeConfig], prefix: str, size: int) -> MLP:
+    return loader.mlp(prefix, size, activation=loader.config.activation(routed=False))
 
 
 def _moe(loader: Loader[GroupedMoeConfig], prefix: str) -> MoE:
     config, size = loader.config, loader.config.moe_intermediate_size
     shared = None
     if config.n_shared_experts:
-        shared = loader.mlp(f"{prefix}.shared_experts", size * config.n_shared_experts)
-    return loader.moe(prefix, routing(loader, prefix), config.num_experts, size, shared)
+        shared = _mlp(loader, f"{prefix}.shared_experts", size * config.n_shared_experts)
+    activation = config.activation(routed=True)
+    return loader.moe(prefix, routing(loader, prefix), config.num_experts, size, shared, activation)
 
 
 def routing(loader: Loader[GroupedRoutingConfig], prefix: str) -> Routing:
-    config = loader.config
+    config, bias = loader.config, f"{prefix}.gate.e_score_correction_bias"
     return Routing(
         top_k=config.num_experts_per_tok,
-        bias=loader.vector(f"{prefix}.gate.e_score_correction_bias", config.num_experts),
+        bias=loader.vector(bias, config.num_experts) if config.has_routing_bias else None,
         num_groups=config.n_group,
         top_k_groups=config.topk_group,
         normalize=config.norm_topk_prob,

@@ -48,7 +48,8 @@ def _attention(loader: Loader[GptOssConfig], prefix: str, window: int | None) ->
     if not window:
         return paged
     rope = loader.rope(config.rope, interleaved=False)
-    return WindowAttention(loader.ops, paged.heads, paged.qkv, rope, paged.sinks, paged.out)
+    parts = paged.heads, paged.qkv, rope, paged.sinks, paged.out
+    return WindowAttention(loader.ops, *parts, value_dim=config.head_dim)
 
 
 def _moe(loader: Loader[GptOssConfig], prefix: str) -> MoE:

@@ -8,6 +8,13 @@ from lockstep.model.families import llama
 from lockstep.model.families.base import Family
 from lockstep.model.loading.loader import Loader
 
+# In a `mistral3` checkpoint, the language model is nested beside a vision tower.
+ALIASES = (
+    (r"^language_model\.", ""),
+    (r"^model\.language_model\.", "model."),
+    (r"^(model\.)?(vision_tower|multi_modal_projector)\.", r"visual.\2."),
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class MistralConfig(llama.DenseConfig):
@@ -26,4 +33,4 @@ def build(loader: Loader[MistralConfig]) -> Decoder:
     return llama.assemble(loader, lambda index, name: loader.attention(name, window=window(index)))
 
 
-FAMILY = Family(MistralConfig, build)
+FAMILY = Family(MistralConfig, build, aliases=ALIASES)

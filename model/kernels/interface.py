@@ -42,6 +42,7 @@ from lockstep.model.kernels.types import (
     RecurrentWeights,
     RouterOutput,
     Routing,
+    RowScale,
 )
 
 # Runs a stack of layers on the residual stream, and returns the hidden states.
@@ -211,10 +212,17 @@ class Kernels(Packer, ABC):
         """Scale `x` in place by the sigmoids of `gates`: one for each value, or for each row."""
 
     @abstractmethod
-    def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
+    def scale_columns(self, x: Tensor, columns: range, positions: Tensor, scale: RowScale) -> None:
+        """Scale those columns of the float32 rows `x` in place."""
+
+    @abstractmethod
+    def gated_norm(
+        self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool, silu: bool = True
+    ) -> Tensor:
         """Multiply `x` by the SiLU of `row`'s last values, and normalise it in groups of `size`.
 
         Each group's scale is measured after the gate if `gate_first`, and otherwise before it.
+        Without `silu`, the gate is a sigmoid.
         """
 
     @abstractmethod
@@ -225,6 +233,7 @@ class Kernels(Packer, ABC):
         layer: RecurrentWeights,
         states: RecurrentState,
         alarm: Alarm | None = None,
+        steps: Tensor | None = None,
     ) -> Tensor:
         """Run each sequence's rows through a recurrent layer, saving state at each state write.
 
@@ -241,6 +250,9 @@ class Kernels(Packer, ABC):
         Mamba-2 adds `skip * v[t]` to the output. Only a chunk's last row t changes h, to
         `g[t] h + sum(d[j, t] k[j] u[j]^T for j <= t)`. Nothing reaches a row from a later one or
         from a stale row of the open chunk, even if that is not finite.
+
+        With a decay for each channel of a key, g and d are vectors, which scale q or k before each
+        product. If `steps` is given, it has the time steps, and `x` is without them.
         """
 
     @abstractmethod

@@ -106,6 +106,7 @@ class MLAKernels(ABC):
         window: Window | None = None,
         sinks: Tensor | None = None,
         alarm: Alarm | None = None,
+        pool_size: int = 1,
     ) -> None:
         """Attend over the sliding window, and over some of the cached entries.
 
@@ -113,6 +114,9 @@ class MLAKernels(ABC):
         `max_recent_entries`. An entry's value is its first `out.shape[2]` numbers. Its key is the
         whole entry, or else exactly the part after the value. A sink is one more score in the
         softmax, with no value.
+
+        `selected` lists pools of `pool_size` consecutive entries. A row also sees those entries
+        that do not fill a pool yet.
         """
 
     @abstractmethod
@@ -139,7 +143,7 @@ class MLAKernels(ABC):
         entries: Tensor,
         x: Tensor,
         norm: Norm,
-        rope: RoPE,
+        rope: RoPE | None,
         metadata: AttentionMetadata,
         query: tuple[Tensor, Norm] | None,
     ) -> None:
@@ -149,22 +153,28 @@ class MLAKernels(ABC):
         All are [rows, 1, values].
         """
         rank, dim = len(norm.weight), entries.shape[2]
-        self.norm_and_rope(entries[..., :rank], x[..., -dim : rank - dim], norm, None, metadata)
-        self.norm_and_rope(entries[..., rank:], x[..., rank - dim :], None, rope, metadata)
+        latent, key = x[..., -dim:].tensor_split([rank], 2)
+        self.norm_and_rope(entries[..., :rank], latent, norm, None, metadata)
+        if rope:
+            self.norm_and_rope(entries[..., rank:], key, None, rope, metadata)
         self.store_entries(pages, entries[:, 0], metadata)
         if query:
             self.norm_and_rope(query[0], x[..., :-dim], query[1], None, metadata)
 
     def split_queries(
-        self, plain: Tensor, rotated: Tensor, q: Tensor, rope: RoPE, metadata: AttentionMetadata
+        self,
+        plain: Tensor,
+        rotated: Tensor,
+        q: Tensor,
+        rope: RoPE | None,
+        metadata: AttentionMetadata,
     ) -> None:
         """Write the two parts of queries as [rows, heads, values], and apply RoPE to the second.
 
         A row of `q` has every head's first part, and then every head's second.
         """
         heads, dim = plain.shape[1:]
-        first, second = (
-            part.unflatten(1, (heads, -1)) for part in q.tensor_split([heads * dim], 1)
-        )
-        self.norm_and_rope(plain, first, None, None, metadata)
-        self.norm_and_rope(rotated, second, None, rope, metadata)
+        first, second = q.tensor_split([heads * dim], 1)
+        self.norm_and_rope(plain, first.unflatten(1, (heads, -1)), None, None, metadata)
+        if rope:
+            self.norm_and_rope(rotated, second.unflatten(1, (heads, -1)), None, rope, metadata)

@@ -13,6 +13,8 @@ INDEX_SCORES = 1 << 25
 # On a GPU, latent attention merges segments of this many keys. A segment's partial results are as
 # large as 230 of DeepSeek's entries, so shorter ones would cost more to write than to attend to.
 LATENT_SEGMENT_KEYS = 1024
+# A GPU's compressor takes this many rows at a time, so the size of a group is a multiple of it.
+POOLED_ROWS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,21 +73,23 @@ class Compressor:
     """
 
     bias: Tensor  # [ratio, values]
-    norm: Norm
-    rope: RoPE
+    norm: Norm | None = None
+    rope: RoPE | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class HyperConnection:
     """The weights that read one layer's input from n residual streams.
 
-    A projection with more than n outputs also sets how that layer's output and the old streams are
-    mixed into the new streams.
+    With n more outputs, the projection also sets how much of that layer's output each stream gets.
+    With n * n more, it sets how the old streams are mixed into the new ones. Otherwise each stream
+    is kept, and `eps` is added to its share of the output.
     """
 
     num_residuals: int
-    projection: Tensor  # [n or 2n + n * n, n * hidden size]
+    projection: Tensor  # [n, 2n or 2n + n * n, n * hidden size]
     base: Tensor
     scales: Tensor  # [3], of the logits for reading, for writing and for mixing the streams
     sinkhorn_iterations: int
     eps: float
+    magnitude: float = 2.0  # The most of a layer's output that a stream can get.

@@ -261,6 +261,14 @@ class Rotary(NamedTuple):
     magnitude: float = 1.0  # YaRN scales the cosines and sines.
 
 
+class RowScale(NamedTuple):
+    """A factor for a row: `base` + `growth` * ln(1 + its position // `period`)."""
+
+    base: float
+    growth: float = 0.0
+    period: int = 1
+
+
 @dataclass(frozen=True, slots=True)
 class AttentionConfig:
     """The shape and settings of a grouped-query attention layer."""
@@ -302,7 +310,8 @@ class RecurrentWeights:
     """The weights of a recurrent layer: Mamba-2 if it has `skip`, or else the gated delta rule.
 
     An input row holds queries, keys, values, each head's time step, and for the delta rule each
-    head's update rate. Anything after those is ignored.
+    head's update rate. Anything after those is ignored. The delta rule may instead have a time step
+    for each channel of a head's key, and then has as many key heads as heads.
     """
 
     key_heads: int
@@ -311,13 +320,21 @@ class RecurrentWeights:
     value_dim: int
     conv_weight: Tensor  # [kernel size, channels], oldest input first
     conv_bias: Tensor | None
-    log_decay: Tensor  # [heads], for a time step of 1
+    log_decay: Tensor  # [decays], for a time step of 1
     step_bias: Tensor
     skip: Tensor | None
+    # A decay's logarithm is log_decay * softplus(step), or if this is not 0, it is this times
+    # sigmoid(-log_decay * step).
+    min_log_decay: float = 0.0
 
     @property
-    def sizes(self) -> tuple[int, int, int, int]:
-        return self.key_heads, self.key_dim, self.heads, self.value_dim
+    def sizes(self) -> tuple[int, int, int, int, int]:
+        return self.key_heads, self.key_dim, self.heads, self.value_dim, self.decays
+
+    @property
+    def decays(self) -> int:
+        """The number of a row's decays: one for each head, or for each channel of its key."""
+        return self.log_decay.shape[0]
 
     @property
     def keys_size(self) -> int:
@@ -331,8 +348,8 @@ class RecurrentWeights:
 
     @property
     def conv_out_size(self) -> int:
-        """The size of a row of the convolution's output, with each head's decay and rate."""
-        return self.conv_weight.shape[1] + 2 * self.heads
+        """The size of a row of the convolution's output, with its decays and rates."""
+        return self.conv_weight.shape[1] + self.decays + self.heads
 
     @property
     def chunk_row_size(self) -> int:

@@ -21,6 +21,7 @@ from lockstep.model.kernels.types import (
     KVCache,
     Norm,
     PackedWeight,
+    RowScale,
 )
 from lockstep.model.layers.base import Mixer, Pools
 from lockstep.model.layers.parallel import Gather, ParallelLinear
@@ -28,6 +29,10 @@ from lockstep.model.layers.rotary import rotary_table
 
 # The kernels' vector loads may read this many values past the cache's last block.
 CACHE_SLACK = 64
+
+
+def value_columns(heads: AttentionConfig, qkv: Tensor) -> range:
+    return range((heads.num_heads + heads.num_kv_heads) * heads.head_dim, qkv.shape[1])
 
 
 @dataclass
@@ -66,6 +71,9 @@ class Attention(Mixer):
     sinks: Tensor | None = None  # For each head, one more score in the softmax.
     joint_norms: JointNorms | None = None
     cache_scales: tuple[float, float] = (1.0, 1.0)  # Of the keys and the values.
+    # Narrower values have this size. `qkv` and the cache pad them with zeros to that of the keys.
+    value_dim: int | None = None
+    value_scale: RowScale | None = None
     cache: KVCache = field(init=False)
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
@@ -73,8 +81,15 @@ class Attention(Mixer):
         qkv = ops.linear(x, self.qkv)
         if self.joint_norms:
             self.joint_norms(qkv, metadata)
+        if self.value_scale:
+            values = value_columns(self.heads, qkv)
+            ops.scale_columns(qkv, values, metadata.positions, self.value_scale)
         q = ops.store_kv(qkv, metadata, self.heads, self.norms, self.cache)
         attended = ops.attend(q, metadata, self.heads, self.cache, self.sinks, self.alarm)
+        if self.value_dim:
+            padded = attended.unflatten(1, (self.heads.num_heads, -1))[..., : self.value_dim]
+            attended = ops.buffer("values", len(x), padded[0].numel(), ops.dtype)
+            ops.mla.norm_and_rope(attended.view(padded.shape), padded, None, None, metadata)
         if self.gate:
             attended = ops.sigmoid_gate(attended, ops.linear(x, self.gate))
         return self.out(attended)
@@ -87,12 +102,14 @@ class Attention(Mixer):
             token_bytes=heads.num_kv_heads * head_bytes,
             slack_bytes=CACHE_SLACK * self.ops.kv_dtype.itemsize,
             rotary_dim=heads.rotary_dim,
-            launches=2 + bool(self.gate),
+            launches=2 + bool(self.gate) + bool(self.value_dim) + bool(self.value_scale),
             gpu_row_bytes=attended * dtype.itemsize,
         )
         own += split_footprint(heads.num_heads, heads.head_dim, SEGMENT_KEYS)
         own += attention_footprint(2 * attended)
         own += buffer_footprint("attention", attended, dtype)
+        if self.value_dim:
+            own += buffer_footprint("values", heads.num_heads * self.value_dim, dtype)
         own += self.joint_norms.footprint() if self.joint_norms else Footprint()
         return own + gemm_footprint(self.qkv) + gemm_footprint(self.gate) + self.out.footprint()
 

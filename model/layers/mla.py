@@ -5,7 +5,7 @@ The other layers that run on the MLA kernels share the two base classes.
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
 import torch
@@ -22,18 +22,19 @@ from lockstep.model.footprint import (
 )
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.mla_types import LATENT_SEGMENT_KEYS, PagedEntries, RoPE
-from lockstep.model.kernels.types import SUM_BYTES, Norm, PackedWeight
+from lockstep.model.kernels.types import SUM_BYTES, Norm, PackedWeight, RowScale
 from lockstep.model.layers.base import Mixer, Pools
 from lockstep.model.layers.parallel import ParallelLinear
 
 
 def allocate_pages(
-    pools: Pools, dim: int, dtype: torch.dtype, device: torch.device
+    pools: Pools, dim: int, dtype: torch.dtype, device: torch.device, ratio: int = 1
 ) -> PagedEntries:
-    """Allocate a cache with one entry for each token."""
-    entries = torch.empty((pools.blocks + 1) * pools.block_size, dim, dtype=dtype, device=device)
+    """Allocate a cache with one entry for every `ratio` tokens."""
+    count = (pools.blocks + 1) * -(-pools.block_size // ratio)
+    entries = torch.empty(count, dim, dtype=dtype, device=device)
     sums = entries.new_empty(len(entries), dtype=torch.int32)
-    return PagedEntries(entries, 1, pools.block_size, pools.positions, sums)
+    return PagedEntries(entries, ratio, pools.block_size, pools.positions, sums)
 
 
 class BufferedMixer(Mixer):
@@ -101,11 +102,15 @@ class LatentAttention(PagedMixer):
     # From the queries' latent to every head's part without RoPE, then every head's part with it.
     query_up: tuple[Norm, PackedWeight] | None
     norm: Norm  # Of the KV latent.
-    rope: RoPE
+    rope: RoPE | None  # Without one, queries and keys have no second part.
     to_latent: PackedWeight  # For each head, the keys' up-projection, transposed.
     from_latent: PackedWeight  # For each head, the values' up-projection.
     out: ParallelLinear
     scale: float
+    _: KW_ONLY
+    query_scale: RowScale | None = None
+    sinks: Tensor | None = None  # For each head, one more score in the softmax.
+    gate: PackedWeight | None = None  # The sigmoids of its outputs scale the heads' results.
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
         ops, buffers, rank = self.ops, self._buffers(len(x)), self.to_latent.out_features
@@ -115,24 +120,43 @@ class LatentAttention(PagedMixer):
             self.pages, buffers["entry"], projected, self.norm, self.rope, metadata, latent
         )
 
-        q, queries = projected[:, 0, : -self._entry_dim], buffers["queries"]
+        q, queries, size = projected[:, 0], buffers["queries"], projected.shape[2] - self._entry_dim
         if self.query_up:
             q = ops.linear(buffers["query latent"][:, 0], self.query_up[1])
+            size = q.shape[1]
+        if self.query_scale:
+            ops.scale_columns(q, range(size), metadata.positions, self.query_scale)
+        q = q[:, :size]
         ops.mla.split_queries(buffers["q_nope"], queries[..., rank:], q, self.rope, metadata)
         ops.batched_gemm(queries[..., :rank], buffers["q_nope"], self.to_latent)
 
         attended, selected = buffers["attended"], self._select(x, buffers, metadata)
         ops.mla.attend(
-            attended, queries, self.scale, metadata, self.pages, selected=selected, alarm=self.alarm
+            attended,
+            queries,
+            self.scale,
+            metadata,
+            self.pages,
+            selected=selected,
+            sinks=self.sinks,
+            alarm=self.alarm,
+            pool_size=self._pool_size,
         )
         ops.batched_gemm(buffers["values"], attended, self.from_latent)
-        return self.out(buffers["values"].flatten(1))
+        values = buffers["values"].flatten(1)
+        if self.gate:
+            values = ops.sigmoid_gate(values, ops.linear(x, self.gate))
+        return self.out(values)
 
     def _select(
         self, x: Tensor, buffers: dict[str, Tensor], metadata: AttentionMetadata
     ) -> Tensor | None:
-        """Return the entries that each row attends to, or None for all."""
+        """Return the pools of entries that each row attends to, or None for all."""
         return None
+
+    @property
+    def _pool_size(self) -> int:
+        return 1
 
     def _split_footprint(self, max_keys: int | None = None) -> Footprint:
         heads, dim = len(self.from_latent.data), self.from_latent.in_features
@@ -140,7 +164,7 @@ class LatentAttention(PagedMixer):
 
     def _describe_buffers(self) -> dict[str, tuple[int, int]]:
         heads = len(self.to_latent.data)
-        dim = self.to_latent.out_features + 2 * len(self.rope.frequencies)
+        dim = self.to_latent.out_features + (2 * len(self.rope.frequencies) if self.rope else 0)
         shapes = {
             "entry": (1, dim),
             "q_nope": (heads, self.to_latent.in_features),
@@ -154,7 +178,9 @@ class LatentAttention(PagedMixer):
 
     def footprint(self) -> Footprint:
         attended = len(self.from_latent.data) * self.from_latent.in_features
-        own = Footprint(max_in_features=attended, launches=3) + self._split_footprint()
+        launches = 3 + bool(self.query_scale) + bool(self.gate)
+        own = Footprint(max_in_features=attended, launches=launches) + self._split_footprint()
+        own += gemm_footprint(self.gate)
         own += products_footprint(self.to_latent, self.from_latent)
         own += attention_footprint(math.prod(self._buffer_shapes["queries"]) + attended)
         own += super().footprint() + gemm_footprint(self.query_up[1] if self.query_up else None)

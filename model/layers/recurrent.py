@@ -49,13 +49,16 @@ class Recurrent(Mixer):
         projected = ops.linear(x, self.projection)
         if (replay_rows := metadata.replay_rows) is not None:
             ops.copy_rows(self.drafted, projected, replay_rows)
-        y = ops.recurrent_scan(projected, metadata.recurrent, layer, self.states, self.alarm)
+        y = self._scan(projected, metadata.recurrent)
         if self.before_norm:
             outputs, gates = self.before_norm
             y, projected = outputs(y), gates(projected[:, -layer.values_size :])
         is_mamba = layer.skip is not None
         y = ops.gated_norm(y, projected, self.norm, self.norm_size, gate_first=is_mamba)
         return self.out(y)
+
+    def _scan(self, x: Tensor, metadata: RecurrentMetadata, steps: Tensor | None = None) -> Tensor:
+        return self.ops.recurrent_scan(x, metadata, self.recurrence, self.states, self.alarm, steps)
 
     def footprint(self) -> Footprint:
         layer = self.recurrence
@@ -77,7 +80,10 @@ class Recurrent(Mixer):
         )
         own += buffer_footprint("gated_norm", len(self.norm.weight), self.ops.dtype)
         own = sum((gather.footprint() for gather in self.before_norm or ()), own)
-        return own + gemm_footprint(self.projection) + self.out.footprint()
+        return own + self._projection_footprint() + self.out.footprint()
+
+    def _projection_footprint(self) -> Footprint:
+        return gemm_footprint(self.projection)
 
     @property
     def _sums_shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -104,7 +110,7 @@ class Recurrent(Mixer):
         self.drafted = zeros(pools.replay_rows, self.projection.total_out_features)
 
     def commit(self, metadata: RecurrentMetadata) -> None:
-        self.ops.recurrent_scan(self.drafted, metadata, self.recurrence, self.states, self.alarm)
+        self._scan(self.drafted, metadata)
 
     def stored(self, block: int, state: int) -> list[Tensor]:
         states = self.states

@@ -9,7 +9,8 @@ from lockstep.model.batch import AttentionMetadata, RecurrentMetadata
 from lockstep.model.footprint import Footprint, gemm_footprint
 from lockstep.model.kernels.interface import Kernels
 from lockstep.model.kernels.mla_types import RoPE, Window
-from lockstep.model.kernels.types import SUM_BYTES, AttentionConfig, PackedWeight
+from lockstep.model.kernels.types import SUM_BYTES, AttentionConfig, PackedWeight, RowScale
+from lockstep.model.layers.attention import value_columns
 from lockstep.model.layers.base import Pools
 from lockstep.model.layers.mla import BufferedMixer
 from lockstep.model.layers.parallel import ParallelLinear
@@ -29,6 +30,8 @@ class WindowAttention(BufferedMixer):
     rope: RoPE
     sinks: Tensor | None
     out: ParallelLinear
+    value_dim: int
+    value_scale: RowScale | None = None
     rings: Tensor = field(init=False)  # [states, window, each KV head's value and key]
     sums: Tensor = field(init=False)  # [states, window]
     drafted: Tensor = field(init=False)  # The drafts' entries, kept to replay them.
@@ -37,11 +40,15 @@ class WindowAttention(BufferedMixer):
         assert metadata.recurrent
         ops, mla, heads, dim = self.ops, self.ops.mla, self.heads, self.heads.head_dim
         queries, entries, attended = self._buffers(len(x)).values()
-        by_head = ops.linear(x, self.qkv).unflatten(1, (-1, dim))
-        q, k, v = by_head.split([heads.num_heads, heads.num_kv_heads, heads.num_kv_heads], 1)
+        qkv = ops.linear(x, self.qkv)
+        values = value_columns(heads, qkv)
+        if self.value_scale:
+            ops.scale_columns(qkv, values, metadata.positions, self.value_scale)
+        q, k = qkv[:, : values.start].unflatten(1, (-1, dim)).tensor_split([heads.num_heads], 1)
+        v = qkv[:, values.start :].unflatten(1, (-1, self.value_dim))
         mla.norm_and_rope(queries, q, None, self.rope, metadata)
-        mla.norm_and_rope(entries[..., :dim], v, None, None, metadata)
-        mla.norm_and_rope(entries[..., dim:], k, None, self.rope, metadata)
+        mla.norm_and_rope(entries[..., :-dim], v, None, None, metadata)
+        mla.norm_and_rope(entries[..., -dim:], k, None, self.rope, metadata)
 
         window = Window(entries.flatten(1), self.rings, heads.num_kv_heads)
         mla.attend(
@@ -61,21 +68,21 @@ class WindowAttention(BufferedMixer):
 
     @property
     def _row_size(self) -> int:
-        return 2 * self.heads.num_kv_heads * self.heads.head_dim
+        return self.heads.num_kv_heads * (self.value_dim + self.heads.head_dim)
 
     def _describe_buffers(self) -> dict[str, tuple[int, int]]:
         heads, dim = self.heads, self.heads.head_dim
         return {
             "queries": (heads.num_heads, dim),
-            "entry": (heads.num_kv_heads, 2 * dim),
-            "attention": (heads.num_heads, dim),
+            "entry": (heads.num_kv_heads, self.value_dim + dim),
+            "attention": (heads.num_heads, self.value_dim),
         }
 
     def footprint(self) -> Footprint:
         row_bytes = self._row_size * self.ops.dtype.itemsize
         window_bytes = self.heads.window * (row_bytes + SUM_BYTES)
         own = Footprint(recurrent_layers=1, window_bytes=window_bytes, replay_bytes=row_bytes)
-        own += Footprint(launches=5)
+        own += Footprint(launches=5 + bool(self.value_scale))
         return own + super().footprint() + gemm_footprint(self.qkv) + self.out.footprint()
 
     def allocate(self, pools: Pools) -> None:

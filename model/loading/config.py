@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from lockstep.model.config import ModelConfig
+from lockstep.model.config import ModelConfig, family_name
 from lockstep.model.errors import ConfigError, ModelError
 from lockstep.model.families import FAMILIES
 from lockstep.model.loading.config_files import (
@@ -46,7 +46,7 @@ def _parse(folder: Path, files: ConfigFiles, overrides: Json) -> ModelConfig:
     source = f"{folder / CONFIG_FILE}{', with --hf-overrides,' if overrides else ''}"
     try:
         stored = json.loads(files[CONFIG_FILE])
-        name = stored.get("model_type") if isinstance(stored, dict) else None
+        name = family_name(stored) if isinstance(stored, dict) else None
         if not isinstance(name, str):
             raise ConfigError("has no model_type that names a model family.")
         if name not in FAMILIES:

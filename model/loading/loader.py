@@ -158,7 +158,7 @@ class Loader(WeightReader[Config_co]):
         If it is `gated`, q_proj holds each head's query followed by the gate for its output.
         """
         config, dim = self.config, self.config.head_dim
-        own, own_kv = self.attention_heads
+        own, own_kv = shards = self.attention_heads
         heads = AttentionConfig(
             num_heads=len(own.own),
             num_kv_heads=len(own_kv.own),
@@ -167,24 +167,34 @@ class Loader(WeightReader[Config_co]):
             scale=dim**-0.5 if scale is None else scale,
             window=window or 0,
         )
-        q_size, kv_size = own.units * dim, own_kv.units * dim
+        q_size = own.units * dim
         q_sizes = [dim, dim] * heads.num_heads if gated else [heads.num_heads * dim]
         q = self.whole(f"{prefix}.q_proj", q_size * (1 + gated), qkv_bias).shard(own).split(q_sizes)
-        k, v = (self.whole(f"{prefix}.{x}_proj", kv_size, qkv_bias).shard(own_kv) for x in "kv")
-        # Keys and values that several heads share take few weights, and suffer most from 4 bits.
-        shared = own_kv.units < own.units
-        k, v = (x._replace(weight=self.ops.maybe_quantize(x.weight, shared)) for x in (k, v))
+        k, v = (self.keys_or_values(f"{prefix}.{x}_proj", shards, dim, qkv_bias) for x in "kv")
         qkv = self.fuse([*q[0::2], k, v])
         gate = self.fuse(q[1::2]) if gated else None
         norms = None
         if qk_norm:
             norms = self.norm(f"{prefix}.q_norm", dim), self.norm(f"{prefix}.k_norm", dim)
         out = self.out_projection(f"{prefix}.o_proj", q_size, own, out_bias)
-        attention = Attention(self.ops, heads, qkv, out, norms, gate)
-        if self.ops.kv_dtype is FP8_CACHE:
-            key_scale, value_scale = (read_cache_scale(self.checkpoint, prefix, x) for x in "kv")
-            attention.cache_scales = key_scale, value_scale
-        return attention
+        scales = self.cache_scales(prefix)
+        return Attention(self.ops, heads, qkv, out, norms, gate, cache_scales=scales)
+
+    def keys_or_values(
+        self, prefix: str, shards: HeadShards, dim: int, bias: bool = False
+    ) -> WeightSlice:
+        """Read this rank's KV heads of a projection."""
+        own = self.whole(prefix, shards.kv_heads.units * dim, bias).shard(shards.kv_heads)
+        # Keys and values that several heads share take few weights, and suffer most from 4 bits.
+        shared = shards.kv_heads.units < shards.heads.units
+        return own._replace(weight=self.ops.maybe_quantize(own.weight, shared))
+
+    def cache_scales(self, prefix: str) -> tuple[float, float]:
+        """Return what an attention layer's keys and values are divided by as they are cached."""
+        if self.ops.kv_dtype is not FP8_CACHE:
+            return 1.0, 1.0
+        keys, values = (read_cache_scale(self.checkpoint, prefix, x) for x in "kv")
+        return keys, values
 
     def recurrence(
         self,
@@ -196,11 +206,13 @@ class Loader(WeightReader[Config_co]):
         conv_weight: Tensor,
         conv_bias: Tensor | None = None,
         skip: Tensor | None = None,
+        decays_per_head: int = 1,
+        a_log_shape: tuple[int, ...] = (),
     ) -> RecurrentWeights:
         """Read a recurrent layer's decay and step bias, and pack them with its convolution.
 
         `conv_weight` is [channels, 1, kernel size], as a Conv1d stores it. It and `conv_bias` have
-        the channels of all ranks' queries, keys and values.
+        the channels of all ranks' queries, keys and values. `a_log_shape` defaults to [heads].
         """
         (heads, key_heads), decay_name = shards, f"{prefix}.A_log"
 
@@ -208,7 +220,8 @@ class Loader(WeightReader[Config_co]):
             q, k, v = whole.split([key_heads.units * key_dim] * 2 + [heads.units * value_dim])
             return torch.cat([key_heads.of(q), key_heads.of(k), heads.of(v)])
 
-        pack, a_log = self.ops.pack_floats, self.host_tensor(decay_name, heads.units)
+        pack = self.ops.pack_floats
+        a_log = self.host_tensor(decay_name, *a_log_shape or [heads.units]).flatten()
         # Only the upper end can overflow: a very negative A_log gives a decay rate of 0.
         if fault := value_fault(a_log.clamp(min=0), math.log(MAX_WEIGHT)):
             raise self.checkpoint.damaged(decay_name, fault)
@@ -219,8 +232,8 @@ class Loader(WeightReader[Config_co]):
             value_dim,
             conv_weight=pack(own_channels(conv_weight)[:, 0].T),
             conv_bias=None if conv_bias is None else pack(own_channels(conv_bias)),
-            log_decay=pack(heads.of(-a_log.double().exp())),
-            step_bias=self.vector(f"{prefix}.dt_bias", heads.units, heads),
+            log_decay=pack(heads.of(-a_log.double().exp()).repeat_interleave(decays_per_head)),
+            step_bias=self.vector(f"{prefix}.dt_bias", heads.units * decays_per_head, heads),
             skip=skip,
         )
 

@@ -45,6 +45,11 @@ class WeightSlice(NamedTuple):
         biases = repeat(None) if self.bias is None else self.bias.split(sizes)
         return list(map(WeightSlice, self.weight.split(sizes), biases, repeat(self.fraction)))
 
+    def rope_last(self, head_dim: int, rope_dim: int) -> list["WeightSlice"]:
+        """Move each head's first `rope_dim` rows to its end, where the MLA kernels rotate them."""
+        parts = self.split([rope_dim, head_dim - rope_dim] * (len(self.weight) // head_dim))
+        return [parts[index ^ 1] for index in range(len(parts))]
+
 
 @dataclass
 class WeightReader(Generic[Config_co]):

@@ -9,6 +9,7 @@ from tests.support.selection import quick_if
 
 # Each of these has a kind of layer that no other family has.
 WITH_OWN_LAYERS = ("mistral", "minimax_m2", "gpt_oss", "glm_moe_dsa", "nemotron_h")
+WITH_OWN_LAYERS += ("glm5_next_text",)
 
 
 @pytest.mark.parametrize(
@@ -16,7 +17,7 @@ WITH_OWN_LAYERS = ("mistral", "minimax_m2", "gpt_oss", "glm_moe_dsa", "nemotron_
     [
         quick_if(variation.startswith("everything"), family, variation)
         for family in WITH_OWN_LAYERS
-        for variation in VARIATIONS | (REPLAYS if family == "gpt_oss" else {})
+        for variation in VARIATIONS | (REPLAYS if family in ("gpt_oss", "glm5_next_text") else {})
     ],
 )
 def test_a_request_gives_the_same_bits_however_it_is_run(tiny_of, family, variation):

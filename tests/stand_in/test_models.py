@@ -29,6 +29,7 @@ BY_HEADS = {
     "update_ring",
     "split_queries",
     "sigmoid_gate",
+    "scale_columns",
 }
 
 

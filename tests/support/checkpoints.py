@@ -6,12 +6,19 @@ import shutil
 from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    Mistral4ForCausalLM,
+    PreTrainedTokenizerFast,
+)
 from transformers.modeling_layers import MtpLayer
+from transformers.models.glm5_next import modeling_glm5_next as glm5_next
 
 from lockstep.model.loading.config import read_config
 
@@ -21,6 +28,11 @@ EAGER = {"attn_implementation": "eager", "experts_implementation": "eager", "dty
 # With embeddings this large, the last token alone decides about half of the next tokens, so an MTP
 # module with random weights can predict them.
 MTP_EMBEDDING_STD = 16.0
+
+
+def without(fields, pattern):
+    return {key: value for key, value in fields.items() if not re.search(pattern, key)}
+
 
 COMMON = {
     "vocab_size": VOCAB, "hidden_size": 64, "num_hidden_layers": LAYERS, "num_attention_heads": 4,
@@ -86,6 +98,8 @@ INDEXED = LATENT | {
     "index_n_heads": 24, "index_head_dim": 20, "index_topk": 12,
     "mtp_layer_types": ["indexed_attention"], "mtp_mlp_layer_types": ["sparse"],
 }  # fmt: skip
+SHARED_INDEX = INDEXED | {"indexer_types": ["full", "shared", "full"]}
+DELTA_ATTENTION = {"linear_num_heads": 4, "linear_head_dim": 20}
 WINDOWS = {"sliding_window": 11, "use_sliding_window": True, "max_window_layers": 1}
 # These have no fixture of their own, and are built by `tiny_of`.
 MORE_FAMILIES = {
@@ -99,11 +113,8 @@ MORE_FAMILIES = {
     "mistral": DENSE | {"sliding_window": 11, "head_dim": 32},
     "qwen2": DENSE | WINDOWS,
     "qwen3": DENSE | WINDOWS | {"head_dim": 32},
-    "qwen3_5_text": {
-        key: value for key, value in FAMILIES["qwen3_5_moe_text"].items()
-        if "expert" not in key and "moe" not in key
-    } | DENSE,
-    "granite": {key: value for key, value in GRANITE.items() if "expert" not in key} | DENSE,
+    "qwen3_5_text": without(FAMILIES["qwen3_5_moe_text"], "expert|moe") | DENSE,
+    "granite": without(GRANITE, "expert") | DENSE,
     "mixtral": {"intermediate_size": 32, "num_local_experts": 6, "sliding_window": 11},
     "minimax_m2": {
         "intermediate_size": 32, "num_local_experts": 6, "head_dim": 32, "rotary_dim": 16,
@@ -114,7 +125,35 @@ MORE_FAMILIES = {
     },
     "glm4_moe_lite": LATENT | {"mtp_mlp_layer_types": ["sparse"]},
     "deepseek_v32": INDEXED,
-    "glm_moe_dsa": INDEXED | {"indexer_types": ["full", "shared", "full"]},
+    "glm_moe_dsa": SHARED_INDEX,
+    "glm5_next_text": without(INDEXED, "rope|mtp") | DELTA_ATTENTION | {
+        "layer_types": ["linear_attention", "indexed_attention", "indexed_attention"],
+        "mlp_layer_types": ["dense", "sparse", "sparse"], "index_kpool": 4, "swiglu_limit": 3.0,
+        "indexer_types": ["shared", "full", "shared"], "hc_mult": 3, "pad_token_id": None,
+    },
+    "hy_v3": {
+        "intermediate_size": 96, "moe_intermediate_size": 32, "num_experts": 8, "head_dim": 32,
+        "num_mtp_layers": 1, "mtp_mlp_layer_types": ["sparse"],
+    },
+    "hy_v4": without(SHARED_INDEX, "mtp") | {
+        "swiglu_limit": 3.0, "hc_mult": 3, "hc_magnitude": 1.5, "hc_eps": 0.01,
+        "pad_token_id": None,
+    },
+    "kimi_linear": without(LATENT, "rope_p|mtp|routed") | DELTA_ATTENTION | {
+        "layer_types": LAYER_TYPES, "num_local_experts": 8, "q_lora_rank": None,
+        "pad_token_id": None,
+    },
+    "mimo_v2_flash": {
+        "intermediate_size": 96, "moe_intermediate_size": 32, "n_routed_experts": 8,
+        "num_attention_heads": 8, "head_dim": 48, "v_head_dim": 32, "sliding_window": 11,
+        "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+    },
+    "mistral4": without(LATENT, "group|mtp") | {
+        "rope_parameters": YARN | {
+            "rope_theta": 1e4, "original_max_position_embeddings": 16, "factor": 256.0,
+            "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3,
+        },
+    },
     "nemotron_h": {
         "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp", "moe"],
         "num_hidden_layers": 5, "head_dim": 32, "intermediate_size": 72, "n_routed_experts": 8,
@@ -146,10 +185,32 @@ MTP_NAMES = {
     "glm4_moe_lite": GLM_MTP,
     "deepseek_v32": GLM_MTP,
     "glm_moe_dsa": GLM_MTP,
+    "hy_v3": GLM_MTP,
     "qwen3_next": QWEN_MTP,
     "qwen3_5_text": QWEN_MTP,
     "qwen3_5_moe_text": QWEN_MTP,
 }
+
+
+class Glm5NextCausalLM(glm5_next.Glm5NextPreTrainedModel):
+    """transformers has this language model's head only beside a vision tower."""
+
+    config: glm5_next.Glm5NextTextConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model = glm5_next.Glm5NextTextModel(config)
+        self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    def forward(self, input_ids, **options):
+        hidden = self.model(input_ids, **options).last_hidden_state
+        return SimpleNamespace(logits=self.lm_head(hidden))
+
+
+def model_class(config):
+    own = {"glm5_next_text": Glm5NextCausalLM, "mistral4": Mistral4ForCausalLM}
+    return own.get(config.model_type) or MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
 def config_of(model_type, **fields):
@@ -172,7 +233,7 @@ def build(family, folder, seed=0, **changes):
     """
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **deepcopy(COMMON | FAMILIES[family] | changes))
-    model = AutoModelForCausalLM.from_config(config, **EAGER)
+    model = model_class(config)._from_config(config, **EAGER)
     _randomize(model)
     if family in MTP_NAMES:
         model.get_input_embeddings().weight.normal_(0.0, MTP_EMBEDDING_STD)
@@ -199,9 +260,8 @@ def edit(folder, change):
 
 def oracle(folder):
     """Load the checkpoint with transformers, in float32."""
-    return _with_mtp(
-        AutoModelForCausalLM.from_pretrained(folder, **EAGER, use_kernels=False).eval()
-    )
+    kind = model_class(AutoConfig.from_pretrained(folder))
+    return _with_mtp(kind.from_pretrained(folder, **EAGER, use_kernels=False).eval())
 
 
 def _with_mtp(model):

@@ -54,6 +54,8 @@ ROWWISE_OPERATIONS = {
     "one gate for a row": partial(operands.sigmoid_gate, num_gates=1),
     "norm, then gate": operands.gated_norm,
     "gate, then norm": partial(operands.gated_norm, gate_first=True),
+    "norm, then sigmoid": partial(operands.gated_norm, silu=False),
+    "scale_columns": operands.scale_columns,
     "experts": operands.experts,
     "a shard of experts": partial(operands.experts, shard=range(2, 5)),
 }
@@ -155,8 +157,9 @@ class KernelContract(EvidenceContract, RecurrentContract, SamplingContract):
             partial(latent_operands.norm_and_rope, interleaved=False),
             latent_operands.layer_norm_in_place,
             latent_operands.hyper_connect,
+            partial(latent_operands.hyper_connect, mixes=False),
         ],
-        ids=["interleaved RoPE", "RoPE of halves", "LayerNorm", "hyper_connect"],
+        ids=["interleaved RoPE", "RoPE of halves", "LayerNorm", "hyper_connect", "unmixed streams"],
     )
     def test_rows_of_latent_layers_agree_and_ignore_the_others(self, ops, reference, run):
         whole = run(ops, slice(0, 9))
@@ -171,8 +174,9 @@ class KernelContract(EvidenceContract, RecurrentContract, SamplingContract):
             partial(latent_operands.compressed_attention, ratio=4),
             partial(latent_operands.compressed_attention, ratio=8),
             latent_operands.window_attention,
+            partial(latent_operands.mla_attention, heads=2, value_dim=28, pool_size=3),
         ],
-        ids=["all entries", "last entries", "indexed", "compressed", "window"],
+        ids=["all entries", "last entries", "indexed", "compressed", "window", "pools"],
     )
     def test_latent_attention_agrees_and_ignores_chunks(self, ops, reference, run):
         whole = run(ops, 200, self.mla_context)

@@ -41,7 +41,7 @@ def layer_norm_in_place(ops, rows):
     return x
 
 
-def hyper_connect(ops, rows, n=3, hidden_size=270):
+def hyper_connect(ops, rows, n=3, hidden_size=270, mixes=True):
     """Run the connections around two layers. Return the streams, and the final output."""
     residual = normal(250, n * hidden_size)[rows].to(ops.device)
     out = residual.new_empty(len(residual), hidden_size, dtype=ops.dtype)
@@ -50,14 +50,14 @@ def hyper_connect(ops, rows, n=3, hidden_size=270):
         normal(250, hidden_size, seed=1)[rows].to(ops.device, dtype)
         for dtype in (torch.float32, torch.float64)
     )
-    for delta, num_logits in zip([None, *deltas], [n * (n + 2)] * 2 + [n], strict=True):
+    for delta, num_logits in zip([None, *deltas], [n * (n * mixes + 2)] * 2 + [n], strict=True):
         weights = (
             normal(num_logits, n * hidden_size, scale=0.05),
             normal(num_logits, seed=2),
             normal(3, seed=3),
         )
         connection = HyperConnection(
-            n, *map(ops.pack_floats, weights), sinkhorn_iterations=4, eps=1e-6
+            n, *map(ops.pack_floats, weights), sinkhorn_iterations=4, eps=1e-3, magnitude=1.5
         )
         ops.mla.hyper_connect(out, residual, delta, mix, connection, _norm(ops, hidden_size))
     return torch.cat([residual, out.float()], 1)
@@ -85,8 +85,10 @@ def _pages(ops, dim, ratio, block_size, length):
     return PagedEntries(entries, ratio, block_size, length)
 
 
-def mla_attention(ops, chunk, length, max_recent_entries=2**31 - 1, heads=19, dim=28, value_dim=20):
-    """Attend as DeepSeek-V3 does, over one cache entry for each token."""
+def mla_attention(
+    ops, chunk, length, max_recent_entries=2**31 - 1, heads=19, dim=28, value_dim=20, pool_size=1
+):
+    """Attend as DeepSeek-V3 does, over one cache entry for each token, or over two of its pools."""
     pages, outputs = _pages(ops, dim, 1, 7, length), []
     for positions, metadata in _steps(ops, length, chunk, 7):
         q, x = (
@@ -96,7 +98,10 @@ def mla_attention(ops, chunk, length, max_recent_entries=2**31 - 1, heads=19, di
         pages.entries[metadata.slot_mapping.long()] = to_cache(x, ops.kv_dtype)
         metadata.positions[0] = -1
         outputs.append(q.new_empty(len(q), heads, value_dim))
-        ops.mla.attend(outputs[-1], q, 0.3, metadata, pages, max_recent_entries)
+        pools = (metadata.positions + 1) // pool_size
+        selected = torch.stack([pools // 3, pools * 2 // 3], 1) if pool_size > 1 else None
+        arguments = metadata, pages, max_recent_entries, selected
+        ops.mla.attend(outputs[-1], q, 0.3, *arguments, pool_size=pool_size)
         assert not outputs[-1][0].any()
     return torch.cat([out[1:] for out in outputs])
 

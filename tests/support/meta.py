@@ -44,6 +44,13 @@ CONFIGS = {
     "gpt_oss": {"num_hidden_layers": 2, "num_local_experts": 8},
     "minimax_m2": {"num_hidden_layers": 1, "num_local_experts": 8, "rotary_dim": 64},
     "glm_moe_dsa": {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 16},
+    "glm5_next_text": {
+        "num_hidden_layers": 2, "layer_types": ["linear_attention", "indexed_attention"],
+        "mlp_layer_types": ["sparse"] * 2, "n_routed_experts": 8, "index_kpool": 4,
+    },
+    "hy_v4": {"num_hidden_layers": 1, "mlp_layer_types": ["sparse"], "n_routed_experts": 8},
+    "mimo_v2_flash": {"num_hidden_layers": 2, "n_routed_experts": 8},
+    "mistral4": {"num_hidden_layers": 1, "n_routed_experts": 8},
     "mistral": {"num_hidden_layers": 1},
     "nemotron_h": {"layers_block_type": ["moe"], "moe_latent_size": 1024},
     "qwen3_next": {"num_hidden_layers": 1, "num_experts": 16},

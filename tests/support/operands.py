@@ -20,6 +20,7 @@ from lockstep.model.kernels.types import (
     Norm,
     Rotary,
     Routing,
+    RowScale,
 )
 from lockstep.model.layers.attention import Attention
 from lockstep.model.layers.base import Pools
@@ -266,9 +267,16 @@ def sigmoid_gate(ops, rows, num_gates=74):
     return ops.sigmoid_gate(x, normal(250, num_gates, seed=1, scale=3)[rows].to(ops.device))
 
 
-def gated_norm(ops, rows, gate_first=False):
+def scale_columns(ops, rows):
+    x, positions = normal(250, 75)[rows].to(ops.device), (torch.arange(250) * 97 - 1)[rows]
+    ops.scale_columns(x, range(7, 70), positions.int().to(ops.device), RowScale(0.7, 0.1, 150))
+    return x
+
+
+def gated_norm(ops, rows, gate_first=False, silu=True):
     x, row = (normal(250, width, seed=width)[rows].to(ops.device) for width in (75, 101))
-    return ops.gated_norm(x, row, Norm(normal(75, seed=2).to(ops.device), 1e-5), 25, gate_first)
+    norm = Norm(normal(75, seed=2).to(ops.device), 1e-5)
+    return ops.gated_norm(x, row, norm, 25, gate_first, silu)
 
 
 def new_alarm(ops, rows=128):

@@ -1,5 +1,6 @@
 """Tests of the chunked scan that every tuned back end must pass, against a row-by-row oracle."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -21,8 +22,9 @@ AT_ONCE = [(PROMPT, LENGTH - PROMPT, 0)]
 IN_PIECES = [(3, 0, 0), (16, 0, 0), (7, 2, 1), (1, 1, 3), (1, 2, 1), (1, 2, 0)]
 
 
-def layer_of(ops, mamba, sizes):
+def layer_of(ops, mamba, sizes, by_channel=False):
     key_heads, key_dim, heads, value_dim = sizes
+    decays = heads * key_dim if by_channel else heads
     channels = 2 * key_heads * key_dim + heads * value_dim
 
     def weight(*shape, seed):
@@ -30,9 +32,9 @@ def layer_of(ops, mamba, sizes):
 
     bias, skip = (weight(channels, seed=2), weight(heads, seed=3)) if mamba else (None, None)
     # The first head remembers for many chunks. The last one's decays underflow within a chunk.
-    log_decay = ops.pack_floats(-torch.logspace(-2, 1.3, heads))
+    log_decay = ops.pack_floats(-torch.logspace(-2, 1.3, decays))
     conv_weight = weight(4, channels, seed=1)
-    return RecurrentWeights(*sizes, conv_weight, bias, log_decay, weight(heads, seed=5), skip)
+    return RecurrentWeights(*sizes, conv_weight, bias, log_decay, weight(decays, seed=5), skip)
 
 
 def inputs_of(layer):
@@ -54,11 +56,13 @@ def oracle(layer, x):
         qk = y[: -layer.values_size].view(2, -1, layer.key_dim, 1)
         q, k = qk.repeat_interleave(heads // layer.key_heads, 1)
         v = y[-layer.values_size :].view(heads, 1, -1)
-        step = F.softplus(gates[:heads] + exact(layer.step_bias))[:, None, None]
-        h = h * (step * exact(layer.log_decay)[:, None, None]).exp()
+        raw = (gates[: layer.decays] + exact(layer.step_bias)).view(heads, -1, 1)
+        step, unit = F.softplus(raw), exact(layer.log_decay).view_as(raw)
+        bounded = layer.min_log_decay * (-unit * raw).sigmoid()
+        h = h * (bounded if layer.min_log_decay else step * unit).exp()
         if layer.skip is None:
             q, k = (each / (each.square().sum(1, keepdim=True) + 1e-6).sqrt() for each in (q, k))
-            rate = gates[heads : 2 * heads, None, None].sigmoid()
+            rate = gates[layer.decays : layer.decays + heads, None, None].sigmoid()
             h = h + k * rate * (v - (k * h).sum(1, keepdim=True))
             outputs.append((q * h).sum(1) * layer.key_dim**-0.5)
         else:
@@ -143,6 +147,15 @@ class RecurrentContract:
             assert scan.run(IN_PIECES, with_mate=self.tries_every_cut).equal(whole)
             if self.tries_every_cut:
                 assert scan.run([(1, 0, 0)] * LENGTH).equal(whole)
+
+    @pytest.mark.parametrize("min_log_decay", [0.0, -5.0])
+    def test_a_decay_for_each_channel_ignores_them_too(self, ops, min_log_decay):
+        layer = layer_of(ops, False, (2, 20, 2, 21), by_channel=True)
+        x = inputs_of(layer := replace(layer, min_log_decay=min_log_decay))
+        whole = Scan(ops, layer, x).run(AT_ONCE)
+        assert_follows_the_oracle(whole, layer, x)
+        if min_log_decay or self.tries_every_cut:
+            assert Scan(ops, layer, x).run(IN_PIECES, with_mate=self.tries_every_cut).equal(whole)
 
     @pytest.mark.parametrize("mamba", [False, True])
     def test_a_scan_goes_on_from_a_snapshot_with_the_same_bits(self, ops, mamba):

@@ -19,7 +19,7 @@ from lockstep.model.kernels.kv_cache import to_cache
 from lockstep.model.layers.attention import Attention
 from lockstep.model.layers.compressed_attention import CompressedAttention
 from lockstep.model.layers.recurrent import Recurrent
-from lockstep.model.layers.sparse_attention import SparseAttention
+from lockstep.model.layers.sparse_attention import PooledIndexer, SparseAttention
 from lockstep.model.layers.window_attention import WindowAttention
 from lockstep.model.loading.checkpoint import Checkpoint
 from lockstep.model.loading.config import read_config
@@ -84,11 +84,16 @@ def pages_of(mixer):
     return pages
 
 
+def holder_of_rings(mixer):
+    is_pooled = isinstance(mixer, SparseAttention) and isinstance(mixer.indexer, PooledIndexer)
+    return mixer.indexer if is_pooled and mixer.owns_indexer else mixer
+
+
 def by_state(mixer):
     if isinstance(mixer, Recurrent):
         return [mixer.states.h, mixer.states.open_chunk, mixer.states.conv_state]
-    if isinstance(mixer, WindowAttention):
-        return [mixer.rings]
+    if isinstance(holder := holder_of_rings(mixer), WindowAttention | PooledIndexer):
+        return [holder.rings]
     return mixer._rings if isinstance(mixer, CompressedAttention) else []
 
 
@@ -101,7 +106,7 @@ def sums_by_block(mixer):
 def sums_by_state(mixer):
     if isinstance(mixer, Recurrent):
         return list(mixer.states.sums[:3])
-    sums = getattr(mixer, "sums", [])
+    sums = getattr(holder_of_rings(mixer), "sums", [])
     return sums if isinstance(sums, list) else [sums]
 
 

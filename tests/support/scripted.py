@@ -18,7 +18,7 @@ import openai
 from lockstep.config import FrontendConfig, Keys
 from lockstep.frontend.engine_client import EngineClient
 from lockstep.frontend.http.server import HttpServer
-from lockstep.frontend.served_model import ENCODINGS, REASONING_MARKERS, ServedModel
+from lockstep.frontend.served_model import ENCODINGS, ServedModel
 from lockstep.frontend.service import Service
 from lockstep.frontend.tools import TOOL_FORMATS, harmony
 from lockstep.ranks.leader.protocol import EngineReady
@@ -30,7 +30,8 @@ END_TOKEN = 0
 NUM_CACHED = 1  # How many tokens of every prompt are said to have been in the cache.
 FORBIDDEN = "The grammar forbids the script"
 MARKERS = [
-    *REASONING_MARKERS,
+    "<think>",
+    "</think>",
     *dict.fromkeys(token for each in TOOL_FORMATS.values() for token in each.special_tokens),
 ]
 

@@ -21,7 +21,7 @@ NINE_CHARACTERS = (
 )
 THINKS_IF_ON = f"{{% if {SWITCHED_OFF} %}}<think></think>{{% endif %}}"
 # These formats differ little from another one, whose tests stand for theirs in a quick run.
-VARIANTS = ("deepseek_v32", "mistral_v11", "mistral_v13", "nemotron_json")
+VARIANTS = ("deepseek_v32", "mistral_v11", "mistral_v13", "nemotron_json", "hy_v4")
 
 
 def with_variants_slow(names):
@@ -41,11 +41,21 @@ def template(call, prompt, head=TOOLS, before_thinking="", calls=("", "")):
     return source.replace("\n", "{{ '\\n' }}")
 
 
-def glm_call(gap):
+def glm_call(gap, after_name=""):
     argument = f"<arg_key>{{{{ key }}}}</arg_key>{gap}<arg_value>{VALUE}</arg_value>{gap}"
-    return (
-        f"<tool_call>{{{{ c.function.name }}}}{gap}{ARGUMENTS}{argument}{{% endfor %}}</tool_call>"
+    name = "{{ c.function.name }}" + after_name
+    return f"<tool_call>{name}{gap}{ARGUMENTS}{argument}{{% endfor %}}</tool_call>"
+
+
+def hunyuan(gap, after_name, default, efforts):
+    head = (
+        f"{{% set effort = reasoning_effort | default('{default}') %}}"
+        f"{{{{ raise_exception('no such effort') if effort not in {efforts} }}}}"
+        "Effort: {{ effort }}."
     )
+    prompt = "<think>{{ '</think>' if effort == 'no_think' }}"
+    calls = f"<tool_calls>{gap}", "</tool_calls>"
+    return template(glm_call(gap, after_name) + gap, prompt, head + TOOLS, calls=calls)
 
 
 TEMPLATES = {
@@ -74,6 +84,9 @@ TEMPLATES = {
         f"{{{{ '</think>' if {SWITCHED_OFF} else '<think>' }}}}",
         head="{% if reasoning_effort %}Effort: {{ reasoning_effort }}{% endif %}" + TOOLS,
     ),
+    # These two take only some efforts, of which one is their switch.
+    "hy_v3": hunyuan("\n", "<tool_sep>", "no_think", ["no_think", "low", "high"]),
+    "hy_v4": hunyuan("", "", "high", ["no_think", "high", "max"]),
     # It shows no tools, adds the arguments to a string, and has no switch for thinking.
     "deepseek_v3": template(
         f"{BEGIN}function{SEPARATOR}{{{{ c.function.name }}}}\n```json\n"

@@ -39,6 +39,16 @@ TRANSCRIPTS = {
         f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>\n'
         '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
     ),
+    "hy_v3": (
+        "<tool_calls>\n<tool_call>weather<tool_sep>\n<arg_key>city</arg_key>\n"
+        "<arg_value>Oslo</arg_value>\n<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n"
+        "</tool_call>\n<tool_call>now<tool_sep>\n</tool_call>\n</tool_calls>"
+    ),
+    "hy_v4": (
+        "<tool_calls><tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value>"
+        "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call>"
+        "<tool_call>now</tool_call></tool_calls>"
+    ),
     "kimi_k2": (
         "<|tool_calls_section_begin|>"
         f"<|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{OSLO}<|tool_call_end|>"

@@ -11,7 +11,7 @@ from lockstep.frontend.text import history
 from lockstep.frontend.text.control_tokens import ControlTokens, Marker, unmarked
 from lockstep.frontend.text.renderers import Renderer
 from lockstep.frontend.text.tagged_parts import TaggedParts
-from lockstep.frontend.text.template_traits import TemplateTraits
+from lockstep.frontend.text.template_traits import EFFORTS, OFF_EFFORTS, TemplateTraits
 from lockstep.frontend.tools.base import Call, ToolFormat
 from lockstep.frontend.tools.json_stream import decode_arguments
 
@@ -83,13 +83,29 @@ class ChatTemplate:
             return self._renderer.render(
                 template_messages,
                 [{"type": "function", "function": function} for function in functions],
-                self._variables | _thinking_variables(conversation.thinking) | given,
+                self._variables | self._thinking_variables(conversation.thinking) | given,
                 conversation.add_generation_prompt and not continues,
                 continues,
             )
         except Exception as error:  # A template can raise any of Python's exceptions.
             message = f"The model's chat template refused the messages: {unmarked(str(error))}"
             raise ApiError(message, param="messages") from None
+
+    def _thinking_variables(self, thinking: Thinking) -> Json:
+        """Templates call their switch `enable_thinking` or `thinking`, or make it an effort."""
+        if thinking.enabled is None:
+            return {}
+        switches: Json = dict.fromkeys(("enable_thinking", "thinking"), thinking.enabled)
+        effort: str | None = thinking.effort
+        off = next((each for each in self._traits.efforts if each in OFF_EFFORTS), None)
+        if not thinking.enabled:
+            effort = off
+        elif off and not effort and self._variables.get("reasoning_effort", off) == off:
+            effort = "high"
+        if effort in EFFORTS and (taken := [e for e in self._traits.efforts if e in EFFORTS]):
+            wanted = EFFORTS.index(effort)
+            effort = min(reversed(taken), key=lambda each: abs(EFFORTS.index(each) - wanted))
+        return switches | {"reasoning_effort": effort} if effort else switches
 
     def _marked(self, message: Message, marker: Marker) -> Message:
         """The calls' arguments are marked later, once their JSON's escapes have been decoded."""
@@ -179,12 +195,3 @@ def _check_arguments(messages: list[Message]) -> None:
     texts = (call.arguments for message in messages for call in message.tool_calls)
     if sum(text.count("[") + text.count("{") for text in texts) > MAX_PARTS:
         raise ApiError(f"The earlier calls' arguments have more than {MAX_PARTS} brackets.", 413)
-
-
-def _thinking_variables(thinking: Thinking) -> Json:
-    """Templates call their switch `enable_thinking` or `thinking`."""
-    if thinking.enabled is None:
-        return {}
-    switches: Json = dict.fromkeys(("enable_thinking", "thinking"), thinking.enabled)
-    has_effort = thinking.enabled and thinking.effort
-    return switches | {"reasoning_effort": thinking.effort} if has_effort else switches

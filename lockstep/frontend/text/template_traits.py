@@ -3,14 +3,15 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import jinja2
 
-from lockstep.frontend.protocol.options import Json
+from lockstep.frontend.protocol.options import Effort, Json
 from lockstep.frontend.text.renderers import Renderer
 from lockstep.frontend.tools import TOOL_FORMATS
 from lockstep.frontend.tools.base import Call, ToolFormat
+from lockstep.frontend.tools.hunyuan import SUFFIXED_TAG
 
 CALL, SECOND_CALL = (Call("probe_tool", {"probe_key": f"probe value {n}"}) for n in (1, 2))
 CALL_ID = "call00001"  # Mistral's templates refuse an id of any other length.
@@ -22,6 +23,9 @@ TOOL = {
 USER, ANSWER = ({"role": role, "content": f"probe {role}"} for role in ("user", "assistant"))
 SYSTEM, SECOND_SYSTEM = ({"role": "system", "content": f"probe rule {n}"} for n in (1, 2))
 RESULT = {"role": "tool", "content": "probe result", "tool_call_id": CALL_ID}
+
+OFF_EFFORTS = "none", "no_think"
+EFFORTS = get_args(Effort)[1:]  # The others, from least to most.
 
 ArgumentsAs = Literal["object", "text"]
 
@@ -40,15 +44,17 @@ class TemplateTraits(NamedTuple):
     allows_second_system: bool
     allows_late_system: bool
     before_reasoning: str  # The white space that the model is to write before <think>.
+    # If it refuses some values of `reasoning_effort`, those that it takes. Otherwise none.
+    efforts: tuple[str, ...]
 
 
 def read_traits(renderer: Renderer) -> TemplateTraits:
     """Raises ValueError if the template cannot be compiled."""
 
-    def render(*messages: Json, tools: bool = False, prompt: bool = False) -> str:
+    def render(*messages: Json, tools: bool = False, prompt: bool = False, **more: str) -> str:
         """Return the text, which is empty if the template refuses the messages."""
         try:
-            return renderer.render(list(messages), [TOOL] if tools else [], {}, prompt)
+            return renderer.render(list(messages), [TOOL] if tools else [], more, prompt)
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"line {error.lineno} of the chat template: {error.message}") from None
         except Exception:  # A template can raise any of Python's exceptions.
@@ -89,6 +95,9 @@ def read_traits(renderer: Renderer) -> TemplateTraits:
     prompt = render(USER, prompt=True)
     turn = render(USER, ANSWER | {"reasoning_content": "Hm"}).removeprefix(prompt)
     before_reasoning = re.match(r"(\s*)<think>", turn)
+    efforts: tuple[str, ...] = ()
+    if renderer.reads("reasoning_effort") and not render(USER, reasoning_effort="probe"):
+        efforts = tuple(e for e in (*OFF_EFFORTS, *EFFORTS) if render(USER, reasoning_effort=e))
     return TemplateTraits(
         shows_tools=shows_all(USER, tools=True)
         and (system_in == "first" or shows_all(SYSTEM, USER, tools=True)),
@@ -102,6 +111,7 @@ def read_traits(renderer: Renderer) -> TemplateTraits:
         allows_late_system=shows_all(USER, ANSWER, SYSTEM, USER)
         and shows_all(SYSTEM, USER, ANSWER, SECOND_SYSTEM, USER),
         before_reasoning=before_reasoning[1] if before_reasoning else "",
+        efforts=efforts,
     )
 
 
@@ -120,6 +130,7 @@ def _format_of(render_call: Callable[[str], str]) -> ToolFormat | None:
     for normalize in (str, lambda text: "".join(text.split())):
         for tool_format in TOOL_FORMATS.values():
             text = render_call(tool_format.call_id(CALL.name, 0) or CALL_ID)
+            text = SUFFIXED_TAG.sub(r"\1>", text)
             if normalize(tool_format.render([CALL])) in normalize(text):
                 return tool_format
     return None

@@ -7,6 +7,7 @@ from lockstep.frontend.tools.glm import Glm
 from lockstep.frontend.tools.granite import Granite
 from lockstep.frontend.tools.harmony import Harmony
 from lockstep.frontend.tools.hermes import Hermes
+from lockstep.frontend.tools.hunyuan import Hunyuan
 from lockstep.frontend.tools.kimi import Kimi
 from lockstep.frontend.tools.llama import Llama
 from lockstep.frontend.tools.minimax import MiniMax
@@ -14,9 +15,12 @@ from lockstep.frontend.tools.mistral import Mistral
 from lockstep.frontend.tools.nemotron import Nemotron
 from lockstep.frontend.tools.qwen_coder import QwenCoder
 
-# The keys are the choices of --tool-call-parser.
+# The keys are the choices of --tool-call-parser. A template gets the first format that it writes,
+# so one stands before any that is a part of it.
 TOOL_FORMATS: dict[str, ToolFormat] = {
     "granite": Granite(),
+    "hy_v3": Hunyuan(3),
+    "hy_v4": Hunyuan(4),
     "glm45": Glm(separator="\n"),
     "glm47": Glm(separator=""),
     "hermes": Hermes(),
@@ -43,14 +47,21 @@ DEFAULT_TOOL_FORMATS = {
     "deepseek_v4": "deepseek_v4",
     "glm4_moe": "glm45",
     "glm4_moe_lite": "glm47",
+    "glm5_next": "glm47",
+    "glm5_next_text": "glm47",
     "glm_moe_dsa": "glm47",
     "gpt_oss": "openai",
     "granite": "granite",
     "granitemoe": "granite",
+    "hy_v3": "hy_v3",
+    "hy_v4": "hy_v4",
     "kimi_k2": "kimi_k2",
     "kimi_k25": "kimi_k2",
+    "kimi_linear": "kimi_k2",
+    "mimo_v2_flash": "qwen3_coder",
     "minimax_m2": "minimax_m2",
     "mistral": "mistral",
+    "mistral4": "mistral_v13",
     "mixtral": "mistral",
     "nemotron_h": "qwen3_coder",
     "qwen3_5": "qwen3_coder",

@@ -82,6 +82,10 @@ class ToolFormat(ABC):
     # `start` also matches these, where a model has left the marker out. A grammar forbids them.
     loose_starts: tuple[str, ...] = ()
 
+    def with_suffix(self, suffix: str) -> "ToolFormat":
+        """Return the format for a tokenizer whose tags' names end in `suffix`, if they can."""
+        return self
+
     def call_id(self, name: str, number: int) -> str | None:
         """Return the id by which the model knows a conversation's call, if its form matters."""
         return None

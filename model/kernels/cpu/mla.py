@@ -150,6 +150,7 @@ class CpuMLAKernels(MLAKernels):
         window: Window | None = None,
         sinks: Tensor | None = None,
         alarm: Alarm | None = None,
+        pool_size: int = 1,
     ) -> None:
         entry_arguments = (0, 0, False, 1, 1)
         if pages:
@@ -178,6 +179,7 @@ class CpuMLAKernels(MLAKernels):
             *entry_arguments,
             address(selected),
             max_recent_entries if selected is None else selected.shape[1],
+            pool_size,
             *window_arguments,
             *alarm_addresses(alarm),
         )
@@ -203,6 +205,7 @@ class CpuMLAKernels(MLAKernels):
             out.shape[1],
             connection.base.shape[0],
             connection.sinkhorn_iterations,
+            connection.magnitude,
             connection.eps,
             norm.eps,
         )

@@ -43,6 +43,7 @@ from lockstep.model.kernels.types import (
     RecurrentState,
     RecurrentWeights,
     Routing,
+    RowScale,
     shard_bounds,
 )
 from lockstep.model.quantization.formats import HostWeight
@@ -256,7 +257,13 @@ class CpuKernels(Kernels):
         self._kernels["sigmoid_gate"](x.data_ptr(), gates.data_ptr(), *x.shape, gates.shape[1])
         return x
 
-    def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
+    def scale_columns(self, x: Tensor, columns: range, positions: Tensor, scale: RowScale) -> None:
+        span = columns.start, len(columns)
+        self._kernels["scale_columns"](x.data_ptr(), positions.data_ptr(), *x.shape, *span, *scale)
+
+    def gated_norm(
+        self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool, silu: bool = True
+    ) -> Tensor:
         (num_rows, dim), stride = x.shape, row.shape[1]
         out = self._scratch["gated_norm", num_rows, dim, self.dtype]
         self._kernels["gated_norm"](
@@ -269,6 +276,7 @@ class CpuKernels(Kernels):
             stride,
             size,
             gate_first,
+            silu,
             norm.eps,
         )
         return out
@@ -280,6 +288,7 @@ class CpuKernels(Kernels):
         layer: RecurrentWeights,
         states: RecurrentState,
         alarm: Alarm | None = None,
+        steps: Tensor | None = None,
     ) -> Tensor:
         num_rows, stride = x.shape
         conv_out = self._scratch["causal_conv", num_rows, layer.conv_out_size, torch.float32]
@@ -297,6 +306,7 @@ class CpuKernels(Kernels):
         self._kernels["causal_conv"](
             conv_out.data_ptr(),
             x.data_ptr(),
+            address(steps),
             states.conv_state.data_ptr(),
             conv_sums,
             layer.conv_weight.data_ptr(),
@@ -307,6 +317,7 @@ class CpuKernels(Kernels):
             stride,
             layer.conv_weight.shape[0],
             *layer.sizes,
+            layer.min_log_decay,
             layer.skip is None,
             *reports,
         )

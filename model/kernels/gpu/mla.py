@@ -96,7 +96,7 @@ class TritonMLAKernels(MLAKernels):
         entries: Tensor,
         x: Tensor,
         norm: Norm,
-        rope: RoPE,
+        rope: RoPE | None,
         metadata: AttentionMetadata,
         query: tuple[Tensor, Norm] | None,
     ) -> None:
@@ -123,7 +123,12 @@ class TritonMLAKernels(MLAKernels):
         )
 
     def split_queries(
-        self, plain: Tensor, rotated: Tensor, q: Tensor, rope: RoPE, metadata: AttentionMetadata
+        self,
+        plain: Tensor,
+        rotated: Tensor,
+        q: Tensor,
+        rope: RoPE | None,
+        metadata: AttentionMetadata,
     ) -> None:
         num_rows, heads, dim = plain.shape
         self._launch(
@@ -131,7 +136,7 @@ class TritonMLAKernels(MLAKernels):
             (num_rows, ceil_div(heads, ROPE_TILE_HEADS)),
             *self._checks.tensors,
             plain,
-            rotated,
+            rotated if rope else None,
             q,
             metadata.positions,
             *_rope_arguments(rope),
@@ -274,6 +279,7 @@ class TritonMLAKernels(MLAKernels):
         window: Window | None = None,
         sinks: Tensor | None = None,
         alarm: Alarm | None = None,
+        pool_size: int = 1,
     ) -> None:
         (num_rows, heads, query_dim), value_dim = q.shape, out.shape[2]
         kv_heads, dim = (window.kv_heads, window.dim) if window else (1, query_dim)
@@ -292,7 +298,7 @@ class TritonMLAKernels(MLAKernels):
         max_entries = max_entries if selected is None else selected.shape[1]
         shape = self._attention_shape(value_dim, not window and value_dim < dim)
         head_tiles = kv_heads * ceil_div(heads // kv_heads, shape.tile_heads)
-        num_segments = ceil_div(window_size + max_entries, self.segment_keys)
+        num_segments = ceil_div(window_size + (max_entries + 1) * pool_size - 1, self.segment_keys)
         partials, num_workers = plan_splits(
             self._launch, num_rows, num_segments, heads, value_dim, head_tiles * shape.num_warps
         )
@@ -325,6 +331,7 @@ class TritonMLAKernels(MLAKernels):
             dot_size(dim - value_dim),
             window_size,
             max_entries,
+            pool_size,
             *((pages.block_size, pages.ratio) if pages else (1, 1)),
             self.segment_keys,
             shape.tile_heads,
@@ -400,11 +407,14 @@ class TritonMLAKernels(MLAKernels):
             next_power_of_2(hidden_size),
             num_tiles,
             connection.sinkhorn_iterations,
+            connection.magnitude,
             num_warps=8,
         )
 
 
-def _rope_arguments(rope: RoPE) -> tuple[object, ...]:
+def _rope_arguments(rope: RoPE | None) -> tuple[object, ...]:
+    if not rope:
+        return None, 1.0, 0, False, 1
     half = len(rope.frequencies)
     return rope.frequencies, rope.magnitude, half, rope.interleaved, next_power_of_2(2 * half)
 

@@ -50,6 +50,7 @@ from lockstep.model.kernels.types import (
     RecurrentState,
     RecurrentWeights,
     Routing,
+    RowScale,
     shard_bounds,
 )
 
@@ -239,7 +240,14 @@ class TritonKernels(Kernels):
         self.launch(rowwise.sigmoid_gate, (num_rows,), *self._checks.tensors, x, gates, *sizes)
         return x
 
-    def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
+    def scale_columns(self, x: Tensor, columns: range, positions: Tensor, scale: RowScale) -> None:
+        sizes = x.shape[1], columns.start, len(columns), next_power_of_2(len(columns))
+        tensors = *self._checks.tensors, x, positions
+        self.launch(rowwise.scale_columns, (len(x),), *tensors, *scale, *sizes)
+
+    def gated_norm(
+        self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool, silu: bool = True
+    ) -> Tensor:
         num_rows, dim = x.shape
         out = self._new(num_rows, dim)
         self.launch(
@@ -256,6 +264,7 @@ class TritonKernels(Kernels):
             size,
             next_power_of_2(size),
             gate_first,
+            silu,
             num_warps=1 if size <= 256 else 4,
         )
         return out
@@ -267,6 +276,7 @@ class TritonKernels(Kernels):
         layer: RecurrentWeights,
         states: RecurrentState,
         alarm: Alarm | None = None,
+        steps: Tensor | None = None,
     ) -> Tensor:
         (num_rows, stride), (kernel_size, channels) = x.shape, layer.conv_weight.shape
         conv_out = self._new(num_rows, layer.conv_out_size, dtype=torch.float32)
@@ -284,9 +294,10 @@ class TritonKernels(Kernels):
         reports = metadata.alarm_rows, *alarm_tensors(alarm)
         self.launch(
             causal_conv.causal_conv,
-            (num_sequences, ceil_div(channels, layer.key_dim) + 1),
+            (num_sequences, ceil_div(channels, layer.key_dim) + layer.decays // layer.heads),
             conv_out,
             x,
+            steps,
             states.conv_state,
             conv_sums,
             *reports,
@@ -300,6 +311,7 @@ class TritonKernels(Kernels):
             *layer.sizes,
             next_power_of_2(layer.key_dim),
             next_power_of_2(layer.heads),
+            layer.min_log_decay,
             layer.skip is None,
         )
         slice_size = dot_size(ceil_div(layer.key_dim, recurrent.WARPS))
@@ -370,6 +382,8 @@ class TritonKernels(Kernels):
         dim_padded, num_tiles = dot_size(heads.head_dim), len(metadata.query_tiles)
         tile_queries, num_warps = 64, 4 if dim_padded <= 128 else 8
         tile_keys = 64 if self.dtype is torch.bfloat16 and dim_padded <= 128 else 16
+        if dim_padded > 128 and self.launch.card.shared_bytes < 128 << 10:
+            tile_queries, num_warps = 32, 4  # The checks' sums over 64 would overfill that memory.
         num_segments = ceil_div(len(cache.rotary), attention.SEGMENT_KEYS)
         partials, num_workers = plan_splits(
             self.launch,

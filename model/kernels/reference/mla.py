@@ -113,6 +113,7 @@ class TorchMLAKernels(MLAKernels):
         window: Window | None = None,
         sinks: Tensor | None = None,
         alarm: Alarm | None = None,
+        pool_size: int = 1,
     ) -> None:
         out.zero_()
         for row, position in enumerate(metadata.positions.tolist()):
@@ -127,7 +128,9 @@ class TorchMLAKernels(MLAKernels):
                 if selected is None:
                     indices = indices[-max_recent_entries:]
                 else:
-                    indices = indices[selected[row, : len(indices)]]
+                    pools, rest = indices.tensor_split([len(indices) // pool_size * pool_size])
+                    chosen = pools.view(-1, pool_size)[selected[row, : len(indices) // pool_size]]
+                    indices = torch.cat([chosen.flatten(), rest])
                 parts.append(from_cache(pages.entries[indices]))
             kv_heads = window.kv_heads if window else 1
             entries = torch.cat(parts).unflatten(1, (kv_heads, -1)).transpose(0, 1)
@@ -158,7 +161,12 @@ class TorchMLAKernels(MLAKernels):
         out.copy_(row * _inverse_rms(row, norm.eps) * norm.weight)
         if raw.shape[1] == n:
             return
-        mix[:, :n] = 2 * (raw[:, n : 2 * n] * scales[1] + connection.base[n : 2 * n]).sigmoid()
+        write = (raw[:, n : 2 * n] * scales[1] + connection.base[n : 2 * n]).sigmoid()
+        mix[:, :n] = connection.magnitude * write
+        if raw.shape[1] == 2 * n:
+            mix[:, :n] += eps
+            mix[:, n:] = torch.eye(n, device=mix.device).flatten()
+            return
         logits = raw[:, 2 * n :] * scales[2] + connection.base[2 * n :]
         matrix = logits.unflatten(1, (n, n)).softmax(2) + eps
         # Sinkhorn's iterations normalise the columns and the rows in turn.

@@ -33,6 +33,7 @@ from lockstep.model.kernels.types import (
     RecurrentState,
     RecurrentWeights,
     Routing,
+    RowScale,
 )
 from lockstep.model.quantization.formats import HostWeight
 
@@ -78,8 +79,15 @@ class TorchKernels(Kernels):
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         return x.copy_(x.float() * gates.sigmoid())
 
-    def gated_norm(self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool) -> Tensor:
-        gated = (x * F.silu(row[:, -x.shape[1] :])).unflatten(1, (-1, size))
+    def scale_columns(self, x: Tensor, columns: range, positions: Tensor, scale: RowScale) -> None:
+        periods = (positions.clamp(min=0) // scale.period).float()[:, None]
+        x[:, columns.start : columns.stop] *= scale.base + scale.growth * periods.log1p()
+
+    def gated_norm(
+        self, x: Tensor, row: Tensor, norm: Norm, size: int, gate_first: bool, silu: bool = True
+    ) -> Tensor:
+        gate = F.silu if silu else F.sigmoid
+        gated = (x * gate(row[:, -x.shape[1] :])).unflatten(1, (-1, size))
         squares = (gated if gate_first else x.view_as(gated)).square().mean(2, keepdim=True)
         normed: Tensor = gated * torch.rsqrt(squares + norm.eps)
         return (normed.flatten(1) * norm.weight).to(self.dtype)
@@ -91,7 +99,11 @@ class TorchKernels(Kernels):
         layer: RecurrentWeights,
         states: RecurrentState,
         alarm: Alarm | None = None,
+        steps: Tensor | None = None,
     ) -> Tensor:
+        if steps is not None:
+            channels, rates = x.tensor_split([layer.conv_weight.shape[1]], 1)
+            x = torch.cat([channels, steps, rates], 1)
         return recurrent_scan(x, metadata, layer, states)
 
     def store_kv(

@@ -58,11 +58,14 @@ def _convolve(
     bias = 0 if layer.conv_bias is None else layer.conv_bias
     q, k, v = F.silu(sums + bias).split([layer.keys_size, layer.keys_size, layer.values_size], 1)
     gates = x[:, channels:]
-    rate = F.softplus(gates[:, : layer.heads] + layer.step_bias)
+    step = gates[:, : layer.decays] + layer.step_bias
+    rate = F.softplus(step)
     decay = (rate * layer.log_decay).exp()
+    if layer.min_log_decay:
+        decay = (layer.min_log_decay * (-layer.log_decay * step).sigmoid()).exp()
     if layer.skip is None:
         q, k = _l2_norm(q, layer.key_dim) * layer.key_dim**-0.5, _l2_norm(k, layer.key_dim)
-        rate = gates[:, layer.heads : 2 * layer.heads].sigmoid()
+        rate = gates[:, layer.decays : layer.decays + layer.heads].sigmoid()
     return inputs[-kernel_size:], q, torch.cat([k, v, decay, rate], 1)
 
 
@@ -83,23 +86,27 @@ def _advance(
         split = rows.view(len(rows), heads, -1).transpose(0, 1)
         return split.repeat_interleave(layer.heads // heads, 0)
 
-    keys, *rest = chunk.split([layer.keys_size, layer.values_size, layer.heads, layer.heads], 1)
+    keys, *rest = chunk.split([layer.keys_size, layer.values_size, layer.decays, layer.heads], 1)
     q, k = by_head(queries, layer.key_heads), by_head(keys, layer.key_heads)
     v, decay, rate = (by_head(each, layer.heads) for each in rest)
     index, new = torch.arange(len(chunk), device=h.device), slice(-len(queries), None)
-    of_state, between = decay.cumprod(1), decay.where(index[:, None] > index, 1).cumprod(1)
+    of_state = decay.cumprod(1)
+    # [heads, t, j, key_dim]: row j's key, as it has decayed by row t.
+    decayed = (
+        decay[:, :, None].where((index[:, None] > index)[..., None], 1).cumprod(1) * k[:, None]
+    )
 
     if layer.skip is None:
-        u, mixing = rate * (v - of_state * (k @ h)), rate * between * (k @ k.mT)
+        u, mixing = rate * (v - (of_state * k) @ h), rate * (decayed @ k[..., None])[..., 0]
         for j in range(len(chunk) - 1):
             u[:, j + 1 :] -= mixing[:, j + 1 :, j, None] * u[:, j, None]
     else:
         u = rate * v
     # Terms are masked and not weights, because a weight of 0 would let a later NaN through.
-    terms = (between[:, new] * (q @ k.mT))[..., None] * u[:, None]
-    out = of_state[:, new] * (q @ h) + terms.where((index[new, None] >= index)[..., None], 0).sum(2)
+    terms = (decayed[:, new] @ q[..., None]) * u[:, None]
+    out = (of_state[:, new] * q) @ h + terms.where((index[new, None] >= index)[..., None], 0).sum(2)
     if layer.skip is not None:
         out += layer.skip[:, None, None] * v[:, new]
     if len(chunk) == SCAN_CHUNK:
-        h = of_state[:, -1:] * h + k.mT @ (between[:, -1, :, None] * u)
+        h = of_state[:, -1, :, None] * h + decayed[:, -1].mT @ u
     return h, out.transpose(0, 1).flatten(1)

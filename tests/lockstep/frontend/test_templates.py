@@ -13,8 +13,9 @@ from lockstep.frontend.text.deepseek import ASSISTANT, BEGIN, END, USER
 from lockstep.frontend.text.history import one_call_at_a_time
 from lockstep.frontend.tools import TOOL_FORMATS
 from lockstep.frontend.tools.base import Call
-from tests.support.scripted import ScriptedServer, text_model
+from tests.support.scripted import MARKERS, ScriptedServer, text_model
 from tests.support.templates import TEMPLATES, template, with_variants_slow
+from tests.support.transcripts import TRANSCRIPTS
 
 SCHEMA = {"type": "object", "properties": {"version": {"type": "string"}, "n": {"type": "integer"}}}
 TOOL = {"name": "install", "description": "Sets Python up.", "parameters": SCHEMA}
@@ -105,6 +106,36 @@ def test_an_effort_goes_to_the_template_or_else_sets_a_budget(tmp_path):
             chat(server, [QUESTION], reasoning_effort="low")
             budget = server.request.sampling.reasoning.max_tokens
             assert ("Effort: low" in server.prompt, budget) == expected
+
+
+def test_a_template_that_refuses_some_efforts_gets_the_nearest_that_it_takes(tmp_path):
+    nearest = {"none": "no_think", "minimal": "low", "medium": "high", "max": "high"}
+    with ScriptedServer(*text_model(tmp_path, TEMPLATES["hy_v3"])) as server:
+        for effort, expected in nearest.items():
+            chat(server, [QUESTION], reasoning_effort=effort)
+            assert server.prompt.startswith(f"Effort: {expected}.")
+        chat(server, [QUESTION])
+        assert server.prompt.startswith("Effort: no_think.")
+        thinking = Conversation([Message("user", "Go.")], thinking=Thinking(True))
+        assert server.model.chat.render(thinking).startswith("Effort: high.")
+
+
+@pytest.mark.parametrize("name", ["hy_v3", "hy_v4"])
+def test_hunyuans_tags_may_end_in_a_suffix_of_the_checkpoints_own(tmp_path, name):
+    def suffixed(text):
+        return re.sub(r"(</?(think|tool_\w+|arg_\w+))>", r"\1:6124c78e>", text)
+
+    model = text_model(tmp_path, suffixed(TEMPLATES[name]), markers=list(map(suffixed, MARKERS)))
+    fields = {"city": {"type": "string"}, "days": {"type": "integer"}}
+    functions = [{"name": "weather", "parameters": {"properties": fields}}, {"name": "now"}]
+    tools = [{"type": "function", "function": each} for each in functions]
+    with ScriptedServer(*model) as server:
+        for choice in ("auto", "required"):
+            server.say(suffixed("Hm.</think>" + TRANSCRIPTS[name]))
+            said = chat(server, [QUESTION], tools=tools, tool_choice=choice, reasoning_effort="low")
+            assert (said.reasoning, said.content) == ("Hm.", None)
+            arguments = [json.loads(call.function.arguments) for call in said.tool_calls]
+            assert arguments == [{"city": "Oslo", "days": 2}, {}]
 
 
 def test_the_line_break_before_thinking_is_no_part_of_structured_output(tmp_path):

@@ -23,7 +23,7 @@ from tests.support.scripted import END_TOKEN, MARKERS, matcher, text_model
 from tests.support.templates import VARIANTS, with_variants_slow
 
 FORMATS = with_variants_slow(TOOL_FORMATS)
-TAGGED = ["glm45", "glm47", "qwen3_coder", "deepseek_v4", "minimax_m2"]
+TAGGED = ["hy_v3", "glm45", "glm47", "qwen3_coder", "deepseek_v4", "minimax_m2"]
 VOCABULARIES = ["marker tokens", "plain text"]
 # The models of these formats have their markers as tokens, with few exceptions.
 SELDOM_PLAIN = ["kimi_k2", "llama3_json", "minimax_m2", "mistral", "openai"]

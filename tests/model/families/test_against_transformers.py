@@ -43,6 +43,8 @@ def test_the_other_families_agree_too(tiny_of, family, kernels):
         ("granitemoehybrid", {"layer_types": ["linear_attention"] * 3, "mamba_n_groups": 1}),
         ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}),
         ("deepseek_v4", {"hc_mult": 2, "hc_sinkhorn_iters": 1, "compress_ratios": [4, 128, 0]}),
+        ("glm5_next_text", {"linear_lower_bound": None, "index_kpool": 12, "index_topk": 24}),
+        ("mistral4", {"q_lora_rank": None, "norm_topk_prob": False, "routed_scaling_factor": 2.0}),
         ("qwen3_next", {"linear_num_key_heads": 4, "norm_topk_prob": True}),
     ],
 )
@@ -73,6 +75,7 @@ def test_bfloat16_stays_near_float32(tiny, kernels):
         quick_if(False, "glm4_moe_lite", "native"),
         quick_if(False, "deepseek_v32", "native"),
         quick_if(False, "glm_moe_dsa", "native"),
+        quick_if(False, "hy_v3", "native"),
     ],
 )
 @torch.no_grad()

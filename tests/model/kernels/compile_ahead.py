@@ -116,6 +116,7 @@ def other_launches(ops):
         ),
         *((family, {"build_options": plain}) for family in ("mistral", "nemotron_h")),
         *((f, {"build_options": fp8_cache}) for f in ("mistral", "deepseek_v3", "deepseek_v4")),
+        *((f, {}) for f in ("glm5_next_text", "hy_v4", "mimo_v2_flash", "mistral4")),
     ]
     seen, ops.gemms.fixed_shape = set(), REFERENCE  # In this shape the choices are sorted.
     for family, options in steps:
@@ -136,6 +137,12 @@ def variant_of(source, constants):
     if source.name in ("store_kv", "attend"):
         variant += [constants["DIM_PADDED"], constants.get("ROTARY_DIM") == 0]
         variant.append(constants["HEADS"] == 0)
+    if source.name == "recurrent_scan":
+        variant.append(constants["DECAYS"] > constants["HEADS"])
+    if source.name == "mla_attend":
+        variant.append(constants["POOL_SIZE"] > 1)
+    if source.name == "read_residuals":
+        variant.append(constants["NUM_LOGITS"] == 2 * constants["N"])
     return (*variant, constants.get("VALUE_PADDED"))
 
 

@@ -74,6 +74,13 @@ def test_a_whole_model_with_drafts_agrees_with_transformers(request, name, mode)
     assert_agrees(folder, requests, Rig(folder, kernels="triton", **options).run(requests), 2e-4)
 
 
+@pytest.mark.parametrize("family", ["glm5_next_text", "hy_v4", "mimo_v2_flash", "mistral4"])
+def test_the_newer_kinds_of_layer_agree_with_transformers(tiny_of, family):
+    folder, requests = tiny_of(family), [Request("r", prompt(4), 1)]
+    rig = Rig(folder, kernels="triton", speculative="off", max_seq_len=16)
+    assert_agrees(folder, requests, rig.run(requests), 4e-4)
+
+
 @pytest.mark.parametrize(
     ("family", "layers", "options"),
     [

@@ -1,4 +1,4 @@
-// What comes before a recurrent layer's scan: a causal convolution, and each head's decay and rate.
+// What comes before a recurrent layer's scan: a causal convolution, and the decays and rates.
 #pragma once
 
 #include "cache_sums.h"
@@ -7,45 +7,66 @@
 
 constexpr int MAX_CONV_KERNEL = 16;
 
-// Computes each head's decay and update rate for one row.
-inline void decay_and_rate(float* out, const float* in, const float* log_decay,
-                           const float* step_bias, i64 heads, bool delta_rule) {
+// Computes `count` decays from their time steps. See `RecurrentWeights`.
+inline void compute_decays(float* out, const float* steps, const float* log_decay,
+                           const float* step_bias, float min_log_decay, i64 count) {
+    for (i64 i = 0; i < count; i += LANES) {
+        const i64 left = count - i;
+        const Floats step = load_masked(steps + i, left) + load_masked(step_bias + i, left),
+                     unit = load_masked(log_decay + i, left);
+        const Floats logarithm =
+            min_log_decay ? min_log_decay * sigmoid(-unit * step) : softplus(step) * unit;
+        store_masked(out + i, exponential(logarithm), left);
+    }
+}
+
+// Computes each head's update rate. Mamba-2's is its time step, which has a bias.
+inline void compute_rates(float* out, const float* in, const float* step_bias, i64 heads) {
     for (i64 h = 0; h < heads; h += LANES) {
         const i64 left = heads - h;
-        const Floats step = softplus(load_masked(in + h, left) + load_masked(step_bias + h, left));
-        store_masked(out + h, exponential(step * load_masked(log_decay + h, left)), left);
-        store_masked(out + heads + h,
-                     delta_rule ? sigmoid(load_masked(in + heads + h, left)) : step, left);
+        const Floats x = load_masked(in + h, left);
+        store_masked(out + h,
+                     step_bias ? softplus(x + load_masked(step_bias + h, left)) : sigmoid(x), left);
     }
 }
 
 // Runs the depthwise causal convolution and its SiLU, and saves the last inputs at each state
 // write. For the delta rule it also L2-normalises queries and keys. A sequence has one task for
-// each `key_dim` channels, and one more for the decays and rates.
-inline void causal_conv(float* conv_out, const float* projected, float* conv_states, uint32_t* sums,
-                        const float* conv_weight, const float* bias, const float* log_decay,
-                        const float* step_bias, const SequenceInfo* sequences,
-                        const int32_t* initial_states, const int32_t* num_writes,
-                        const StateWrite* state_writes, i64 num_sequences, i64 stride,
-                        i64 kernel_size, i64 key_heads, i64 key_dim, i64 heads, i64 value_dim,
-                        bool delta_rule, const int32_t* alarm_rows, i64* alarms,
-                        AlarmWords* words) {
+// each `key_dim` channels, and one more for the decays and rates, or one for each head's decays.
+inline void causal_conv(float* conv_out, const float* projected, const float* own_steps,
+                        float* conv_states, uint32_t* sums, const float* conv_weight,
+                        const float* bias, const float* log_decay, const float* step_bias,
+                        const SequenceInfo* sequences, const int32_t* initial_states,
+                        const int32_t* num_writes, const StateWrite* state_writes,
+                        i64 num_sequences, i64 stride, i64 kernel_size, i64 key_heads, i64 key_dim,
+                        i64 heads, i64 value_dim, i64 decays, float min_log_decay, bool delta_rule,
+                        const int32_t* alarm_rows, i64* alarms, AlarmWords* words) {
     const Alarm alarm{alarms, words};
-    const RecurrentShape shape{key_heads, key_dim, heads, value_dim};
+    const RecurrentShape shape{key_heads, key_dim, heads, value_dim, decays};
     const i64 channels = shape.channels(), tiles = ceil_div(channels, key_dim);
-    pool().run(num_sequences * (tiles + 1), [&](i64 task) {
-        const i64 sequence = task / (tiles + 1), tile = task % (tiles + 1);
+    const i64 gate_tasks = decays / heads > 1 ? heads : 1, tasks = tiles + gate_tasks;
+    pool().run(num_sequences * tasks, [&](i64 task) {
+        const i64 sequence = task / tasks, tile = task % tasks;
         if (!num_writes[sequence]) return;
         const StateWrite *state_write = state_writes + sequences[sequence].first_write,
                          *last = state_write + num_writes[sequence] - 1;
         i64 first = sequences[sequence].first_row;
-        if (tile == tiles) {
-            for (i64 row = first; row < last->before_row; ++row)
-                twice(alarm, alarm_rows[sequence],
-                      conv_out + row * shape.conv_out_size() + channels, 2 * heads, [&](float* to) {
-                          decay_and_rate(to, projected + row * stride + channels, log_decay,
-                                         step_bias, heads, delta_rule);
-                      });
+        if (tile >= tiles) {
+            const i64 count = decays / gate_tasks, at = (tile - tiles) * count;
+            for (i64 row = first; row < last->before_row; ++row) {
+                const float* gates = projected + row * stride + channels;
+                const float* steps = own_steps ? own_steps + row * decays : gates;
+                float* out = conv_out + row * shape.conv_out_size() + channels;
+                twice(alarm, alarm_rows[sequence], out + at, count, [&](float* to) {
+                    compute_decays(to, steps + at, log_decay + at, step_bias + at, min_log_decay,
+                                   count);
+                });
+                if (at) continue;
+                twice(alarm, alarm_rows[sequence], out + decays, heads, [&](float* to) {
+                    if (delta_rule) compute_rates(to, gates + !own_steps * decays, nullptr, heads);
+                    else compute_rates(to, steps, step_bias, heads);
+                });
+            }
             return;
         }
         const i64 at = tile * key_dim, size = std::min(key_dim, channels - at);

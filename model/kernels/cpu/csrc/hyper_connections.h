@@ -58,7 +58,7 @@ template <class T>
 void hyper_connect(Guards* guards, T* out, float* residual, const float* delta,
                    const double* delta_fp64, float* mix, const float* projection, const float* base,
                    const float* scales, const float* weight, i64 rows, i64 n, i64 hidden_size,
-                   i64 num_logits, i64 iterations, float eps, float norm_eps) {
+                   i64 num_logits, i64 iterations, float magnitude, float eps, float norm_eps) {
     Guard &updated = guards->begin({residual, rows, n * hidden_size}),
           &normed = guards->begin({out, rows, hidden_size}),
           &mixed = guards->begin({mix, rows, n + n * n});
@@ -99,7 +99,12 @@ void hyper_connect(Guards* guards, T* out, float* residual, const float* delta,
         // The connection after the last layer only reads the streams.
         if (num_logits == n) return;
         twice(alarm, row, row_mix, n + n * n, [&](float* to) {
-            for (i64 i = 0; i < n; ++i) to[i] = 2 * sigmoid(splat(logits[n + i]))[0];
+            for (i64 i = 0; i < n; ++i) to[i] = magnitude * sigmoid(splat(logits[n + i]))[0];
+            if (num_logits == 2 * n) {
+                for (i64 i = 0; i < n; ++i) to[i] += eps;
+                for (i64 i = 0; i < n * n; ++i) to[n + i] = i % (n + 1) == 0;
+                return;
+            }
             std::copy_n(logits + 2 * n, n * n, to + n);
             sinkhorn(to + n, n, iterations, eps);
         });

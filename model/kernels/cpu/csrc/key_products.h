@@ -13,6 +13,14 @@ struct KeyProducts {
     float key[CHUNK];    // k_t . k_j, for the delta rule
 };
 
+// Calls body(first, count) for each vector of `size` values. Only the last may be short.
+template <class Body>
+INLINE void for_vectors_of(i64 size, const Body& body) {
+    i64 i = 0;
+    for (; i + LANES <= size; i += LANES) body(i, LANES);
+    if (i < size) body(i, size - i);
+}
+
 // Fills in `products` for some rows of a chunk. It points at the key head's place in row 0.
 template <bool DELTA_RULE>
 void multiply_keys(KeyProducts* products, const ChunkRows& chunk, const RecurrentShape shape,
@@ -29,17 +37,14 @@ void multiply_keys(KeyProducts* products, const ChunkRows& chunk, const Recurren
             UNROLL for (int j = 0; j < KEYS; ++j)
                 others[j] = chunk.rows[std::min(first + j, t)] + at;
             Floats by_query[KEYS] = {}, by_key[KEYS] = {};
-            auto add = [&](i64 i, i64 count) ALWAYS_INLINE {
+            for_vectors_of(shape.key_dim, [&](i64 i, i64 count) ALWAYS_INLINE {
                 const Floats q = load_masked(query + i, count), k = load_masked(key + i, count);
                 UNROLL for (int j = 0; j < KEYS; ++j) {
                     const Floats other = load_masked(others[j] + i, count);
                     by_query[j] = madd(q, other, by_query[j]);
                     if constexpr (DELTA_RULE) by_key[j] = madd(k, other, by_key[j]);
                 }
-            };
-            i64 i = 0;
-            for (; i + LANES <= shape.key_dim; i += LANES) add(i, LANES);
-            if (i < shape.key_dim) add(i, shape.key_dim - i);
+            });
             UNROLL for (int j = 0; j < KEYS; ++j) {
                 out.query[first + j] = tree_sum(by_query[j]);
                 if constexpr (DELTA_RULE) out.key[first + j] = tree_sum(by_key[j]);

@@ -246,9 +246,10 @@ void mla_attend(Guards* guards, T* out, const T* q, const float* sinks, const in
                 const int32_t* block_table_offsets, const int32_t* block_tables, i64 rows,
                 i64 heads, i64 query_dim, i64 value_dim, i64 kv_heads, i64 dim, float scale,
                 const void* entries, const uint32_t* sums, bool is_fp8, i64 ratio, i64 block_size,
-                const int32_t* selected, i64 max_entries, const T* step_rows, const T* rings,
-                i64 window_size, const int32_t* sequence_ids, const SequenceInfo* sequences,
-                const int32_t* initial_states, i64* alarms, AlarmWords* words) {
+                const int32_t* selected, i64 max_entries, i64 pool_size, const T* step_rows,
+                const T* rings, i64 window_size, const int32_t* sequence_ids,
+                const SequenceInfo* sequences, const int32_t* initial_states, i64* alarms,
+                AlarmWords* words) {
     const i64 group = heads / kv_heads, tiles = ceil_div(group, HEAD_TILE);
     const Alarm alarm{alarms, words};
     Guard& guard = guards->begin({out, rows, heads * value_dim, value_dim});
@@ -260,7 +261,8 @@ void mla_attend(Guards* guards, T* out, const T* q, const float* sinks, const in
         if (position < 0) return (void)std::fill_n(to, tile_heads * value_dim, T{});
         const i64 window_keys = std::min(window_size, position + 1),
                   num_entries = entries ? (position + 1) / ratio : 0;
-        const i64 entry_keys = std::min(num_entries, max_entries);
+        const i64 num_pools = num_entries / pool_size, listed = std::min(num_pools, max_entries);
+        const i64 entry_keys = listed * pool_size + num_entries % pool_size;
         // Rows select different entries, so each checks all of its own.
         const i64 checked =
             selected ? 0 : (last_checked(row, positions, block_table_offsets) + 1) / ratio;
@@ -273,9 +275,11 @@ void mla_attend(Guards* guards, T* out, const T* q, const float* sinks, const in
                 return copy_key(key, entries_of_position + kv_head * dim, dim);
             }
             i64 entry = num_entries - entry_keys + index - window_keys;
-            if (selected)  // A damaged list must give a wrong entry, and no crash.
-                entry = std::clamp<i64>(selected[row * max_entries + index - window_keys], 0,
-                                        num_entries - 1);
+            if (const i64 nth = (index - window_keys) / pool_size; selected && nth < listed) {
+                // A damaged list must give a wrong entry, and no crash.
+                const i64 own = std::clamp<i64>(selected[row * max_entries + nth], 0, num_pools - 1);
+                entry = own * pool_size + (index - window_keys) % pool_size;
+            }
             with_cache_type<T>(is_fp8, [&](auto type) {
                 using C = decltype(type);
                 const PagedEntries<C> paged{static_cast<const C*>(entries), sums,

@@ -189,6 +189,7 @@ PyMethodDef methods[] = {
     PLAIN(sample),
     PLAIN(temper),
     PLAIN(score_tokens),
+    PLAIN(scale_columns),
     PLAIN(update_ring),
     PLAIN(causal_conv),
     NAMED("recurrent_scan_fp32_state", recurrent_scan<float>),

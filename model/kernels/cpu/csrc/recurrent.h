@@ -6,13 +6,11 @@
 // with its updates, and the open chunk keeps those.
 #pragma once
 
+#include "channel_decays.h"
 #include "guards.h"
-#include "key_products.h"
 #include "ring.h"
 #include "state_tiles.h"
 
-// A smaller product of decays counts as 0, because many processors are slow on subnormal numbers.
-constexpr float MIN_DECAY = 0x1p-64f;
 constexpr int TASKS_PER_THREAD = 4;
 
 // What one head's rows of a chunk take from h, and from each row j up to themselves.
@@ -22,23 +20,21 @@ struct ChunkWeights {
     float in_update[CHUNK][CHUNK];  // -decay(j -> t) * (k_t . k_j), for the delta rule
     float to_end[CHUNK];            // decay(j -> the last row)
 
-    void compute(const ChunkRows& chunk, i64 decay_at, const KeyProducts* products, i64 key_heads,
-                 bool delta_rule) {
+    void compute(const ChunkRows& chunk, i64 decay_at, const KeyProducts* products,
+                 const RecurrentShape& shape, bool delta_rule) {
         *this = {};
         constexpr int VECTORS = CHUNK / LANES;
         Floats lanes, decays[VECTORS] = {};
         UNROLL for (int lane = 0; lane < LANES; ++lane) lanes[lane] = lane;
         float total = 1;
         for (int t = 0; t < chunk.end; ++t) {
-            const float decay = chunk.rows[t][decay_at];
+            const float decay = shape.decays_by_channel() ? 1 : chunk.rows[t][decay_at];
             total *= decay;
             of_state[t] = total = total < MIN_DECAY ? 0 : total;
             UNROLL for (int v = 0; v < VECTORS; ++v) {
-                const Floats product = decays[v] * decay;
-                const Floats kept = product < MIN_DECAY ? Floats{} : product;
-                decays[v] = lanes == float(t - v * LANES) ? splat(1) : kept;
+                decays[v] = lanes == float(t - v * LANES) ? splat(1) : flushed(decays[v] * decay);
                 if (t < chunk.begin) continue;
-                const KeyProducts& row = products[(chunk.origin + t) * key_heads];
+                const KeyProducts& row = products[(chunk.origin + t) * shape.key_heads];
                 store(in_output[t] + v * LANES, decays[v] * widen(row.query + v * LANES));
                 if (delta_rule)
                     store(in_update[t] + v * LANES, -decays[v] * widen(row.key + v * LANES));
@@ -61,7 +57,8 @@ class HeadScan {
         : shape_(shape),
           key_head_(head / (shape.heads / shape.key_heads)),
           value_at_(shape.keys_size() + head * shape.value_dim + column),
-          decay_at_(shape.keys_size() + shape.values_size() + head),
+          decay_at_(shape.decay_at(head)),
+          rate_at_(shape.decay_at(shape.heads) + head),
           skip_(skip),
           out_(out + head * shape.value_dim + column),
           products_(products + key_head_),
@@ -74,7 +71,7 @@ class HeadScan {
         for (int j = 0; j < chunk.begin; ++j) prefetch_floats(chunk.rows[j] + value_at_, h.columns);
         ChunkWeights weights;
         twice(alarm_, alarm_row_, &weights, 1, [&](ChunkWeights* to) {
-            to->compute(chunk, decay_at_, products_, shape_.key_heads, DELTA_RULE);
+            to->compute(chunk, decay_at_, products_, shape_, DELTA_RULE);
         });
         // h is multiplied by the new rows' queries, and for the delta rule by their keys too.
         const int count = chunk.end - chunk.begin;
@@ -84,6 +81,9 @@ class HeadScan {
             vectors[n] = keys[chunk.begin + n] - shape_.keys_size();
             vectors[count + n] = keys[chunk.begin + n];
         }
+        const bool by_channel = shape_.decays_by_channel();
+        const float* decay =
+            by_channel ? use_decayed(vectors, keys, chunk) : weights.of_state + CHUNK - 1;
         for (i64 tile = 0; tile < h.count; ++tile) {
             const i64 offset = tile * TILE_COLUMNS;
             TileLine recalled[2 * CHUNK], updates[CHUNK];
@@ -100,13 +100,30 @@ class HeadScan {
                 for (int j = 0; j < CHUNK; ++j)
                     UNROLL for (int v = 0; v < TILE_VECTORS; ++v)
                         decayed[j][v] = updates[j][v] * weights.to_end[j];
-                update_tile(to, h[tile], weights.of_state[CHUNK - 1], keys, decayed, h.key_dim);
+                update_tile(to, h[tile], decay, by_channel, keys, decayed, h.key_dim);
             });
         }
         if (chunk.end == CHUNK) h.use_copy();
     }
 
   private:
+    // Points `vectors`, and at a chunk's end `keys`, at copies that have each channel's decay.
+    // Returns the whole chunk's decays.
+    const float* use_decayed(const float** vectors, const float** keys,
+                             const ChunkRows& chunk) const {
+        const i64 dim = shape_.key_dim, count = 2 * (chunk.end - chunk.begin);
+        float* from_start = workspace<float, HeadScan>((3 * CHUNK + 1) * dim);
+        float* to_end = from_start + 2 * CHUNK * dim;
+        twice(alarm_, alarm_row_, from_start, count * dim,
+              [&](float* to) { decay_from_start(to, chunk, shape_, key_head_); });
+        for (int n = 0; n < count; ++n) vectors[n] = from_start + n * dim;
+        if (chunk.end < CHUNK) return nullptr;
+        twice(alarm_, alarm_row_, to_end, (CHUNK + 1) * dim,
+              [&](float* to) { decay_to_end(to, chunk, shape_, key_head_); });
+        for (int j = 0; j < CHUNK; ++j) keys[j] = to_end + j * dim;
+        return to_end + CHUNK * dim;
+    }
+
     // For the tile at column `offset`, adds what the chunk gives each new row to what it `recalled`
     // from h. It fills in `updates` for the earlier rows too.
     template <bool DELTA_RULE>
@@ -135,7 +152,7 @@ class HeadScan {
                     if constexpr (DELTA_RULE)
                         update[v] = madd(splat(weights.in_update[t][j]), updates[j][v], update[v]);
                 }
-            const float rate = chunk.rows[t][decay_at_ + shape_.heads];
+            const float rate = chunk.rows[t][rate_at_];
             UNROLL for (int v = 0; v < TILE_VECTORS; ++v) {
                 results[n].update[v] = updates[t][v] = update[v] * rate;
                 results[n].output[v] = madd(splat(weights.in_output[t][t]), updates[t][v], sum[v]);
@@ -170,13 +187,13 @@ class HeadScan {
             prefetch_floats(key - shape_.keys_size() + i, TILE_COLUMNS);
         }
         if (offset) return;
-        prefetch_floats(inputs + decay_at_, 1);
-        prefetch_floats(inputs + decay_at_ + shape_.heads, 1);
+        prefetch_floats(inputs + decay_at_, shape_.decays_by_channel() ? h.key_dim : 1);
+        prefetch_floats(inputs + rate_at_, 1);
         prefetch_floats(products_[row * shape_.key_heads].query, 2 * CHUNK);
     }
 
     const RecurrentShape shape_;
-    const i64 key_head_, value_at_, decay_at_;  // The last two count from a row's keys.
+    const i64 key_head_, value_at_, decay_at_, rate_at_;  // The last three count from a row's keys.
     const float skip_;
     float* const out_;
     const KeyProducts* const products_;
@@ -191,12 +208,12 @@ void recurrent_scan(Guards* guards, float* out, float* conv_out, KeyProducts* pr
                     State* states, float* fp32_buffers, float* open_chunks, const float* skip,
                     const SequenceInfo* sequences, const int32_t* initial_states,
                     const int32_t* num_writes, const StateWrite* state_writes, i64 num_sequences,
-                    i64 num_rows, i64 key_heads, i64 key_dim, i64 heads, i64 value_dim,
+                    i64 num_rows, i64 key_heads, i64 key_dim, i64 heads, i64 value_dim, i64 decays,
                     uint32_t* state_sums, uint32_t* buffer_sums, uint32_t* chunk_sums,
                     const int32_t* alarm_rows, i64* alarms, AlarmWords* words) {
     if (!num_sequences) return;
     const Alarm alarm{alarms, words};
-    const RecurrentShape shape{key_heads, key_dim, heads, value_dim};
+    const RecurrentShape shape{key_heads, key_dim, heads, value_dim, decays};
     auto rows_of = [&](i64 sequence) {
         float* open_chunk = open_chunks + initial_states[sequence] * CHUNK * shape.chunk_row_size();
         return SequenceRows{shape, sequences[sequence], conv_out, open_chunk};
@@ -210,7 +227,8 @@ void recurrent_scan(Guards* guards, float* out, float* conv_out, KeyProducts* pr
         if (!num_writes[sequence]) return;
         for (i64 row = sequences[sequence].first_row, end = end_of(sequence); row < end;) {
             const ChunkRows chunk = rows_of(sequence).chunk_from(row, end);
-            const auto multiply = skip ? multiply_keys<false> : multiply_keys<true>;
+            auto multiply = skip ? multiply_keys<false> : multiply_keys<true>;
+            if (shape.decays_by_channel()) multiply = multiply_decayed_keys;
             multiply(products + key_head, chunk, shape, key_head, alarm, alarm_rows[sequence]);
             row = chunk.origin + chunk.end;
         }

@@ -6,15 +6,23 @@
 
 constexpr int CHUNK = 16;  // Mirrors `SCAN_CHUNK` in types.py.
 
-// A row of the convolution's output is queries, keys, values, each head's decay, and each head's
-// update rate. A state's open chunk has the same rows without their queries.
+// A smaller product of decays counts as 0, because many processors are slow on subnormal numbers.
+constexpr float MIN_DECAY = 0x1p-64f;
+
+INLINE Floats flushed(Floats decay) { return decay < MIN_DECAY ? Floats{} : decay; }
+
+// A row of the convolution's output is queries, keys, values, decays, and each head's update
+// rate. A state's open chunk has the same rows without their queries.
 struct RecurrentShape {
-    i64 key_heads, key_dim, heads, value_dim;
+    i64 key_heads, key_dim, heads, value_dim, decays;
 
     i64 keys_size() const { return key_heads * key_dim; }
     i64 values_size() const { return heads * value_dim; }
     i64 channels() const { return 2 * keys_size() + values_size(); }
-    i64 conv_out_size() const { return channels() + 2 * heads; }
+    i64 conv_out_size() const { return channels() + decays + heads; }
+    bool decays_by_channel() const { return decays > heads; }
+    // This counts from a row's keys.
+    i64 decay_at(i64 head) const { return keys_size() + values_size() + head * (decays / heads); }
     i64 chunk_row_size() const { return conv_out_size() - keys_size(); }
 };
 

@@ -74,10 +74,26 @@ void sigmoid_gate(Guards* guards, T* x, const float* gates, i64 rows, i64 dim, i
     });
 }
 
-// Multiplies `x` by silu(gates), and normalises it in groups. See `Kernels.gated_norm`.
+// Scales `count` columns from `first` on. See `RowScale`.
+inline void scale_columns(Guards* guards, float* x, const int32_t* positions, i64 rows, i64 dim,
+                          i64 first, i64 count, float base, float growth, i64 period) {
+    Guard& guard = guards->begin({x, rows, dim});
+    for_rows(rows, [=, &guard](i64 row) {
+        float* values = x + row * dim + first;
+        twice(guards->alarm, row, values, count, [&](float* to) {
+            const i64 periods = std::max(positions[row], 0) / period;
+            const float factor = base + growth * float(std::log1p(double(periods)));
+            for (i64 i = 0; i < count; ++i) to[i] = values[i] * factor;
+        });
+        guard.wrote(row);
+    });
+}
+
+// Multiplies `x` by its gates, and normalises it in groups. See `Kernels.gated_norm`.
 template <class T>
 void gated_norm(Guards* guards, T* out, const float* x, const float* gates, const float* weight,
-                i64 rows, i64 dim, i64 gates_stride, i64 group_size, bool gate_first, float eps) {
+                i64 rows, i64 dim, i64 gates_stride, i64 group_size, bool gate_first, bool silu,
+                float eps) {
     Guard& guard = guards->begin({out, rows, dim});
     for_rows(rows, [=, &guard](i64 row) {
         float* gated = workspace<float, struct Gated>(group_size);
@@ -87,7 +103,8 @@ void gated_norm(Guards* guards, T* out, const float* x, const float* gates, cons
                 for (i64 i = 0; i < group_size; i += LANES) {
                     const i64 left = group_size - i;
                     const Floats g = load_masked(z + i, left);
-                    store_masked(gated + i, load_masked(values + i, left) * (g * sigmoid(g)), left);
+                    const Floats gate = silu ? g * sigmoid(g) : sigmoid(g);
+                    store_masked(gated + i, load_masked(values + i, left) * gate, left);
                 }
                 const float factor = inverse_rms(gate_first ? gated : values, group_size, eps);
                 for (i64 i = 0; i < group_size; ++i)

@@ -50,14 +50,17 @@ inline NO_INLINE void multiply_tile(TileLine* out, const float* const* vectors, 
     });
 }
 
-// Sets `out` to decay * tile + the sum over a whole chunk of keys[j] updates[j]^T.
-inline NO_INLINE void update_tile(TileLine* out, const TileLine* tile, float decay,
-                                  const float* const* keys, const TileLine* updates, i64 key_dim) {
+// Sets `out` to decay * tile + the sum over a whole chunk of keys[j] updates[j]^T. The lines' decays
+// are `decay_stride` apart, which is 0 if they share one.
+inline NO_INLINE void update_tile(TileLine* out, const TileLine* tile, const float* decay,
+                                  i64 decay_stride, const float* const* keys,
+                                  const TileLine* updates, i64 key_dim) {
     for_line_blocks(key_dim, [&](i64 first, auto lines) ALWAYS_INLINE {
         constexpr int LINES = decltype(lines)::value;
         TileLine sums[LINES];
         UNROLL for (int n = 0; n < LINES; ++n)
-            UNROLL for (int v = 0; v < TILE_VECTORS; ++v) sums[n][v] = tile[first + n][v] * decay;
+            UNROLL for (int v = 0; v < TILE_VECTORS; ++v)
+                sums[n][v] = tile[first + n][v] * decay[(first + n) * decay_stride];
         _Pragma("GCC unroll 1") for (int j = 0; j < CHUNK; ++j) {
             const float* key = keys[j] + first;
             UNROLL for (int n = 0; n < LINES; ++n) {

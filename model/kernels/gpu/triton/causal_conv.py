@@ -16,20 +16,23 @@ TILE_ROWS = tl.constexpr(16)
 
 @triton.jit
 def _decay_and_rate(
-    x: tl.tensor,
+    steps: tl.tensor,
+    rates: tl.tensor,
     log_decay: tl.tensor,
     step_bias: tl.tensor,
     head: tl.tensor,
     mask: tl.tensor,
     HEADS: tl.constexpr,
+    MIN_LOG_DECAY: tl.constexpr,
     DELTA_RULE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return each head's decay and update rate. `x` points just past each row's channels."""
-    step = softplus(tl.load(x + head, mask, 0.0) + tl.load(step_bias + head, head < HEADS, 0.0))
-    decay = tl.exp(step * tl.load(log_decay + head, head < HEADS, 0.0))
+    """Return HEADS of each row's decays, and each head's update rate. See `RecurrentWeights`."""
+    step = tl.load(steps + head, mask, 0.0) + tl.load(step_bias + head, head < HEADS, 0.0)
+    unit, rate = tl.load(log_decay + head, head < HEADS, 0.0), softplus(step)
+    decay = tl.exp(MIN_LOG_DECAY * tl.sigmoid(-unit * step) if MIN_LOG_DECAY < 0 else rate * unit)
     if DELTA_RULE:
-        step = tl.sigmoid(tl.load(x + HEADS + head, mask, 0.0))
-    return decay, step
+        rate = tl.sigmoid(tl.load(rates + head, mask, 0.0))
+    return decay, rate
 
 
 @triton.jit
@@ -76,6 +79,7 @@ def _convolve(
 def causal_conv(
     conv_out: tl.tensor,
     x: tl.tensor,
+    own_steps: tl.tensor,
     conv_states: tl.tensor,
     sums: tl.tensor,
     alarm_rows: tl.tensor,
@@ -95,16 +99,20 @@ def causal_conv(
     KEY_DIM: tl.constexpr,
     HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    DECAYS: tl.constexpr,
     KEY_DIM_PADDED: tl.constexpr,
     HEADS_PADDED: tl.constexpr,
+    MIN_LOG_DECAY: tl.constexpr,
     DELTA_RULE: tl.constexpr,
 ) -> None:
     """Run the depthwise convolution and its SiLU, and save its last inputs at each state write.
 
-    Grid: (sequences, tiles of KEY_DIM channels and one more program for the decays and rates). For
-    the delta rule it also L2-normalises queries and keys.
+    Grid: (sequences, tiles of KEY_DIM channels and then of HEADS decays). The first of those also
+    has the rates. For the delta rule it also L2-normalises queries and keys.
     """
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
+    out_size: tl.constexpr = channels + DECAYS + HEADS
+    num_tiles: tl.constexpr = (channels + KEY_DIM - 1) // KEY_DIM
     sequence, tile = tl.program_id(0), tl.program_id(1)
     count = tl.load(num_writes + sequence)
     if count == 0:
@@ -113,25 +121,31 @@ def causal_conv(
     state_writes += 4 * tl.load(sequences + 4 * sequence + 2)
     end = tl.load(state_writes + 4 * (count - 1))
     alarm_row = tl.load(alarm_rows + sequence)
-    if tile == tl.num_programs(1) - 1:
-        head = tl.arange(0, HEADS_PADDED)[None, :]
+    if tile >= num_tiles:
+        head, at = tl.arange(0, HEADS_PADDED)[None, :], (tile - num_tiles) * HEADS
         for begin in range(first, end, TILE_ROWS):
             row = (begin + tl.arange(0, TILE_ROWS).to(tl.int64))[:, None]
             is_real = (row < end) & (head < HEADS)
             like = tl.zeros(is_real.shape, tl.float32)
+            rates = x + row * STRIDE + channels
+            if own_steps is None:
+                steps, rates = rates + at, rates + DECAYS
+            else:
+                steps = own_steps + row * DECAYS + at
             decay, rate = twice(alarms, words, alarm_row, (like, like), _decay_and_rate, (
-                x + row * STRIDE + channels, log_decay, step_bias, head, is_real, HEADS, DELTA_RULE
+                steps, rates, log_decay + at, step_bias + at, head, is_real, HEADS, MIN_LOG_DECAY,
+                DELTA_RULE,
             ))  # fmt: skip
-            decays = conv_out + row * (channels + 2 * HEADS) + channels + head
-            tl.store(decays, decay, is_real)
-            tl.store(decays + HEADS, rate, is_real)
+            decays = conv_out + row * out_size + channels + head
+            tl.store(decays + at, decay, is_real)
+            if at == 0:
+                tl.store(decays + DECAYS, rate, is_real)
         return
 
     lanes = tl.arange(0, KEY_DIM_PADDED)[None, :]
     channel = tile * KEY_DIM + lanes
     mask = (lanes < KEY_DIM) & (channel < channels)
     source_state = tl.load(initial_states + sequence).to(tl.int64)
-    num_tiles = tl.num_programs(1) - 1
     if words is not None:
         found = tl.zeros(lanes.shape, tl.int32)
         for tap in tl.static_range(KERNEL_SIZE):
@@ -148,7 +162,7 @@ def causal_conv(
             first, channel, mask, row_mask, tile, STRIDE, KERNEL_SIZE, channels, KEY_HEADS, KEY_DIM,
             DELTA_RULE,
         ))  # fmt: skip
-        tl.store(conv_out + row * (channels + 2 * HEADS) + channel, total, row_mask)
+        tl.store(conv_out + row * out_size + channel, total, row_mask)
 
     # Each saved state is built from the one saved before it, because a state write may overwrite
     # the initial state.

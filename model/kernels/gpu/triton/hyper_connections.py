@@ -144,22 +144,29 @@ def _next_mix(
     N: tl.constexpr,
     NUM_TILES: tl.constexpr,
     SUMS_PADDED: tl.constexpr,
+    NUM_LOGITS: tl.constexpr,
     SINKHORN_ITERATIONS: tl.constexpr,
+    MAGNITUDE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     stream = tl.arange(0, factor.shape[0])[:, None]
     to_stream = tl.arange(0, factor.shape[0])[None, :]
     raw = _sum_tiles(sums, N + stream, stream < N, NUM_TILES, SUMS_PADDED) * factor
     write_logits = raw * tl.load(scales + 1) + tl.load(base + N + stream, stream < N, 0.0)
-    cell, mask = 2 * N + stream * N + to_stream, (stream < N) & (to_stream < N)
-    logits = _sum_tiles(sums, cell, mask, NUM_TILES, SUMS_PADDED) * factor * tl.load(scales + 2)
-    logits = tl.where(to_stream < N, logits + tl.load(base + cell, mask, 0.0), -1e30)
-    matrix = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
-    matrix = tl.where(mask, matrix / tl.sum(matrix, 1, keep_dims=True) + eps, 0.0)
-    matrix /= tl.sum(matrix, 0, keep_dims=True) + eps
-    for _ in range(SINKHORN_ITERATIONS - 1):
-        matrix /= tl.sum(matrix, 1, keep_dims=True) + eps
+    write_weights = MAGNITUDE * tl.sigmoid(write_logits)
+    if NUM_LOGITS == 2 * N:
+        write_weights, matrix = write_weights + eps, (stream == to_stream).to(tl.float32)
+    else:
+        cell, mask = 2 * N + stream * N + to_stream, (stream < N) & (to_stream < N)
+        logits = _sum_tiles(sums, cell, mask, NUM_TILES, SUMS_PADDED) * factor
+        logits *= tl.load(scales + 2)
+        logits = tl.where(to_stream < N, logits + tl.load(base + cell, mask, 0.0), -1e30)
+        matrix = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
+        matrix = tl.where(mask, matrix / tl.sum(matrix, 1, keep_dims=True) + eps, 0.0)
         matrix /= tl.sum(matrix, 0, keep_dims=True) + eps
-    return 2 * tl.sigmoid(write_logits), matrix
+        for _ in range(SINKHORN_ITERATIONS - 1):
+            matrix /= tl.sum(matrix, 1, keep_dims=True) + eps
+            matrix /= tl.sum(matrix, 0, keep_dims=True) + eps
+    return write_weights, matrix
 
 
 @triton.jit
@@ -183,6 +190,7 @@ def read_residuals(
     HIDDEN_PADDED: tl.constexpr,
     NUM_TILES: tl.constexpr,
     SINKHORN_ITERATIONS: tl.constexpr,
+    MAGNITUDE: tl.constexpr,
 ) -> None:
     """Write the next layer's normalised input, and set `mix` for its output. Grid: (rows,)."""
     row, stream = tl.program_id(0).to(tl.int64), tl.arange(0, N_PADDED)[:, None]
@@ -202,7 +210,8 @@ def read_residuals(
     if NUM_LOGITS > N:
         like = factor, tl.zeros((N_PADDED, N_PADDED), tl.float32)
         write_weights, matrix = twice(alarms, words, row, like, _next_mix, (
-            sums, factor, base, scales, eps, N, NUM_TILES, SUMS_PADDED, SINKHORN_ITERATIONS
+            sums, factor, base, scales, eps, N, NUM_TILES, SUMS_PADDED, NUM_LOGITS,
+            SINKHORN_ITERATIONS, MAGNITUDE,
         ))  # fmt: skip
         row_mix, to_stream = mix + row * (N + N * N), tl.arange(0, N_PADDED)[None, :]
         tl.store(row_mix + stream, write_weights, stream < N)

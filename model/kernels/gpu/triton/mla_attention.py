@@ -65,9 +65,34 @@ def _load_keys(
 
 @triton.jit
 def _count_keys(
-    position: tl.tensor, WINDOW_SIZE: tl.constexpr, MAX_ENTRIES: tl.constexpr, RATIO: tl.constexpr
+    position: tl.tensor,
+    WINDOW_SIZE: tl.constexpr,
+    MAX_ENTRIES: tl.constexpr,
+    POOL_SIZE: tl.constexpr,
+    RATIO: tl.constexpr,
 ) -> tl.tensor:
-    return tl.minimum(position + 1, WINDOW_SIZE) + tl.minimum((position + 1) // RATIO, MAX_ENTRIES)
+    entries = (position + 1) // RATIO
+    in_pools = tl.minimum(entries // POOL_SIZE, MAX_ENTRIES) * POOL_SIZE
+    return tl.minimum(position + 1, WINDOW_SIZE) + in_pools + entries % POOL_SIZE
+
+
+@triton.jit
+def _listed_entries(
+    pools: tl.tensor,
+    index: tl.tensor,
+    mask: tl.tensor,
+    num_entries: tl.tensor,
+    MAX_POOLS: tl.constexpr,
+    POOL_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Return a row's `index`-th entries: those of its listed pools, and then of its open one."""
+    if POOL_SIZE == 1:
+        entry = tl.load(pools + index, mask, 0)
+    else:
+        nth, num_pools = index // POOL_SIZE, num_entries // POOL_SIZE
+        pool = tl.load(pools + nth, mask & (nth < tl.minimum(num_pools, MAX_POOLS)), num_pools)
+        entry = pool * POOL_SIZE + index % POOL_SIZE
+    return entry
 
 
 @triton.jit
@@ -117,6 +142,7 @@ def mla_attend(
     REST_PADDED: tl.constexpr,
     WINDOW_SIZE: tl.constexpr,
     MAX_ENTRIES: tl.constexpr,
+    POOL_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     RATIO: tl.constexpr,
     SEGMENT_KEYS: tl.constexpr,
@@ -144,7 +170,7 @@ def mla_attend(
     listed, factor = tl.arange(0, LISTED_UNITS), scale * LOG2_E
     num_workers = tl.num_programs(0) // (KV_HEADS * TILES) - num_rows
     all_positions = tl.load(positions + listed, listed < num_rows, -1)
-    all_keys = _count_keys(all_positions, WINDOW_SIZE, MAX_ENTRIES, RATIO)
+    all_keys = _count_keys(all_positions, WINDOW_SIZE, MAX_ENTRIES, POOL_SIZE, RATIO)
     job_ends, slot_ends, end = make_work_list(
         tl.cdiv(all_keys, SEGMENT_KEYS), 1, program, num_rows, num_workers, num_slots
     )
@@ -155,7 +181,7 @@ def mla_attend(
         row, is_job = unit.to(tl.int64), work >= num_rows
         position = tl.load(positions + row)
         window_keys, num_entries = tl.minimum(position + 1, WINDOW_SIZE), (position + 1) // RATIO
-        length = _count_keys(position, WINDOW_SIZE, MAX_ENTRIES, RATIO)
+        length = _count_keys(position, WINDOW_SIZE, MAX_ENTRIES, POOL_SIZE, RATIO)
         if (nth_segment == 0) & (head_tile == 0):
             tl.store(split_rows + 2 * row, first_slot)
             tl.store(split_rows + 2 * row + 1, tl.where(is_job, tl.cdiv(length, SEGMENT_KEYS), 0))
@@ -194,9 +220,10 @@ def mla_attend(
                     if entries is not None:
                         entry = num_entries - length + index
                         if selected is not None:
-                            entry = tl.load(
-                                selected + row * MAX_ENTRIES + index - window_keys, is_entry, 0
-                            )
+                            entry = _listed_entries(
+                                selected + row * MAX_ENTRIES, index - window_keys, is_entry,
+                                num_entries, MAX_ENTRIES, POOL_SIZE,
+                            )  # fmt: skip
                         block_table = block_tables + tl.load(block_table_offsets + row)
                         at = entry_indexes(block_table, entry, is_entry, BLOCK_SIZE, RATIO)
                         paged = entries + at * DIM

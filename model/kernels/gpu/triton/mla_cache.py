@@ -9,8 +9,9 @@ import triton.language as tl
 from lockstep.model.kernels.gpu.triton.alarm import raise_alarm
 from lockstep.model.kernels.gpu.triton.kv_cache import salt, store_cached, terms_of
 from lockstep.model.kernels.gpu.triton.twice import twice
+from lockstep.model.kernels.mla_types import POOLED_ROWS
 
-TILE_POOLED_ROWS = tl.constexpr(4)
+TILE_POOLED_ROWS = tl.constexpr(POOLED_ROWS)
 
 
 @triton.jit
@@ -208,12 +209,13 @@ def cache_latents(
         d, r = tl.arange(0, RANK_PADDED)[None, :], tl.arange(0, ROPE_PADDED)[None, :]
         latent = _load_normed(alarms, words, row, x + Q_SIZE, d, kv_weight, kv_eps, RANK)
         total = store_cached(entry + d, latent.to(DTYPE).to(tl.float32), d, d < RANK)
-        key = _load_rotated(
-            alarms, words, row, x + Q_SIZE + RANK, r < 2 * HALF, r, position, frequencies,
-            magnitude, HALF, INTERLEAVED,
-        )  # fmt: skip
-        rounded = key.to(DTYPE).to(tl.float32)
-        total += store_cached(entry + RANK + r, rounded, r + RANK, r < 2 * HALF)
+        if HALF:
+            key = _load_rotated(
+                alarms, words, row, x + Q_SIZE + RANK, r < 2 * HALF, r, position, frequencies,
+                magnitude, HALF, INTERLEAVED,
+            )  # fmt: skip
+            rounded = key.to(DTYPE).to(tl.float32)
+            total += store_cached(entry + RANK + r, rounded, r + RANK, r < 2 * HALF)
         _store_sum(sums, slot, total, position)
 
 
@@ -244,12 +246,13 @@ def split_queries(
     q += row * Q_STRIDE
     mask = (head < HEADS) & (d < DIM)
     tl.store(plain + (row * HEADS + head) * DIM + d, tl.load(q + head * DIM + d, mask, 0.0), mask)
-    source, mask = q + HEADS * DIM + head * (2 * HALF), (head < HEADS) & (r < 2 * HALF)
-    position = tl.load(positions + row)
-    y = _load_rotated(
-        alarms, words, row, source, mask, r, position, frequencies, magnitude, HALF, INTERLEAVED
-    )
-    tl.store(rotated + (row * HEADS + head) * ROTATED_STRIDE + r, y, mask)
+    if HALF:
+        source, mask = q + HEADS * DIM + head * (2 * HALF), (head < HEADS) & (r < 2 * HALF)
+        position = tl.load(positions + row)
+        y = _load_rotated(
+            alarms, words, row, source, mask, r, position, frequencies, magnitude, HALF, INTERLEAVED
+        )
+        tl.store(rotated + (row * HEADS + head) * ROTATED_STRIDE + r, y, mask)
 
 
 @triton.jit

@@ -63,6 +63,31 @@ def _unit_inverse(lower: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _row(x: tl.tensor, t: tl.tensor) -> tl.tensor:
+    """Return one row of each slice."""
+    return tl.sum(tl.where(tl.arange(0, CHUNK)[None, :, None] == t, x, 0.0), 1, keep_dims=True)
+
+
+@triton.jit
+def _decayed_products(
+    queries: tl.tensor, keys: tl.tensor, decay: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Multiply each row t's query, and its key, by each key j <= t as that has decayed by row t.
+
+    The last result is the keys as they have decayed by the chunk's end. No quotient of decays is
+    taken, since it could overflow.
+    """
+    row, decayed = tl.arange(0, CHUNK)[None, :, None], keys
+    by_query = tl.zeros((keys.shape[0], CHUNK, CHUNK), tl.float32)
+    by_key = tl.zeros_like(by_query)
+    for t in range(CHUNK):
+        decayed = tl.where(row < t, decayed * _row(decay, t), decayed)
+        by_query = tl.where(row == t, tl.sum(_row(queries, t) * decayed, 2)[:, None, :], by_query)
+        by_key = tl.where(row == t, tl.sum(_row(keys, t) * decayed, 2)[:, None, :], by_key)
+    return tl.sum(by_query, 0), tl.sum(by_key, 0), decayed
+
+
+@triton.jit
 def _advance(
     h: tl.tensor,
     queries: tl.tensor,
@@ -76,26 +101,37 @@ def _advance(
     """Return h after a chunk's rows, and their outputs.
 
     `h` is [slices, slice size, columns], `queries` and `keys` are [slices, CHUNK, slice size],
-    `values` is [CHUNK, columns], and `decay` and `rate` are [CHUNK].
+    `values` is [CHUNK, columns], and `rate` is [CHUNK]. `decay` is like `rate`, or like `keys`.
     """
     t, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    of_state = tl.cumprod(decay, 0)[:, None]
-    between = tl.cumprod(tl.where(t > j, decay[:, None], 1.0), 0)
-    key_columns = tl.trans(keys, 0, 2, 1)
+    if len(decay.shape) == 1:
+        of_state = tl.cumprod(decay, 0)[:, None]
+        between = tl.cumprod(tl.where(t > j, decay[:, None], 1.0), 0)
+        key_columns = tl.trans(keys, 0, 2, 1)
+        by_query = between * _sliced_dot(queries, key_columns)
+        if skip is None:
+            by_key = between * _sliced_dot(keys, key_columns)
+    else:
+        by_query, by_key, decayed_keys = _decayed_products(queries, keys, decay)
+        from_start = tl.cumprod(decay, 1)
+        queries, keys, of_state = queries * from_start, keys * from_start, 1.0
     if skip is None:
-        inverse = _unit_inverse(rate[:, None] * between * _sliced_dot(keys, key_columns))
+        inverse = _unit_inverse(rate[:, None] * by_key)
         updates = _causal_dot(inverse, rate[:, None] * (values - of_state * _sliced_dot(keys, h)))
     else:
         updates = rate[:, None] * values
-    weights = tl.where(t >= j, between * _sliced_dot(queries, key_columns), 0.0)
-    out = of_state * _sliced_dot(queries, h) + _causal_dot(weights, updates)
+    out = of_state * _sliced_dot(queries, h) + _causal_dot(tl.where(t >= j, by_query, 0.0), updates)
     if skip is not None:
         out += values * skip
     if ends_chunk:
-        to_end = tl.sum(tl.where(t == CHUNK - 1, between, 0.0), 0)[:, None]
-        h *= tl.sum(tl.where(t == CHUNK - 1, of_state, 0.0))
-        decayed = (to_end * updates)[None, :, :]
-        h += _dot(key_columns, tl.broadcast_to(decayed, (h.shape[0], CHUNK, TILE_COLUMNS)))
+        if len(decay.shape) == 1:
+            updates *= tl.sum(tl.where(t == CHUNK - 1, between, 0.0), 0)[:, None]
+            h *= tl.sum(tl.where(t == CHUNK - 1, of_state, 0.0))
+        else:
+            key_columns = tl.trans(decayed_keys, 0, 2, 1)
+            h *= tl.trans(_row(from_start, CHUNK - 1), 0, 2, 1)
+        by_slice = tl.broadcast_to(updates[None, :, :], (h.shape[0], CHUNK, TILE_COLUMNS))
+        h += _dot(key_columns, by_slice)
     return h, out
 
 
@@ -125,6 +161,7 @@ def recurrent_scan(
     KEY_DIM: tl.constexpr,
     HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    DECAYS: tl.constexpr,
     SLICES: tl.constexpr,
     SLICE_SIZE: tl.constexpr,
 ) -> None:
@@ -138,7 +175,7 @@ def recurrent_scan(
     """
     keys_size: tl.constexpr = KEY_HEADS * KEY_DIM
     values_size: tl.constexpr = HEADS * VALUE_DIM
-    chunk_row_size: tl.constexpr = keys_size + values_size + 2 * HEADS
+    chunk_row_size: tl.constexpr = keys_size + values_size + DECAYS + HEADS
     state_size: tl.constexpr = KEY_DIM * values_size
     sequence, head = tl.program_id(0), tl.program_id(1)
     count = tl.load(num_writes + sequence)
@@ -202,13 +239,18 @@ def recurrent_scan(
                 0.0,
             )
             ends_chunk = stop == origin + CHUNK
+            decays, known_keys = inputs + keys_size + values_size, is_known[None, :, None] & in_keys
+            if DECAYS == HEADS:
+                decay = tl.load(decays + head, is_known, 1.0)
+            else:
+                decay = tl.load(decays[None, :, None] + key_at, known_keys, 1.0)
             h, y = twice(alarms, words, alarm_row, (h, values), _advance, (
                 h,
                 tl.load(step_rows[None, :, None] + key_at, is_new[None, :, :] & in_keys, 0.0),
-                tl.load(inputs[None, :, None] + key_at, is_known[None, :, None] & in_keys, 0.0),
+                tl.load(inputs[None, :, None] + key_at, known_keys, 0.0),
                 values,
-                tl.load(inputs + keys_size + values_size + head, is_known, 1.0),
-                tl.load(inputs + keys_size + values_size + HEADS + head, is_known, 0.0),
+                decay,
+                tl.load(decays + DECAYS + head, is_known, 0.0),
                 ends_chunk,
                 None if skip is None else tl.load(skip + head),
             ))  # fmt: skip

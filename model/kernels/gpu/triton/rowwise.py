@@ -41,8 +41,9 @@ def _gated_and_normed(
     eps: float,
     SIZE: tl.constexpr,
     GATE_FIRST: tl.constexpr,
+    SILU: tl.constexpr,
 ) -> tl.tensor:
-    gated = x * _gated(z, z)
+    gated = x * _gated(z, z) if SILU else _gated(x, z)
     return _normed(gated, gated if GATE_FIRST else x, weight, eps, SIZE)
 
 
@@ -104,6 +105,34 @@ def sigmoid_gate(
 
 
 @triton.jit
+def _scaled(x: tl.tensor, periods: tl.tensor, base: float, growth: float) -> tl.tensor:
+    return x * (base + growth * tl.log(1.0 + periods))
+
+
+@triton.jit
+def scale_columns(
+    alarms: tl.tensor,
+    words: tl.tensor,
+    x: tl.tensor,
+    positions: tl.tensor,
+    base: float,
+    growth: float,
+    PERIOD: tl.constexpr,
+    DIM: tl.constexpr,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    COUNT_PADDED: tl.constexpr,
+) -> None:
+    """Scale COUNT columns from FIRST on, in place. See `RowScale`. Grid: (rows,)."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COUNT_PADDED)
+    pointers, mask = x + row * DIM + FIRST + columns, columns < COUNT
+    values = tl.load(pointers, mask, 0.0)
+    periods = (tl.maximum(tl.load(positions + row), 0) // PERIOD).to(tl.float32)
+    scaled = twice(alarms, words, row, values, _scaled, (values, periods, base, growth))
+    tl.store(pointers, scaled, mask)
+
+
+@triton.jit
 def gated_norm(
     alarms: tl.tensor,
     words: tl.tensor,
@@ -117,8 +146,9 @@ def gated_norm(
     GROUP_SIZE: tl.constexpr,
     GROUP_PADDED: tl.constexpr,
     GATE_FIRST: tl.constexpr,
+    SILU: tl.constexpr,
 ) -> None:
-    """Multiply `x` by the SiLU of the last DIM values of `rows`, and normalise each group.
+    """Gate `x` by the last DIM values of `rows`, and normalise each group.
 
     Grid: (rows, groups).
     """
@@ -127,9 +157,9 @@ def gated_norm(
     values = tl.load(x + row * DIM + columns, mask, 0.0)
     z = tl.load(rows + (row + 1) * ROW_STRIDE - DIM + columns, mask, 0.0)
     factors = tl.load(weight + columns, mask, 0.0)
-    y = twice(
-        alarms, words, row, z, _gated_and_normed, (values, z, factors, eps, GROUP_SIZE, GATE_FIRST)
-    )
+    y = twice(alarms, words, row, z, _gated_and_normed, (
+        values, z, factors, eps, GROUP_SIZE, GATE_FIRST, SILU
+    ))  # fmt: skip
     tl.store(out + row * DIM + columns, y, mask)
 
 
