@@ -140,11 +140,11 @@ ENGINE = HELP | {
     "--tool-call-parser": one_of(
         "granite glm45 glm47 hermes qwen3_coder deepseek_v3 deepseek_v31 deepseek_v4 "
         "deepseek_v32 kimi_k2 llama3_json minimax_m2 mistral mistral_v11 mistral_v13 openai "
-        "nemotron_json"
+        "nemotron_json hy_v3 hy_v4"
     ),
     "--enable-auto-tool-choice": SWITCH,
     "--reasoning-parser": one_of(
-        "deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 ernie45 glm45 glm47 holo2 hy_v3 "
+        "deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 ernie45 glm45 glm47 holo2 hy_v3 hy_v4 "
         "kimi_k2 ling3 mimo minimax_m2 nemotron_v3 olmo3 poolside_v1 qwen3 step3 step3p5 step5 "
         "minimax_m2_append_think mistral openai_gptoss none"
     ),
