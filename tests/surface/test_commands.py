@@ -209,7 +209,7 @@ BENCH = HELP | {
     "--plot": VALUE,
     "--random": one_of(
         "deepseek_v3 deepseek_v4 glm4_moe gpt_oss granitemoehybrid qwen3_5_moe_text qwen3_moe"
-        " qwen3_next"
+        " qwen3_next glm5_next_text hy_v3 hy_v4 kimi_linear mimo_v2_flash mistral4"
     ),
     "--fp8": SWITCH,
     "--runs": VALUE,
