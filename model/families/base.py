@@ -13,6 +13,15 @@ from lockstep.model.loading.loader import Loader
 Config = TypeVar("Config", bound=ModelConfig)
 
 
+def beside_vision_tower(projector: str) -> Aliases:
+    """Return the aliases of a language model that is nested beside a tower and its projector."""
+    return (
+        (r"^language_model\.", ""),
+        (r"^model\.language_model\.", "model."),
+        (rf"^(model\.)?(vision_tower|{projector})\.", r"visual.\2."),
+    )
+
+
 @dataclass(frozen=True)
 class Family(Generic[Config]):
     """A model architecture: how to read its config, and how to build it from a checkpoint."""

@@ -4,13 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from lockstep.model.families import deepseek_v3
-from lockstep.model.families.base import Family
+from lockstep.model.families.base import Family, beside_vision_tower
 
-K25_ALIASES = (
-    (r"^language_model\.", ""),
-    (r"^model\.language_model\.", "model."),
-    (r"^(model\.)?(vision_tower|mm_projector)\.", r"visual.\2."),
-)
+K25_ALIASES = beside_vision_tower("mm_projector")
 
 
 @dataclass(frozen=True, kw_only=True)

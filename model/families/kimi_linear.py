@@ -9,7 +9,7 @@ from lockstep.model.config import Computed, ConfigSource, Key, ModelConfig, chec
 from lockstep.model.decoder import Decoder
 from lockstep.model.families import deepseek_v3, glm4_moe, mixtral
 from lockstep.model.families.base import Family
-from lockstep.model.kernels.types import Norm, Rotary
+from lockstep.model.kernels.types import Rotary
 from lockstep.model.layers.base import Mixer
 from lockstep.model.layers.delta_attention import DeltaAttention
 from lockstep.model.layers.recurrent import MAX_CONV_WIDTH
@@ -93,12 +93,11 @@ def delta_attention(
         decays_per_head=dim,
         a_log_shape=a_log_shape,
     )
-    norm_weight = loader.host_tensor(f"{prefix}.o_norm.weight", dim).repeat(recurrence.heads)
     return DeltaAttention(
         loader.ops,
         loader.fuse(own + latents),
         replace(recurrence, min_log_decay=min_log_decay),
-        Norm(loader.ops.pack_floats(norm_weight), config.rms_norm_eps),
+        loader.norm_of_heads(f"{prefix}.o_norm", dim, recurrence.heads),
         norm_size=dim,
         out=loader.out_projection(f"{prefix}.o_proj", size, shards.heads),
         steps_up=steps_up,

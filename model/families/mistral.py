@@ -5,15 +5,10 @@ from typing import ClassVar
 
 from lockstep.model.decoder import Decoder
 from lockstep.model.families import llama
-from lockstep.model.families.base import Family
+from lockstep.model.families.base import Family, beside_vision_tower
 from lockstep.model.loading.loader import Loader
 
-# In a `mistral3` checkpoint, the language model is nested beside a vision tower.
-ALIASES = (
-    (r"^language_model\.", ""),
-    (r"^model\.language_model\.", "model."),
-    (r"^(model\.)?(vision_tower|multi_modal_projector)\.", r"visual.\2."),
-)
+ALIASES = beside_vision_tower("multi_modal_projector")  # In a `mistral3` checkpoint.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,6 @@ from lockstep.model.decoder import Decoder
 from lockstep.model.drafters.mtp import MTP, ConcatMTP
 from lockstep.model.families import qwen3_moe
 from lockstep.model.families.base import Family
-from lockstep.model.kernels.types import Norm
 from lockstep.model.layers.base import Mixer
 from lockstep.model.layers.moe import MLP, MoE
 from lockstep.model.layers.recurrent import MAX_CONV_WIDTH, Recurrent
@@ -124,13 +123,11 @@ def _delta_net(
             f"{prefix}.conv1d.weight", config.conv_channels, 1, config.linear_conv_kernel_dim
         ),
     )
-    # All heads share one norm weight. Unlike the model's other norms, this one has no offset.
-    norm_weight = loader.host_tensor(f"{prefix}.norm.weight", value_dim).repeat(recurrence.heads)
     return Recurrent(
         loader.ops,
         projection,
         recurrence,
-        Norm(loader.ops.pack_floats(norm_weight), config.rms_norm_eps),
+        loader.norm_of_heads(f"{prefix}.norm", value_dim, recurrence.heads),
         norm_size=value_dim,
         out=loader.out_projection(f"{prefix}.out_proj", config.value_size, shards.heads),
     )

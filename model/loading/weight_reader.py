@@ -79,6 +79,11 @@ class WeightReader(Generic[Config_co]):
         weight = self.host_tensor(f"{prefix}.weight", size or config.hidden_size)
         return Norm(self.ops.pack_floats(weight + config.norm_offset), eps or config.rms_norm_eps)
 
+    def norm_of_heads(self, prefix: str, size: int, heads: int) -> Norm:
+        """Read an RMS norm whose weight all heads share. It never has the model's offset."""
+        weight = self.host_tensor(f"{prefix}.weight", size).repeat(heads)
+        return Norm(self.ops.pack_floats(weight), self.config.rms_norm_eps)
+
     def rope(self, rotary: Rotary, interleaved: bool = True) -> RoPE:
         """Put RoPE's frequencies on the device, as the MLA kernels take them."""
         frequencies = self.ops.pack_floats(torch.tensor(rotary.frequencies))

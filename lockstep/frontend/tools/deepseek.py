@@ -6,7 +6,7 @@ from lockstep.frontend.grammar.build import literal
 from lockstep.frontend.tools.base import NAME, Call
 from lockstep.frontend.tools.reader import SPACE, Pattern
 from lockstep.frontend.tools.rules import Rules
-from lockstep.frontend.tools.sections import SectionFormat
+from lockstep.frontend.tools.sections import JsonSectionFormat
 from lockstep.frontend.tools.signature import Signature
 
 OPEN, CLOSE, BEGIN, END, SEPARATOR = (
@@ -15,7 +15,7 @@ OPEN, CLOSE, BEGIN, END, SEPARATOR = (
 )
 
 
-class DeepSeek(SectionFormat):
+class DeepSeek(JsonSectionFormat):
     """Parses both forms of call, and writes the one that `fenced` selects.
 
     Before V3.1, the JSON also stands inside a Markdown code fence.

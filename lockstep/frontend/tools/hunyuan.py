@@ -5,15 +5,16 @@ from typing import Literal
 
 from lockstep.frontend.tools.base import Call, CallWriter, ToolFormat
 from lockstep.frontend.tools.glm import GAP, TaggedCall
-from lockstep.frontend.tools.reader import SPACE, Match, Parser, Pattern, Reader, exactly
+from lockstep.frontend.tools.reader import Parser, Reader
 from lockstep.frontend.tools.rules import Rules
+from lockstep.frontend.tools.sections import SectionFormat
 from lockstep.frontend.tools.signature import Signature
 
 # A checkpoint may end the names of all its tags in a suffix of its own, as in <think:opensource>.
 SUFFIXED_TAG = re.compile(r"(</?(?:think|tool_calls?|tool_sep|arg_key|arg_value))(:[^\s>]+)>")
 
 
-class Hunyuan(ToolFormat):
+class Hunyuan(SectionFormat):
     """Calls like GLM's, inside <tool_calls>. Hy3 has line breaks, and <tool_sep> after a name."""
 
     def __init__(self, version: Literal[3, 4], suffix: str = "") -> None:
@@ -22,21 +23,13 @@ class Hunyuan(ToolFormat):
         after_name = [f"<tool_sep{suffix}>"] * (version == 3)
         self._call = TaggedCall(self._separator, suffix, *after_name)
         self.special_tokens = (self._open, self._close, *self._call.tags, *after_name)
-        self.markers, self.loose_starts = (self._open,), self._call.tags[:1]
-        begin = exactly(self._call.tags[0])
-        self.start = Pattern(f"{exactly(self._open)}|{begin}")
-        self._call_start, self._end = Pattern(SPACE + begin), Pattern(SPACE + exactly(self._close))
+        super().__init__()
 
     def with_suffix(self, suffix: str) -> ToolFormat:
         return Hunyuan(self._version, suffix) if suffix else self
 
-    def read(self, start: Match, reader: Reader, calls: CallWriter) -> Parser[None]:
-        if start[0] in self.markers:
-            yield from reader.expect(self._call_start)
+    def _read_call(self, reader: Reader, calls: CallWriter) -> Parser[None]:
         yield from self._call.read(reader, calls)
-        while (yield from reader.accept(self._call_start)):
-            yield from self._call.read(reader, calls)
-        yield from reader.accept(self._end)
 
     def render(self, calls: list[Call]) -> str:
         return self._separator.join([self._open, self._call.render(calls), self._close])

@@ -6,14 +6,14 @@ from lockstep.frontend.grammar.build import literal
 from lockstep.frontend.tools.base import NAME, Call
 from lockstep.frontend.tools.reader import SPACE, Pattern, exactly
 from lockstep.frontend.tools.rules import Rules
-from lockstep.frontend.tools.sections import SectionFormat
+from lockstep.frontend.tools.sections import JsonSectionFormat
 from lockstep.frontend.tools.signature import Signature
 
 OPEN, CLOSE = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
 BEGIN, END, SEPARATOR = "<|tool_call_begin|>", "<|tool_call_end|>", "<|tool_call_argument_begin|>"
 
 
-class Kimi(SectionFormat):
+class Kimi(JsonSectionFormat):
     """A call has no name but its id, `functions.name:N`, where N counts a conversation's calls."""
 
     special_tokens = (OPEN, CLOSE, BEGIN, END, SEPARATOR)
